@@ -1,0 +1,1 @@
+"""How people reach the pipeline: the command, the server and its deployments."""

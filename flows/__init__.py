@@ -1,0 +1,1 @@
+"""The graph: which step feeds which."""

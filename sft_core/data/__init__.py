@@ -1,0 +1,1 @@
+"""From a user's files to examples, split and balanced."""

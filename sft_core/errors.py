@@ -1,0 +1,35 @@
+"""Failures that come with their own explanation, and so need no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Failure(Exception):
+    """A step cannot finish, and trying again at once would not help."""
+
+    exit_status = 1
+
+
+class BadInput(Failure):
+    """A setting or the data is wrong. The message names the key, or the file and row."""
+
+    exit_status = 2
+
+
+class Transient(Failure):
+    """A fault that may pass, such as a dropped connection or a crashed worker."""
+
+
+class Unusable(Exception):
+    """One row cannot be used. It is set aside with this reason, and the step goes on."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    nearest = get_close_matches(word, list(known), n=1, cutoff=0)
+    return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
+def excerpt(value: object, width: int = 60) -> str:
+    """A user's value, quoted, on one line and short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= width else text[: width - 1] + "…"

@@ -1,0 +1,1 @@
+"""The base model: its files, and how rows go through it."""

@@ -1,0 +1,238 @@
+"""From a recipe's name and a run's options to the settings of that run.
+
+Layers are merged in this order, later ones winning: each file from the furthest ancestor down,
+each followed by its `demo` section on a demo run, and then the run's own options.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, YAMLError
+
+from sft_core.errors import BadInput, did_you_mean, excerpt
+from sft_core.frozen import Frozen
+from sft_core.locations import anchored
+from sft_core.settings import Recipe
+from sft_core.store.digests import digest_of
+
+Layer = dict[str, Any]
+
+BUILT_IN = Path(__file__).parent / "recipes"
+
+_PATH_KEYS = (
+    ("model", "name"),
+    ("model", "chat_template"),
+    ("data", "path"),
+    ("data", "splits", "train"),
+    ("data", "splits", "validation"),
+)
+# A revision or a split belongs to the source that it was written for, and goes with it.
+_GOES_WITH = {("model", "name"): ("revision",), ("data", "path"): ("revision", "config", "splits")}
+
+
+class Request(Frozen):
+    """What someone asked for: the flow's parameters, and the command's options."""
+
+    recipe: str
+    demo: bool = False
+    model: str | None = None
+    data: str | list[str] | None = None
+    repo_id: str | None = None
+    overrides: dict[str, Any] | None = None
+
+
+class Resolved(Frozen):
+    recipe: Recipe
+    demo: bool
+    line: str
+    """Whose champion this run competes with: the recipe's name, with a suffix for a trial."""
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
+
+
+def built_in_models() -> set[str]:
+    return {_read(path)["model"]["name"] for path in BUILT_IN.glob("*.yaml")}
+
+
+def start_folder() -> Path:
+    """Where a relative path in a run's options starts. `sft serve` passes on its own."""
+    return Path(os.environ.get("SFT_START_FOLDER") or Path.cwd())
+
+
+def resolve(request: Request) -> Resolved:
+    file = find_recipe(request.recipe, start_folder())
+    own = _inherited(file, request.demo, ())
+    options = _anchor(_options(request), start_folder())
+    settings = _overlay(own, options)
+
+    sources = _sources(settings)
+    trial = request.demo or sources != _sources(own)
+    if trial and not _get(options, ("publish", "repo_id")):
+        settings = merge(settings, {"publish": {"repo_id": None}})
+
+    recipe = _validate(settings)
+    suffix = f"-{'demo' if request.demo else 'trial'}-{digest_of(sources)[:8]}" if trial else ""
+    return Resolved(recipe=recipe, demo=request.demo, line=recipe.name + suffix)
+
+
+def find_recipe(name: str, folder: Path) -> Path:
+    if name in built_in_names():
+        return BUILT_IN / f"{name}.yaml"
+    path = (folder / Path(name).expanduser()).resolve()
+    if not path.is_file():
+        raise BadInput(
+            f"There is no recipe {name!r}: it is not a file ({path}), and the built-in ones are "
+            f"{', '.join(built_in_names())}."
+        )
+    return path
+
+
+def parse_assignments(assignments: list[str]) -> Layer:
+    """Turn `--set a.b=1 --set c=x` into `{"a": {"b": 1}, "c": "x"}`."""
+    layers = []
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not (key and equals):
+            raise BadInput(f"--set takes KEY=VALUE, such as train.epochs=2, not {assignment!r}.")
+        try:
+            value = YAML(typ="safe").load(text)
+        except (YAMLError, TypeError) as error:
+            raise BadInput(
+                f"The value of {key} is not YAML. To give it as text, quote it: "
+                f"--set \"{key}='…'\".\n{error}"
+            ) from None
+        layers.append(_nest(tuple(key.strip().split(".")), value))
+    return reduce(merge, layers, {})
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Layer:
+    merged = dict(base)
+    for key, value in over.items():
+        both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = merge(base[key], value) if both else value
+    return merged
+
+
+def _inherited(file: Path, demo: bool, heirs: tuple[Path, ...]) -> Layer:
+    if file in heirs:
+        raise BadInput(f"extends goes in a circle: {' → '.join(map(str, (*heirs, file)))}.")
+    own = _read(file)
+    parent_name, small = own.pop("extends", None), own.pop("demo", None) or {}
+    if not isinstance(small, dict):
+        raise BadInput(f"{file}: demo should hold settings, as the recipe itself does.")
+
+    parent: Layer = {}
+    if parent_name is not None:
+        parent = _inherited(find_recipe(str(parent_name), file.parent), demo, (*heirs, file))
+        parent = merge(parent, {"schedule": None, "publish": {"repo_id": None}})
+    settings = _overlay(parent, {"name": file.stem} | _anchor(own, file.parent))
+    if not demo:
+        return settings
+    if _get(parent, ("model", "name")) and _get(own, ("model", "name")):
+        # The model is what makes a size: one's own data and rates are kept, one's 7B is not.
+        settings["model"] = parent["model"]
+    return _overlay(settings, _anchor(small, file.parent))
+
+
+def _read(file: Path) -> Layer:
+    try:
+        settings = YAML(typ="safe").load(file.read_bytes())
+    except (YAMLError, TypeError, OSError) as error:
+        raise BadInput(f"{file} cannot be read as YAML: {error}") from None
+    if not isinstance(settings, dict):
+        raise BadInput(f"{file} should hold settings, such as `extends: cot-verify`.")
+    # A heading with nothing under it sets nothing.
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _options(request: Request) -> Layer:
+    named = {
+        ("model", "name"): request.model,
+        ("data", "path"): request.data,
+        ("publish", "repo_id"): request.repo_id,
+    }
+    layers = [_nest(keys, value) for keys, value in named.items() if value is not None]
+    return reduce(merge, layers, request.overrides or {})
+
+
+def _overlay(base: Layer, over: Layer) -> Layer:
+    for (section, key), dependents in _GOES_WITH.items():
+        old, new = _get(base, (section, key)), _get(over, (section, key))
+        if old and new and old != new:
+            kept = {name: value for name, value in base[section].items() if name not in dependents}
+            base = base | {section: kept}
+    return merge(base, over)
+
+
+def _anchor(layer: Layer, folder: Path) -> Layer:
+    def anchor(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchor(item) for item in value]
+        return anchored(value, folder) if isinstance(value, str) and value else value
+
+    for keys in _PATH_KEYS:
+        if (value := _get(layer, keys)) is not None:
+            # A folder called `train` that happens to lie here is not the split of that name.
+            is_split_name = "splits" in keys and str(value).isidentifier()
+            layer = layer if is_split_name else merge(layer, _nest(keys, anchor(value)))
+    return layer
+
+
+def _sources(settings: Layer) -> list[str]:
+    keys = (*_PATH_KEYS[:1], *_PATH_KEYS[2:], ("data", "config"))
+    return [str(_get(settings, key)) for key in keys]
+
+
+def _get(layer: Any, keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        layer = layer.get(key) if isinstance(layer, dict) else None
+    return layer
+
+
+def _nest(keys: tuple[str, ...], value: Any) -> Layer:
+    return reduce(lambda inner, key: {key: inner}, reversed(keys), value)
+
+
+def _validate(settings: Layer) -> Recipe:
+    try:
+        recipe = Recipe.model_validate(settings)
+    except ValidationError as error:
+        problems = dict(map(_explain, error.errors()))
+        raise BadInput("\n".join(problems.values())) from None
+    if recipe.train.keep_best and not recipe.train.eval_steps:
+        raise BadInput("train.keep_best needs train.eval_steps, to know which is the best.")
+    if recipe.model.quantize and not recipe.lora.rank:
+        raise BadInput("model.quantize freezes the weights, so it needs a lora.rank above 0.")
+    if recipe.model.quantize and recipe.train.zero_stage == 3:
+        raise BadInput("model.quantize does not work with train.zero_stage 3. Use stage 2.")
+    return recipe
+
+
+def _explain(error: ErrorDetails) -> tuple[str, str]:
+    # pydantic adds the branch of a union, such as "literal['auto']", to the location.
+    key = ".".join(str(part) for part in error["loc"] if "[" not in str(part))
+    if error["type"] == "extra_forbidden":
+        known = [*known_keys(), "extends"]
+        misplaced = [name for name in known if name.endswith(f".{error['loc'][-1]}")]
+        return key, f"{key} is not a setting. {did_you_mean(key, misplaced or known)}"
+    if error["type"] == "missing":
+        return key, f"{key} is missing. Set it, or start the recipe with `extends: cot-verify`."
+    if error["type"] == "model_type":
+        return key, f"{key} should hold settings, not {excerpt(error['input'])}."
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return key, f"{key}: {excerpt(error['input'])} {problem[0].lower()}{problem[1:]}."
+
+
+def known_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from known_keys(kind, f"{prefix}{name}.")

@@ -1,0 +1,1 @@
+"""Turning a promoted model into the champion, here and on the Hub."""

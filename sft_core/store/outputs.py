@@ -1,0 +1,135 @@
+"""Step outputs: keyed by content, built once, and either whole or absent."""
+
+import logging
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from sft_core.frozen import Frozen
+from sft_core.store.contents import Contents, is_whole, seal
+from sft_core.store.digests import digest_of
+from sft_core.store.documents import Document
+from sft_core.store.home import Home
+
+log = logging.getLogger(__name__)
+
+Figures = dict[str, Any]
+
+MANIFEST = "manifest.json"
+_LIBRARIES = ("sft", "torch", "transformers", "tokenizers", "trl", "peft", "deepspeed", "pyarrow")
+
+
+class Part(Frozen):
+    """A file or folder that a step reads. Only its digest counts towards the step's key."""
+
+    path: Path
+    digest: str
+
+
+class KeyParts(Frozen):
+    step: str
+    version: str
+    settings: dict[str, Any]
+    inputs: dict[str, str]
+
+
+class Manifest(Document):
+    key: KeyParts
+    libraries: dict[str, str]
+    files: Contents
+    figures: Figures
+
+
+class Output(Frozen):
+    folder: Path
+    manifest: Manifest
+    cached: bool
+
+    @property
+    def figures(self) -> Figures:
+        return self.manifest.figures
+
+    def part(self, name: str, only: str = "*") -> Part:
+        """One file or subfolder, whose digest ignores whatever else the output holds."""
+        digests = {
+            str(Path(file).relative_to(name)): entry.digest
+            for file, entry in self.manifest.files.items()
+            if Path(file).is_relative_to(name) and fnmatch(file, only)
+        }
+        return Part(path=self.folder / name, digest=digest_of(digests))
+
+
+@dataclass(frozen=True)
+class Work:
+    """A call of `function(settings, output_folder, **inputs, **how)`, not yet made.
+
+    `how` holds what changes the way of doing it but not the result, and is left out of the key.
+    The output folder's parent belongs to this key too, and outlasts a failed attempt.
+    """
+
+    step: str
+    version: str
+    function: Callable[..., Figures]
+    settings: Frozen
+    inputs: Mapping[str, Part] = field(default_factory=dict)
+    how: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def key_parts(self) -> KeyParts:
+        return KeyParts(
+            step=self.step,
+            version=self.version,
+            # A key that is added later leaves old outputs valid for as long as it is unset.
+            settings=self.settings.model_dump(mode="json", exclude_none=True),
+            inputs={name: part.digest for name, part in self.inputs.items()},
+        )
+
+    @property
+    def key(self) -> str:
+        return digest_of(self.key_parts.model_dump())
+
+    def find(self, home: Home) -> Output | None:
+        folder = home.output(self.step, self.key)
+        try:
+            manifest = Manifest.load(folder / MANIFEST)
+        except (OSError, ValueError):
+            return None
+        if not is_whole(folder, manifest.files):
+            return None
+        return Output(folder=folder, manifest=manifest, cached=True)
+
+    def do(self, home: Home) -> Output:
+        """The stored output, built first if it is missing or damaged."""
+        if found := self.find(home):
+            return found
+        with home.lock(self.key, f"the same {self.step} step"):
+            return self.find(home) or self._build(home)
+
+    def _build(self, home: Home) -> Output:
+        folder, scratch = home.output(self.step, self.key), home.work(self.key) / "output"
+        if folder.exists():
+            log.warning("The stored output of %s is damaged, and is built again", self.step)
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        try:
+            paths = {name: part.path for name, part in self.inputs.items()}
+            figures = self.function(self.settings, scratch, **paths, **self.how)
+            libraries = {library: version(library) for library in _LIBRARIES}
+            manifest = Manifest(
+                key=self.key_parts, libraries=libraries, files=seal(scratch), figures=figures
+            )
+            manifest.save(scratch / MANIFEST)
+        except BaseException:
+            shutil.rmtree(scratch, ignore_errors=True)
+            if not any(scratch.parent.iterdir()):
+                scratch.parent.rmdir()
+            raise
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch.rename(folder)
+        shutil.rmtree(scratch.parent)
+        return Output(folder=folder, manifest=Manifest.load(folder / MANIFEST), cached=False)
