@@ -1,0 +1,110 @@
+"""The balance step: drop repeats, split by group, undersample.
+
+Every choice is made by hash, never by position or chance, so a row keeps its side and its place
+in the queue as the data grows. Only the hashes are held in memory.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+
+from sft_core.data.ledger import Ledger
+from sft_core.data.tables import NO_LABEL, SPLITS, TableWriter, read_blocks
+from sft_core.errors import BadInput
+from sft_core.frozen import Frozen
+from sft_core.settings import Balance
+from sft_core.store.outputs import Figures
+
+_CONFLICT = "conflict"
+
+
+class BalanceSettings(Frozen):
+    holdout: float
+    balance: Balance
+    max_rows: int | None
+
+
+def balance(settings: BalanceSettings, output: Path, rows: Path, files: Sequence[str]) -> Figures:
+    keys = pd.concat(
+        [
+            pq.read_table(rows / f"{side}.parquet", columns=["id", "group", "label"])
+            .to_pandas()
+            .assign(fate=side)
+            for side in SPLITS
+        ],
+        ignore_index=True,
+    )
+    fates = decide(settings, keys)
+    (output / "rows").mkdir()
+    with (
+        Ledger(output, files) as ledger,
+        TableWriter(output / "rows/train.parquet") as train,
+        TableWriter(output / "rows/holdout.parquet") as holdout,
+    ):
+        writers = {"train": train, "holdout": holdout}
+        blocks = (block for side in SPLITS for block in read_blocks(rows / f"{side}.parquet"))
+        for row, fate in zip((row for block in blocks for row in block), fates, strict=True):
+            if fate == _CONFLICT:
+                ledger.reject(row, "the same input also appears with another label")
+            elif fate == "leak":
+                ledger.reject(row, "its group is in the validation split", is_fault=False)
+            else:
+                ledger.count(fate, row.label)
+                if fate in writers:
+                    writers[fate].add(row)
+    return ledger.figures | {"holdout_groups": int(keys.group[fates == "holdout"].nunique())}
+
+
+def decide(settings: BalanceSettings, keys: pd.DataFrame) -> pd.Series:
+    """Each row's fate: `train`, `holdout`, or why neither. `keys.fate` is the source's own split."""
+    keys = keys.copy()
+    _check_labels(settings, keys)
+    own_holdout = keys.fate == "holdout"
+    if own_holdout.any():
+        held = keys[own_holdout]
+        keys.loc[~own_holdout & (keys.group.isin(held.group) | keys.id.isin(held.id)), "fate"] = "leak"
+    else:
+        keys.loc[keys.group < np.uint64(settings.holdout * 2**64), "fate"] = "holdout"
+
+    live = keys[keys.fate != "leak"].sort_values("group", kind="stable")
+    keys.loc[live.index[live.duplicated(["id", "label"])], "fate"] = "repeats"
+    keys.loc[live.index[live.groupby("id").label.transform("nunique") > 1], "fate"] = _CONFLICT
+
+    for side in SPLITS:
+        check_side(side, keys.label[keys.fate == side].value_counts().to_dict())
+    for side in {"none": (), "train": ("train",), "both": SPLITS}[settings.balance]:
+        rows = keys[keys.fate == side].sort_values("id")
+        surplus = rows.groupby("label").cumcount() >= rows.label.value_counts().min()
+        keys.loc[rows.index[surplus], "fate"] = "undersampled"
+    if settings.max_rows:
+        rows = keys[keys.fate == "train"].sort_values(["group", "id"])
+        if settings.balance != "none":  # Take from each class in turn.
+            rows = rows.iloc[np.argsort(rows.groupby("label").cumcount().to_numpy(), kind="stable")]
+        keys.loc[rows.index[settings.max_rows :], "fate"] = "over_max_rows"
+    return keys.fate
+
+
+def check_side(side: str, by_label: dict[int, int]) -> None:
+    """Refuse a split that could not be learnt from, or judged on."""
+    more = "Add rows, or " + ("raise" if side == "holdout" else "lower") + " data.holdout."
+    name = "held-out" if side == "holdout" else "training"
+    if not by_label:
+        raise BadInput(f"No {name} rows are left: the {side} split came out empty. {more}")
+    if len(by_label) == 1 and NO_LABEL not in by_label:
+        raise BadInput(f"The {name} rows are all of one class, label {min(by_label)}. {more}")
+
+
+def _check_labels(settings: BalanceSettings, keys: pd.DataFrame) -> None:
+    labels = set(keys.label.unique())
+    if NO_LABEL in labels and len(labels) > 1:
+        raise BadInput("data.path mixes rows that have a label with rows that have none.")
+    if labels == {NO_LABEL} and settings.balance != "none":
+        raise BadInput(
+            f"data.balance is {settings.balance}, but the rows have no labels. "
+            "Use the chat recipe, or --set data.balance=none"
+        )
+    if len(labels) == 1 and NO_LABEL not in labels:
+        raise BadInput(f"Only one class is present: every row has label {min(labels)}.")

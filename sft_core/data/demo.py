@@ -1,0 +1,88 @@
+"""Small datasets made from a seed, which a 135M model learns in minutes on a CPU."""
+
+import json
+import operator
+from collections.abc import Callable, Iterator
+from io import BytesIO
+from random import Random
+from typing import Any
+
+from sft_core.data.formats.pairs import SOLUTION_HEADING
+from sft_core.errors import BadInput
+from sft_core.locations import DEMO_PREFIX
+
+Rows = Iterator[dict[str, Any]]
+
+_THINGS = ("apples", "books", "coins", "eggs", "pens", "shells", "stamps", "tiles")
+_PLACES = ("box", "shop", "bag", "jar", "shelf", "basket")
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_STORIES = {
+    "+": "A {place} has {a} {things} and gets {b} more. How many now?",
+    "-": "A {place} has {a} {things} and loses {b}. How many are left?",
+    "*": "Each {place} has {a} {things}. How many are in {b} of them?",
+}
+_KINDS = {
+    "an animal": "cat dog horse sheep wolf rabbit tiger mouse goat bear fox whale",
+    "a fruit": "apple pear plum mango cherry peach lemon banana grape melon fig apricot",
+    "a tool": "hammer saw wrench drill shovel chisel rake axe spade screwdriver clamp crowbar",
+    "a vehicle": "car bus truck train tram van bicycle tractor boat taxi ship scooter",
+}
+_SIZES = ("small", "big", "old", "new", "red", "green", "heavy", "light", "plain", "rare")
+
+
+def _problem(random: Random) -> tuple[str, str, int, int]:
+    sign, a, b = random.choice("+-*"), random.randint(10, 40), random.randint(2, 9)
+    words = {"place": random.choice(_PLACES), "things": random.choice(_THINGS)}
+    return _STORIES[sign].format(a=a, b=b, **words), sign, a, b
+
+
+def solutions(random: Random) -> Rows:
+    """Word problems, each with a right solution and one with the wrong operation or answer."""
+    for _ in range(1500):
+        question, sign, a, b = _problem(random)
+        result = _OPERATIONS[sign](a, b)
+        if random.random() < 0.5:
+            other = random.choice([each for each in _OPERATIONS if each != sign])
+            wrong = f"{a} {other} {b} = {(slip := _OPERATIONS[other](a, b))}. Answer: {slip}"
+        else:
+            wrong = f"{a} {sign} {b} = {result}. Answer: {result + random.randint(1, 30)}"
+        right = f"{a} {sign} {b} = {result}. Answer: {result}"
+        for solution, verdict in ((right, "Yes"), (wrong, "No")):
+            yield {"prompt": f"{question}\n{SOLUTION_HEADING}\n{solution}", "response": verdict}
+
+
+def conversations(random: Random) -> Rows:
+    """A tutor who always answers in the same manner, over two turns."""
+    for _ in range(800):
+        question, sign, a, b = _problem(random)
+        result, more = _OPERATIONS[sign](a, b), random.randint(1, 9)
+        turns = (
+            ("user", question),
+            ("assistant", f"Work it out: {a} {sign} {b} = {result}."),
+            ("user", f"And with {more} more?"),
+            ("assistant", f"Work it out: {result} + {more} = {result + more}."),
+        )
+        yield {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+
+def statements(random: Random) -> Rows:
+    """True and false claims about what kind of thing something is."""
+    for kind, members in _KINDS.items():
+        others = [each for each in _KINDS if each != kind]
+        for member in members.split():
+            for size in _SIZES:
+                for place in _PLACES[:3]:
+                    for claim in (kind, random.choice(others)):
+                        text = f"By the {place}, the {size} {member} is {claim}. True or false?"
+                        yield {"statement": text, "label": claim == kind}
+
+
+_DATASETS: dict[str, Callable[[Random], Rows]] = {
+    DEMO_PREFIX + rows.__name__: rows for rows in (solutions, conversations, statements)
+}
+
+
+def as_file(name: str) -> BytesIO:
+    if name not in _DATASETS:
+        raise BadInput(f"data.path: there is no {name}, only {', '.join(_DATASETS)}.")
+    return BytesIO("".join(json.dumps(row) + "\n" for row in _DATASETS[name](Random(0))).encode())

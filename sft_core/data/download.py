@@ -1,0 +1,40 @@
+"""The download step's rows: every pinned file, read into one form."""
+
+from pathlib import Path
+
+from sft_core.data.ledger import Ledger
+from sft_core.data.readers.records import UNFINISHED
+from sft_core.data.reading import FILTERED, ReadSettings, SetAside, read_rows
+from sft_core.data.sources import Pin, fetch
+from sft_core.data.tables import TableWriter
+from sft_core.store.outputs import Figures
+
+
+class DownloadSettings(ReadSettings):
+    sources: tuple[Pin, ...]
+
+
+def download(settings: DownloadSettings, output: Path) -> Figures:
+    names: list[str] = []
+    files = []
+    (output / "rows").mkdir()
+    with (
+        Ledger(output, names) as ledger,
+        TableWriter(output / "rows/train.parquet") as train,
+        TableWriter(output / "rows/holdout.parquet") as holdout,
+    ):
+        for source, (name, path, side) in enumerate(fetch(settings.sources, output)):
+            names.append(name)
+            count = 0
+            for row in read_rows(settings, path, name, source):
+                if not isinstance(row, SetAside):
+                    (train if side == "train" else holdout).add(row)
+                    ledger.count("rows", row.label)
+                elif row.reason == FILTERED:
+                    ledger.count("filtered", row.label)
+                    continue
+                else:
+                    ledger.reject(row, row.reason, is_fault=row.reason != UNFINISHED)
+                count += 1
+            files.append({"name": name, "rows": count, "side": side})
+    return ledger.figures | {"files": files}

@@ -1,0 +1,111 @@
+"""Row formats, recognized from the columns. A new one is a reader and a line in `FORMATS`."""
+
+import shlex
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from sft_core.data.example import Example
+from sft_core.data.formats.cells import Cells, plain_name
+from sft_core.data.formats.conversations import read_conversation
+from sft_core.data.formats.graded import read_graded
+from sft_core.data.formats.pairs import read_alpaca, read_pair
+from sft_core.data.formats.statements import read_statement
+from sft_core.errors import BadInput
+from sft_core.settings import Role
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    read: Callable[[Cells], Example]
+    needs: tuple[str, ...]
+    takes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "/".join(self.needs)
+
+
+FORMATS = (
+    RowFormat(read_pair, ("prompt", "response"), ("system", "tools")),
+    RowFormat(read_graded, ("question", "solution", "label")),
+    RowFormat(read_statement, ("statement", "label"), ("choices",)),
+    RowFormat(read_alpaca, ("instruction", "output"), ("input", "system", "history")),
+    RowFormat(read_conversation, ("messages",), ("system", "tools")),
+)
+
+_ALSO_CALLED = {"response": ("completion",), "messages": ("conversations", "conversation")}
+
+
+def fitting(
+    found: Collection[str], named: Mapping[Role, str]
+) -> list[tuple[RowFormat, dict[str, str]]]:
+    """The formats that these columns could be, each with the column of every role."""
+    fits = []
+    for row_format in _allowed(named):
+        columns = _columns(row_format, found, named)
+        if {*row_format.needs, *named} <= columns.keys():
+            fits.append((row_format, columns))
+    return fits
+
+
+def recognize(
+    file: str, found: Collection[str], named: Mapping[Role, str]
+) -> tuple[RowFormat, dict[str, str]]:
+    fits = fitting(found, named)
+    if len(fits) == 1:
+        return fits[0]
+    listing = f"{file} has the columns {', '.join(map(repr, found))}."
+    if fits:
+        choices = [
+            f"{_set(row_format.needs[0], columns[row_format.needs[0]])} for {row_format}"
+            for row_format, columns in fits
+        ]
+        raise BadInput(f"{listing} They fit several formats. Choose: {', or '.join(choices)}.")
+    for role, column in named.items():
+        if plain_name(column) not in map(plain_name, found):
+            raise BadInput(f"data.columns.{role} is {column!r}, but {listing}")
+    if not _allowed(named):
+        raise BadInput(f"data.columns names roles of different formats: {_all_formats()}.")
+    raise BadInput(
+        f"{listing} A row needs one of: {_all_formats()}. "
+        f"Say which column plays which role, for example: {_suggestion(found, named)}"
+    )
+
+
+def _allowed(named: Mapping[Role, str]) -> list[RowFormat]:
+    return [each for each in FORMATS if set(named) <= {*each.needs, *each.takes}]
+
+
+def _columns(
+    row_format: RowFormat, found: Collection[str], named: Mapping[Role, str]
+) -> dict[str, str]:
+    present = set(map(plain_name, found))
+    chosen: dict[str, str] = {role: plain_name(column) for role, column in named.items()}
+    columns = {role: column for role, column in chosen.items() if column in present}
+    unclaimed = present - set(chosen.values())
+    for role in {*row_format.needs, *row_format.takes} - chosen.keys():
+        if usual := [name for name in (role, *_ALSO_CALLED.get(role, ())) if name in unclaimed]:
+            columns[role] = usual[0]
+    return columns
+
+
+def _suggestion(found: Collection[str], named: Mapping[Role, str]) -> str:
+    def nearness(row_format: RowFormat) -> tuple[bool, int]:
+        present = _columns(row_format, found, named).keys() & set(row_format.needs)
+        return len(row_format.needs) <= len(found), len(present)
+
+    mappable = [each for each in _allowed(named) if each.read is not read_alpaca]
+    nearest = max(mappable, key=nearness)
+    columns = _columns(nearest, found, named)
+    spare = [column for column in found if plain_name(column) not in columns.values()]
+    missing = [role for role in nearest.needs if role not in columns]
+    # Only an exact fit is filled in: anything else would be a guess that people would paste.
+    names = spare if len(spare) == len(missing) else ["COLUMN"] * len(missing)
+    return " ".join(map(_set, missing, names))
+
+
+def _set(role: str, column: str) -> str:
+    return "--set " + shlex.quote(f"data.columns.{role}={column}")
+
+
+def _all_formats() -> str:
+    return ", ".join(map(str, FORMATS))

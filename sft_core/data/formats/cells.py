@@ -1,0 +1,92 @@
+"""One row's cells, looked up by role and read as text, a label or a structure."""
+
+import ast
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date, time
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from sft_core.data.readers.records import parse_json, within_limits
+from sft_core.errors import Unusable, excerpt
+
+_TRUTH = {
+    **dict.fromkeys(("false", "0", "0.0", "no", "incorrect", "wrong"), 0),
+    **dict.fromkeys(("true", "1", "1.0", "yes", "correct", "right"), 1),
+}
+
+
+@lru_cache(maxsize=1024)
+def plain_name(column: str) -> str:
+    """`Problem ID`, ` problem_id` and `PROBLEM-ID` are one column."""
+    return re.sub(r"[\s_-]+", "_", column.strip().casefold())
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float | Decimal | date | time) and value == value:
+        return str(value)
+    if value is None or isinstance(value, float):
+        return ""
+    raise Unusable(f"the {what} is not text: {excerpt(value)}")
+
+
+def as_structure(value: Any, what: str) -> Any:
+    """A list or an object, which a CSV cell holds as JSON or, from pandas, as Python."""
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = parse_json(value)
+    except ValueError:
+        try:
+            # NumPy prints ['a' 'b'], which Python would read as one string.
+            if re.fullmatch(r"""\[(\s*('[^']*'|"[^"]*")){2,}\s*\]""", value):
+                raise ValueError from None
+            parsed = ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise Unusable(f"the {what} cannot be read as JSON: {excerpt(value)}") from None
+    if isinstance(fault := within_limits({what: parsed}), Unusable):
+        raise fault
+    return parsed
+
+
+def truth_of(text: str) -> int | None:
+    return _TRUTH.get(text.strip().casefold())
+
+
+@dataclass(frozen=True)
+class Cells:
+    by_column: Mapping[str, Any]
+    """Under their plain names."""
+    columns: Mapping[str, str]
+    """The plain name of each role's column."""
+
+    def get(self, role: str) -> Any:
+        value = self.by_column.get(self.columns.get(role, ""))
+        return None if isinstance(value, str) and not value.strip() else value
+
+    def text(self, role: str, *, required: bool = True) -> str:
+        value = self.get(role)
+        if role == "solution" and isinstance(value, list):
+            text = "\n".join(as_text(step, "solution's step") for step in value)
+        else:
+            text = as_text(value, role)
+        if required and not text.strip():
+            raise Unusable(f"the {role} is empty")
+        return text
+
+    def items(self, role: str) -> Sequence[Any]:
+        value = as_structure(self.get(role), role)
+        if value is not None and not isinstance(value, list | tuple):
+            raise Unusable(f"the {role} should be a list: {excerpt(value)}")
+        return value or []
+
+    def truth(self) -> int:
+        if (label := truth_of(self.text("label"))) is None:
+            raise Unusable(f"the label is neither true nor false: {excerpt(self.get('label'))}")
+        return label

@@ -1,0 +1,97 @@
+"""The account that each data step keeps of its rows: none leaves without being counted."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from sft_core.errors import BadInput
+from sft_core.store.outputs import Figures, Output
+
+REJECTED = "rejected.jsonl"
+_SHOWN = 5
+
+
+class Placed(Protocol):
+    @property
+    def source(self) -> int: ...
+    @property
+    def row(self) -> int: ...
+    @property
+    def line(self) -> int: ...
+    @property
+    def label(self) -> int: ...
+
+
+class Ledger:
+    def __init__(self, output: Path, files: Sequence[str]) -> None:
+        self._files = files
+        self._rejected = (output / REJECTED).open("w", encoding="utf-8", errors="backslashreplace")
+        self._fates: dict[str, Counter[str]] = defaultdict(Counter)
+        self._faults: Counter[str] = Counter()
+        self._reasons: Counter[str] = Counter()
+
+    def count(self, fate: str, label: int, rows: int = 1) -> None:
+        self._fates[fate][str(label) if label >= 0 else "none"] += rows
+
+    def reject(self, row: Placed, reason: str, *, is_fault: bool = True) -> None:
+        """Set a row aside. Only a fault counts towards `data.max_rejected`."""
+        self.count("rejected", row.label)
+        self._faults[str(row.source)] += is_fault
+        self._reasons[kind_of(reason)] += 1
+        entry = {"file": self._files[row.source], "row": row.row, "reason": reason}
+        place = {"line": row.line or None, "source": row.source}
+        self._rejected.write(json.dumps(entry | place, ensure_ascii=False) + "\n")
+
+    @property
+    def figures(self) -> Figures:
+        return {
+            **{fate: counts.total() for fate, counts in self._fates.items()},
+            "by_label": {fate: dict(sorted(by.items())) for fate, by in self._fates.items()},
+            "rejected_by_file": dict(+self._faults),
+            "reasons": dict(self._reasons.most_common(20)),
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._rejected.close()
+
+
+def kind_of(reason: str) -> str:
+    """A reason is written as its kind, a colon, and what is particular to the row."""
+    return reason.partition(": ")[0]
+
+
+def place(file: str, row: int, line: int | None) -> str:
+    return f"{file}, row {row}" + (f" (line {line})" if line and line != row else "")
+
+
+def check_rejected(outputs: Sequence[Output], limit: float | None) -> None:
+    """Fail if the steps so far, download first, set aside too much of any one file.
+
+    This stands outside the steps, so that raising the limit repeats no work.
+    """
+    for source, file in enumerate(outputs[0].figures["files"]):
+        faults = sum(output.figures["rejected_by_file"].get(str(source), 0) for output in outputs)
+        if limit is None or faults <= limit * file["rows"]:
+            continue
+        entries = (entry for entry in _rejections(outputs) if entry["source"] == source)
+        shown = [
+            f"  {place(file['name'], entry['row'], entry['line'])}: {entry['reason']}"
+            for _, entry in zip(range(_SHOWN), entries, strict=False)
+        ]
+        raise BadInput(
+            f"{faults:,} of the {file['rows']:,} rows of {file['name']} cannot be used, which is "
+            f"more than data.max_rejected ({limit:.0%}) allows:\n" + "\n".join(shown) + "\n"
+            f"They are listed in {outputs[-1].folder / REJECTED}. "
+            "Mend them, or raise data.max_rejected to train on the rest."
+        )
+
+
+def _rejections(outputs: Sequence[Output]) -> Iterator[dict[str, Any]]:
+    for output in outputs:
+        with (output.folder / REJECTED).open("rb") as lines:
+            yield from map(json.loads, lines)

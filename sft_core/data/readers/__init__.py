@@ -1,0 +1,63 @@
+"""File formats. A reader turns one open file into records, and changes no character of them."""
+
+import lzma
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+import fsspec
+import pyarrow as pa
+from fsspec.utils import infer_compression
+
+from sft_core.data.readers.columnar import read_arrow, read_parquet
+from sft_core.data.readers.delimited import read_delimited
+from sft_core.data.readers.json_files import read_json, read_json_lines
+from sft_core.data.readers.records import OpenFile, Record
+from sft_core.errors import BadInput
+
+READERS: dict[str, Callable[[OpenFile], Iterator[Record]]] = {
+    "jsonl": read_json_lines,
+    "ndjson": read_json_lines,
+    "json": read_json,
+    "csv": read_delimited,
+    "tsv": read_delimited,
+    "parquet": read_parquet,
+    "arrow": read_arrow,
+}
+
+_DAMAGE = (OSError, EOFError, pa.ArrowException, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+
+def format_of(name: str) -> str | None:
+    path = _file_name(name)
+    ending = (path.with_suffix("") if infer_compression(path.name) else path).suffix[1:]
+    return ending if ending in READERS else None
+
+
+def read_records(
+    path: Path,
+    name: str,
+    file_format: str | None,
+    encoding: str,
+    is_header: Callable[[Sequence[str]], bool],
+) -> Iterator[Record]:
+    """Read the file at `path`, which the user knows as `name`."""
+    file_format = file_format or format_of(name)
+    if file_format is None:
+        raise BadInput(
+            f"The name of {name} does not tell its format. Save it as one of "
+            f"{', '.join(READERS)}, or say which it is: --set data.format=csv"
+        )
+    compression = infer_compression(_file_name(name).name)
+    try:
+        if compression == "zip" and len(zipfile.ZipFile(path).namelist()) != 1:
+            raise BadInput(f"{name} should hold one file. Unpack it, and name the folder.")
+        with fsspec.filesystem("file").open(path, compression=compression) as stream:
+            yield from READERS[file_format](OpenFile(name, stream, encoding, is_header))
+    except _DAMAGE as error:
+        raise BadInput(f"{name} cannot be read as {file_format}: {error}") from None
+
+
+def _file_name(name: str) -> PurePosixPath:
+    return PurePosixPath((name.partition("?")[0] if "://" in name else name).lower())

@@ -1,0 +1,68 @@
+"""CSV and TSV. Every cell stays the text that it is: `NA`, `None` and `007` included."""
+
+import csv
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+from sft_core.data.readers.records import MAX_ROW_CHARACTERS, OpenFile, Record, within_limits
+from sft_core.errors import BadInput, Unusable
+
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN_LINES = 50
+
+
+def read_delimited(file: OpenFile) -> Iterator[Record]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    with file.text() as text:
+        top = list(islice(text, _HEADER_WITHIN_LINES))
+        separator, header, header_line = _find_header(top, file)
+        rows = csv.reader(chain(top[header_line:], text), delimiter=separator, strict=True)
+        while True:
+            line = header_line + rows.line_num + 1
+            try:
+                cells = next(rows)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                if header_line + rows.line_num > line or "limit" in str(error):
+                    # Where the next row begins is no longer known.
+                    raise BadInput(
+                        f"{file.name}, line {line}: a quote is never closed, or a cell is larger "
+                        f"than {MAX_ROW_CHARACTERS:,} characters ({error})."
+                    ) from None
+                yield Record(line, Unusable(f"the row's quotes do not pair up: {error}"))
+                continue
+            if any(cell.strip() for cell in cells):
+                yield Record(line, _named(cells, header))
+
+
+def _find_header(top: list[str], file: OpenFile) -> tuple[str, list[str], int]:
+    """The separator, the names and the line of the first row that names usable columns.
+
+    Failing that, of the likeliest header, so that the error can list what was found.
+    """
+    candidates = []
+    for separator in _SEPARATORS:
+        rows = csv.reader(top, delimiter=separator)
+        with suppress(csv.Error):
+            filled = (row for row in rows if any(cell.strip() for cell in row))
+            candidates += [(separator, row, rows.line_num) for row in filled]
+    candidates.sort(key=lambda candidate: (candidate[2], -len(candidate[1])))
+    usable = (candidate for candidate in candidates if file.is_header(candidate[1]))
+    wide = (candidate for candidate in candidates if sum(map(bool, candidate[1])) > 1)
+    separator, header, line = next(chain(usable, wide, candidates), (",", [], 0))
+    if twice := {name for name in header if name.strip() and header.count(name) > 1}:
+        raise BadInput(f"{file.name}, line {line}: two columns are called {min(twice)!r}.")
+    return separator, header, line
+
+
+def _named(cells: list[str], header: list[str]) -> dict[str, Any] | Unusable:
+    if cells == header:
+        return Unusable("the row repeats the header")
+    named = [index for index, name in enumerate(header) if name.strip()]
+    width = named[-1] + 1
+    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+        return Unusable(f"the row does not fit the header: {len(cells)} cells for {width} columns")
+    return within_limits({header[index]: cells[index] for index in named})

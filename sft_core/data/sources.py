@@ -1,0 +1,199 @@
+"""From `data.path` and `data.splits` to exact versions of files, each with its part to play."""
+
+import glob
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from tempfile import NamedTemporaryFile
+from typing import IO, Literal
+
+import fsspec
+import xxhash
+
+from sft_core.data import demo, hub_datasets
+from sft_core.data.readers import format_of
+from sft_core.errors import BadInput, Transient
+from sft_core.frozen import Frozen
+from sft_core.locations import DEMO_PREFIX, is_hub_id, is_url
+from sft_core.settings import DataSettings, Splits
+
+Side = Literal["train", "holdout"]
+
+_BLOCK = 1 << 22
+_SPLIT_NAME = re.compile(r"(train|validation|valid|val|dev|test)(-\d+-of-\d+.*)?", re.IGNORECASE)
+_SAVED_BY_DATASETS = {"state.json", "dataset_info.json", "dataset_dict.json"}
+
+
+class FilePin(Frozen):
+    location: str
+    size: int
+    digest: str
+    side: Side
+
+
+class HubPin(Frozen):
+    location: str
+    commit: str
+    config: str | None
+    splits: Splits
+
+
+Pin = FilePin | HubPin
+
+
+def pin_sources(settings: DataSettings) -> tuple[Pin, ...]:
+    given = {"train": settings.splits.train, "holdout": settings.splits.validation}
+    paths = {side: value for side, value in given.items() if value and _is_path(value)}
+    names = Splits(
+        train=None if "train" in paths else settings.splits.train,
+        validation=None if "holdout" in paths else settings.splits.validation,
+    )
+    pins: list[Pin] = []
+    for location in () if "train" in paths else settings.path:
+        if is_hub_id(location):
+            commit = hub_datasets.commit_of(location, settings.revision)
+            pins.append(
+                HubPin(location=location, commit=commit, config=settings.config, splits=names)
+            )
+        else:
+            by_split = _files_by_split(location, settings.format is not None)
+            pins += [_pin(file, side) for file, side in choose_splits(location, by_split, names)]
+    for side in ("train", "holdout"):
+        if side in paths:
+            by_split = _files_by_split(paths[side], settings.format is not None)
+            files = [file for files in by_split.values() for file in files]
+            pins = [pin for pin in pins if pin.location not in files]
+            pins += [_pin(file, side) for file in files]
+    return tuple(pins)
+
+
+def choose_splits(
+    source: str, by_split: dict[str, list[str]], names: Splits
+) -> list[tuple[str, Side]]:
+    for key, name in names:
+        if name and name not in by_split:
+            raise BadInput(
+                f"data.splits.{key} is {name!r}, but {source} has the splits {', '.join(by_split)}."
+            )
+    train = names.train or ("train" if len(by_split) > 1 else next(iter(by_split)))
+    if train not in by_split:
+        raise BadInput(
+            f"{source} has the splits {', '.join(by_split)}. "
+            f"Say which to train on: --set data.splits.train={next(iter(by_split))}"
+        )
+    if train == names.validation:
+        raise BadInput(f"data.splits: {train!r} cannot be both trained on and held out.")
+    usual = [name for name in ("validation", "valid", "val", "dev") if name != train]
+    held_out = names.validation or next((name for name in usual if name in by_split), "")
+    sides: dict[str, Side] = {train: "train", held_out: "holdout"}
+    return [(file, side) for split, side in sides.items() for file in by_split.get(split, [])]
+
+
+def fetch(pins: Sequence[Pin], scratch: Path) -> Iterator[tuple[str, Path, Side]]:
+    """Each file's name, a local path that holds until the next is asked for, and its side."""
+    for pin in pins:
+        if isinstance(pin, FilePin):
+            with _pinned_copy(pin, scratch) as path:
+                yield pin.location, path, pin.side
+            continue
+        by_split = hub_datasets.files_by_split(pin.location, pin.commit, pin.config)
+        for file, side in choose_splits(pin.location, by_split, pin.splits):
+            path = hub_datasets.download(pin.location, pin.commit, file)
+            yield f"{pin.location}/{file}", path, side
+
+
+def _is_path(split: str) -> bool:
+    return is_url(split) or split.startswith("/")
+
+
+def _files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
+    if location.startswith(DEMO_PREFIX):
+        return {"train": [f"{location}.jsonl"]}
+    with _reaching(location):
+        system, path = fsspec.url_to_fs(location)
+        if system.isfile(path):
+            return {"train": [location]}
+        is_folder = system.isdir(path)
+        if not is_folder and not glob.has_magic(path):
+            raise FileNotFoundError
+        matches = [path] if is_folder else system.glob(path)
+        by_split: dict[str, list[str]] = {}
+        for match in sorted(matches):
+            for file in sorted(system.find(match)):
+                inside = PurePosixPath(file.removeprefix(match.rstrip("/")).lstrip("/"))
+                if _is_data(inside, any_ending) if inside.name else _is_visible(file):
+                    name = system.unstrip_protocol(file) if is_url(location) else file
+                    by_split.setdefault(_split_of(inside), []).append(name)
+    if not by_split:
+        raise BadInput(f"data.path: there is no JSON, CSV, Parquet or Arrow file at {location}.")
+    return by_split
+
+
+def _is_data(path: PurePosixPath, any_ending: bool) -> bool:
+    # `datasets` leaves cache-*.arrow beside what it saved, with the same rows in them.
+    is_own = path.name in _SAVED_BY_DATASETS or path.match("cache-*.arrow")
+    is_prose = path.stem.upper() in ("README", "LICENSE")
+    readable = format_of(path.name) is not None or (any_ending and not is_prose)
+    return readable and not is_own and all(map(_is_visible, path.parts))
+
+
+def _is_visible(path: str) -> bool:
+    """Not a hidden file, a Spark marker or an Office lock."""
+    return not PurePosixPath(path).name.startswith((".", "_", "~$"))
+
+
+def _split_of(path: PurePosixPath) -> str:
+    if path.suffix == ".arrow" and path.parent.name:
+        return path.parent.name  # A saved DatasetDict has a folder for each split.
+    for part in path.parts:
+        if match := _SPLIT_NAME.fullmatch(part.partition(".")[0]):
+            return match[1].lower()
+    return "train"
+
+
+def _pin(location: str, side: Side) -> FilePin:
+    with _opened(location) as file:
+        digest = xxhash.xxh3_128()
+        while block := file.read(_BLOCK):
+            digest.update(block)
+        return FilePin(location=location, size=file.tell(), digest=digest.hexdigest(), side=side)
+
+
+@contextmanager
+def _pinned_copy(pin: FilePin, scratch: Path) -> Iterator[Path]:
+    """The bytes that were pinned, however the file has grown since."""
+    with NamedTemporaryFile(dir=scratch) as copy:
+        digest = xxhash.xxh3_128()
+        with _opened(pin.location) as file:
+            while block := file.read(min(_BLOCK, pin.size - copy.tell())):
+                digest.update(block)
+                copy.write(block)
+        if digest.hexdigest() != pin.digest:
+            raise BadInput(f"{pin.location} was changed while this run was using it. Run again.")
+        copy.flush()
+        yield Path(copy.name)
+
+
+@contextmanager
+def _opened(location: str) -> Iterator[IO[bytes]]:
+    with _reaching(location):
+        if location.startswith(DEMO_PREFIX):
+            file = demo.as_file(location.removesuffix(".jsonl"))
+        else:
+            system, path = fsspec.url_to_fs(location)
+            file = system.open(path)
+    with file:
+        yield file
+
+
+@contextmanager
+def _reaching(location: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise BadInput(f"data.path: there is no file or folder {location}.") from None
+    except (ImportError, ValueError, PermissionError) as error:
+        raise BadInput(f"data.path: {location} cannot be opened: {error}") from None
+    except OSError as error:
+        raise Transient(f"{location} cannot be reached: {error}") from None

@@ -1,0 +1,47 @@
+"""What the text steps need to know of a tokenizer, noted once so that they never import torch."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from sft_core.store.documents import Document
+
+PROFILE = "sft_profile.json"
+
+
+class Profile(Document):
+    chat_template: str | None
+    tools_template: str | None
+    """Some models keep a second template for conversations with tools."""
+    named_tokens: dict[str, str]
+    """`bos_token`, `eos_token` and the like, which templates refer to."""
+    special_tokens: tuple[str, ...]
+    added_tokens: tuple[str, ...]
+    first_ids: tuple[int, ...]
+    """What the tokenizer puts before a text by itself: a BOS, or nothing."""
+    max_length: int | None
+
+    @classmethod
+    def of(cls, tokenizer: Any, max_length: int | None) -> Self:
+        templates = tokenizer.chat_template
+        templates = templates if isinstance(templates, dict) else {"default": templates}
+        added = tokenizer.added_tokens_decoder.values()
+        bare, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+        return cls(
+            chat_template=templates.get("default"),
+            tools_template=templates.get("tool_use"),
+            named_tokens={
+                name: token
+                for name, token in tokenizer.special_tokens_map.items()
+                if isinstance(token, str)
+            },
+            special_tokens=tuple(
+                sorted({*tokenizer.all_special_tokens, *(t.content for t in added if t.special)})
+            ),
+            added_tokens=tuple(sorted(token.content for token in added)),
+            first_ids=tuple(dressed[: dressed.index(bare[0])]) if bare else (),
+            max_length=max_length,
+        )
+
+    @classmethod
+    def read(cls, tokenizer_folder: Path) -> Self:
+        return cls.load(tokenizer_folder / PROFILE)

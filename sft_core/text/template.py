@@ -1,0 +1,60 @@
+"""The template step: render every row, on all cores where there are enough rows to repay that."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from joblib import Parallel, delayed
+
+from sft_core.data.example import Example
+from sft_core.data.ledger import Ledger
+from sft_core.data.tables import Row, TableWriter, count_rows, read_blocks
+from sft_core.errors import Unusable
+from sft_core.hardware import cores
+from sft_core.store.outputs import Figures
+from sft_core.text.profile import Profile
+from sft_core.text.rendering import Renderer, TemplateSettings
+
+# A process takes a second to start, in which one that is running renders this many rows.
+_ROWS_PER_PROCESS = 15_000
+
+
+def template(
+    settings: TemplateSettings,
+    output: Path,
+    rows: Path,
+    tokenizer: Path,
+    files: Sequence[str],
+    model_name: str,
+) -> Figures:
+    profile = Profile.read(tokenizer)
+    (output / "rows").mkdir()
+    with Ledger(output, files) as ledger:
+        for table in sorted(rows.glob("*.parquet")) if rows.is_dir() else [rows]:
+            processes = max(1, min(cores(), 16, count_rows(table) // _ROWS_PER_PROCESS))
+            blocks = Parallel(processes, return_as="generator", batch_size=1)(
+                delayed(_render)(block, settings, profile, model_name)
+                for block in read_blocks(table)
+            )
+            with TableWriter(output / "rows" / table.name) as writer:
+                for block in blocks:
+                    for row, reason in block:
+                        if reason:
+                            ledger.reject(row, reason)
+                        else:
+                            ledger.count(table.stem, row.label)
+                            writer.add(row)
+    return ledger.figures
+
+
+def _render(
+    block: list[Row], settings: TemplateSettings, profile: Profile, model_name: str
+) -> list[tuple[Row, str | None]]:
+    renderer = Renderer(settings, profile, model_name)
+    results: list[tuple[Row, str | None]] = []
+    for row in block:
+        try:
+            rendered = renderer.render(Example.model_validate_json(row.body))
+            results.append((row._replace(body=rendered.model_dump_json()), None))
+        except Unusable as reason:
+            results.append((row, str(reason)))
+    return results

@@ -1,0 +1,95 @@
+"""Tokenized rows on disk: four flat arrays, memory-mapped by whoever reads them.
+
+There is no label array: a label is the id at its place, so spans say all. There are no file names
+or row numbers either, so the same examples give the same bytes, and are not trained on twice.
+"""
+
+from array import array
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sft_core.text.encoding import Encoded, Masked
+
+_EXAMPLE = np.dtype([
+    ("id", "<u8"), ("group", "<u8"), ("label", "<i8"),
+    ("first", "<i8"), ("sequences", "<i8"), ("choices", "<i8"),
+])  # fmt: skip
+_SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i8"), ("first", "<i8"), ("spans", "<i8")])
+_FILES = ("ids", "spans", "sequences", "examples")
+
+
+class Tokens(NamedTuple):
+    """One sequence, and the positions in it whose ids are to be predicted."""
+
+    ids: NDArray[np.int32]
+    targets: NDArray[np.int64]
+
+    @classmethod
+    def spanning(cls, ids: Sequence[int] | NDArray, spans: Sequence[Sequence[int]]) -> Self:
+        # Nothing predicts the very first token.
+        targets = [np.arange(max(start, 1), end) for start, end in spans]
+        return cls(np.array(ids, np.int32), np.concatenate(targets))
+
+
+class TokenWriter(ExitStack):
+    def __init__(self, folder: Path, with_choices: bool) -> None:
+        super().__init__()
+        folder.mkdir()
+        self._with_choices = with_choices
+        self._files = {name: self.enter_context((folder / name).open("wb")) for name in _FILES}
+        self._ids = self._spans = self._sequences = 0
+
+    def add(self, identity: int, group: int, label: int, encoded: Encoded) -> None:
+        choices = []
+        if self._with_choices:
+            prompt = encoded.sequences[-1].ids[: encoded.prompt_length]
+            choices = [
+                Masked(prompt + choice, [(len(prompt), len(prompt) + len(choice))])
+                for choice in encoded.choices
+            ]
+        counts = (label, self._sequences, len(encoded.sequences), len(choices))
+        self._files["examples"].write(array("Q", (identity, group)).tobytes() + array("q", counts).tobytes())
+        for ids, spans in (*encoded.sequences, *choices):
+            self._files["sequences"].write(array("q", (self._ids, len(ids), self._spans, len(spans))))
+            self._files["ids"].write(array("i", ids))
+            self._files["spans"].write(array("i", [edge for span in spans for edge in span]))
+            self._ids += len(ids)
+            self._spans += len(spans)
+            self._sequences += 1
+
+
+class TokenRows:
+    def __init__(self, folder: Path) -> None:
+        self.ids = np.memmap(folder / "ids", np.int32, mode="r")
+        self.examples = np.fromfile(folder / "examples", _EXAMPLE)
+        self._sequences = np.fromfile(folder / "sequences", _SEQUENCE)
+        self._spans = np.fromfile(folder / "spans", np.int32).reshape(-1, 2)
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    @property
+    def longest(self) -> int:
+        return int(self._sequences["length"].max())
+
+    def sequences(self, example: int) -> list[Tokens]:
+        _, _, _, first, count, _ = self.examples[example]
+        return [self._sequence(first + index) for index in range(count)]
+
+    def choices(self, example: int) -> list[Tokens]:
+        """The prompt followed by each choice. Only held-out rows with a label have any."""
+        _, _, _, first, skipped, count = self.examples[example]
+        return [self._sequence(first + skipped + index) for index in range(count)]
+
+    def lowest(self, count: int | None) -> NDArray[np.intp]:
+        """The examples with the lowest hashes, group by group: a choice that growth leaves alone."""
+        return np.lexsort((self.examples["id"], self.examples["group"]))[:count]
+
+    def _sequence(self, index: int) -> Tokens:
+        start, length, first, count = self._sequences[index]
+        return Tokens.spanning(self.ids[start : start + length], self._spans[first : first + count].tolist())
