@@ -36,7 +36,10 @@ def gpus() -> tuple[Gpu, ...]:
         return tuple(found)
     names = [name.strip() for name in visible.split(",") if name.strip()]
     return tuple(
-        gpu for name in names for gpu in found if name == str(gpu.index) or gpu.uuid.startswith(name)
+        gpu
+        for name in names
+        for gpu in found
+        if name == str(gpu.index) or gpu.uuid.startswith(name)
     )
 
 

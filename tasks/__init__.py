@@ -1,1 +1,17 @@
 """One thin Prefect task for each step."""
+
+from tasks.data import balance, download, pin, template, tokenize
+from tasks.model import publish, train, validate
+from tasks.run import Run
+
+__all__ = [
+    "Run",
+    "balance",
+    "download",
+    "pin",
+    "publish",
+    "template",
+    "tokenize",
+    "train",
+    "validate",
+]

@@ -65,7 +65,9 @@ def decide(settings: BalanceSettings, keys: pd.DataFrame) -> pd.Series:
     own_holdout = keys.fate == "holdout"
     if own_holdout.any():
         held = keys[own_holdout]
-        keys.loc[~own_holdout & (keys.group.isin(held.group) | keys.id.isin(held.id)), "fate"] = "leak"
+        keys.loc[~own_holdout & (keys.group.isin(held.group) | keys.id.isin(held.id)), "fate"] = (
+            "leak"
+        )
     else:
         keys.loc[keys.group < np.uint64(settings.holdout * 2**64), "fate"] = "holdout"
 

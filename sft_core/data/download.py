@@ -7,6 +7,7 @@ from sft_core.data.readers.records import UNFINISHED
 from sft_core.data.reading import FILTERED, ReadSettings, SetAside, read_rows
 from sft_core.data.sources import Pin, fetch
 from sft_core.data.tables import TableWriter
+from sft_core.errors import BadInput
 from sft_core.store.outputs import Figures
 
 
@@ -37,4 +38,7 @@ def download(settings: DownloadSettings, output: Path) -> Figures:
                     ledger.reject(row, row.reason, is_fault=row.reason != UNFINISHED)
                 count += 1
             files.append({"name": name, "rows": count, "side": side})
+    if not {"rows", "rejected"} & ledger.figures.keys():
+        passing = " that pass data.where" if settings.where else ""
+        raise BadInput(f"data.path: there are no rows{passing} in {', '.join(names)}.")
     return ledger.figures | {"files": files}

@@ -95,7 +95,9 @@ def fetch_weights(model: ModelPin, output: Path) -> Figures:
     if not formats:
         raise BadInput(f"model.name: {model.name} has no weights in safetensors or PyTorch format.")
     patterns = (*_MODEL_FILES, *formats[0])
-    names = [name for name in present if "/" not in name and any(fnmatch(name, p) for p in patterns)]
+    names = [
+        name for name in present if "/" not in name and any(fnmatch(name, p) for p in patterns)
+    ]
     source = _fetch(model, tuple(names))
     (output / "weights").mkdir()
     for name in names:

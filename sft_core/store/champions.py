@@ -9,7 +9,7 @@ from sft_core.settings import Recipe
 from sft_core.store.contents import Contents
 from sft_core.store.documents import Document
 from sft_core.store.home import Home
-from sft_core.store.runs import Metrics, Published
+from sft_core.store.runs import Decision, Metrics, Published
 
 
 class ModelPin(Frozen):
@@ -25,8 +25,10 @@ class Champion(Frozen):
     promoted: datetime
     recipe: Recipe
     base: ModelPin
+    base_digest: str
     files: Contents
     metrics: Metrics
+    decision: Decision
     published: Published | None = None
 
 

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 from platformdirs import user_data_path
+
+from sft_core.errors import Failure
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +44,23 @@ class Home:
     @contextmanager
     def lock(self, name: str, purpose: str) -> Iterator[None]:
         """Hold a lock that the kernel releases if this process dies, however it dies."""
-        path = self.root / "locks" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                log.info("Waiting for another run to finish %s", purpose)
-                fcntl.flock(file, fcntl.LOCK_EX)
+        if self.is_locked(name):
+            log.info("Waiting for another run to finish %s", purpose)
+        with self._lock_file(name) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
             yield
+
+    def is_locked(self, name: str) -> bool:
+        with self._lock_file(name) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def _lock_file(self, name: str) -> IO[str]:
+        try:
+            (self.root / "locks").mkdir(parents=True, exist_ok=True)
+            return (self.root / "locks" / name).open("w")
+        except OSError as error:
+            raise Failure(f"SFT_HOME cannot be written to: {error}") from None

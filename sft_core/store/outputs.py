@@ -30,6 +30,10 @@ class Part(Frozen):
     digest: str
 
 
+UNBUILT = Part(path=Path(), digest="")
+"""Stands for the output of work that has not been done."""
+
+
 class KeyParts(Frozen):
     step: str
     version: str
@@ -54,13 +58,17 @@ class Output(Frozen):
         return self.manifest.figures
 
     def part(self, name: str, only: str = "*") -> Part:
-        """One file or subfolder, whose digest ignores whatever else the output holds."""
-        digests = {
-            str(Path(file).relative_to(name)): entry.digest
-            for file, entry in self.manifest.files.items()
-            if Path(file).is_relative_to(name) and fnmatch(file, only)
-        }
-        return Part(path=self.folder / name, digest=digest_of(digests))
+        return part_of(self.folder, self.manifest.files, name, only)
+
+
+def part_of(folder: Path, contents: Contents, name: str, only: str = "*") -> Part:
+    """One file or subfolder, whose digest ignores whatever else the folder holds."""
+    digests = {
+        str(Path(file).relative_to(name)): entry.digest
+        for file, entry in contents.items()
+        if Path(file).is_relative_to(name) and fnmatch(file, only)
+    }
+    return Part(path=folder / name, digest=digest_of(digests))
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,9 @@ def _call(call: Any) -> dict[str, Any]:
 def _function(entry: dict[str, Any]) -> dict[str, Any]:
     """Templates expect `{"type": "function", "function": {...}}`; ShareGPT has the inside alone."""
     wrapped = {"type": "function"} | (entry if "function" in entry else {"function": entry})
-    if not isinstance(wrapped["function"], dict) or not isinstance(wrapped["function"].get("name"), str):
+    if not isinstance(wrapped["function"], dict) or not isinstance(
+        wrapped["function"].get("name"), str
+    ):
         raise Unusable(f"a tool has no name: {excerpt(entry)}")
     return wrapped
 

@@ -30,4 +30,6 @@ def read_alpaca(cells: Cells) -> Example:
         if not isinstance(earlier, list | tuple) or len(earlier) != 2:
             raise Unusable("the history is not a list of [prompt, response] pairs")
         messages[-2:-2] = exchange(as_text(earlier[0], "history"), as_text(earlier[1], "history"))
-    return Example(kind="conversation" if history else "instruction", messages=messages, group=prompt)
+    return Example(
+        kind="conversation" if history else "instruction", messages=messages, group=prompt
+    )

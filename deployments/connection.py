@@ -1,0 +1,66 @@
+"""Points this process's Prefect client at a server."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prefect import get_client
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    PREFECT_UI_URL,
+    get_current_settings,
+    temporary_settings,
+)
+
+from deployments import server as servers
+from deployments.server import Server
+from sft_core.errors import Failure
+from sft_core.processes import free_port
+from sft_core.store.home import Home
+
+log = logging.getLogger("sft_core.server")
+
+_SETTLE_SECONDS = 10
+
+
+@contextmanager
+def connected_to(server: Server) -> Iterator[None]:
+    with temporary_settings({
+        PREFECT_API_URL: f"{server.url}/api",
+        PREFECT_API_AUTH_STRING: server.login,
+        PREFECT_UI_URL: server.url,
+    }):  # fmt: skip
+        yield
+
+
+@contextmanager
+def any_server(home: Home) -> Iterator[None]:
+    """The user's own server; else the one of `sft serve`; else one for the length of the block."""
+    if url := get_current_settings().api.url:
+        try:
+            get_client(sync_client=True).api_version()
+        except Exception as error:
+            raise Failure(
+                f"The Prefect server at {url} cannot be used ({str(error).splitlines()[0]}). "
+                "Start it, check PREFECT_API_AUTH_STRING, or unset PREFECT_API_URL."
+            ) from None
+        yield
+    elif server := servers.served(home):
+        with connected_to(server):
+            yield
+    else:
+        log.info("Starting a Prefect server for this run. `sft serve` keeps one up, with a UI.")
+        with servers.running(home, free_port(), for_one_run=True) as server, connected_to(server):
+            try:
+                yield
+            finally:
+                _let_records_arrive()
+
+
+def _let_records_arrive() -> None:
+    """Logs and task states travel in the background, and would be lost with the server."""
+    APILogWorker.drain_all(timeout=_SETTLE_SECONDS)
+    EventsWorker.drain_all(timeout=_SETTLE_SECONDS)

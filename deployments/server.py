@@ -1,0 +1,126 @@
+"""Our own Prefect server: on loopback, behind a password, and gone when its owner is.
+
+Whoever reaches a Prefect server can run code as the user who serves its deployments.
+"""
+
+import os
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import httpx
+
+from sft_core.errors import BadInput, Failure
+from sft_core.processes import guarded, last_lines
+from sft_core.store.documents import Document
+from sft_core.store.home import Home
+
+SERVING = "serve"
+"""The lock that `sft serve` holds from its first moment to its last."""
+
+_START_SECONDS = 180
+_HEAD_START_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    login: str
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {"PREFECT_API_URL": f"{self.url}/api", "PREFECT_API_AUTH_STRING": self.login}
+
+    def is_up(self) -> bool:
+        """Whether it answers, and to our password."""
+        user, _, password = self.login.partition(":")
+        try:
+            answer = httpx.get(
+                f"{self.url}/api/admin/version", auth=(user, password), trust_env=False
+            )
+        except httpx.TransportError:
+            return False
+        return answer.is_success
+
+
+class Address(Document):
+    url: str
+
+
+def served(home: Home) -> Server | None:
+    """The server that `sft serve` is running for this home."""
+    try:
+        server = Server(Address.load(home.prefect / "address.json").url, _login(home))
+    except FileNotFoundError:
+        return None
+    return server if server.is_up() else None
+
+
+def await_served(home: Home) -> Server:
+    """In `sft serve & eval "$(sft env)"` the two start together, so this waits for the first."""
+    deadline = time.monotonic() + _HEAD_START_SECONDS
+    while not (server := served(home)):
+        if time.monotonic() > deadline and not home.is_locked(SERVING):
+            raise Failure(f"No server is running for {home.root}. Start one with `sft serve`.")
+        time.sleep(0.2)
+    return server
+
+
+@contextmanager
+def announced(home: Home, server: Server) -> Iterator[None]:
+    Address(url=server.url).save(home.prefect / "address.json")
+    try:
+        yield
+    finally:
+        (home.prefect / "address.json").unlink(missing_ok=True)
+
+
+@contextmanager
+def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[Server]:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise BadInput(
+            f"Port {port} cannot be used ({error.strerror}). Pass another --port."
+        ) from None
+    server, log_file = Server(f"http://127.0.0.1:{port}", _login(home)), home.prefect / "server.log"
+    environment = {
+        **os.environ,
+        **server.environment,
+        "PREFECT_HOME": str(home.prefect),
+        "PREFECT_SERVER_API_AUTH_STRING": server.login,
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": server.url,
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_UI_STATIC_DIRECTORY": str(home.prefect / "ui"),
+        "PREFECT_SERVER_UI_ENABLED": str(not for_one_run),
+        "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": str(not for_one_run),
+    }
+    command = ["-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    with ExitStack() as stack:
+        # Two servers that migrate one database at once would both fail.
+        with home.lock("server-start", "starting a Prefect server"):
+            process = stack.enter_context(guarded(command, environment, log_file, grace_seconds=10))
+            deadline = time.monotonic() + _START_SECONDS
+            while not server.is_up():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise Failure(f"The Prefect server did not start:\n{last_lines(log_file)}")
+                time.sleep(0.2)
+        yield server
+
+
+def _login(home: Home) -> str:
+    """`user:password`, made once. The folder is private too, as the database is in it."""
+    file = home.prefect / "password"
+    with home.lock("password", "making a password"):
+        if not file.exists():
+            home.prefect.mkdir(mode=0o700, exist_ok=True)
+            draft = file.with_suffix(".new")
+            draft.touch(mode=0o600)
+            draft.write_text(f"sft:{secrets.token_urlsafe(24)}\n")
+            draft.replace(file)
+    return file.read_text().strip()

@@ -1,0 +1,50 @@
+"""The whole pipeline."""
+
+from typing import Any, Literal
+
+from prefect import flow
+from prefect.states import State
+
+from sft_core.recipe import Request
+from tasks import Run, balance, download, pin, publish, template, tokenize, train, validate
+
+StepName = Literal["download", "balance", "template", "tokenize", "train", "validate", "publish"]
+
+
+@flow(name="sft", persist_result=False)
+def sft(
+    recipe: str = "cot-verify",
+    demo: bool = False,
+    model: str | None = None,
+    data: str | list[str] | None = None,
+    repo_id: str | None = None,
+    overrides: dict[str, Any] | None = None,
+    until: StepName | None = None,
+) -> State:
+    """Fine-tune a model, and publish it if it is no worse than the last.
+
+    Args:
+        recipe: A built-in recipe's name, or the path of a YAML file.
+        demo: Use the recipe's small size, which runs on a CPU.
+        model: Another base model, on the Hub or in a folder.
+        data: Other data: a Hub dataset, file, folder, glob or URL.
+        repo_id: The Hub repository to publish to.
+        overrides: Settings to merge into the recipe, such as {"train": {"epochs": 1}}.
+        until: Stop after this step.
+    """
+    run = Run(
+        Request(
+            recipe=recipe, demo=demo, model=model, data=data, repo_id=repo_id, overrides=overrides
+        ),
+        until,
+    )
+    with run.recorded():
+        pins = pin(run)
+        inputs = download(run, pins)
+        examples = balance(run, inputs)
+        text = template(run, inputs, examples)
+        tokens = tokenize(run, inputs, text)
+        trained = train(run, inputs, tokens)
+        validation = validate(run, inputs, examples, tokens, trained)
+        publish(run, inputs, trained, validation)
+    return run.state

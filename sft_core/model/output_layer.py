@@ -1,0 +1,88 @@
+"""The output layer and the loss in one, a chunk at a time, so that all logits never exist at once.
+
+Shapes: L labels, C labels of a chunk, D the hidden size, V the vocabulary.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+
+def chunk_logits(device: torch.device) -> int:
+    """How many logits to hold: enough rows to keep a matrix product at full speed."""
+    return 1 << (27 if device.type == "cuda" else 24)
+
+
+@contextmanager
+def giving_losses(layer: torch.nn.Linear, targets_L: Tensor, counts_L: Tensor) -> Iterator[None]:
+    """Have the layer give, for logits, the loss of each label; under autograd, their weighted sum.
+
+    Standing in for its `forward` keeps the layer's hooks, by which ZeRO-3 gathers its weight.
+    """
+
+    def forward(hidden_1LD: Tensor) -> Tensor:
+        hidden_LD = hidden_1LD.squeeze(0)
+        if torch.is_grad_enabled():
+            total = _SummedLoss.apply(hidden_LD, layer.weight, layer.bias, targets_L, counts_L)
+            return total.view(1, 1, 1)
+        chunks = _log_probabilities(hidden_LD, layer.weight, layer.bias)
+        losses = [-each_CV.gather(1, targets_L[rows, None]) for rows, each_CV in chunks]
+        return torch.cat(losses).unsqueeze(0)
+
+    layer.forward = forward  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        del layer.forward
+
+
+def _log_probabilities(
+    hidden_LD: Tensor, weight_VD: Tensor, bias_V: Tensor | None
+) -> Iterator[tuple[slice, Tensor]]:
+    step = max(1, chunk_logits(hidden_LD.device) // len(weight_VD))
+    for start in range(0, len(hidden_LD), step):
+        rows = slice(start, start + step)
+        logits_CV = linear(hidden_LD[rows].to(weight_VD.dtype), weight_VD, bias_V)
+        yield rows, logits_CV.log_softmax(-1, dtype=torch.float32)
+
+
+class _SummedLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits are at hand, so none is computed twice."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden_LD: Tensor,
+        weight_VD: Tensor,
+        bias_V: Tensor | None,
+        targets_L: Tensor,
+        counts_L: Tensor,
+    ) -> Tensor:
+        _, trains_weight, trains_bias, *_ = context.needs_input_grad
+        total = counts_L.new_zeros(())
+        d_hidden_LD = torch.empty_like(hidden_LD)
+        d_weight_VD = counts_L.new_zeros(weight_VD.shape) if trains_weight else None
+        d_bias_V = counts_L.new_zeros(len(weight_VD)) if trains_bias else None
+        for rows, log_p_CV in _log_probabilities(hidden_LD, weight_VD, bias_V):
+            target_C1, count_C1 = targets_L[rows, None], counts_L[rows, None]
+            picked_C1 = log_p_CV.gather(1, target_C1)
+            total -= (picked_C1 * count_C1).sum()
+            # softmax - one_hot. The counts go on the small tensors that come after.
+            error_CV = log_p_CV.exp_().scatter_(1, target_C1, picked_C1.expm1())
+            if d_bias_V is not None:
+                d_bias_V += counts_L[rows] @ error_CV
+            error_CV = error_CV.to(weight_VD.dtype)
+            d_hidden_LD[rows] = (error_CV @ weight_VD) * count_C1
+            if d_weight_VD is not None:
+                d_weight_VD += error_CV.T @ (hidden_LD[rows] * count_C1).to(weight_VD.dtype)
+        context.gradients = d_hidden_LD, d_weight_VD, d_bias_V
+        return total
+
+    @staticmethod
+    def backward(context: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, context.gradients = context.gradients, None
+        return *(None if each is None else each.mul_(d_total) for each in gradients), None, None

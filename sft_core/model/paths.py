@@ -1,0 +1,123 @@
+"""The two ways through a model: plain padded rows, and the prefix tree. Both give the same losses."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from transformers import AttentionInterface
+
+from sft_core.model import attention
+from sft_core.model.attention import Segments, Unsupported, to_device
+from sft_core.model.output_layer import giving_losses
+from sft_core.model.tree import Tree, grow, inputs_of, tree_size
+from sft_core.text.token_rows import Tokens
+
+
+class ModelPath(ABC):
+    name: str
+
+    def __init__(self, model: Any, call: Callable[..., Any] | None = None) -> None:
+        """`call` runs the forward pass, where something such as DeepSpeed wraps the model."""
+        self.model = model
+        self.call = call or model
+        self.device: torch.device = model.get_input_embeddings().weight.device
+
+    @staticmethod
+    @abstractmethod
+    def cost(sequences: Sequence[Tokens]) -> int:
+        """How many positions go through the model."""
+
+    @abstractmethod
+    def summed_loss(self, sequences: Sequence[Tokens]) -> Tensor:
+        """Over all targets, to be differentiated."""
+
+    @abstractmethod
+    def losses(self, sequences: Sequence[Tokens]) -> list[np.ndarray]:
+        """For each sequence, of each target."""
+
+
+class PlainPath(ModelPath):
+    """The model as transformers runs it. Padding is on the right, where nothing attends to it."""
+
+    name = "plain"
+
+    @staticmethod
+    def cost(sequences: Sequence[Tokens]) -> int:
+        return len(sequences) * max((len(inputs_of(each)) for each in sequences), default=0)
+
+    def summed_loss(self, sequences: Sequence[Tokens]) -> Tensor:
+        return self._losses(sequences).sum()
+
+    @torch.no_grad()
+    def losses(self, sequences: Sequence[Tokens]) -> list[np.ndarray]:
+        ends = np.cumsum([len(sequence.targets) for sequence in sequences])
+        return np.split(self._losses(sequences).cpu().numpy(), ends[:-1])
+
+    def _losses(self, sequences: Sequence[Tokens]) -> Tensor:
+        width = self.cost(sequences) // len(sequences)
+        ids = np.zeros((len(sequences), width), np.int64)
+        for row, inputs in enumerate(map(inputs_of, sequences)):
+            ids[row, : len(inputs)] = inputs
+        places = [row * width + each.targets - 1 for row, each in enumerate(sequences)]
+        targets = [each.ids[each.targets].astype(np.int64) for each in sequences]
+
+        logits = self.call(input_ids=to_device(ids, self.device), use_cache=False).logits
+        logits = logits.flatten(0, 1)[to_device(np.concatenate(places), self.device)]
+        wanted = to_device(np.concatenate(targets), self.device)
+        return cross_entropy(logits.float(), wanted, reduction="none")
+
+
+class TreePath(ModelPath):
+    """No padding, no shared token twice, and the output layer only where there is a label."""
+
+    name = "tree"
+    cost = staticmethod(tree_size)
+
+    def __init__(self, model: Any, call: Callable[..., Any] | None = None) -> None:
+        """Switches the model's attention, until `close`."""
+        super().__init__(model, call)
+        AttentionInterface.register(attention.NAME, attention.tree_attention)
+        if not model._can_set_attn_implementation():
+            raise Unsupported("the model does not use transformers' attention interface")
+        self._plain_attention = model.config._attn_implementation
+        model.set_attn_implementation(attention.NAME)
+
+    def close(self) -> None:
+        self.model.set_attn_implementation(self._plain_attention)
+
+    def summed_loss(self, sequences: Sequence[Tokens]) -> Tensor:
+        return self._forward(grow(sequences)).squeeze()
+
+    @torch.no_grad()
+    def losses(self, sequences: Sequence[Tokens]) -> list[np.ndarray]:
+        tree = grow(sequences)
+        losses = self._forward(tree).flatten().float().cpu().numpy()
+        return [losses[labels] for labels in tree.labels_of]
+
+    def _forward(self, tree: Tree) -> Tensor:
+        ids, positions, places, targets, counts = (
+            to_device(array, self.device)
+            for array in (
+                tree.ids[None],
+                tree.positions[None],
+                tree.label_places,
+                tree.label_ids,
+                tree.label_counts.astype(np.float32),
+            )
+        )
+        segments = Segments(tree, self.device)
+        with giving_losses(self.model.get_output_embeddings(), targets, counts):
+            output = self.call(
+                input_ids=ids,
+                position_ids=positions,
+                logits_to_keep=places,
+                segments=segments,
+                use_cache=False,
+            )
+        if segments.calls < self.model.config.get_text_config().num_hidden_layers:
+            raise Unsupported("some of the model's layers mix tokens by other means than attention")
+        return output.logits

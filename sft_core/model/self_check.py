@@ -1,0 +1,78 @@
+"""Chooses the fast path only after seeing it give the plain path's losses, on this very model."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from sft_core.model.attention import Unsupported
+from sft_core.model.paths import ModelPath, PlainPath, TreePath
+from sft_core.text.token_rows import TokenRows, Tokens
+
+log = logging.getLogger(__name__)
+
+# The mean difference in a token's loss, as a share of the mean loss, that rounding can explain.
+_ROUNDING = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+def choose_path(
+    model: Any, rows: TokenRows, longest: int, wanted: bool, call: Callable[..., Any] | None = None
+) -> tuple[ModelPath, str | None]:
+    """The path, and the reason if it is the plain one. Leaves the model in evaluation mode."""
+    model.eval()
+    reason = _fault(model, rows, longest) if wanted else "train.share_prefixes is off"
+    if reason:
+        log.log(logging.WARNING if wanted else logging.INFO, "Using the plain path: %s", reason)
+        return PlainPath(model, call), reason
+    return TreePath(model, call), None
+
+
+def probe(rows: TokenRows, length: int = 48) -> np.ndarray:
+    """Some real text, on which the model is as sure of itself as it will be in earnest."""
+    return np.resize(rows.ids[:length], length)
+
+
+def _fault(model: Any, rows: TokenRows, longest: int) -> str | None:
+    config = model.config.get_text_config()
+    if getattr(config, "alibi", False):
+        return "ALiBi measures distance along the layout, not along a branch"
+    for setting in ("sliding_window", "attention_chunk_size", "window_size"):
+        if 0 < (window := getattr(config, setting, None) or 0) < longest:
+            return f"the model attends to {window:,} tokens, and the longest row has {longest:,}"
+
+    text = probe(rows, min(48, max(longest, 12)))
+    # The same shape of tree twice, with only the tokens of its other branches changed.
+    first, second = _branching(text, shift=1), _branching(text, shift=2)
+    expected = np.concatenate(PlainPath(model).losses(first))
+    try:
+        path = TreePath(model)
+        try:
+            got, again = path.losses(first), path.losses(second)
+        finally:
+            path.close()
+    except Unsupported as reason:
+        return str(reason)
+    except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
+        return f"the model fails on a tree ({type(error).__name__}: {error})"
+
+    allowed = _ROUNDING[model.dtype] * expected.mean()
+    if sum(map(len, got)) != len(expected):
+        return "the model changes its logits after the output layer"
+    if not (difference := np.abs(np.concatenate(got) - expected).mean()) <= allowed:
+        return f"on a tree, the model's losses differ by {difference:.2g} a token"
+    if not np.abs(got[0] - again[0]).mean() <= allowed / 10:
+        return "on a tree, one branch changes the losses of another"
+    return None
+
+
+def _branching(text: np.ndarray, shift: int) -> list[Tokens]:
+    """The text; a row that leaves it a third of the way along; and one that never shares it."""
+    fork = len(text) // 3
+    rows = [text]
+    for shared in (fork, 0):
+        # Token 0 sorts first, so these are laid out ahead of the text, from where a leak flows.
+        rest = np.roll(text, shift * fork)[shared + 1 :]
+        rows.append(np.concatenate([text[:shared], [0], rest]))
+    return [Tokens.spanning(ids, [(1, len(ids))]) for ids in rows]

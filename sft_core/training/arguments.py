@@ -1,0 +1,109 @@
+"""From a job to TRL's arguments, DeepSpeed's configuration and PEFT's."""
+
+import os
+from dataclasses import fields
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from transformers.pytorch_utils import Conv1D
+from trl import SFTConfig
+
+from sft_core.errors import BadInput, did_you_mean
+from sft_core.recipe import merge
+from sft_core.settings import LoraSettings
+from sft_core.training.job import Job
+
+
+def sft_config(job: Job, steps: int) -> SFTConfig:
+    settings, conduct = job.settings, job.conduct
+    extra: dict[str, Any] = settings.extra | conduct.extra
+    known = [field.name for field in fields(SFTConfig)]
+    for key in extra.keys() - known:
+        raise BadInput(
+            f"train.extra.{key} is not an argument of SFTConfig. {did_you_mean(key, known)}"
+        )
+    if not (conduct.runtime.cuda and torch.cuda.get_device_capability() >= (8, 0)):
+        extra.pop("tf32", None)
+    os.environ.setdefault(
+        "TENSORBOARD_LOGGING_DIR", str(conduct.reports / "tensorboard" / job.work.name)
+    )
+    os.environ.setdefault("WANDB_DIR", str(conduct.reports))
+
+    defaults = {
+        "optim": "adamw_bnb_8bit" if settings.adam_8bit else "adamw_torch_fused",
+        "run_name": job.work.name,
+        "logging_first_step": True,
+    }
+    ours = {
+        "output_dir": str(job.work),
+        "deepspeed": deepspeed_config(job),
+        "use_cpu": not conduct.runtime.cuda,
+        "bf16": settings.model.dtype == "bfloat16",
+        "fp16": settings.model.dtype == "float16",
+        "max_steps": steps,
+        "learning_rate": settings.learning_rate,
+        "seed": settings.seed,
+        "save_strategy": "steps" if conduct.save_steps else "no",
+        "save_steps": conduct.save_steps or 0,
+        "eval_strategy": "steps" if conduct.eval_steps else "no",
+        "eval_steps": conduct.eval_steps,
+        "report_to": list(conduct.report_to),
+        "disable_tqdm": True,
+        "logging_nan_inf_filter": False,
+        # Our trainer makes the batches, and decides on checkpointing for each of them.
+        "per_device_train_batch_size": 1,
+        "activation_checkpointing": False,
+        "ignore_data_skip": True,
+        "max_length": None,
+        "dataset_kwargs": {"skip_prepare_dataset": True},
+    }
+    try:
+        return SFTConfig(**defaults | extra | ours)
+    except (ValueError, TypeError) as error:
+        raise BadInput(f"train.extra: {error}") from None
+
+
+def deepspeed_config(job: Job) -> dict[str, Any]:
+    config = {
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": "auto",
+        "bf16": {"enabled": "auto"},
+        "fp16": {"enabled": "auto"},
+        "zero_optimization": {
+            "stage": job.conduct.zero_stage,
+            "reduce_bucket_size": 200_000_000,
+            "allgather_bucket_size": 200_000_000,
+            "overlap_comm": False,  # Wrong gradients have been traced to it.
+            "stage3_gather_16bit_weights_on_model_save": True,
+        },
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,  # Offloading then needs no compiler.
+    }
+    return merge(config, job.settings.deepspeed)
+
+
+def lora_config(settings: LoraSettings, model: Any) -> LoraConfig:
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D)
+        and module is not model.get_output_embeddings()
+    }
+    kinds = sorted({name.rpartition(".")[2] for name in layers})
+    wanted = kinds if "all-linear" in settings.modules else settings.modules
+    targets = [end for end in wanted if any(f".{name}".endswith(f".{end}") for name in layers)]
+    if not targets:
+        raise BadInput(
+            f"lora.modules: the model has none of {', '.join(wanted)}. It has {', '.join(kinds)}. "
+            "To adapt them all: --set lora.modules=all-linear"
+        )
+    return LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        lora_dropout=settings.dropout,
+        target_modules=targets,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
+        task_type="CAUSAL_LM",
+    )

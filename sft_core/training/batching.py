@@ -1,0 +1,87 @@
+"""Which examples make each optimizer step, and how a step is dealt to ranks and micro-batches."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import count
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sft_core.text.token_rows import Tokens
+
+Batch = list[Tokens]
+Cost = Callable[[Sequence[Tokens]], int]
+
+# A larger group is shuffled in runs of this many, so that no step is all of one kind.
+_LONGEST_RUN = 8
+
+
+class Schedule:
+    """The examples of a step depend on the seed, the step and the data, and on nothing else."""
+
+    def __init__(self, groups: NDArray[np.uint64], batch_size: int, seed: int) -> None:
+        self._groups, self._batch_size, self._seed = groups, batch_size, seed
+        self.steps_per_epoch = math.ceil(len(groups) / batch_size)
+        self._order = lru_cache(maxsize=1)(self._shuffle)
+
+    def examples(self, step: int) -> NDArray[np.intp]:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        return self._order(epoch)[index * self._batch_size :][: self._batch_size]
+
+    def _shuffle(self, epoch: int) -> NDArray[np.intp]:
+        random = np.random.RandomState([self._seed, epoch])  # Its stream is frozen for good.
+        order = random.permutation(len(self._groups))
+        order = order[np.argsort(self._groups[order], kind="stable")]
+        groups = self._groups[order]
+        place_in_group = np.arange(len(order)) - np.searchsorted(groups, groups)
+        runs = np.cumsum(place_in_group % _LONGEST_RUN == 0) - 1
+        return order[np.argsort(random.permutation(runs[-1] + 1)[runs], kind="stable")]
+
+
+def deal(
+    groups: Sequence[Batch], ranks: int, cost: Cost, max_tokens: int, max_sequences: int | None
+) -> list[list[Batch]]:
+    """Split a step into waves of one micro-batch for each rank: as few, and as even, as can be.
+
+    ZeRO needs every rank to run every wave, so a micro-batch may come out empty.
+    """
+    everything = [sequence for group in groups for sequence in group]
+    total, most = cost(everything), max_sequences or len(everything)
+
+    def fits(batch: Batch, tokens: float) -> bool:
+        return len(batch) == 1 or (len(batch) <= most and cost(batch) <= tokens)
+
+    if ranks == 1 and fits(everything, max_tokens):
+        return [[everything]]
+    least = min(sum(cost([sequence]) for sequence in everything), total)
+    fewest = max(
+        min(math.ceil(least / max_tokens), len(everything)), math.ceil(len(everything) / most)
+    )
+    for waves in count(math.ceil(fewest / ranks)):
+        batches: list[Batch] = [[] for _ in range(waves * ranks)]
+        loads = [0] * len(batches)
+        # A group stays whole, to share its prefix, unless it is well over one batch's share.
+        share = min(max_tokens, 1.25 * total / len(batches))
+        pieces = [piece for group in groups for piece in _pieces(group, lambda b: fits(b, share))]  # noqa: B023
+        for piece in sorted(pieces, key=cost, reverse=True):
+            by_load = sorted(range(len(batches)), key=loads.__getitem__)
+            roomy = (i for i in by_load if fits(batches[i] + piece, max_tokens))
+            if (lightest := next(roomy, None)) is None:
+                break
+            batches[lightest] += piece
+            loads[lightest] = cost(batches[lightest])
+        else:
+            # A wave lasts as long as its largest batch, so like goes with like.
+            batches.sort(key=cost, reverse=True)
+            dealt = [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
+            return [wave for wave in dealt if wave[0]]
+    raise AssertionError("one sequence to a batch always fits")
+
+
+def _pieces(group: Batch, fits: Callable[[Batch], bool]) -> Iterator[Batch]:
+    if fits(group):
+        yield group
+    else:
+        yield from _pieces(group[: len(group) // 2], fits)
+        yield from _pieces(group[len(group) // 2 :], fits)

@@ -1,0 +1,78 @@
+"""Checkpoints that count only once they are whole.
+
+Trainer writes in place and would resume from a half-written one. So a seal is written after every
+rank has finished, and a checkpoint that does not match its seal is as good as absent.
+"""
+
+import logging
+import shutil
+from pathlib import Path
+
+from sft_core.errors import BadInput
+from sft_core.frozen import Frozen
+from sft_core.store.contents import Contents, is_whole, seal
+from sft_core.store.documents import Document
+
+log = logging.getLogger(__name__)
+
+KEPT = 2
+_SEAL = "seal.json"
+
+
+class Layout(Frozen):
+    """DeepSpeed can load a checkpoint only under the layout that wrote it."""
+
+    processes: int
+    zero_stage: int
+
+
+class Totals(Frozen):
+    tokens: int = 0
+    computed_tokens: int = 0
+    seconds: float = 0
+
+
+class Seal(Document):
+    step: int
+    layout: Layout
+    totals: Totals
+    files: Contents
+
+
+def folder_of(work: Path, step: int) -> Path:
+    return work / f"checkpoint-{step}"
+
+
+def finish(work: Path, step: int, layout: Layout, totals: Totals) -> None:
+    folder = folder_of(work, step)
+    (folder / _SEAL).unlink(missing_ok=True)
+    Seal(step=step, layout=layout, totals=totals, files=seal(folder)).save(folder / _SEAL)
+    for old in [each for each in _steps(work) if each <= step][KEPT:]:
+        shutil.rmtree(folder_of(work, old))
+
+
+def newest_whole(work: Path, layout: Layout) -> Seal | None:
+    for step in _steps(work):
+        folder = folder_of(work, step)
+        try:
+            found = Seal.load(folder / _SEAL)
+        except (OSError, ValueError):
+            found = None
+        if found is None or not is_whole(folder, found.files):
+            log.warning("%s is not whole, and is passed over", folder.name)
+            continue
+        if restore := [
+            f"train.{key}={was}" for key, was in found.layout if was != getattr(layout, key)
+        ]:
+            raise BadInput(
+                f"Training can resume from step {step} only with {' and '.join(restore)}. "
+                f"Restore that, or delete {work} to start again."
+            )
+        return found
+    return None
+
+
+def _steps(work: Path) -> list[int]:
+    return sorted(
+        (int(path.name.split("-")[1]) for path in work.glob("checkpoint-*")), reverse=True
+    )

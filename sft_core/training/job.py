@@ -1,0 +1,64 @@
+"""What the train step hands to its worker. Importable without torch."""
+
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from sft_core.frozen import Frozen
+from sft_core.model.spec import Numerics, Runtime
+from sft_core.settings import LoraSettings
+from sft_core.store.champions import ModelPin
+
+# Raise this when the same settings and rows would give other weights. It costs users a retraining.
+VERSION = "1"
+
+
+class Selection(Frozen):
+    """How the best weights are picked, for `train.keep_best`."""
+
+    eval_steps: int
+    max_rows: int | None
+
+
+class TrainingSettings(Frozen):
+    """All that decides the weights."""
+
+    model: Numerics
+    lora: LoraSettings | None
+    epochs: float | None
+    max_steps: int | None
+    batch_size: int
+    learning_rate: float
+    seed: int
+    adam_8bit: bool
+    keep_best: Selection | None
+    extra: dict[str, JsonValue]
+    deepspeed: dict[str, JsonValue]
+
+
+class Conduct(Frozen):
+    """All that does not."""
+
+    runtime: Runtime
+    base: ModelPin
+    zero_stage: int
+    save_steps: int | None
+    eval_steps: int | None
+    eval_rows: int | None
+    report_to: tuple[str, ...]
+    reports: Path
+    """Where TensorBoard and Weights & Biases write."""
+    extra: dict[str, JsonValue]
+
+
+class Job(Frozen):
+    settings: TrainingSettings
+    conduct: Conduct
+    rows: Path
+    holdout: Path
+    weights: Path
+    tokenizer: Path
+    output: Path
+    work: Path
+    memory_share: float = 1
+    """Halved after each attempt that ran out of memory."""

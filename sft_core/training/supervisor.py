@@ -1,0 +1,82 @@
+"""What happens around the steps: progress, checkpoints, the best weights, and stopping on NaN."""
+
+import logging
+import math
+import shutil
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as distributed
+from transformers import TrainerCallback
+
+from sft_core.errors import Failure
+from sft_core.store.documents import Document
+from sft_core.training import checkpoints
+from sft_core.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_BEST = "best.json"
+
+
+class Best(Document):
+    step: int
+    loss: float
+
+    def folder(self, work: Path) -> Path:
+        return work / f"best-{self.step}"
+
+
+class Supervisor(TrainerCallback):
+    def __init__(self, trainer: Trainer, layout: checkpoints.Layout) -> None:
+        self._trainer, self._layout, self._work = trainer, layout, trainer.job.work
+        self.best = Best.load(self._work / _BEST) if (self._work / _BEST).exists() else None
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._trainer.prepare_path()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step == state.max_steps:
+            # Trainer, resumed from a checkpoint of the last step, would take one step more.
+            control.should_save = False
+            control.should_log = True
+            control.should_evaluate = bool(self._trainer.holdout)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        step, totals = state.global_step, self._trainer.totals
+        if "eval_loss" in logs:
+            log.info("step %d: held-out loss %.4f", step, logs["eval_loss"])
+        if "loss" not in logs:
+            return
+        if not math.isfinite(logs["loss"]):
+            raise Failure(
+                f"The loss is {logs['loss']} at step {step}. Lower train.learning_rate, "
+                "or use a wider model.dtype."
+            )
+        state.log_history[-1] |= totals.model_dump()
+        left = timedelta(seconds=round(totals.seconds / step * (state.max_steps - step)))
+        log.info(
+            f"step {step}/{state.max_steps}  loss {logs['loss']:.4f}  "
+            f"rate {logs['learning_rate']:.2e}  {totals.tokens / totals.seconds:,.0f} tokens/s  "
+            f"{left} left",
+            extra={"progress": step / state.max_steps},
+        )
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        distributed.barrier()
+        if args.should_save:
+            checkpoints.finish(self._work, state.global_step, self._layout, self._trainer.totals)
+
+    def on_evaluate(
+        self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any
+    ) -> None:
+        previous, loss = self.best, metrics["eval_loss"]
+        if not self._trainer.job.settings.keep_best or (previous and not loss < previous.loss):
+            return
+        self.best = Best(step=state.global_step, loss=loss)
+        self._trainer.save_model(str(self.best.folder(self._work)))
+        if args.should_save:
+            self.best.save(self._work / _BEST)
+            if previous and previous.step != self.best.step:
+                shutil.rmtree(previous.folder(self._work))

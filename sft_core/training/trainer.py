@@ -1,0 +1,170 @@
+"""TRL's `SFTTrainer`, taking each optimizer step as a few trees in place of padded batches."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as distributed
+from datasets import Dataset
+from peft import PeftModel
+from trl import SFTTrainer
+
+from sft_core.model.paths import ModelPath
+from sft_core.model.self_check import choose_path, probe
+from sft_core.text.token_rows import TokenRows, Tokens
+from sft_core.training.batching import Batch, Schedule, deal
+from sft_core.training.checkpoints import Totals
+from sft_core.training.job import Job
+from sft_core.training.memory import ENOUGH_TOKENS, token_capacity
+
+# The most held-out examples to deal at once.
+_EVAL_BATCH = 64
+
+
+@dataclass(frozen=True)
+class _MicroBatch:
+    sequences: Batch
+    weight: float
+
+
+class Trainer(SFTTrainer):
+    loss_is_scaled_for_ga = True
+    path: ModelPath
+
+    def __init__(self, job: Job, rows: TokenRows, schedule: Schedule, **options: Any) -> None:
+        # The rows are memory-mapped and scheduled by us; TRL only needs to see that there are some.
+        nominal = Dataset.from_dict({"example": [0]})
+        super().__init__(train_dataset=nominal, eval_dataset=nominal, data_collator=list, **options)
+        self.loss_is_scaled_for_ga = True
+        self.job, self.rows, self.schedule = job, rows, schedule
+        self.holdout = TokenRows(job.holdout) if job.conduct.eval_steps else None
+        self.totals = Totals()
+        self.checkpointed_passes = 0
+        self._base = (
+            self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        )
+        # What a rank with nothing to do runs, at no weight, to keep step with the others.
+        self._filler = [Tokens.spanning(probe(rows, 2), [(1, 2)])]
+
+    def prepare_path(self) -> None:
+        """Call once DeepSpeed has the model: under ZeRO-3 it cannot run before."""
+        conduct, ranks = self.job.conduct, self.args.world_size
+        longest = max(rows.longest for rows in (self.rows, self.holdout) if rows)
+        self.path, self.plain_because = choose_path(
+            self._base, self.rows, longest, conduct.runtime.share_prefixes
+        )
+        capacity = token_capacity(self.path, self.rows, ranks, conduct.zero_stage)
+        self.path.call = self.model_wrapped
+        agreed = torch.tensor(capacity, device=self.path.device)
+        distributed.all_reduce(agreed, distributed.ReduceOp.MIN)
+
+        forced = conduct.extra.get("activation_checkpointing")
+        enough = ENOUGH_TOKENS[self.path.device.type]
+        fitting = int(int(agreed) * self.job.memory_share)
+        self._checkpoint_above = {None: fitting, True: 0, False: float("inf")}[
+            None if forced is None else bool(forced)
+        ]
+        self.max_tokens = max(
+            1, min(int(enough * self.job.memory_share), enough if forced else fitting)
+        )
+        self._clock = time.perf_counter()
+
+    def get_train_dataloader(self) -> list[dict[str, Any]]:
+        """One blank for each step. `training_step` finds its examples by the step's number."""
+        return [{}] * self.args.max_steps
+
+    def training_step(self, model: Any, *_: Any, **__: Any) -> torch.Tensor:
+        waves = self._waves(self.rows, self.schedule.examples(self.state.global_step).tolist())
+        batches = [batch for wave in waves for batch in wave]
+        labels = sum(len(sequence.targets) for batch in batches for sequence in batch)
+        losses = []
+        for wave in waves:
+            self._checkpoint_activations(max(map(self.path.cost, wave)) > self._checkpoint_above)
+            self.accelerator.sync_gradients = wave is waves[-1]
+            own = wave[self.args.process_index]
+            # DeepSpeed averages over the ranks. With this weight that makes the mean over all the
+            # labels of the step, however they were dealt.
+            batch = _MicroBatch(own or self._filler, len(wave) / labels if own else 0)
+            losses.append(super().training_step(model, {"batch": batch}))
+
+        started, self._clock = self._clock, time.perf_counter()
+        self.totals = Totals(
+            tokens=self.totals.tokens + sum(len(each.ids) for batch in batches for each in batch),
+            computed_tokens=self.totals.computed_tokens + sum(map(self.path.cost, batches)),
+            seconds=self.totals.seconds + self._clock - started,
+        )
+        return torch.stack(losses).sum()
+
+    def compute_loss(self, model: Any, inputs: dict[str, _MicroBatch], **_: Any) -> torch.Tensor:
+        return self.path.summed_loss(inputs["batch"].sequences) * inputs["batch"].weight
+
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        """The held-out loss, as a mean over tokens, which Trainer's mean over batches is not."""
+        assert self.holdout
+        self.model_wrapped.eval()
+        examples = self.holdout.lowest(self.job.conduct.eval_rows).tolist()
+        sums = torch.zeros(2, dtype=torch.float64)
+        for start in range(0, len(examples), _EVAL_BATCH):
+            for wave in self._waves(self.holdout, examples[start : start + _EVAL_BATCH]):
+                own = wave[self.args.process_index]
+                for losses in self.path.losses(own or self._filler)[: len(own)]:
+                    sums += torch.tensor([float(losses.sum()), len(losses)])
+        sums = sums.to(self.path.device)
+        distributed.all_reduce(sums)
+        metrics = {"eval_loss": float(sums[0] / sums[1])}
+        self.log(dict(metrics))
+        self.control = self.callback_handler.on_evaluate(
+            self.args, self.state, self.control, metrics
+        )
+        return metrics
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        self.state.epoch = self.state.global_step / self.schedule.steps_per_epoch
+        super().log(logs, start_time)
+
+    def get_decay_parameter_names(self, model: Any) -> list[str]:
+        """By shape, since no list of names covers every model's norms."""
+        return [
+            name
+            for name, parameter in model.named_parameters()
+            if len(getattr(parameter, "ds_shape", parameter.shape)) > 1
+        ]
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if _internal_call:
+            return  # DeepSpeed's part of a checkpoint already holds the weights.
+        if not isinstance(self.model, PeftModel):
+            super().save_model(output_dir)
+            return
+        # Trainer would copy the whole base model to save the adapter.
+        trained = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+        with deepspeed.zero.GatheredParameters(list(trained.values())):
+            weights = {name: each.detach().to("cpu", copy=True) for name, each in trained.items()}
+        if self.args.should_save:
+            self.model.save_pretrained(output_dir, state_dict=weights, save_embedding_layers=False)
+            self.processing_class.save_pretrained(output_dir)
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        """The publish step writes ours."""
+
+    def _waves(self, rows: TokenRows, examples: Sequence[int]) -> list[list[Batch]]:
+        groups = [
+            [sequence for example in members for sequence in rows.sequences(example)]
+            for _, members in groupby(examples, key=rows.examples["group"].__getitem__)
+        ]
+        most = self.job.conduct.runtime.micro_batch_size
+        return deal(groups, self.args.world_size, self.path.cost, self.max_tokens, most)
+
+    def _checkpoint_activations(self, wanted: bool) -> None:
+        self.checkpointed_passes += wanted
+        if wanted == self._base.is_activation_checkpointing:
+            return
+        if wanted:
+            self._base.activation_checkpointing_enable({"use_reentrant": False})
+            self._base.disable_input_require_grads()  # Only the reentrant kind needs them.
+        else:
+            self._base.activation_checkpointing_disable()

@@ -1,0 +1,158 @@
+"""One rank of a training, as the `deepspeed` launcher starts it."""
+
+import json
+import logging
+import math
+import resource
+import shutil
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import numpy as np
+import torch
+import torch.distributed as distributed
+from safetensors import safe_open
+from transformers import AutoTokenizer, PrinterCallback
+
+from sft_core.errors import Failure
+from sft_core.model.loading import check_vocabulary, load_model
+from sft_core.release.export import name_the_base
+from sft_core.store.outputs import Figures
+from sft_core.text.token_rows import TokenRows
+from sft_core.training import checkpoints
+from sft_core.training.arguments import lora_config, sft_config
+from sft_core.training.batching import Schedule
+from sft_core.training.job import Job
+from sft_core.training.memory import parameter_count
+from sft_core.training.supervisor import Supervisor
+from sft_core.training.trainer import Trainer
+from sft_core.workers import serve_job
+
+log = logging.getLogger("sft_core.training.worker")
+
+
+def join_ranks(cuda: bool) -> None:
+    if not cuda:
+        # Or DeepSpeed spends two minutes compiling an op that then leaks shared memory.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist_backend="nccl" if cuda else "gloo", auto_mpi_discovery=False)
+
+
+def train(job: Job) -> Figures:
+    settings, runtime = job.settings, job.conduct.runtime
+    join_ranks(runtime.cuda)
+    layout = checkpoints.Layout(processes=runtime.processes, zero_stage=job.conduct.zero_stage)
+    resumed = checkpoints.newest_whole(job.work, layout)
+
+    rows = TokenRows(job.rows)
+    schedule = Schedule(rows.examples["group"], settings.batch_size, settings.seed)
+    steps = settings.max_steps or math.ceil((settings.epochs or 1) * schedule.steps_per_epoch)
+    arguments = sft_config(job, steps)  # Before the model, which ZeRO-3 shards as it loads.
+    model = load_model(job.weights, settings.model, runtime)
+    check_vocabulary(model, rows)
+    total, attention = _parameters(model), model.config._attn_implementation
+    trainer = Trainer(
+        job,
+        rows,
+        schedule,
+        model=model,
+        args=arguments,
+        peft_config=settings.lora and lora_config(settings.lora, model),
+        processing_class=AutoTokenizer.from_pretrained(
+            job.tokenizer, trust_remote_code=runtime.trust_remote_code
+        ),
+    )
+    trainable = sum(parameter_count(p) for p in trainer.model.parameters() if p.requires_grad)
+    total += trainable if settings.lora else 0
+    log.info(f"Training {trainable:,} of {total:,} parameters ({trainable / total:.2%})")
+    log.info(
+        f"{steps:,} steps of {settings.batch_size} examples in {settings.model.dtype}, on "
+        f"{runtime.processes} × {'GPU' if runtime.cuda else 'CPU'} at ZeRO-{layout.zero_stage}"
+    )
+
+    supervisor = Supervisor(trainer, layout)
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(supervisor)
+    if resumed:
+        log.info("Resuming from step %d", resumed.step)
+        trainer.totals = resumed.totals
+    trainer.train(resumed and str(checkpoints.folder_of(job.work, resumed.step)))
+
+    best = supervisor.best
+    if not best:
+        trainer.save_model(str(job.output / "model"))
+    peak = _peak_memory(trainer.path.device)
+    if arguments.should_save:
+        if best:
+            log.info(
+                "Keeping the weights of step %d, with held-out loss %.4f", best.step, best.loss
+            )
+            shutil.copytree(best.folder(job.work), job.output / "model")
+        _finish_output(job, rows, trainer.state.log_history)
+    totals = trainer.totals
+    return {
+        "steps": steps,
+        "tokens": totals.tokens,
+        "train_seconds": round(totals.seconds, 3),
+        "resumed_from": resumed and resumed.step,
+        "loss": next(
+            each["loss"] for each in reversed(trainer.state.log_history) if "loss" in each
+        ),
+        "best_step": best and best.step,
+        "trainable_parameters": trainable,
+        "total_parameters": total,
+        "dtype": settings.model.dtype,
+        "processes": runtime.processes,
+        "path": trainer.path.name,
+        "plain_because": trainer.plain_because,
+        "attention": attention if trainer.plain_because else model.config._attn_implementation,
+        "sharing_ratio": round(totals.tokens / totals.computed_tokens, 3),
+        "tokens_per_second": round(totals.tokens / totals.seconds, 1),
+        "micro_batch_tokens": trainer.max_tokens,
+        "checkpointed_passes": trainer.checkpointed_passes,
+        "peak_memory_bytes": peak,
+    }
+
+
+def _parameters(model: Any) -> int:
+    """`num_parameters` knows of 4-bit weights, but not of ZeRO-3's shards."""
+    return max(model.num_parameters(), sum(map(parameter_count, model.parameters())))
+
+
+def _peak_memory(device: torch.device) -> int:
+    """Of the rank that needed most."""
+    if device.type == "cuda":
+        own = torch.cuda.max_memory_allocated()
+    else:
+        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = torch.tensor(own, device=device)
+    distributed.all_reduce(peak, distributed.ReduceOp.MAX)
+    return int(peak)
+
+
+def _finish_output(job: Job, rows: TokenRows, history: list[dict[str, float]]) -> None:
+    model = job.output / "model"
+    for clutter in ("README.md", "training_args.bin"):
+        (model / clutter).unlink(missing_ok=True)
+    if job.settings.lora:
+        _check_adapter_moved(model / "adapter_model.safetensors")
+        name_the_base(model, job.conduct.base)
+    # So that the gate can leave out whatever a model was trained on, if the split ever moves.
+    np.save(job.output / "groups.npy", np.unique(rows.examples["group"]))
+    (job.output / "history.json").write_text(json.dumps(history, indent=1))
+
+
+def _check_adapter_moved(file: Path) -> None:
+    with safe_open(file, "pt") as weights:
+        names = [name for name in weights.keys() if "lora_B" in name]  # noqa: SIM118
+        if not any(weights.get_tensor(name).any() for name in names):
+            raise Failure(
+                "The adapter is still zero after training, so nothing was learnt. Check "
+                "train.learning_rate, and that the warm-up does not take every step."
+            )
+
+
+if __name__ == "__main__":
+    serve_job(Job, train)
+    distributed.destroy_process_group()
