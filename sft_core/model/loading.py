@@ -28,7 +28,7 @@ def load_model(
                 bnb_4bit_use_double_quant=True,
                 bnb_4bit_compute_dtype=dtype,
             )
-        return AutoModelForCausalLM.from_pretrained(
+        model = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
             device_map=device and {"": device},
@@ -37,6 +37,11 @@ def load_model(
         )
     except (ValueError, ImportError) as error:
         raise BadInput(f"The model does not load with these `model` settings: {error}") from None
+    for module in model.modules():
+        # On some CPUs, one pass in evaluation mode repacks 4-bit weights for inference, for good.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
 
 
 def check_vocabulary(model: Any, rows: TokenRows) -> None:

@@ -25,10 +25,11 @@ def sft_config(job: Job, steps: int) -> SFTConfig:
         )
     if not (conduct.runtime.cuda and torch.cuda.get_device_capability() >= (8, 0)):
         extra.pop("tf32", None)
-    os.environ.setdefault(
-        "TENSORBOARD_LOGGING_DIR", str(conduct.reports / "tensorboard" / job.work.name)
-    )
-    os.environ.setdefault("WANDB_DIR", str(conduct.reports))
+    if "tensorboard" in conduct.report_to:
+        folder = conduct.reports / "tensorboard" / job.work.name
+        os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(folder))
+    if "wandb" in conduct.report_to:
+        os.environ.setdefault("WANDB_DIR", str(conduct.reports))
 
     defaults = {
         "optim": "adamw_bnb_8bit" if settings.adam_8bit else "adamw_torch_fused",

@@ -103,6 +103,7 @@ def train(job: Job) -> Figures:
         "trainable_parameters": trainable,
         "total_parameters": total,
         "dtype": settings.model.dtype,
+        "optimizer": arguments.optim.value,
         "processes": runtime.processes,
         "path": trainer.path.name,
         "plain_because": trainer.plain_because,

@@ -1,0 +1,169 @@
+"""Our train step beside TRL's `SFTTrainer` at its best: same rows, model, LoRA, precision and batch.
+
+On a CPU this takes about 20 minutes on two cores, with SmolLM2-135M. On a GPU it takes about 10,
+with random weights in the shape of the 7B recipe's model, and needs 80 GB.
+"""
+
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import typer
+
+from benchmarks import workloads
+from sft_core import steps
+from sft_core.hardware import gpus, precision_for
+from sft_core.recipe import merge
+from sft_core.store.home import Home
+from sft_core.store.outputs import Figures
+from sft_core.workers import Worker, run_workers
+
+_ROOT = Path(__file__).parent.parent
+_WARM_UP = 1
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    file: Path
+    batch_size: int
+    steps: int
+    micro_batch_sizes: tuple[int, ...]
+    """For TRL to try."""
+    data: dict[str, Any]
+
+
+class Contest:
+    def __init__(self, home: Home, model: str, workload: Workload) -> None:
+        self._home, self._model, self._workload = home, model, workload
+        self._overrides = {
+            "data": {
+                "max_rows": workload.batch_size * workload.steps,
+                "balance": "none",
+                "holdout": 0.1,
+            }
+            | workload.data,
+            "lora": {} if gpus() else {"rank": 16, "alpha": 32},
+            "train": {
+                "epochs": 1,
+                "batch_size": workload.batch_size,
+                "processes": 1,
+                "save_steps": None,
+                "extra": {"logging_steps": 1},
+            },
+        }
+        self._recipe = workloads.recipe_for(workload.file, model, **self._overrides)
+        self._inputs, self._tokens = workloads.prepare(home, self._recipe)
+
+    def ours(self, micro_batch_size: int | None = None) -> Figures:
+        overrides = merge(self._overrides, {"train": {"micro_batch_size": micro_batch_size}})
+        recipe = workloads.recipe_for(self._workload.file, self._model, **overrides)
+        rows, holdout = self._tokens.part("train"), self._tokens.part("holdout")
+        trained = steps.train(recipe, self._inputs, rows, holdout, self._home.root).do(self._home)
+        marks = [
+            e for e in json.loads((trained.folder / "history.json").read_bytes()) if "tokens" in e
+        ]
+        shutil.rmtree(trained.folder)  # Or the next round would be cached.
+        first, last = marks[_WARM_UP - 1], marks[-1]
+        rate = (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
+        return trained.figures | {"rate": rate}
+
+    def trl(self, variants: list[tuple[str, int]]) -> Figures:
+        from benchmarks.trl_baseline import TrlJob
+
+        job = TrlJob(
+            rows=self._tokens.folder / "train",
+            weights=self._inputs.weights.path,
+            tokenizer=self._inputs.tokenizer.path,
+            dtype=precision_for(self._recipe),
+            lora=self._recipe.lora,
+            batch_size=self._workload.batch_size,
+            warm_up=_WARM_UP,
+            variants=variants,
+        )
+        environment = {"PYTHONPATH": ":".join([str(_ROOT), *sys.path])}
+        environment |= {"CUDA_VISIBLE_DEVICES": gpus()[0].uuid} if gpus() else {}
+        worker = Worker(["-m", "benchmarks.trl_baseline"], job, environment)
+        return run_workers([worker], self._home.root / "trl")[0]
+
+
+def compare(contest: Contest, workload: Workload, rounds: int) -> None:
+    from benchmarks.trl_baseline import BATCHINGS
+
+    print(f"\n{workload.name}: {workload.steps} steps of {workload.batch_size} rows", flush=True)
+    # Alone in its batch, a row has no padding to be rid of.
+    variants = [
+        (batching, size)
+        for size in workload.micro_batch_sizes
+        for batching in (list(BATCHINGS) if size > 1 else ["padded"])
+    ]
+    tried = dict(zip(variants, contest.trl(variants)["rates"], strict=True))
+    for (batching, size), rate in tried.items():
+        print(
+            f"  TRL {batching}, micro-batch {size}: {f'{rate:,.0f}' if rate else 'out of memory'}"
+        )
+    best = max(tried, key=tried.__getitem__)
+
+    pairs = [(contest.ours(), contest.trl([best])) for _ in range(rounds)]
+    ours, theirs = pairs[-1]
+    print(f"  TRL at its best   {_spread([trl['rates'][0] for _, trl in pairs], ',.0f')} tokens/s")
+    print(f"  sft               {_spread([sft['rate'] for sft, _ in pairs], ',.0f')} tokens/s")
+    print(
+        f"  ratio             {_spread([sft['rate'] / trl['rates'][0] for sft, trl in pairs], '.2f')}"
+    )
+    print(
+        f"  {ours['path']} path, {ours['dtype']}, sharing {ours['sharing_ratio']:.2f}", flush=True
+    )
+    equal = contest.ours(micro_batch_size=best[1])
+    print(
+        f"  peak memory at micro-batch {best[1]}: TRL {theirs['peak'] / 1e9:.2f} GB, "
+        f"sft {equal['peak_memory_bytes'] / 1e9:.2f} GB at {equal['rate']:,.0f} tokens/s; "
+        f"sft left to choose, {ours['peak_memory_bytes'] / 1e9:.2f} GB",
+        flush=True,
+    )
+
+
+def _spread(values: list[float], style: str) -> str:
+    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+
+
+def main(
+    graded: Annotated[
+        Path | None, typer.Option(help="GSM8K's graded solutions: question, solution, label.")
+    ] = None,
+    only: Annotated[list[str] | None, typer.Option(help="graded, long or chat.")] = None,
+    rounds: int = 3,
+    model: str = workloads.SMALL_MODEL,
+) -> None:
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if gpus():
+            script = [sys.executable, "-m", "benchmarks.random_7b", model, str(folder / "7b")]
+            subprocess.run(script, check=True, cwd=_ROOT)
+            model = str(folder / "7b")
+        long = workloads.write(folder / "long.jsonl", workloads.long_solutions(1000))
+        chat = workloads.write(folder / "chat.jsonl", workloads.conversations(1000))
+        # The batch size, the number of steps, and TRL's micro-batch sizes.
+        sizes: dict[str, tuple[int, int, tuple[int, ...]]] = (
+            {"graded": (64, 6, (8, 16)), "long": (32, 4, (1, 4)), "chat": (64, 4, (4, 8))}
+            if gpus()
+            else {"graded": (8, 7, (1, 4)), "long": (2, 5, (1, 2)), "chat": (4, 6, (1, 4))}
+        )
+        for name, file in (("graded", graded), ("long", long), ("chat", chat)):
+            if only and name not in only:
+                continue
+            if file is None:
+                print(f"{name}: skipped, as no file was given with --graded")
+                continue
+            workload = Workload(name, file.resolve(), *sizes[name], {"verdict": name != "chat"})
+            compare(Contest(Home(folder / "home"), model, workload), workload, rounds)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,113 @@
+"""A hand-written TRL script, given every advantage.
+
+It gets the rows already tokenized, runs without DeepSpeed, activation checkpointing or autocast,
+and is tried under each way of batching that keeps the batch size.
+"""
+
+import gc
+import resource
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+from sft_core.frozen import Frozen
+from sft_core.settings import LoraSettings
+from sft_core.store.outputs import Figures
+from sft_core.text.token_rows import TokenRows
+from sft_core.workers import serve_job
+
+BATCHINGS: dict[str, dict[str, Any]] = {
+    "padded": {},
+    "grouped by length": {"train_sampling_strategy": "group_by_length"},
+    "padding-free": {"padding_free": True},
+}
+
+
+class TrlJob(Frozen):
+    rows: Path
+    weights: Path
+    tokenizer: Path
+    dtype: str
+    lora: LoraSettings
+    batch_size: int
+    warm_up: int
+    variants: list[tuple[str, int]]
+    """A way of batching, and the micro-batch size."""
+
+
+class _Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.marks: list[tuple[float, float]] = []
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "loss" in logs:
+            self.marks.append((logs["num_tokens"], time.perf_counter()))
+
+
+def _dataset(rows: TokenRows) -> Dataset:
+    columns: dict[str, list[np.ndarray]] = {"input_ids": [], "labels": []}
+    for example in range(len(rows)):
+        for ids, targets in rows.sequences(example):
+            columns["input_ids"].append(ids)
+            columns["labels"].append(np.where(np.isin(range(len(ids)), targets), ids, -100))
+    return Dataset.from_dict(columns)
+
+
+def measure(job: TrlJob) -> Figures:
+    cuda, dataset = torch.cuda.is_available(), _dataset(TokenRows(job.rows))
+    lora = LoraConfig(
+        r=job.lora.rank,
+        lora_alpha=job.lora.alpha,
+        lora_dropout=job.lora.dropout,
+        target_modules=list(job.lora.modules),
+        task_type="CAUSAL_LM",
+    )
+    base = AutoModelForCausalLM.from_pretrained(
+        job.weights, dtype=getattr(torch, job.dtype), device_map="cuda" if cuda else None
+    )
+    model = get_peft_model(base, lora, autocast_adapter_dtype=False)
+    rates = []
+    for batching, micro_batch_size in job.variants:
+        arguments = SFTConfig(
+            output_dir="trl",
+            use_cpu=not cuda,
+            bf16=False,
+            activation_checkpointing=False,
+            per_device_train_batch_size=micro_batch_size,
+            gradient_accumulation_steps=job.batch_size // micro_batch_size,
+            num_train_epochs=1,
+            logging_steps=1,
+            save_strategy="no",
+            max_length=None,
+            pad_to_multiple_of=8 if cuda else None,
+            dataset_kwargs={"skip_prepare_dataset": True},
+            **BATCHINGS[batching],
+        )
+        clock, tokenizer = _Clock(), AutoTokenizer.from_pretrained(job.tokenizer)
+        try:
+            SFTTrainer(
+                model,
+                arguments,
+                train_dataset=dataset,
+                processing_class=tokenizer,
+                callbacks=[clock],
+            ).train()
+            tokens, seconds = np.subtract(clock.marks[-1], clock.marks[job.warm_up - 1])
+            rates.append(tokens / seconds)
+        except torch.OutOfMemoryError:
+            rates.append(0)
+        model.zero_grad()
+        gc.collect()
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {"rates": rates, "peak": torch.cuda.max_memory_allocated() if cuda else resident}
+
+
+if __name__ == "__main__":
+    serve_job(TrlJob, measure)

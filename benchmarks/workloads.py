@@ -1,0 +1,71 @@
+"""Rows to measure on. Speed depends on their lengths and on what they share, not on their sense."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from sft_core import pins, steps
+from sft_core.recipe import Request, resolve
+from sft_core.settings import Recipe
+from sft_core.store.home import Home
+from sft_core.store.outputs import Output
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_WORDS = (
+    "the sum of each term is then less than half so we take that value and find its root which "
+    "gives another bound on both sides hence every case follows from this step by the same rule"
+).split()
+
+
+def _text(random: Random, words: int) -> str:
+    return " ".join(random.choices(_WORDS, k=words))
+
+
+def long_solutions(count: int) -> Iterator[dict[str, Any]]:
+    """Two solutions to each question: about 1,000 tokens a row, of which they share 150."""
+    random = Random(0)
+    for _ in range(count // 2):
+        question = _text(random, 85)
+        for label in (False, True):
+            solution = _text(random, random.randint(550, 1100))
+            yield {"question": question, "solution": solution, "label": label}
+
+
+def conversations(count: int) -> Iterator[dict[str, Any]]:
+    """Each has a system prompt of its own, so that not even that is shared."""
+    random = Random(0)
+    for _ in range(count):
+        turns = [("system", 10), *[("user", 40), ("assistant", 120)] * random.randint(1, 3)]
+        yield {
+            "messages": [
+                {"role": role, "content": _text(random, random.randint(size // 3, size * 3 // 2))}
+                for role, size in turns
+            ]
+        }
+
+
+def write(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
+    with path.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    return path
+
+
+def recipe_for(data: Path, model: str, /, **overrides: Any) -> Recipe:
+    request = Request(recipe="cot-verify", model=model, data=str(data), overrides=overrides)
+    return resolve(request).recipe
+
+
+def prepare(home: Home, recipe: Recipe) -> tuple[steps.Downloaded, Output]:
+    """The data steps, as a run does them."""
+    pinned = pins.pin(recipe)
+    rows = steps.rows(recipe, pinned).do(home)
+    tokenizer = steps.tokenizer(recipe, pinned).do(home).part("tokenizer")
+    weights = steps.weights(pinned.model).do(home).part("weights")
+    files = steps.file_names(rows)
+    examples = steps.balance(recipe, rows.part("rows"), files).do(home)
+    text = steps.template(recipe, examples.part("rows"), tokenizer, files).do(home)
+    tokens = steps.tokenize(recipe, text.part("rows"), tokenizer, files).do(home)
+    return steps.Downloaded(rows.part("rows"), files, pinned.model, tokenizer, weights), tokens

@@ -1,0 +1,36 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from sft_core.store.home import Home
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Tests run side by side, and a tiny model gains nothing from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("WANDB_MODE", "offline")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    """Shared, so that each tokenizer is fetched once. Keys come from content, so that is safe."""
+    return Home(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A tiny model of this architecture, with a tokenizer for this real chat template."""
+    from tests.support.models import save_model
+    from tests.support.tokenizers import tokenizer_for
+
+    @cache
+    def build(template="qwen2_5", architecture="llama"):
+        folder = tmp_path_factory.mktemp(f"{architecture}-{template}")
+        return save_model(folder, architecture, tokenizer_for(template), initializer_range=0.1)
+
+    return build

@@ -1,0 +1,382 @@
+"""Real trainings under the `deepspeed` launcher. Each fixture starts it once, for many jobs."""
+
+import json
+import math
+import shutil
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM, PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from sft_core.hardware import gpus
+from sft_core.recipe import merge
+from sft_core.text.token_rows import TokenRows
+from sft_core.training import launcher
+from sft_core.training.batching import Schedule
+from sft_core.training.job import Job
+from sft_core.workers import Worker, run_workers
+from tests.support.many_jobs import Jobs
+from tests.support.models import own_losses, save_model
+from tests.support.pipeline import ROOT, Prepared, recipe_of
+from tests.support.rows import graded, write_jsonl
+from tests.support.tokenizers import tokenizer_for
+
+R1 = "deepseek_r1_distill"
+SHARING = ("qwen2", "llama", "gpt_neox", "gpt2")
+SMALL = {
+    "model": {"dtype": "float32"},
+    "data": {"holdout": 0.3},
+    "lora": {"rank": 4, "alpha": 8, "dropout": 0},
+    "train": {
+        "max_steps": 3,
+        "batch_size": 5,
+        "learning_rate": 1e-2,
+        "extra": {"logging_steps": 1},
+    },
+}
+# Under plain SGD the change in the weights is the gradient itself.
+SGD = {
+    "lora": {"rank": 0},
+    "train": {
+        "learning_rate": 0.1,
+        "extra": {
+            "optim": "sgd",
+            "lr_scheduler_type": "constant",
+            "warmup_steps": 0,
+            "weight_decay": 0,
+            "max_grad_norm": 0,
+        },
+    },
+}
+OFFLOAD = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
+# 3 steps make an epoch, so the checkpoint of step 4 is in the second.
+RESUMABLE = {
+    "lora": {"dropout": 0.2},
+    "data": {"max_rows": 14},
+    "train": {"max_steps": 6, "save_steps": 2},
+}
+
+two_ranks = pytest.mark.skipif(len(gpus()) == 1, reason="two ranks need no GPU, or two")
+
+
+@dataclass
+class Trained:
+    job: Job
+    figures: dict
+
+    @property
+    def weights(self):
+        return load_file(next((self.job.output / "model").glob("*.safetensors")))
+
+    def history(self, key):
+        entries = json.loads((self.job.output / "history.json").read_text())
+        return [entry[key] for entry in entries if key in entry]
+
+
+class Bench:
+    def __init__(self, home, model_folder, folder):
+        self.home, self.model_folder, self.folder = home, model_folder, folder
+        self.data = write_jsonl(folder / "graded.jsonl", graded(40))
+        self.jobs = {}
+
+    def add(self, name, *layers, recipe="cot-verify", model=None, data=None, work=None, **train):
+        overrides = SMALL
+        for layer in (*layers, {"train": train}):
+            overrides = merge(overrides, layer)
+        model = model or self.model_folder(R1, "qwen2")
+        step = Prepared(
+            self.home, recipe_of(recipe, model, data or self.data, **overrides), True
+        ).train
+        self.jobs[name] = Job(
+            settings=step.settings,
+            output=self.folder / name / "output",
+            work=self.folder / (work or name),
+            **{key: part.path for key, part in step.inputs.items()},
+            **step.how,
+        )
+
+    def run(self, ranks):
+        cuda, jobs, self.jobs = bool(gpus()), self.jobs, {}
+        environment = launcher.environment(ranks, cuda) | {
+            "PYTHONPATH": ":".join([str(ROOT), *sys.path])
+        }
+        worker = Worker(
+            launcher.command(ranks, cuda, "tests.support.many_jobs"), Jobs(jobs=jobs), environment
+        )
+        [results] = run_workers([worker], self.folder / f"ranks-{ranks}")
+        return {name: Trained(job, results[name]) for name, job in jobs.items()}
+
+
+@pytest.fixture(scope="module")
+def bench(home, model_folder, tmp_path_factory):
+    return Bench(home, model_folder, tmp_path_factory.mktemp("trainings"))
+
+
+@pytest.fixture(scope="module")
+def one(bench):
+    bench.add("lora", eval_steps=3)
+    bench.add("plain", share_prefixes=False)
+    bench.add("micro", micro_batch_size=2)
+    bench.add("checkpointed", extra={"activation_checkpointing": True})
+    bench.add("tight")
+    bench.jobs["tight"] = bench.jobs["tight"].but(memory_share=1e-9)
+    bench.add("sgd", SGD)
+    bench.add("whole", RESUMABLE)
+    bench.add("resumed", RESUMABLE, work="whole")
+    bench.add("other-stage", RESUMABLE, work="whole", zero_stage=1)
+    bench.add("tracked", report_to=["tensorboard", "wandb"])
+    bench.add("qlora", {"model": {"quantize": "4bit"}}, max_steps=8)
+    bench.add("bf16", {"model": {"dtype": "bfloat16"}}, max_steps=8)
+    # A rate that climbs until training diverges, so that the best step is not the last.
+    rising = {"lr_scheduler_type": "linear", "warmup_steps": 12}
+    bench.add("best", max_steps=12, learning_rate=3, eval_steps=2, keep_best=True, extra=rising)
+    bench.add("nan", SGD, learning_rate=1e30)
+    bench.add("still", max_steps=1)
+    bench.add("typo", extra={"weight_decai": 0.1})
+    bench.add("no-module", {"lora": {"modules": ["dense"]}})
+
+    grown = tokenizer_for(R1)
+    folder = save_model(bench.folder / "grown", "llama", grown)
+    grown.add_tokens(["hello"] if "hello" not in grown.get_vocab() else [" hello hello"])
+    grown.save_pretrained(folder)
+    bench.add("new-tokens", model=folder)
+
+    pairs = [
+        {"prompt": f"<user>: hello {n}", "response": "<chatbot>: hello world"} for n in range(40)
+    ]
+    chat = {"recipe": "chat", "data": write_jsonl(bench.folder / "pairs.jsonl", pairs)}
+    falcon = bench.model_folder(None, "falcon")
+    bench.add("chat", {"lora": {"rank": 0}}, model=falcon, max_steps=None, epochs=2, **chat)
+    decay = {"extra": {"weight_decay": 1e6, "lr_scheduler_type": "constant"}, "learning_rate": 1e-7}
+    bench.add("decay", {"lora": {"rank": 0}}, model=falcon, max_steps=1, **decay, **chat)
+    facts = [
+        {"statement": row["question"] + row["solution"], "label": row["label"]}
+        for row in graded(40)
+    ]
+    quirky = {
+        "recipe": "quirky",
+        "data": write_jsonl(bench.folder / "facts.jsonl", facts),
+        "model": bench.model_folder(None, "gpt_neox"),
+    }
+    bench.add("quirky", max_steps=9, eval_steps=4, **quirky)
+    bench.add("quirky-full", {"lora": {"rank": 0}}, max_steps=9, **quirky)
+    return bench.run(ranks=1)
+
+
+@pytest.fixture(scope="module")
+def two(bench):
+    bench.add("two-lora", processes=2, eval_steps=3)
+    bench.add("two-idle", SGD, processes=2, batch_size=1, zero_stage=3)
+    bench.add("two-plain", SGD, processes=2, share_prefixes=False, micro_batch_size=1)
+    for stage in (1, 2, 3):
+        for architecture in SHARING:
+            options = {"processes": 2, "zero_stage": stage, "micro_batch_size": 2}
+            bench.add(
+                f"{architecture}-{stage}",
+                SGD,
+                model=bench.model_folder(R1, architecture),
+                **options,
+            )
+    for layout in (1, 2, 3, "offload"):
+        options = {"deepspeed": OFFLOAD} if layout == "offload" else {"zero_stage": layout}
+        options |= {"processes": 2, "micro_batch_size": 2}
+        bench.add(f"whole-{layout}", RESUMABLE, **options)
+        bench.add(f"resumed-{layout}", RESUMABLE, work=f"whole-{layout}", **options)
+    bench.add("two-offload", SGD, processes=2, micro_batch_size=1, deepspeed=OFFLOAD)
+    return bench.run(ranks=2)
+
+
+def assert_matches_sgd_by_hand(trained):
+    """Row by row through the unchanged model, with no Trainer and no DeepSpeed."""
+    job, rows = trained.job, TokenRows(trained.job.rows)
+    model = AutoModelForCausalLM.from_pretrained(job.weights).eval()
+    start = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    schedule = Schedule(rows.examples["group"], job.settings.batch_size, job.settings.seed)
+    optimizer, losses = torch.optim.SGD(model.parameters(), job.settings.learning_rate), []
+    for step in range(job.settings.max_steps):
+        sequences = [
+            each for example in schedule.examples(step) for each in rows.sequences(example)
+        ]
+        loss = torch.cat([own_losses(model, sequence) for sequence in sequences]).mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+
+    saved = AutoModelForCausalLM.from_pretrained(job.output / "model")
+    got, expected = (
+        torch.nn.utils.parameters_to_vector(m.parameters()) - start for m in (saved, model)
+    )
+    assert trained.history("loss") == pytest.approx(losses, rel=1e-5)
+    assert (got - expected).norm() / expected.norm() < 1e-5
+
+
+def assert_same_training(first, second):
+    assert first.history("loss") == pytest.approx(second.history("loss"), abs=1e-5)
+    assert first.history("grad_norm") == pytest.approx(second.history("grad_norm"), rel=1e-4)
+    assert first.figures["tokens"] == second.figures["tokens"]
+
+
+def assert_same_weights(first, second):
+    exact = {} if gpus() else {"rtol": 0, "atol": 0}  # CUDA's sums come in no fixed order.
+    torch.testing.assert_close(first.weights, second.weights, **exact)
+
+
+def test_one_rank_takes_the_steps_worked_out_by_hand(one):
+    assert_matches_sgd_by_hand(one["sgd"])
+
+
+@two_ranks
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("architecture", SHARING)
+def test_two_ranks_take_them_too_at_every_zero_stage(two, architecture, stage):
+    assert two[f"{architecture}-{stage}"].figures["path"] == "tree"
+    assert_matches_sgd_by_hand(two[f"{architecture}-{stage}"])
+
+
+@two_ranks
+@pytest.mark.parametrize("name", ["two-idle", "two-plain", "two-offload"])
+def test_an_idle_rank_the_plain_path_and_offloading_change_nothing(two, name):
+    assert_matches_sgd_by_hand(two[name])
+
+
+@two_ranks
+def test_a_qwen2_lora_with_the_r1_template_has_the_same_loss_on_two_ranks_as_on_one(one, two):
+    assert_same_training(one["lora"], two["two-lora"])
+    assert one["lora"].history("eval_loss") == pytest.approx(
+        two["two-lora"].history("eval_loss"), abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("name", ["plain", "micro", "checkpointed", "tight"])
+def test_how_a_step_is_computed_does_not_change_it(one, name):
+    assert_same_training(one["lora"], one[name])
+
+
+def test_activations_are_checkpointed_only_when_memory_is_short(one):
+    assert one["lora"].figures["checkpointed_passes"] == 0
+    assert one["tight"].figures["checkpointed_passes"] == 15
+
+
+def test_the_figures_count_what_was_trained(one):
+    trained, rows = one["lora"], TokenRows(one["lora"].job.rows)
+    schedule = Schedule(rows.examples["group"], 5, 42)
+    examples = [example for step in range(3) for example in schedule.examples(step)]
+
+    assert trained.figures["tokens"] == sum(len(rows.sequences(each)[0].ids) for each in examples)
+    assert trained.figures["trainable_parameters"] == 2 * 4 * (2 * (32 + 32) + 2 * (32 + 16))
+    assert (
+        trained.figures["sharing_ratio"] > 1.3 > 1 >= one["plain"].figures["sharing_ratio"] - 0.02
+    )
+    assert trained.figures["peak_memory_bytes"] > 0
+
+
+def test_a_run_resumed_in_its_second_epoch_ends_at_the_same_weights(one):
+    assert one["resumed"].figures["resumed_from"] == 4
+    assert one["resumed"].figures["tokens"] == one["whole"].figures["tokens"]
+    assert_same_weights(one["whole"], one["resumed"])
+
+
+@two_ranks
+@pytest.mark.parametrize("layout", [1, 2, 3, "offload"])
+def test_two_ranks_resume_and_save_whole_weights(two, layout):
+    whole, resumed = two[f"whole-{layout}"], two[f"resumed-{layout}"]
+
+    assert resumed.figures["resumed_from"] == 4
+    assert_same_weights(whole, resumed)
+    assert all(4 in weight.shape and weight.any() for weight in resumed.weights.values())
+
+
+def test_a_checkpoint_of_another_layout_is_kept_and_the_setting_is_named(one):
+    assert "train.zero_stage=2" in one["other-stage"].figures["failure"]
+    assert (one["whole"].job.work / "checkpoint-4").exists()
+
+
+def test_the_adapter_loads_by_itself(one, tmp_path):
+    folder = shutil.copytree(one["lora"].job.output / "model", tmp_path / "adapter")
+    model = AutoPeftModelForCausalLM.from_pretrained(folder)
+
+    assert model.base_model.model.model.layers[0].self_attn.q_proj.lora_B["default"].weight.any()
+
+
+@pytest.mark.parametrize("name", ["qlora", "bf16", "chat", "quirky", "quirky-full"])
+def test_each_recipes_code_path_learns_on_its_own_architecture(one, name):
+    losses = one[name].history("loss")
+
+    assert losses[-1] < 0.97 * losses[0]
+
+
+def test_alibi_falcon_takes_the_plain_path(one):
+    assert (one["chat"].figures["path"], one["quirky"].figures["path"]) == ("plain", "tree")
+    assert "ALiBi" in one["chat"].figures["plain_because"]
+
+
+def test_the_cosine_schedule_is_as_long_as_the_training(one):
+    steps = 2 * math.ceil(len(TokenRows(one["chat"].job.rows)) / 5)
+    expected = [1e-2 * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps)]
+
+    assert one["chat"].history("learning_rate") == pytest.approx(expected)
+
+
+def test_falcons_norms_get_no_weight_decay(one):
+    before, after = load_file(one["decay"].job.weights / "model.safetensors"), one["decay"].weights
+    shrunk = {
+        name: float(after[name].norm() / before[name].norm()) for name in before if "weight" in name
+    }
+
+    assert shrunk["transformer.ln_f.weight"] == pytest.approx(1, abs=1e-4)
+    assert shrunk["transformer.h.0.input_layernorm.weight"] == pytest.approx(1, abs=1e-4)
+    assert shrunk["transformer.h.0.mlp.dense_h_to_4h.weight"] == pytest.approx(0.9, abs=1e-3)
+
+
+def test_eight_bit_adam_is_used_only_when_every_weight_is_trained(one):
+    assert "8bit" in one["quirky-full"].figures["optimizer"]
+    assert "8bit" not in one["quirky"].figures["optimizer"]
+
+
+def held_out_loss(trained):
+    base = AutoModelForCausalLM.from_pretrained(trained.job.weights)
+    model = PeftModel.from_pretrained(base, trained.job.output / "model")
+    rows = TokenRows(trained.job.holdout)
+    return (
+        torch.cat([own_losses(model, rows.sequences(i)[0]) for i in range(len(rows))]).mean().item()
+    )
+
+
+def test_evaluation_runs_and_is_a_mean_over_tokens(one):
+    assert len(one["quirky"].history("eval_loss")) == 3  # steps 4, 8 and the last
+    assert one["lora"].history("eval_loss") == pytest.approx([held_out_loss(one["lora"])], rel=1e-5)
+
+
+def test_keep_best_ends_with_the_weights_of_the_lowest_held_out_loss(one):
+    losses = one["best"].history("eval_loss")
+
+    assert min(losses) < losses[-1]
+    assert one["best"].figures["best_step"] == 2 * (losses.index(min(losses)) + 1)
+    assert held_out_loss(one["best"]) == pytest.approx(min(losses), rel=1e-4)
+
+
+def test_tensorboard_and_wandb_get_the_loss(one, home):
+    assert b"train/loss" in next(home.root.glob("tensorboard/tracked/events.*")).read_bytes()
+    assert b"train/loss" in next(home.root.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("nan", "The loss is nan"),
+        ("still", "The adapter is still zero"),
+        (
+            "typo",
+            "train.extra.weight_decai is not an argument of SFTConfig. Did you mean weight_decay?",
+        ),
+        ("no-module", "the model has none of dense. It has down_proj"),
+        ("new-tokens", "embeddings"),
+    ],
+)
+def test_a_training_that_cannot_be_right_fails_and_says_why(one, name, message):
+    assert message in one[name].figures["failure"]

@@ -1,0 +1,45 @@
+"""Runs many training jobs under one start of the real launcher, which takes longer than they do."""
+
+import gc
+import os
+import shutil
+import sys
+
+import torch.distributed as distributed
+from accelerate.state import AcceleratorState, GradientState
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from sft_core.errors import Failure
+from sft_core.frozen import Frozen
+from sft_core.training import worker
+from sft_core.training.job import Job
+from sft_core.workers import serve_job
+
+
+class Jobs(Frozen):
+    jobs: dict[str, Job]
+
+
+def train_each(batch):
+    results = {}
+    for name, job in batch.jobs.items():
+        print(f"=== {name}")
+        if os.environ["RANK"] == "0":
+            shutil.rmtree(job.output, ignore_errors=True)
+            job.output.mkdir(parents=True)
+        try:
+            results[name] = worker.train(job)
+        except Failure as failure:
+            results[name] = {"failure": str(failure)}
+        if wandb := sys.modules.get("wandb"):
+            wandb.finish()
+        distributed.barrier()
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        unset_hf_deepspeed_config()
+        gc.collect()
+    return results
+
+
+if __name__ == "__main__":
+    serve_job(Jobs, train_each)

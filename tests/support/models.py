@@ -1,0 +1,52 @@
+"""Tiny models with random weights, in the architectures that the recipes use."""
+
+import torch
+import transformers as hf
+
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GROUPED = {**_SIZES, "num_key_value_heads": 2, "intermediate_size": 64}
+
+CONFIGS = {
+    "llama": (hf.LlamaConfig, _GROUPED),
+    "qwen2": (hf.Qwen2Config, _GROUPED),
+    "gpt_neox": (hf.GPTNeoXConfig, {**_SIZES, "intermediate_size": 64}),
+    "gpt2": (hf.GPT2Config, {**_SIZES, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
+    "falcon": (
+        hf.FalconConfig,
+        {**_SIZES, "alibi": True, "bias": True, "multi_query": False, "parallel_attn": False},
+    ),
+    "mistral": (hf.MistralConfig, {**_GROUPED, "sliding_window": 16}),
+    "gemma2": (hf.Gemma2Config, {**_GROUPED, "head_dim": 8}),
+    "granite": (hf.GraniteConfig, {**_GROUPED, "logits_scaling": 4.0}),
+    "lfm2": (hf.Lfm2Config, {**_GROUPED, "layer_types": ["conv", "full_attention"]}),
+}
+
+
+def tiny_model(architecture, vocab_size=64, **changes):
+    kind, sizes = CONFIGS[architecture]
+    torch.manual_seed(0)
+    # Weights this large make attention far from uniform, so that a wrong mask shows.
+    defaults = {
+        "initializer_range": 0.2,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+        "pad_token_id": None,
+    }
+    config = kind(vocab_size=vocab_size, **defaults | sizes | changes)
+    return hf.AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_model(folder, architecture, tokenizer, **changes):
+    tiny_model(architecture, len(tokenizer), **changes).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def own_losses(model, sequence):
+    """The loss of each target, from one row alone through the unchanged model."""
+    ids = torch.tensor(sequence.ids, dtype=torch.long, device=model.device)
+    targets = torch.tensor(sequence.targets, device=model.device)
+    logits = model(input_ids=ids[None], use_cache=False).logits[0]
+    return torch.nn.functional.cross_entropy(
+        logits[targets - 1].float(), ids[targets], reduction="none"
+    )

@@ -1,0 +1,54 @@
+"""Data for tests."""
+
+import json
+import os
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import pytest
+
+from sft_core.text.token_rows import Tokens
+
+_PUBLIC = Path(os.environ.get("SFT_TEST_DATA") or Path(__file__).parents[3] / "shared/data")
+
+
+def public_file(name):
+    if not (_PUBLIC / name).exists():
+        pytest.skip(f"{name} is not in {_PUBLIC}; set SFT_TEST_DATA to the public data's folder")
+    return _PUBLIC / name
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    return path
+
+
+def graded(questions, start=0):
+    """Rows that a tiny model can learn: the solution's last word gives the label away."""
+    return [
+        {
+            "question": f"Question {number}" + " hello" * Random(number).randint(0, 6),
+            "solution": f"The answer {number % 7} is {word}",
+            "label": word == "good",
+        }
+        for number in range(start, start + questions)
+        for word in ("good", "bad")
+    ]
+
+
+def random_tree(seed, vocabulary=64, longest=24):
+    """Sequences that branch off one another anywhere, repeat, or share nothing."""
+    random = np.random.RandomState(seed)
+    sequences = []
+    for _ in range(random.randint(1, 8)):
+        stem = sequences[random.randint(len(sequences))].ids if sequences else []
+        stem = list(stem[: random.randint(len(stem) + 2)])
+        growth = random.randint(0 if len(stem) > 1 else 2, longest)
+        ids = stem + random.randint(vocabulary, size=growth).tolist()
+        targets = np.flatnonzero(random.rand(len(ids) - 1) < random.rand()) + 1
+        sequences.append(
+            Tokens(np.array(ids, np.int32), targets if len(targets) else np.array([1]))
+        )
+    return sequences
