@@ -5,6 +5,7 @@ import math
 import shutil
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -52,6 +53,7 @@ SGD = {
         },
     },
 }
+TRACKERS = {"tensorboard": "tensorboard/tracked/events.*", "wandb": "wandb/offline-run-*/*.wandb"}
 OFFLOAD = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
 # 3 steps make an epoch, so the checkpoint of step 4 is in the second.
 RESUMABLE = {
@@ -128,7 +130,7 @@ def one(bench):
     bench.add("whole", RESUMABLE)
     bench.add("resumed", RESUMABLE, work="whole")
     bench.add("other-stage", RESUMABLE, work="whole", zero_stage=1)
-    bench.add("tracked", report_to=["tensorboard", "wandb"])
+    bench.add("tracked", report_to=list(filter(find_spec, TRACKERS)))
     bench.add("qlora", {"model": {"quantize": "4bit"}}, max_steps=8)
     bench.add("bf16", {"model": {"dtype": "bfloat16"}}, max_steps=8)
     # A rate that climbs until training diverges, so that the best step is not the last.
@@ -360,9 +362,11 @@ def test_keep_best_ends_with_the_weights_of_the_lowest_held_out_loss(one):
     assert held_out_loss(one["best"]) == pytest.approx(min(losses), rel=1e-4)
 
 
-def test_tensorboard_and_wandb_get_the_loss(one, home):
-    assert b"train/loss" in next(home.root.glob("tensorboard/tracked/events.*")).read_bytes()
-    assert b"train/loss" in next(home.root.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+@pytest.mark.parametrize("tracker", TRACKERS)
+def test_a_tracker_gets_the_loss(one, home, tracker):
+    pytest.importorskip(tracker)
+
+    assert b"train/loss" in next(home.root.glob(TRACKERS[tracker])).read_bytes()
 
 
 @pytest.mark.parametrize(

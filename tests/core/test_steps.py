@@ -1,0 +1,77 @@
+"""What reruns training, and what must not."""
+
+import shutil
+
+import pytest
+
+from sft_core.errors import BadInput
+from sft_core.recipe import merge, parse_assignments
+from tests.support.pipeline import Prepared, recipe_of
+from tests.support.rows import graded, write_jsonl
+
+
+@pytest.fixture
+def prepare(home, model_folder, tmp_path):
+    def run(*assignments, rows=None, model=None):
+        data = write_jsonl(tmp_path / "rows.jsonl", rows or graded(40))
+        overrides = merge({"data": {"holdout": 0.3}}, parse_assignments(list(assignments)))
+        return Prepared(
+            home, recipe_of("cot-verify", model or model_folder(), data, **overrides), True
+        )
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "assignment",
+    [
+        "train.micro_batch_size=1", "train.save_steps=5", "train.eval_steps=5", "train.zero_stage=3",
+        "train.share_prefixes=false", "train.report_to=tensorboard", "train.extra.logging_steps=1",
+        "validation.max_rows=5", "gate.tolerance=0.1", "publish.private=false", "data.max_rejected=0.5",
+        "model.attention=eager",
+    ],
+)  # fmt: skip
+def test_an_unrelated_setting_tokenizes_and_trains_nothing_again(prepare, assignment):
+    before, after = prepare(), prepare(assignment)
+
+    assert all(output.cached for output in after.outputs)
+    assert after.train.key == before.train.key
+
+
+@pytest.mark.parametrize(
+    "assignment",
+    [
+        "train.learning_rate=1", "train.seed=1", "train.epochs=1", "train.batch_size=2", "lora.alpha=1",
+        "train.extra.weight_decay=1", "model.quantize=4bit", "data.holdout=0.5", "data.train_on=all",
+        "data.responses=[Wrong, Right]", "data.prompt_template='{{ question }}{{ solution }}'",
+    ],
+)  # fmt: skip
+def test_a_setting_that_decides_the_weights_changes_the_key(prepare, assignment):
+    assert prepare(assignment).train.key != prepare().train.key
+
+
+def test_new_rows_that_are_all_dropped_train_nothing(prepare):
+    assert (
+        prepare(rows=[{"question": "?"}, *graded(40), *graded(3)]).train.key == prepare().train.key
+    )
+
+
+def test_a_model_counts_by_its_weights_and_not_by_its_name_or_readme(
+    prepare, model_folder, tmp_path
+):
+    copy = shutil.copytree(model_folder(), tmp_path / "copy")
+    (copy / "README.md").write_text("new")
+    assert prepare(model=copy).train.key == prepare().train.key
+
+    weights = copy / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
+    assert prepare(model=copy).train.key != prepare().train.key
+
+
+def test_a_model_without_tokenizer_files_is_refused(prepare, model_folder, tmp_path):
+    copy = shutil.copytree(
+        model_folder("qwen2_5", "qwen2"), tmp_path / "copy", ignore=shutil.ignore_patterns("tok*")
+    )
+
+    with pytest.raises(BadInput, match="tokenizer"):
+        prepare(model=copy)

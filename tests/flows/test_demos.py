@@ -1,0 +1,24 @@
+"""The demo sizes, with the real models. Each takes minutes."""
+
+import pytest
+
+from sft_core.steps import NAMES
+from tests.support.commands import User, ran
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+
+
+@pytest.mark.parametrize("recipe", ["cot-verify", "quirky"])
+def test_a_classifying_demo_goes_from_chance_to_right(recipe, tmp_path):
+    record = User(tmp_path).json("run", recipe, "--demo")
+
+    assert ran(record) == list(NAMES)
+    assert record["reference"]["accuracy"] == pytest.approx(0.5, abs=0.1)
+    assert record["metrics"]["accuracy"] >= 0.8
+
+
+def test_the_chat_demo_lowers_perplexity(tmp_path):
+    record = User(tmp_path).json("run", "chat", "--demo")
+
+    assert ran(record) == list(NAMES)
+    assert record["metrics"]["perplexity"] < record["reference"]["perplexity"] / 2

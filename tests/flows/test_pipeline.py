@@ -1,0 +1,202 @@
+"""`sft run`, from the command to the champion. The tests share one server and one first run."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+from peft import PeftModel
+from sklearn.metrics import balanced_accuracy_score
+from transformers import AutoModelForCausalLM
+
+from sft_core.recipe import merge
+from sft_core.steps import NAMES
+from sft_core.text.token_rows import TokenRows
+from tests.support.commands import QUICK, User, ran, statuses, wait_for
+from tests.support.models import own_losses
+from tests.support.rows import graded, write_jsonl
+
+
+@pytest.fixture(scope="module")
+def user(tmp_path_factory, model_folder):
+    user = User(tmp_path_factory.mktemp("pipeline"))
+    write_jsonl(user.folder / "graded.jsonl", graded(150))
+    user.base = model_folder("deepseek_r1_distill", "llama")
+    sources = {"model": {"name": str(user.base)}, "data": {"path": "graded.jsonl"}}
+    server = user.serve(user.recipe("quick", **merge(QUICK, sources)))
+    yield user
+    server.terminate()
+    server.wait()
+
+
+@pytest.fixture(scope="module")
+def first(user):
+    result = user.sft("run", "quick.yaml", "--json")
+    user.first_log = result.stderr
+    return json.loads(result.stdout)
+
+
+def output_of(record, step):
+    return Path(record["steps"][NAMES.index(step)]["output"])
+
+
+def planned(user, *options):
+    steps = user.json("plan", "quick.yaml", *options)["steps"]
+    return {step["name"]: (step["status"], *step["reasons"]) for step in steps}
+
+
+def test_a_first_run_does_all_seven_steps_and_promotes_what_learnt(user, first):
+    assert ran(first) == list(NAMES)
+    assert (first["state"], first["error"], first["published"]) == ("completed", None, None)
+    assert first["gate"]["promoted"]
+    assert first["metrics"]["accuracy"] > 0.9 > 0.7 > first["reference"]["accuracy"]
+    assert "step 60/60  loss" in user.first_log and " parameters (" in user.first_log
+    assert user.json("show", first["id"][:8]) == first
+    assert user.state_of(first["id"]) == "Completed"
+    assert not list((user.home / "work").iterdir())
+
+
+def test_the_metrics_are_those_of_the_saved_model_row_by_row(user, first):
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(user.base), first["model"]
+    )
+    rows = TokenRows(output_of(first, "tokenize") / "holdout")
+    with torch.no_grad():
+        losses = torch.cat([own_losses(model, rows.sequences(i)[0]) for i in range(len(rows))])
+        picks = [
+            torch.stack([own_losses(model, choice).sum() for choice in rows.choices(i)])
+            .argmin()
+            .item()
+            for i in range(len(rows))
+        ]
+
+    assert first["metrics"]["loss"] == pytest.approx(losses.mean().item(), rel=1e-4)
+    assert first["metrics"]["perplexity"] == pytest.approx(losses.mean().exp().item(), rel=1e-4)
+    assert first["metrics"]["accuracy"] == balanced_accuracy_score(rows.examples["label"], picks)
+    assert len(pd.read_parquet(output_of(first, "validate") / "scores.parquet")) == len(rows)
+
+
+def test_the_same_run_again_does_nothing_and_never_imports_torch(user, first):
+    assert {status for status, *_ in planned(user).values()} == {"cached", "skipped"}
+    user.environment["PYTHONPROFILEIMPORTTIME"] = "1"
+    result = user.sft("run", "quick.yaml", "--json", "--set", "train.micro_batch_size=3")
+    del user.environment["PYTHONPROFILEIMPORTTIME"]
+    record = json.loads(result.stdout)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+
+    assert statuses(record) == dict.fromkeys(NAMES, "cached") | {"publish": "skipped"}
+    assert (record["state"], record["metrics"]) == ("completed", first["metrics"])
+    assert "prefect" in imported and "torch" not in imported
+    assert [user.task_runs(record["id"], 8)[name]["state_name"] for name in NAMES[:6]] == [
+        "Cached"
+    ] * 6
+    assert user.json("runs")[0]["id"] == record["id"]
+
+
+def test_a_new_learning_rate_reruns_train_onwards_and_a_worse_model_is_refused(user, first):
+    option = ("--set", "train.learning_rate=1e-6")
+    plan = planned(user, *option)
+    record = user.json("run", "quick.yaml", *option, status=3)
+    champions = json.loads((user.home / "champions/quick/champions.json").read_text())
+
+    assert plan["tokenize"] == ("cached",)
+    assert plan["train"] == ("run", "train.learning_rate changed from 0.01 to 1e-06")
+    assert ran(record) == ["train", "validate"]
+    assert record["state"] == "not-promoted" and record["gate"]["reason"].startswith("Worse")
+    assert record["reference"] == first["metrics"]
+    assert user.state_of(record["id"]) == "NotPromoted"
+    assert Path(record["model"], "adapter_model.safetensors").exists()
+    assert [champion["run"] for champion in champions["history"]] == [first["id"]]
+
+
+def test_a_deleted_or_damaged_output_is_rebuilt_alone(user, first):
+    shutil.rmtree(output_of(first, "balance"))
+    with (output_of(first, "tokenize") / "train/ids").open("r+b") as ids:
+        ids.write(b"\xff")
+    assert planned(user)["balance"] == ("run", "its output is missing or damaged")
+
+    assert ran(user.json("run", "quick.yaml")) == ["balance", "tokenize"]
+
+
+def test_an_edit_that_keeps_size_and_time_is_noticed_and_a_rename_costs_nothing(user, first):
+    data = shutil.copy(user.folder / "graded.jsonl", user.folder / "renamed.jsonl")
+    options = ("run", "quick.yaml", "--data", data, "--until", "tokenize")
+    assert ran(user.json(*options)) == ["download"]
+    assert planned(user, "--data", data)["train"] == ("cached",)
+
+    before = data.stat()
+    data.write_bytes(data.read_bytes().replace(b"answer 3", b"answer 9"))
+    os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert planned(user, "--data", data)["download"] == ("run", "the data changed")
+    assert ran(user.json(*options)) == ["download", "balance", "template", "tokenize"]
+
+
+def test_bad_data_fails_at_once_with_its_file_and_row(user):
+    rows = graded(10)
+    rows[2]["label"] = rows[4]["label"] = "maybe"
+    result = user.sft(
+        "run",
+        "quick.yaml",
+        "--json",
+        "--data",
+        write_jsonl(user.folder / "bad.jsonl", rows),
+        status=2,
+    )
+    record = json.loads(result.stdout)
+
+    assert "bad.jsonl, row 3: the label is neither true nor false: 'maybe'" in result.stderr
+    assert "data.max_rejected" in result.stderr and "Traceback" not in result.stderr
+    assert statuses(record)["download"] == "failed"
+    assert user.task_runs(record["id"], 2)["download"]["run_count"] == 1
+
+
+def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_weights(user, first):
+    weights = Path(first["model"], "adapter_model.safetensors")
+    undisturbed = weights.read_bytes()
+    shutil.rmtree(output_of(first, "train"))
+    run = user.start(
+        "sft", "run", "quick.yaml", "--set", "train.save_steps=1", stderr=subprocess.DEVNULL
+    )
+    wait_for(lambda: list(user.home.glob("work/*/checkpoint-*/seal.json")))
+    family = psutil.Process(run.pid).children(recursive=True)
+    run.kill()
+    run.wait()
+
+    assert len(family) >= 4  # the guard, two stages of the launcher, and a rank
+    wait_for(lambda: not [p for p in family if p.is_running() and p.status() != "zombie"], 10)
+    record = user.json("run", "quick.yaml")
+    assert ran(record) == ["train"]
+    assert record["steps"][NAMES.index("train")]["figures"]["resumed_from"] > 0
+    assert weights.read_bytes() == undisturbed
+
+
+@pytest.mark.slow
+def test_a_champion_with_another_tokenizer_is_scored_with_its_own(user, first, model_folder):
+    other = {
+        "model": {"name": str(model_folder("llama3", "gpt_neox"))},
+        "data": {"path": "graded.jsonl"},
+    }
+    changed = {"name": "quick", "lora": {"rank": 0}, "data": {"responses": ["Wrong", "Right"]}}
+    record = user.json("run", user.recipe("moved", **merge(merge(QUICK, other), changed)))
+
+    assert record["reference"] == first["metrics"]
+    assert record["gate"]["promoted"] and "champion" in record["gate"]["reason"]
+    assert (
+        AutoModelForCausalLM.from_pretrained(output_of(record, "publish")).config.model_type
+        == "gpt_neox"
+    )
+
+
+def test_with_no_server_up_a_run_starts_its_own_and_takes_it_down(user, tmp_path):
+    alone = User(tmp_path)
+    record = alone.json("run", user.folder / "quick.yaml", "--until", "balance")
+    left = [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(alone.home / "prefect")]
+
+    assert ran(record) == ["download", "balance"]
+    assert not (alone.home / "outputs/weights").exists()
+    assert not left

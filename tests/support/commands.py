@@ -1,0 +1,106 @@
+"""The commands, as a user runs them."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+
+from sft_core.processes import free_port
+
+BIN = Path(sys.executable).parent
+
+# Enough for a tiny model to learn `rows.graded`, in a few seconds.
+QUICK = {
+    "model": {"dtype": "float32"},
+    "data": {
+        "holdout": 0.4,
+        "prompt_template": "{{ question }}\n{{ solution }}",
+        "responses": ["No", "Yes"],
+    },
+    "lora": {"rank": 8, "alpha": 32, "dropout": 0, "modules": "all-linear"},
+    "train": {"max_steps": 60, "batch_size": 8, "learning_rate": 1e-2, "save_steps": 20},
+}
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.2)
+    return result
+
+
+def statuses(record):
+    return {step["name"]: step["status"] for step in record["steps"]}
+
+
+def ran(record):
+    return [name for name, status in statuses(record).items() if status == "ran"]
+
+
+class User:
+    """Someone with a folder, an SFT_HOME, and no Prefect settings of their own."""
+
+    def __init__(self, folder, **environment):
+        self.folder, self.home = folder, folder / "home"
+        own = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+        self.environment = own | {
+            "SFT_HOME": str(self.home),
+            "PREFECT_HOME": str(folder / "own-prefect"),
+            "DO_NOT_TRACK": "1",
+            **environment,
+        }
+
+    def start(self, program, *arguments, **options):
+        command = [BIN / program, *map(str, arguments)]
+        return subprocess.Popen(
+            command, cwd=self.folder, env=self.environment, text=True, **options
+        )
+
+    def call(self, program, *arguments, status=0):
+        process = self.start(program, *arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        out, err = process.communicate()
+        assert process.returncode == status or status is None, out + err
+        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+    def sft(self, *arguments, status=0):
+        return self.call("sft", *arguments, status=status)
+
+    def json(self, *arguments, status=0):
+        return json.loads(self.sft(*arguments, "--json", status=status).stdout)
+
+    def recipe(self, name, **settings):
+        (self.folder / f"{name}.yaml").write_text(json.dumps({"extends": "cot-verify", **settings}))
+        return f"{name}.yaml"
+
+    def serve(self, *arguments):
+        """`sft serve &`, then `eval "$(sft env)"`."""
+        self.port, self.log = free_port(), self.folder / "serve.log"
+        with self.log.open("w") as log:
+            server = self.start(
+                "sft", "serve", *arguments, "--port", self.port, stdout=log, stderr=log
+            )
+        lines = wait_for(lambda: self.sft("env", status=None).stdout or server.poll() is not None)
+        assert server.poll() is None, self.log.read_text()
+        self.exports = dict(shlex.split(line)[1].split("=", 1) for line in lines.splitlines())
+        login = tuple(self.exports["PREFECT_API_AUTH_STRING"].split(":"))
+        self.api = httpx.Client(base_url=self.exports["PREFECT_API_URL"], auth=login, timeout=60)
+        return server
+
+    def state_of(self, run_id):
+        return self.api.get(f"/flow_runs/{run_id}").json()["state"]["name"]
+
+    def task_runs(self, run_id, count):
+        """The last `count`, in order, once the server has heard that they ended."""
+
+        def ended():
+            query = {"flow_runs": {"id": {"any_": [run_id]}}, "sort": "EXPECTED_START_TIME_ASC"}
+            runs = self.api.post("/task_runs/filter", json=query).json()
+            return len(runs) >= count and all(run["end_time"] for run in runs) and runs[-8:]
+
+        return {run["name"]: run for run in wait_for(ended, 60)}
