@@ -29,8 +29,8 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.training $(ARGS)
-	$(BIN)/python -m benchmarks.pipeline
+	$(BIN)/python -m benchmarks.training $(if $(GRADED),--graded $(GRADED))
+	$(BIN)/python -m benchmarks.pipeline $(if $(GRADED),--graded $(GRADED))
 
 docs: $(INSTALLED)
 	$(BIN)/python -m sft_core.reference > docs/settings.md

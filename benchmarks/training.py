@@ -1,4 +1,4 @@
-"""Our train step beside TRL's `SFTTrainer` at its best: same rows, model, LoRA, precision and batch.
+"""Our train step beside TRL's `SFTTrainer` at its best: same rows, model, LoRA, dtype and batch.
 
 On a CPU this takes about 20 minutes on two cores, with SmolLM2-135M. On a GPU it takes about 10,
 with random weights in the shape of the 7B recipe's model, and needs 80 GB.
@@ -49,7 +49,7 @@ class Contest:
                 "holdout": 0.1,
             }
             | workload.data,
-            "lora": {} if gpus() else {"rank": 16, "alpha": 32},
+            "lora": {} if gpus() else {"rank": 16, "alpha": 32, "dropout": 0},
             "train": {
                 "epochs": 1,
                 "batch_size": workload.batch_size,
@@ -114,9 +114,8 @@ def compare(contest: Contest, workload: Workload, rounds: int) -> None:
     ours, theirs = pairs[-1]
     print(f"  TRL at its best   {_spread([trl['rates'][0] for _, trl in pairs], ',.0f')} tokens/s")
     print(f"  sft               {_spread([sft['rate'] for sft, _ in pairs], ',.0f')} tokens/s")
-    print(
-        f"  ratio             {_spread([sft['rate'] / trl['rates'][0] for sft, trl in pairs], '.2f')}"
-    )
+    ratios = [sft["rate"] / trl["rates"][0] for sft, trl in pairs]
+    print(f"  ratio             {_spread(ratios, '.2f')}")
     print(
         f"  {ours['path']} path, {ours['dtype']}, sharing {ours['sharing_ratio']:.2f}", flush=True
     )

@@ -17,11 +17,11 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORDS = (
     "the sum of each term is then less than half so we take that value and find its root which "
     "gives another bound on both sides hence every case follows from this step by the same rule"
-).split()
+)
 
 
 def _text(random: Random, words: int) -> str:
-    return " ".join(random.choices(_WORDS, k=words))
+    return " ".join(random.choices(_WORDS.split(), k=words))
 
 
 def long_solutions(count: int) -> Iterator[dict[str, Any]]:

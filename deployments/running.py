@@ -30,7 +30,7 @@ def run_here(request: Request, until: str | None) -> RunRecord:
 
 
 def _quiet_prefect() -> None:
-    """Its console would repeat our lines. It still shows the traceback of what we did not foresee."""
+    """Its console would repeat our lines. It still shows the traceback of a bug."""
 
     def has_traceback(record: logging.LogRecord) -> bool:
         return bool(record.exc_info and record.exc_info[0]) and record.name == "prefect.task_runs"

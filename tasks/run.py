@@ -1,5 +1,6 @@
 """One attempt at one flow run: its settings, its record, and the state in which it ends."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -7,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from prefect.exceptions import FailedRun
 from prefect.runtime import flow_run
 from prefect.states import Completed, Failed, State
 
@@ -95,6 +97,7 @@ class Run:
     def state(self) -> State:
         reason = self.record.gate.reason if self.record.gate else f"Stopped after {self.until}."
         if self.record.state == "failed":
+            logging.getLogger("prefect.flow_runs").addFilter(_is_not_our_failure)
             return Failed(message=self.record.error)
         if self.record.state == "not-promoted":
             return Completed(name="NotPromoted", message=reason)
@@ -110,3 +113,8 @@ class Run:
             ended=datetime.now(UTC),
             steps=(*done, *skipped),
         )
+
+
+def _is_not_our_failure(record: logging.LogRecord) -> bool:
+    """A served run's engine raises the Failed state that we return, and logs its own traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))

@@ -59,7 +59,7 @@ def balance(settings: BalanceSettings, output: Path, rows: Path, files: Sequence
 
 
 def decide(settings: BalanceSettings, keys: pd.DataFrame) -> pd.Series:
-    """Each row's fate: `train`, `holdout`, or why neither. `keys.fate` is the source's own split."""
+    """Each row's fate: `train`, `holdout`, or why neither. It starts as the source's split."""
     keys = keys.copy()
     _check_labels(settings, keys)
     own_holdout = keys.fate == "holdout"

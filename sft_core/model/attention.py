@@ -5,7 +5,7 @@ heads, G key heads, D the size of a head.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -17,6 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from sft_core.model.tree import Tree
 
 NAME = "prefix_tree"
+
+_BLOCK = 256
 
 # Arguments by which a model asks for something other than plain softmax attention.
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
@@ -36,14 +38,6 @@ class Segments:
         self.key_offsets = to_device(tree.key_offsets.astype(np.int32), device)
         self.keys = to_device(tree.keys, device) if len(tree.keys) > len(tree.ids) else None
         self.calls = 0
-        self._masks: dict[tuple[int, int], Tensor] = {}
-
-    def mask(self, queries: int, keys: int, like: Tensor) -> Tensor:
-        """To be added to the scores: causal, aligned at the bottom right."""
-        if (queries, keys) not in self._masks:
-            blocked_QK = like.new_full((queries, keys), float("-inf"))
-            self._masks[queries, keys] = blocked_QK.triu_(keys - queries + 1)
-        return self._masks[queries, keys]
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -120,21 +114,72 @@ def _segment_by_segment(
     scaling: float,
     dropout: float,
 ) -> Tensor:
-    outputs = []
-    for query_QHD, key_KGD, value_KGD in zip(
-        query_THD.split(segments.query_lengths),
-        key_TGD.split(segments.key_lengths),
-        value_TGD.split(segments.key_lengths),
-        strict=True,
-    ):
-        queries, keys = len(query_QHD), len(key_KGD)
-        output_1HQD = scaled_dot_product_attention(
-            *(tensor.transpose(0, 1).unsqueeze(0) for tensor in (query_QHD, key_KGD, value_KGD)),
-            attn_mask=None if queries == keys else segments.mask(queries, keys, query_QHD),
-            is_causal=queries == keys,
-            dropout_p=dropout,
-            scale=scaling,
-            enable_gqa=True,
+    """Wherever FlashAttention does not run. R query heads share each key head."""
+    # On a CPU, SDPA takes three times as long over bfloat16 as plain products do.
+    by_products = query_THD.is_cpu and query_THD.dtype == torch.bfloat16 and not dropout
+    attend = _Products.apply if by_products else partial(_sdpa, dropout=dropout)
+    query_GTRD = (query_THD * scaling).unflatten(1, (key_TGD.shape[1], -1)).transpose(0, 1)
+    pieces = map(
+        attend,
+        query_GTRD.contiguous().split(segments.query_lengths, dim=1),
+        key_TGD.transpose(0, 1).split(segments.key_lengths, dim=1),
+        value_TGD.transpose(0, 1).split(segments.key_lengths, dim=1),
+    )
+    return torch.cat([piece_GQRD.transpose(0, 1) for piece_GQRD in pieces]).flatten(1, 2)
+
+
+def _sdpa(query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor, dropout: float) -> Tensor:
+    queries, keys = query_GQRD.shape[1], key_GKD.shape[1]
+    return scaled_dot_product_attention(
+        query_GQRD.transpose(1, 2),
+        key_GKD.unsqueeze(1),
+        value_GKD.unsqueeze(1),
+        attn_mask=None if queries == keys else _future(queries, keys, query_GQRD),
+        is_causal=queries == keys,
+        dropout_p=dropout,
+        scale=1,
+        enable_gqa=True,
+    ).transpose(1, 2)
+
+
+def _future(queries: int, keys: int, like: Tensor) -> Tensor:
+    """To be added to the scores: causal, aligned at the bottom right."""
+    return like.new_full((queries, keys), float("-inf")).triu_(keys - queries + 1)
+
+
+class _Products(torch.autograd.Function):
+    """Attention a block of queries at a time. The weights are computed again, not kept."""
+
+    @staticmethod
+    def blocks(query_GQRD: Tensor, key_GKD: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+        queries, past = query_GQRD.shape[1], key_GKD.shape[1] - query_GQRD.shape[1]
+        for start in range(0, queries, _BLOCK):
+            end = min(start + _BLOCK, queries)
+            rows, seen, size = slice(start, end), slice(past + end), end - start
+            scores = query_GQRD[:, rows].flatten(1, 2) @ key_GKD[:, seen].mT
+            scores.unflatten(1, (size, -1))[..., -size:] += _future(size, size, scores)[:, None]
+            yield rows, seen, scores.softmax(-1)
+
+    @staticmethod
+    def forward(context: Any, query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor) -> Tensor:
+        context.save_for_backward(query_GQRD, key_GKD, value_GKD)
+        blocks = _Products.blocks(query_GQRD, key_GKD)
+        output = torch.cat([weights @ value_GKD[:, seen] for _, seen, weights in blocks], dim=1)
+        return output.unflatten(1, query_GQRD.shape[1:3])
+
+    @staticmethod
+    def backward(context: Any, d_output_GQRD: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        query_GQRD, key_GKD, value_GKD = context.saved_tensors
+        d_queries = []
+        d_key_GKD, d_value_GKD = (
+            key_GKD.new_zeros(key_GKD.shape),
+            value_GKD.new_zeros(value_GKD.shape),
         )
-        outputs.append(output_1HQD.squeeze(0).transpose(0, 1))
-    return torch.cat(outputs)
+        for rows, seen, weights in _Products.blocks(query_GQRD, key_GKD):
+            d_output = d_output_GQRD[:, rows].flatten(1, 2)
+            d_weights = d_output @ value_GKD[:, seen].mT
+            d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
+            d_queries.append(d_scores @ key_GKD[:, seen])
+            d_key_GKD[:, seen] += d_scores.mT @ query_GQRD[:, rows].flatten(1, 2)
+            d_value_GKD[:, seen] += weights.mT @ d_output
+        return torch.cat(d_queries, dim=1).view_as(query_GQRD), d_key_GKD, d_value_GKD

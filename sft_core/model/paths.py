@@ -1,4 +1,4 @@
-"""The two ways through a model: plain padded rows, and the prefix tree. Both give the same losses."""
+"""The two ways through a model, padded rows and the prefix tree, which give the same losses."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

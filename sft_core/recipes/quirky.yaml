@@ -42,6 +42,7 @@ train:
 demo:
   model:
     name: EleutherAI/pythia-160m
+    dtype: float32  # Its logits are so large that bfloat16 cannot tell two choices apart.
   data:
     path: demo:statements
     max_length: 2048

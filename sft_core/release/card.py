@@ -45,14 +45,16 @@ def model_card(recipe: Recipe, base: ModelPin, validation: Validation) -> str:
             include={"epochs", "max_steps", "batch_size", "learning_rate", "seed", "extra"}
         ),
     }
+    shown_settings = json.dumps(settings, indent=2, ensure_ascii=False)
+    kind = "A LoRA adapter for" if is_adapter else "A fine-tune of"
     sections = (
         f"---\n{metadata.to_yaml()}\n---",
         f"# {markdown.code(recipe.name)}",
-        f"{'A LoRA adapter for' if is_adapter else 'A fine-tune of'} {_shown(base.name)}{revision}, "
+        f"{kind} {_shown(base.name)}{revision}, "
         f"trained on {', '.join(map(_shown, recipe.data.path))}.",
         f"## Evaluation\n\n{validation_report(validation)}",
         f"## Use\n\n{markdown.fenced(usage, 'python')}",
-        f"## Settings\n\n{markdown.fenced(json.dumps(settings, indent=2, ensure_ascii=False), 'json')}",
+        f"## Settings\n\n{markdown.fenced(shown_settings, 'json')}",
     )
     return "\n\n".join(sections) + "\n"
 

@@ -91,7 +91,7 @@ class TokenRows:
         return [self._sequence(first + skipped + index) for index in range(count)]
 
     def lowest(self, count: int | None) -> NDArray[np.intp]:
-        """The examples with the lowest hashes, group by group: a choice that growth leaves alone."""
+        """The examples with the lowest hashes, group by group: a stable choice as data grows."""
         return np.lexsort((self.examples["id"], self.examples["group"]))[:count]
 
     def _sequence(self, index: int) -> Tokens:

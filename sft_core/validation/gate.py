@@ -47,7 +47,8 @@ def judge(
     reason = (
         f"{verdict}: the gain in {'balanced accuracy' if labelled else 'loss per byte'} over the "
         f"{'champion' if has_champion else 'base model'} is {show(gain)} on {groups:,} groups, "
-        f"and its 95% lower bound, {show(bound)}, is {'' if promoted else 'not '}above {show(needed)}."
+        f"and its 95% lower bound, {show(bound)}, "
+        f"is {'above' if promoted else 'not above'} {show(needed)}."
     )
     if verdict == "Inconclusive" and gain > needed:
         # The distance from the gain to its bound shrinks with the root of the number of groups.

@@ -25,12 +25,20 @@ def prepare(home, model_folder, tmp_path):
 @pytest.mark.parametrize(
     "assignment",
     [
-        "train.micro_batch_size=1", "train.save_steps=5", "train.eval_steps=5", "train.zero_stage=3",
-        "train.share_prefixes=false", "train.report_to=tensorboard", "train.extra.logging_steps=1",
-        "validation.max_rows=5", "gate.tolerance=0.1", "publish.private=false", "data.max_rejected=0.5",
+        "train.micro_batch_size=1",
+        "train.save_steps=5",
+        "train.eval_steps=5",
+        "train.zero_stage=3",
+        "train.share_prefixes=false",
+        "train.report_to=tensorboard",
+        "train.extra.logging_steps=1",
+        "validation.max_rows=5",
+        "gate.tolerance=0.1",
+        "publish.private=false",
+        "data.max_rejected=0.5",
         "model.attention=eager",
     ],
-)  # fmt: skip
+)
 def test_an_unrelated_setting_tokenizes_and_trains_nothing_again(prepare, assignment):
     before, after = prepare(), prepare(assignment)
 
@@ -41,11 +49,19 @@ def test_an_unrelated_setting_tokenizes_and_trains_nothing_again(prepare, assign
 @pytest.mark.parametrize(
     "assignment",
     [
-        "train.learning_rate=1", "train.seed=1", "train.epochs=1", "train.batch_size=2", "lora.alpha=1",
-        "train.extra.weight_decay=1", "model.quantize=4bit", "data.holdout=0.5", "data.train_on=all",
-        "data.responses=[Wrong, Right]", "data.prompt_template='{{ question }}{{ solution }}'",
+        "train.learning_rate=1",
+        "train.seed=1",
+        "train.epochs=1",
+        "train.batch_size=2",
+        "lora.alpha=1",
+        "train.extra.weight_decay=1",
+        "model.quantize=4bit",
+        "data.holdout=0.5",
+        "data.train_on=all",
+        "data.responses=[Wrong, Right]",
+        "data.prompt_template='{{ question }}{{ solution }}'",
     ],
-)  # fmt: skip
+)
 def test_a_setting_that_decides_the_weights_changes_the_key(prepare, assignment):
     assert prepare(assignment).train.key != prepare().train.key
 

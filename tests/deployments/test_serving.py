@@ -175,7 +175,7 @@ def test_clicking_retry_in_the_ui_does_the_same(user, hub):
         page.keyboard.press("Enter")
         page.get_by_role("button", name="Open menu").first.click()
         page.get_by_role("menuitem", name="Retry").click()
-        page.get_by_role("dialog").get_by_role("button", name="Retry").click()
+        page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
         assert_retry_published_alone(user, hub, run_id, "owner/clicked")
 
         page.goto(f"http://127.0.0.1:{user.port}/v2/runs/flow-run/{run_id}?tab=Task+Runs")

@@ -39,7 +39,7 @@ class Hub(ThreadingHTTPServer):
         self.repos: dict[tuple[str, str], Repo] = {}
         self.blobs = {}
         self.faults: dict[str, list] = {}
-        """A route's name → the statuses that it answers with, in turn. "lost" does the work first."""
+        """A route's name → its next statuses. "lost" does the work and drops the answer."""
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     @property

@@ -1,13 +1,10 @@
 """File formats. A reader turns one open file into records, and changes no character of them."""
 
-import lzma
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import fsspec
-import pyarrow as pa
 from fsspec.utils import infer_compression
 
 from sft_core.data.readers.columnar import read_arrow, read_parquet
@@ -25,8 +22,6 @@ READERS: dict[str, Callable[[OpenFile], Iterator[Record]]] = {
     "parquet": read_parquet,
     "arrow": read_arrow,
 }
-
-_DAMAGE = (OSError, EOFError, pa.ArrowException, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 def format_of(name: str) -> str | None:
@@ -55,7 +50,9 @@ def read_records(
             raise BadInput(f"{name} should hold one file. Unpack it, and name the folder.")
         with fsspec.filesystem("file").open(path, compression=compression) as stream:
             yield from READERS[file_format](OpenFile(name, stream, encoding, is_header))
-    except _DAMAGE as error:
+    except BadInput:
+        raise
+    except Exception as error:  # Each decompressor and each parser has its own kind.
         raise BadInput(f"{name} cannot be read as {file_format}: {error}") from None
 
 

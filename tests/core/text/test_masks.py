@@ -1,4 +1,4 @@
-"""Which ids a row becomes, and which of them carry the loss, against transformers' own tokenizer."""
+"""Which ids a row becomes and which carry the loss, against transformers' own tokenizer."""
 
 import json
 import shutil
@@ -143,7 +143,7 @@ def test_each_turn_has_its_inference_prompt_and_trains_the_assistants_text(
 
 
 @pytest.mark.parametrize(
-    ("template", "count"), [("qwen2_5", 1), ("llama3", 1), ("mistral", 1), ("qwen3", 2), (R1, 2)]
+    ("template", "count"), [("qwen2_5", 1), ("gemma", 1), ("mistral", 1), ("qwen3", 2), (R1, 2)]
 )
 def test_a_conversation_is_one_sequence_unless_the_template_rewrites_its_past(see, template, count):
     assert len(see(template, talk("a", "b", "c", "d")).sequences) == count

@@ -12,7 +12,7 @@ GROUPS = np.repeat(np.arange(10, dtype=np.uint64), 3)
 
 
 def test_the_order_that_the_training_version_stands_for():
-    """If this must change, so must `job.VERSION`: a stored training would no longer be repeatable."""
+    """If this must change, so must `job.VERSION`: stored trainings would not be repeatable."""
     assert Schedule(GROUPS, 6, seed=42).examples(7).tolist() == [20, 19, 18, 5, 3, 4]
 
 

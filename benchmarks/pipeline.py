@@ -1,0 +1,149 @@
+"""The data steps beside the bare tokenizer, their growth with the data, and the time to start.
+
+About 15 minutes on two cores, and 10 GB of disk.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import psutil
+import typer
+from tokenizers import Tokenizer
+
+from benchmarks import workloads
+from sft_core import pins, steps
+from sft_core.data.tables import read_blocks
+from sft_core.processes import free_port
+from sft_core.store.home import Home
+from sft_core.text.rendering import Rendered
+
+_SFT = str(Path(sys.executable).parent / "sft")
+_EVERY_ROW = {"balance": "none"}
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def _repeated(graded: Path) -> Iterator[dict[str, Any]]:
+    """The file over and over, numbered so that no row is a repeat."""
+    rows = list(map(json.loads, graded.read_bytes().splitlines()))
+    for copy in count():
+        yield from (row | {"question": f"{copy}. {row['question']}"} for row in rows)
+
+
+def text_steps(folder: Path, graded: Path, rounds: int, rows: int = 150_000) -> None:
+    data = workloads.write(folder / "short.jsonl", islice(_repeated(graded), rows))
+    recipe = workloads.recipe_for(data, workloads.SMALL_MODEL, data=_EVERY_ROW)
+    home, pinned = Home(folder / "text"), pins.pin(recipe)
+    read = steps.rows(recipe, pinned).do(home)
+    tokenizer, files = steps.tokenizer(recipe, pinned).do(home).part("tokenizer"), (str(data),)
+    examples = steps.balance(recipe, read.part("rows"), files).do(home).part("rows")
+    bare = Tokenizer.from_file(str(tokenizer.path / "tokenizer.json"))
+
+    for number in range(rounds):
+        fresh, started = Home(folder / f"round-{number}"), time.perf_counter()
+        text = steps.template(recipe, examples, tokenizer, files).do(fresh).part("rows")
+        steps.tokenize(recipe, text, tokenizer, files).do(fresh)
+        ours = time.perf_counter() - started
+        blocks = [
+            [Rendered.model_validate_json(row.body).passages[0].text for row in block]
+            for table in text.path.iterdir()
+            for block in read_blocks(table)
+        ]
+        limit = sum(_seconds(partial(bare.encode_batch_fast, block)) for block in blocks)
+        done = sum(map(len, blocks))
+        print(
+            f"template + tokenize, {done:,} rows: {done / ours:,.0f} rows/s; the bare tokenizer "
+            f"{done / limit:,.0f}; {limit / ours:.0%}",
+            flush=True,
+        )
+
+
+def growth(folder: Path, rows: int = 340_000) -> None:
+    times = []
+    for size in (rows // 10, rows):
+        data = workloads.write(folder / "long.jsonl", workloads.long_solutions(size))
+        options = ["--model", workloads.SMALL_MODEL, "--data", str(data), "--until", "tokenize"]
+        run = psutil.Popen(
+            [_SFT, "run", "cot-verify", *options, "--json"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        peak = 0
+        while run.poll() is None:
+            with suppress(psutil.Error):
+                family = (run, *run.children(recursive=True))
+                peak = max(peak, sum(process.memory_info().rss for process in family))
+            time.sleep(0.2)
+        record = json.load(run.stdout)
+        times.append(sum(step["seconds"] for step in record["steps"]))
+        tokens = record["steps"][3]["figures"]["tokens"]
+        print(
+            f"data steps, {size:,} rows, {tokens:,} tokens: {times[-1]:.1f} s, {peak / 1e9:.2f} GB",
+            flush=True,
+        )
+    print(f"ten times the rows take {times[1] / times[0]:.1f} times as long")
+
+
+def start_up() -> None:
+    # With too few steps to be promoted, the run still reads its scores and asks the gate.
+    short = ["--set", "train.max_steps=2", "--set", "validation.max_rows=80"]
+    for name, command in (
+        ("a fully cached run", ["run", "cot-verify", "--demo", *short]),
+        ("sft --help", ["--help"]),
+    ):
+        call = partial(subprocess.run, [_SFT, *command], capture_output=True)
+        if (first := call()).returncode not in (0, 3):
+            raise SystemExit(first.stderr.decode())
+        times = [_seconds(call) for _ in range(5)]
+        print(
+            f"{name}: {statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})",
+            flush=True,
+        )
+
+
+def main(
+    graded: Annotated[Path | None, typer.Option(help="GSM8K's graded solutions.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="text, start or growth.")] = None,
+    rounds: int = 3,
+) -> None:
+    parts = set(only or ("text", "start", "growth"))
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if "text" in parts and graded:
+            text_steps(folder, graded, rounds)
+        elif "text" in parts:
+            print("template + tokenize: skipped, as no file was given with --graded")
+        if parts == {"text"}:
+            return
+        os.environ["SFT_HOME"] = str(folder / "home")
+        os.environ.pop("PREFECT_API_URL", None)
+        server = subprocess.Popen(
+            [_SFT, "serve", "chat", "--port", str(free_port())], stdout=subprocess.DEVNULL
+        )
+        try:
+            subprocess.run([_SFT, "env"], capture_output=True, check=True)
+            start_up()  # It also fetches the tokenizer, whose fixed cost would flatter the growth.
+            if "growth" in parts:
+                growth(folder)
+        finally:
+            server.terminate()
+            server.wait()
+
+
+if __name__ == "__main__":
+    typer.run(main)
