@@ -42,16 +42,16 @@ train:
 demo:
   model:
     name: EleutherAI/pythia-160m
-    dtype: float32  # Its logits are so large that bfloat16 cannot tell two choices apart.
+    dtype: float32  # In bfloat16 this model stays at chance.
   data:
     path: demo:statements
     max_length: 2048
   train:
-    max_steps: 120
+    max_steps: 150
     batch_size: 16
     learning_rate: 5e-4
-    save_steps: 40
-    eval_steps: 40
+    save_steps: 50
+    eval_steps: 50
     extra: {logging_steps: 10}
   validation:
     max_rows: 300

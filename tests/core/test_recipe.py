@@ -66,7 +66,8 @@ def test_chat_and_quirky_resolve_to_the_published_settings():
 
 def test_an_heir_inherits_all_but_name_schedule_and_repository(tmp_path, monkeypatch):
     (tmp_path / "base.yaml").write_text(
-        "extends: cot-verify\nname: x\npublish: {repo_id: a/b, private: false}\ndata: {path: rows.csv}"
+        "extends: cot-verify\nname: x\n"
+        "publish: {repo_id: a/b, private: false}\ndata: {path: rows.csv}"
     )
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub/mine.yaml").write_bytes(

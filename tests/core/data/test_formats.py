@@ -192,7 +192,7 @@ def test_sharegpt_and_openai_tool_use_come_out_the_same(rows):
         (
             {"question": "q", "Model Output": "s", "label": 1},
             {},
-            r"columns 'question', 'Model Output', 'label'.*--set 'data.columns.solution=Model Output'",
+            r"'question', 'Model Output', 'label'.*--set 'data.columns.solution=Model Output'",
         ),
         (
             {"question": "q", "answer": "a"},

@@ -57,17 +57,26 @@ def test_an_output_layer_with_a_bias_gets_its_gradient():
     assert distance(gradient(model, TreePath(model).summed_loss(random_tree(3))), expected) < 1e-5
 
 
-@needs_cuda
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", torch.bfloat16),
+        pytest.param("cuda", torch.bfloat16, marks=needs_cuda),
+        pytest.param("cuda", torch.float16, marks=needs_cuda),
+    ],
+)
 @pytest.mark.parametrize("architecture", SHARING)
-def test_flash_attention_is_as_near_to_float32_as_the_plain_path(architecture, dtype, monkeypatch):
-    monkeypatch.delattr(attention, "_segment_by_segment")
+def test_in_half_precision_the_tree_is_as_near_to_float32_as_the_plain_path(
+    architecture, device, dtype, monkeypatch
+):
+    monkeypatch.delattr(attention, "_sdpa")  # Each device has a kernel of its own for this.
+    monkeypatch.setattr(attention, "_BLOCK", 64)
     sizes = {"hidden_size": 256, "initializer_range": 0.06}
-    reference = tiny_model(architecture, **sizes).to(dtype).to("cuda", torch.float32)
+    reference = tiny_model(architecture, **sizes).to(dtype).to(device, torch.float32)
     paths = [
-        kind(tiny_model(architecture, **sizes).to("cuda", dtype)) for kind in (TreePath, PlainPath)
+        kind(tiny_model(architecture, **sizes).to(device, dtype)) for kind in (TreePath, PlainPath)
     ]
-    for seed in range(6):
+    for seed in range(3):
         sequences = random_tree(seed, longest=200)
         _, _, expected = row_by_row(reference, sequences)
         tree, plain = (

@@ -169,8 +169,8 @@ def test_eos_is_trained_when_it_is_also_the_pad_token(see, model_folder, tmp_pat
 
     assert tokenizer.pad_token == tokenizer.eos_token
     assert (
-        seen.text
-        == "<｜begin▁of▁sentence｜><｜User｜>hello<｜Assistant｜><think>\nYes\n</think><｜end▁of▁sentence｜>"
+        seen.text == "<｜begin▁of▁sentence｜><｜User｜>hello<｜Assistant｜><think>\n"
+        "Yes\n</think><｜end▁of▁sentence｜>"
     )
     assert seen.trained == ["Yes\n</think><｜end▁of▁sentence｜>"]
 
