@@ -47,6 +47,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def threads_for(processes: int) -> dict[str, str]:
+    """The environment under which this many processes share the cores."""
+    share = str(max(1, cores() // processes))
+    return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or share}
+
+
 def precision_for(recipe: Recipe) -> Precision:
     if recipe.model.dtype != "auto":
         return recipe.model.dtype

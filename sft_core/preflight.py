@@ -8,7 +8,7 @@ import psutil
 from huggingface_hub import HfApi
 
 from sft_core import hub_faults
-from sft_core.errors import BadInput, Failure
+from sft_core.errors import BadInput, Failure, Transient
 from sft_core.hardware import gpus, precision_for, processes_for
 from sft_core.locations import is_hub_id
 from sft_core.recipe import built_in_models
@@ -60,6 +60,9 @@ def _parameters(model: ModelPin) -> int:
     """At least this many; 0 where it is not known."""
     if not is_hub_id(model.name):
         return sum(file.stat().st_size for file in Path(model.name).glob("model*.safetensors")) // 4
-    with hub_faults.reading("model.name", model.name):
-        info = HfApi().model_info(model.name, revision=model.revision)
+    try:
+        with hub_faults.reading("model.name", model.name):
+            info = HfApi().model_info(model.name, revision=model.revision)
+    except Transient:
+        return 0  # A model that is cached trains without the Hub.
     return info.safetensors.total if info.safetensors else 0

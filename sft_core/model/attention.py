@@ -151,35 +151,37 @@ class _Products(torch.autograd.Function):
     """Attention a block of queries at a time. The weights are computed again, not kept."""
 
     @staticmethod
-    def blocks(query_GQRD: Tensor, key_GKD: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    def blocks(
+        query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor
+    ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
+        """Which queries; those, and the keys and values that they see; and their weights."""
         queries, past = query_GQRD.shape[1], key_GKD.shape[1] - query_GQRD.shape[1]
         for start in range(0, queries, _BLOCK):
             end = min(start + _BLOCK, queries)
-            rows, seen, size = slice(start, end), slice(past + end), end - start
-            scores = query_GQRD[:, rows].flatten(1, 2) @ key_GKD[:, seen].mT
-            scores.unflatten(1, (size, -1))[..., -size:] += _future(size, size, scores)[:, None]
-            yield rows, seen, scores.softmax(-1)
+            size = end - start
+            query = query_GQRD[:, start:end].flatten(1, 2).contiguous()
+            key, value = (each[:, : past + end].contiguous() for each in (key_GKD, value_GKD))
+            scores = query.bmm(key.mT)
+            scores.unflatten(1, (size, -1))[..., -size:].add_(_future(size, size, scores)[:, None])
+            yield slice(start, end), query, key, value, scores.softmax(-1)
 
     @staticmethod
     def forward(context: Any, query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor) -> Tensor:
         context.save_for_backward(query_GQRD, key_GKD, value_GKD)
-        blocks = _Products.blocks(query_GQRD, key_GKD)
-        output = torch.cat([weights @ value_GKD[:, seen] for _, seen, weights in blocks], dim=1)
+        blocks = _Products.blocks(query_GQRD, key_GKD, value_GKD)
+        output = torch.cat([weights.bmm(value) for *_, value, weights in blocks], dim=1)
         return output.unflatten(1, query_GQRD.shape[1:3])
 
     @staticmethod
     def backward(context: Any, d_output_GQRD: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         query_GQRD, key_GKD, value_GKD = context.saved_tensors
-        d_queries = []
-        d_key_GKD, d_value_GKD = (
-            key_GKD.new_zeros(key_GKD.shape),
-            value_GKD.new_zeros(value_GKD.shape),
-        )
-        for rows, seen, weights in _Products.blocks(query_GQRD, key_GKD):
-            d_output = d_output_GQRD[:, rows].flatten(1, 2)
-            d_weights = d_output @ value_GKD[:, seen].mT
+        d_queries, d_key_GKD, d_value_GKD = [], torch.zeros_like(key_GKD), torch.zeros_like(value_GKD)
+        for rows, query, key, value, weights in _Products.blocks(query_GQRD, key_GKD, value_GKD):
+            d_output = d_output_GQRD[:, rows].flatten(1, 2).contiguous()
+            d_weights = d_output.bmm(value.mT)
             d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
-            d_queries.append(d_scores @ key_GKD[:, seen])
-            d_key_GKD[:, seen] += d_scores.mT @ query_GQRD[:, rows].flatten(1, 2)
-            d_value_GKD[:, seen] += weights.mT @ d_output
+            d_queries.append(d_scores.bmm(key))
+            # Transposing the narrow factor, and not the wide one, spares oneDNN a large copy.
+            d_key_GKD[:, : key.shape[1]].add_(query.mT.bmm(d_scores).mT)
+            d_value_GKD[:, : key.shape[1]].add_(d_output.mT.bmm(weights).mT)
         return torch.cat(d_queries, dim=1).view_as(query_GQRD), d_key_GKD, d_value_GKD

@@ -1,10 +1,10 @@
 """The base model's files: pinned, then fetched as two outputs, the tokenizer and the weights."""
 
 import json
-from fnmatch import fnmatch
+import shutil
 from pathlib import Path
 
-from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
 
 from sft_core import hub_faults
@@ -18,7 +18,7 @@ from sft_core.store.outputs import Figures
 from sft_core.text.profile import PROFILE, Profile
 
 _TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
-_MODEL_FILES = ("config.json", "generation_config.json", "*.py")
+_MODEL_FILES = ("config.json", "*.py")
 _WEIGHT_FORMATS = (
     ("model*.safetensors", "model.safetensors.index.json"),
     ("pytorch_model*.bin", "pytorch_model.bin.index.json"),
@@ -78,6 +78,9 @@ def fetch_tokenizer(settings: TokenizerSettings, output: Path) -> Figures:
     config = config.get("text_config", config)
     limit = config.get("max_position_embeddings") or config.get("n_positions")
     tokenizer.save_pretrained(output / "tokenizer")
+    # It travels with the tokenizer, so that a new default temperature retrains nothing.
+    for file in source.glob("generation_config.json"):
+        shutil.copyfile(file, output / "tokenizer" / file.name)
     Profile.of(tokenizer, limit).save(output / "tokenizer" / PROFILE)
     return {"vocabulary": len(tokenizer), "chat_template": bool(tokenizer.chat_template)}
 
@@ -85,24 +88,17 @@ def fetch_tokenizer(settings: TokenizerSettings, output: Path) -> Figures:
 def fetch_weights(model: ModelPin, output: Path) -> Figures:
     """Link to the weights where they lie. The links' digests are what training is keyed by, so a
     commit that only edits the model's README trains nothing."""
-    if is_hub_id(model.name):
-        with hub_faults.reading("model.name", model.name):
-            info = HfApi().model_info(model.name, revision=model.revision)
-        present = [file.rfilename for file in info.siblings or ()]
+    for patterns in _WEIGHT_FORMATS:
+        source = _fetch(model, (*_MODEL_FILES, *patterns))
+        if any(source.glob(patterns[0])):
+            break
     else:
-        present = [file.name for file in Path(model.name).iterdir()]
-    formats = [each for each in _WEIGHT_FORMATS if any(fnmatch(name, each[0]) for name in present)]
-    if not formats:
         raise BadInput(f"model.name: {model.name} has no weights in safetensors or PyTorch format.")
-    patterns = (*_MODEL_FILES, *formats[0])
-    names = [
-        name for name in present if "/" not in name and any(fnmatch(name, p) for p in patterns)
-    ]
-    source = _fetch(model, tuple(names))
+    files = [file for pattern in (*_MODEL_FILES, *patterns) for file in source.glob(pattern)]
     (output / "weights").mkdir()
-    for name in names:
-        (output / "weights" / name).symlink_to((source / name).resolve())
-    return {"bytes": sum((source / name).stat().st_size for name in names)}
+    for file in files:
+        (output / "weights" / file.name).symlink_to(file.resolve())
+    return {"bytes": sum(file.stat().st_size for file in files)}
 
 
 def _fetch(model: ModelPin, patterns: tuple[str, ...]) -> Path:

@@ -38,7 +38,7 @@ def export(folder: Path, trained: Output, tokenizer: Part, weights: Part, base: 
     shutil.copy(trained.folder / GROUPS, folder)
     if (model / "adapter_config.json").exists():
         name_the_base(model, base)
-    _write(model / "generation_config.json", _generation_config(tokenizer.path, weights.path))
+    _write(model / "generation_config.json", _generation_config(tokenizer.path))
     _write(model / MARKER, {"format": 1, "model": model_id(trained, weights)})
 
 
@@ -51,9 +51,9 @@ def name_the_base(adapter: Path, base: ModelPin) -> None:
     _write(adapter / "adapter_config.json", config)
 
 
-def _generation_config(tokenizer: Path, weights: Path) -> dict[str, Any]:
+def _generation_config(tokenizer: Path) -> dict[str, Any]:
     """The base model's, made to stop at the end token that was trained."""
-    file = weights / "generation_config.json"
+    file = tokenizer / "generation_config.json"
     config = json.loads(file.read_bytes()) if file.exists() else {}
     profile = Profile.read(tokenizer)
     ends = [profile.named_tokens["eos_token"]]

@@ -24,7 +24,7 @@ _TODAY = datetime(2025, 1, 1)
 
 class ChatTemplate:
     def __init__(self, profile: Profile, name: str) -> None:
-        # The public `render_jinja_template` copies every message, and takes three times as long.
+        # The public `render_jinja_template` copies every message before each rendering.
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         self.name = f"the chat template of {name}"

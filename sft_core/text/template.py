@@ -14,7 +14,7 @@ from sft_core.store.outputs import Figures
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Renderer, TemplateSettings
 
-# A process takes a second to start, in which one that is running renders this many rows.
+# For fewer rows than this, a process does not repay the second that it takes to start.
 _ROWS_PER_PROCESS = 15_000
 
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from sft_core.errors import Transient
-from sft_core.hardware import cores, gpus
+from sft_core.hardware import gpus, threads_for
 from sft_core.processes import free_port
 from sft_core.store.outputs import Figures
 from sft_core.training.job import Conduct, Job, TrainingSettings
@@ -50,9 +50,7 @@ def command(ranks: int, cuda: bool, module: str) -> list[str]:
 
 
 def environment(ranks: int, cuda: bool) -> dict[str, str]:
-    threads = {
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // ranks))
-    }
+    threads = threads_for(ranks)
     if not cuda:
         return threads | {
             "DS_ACCELERATOR": "cpu",

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from sft_core.frozen import Frozen
-from sft_core.hardware import gpus
+from sft_core.hardware import gpus, threads_for
 from sft_core.model.spec import Numerics, Runtime
 from sft_core.store.outputs import Figures
 from sft_core.workers import Worker, run_workers
@@ -35,7 +35,7 @@ class ScoreJob(Frozen):
 
 def score(settings: ScoreSettings, output: Path, runtime: Runtime, **inputs: Path) -> Figures:
     """Each worker holds a whole model and takes a share of the groups; they never talk."""
-    devices = [gpu.uuid for gpu in gpus()[: runtime.processes]] if runtime.cuda else [""]
+    devices = [gpus()[rank].uuid if runtime.cuda else "" for rank in range(runtime.processes)]
     shards = output / "shards"
     shards.mkdir()
     jobs = [
@@ -50,7 +50,11 @@ def score(settings: ScoreSettings, output: Path, runtime: Runtime, **inputs: Pat
         for shard in range(len(devices))
     ]
     workers = [
-        Worker(["-m", "sft_core.validation.worker"], job, {"CUDA_VISIBLE_DEVICES": device})
+        Worker(
+            ["-m", "sft_core.validation.worker"],
+            job,
+            threads_for(len(devices)) | {"CUDA_VISIBLE_DEVICES": device},
+        )
         for job, device in zip(jobs, devices, strict=True)
     ]
     figures = run_workers(workers, output.parent)[0]

@@ -77,6 +77,7 @@ def test_a_model_counts_by_its_weights_and_not_by_its_name_or_readme(
 ):
     copy = shutil.copytree(model_folder(), tmp_path / "copy")
     (copy / "README.md").write_text("new")
+    (copy / "generation_config.json").write_text('{"top_k": 3}')
     assert prepare(model=copy).train.key == prepare().train.key
 
     weights = copy / "model.safetensors"

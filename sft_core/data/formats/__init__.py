@@ -85,6 +85,8 @@ def _columns(
     for role in {*row_format.needs, *row_format.takes} - chosen.keys():
         if usual := [name for name in (role, *_ALSO_CALLED.get(role, ())) if name in unclaimed]:
             columns[role] = usual[0]
+        elif role in row_format.takes and role not in chosen.values():
+            columns[role] = role  # In JSON, an optional field may first appear far down the file.
     return columns
 
 

@@ -14,6 +14,8 @@ def read_pair(cells: Cells) -> Example:
         turns = answer if isinstance(answer, list) else exchange("", cells.text("response"))[1:]
         return conversation_of([*cells.get("prompt"), *turns], cells)
     prompt = cells.text("prompt")
+    if cells.items("tools"):
+        return conversation_of(exchange(prompt, cells.text("response")), cells)
     return Example(
         kind="pair",
         messages=exchange(prompt, cells.text("response"), cells.text("system", required=False)),

@@ -219,6 +219,12 @@ def test_a_missing_column_lists_those_found_and_the_way_to_map_them(rows, row, s
         rows(row, **settings)
 
 
+def test_an_optional_field_counts_however_late_it_first_appears(rows):
+    plain = [{"instruction": "i", "output": "o"}] * 500
+
+    assert texts(rows(*plain, plain[0] | {"input": "x"}))[-1] == ("i\n\nx", "o")
+
+
 def test_named_roles_decide_the_format(rows):
     assert texts(rows(solution(), columns={"prompt": "Question", "response": "solution"})) == [
         ("q", "s")

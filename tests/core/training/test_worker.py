@@ -298,6 +298,12 @@ def test_a_checkpoint_of_another_layout_is_kept_and_the_setting_is_named(one):
     assert (one["whole"].job.work / "checkpoint-4").exists()
 
 
+def test_deepspeed_still_has_the_private_switch_that_spares_a_compilation():
+    import deepspeed
+
+    assert "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__ or gpus()
+
+
 def test_the_adapter_loads_by_itself(one, tmp_path):
     folder = shutil.copytree(one["lora"].job.output / "model", tmp_path / "adapter")
     model = AutoPeftModelForCausalLM.from_pretrained(folder)
