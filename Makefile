@@ -19,8 +19,8 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
 
-test-all: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile
+test-all: test
+	OMP_NUM_THREADS=$$(nproc) $(BIN)/pytest -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

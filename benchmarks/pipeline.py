@@ -106,9 +106,9 @@ def start_up() -> None:
         ("a fully cached run", ["run", "cot-verify", "--demo", *short]),
         ("sft --help", ["--help"]),
     ):
-        call = partial(subprocess.run, [_SFT, *command], capture_output=True)
+        call = partial(subprocess.run, [_SFT, *command], capture_output=True, text=True)
         if (first := call()).returncode not in (0, 3):
-            raise SystemExit(first.stderr.decode())
+            raise SystemExit(first.stderr)
         times = [_seconds(call) for _ in range(5)]
         print(
             f"{name}: {statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f})",

@@ -25,7 +25,7 @@ def run_here(request: Request, until: str | None) -> RunRecord:
 
     _quiet_prefect()
     with redirect_stdout(sys.stderr), any_server(home):
-        state = sft(**request.model_dump(), until=until, return_state=True)  # type: ignore[call-overload]
+        state = sft(**request.model_dump(), until=until, return_state=True)
     return RunRecord.load(home.runs / str(state.state_details.flow_run_id) / "record.json")
 
 

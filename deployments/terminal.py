@@ -73,13 +73,12 @@ def print_record(record: "RunRecord") -> None:
                 for name, value in record.metrics.items()
             ),
         )
-    lines = (
-        record.gate and record.gate.reason,
-        record.model and f"Model: {record.model}",
-        record.published and f"Published: {record.published.repo_id} at {record.published.commit}",
-    )
-    for line in filter(None, lines):
-        out.print(plain(line), soft_wrap=True)
+    lines = [record.gate.reason] if record.gate else []
+    if record.model:
+        lines.append(f"Model: {record.model}")
+    if published := record.published:
+        lines.append(f"Published: {published.repo_id} at {published.commit}")
+    out.print(plain("\n".join(lines)), soft_wrap=True)
 
 
 def print_records(records: Sequence["RunRecord"]) -> None:

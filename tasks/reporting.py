@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from uuid import UUID
+from typing import Any
 
 from httpx import HTTPError
 from prefect import get_run_logger
@@ -22,7 +22,7 @@ class _ToPrefect(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._logger = get_run_logger()
-        self._bar: UUID | None = None
+        self._bar: Any = None
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()

@@ -71,7 +71,9 @@ def step(
         def call(run: Run, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             run.step, started = StepRecord(name=name, status="cached"), time.monotonic()
             state = attempt(run, *args, **kwargs, return_state=True)
-            result = results.pop(run) if run in results else state.result(raise_on_failure=False)
+            result: Any = (
+                results.pop(run) if run in results else state.result(raise_on_failure=False)
+            )
             if state.is_failed():
                 run.note(status="failed")
             run.note(seconds=round(time.monotonic() - started, 2))

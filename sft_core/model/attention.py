@@ -18,7 +18,7 @@ from sft_core.model.tree import Tree
 
 NAME = "prefix_tree"
 
-_BLOCK = 256
+_BLOCK = 128
 
 # Arguments by which a model asks for something other than plain softmax attention.
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
@@ -70,7 +70,7 @@ def tree_attention(
     scaling = scaling or query_THD.shape[-1] ** -0.5
     if query_THD.is_cuda and _flash_takes(query_THD, value_TGD) and not dropout:
         output_THD = _flash_kernel()(
-            query_THD, key_TGD, value_TGD, *flash_layout(segments), scaling
+            query_THD, key_TGD, value_TGD, *flash_layout(segments), scale=scaling
         )
     else:
         output_THD = _segment_by_segment(query_THD, key_TGD, value_TGD, segments, scaling, dropout)
@@ -94,16 +94,14 @@ def _has_flash_hardware() -> bool:
 
 
 @cache
-def _flash_kernel() -> Callable[..., Tensor]:
+def _flash_kernel() -> Callable[..., Any]:
     """Torch's own variable-length FlashAttention, so that nothing needs compiling."""
     from torch.nn.attention.varlen import varlen_attn
 
     # Torch 2.11 takes grouped key heads unasked; later versions want to be told.
-    grouped = (
-        {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-    )
-    causal: Callable[..., Any] = partial(varlen_attn, window_size=(-1, 0), **grouped)
-    return lambda *arguments: causal(*arguments[:-1], scale=arguments[-1])
+    must_tell = "enable_gqa" in inspect.signature(varlen_attn).parameters
+    grouped: dict[str, Any] = {"enable_gqa": True} if must_tell else {}
+    return partial(varlen_attn, window_size=(-1, 0), **grouped)
 
 
 def _segment_by_segment(
@@ -115,7 +113,7 @@ def _segment_by_segment(
     dropout: float,
 ) -> Tensor:
     """Wherever FlashAttention does not run. R query heads share each key head."""
-    # On a CPU, SDPA takes three times as long over bfloat16 as plain products do.
+    # On a CPU, SDPA takes twice as long over bfloat16 as plain products do.
     by_products = query_THD.is_cpu and query_THD.dtype == torch.bfloat16 and not dropout
     attend = _Products.apply if by_products else partial(_sdpa, dropout=dropout)
     query_GTRD = (query_THD * scaling).unflatten(1, (key_TGD.shape[1], -1)).transpose(0, 1)
@@ -175,13 +173,16 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, d_output_GQRD: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         query_GQRD, key_GKD, value_GKD = context.saved_tensors
-        d_queries, d_key_GKD, d_value_GKD = [], torch.zeros_like(key_GKD), torch.zeros_like(value_GKD)
+        d_queries, d_key_GKD, d_value_GKD = (
+            [],
+            torch.zeros_like(key_GKD),
+            torch.zeros_like(value_GKD),
+        )
         for rows, query, key, value, weights in _Products.blocks(query_GQRD, key_GKD, value_GKD):
             d_output = d_output_GQRD[:, rows].flatten(1, 2).contiguous()
             d_weights = d_output.bmm(value.mT)
             d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
             d_queries.append(d_scores.bmm(key))
-            # Transposing the narrow factor, and not the wide one, spares oneDNN a large copy.
             d_key_GKD[:, : key.shape[1]].add_(query.mT.bmm(d_scores).mT)
             d_value_GKD[:, : key.shape[1]].add_(d_output.mT.bmm(weights).mT)
         return torch.cat(d_queries, dim=1).view_as(query_GQRD), d_key_GKD, d_value_GKD

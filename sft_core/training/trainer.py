@@ -32,8 +32,8 @@ class _MicroBatch:
 
 
 class Trainer(SFTTrainer):
-    loss_is_scaled_for_ga = True
     path: ModelPath
+    control: Any
 
     def __init__(self, job: Job, rows: TokenRows, schedule: Schedule, **options: Any) -> None:
         # The rows are memory-mapped and scheduled by us; TRL only needs to see that there are some.
