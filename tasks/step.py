@@ -53,6 +53,7 @@ def step(
         )
         @wraps(function)
         def attempt(run: Run, *args: Any, **kwargs: Any) -> State:
+            started = time.monotonic()
             with reporting_to_prefect():
                 try:
                     result = results[run] = _explained(function, run, *args, **kwargs)
@@ -65,6 +66,7 @@ def step(
                     results[run] = failure
                     # A state, since Prefect would print a traceback for an exception.
                     return Failed(message=str(failure), data=failure)
+                log.info("%s: %s (%.1f s)", name, run.step.status, time.monotonic() - started)
             return Completed(name=_STATE_NAMES[run.step.status], data=result)
 
         @wraps(function)
@@ -79,7 +81,6 @@ def step(
             run.note(seconds=round(time.monotonic() - started, 2))
             if name in NAMES:
                 run.update(steps=(*run.record.steps, run.step))
-                log.info("%s: %s (%.1f s)", name, run.step.status, run.step.seconds)
             if isinstance(result, BadInput) and "train" not in [s.name for s in run.record.steps]:
                 run.pins_file.unlink(missing_ok=True)  # A retry should see the mended data.
             if state.is_failed():

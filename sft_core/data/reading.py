@@ -57,7 +57,10 @@ def read_rows(
     sample = list(islice(records, _SAMPLE_ROWS))
     found = {key: None for _, cells in sample if isinstance(cells, dict) for key in cells}
     if sample and not found:
-        raise BadInput(f"{name} has no readable row. Row 1: {sample[0].cells or 'it is empty'}.")
+        raise BadInput(
+            f"{name} has no readable row. Row 1: {sample[0].cells or 'it is empty'}. If the file "
+            "is not what its name says, such as one JSON array, set data.format."
+        )
     if not sample:
         return
     reader = _RowReader(settings, name, list(found))

@@ -104,7 +104,10 @@ def _score_champion(
     if then.lora.rank and weights.digest != champion.base_digest:
         weights = do(steps.weights(champion.base)).part("weights")
         if weights.digest != champion.base_digest:
-            raise Failure(f"The champion's base model, {champion.base.name}, has been changed.")
+            raise Failure(
+                f"The champion's base model, {champion.base.name}, has been changed. "
+                f"Restore it, or move {folder.parent} away to start again from the new one."
+            )
     model = part_of(folder, champion.files, "model", WEIGHT_FILES)
     return steps.score(recipe, tokens.part("holdout"), tokenizer, weights, model)
 

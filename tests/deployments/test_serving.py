@@ -168,7 +168,7 @@ def test_clicking_retry_in_the_ui_does_the_same(user, hub):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
         page = browser.new_page()
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(60_000)
         page.route(lambda url: "127.0.0.1" not in url, lambda route: route.abort())
         page.goto(f"http://127.0.0.1:{user.port}/v2/runs/flow-run/{run_id}")
         page.locator("input[type=password]").fill(user.exports["PREFECT_API_AUTH_STRING"])
@@ -178,8 +178,9 @@ def test_clicking_retry_in_the_ui_does_the_same(user, hub):
         page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
         assert_retry_published_alone(user, hub, run_id, "owner/clicked")
 
-        page.goto(f"http://127.0.0.1:{user.port}/v2/runs/flow-run/{run_id}?tab=Task+Runs")
-        expect(page.get_by_text("Cached").first).to_be_visible(timeout=90_000)
+        page.reload()
+        page.get_by_role("tab", name="Task Runs").click()
+        expect(page.get_by_text("Cached", exact=True).first).to_be_visible(timeout=30_000)
 
 
 @pytest.mark.parametrize("fault", [503, "lost"])

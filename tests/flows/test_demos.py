@@ -10,7 +10,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 @pytest.mark.parametrize("recipe", ["cot-verify", "quirky"])
 def test_a_classifying_demo_goes_from_chance_to_right(recipe, tmp_path):
-    record = User(tmp_path).json("run", recipe, "--demo")
+    """In the precision that every processor has."""
+    record = User(tmp_path).json("run", recipe, "--demo", "--set", "model.dtype=float32")
 
     assert ran(record) == list(NAMES)
     assert record["reference"]["accuracy"] == pytest.approx(0.5, abs=0.1)
