@@ -152,7 +152,7 @@ def main(
         sizes: dict[str, tuple[int, int, tuple[int, ...]]] = (
             {"graded": (64, 6, (8, 16)), "long": (32, 4, (1, 4)), "chat": (64, 4, (4, 8))}
             if gpus()
-            else {"graded": (8, 7, (1, 4)), "long": (2, 5, (1, 2)), "chat": (4, 6, (1, 4))}
+            else {"graded": (8, 5, (1, 4)), "long": (2, 5, (1, 2)), "chat": (4, 6, (1, 4))}
         )
         for name, file in (("graded", graded), ("long", long), ("chat", chat)):
             if only and name not in only:
