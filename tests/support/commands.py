@@ -74,7 +74,7 @@ class User:
     def json(self, *arguments, status=0):
         return json.loads(self.sft(*arguments, "--json", status=status).stdout)
 
-    def recipe(self, name, **settings):
+    def recipe(self, name, /, **settings):
         (self.folder / f"{name}.yaml").write_text(json.dumps({"extends": "cot-verify", **settings}))
         return f"{name}.yaml"
 
