@@ -24,6 +24,7 @@ from tokenizers import Tokenizer
 from benchmarks import workloads
 from sft_core import pins, steps
 from sft_core.data.tables import read_blocks
+from sft_core.inputs import Prepared
 from sft_core.processes import free_port
 from sft_core.store.home import Home
 from sft_core.text.rendering import Rendered
@@ -48,10 +49,10 @@ def _repeated(graded: Path) -> Iterator[dict[str, Any]]:
 def text_steps(folder: Path, graded: Path, rounds: int, rows: int = 150_000) -> None:
     data = workloads.write(folder / "short.jsonl", islice(_repeated(graded), rows))
     recipe = workloads.recipe_for(data, workloads.SMALL_MODEL, data=_EVERY_ROW)
-    home, pinned = Home(folder / "text"), pins.pin(recipe)
-    read = steps.rows(recipe, pinned).do(home)
-    tokenizer, files = steps.tokenizer(recipe, pinned).do(home).part("tokenizer"), (str(data),)
-    examples = steps.balance(recipe, read.part("rows"), files).do(home).part("rows")
+    home = Home(folder / "text")
+    prepared = Prepared(recipe, pins.pin(recipe), lambda work: work.do(home), for_model=False)
+    examples, inputs = prepared.examples.part("rows"), prepared.inputs
+    tokenizer, files = inputs.tokenizer, inputs.files
     bare = Tokenizer.from_file(str(tokenizer.path / "tokenizer.json"))
 
     for number in range(rounds):

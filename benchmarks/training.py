@@ -4,7 +4,6 @@ On a CPU this takes about 20 minutes on two cores, with SmolLM2-135M. On a GPU i
 with random weights in the shape of the 7B recipe's model, and needs 80 GB.
 """
 
-import json
 import shutil
 import statistics
 import subprocess
@@ -17,11 +16,13 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks import workloads
-from sft_core import steps
+from sft_core import pins, steps
 from sft_core.hardware import gpus, precision_for
+from sft_core.inputs import Prepared
 from sft_core.recipe import merge
 from sft_core.store.home import Home
 from sft_core.store.outputs import Figures
+from sft_core.training.report import history_of
 from sft_core.workers import Worker, run_workers
 
 _ROOT = Path(__file__).parent.parent
@@ -55,20 +56,19 @@ class Contest:
                 "batch_size": workload.batch_size,
                 "processes": 1,
                 "save_steps": None,
+                "save_minutes": None,
                 "extra": {"logging_steps": 1},
             },
         }
         self._recipe = workloads.recipe_for(workload.file, model, **self._overrides)
-        self._inputs, self._tokens = workloads.prepare(home, self._recipe)
+        prepared = Prepared(self._recipe, pins.pin(self._recipe), lambda work: work.do(home))
+        self._inputs, self._tokens = prepared.inputs, prepared.tokens
 
     def ours(self, micro_batch_size: int | None = None) -> Figures:
         overrides = merge(self._overrides, {"train": {"micro_batch_size": micro_batch_size}})
         recipe = workloads.recipe_for(self._workload.file, self._model, **overrides)
-        rows, holdout = self._tokens.part("train"), self._tokens.part("holdout")
-        trained = steps.train(recipe, self._inputs, rows, holdout, self._home.root).do(self._home)
-        marks = [
-            e for e in json.loads((trained.folder / "history.json").read_bytes()) if "tokens" in e
-        ]
+        trained = steps.train(self._home, recipe, self._inputs, self._tokens).do(self._home)
+        marks = [entry for entry in history_of(trained) if "tokens" in entry]
         shutil.rmtree(trained.folder)  # Or the next round would be cached.
         first, last = marks[_WARM_UP - 1], marks[-1]
         rate = (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])

@@ -6,11 +6,8 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from sft_core import pins, steps
 from sft_core.recipe import Request, resolve
 from sft_core.settings import Recipe
-from sft_core.store.home import Home
-from sft_core.store.outputs import Output
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -56,16 +53,3 @@ def write(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
 def recipe_for(data: Path, model: str, /, **overrides: Any) -> Recipe:
     request = Request(recipe="cot-verify", model=model, data=str(data), overrides=overrides)
     return resolve(request).recipe
-
-
-def prepare(home: Home, recipe: Recipe) -> tuple[steps.Downloaded, Output]:
-    """The data steps, as a run does them."""
-    pinned = pins.pin(recipe)
-    rows = steps.rows(recipe, pinned).do(home)
-    tokenizer = steps.tokenizer(recipe, pinned).do(home).part("tokenizer")
-    weights = steps.weights(pinned.model).do(home).part("weights")
-    files = steps.file_names(rows)
-    examples = steps.balance(recipe, rows.part("rows"), files).do(home)
-    text = steps.template(recipe, examples.part("rows"), tokenizer, files).do(home)
-    tokens = steps.tokenize(recipe, text.part("rows"), tokenizer, files).do(home)
-    return steps.Downloaded(rows.part("rows"), files, pinned.model, tokenizer, weights), tokens

@@ -1,7 +1,10 @@
 """Failures that come with their own explanation, and so need no traceback."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+MAKE_ROOM = "Run `sft gc` or make room, and retry; finished steps and checkpoints are kept."
 
 
 class Failure(Exception):
@@ -22,6 +25,15 @@ class Transient(Failure):
 
 class Unusable(Exception):
     """One row cannot be used. It is set aside with this reason, and the step goes on."""
+
+
+def explained(error: BaseException) -> BaseException:
+    """A disk that is full or closed to us is the user's to mend, and no bug of ours."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Failure(f"{error}. {MAKE_ROOM}")
+    if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
+        return Failure(f"{error}. Mend that and retry; finished steps are kept.")
+    return error
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

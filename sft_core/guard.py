@@ -1,29 +1,39 @@
 """Runs a command, and takes it and all its descendants down when standard input closes.
 
 The parent holds the other end of that pipe, so it closes however the parent ends, SIGKILL
-included. This file runs as a script, as the leader of a new process group.
+included. Over SSH a host can vanish and close nothing, so there silence counts as well.
+This file runs as a script.
 """
 
 import os
+import select
 import signal
 import subprocess
 import sys
 import threading
 
 
-def main(grace_seconds: float, command: list[str]) -> None:
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+def main(grace_seconds: float, silence_seconds: float | None, command: list[str]) -> None:
+    if os.getpgrp() != os.getpid():
+        os.setpgrp()
+    child, orphaned = subprocess.Popen(command, stdin=subprocess.DEVNULL), threading.Event()
 
     def stop_when_orphaned() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        while select.select([0], [], [], silence_seconds)[0] and os.read(0, 1024):
+            pass
+        orphaned.set()
         threading.Timer(grace_seconds, child.kill).start()
-        child.terminate()
+        child.send_signal(signal.SIGTERM if grace_seconds else signal.SIGKILL)
 
     threading.Thread(target=stop_when_orphaned, daemon=True).start()
-    print(f"{command[0]} ended with status {child.wait()}", flush=True)
-    # DeepSpeed's ranks outlive their launcher. This ends them, and the guard with them.
-    os.killpg(0, signal.SIGKILL)
+    try:
+        status = child.wait()
+        if not orphaned.is_set():
+            print(f"The process ended with status {status}", flush=True)
+    finally:
+        # DeepSpeed's ranks outlive their launcher. This ends them, and the guard with them.
+        os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]), sys.argv[2:])
+    main(float(sys.argv[1]), float(sys.argv[2]) or None, sys.argv[3:])

@@ -8,7 +8,6 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from sft_core.errors import BadInput
 from sft_core.settings import Precision, Recipe
 
 
@@ -65,10 +64,3 @@ def cpu_precision() -> Precision:
     """Without instructions for it, bfloat16 multiplies several times slower than float32."""
     flags = set(Path("/proc/cpuinfo").read_text().split())
     return "bfloat16" if flags & {"avx512_bf16", "amx_bf16"} else "float32"
-
-
-def processes_for(recipe: Recipe) -> int:
-    wanted = recipe.train.processes or len(gpus()) or 1
-    if gpus() and wanted > len(gpus()):
-        raise BadInput(f"train.processes is {wanted}, but {len(gpus())} GPUs are visible.")
-    return wanted

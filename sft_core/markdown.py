@@ -14,6 +14,11 @@ def code(text: str) -> str:
     return f"{ticks} {' '.join(text.splitlines())} {ticks}"
 
 
+def escaped(text: str) -> str:
+    """For a sentence of ours that has a user's names in it. What is between ticks stays code."""
+    return re.sub(r"(`[^`]*`)|([\\*_<>\[\]&])", lambda found: found[1] or f"\\{found[2]}", text)
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(

@@ -8,18 +8,27 @@ from pydantic import computed_field
 from sft_core import pins, steps
 from sft_core.errors import excerpt
 from sft_core.frozen import Frozen
+from sft_core.inputs import Prepared
 from sft_core.recipe import Resolved, known_keys
-from sft_core.release.export import model_id
 from sft_core.store.champions import read_champions
 from sft_core.store.home import Home
-from sft_core.store.outputs import UNBUILT, KeyParts, Output, Part, Work
-from sft_core.store.runs import RunKeys, all_runs
+from sft_core.store.outputs import NOTHING, UNBUILT, KeyParts, Output, Work
+from sft_core.store.runs import NAMES, RunKeys, all_runs
+from sft_core.validation.assessment import Assessor
 from sft_core.validation.validate import validate
 
 Status = Literal["cached", "run", "depends", "skipped"]
 
-_INPUT_NAMES = {"rows": "the rows", "holdout": "the held-out rows", "adapter": "the model"}
-_KEY_NAMES = {"sources": "the data", "prompt_variables": "the columns of data.prompt_template"}
+_INPUT_NAMES = {
+    "holdout": "the held-out rows",
+    "adapter": "the model",
+    "start": "the model of train.init_from",
+}
+_KEY_NAMES = {
+    "sources": "the data",
+    "prompt_variables": "the columns of data.prompt_template",
+    "kept_columns": "validation.slice_by",
+}
 
 
 class PlannedStep(Frozen):
@@ -43,20 +52,24 @@ class _Planner:
         self._home, self._last = home, _last_keys(home, resolved)
         self.steps: dict[str, PlannedStep] = {}
 
-    def find(self, step: str, work: Work) -> Output | None:
-        waiting = UNBUILT in work.inputs.values()
-        found = None if waiting else work.find(self._home)
+    def find(self, work: Work) -> Output:
+        step = work.step if work.step in NAMES else "download"
+        found = None if UNBUILT in work.inputs.values() else work.find(self._home)
         if found:
             self.note(step, "cached")
         elif reasons := list(self._reasons(work)):
             self.note(step, "run", *reasons)
         else:
             self.note(step, "depends", "runs if the steps before it give something new")
-        return found
+        return found or NOTHING
 
-    def part(self, step: str, work: Work, name: str) -> Part:
-        found = self.find(step, work)
-        return found.part(name) if found else UNBUILT
+    def find_for_validation(self, work: Work) -> Output:
+        """What it would do next depends on this output, so the plan can see no further."""
+        if found := work.find(self._home):
+            return found
+        reasons = list(self._reasons(work)) if work.step in ("score", "solve") else []
+        self.note("validate", "run", *reasons or ["there are rows that a model has not scored"])
+        raise _Missing
 
     def note(self, step: str, status: Status, *reasons: str) -> None:
         earlier = self.steps.get(step, PlannedStep(name=step, status=status))
@@ -86,54 +99,29 @@ class _Planner:
 
 def plan(home: Home, resolved: Resolved) -> list[PlannedStep]:
     recipe, planner = resolved.recipe, _Planner(home, resolved)
-    pinned = pins.pin(recipe)
-    rows = planner.part("download", steps.rows(recipe, pinned), "rows")
-    tokenizer = planner.part("download", steps.tokenizer(recipe, pinned), "tokenizer")
-    weights = planner.part("download", steps.weights(pinned.model), "weights")
-    inputs = steps.Downloaded(rows, (), pinned.model, tokenizer, weights)
-
-    examples = planner.find("balance", steps.balance(recipe, rows, ()))
-    text = planner.part(
-        "template", steps.template(recipe, _part(examples, "rows"), tokenizer, ()), "rows"
-    )
-    tokens = planner.find("tokenize", steps.tokenize(recipe, text, tokenizer, ()))
-    work = steps.train(recipe, inputs, _part(tokens, "train"), _part(tokens, "holdout"), home.root)
-    trained = planner.find("train", work)
-
-    def find_or_stop(work: Work) -> Output:
-        if found := planner.find("validate", work):
-            return found
-        raise _Missing
-
+    prepared = Prepared(recipe, pins.pin_all(home, resolved), planner.find)
+    trained = planner.find(steps.train(home, recipe, prepared.inputs, prepared.tokens))
     try:
-        if not (examples and tokens and trained):
-            certain = planner.steps["train"].status == "run"
-            planner.note(
-                "validate", "run" if certain else "depends", "scores the model, if it is new"
-            )
+        if not all(step.cached for step in planner.steps.values()):
+            status: Status = "run" if planner.steps["train"].status == "run" else "depends"
+            planner.note("validate", status, "scores the model, if it is new")
             raise _Missing
-        decision = validate(
-            home, resolved, inputs, examples, tokens, trained, find_or_stop
-        ).decision
+        assessor = Assessor(home, recipe, prepared.inputs, planner.find_for_validation)
+        decision = validate(assessor, resolved.line, prepared.examples, trained)[0].decision
     except _Missing:
         planner.note("publish", "depends", "runs if the gate promotes the model")
         return list(planner.steps.values())
 
     planner.note("validate", "cached")
-    champion, repo_id = read_champions(home, resolved.line).current, recipe.publish.repo_id
-    if not decision.promoted:
-        planner.note("publish", "skipped", decision.reason)
-    elif not champion or champion.id != model_id(trained, weights):
+    champion, wanted = read_champions(home, resolved.line).current, recipe.publish
+    uploaded = champion and champion.published and champion.recipe.publish
+    if decision.verdict == "promoted":
         planner.note("publish", "run", decision.reason)
-    elif repo_id and not (champion.published and champion.published.repo_id.endswith(repo_id)):
-        planner.note("publish", "run", f"the champion is not yet in {repo_id}")
+    elif decision.promoted and wanted.repo_id and uploaded != wanted:
+        planner.note("publish", "run", f"the champion is not yet in {wanted.repo_id} in this form")
     else:
         planner.note("publish", "skipped", decision.reason)
     return list(planner.steps.values())
-
-
-def _part(output: Output | None, name: str) -> Part:
-    return output.part(name) if output else UNBUILT
 
 
 def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
@@ -141,8 +129,7 @@ def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
     runs = [run for run in all_runs(home) if run.recipe == resolved.recipe.name]
     keys: dict[str, KeyParts] = {}
     for run in sorted(runs, key=lambda run: run.line != resolved.line):
-        if (file := home.runs / run.id / "keys.json").exists():
-            keys = RunKeys.load(file).keys | keys
+        keys = RunKeys.of(home, run.id).keys | keys
     return keys
 
 

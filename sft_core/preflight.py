@@ -8,21 +8,22 @@ import psutil
 from huggingface_hub import HfApi
 
 from sft_core import hub_faults
-from sft_core.errors import BadInput, Failure, Transient
-from sft_core.hardware import gpus, precision_for, processes_for
+from sft_core.devices import training_nodes
+from sft_core.errors import MAKE_ROOM, BadInput, Failure, Transient
+from sft_core.hardware import gpus, precision_for
 from sft_core.locations import is_hub_id
 from sft_core.recipe import built_in_models
 from sft_core.settings import Recipe
-from sft_core.store.champions import ModelPin
 from sft_core.store.home import Home
+from sft_core.store.models import ModelPin
 
 _TRY_DEMO = "Add --demo (as a deployment parameter, demo=true) to run a small size on this machine."
-_LEAST_FREE_BYTES = 1 << 30
+_LEAST_FREE_BYTES = 1 << 28
 
 
 def check_machine(recipe: Recipe) -> None:
     """Needs no network, so that it answers at once."""
-    processes_for(recipe)
+    training_nodes(recipe.train)
     if not gpus() and recipe.model.name in built_in_models():
         raise BadInput(
             f"{recipe.name} trains {recipe.model.name}, which needs a GPU, and torch has none "
@@ -39,17 +40,22 @@ def check_room(home: Home, recipe: Recipe, model: ModelPin) -> None:
     """Refuses only what cannot fit: the weights and the optimizer, before any activation."""
     home.root.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(home.root).free) < _LEAST_FREE_BYTES:
-        raise Failure(
-            f"Only {free >> 20} MB are free under {home.root}. Make room, or move SFT_HOME."
-        )
+        raise Failure(f"Only {free >> 20} MB are free under {home.root}. {MAKE_ROOM}")
 
-    parameters, ranks = _parameters(model), processes_for(recipe)
+    parameters, nodes = _parameters(model), training_nodes(recipe.train)
+    ranks, offloads = sum(node.processes for node in nodes), str(recipe.train.deepspeed)
+    if recipe.train.offload:
+        offloads = "offload_optimizer" + " offload_param" * (recipe.train.zero_stage == 3)
     width = 0.5 if recipe.model.quantize else 4 if precision_for(recipe) == "float32" else 2
     needed = parameters * width / (ranks if recipe.train.zero_stage == 3 else 1)
-    if not recipe.lora.rank and "offload_optimizer" not in str(recipe.train.deepspeed):
+    if not recipe.lora.rank and "offload_optimizer" not in offloads:
         needed += parameters * (6 if recipe.train.adam_8bit else 12) / ranks
-    memory = min(gpu.memory for gpu in gpus()) if gpus() else psutil.virtual_memory().total / ranks
-    if 0 < memory < needed and "offload_param" not in str(recipe.train.deepspeed):
+    memory = (
+        min(gpu.memory for gpu in gpus())
+        if gpus()
+        else psutil.virtual_memory().total / nodes[0].processes
+    )
+    if 0 < memory < needed and "offload_param" not in offloads:
         raise BadInput(
             f"Training {model.name} needs over {needed / 1e9:.0f} GB for each process, and there "
             f"are {memory / 1e9:.0f}. Try model.quantize=4bit or train.zero_stage=3. {_TRY_DEMO}"

@@ -17,19 +17,24 @@ from ruamel.yaml import YAML, YAMLError
 from sft_core.errors import BadInput, did_you_mean, excerpt
 from sft_core.frozen import Frozen
 from sft_core.locations import anchored
-from sft_core.settings import Recipe
+from sft_core.settings import CHAMPION, Recipe
 from sft_core.store.digests import digest_of
 
 Layer = dict[str, Any]
 
 BUILT_IN = Path(__file__).parent / "recipes"
 
-_PATH_KEYS = (
+_SOURCE_KEYS = (
     ("model", "name"),
-    ("model", "chat_template"),
     ("data", "path"),
     ("data", "splits", "train"),
     ("data", "splits", "validation"),
+)
+_PATH_KEYS = (
+    *_SOURCE_KEYS,
+    ("model", "chat_template"),
+    ("train", "init_from"),
+    ("train", "hostfile"),
 )
 # A revision or a split belongs to the source that it was written for, and goes with it.
 _GOES_WITH = {("model", "name"): ("revision",), ("data", "path"): ("revision", "config", "splits")}
@@ -66,10 +71,11 @@ def start_folder() -> Path:
     return Path(os.environ.get("SFT_START_FOLDER") or Path.cwd())
 
 
-def resolve(request: Request) -> Resolved:
-    file = find_recipe(request.recipe, start_folder())
+def resolve(request: Request, folder: Path | None = None) -> Resolved:
+    folder = folder or start_folder()
+    file = find_recipe(request.recipe, folder)
     own = _inherited(file, request.demo, ())
-    options = _anchor(_options(request), start_folder())
+    options = _anchor(_options(request), folder)
     settings = _overlay(own, options)
 
     sources = _sources(settings)
@@ -177,17 +183,23 @@ def _anchor(layer: Layer, folder: Path) -> Layer:
             return [anchor(item) for item in value]
         return anchored(value, folder) if isinstance(value, str) and value else value
 
-    for keys in _PATH_KEYS:
+    sets = _get(layer, ("validation", "sets"))
+    sources: list[tuple[str, ...]] = [("validation", "reasoning")]
+    sources += [("validation", "sets", name) for name in (sets if isinstance(sets, dict) else ())]
+    for keys in sources:  # Spelled out, so that a later layer can change one of its settings.
+        if isinstance(path := _get(layer, keys), str | list):
+            layer = merge(layer, _nest(keys, {"path": path}))
+    for keys in (*_PATH_KEYS, *((*source, "path") for source in sources)):
         if (value := _get(layer, keys)) is not None:
             # A folder called `train` that happens to lie here is not the split of that name.
             is_split_name = "splits" in keys and str(value).isidentifier()
-            layer = layer if is_split_name else merge(layer, _nest(keys, anchor(value)))
+            is_word = is_split_name or ("init_from" in keys and value == CHAMPION)
+            layer = layer if is_word else merge(layer, _nest(keys, anchor(value)))
     return layer
 
 
 def _sources(settings: Layer) -> list[str]:
-    keys = (*_PATH_KEYS[:1], *_PATH_KEYS[2:], ("data", "config"))
-    return [str(_get(settings, key)) for key in keys]
+    return [str(_get(settings, keys)) for keys in (*_SOURCE_KEYS, ("data", "config"))]
 
 
 def _get(layer: Any, keys: tuple[str, ...]) -> Any:
@@ -210,8 +222,18 @@ def _validate(settings: Layer) -> Recipe:
         raise BadInput("train.keep_best needs train.eval_steps, to know which is the best.")
     if recipe.model.quantize and not recipe.lora.rank:
         raise BadInput("model.quantize freezes the weights, so it needs a lora.rank above 0.")
+    if recipe.train.offload and not recipe.train.zero_stage:
+        raise BadInput("train.offload needs a train.zero_stage above 0.")
+    if recipe.train.init_from not in (None, CHAMPION) and not recipe.lora.rank:
+        raise BadInput("train.init_from takes an adapter. To go on from a model, set model.name.")
     if recipe.model.quantize and recipe.train.zero_stage == 3:
         raise BadInput("model.quantize does not work with train.zero_stage 3. Use stage 2.")
+    if (reasoning := recipe.validation.reasoning) and reasoning.serve and reasoning.endpoint:
+        raise BadInput("validation.reasoning takes serve or endpoint, not both.")
+    if recipe.gate.min or recipe.gate.max or recipe.validation.sets:
+        from sft_core.validation.limits import check_names  # It brings pandas with it.
+
+        check_names(recipe)
     return recipe
 
 
@@ -222,6 +244,8 @@ def _explain(error: ErrorDetails) -> tuple[str, str]:
         known = [*known_keys(), "extends"]
         misplaced = [name for name in known if name.endswith(f".{error['loc'][-1]}")]
         return key, f"{key} is not a setting. {did_you_mean(key, misplaced or known)}"
+    if key == "notify.webhook_env":  # Without the value, which may well be the secret URL.
+        return key, f"{key} takes the name of the environment variable that holds the URL."
     if error["type"] == "missing":
         return key, f"{key} is missing. Set it, or start the recipe with `extends: cot-verify`."
     if error["type"] == "model_type":

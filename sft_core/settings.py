@@ -5,7 +5,14 @@ from typing import Annotated, Any, Literal
 from zoneinfo import available_timezones
 
 from cronsim import CronSim, CronSimError
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
 
 from sft_core.frozen import Frozen
 from sft_core.training import reserved
@@ -21,6 +28,23 @@ def _no_truth_value(value: Any) -> Any:
     return value
 
 
+def _unless_null(entries: Any) -> Any:
+    if not isinstance(entries, dict):
+        return {} if entries is None else entries
+    return {key: value for key, value in entries.items() if value is not None}
+
+
+def _dotted(entries: Any) -> Any:
+    """`--set gate.min.hard.accuracy=0.7` arrives nested."""
+    if not isinstance(entries, dict):
+        return entries
+    flat: dict[Any, Any] = {}
+    for key, value in entries.items():
+        inner = value if isinstance(value, dict) else {None: value}
+        flat |= {key if name is None else f"{key}.{name}": each for name, each in inner.items()}
+    return flat
+
+
 def _known_encoding(name: str) -> str:
     try:
         "".encode(name)
@@ -32,9 +56,22 @@ def _known_encoding(name: str) -> str:
 Number = Annotated[float, BeforeValidator(_no_truth_value), Field(ge=0, allow_inf_nan=False)]
 Whole = Annotated[int, BeforeValidator(_no_truth_value), Field(ge=0)]
 Count = Annotated[Whole, Field(gt=0)]
+Positive = Annotated[Number, Field(gt=0)]
+Devices = Annotated[
+    tuple[Whole, ...],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else _listed(value)),
+    AfterValidator(lambda devices: tuple(dict.fromkeys(devices))),
+]
 Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
 Values = Annotated[tuple[JsonValue, ...], BeforeValidator(_listed)]
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+Limits = Annotated[
+    dict[str, Annotated[float, BeforeValidator(_no_truth_value), Field(allow_inf_nan=False)]],
+    BeforeValidator(lambda limits: _unless_null(_dotted(limits))),
+]
 
 Role = Literal[
     "prompt", "response", "question", "solution", "label", "statement", "choices", "messages",
@@ -47,6 +84,8 @@ Balance = Literal["none", "train", "both"]
 TrainOn = Literal["all", "response", "choice"]
 TooLong = Literal["drop", "cut"]
 
+CHAMPION = "champion"
+WEBHOOK_VARIABLE = "SFT_WEBHOOK_URL"
 VERIFIER_PROMPT = """\
 ## Instruction:
 Check the proposed solution to the question below. Go through every step, and say whether \
@@ -98,7 +137,7 @@ class DataSettings(Frozen):
     splits: Splits = Splits()
     format: FileFormat | None = None
     """The files' format, where their names do not tell."""
-    encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
+    encoding: Encoding = "utf-8"
     """The encoding of text files."""
     columns: dict[Role, Name] = {}
     """The column that plays each role, where it is not named after it."""
@@ -145,7 +184,7 @@ class DataSettings(Frozen):
 class LoraSettings(Frozen):
     rank: Whole = 16
     """0 trains every weight."""
-    alpha: Annotated[Number, Field(gt=0)] = 32
+    alpha: Positive = 32
     """The update is scaled by alpha / rank."""
     dropout: Annotated[Number, Field(lt=1)] = 0
     """Dropout on the adapter's input."""
@@ -154,7 +193,7 @@ class LoraSettings(Frozen):
 
 
 class TrainSettings(Frozen):
-    epochs: Annotated[Number, Field(gt=0)] = 1
+    epochs: Positive = 1
     """Passes over the training rows."""
     max_steps: Count | None = None
     """Take exactly this many optimizer steps, whatever `epochs` says."""
@@ -162,7 +201,7 @@ class TrainSettings(Frozen):
     """Examples in one optimizer step, over all processes."""
     micro_batch_size: Count | None = None
     """The most sequences in one forward pass. By default, as many as memory holds."""
-    learning_rate: Annotated[Number, Field(gt=0)] = 2e-5
+    learning_rate: Positive = 2e-5
     """The peak learning rate."""
     seed: Annotated[Whole, Field(lt=2**32)] = 42
     """Seeds the adapter, dropout and the order of rows. It never moves the split."""
@@ -170,14 +209,26 @@ class TrainSettings(Frozen):
     """Use 8-bit AdamW when every weight is trained."""
     save_steps: Count | None = 200
     """Steps between checkpoints."""
+    save_minutes: Positive | None = 15
+    """The longest time between checkpoints."""
+    stall_minutes: Positive | None = 30
+    """A worker that makes no progress for this long is killed, and the step resumes."""
+    init_from: Name | None = None
+    """Go on from `champion`, or from an adapter in a folder or on the Hub."""
     eval_steps: Count | None = None
     """Steps between measurements of the held-out loss."""
     keep_best: bool = False
     """End with the weights that had the lowest held-out loss. Needs `eval_steps`."""
     processes: Count | None = None
-    """DeepSpeed ranks. By default one for each GPU, or one on a CPU."""
+    """DeepSpeed ranks. By default one for each device, or one on a CPU."""
+    devices: Devices | None = None
+    """The GPUs that the run may use, as nvidia-smi numbers them. By default, all visible ones."""
+    hostfile: Name | None = None
+    """A DeepSpeed hostfile, to train on several nodes."""
     zero_stage: Annotated[Whole, Field(le=3)] = 2
     """The ZeRO stage."""
+    offload: bool = False
+    """Keep the optimizer's state, and at stage 3 the weights too, in the CPU's memory."""
     share_prefixes: bool = True
     """Use the fast path, on which rows that start alike are computed once."""
     report_to: Annotated[
@@ -190,10 +241,91 @@ class TrainSettings(Frozen):
     deepspeed: dict[str, JsonValue] = {}
     """Merged into the DeepSpeed configuration."""
 
+    @field_validator("offload", mode="before")
+    @classmethod
+    def _as_deepspeed_says_it(cls, value: Any) -> Any:
+        return {"cpu": True, "none": False, "None": False}.get(str(value), value)
+
+
+class Slicing(Frozen):
+    column: Name | None = None
+    label: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _just_the_column(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | cls) else {"column": value}
+
+
+class Source(Frozen):
+    path: Annotated[Names, Field(min_length=1)]
+    """A Hub dataset, file, folder, glob or fsspec URL, or a list of them."""
+    revision: Name | None = None
+    """A branch, tag or commit of a Hub dataset."""
+    config: Name | None = None
+    """Which configuration of a Hub dataset."""
+    split: Name | None = None
+    """Which split. By default the validation split, or else the only one."""
+    format: FileFormat | None = None
+    """The files' format, where their names do not tell."""
+    encoding: Encoding = "utf-8"
+    """The encoding of text files."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _just_the_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | list) else value
+
+    def in_place_of(self, data: DataSettings) -> DataSettings:
+        own = {name: value for name, value in self if name in Source.model_fields}
+        return data.but(splits=Splits(train=own.pop("split")), where={}, **own)
+
+
+class SetSource(Source):
+    columns: dict[Role, Name] | None = None
+    """As `data.columns`, which is the default."""
+    where: dict[Name, Values] = {}
+    """As `data.where`, which does not apply here."""
+
+    def in_place_of(self, data: DataSettings) -> DataSettings:
+        columns = data.columns if self.columns is None else self.columns
+        return super().in_place_of(data).but(columns=columns, where=self.where)
+
+
+class ReasoningSettings(Source):
+    columns: dict[Literal["question", "answer"], Name] = {}
+    """The columns of the `question` and the `answer`, where they have other names."""
+    max_rows: Count | None = None
+    """The most problems to solve."""
+    samples: Count = 1
+    """Solutions to each problem."""
+    instruction: str = "\nPlease reason step by step, and put your final answer within \\boxed{}."
+    """Follows the question."""
+    temperature: Number = 0.6
+    """0 is greedy."""
+    top_p: Annotated[Positive, Field(le=1)] = 0.95
+    """For nucleus sampling."""
+    max_tokens: Count = 16384
+    """A solution that reaches this is cut off."""
+    stop: Names = ("\n</think>",)
+    """Generation ends at any of these."""
+    serve: Name | None = None
+    """Generate through the OpenAI-compatible server that this starts, given {model} and {port}."""
+    endpoint: Annotated[str, Field(pattern=r"^https?://[^@]+$")] | None = None
+    """Or through one that is running, and loads the folder that a request names."""
+
 
 class ValidationSettings(Frozen):
     max_rows: Count | None = None
-    """The most held-out rows to score."""
+    """The most held-out rows to score, and the most of each set."""
+    slice_by: Annotated[tuple[Slicing, ...], BeforeValidator(lambda by: _listed(by or []))] = ()
+    """Columns to break the metrics down by. `{column: …, label: …}` scores against other labels."""
+    sets: Annotated[
+        dict[Annotated[Name, Field(pattern=r"^\w[\w-]*$")], SetSource],
+        BeforeValidator(_unless_null),
+    ] = {}
+    """Further rows to score, by name: a path, or settings as for `validation.reasoning`."""
+    reasoning: ReasoningSettings | None = None
 
 
 class GateSettings(Frozen):
@@ -201,6 +333,10 @@ class GateSettings(Frozen):
     """How much worse than the champion a model may be: absolute for accuracy, relative for loss."""
     min_groups: Annotated[int, BeforeValidator(lambda value: value or 0), Field(ge=0)] = 30
     """The fewest held-out groups on which a model can be promoted."""
+    min: Limits = {}
+    """The least that each of these metrics may be, such as `{recall_0: 0.8, hard.auroc: 0.7}`."""
+    max: Limits = {}
+    """The most that each may be."""
 
 
 class PublishSettings(Frozen):
@@ -208,6 +344,22 @@ class PublishSettings(Frozen):
     """The Hub repository, as `owner/name`. Without one, a model is promoted locally only."""
     private: bool = True
     """Create the repository as private."""
+    merge: bool = False
+    """Upload the base model with the adapter merged into it."""
+
+
+class NotifySettings(Frozen):
+    webhook_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = WEBHOOK_VARIABLE
+    """The environment variable that holds the webhook's URL."""
+
+
+class KeepSettings(Frozen):
+    runs: Count | None = 5
+    """How many different recent runs keep their outputs and checkpoints."""
+    days: Positive | None = 30
+    """For how long they do."""
+    champions: Whole | None = 3
+    """How many champions before the current one stay, to be rolled back to."""
 
 
 class Schedule(Frozen):
@@ -246,3 +398,5 @@ class Recipe(Frozen):
     validation: ValidationSettings = ValidationSettings()
     gate: GateSettings = GateSettings()
     publish: PublishSettings = PublishSettings()
+    notify: NotifySettings = NotifySettings()
+    keep: KeepSettings = KeepSettings()

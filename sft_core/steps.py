@@ -3,53 +3,88 @@
 A step's function gets no more of the recipe than is picked out here, so its key cannot miss any.
 """
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 
 from sft_core.data import balance as balancing
 from sft_core.data import download as downloading
+from sft_core.data import named_sets
+from sft_core.data.problems import ProblemSettings, read_problems
 from sft_core.data.prompt_template import variables_of
-from sft_core.hardware import gpus, precision_for, processes_for
+from sft_core.frozen import Frozen
 from sft_core.model import files as model_files
-from sft_core.model.spec import Numerics, Runtime
+from sft_core.model.spec import numerics_for, runtime_for
 from sft_core.pins import Pins
-from sft_core.release.export import WEIGHT_FILES
-from sft_core.settings import Recipe
-from sft_core.store.champions import ModelPin
+from sft_core.settings import ReasoningSettings, Recipe, SetSource
 from sft_core.store.digests import source_version
-from sft_core.store.outputs import Output, Part, Work
+from sft_core.store.home import Home
+from sft_core.store.models import Lineage, Model, ModelPin
+from sft_core.store.outputs import UNBUILT, Output, Part, Work
 from sft_core.text import template as templating
 from sft_core.text import tokenize as tokenizing
 from sft_core.text.encoding import TokenizeSettings
 from sft_core.text.rendering import TemplateSettings
 from sft_core.training import job, launcher
 from sft_core.training.reserved import NOT_IN_KEY
+from sft_core.training.start import fetch_start
 from sft_core.validation import scoring
-
-NAMES = ("download", "balance", "template", "tokenize", "train", "validate", "publish")
 
 _DATA_CODE = ("data/**/*.py",)
 _TEXT_CODE = ("text/*.py", "data/*.py")
+_READERS = ("pyarrow", "datasets", "pydantic")
 
 
-@dataclass(frozen=True)
-class Downloaded:
+class HeldOut(Frozen):
+    """A table of examples to score."""
+
     rows: Part
     files: tuple[str, ...]
-    base: ModelPin
+
+
+class Downloaded(Frozen):
+    pins: Pins
+    rows: Part
+    files: tuple[str, ...]
     tokenizer: Part
-    weights: Part
+    weights: Part = UNBUILT
+    start: Part | None = None
+    sets: dict[str, HeldOut] = {}
+    problems: Output | None = None
 
 
 def read_settings(recipe: Recipe, pins: Pins) -> downloading.DownloadSettings:
+    named = (name for each in recipe.validation.slice_by for name in (each.column, each.label))
     return downloading.DownloadSettings.taken_from(
-        recipe.data, sources=pins.data, prompt_variables=variables_of(recipe.data.prompt_template)
+        recipe.data,
+        sources=pins.data,
+        prompt_variables=variables_of(recipe.data.prompt_template),
+        kept_columns=sorted(set(filter(None, named))),
     )
 
 
 def rows(recipe: Recipe, pins: Pins) -> Work:
-    code = source_version(_DATA_CODE, ("pyarrow", "datasets", "pydantic"))
+    code = source_version(_DATA_CODE, _READERS)
     return Work("download", code, downloading.download, read_settings(recipe, pins))
+
+
+def set_rows(recipe: Recipe, pins: Pins, name: str) -> Work:
+    data = recipe.validation.sets[name].in_place_of(recipe.data)
+    unsliced = recipe.but(data=data, validation=recipe.validation.but(slice_by=()))
+    return rows(unsliced, pins.but(data=pins.sets[name]))
+
+
+def gather(source: SetSource, read: Part) -> Work:
+    settings = named_sets.GatherSettings(is_split_named=source.split is not None)
+    code = source_version(_DATA_CODE, ("pyarrow",))
+    return Work("set", code, named_sets.gather, settings, {"rows": read})
+
+
+def problems(reasoning: ReasoningSettings, pins: Pins) -> Work:
+    settings = ProblemSettings.taken_from(reasoning, sources=pins.problems)
+    return Work("problems", source_version(_DATA_CODE, _READERS), read_problems, settings)
+
+
+def start(model: ModelPin) -> Work:
+    return Work("start", source_version(("training/start.py",), ()), fetch_start, model)
 
 
 def tokenizer(recipe: Recipe, pins: Pins) -> Work:
@@ -97,12 +132,12 @@ def tokenize(recipe: Recipe, rendered: Part, tokenizer: Part, files: tuple[str, 
     )
 
 
-def train(recipe: Recipe, inputs: Downloaded, rows: Part, holdout: Part, reports: Path) -> Work:
+def train(home: Home, recipe: Recipe, inputs: Downloaded, tokens: Output) -> Work:
     train, scored_rows = recipe.train, recipe.validation.max_rows
     best = job.Selection(eval_steps=train.eval_steps or 0, max_rows=scored_rows)
     settings = job.TrainingSettings.taken_from(
         train,
-        model=_numerics(recipe),
+        model=numerics_for(recipe),
         lora=recipe.lora if recipe.lora.rank else None,
         epochs=None if train.max_steps else train.epochs,
         adam_8bit=train.adam_8bit and not recipe.lora.rank,
@@ -111,32 +146,46 @@ def train(recipe: Recipe, inputs: Downloaded, rows: Part, holdout: Part, reports
     )
     conduct = job.Conduct.taken_from(
         train,
-        runtime=_runtime(recipe),
-        base=inputs.base,
+        runtime=runtime_for(home, recipe, training=True),
+        base=inputs.pins.model,
         eval_rows=scored_rows,
-        reports=reports,
         extra={key: value for key, value in train.extra.items() if key in NOT_IN_KEY},
     )
     # The ids say all that the tokenizer did, and held-out rows matter only if they pick the best.
-    keyed, unkeyed = {"rows": rows, "weights": inputs.weights}, {"tokenizer": inputs.tokenizer}
-    (keyed if train.keep_best else unkeyed)["holdout"] = holdout
+    keyed = {"rows": tokens.part("train"), "weights": inputs.weights}
+    unkeyed = {"tokenizer": inputs.tokenizer}
+    (keyed if train.keep_best else unkeyed)["holdout"] = tokens.part("holdout")
     how = {"conduct": conduct} | {name: part.path for name, part in unkeyed.items()}
-    return Work("train", job.VERSION, launcher.train, settings, keyed, how)
+    afresh = Work("train", job.VERSION, launcher.train, settings, keyed, how)
+    if not (inputs.start and inputs.pins.start):
+        return afresh
+
+    def starting_from(start: Part) -> Work:
+        return replace(afresh, inputs=keyed | {"start": start})
+
+    # A champion that has had this very lesson is not given it again: its own training stands.
+    if (lineage := inputs.pins.start.lineage) and lineage.lesson == afresh.key:
+        if not lineage.start:
+            return afresh
+        if (own := starting_from(UNBUILT.but(digest=lineage.start))).find(home):
+            return own
+    return starting_from(inputs.start)
 
 
-def score(recipe: Recipe, holdout: Part, tokenizer: Part, base: Part, model: Part | None) -> Work:
-    """Of the trained `model`, or of `base` alone if that is None."""
-    if model and recipe.lora.rank:
-        parts = {"weights": base, "adapter": model}
-    else:
-        parts = {"weights": model or base}
+def lineage_of(trained: Output) -> Lineage:
+    inputs = dict(trained.manifest.key.inputs)
+    start = inputs.pop("start", None)
+    return Lineage(lesson=trained.manifest.key.but(inputs=inputs).digest, start=start)
+
+
+def score(home: Home, recipe: Recipe, model: Model, holdout: Part) -> Work:
     return Work(
         "score",
         scoring.VERSION,
         scoring.score,
-        scoring.ScoreSettings(model=_numerics(recipe), max_rows=recipe.validation.max_rows),
-        inputs={"rows": holdout, **parts},
-        how={"runtime": _runtime(recipe), "tokenizer": tokenizer.path},
+        scoring.ScoreSettings(model=numerics_for(recipe), max_rows=recipe.validation.max_rows),
+        inputs={"rows": holdout, **model.parts},
+        how={"runtime": runtime_for(home, recipe), "tokenizer": model.tokenizer.path},
     )
 
 
@@ -145,22 +194,4 @@ def template_name(recipe: Recipe) -> str:
 
 
 def file_names(downloaded_rows: Output) -> tuple[str, ...]:
-    return tuple(file["name"] for file in downloaded_rows.figures["files"])
-
-
-def model_of(trained: Output) -> Part:
-    return trained.part("model", WEIGHT_FILES)
-
-
-def _numerics(recipe: Recipe) -> Numerics:
-    return Numerics(dtype=precision_for(recipe), quantize=recipe.model.quantize)
-
-
-def _runtime(recipe: Recipe) -> Runtime:
-    return Runtime.taken_from(
-        recipe.train,
-        cuda=bool(gpus()),
-        processes=processes_for(recipe),
-        attention=recipe.model.attention,
-        trust_remote_code=recipe.model.trust_remote_code,
-    )
+    return tuple(file["name"] for file in downloaded_rows.figures.get("files", ()))

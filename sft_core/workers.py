@@ -1,10 +1,9 @@
 """Both ends of the line between a step and a worker process that loads a model for it.
 
-They talk through files in one folder: the job going in; log records, errors and the result coming
-out. An exit status is never believed, since DeepSpeed's launcher can exit with 0 after a kill.
+They talk through files in one folder: the job going in; log records, signs of progress, errors and
+the result coming out. An exit status is never believed: DeepSpeed's can be 0 after a kill.
 """
 
-import errno
 import json
 import logging
 import os
@@ -32,6 +31,10 @@ _ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+_BEAT = "SFT_BEAT_FILE"
+# Until its first sign of progress a worker is loading, for which it gets at least this long.
+_LOADING_MINUTES = 15
+_FULL_BELOW_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -40,31 +43,31 @@ class Worker:
     """For Python. The folder of the exchange is appended."""
     job: Frozen
     environment: Mapping[str, str]
+    host: str | None = None
 
 
-def run_workers(workers: Sequence[Worker], folder: Path) -> list[Figures]:
+def run_workers(
+    workers: Sequence[Worker], folder: Path, stall_minutes: float | None = None
+) -> list[Figures]:
     """Run them side by side, logging what they log, and return their results."""
-    exchanges = [folder / f"worker-{index}" for index in range(len(workers))]
     with ExitStack() as stack:
-        running = []
-        for worker, exchange in zip(workers, exchanges, strict=True):
-            shutil.rmtree(exchange, ignore_errors=True)
-            exchange.mkdir(parents=True)
-            (exchange / "job.json").write_bytes(worker.job.model_dump_json().encode())
-            environment = {**_ENVIRONMENT, **os.environ, **worker.environment}
-            command = [*worker.arguments, str(exchange)]
-            process = stack.enter_context(guarded(command, environment, exchange / "worker.log"))
-            running.append((process, exchange, stack.enter_context(_Relay(exchange))))
+        exchanges = [
+            stack.enter_context(_Exchange(worker, folder / f"worker-{index}"))
+            for index, worker in enumerate(workers)
+        ]
+        running = list(exchanges)
         while running:
             time.sleep(0.1)
-            for process, exchange, relay in list(running):
-                ended = process.poll() is not None
-                relay.pass_on()
-                if ended:
-                    running.remove((process, exchange, relay))
-                    if not (exchange / "result.json").exists():
-                        raise _failure(exchange)
-    return [json.loads((exchange / "result.json").read_bytes()) for exchange in exchanges]
+            for exchange in list(running):
+                ended = exchange.process.poll() is not None
+                exchange.pass_on_log()
+                if not ended:
+                    exchange.check_progress(stall_minutes)
+                elif exchange.result.exists():
+                    running.remove(exchange)
+                else:
+                    raise _failure(exchange, exchanges)
+    return [json.loads(exchange.result.read_bytes()) for exchange in exchanges]
 
 
 def serve_job(kind: type[Job], work: Callable[[Job], Figures]) -> None:
@@ -76,13 +79,21 @@ def serve_job(kind: type[Job], work: Callable[[Job], Figures]) -> None:
         core.setLevel(logging.INFO)
     try:
         result = work(kind.model_validate_json((exchange / "job.json").read_bytes()))
-        if rank == 0:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
             _write(exchange / "result.json", result)
     except Exception as error:
-        traceback.print_exc()
-        _write(exchange / f"error-{time.time_ns()}-{rank}.json", _describe(error))
-        os._exit(1)  # A clean exit would wait for the other ranks.
+        try:
+            _write(exchange / f"error-{time.time_ns()}-{rank}.json", _describe(error))
+            traceback.print_exc()
+        finally:
+            os._exit(1)  # A clean exit would wait for the other ranks.
     sys.stdout.flush()
+
+
+def beat() -> None:
+    """From a worker: some work got done."""
+    if file := os.environ.get(_BEAT):
+        Path(file).touch()
 
 
 class _Sender(logging.FileHandler):
@@ -90,22 +101,39 @@ class _Sender(logging.FileHandler):
         return json.dumps([record.levelno, record.getMessage(), getattr(record, "progress", None)])
 
 
-class _Relay:
-    def __init__(self, exchange: Path) -> None:
-        (exchange / "events.jsonl").touch()
-        self._events = (exchange / "events.jsonl").open("rb")
+class _Exchange(ExitStack):
+    def __init__(self, worker: Worker, folder: Path) -> None:
+        super().__init__()
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        (folder / "job.json").write_bytes(worker.job.model_dump_json().encode())
+        (folder / "events.jsonl").touch()
+        self.folder, self.result, self.log = folder, folder / "result.json", folder / "worker.log"
+        self._events = self.enter_context((folder / "events.jsonl").open("rb"))
         self._unfinished = b""
+        # The file's time is another host's, so it is only ever compared with itself.
+        self._beat, self._last_beat, self._heard = folder / "beat", 0, time.monotonic()
+        environment = {**_ENVIRONMENT, _BEAT: str(self._beat), **worker.environment}
+        command = [sys.executable, *worker.arguments, str(folder)]
+        self.process = self.enter_context(guarded(command, environment, self.log, host=worker.host))
 
-    def __enter__(self) -> "_Relay":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._events.close()
-
-    def pass_on(self) -> None:
+    def pass_on_log(self) -> None:
         *lines, self._unfinished = (self._unfinished + self._events.read()).split(b"\n")
         for level, message, progress in map(json.loads, lines):
             log.log(level, "%s", message, extra={"progress": progress})
+
+    def check_progress(self, stall_minutes: float | None) -> None:
+        latest = self._beat.stat().st_mtime_ns if self._beat.exists() else 0
+        if latest != self._last_beat:
+            self._last_beat, self._heard = latest, time.monotonic()
+        if stall_minutes is None:
+            return
+        allowed = stall_minutes if latest else max(stall_minutes, _LOADING_MINUTES)
+        if time.monotonic() - self._heard > 60 * allowed:
+            raise errors.Transient(
+                f"The worker made no progress for {allowed:g} minutes (train.stall_minutes), "
+                f"and was killed. Its log is {self.log}"
+            )
 
 
 def _write(path: Path, value: object) -> None:
@@ -116,15 +144,17 @@ def _write(path: Path, value: object) -> None:
 def _describe(error: Exception) -> tuple[str, str]:
     if isinstance(error, errors.Failure):
         return type(error).__name__, str(error)
-    disk_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
-    return "Failure" if disk_full else "Transient", f"{type(error).__name__}: {error}"
+    return "Transient", f"{type(error).__name__}: {error}"
 
 
-def _failure(exchange: Path) -> errors.Failure:
+def _failure(dead: _Exchange, exchanges: Sequence[_Exchange]) -> errors.Failure:
     """The first error is the cause: the ranks that fail after it only lost a peer."""
-    log_file = exchange / "worker.log"
-    if first := min(exchange.glob("error-*.json"), default=None):
+    # Each library words a full disk in its own way, and then the error cannot be written either.
+    if shutil.disk_usage(dead.folder).free < _FULL_BELOW_BYTES:
+        return errors.Failure(f"No space is left for {dead.folder.parent}. {errors.MAKE_ROOM}")
+    reports = [file for exchange in exchanges for file in exchange.folder.glob("error-*.json")]
+    if first := min(reports, key=lambda file: file.name, default=None):
         kind, message = json.loads(first.read_bytes())
-        where = f"\nThe worker's log is {log_file}" if kind == "Transient" else ""
+        where = f"\nThe worker's log is {first.parent / 'worker.log'}" * (kind == "Transient")
         return getattr(errors, kind)(message + where)
-    return errors.Transient(f"The worker died. The end of {log_file}:\n{last_lines(log_file, 5)}")
+    return errors.Transient(f"The worker died. The end of {dead.log}:\n{last_lines(dead.log, 5)}")

@@ -1,7 +1,9 @@
 """The download step's rows: every pinned file, read into one form."""
 
+from functools import partial
 from pathlib import Path
 
+from sft_core.data.columns import COLUMNS, KeptColumns
 from sft_core.data.ledger import Ledger
 from sft_core.data.readers.records import UNFINISHED
 from sft_core.data.reading import FILTERED, ReadSettings, SetAside, read_rows
@@ -13,11 +15,12 @@ from sft_core.store.outputs import Figures
 
 class DownloadSettings(ReadSettings):
     sources: tuple[Pin, ...]
+    kept_columns: tuple[str, ...] = ()
 
 
 def download(settings: DownloadSettings, output: Path) -> Figures:
     names: list[str] = []
-    files = []
+    files, kept = [], KeptColumns(settings.kept_columns)
     (output / "rows").mkdir()
     with (
         Ledger(output, names) as ledger,
@@ -27,7 +30,8 @@ def download(settings: DownloadSettings, output: Path) -> Figures:
         for source, (name, path, side) in enumerate(fetch(settings.sources, output)):
             names.append(name)
             count = 0
-            for row in read_rows(settings, path, name, source):
+            observe = partial(kept.add, source) if settings.kept_columns else None
+            for row in read_rows(settings, path, name, source, observe):
                 if not isinstance(row, SetAside):
                     (train if side == "train" else holdout).add(row)
                     ledger.count("rows", row.label)
@@ -41,4 +45,5 @@ def download(settings: DownloadSettings, output: Path) -> Figures:
     if not {"rows", "rejected"} & ledger.figures.keys():
         passing = " that pass data.where" if settings.where else ""
         raise BadInput(f"data.path: there are no rows{passing} in {', '.join(names)}.")
+    kept.save(output / COLUMNS)
     return ledger.figures | {"files": files}

@@ -1,7 +1,7 @@
 """From one file's records to examples, each with its place or the reason that it has none."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,16 +43,30 @@ class SetAside(NamedTuple):
     label: int = NO_LABEL
 
 
+class Unanswered(NamedTuple):
+    """For rows that a model is to answer: the roles that they lack, and a stand-in answer."""
+
+    roles: tuple[str, ...] = ()
+    answer: str | None = None
+
+
 def read_rows(
-    settings: ReadSettings, path: Path, name: str, source: int
+    settings: ReadSettings,
+    path: Path,
+    name: str,
+    source: int,
+    observe: Callable[[int, dict[str, Any]], None] | None = None,
+    unanswered: Unanswered = Unanswered(),  # noqa: B008
 ) -> Iterator[Row | SetAside]:
-    """Rows count from 1, and neither blank lines nor a header count."""
+    """Rows count from 1, and neither blank lines nor a header count. `observe` sees each record."""
+    named: Mapping[Any, str] = settings.columns
+    lacking = [named.get(role, role) for role in unanswered.roles]
     records = read_records(
         path,
         name,
         settings.format,
         settings.encoding,
-        is_header=lambda columns: bool(formats.fitting(columns, settings.columns)),
+        is_header=lambda columns: bool(formats.fitting([*columns, *lacking], named)),
     )
     sample = list(islice(records, _SAMPLE_ROWS))
     found = {key: None for _, cells in sample if isinstance(cells, dict) for key in cells}
@@ -63,12 +77,14 @@ def read_rows(
         )
     if not sample:
         return
-    reader = _RowReader(settings, name, list(found))
+    reader = _RowReader(settings, name, list(found | dict.fromkeys(lacking)))
     for number, (line, cells) in enumerate(chain(sample, records), start=1):
         try:
             if isinstance(cells, Unusable):
                 raise cells
-            yield _as_row(reader.read(cells), source, number, line)
+            if observe:
+                observe(number, cells)
+            yield _as_row(reader.read(cells, unanswered.answer), source, number, line)
         except Unusable as reason:
             yield SetAside(source, number, line, str(reason))
 
@@ -94,11 +110,11 @@ class _RowReader:
         variables = settings.prompt_variables if self._format.read is read_graded else ()
         self._variables = {name: column_for("data.prompt_template", name) for name in variables}
 
-    def read(self, record: dict[str, Any]) -> Example:
+    def read(self, record: dict[str, Any], answer: str | None) -> Example:
         row = self._by_plain_name(record)
         if any(_comparable(row.get(name)) not in allowed for name, allowed in self._where.items()):
             raise Unusable(FILTERED)
-        example = self._format.read(Cells(row, self._columns))
+        example = self._format.read(Cells(row, self._columns, answer))
         if example.kind == "graded":
             example = example.but(fields=self._fields(example, row))
         elif self._settings.verdict and example.label is None:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 NO_LABEL = -1
 SPLITS = ("train", "holdout")
+HOLDOUT = "rows/holdout.parquet"
 
 _BLOCK_ROWS = 4096
 _BLOCK_CHARACTERS = 4 << 20

@@ -12,8 +12,8 @@ from sft_core.errors import BadInput
 from sft_core.frozen import Frozen
 from sft_core.locations import is_hub_id
 from sft_core.settings import ModelSettings
-from sft_core.store.champions import ModelPin
 from sft_core.store.digests import digest_of, stamp
+from sft_core.store.models import ModelPin
 from sft_core.store.outputs import Figures
 from sft_core.text.profile import PROFILE, Profile
 
@@ -33,19 +33,23 @@ class TokenizerSettings(Frozen):
 
 
 def pin_model(settings: ModelSettings) -> ModelPin:
-    name = settings.name
+    return pin_files("model.name", settings.name, settings.revision, "config.json")
+
+
+def pin_files(key: str, name: str, revision: str | None, config: str) -> ModelPin:
+    """The folder or repository that the setting `key` names, which must have this config file."""
     if not is_hub_id(name):
-        if not (Path(name) / "config.json").is_file():
-            raise BadInput(f"model.name: {name} is not a folder with a config.json.")
+        if not (Path(name) / config).is_file():
+            raise BadInput(f"{key}: {name} is not a folder with a {config}.")
         stamps = {file.name: stamp(file) for file in Path(name).iterdir() if file.is_file()}
         return ModelPin(name=name, revision=digest_of(stamps))
     try:
-        with hub_faults.reading("model.name", name):
+        with hub_faults.reading(key, name):
             # Unlike asking for the commit, this also works offline for a cached model.
-            config = hf_hub_download(name, "config.json", revision=settings.revision)
+            file = hf_hub_download(name, config, revision=revision)
     except EntryNotFoundError:
-        raise BadInput(f"model.name: {name} has no config.json.") from None
-    return ModelPin(name=name, revision=Path(config).parent.name)
+        raise BadInput(f"{key}: {name} has no {config}.") from None
+    return ModelPin(name=name, revision=Path(file).parent.name)
 
 
 def read_chat_template(settings: ModelSettings) -> str | None:
@@ -60,7 +64,7 @@ def read_chat_template(settings: ModelSettings) -> str | None:
 def fetch_tokenizer(settings: TokenizerSettings, output: Path) -> Figures:
     from transformers import AutoTokenizer
 
-    name, source = settings.model.name, _fetch(settings.model, _TOKENIZER_FILES)
+    name, source = settings.model.name, fetch_files("model.name", settings.model, _TOKENIZER_FILES)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             source, trust_remote_code=settings.trust_remote_code
@@ -89,7 +93,7 @@ def fetch_weights(model: ModelPin, output: Path) -> Figures:
     """Link to the weights where they lie. The links' digests are what training is keyed by, so a
     commit that only edits the model's README trains nothing."""
     for patterns in _WEIGHT_FORMATS:
-        source = _fetch(model, (*_MODEL_FILES, *patterns))
+        source = fetch_files("model.name", model, (*_MODEL_FILES, *patterns))
         if any(source.glob(patterns[0])):
             break
     else:
@@ -101,10 +105,10 @@ def fetch_weights(model: ModelPin, output: Path) -> Figures:
     return {"bytes": sum(file.stat().st_size for file in files)}
 
 
-def _fetch(model: ModelPin, patterns: tuple[str, ...]) -> Path:
+def fetch_files(key: str, model: ModelPin, patterns: tuple[str, ...]) -> Path:
     if not is_hub_id(model.name):
         return Path(model.name)
-    with hub_faults.reading("model.name", model.name):
+    with hub_faults.reading(key, model.name):
         return Path(
             snapshot_download(model.name, revision=model.revision, allow_patterns=list(patterns))
         )

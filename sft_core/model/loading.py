@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils import is_flash_attn_2_available
 
 from sft_core.errors import BadInput
-from sft_core.model.spec import Numerics, Runtime
+from sft_core.model.spec import ModelJob, Numerics, Runtime
 from sft_core.text.token_rows import TokenRows
 
 
@@ -42,6 +43,16 @@ def load_model(
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     return model
+
+
+def load_finished(job: ModelJob) -> Any:
+    """For inference, with its adapter on."""
+    model = load_model(
+        job.weights, job.numerics, job.runtime, "cuda" if job.runtime.cuda else "cpu"
+    )
+    if job.adapter:
+        model = PeftModel.from_pretrained(model, job.adapter, autocast_adapter_dtype=False)
+    return model.eval()
 
 
 def check_vocabulary(model: Any, rows: TokenRows) -> None:

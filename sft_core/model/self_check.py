@@ -14,7 +14,7 @@ from sft_core.text.token_rows import TokenRows, Tokens
 log = logging.getLogger(__name__)
 
 # The mean difference in a token's loss, as a share of the mean loss, that rounding can explain.
-_ROUNDING = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+ROUNDING = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 def choose_path(
@@ -57,7 +57,7 @@ def _fault(model: Any, rows: TokenRows, longest: int) -> str | None:
     except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
         return f"the model fails on a tree ({type(error).__name__}: {error})"
 
-    allowed = _ROUNDING[model.dtype] * expected.mean()
+    allowed = ROUNDING[model.dtype] * expected.mean()
     if sum(map(len, got)) != len(expected):
         return "the model changes its logits after the output layer"
     if not (difference := np.abs(np.concatenate(got) - expected).mean()) <= allowed:

@@ -1,60 +1,57 @@
 """The model card. A local path or a URL is given by its last part alone, as the rest is private."""
 
 import json
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from huggingface_hub import ModelCardData
 
 from sft_core import markdown
 from sft_core.locations import is_hub_id
-from sft_core.settings import Recipe
-from sft_core.store.champions import ModelPin
-from sft_core.validation.report import validation_report
-from sft_core.validation.validate import Validation
+from sft_core.release.usage import usage_example
+from sft_core.settings import PublishSettings
+from sft_core.store.champions import Champion
+from sft_core.validation.report.summary import decision_summary
+
+_SETTINGS = {
+    "model": {"dtype", "quantize"},
+    "data": {"train_on", "balance", "holdout", "max_length", "too_long", "strip_thinking"},
+    "lora": True,
+    "train": {"epochs", "max_steps", "batch_size", "learning_rate", "seed", "extra"},
+    "gate": True,
+}
+_MOST_SOURCES = 30
 
 
-def model_card(recipe: Recipe, base: ModelPin, validation: Validation) -> str:
-    is_adapter = recipe.lora.rank > 0
+def model_card(champion: Champion, tokenizer: Path, publish: PublishSettings) -> str:
+    recipe, base = champion.recipe, champion.base
+    is_adapter = recipe.lora.rank > 0 and not (publish.merge and publish.repo_id)
     metadata = ModelCardData(
         base_model=base.name if is_hub_id(base.name) else None,
-        datasets=[path for path in recipe.data.path if is_hub_id(path)] or None,
+        datasets=[path for path in champion.data if is_hub_id(path)] or None,
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation",
-        tags=["sft", "trl", *(["lora"] if is_adapter else [])],
+        tags=["sft", "trl", *(["lora"] if recipe.lora.rank else [])],
     )
-    revision = f" at {markdown.code(base.revision)}" if is_hub_id(base.name) else ""
-    package, loader = (
-        ("peft", "AutoPeftModelForCausalLM")
-        if is_adapter
-        else ("transformers", "AutoModelForCausalLM")
-    )
-    repo = json.dumps(recipe.publish.repo_id or ".")
-    usage = (
-        f"from {package} import {loader}\nfrom transformers import AutoTokenizer\n\n"
-        f"model = {loader}.from_pretrained({repo})\n"
-        f"tokenizer = AutoTokenizer.from_pretrained({repo})"
-    )
-    settings = {
-        "data": recipe.data.model_dump(
-            include={"prompt_template", "responses", "train_on"}
-            if recipe.data.verdict
-            else {"train_on"}
-        ),
-        "lora": recipe.lora.model_dump(),
-        "train": recipe.train.model_dump(
-            include={"epochs", "max_steps", "batch_size", "learning_rate", "seed", "extra"}
-        ),
-    }
-    shown_settings = json.dumps(settings, indent=2, ensure_ascii=False)
-    kind = "A LoRA adapter for" if is_adapter else "A fine-tune of"
+    sources = [
+        ("Base model", base.name, base.revision if is_hub_id(base.name) else champion.base_digest)
+    ]
+    sources += [("Data", *each) for each in champion.data.items()][:_MOST_SOURCES]
+    rows = [(role, _shown(name), markdown.code(revision)) for role, name, revision in sources]
+    if (more := len(champion.data) - _MOST_SOURCES) > 0:
+        rows.append(("Data", f"{more:,} more files", ""))
+    settings = json.dumps(recipe.model_dump(include=_SETTINGS), indent=2, ensure_ascii=False)  # type: ignore[arg-type]
+    usage = usage_example(champion, tokenizer, publish.repo_id or ".", is_adapter)
     sections = (
         f"---\n{metadata.to_yaml()}\n---",
         f"# {markdown.code(recipe.name)}",
-        f"{kind} {_shown(base.name)}{revision}, "
-        f"trained on {', '.join(map(_shown, recipe.data.path))}.",
-        f"## Evaluation\n\n{validation_report(validation)}",
+        f"{'A LoRA adapter for' if is_adapter else 'A fine-tune of'} {_shown(base.name)}. "
+        f"This is {markdown.code(champion.tag)}.",
         f"## Use\n\n{markdown.fenced(usage, 'python')}",
-        f"## Settings\n\n{markdown.fenced(shown_settings, 'json')}",
+        "## Evaluation",
+        decision_summary(champion.decision, champion.metrics, champion.reference),
+        "## Sources",
+        markdown.table(("", "Name", "Commit, or digest of the content"), rows),
+        f"## Recipe\n\n{markdown.fenced(settings, 'json')}",
     )
     return "\n\n".join(sections) + "\n"
 

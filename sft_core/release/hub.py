@@ -1,6 +1,7 @@
 """Bringing a Hub repository to hold one model, in one commit or none."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +10,8 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from sft_core import hub_faults
 from sft_core.errors import BadInput
-from sft_core.release.export import MARKER
+from sft_core.release.export import ADAPTER_CONFIG, MARKER
 from sft_core.store.home import Home
-from sft_core.store.runs import Published
 
 _WEIGHTS = (".safetensors", ".bin", ".gguf", ".safetensors.index.json")
 # Left over from an earlier model, one of these would change how the new one loads.
@@ -25,6 +25,10 @@ class Repository:
     files: list[str]
     model: str | None
     """The id of the model in it, if it is one of ours."""
+
+    def commit_holding(self, model_id: str, as_adapter: bool) -> str | None:
+        holds = self.model == model_id and as_adapter == (ADAPTER_CONFIG in self.files)
+        return self.head if holds else None
 
 
 def open_repository(home: Home, repo_id: str, private: bool) -> Repository:
@@ -44,7 +48,8 @@ def open_repository(home: Home, repo_id: str, private: bool) -> Repository:
         if MARKER in files:
             marker = api.hf_hub_download(repo_id, MARKER, revision=info.sha)
             model = json.loads(Path(marker).read_bytes())["model"]
-    ours = model in {folder.name for folder in home.champions("").glob("*/*")}
+    known = (*home.root.glob("uploaded/*"), *home.champions("").glob("*/*"))
+    ours = model in {path.name for path in known}
     if not ours and any(file.endswith(_WEIGHTS) for file in files):
         raise BadInput(
             f"publish.repo_id: {repo_id} holds a model that was not published from {home.root}, "
@@ -53,13 +58,12 @@ def open_repository(home: Home, repo_id: str, private: bool) -> Repository:
     return Repository(repo_id, info.sha, files, model)
 
 
-def upload(repository: Repository, folder: Path, model_id: str, message: str) -> Published:
-    if repository.model == model_id and repository.head:
-        # The commit landed, but the attempt that made it did not live to hear so.
-        return Published(repo_id=repository.repo_id, commit=repository.head)
-    files = {
-        path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()
-    }
+def upload(
+    home: Home, repository: Repository, files: Mapping[str, Path], model_id: str, message: str
+) -> str:
+    # Noted first, and never swept, so that whatever happens next the model is known as ours.
+    (home.root / "uploaded").mkdir(exist_ok=True)
+    (home.root / "uploaded" / model_id).touch()
     stale = [name for name in repository.files if name.endswith(_DECISIVE) and name not in files]
     with hub_faults.writing(repository.repo_id):
         commit = HfApi().create_commit(
@@ -71,4 +75,9 @@ def upload(repository: Repository, folder: Path, model_id: str, message: str) ->
             commit_message=message,
             parent_commit=repository.head,
         )
-    return Published(repo_id=repository.repo_id, commit=commit.oid)
+    return commit.oid
+
+
+def tag(repo_id: str, commit: str, name: str) -> None:
+    with hub_faults.writing(repo_id):
+        HfApi().create_tag(repo_id, tag=name, revision=commit, exist_ok=True)

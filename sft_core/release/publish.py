@@ -1,87 +1,194 @@
-"""The publish step. It reconciles: whatever an earlier attempt did, it does only what is left."""
+"""Moving the champion, forwards or back. Both reconcile: whatever an earlier attempt did, they do
+only what is left, and the champion moves last, so that a failure leaves it as it was."""
 
 import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from sft_core.errors import Failure
-from sft_core.recipe import Resolved
+from sft_core import contenders
+from sft_core.errors import BadInput, Failure
+from sft_core.frozen import Frozen
+from sft_core.release import hub
 from sft_core.release.card import model_card
 from sft_core.release.export import export
-from sft_core.release.hub import open_repository, upload
-from sft_core.steps import Downloaded
+from sft_core.release.merging import merged
+from sft_core.release.witness import WITNESSES, reload_check
+from sft_core.settings import Recipe
 from sft_core.store.champions import (
     Champion,
     Champions,
     champion_folder,
+    champion_lock,
     champions_file,
     read_champions,
 )
-from sft_core.store.contents import is_whole, seal
+from sft_core.store.contents import Contents, is_whole, seal
 from sft_core.store.home import Home
-from sft_core.store.outputs import Output
-from sft_core.store.runs import Published
+from sft_core.store.outputs import Do, part_of
+from sft_core.store.runs import REPORT, Published
+from sft_core.validation.gate import becomes_anchor
 from sft_core.validation.validate import Validation
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Release:
+class ChampionMoved(Failure):
+    """The validation was against a champion that no longer is."""
+
+
+class Release(Frozen):
+    line: str
+    tag: str
+    run: str
+    """The one that trained the champion."""
     folder: Path
     published: Published | None
     changed: bool
 
 
-def publish(
-    home: Home,
-    resolved: Resolved,
-    run_id: str,
-    inputs: Downloaded,
-    trained: Output,
-    validation: Validation,
-) -> Release:
-    recipe, line = resolved.recipe, resolved.line
-    folder = champion_folder(home, line, validation.candidate)
-    with home.lock(f"champion-{line}", f"publishing {line}"):
-        champions = read_champions(home, line)
-        before = champions.current
-        reigning = before if before and before.id == validation.candidate else None
-        if not reigning and (before and before.id) != validation.against:
-            raise Failure(
-                "Another model became the champion while this one was being validated. "
-                "Run again to compare the two; nothing will be trained."
+@dataclass(frozen=True)
+class Publisher:
+    home: Home
+    line: str
+    recipe: Recipe
+    do: Do
+
+    def promote(self, run_id: str, validation: Validation) -> Release:
+        candidate, recipe = validation.candidate, self.recipe
+        with self._turn() as champions:
+            before = champions.current
+            if before and before.id == candidate.id:
+                champion = before.but(files=self._exported(champions, validation))
+            else:
+                champion = self._successor(champions, run_id, validation)
+            published = self._release(champion, recipe, f"Promote run {run_id}", is_new=True)
+            if published:
+                uploaded = champion.recipe.but(publish=recipe.publish)
+                champion = champion.but(published=published, recipe=uploaded)
+            if champion != before:
+                champions.crowning(champion).save(champions_file(self.home, self.line))
+        return self._outcome(champion, published, changed=champion != before)
+
+    def roll_back(self) -> Release:
+        with self._turn() as champions:
+            if len(champions.history) < 2:
+                count = "only one champion" if champions.history else "no champion"
+                raise BadInput(f"{self.line} has had {count}, so there is none to go back to.")
+            *older, restored, withdrawn = champions.history
+            if not is_whole(self._folder(restored), restored.files):
+                raise Failure(
+                    f"The champion before this one is damaged, or was deleted by `sft gc` "
+                    f"(keep.champions): {self._folder(restored)}"
+                )
+            recipe = self.recipe
+            if not recipe.publish.repo_id and withdrawn.published:
+                recipe = recipe.but(publish=withdrawn.recipe.publish)
+            published = self._release(
+                restored, recipe, f"Roll back to {restored.tag}", is_new=False
             )
+            restored = restored.but(published=published or restored.published)
+            champions.but(
+                history=(*older, restored), rolled_back=(*champions.rolled_back, withdrawn.id)
+            ).save(champions_file(self.home, self.line))
+        return self._outcome(restored, published, changed=True)
 
-        champion = reigning
-        if champion is None or not is_whole(folder, champion.files):
-            shutil.rmtree(folder, ignore_errors=True)
-            export(folder, trained, inputs.tokenizer, inputs.weights, inputs.base)
-            card = model_card(recipe, inputs.base, validation)
-            (folder / "model/README.md").write_text(card, encoding="utf-8")
-            champion = reigning or Champion(
-                id=validation.candidate,
-                run=run_id,
-                promoted=datetime.now(UTC),
-                recipe=recipe,
-                base=inputs.base,
-                base_digest=inputs.weights.digest,
-                files={},
-                metrics=validation.metrics,
-                decision=validation.decision,
-            )
-            champion = champion.but(files=seal(folder))
+    def _outcome(self, champion: Champion, published: Published | None, changed: bool) -> Release:
+        return Release(
+            line=self.line,
+            tag=champion.tag,
+            run=champion.run,
+            folder=self._folder(champion) / "model",
+            published=published,
+            changed=changed,
+        )
 
-        if repo_id := recipe.publish.repo_id:
-            repository = open_repository(home, repo_id, recipe.publish.private)
-            published = upload(repository, folder / "model", champion.id, f"Promote run {run_id}")
-            log.info("%s holds this model, at commit %s", published.repo_id, published.commit)
-            champion = champion.but(published=published)
+    @contextmanager
+    def _turn(self) -> Iterator[Champions]:
+        with self.home.lock(champion_lock(self.line), f"another run to publish {self.line}"):
+            yield read_champions(self.home, self.line)
 
-        # Last, so that a failed upload leaves the champion as it was.
-        if champion != before:
-            earlier = champions.history[:-1] if reigning else champions.history
-            Champions(history=(*earlier, champion)).save(champions_file(home, line))
-    return Release(folder / "model", champion.published if repo_id else None, champion != before)
+    def _successor(self, champions: Champions, run_id: str, validation: Validation) -> Champion:
+        candidate, decision, before = validation.candidate, validation.decision, champions.current
+        moved = (before and before.id) != validation.against
+        if decision.verdict != "forced" and (moved or candidate.id in champions.rolled_back):
+            raise ChampionMoved("The champion changed while this model was being validated.")
+        anchor = None if becomes_anchor(decision) else champions.anchor
+        return Champion.taken_from(
+            candidate,
+            run=run_id,
+            promoted=datetime.now(UTC),
+            number=max(champions.promotions, len(champions.history)) + 1,
+            anchor=anchor and anchor.id,
+            base_digest=candidate.weights.digest,
+            files=self._exported(champions, validation),
+            metrics=validation.metrics,
+            reference=validation.reference,
+            decision=decision,
+        )
+
+    def _exported(self, champions: Champions, validation: Validation) -> Contents:
+        folder = champion_folder(self.home, self.line, validation.candidate.id)
+        known = champions.find(validation.candidate.id)
+        if known and is_whole(folder, known.files):
+            return known.files
+        shutil.rmtree(folder, ignore_errors=True)
+        export(folder, validation.candidate)
+        if validation.witnesses:
+            validation.witnesses.save(folder / WITNESSES)
+        if validation.report and validation.report.exists():
+            shutil.copy(validation.report, folder / REPORT)
+        return seal(folder)
+
+    def _release(
+        self, champion: Champion, recipe: Recipe, message: str, is_new: bool
+    ) -> Published | None:
+        folder, settings = self._folder(champion), recipe.publish
+        # The card names the repository, so it is not among the sealed files.
+        card = model_card(champion, folder / "tokenizer", settings)
+        (folder / "model/README.md").write_text(card, encoding="utf-8")
+        if not settings.repo_id:
+            return None
+
+        repository = hub.open_repository(self.home, settings.repo_id, settings.private)
+        merges = settings.merge and champion.recipe.lora.rank > 0
+        as_adapter = champion.recipe.lora.rank > 0 and not merges
+        # It may have landed for an attempt that did not live to hear so.
+        if not (commit := repository.commit_holding(champion.id, as_adapter)):
+            files = self._files(champion, recipe, merges, check=is_new)
+            commit = hub.upload(self.home, repository, files, champion.id, message)
+        published = Published(repo_id=repository.repo_id, commit=commit, tag=champion.tag)
+        if published != champion.published:
+            hub.tag(repository.repo_id, commit, champion.tag)
+        log.info("%s holds this model, as %s, at %s", repository.repo_id, champion.tag, commit)
+        return published
+
+    def _files(
+        self, champion: Champion, recipe: Recipe, merges: bool, check: bool
+    ) -> dict[str, Path]:
+        folder = self._folder(champion)
+        files = _listing(folder / "model")
+        check = check and WITNESSES in champion.files
+        if not (check or merges):
+            return files
+        model = contenders.crowned(self.home, self.line, champion, self.do)
+        recipe = model.under(recipe)
+        if check:
+            exported, witnesses = (part_of(folder, champion.files, n) for n in ("model", WITNESSES))
+            self.do(reload_check(self.home, recipe, model, exported, witnesses))
+        if merges:
+            others = {name: path for name, path in files.items() if not name.startswith("adapter_")}
+            files = others | _listing(merged(self.home, recipe, model, self.do).path)
+        return files
+
+    def _folder(self, champion: Champion) -> Path:
+        return champion_folder(self.home, self.line, champion.id)
+
+
+def _listing(folder: Path) -> dict[str, Path]:
+    return {
+        path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()
+    }

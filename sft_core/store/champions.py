@@ -2,47 +2,77 @@
 
 from datetime import datetime
 from pathlib import Path
+from typing import Self
 
 from sft_core.errors import Failure
-from sft_core.frozen import Frozen
-from sft_core.settings import Recipe
 from sft_core.store.contents import Contents
 from sft_core.store.documents import Document
 from sft_core.store.home import Home
+from sft_core.store.models import Origin
 from sft_core.store.runs import Decision, Metrics, Published
 
 
-class ModelPin(Frozen):
-    name: str
-    revision: str
-    """A commit on the Hub. For a folder, a digest that changes when any file in it is written."""
-
-
-class Champion(Frozen):
-    id: str
-    """A digest of the trained weights and of the base under them."""
+class Champion(Origin):
     run: str
     promoted: datetime
-    recipe: Recipe
-    base: ModelPin
+    number: int = 1
+    anchor: str | None = None
+    """The anchor while this one reigns, unless that is itself."""
     base_digest: str
     files: Contents
     metrics: Metrics
+    reference: Metrics = {}
     decision: Decision
     published: Published | None = None
+
+    @property
+    def tag(self) -> str:
+        return f"v{self.number}-{self.id[:8]}"
 
 
 class Champions(Document):
     history: tuple[Champion, ...] = ()
     """Oldest first."""
+    rolled_back: tuple[str, ...] = ()
+    promotions: int = 0
 
     @property
     def current(self) -> Champion | None:
         return self.history[-1] if self.history else None
 
+    @property
+    def anchor(self) -> Champion | None:
+        """The last champion that was significantly better than the anchor before it."""
+        return self.find(self.current.anchor or self.current.id) if self.current else None
+
+    def find(self, model_id: str) -> Champion | None:
+        return next((each for each in reversed(self.history) if each.id == model_id), None)
+
+    def needed(self, earlier: int | None) -> set[str]:
+        """The champion, so many before it, and the anchor that a rollback to each would restore."""
+        kept = self.history if earlier is None else self.history[-1 - earlier :]
+        return {each.id for each in kept} | {each.anchor for each in kept if each.anchor}
+
+    def crowning(self, champion: Champion) -> Self:
+        """One model that reigns twice has one folder, and so one listing."""
+        earlier = (
+            each.but(files=champion.files) if each.id == champion.id else each
+            for each in self.history
+            if (each.id, each.number) != (champion.id, champion.number)
+        )
+        return self.but(
+            history=(*earlier, champion),
+            rolled_back=tuple(each for each in self.rolled_back if each != champion.id),
+            promotions=max(self.promotions, champion.number),
+        )
+
 
 def champions_file(home: Home, line: str) -> Path:
     return home.champions(line) / "champions.json"
+
+
+def champion_lock(line: str) -> str:
+    return f"champion-{line}"
 
 
 def champion_folder(home: Home, line: str, model_id: str) -> Path:

@@ -3,8 +3,8 @@
 import json
 import os
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Self
+from uuid import uuid4
 
 from sft_core.errors import Failure
 from sft_core.frozen import Frozen
@@ -15,12 +15,15 @@ class Document(Frozen):
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile("wb", dir=path.parent, prefix=".", delete=False) as file:
-            file.write(self.model_dump_json(indent=1).encode())
-            file.flush()
-            os.fsync(file.fileno())
-        Path(file.name).chmod(0o644)
-        Path(file.name).replace(path)
+        draft = path.with_name(f".{uuid4().hex}")
+        try:
+            with draft.open("wb") as file:
+                file.write(self.model_dump_json(indent=1).encode())
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -4,7 +4,7 @@ import fcntl
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
@@ -14,6 +14,9 @@ from platformdirs import user_data_path
 from sft_core.errors import Failure
 
 log = logging.getLogger(__name__)
+
+SWEEPING = "sweeping"
+"""The lock under which outputs are deleted. To share it is to keep them all in place."""
 
 
 @dataclass(frozen=True)
@@ -42,25 +45,42 @@ class Home:
         return self.root / "prefect"
 
     @contextmanager
-    def lock(self, name: str, purpose: str) -> Iterator[None]:
+    def lock(self, name: str, waiting_for: str = "", shared: bool = False) -> Iterator[None]:
         """Hold a lock that the kernel releases if this process dies, however it dies."""
-        if self.is_locked(name):
-            log.info("Waiting for another run to finish %s", purpose)
         with self._lock_file(name) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            if not _taken(file, shared):
+                with waiting(waiting_for) if waiting_for else nullcontext():
+                    fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
             yield
 
-    def is_locked(self, name: str) -> bool:
+    @contextmanager
+    def lock_if_free(self, name: str, shared: bool = False) -> Iterator[bool]:
         with self._lock_file(name) as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-        return False
+            yield _taken(file, shared)
+
+    def is_locked(self, name: str) -> bool:
+        with self.lock_if_free(name, shared=True) as free:
+            return not free
 
     def _lock_file(self, name: str) -> IO[str]:
         try:
             (self.root / "locks").mkdir(parents=True, exist_ok=True)
-            return (self.root / "locks" / name).open("w")
+            return (self.root / "locks" / name).open("a+")
         except OSError as error:
             raise Failure(f"SFT_HOME cannot be written to: {error}") from None
+
+
+@contextmanager
+def waiting(what: str) -> Iterator[None]:
+    """Whoever follows the log can show the wait as a state."""
+    log.info("Waiting for %s", what, extra={"waiting": what})
+    yield
+    log.info("Done waiting", extra={"waiting": ""})
+
+
+def _taken(file: IO[str], shared: bool) -> bool:
+    try:
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

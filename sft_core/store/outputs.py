@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from sft_core.frozen import Frozen
 from sft_core.store.contents import Contents, is_whole, seal
@@ -31,7 +31,6 @@ class Part(Frozen):
 
 
 UNBUILT = Part(path=Path(), digest="")
-"""Stands for the output of work that has not been done."""
 
 
 class KeyParts(Frozen):
@@ -39,6 +38,10 @@ class KeyParts(Frozen):
     version: str
     settings: dict[str, Any]
     inputs: dict[str, str]
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.model_dump())
 
 
 class Manifest(Document):
@@ -58,7 +61,30 @@ class Output(Frozen):
         return self.manifest.figures
 
     def part(self, name: str, only: str = "*") -> Part:
-        return part_of(self.folder, self.manifest.files, name, only)
+        return UNBUILT if self is NOTHING else part_of(self.folder, self.manifest.files, name, only)
+
+    @classmethod
+    def at(cls, folder: Path) -> Self | None:
+        """None if it is missing or damaged."""
+        try:
+            manifest = Manifest.load(folder / MANIFEST)
+        except (OSError, ValueError):
+            return None
+        whole = is_whole(folder, manifest.files)
+        return cls(folder=folder, manifest=manifest, cached=True) if whole else None
+
+
+NOTHING = Output(
+    folder=Path(),
+    manifest=Manifest(
+        key=KeyParts(step="", version="", settings={}, inputs={}),
+        libraries={},
+        files={},
+        figures={},
+    ),
+    cached=False,
+)
+"""Stands for the output of work that has not been done. Each part of it is `UNBUILT`."""
 
 
 def part_of(folder: Path, contents: Contents, name: str, only: str = "*") -> Part:
@@ -98,23 +124,16 @@ class Work:
 
     @property
     def key(self) -> str:
-        return digest_of(self.key_parts.model_dump())
+        return self.key_parts.digest
 
     def find(self, home: Home) -> Output | None:
-        folder = home.output(self.step, self.key)
-        try:
-            manifest = Manifest.load(folder / MANIFEST)
-        except (OSError, ValueError):
-            return None
-        if not is_whole(folder, manifest.files):
-            return None
-        return Output(folder=folder, manifest=manifest, cached=True)
+        return Output.at(home.output(self.step, self.key))
 
     def do(self, home: Home) -> Output:
         """The stored output, built first if it is missing or damaged."""
         if found := self.find(home):
             return found
-        with home.lock(self.key, f"the same {self.step} step"):
+        with home.lock(self.key, f"another run to finish the same {self.step} step"):
             return self.find(home) or self._build(home)
 
     def _build(self, home: Home) -> Output:
@@ -139,5 +158,9 @@ class Work:
         shutil.rmtree(folder, ignore_errors=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
         scratch.rename(folder)
-        shutil.rmtree(scratch.parent)
+        shutil.rmtree(scratch.parent, ignore_errors=True)
         return Output(folder=folder, manifest=Manifest.load(folder / MANIFEST), cached=False)
+
+
+Do = Callable[[Work], Output]
+"""How work gets done: by a run that keeps a record of it, or by a plan that only looks."""

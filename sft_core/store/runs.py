@@ -1,17 +1,22 @@
 """Run records: what `sft run --json`, `sft show` and `sft runs` print."""
 
 import logging
-from datetime import datetime
+from datetime import UTC, datetime
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from sft_core.errors import BadInput
 from sft_core.frozen import Frozen
+from sft_core.store.digests import stamp
 from sft_core.store.documents import Document
 from sft_core.store.home import Home
 from sft_core.store.outputs import Figures, KeyParts
 
 log = logging.getLogger(__name__)
+
+NAMES = ("download", "balance", "template", "tokenize", "train", "validate", "publish")
+REPORT = "report.html"
 
 Status = Literal["ran", "cached", "skipped", "failed"]
 Metrics = dict[str, float]
@@ -25,19 +30,59 @@ class StepRecord(Frozen):
     figures: Figures = {}
 
 
+Against = Literal["base model", "champion", "anchor"]
+
+
+class Comparison(Frozen):
+    against: Against
+    gain: float
+    bound: float
+    """The one-sided 95% lower bound of the gain."""
+    upper: float
+    needed: float
+    """What the bound must be above."""
+
+
+class Limit(Frozen):
+    kind: Literal["min", "max"]
+    metric: str
+    limit: float
+    value: float | None
+    holds: bool
+
+
+Verdict = Literal[
+    "promoted", "unchanged", "forced", "worse", "inconclusive", "out-of-limits", "rolled-back"
+]
+
+
 class Decision(Frozen):
     promoted: bool
+    verdict: Verdict | None = None
     reason: str
     metric: str
     groups: int
     gain: float | None = None
     bound: float | None = None
-    """The one-sided 95% lower bound of the gain."""
+    """Those of the first comparison, which is with the champion or else the base model."""
+    comparisons: tuple[Comparison, ...] = ()
+    limits: tuple[Limit, ...] = ()
+
+
+class Slice(Frozen):
+    column: str | None
+    value: str
+    label: str | None
+    """The column that is scored against, where it is not the rows' own label."""
+    rows: int
+    metrics: Metrics
+    reference: Metrics
 
 
 class Published(Frozen):
     repo_id: str
     commit: str
+    tag: str | None = None
 
 
 class RunRecord(Document):
@@ -46,25 +91,92 @@ class RunRecord(Document):
     state: Literal["running", "completed", "not-promoted", "failed"] = "running"
     error: str | None = None
     exit_status: int | None = None
+    interrupted: Literal["crashed", "cancelled"] | None = None
+    step: str | None = None
+    """The one under way."""
+    waiting: str | None = None
+    skipped_for: str | None = None
+    """The run that was still going when this one's hour came."""
     started: datetime
     ended: datetime | None = None
     line: str | None = None
+    url: str | None = None
     steps: tuple[StepRecord, ...] = ()
     model: Path | None = None
     metrics: Metrics | None = None
     reference: Metrics | None = None
+    slices: tuple[Slice, ...] = ()
     gate: Decision | None = None
+    report: Path | None = None
     published: Published | None = None
     settings: dict[str, Any] | None = None
+    request: dict[str, Any] = {}
+    """The flow's parameters."""
+    folder: Path | None = None
+    """Where relative paths in them start."""
+    resumes: str | None = None
+    """The run whose pins this one took over."""
+    resumable_by: str | None = None
+    """The deployment under which `sft serve` would resume it."""
+
+    @property
+    def outcome(self) -> str:
+        """The state, told apart as finely as a person would."""
+        if self.state != "completed":
+            return self.interrupted or ("waiting" if self.waiting else self.state)
+        if self.gate:
+            return "unchanged" if self.gate.verdict == "unchanged" else "promoted"
+        return "skipped" if self.skipped_for else "completed"
+
+    @property
+    def died_unnoticed(self) -> bool:
+        return self.interrupted is not None and self.ended is None
+
+    def ending(self, state: str, exit_status: int, **fields: Any) -> Self:
+        steps = {step.name: step for step in self.steps}
+        for name in NAMES:
+            status: Status = "failed" if name == self.step else "skipped"
+            steps.setdefault(name, StepRecord(name=name, status=status))
+        over = self.but(ended=datetime.now(UTC), step=None, waiting=None, steps=(*steps.values(),))
+        return over.but(state=state, exit_status=exit_status, **fields)
 
     def store(self, home: Home) -> None:
         self.save(home.runs / self.id / "record.json")
 
 
 class RunKeys(Document):
-    """What each piece of a run's work was keyed by, for `sft plan` to compare with."""
-
     keys: dict[str, KeyParts] = {}
+    """What the first work of each kind was keyed by, for `sft plan` to compare with."""
+    used: tuple[str, ...] = ()
+    """The key of all that any attempt has asked for, for `sft gc` to keep."""
+
+    @classmethod
+    def of(cls, home: Home, run_id: str) -> Self:
+        try:
+            return cls.load(home.runs / run_id / "keys.json")
+        except (OSError, ValueError):
+            return cls()
+
+    def store(self, home: Home, run_id: str) -> None:
+        self.save(home.runs / run_id / "keys.json")
+
+
+def life_of(run_id: str) -> str:
+    """The lock that a run's process holds. It is what tells a live run from a dead one."""
+    return f"run-{run_id}"
+
+
+def read_run(home: Home, run_id: str) -> RunRecord:
+    path = home.runs / run_id / "record.json"
+    record = _load(path, stamp(path))
+    if record.state != "running":
+        return record
+    with home.lock_if_free(life_of(run_id), shared=True) as is_dead:
+        record = RunRecord.load(path)  # It may have ended well in the meantime.
+    if is_dead and record.state == "running":
+        error = "The run's process died."
+        return record.ending("failed", 1, error=error, interrupted="crashed", ended=None)
+    return record
 
 
 def all_runs(home: Home) -> list[RunRecord]:
@@ -72,9 +184,9 @@ def all_runs(home: Home) -> list[RunRecord]:
     records = []
     for path in home.runs.glob("*/record.json"):
         try:
-            records.append(RunRecord.load(path))
+            records.append(read_run(home, path.parent.name))
         except ValueError:
-            log.warning("%s is damaged, and is left out", path)
+            _warn_once(f"{path} is damaged, and is left out")
     return sorted(records, key=lambda record: record.started, reverse=True)
 
 
@@ -85,3 +197,12 @@ def find_run(home: Home, prefix: str) -> RunRecord:
         count = f"{len(matches)} runs have" if matches else "No run has"
         raise BadInput(f"{count} an id that starts with {prefix!r}. `sft runs` lists them.")
     return matches[0]
+
+
+# `sft serve` looks at every record every few seconds.
+@lru_cache(maxsize=10_000)
+def _load(path: Path, _stamp: str) -> RunRecord:
+    return RunRecord.load(path)
+
+
+_warn_once = cache(log.warning)

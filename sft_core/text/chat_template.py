@@ -19,7 +19,7 @@ Tools = list[dict[str, Any]] | None
 
 _STAND_IN = "Q7xAnswerx7Q"
 # Some templates write today's date. The same row must give the same ids on every night.
-_TODAY = datetime(2025, 1, 1)
+TODAY = datetime(2025, 1, 1)
 
 
 class ChatTemplate:
@@ -28,7 +28,7 @@ class ChatTemplate:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         self.name = f"the chat template of {name}"
-        self._variables = {**profile.named_tokens, "strftime_now": _TODAY.strftime}
+        self._variables = {**profile.named_tokens, "strftime_now": TODAY.strftime}
         try:
             self._plain = _compile_jinja_template(profile.chat_template)
             self._with_tools = _compile_jinja_template(

@@ -1,5 +1,7 @@
 """From an example to the exact text that the model sees, with the spans that it should write."""
 
+from collections.abc import Sequence
+
 from sft_core.data.example import Example, Message, exchange
 from sft_core.data.prompt_template import render_prompt
 from sft_core.errors import BadInput, Unusable
@@ -45,7 +47,7 @@ class Renderer:
         if example.kind == "graded":
             prompt = render_prompt(self._settings.prompt_template, example.fields)
             messages = exchange(prompt, self._settings.responses[example.label or 0])
-            choices = [response.split()[0].rstrip(",.:;!") for response in self._settings.responses]
+            choices = verdicts_of(self._settings.responses)
         messages = list(map(self._without_ending, messages))
         if not self._settings.allow_control_tokens:
             self._control.refuse(messages, example.tools, choices)
@@ -81,6 +83,10 @@ class Renderer:
         prompt += "" if example.kind in ("pair", "statement") else "\n\n"
         text = prompt + messages[-1]["content"] + self._eos
         return Passage(text=text, responses=[(len(prompt), len(text))])
+
+
+def verdicts_of(responses: Sequence[str]) -> list[str]:
+    return [response.split()[0].rstrip(",.:;!") for response in responses]
 
 
 def _conversation(template: ChatTemplate, messages: list[Message], tools: Tools) -> list[Passage]:

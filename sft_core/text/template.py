@@ -1,5 +1,6 @@
 """The template step: render every row, on all cores where there are enough rows to repay that."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from sft_core.data.ledger import Ledger
 from sft_core.data.tables import Row, TableWriter, count_rows, read_blocks
 from sft_core.errors import Unusable
 from sft_core.hardware import cores
+from sft_core.processes import die_with
 from sft_core.store.outputs import Figures
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Renderer, TemplateSettings
@@ -31,7 +33,8 @@ def template(
     with Ledger(output, files) as ledger:
         for table in sorted(rows.glob("*.parquet")) if rows.is_dir() else [rows]:
             processes = max(1, min(cores(), 16, count_rows(table) // _ROWS_PER_PROCESS))
-            blocks = Parallel(processes, return_as="generator", batch_size=1)(
+            orphans = {"initializer": die_with, "initargs": (os.getpid(),)} if processes > 1 else {}
+            blocks = Parallel(processes, return_as="generator", batch_size=1, **orphans)(
                 delayed(_render)(block, settings, profile, model_name)
                 for block in read_blocks(table)
             )

@@ -26,10 +26,10 @@ def sft_config(job: Job, steps: int) -> SFTConfig:
     if not (conduct.runtime.cuda and torch.cuda.get_device_capability() >= (8, 0)):
         extra.pop("tf32", None)
     if "tensorboard" in conduct.report_to:
-        folder = conduct.reports / "tensorboard" / job.work.name
+        folder = conduct.runtime.home.root / "tensorboard" / job.work.name
         os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(folder))
     if "wandb" in conduct.report_to:
-        os.environ.setdefault("WANDB_DIR", str(conduct.reports))
+        os.environ.setdefault("WANDB_DIR", str(conduct.runtime.home.root))
 
     defaults = {
         "optim": "adamw_bnb_8bit" if settings.adam_8bit else "adamw_torch_fused",
@@ -66,6 +66,11 @@ def sft_config(job: Job, steps: int) -> SFTConfig:
 
 
 def deepspeed_config(job: Job) -> dict[str, Any]:
+    stage, to_cpu = (
+        job.conduct.zero_stage,
+        {"device": "cpu", "pin_memory": job.conduct.runtime.cuda},
+    )
+    offloaded = ("optimizer", "param")[: 2 if stage == 3 else 1] if job.conduct.offload else ()
     config = {
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",
@@ -73,7 +78,8 @@ def deepspeed_config(job: Job) -> dict[str, Any]:
         "bf16": {"enabled": "auto"},
         "fp16": {"enabled": "auto"},
         "zero_optimization": {
-            "stage": job.conduct.zero_stage,
+            "stage": stage,
+            **{f"offload_{what}": to_cpu for what in offloaded},
             "reduce_bucket_size": 200_000_000,
             "allgather_bucket_size": 200_000_000,
             "overlap_comm": False,  # Wrong gradients have been traced to it.

@@ -8,7 +8,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from sft_core.errors import BadInput
+from sft_core.errors import MAKE_ROOM, BadInput, Failure
 from sft_core.frozen import Frozen
 from sft_core.store.contents import Contents, is_whole, seal
 from sft_core.store.documents import Document
@@ -24,6 +24,7 @@ class Layout(Frozen):
 
     processes: int
     zero_stage: int
+    offload: bool = False
 
 
 class Totals(Frozen):
@@ -47,8 +48,26 @@ def finish(work: Path, step: int, layout: Layout, totals: Totals) -> None:
     folder = folder_of(work, step)
     (folder / _SEAL).unlink(missing_ok=True)
     Seal(step=step, layout=layout, totals=totals, files=seal(folder)).save(folder / _SEAL)
-    for old in [each for each in _steps(work) if each <= step][KEPT:]:
-        shutil.rmtree(folder_of(work, old))
+    kept = [each for each in sealed_steps(work) if each <= step][:KEPT]
+    for other in set(_steps(work)) - set(kept):
+        shutil.rmtree(folder_of(work, other))
+
+
+def sealed_steps(work: Path) -> list[int]:
+    return [step for step in _steps(work) if (folder_of(work, step) / _SEAL).exists()]
+
+
+def check_disk(work: Path, trained_parameters: int, saves: bool) -> None:
+    """Before the first step, since the first checkpoint may be a quarter of an hour away."""
+    # A checkpoint holds each weight, its fp32 master copy and two moments. The newest is written
+    # before the oldest goes. The model itself is saved, and then copied for the champion.
+    needed = trained_parameters * (16 * (KEPT + 1) * saves + 8)
+    held = sum(file.stat().st_size for file in work.glob("checkpoint-*/**/*") if file.is_file())
+    if (free := shutil.disk_usage(work).free) + held < needed:
+        raise Failure(
+            f"Training needs about {needed / 1e9:.2g} GB for its checkpoints and its model, and "
+            f"{(free + held) / 1e9:.2g} GB are free for {work}. {MAKE_ROOM}"
+        )
 
 
 def newest_whole(work: Path, layout: Layout) -> Seal | None:
@@ -62,7 +81,9 @@ def newest_whole(work: Path, layout: Layout) -> Seal | None:
             log.warning("%s is not whole, and is passed over", folder.name)
             continue
         if restore := [
-            f"train.{key}={was}" for key, was in found.layout if was != getattr(layout, key)
+            f"train.{key}={str(was).lower()}"
+            for key, was in found.layout
+            if was != getattr(layout, key)
         ]:
             raise BadInput(
                 f"Training can resume from step {step} only with {' and '.join(restore)}. "

@@ -7,7 +7,7 @@ from pydantic import JsonValue
 from sft_core.frozen import Frozen
 from sft_core.model.spec import Numerics, Runtime
 from sft_core.settings import LoraSettings
-from sft_core.store.champions import ModelPin
+from sft_core.store.models import ModelPin
 
 # Raise this when the same settings and rows would give other weights. It costs users a retraining.
 VERSION = "1"
@@ -42,12 +42,12 @@ class Conduct(Frozen):
     runtime: Runtime
     base: ModelPin
     zero_stage: int
+    offload: bool
     save_steps: int | None
+    save_minutes: float | None
     eval_steps: int | None
     eval_rows: int | None
     report_to: tuple[str, ...]
-    reports: Path
-    """Where TensorBoard and Weights & Biases write."""
     extra: dict[str, JsonValue]
 
 
@@ -58,7 +58,7 @@ class Job(Frozen):
     holdout: Path
     weights: Path
     tokenizer: Path
+    start: Path | None = None
+    """The model that `train.init_from` names."""
     output: Path
     work: Path
-    memory_share: float = 1
-    """Halved after each attempt that ran out of memory."""

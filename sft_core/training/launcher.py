@@ -1,66 +1,76 @@
-"""The train step: start the worker under the `deepspeed` launcher, and follow it."""
+"""The train step: start the worker under DeepSpeed's launcher on each node, and follow it."""
 
+import base64
+import json
+import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
+from sft_core.devices import Node, reserved
 from sft_core.errors import Transient
-from sft_core.hardware import gpus, threads_for
+from sft_core.frozen import Frozen
+from sft_core.hardware import threads_for
 from sft_core.processes import free_port
 from sft_core.store.outputs import Figures
+from sft_core.training import checkpoints
 from sft_core.training.job import Conduct, Job, TrainingSettings
+from sft_core.training.relief import Relief
 from sft_core.workers import Worker, run_workers
+
+log = logging.getLogger(__name__)
 
 
 def train(settings: TrainingSettings, output: Path, conduct: Conduct, **inputs: Path) -> Figures:
-    work = output.parent
-    overflows = len(list(work.glob("out-of-memory-*")))
-    job = Job(
-        settings=settings,
-        conduct=conduct,
-        output=output,
-        work=work,
-        memory_share=0.5**overflows,
-        **inputs,
-    )
-    ranks, cuda = conduct.runtime.processes, conduct.runtime.cuda
-    worker = Worker(command(ranks, cuda, "sft_core.training.worker"), job, environment(ranks, cuda))
-    try:
-        return run_workers([worker], work)[0]
-    except Transient as error:
-        if "OutOfMemoryError" not in str(error):
-            raise
-        (work / f"out-of-memory-{overflows}").touch()
-        raise Transient(
-            "Out of memory. The next attempt holds half as many tokens at a time. If that is not "
-            f"enough: train.zero_stage=3, model.quantize=4bit, or a lower data.max_length.\n{error}"
-        ) from None
+    """A fault is met here, with the GPUs still held, for as long as each attempt gets further than
+    the last. So the task's few retries are not used up over a long training."""
+    work, runtime = output.parent, conduct.runtime
+    job = Job(settings=settings, conduct=conduct, output=output, work=work, **inputs)
+
+    def headway() -> tuple[list[int], Relief]:
+        return checkpoints.sealed_steps(work), Relief.of(work)
+
+    with reserved(runtime.home, runtime.nodes) as nodes:
+        while True:
+            before, workers = headway(), launchers(nodes, runtime.cuda, job)
+            try:
+                return run_workers(workers, work, runtime.stall_minutes)[0]
+            except Transient as fault:
+                if headway() == before:
+                    raise
+                log.warning("%s\nStarting the worker again.", fault)
 
 
-def command(ranks: int, cuda: bool, module: str) -> list[str]:
-    """What the `deepspeed` script runs, with the Python that we run in."""
-    slots = [gpu.index for gpu in gpus()[:ranks]] if cuda else range(ranks)
+def launchers(
+    nodes: Sequence[Node], cuda: bool, job: Frozen, module: str = "sft_core.training.worker"
+) -> list[Worker]:
+    """What the `deepspeed` command would start on each node. Starting it ourselves lets each have
+    a guard, which that command's own SSH does not give."""
+    world = base64.urlsafe_b64encode(json.dumps({n.host: n.slots for n in nodes}).encode())
+    on_loopback = all(node.host == "localhost" or node.host.startswith("127.") for node in nodes)
+    master = "127.0.0.1" if on_loopback or len(nodes) == 1 else nodes[0].host.rpartition("@")[2]
+    command = [
+        *("-m", "deepspeed.launcher.launch", f"--world_info={world.decode()}"),
+        *(f"--master_addr={master}", f"--master_port={free_port()}", "--no_local_rank"),
+    ]
     return [
-        *("-m", "deepspeed.launcher.runner"),
-        # Unless told otherwise, it uses a hostfile that happens to lie in /job.
-        *("--hostfile", os.devnull + ".none"),
-        *("--include", "localhost:" + ",".join(map(str, slots))),
-        *("--master_addr", "127.0.0.1", "--master_port", str(free_port())),
-        *("--no_local_rank", "--module", module),
+        Worker(
+            [*command, f"--node_rank={rank}", "--module", module],
+            job,
+            threads_for(node.processes) | _environment(cuda, master),
+            host=None if node.is_here else node.host,
+        )
+        for rank, node in enumerate(nodes)
     ]
 
 
-def environment(ranks: int, cuda: bool) -> dict[str, str]:
-    threads = threads_for(ranks)
+def _environment(cuda: bool, master: str) -> dict[str, str]:
     if not cuda:
-        return threads | {
-            "DS_ACCELERATOR": "cpu",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "LOCAL_SIZE": str(ranks),
-        }
-    return threads | {
-        # The slots above are nvidia-smi's, so the launcher must see every GPU, in that order.
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(max(gpu.index for gpu in gpus()) + 1))),
+        return {"DS_ACCELERATOR": "cpu"} | (
+            {"GLOO_SOCKET_IFNAME": "lo"} if master == "127.0.0.1" else {}
+        )
+    return {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # As nvidia-smi numbers them.
         # Every tree has a size of its own, which would fragment a pool of fixed blocks.
         "PYTORCH_ALLOC_CONF": os.environ.get("PYTORCH_ALLOC_CONF", "expandable_segments:True"),
     }

@@ -3,10 +3,12 @@
 import logging
 import math
 import shutil
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as distributed
 from transformers import TrainerCallback
 
@@ -14,6 +16,7 @@ from sft_core.errors import Failure
 from sft_core.store.documents import Document
 from sft_core.training import checkpoints
 from sft_core.training.trainer import Trainer
+from sft_core.workers import beat
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +38,21 @@ class Supervisor(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._trainer.prepare_path()
+        self._saved = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        loss, minutes = self._trainer.step_loss, self._trainer.job.conduct.save_minutes
+        is_due = minutes is not None and time.monotonic() - self._saved > 60 * minutes
+        # Each rank has its own share of the loss and its own clock, and all must act alike.
+        sums = torch.stack([loss.float(), loss.new_tensor(is_due).float()])
+        distributed.all_reduce(sums)
+        loss, votes = sums.tolist()
+        if not math.isfinite(loss):
+            raise Failure(
+                f"The loss is {loss} at step {state.global_step}. Lower train.learning_rate, "
+                "or use a wider model.dtype."
+            )
+        control.should_save |= votes > 0
         if state.global_step == state.max_steps:
             # Trainer, resumed from a checkpoint of the last step, would take one step more.
             control.should_save = False
@@ -49,11 +65,6 @@ class Supervisor(TrainerCallback):
             log.info("step %d: held-out loss %.4f", step, logs["eval_loss"])
         if "loss" not in logs:
             return
-        if not math.isfinite(logs["loss"]):
-            raise Failure(
-                f"The loss is {logs['loss']} at step {step}. Lower train.learning_rate, "
-                "or use a wider model.dtype."
-            )
         state.log_history[-1] |= totals.model_dump()
         left = timedelta(seconds=round(totals.seconds / step * (state.max_steps - step)))
         log.info(
@@ -67,6 +78,9 @@ class Supervisor(TrainerCallback):
         distributed.barrier()
         if args.should_save:
             checkpoints.finish(self._work, state.global_step, self._layout, self._trainer.totals)
+        distributed.barrier()  # Or another rank could start the next, and have it swept away.
+        self._saved = time.monotonic()
+        beat()
 
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any

@@ -1,7 +1,9 @@
 """TRL's `SFTTrainer`, taking each optimizer step as a few trees in place of padded batches."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -13,6 +15,7 @@ from datasets import Dataset
 from peft import PeftModel
 from trl import SFTTrainer
 
+from sft_core.model.overflow import is_out_of_memory
 from sft_core.model.paths import ModelPath
 from sft_core.model.self_check import choose_path, probe
 from sft_core.text.token_rows import TokenRows, Tokens
@@ -20,6 +23,8 @@ from sft_core.training.batching import Batch, Schedule, deal
 from sft_core.training.checkpoints import Totals
 from sft_core.training.job import Job
 from sft_core.training.memory import ENOUGH_TOKENS, token_capacity
+from sft_core.training.relief import Relief
+from sft_core.workers import beat
 
 # The most held-out examples to deal at once.
 _EVAL_BATCH = 64
@@ -34,6 +39,7 @@ class _MicroBatch:
 class Trainer(SFTTrainer):
     path: ModelPath
     control: Any
+    step_loss: torch.Tensor
 
     def __init__(self, job: Job, rows: TokenRows, schedule: Schedule, **options: Any) -> None:
         # The rows are memory-mapped and scheduled by us; TRL only needs to see that there are some.
@@ -44,6 +50,7 @@ class Trainer(SFTTrainer):
         self.holdout = TokenRows(job.holdout) if job.conduct.eval_steps else None
         self.totals = Totals()
         self.checkpointed_passes = 0
+        self._relief = Relief.of(job.work)
         self._base = (
             self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
         )
@@ -62,15 +69,14 @@ class Trainer(SFTTrainer):
         agreed = torch.tensor(capacity, device=self.path.device)
         distributed.all_reduce(agreed, distributed.ReduceOp.MIN)
 
-        forced = conduct.extra.get("activation_checkpointing")
-        enough = ENOUGH_TOKENS[self.path.device.type]
-        fitting = int(int(agreed) * self.job.memory_share)
-        self._checkpoint_above = {None: fitting, True: 0, False: float("inf")}[
-            None if forced is None else bool(forced)
-        ]
-        self.max_tokens = max(
-            1, min(int(enough * self.job.memory_share), enough if forced else fitting)
-        )
+        self._forced = conduct.extra.get("activation_checkpointing")
+        enough, fitting = ENOUGH_TOKENS[self.path.device.type], int(agreed)
+        if self._forced is False:
+            self._checkpoint_above = math.inf
+        else:
+            self._checkpoint_above = 0 if self._forced or self._relief.checkpointing else fitting
+        limits = (enough, enough if self._forced else fitting, self._relief.max_tokens or enough)
+        self.max_tokens = max(1, min(limits))
         self._clock = time.perf_counter()
 
     def get_train_dataloader(self) -> list[dict[str, Any]]:
@@ -79,25 +85,28 @@ class Trainer(SFTTrainer):
 
     def training_step(self, model: Any, *_: Any, **__: Any) -> torch.Tensor:
         waves = self._waves(self.rows, self.schedule.examples(self.state.global_step).tolist())
-        batches = [batch for wave in waves for batch in wave]
-        labels = sum(len(sequence.targets) for batch in batches for sequence in batch)
-        losses = []
+        sequences = [sequence for wave in waves for batch in wave for sequence in batch]
+        labels = sum(len(sequence.targets) for sequence in sequences)
+        losses, computed = [], 0
         for wave in waves:
-            self._checkpoint_activations(max(map(self.path.cost, wave)) > self._checkpoint_above)
+            costs, own = list(map(self.path.cost, wave)), wave[self.args.process_index]
+            computed += sum(costs)
+            self._checkpoint_activations(checkpointed := max(costs) > self._checkpoint_above)
             self.accelerator.sync_gradients = wave is waves[-1]
-            own = wave[self.args.process_index]
             # DeepSpeed averages over the ranks. With this weight that makes the mean over all the
             # labels of the step, however they were dealt.
             batch = _MicroBatch(own or self._filler, len(wave) / labels if own else 0)
-            losses.append(super().training_step(model, {"batch": batch}))
+            with self._passing(batch.sequences, not checkpointed and self._forced is not False):
+                losses.append(super().training_step(model, {"batch": batch}))
 
         started, self._clock = self._clock, time.perf_counter()
         self.totals = Totals(
-            tokens=self.totals.tokens + sum(len(each.ids) for batch in batches for each in batch),
-            computed_tokens=self.totals.computed_tokens + sum(map(self.path.cost, batches)),
+            tokens=self.totals.tokens + sum(len(sequence.ids) for sequence in sequences),
+            computed_tokens=self.totals.computed_tokens + computed,
             seconds=self.totals.seconds + self._clock - started,
         )
-        return torch.stack(losses).sum()
+        self.step_loss = torch.stack(losses).sum()
+        return self.step_loss
 
     def compute_loss(self, model: Any, inputs: dict[str, _MicroBatch], **_: Any) -> torch.Tensor:
         return self.path.summed_loss(inputs["batch"].sequences) * inputs["batch"].weight
@@ -111,7 +120,9 @@ class Trainer(SFTTrainer):
         for start in range(0, len(examples), _EVAL_BATCH):
             for wave in self._waves(self.holdout, examples[start : start + _EVAL_BATCH]):
                 own = wave[self.args.process_index]
-                for losses in self.path.losses(own or self._filler)[: len(own)]:
+                with self._passing(own or self._filler, may_checkpoint=False):
+                    by_sequence = self.path.losses(own or self._filler)
+                for losses in by_sequence[: len(own)]:
                     sums += torch.tensor([float(losses.sum()), len(losses)])
         sums = sums.to(self.path.device)
         distributed.all_reduce(sums)
@@ -150,6 +161,17 @@ class Trainer(SFTTrainer):
 
     def create_model_card(self, *_: Any, **__: Any) -> None:
         """The publish step writes ours."""
+
+    @contextmanager
+    def _passing(self, batch: Batch, may_checkpoint: bool) -> Iterator[None]:
+        """One pass through the model: a sign of progress, or the place where memory runs out."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._relief.give_more(self.job.work, self.path.cost(batch), len(batch), may_checkpoint)
+        beat()
 
     def _waves(self, rows: TokenRows, examples: Sequence[int]) -> list[list[Batch]]:
         groups = [

@@ -5,26 +5,28 @@ import logging
 import math
 import resource
 import shutil
-from pathlib import Path
 from typing import Any
 
 import deepspeed
 import numpy as np
 import torch
 import torch.distributed as distributed
-from safetensors import safe_open
 from transformers import AutoTokenizer, PrinterCallback
 
 from sft_core.errors import Failure
 from sft_core.model.loading import check_vocabulary, load_model
+from sft_core.model.overflow import is_out_of_memory
 from sft_core.release.export import name_the_base
+from sft_core.store.models import GROUPS
 from sft_core.store.outputs import Figures
 from sft_core.text.token_rows import TokenRows
 from sft_core.training import checkpoints
+from sft_core.training.adapters import check_adapter_moved, load_adapter
 from sft_core.training.arguments import lora_config, sft_config
 from sft_core.training.batching import Schedule
 from sft_core.training.job import Job
 from sft_core.training.memory import parameter_count
+from sft_core.training.relief import ADVICE
 from sft_core.training.supervisor import Supervisor
 from sft_core.training.trainer import Trainer
 from sft_core.workers import serve_job
@@ -40,16 +42,26 @@ def join_ranks(cuda: bool) -> None:
 
 
 def train(job: Job) -> Figures:
+    try:
+        return _train(job)
+    except Exception as error:
+        if is_out_of_memory(error):  # Not in a micro-batch, so a smaller one would not help.
+            raise Failure(f"Out of memory for the model itself. {ADVICE}\n{error}") from None
+        raise
+
+
+def _train(job: Job) -> Figures:
     settings, runtime = job.settings, job.conduct.runtime
     join_ranks(runtime.cuda)
-    layout = checkpoints.Layout(processes=runtime.processes, zero_stage=job.conduct.zero_stage)
+    layout = checkpoints.Layout.taken_from(job.conduct, processes=runtime.processes)
     resumed = checkpoints.newest_whole(job.work, layout)
 
     rows = TokenRows(job.rows)
     schedule = Schedule(rows.examples["group"], settings.batch_size, settings.seed)
     steps = settings.max_steps or math.ceil((settings.epochs or 1) * schedule.steps_per_epoch)
     arguments = sft_config(job, steps)  # Before the model, which ZeRO-3 shards as it loads.
-    model = load_model(job.weights, settings.model, runtime)
+    whole_start = job.start if not settings.lora else None
+    model = load_model(whole_start or job.weights, settings.model, runtime)
     check_vocabulary(model, rows)
     total, attention = _parameters(model), model.config._attn_implementation
     trainer = Trainer(
@@ -63,8 +75,13 @@ def train(job: Job) -> Figures:
             job.tokenizer, trust_remote_code=runtime.trust_remote_code
         ),
     )
+    if job.start and settings.lora:
+        load_adapter(trainer.model, job.start)
     trainable = sum(parameter_count(p) for p in trainer.model.parameters() if p.requires_grad)
     total += trainable if settings.lora else 0
+    checkpoints.check_disk(
+        job.work, trainable, saves=bool(job.conduct.save_steps or job.conduct.save_minutes)
+    )
     log.info(f"Training {trainable:,} of {total:,} parameters ({trainable / total:.2%})")
     log.info(
         f"{steps:,} steps of {settings.batch_size} examples in {settings.model.dtype}, on "
@@ -137,21 +154,12 @@ def _finish_output(job: Job, rows: TokenRows, history: list[dict[str, float]]) -
     for clutter in ("README.md", "training_args.bin"):
         (model / clutter).unlink(missing_ok=True)
     if job.settings.lora:
-        _check_adapter_moved(model / "adapter_model.safetensors")
+        check_adapter_moved(model)
         name_the_base(model, job.conduct.base)
     # So that the gate can leave out whatever a model was trained on, if the split ever moves.
-    np.save(job.output / "groups.npy", np.unique(rows.examples["group"]))
+    earlier = map(np.load, job.start.glob(GROUPS)) if job.start else ()
+    np.save(job.output / GROUPS, np.unique(np.concatenate([rows.examples["group"], *earlier])))
     (job.output / "history.json").write_text(json.dumps(history, indent=1))
-
-
-def _check_adapter_moved(file: Path) -> None:
-    with safe_open(file, "pt") as weights:
-        names = [name for name in weights.keys() if "lora_B" in name]  # noqa: SIM118
-        if not any(weights.get_tensor(name).any() for name in names):
-            raise Failure(
-                "The adapter is still zero after training, so nothing was learnt. Check "
-                "train.learning_rate, and that the warm-up does not take every step."
-            )
 
 
 if __name__ == "__main__":

@@ -1,85 +1,108 @@
-"""Whether a candidate may replace its reference, by a paired bootstrap over groups.
+"""Whether a candidate may become the champion, by a paired bootstrap against each reference."""
 
-Groups are resampled, not rows: the solutions to one question stand or fall together, and counting
-them as independent would make every difference look surer than it is.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sft_core.settings import GateSettings
-from sft_core.store.runs import Decision
-from sft_core.validation.metrics import correct, is_labelled
-
-_RESAMPLES = 2000
-
-Gain = Callable[[np.ndarray], float]
-"""The candidate's gain when each group counts this many times."""
+from sft_core.store.runs import Against, Comparison, Decision, Limit, Metrics, Verdict
+from sft_core.validation.bootstrap import resampled_sums
+from sft_core.validation.limits import check_limits
+from sft_core.validation.metrics import is_labelled
+from sft_core.validation.metrics.accuracy import balanced_means, correct
 
 
 def judge(
-    settings: GateSettings, candidate: pd.DataFrame, reference: pd.DataFrame, has_champion: bool
+    settings: GateSettings,
+    candidate: pd.DataFrame,
+    references: Mapping[Against, pd.DataFrame],
+    metrics: Metrics,
 ) -> Decision:
-    """The two tables hold the same examples in the same order."""
-    labelled, groups = is_labelled(candidate), candidate.group.nunique()
-    metric = "accuracy" if labelled else "loss_per_byte"
-    if groups < max(settings.min_groups, 2):
-        reason = (
-            f"Inconclusive: there are {groups} held-out groups, and gate.min_groups asks for "
-            f"{max(settings.min_groups, 2)}. Add data, or raise data.holdout."
+    """All tables hold the same examples in the same order. The anchor, if it is another model than
+    the champion, comes last."""
+    metric = "accuracy" if is_labelled(candidate) else "loss_per_byte"
+    groups, limits = candidate.group.nunique(), check_limits(settings, metrics)
+
+    def decision(verdict: Verdict, reason: str, **fields: Any) -> Decision:
+        return Decision(
+            promoted=verdict == "promoted",
+            verdict=verdict,
+            reason=f"{verdict.replace('-', ' ').capitalize()}: {reason}",
+            metric=metric,
+            groups=groups,
+            limits=limits,
+            **fields,
         )
-        return Decision(promoted=False, reason=reason, metric=metric, groups=groups)
 
-    gain_of = (_accuracy_gain if labelled else _loss_gain)(candidate, reference)
-    random = np.random.RandomState(0)
-    draws = (
-        np.bincount(random.randint(groups, size=groups), minlength=groups)
-        for _ in range(_RESAMPLES)
+    if groups < (least := max(settings.min_groups, 2)):
+        return decision(
+            "inconclusive",
+            f"there are {groups} held-out groups, and gate.min_groups asks for {least}. "
+            "Add data, or raise data.holdout.",
+        )
+
+    comparisons = tuple(
+        _compare(candidate, reference, against, settings.tolerance)
+        for against, reference in references.items()
     )
-    bound, upper = np.percentile(list(map(gain_of, draws)), [5, 95]).tolist()
-    gain, needed = gain_of(np.ones(groups)), -settings.tolerance if has_champion else 0.0
+    first = comparisons[0]
+    figures = {"comparisons": comparisons, "gain": first.gain, "bound": first.bound}
+    short = [each for each in comparisons if not each.bound > each.needed]
+    if worse := [each for each in short if each.upper < 0]:
+        return decision("worse", _in_words(worse[0], metric, groups), **figures)
+    if broken := [limit for limit in limits if not limit.holds]:
+        return decision("out-of-limits", "; ".join(map(_breach, broken)) + ".", **figures)
+    if short:
+        reason = _in_words(short[0], metric, groups) + _what_would_settle(short[0], groups)
+        return decision("inconclusive", reason, **figures)
+    return decision("promoted", _in_words(first, metric, groups), **figures)
 
-    show = "{:+.3f}".format if labelled else "{:+.1%}".format
-    promoted = bound > needed
-    verdict = "Promoted" if promoted else "Worse" if upper < 0 else "Inconclusive"
-    reason = (
-        f"{verdict}: the gain in {'balanced accuracy' if labelled else 'loss per byte'} over the "
-        f"{'champion' if has_champion else 'base model'} is {show(gain)} on {groups:,} groups, "
-        f"and its 95% lower bound, {show(bound)}, "
-        f"is {'above' if promoted else 'not above'} {show(needed)}."
+
+def becomes_anchor(decision: Decision) -> bool:
+    """Someone who promotes by hand sets the standard that later nights are held to."""
+    return decision.verdict == "forced" or decision.comparisons[-1].bound > 0
+
+
+def gain_style(metric: str) -> Callable[[float], str]:
+    return "{:+.3f}".format if metric == "accuracy" else "{:+.1%}".format
+
+
+def _compare(
+    candidate: pd.DataFrame, reference: pd.DataFrame, against: Against, tolerance: float
+) -> Comparison:
+    if is_labelled(candidate):
+        gains = balanced_means(candidate, correct(candidate) - correct(reference))
+    else:
+        sums = [each.groupby("group")[["loss", "bytes"]].sum() for each in (candidate, reference)]
+        our_loss, our_bytes, their_loss, their_bytes = resampled_sums(np.hstack(sums)).T
+        gains = 1 - (our_loss / our_bytes) / np.maximum(their_loss / their_bytes, 1e-12)
+    bound, upper = np.percentile(gains[1:], [5, 95])
+    needed = 0.0 if against == "base model" else -tolerance
+    return Comparison(against=against, gain=gains[0], bound=bound, upper=upper, needed=needed)
+
+
+def _in_words(each: Comparison, metric: str, groups: int) -> str:
+    show, name = gain_style(metric), metric.replace("accuracy", "balanced accuracy")
+    return (
+        f"the gain in {name.replace('_', ' ')} over the {each.against} is {show(each.gain)} on "
+        f"{groups:,} groups, and its 95% lower bound, {show(each.bound)}, is "
+        f"{'above' if each.bound > each.needed else 'not above'} {show(each.needed)}."
     )
-    if verdict == "Inconclusive" and gain > needed:
-        # The distance from the gain to its bound shrinks with the root of the number of groups.
-        enough = groups * ((gain - bound) / (gain - needed)) ** 2
-        reason += f" About {int(np.ceil(enough / 10)) * 10:,} groups would settle it."
-    return Decision(
-        promoted=promoted, reason=reason, metric=metric, groups=groups, gain=gain, bound=bound
-    )
 
 
-def _accuracy_gain(candidate: pd.DataFrame, reference: pd.DataFrame) -> Gain:
-    difference = correct(candidate).astype(int) - correct(reference).astype(int)
-    cells = difference.groupby([candidate.group, candidate.label])
-    gained, rows = (
-        table.unstack(fill_value=0).to_numpy(float) for table in (cells.sum(), cells.size())
-    )
-
-    def gain(times: np.ndarray) -> float:
-        by_class, sizes = times @ gained, times @ rows
-        return float((by_class[sizes > 0] / sizes[sizes > 0]).mean())
-
-    return gain
+def _what_would_settle(each: Comparison, groups: int) -> str:
+    """The distance from a gain to its bounds shrinks with the root of the number of groups."""
+    if each.gain > each.needed:
+        shrink = (each.gain - each.bound) / (each.gain - each.needed)
+    elif each.gain < 0:
+        shrink = (each.upper - each.gain) / -each.gain
+    else:
+        return " The two do equally well here."
+    return f" About {int(np.ceil(groups * shrink**2 / 10)) * 10:,} groups would settle it."
 
 
-def _loss_gain(candidate: pd.DataFrame, reference: pd.DataFrame) -> Gain:
-    ours, theirs = (
-        scores.groupby("group")[["loss", "bytes"]].sum().to_numpy()
-        for scores in (candidate, reference)
-    )
-
-    def gain(times: np.ndarray) -> float:
-        return float(1 - np.divide(*times @ ours) / np.divide(*times @ theirs))
-
-    return gain
+def _breach(limit: Limit) -> str:
+    found = "could not be measured" if limit.value is None else f"is {limit.value:.4g}"
+    return f"{limit.metric} {found}, and gate.{limit.kind} is {limit.limit:g}"

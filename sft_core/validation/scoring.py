@@ -2,14 +2,14 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from sft_core.frozen import Frozen
-from sft_core.hardware import gpus, threads_for
-from sft_core.model.spec import Numerics, Runtime
+from sft_core.model.sharding import run_sharded
+from sft_core.model.spec import ModelJob, Numerics, Runtime
 from sft_core.store.outputs import Figures
-from sft_core.workers import Worker, run_workers
 
 # Raise this when the same model and rows would get other scores.
 VERSION = "1"
@@ -21,44 +21,28 @@ class ScoreSettings(Frozen):
     max_rows: int | None
 
 
-class ScoreJob(Frozen):
-    settings: ScoreSettings
-    runtime: Runtime
+class ScoreJob(ModelJob):
     rows: Path
-    weights: Path
-    adapter: Path | None = None
-    tokenizer: Path
-    shard: int
-    shards: int
+    max_rows: int | None
     output: Path
 
 
-def score(settings: ScoreSettings, output: Path, runtime: Runtime, **inputs: Path) -> Figures:
-    """Each worker holds a whole model and takes a share of the groups; they never talk."""
-    devices = [gpus()[rank].uuid if runtime.cuda else "" for rank in range(runtime.processes)]
+def score(settings: ScoreSettings, output: Path, runtime: Runtime, **inputs: Any) -> Figures:
     shards = output / "shards"
     shards.mkdir()
-    jobs = [
-        ScoreJob(
-            settings=settings,
-            runtime=runtime,
-            shard=shard,
-            shards=len(devices),
-            output=shards / f"{shard}.parquet",
-            **inputs,
-        )
-        for shard in range(len(devices))
-    ]
-    workers = [
-        Worker(
-            ["-m", "sft_core.validation.worker"],
-            job,
-            threads_for(len(devices)) | {"CUDA_VISIBLE_DEVICES": device},
-        )
-        for job, device in zip(jobs, devices, strict=True)
-    ]
-    figures = run_workers(workers, output.parent)[0]
-    scores = pd.concat(pd.read_parquet(job.output) for job in jobs if job.output.exists())
+    job = ScoreJob(
+        numerics=settings.model,
+        runtime=runtime,
+        max_rows=settings.max_rows,
+        output=shards,
+        **inputs,
+    )
+    figures = run_sharded("sft_core.validation.worker", job, output.parent)
+    scores = pd.concat(map(pd.read_parquet, shards.iterdir()))
     scores.sort_values(["group", "id"]).to_parquet(output / SCORES, index=False)
     shutil.rmtree(shards)
     return figures | {"rows": len(scores)}
+
+
+def read_scores(output: Path) -> pd.DataFrame:
+    return pd.read_parquet(output / SCORES).set_index("id")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from peft import PeftModel
 from tokenizers import Tokenizer
 
 from sft_core.errors import Failure
-from sft_core.model.loading import check_vocabulary, load_model
+from sft_core.model.loading import check_vocabulary, load_finished
+from sft_core.model.overflow import in_halves
 from sft_core.model.paths import ModelPath
 from sft_core.model.self_check import choose_path
 from sft_core.store.outputs import Figures
@@ -27,24 +27,23 @@ _SECONDS_BETWEEN_REPORTS = 20
 
 def score(job: ScoreJob) -> Figures:
     runtime, rows = job.runtime, TokenRows(job.rows)
-    model = load_model(job.weights, job.settings.model, runtime, "cuda" if runtime.cuda else "cpu")
-    if job.adapter:
-        model = PeftModel.from_pretrained(model, job.adapter, autocast_adapter_dtype=False)
-        model = model.get_base_model()
+    model = load_finished(job)
+    model = model.get_base_model() if job.adapter else model
     check_vocabulary(model, rows)
     path, plain_because = choose_path(model, rows, rows.longest, runtime.share_prefixes)
     tokenizer = Tokenizer.from_file(str(job.tokenizer / "tokenizer.json"))
 
-    examples = np.array_split(rows.lowest(job.settings.max_rows), job.shards)[job.shard].tolist()
+    examples = np.array_split(rows.lowest(job.max_rows), job.shards)[job.shard].tolist()
     scores: list[dict[str, Any]] = []
     reported = time.monotonic()
     for batch in _batches(path, rows, examples, runtime.micro_batch_size):
-        scores += _score_batch(path, rows, batch, tokenizer)
+        scores += in_halves(lambda part: list(_score_batch(path, rows, part, tokenizer)), batch)
         if job.shard == 0 and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
             log.info(f"scored {len(scores) / len(examples):.0%}")
             reported = time.monotonic()
     if scores:
-        pd.DataFrame(scores).astype({"id": "uint64", "group": "uint64"}).to_parquet(job.output)
+        table = pd.DataFrame(scores).astype({"id": "uint64", "group": "uint64"})
+        table.to_parquet(job.output / f"{job.shard}.parquet")
     return {"path": path.name, "plain_because": plain_because}
 
 

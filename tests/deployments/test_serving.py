@@ -79,7 +79,12 @@ def assert_retry_published_alone(user, hub, run_id, repo_id):
     assert ran(record) == ["publish"]
     assert states == dict.fromkeys(("pin", *BEFORE_PUBLISH), "Cached") | {"publish": "Completed"}
     assert len(hub.model(repo_id).commits) == 2
-    assert record["published"] == {"repo_id": repo_id, "commit": hub.model(repo_id).sha()}
+    [tag] = hub.model(repo_id).tags
+    assert record["published"] == {
+        "repo_id": repo_id,
+        "commit": hub.model(repo_id).sha(),
+        "tag": tag,
+    }
 
 
 def test_the_api_refuses_a_request_without_the_password(user):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sft_core.steps import NAMES
+from sft_core.store.runs import NAMES
 from tests.support.commands import User, ran
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]

@@ -15,7 +15,7 @@ from sklearn.metrics import balanced_accuracy_score
 from transformers import AutoModelForCausalLM
 
 from sft_core.recipe import merge
-from sft_core.steps import NAMES
+from sft_core.store.runs import NAMES
 from sft_core.text.token_rows import TokenRows
 from tests.support.commands import QUICK, User, ran, statuses, wait_for
 from tests.support.models import own_losses
@@ -167,7 +167,7 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_weights(user, fi
     run.kill()
     run.wait()
 
-    assert len(family) >= 4  # the guard, two stages of the launcher, and a rank
+    assert len(family) >= 3  # the guard, the launcher and a rank
     wait_for(lambda: not [p for p in family if p.is_running() and p.status() != "zombie"], 10)
     record = user.json("run", "quick.yaml")
     assert ran(record) == ["train"]

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+TOKEN = "hf_OnlyTheLocalHubKnowsThisToken"
+
 _REPO = r"(?P<repo>[^/]+/[^/]+)"
 
 
@@ -17,6 +19,7 @@ class Repo:
     private: bool = False
     commits: list[dict[str, bytes]] = field(default_factory=lambda: [{}])
     """Like the Hub's, a new repository has one commit."""
+    tags: dict[str, int] = field(default_factory=dict)
 
     @property
     def files(self):
@@ -29,7 +32,7 @@ class Repo:
 
     def find(self, revision):
         known = {self.sha(index): index for index in range(len(self.commits))} | {"main": -1}
-        return known.get(revision or "main")
+        return (known | self.tags).get(revision or "main")
 
 
 class Hub(ThreadingHTTPServer):
@@ -44,7 +47,7 @@ class Hub(ThreadingHTTPServer):
 
     @property
     def environment(self):
-        return {"HF_ENDPOINT": self.url, "HF_TOKEN": "hf_local", "HF_HUB_DISABLE_XET": "1"}
+        return {"HF_ENDPOINT": self.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}
 
     def put(self, kind, name, files):
         repo = self.repos.setdefault((kind, name), Repo())
@@ -59,7 +62,9 @@ class _Handler(BaseHTTPRequestHandler):
     server: Hub
     ROUTES = (
         ("create", r"/api/repos/create"),
+        ("whoami", r"/api/whoami-v2"),
         ("accept", r"/api/validate-yaml"),
+        ("tag", rf"/api/(?P<kind>\w+)/{_REPO}/tag/(?P<revision>[^/]+)"),
         ("accept", rf"/api/(?P<kind>\w+)/{_REPO}/auth-check/write"),
         ("preupload", rf"/api/(?P<kind>\w+)/{_REPO}/preupload/.*"),
         ("commit", rf"/api/(?P<kind>\w+)/{_REPO}/commit/.*"),
@@ -106,6 +111,15 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def accept(self, _):
+        return 200, {}
+
+    def whoami(self, _):
+        return 200, {"name": "owner", "auth": {"accessToken": {"role": "write"}}}
+
+    def tag(self, parts):
+        if (name := json.loads(self.body)["tag"]) in self.repo.tags:
+            return 409, {"error": "the tag exists"}
+        self.repo.tags[name] = self.repo.find(parts["revision"])
         return 200, {}
 
     def create(self, _):

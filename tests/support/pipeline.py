@@ -3,10 +3,9 @@
 import json
 from pathlib import Path
 
-from sft_core import pins, steps
+from sft_core import inputs, pins, steps
 from sft_core.preview import Preview
-from sft_core.recipe import Request, resolve
-from sft_core.store.outputs import UNBUILT
+from sft_core.recipe import Request, Resolved, resolve
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,25 +19,23 @@ def previewed(home, recipe):
     return list(Preview(home, recipe))
 
 
-class Prepared:
+class Prepared(inputs.Prepared):
     def __init__(self, home, recipe, weights=False):
-        self.home, self.recipe, pinned = home, recipe, pins.pin(recipe)
-        self.download = steps.rows(recipe, pinned).do(home)
-        rows, files = self.download.part("rows"), steps.file_names(self.download)
-        tokenizer = steps.tokenizer(recipe, pinned).do(home).part("tokenizer")
-        base = steps.weights(pinned.model).do(home).part("weights") if weights else UNBUILT
-        self.inputs = steps.Downloaded(rows, files, pinned.model, tokenizer, base)
-        self.balance = steps.balance(recipe, rows, files).do(home)
-        self.template = steps.template(recipe, self.balance.part("rows"), tokenizer, files).do(home)
-        self.tokenize = steps.tokenize(recipe, self.template.part("rows"), tokenizer, files).do(
-            home
-        )
+        self.home, self.done = home, {}
+        resolved = Resolved(recipe=recipe, demo=False, line=recipe.name)
+        super().__init__(recipe, pins.pin_all(home, resolved), self.do, for_model=weights)
+        self.tokenize, self.template, self.balance = self.tokens, self.text, self.examples
+        self.download = self.done["download"]
         self.outputs = [self.download, self.balance, self.template, self.tokenize]
+
+    def do(self, work):
+        output = work.do(self.home)
+        self.done.setdefault(work.step, output)
+        return output
 
     @property
     def train(self):
-        rows, holdout = self.tokenize.part("train"), self.tokenize.part("holdout")
-        return steps.train(self.recipe, self.inputs, rows, holdout, self.home.root)
+        return steps.train(self.home, self.recipe, self.inputs, self.tokens)
 
 
 def rejections(output):

@@ -65,8 +65,12 @@ class Cells:
     """Under their plain names."""
     columns: Mapping[str, str]
     """The plain name of each role's column."""
+    answer: str | None = None
+    """Stands in for the response, and 0 for the label, in a row that is yet to be answered."""
 
     def get(self, role: str) -> Any:
+        if self.answer and role in ("label", "response", "output"):
+            return "0" if role == "label" else self.answer
         value = self.by_column.get(self.columns.get(role, ""))
         return None if isinstance(value, str) and not value.strip() else value
 

@@ -25,6 +25,8 @@ def conversation_of(turns: Sequence[Any], cells: Cells) -> Example:
     if len(turns) > MAX_TURNS:
         raise Unusable(f"the conversation has more than {MAX_TURNS:,} turns")
     messages = [_message(_object(turn, "turn")) for turn in turns]
+    if cells.answer and messages and messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": cells.answer})
     while messages and messages[-1]["role"] != "assistant":
         messages.pop()  # Nothing is learnt from a question that was never answered.
     if not messages:

@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 import pytest
@@ -13,13 +13,15 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from sft_core.devices import Node
 from sft_core.hardware import gpus
 from sft_core.recipe import merge
 from sft_core.text.token_rows import TokenRows
 from sft_core.training import launcher
 from sft_core.training.batching import Schedule
 from sft_core.training.job import Job
-from sft_core.workers import Worker, run_workers
+from sft_core.training.relief import Relief
+from sft_core.workers import run_workers
 from tests.support.many_jobs import Jobs
 from tests.support.models import own_losses, save_model
 from tests.support.pipeline import ROOT, Prepared, recipe_of
@@ -54,7 +56,6 @@ SGD = {
     },
 }
 TRACKERS = {"tensorboard": "tensorboard/tracked/events.*", "wandb": "wandb/offline-run-*/*.wandb"}
-OFFLOAD = {"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
 # 3 steps make an epoch, so the checkpoint of step 4 is in the second.
 RESUMABLE = {
     "lora": {"dropout": 0.2},
@@ -103,12 +104,10 @@ class Bench:
 
     def run(self, ranks):
         cuda, jobs, self.jobs = bool(gpus()), self.jobs, {}
-        environment = launcher.environment(ranks, cuda) | {
-            "PYTHONPATH": ":".join([str(ROOT), *sys.path])
-        }
-        worker = Worker(
-            launcher.command(ranks, cuda, "tests.support.many_jobs"), Jobs(jobs=jobs), environment
-        )
+        node = Node(host="localhost", slots=tuple(range(ranks)), processes=ranks)
+        [worker] = launcher.launchers([node], cuda, Jobs(jobs=jobs), "tests.support.many_jobs")
+        path = {"PYTHONPATH": ":".join([str(ROOT), *sys.path])}
+        worker = replace(worker, environment=worker.environment | path)
         [results] = run_workers([worker], self.folder / f"ranks-{ranks}")
         return {name: Trained(job, results[name]) for name, job in jobs.items()}
 
@@ -125,7 +124,7 @@ def one(bench):
     bench.add("micro", micro_batch_size=2)
     bench.add("checkpointed", extra={"activation_checkpointing": True})
     bench.add("tight")
-    bench.jobs["tight"] = bench.jobs["tight"].but(memory_share=1e-9)
+    Relief(checkpointing=True, max_tokens=1).save(bench.jobs["tight"].work / "relief.json")
     bench.add("sgd", SGD)
     bench.add("whole", RESUMABLE)
     bench.add("resumed", RESUMABLE, work="whole")
@@ -184,11 +183,11 @@ def two(bench):
                 **options,
             )
     for layout in (1, 2, 3, "offload"):
-        options = {"deepspeed": OFFLOAD} if layout == "offload" else {"zero_stage": layout}
+        options = {"offload": True} if layout == "offload" else {"zero_stage": layout}
         options |= {"processes": 2, "micro_batch_size": 2}
         bench.add(f"whole-{layout}", RESUMABLE, **options)
         bench.add(f"resumed-{layout}", RESUMABLE, work=f"whole-{layout}", **options)
-    bench.add("two-offload", SGD, processes=2, micro_batch_size=1, deepspeed=OFFLOAD)
+    bench.add("two-offload", SGD, processes=2, micro_batch_size=1, offload=True)
     return bench.run(ranks=2)
 
 

@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from sft_core import steps
 from sft_core.hardware import gpus
+from sft_core.store.models import Model
 from sft_core.text.token_rows import TokenRows
 from tests.support.models import own_losses
 from tests.support.pipeline import Prepared, recipe_of
@@ -21,7 +22,10 @@ def test_workers_that_share_the_rows_give_each_rows_own_scores(home, model_folde
     data = write_jsonl(tmp_path / "rows.jsonl", graded(40))
     prepared = Prepared(home, recipe_of("cot-verify", model_folder(), data, **settings), True)
     holdout, inputs = prepared.tokenize.part("holdout"), prepared.inputs
-    output = steps.score(prepared.recipe, holdout, inputs.tokenizer, inputs.weights, None).do(home)
+    base = Model.taken_from(
+        inputs, id="", recipe=prepared.recipe, base=inputs.pins.model, trained=None
+    )
+    output = steps.score(home, prepared.recipe, base, holdout).do(home)
     scores = pd.read_parquet(output.folder / "scores.parquet").set_index("id")
 
     model, rows = AutoModelForCausalLM.from_pretrained(model_folder()), TokenRows(holdout.path)

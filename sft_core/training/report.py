@@ -1,10 +1,9 @@
-"""The reports of a training and of its validation, in Markdown."""
+"""What a training did, for the UI and the report."""
 
 import json
 
 from sft_core import markdown
 from sft_core.store.outputs import Output
-from sft_core.validation.validate import Validation
 
 _LOSS_ROWS = 20
 
@@ -22,8 +21,7 @@ def training_report(trained: Output) -> str:
         ("Tokens for each one computed", f"{figures['sharing_ratio']:.2f}"),
         ("Peak memory", f"{figures['peak_memory_bytes'] / 1e9:.1f} GB"),
     )
-    history = json.loads((trained.folder / "history.json").read_bytes())
-    losses = [entry for entry in history if "loss" in entry]
+    losses = [entry for entry in history_of(trained) if "loss" in entry]
     shown = losses[:: -(len(losses) // _LOSS_ROWS + 1)][::-1]
     curve = ((str(entry["step"]), f"{entry['loss']:.4f}") for entry in shown)
     return (
@@ -31,11 +29,5 @@ def training_report(trained: Output) -> str:
     )
 
 
-def validation_report(validation: Validation) -> str:
-    return f"**{validation.decision.reason}**\n\n" + markdown.table(
-        ("On held-out rows", "This model", "Champion" if validation.against else "Base model"),
-        (
-            (name, f"{value:.4g}", f"{validation.reference[name]:.4g}")
-            for name, value in validation.metrics.items()
-        ),
-    )
+def history_of(trained: Output) -> list[dict[str, float]]:
+    return json.loads((trained.folder / "history.json").read_bytes())

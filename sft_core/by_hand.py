@@ -1,0 +1,134 @@
+"""What people do with a trained model outside a run: score it, ask it, promote it, withdraw it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from sft_core import contenders, pins, predicting
+from sft_core.errors import BadInput, Failure
+from sft_core.frozen import Frozen
+from sft_core.inputs import Prepared
+from sft_core.predicting import Prediction
+from sft_core.recipe import Request, Resolved, resolve
+from sft_core.release.publish import Publisher, Release
+from sft_core.release.usage import MAX_NEW_TOKENS
+from sft_core.settings import PublishSettings
+from sft_core.store.champions import read_champions
+from sft_core.store.home import SWEEPING, Home
+from sft_core.store.models import Model
+from sft_core.store.outputs import Do, Output, Work
+from sft_core.store.runs import Against, Decision, Metrics, RunRecord, Slice, find_run
+from sft_core.validation.assessment import Assessor
+from sft_core.validation.gate import judge
+from sft_core.validation.validate import VALIDATION, Validation
+
+
+class Evaluation(Frozen):
+    recipe: str
+    model: Path
+    against: Against
+    metrics: Metrics
+    reference: Metrics
+    slices: tuple[Slice, ...]
+    gate: Decision
+    """What the gate would say of that comparison. Nothing is promoted."""
+
+
+def evaluate(request: Request, run: str | None) -> Evaluation:
+    """On today's held-out rows: the champion beside its base, a run's model beside the champion."""
+    resolved = resolve(request)
+    recipe = resolved.recipe
+    with _unswept() as (home, do):
+        model = _chosen(home, resolved, run, do)
+        prepared = Prepared(recipe, pins.pin_all(home, resolved).but(start=None), do)
+        assessor = Assessor(home, recipe, prepared.inputs, do)
+        champion = read_champions(home, resolved.line).current
+        references: dict[Against, Model]
+        if champion and champion.id != model.id:
+            references = {"champion": contenders.crowned(home, resolved.line, champion, do)}
+        else:
+            references = {"base model": assessor.base_of(model)}
+        found = assessor.assess(model, references, prepared.examples)
+    return Evaluation(
+        recipe=recipe.name,
+        model=model.folder,
+        against=next(iter(references)),
+        metrics=found.metrics,
+        reference=found.reference,
+        slices=found.slices,
+        gate=judge(recipe.gate, found.scores, found.references, found.metrics),
+    )
+
+
+def predict(
+    request: Request, run: str | None, file: Path, best: bool, max_new_tokens: int | None
+) -> list[Prediction]:
+    resolved, max_new_tokens = resolve(request), max_new_tokens or MAX_NEW_TOKENS
+    with _unswept() as (home, do):
+        model = _chosen(home, resolved, run, do)
+        return predicting.predict(home, resolved.recipe, model, file, best, max_new_tokens)
+
+
+def promote(run: str, repo_id: str | None) -> Release:
+    """Whatever the gate said."""
+    with _unswept() as (home, do):
+        record = find_run(home, run)
+        validation = _validation_of(home, record)
+        recipe, decision = validation.candidate.recipe, validation.decision
+        if repo_id:
+            try:
+                recipe = recipe.but(
+                    publish=PublishSettings.taken_from(recipe.publish, repo_id=repo_id)
+                )
+            except ValueError:
+                raise BadInput(f"--repo-id should be OWNER/NAME, not {repo_id!r}.") from None
+        reason = f"Promoted by hand. The gate said: {decision.reason}"
+        forced = validation.but(
+            decision=decision.but(promoted=True, verdict="forced", reason=reason)
+        )
+        release = Publisher(home, record.line or recipe.name, recipe, do).promote(record.id, forced)
+    if release.published and record.state != "running":
+        record.but(published=release.published).store(home)
+    return release
+
+
+def roll_back(request: Request) -> Release:
+    resolved = resolve(request)
+    with _unswept() as (home, do):
+        return Publisher(home, resolved.line, resolved.recipe, do).roll_back()
+
+
+@contextmanager
+def _unswept() -> Iterator[tuple[Home, Do]]:
+    """No run record lists what these commands use, so `sft gc` is held off instead."""
+    home = Home.default()
+    with home.lock(SWEEPING, shared=True):
+        yield home, partial(Work.do, home=home)
+
+
+def _chosen(home: Home, resolved: Resolved, run: str | None, do: Do) -> Model:
+    if run:
+        return _validation_of(home, find_run(home, run)).candidate
+    if champion := read_champions(home, resolved.line).current:
+        return contenders.crowned(home, resolved.line, champion, do)
+    lines = sorted(file.parent.name for file in home.champions("").glob("*/champions.json"))
+    others = f" There are champions for {', '.join(lines)}." if lines else ""
+    raise BadInput(
+        f"{resolved.line} has no champion.{others} Give the --demo, --model and --data that it "
+        "was trained with, or name a run with --run."
+    )
+
+
+def _validation_of(home: Home, record: RunRecord) -> Validation:
+    if not (file := home.runs / record.id / VALIDATION).exists():
+        raise BadInput(f"Run {record.id[:8]} did not get as far as validating a model.")
+    validation = Validation.load(file)
+    model = validation.candidate
+    for part in (model.tokenizer, *model.parts.values()):
+        if not Output.at(part.path.parent):
+            raise Failure(
+                f"The model of run {record.id[:8]} is damaged, or was deleted by `sft gc` "
+                f"(keep.runs): {part.path}"
+            )
+    return validation

@@ -1,0 +1,77 @@
+"""The problems of `validation.reasoning`: a question, and the answer to grade against."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from sft_core.data.example import stable_hash
+from sft_core.data.formats.cells import Cells, plain_name
+from sft_core.data.ledger import Ledger
+from sft_core.data.readers import read_records
+from sft_core.data.reading import SetAside
+from sft_core.data.sources import Pin, fetch
+from sft_core.errors import BadInput, Unusable
+from sft_core.frozen import Frozen
+from sft_core.settings import FileFormat
+from sft_core.store.outputs import Figures
+
+_USUAL = {"question": ("question", "problem"), "answer": ("answer",)}
+
+
+class ProblemSettings(Frozen):
+    sources: tuple[Pin, ...]
+    split: str | None
+    format: FileFormat | None
+    encoding: str
+    columns: dict[str, str]
+    max_rows: int | None
+
+
+def read_problems(settings: ProblemSettings, output: Path) -> Figures:
+    names: list[str] = []
+    files, by_side = [], {"train": dict[str, str](), "holdout": dict[str, str]()}
+    with Ledger(output, names) as ledger:
+        for source, (name, path, side) in enumerate(fetch(settings.sources, output)):
+            names.append(name)
+            records = read_records(
+                path,
+                name,
+                settings.format,
+                settings.encoding,
+                is_header=lambda found: len(_columns(settings, found)) == len(_USUAL),
+            )
+            number = 0
+            for number, (line, record) in enumerate(records, start=1):
+                try:
+                    question, answer = _problem(settings, record)
+                    by_side[side][question] = answer
+                except Unusable as reason:
+                    ledger.reject(SetAside(source, number, line, ""), str(reason))
+            files.append({"name": name, "rows": number})
+    answers = by_side["train"] if settings.split else by_side["holdout"] or by_side["train"]
+    if not answers and not ledger.figures["reasons"]:
+        raise BadInput(f"validation.reasoning: there are no problems in {', '.join(names)}.")
+    questions = sorted(answers, key=stable_hash)[: settings.max_rows]
+    (output / "questions.json").write_text(json.dumps(questions))
+    (output / "answers.json").write_text(json.dumps([answers[each] for each in questions]))
+    return ledger.figures | {"files": files, "problems": len(questions)}
+
+
+def _problem(settings: ProblemSettings, record: dict | Unusable) -> tuple[str, str]:
+    if isinstance(record, Unusable):
+        raise record
+    columns = _columns(settings, record)
+    for role in _USUAL.keys() - columns:
+        raise Unusable(
+            f"there is no {role}: the columns are {', '.join(map(repr, record))}, "
+            f"and validation.reasoning.columns.{role} can name one"
+        )
+    cells = Cells({plain_name(name): value for name, value in record.items()}, columns)
+    # GSM8K gives its working, then ####, then the answer.
+    return cells.text("question"), cells.text("answer").rpartition("####")[2].strip()
+
+
+def _columns(settings: ProblemSettings, found: Collection[str]) -> dict[str, str]:
+    present = set(map(plain_name, found))
+    wanted = _USUAL | {role: (plain_name(name),) for role, name in settings.columns.items()}
+    return {role: name for role, names in wanted.items() for name in names[::-1] if name in present}

@@ -1,0 +1,1 @@
+"""Looking after a host: messages, schedules, health and disk."""

@@ -1,0 +1,87 @@
+"""One message for each outcome, in the form that Slack's incoming webhooks take.
+
+The URL is a secret. So it is sent by `urllib`, which logs nothing, and no error's text is shown.
+"""
+
+import html
+import json
+import logging
+import os
+import time
+from http.client import HTTPException
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from sft_core.settings import WEBHOOK_VARIABLE
+from sft_core.store.home import Home
+from sft_core.store.runs import RunRecord, all_runs
+
+log = logging.getLogger(__name__)
+
+_PAUSES = (0, 1, 4)
+_TIMEOUT_SECONDS = 5
+_LONGEST_DETAIL = 1500
+
+
+def tell(home: Home, record: RunRecord) -> None:
+    """Never raises: a dead webhook must not fail a run."""
+    variable = _variable(home, record)
+    if not (url := os.environ.get(variable or "", "").strip()):
+        return
+    if fault := _post(url, json.dumps(message(record)).encode()):
+        log.warning("The webhook in %s did not take the message (%s)", variable, fault)
+
+
+def message(record: RunRecord) -> dict[str, object]:
+    failed = next((step.name for step in record.steps if step.status == "failed"), None)
+    headline = record.outcome.replace("-", " ") + (f" at {failed}" if failed else "")
+    lines = [f"*{_escaped(record.line or record.recipe)}*: {headline}"]
+    if record.error:
+        detail = _escaped(record.error[:_LONGEST_DETAIL]).replace("`", "ˋ")
+        lines.append(f"```{detail}```")
+    elif record.gate:
+        lines.append(_escaped(record.gate.reason))
+    if record.skipped_for:
+        lines.append(f"Run {record.skipped_for[:8]} is still going.")
+    if record.interrupted == "crashed":
+        by_itself = "`sft serve` will resume it."
+        lines.append(
+            by_itself if record.resumable_by else f"To go on: `sft resume {record.id[:8]}`"
+        )
+    if record.published and record.outcome == "promoted":
+        lines.append(f"Published to {record.published.repo_id}.")
+    link = f"<{record.url}|Open the run> or " if record.url else ""
+    lines.append(f"{link}`sft show {record.id[:8]}`")
+    fields = record.model_dump(mode="json", include={"id", "recipe", "state", "url", "metrics"})
+    return {"text": "\n".join(lines), "run": fields | {"outcome": record.outcome}}
+
+
+def _escaped(text: str) -> str:
+    """So that a row which says <!channel> wakes nobody."""
+    return html.escape(text, quote=False)
+
+
+def _variable(home: Home, record: RunRecord) -> str | None:
+    """A run whose recipe no longer reads has no settings, and is the one most worth hearing of."""
+    for run in (record,) if record.settings else all_runs(home):
+        if run.settings and run.recipe == record.recipe:
+            return run.settings.get("notify", {}).get("webhook_env", WEBHOOK_VARIABLE)
+    return WEBHOOK_VARIABLE
+
+
+def _post(url: str, body: bytes) -> str | None:
+    if not url.startswith(("https://", "http://")):
+        return "it is not an http or https URL"
+    for pause in _PAUSES:
+        time.sleep(pause)
+        try:
+            request = Request(url, body, {"Content-Type": "application/json"})
+            with urlopen(request, timeout=_TIMEOUT_SECONDS):
+                return None
+        except HTTPError as error:
+            fault = f"HTTP {error.code}"
+            if error.code < 500 and error.code != 429:
+                break
+        except (OSError, HTTPException, ValueError) as error:
+            fault = type(getattr(error, "reason", error)).__name__
+    return fault

@@ -1,0 +1,60 @@
+"""The schedules that were last served or deployed, so that a missed night shows with no server."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim
+
+from sft_core.frozen import Frozen
+from sft_core.recipe import Resolved
+from sft_core.settings import Schedule
+from sft_core.store.documents import Document
+from sft_core.store.home import Home
+
+
+class Expected(Frozen):
+    recipe: str
+    line: str
+    schedule: Schedule | None
+    since: datetime
+    pool: str | None
+
+    def next_after(self, moment: datetime) -> datetime | None:
+        if not self.schedule:
+            return None
+        start = max(moment, self.since).astimezone(ZoneInfo(self.schedule.timezone))
+        return next(CronSim(self.schedule.cron, start), None)
+
+
+class Schedules(Document):
+    expected: tuple[Expected, ...] = ()
+
+
+def read_schedules(home: Home) -> tuple[Expected, ...]:
+    return Schedules.load(_file(home)).expected if _file(home).exists() else ()
+
+
+def expect(home: Home, recipes: Sequence[Resolved], pool: str | None) -> None:
+    """`sft serve` replaces all that it served before; a pool keeps its other deployments."""
+    names, now = {each.recipe.name for each in recipes}, datetime.now(UTC)
+    with home.lock("schedules"):
+        before = read_schedules(home)
+        since = {(each.line, each.schedule): each.since for each in before}
+        others = [each for each in before if each.recipe not in names and (pool or each.pool)]
+        ours = [
+            Expected(
+                recipe=each.recipe.name,
+                line=each.line,
+                schedule=each.recipe.schedule,
+                since=since.get((each.line, each.recipe.schedule), now),
+                pool=pool,
+            )
+            for each in recipes
+        ]
+        Schedules(expected=(*others, *ours)).save(_file(home))
+
+
+def _file(home: Home) -> Path:
+    return home.root / "schedules.json"

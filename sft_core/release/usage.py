@@ -1,0 +1,74 @@
+"""The card's example: Python that needs nothing of ours, and answers as `sft predict` does."""
+
+from pathlib import Path
+
+from jinja2 import Environment
+
+from sft_core.data.example import Example, exchange
+from sft_core.data.formats.statements import DEFAULT_CHOICES
+from sft_core.data.prompt_template import variables_of
+from sft_core.errors import Unusable
+from sft_core.hardware import precision_for
+from sft_core.store.models import Origin
+from sft_core.text.chat_template import TODAY
+from sft_core.text.encoding import Encoder, TokenizeSettings
+from sft_core.text.endings import end_ids
+from sft_core.text.profile import Profile
+from sft_core.text.rendering import Renderer, TemplateSettings, verdicts_of
+
+MAX_NEW_TOKENS = 256
+
+_TEXTS = {
+    "question": "What is 7 + 5?",
+    "solution": "7 + 5 = 12. The answer is 12.",
+    "statement": "Statement: Paris is in France. True or false?",
+    "prompt": "What is 7 + 5?",
+}
+
+
+def usage_example(model: Origin, tokenizer: Path, repo: str, is_adapter: bool) -> str:
+    recipe, kind, profile = model.recipe, model.form.kind, Profile.read(tokenizer)
+    names = variables_of(recipe.data.prompt_template) if kind == "graded" else ()
+    names = names or ("statement" if kind == "statement" else "prompt",)
+    row = {name: _TEXTS.get(name, "...") for name in names}
+    # Whatever a user wrote goes in through `repr`, so it stays text.
+    jinja = Environment(trim_blocks=True)
+    jinja.filters["repr"] = repr
+    return jinja.from_string(Path(__file__).with_suffix(".jinja").read_text()).render(
+        repo=repo,
+        is_adapter=is_adapter,
+        dtype=precision_for(recipe),
+        quantized=is_adapter and recipe.model.quantize,
+        trust=recipe.model.trust_remote_code,
+        row=row,
+        prompt_template=recipe.data.prompt_template if kind == "graded" else None,
+        templated=profile.chat_template and kind != "statement",
+        date=TODAY if "strftime_now" in (profile.chat_template or "") else None,
+        separator="" if kind in ("pair", "statement") else "\n\n",
+        first_ids=list(profile.first_ids),
+        choices=_choices(model, tokenizer) if model.form.labelled else None,
+        end_ids=end_ids(tokenizer),
+        max_new_tokens=MAX_NEW_TOKENS,
+    )
+
+
+def _choices(model: Origin, tokenizer: Path) -> dict[str, list[int]]:
+    """The ids that follow a prompt under each label, by the code that validation used."""
+    data, is_statement = model.recipe.data, model.form.kind == "statement"
+    words = DEFAULT_CHOICES if is_statement else model.form.verdicts or verdicts_of(data.responses)
+    example = Example(
+        kind="statement" if is_statement else "pair",
+        messages=exchange("Q", words[0]),
+        choices=list(words),
+        label=0,
+        group="",
+    )
+    renderer = Renderer(TemplateSettings.taken_from(data), Profile.read(tokenizer), model.base.name)
+    settings = TokenizeSettings.taken_from(data, max_length=None)
+    [encoded] = Encoder(settings, tokenizer).encode([renderer.render(example)], [0])
+    if isinstance(encoded, Unusable):  # The default choices, which these rows did not use.
+        [encoded] = Encoder(settings.but(train_on="response"), tokenizer).encode(
+            [renderer.render(example)], [0]
+        )
+    assert not isinstance(encoded, Unusable)
+    return {word.strip(): ids for word, ids in zip(words, encoded.choices, strict=True)}

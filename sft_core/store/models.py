@@ -1,0 +1,82 @@
+"""A model, as all that is needed to score it, ask it or publish it."""
+
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from sft_core.frozen import Frozen
+from sft_core.settings import Recipe
+from sft_core.store.outputs import Part
+
+GROUPS = "groups.npy"
+WEIGHT_FILES = "*.safetensors"
+
+
+class ModelPin(Frozen):
+    name: str
+    revision: str
+    """A commit on the Hub. For a folder, a digest that changes when any file in it is written."""
+
+
+class Lineage(Frozen):
+    lesson: str
+    """The key of its training, leaving out what it started from."""
+    start: str | None
+    """The digest of that, unless it was the base model."""
+
+
+class Form(Frozen):
+    """What its rows were like."""
+
+    kind: str = "graded"
+    labelled: bool = True
+    verdicts: tuple[str, ...] = ()
+    """How the rows spelled No and Yes, if they came with their own responses."""
+
+
+class Origin(Frozen):
+    id: str
+    """A digest of the trained weights and of the base under them."""
+    recipe: Recipe
+    base: ModelPin
+    data: dict[str, str] = {}
+    """The revision of each source."""
+    form: Form = Form()
+    lineage: Lineage | None = None
+
+
+class Model(Origin):
+    tokenizer: Part
+    weights: Part
+    """Those of the base model."""
+    trained: Part | None
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.trained is not None and self.recipe.lora.rank > 0
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        if self.trained and self.is_adapter:
+            return {"weights": self.weights, "adapter": self.trained}
+        return {"weights": self.trained or self.weights}
+
+    @property
+    def folder(self) -> Path:
+        assert self.trained
+        return self.trained.path
+
+    def groups(self) -> np.ndarray:
+        """Those that it was trained on."""
+        return np.load(self.folder.parent / GROUPS) if self.trained else np.array([], np.uint64)
+
+    def untrained(self) -> Self:
+        return self.but(id=self.weights.digest, trained=None, lineage=None)
+
+    def under(self, now: Recipe) -> Recipe:
+        """Its own prompt and precision, on tonight's hardware. Which tokens are scored must be the
+        same for all models, or their losses would not compare."""
+        scored = {key: getattr(now.data, key) for key in ("train_on", "max_length", "too_long")}
+        own = self.recipe
+        return now.but(model=own.model, lora=own.lora, data=own.data.but(**scored))

@@ -1,0 +1,50 @@
+"""An adapter's weights on the way into a training, and on the way out."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from safetensors.torch import load_file
+
+from sft_core.errors import BadInput, Failure
+
+_WEIGHTS = "adapter_model.safetensors"
+
+
+def load_adapter(model: Any, folder: Path) -> None:
+    """Into a new adapter of the recipe's shape. PEFT's loader passes over what does not match."""
+    saved, theirs = load_file(folder / _WEIGHTS), _config(folder)
+    ours = model.peft_config["default"]
+    trained = {
+        name.replace(".default", ""): parameter
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+    with deepspeed.zero.GatheredParameters(list(trained.values()), modifier_rank=0):
+        fits = {name: each.shape for name, each in trained.items()} == {
+            name: each.shape for name, each in saved.items()
+        }
+        if not fits or theirs["lora_alpha"] != ours.lora_alpha or theirs.get("use_rslora"):
+            raise BadInput(
+                "train.init_from: the adapter does not fit this recipe. It is for "
+                f"{theirs.get('base_model_name_or_path')}, with lora.rank={theirs['r']}, "
+                f"lora.alpha={theirs['lora_alpha']} and lora.modules={theirs['target_modules']}."
+            )
+        with torch.no_grad():
+            for name, parameter in trained.items():
+                parameter.copy_(saved[name])
+
+
+def check_adapter_moved(folder: Path) -> None:
+    weights = load_file(folder / _WEIGHTS)
+    if not any(weight.any() for name, weight in weights.items() if "lora_B" in name):
+        raise Failure(
+            "The adapter is still zero after training, so nothing was learnt. Check "
+            "train.learning_rate, and that the warm-up does not take every step."
+        )
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "adapter_config.json").read_bytes())

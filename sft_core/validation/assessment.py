@@ -1,0 +1,129 @@
+"""All that is measured of a model, beside its references. Each piece of it is cached work."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from sft_core import steps
+from sft_core.data.columns import COLUMNS, columns_of
+from sft_core.data.tables import HOLDOUT
+from sft_core.errors import Failure
+from sft_core.settings import Recipe
+from sft_core.steps import Downloaded, HeldOut
+from sft_core.store.home import Home
+from sft_core.store.models import Model
+from sft_core.store.outputs import Do, Output, Part
+from sft_core.store.runs import Against, Metrics, Slice
+from sft_core.validation.metrics import metrics_of
+from sft_core.validation.reasoning import measure_reasoning
+from sft_core.validation.scoring import read_scores
+from sft_core.validation.slices import slices_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Assessment:
+    table: Path
+    """The held-out examples."""
+    tokens: Path
+    """The same, as the model reads them."""
+    scores: pd.DataFrame
+    references: dict[Against, pd.DataFrame]
+    left_out: int
+    """Rows that one of the models was trained on."""
+    metrics: Metrics
+    reference: Metrics
+    """Of the first reference."""
+    slices: tuple[Slice, ...]
+
+
+@dataclass(frozen=True)
+class Assessor:
+    home: Home
+    recipe: Recipe
+    inputs: Downloaded
+    do: Do
+
+    def assess(
+        self, model: Model, references: Mapping[Against, Model], examples: Output
+    ) -> Assessment:
+        held_out = HeldOut(rows=examples.part(HOLDOUT), files=self.inputs.files)
+        models = [model, *references.values()]
+        tables = _common([self._scores(each, held_out) for each in models])
+        unseen = ~tables[0].group.isin(np.concatenate([each.groups() for each in models]))
+        if not unseen.any():
+            raise Failure(
+                "The models were trained on every held-out row, so they cannot be compared. "
+                "Restore the split, or give the recipe another name."
+            )
+        ours, *theirs = (table[unseen] for table in tables)
+        metrics, reference = metrics_of(ours), metrics_of(theirs[0])
+
+        for name, rows in self.inputs.sets.items():
+            own, other = _common([self._scores(each, rows) for each in models[:2]])
+            overlap = int(own.group.isin(model.groups()).sum())
+            if overlap:
+                log.warning("%d rows of the set %s share a group with training rows", overlap, name)
+            metrics |= _named(name, metrics_of(own) | {"rows": len(own), "overlap": overlap})
+            reference |= _named(name, metrics_of(other))
+        if self.inputs.problems:
+            found = measure_reasoning(
+                self.home, self.recipe, self.inputs.problems, model, self.base_of(model), self.do
+            )
+            metrics |= _named("reasoning", found)
+
+        slices: tuple[Slice, ...] = ()
+        if slice_by := self.recipe.validation.slice_by:
+            columns = columns_of(self.inputs.rows.path.parent / COLUMNS, held_out.rows.path)
+            slices = tuple(slices_of(slice_by, columns, ours, theirs[0]))
+        return Assessment(
+            table=held_out.rows.path,
+            tokens=self._tokens(model, held_out).path,
+            scores=ours,
+            references=dict(zip(references, theirs, strict=True)),
+            left_out=int((~unseen).sum()),
+            metrics=metrics,
+            reference=reference,
+            slices=slices,
+        )
+
+    def base_of(self, model: Model) -> Model:
+        """A model that was trained whole no longer needs its base, so that may not be at hand."""
+        return model.but(weights=self.do(steps.weights(model.base)).part("weights")).untrained()
+
+    def _scores(self, model: Model, rows: HeldOut) -> pd.DataFrame:
+        work = steps.score(self.home, model.under(self.recipe), model, self._tokens(model, rows))
+        return read_scores(self.do(work).folder)
+
+    def _tokens(self, model: Model, rows: HeldOut) -> Part:
+        """Through the model's own prompt, template and tokenizer."""
+        recipe, tokenizer = model.under(self.recipe), model.tokenizer
+        text = self.do(steps.template(recipe, rows.rows, tokenizer, rows.files))
+        tokens = self.do(steps.tokenize(recipe, text.part("rows"), tokenizer, rows.files))
+        if not tokens.figures.get("holdout"):
+            reasons = text.figures["reasons"] or tokens.figures["reasons"] or ["too long"]
+            raise Failure(
+                f"Model {model.id[:8]} cannot read any held-out row of {', '.join(rows.files)}: "
+                f"{', '.join(reasons)}. If it is a champion that no longer suits the data, give "
+                "the recipe another name."
+            )
+        return tokens.part("holdout")
+
+
+def _common(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
+    """A row may be too long for one model's tokenizer and not for another's."""
+    ids = tables[0].index
+    for table in tables[1:]:
+        ids = ids[ids.isin(table.index)]
+    if ids.empty:
+        raise Failure("There is no held-out row that all the models can read.")
+    return [table.loc[ids] for table in tables]
+
+
+def _named(prefix: str, metrics: Metrics) -> Metrics:
+    return {f"{prefix}.{name}": value for name, value in metrics.items()}

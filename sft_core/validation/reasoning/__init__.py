@@ -1,0 +1,48 @@
+"""`validation.reasoning`: does the model solve problems in fewer tokens, and as accurately?"""
+
+from sft_core.frozen import Frozen
+from sft_core.model.generation import Sampling
+from sft_core.model.spec import numerics_for, runtime_for
+from sft_core.release.merging import merged
+from sft_core.settings import Recipe
+from sft_core.store.digests import source_version
+from sft_core.store.home import Home
+from sft_core.store.models import Model
+from sft_core.store.outputs import Do, Output, Work
+from sft_core.store.runs import Metrics
+from sft_core.validation.reasoning import grading, solving
+
+
+def measure_reasoning(
+    home: Home, recipe: Recipe, problems: Output, model: Model, base: Model, do: Do
+) -> Metrics:
+    ours, theirs = (_figures(home, recipe, problems, each, do) for each in (model, base))
+    return {
+        **ours,
+        **{f"base_{name}": value for name, value in theirs.items()},
+        "accuracy_gain": ours["accuracy"] - theirs["accuracy"],
+        "token_ratio": ours["mean_tokens"] / max(theirs["mean_tokens"], 1),
+    }
+
+
+def _figures(home: Home, recipe: Recipe, problems: Output, model: Model, do: Do) -> Metrics:
+    reasoning, recipe = recipe.validation.reasoning, model.under(recipe)
+    assert reasoning
+    served = bool(reasoning.serve or reasoning.endpoint)
+    settings = solving.SolveSettings.taken_from(
+        reasoning,
+        model=numerics_for(recipe),
+        sampling=Sampling.taken_from(reasoning),
+        served=served,
+    )
+    parts = {"weights": merged(home, recipe, model, do)} if served else model.parts
+    inputs = {"questions": problems.part("questions.json"), "tokenizer": model.tokenizer, **parts}
+    how = {"runtime": runtime_for(home, recipe), "reasoning": reasoning}
+    solutions = do(Work("solve", solving.VERSION, solving.solve, settings, inputs, how))
+
+    code = source_version(("validation/reasoning/grad*.py",), ("math-verify",))
+    inputs = {
+        "solutions": solutions.part(solving.SOLUTIONS),
+        "answers": problems.part("answers.json"),
+    }
+    return do(Work("grade", code, grading.grade, Frozen(), inputs)).figures

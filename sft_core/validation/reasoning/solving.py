@@ -1,0 +1,61 @@
+"""Has one model solve the problems, with transformers or through a server."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from sft_core.frozen import Frozen
+from sft_core.model.generation import GenerationJob, Sampling, generate
+from sft_core.model.spec import Numerics, Runtime
+from sft_core.settings import ReasoningSettings
+from sft_core.store.outputs import Figures
+from sft_core.text.chat_template import ChatTemplate
+from sft_core.text.profile import Profile
+from sft_core.validation.reasoning.endpoint import generate_by_server
+
+# Raise this when the same model and problems would be asked in another way.
+VERSION = "1"
+SOLUTIONS = "solutions.jsonl"
+
+
+class SolveSettings(Frozen):
+    model: Numerics
+    sampling: Sampling
+    instruction: str
+    samples: int
+    served: bool
+
+
+def solve(
+    settings: SolveSettings,
+    output: Path,
+    questions: Path,
+    runtime: Runtime,
+    reasoning: ReasoningSettings,
+    **model: Any,
+) -> Figures:
+    profile = Profile.read(model["tokenizer"])
+    tokenizer = Tokenizer.from_file(str(model["tokenizer"] / "tokenizer.json"))
+    tokenizer.no_truncation()
+    texts = [question + settings.instruction for question in json.loads(questions.read_bytes())]
+    if profile.chat_template:
+        template = ChatTemplate(profile, "the model")
+        texts = [template.prompt([{"role": "user", "content": text}], None) for text in texts]
+    first = [] if profile.chat_template else list(profile.first_ids)
+    prompts = [first + tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
+    job = GenerationJob(
+        numerics=settings.model,
+        runtime=runtime,
+        sampling=settings.sampling,
+        prompts=[prompt for prompt in prompts for _ in range(settings.samples)],
+        work=output.parent,
+        **model,
+    )
+    completions = generate_by_server(job, reasoning) if settings.served else generate(job)
+    with (output / SOLUTIONS).open("w") as file:
+        for each in completions:
+            solution = {"problem": each.index // settings.samples} | each.model_dump()
+            print(json.dumps(solution), file=file)
+    return {"solutions": len(completions)}

@@ -1,0 +1,90 @@
+"""Gathers the report, and writes it as one HTML file that needs nothing else."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment
+
+from sft_core.store.home import Home
+from sft_core.store.outputs import Output
+from sft_core.store.runs import RunRecord, all_runs
+from sft_core.text.rendering import verdicts_of
+from sft_core.training.report import history_of
+from sft_core.validation.assessment import Assessment
+from sft_core.validation.metrics import is_labelled
+from sft_core.validation.report import summary, tables
+from sft_core.validation.report.changes import Change, changes_of
+from sft_core.validation.report.plots import Night, plots
+from sft_core.validation.validate import Validation
+
+_NIGHTS = 90
+
+
+@dataclass(frozen=True)
+class Report:
+    record: RunRecord
+    validation: Validation
+    training: dict[str, object]
+    left_out: int
+    plots: str
+    details: list[tables.Table]
+    changes: dict[str, list[Change]]
+
+    def html(self) -> str:
+        validation, decision = self.validation, self.validation.decision
+        against = tables.reference_name(decision)
+        source = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
+        return (
+            Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+            .from_string(source)
+            .render(
+                vars(self),
+                decision=decision,
+                against=against,
+                number=tables.number,
+                gate=tables.gate_table(decision),
+                metrics=tables.metric_tables(validation.metrics, validation.reference, against),
+            )
+        )
+
+    def markdown(self) -> str:
+        found = self.validation
+        return "\n\n".join((
+            summary.decision_summary(found.decision, found.metrics, found.reference),
+            summary.in_markdown(self.details),
+            *(summary.changes_in_markdown(*each) for each in self.changes.items()),
+        ))  # fmt: skip
+
+
+def gather(
+    home: Home, record: RunRecord, validation: Validation, found: Assessment, trained: Output
+) -> Report:
+    decision, model = validation.decision, validation.candidate
+    against, theirs = tables.reference_name(decision), next(iter(found.references.values()))
+    details = list(tables.slice_tables(validation.slices, decision.metric, against))
+    if is_labelled(found.scores):
+        is_graded = model.form.kind == "graded"
+        names = verdicts_of(model.recipe.data.responses) if is_graded else model.form.verdicts
+        details.insert(0, tables.confusion_table(found.scores, names))
+    nights = [
+        *_earlier_nights(home, record, decision.metric),
+        Night(record.started, validation.metrics[decision.metric], decision.promoted),
+    ]
+    return Report(
+        record=record,
+        validation=validation,
+        training=trained.figures,
+        left_out=found.left_out,
+        plots=plots(history_of(trained), found.scores, theirs, against, nights[-_NIGHTS:]),
+        details=details,
+        changes=changes_of(found.scores, theirs, found.table),
+    )
+
+
+def _earlier_nights(home: Home, record: RunRecord, metric: str) -> list[Night]:
+    return [
+        Night(run.started, run.metrics[metric], run.gate.promoted)
+        for run in reversed(all_runs(home))
+        if run.line == record.line and run.id != record.id and run.gate and run.metrics
+        if metric in run.metrics and run.gate.verdict != "unchanged"
+    ]
