@@ -17,7 +17,7 @@ from prefect.settings import (
 
 from deployments import server as servers
 from deployments.server import Server
-from sft_core.errors import Failure
+from sft_core.errors import BadInput, Failure
 from sft_core.processes import free_port
 from sft_core.store.home import Home
 
@@ -27,18 +27,18 @@ _SETTLE_SECONDS = 10
 
 
 @contextmanager
-def connected_to(server: Server) -> Iterator[None]:
+def connected_to(server: Server, ui: str | None = None) -> Iterator[None]:
     with temporary_settings({
         PREFECT_API_URL: f"{server.url}/api",
         PREFECT_API_AUTH_STRING: server.login,
-        PREFECT_UI_URL: server.url,
+        PREFECT_UI_URL: ui or server.url,
     }):  # fmt: skip
         yield
 
 
 @contextmanager
-def any_server(home: Home) -> Iterator[None]:
-    """The user's own server; else the one of `sft serve`; else one for the length of the block."""
+def lasting_server(home: Home) -> Iterator[None]:
+    """The user's own server, or else the one of `sft serve`."""
     if url := get_current_settings().api.url:
         try:
             get_client(sync_client=True).api_version()
@@ -48,16 +48,28 @@ def any_server(home: Home) -> Iterator[None]:
                 "Start it, check PREFECT_API_AUTH_STRING, or unset PREFECT_API_URL."
             ) from None
         yield
-    elif server := servers.served(home):
-        with connected_to(server):
+    elif home.is_locked(servers.SERVING):
+        with connected_to(servers.await_served(home)):
             yield
     else:
-        log.info("Starting a Prefect server for this run. `sft serve` keeps one up, with a UI.")
-        with servers.running(home, free_port(), for_one_run=True) as server, connected_to(server):
-            try:
-                yield
-            finally:
-                _let_records_arrive()
+        raise BadInput("There is no Prefect server. Set PREFECT_API_URL to that of your own.")
+
+
+@contextmanager
+def any_server(home: Home) -> Iterator[None]:
+    """A lasting one if there is one; else one for the length of the block."""
+    if get_current_settings().api.url or home.is_locked(servers.SERVING):
+        with lasting_server(home):
+            yield
+        return
+    log.info("Starting a Prefect server for this run. `sft serve` keeps one up, with a UI.")
+    # It has no UI, so links go to where `sft serve` would show the same database.
+    ui = f"http://127.0.0.1:{servers.DEFAULT_PORT}"
+    with servers.running(home, free_port(), for_one_run=True) as server, connected_to(server, ui):
+        try:
+            yield
+        finally:
+            _let_records_arrive()
 
 
 def _let_records_arrive() -> None:

@@ -3,19 +3,24 @@
 import logging
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
+
+from httpx import HTTPError
 
 from sft_core import preflight
+from sft_core.errors import BadInput, Failure
 from sft_core.recipe import Request, resolve
-from sft_core.steps import NAMES
 from sft_core.store.home import Home
-from sft_core.store.runs import RunRecord
+from sft_core.store.runs import NAMES, RunRecord, find_run, read_run
 
 log = logging.getLogger("sft_core.run")
 
 
-def run_here(request: Request, until: str | None) -> RunRecord:
+def run_here(
+    request: Request, until: str | None, resumes: str | None = None, folder: Path | None = None
+) -> RunRecord:
     # The flow checks these too, but starting a server first would take ten seconds to say so.
-    recipe, home = resolve(request).recipe, Home.default()
+    recipe, home = resolve(request, folder).recipe, Home.default()
     if until not in NAMES[: NAMES.index("train")]:
         preflight.check_machine(recipe)
     log.info("%s: %s on %s", recipe.name, recipe.model.name, ", ".join(recipe.data.path))
@@ -25,8 +30,28 @@ def run_here(request: Request, until: str | None) -> RunRecord:
 
     _quiet_prefect()
     with redirect_stdout(sys.stderr), any_server(home):
-        state = sft(**request.model_dump(), until=until, return_state=True)
-    return RunRecord.load(home.runs / str(state.state_details.flow_run_id) / "record.json")
+        try:
+            state = sft(**request.model_dump(), until=until, resumes=resumes, return_state=True)
+        except HTTPError as error:
+            raise Failure(
+                f"The Prefect server stopped answering ({type(error).__name__}). Finished steps "
+                "are kept, and `sft runs` shows how far the run came."
+            ) from None
+    run_id = str(state.state_details.flow_run_id)
+    if not (home.runs / run_id / "record.json").exists():
+        raise Failure(state.message or "The run left no record.")
+    return read_run(home, run_id)
+
+
+def resume_here(run: str) -> RunRecord:
+    earlier = find_run(Home.default(), run)
+    if earlier.state == "running":
+        raise BadInput(f"Run {earlier.id[:8]} is still going.")
+    if not earlier.request:
+        raise BadInput(f"Run {earlier.id[:8]} did not note its options. Start it with `sft run`.")
+    options = dict(earlier.request)
+    until = options.pop("until")
+    return run_here(Request(**options), until, earlier.id, earlier.folder)
 
 
 def _quiet_prefect() -> None:

@@ -3,13 +3,14 @@
 Whoever reaches a Prefect server can run code as the user who serves its deployments.
 """
 
-import os
 import secrets
 import socket
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import httpx
 
@@ -20,6 +21,7 @@ from sft_core.store.home import Home
 
 SERVING = "serve"
 """The lock that `sft serve` holds from its first moment to its last."""
+DEFAULT_PORT = 4200
 
 _START_SECONDS = 180
 _HEAD_START_SECONDS = 2
@@ -29,6 +31,8 @@ _HEAD_START_SECONDS = 2
 class Server:
     url: str
     login: str
+    has_failed: Callable[[], bool] = bool
+    """Known only to the process that started it."""
 
     @property
     def environment(self) -> dict[str, str]:
@@ -53,7 +57,7 @@ class Address(Document):
 def served(home: Home) -> Server | None:
     """The server that `sft serve` is running for this home."""
     try:
-        server = Server(Address.load(home.prefect / "address.json").url, _login(home))
+        server = Server(Address.load(address_file(home)).url, _login(home))
     except FileNotFoundError:
         return None
     return server if server.is_up() else None
@@ -69,13 +73,9 @@ def await_served(home: Home) -> Server:
     return server
 
 
-@contextmanager
-def announced(home: Home, server: Server) -> Iterator[None]:
-    Address(url=server.url).save(home.prefect / "address.json")
-    try:
-        yield
-    finally:
-        (home.prefect / "address.json").unlink(missing_ok=True)
+def address_file(home: Home) -> Path:
+    """It appears once the deployments are there to be run."""
+    return home.prefect / "address.json"
 
 
 @contextmanager
@@ -88,7 +88,6 @@ def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[Server]:
         ) from None
     server, log_file = Server(f"http://127.0.0.1:{port}", _login(home)), home.prefect / "server.log"
     environment = {
-        **os.environ,
         **server.environment,
         "PREFECT_HOME": str(home.prefect),
         "PREFECT_SERVER_API_AUTH_STRING": server.login,
@@ -100,23 +99,35 @@ def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[Server]:
         "PREFECT_SERVER_UI_ENABLED": str(not for_one_run),
         "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": str(not for_one_run),
     }
-    command = ["-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    command = [sys.executable, "-m", "prefect", "server", "start", "--host=127.0.0.1"]
+    command.append(f"--port={port}")
     with ExitStack() as stack:
         # Two servers that migrate one database at once would both fail.
-        with home.lock("server-start", "starting a Prefect server"):
+        with home.lock("server-start", "another Prefect server to start"):
             process = stack.enter_context(guarded(command, environment, log_file, grace_seconds=10))
             deadline = time.monotonic() + _START_SECONDS
             while not server.is_up():
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise Failure(f"The Prefect server did not start:\n{last_lines(log_file)}")
                 time.sleep(0.2)
-        yield server
+        database, opened = home.prefect / "prefect.db", _identity(home.prefect / "prefect.db")
+        # A server whose database is deleted stays up, and answers every request with an error.
+        yield replace(
+            server, has_failed=lambda: process.poll() is not None or _identity(database) != opened
+        )
+
+
+def _identity(file: Path) -> int | None:
+    try:
+        return file.stat().st_ino
+    except FileNotFoundError:
+        return None
 
 
 def _login(home: Home) -> str:
     """`user:password`, made once. The folder is private too, as the database is in it."""
     file = home.prefect / "password"
-    with home.lock("password", "making a password"):
+    with home.lock("password"):
         if not file.exists():
             home.prefect.mkdir(mode=0o700, exist_ok=True)
             draft = file.with_suffix(".new")

@@ -1,67 +1,70 @@
-"""`sft serve`: a Prefect server, and a deployment for each recipe."""
+"""`sft serve`: keeps a Prefect server and a runner up, and takes both down with it.
 
-import asyncio
-import os
-import shlex
+If either dies, both start again, since a runner stops acting on cancellations once its server has
+restarted. The runs go down with the runner, and are resumed from their checkpoints.
+"""
+
+import logging
 import signal
 import sys
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from prefect.deployments.runner import EntrypointType, RunnerDeployment
-from prefect.runner import Runner
-from prefect.schedules import Cron
-
 from deployments import server as servers
-from deployments.connection import connected_to
-from flows.pipeline import sft
-from sft_core.errors import BadInput
-from sft_core.recipe import Request, built_in_names, find_recipe, resolve
+from sft_core.errors import BadInput, Failure
+from sft_core.operations.schedules import expect
+from sft_core.processes import guarded
+from sft_core.recipe import Request, Resolved, built_in_names, find_recipe, resolve
 from sft_core.store.home import Home
 
-
-def deployment_for(recipe: str, demo: bool) -> RunnerDeployment:
-    settings = resolve(Request(recipe=recipe, demo=demo)).recipe
-    schedule = settings.schedule
-    return RunnerDeployment.from_flow(
-        sft,
-        name=settings.name,
-        parameters={
-            "recipe": recipe
-            if recipe in built_in_names()
-            else str(find_recipe(recipe, Path.cwd())),
-            "demo": demo,
-        },
-        schedules=[Cron(schedule.cron, timezone=schedule.timezone)] if schedule else [],
-        paused=False,
-        entrypoint_type=EntrypointType.MODULE_PATH,
-    )
+log = logging.getLogger("sft_core.serve")
 
 
-def serve(home: Home, recipes: list[str], demo: bool, port: int) -> None:
-    deployments = [deployment_for(recipe, demo) for recipe in recipes or built_in_names()]
-    names = [deployment.name for deployment in deployments]
-    if twice := {name for name in names if names.count(name) > 1}:
+def deployable(recipes: Sequence[str], demo: bool) -> dict[str, Resolved]:
+    """Each under what its deployment calls it: a built-in name, or an absolute path."""
+    names = [
+        recipe if recipe in built_in_names() else str(find_recipe(recipe, Path.cwd()))
+        for recipe in recipes or built_in_names()
+    ]
+    found = {name: resolve(Request(recipe=name, demo=demo)) for name in names}
+    called = [each.recipe.name for each in found.values()]
+    if twice := {name for name in called if called.count(name) > 1}:
         raise BadInput(f"Two of the recipes are named {min(twice)}. Give one another `name`.")
-
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with servers.running(home, port, for_one_run=False) as server, connected_to(server):
-        # A run has its working folder on the import path, where a user's own tasks.py would
-        # take the place of ours.
-        os.environ |= {"SFT_HOME": str(home.root), "SFT_START_FOLDER": str(Path.cwd())}
-        os.chdir(home.root)
-        runner = Runner(name="sft", pause_on_shutdown=False, query_seconds=2, prefetch_seconds=0)
-        for deployment in deployments:
-            runner.add_deployment(deployment)
-        with servers.announced(home, server):
-            print(_welcome(home, server, names), flush=True)
-            asyncio.run(runner.start())
+    return found
 
 
-def _welcome(home: Home, server: servers.Server, names: list[str]) -> str:
-    return (
-        f"Serving {', '.join(f'sft/{name}' for name in names)}.\n\n"
-        f"  The UI is at {server.url}. Log in with the line in {home.prefect / 'password'}\n"
-        "  To start a run from another terminal:\n\n"
-        '    eval "$(sft env)"\n'
-        f"    prefect deployment run {shlex.quote(f'sft/{names[0]}')}\n"
-    )
+def run_environment(home: Home) -> dict[str, str]:
+    return {"SFT_HOME": str(home.root), "SFT_START_FOLDER": str(Path.cwd())}
+
+
+def serve(home: Home, recipes: Sequence[str], demo: bool, port: int) -> None:
+    if home.is_locked(servers.SERVING):
+        raise BadInput(f"`sft serve` is already running for {home.root}. `sft env` says where.")
+    with home.lock(servers.SERVING):
+        served = deployable(recipes, demo)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        command = [sys.executable, "-m", "deployments.runner", str(demo), *served]
+        expect(home, list(served.values()), pool=None)
+        while True:
+            lost = _serve_once(home, command, port)
+            log.warning("The %s died, and is started again", lost)
+
+
+def _serve_once(home: Home, runner_command: list[str], port: int) -> str:
+    address = servers.address_file(home)
+    address.unlink(missing_ok=True)
+    with servers.running(home, port, for_one_run=False) as server:
+        environment = server.environment | run_environment(home) | {"PREFECT_UI_URL": server.url}
+        with guarded(runner_command, environment) as runner:
+            try:
+                while not server.has_failed():
+                    if runner.poll() is None:
+                        time.sleep(0.5)
+                    elif address.exists():
+                        return "runner"
+                    else:
+                        raise Failure("The recipes could not be served; the reason is above.")
+                return "Prefect server"
+            finally:
+                address.unlink(missing_ok=True)

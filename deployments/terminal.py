@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -11,19 +12,26 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
+    from sft_core.by_hand import Evaluation
+    from sft_core.operations.doctor import Check
+    from sft_core.operations.status import Status
+    from sft_core.operations.sweep import Garbage
     from sft_core.plan import PlannedStep
-    from sft_core.store.runs import RunRecord
+    from sft_core.release.publish import Release
+    from sft_core.store.runs import Metrics, Published, RunRecord, Slice
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _STYLES = {
-    **dict.fromkeys(("ran", "completed", "run"), "green"),
-    **dict.fromkeys(("not-promoted", "depends"), "yellow"),
-    **dict.fromkeys(("cached", "running"), "cyan"),
+    **dict.fromkeys(("ran", "completed", "promoted", "run", "ok"), "green"),
+    **dict.fromkeys(("not-promoted", "depends", "warning", "cancelled"), "yellow"),
+    **dict.fromkeys(("cached", "running", "waiting", "unchanged"), "cyan"),
+    **dict.fromkeys(("failed", "crashed"), "red"),
     "skipped": "dim",
-    "failed": "red",
 }
+# The rest are in the report, and in --json.
+_HEADLINES = ("accuracy", "auroc", "best_of_n", "loss", "perplexity", "mean_tokens", "cut_off")
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -35,7 +43,11 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def print_json(value: Any, indent: int | None = 2) -> None:
-    print(json.dumps(value, indent=indent))
+    print(json.dumps(value, indent=indent, default=lambda each: each.model_dump(mode="json")))
+
+
+def say(text: str, style: str = "") -> None:
+    out.print(plain(text, style), soft_wrap=True)
 
 
 def print_error(message: str) -> None:
@@ -58,44 +70,94 @@ def show_progress() -> None:
 
 
 def print_record(record: "RunRecord") -> None:
-    out.print(
-        Text.assemble("\n", (record.recipe, "bold"), " ", _state(record.state), f"  {record.id}")
-    )
-    _print_table(
-        ("step", "status", "seconds"),
-        ((step.name, _state(step.status), f"{step.seconds:.1f}") for step in record.steps),
-    )
-    if record.metrics and record.reference:
-        _print_table(
-            ("held out", "model", "reference"),
-            (
-                (name, f"{value:.4g}", f"{record.reference[name]:.4g}")
-                for name, value in record.metrics.items()
-            ),
-        )
-    lines = [record.gate.reason] if record.gate else []
-    if record.model:
-        lines.append(f"Model: {record.model}")
-    if published := record.published:
-        lines.append(f"Published: {published.repo_id} at {published.commit}")
-    out.print(plain("\n".join(lines)), soft_wrap=True)
+    heading = Text.assemble("\n", (record.recipe, "bold"), " ", _state(record.outcome))
+    out.print(heading + f"  {record.id}")
+    steps = [(step.name, _state(step.status), f"{step.seconds:.1f}") for step in record.steps]
+    if record.step:
+        steps.append((record.step, _state(record.outcome), record.waiting or ""))
+    _print_table(("step", "status", "seconds"), steps)
+    if record.gate and record.metrics and record.reference:
+        _print_metrics(record.metrics, record.reference, record.slices, record.gate.metric)
+        say(record.gate.reason)
+    for name, value in (("Model", record.model), ("Report", record.report)):
+        if value:
+            say(f"{name}: {value}")
+    _print_published(record.published)
+    if record.interrupted and not record.resumable_by:
+        say(f"To go on from its last checkpoint: sft resume {record.id[:8]}")
+
+
+def print_evaluation(found: "Evaluation") -> None:
+    say(f"{found.model}, beside the {found.against}\n")
+    _print_metrics(found.metrics, found.reference, found.slices, found.gate.metric)
+    say(f"The gate would say: {found.gate.reason}")
+
+
+def print_release(release: "Release") -> None:
+    verb = "is now" if release.changed else "already is"
+    say(f"The champion of {release.line} {verb} {release.tag}, from run {release.run[:8]}.")
+    say(f"Model: {release.folder}")
+    _print_published(release.published)
 
 
 def print_records(records: Sequence["RunRecord"]) -> None:
-    def headline(record: "RunRecord") -> str:
-        return next((f"{name} {value:.3f}" for name, value in (record.metrics or {}).items()), "")
-
     _print_table(
-        ("id", "started", "recipe", "state", "result"),
+        ("id", "started", "recipe", "outcome", "result"),
         (
             (
-                r.id[:8],
-                f"{r.started.astimezone():%Y-%m-%d %H:%M}",
-                r.recipe,
-                _state(r.state),
-                headline(r),
+                run.id[:8],
+                _when(run.started),
+                run.recipe,
+                _state(run.outcome),
+                _headline(run.metrics),
             )
-            for r in records
+            for run in records
+        ),
+    )
+
+
+def print_statuses(statuses: Sequence["Status"]) -> None:
+    if not statuses:
+        say("Nothing has run, and nothing is served.")
+    for each in statuses:
+        champion, last = each.champion, each.last_run
+        say(each.line, "bold")
+        if champion:
+            where = f", in {champion.published.repo_id}" if champion.published else ""
+            say(
+                f"  champion  {champion.tag}, {_headline(champion.metrics)}, "
+                f"since {_when(champion.promoted)}{where}"
+            )
+        else:
+            say("  champion  none")
+        if last:
+            when = f", {_when(last.started)}, run {last.id[:8]}"
+            out.print(Text("  last run  ") + _state(last.outcome) + when)
+        if last and last.error:
+            say(f"            {last.error.splitlines()[0]}", "red")
+        if each.next_run and each.overdue:
+            say(f"  next run  overdue since {_when(each.next_run)}. Is `sft serve` running?", "red")
+        else:
+            say(f"  next run  {_when(each.next_run) if each.next_run else 'not scheduled'}")
+
+
+def print_garbage(found: Sequence["Garbage"], dry_run: bool) -> None:
+    for each in found:
+        say(f"{each.bytes / 1e6:>10,.1f} MB  {each.path}")
+    total = sum(each.bytes for each in found)
+    say(f"{'Would delete' if dry_run else 'Deleted'} {total / 1e6:,.1f} MB.")
+
+
+def print_checks(checks: Sequence["Check"]) -> None:
+    _print_table(
+        ("check", "status", "found"),
+        (
+            (
+                each.name,
+                _state(each.status),
+                plain("\n".join(filter(None, (each.found, each.remedy)))),
+            )
+            for each in checks
         ),
     )
 
@@ -105,6 +167,37 @@ def print_plan(steps: Sequence["PlannedStep"]) -> None:
         ("step", "status", "why"),
         ((step.name, _state(step.status), plain("\n".join(step.reasons))) for step in steps),
     )
+
+
+def _print_metrics(
+    metrics: "Metrics", reference: "Metrics", slices: Sequence["Slice"], gated: str
+) -> None:
+    rows = [
+        (name, value, reference.get(name, metrics.get(name.replace(".", ".base_"))))
+        for name, value in metrics.items()
+        if name.rpartition(".")[2] in _HEADLINES
+    ]
+    for each in slices:
+        what = f"{each.column}={each.value}" if each.column else "all"
+        name = f"{gated}, {what}" + (f", against {each.label}" if each.label else "")
+        rows.append((name, each.metrics[gated], each.reference[gated]))
+    _print_table(
+        ("held out", "model", "reference"),
+        ((plain(name), f"{ours:.4g}", f"{theirs:.4g}") for name, ours, theirs in rows),
+    )
+
+
+def _print_published(published: "Published | None") -> None:
+    if published:
+        say(f"Published: {published.repo_id} at {published.commit}, tagged {published.tag}")
+
+
+def _headline(metrics: "Metrics | None") -> str:
+    return next((f"{name} {value:.3f}" for name, value in (metrics or {}).items()), "")
+
+
+def _when(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
 def _state(name: str) -> Text:

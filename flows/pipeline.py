@@ -20,6 +20,7 @@ def sft(
     repo_id: str | None = None,
     overrides: dict[str, Any] | None = None,
     until: StepName | None = None,
+    resumes: str | None = None,
 ) -> State:
     """Fine-tune a model, and publish it if it is no worse than the last.
 
@@ -31,13 +32,12 @@ def sft(
         repo_id: The Hub repository to publish to.
         overrides: Settings to merge into the recipe, such as {"train": {"epochs": 1}}.
         until: Stop after this step.
+        resumes: The id of an earlier run, whose exact data and model to use.
     """
-    run = Run(
-        Request(
-            recipe=recipe, demo=demo, model=model, data=data, repo_id=repo_id, overrides=overrides
-        ),
-        until,
+    request = Request(
+        recipe=recipe, demo=demo, model=model, data=data, repo_id=repo_id, overrides=overrides
     )
+    run = Run(request, until, resumes)
     with run.recorded():
         pins = pin(run)
         inputs = download(run, pins)
@@ -45,6 +45,6 @@ def sft(
         text = template(run, inputs, examples)
         tokens = tokenize(run, inputs, text)
         trained = train(run, inputs, tokens)
-        validation = validate(run, inputs, examples, tokens, trained)
-        publish(run, inputs, trained, validation)
+        validation = validate(run, inputs, examples, trained)
+        publish(run, inputs, examples, trained, validation)
     return run.state

@@ -3,6 +3,7 @@
 from tasks.data import balance, download, pin, template, tokenize
 from tasks.model import publish, train, validate
 from tasks.run import Run
+from tasks.step import step
 
 __all__ = [
     "Run",
@@ -10,6 +11,7 @@ __all__ = [
     "download",
     "pin",
     "publish",
+    "step",
     "template",
     "tokenize",
     "train",

@@ -1,15 +1,19 @@
 """The tasks that come before training."""
 
 import logging
+from functools import partial
 
 from sft_core import pins, preflight, steps
 from sft_core.data.ledger import check_rejected
 from sft_core.data.report import data_report
+from sft_core.inputs import download as fetch_inputs
 from sft_core.pins import Pins
 from sft_core.release.hub import open_repository
 from sft_core.steps import Downloaded
-from sft_core.store.outputs import UNBUILT, Output, Work
+from sft_core.store.outputs import Output, Work
+from sft_core.store.runs import NAMES
 from sft_core.text.tokenize import check_tokenized
+from sft_core.validation.limits import check_names
 from tasks.reporting import show
 from tasks.run import Run
 from tasks.step import NETWORK, step
@@ -24,9 +28,9 @@ def pin(run: Run) -> Pins:
     if run.reaches("train"):
         preflight.check_machine(recipe)
     if saved := pins.saved_pins(run.pins_file, recipe):
+        run.note(status="cached")
         return saved
-    run.note(status="ran")
-    pinned = pins.pin(recipe)
+    pinned = pins.pin_all(run.home, run.resolved)
     if run.reaches("train"):
         preflight.check_room(run.home, recipe, pinned.model)
     if run.reaches("publish") and recipe.publish.repo_id:
@@ -38,12 +42,7 @@ def pin(run: Run) -> Pins:
 @step(retry_after=NETWORK)
 def download(run: Run, pinned: Pins) -> Downloaded:
     """Read the rows, then fetch the tokenizer and, last, the weights."""
-    rows = _checked(run, steps.rows(run.recipe, pinned))
-    tokenizer = run.do(steps.tokenizer(run.recipe, pinned)).part("tokenizer")
-    weights = (
-        run.do(steps.weights(pinned.model)).part("weights") if run.reaches("train") else UNBUILT
-    )
-    return Downloaded(rows.part("rows"), steps.file_names(rows), pinned.model, tokenizer, weights)
+    return fetch_inputs(run.recipe, pinned, partial(_heard, run), run.reaches("train"))
 
 
 @step()
@@ -52,6 +51,7 @@ def balance(run: Run, inputs: Downloaded) -> Output:
     examples = _checked(run, steps.balance(run.recipe, inputs.rows, inputs.files))
     if (groups := examples.figures["holdout_groups"]) < run.recipe.gate.min_groups:
         log.warning("Only %d groups are held out, too few to pass gate.min_groups", groups)
+    check_names(run.recipe, labelled="none" not in examples.figures["by_label"]["holdout"])
     return examples
 
 
@@ -78,15 +78,20 @@ def tokenize(run: Run, inputs: Downloaded, text: Output) -> Output:
     return tokens
 
 
-def _checked(run: Run, work: Work) -> Output:
+def _heard(run: Run, work: Work) -> Output:
     output = run.do(work)
     if rejected := output.figures.get("rejected"):
         log.warning(
             "%s set aside %d rows: %s", work.step, rejected, output.folder / "rejected.jsonl"
         )
+    return output
+
+
+def _checked(run: Run, work: Work) -> Output:
+    output = _heard(run, work)
     check_rejected(_data_outputs(run), run.recipe.data.max_rejected)
     return output
 
 
 def _data_outputs(run: Run) -> list[Output]:
-    return [run.outputs[name] for name in steps.NAMES[:4] if name in run.outputs]
+    return [run.outputs[name] for name in NAMES[:4] if name in run.outputs]

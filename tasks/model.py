@@ -2,14 +2,17 @@
 
 import logging
 
-from sft_core import steps
-from sft_core.release import publish as release
+from sft_core import markdown, steps
+from sft_core.release.publish import ChampionMoved, Publisher
 from sft_core.steps import Downloaded
+from sft_core.store.champions import champion_folder
 from sft_core.store.outputs import Output
-from sft_core.validation import validate as validation
-from sft_core.validation.report import training_report, validation_report
-from sft_core.validation.validate import Validation
-from tasks.reporting import show
+from sft_core.store.runs import REPORT
+from sft_core.training.report import training_report
+from sft_core.validation.assessment import Assessor
+from sft_core.validation.validate import VALIDATION, Validation
+from sft_core.validation.validate import validate as validate_model
+from tasks.reporting import show, show_image
 from tasks.run import Run
 from tasks.step import NETWORK, WORKER, step
 
@@ -19,30 +22,64 @@ log = logging.getLogger("sft_core.steps")
 @step(retry_after=WORKER)
 def train(run: Run, inputs: Downloaded, tokens: Output) -> Output:
     """Train under DeepSpeed, from the last whole checkpoint if there is one."""
-    rows, holdout = tokens.part("train"), tokens.part("holdout")
-    trained = run.do(steps.train(run.recipe, inputs, rows, holdout, run.home.root))
+    trained = run.do(steps.train(run.home, run.recipe, inputs, tokens))
     run.update(model=trained.folder / "model")
     show("training-report", "Parameters, speed and loss", training_report(trained))
     return trained
 
 
 @step(retry_after=WORKER)
-def validate(
-    run: Run, inputs: Downloaded, examples: Output, tokens: Output, trained: Output
-) -> Validation:
-    """Score the candidate and its reference on the same rows, and ask the gate."""
-    result = validation.validate(run.home, run.resolved, inputs, examples, tokens, trained, run.do)
-    run.update(metrics=result.metrics, reference=result.reference, gate=result.decision)
-    log.info("%s", result.decision.reason)
-    show("validation-report", "The gate's decision", validation_report(result))
-    return result
+def validate(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> Validation:
+    """Score the candidate and its references on the same rows, and ask the gate."""
+    validation = _judged(run, inputs, examples, trained)
+    scored = [each for each in run.done if each.manifest.key.step in ("score", "solve")]
+    run.note(status="cached" if all(each.cached for each in scored) else "ran")
+    if scored:
+        run.note(output=scored[0].folder, figures=scored[0].figures)
+    return validation
 
 
 @step(retry_after=NETWORK)
-def publish(run: Run, inputs: Downloaded, trained: Output, result: Validation) -> None:
+def publish(
+    run: Run, inputs: Downloaded, examples: Output, trained: Output, validation: Validation
+) -> None:
     """Upload a promoted model in one commit, and then make it the champion."""
-    run.note(status="skipped")
-    if result.decision.promoted:
-        done = release.publish(run.home, run.resolved, run.id, inputs, trained, result)
-        run.note(status="ran" if done.changed else "skipped", output=done.folder)
-        run.update(published=done.published)
+    run.note(status="skipped", output=None, figures={})
+    publisher = Publisher(run.home, run.resolved.line, run.recipe, run.do)
+    while validation.decision.promoted:
+        try:
+            release = publisher.promote(run.id, validation)
+        except ChampionMoved as moved:
+            log.info("%s Validating it again.", moved)
+            validation = _judged(run, inputs, examples, trained)
+        else:
+            run.note(status="ran" if release.changed else "skipped", output=release.folder)
+            run.update(published=release.published)
+            return
+
+
+def _judged(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> Validation:
+    line, assessor = run.resolved.line, Assessor(run.home, run.recipe, inputs, run.do)
+    validation, found = validate_model(assessor, line, examples, trained)
+    if found:
+        from sft_core.validation.report.page import gather  # matplotlib takes a second to load.
+
+        file, report = run.folder / REPORT, gather(run.home, run.record, validation, found, trained)
+        file.write_text(report.html(), encoding="utf-8")
+        show_image("validation-plots", "Loss, calibration and past runs", report.plots)
+        text = report.markdown()
+    else:
+        file = champion_folder(run.home, line, validation.candidate.id) / REPORT
+        text = f"**{validation.decision.reason}** Nothing was scored."
+    show(
+        "validation-report",
+        "The gate's decision",
+        f"{text}\n\nAs one page: {markdown.code(str(file))}",
+    )
+    log.info("%s", validation.decision.reason)
+
+    validation = validation.but(report=file)
+    validation.save(run.folder / VALIDATION)
+    shared = ("metrics", "reference", "slices", "report")
+    run.update(gate=validation.decision, **{name: getattr(validation, name) for name in shared})
+    return validation

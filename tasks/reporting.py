@@ -1,43 +1,53 @@
-"""Shows in the Prefect UI what the core logs: its lines, and a progress bar where they have one."""
+"""Shows in the Prefect UI what the core logs: its lines, its progress, and what it waits for."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from httpx import HTTPError
-from prefect import get_run_logger
+from prefect import get_client, get_run_logger
 from prefect.artifacts import (
+    create_image_artifact,
     create_markdown_artifact,
     create_progress_artifact,
     update_progress_artifact,
 )
-from prefect.exceptions import PrefectException
+from prefect.exceptions import MissingContextError, PrefectException
+from prefect.runtime import flow_run
+from prefect.states import Running, State
 
-# A server that is restarting must not cost a training.
-_unheard = suppress(HTTPError, PrefectException)
+unheard = suppress(HTTPError, PrefectException)
+"""A server that does not answer must not cost a training."""
 
 
 class _ToPrefect(logging.Handler):
-    def __init__(self) -> None:
+    def __init__(self, update_record: Callable[..., None]) -> None:
         super().__init__()
-        self._logger = get_run_logger()
+        self._update_record = update_record
         self._bar: Any = None
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        self._logger.log(record.levelno, "%s", message)
+        with suppress(MissingContextError):
+            get_run_logger().log(record.levelno, "%s", message)
         if (progress := getattr(record, "progress", None)) is not None:
-            with _unheard:
+            with unheard:
                 if self._bar:
                     update_progress_artifact(self._bar, 100 * progress, description=message)
                 else:
                     self._bar = create_progress_artifact(100 * progress, "training", message)
+        if (what := getattr(record, "waiting", None)) is not None:
+            self._update_record(waiting=what or None)
+            with unheard, get_client(sync_client=True) as client:
+                if (state := client.read_flow_run(flow_run.id).state) and state.is_running():
+                    shown: State = Running(name="Waiting", message=message) if what else Running()
+                    client.set_flow_run_state(flow_run.id, shown, force=True)
 
 
 @contextmanager
-def reporting_to_prefect() -> Iterator[None]:
-    core, handler = logging.getLogger("sft_core"), _ToPrefect()
+def reporting_to_prefect(update_record: Callable[..., None]) -> Iterator[None]:
+    core, handler = logging.getLogger("sft_core"), _ToPrefect(update_record)
     core.setLevel(logging.INFO)
     core.propagate = False
     core.addHandler(handler)
@@ -48,5 +58,10 @@ def reporting_to_prefect() -> Iterator[None]:
 
 
 def show(key: str, description: str, markdown: str) -> None:
-    with _unheard:
+    with unheard:
         create_markdown_artifact(markdown, key, description)
+
+
+def show_image(key: str, description: str, url: str) -> None:
+    with unheard:
+        create_image_artifact(url, key, description)

@@ -1,46 +1,76 @@
 """One attempt at one flow run: its settings, its record, and the state in which it ends."""
 
+import asyncio
 import logging
+import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from prefect.context import FlowRunContext
 from prefect.exceptions import FailedRun
-from prefect.runtime import flow_run
+from prefect.settings import get_current_settings
 from prefect.states import Completed, Failed, State
 
-from sft_core.errors import Failure
-from sft_core.recipe import Request, Resolved, resolve
+from sft_core.errors import Failure, explained
+from sft_core.operations.notify import tell
+from sft_core.operations.sweep import sweep
+from sft_core.recipe import Request, Resolved, resolve, start_folder
 from sft_core.settings import Recipe
-from sft_core.steps import NAMES
-from sft_core.store.home import Home
+from sft_core.store.home import SWEEPING, Home
 from sft_core.store.outputs import Output, Work
-from sft_core.store.runs import RunKeys, RunRecord, StepRecord
+from sft_core.store.runs import NAMES, RunKeys, RunRecord, all_runs, find_run, life_of
+from tasks import interruptions
+from tasks.reporting import reporting_to_prefect
+
+log = logging.getLogger("sft_core.run")
+
+SERVED = "SFT_SERVED"
+"""Set for the runs of `sft serve`, which resumes those that crash."""
 
 
 class Stop(Exception):
-    """The step that `until` names is done."""
+    """The run ends here, and has not failed."""
 
 
 class Run:
-    def __init__(self, request: Request, until: str | None) -> None:
+    def __init__(
+        self, request: Request, until: str | None = None, resumes: str | None = None
+    ) -> None:
+        context = FlowRunContext.get()
+        assert context and context.flow_run, "a Run belongs inside a Prefect flow"
+        self._flow_run = flow_run = context.flow_run
         self.home, self.request, self.until = Home.default(), request, until
         self.id = str(flow_run.id)
         self.folder = self.home.runs / self.id
         self.outputs: dict[str, Output] = {}
         """The first output of each kind of work."""
+        self.done: list[Output] = []
+        """All those of the step under way."""
+        self.notes: dict[str, Any] = {}
+        """What that step wants in its record, in place of what `done` would give."""
+        self.refusal: BaseException | None = None
+        """Why no step may start."""
+        ui, served = get_current_settings().ui_url, SERVED in os.environ and flow_run.deployment_id
         self.record = RunRecord(
-            id=self.id, recipe=Path(request.recipe).stem, started=datetime.now(UTC)
+            id=self.id,
+            recipe=Path(request.recipe).stem,
+            started=datetime.now(UTC),
+            url=ui and f"{ui}/runs/flow-run/{self.id}",
+            request=request.model_dump(mode="json") | {"until": until},
+            folder=start_folder(),
+            resumes=resumes,
+            resumable_by=str(served) if served else None,
         )
-        self.step = StepRecord(name="", status="cached")
-        """The step under way."""
+        self._keys = RunKeys()
 
     @cached_property
     def resolved(self) -> Resolved:
-        resolved = resolve(self.request)
+        resolved = resolve(self.request, self.record.folder)
         settings = resolved.recipe.model_dump(mode="json")
         self.update(recipe=resolved.recipe.name, line=resolved.line, settings=settings)
         return resolved
@@ -54,22 +84,23 @@ class Run:
         return self.folder / "pins.json"
 
     def reaches(self, step: str) -> bool:
-        return NAMES.index(step) <= NAMES.index(self.until or NAMES[-1])
+        return NAMES.index(step) <= NAMES.index(self.until if self.until in NAMES else NAMES[-1])
 
     def do(self, work: Work) -> Output:
         """Do a piece of the current step's work, unless the store holds it."""
+        if (key := work.key) not in self._keys.used or work.step not in self.outputs:
+            first = {} if work.step in self.outputs else {work.step: work.key_parts}
+            used = tuple(dict.fromkeys((*self._keys.used, key)))
+            self._keys = RunKeys(keys=self._keys.keys | first, used=used)
+            with self.home.lock(SWEEPING, shared=True):  # From here on, `sft gc` leaves it alone.
+                self._keys.store(self.home, self.id)
         output = work.do(self.home)
-        if self.outputs.setdefault(work.step, output) is output:
-            keys = {step: each.manifest.key for step, each in self.outputs.items()}
-            RunKeys(keys=keys).save(self.folder / "keys.json")
-        if not self.step.output:
-            self.note(output=output.folder, figures=output.figures)
-        if not output.cached:
-            self.note(status="ran")
+        self.outputs.setdefault(work.step, output)
+        self.done.append(output)
         return output
 
     def note(self, **fields: Any) -> None:
-        self.step = self.step.but(**fields)
+        self.notes |= fields
 
     def update(self, **fields: Any) -> None:
         self.record = self.record.but(**fields)
@@ -77,42 +108,99 @@ class Run:
 
     @contextmanager
     def recorded(self) -> Iterator[None]:
-        """However the block ends, the record says so. A `Failure` becomes the flow's state."""
-        self.update()
-        try:
-            yield
-        except Stop:
-            pass
-        except BaseException as error:
-            known = isinstance(error, Failure)
-            message = str(error) if known else f"{type(error).__name__}: {error}"
-            self._end("failed", getattr(error, "exit_status", 1), message)
-            if not known:
+        """However the block ends, the record and the webhook say so. A `Failure` becomes the
+        flow's state."""
+        with (
+            self.home.lock(life_of(self.id)),
+            reporting_to_prefect(self.update),
+            interruptions.heeding_cancellation(self._flow_run),
+        ):
+            try:
+                self._begin()
+            except Exception as error:
+                self.refusal = error
+            try:
+                yield
+            except Stop:
+                pass
+            except Exception as error:
+                if isinstance(failure := explained(error), Failure):
+                    self._end("failed", failure.exit_status, error=str(failure))
+                    return
+                self._end("failed", 1, error=f"{type(error).__name__}: {error}")
                 raise
-            return
-        refused = self.record.gate and not self.record.gate.promoted
-        self._end(*(("not-promoted", 3) if refused else ("completed", 0)))
+            except BaseException as signal:
+                self._interrupted(signal)
+                raise
+            refused = self.record.gate and not self.record.gate.promoted
+            self._end(*(("not-promoted", 3) if refused else ("completed", 0)))
 
     @property
     def state(self) -> State:
-        reason = self.record.gate.reason if self.record.gate else f"Stopped after {self.until}."
-        if self.record.state == "failed":
+        record = self.record
+        reason = (
+            record.gate.reason if record.gate else self.until and f"Stopped after {self.until}."
+        )
+        if record.state == "failed":
             logging.getLogger("prefect.flow_runs").addFilter(_is_not_our_failure)
-            return Failed(message=self.record.error)
-        if self.record.state == "not-promoted":
+            return Failed(message=record.error)
+        if record.skipped_for:
+            return Completed(name="Skipped", message=f"Run {record.skipped_for} is still going.")
+        if record.state == "not-promoted":
             return Completed(name="NotPromoted", message=reason)
         return Completed(message=reason)
 
-    def _end(self, state: str, exit_status: int, error: str | None = None) -> None:
-        done = self.record.steps
-        skipped = [StepRecord(name=name, status="skipped") for name in NAMES[len(done) :]]
-        self.update(
-            state=state,
-            exit_status=exit_status,
-            error=error,
-            ended=datetime.now(UTC),
-            steps=(*done, *skipped),
-        )
+    def _begin(self) -> None:
+        is_retry = (self.folder / "record.json").exists()
+        if earlier_id := self.id if is_retry else self.record.resumes:
+            self._take_over(earlier_id, is_retry)
+        self.update()
+        interruptions.bury_the_dead(self.home)
+        if self._flow_run.auto_scheduled and not is_retry:
+            # Under a lock, since after a reboot all the nights that were missed start at once.
+            with self.home.lock("admission"):
+                line = resolve(self.request, self.record.folder).line
+                self.update(line=line, skipped_for=self._still_going(line))
+            if self.resolved and self.record.skipped_for:
+                raise Stop
+
+    def _take_over(self, earlier_id: str, is_retry: bool) -> None:
+        earlier = find_run(self.home, earlier_id)
+        self.record = self.record.but(folder=earlier.folder or self.record.folder)
+        self._keys = RunKeys.of(self.home, earlier.id)
+        self._keys.store(self.home, self.id)
+        if not is_retry:
+            with suppress(FileNotFoundError):
+                shutil.copy(self.home.runs / earlier.id / self.pins_file.name, self.pins_file)
+
+    def _still_going(self, line: str) -> str | None:
+        for other in all_runs(self.home):
+            will_resume = other.resumable_by and self.record.resumable_by
+            is_rival = other.line == line and other.id != self.id and not other.skipped_for
+            if is_rival and (other.state == "running" or will_resume):
+                return other.id
+        return None
+
+    def _interrupted(self, signal: BaseException) -> None:
+        if isinstance(signal, asyncio.CancelledError):
+            self._end("failed", 1, error="The run timed out.", interrupted="cancelled")
+        elif isinstance(signal, KeyboardInterrupt) or interruptions.is_cancelled(self.id):
+            self._end("failed", 1, error="The run was cancelled.", interrupted="cancelled")
+        elif not self.record.resumable_by:  # Otherwise `sft serve` finds it dead, and resumes it.
+            self._end("failed", 1, error="The run was told to stop.", interrupted="crashed")
+
+    def _end(self, state: str, exit_status: int, **fields: Any) -> None:
+        self.record = self.record.ending(state, exit_status, resumable_by=None, **fields)
+        try:
+            self.record.store(self.home)
+        except OSError as error:
+            log.error("The run's record cannot be written: %s", error)
+        tell(self.home, self.record)
+        try:
+            if freed := sum(each.bytes for each in sweep(self.home, wait=False)):
+                log.info(f"Deleted {freed / 1e6:,.1f} MB that no recent run needs")
+        except (OSError, Failure) as error:
+            log.warning("Old outputs were not deleted: %s", error)
 
 
 def _is_not_our_failure(record: logging.LogRecord) -> bool:

@@ -4,7 +4,6 @@ The store is the only cache. A task whose work was all found there ends in a sta
 so the UI cannot call cached what has been deleted, and a lost Prefect database loses no work.
 """
 
-import errno
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -15,10 +14,8 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Completed, Failed, State
 
-from sft_core.errors import BadInput, Failure, Transient
-from sft_core.steps import NAMES
+from sft_core.errors import BadInput, Failure, Transient, explained
 from sft_core.store.runs import StepRecord
-from tasks.reporting import reporting_to_prefect
 from tasks.run import Run, Stop
 
 log = logging.getLogger("sft_core.steps")
@@ -53,38 +50,37 @@ def step(
         )
         @wraps(function)
         def attempt(run: Run, *args: Any, **kwargs: Any) -> State:
-            started = time.monotonic()
-            with reporting_to_prefect():
-                try:
-                    result = results[run] = _explained(function, run, *args, **kwargs)
-                except Failure as failure:
-                    log.log(
-                        logging.WARNING if isinstance(failure, Transient) else logging.ERROR,
-                        "%s",
-                        failure,
-                    )
-                    results[run] = failure
-                    # A state, since Prefect would print a traceback for an exception.
-                    return Failed(message=str(failure), data=failure)
-                log.info("%s: %s (%.1f s)", name, run.step.status, time.monotonic() - started)
-            return Completed(name=_STATE_NAMES[run.step.status], data=result)
+            results.pop(run, None)
+            try:
+                result = results[run] = function(run, *args, **kwargs)
+            except (Failure, OSError) as error:
+                if not isinstance(failure := explained(error), Failure):
+                    raise
+                level = logging.WARNING if isinstance(failure, Transient) else logging.ERROR
+                log.log(level, "%s", failure)
+                results[run] = failure
+                # A state, since Prefect would print a traceback for an exception.
+                return Failed(message=str(failure), data=failure)
+            return Completed(name=_STATE_NAMES[_record_of(run, name).status], data=result)
 
         @wraps(function)
         def call(run: Run, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            run.step, started = StepRecord(name=name, status="cached"), time.monotonic()
+            if run.refusal:
+                raise run.refusal
+            run.done, run.notes, started = [], {}, time.monotonic()
+            run.update(step=name)
             state = attempt(run, *args, **kwargs, return_state=True)
             result: Any = (
                 results.pop(run) if run in results else state.result(raise_on_failure=False)
             )
-            if state.is_failed():
-                run.note(status="failed")
-            run.note(seconds=round(time.monotonic() - started, 2))
-            if name in NAMES:
-                run.update(steps=(*run.record.steps, run.step))
+            done = _record_of(run, name).but(seconds=round(time.monotonic() - started, 2))
+            done = done.but(status="failed") if state.is_failed() else done
+            run.update(step=None, steps=(*run.record.steps, *([done] if name != "pin" else [])))
             if isinstance(result, BadInput) and "train" not in [s.name for s in run.record.steps]:
                 run.pins_file.unlink(missing_ok=True)  # A retry should see the mended data.
             if state.is_failed():
                 raise result
+            log.info("%s: %s (%.1f s)", name, done.status, done.seconds)
             if name == run.until:
                 raise Stop
             return result
@@ -94,10 +90,10 @@ def step(
     return decorate
 
 
-def _explained(function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-    try:
-        return function(*args, **kwargs)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
-            raise Failure(f"{error}. Mend that and retry; finished steps are kept.") from None
-        raise
+def _record_of(run: Run, name: str) -> StepRecord:
+    """A step is cached if it asked for work, and found all of it in the store."""
+    cached = run.done and all(output.cached for output in run.done)
+    record = StepRecord(name=name, status="cached" if cached else "ran")
+    if run.done:
+        record = record.but(output=run.done[0].folder, figures=run.done[0].figures)
+    return record.but(**run.notes)

@@ -1,0 +1,68 @@
+"""The commands that take a trained model."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from deployments.options import Json, RepoId, RunId, takes_recipe
+
+if TYPE_CHECKING:
+    from sft_core.recipe import Request
+
+app = typer.Typer()
+
+OfRun = Annotated[
+    str | None, typer.Option("--run", metavar="RUN", help="That run's model, not the champion.")
+]
+
+
+@app.command("eval")
+@takes_recipe
+def evaluate(request: "Request", run: OfRun = None, as_json: Json = False) -> None:
+    """Score the champion on today's held-out rows."""
+    from deployments import terminal
+    from sft_core import by_hand
+
+    (terminal.print_json if as_json else terminal.print_evaluation)(by_hand.evaluate(request, run))
+
+
+@app.command()
+@takes_recipe
+def predict(
+    request: "Request",
+    file: Annotated[Path, typer.Option("--input", metavar="FILE", help="Rows, with no labels.")],
+    run: OfRun = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Print only the best solution to each question.")
+    ] = False,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="For a chat model. By default 256.")
+    ] = None,
+    _as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
+) -> None:
+    """Print the champion's answer for each row, as JSON lines."""
+    from deployments import terminal
+    from sft_core import by_hand
+
+    for prediction in by_hand.predict(request, run, file, best, max_new_tokens):
+        terminal.print_json(prediction, indent=None)
+
+
+@app.command()
+def promote(run: RunId, repo_id: RepoId = None, as_json: Json = False) -> None:
+    """Make a run's model the champion, whatever the gate said."""
+    from deployments import terminal
+    from sft_core import by_hand
+
+    (terminal.print_json if as_json else terminal.print_release)(by_hand.promote(run, repo_id))
+
+
+@app.command()
+@takes_recipe
+def rollback(request: "Request", as_json: Json = False) -> None:
+    """Restore the champion before this one, on the Hub too."""
+    from deployments import terminal
+    from sft_core import by_hand
+
+    (terminal.print_json if as_json else terminal.print_release)(by_hand.roll_back(request))

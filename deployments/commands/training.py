@@ -1,0 +1,109 @@
+"""The commands that start a run, or look at one."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from deployments.options import Json, RunId, takes_recipe
+from sft_core.errors import BadInput
+
+if TYPE_CHECKING:
+    from sft_core.recipe import Request
+    from sft_core.store.runs import RunRecord
+
+app = typer.Typer()
+
+Step = StrEnum("Step", "download balance template tokenize train validate publish")
+
+
+@app.command()
+@takes_recipe
+def run(
+    request: "Request",
+    until: Annotated[Step | None, typer.Option(help="Stop after this step.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run the pipeline here, and wait for it."""
+    from deployments.running import run_here
+
+    _finish(run_here(request, until and until.value), as_json)
+
+
+@app.command()
+def resume(run: RunId, as_json: Json = False) -> None:
+    """Run again what failed or was killed, on the very same data."""
+    from deployments.running import resume_here
+
+    _finish(resume_here(run), as_json)
+
+
+@app.command()
+@takes_recipe
+def plan(request: "Request", as_json: Json = False) -> None:
+    """Say which steps would run, and why."""
+    from deployments import terminal
+    from sft_core.plan import plan
+    from sft_core.recipe import resolve
+    from sft_core.store.home import Home
+
+    resolved = resolve(request)
+    steps = plan(Home.default(), resolved)
+    if as_json:
+        terminal.print_json({"recipe": resolved.recipe.name, "steps": steps})
+    else:
+        terminal.print_plan(steps)
+
+
+@app.command()
+@takes_recipe
+def preview(
+    request: "Request",
+    rows: Annotated[
+        str | None, typer.Option(metavar="N|all", help="How many. By default 3; with --json, all.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show rows as the model sees them, and which tokens are trained."""
+    from deployments.previewing import print_lines, print_rows
+    from sft_core.preview import Preview
+    from sft_core.recipe import resolve
+    from sft_core.store.home import Home
+
+    rows = rows or ("all" if as_json else "3")
+    if rows != "all" and not rows.isdecimal():
+        raise BadInput(f"--rows takes a number or `all`, not {rows!r}.")
+    show = print_lines if as_json else print_rows
+    show(Preview(Home.default(), resolve(request).recipe), None if rows == "all" else int(rows))
+
+
+@app.command()
+def runs(as_json: Json = False) -> None:
+    """List the runs, newest first."""
+    from deployments import terminal
+    from sft_core.store.home import Home
+    from sft_core.store.runs import all_runs
+
+    (terminal.print_json if as_json else terminal.print_records)(all_runs(Home.default()))
+
+
+@app.command()
+def show(run: RunId, as_json: Json = False) -> None:
+    """Show one run."""
+    from deployments import terminal
+    from sft_core.store.home import Home
+    from sft_core.store.runs import find_run
+
+    record = find_run(Home.default(), run)
+    (terminal.print_json if as_json else terminal.print_record)(record)
+    if record.error and not as_json:
+        terminal.say(record.error, "red")
+
+
+def _finish(record: "RunRecord", as_json: bool) -> None:
+    from deployments import terminal
+
+    (terminal.print_json if as_json else terminal.print_record)(record)
+    if record.error:
+        terminal.print_error(record.error)
+    raise typer.Exit(record.exit_status or 0)

@@ -1,0 +1,50 @@
+"""A recipe as a Prefect deployment, for `sft serve` or for a work pool."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from prefect import get_client
+from prefect.deployments.runner import EntrypointType, RunnerDeployment
+from prefect.exceptions import ObjectNotFound
+from prefect.schedules import Cron
+
+from deployments.connection import lasting_server
+from deployments.serving import deployable, run_environment
+from flows.pipeline import sft
+from sft_core.errors import BadInput
+from sft_core.operations.schedules import expect
+from sft_core.recipe import Resolved
+from sft_core.store.home import Home
+
+
+def deployment_for(recipe: str, resolved: Resolved, **options: Any) -> RunnerDeployment:
+    schedule = resolved.recipe.schedule
+    return RunnerDeployment.from_flow(
+        sft,
+        name=resolved.recipe.name,
+        parameters={"recipe": recipe, "demo": resolved.demo},
+        schedules=[Cron(schedule.cron, timezone=schedule.timezone)] if schedule else [],
+        paused=False,
+        entrypoint_type=EntrypointType.MODULE_PATH,  # Or the path of this installation is baked in.
+        **options,
+    )
+
+
+def deploy(home: Home, recipes: Sequence[str], demo: bool, pool: str) -> list[str]:
+    """The deployments' names."""
+    found = deployable(recipes, demo)
+    with lasting_server(home), get_client(sync_client=True) as client:
+        try:
+            kind = client.read_work_pool(pool).type
+        except ObjectNotFound:
+            raise BadInput(
+                f"The server has no work pool {pool!r}. "
+                "Make one with `prefect work-pool create --type process NAME`."
+            ) from None
+        expect(home, list(found.values()), pool)
+        variables: dict[str, Any] = {"env": run_environment(home)}
+        if kind == "process":  # Away from any tasks.py of the user's, which would hide ours.
+            variables["working_dir"] = str(home.root)
+        for recipe, resolved in found.items():
+            deployment_for(recipe, resolved, work_pool_name=pool, job_variables=variables).apply()
+    return [f"sft/{each.recipe.name}" for each in found.values()]

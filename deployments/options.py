@@ -1,0 +1,61 @@
+"""The options that several commands share."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from sft_core.recipe import Request
+
+Demo = Annotated[bool, typer.Option("--demo", help="The recipe's small size, for a CPU.")]
+RepoId = Annotated[str | None, typer.Option(metavar="ID", help="The Hub repository to publish to.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or the start of it.")]
+Recipes = Annotated[
+    list[str] | None, typer.Argument(metavar="[RECIPE...]", help="By default, all built-in ones.")
+]
+
+
+def _request(
+    recipe: Annotated[
+        str, typer.Argument(metavar="RECIPE", help="cot-verify, chat, quirky, or a YAML file.")
+    ],
+    demo: Demo = False,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Another base model.")] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(metavar="PATH_OR_ID", help="Other data. May be repeated.")
+    ] = None,
+    repo_id: RepoId = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. VALUE is YAML."),
+    ] = None,
+) -> "Request":
+    from sft_core.recipe import Request, parse_assignments
+
+    return Request(
+        recipe=recipe,
+        demo=demo,
+        model=model,
+        data=data[0] if data and len(data) == 1 else data or None,
+        repo_id=repo_id,
+        overrides=parse_assignments(assignments or []),
+    )
+
+
+def takes_recipe(command: Callable[..., None]) -> Callable[..., None]:
+    """Give the command RECIPE and its options, in place of its first parameter, a `Request`."""
+    shared = inspect.signature(_request).parameters
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [*shared.values(), *(each.replace(kind=each.KEYWORD_ONLY) for each in own)]
+
+    @wraps(command)
+    def with_request(**options: Any) -> None:
+        command(_request(**{name: options.pop(name) for name in shared}), **options)
+
+    with_request.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_request.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_request

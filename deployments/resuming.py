@@ -1,0 +1,120 @@
+"""Resumes the served runs that crashed, on their pinned data."""
+
+import logging
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.schemas import FlowRun, StateType
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.states import AwaitingRetry, Cancelled, Crashed, Failed
+
+from sft_core.operations.notify import tell
+from sft_core.store.home import Home
+from sft_core.store.runs import RunRecord, all_runs, life_of, read_run
+from tasks.interruptions import bury_the_dead, set_state, state_of
+
+log = logging.getLogger("sft_core.serve")
+
+MOST_CRASHES = 5
+
+_SECONDS_BETWEEN_LOOKS = 2
+# The runner also reports a crash, and must have had its say before the run is scheduled again.
+_SETTLING = timedelta(seconds=5)
+
+
+class Resumer:
+    def __init__(self, home: Home, deployments: Sequence[UUID]) -> None:
+        self._home, self._deployments = home, deployments
+
+    def after_start(self) -> None:
+        """Whatever an earlier runner had under way died with it, perhaps before it had a record."""
+        bury_the_dead(self._home)
+        for run in self._runs(StateType.PENDING, StateType.RUNNING, StateType.CANCELLING):
+            if not self._home.is_locked(life_of(str(run.id))):
+                end = Cancelled if run.state_type == StateType.CANCELLING else Crashed
+                set_state(run.id, end(message="`sft serve` was stopped."))
+
+    def keep_watch(self) -> None:
+        last_fault = None
+        while True:
+            try:
+                self.look()
+                last_fault = None
+            except Exception as error:  # A full disk, or a server in trouble: both may pass.
+                if last_fault != (last_fault := type(error)):
+                    log.warning("Cannot look for crashed runs: %s", error)
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def look(self) -> None:
+        bury_the_dead(self._home)
+        records = all_runs(self._home)
+        for run in self._runs(StateType.CRASHED):
+            if run.state and datetime.now(UTC) - run.state.timestamp > _SETTLING:
+                self._resume(run, records)
+        for record in records:
+            if record.resumable_by and record.ended:
+                self._follow(record)
+
+    def _resume(self, run: FlowRun, records: Sequence[RunRecord]) -> None:
+        record = next((each for each in records if each.id == str(run.id)), None)
+        if record and record.state == "running":
+            return
+        with get_client(sync_client=True) as client:
+            crashes = sum(state.is_crashed() for state in client.read_flow_run_states(run.id))
+        if record and (later := _superseding(record, records)):
+            set_state(run.id, Cancelled(message=f"Not resumed, as run {later} has finished since."))
+        elif crashes < MOST_CRASHES:
+            log.info("Resuming run %s", run.id)
+            set_state(run.id, AwaitingRetry(message="Resumed by `sft serve`."))
+        else:
+            error = f"The run has crashed {crashes} times, and is not resumed again."
+            set_state(run.id, Failed(message=error))
+            name = Path(run.parameters["recipe"]).stem
+            record = record or RunRecord(id=str(run.id), recipe=name, started=datetime.now(UTC))
+            record = record.ending("failed", 1, error=error, interrupted=None, resumable_by=None)
+            record.store(self._home)
+            tell(self._home, record)
+
+    def _follow(self, record: RunRecord) -> None:
+        """Later nights stand back for a resumable run, so the mark must not outlast its truth."""
+        deployment, state = UUID(record.resumable_by), state_of(record.id)
+        is_served = deployment in self._deployments
+        if state is None and (heir := self._heir(record)):
+            # Prefect's database was lost, and a flow run cannot be given its old id.
+            log.info("Resuming run %s, which Prefect has forgotten, as a new one", record.id)
+            with get_client(sync_client=True) as client:
+                parameters = record.request | {"resumes": record.id}
+                client.create_flow_run_from_deployment(heir, parameters=parameters)
+        elif state and is_served and (state.is_crashed() or not state.is_final()):
+            return
+        with self._home.lock_if_free(life_of(record.id), shared=True) as is_dead:
+            if is_dead and record == read_run(self._home, record.id):
+                record.but(resumable_by=None).store(self._home)
+
+    def _heir(self, record: RunRecord) -> UUID | None:
+        with get_client(sync_client=True) as client:
+            names = {client.read_deployment(each).name: each for each in self._deployments}
+        return names.get(record.recipe)
+
+    def _runs(self, *types: StateType) -> list[FlowRun]:
+        wanted = {"deployment_id": {"any_": self._deployments}, "state": {"type": {"any_": types}}}
+        with get_client(sync_client=True) as client:
+            return client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate(wanted))
+
+
+def _superseding(record: RunRecord, records: Sequence[RunRecord]) -> str | None:
+    """A later run with the same settings has seen newer data, so the crashed one is of no use."""
+    for other in records:
+        is_same = other.settings == record.settings and other.line == record.line
+        if (
+            is_same
+            and other.started > record.started
+            and other.exit_status in (0, 3)
+            and other.gate
+        ):
+            return other.id
+    return None

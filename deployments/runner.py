@@ -1,0 +1,50 @@
+"""The process under `sft serve` that starts the flow runs. They share its process group."""
+
+import asyncio
+import os
+import shlex
+import sys
+import threading
+
+from prefect.runner import Runner
+
+from deployments import server as servers
+from deployments.deploying import deployment_for
+from deployments.resuming import Resumer
+from deployments.serving import deployable
+from deployments.terminal import print_error, show_progress
+from sft_core.errors import Failure
+from sft_core.store.home import Home
+from tasks.run import SERVED
+
+
+def main(demo: bool, recipes: list[str]) -> None:
+    home, served, url = Home.default(), deployable(recipes, demo), os.environ["PREFECT_UI_URL"]
+    # A run has its working folder on the import path, where a user's own tasks.py would take the
+    # place of ours.
+    os.chdir(home.root)
+    os.environ[SERVED] = "1"
+    runner = Runner(name="sft", pause_on_shutdown=False, query_seconds=2, prefetch_seconds=0)
+    ids = [runner.add_deployment(deployment_for(*each)) for each in served.items()]
+    resumer = Resumer(home, ids)  # type: ignore[arg-type]
+    resumer.after_start()
+    threading.Thread(target=resumer.keep_watch, daemon=True).start()
+
+    names = [f"sft/{each.recipe.name}" for each in served.values()]
+    print(
+        f"Serving {', '.join(names)}.\n\n"
+        f"  The UI is at {url}. Log in with the line in {home.prefect / 'password'}\n"
+        "  To start a run from another terminal:\n\n"
+        '    eval "$(sft env)"\n'
+        f"    prefect deployment run {shlex.quote(names[0])}\n"
+    )
+    servers.Address(url=url).save(servers.address_file(home))
+    asyncio.run(runner.start())
+
+
+if __name__ == "__main__":
+    show_progress()
+    try:
+        main(sys.argv[1] == "True", sys.argv[2:])
+    except Failure as failure:
+        print_error(str(failure))

@@ -1,0 +1,16 @@
+"""A script's own folder comes first on the import path, so its `tasks.py` would hide ours."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from sft_core.errors import BadInput
+
+
+def refuse_shadows() -> None:
+    for name in ("tasks", "flows", "deployments"):
+        spec = find_spec(name)
+        if spec and spec.origin and Path(spec.origin).parents[1] != Path(__file__).parents[1]:
+            raise BadInput(
+                f"{spec.origin} hides the package `{name}`, which is part of sft. "
+                "Rename it, or start Python with -P."
+            )
