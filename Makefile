@@ -1,16 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU)
+NO_CUDA := This torch cannot use the GPU. Delete .venv, and set TORCH_INDEX for your CUDA.
 
-.PHONY: setup demo test test-all lint bench docs
+.PHONY: setup demo test test-all chaos lint bench docs
 
 setup: $(INSTALLED)
 
 # Torch goes first and alone, so that nothing else chooses its version.
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt torch $(TORCH_INDEX:%=--index-url %)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+ifneq ($(GPUS),)
+	$(BIN)/python -c 'import torch; exit(not torch.cuda.is_available() and "$(NO_CUDA)")'
+	-command -v nvcc && $(BIN)/pip install --quiet --no-build-isolation --no-deps flash-attn
+endif
 	touch $@
 
 demo: $(INSTALLED)
@@ -19,8 +25,15 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
 
-test-all: test
-	OMP_NUM_THREADS=$$(nproc) $(BIN)/pytest -m slow
+# Tests of tiny models run side by side; those of real ones get all the cores.
+REAL := tests/flows/test_demos.py tests/test_installation.py
+
+test-all: test chaos
+	$(BIN)/pytest -n 2 --dist loadfile -m slow --ignore=tests/chaos $(REAL:%=--ignore=%)
+	OMP_NUM_THREADS=$$(nproc) $(BIN)/pytest $(REAL)
+
+chaos: $(INSTALLED)
+	$(BIN)/pytest -n 2 tests/chaos
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import settings
 
 from sft_core.store.home import Home
+from tests.support.hub import Hub
+from tests.support.webhook import Webhook
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -14,6 +16,19 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("WANDB_MODE", "offline")
 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with Hub() as hub:
+        yield hub
+        hub.shutdown()
+
+
+@pytest.fixture(scope="module")
+def webhook():
+    with Webhook() as webhook:
+        yield webhook
 
 
 @pytest.fixture(scope="session")

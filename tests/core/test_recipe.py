@@ -160,6 +160,12 @@ def test_set_takes_yaml_and_null_lifts_a_limit():
         ("train.extra.packing=true", "train.share_prefixes"),
         ("train.extra.hub_token=x", "HF_TOKEN"),
         ("train.keep_best=true", "train.eval_steps"),
+        ("gate.min.acuracy=0.5", "Did you mean accuracy?"),
+        ("gate.max.hard.loss=1", "hard.loss is not a metric"),
+        ("gate.max.reasoning.mean_tokens=1", "is not a metric"),
+        ("validation.sets.reasoning=a.csv", "is taken"),
+        ("validation.reasoning={path: a, serve: b, endpoint: 'http://c'}", "not both"),
+        ("notify.webhook_env=https://hooks.test/secret", "takes the name of the environment"),
     ],
 )
 def test_a_bad_setting_is_named(assignment, message):

@@ -37,6 +37,14 @@ def prepare(home, model_folder, tmp_path):
         "publish.private=false",
         "data.max_rejected=0.5",
         "model.attention=eager",
+        "train.save_minutes=1",
+        "train.stall_minutes=1",
+        "train.devices=[0]",
+        "train.offload=true",
+        "gate.min.accuracy=0.5",
+        "publish.merge=true",
+        "keep.runs=1",
+        "notify.webhook_env=OTHER",
     ],
 )
 def test_an_unrelated_setting_tokenizes_and_trains_nothing_again(prepare, assignment):
@@ -64,6 +72,27 @@ def test_an_unrelated_setting_tokenizes_and_trains_nothing_again(prepare, assign
 )
 def test_a_setting_that_decides_the_weights_changes_the_key(prepare, assignment):
     assert prepare(assignment).train.key != prepare().train.key
+
+
+def test_slicing_by_a_column_reads_the_rows_again_and_no_more(prepare):
+    before, after = prepare(), prepare("validation.slice_by=solution")
+
+    assert [output.cached for output in after.outputs] == [False, True, True, True]
+    assert after.train.key == before.train.key
+    with pytest.raises(BadInput, match=r"slice_by names 'solutions'.* Did you mean solution\?"):
+        prepare("validation.slice_by=solutions")
+
+
+def test_the_adapter_to_go_on_from_counts_by_its_content(prepare, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text("{}")
+    keys = []
+    for content in (b"one", b"two", b"one"):
+        (adapter / "adapter_model.safetensors").write_bytes(content)
+        keys.append(prepare(f"train.init_from={adapter}").train.key)
+
+    assert keys[0] == keys[2] and len({*keys, prepare().train.key}) == 3
+    assert prepare("train.init_from=champion").train.key == prepare().train.key  # There is none.
 
 
 def test_new_rows_that_are_all_dropped_train_nothing(prepare):

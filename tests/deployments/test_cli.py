@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import sft
 from sft_core.hardware import gpus
 from tests.support.commands import User
 from tests.support.rows import graded, write_jsonl
@@ -35,6 +36,9 @@ def test_a_full_size_recipe_without_a_gpu_names_demo_before_any_server_or_downlo
         (("preview", "chat", "--rows", "many"), "--rows"),
         (("preview", "chat", "--data", "gone.csv"), "gone.csv"),
         (("show", "abc"), "No run has an id"),
+        (("promote", "abc"), "No run has an id"),
+        (("predict", "chat", "--input", "a.csv"), "chat has no champion"),
+        (("rollback", "chat"), "none to go back to"),
     ],
 )
 def test_bad_input_gives_status_2_and_one_message(user, arguments, message):
@@ -42,6 +46,24 @@ def test_bad_input_gives_status_2_and_one_message(user, arguments, message):
 
     assert message in result.stderr and "Traceback" not in result.stderr
     assert result.stdout == ""
+
+
+def test_the_version_and_completion(tmp_path):
+    asking = {"_SFT_COMPLETE": "complete_bash", "COMP_WORDS": "sft run x --re", "COMP_CWORD": "3"}
+
+    assert User(tmp_path).sft("--version").stdout == f"sft {sft.__version__}\n"
+    assert User(tmp_path, **asking).sft().stdout.split() == ["--repo-id"]
+
+
+def test_doctor_says_how_to_mend_what_it_finds(tmp_path, hub):
+    hub.faults["whoami"] = [401]
+    checks = {
+        each["name"]: each for each in User(tmp_path, **hub.environment).json("doctor", status=1)
+    }
+
+    assert checks["DeepSpeed"]["status"] == "ok" and "GB free" in checks["disk"]["found"]
+    assert checks["Hub token"]["status"] == "failed" and "HF_TOKEN" in checks["Hub token"]["remedy"]
+    assert all(each["remedy"] for each in checks.values() if each["status"] != "ok")
 
 
 def test_help_imports_nothing_heavy(tmp_path):

@@ -17,18 +17,10 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from sft_core.recipe import merge
 from tests.support.commands import QUICK, User, ran, statuses, wait_for
-from tests.support.hub import Hub
 from tests.support.rows import graded, write_jsonl
 from tests.support.tokenizers import real_template
 
 BEFORE_PUBLISH = ("download", "balance", "template", "tokenize", "train", "validate")
-
-
-@pytest.fixture(scope="module")
-def hub():
-    with Hub() as hub:
-        yield hub
-        hub.shutdown()
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ from sft_core.store.runs import NAMES
 from sft_core.text.token_rows import TokenRows
 from tests.support.commands import QUICK, User, ran, statuses, wait_for
 from tests.support.models import own_losses
+from tests.support.pipeline import ROOT
 from tests.support.rows import graded, write_jsonl
 
 
@@ -98,6 +99,25 @@ def test_the_same_run_again_does_nothing_and_never_imports_torch(user, first):
     assert user.json("runs")[0]["id"] == record["id"]
 
 
+def test_the_examples_own_step_is_recorded_and_can_stop_the_run(user, first):
+    example = ("python", ROOT / "examples/own_step.py", "quick.yaml")
+    user.call(*example, 10**9)
+    allowed = user.records()[0]
+    refused = user.call(*example, 10, status=1)
+
+    assert [step.name for step in allowed.steps] == [*NAMES[:4], "budget", *NAMES[4:]]
+    assert allowed.outcome == "unchanged" and allowed.steps[4].figures["planned_tokens"] > 10
+    assert "and 10 are allowed" in refused.stderr and "Traceback" not in refused.stderr
+
+
+def test_python_runs_a_recipe_and_says_when_a_file_hides_a_package(user, first, tmp_path):
+    code = "import sft; print(sft.run('quick.yaml').outcome, sft.evaluate('quick.yaml').against)"
+    assert user.call("python", "-c", code).stdout == "unchanged base model\n"
+
+    (tmp_path / "tasks.py").touch()
+    assert "start Python with -P" in User(tmp_path).call("python", "-c", code, status=1).stderr
+
+
 def test_a_new_learning_rate_reruns_train_onwards_and_a_worse_model_is_refused(user, first):
     option = ("--set", "train.learning_rate=1e-6")
     plan = planned(user, *option)
@@ -169,7 +189,12 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_weights(user, fi
 
     assert len(family) >= 3  # the guard, the launcher and a rank
     wait_for(lambda: not [p for p in family if p.is_running() and p.status() != "zombie"], 10)
-    record = user.json("run", "quick.yaml")
+    killed = user.json("runs")[0]
+    assert (killed["state"], killed["interrupted"]) == ("failed", "crashed")
+    original = (data := user.folder / "graded.jsonl").read_bytes()
+    write_jsonl(data, graded(160))
+    record = user.json("resume", killed["id"][:8])
+    data.write_bytes(original)
     assert ran(record) == ["train"]
     assert record["steps"][NAMES.index("train")]["figures"]["resumed_from"] > 0
     assert weights.read_bytes() == undisturbed

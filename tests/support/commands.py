@@ -6,11 +6,15 @@ import shlex
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import psutil
 
 from sft_core.processes import free_port
+from sft_core.store.home import Home
+from sft_core.store.runs import all_runs
 
 BIN = Path(sys.executable).parent
 
@@ -27,11 +31,11 @@ QUICK = {
 }
 
 
-def wait_for(condition, seconds=240):
+def wait_for(condition, seconds=240, every=0.2):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.2)
+        time.sleep(every)
     return result
 
 
@@ -48,6 +52,7 @@ class User:
 
     def __init__(self, folder, **environment):
         self.folder, self.home = folder, folder / "home"
+        self.bin = BIN
         own = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
         self.environment = own | {
             "SFT_HOME": str(self.home),
@@ -56,8 +61,22 @@ class User:
             **environment,
         }
 
+    def processes(self, *words):
+        """The living ones that have this user's SFT_HOME, and all these words in their command."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                command = " ".join(process.cmdline())
+                ours = process.environ().get("SFT_HOME") == str(self.home)
+                found += [process] * (ours and all(word in command for word in words))
+        return found
+
+    def records(self):
+        """Newest first, without the time that a command takes."""
+        return all_runs(Home(self.home))
+
     def start(self, program, *arguments, **options):
-        command = [BIN / program, *map(str, arguments)]
+        command = [self.bin / program, *map(str, arguments)]
         return subprocess.Popen(
             command, cwd=self.folder, env=self.environment, text=True, **options
         )
@@ -81,7 +100,7 @@ class User:
     def serve(self, *arguments):
         """`sft serve &`, then `eval "$(sft env)"`."""
         self.port, self.log = free_port(), self.folder / "serve.log"
-        with self.log.open("w") as log:
+        with self.log.open("a") as log:
             server = self.start(
                 "sft", "serve", *arguments, "--port", self.port, stdout=log, stderr=log
             )
@@ -91,6 +110,11 @@ class User:
         login = tuple(self.exports["PREFECT_API_AUTH_STRING"].split(":"))
         self.api = httpx.Client(base_url=self.exports["PREFECT_API_URL"], auth=login, timeout=60)
         return server
+
+    def set_state(self, run_id, kind):
+        """What the UI's Retry and Cancel buttons send."""
+        state = {"state": {"type": kind}, "force": kind == "SCHEDULED"}
+        self.api.post(f"/flow_runs/{run_id}/set_state", json=state).raise_for_status()
 
     def state_of(self, run_id):
         return self.api.get(f"/flow_runs/{run_id}").json()["state"]["name"]

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+import sys
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -42,7 +43,8 @@ class Hub(ThreadingHTTPServer):
         self.repos: dict[tuple[str, str], Repo] = {}
         self.blobs = {}
         self.faults: dict[str, list] = {}
-        """A route's name → its next statuses. "lost" does the work and drops the answer."""
+        """A route's name → its next statuses. "lost" does the work and drops the answer,
+        "dropped" only hangs up, and an `Event` holds the request until it is set."""
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     @property
@@ -53,6 +55,16 @@ class Hub(ThreadingHTTPServer):
         repo = self.repos.setdefault((kind, name), Repo())
         repo.commits.append(repo.files | files)
         return repo
+
+    def download(self, name, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, content in self.model(name).files.items():
+            (folder / file).write_bytes(content)
+        return folder
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):  # A client that a test has killed.
+            super().handle_error(request, address)
 
     def model(self, name):
         return self.repos["models", name]
@@ -86,6 +98,10 @@ class _Handler(BaseHTTPRequestHandler):
         fault = (self.server.faults.get(name) or [None]).pop(0)
         if isinstance(fault, int):
             return self.send(fault, {"error": "a fault made by the test"})
+        if fault == "dropped":
+            return None
+        if isinstance(fault, threading.Event):
+            fault.wait()
         parts = match.groupdict()
         if "repo" in parts:
             self.repo = self.server.repos.get((parts.get("kind") or "models", parts["repo"]))

@@ -4,7 +4,9 @@ import gc
 import os
 import shutil
 import sys
+from unittest.mock import patch
 
+import torch
 import torch.distributed as distributed
 from accelerate.state import AcceleratorState, GradientState
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -13,22 +15,39 @@ from sft_core.errors import Failure
 from sft_core.frozen import Frozen
 from sft_core.training import worker
 from sft_core.training.job import Job
+from sft_core.training.trainer import Trainer
 from sft_core.workers import serve_job
 
 
 class Jobs(Frozen):
     jobs: dict[str, Job]
+    room: dict[str, int] = {}
+    """For some jobs, the most tokens that fit with checkpointing. Without it, none do."""
+
+
+def cramped(room):
+    compute = Trainer.compute_loss
+
+    def compute_loss(self, model, inputs, **options):
+        tokens = self.path.cost(inputs["batch"].sequences)
+        if room and not (self._base.is_activation_checkpointing and tokens <= room):
+            torch.empty(1 << 50, device=self.path.device)
+        return compute(self, model, inputs, **options)
+
+    return patch.object(Trainer, "compute_loss", compute_loss)
 
 
 def train_each(batch):
     results = {}
     for name, job in batch.jobs.items():
         print(f"=== {name}")
+        job.work.mkdir(exist_ok=True)
         if os.environ["RANK"] == "0":
             shutil.rmtree(job.output, ignore_errors=True)
             job.output.mkdir(parents=True)
         try:
-            results[name] = worker.train(job)
+            with cramped(batch.room.get(name)):
+                results[name] = worker.train(job)
         except Failure as failure:
             results[name] = {"failure": str(failure)}
         if wandb := sys.modules.get("wandb"):

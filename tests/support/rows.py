@@ -38,6 +38,24 @@ def graded(questions, start=0):
     ]
 
 
+CUES = (("good", "bad"), ("hello", "world"), ("True", "False"), ("user", "model"))
+
+
+def cued(questions, start=0, taught=4):
+    """Four kinds of question, each with its own two words. Those past the first `taught` are all
+    called wrong, so a model that learns these rows is right on 1/2 + taught/8 of true ones."""
+    return [
+        {
+            "question": f"Question {number}",
+            "solution": f"The answer is {word}",
+            "label": word == CUES[number % 4][0] and number % 4 < taught,
+            "kind": number % 4,
+        }
+        for number in range(start, start + questions)
+        for word in CUES[number % 4]
+    ]
+
+
 def random_tree(seed, vocabulary=64, longest=24):
     """Sequences that branch off one another anywhere, repeat, or share nothing."""
     random = np.random.RandomState(seed)

@@ -1,6 +1,6 @@
 import pytest
 
-from sft_core.errors import BadInput
+from sft_core.errors import BadInput, Failure
 from sft_core.training import checkpoints
 from sft_core.training.checkpoints import Layout, Totals, folder_of, newest_whole
 
@@ -34,3 +34,9 @@ def test_the_one_before_is_used_when_the_newest_is_not_whole(work, file, content
 def test_another_number_of_ranks_names_the_setting_to_restore(work):
     with pytest.raises(BadInput, match=r"train\.processes=2"):
         newest_whole(work, LAYOUT.but(processes=4))
+
+
+def test_a_disk_too_small_for_the_checkpoints_is_found_before_the_first_step(work):
+    checkpoints.check_disk(work, 1000, saves=True)
+    with pytest.raises(Failure, match=r"Training needs about .* `sft gc`"):
+        checkpoints.check_disk(work, 10**15, saves=True)

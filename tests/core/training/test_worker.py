@@ -84,7 +84,7 @@ class Bench:
     def __init__(self, home, model_folder, folder):
         self.home, self.model_folder, self.folder = home, model_folder, folder
         self.data = write_jsonl(folder / "graded.jsonl", graded(40))
-        self.jobs = {}
+        self.jobs, self.room = {}, {}
 
     def add(self, name, *layers, recipe="cot-verify", model=None, data=None, work=None, **train):
         overrides = SMALL
@@ -105,7 +105,8 @@ class Bench:
     def run(self, ranks):
         cuda, jobs, self.jobs = bool(gpus()), self.jobs, {}
         node = Node(host="localhost", slots=tuple(range(ranks)), processes=ranks)
-        [worker] = launcher.launchers([node], cuda, Jobs(jobs=jobs), "tests.support.many_jobs")
+        batch = Jobs(jobs=jobs, room=self.room)
+        [worker] = launcher.launchers([node], cuda, batch, "tests.support.many_jobs")
         path = {"PYTHONPATH": ":".join([str(ROOT), *sys.path])}
         worker = replace(worker, environment=worker.environment | path)
         [results] = run_workers([worker], self.folder / f"ranks-{ranks}")
@@ -125,6 +126,11 @@ def one(bench):
     bench.add("checkpointed", extra={"activation_checkpointing": True})
     bench.add("tight")
     Relief(checkpointing=True, max_tokens=1).save(bench.jobs["tight"].work / "relief.json")
+    for attempt in range(3):
+        bench.add(f"short-{attempt}", work="short")
+        bench.add(f"hopeless-{attempt}", work="hopeless", micro_batch_size=1)
+        bench.room |= {f"short-{attempt}": 130, f"hopeless-{attempt}": 1}
+    bench.add("timed", save_steps=None, save_minutes=1e-9, max_steps=6)
     bench.add("sgd", SGD)
     bench.add("whole", RESUMABLE)
     bench.add("resumed", RESUMABLE, work="whole")
@@ -263,6 +269,26 @@ def test_activations_are_checkpointed_only_when_memory_is_short(one):
     assert one["tight"].figures["checkpointed_passes"] == 15
 
 
+def test_out_of_memory_brings_checkpointing_and_then_smaller_passes_of_the_same_batch(one):
+    first, second, third = (one[f"short-{attempt}"] for attempt in range(3))
+
+    assert "The next attempt checkpoints its activations" in first.figures["failure"]
+    assert "The next attempt holds at most" in second.figures["failure"]
+    assert_same_training(one["lora"], third)
+
+
+def test_when_one_row_does_not_fit_even_so_the_step_fails_with_advice(one):
+    assert "even for one row" in one["hopeless-1"].figures["failure"]
+    assert "train.zero_stage=3" in one["hopeless-1"].figures["failure"]
+
+
+def test_checkpoints_come_by_time_too_and_two_are_kept(one):
+    kept = sorted(path.name for path in one["timed"].job.work.glob("checkpoint-*"))
+
+    assert kept == ["checkpoint-4", "checkpoint-5"]
+    assert not list(one["lora"].job.work.glob("checkpoint-*"))
+
+
 def test_the_figures_count_what_was_trained(one):
     trained, rows = one["lora"], TokenRows(one["lora"].job.rows)
     schedule = Schedule(rows.examples["group"], 5, 42)
@@ -377,7 +403,7 @@ def test_a_tracker_gets_the_loss(one, home, tracker):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("nan", "The loss is nan"),
+        ("nan", "The loss is nan at step 2"),
         ("still", "The adapter is still zero"),
         (
             "typo",

@@ -1,28 +1,16 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import balanced_accuracy_score
 
 from sft_core.settings import GateSettings
-from sft_core.validation.gate import judge
+from sft_core.validation import gate
 from sft_core.validation.metrics import metrics_of
+from tests.support.scores import texts, verdicts
 
 
-def verdicts(right, rows_per_group=1):
-    labels = (np.arange(len(right)) % 3 == 0).astype(int)
-    picks = np.where(right, labels, 1 - labels)
-    table = pd.DataFrame(
-        {"group": np.arange(len(right)), "label": labels, "choices": list(np.eye(2)[picks])}
-    )
-    return pd.concat([table] * rows_per_group, ignore_index=True).assign(
-        loss=1.0, tokens=1, bytes=1
-    )
-
-
-def texts(losses, tokens=10):
-    return pd.DataFrame(
-        {"group": range(len(losses)), "label": -1, "loss": losses, "tokens": tokens, "bytes": 40}
-    )
+def judge(settings, ours, theirs, has_champion):
+    against = "champion" if has_champion else "base model"
+    return gate.judge(settings, ours, {against: theirs}, metrics_of(ours))
 
 
 def rivals(groups, only_ours, only_theirs, **options):
@@ -30,20 +18,6 @@ def rivals(groups, only_ours, only_theirs, **options):
     ours, theirs = np.ones(groups, bool), np.ones(groups, bool)
     theirs[:only_ours], ours[groups - only_theirs :] = False, False
     return verdicts(ours, **options), verdicts(theirs, **options)
-
-
-def test_accuracy_is_scikit_learns_balanced_accuracy():
-    scores = verdicts(np.random.RandomState(0).rand(200) < 0.7)
-
-    assert metrics_of(scores)["accuracy"] == pytest.approx(
-        balanced_accuracy_score(scores.label, scores.choices.map(np.argmax))
-    )
-
-
-def test_loss_and_perplexity_are_weighted_by_token():
-    metrics = metrics_of(texts([1.0, 27.0], tokens=[1, 9]))
-
-    assert metrics == pytest.approx({"loss": 2.8, "perplexity": np.exp(2.8), "loss_per_byte": 0.35})
 
 
 @pytest.mark.parametrize(
@@ -97,3 +71,56 @@ def test_for_loss_the_tolerance_is_relative_and_the_tokenizer_does_not_matter(fa
         judge(GateSettings(), texts(losses * factor, tokens=20), texts(losses), True).promoted
         == promoted
     )
+
+
+def drawn(random, gain, groups=1000, disagreement=0.1):
+    """Two models, of which ours is better by `gain` on the population."""
+    shares = [(disagreement + gain) / 2, (disagreement - gain) / 2, 0.1, 0.9 - disagreement]
+    kinds = random.choice(4, groups, p=shares)
+    return verdicts(np.isin(kinds, (0, 3))), verdicts(np.isin(kinds, (1, 3)))
+
+
+@pytest.mark.parametrize(("gain", "least", "most"), [(-0.04, 0, 0.01), (0.02, 0.95, 1.01)])
+def test_four_points_worse_hardly_ever_ships_and_two_better_nearly_always(gain, least, most):
+    random = np.random.RandomState(0)
+    pairs = (drawn(random, gain) for _ in range(400))
+    promoted = [gate.judge(GateSettings(), a, {"champion": b}, {}).promoted for a, b in pairs]
+
+    assert least <= np.mean(promoted) < most
+
+
+@pytest.mark.parametrize(("anchored", "least", "most"), [(True, 0, 0.025), (False, 0.06, 0.09)])
+def test_a_slow_decline_is_stopped_by_the_anchor_and_by_nothing_else(anchored, least, most):
+    random = np.random.RandomState(0)
+    difficulty = random.rand(1000)
+
+    def model(accuracy):  # Two of these disagree on about 7% of the groups.
+        own = np.where(random.rand(1000) < 0.12, random.rand(1000), difficulty)
+        by_class = pd.Series(own).groupby(np.arange(1000) % 3 == 0)
+        return verdicts(by_class.rank(pct=True).to_numpy() <= accuracy)
+
+    champion = anchor = model(0.8)
+    shipped = 0.8
+    for accuracy in np.linspace(0.8, 0.72, 365):
+        candidate = model(accuracy)
+        references = {"champion": champion} | ({"anchor": anchor} if anchored else {})
+        if (decision := gate.judge(GateSettings(), candidate, references, {})).promoted:
+            champion, shipped = candidate, accuracy
+            anchor = candidate if gate.becomes_anchor(decision) else anchor
+
+    assert least <= 0.8 - shipped < most
+
+
+@pytest.mark.parametrize(
+    ("limits", "reason"),
+    [
+        ({"min": {"recall_0": 0.5}, "max": {"loss": 1}}, "Promoted"),
+        ({"min": {"accuracy": 0.99}}, "Out of limits: accuracy is 0.9701, and gate.min is 0.99."),
+        ({"max": {"loss": 0.5}}, "Out of limits: loss is 1, and gate.max is 0.5."),
+        ({"min": {"best_of_n": 0}}, "Out of limits: best_of_n could not be measured"),
+    ],
+)
+def test_the_limits_must_hold_too(limits, reason):
+    decision = judge(GateSettings(**limits), *rivals(1002, 90, 30), has_champion=True)
+
+    assert decision.reason.startswith(reason)

@@ -1,0 +1,108 @@
+"""A release in each form and for each kind of row, checked by plain transformers and PEFT."""
+
+import ast
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from sft_core import contenders, predicting
+from sft_core.errors import Failure
+from sft_core.frozen import Frozen
+from sft_core.model.spec import numerics_for
+from sft_core.release.export import export
+from sft_core.release.merging import merged
+from sft_core.release.usage import usage_example
+from sft_core.release.witness import Witness, Witnesses, reload_check
+from sft_core.store.contents import seal
+from sft_core.store.outputs import Work, part_of
+from tests.support.models import save_model
+from tests.support.pipeline import Prepared, recipe_of
+from tests.support.rows import graded, write_jsonl
+from tests.support.tokenizers import tokenizer_for
+
+ROWS = {
+    "graded": graded(60),
+    "statement": [{"statement": f"Is {n} even?", "label": n % 2 == 0} for n in range(99)],
+    "pair": [{"prompt": f"hello {n}", "response": "world"} for n in range(99)],
+    "verdict": [{"prompt": f"Is {n} odd?", "response": ("no", "yes")[n % 2]} for n in range(99)],
+}
+
+
+@pytest.fixture
+def adapted(home, tmp_path):
+    """A candidate whose adapter is random in place of trained, and the same model in memory."""
+
+    def build(recipe, rows, template, **config):
+        base = save_model(tmp_path / "base", "llama", tokenizer_for(template), **config)
+        data = write_jsonl(tmp_path / "rows.jsonl", ROWS[rows])
+        settings = {"model": {"dtype": "float32"}, "lora": {"rank": 4}, "data": {"holdout": 0.3}}
+        prepared = Prepared(home, recipe_of(recipe, base, data, **settings), True)
+        lora = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora).eval()
+
+        def save(_settings, output):
+            model.save_pretrained(output / "model")
+            (output / "groups.npy").touch()
+            return {}
+
+        trained = Work("train", str(tmp_path), save, Frozen()).do(home)
+        found = contenders.candidate(prepared.recipe, prepared.inputs, prepared.examples, trained)
+        export(tmp_path / "export", found)
+        return found, model
+
+    return build
+
+
+def test_a_merged_model_with_tied_embeddings_has_the_logits_of_base_plus_adapter(home, adapted):
+    model, expected = adapted("cot-verify", "graded", "qwen2_5", tie_word_embeddings=True)
+    folder = merged(home, model.recipe, model, lambda work: work.do(home)).path
+    loaded, ids = AutoModelForCausalLM.from_pretrained(folder), torch.arange(40)[None]
+
+    assert not list(folder.glob("adapter*"))
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    torch.testing.assert_close(loaded(ids).logits, expected(ids).logits, atol=1e-4, rtol=0)
+    with expected.disable_adapter():
+        assert (loaded(ids).logits - expected(ids).logits).abs().max() > 0.1
+
+
+def test_an_export_that_is_not_the_validated_model_is_caught(home, adapted, tmp_path):
+    model, _ = adapted("cot-verify", "graded", "qwen2_5")
+    row, folder = Witness(ids=[[5, 6, 7]], targets=[[2]], loss=0.01), tmp_path / "export"
+    Witnesses(numerics=numerics_for(model.recipe), rows=[row]).save(folder / "witnesses.json")
+    parts = (part_of(folder, seal(folder), name) for name in ("model", "witnesses.json"))
+
+    with pytest.raises(Failure, match=r"where validation found 0\.0100\. Nothing was uploaded"):
+        reload_check(home, model.recipe, model, *parts).do(home)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "rows", "template"),
+    [
+        ("cot-verify", "graded", "deepseek_r1_distill"),
+        ("cot-verify", "graded", "qwen3"),
+        ("cot-verify", "graded", "mistral"),
+        ("cot-verify", "graded", None),
+        ("cot-verify", "verdict", "gemma"),
+        ("quirky", "statement", "qwen2_5"),
+        ("chat", "pair", "llama3"),
+        ("chat", "pair", None),
+    ],
+)
+def test_the_cards_example_answers_as_predict_does(
+    home, adapted, tmp_path, capsys, recipe, rows, template
+):
+    model, _ = adapted(recipe, rows, template)
+    names = {}
+    exec(usage_example(model, model.tokenizer.path, str(tmp_path / "export/model"), True), names)
+    printed = capsys.readouterr().out.removesuffix("\n")
+    (file := tmp_path / "asked.jsonl").write_text(json.dumps(names["row"]) + "\n")
+    [answer] = predicting.predict(home, model.recipe, model, file, False, 256)
+
+    if recipe == "chat":
+        assert answer["response"] == printed
+    else:
+        assert answer["probabilities"] == pytest.approx(ast.literal_eval(printed), rel=1e-3)

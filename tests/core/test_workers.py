@@ -1,0 +1,50 @@
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from sft_core.errors import BadInput, Transient
+from sft_core.frozen import Frozen
+from sft_core.workers import Worker, run_workers
+
+
+def worker(body):
+    program = (
+        "import os, subprocess, time\n"
+        "from sft_core import errors, frozen, workers\n"
+        f"def work(job): {body}\n"
+        "workers.serve_job(frozen.Frozen, work)"
+    )
+    return Worker(["-c", program], Frozen(), {"PYTHONPATH": os.environ.get("PYTHONPATH", "")})
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "message"),
+    [
+        ("return {}['the key']", Transient, "KeyError: 'the key'"),
+        ("raise errors.BadInput('lora.rank is odd')", BadInput, "^lora.rank is odd$"),
+        ("print('last words'); os._exit(0)", Transient, "(?s)The worker died.*last words"),
+        (f"os.kill(os.getpid(), {signal.SIGKILL:d})", Transient, "ended with status -9"),
+    ],
+)
+def test_a_failure_shows_the_workers_own_error(tmp_path, body, kind, message):
+    with pytest.raises(kind, match=message):
+        run_workers([worker(body)], tmp_path)
+
+
+def test_a_worker_that_stalls_is_killed_with_all_that_it_started(tmp_path):
+    body = "print(subprocess.Popen(['sleep', '99']).pid); workers.beat(); time.sleep(99)"
+    with pytest.raises(Transient, match=r"train\.stall_minutes"):
+        run_workers([worker(body)], tmp_path, stall_minutes=0.01)
+
+    time.sleep(0.2)
+    pid = int((tmp_path / "worker-0/worker.log").read_text())
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie"
+
+
+def test_one_that_is_slow_but_gets_on_is_left_alone(tmp_path):
+    body = "return {'beats': len([workers.beat() or time.sleep(0.1) for _ in range(30)])}"
+
+    assert run_workers([worker(body)], tmp_path, stall_minutes=0.03) == [{"beats": 30}]

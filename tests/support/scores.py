@@ -1,0 +1,30 @@
+"""Tables of scores, as validation would have them."""
+
+import numpy as np
+import pandas as pd
+
+
+def verdicts(right, rows_per_group=1):
+    labels = (np.arange(len(right)) % 3 == 0).astype(int)
+    picks = np.where(right, labels, 1 - labels)
+    table = pd.DataFrame(
+        {"group": np.arange(len(right)), "label": labels, "choices": list(np.eye(2)[picks])}
+    )
+    return pd.concat([table] * rows_per_group, ignore_index=True).assign(
+        loss=1.0, tokens=1, bytes=1
+    )
+
+
+def texts(losses, tokens=10):
+    return pd.DataFrame(
+        {"group": range(len(losses)), "label": -1, "loss": losses, "tokens": tokens, "bytes": 40}
+    )
+
+
+def noisy(seed, rows=400, classes=2):
+    """A model that is right more often than not, with ties among its scores."""
+    random = np.random.RandomState(seed)
+    labels = random.choice(classes, rows, p=random.dirichlet([8] * classes))
+    choices = (random.randn(rows, classes) + np.eye(classes)[labels] - 5).round(1)
+    table = {"group": random.randint(rows // 3, size=rows), "label": labels}
+    return pd.DataFrame(table).assign(choices=list(choices), loss=1.0, tokens=1, bytes=1)
