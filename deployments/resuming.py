@@ -110,11 +110,7 @@ def _superseding(record: RunRecord, records: Sequence[RunRecord]) -> str | None:
     """A later run with the same settings has seen newer data, so the crashed one is of no use."""
     for other in records:
         is_same = other.settings == record.settings and other.line == record.line
-        if (
-            is_same
-            and other.started > record.started
-            and other.exit_status in (0, 3)
-            and other.gate
-        ):
+        has_finished = other.gate and other.state in ("completed", "not-promoted")
+        if is_same and has_finished and other.started > record.started:
             return other.id
     return None

@@ -10,8 +10,9 @@ from httpx import HTTPError
 from sft_core import preflight
 from sft_core.errors import BadInput, Failure
 from sft_core.recipe import Request, resolve
+from sft_core.step_names import STEPS, reaches
 from sft_core.store.home import Home
-from sft_core.store.runs import NAMES, RunRecord, find_run, read_run
+from sft_core.store.runs import RunRecord, find_run, read_run
 
 log = logging.getLogger("sft_core.run")
 
@@ -21,7 +22,9 @@ def run_here(
 ) -> RunRecord:
     # The flow checks these too, but starting a server first would take ten seconds to say so.
     recipe, home = resolve(request, folder).recipe, Home.default()
-    if until not in NAMES[: NAMES.index("train")]:
+    if until not in (None, *STEPS):
+        raise BadInput(f"There is no step {until!r}. The steps are {', '.join(STEPS)}.")
+    if reaches(until, "train"):
         preflight.check_machine(recipe)
     log.info("%s: %s on %s", recipe.name, recipe.model.name, ", ".join(recipe.data.path))
 

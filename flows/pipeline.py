@@ -1,14 +1,13 @@
 """The whole pipeline."""
 
-from typing import Any, Literal
+from typing import Any
 
 from prefect import flow
 from prefect.states import State
 
 from sft_core.recipe import Request
+from sft_core.step_names import StepName
 from tasks import Run, balance, download, pin, publish, template, tokenize, train, validate
-
-StepName = Literal["download", "balance", "template", "tokenize", "train", "validate", "publish"]
 
 
 @flow(name="sft", persist_result=False)

@@ -56,15 +56,12 @@ def predict(
     """The champion's answer for each row, of a file or of a list. Each call loads the model."""
     from sft_core import by_hand
 
+    if isinstance(rows, str | PathLike):
+        return by_hand.predict(_request(recipe, options), run, Path(rows), best, max_new_tokens)
+    request = _request(recipe, options, as_json_lines=True)
     with TemporaryDirectory() as scratch:
-        if isinstance(rows, str | PathLike):
-            file, request = Path(rows), _request(recipe, options)
-        else:
-            file, request = (
-                Path(scratch, "rows.jsonl"),
-                _request(recipe, options, as_json_lines=True),
-            )
-            file.write_text("".join(json.dumps(dict(row)) + "\n" for row in rows))
+        file = Path(scratch, "rows.jsonl")
+        file.write_text("".join(json.dumps(dict(row)) + "\n" for row in rows))
         return by_hand.predict(request, run, file, best, max_new_tokens)
 
 

@@ -10,10 +10,11 @@ from sft_core.errors import excerpt
 from sft_core.frozen import Frozen
 from sft_core.inputs import Prepared
 from sft_core.recipe import Resolved, known_keys
+from sft_core.step_names import STEPS
 from sft_core.store.champions import read_champions
 from sft_core.store.home import Home
 from sft_core.store.outputs import NOTHING, UNBUILT, KeyParts, Output, Work
-from sft_core.store.runs import NAMES, RunKeys, all_runs
+from sft_core.store.runs import RunKeys, all_runs
 from sft_core.validation.assessment import Assessor
 from sft_core.validation.validate import validate
 
@@ -53,7 +54,7 @@ class _Planner:
         self.steps: dict[str, PlannedStep] = {}
 
     def find(self, work: Work) -> Output:
-        step = work.step if work.step in NAMES else "download"
+        step = work.step if work.step in STEPS else "download"
         found = None if UNBUILT in work.inputs.values() else work.find(self._home)
         if found:
             self.note(step, "cached")

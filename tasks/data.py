@@ -9,9 +9,9 @@ from sft_core.data.report import data_report
 from sft_core.inputs import download as fetch_inputs
 from sft_core.pins import Pins
 from sft_core.release.hub import open_repository
+from sft_core.step_names import STEPS
 from sft_core.steps import Downloaded
 from sft_core.store.outputs import Output, Work
-from sft_core.store.runs import NAMES
 from sft_core.text.tokenize import check_tokenized
 from sft_core.validation.limits import check_names
 from tasks.reporting import show
@@ -94,4 +94,4 @@ def _checked(run: Run, work: Work) -> Output:
 
 
 def _data_outputs(run: Run) -> list[Output]:
-    return [run.outputs[name] for name in NAMES[:4] if name in run.outputs]
+    return [run.outputs[name] for name in STEPS[:4] if name in run.outputs]

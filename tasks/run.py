@@ -21,9 +21,10 @@ from sft_core.operations.notify import tell
 from sft_core.operations.sweep import sweep
 from sft_core.recipe import Request, Resolved, resolve, start_folder
 from sft_core.settings import Recipe
+from sft_core.step_names import StepName, reaches
 from sft_core.store.home import SWEEPING, Home
 from sft_core.store.outputs import Output, Work
-from sft_core.store.runs import NAMES, RunKeys, RunRecord, all_runs, find_run, life_of
+from sft_core.store.runs import RunKeys, RunRecord, all_runs, find_run, life_of
 from tasks import interruptions
 from tasks.reporting import reporting_to_prefect
 
@@ -83,8 +84,8 @@ class Run:
     def pins_file(self) -> Path:
         return self.folder / "pins.json"
 
-    def reaches(self, step: str) -> bool:
-        return NAMES.index(step) <= NAMES.index(self.until if self.until in NAMES else NAMES[-1])
+    def reaches(self, step: StepName) -> bool:
+        return reaches(self.until, step)
 
     def do(self, work: Work) -> Output:
         """Do a piece of the current step's work, unless the store holds it."""

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from sft_core.store.runs import NAMES
+from sft_core.step_names import STEPS
 from tests.support.commands import User, ran
 from tests.support.pipeline import ROOT
 from tests.support.rows import graded, write_jsonl
@@ -75,4 +75,4 @@ def test_from_a_git_url_a_served_deployment_trains(user, source):
     run = ("deployment", "run", "sft/cot-verify", "-p", "data=mine.jsonl", "-p", short, "--watch")
     user.call("prefect", *run)
 
-    assert ran(user.json("runs")[0]) == list(NAMES[:6])
+    assert ran(user.json("runs")[0]) == list(STEPS[:6])

@@ -1,12 +1,12 @@
 """The commands that start a run, or look at one."""
 
-from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from deployments.options import Json, RunId, takes_recipe
 from sft_core.errors import BadInput
+from sft_core.step_names import StepName
 
 if TYPE_CHECKING:
     from sft_core.recipe import Request
@@ -14,20 +14,18 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-Step = StrEnum("Step", "download balance template tokenize train validate publish")
-
 
 @app.command()
 @takes_recipe
 def run(
     request: "Request",
-    until: Annotated[Step | None, typer.Option(help="Stop after this step.")] = None,
+    until: Annotated[StepName | None, typer.Option(help="Stop after this step.")] = None,
     as_json: Json = False,
 ) -> None:
     """Run the pipeline here, and wait for it."""
     from deployments.running import run_here
 
-    _finish(run_here(request, until and until.value), as_json)
+    _finish(run_here(request, until), as_json)
 
 
 @app.command()

@@ -25,11 +25,9 @@ def reload(job: ReloadJob) -> Figures:
         pairs = zip(row.ids, row.targets, strict=True)
         sequences = [Tokens(np.array(ids, np.int32), np.array(targets)) for ids, targets in pairs]
         loss = sum(float(path.losses([sequence])[0].sum()) for sequence in sequences)
-        got, expected, difference = (
-            got + loss,
-            expected + row.loss,
-            difference + abs(loss - row.loss),
-        )
+        got += loss
+        expected += row.loss
+        difference += abs(loss - row.loss)
         tokens += sum(map(len, row.targets))
     if not difference <= 2 * ROUNDING[model.dtype] * (expected + tokens):
         raise _unlike(

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from sft_core.errors import BadInput
 from sft_core.frozen import Frozen
+from sft_core.step_names import STEPS
 from sft_core.store.digests import stamp
 from sft_core.store.documents import Document
 from sft_core.store.home import Home
@@ -15,7 +16,6 @@ from sft_core.store.outputs import Figures, KeyParts
 
 log = logging.getLogger(__name__)
 
-NAMES = ("download", "balance", "template", "tokenize", "train", "validate", "publish")
 REPORT = "report.html"
 
 Status = Literal["ran", "cached", "skipped", "failed"]
@@ -134,7 +134,7 @@ class RunRecord(Document):
 
     def ending(self, state: str, exit_status: int, **fields: Any) -> Self:
         steps = {step.name: step for step in self.steps}
-        for name in NAMES:
+        for name in STEPS:
             status: Status = "failed" if name == self.step else "skipped"
             steps.setdefault(name, StepRecord(name=name, status=status))
         over = self.but(ended=datetime.now(UTC), step=None, waiting=None, steps=(*steps.values(),))

@@ -66,10 +66,8 @@ def sft_config(job: Job, steps: int) -> SFTConfig:
 
 
 def deepspeed_config(job: Job) -> dict[str, Any]:
-    stage, to_cpu = (
-        job.conduct.zero_stage,
-        {"device": "cpu", "pin_memory": job.conduct.runtime.cuda},
-    )
+    stage = job.conduct.zero_stage
+    to_cpu = {"device": "cpu", "pin_memory": job.conduct.runtime.cuda}
     offloaded = ("optimizer", "param")[: 2 if stage == 3 else 1] if job.conduct.offload else ()
     config = {
         "train_micro_batch_size_per_gpu": "auto",

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from sft_core.training.checkpoints import folder_of, sealed_steps
-from tests.chaos.host import OUTPUTS, SAVE_STEPS, STEPS
+from tests.chaos.host import MAX_STEPS, OUTPUTS, SAVE_STEPS
 from tests.support.commands import wait_for
 
 
@@ -16,7 +16,7 @@ def reach(host, step, random):
     which is nearly all of a real training and little of a tiny one."""
     host.start("train" if step == "loop" else step)
     if step == "loop":
-        host.wait_for_checkpoint(random.randrange(2 * SAVE_STEPS, STEPS // 2))
+        host.wait_for_checkpoint(random.randrange(2 * SAVE_STEPS, MAX_STEPS // 2))
         time.sleep(random.uniform(0, 0.2))
     else:
         host.wait_for_step(step)

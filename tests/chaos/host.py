@@ -15,7 +15,7 @@ from tests.support.commands import QUICK, User, wait_for
 from tests.support.rows import graded, write_jsonl
 
 WEIGHTS = "adapter_model.safetensors"
-STEPS, SAVE_STEPS = 100, 10
+MAX_STEPS, SAVE_STEPS = 100, 10
 
 # What must be missing from the store for each step to have work to do.
 OUTPUTS = {"download": ("download", "tokenizer", "weights"), "validate": ("score",)}
@@ -33,7 +33,7 @@ class Host(ExitStack):
             "model": {"name": str(model)},
             "data": {"path": "graded.jsonl"},
             "lora": {"dropout": 0.1},  # So that the random state has to be restored too.
-            "train": {"max_steps": STEPS, "save_steps": SAVE_STEPS, "stall_minutes": 0.3},
+            "train": {"max_steps": MAX_STEPS, "save_steps": SAVE_STEPS, "stall_minutes": 0.3},
             "validation": {"max_rows": 200},
         }
         self.user.recipe("quick", **merge(QUICK, settings))

@@ -6,14 +6,14 @@ from random import Random
 
 import pytest
 
-from sft_core.store.runs import NAMES
+from sft_core.step_names import STEPS
 from tests.chaos import faults
 from tests.support.commands import wait_for
 from tests.support.hub import TOKEN
 from tests.support.rows import graded, write_jsonl
 from tests.support.webhook import SECRET
 
-EVERY_STEP = (*NAMES, "loop")
+EVERY_STEP = (*STEPS, "loop")
 ON_THE_HUB = (
     *("commit 429", "commit 500", "commit lost", "commit dropped", "create 503"),
     *("preupload 502", "blob dropped", "batch 429", "tag 500", "tag lost"),
@@ -27,7 +27,7 @@ CAMPAIGN = {
     "reboot": (faults.reboot, ("loop", "publish")),
     "stall": (faults.stall, ("loop",)),
     "cut a checkpoint": (faults.cut_checkpoint, ("loop", "loop")),
-    "damage an output": (faults.damage_output, NAMES[:6]),
+    "damage an output": (faults.damage_output, STEPS[:6]),
     "delete the database": (faults.delete_database, ("template", "loop", "publish")),
     "fill the disk": (faults.fill_disk, ("tokenize", "loop", "validate", "publish")),
     "the Hub": (faults.hub_fault, ON_THE_HUB),
@@ -50,9 +50,9 @@ def test_a_fault_costs_only_time(host, name, fault, place):
 
     host.assert_unharmed(record)
     if place == "loop":
-        assert record.steps[NAMES.index("train")].figures["resumed_from"]
+        assert record.steps[STEPS.index("train")].figures["resumed_from"]
     if fault is faults.damage_output:
-        assert record.steps[NAMES.index(place)].status == "ran"
+        assert record.steps[STEPS.index(place)].status == "ran"
     if fault is faults.hub_fault:
         assert not host.hub.faults[place.split()[0]]
 
@@ -68,7 +68,7 @@ def test_a_crash_is_shown_and_told_and_data_that_arrives_since_restarts_nothing(
         host.data.write_bytes(original)
 
     host.assert_unharmed(record)
-    assert record.id == host.id and record.steps[NAMES.index("train")].figures["resumed_from"]
+    assert record.id == host.id and record.steps[STEPS.index("train")].figures["resumed_from"]
     assert host.webhook.outcomes(host.id) == ["crashed", "promoted"]
 
 

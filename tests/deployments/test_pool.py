@@ -12,7 +12,7 @@ import pytest
 
 from sft_core.processes import free_port
 from sft_core.recipe import merge
-from sft_core.store.runs import NAMES
+from sft_core.step_names import STEPS
 from tests.support.commands import QUICK, User, ran, wait_for
 from tests.support.rows import graded, write_jsonl
 
@@ -68,5 +68,5 @@ def test_a_process_worker_runs_the_deployment_from_a_pool(tmp_path, model_folder
         run = ("deployment", "run", "sft/quick", "-p", "data=graded.jsonl", "--watch")
         run_id = re.search(r"UUID: (\S+)", user.call("prefect", *run).stdout)[1]
 
-    assert ran(user.json("show", run_id)) == list(NAMES)
+    assert ran(user.json("show", run_id)) == list(STEPS)
     assert not list(tmp_path.rglob("prefect.db"))

@@ -129,10 +129,8 @@ def test_after_a_401_a_retry_publishes_alone_in_one_commit_what_peft_loads(user,
     repo = hub.model("owner/first")
     for name, content in repo.files.items():
         (tmp_path / name).write_bytes(content)
-    model, tokenizer = (
-        AutoPeftModelForCausalLM.from_pretrained(tmp_path),
-        AutoTokenizer.from_pretrained(tmp_path),
-    )
+    model = AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     assert repo.private and b"accuracy" in repo.files["README.md"]
     assert tokenizer.chat_template == real_template("llama3")
     assert (

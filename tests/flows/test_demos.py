@@ -2,7 +2,7 @@
 
 import pytest
 
-from sft_core.store.runs import NAMES
+from sft_core.step_names import STEPS
 from tests.support.commands import User, ran
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -13,7 +13,7 @@ def test_a_classifying_demo_goes_from_chance_to_right(recipe, tmp_path):
     """In the precision that every processor has."""
     record = User(tmp_path).json("run", recipe, "--demo", "--set", "model.dtype=float32")
 
-    assert ran(record) == list(NAMES)
+    assert ran(record) == list(STEPS)
     assert record["reference"]["accuracy"] == pytest.approx(0.5, abs=0.1)
     assert record["metrics"]["accuracy"] >= 0.8
 
@@ -21,5 +21,5 @@ def test_a_classifying_demo_goes_from_chance_to_right(recipe, tmp_path):
 def test_the_chat_demo_lowers_perplexity(tmp_path):
     record = User(tmp_path).json("run", "chat", "--demo")
 
-    assert ran(record) == list(NAMES)
+    assert ran(record) == list(STEPS)
     assert record["metrics"]["perplexity"] < record["reference"]["perplexity"] / 2

@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -34,7 +35,9 @@ def user(tmp_path_factory, model_folder, webhook):
 
 def start(user, *options):
     quiet = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return user.start("sft", "run", "quick.yaml", "--json", *options, **quiet)
+    # A shell's background job ignores Ctrl-C, and hands that down.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return user.start("sft", "run", "quick.yaml", "--json", *options, **quiet, preexec_fn=heeding)
 
 
 def every_device(user):
@@ -51,7 +54,7 @@ def every_device(user):
     ],
 )
 def test_a_run_that_is_stopped_leaves_no_process_and_says_so(user, webhook, how, outcome, state):
-    run = start(user)
+    run = start(user, "--set", "train.max_steps=99999")
     wait_for(lambda: user.processes("deepspeed.launcher"))
     run_id = user.records()[0].id
     user.set_state(run_id, "CANCELLING") if how == "the UI" else run.send_signal(how)

@@ -15,7 +15,7 @@ from sklearn.metrics import balanced_accuracy_score
 from transformers import AutoModelForCausalLM
 
 from sft_core.recipe import merge
-from sft_core.store.runs import NAMES
+from sft_core.step_names import STEPS
 from sft_core.text.token_rows import TokenRows
 from tests.support.commands import QUICK, User, ran, statuses, wait_for
 from tests.support.models import own_losses
@@ -43,7 +43,7 @@ def first(user):
 
 
 def output_of(record, step):
-    return Path(record["steps"][NAMES.index(step)]["output"])
+    return Path(record["steps"][STEPS.index(step)]["output"])
 
 
 def planned(user, *options):
@@ -52,7 +52,7 @@ def planned(user, *options):
 
 
 def test_a_first_run_does_all_seven_steps_and_promotes_what_learnt(user, first):
-    assert ran(first) == list(NAMES)
+    assert ran(first) == list(STEPS)
     assert (first["state"], first["error"], first["published"]) == ("completed", None, None)
     assert first["gate"]["promoted"]
     assert first["metrics"]["accuracy"] > 0.9 > 0.7 > first["reference"]["accuracy"]
@@ -90,10 +90,10 @@ def test_the_same_run_again_does_nothing_and_never_imports_torch(user, first):
     record = json.loads(result.stdout)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
-    assert statuses(record) == dict.fromkeys(NAMES, "cached") | {"publish": "skipped"}
+    assert statuses(record) == dict.fromkeys(STEPS, "cached") | {"publish": "skipped"}
     assert (record["state"], record["metrics"]) == ("completed", first["metrics"])
     assert "prefect" in imported and "torch" not in imported
-    assert [user.task_runs(record["id"], 8)[name]["state_name"] for name in NAMES[:6]] == [
+    assert [user.task_runs(record["id"], 8)[name]["state_name"] for name in STEPS[:6]] == [
         "Cached"
     ] * 6
     assert user.json("runs")[0]["id"] == record["id"]
@@ -105,7 +105,7 @@ def test_the_examples_own_step_is_recorded_and_can_stop_the_run(user, first):
     allowed = user.records()[0]
     refused = user.call(*example, 10, status=1)
 
-    assert [step.name for step in allowed.steps] == [*NAMES[:4], "budget", *NAMES[4:]]
+    assert [step.name for step in allowed.steps] == [*STEPS[:4], "budget", *STEPS[4:]]
     assert allowed.outcome == "unchanged" and allowed.steps[4].figures["planned_tokens"] > 10
     assert "and 10 are allowed" in refused.stderr and "Traceback" not in refused.stderr
 
@@ -196,7 +196,7 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_weights(user, fi
     record = user.json("resume", killed["id"][:8])
     data.write_bytes(original)
     assert ran(record) == ["train"]
-    assert record["steps"][NAMES.index("train")]["figures"]["resumed_from"] > 0
+    assert record["steps"][STEPS.index("train")]["figures"]["resumed_from"] > 0
     assert weights.read_bytes() == undisturbed
 
 

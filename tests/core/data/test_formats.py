@@ -63,10 +63,8 @@ def test_each_format_is_recognized_from_its_columns(rows, row, expected):
 
 
 def test_every_spelling_of_a_label_gives_the_same_two_classes(rows):
-    right, wrong = (
-        [True, "true", "TRUE", 1, 1.0, "1.0", "yes", " Correct"],
-        [False, "FALSE", 0, 0.0, "no", "incorrect"],
-    )
+    right = [True, "true", "TRUE", 1, 1.0, "1.0", "yes", " Correct"]
+    wrong = [False, "FALSE", 0, 0.0, "no", "incorrect"]
 
     assert [row.label for row in rows(*(solution(label=each) for each in right + wrong))] == [
         1

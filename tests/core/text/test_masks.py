@@ -415,10 +415,8 @@ def test_public_data_previews_and_tokenizes_with_its_text_unchanged(home, tmp_pa
         )
     (file := tmp_path / "tools.jinja").write_text(real_template("qwen2_5"))
     model = {"chat_template": str(file) if name == "tool_calls.json" else None}
-    recipe, tokenizer = (
-        recipe_of(recipe_name, SMOL, path, data=data, model=model),
-        load_tokenizer(SMOL),
-    )
+    recipe = recipe_of(recipe_name, SMOL, path, data=data, model=model)
+    tokenizer = load_tokenizer(SMOL)
 
     for row, original in zip(previewed(home, recipe), source, strict=True):
         text = Seen(tokenizer, row).text
