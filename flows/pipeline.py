@@ -8,9 +8,10 @@ from prefect.states import State
 from sft_core.recipe import Request
 from sft_core.step_names import StepName
 from tasks import Run, balance, download, pin, publish, template, tokenize, train, validate
+from tasks.interruptions import show_if_cancelled
 
 
-@flow(name="sft", persist_result=False)
+@flow(name="sft", persist_result=False, on_crashed=[show_if_cancelled])
 def sft(
     recipe: str = "cot-verify",
     demo: bool = False,

@@ -44,6 +44,13 @@ def is_cancelled(run_id: str | UUID) -> bool:
     return False
 
 
+def show_if_cancelled(flow: object, flow_run: FlowRun, state: State) -> None:
+    """Prefect's engine calls it a crash when Ctrl-C or the UI stops a run that has no runner."""
+    with unheard, suppress(FileNotFoundError):
+        if (record := read_run(Home.default(), str(flow_run.id))).interrupted == "cancelled":
+            set_state(flow_run.id, Cancelled(message=record.error))
+
+
 def bury_the_dead(home: Home) -> None:
     """Each gets its end: in its record, in Prefect, and as a message."""
     for dead in (record.id for record in all_runs(home) if record.died_unnoticed):

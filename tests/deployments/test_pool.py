@@ -58,7 +58,7 @@ def test_a_process_worker_runs_the_deployment_from_a_pool(tmp_path, model_folder
 
         def background(*arguments):
             process = stack.enter_context(operator.start("prefect", *arguments))
-            stack.callback(process.terminate)
+            stack.callback(process.kill)
 
         background("server", "start", "--host", "127.0.0.1", "--port", api)
         wait_for(lambda: "no work pool" in user.sft("deploy", "--pool", "gpus", status=None).stderr)

@@ -94,9 +94,10 @@ def test_a_night_that_comes_while_the_last_still_runs_is_skipped(user, webhook):
         run = start(user, "--set", "train.seed=1")
         going = wait_for(lambda: [each for each in user.records() if each.waiting])[0]
         every_minute = [{"schedule": {"cron": "* * * * *"}, "active": True}]
-        [made] = user.api.post(f"/deployments/{deployment}/schedules", json=every_minute).json()
+        schedules = f"/deployments/{deployment}/schedules"
+        [made] = user.api.post(schedules, json=every_minute).raise_for_status().json()
         night = wait_for(lambda: [each for each in user.records() if each.skipped_for])[0]
-        user.api.delete(f"/deployments/{deployment}/schedules/{made['id']}")
+        user.api.delete(f"{schedules}/{made['id']}")
         wait_for(lambda: user.state_of(night.id) == "Skipped", 30)
         run.terminate()
         run.communicate()
