@@ -27,11 +27,11 @@ _SETTLE_SECONDS = 10
 
 
 @contextmanager
-def connected_to(server: Server, ui: str | None = None) -> Iterator[None]:
+def connected_to(server: Server, shown_at: str | None = None) -> Iterator[None]:
     with temporary_settings({
         PREFECT_API_URL: f"{server.url}/api",
         PREFECT_API_AUTH_STRING: server.login,
-        PREFECT_UI_URL: ui or server.url,
+        PREFECT_UI_URL: servers.ui_of(shown_at or server.url),
     }):  # fmt: skip
         yield
 

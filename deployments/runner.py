@@ -19,7 +19,8 @@ from tasks.run import SERVED
 
 
 def main(demo: bool, recipes: list[str]) -> None:
-    home, served, url = Home.default(), deployable(recipes, demo), os.environ["PREFECT_UI_URL"]
+    home, served = Home.default(), deployable(recipes, demo)
+    url = os.environ["PREFECT_API_URL"].removesuffix("/api")
     # A run has its working folder on the import path, where a user's own tasks.py would take the
     # place of ours.
     os.chdir(home.root)

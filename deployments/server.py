@@ -36,7 +36,11 @@ class Server:
 
     @property
     def environment(self) -> dict[str, str]:
-        return {"PREFECT_API_URL": f"{self.url}/api", "PREFECT_API_AUTH_STRING": self.login}
+        return {
+            "PREFECT_API_URL": f"{self.url}/api",
+            "PREFECT_API_AUTH_STRING": self.login,
+            "PREFECT_UI_URL": ui_of(self.url),
+        }
 
     def is_up(self) -> bool:
         """Whether it answers, and to our password."""
@@ -52,6 +56,11 @@ class Server:
 
 class Address(Document):
     url: str
+
+
+def ui_of(url: str) -> str:
+    """Without the suffix a link opens Prefect's older UI, which loses it at the login."""
+    return f"{url}/v2"
 
 
 def served(home: Home) -> Server | None:

@@ -55,8 +55,7 @@ def _serve_once(home: Home, runner_command: list[str], port: int) -> str:
     address = servers.address_file(home)
     address.unlink(missing_ok=True)
     with servers.running(home, port, for_one_run=False) as server:
-        environment = server.environment | run_environment(home) | {"PREFECT_UI_URL": server.url}
-        with guarded(runner_command, environment) as runner:
+        with guarded(runner_command, server.environment | run_environment(home)) as runner:
             try:
                 while not server.has_failed():
                     if runner.poll() is None:

@@ -16,7 +16,7 @@ def serve(
     demo: Demo = False,
     port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")] = 4200,
 ) -> None:
-    """Run a Prefect server with its UI, and each recipe on its schedule."""
+    """Run a Prefect server, its UI, and each recipe on schedule."""
     from deployments.serving import serve
     from sft_core.store.home import Home
 

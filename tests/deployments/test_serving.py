@@ -165,7 +165,7 @@ def test_clicking_retry_in_the_ui_does_the_same(user, hub):
         page = browser.new_page()
         page.set_default_timeout(60_000)
         page.route(lambda url: "127.0.0.1" not in url, lambda route: route.abort())
-        page.goto(f"http://127.0.0.1:{user.port}/v2/runs/flow-run/{run_id}")
+        page.goto(user.json("show", run_id)["url"])
         page.locator("input[type=password]").fill(user.exports["PREFECT_API_AUTH_STRING"])
         page.keyboard.press("Enter")
         page.get_by_role("button", name="Open menu").first.click()
