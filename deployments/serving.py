@@ -55,7 +55,8 @@ def _serve_once(home: Home, runner_command: list[str], port: int) -> str:
     address = servers.address_file(home)
     address.unlink(missing_ok=True)
     with servers.running(home, port, for_one_run=False) as server:
-        with guarded(runner_command, server.environment | run_environment(home)) as runner:
+        environment = server.environment | run_environment(home)
+        with guarded(runner_command, environment) as runner:
             try:
                 while not server.has_failed():
                     if runner.poll() is None:

@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from sft_core.follow_ups import follow_ups
+
 if TYPE_CHECKING:
     from sft_core.by_hand import Evaluation
     from sft_core.operations.doctor import Check
@@ -83,8 +85,8 @@ def print_record(record: "RunRecord") -> None:
         if value:
             say(f"{name}: {value}")
     _print_published(record.published)
-    if record.interrupted and not record.resumable_by:
-        say(f"To go on from its last checkpoint: sft resume {record.id[:8]}")
+    for purpose, command in follow_ups(record).items():
+        say(f"{purpose}: {command}")
 
 
 def print_evaluation(found: "Evaluation") -> None:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from jinja2 import Environment
 
+from sft_core import markdown
+from sft_core.follow_ups import follow_ups
 from sft_core.store.home import Home
 from sft_core.store.outputs import Output
 from sft_core.store.runs import RunRecord, all_runs
@@ -29,6 +31,7 @@ class Report:
     plots: str
     details: list[tables.Table]
     changes: dict[str, list[Change]]
+    commands: dict[str, str]
 
     def html(self) -> str:
         validation, decision = self.validation, self.validation.decision
@@ -53,6 +56,7 @@ class Report:
             summary.decision_summary(found.decision, found.metrics, found.reference),
             summary.in_markdown(self.details),
             *(summary.changes_in_markdown(*each) for each in self.changes.items()),
+            *(f"{purpose}: {markdown.code(line)}" for purpose, line in self.commands.items()),
         ))  # fmt: skip
 
 
@@ -78,6 +82,7 @@ def gather(
         plots=plots(history_of(trained), found.scores, theirs, against, nights[-_NIGHTS:]),
         details=details,
         changes=changes_of(found.scores, theirs, found.table),
+        commands=follow_ups(record.but(gate=decision)),
     )
 
 

@@ -12,9 +12,9 @@ from sft_core.validation.metrics.accuracy import confusion
 _TITLES = {
     "accuracy": "Balanced accuracy",
     "auroc": "AUROC",
-    "best_of_n": "Best of N, picked by the model",
-    "random_pick": "Best of N, picked at random",
-    "oracle": "Best of N, picked by an oracle",
+    "best_of_n": "Best of N",
+    "random_pick": "A random pick",
+    "oracle": "An oracle's pick",
     "brier": "Brier score",
     "overlap": "Rows whose group was trained on",
 }
@@ -121,5 +121,5 @@ def _shown(name: str, metrics: Metrics) -> str:
         return f"{metrics[name]:,.0f}"
     if name == "accuracy" and "accuracy_low" in metrics:
         low, high = metrics["accuracy_low"], metrics["accuracy_high"]
-        return f"{metrics[name]:.3f} ({low:.3f} to {high:.3f})"
+        return f"{metrics[name]:.3f} ({low:.3f}–{high:.3f})"
     return number(metrics.get(name))
