@@ -37,6 +37,11 @@ def load_model(
             **options,
         )
     except (ValueError, ImportError) as error:
+        if "trust_remote_code=True" in str(error):
+            raise BadInput(
+                "The model comes with code of its own. If you have read and trust it, set "
+                "model.trust_remote_code=true."
+            ) from None
         raise BadInput(f"The model does not load with these `model` settings: {error}") from None
     for module in model.modules():
         # On some CPUs, one pass in evaluation mode repacks 4-bit weights for inference, for good.

@@ -185,6 +185,14 @@ def test_the_next_night_does_not_undo_a_rollback_and_promote_does(user, weak, ra
 
 
 @pytest.mark.slow
+def test_predict_picks_the_best_solution_with_a_refused_runs_model(user, race):
+    asked = write_jsonl(user.folder / "rivals.jsonl", rows := cued(1, 5000))
+    best = user.json("predict", "mine.yaml", "--run", race[0]["id"], "--input", asked, "--best")
+
+    assert [best["input"]] == [row for row in rows if row["label"]] and best["of"] == 2
+
+
+@pytest.mark.slow
 def test_a_merged_release_replaces_the_adapter_and_trains_nothing(user, race, hub):
     record = user.json("run", "mine.yaml", "--set", "publish.merge=true")
     files = hub.model(REPO).files

@@ -4,6 +4,7 @@ import pytest
 
 from sft_core.step_names import STEPS
 from tests.support.commands import User, ran
+from tests.support.rows import write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
@@ -18,8 +19,13 @@ def test_a_classifying_demo_goes_from_chance_to_right(recipe, tmp_path):
     assert record["metrics"]["accuracy"] >= 0.8
 
 
-def test_the_chat_demo_lowers_perplexity(tmp_path):
-    record = User(tmp_path).json("run", "chat", "--demo")
+def test_the_chat_demo_lowers_perplexity_and_answers_in_the_manner_taught(tmp_path):
+    user = User(tmp_path)
+    turn = {"role": "user", "content": "A box has 12 pens and gets 3 more. How many now?"}
+    record = user.json("run", "chat", "--demo")
+    asked = write_jsonl(tmp_path / "asked.jsonl", [{"messages": [turn]}])
+    answer = user.json("predict", "chat", "--demo", "--input", asked, "--max-new-tokens", 4)
 
     assert ran(record) == list(STEPS)
     assert record["metrics"]["perplexity"] < record["reference"]["perplexity"] / 2
+    assert (answer["response"], answer["cut_off"]) == ("Work it out:", True)

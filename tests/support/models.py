@@ -1,5 +1,7 @@
 """Tiny models with random weights, in the architectures that the recipes use."""
 
+import json
+
 import torch
 import transformers as hf
 
@@ -50,3 +52,17 @@ def own_losses(model, sequence):
     return torch.nn.functional.cross_entropy(
         logits[targets - 1].float(), ids[targets], reduction="none"
     )
+
+
+def with_own_code(folder):
+    """Make a saved Qwen2 into an architecture that only the code in its folder knows."""
+    (folder / "own.py").write_text(
+        "from transformers import Qwen2Config, Qwen2ForCausalLM\n"
+        "class Config(Qwen2Config): model_type = 'own'\n"
+        "class Model(Qwen2ForCausalLM): config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "own", "architectures": ["Model"], "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -1,6 +1,5 @@
 """A release in each form and for each kind of row, checked by plain transformers and PEFT."""
 
-import ast
 import json
 
 import pytest
@@ -92,17 +91,15 @@ def test_an_export_that_is_not_the_validated_model_is_caught(home, adapted, tmp_
         ("chat", "pair", None),
     ],
 )
-def test_the_cards_example_answers_as_predict_does(
-    home, adapted, tmp_path, capsys, recipe, rows, template
-):
+def test_the_cards_example_answers_as_predict_does(home, adapted, tmp_path, recipe, rows, template):
     model, _ = adapted(recipe, rows, template)
-    names = {}
+    names = {"print": (prints := []).append}
     exec(usage_example(model, model.tokenizer.path, str(tmp_path / "export/model"), True), names)
-    printed = capsys.readouterr().out.removesuffix("\n")
+    [printed] = prints
     (file := tmp_path / "asked.jsonl").write_text(json.dumps(names["row"]) + "\n")
     [answer] = predicting.predict(home, model.recipe, model, file, False, 256)
 
     if recipe == "chat":
         assert answer["response"] == printed
     else:
-        assert answer["probabilities"] == pytest.approx(ast.literal_eval(printed), rel=1e-3)
+        assert answer["probabilities"] == pytest.approx(printed, rel=1e-3)

@@ -23,7 +23,7 @@ from sft_core.training.job import Job
 from sft_core.training.relief import Relief
 from sft_core.workers import run_workers
 from tests.support.many_jobs import Jobs
-from tests.support.models import own_losses, save_model
+from tests.support.models import own_losses, save_model, with_own_code
 from tests.support.pipeline import ROOT, Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl
 from tests.support.tokenizers import tokenizer_for
@@ -122,6 +122,8 @@ def bench(home, model_folder, tmp_path_factory):
 def one(bench):
     bench.add("lora", eval_steps=3)
     bench.add("plain", share_prefixes=False)
+    bench.add("eager", {"model": {"attention": "eager"}}, share_prefixes=False)
+    bench.add("buckets", deepspeed={"zero_optimization": {"reduce_bucket_size": 100}})
     bench.add("micro", micro_batch_size=2)
     bench.add("checkpointed", extra={"activation_checkpointing": True})
     bench.add("tight")
@@ -144,6 +146,10 @@ def one(bench):
     bench.add("nan", SGD, learning_rate=1e30)
     bench.add("still", max_steps=1)
     bench.add("typo", extra={"weight_decai": 0.1})
+    bench.add("clash", deepspeed={"gradient_clipping": 7})
+    own = with_own_code(shutil.copytree(bench.model_folder(R1, "qwen2"), bench.folder / "own"))
+    bench.add("trusted", {"model": {"trust_remote_code": True}}, model=own)
+    bench.add("untrusted", model=own)
     bench.add("no-module", {"lora": {"modules": ["dense"]}})
 
     grown = tokenizer_for(R1)
@@ -259,7 +265,9 @@ def test_a_qwen2_lora_with_the_r1_template_has_the_same_loss_on_two_ranks_as_on_
     )
 
 
-@pytest.mark.parametrize("name", ["plain", "micro", "checkpointed", "tight"])
+@pytest.mark.parametrize(
+    "name", ["plain", "eager", "trusted", "buckets", "micro", "checkpointed", "tight"]
+)
 def test_how_a_step_is_computed_does_not_change_it(one, name):
     assert_same_training(one["lora"], one[name])
 
@@ -411,6 +419,8 @@ def test_a_tracker_gets_the_loss(one, home, tracker):
         ),
         ("no-module", "the model has none of dense. It has down_proj"),
         ("new-tokens", "embeddings"),
+        ("clash", "gradient_clipping=7"),
+        ("untrusted", "model.trust_remote_code"),
     ],
 )
 def test_a_training_that_cannot_be_right_fails_and_says_why(one, name, message):

@@ -88,6 +88,18 @@ def test_the_demo_model_writes_the_same_by_transformers_and_through_a_server(pre
         assert short["tokens"] == 8 and long["text"].strip().startswith(short["text"].strip())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("top_p", "different"), [(1, 3), (1e-6, 1)])
+def test_samples_of_one_problem_differ_unless_top_p_leaves_one_token(
+    prepare, tmp_path, top_p, different
+):
+    file = write_jsonl(tmp_path / "problems.jsonl", [{"question": "One?", "answer": "1"}])
+    _, solutions = solved(prepare(file, samples=3, top_p=top_p, max_tokens=8))
+
+    assert [each["problem"] for each in solutions] == [0] * 3
+    assert len({each["text"] for each in solutions}) == different
+
+
 def answers(url):
     try:
         return httpx.get(f"{url}/health").is_success
