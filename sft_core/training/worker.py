@@ -13,7 +13,7 @@ import torch
 import torch.distributed as distributed
 from transformers import AutoTokenizer, PrinterCallback
 
-from sft_core.errors import Failure
+from sft_core.errors import BadInput, Failure
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.overflow import is_out_of_memory
 from sft_core.release.export import name_the_base
@@ -47,6 +47,8 @@ def train(job: Job) -> Figures:
     except Exception as error:
         if is_out_of_memory(error):  # Not in a micro-batch, so a smaller one would not help.
             raise Failure(f"Out of memory for the model itself. {ADVICE}\n{error}") from None
+        if "DeepSpeed config values that mismatch" in str(error):
+            raise BadInput(f"train.deepspeed disagrees with another setting.\n{error}") from None
         raise
 
 

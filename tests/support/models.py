@@ -55,11 +55,11 @@ def own_losses(model, sequence):
 
 
 def with_own_code(folder):
-    """Make a saved Qwen2 into an architecture that only the code in its folder knows."""
+    """Make a saved Llama into an architecture that only the code in its folder knows."""
     (folder / "own.py").write_text(
-        "from transformers import Qwen2Config, Qwen2ForCausalLM\n"
-        "class Config(Qwen2Config): model_type = 'own'\n"
-        "class Model(Qwen2ForCausalLM): config_class = Config\n"
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig): model_type = 'own'\n"
+        "class Model(LlamaForCausalLM): config_class = Config\n"
     )
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     config = json.loads((folder / "config.json").read_text())

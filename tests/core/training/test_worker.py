@@ -147,7 +147,8 @@ def one(bench):
     bench.add("still", max_steps=1)
     bench.add("typo", extra={"weight_decai": 0.1})
     bench.add("clash", deepspeed={"gradient_clipping": 7})
-    own = with_own_code(shutil.copytree(bench.model_folder(R1, "qwen2"), bench.folder / "own"))
+    own = with_own_code(shutil.copytree(bench.model_folder(), bench.folder / "own"))
+    bench.add("native", model=bench.model_folder())
     bench.add("trusted", {"model": {"trust_remote_code": True}}, model=own)
     bench.add("untrusted", model=own)
     bench.add("no-module", {"lora": {"modules": ["dense"]}})
@@ -265,11 +266,13 @@ def test_a_qwen2_lora_with_the_r1_template_has_the_same_loss_on_two_ranks_as_on_
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["plain", "eager", "trusted", "buckets", "micro", "checkpointed", "tight"]
-)
+@pytest.mark.parametrize("name", ["plain", "eager", "buckets", "micro", "checkpointed", "tight"])
 def test_how_a_step_is_computed_does_not_change_it(one, name):
     assert_same_training(one["lora"], one[name])
+
+
+def test_a_model_with_code_of_its_own_trains_as_the_one_that_it_copies(one):
+    assert_same_training(one["native"], one["trusted"])
 
 
 def test_activations_are_checkpointed_only_when_memory_is_short(one):
@@ -419,7 +422,7 @@ def test_a_tracker_gets_the_loss(one, home, tracker):
         ),
         ("no-module", "the model has none of dense. It has down_proj"),
         ("new-tokens", "embeddings"),
-        ("clash", "gradient_clipping=7"),
+        ("clash", "train.deepspeed disagrees"),
         ("untrusted", "model.trust_remote_code"),
     ],
 )
