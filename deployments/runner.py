@@ -31,7 +31,8 @@ def main(demo: bool, recipes: list[str]) -> None:
     resumer.after_start()
     threading.Thread(target=resumer.keep_watch, daemon=True).start()
 
-    names = [f"sft/{each.recipe.name}" for each in served.values()]
+    nightly_first = sorted(served.values(), key=lambda each: not each.recipe.schedule)
+    names = [f"sft/{each.recipe.name}" for each in nightly_first]
     print(
         f"Serving {', '.join(names)}.\n\n"
         f"  The UI is at {url}. Log in with the line in {home.prefect / 'password'}\n"

@@ -124,6 +124,8 @@ def print_statuses(statuses: Sequence["Status"]) -> None:
     for each in statuses:
         champion, last = each.champion, each.last_run
         say(each.line, "bold")
+        if each.sources:
+            say(f"  trains    {each.sources[0]} on {', '.join(each.sources[1:])}")
         if champion:
             where = f", in {champion.published.repo_id}" if champion.published else ""
             say(

@@ -31,6 +31,8 @@ class LastRun(Frozen):
 class Status(Frozen):
     recipe: str
     line: str
+    sources: tuple[str, ...]
+    """The model and the data of its last run, which is what tells one trial from another."""
     champion: Reigning | None
     last_run: LastRun | None
     next_run: datetime | None
@@ -65,10 +67,12 @@ def _status(
     # A trial that failed long ago must not keep the whole host red.
     matters = (last and last.line == recipe) or expected or last in of_recipe[:1]
     failed = last is not None and last.state == "failed" and bool(matters)
+    settings = next((run.settings for run in runs if run.settings), None)
     champion = read_champions(home, line).current
     return Status(
         recipe=recipe,
         line=line,
+        sources=(settings["model"]["name"], *settings["data"]["path"]) if settings else (),
         champion=Reigning.taken_from(champion, tag=champion.tag) if champion else None,
         last_run=LastRun.taken_from(last, outcome=last.outcome) if last else None,
         next_run=due if overdue or not expected else expected.next_after(now),

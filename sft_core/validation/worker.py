@@ -39,7 +39,7 @@ def score(job: ScoreJob) -> Figures:
     for batch in _batches(path, rows, examples, runtime.micro_batch_size):
         scores += in_halves(lambda part: list(_score_batch(path, rows, part, tokenizer)), batch)
         if job.shard == 0 and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-            log.info(f"scored {len(scores) / len(examples):.0%}")
+            log.info(f"one model has scored {len(scores) / len(examples):.0%} of its rows")
             reported = time.monotonic()
     if scores:
         table = pd.DataFrame(scores).astype({"id": "uint64", "group": "uint64"})

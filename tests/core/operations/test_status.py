@@ -50,3 +50,10 @@ def test_a_run_is_running_only_while_its_process_lives(served):
 
     [status] = statuses(served, NIGHT)
     assert (status.last_run.outcome, status.healthy) == ("crashed", False)
+
+
+def test_a_line_says_what_it_trains(served):
+    recipe = resolve(Request(recipe="cot-verify")).recipe
+    night(settings=recipe.model_dump(mode="json")).store(served)
+
+    assert statuses(served, NIGHT)[0].sources == (recipe.model.name, *recipe.data.path)
