@@ -354,7 +354,7 @@ class NotifySettings(Frozen):
 
 
 class KeepSettings(Frozen):
-    runs: Count | None = 5
+    runs: Count | None = 3
     """How many different recent runs keep their outputs and checkpoints."""
     days: Positive | None = 30
     """For how long they do."""

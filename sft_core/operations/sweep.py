@@ -81,9 +81,10 @@ def _recent(
     runs: Sequence[RunRecord], used: dict[str, frozenset[str]], keep: KeepSettings
 ) -> Iterator[str]:
     """Runs that came as far as training are counted apart, so that a week of nights that fail on a
-    broken file does not push out the last model. A run that repeats another is not counted."""
+    broken file does not push out the last model. A run that repeats another, in whole or in part,
+    is not counted."""
     oldest = datetime.now(UTC) - timedelta(days=keep.days) if keep.days else None
-    counted: dict[bool, list[frozenset[str]]] = {False: [], True: []}
+    counted: dict[bool, list[set[str]]] = {False: [], True: []}
     for run in runs:
         reached_training = any(s.name == "train" and s.status != "skipped" for s in run.steps)
         peers = counted[reached_training or run.interrupted is not None]
@@ -91,10 +92,11 @@ def _recent(
             yield run.id
         elif oldest and run.started < oldest:
             continue
-        elif any(used[run.id] <= peer for peer in peers):
+        elif twins := [peer for peer in peers if used[run.id] <= peer or peer <= used[run.id]]:
+            twins[0] |= used[run.id]
             yield run.id
         elif keep.runs is None or len(peers) < keep.runs:
-            peers.append(used[run.id])
+            peers.append(set(used[run.id]))
             yield run.id
 
 

@@ -49,4 +49,4 @@ def test_thirty_nights_each_end_and_are_told_rightly_on_a_disk_that_stops_fillin
     assert len(MONTH) == len(webhook.messages) == 30
     assert len(hub.model("owner/nightly").commits) == 1 + MONTH.count("+")
     assert max(sizes) < 7 * sizes[0]
-    assert len(list(user.home.glob("outputs/train/*"))) == 5
+    assert len(list(user.home.glob("outputs/train/*"))) == 3

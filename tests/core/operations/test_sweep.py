@@ -15,12 +15,12 @@ class Store:
     def __init__(self, folder):
         self.home, self.runs = Home(folder), 0
 
-    def run(self, key, trained=True, days_ago=0, **fields):
+    def run(self, key, trained=True, days_ago=0, also=(), **fields):
         """A run, newer than the last, which has one output and one folder of checkpoints."""
         self.runs += 1
         for folder in (self.home.output("train", key), self.home.work(key)):
             folder.mkdir(parents=True, exist_ok=True)
-        RunKeys(used=(key,)).store(self.home, str(self.runs))
+        RunKeys(used=(key, *also)).store(self.home, str(self.runs))
         RunRecord(
             id=str(self.runs),
             recipe="mine",
@@ -63,6 +63,22 @@ def test_recent_runs_are_kept_and_a_dry_run_deletes_nothing(store):
     assert {each.path.name for each in sweep(store.home, dry_run=True)} == {"a", "b"}
     assert store.home.output("train", "a").exists()
     assert store.left() == store.left("work/*") == "cd"
+
+
+def test_a_night_that_scored_nothing_counts_as_one_with_the_night_that_trained(store):
+    for key in "abc":
+        store.run(key, also=[f"scores of {key}"])
+        store.run(key)
+
+    assert store.left() == "bc"
+
+
+def test_a_run_that_was_cancelled_early_is_not_the_twin_of_every_other(store):
+    for key in "abc":
+        store.run(key, also=["d"])
+    store.run("d", trained=False, state="failed", interrupted="cancelled")
+
+    assert store.left() == "bcd"
 
 
 def test_neither_unchanged_nor_broken_nights_push_out_a_model(store):
