@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU)
+BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
 NO_CUDA := This torch cannot use the GPU. Delete .venv, and set TORCH_INDEX for your CUDA.
 
 .PHONY: setup demo test test-all chaos lint bench docs
@@ -23,13 +24,13 @@ demo: $(INSTALLED)
 	$(BIN)/sft run cot-verify --demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+	$(BIN)/pytest $(BY_FILE) -m 'not slow'
 
 # Tests of tiny models run side by side; those of real ones get all the cores.
 REAL := tests/flows/test_demos.py tests/test_installation.py
 
 test-all: test chaos
-	$(BIN)/pytest -n 2 --dist loadfile -m slow --ignore=tests/chaos $(REAL:%=--ignore=%)
+	$(BIN)/pytest $(BY_FILE) -m slow --ignore=tests/chaos $(REAL:%=--ignore=%)
 	OMP_NUM_THREADS=$$(nproc) $(BIN)/pytest $(REAL)
 
 chaos: $(INSTALLED)

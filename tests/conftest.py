@@ -18,6 +18,12 @@ os.environ.setdefault("WANDB_MODE", "offline")
 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
 
+def pytest_collection_modifyitems(items):
+    """The long files first, so that no core is left alone with one at the end."""
+    long = ("chaos", "deployments", "flows", "training")
+    items.sort(key=lambda item: item.path.parent.name not in long)
+
+
 @pytest.fixture(scope="module")
 def hub():
     with Hub() as hub:

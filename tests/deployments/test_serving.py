@@ -178,7 +178,7 @@ def test_clicking_retry_in_the_ui_does_the_same(user, hub):
         expect(page.get_by_text("Cached", exact=True).first).to_be_visible(timeout=30_000)
 
 
-@pytest.mark.parametrize("fault", [503, "lost"])
+@pytest.mark.parametrize("fault", [pytest.param(503, marks=pytest.mark.slow), "lost"])
 def test_the_task_retries_a_passing_fault_by_itself_and_commits_once(user, hub, fault):
     hub.faults["commit"] = [fault]
     record = user.json("run", "quick.yaml", "--repo-id", f"owner/after-{fault}")

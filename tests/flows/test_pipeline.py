@@ -175,6 +175,7 @@ def test_bad_data_fails_at_once_with_its_file_and_row(user):
     assert user.task_runs(record["id"], 2)["download"]["run_count"] == 1
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_weights(user, first):
     weights = Path(first["model"], "adapter_model.safetensors")
     undisturbed = weights.read_bytes()
