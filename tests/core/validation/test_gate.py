@@ -5,6 +5,7 @@ import pytest
 from sft_core.settings import GateSettings
 from sft_core.validation import gate
 from sft_core.validation.metrics import metrics_of
+from sft_core.validation.metrics.accuracy import correct
 from tests.support.scores import texts, verdicts
 
 
@@ -89,25 +90,29 @@ def test_four_points_worse_hardly_ever_ships_and_two_better_nearly_always(gain, 
     assert least <= np.mean(promoted) < most
 
 
-@pytest.mark.parametrize(("anchored", "least", "most"), [(True, 0, 0.025), (False, 0.06, 0.09)])
+@pytest.mark.parametrize(("anchored", "least", "most"), [(True, 0, 0.02), (False, 0.05, 0.2)])
 def test_a_slow_decline_is_stopped_by_the_anchor_and_by_nothing_else(anchored, least, most):
+    """Each night's candidate is a tenth of a point worse than the champion."""
     random = np.random.RandomState(0)
     difficulty = random.rand(1000)
 
-    def model(accuracy):  # Two of these disagree on about 7% of the groups.
-        own = np.where(random.rand(1000) < 0.12, random.rand(1000), difficulty)
+    def model(accuracy, disagreement=0.1):
+        redrawn = 1 - np.sqrt(1 - disagreement / (2 * accuracy * (1 - accuracy)))
+        own = np.where(random.rand(1000) < redrawn, random.rand(1000), difficulty)
         by_class = pd.Series(own).groupby(np.arange(1000) % 3 == 0)
         return verdicts(by_class.rank(pct=True).to_numpy() <= accuracy)
 
-    champion = anchor = model(0.8)
-    shipped = 0.8
-    for accuracy in np.linspace(0.8, 0.72, 365):
-        candidate = model(accuracy)
+    shipped, disagreements = 0.8, []
+    champion = anchor = model(shipped)
+    for _ in range(200):
+        candidate = model(shipped - 0.001)
+        disagreements.append(np.mean(correct(candidate) != correct(champion)))
         references = {"champion": champion} | ({"anchor": anchor} if anchored else {})
         if (decision := gate.judge(GateSettings(), candidate, references, {})).promoted:
-            champion, shipped = candidate, accuracy
+            champion, shipped = candidate, shipped - 0.001
             anchor = candidate if gate.becomes_anchor(decision) else anchor
 
+    assert np.mean(disagreements) == pytest.approx(0.1, abs=0.02)
     assert least <= 0.8 - shipped < most
 
 
