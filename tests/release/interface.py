@@ -1,0 +1,79 @@
+"""The public interface of whichever version is imported, as lines that a later one must keep."""
+
+import inspect
+import json
+
+import typer
+
+import sft
+from deployments.cli import app
+from flows.pipeline import sft as flow
+from sft import tasks
+from sft_core.recipe import built_in_names
+from sft_core.settings import Recipe
+
+
+def interface():
+    return sorted({*_commands(), *_recipe_keys(), *_python(), *_deployments()})
+
+
+def _commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"sft {name}"
+        for each in command.params:
+            kind = "required" if each.required else "optional"
+            yield from (f"sft {name} {spelling} ({kind})" for spelling in each.opts)
+
+
+def _recipe_keys():
+    schema = Recipe.model_json_schema()
+
+    def walk(node, key):
+        if "default" in node and not isinstance(node["default"], dict):
+            yield f"key {key} defaults to {json.dumps(node['default'])}"
+        if "$ref" in node:
+            yield from walk(schema["$defs"][node["$ref"].rpartition("/")[2]], key)
+        if "type" in node:
+            yield f"key {key} takes {node['type']}"
+        for value in node.get("enum", [node["const"]] if "const" in node else []):
+            yield f"key {key} takes {json.dumps(value)}"
+        for name, child in node.get("properties", {}).items():
+            yield from walk(child, f"{key}.{name}".lstrip("."))
+        for child in node.get("anyOf", ()):
+            yield from walk(child, key)
+        for inside in ("items", "propertyNames", "additionalProperties"):
+            if isinstance(node.get(inside), dict):
+                yield from walk(node[inside], f"{key}[]")
+
+    return walk(schema, "")
+
+
+def _python():
+    for module in (sft, tasks):
+        for name in module.__all__:
+            thing, called = getattr(module, name), f"{module.__name__}.{name}"
+            yield called
+            if inspect.isclass(thing):
+                yield from _members(thing, called)
+            if not (inspect.isclass(thing) and issubclass(thing, Exception)):
+                yield from _parameters(thing, called)
+
+
+def _members(kind, called):
+    for name, member in vars(kind).items():
+        if not name.startswith(("_", "model_")):
+            yield f"{called}.{name}"
+            if inspect.isfunction(member):
+                yield from _parameters(member, f"{called}.{name}")
+
+
+def _parameters(function, called):
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        where = f"at {place}" if each.kind == each.POSITIONAL_OR_KEYWORD else each.kind.description
+        need = "required" if each.default is each.empty else "optional"
+        yield f"{called}({each.name}: {where}, {need})"
+
+
+def _deployments():
+    yield from (f"deployment {flow.name}/{name}" for name in built_in_names())
+    yield from _parameters(flow.fn, "deployment parameters")
