@@ -4,10 +4,12 @@ from collections import Counter
 from itertools import islice
 from typing import Any
 
+from rich.console import Console
 from rich.text import Text
 
-from deployments.terminal import out, plain, print_json
+from deployments.terminal import err, out, plain, print_json
 from sft_core.data.ledger import kind_of, place
+from sft_core.errors import listing
 from sft_core.preview import Preview, Previewed
 from sft_core.text.display import CLOSE, OPEN, bars, stretches
 from sft_core.text.encoding import Masked
@@ -30,6 +32,7 @@ def print_lines(preview: Preview, rows: int | None) -> None:
         print_json(
             {"row": number, **last, **({"earlier": earlier} if earlier else {})}, indent=None
         )
+    _print_unused(preview, err)
 
 
 def print_rows(preview: Preview, rows: int | None) -> None:
@@ -39,6 +42,12 @@ def print_rows(preview: Preview, rows: int | None) -> None:
         if rows is None or summary.rows <= rows:
             _print_row(preview, row)
     summary.print(is_all=summary.rows != limit)
+    _print_unused(preview, out)
+
+
+def _print_unused(preview: Preview, console: Console) -> None:
+    if unused := preview.unused_columns:
+        console.print(plain(f"Columns not used: {listing(unused)}", "yellow"), soft_wrap=True)
 
 
 def _print_row(preview: Preview, row: Previewed) -> None:

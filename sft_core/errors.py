@@ -1,7 +1,7 @@
 """Failures that come with their own explanation, and so need no traceback."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
 MAKE_ROOM = "Run `sft gc` or make room, and retry; finished steps and checkpoints are kept."
@@ -39,6 +39,12 @@ def explained(error: BaseException) -> BaseException:
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     nearest = get_close_matches(word, list(known), n=1, cutoff=0)
     return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
+def listing(names: Collection[str], most: int = 20) -> str:
+    """A user's names, quoted. A nested file may have thousands."""
+    shown = ", ".join(excerpt(name, 40) for name in list(names)[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def excerpt(value: object, width: int = 60) -> str:

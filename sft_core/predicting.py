@@ -9,7 +9,8 @@ from typing import Any
 from sft_core import steps
 from sft_core.data.example import Example
 from sft_core.data.prompt_template import variables_of
-from sft_core.data.reading import ReadSettings, Unanswered, read_rows
+from sft_core.data.reading import FileRows, Unanswered
+from sft_core.data.row_reader import ReadSettings
 from sft_core.data.tables import Row
 from sft_core.errors import BadInput, Unusable
 from sft_core.model.generation import GenerationJob, Sampling, generate
@@ -37,7 +38,7 @@ def predict(
     recipe, records = model.under(now), dict[int, Any]()
     data = _for_answering(model, now.data)
     settings = ReadSettings.taken_from(data, prompt_variables=variables_of(data.prompt_template))
-    rows = read_rows(
+    rows = FileRows(
         settings, file, str(file), 0, records.__setitem__ if best else None, _lack(model)
     )
 
@@ -46,7 +47,9 @@ def predict(
     with TemporaryDirectory() as scratch:
         work = Path(scratch)
         with TokenWriter(work / "rows", with_choices=True) as writer:
-            encoder = RowEncoder(data, model.tokenizer.path, steps.template_name(recipe))
+            encoder = RowEncoder(
+                recipe.but(data=data), model.tokenizer.path, steps.template_name(recipe)
+            )
             for row, encoded in encoder.encode(rows):
                 if isinstance(encoded, Unusable):
                     found[row.row] = {"rejected": str(encoded)}
@@ -80,6 +83,8 @@ def _for_answering(model: Model, now: DataSettings) -> DataSettings:
 
 
 def _lack(model: Model) -> Unanswered:
+    if model.form.kind == "text":
+        return Unanswered((), "No")
     if model.form.kind in ("statement", "graded"):
         return Unanswered(("label",), "No")
     return Unanswered(("response", "output"), (*model.form.verdicts, "No")[0])

@@ -6,9 +6,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sft_core import pins, steps
-from sft_core.data.reading import read_rows
+from sft_core.data import sidecars
+from sft_core.data.formats.cells import plain_name
+from sft_core.data.reading import FileRows
 from sft_core.data.sources import fetch
-from sft_core.errors import BadInput, Unusable
+from sft_core.errors import BadInput, Unusable, listing
 from sft_core.settings import Recipe
 from sft_core.store.home import Home
 from sft_core.text.encoding import Masked
@@ -30,15 +32,24 @@ class Preview:
         pinned = pins.pin(recipe)
         self._settings = steps.read_settings(recipe, pinned)
         folder = steps.tokenizer(recipe, pinned).do(home).folder / "tokenizer"
-        self._encoder = RowEncoder(recipe.data, folder, steps.template_name(recipe))
+        self._encoder = RowEncoder(recipe, folder, steps.template_name(recipe))
         self.tokenizer = self._encoder.tokenizer
+        self._files: list[FileRows] = []
+
+    @property
+    def unused_columns(self) -> list[str]:
+        """Those that have had no say in the rows that were read so far, nor in a slice."""
+        sliced = set(map(plain_name, self._settings.kept_columns))
+        unused = dict.fromkeys(name for file in self._files for name in file.unused_columns)
+        return [name for name in unused if plain_name(name) not in sliced]
 
     def __iter__(self) -> Iterator[Previewed]:
         names, any_row = [], False
         with TemporaryDirectory() as scratch:
             for source, (name, path, _) in enumerate(fetch(self._settings.sources, Path(scratch))):
                 names.append(name)
-                rows = read_rows(self._settings, path, name, source)
+                self._files.append(FileRows(self._settings, path, name, source))
+                rows = sidecars.rows_among(self._settings.sources, self._files[-1])
                 for row, result in self._encoder.encode(rows):
                     any_row, place = True, (name, row.row, row.line, row.label)
                     if isinstance(result, Unusable):
@@ -46,4 +57,4 @@ class Preview:
                     else:
                         yield Previewed(*place, tuple(result.sequences))
         if not any_row:
-            raise BadInput(f"data.path: there are no rows in {', '.join(names)}.")
+            raise BadInput(f"data.path: there are no rows in {listing(names)}.")

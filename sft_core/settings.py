@@ -53,6 +53,12 @@ def _known_encoding(name: str) -> str:
     return name
 
 
+def not_the_conversation(options: dict[str, Any]) -> dict[str, Any]:
+    for name in options.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise ValueError(f"cannot set {name}, which comes from each row")
+    return options
+
+
 Number = Annotated[float, BeforeValidator(_no_truth_value), Field(ge=0, allow_inf_nan=False)]
 Whole = Annotated[int, BeforeValidator(_no_truth_value), Field(ge=0)]
 Count = Annotated[Whole, Field(gt=0)]
@@ -75,7 +81,7 @@ Limits = Annotated[
 
 Role = Literal[
     "prompt", "response", "question", "solution", "label", "statement", "choices", "messages",
-    "tools",
+    "tools", "text",
 ]  # fmt: skip
 FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 Precision = Literal["float32", "bfloat16", "float16"]
@@ -105,6 +111,10 @@ class ModelSettings(Frozen):
     """A branch, tag or commit of a Hub model."""
     chat_template: Name | None = None
     """A Jinja file to use in place of the model's own chat template."""
+    template_options: Annotated[
+        dict[str, JsonValue], BeforeValidator(_unless_null), AfterValidator(not_the_conversation)
+    ] = {}
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
     dtype: Literal["auto", Precision] = "auto"
     """`auto` is bfloat16 where the hardware has it, else float16 on a GPU and float32 on a CPU."""
     attention: Attention = "auto"
@@ -154,6 +164,8 @@ class DataSettings(Frozen):
     """The responses to a wrong and to a right solution. Their first words must differ."""
     strip_thinking: bool = False
     """Remove a solution's own think block."""
+    fold_system: bool = False
+    """Make each system turn the start of the next user turn, for a template that has none."""
     holdout: Annotated[Number, Field(gt=0, lt=1)] = 0.1
     """The share of groups held out, where the source has no validation split."""
     group_by: Annotated[tuple[Name, ...], BeforeValidator(lambda names: _listed(names or []))] = ()

@@ -110,12 +110,14 @@ def balance(recipe: Recipe, examples: Part, files: tuple[str, ...]) -> Work:
     )
 
 
-def template(recipe: Recipe, examples: Part, tokenizer: Part, files: tuple[str, ...]) -> Work:
+def template(
+    recipe: Recipe, examples: Part, tokenizer: Part, files: tuple[str, ...], to_score: bool = False
+) -> Work:
     return Work(
         "template",
         source_version(_TEXT_CODE, ("pyarrow", "transformers", "jinja2")),
         templating.template,
-        TemplateSettings.taken_from(recipe.data),
+        TemplateSettings.of(recipe).but(rows_text_only=to_score or None),
         inputs={"rows": examples, "tokenizer": tokenizer},
         how={"files": files, "model_name": template_name(recipe)},
     )

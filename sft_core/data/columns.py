@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from sft_core.data.formats.cells import as_text, plain_name
+from sft_core.data.formats.cells import label_text, plain_name
 from sft_core.errors import BadInput, did_you_mean
 
 COLUMNS = "columns.parquet"
@@ -45,5 +45,5 @@ def columns_of(columns: Path, table: Path) -> pd.DataFrame:
 
 
 def _text(value: Any) -> str:
-    text = str(value) if isinstance(value, list | dict | bytes) else as_text(value, "value")
+    text = str(value) if isinstance(value, list | dict | bytes) else label_text(value)
     return text.strip()[:_LONGEST_VALUE].encode(errors="replace").decode()

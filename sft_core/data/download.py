@@ -3,13 +3,15 @@
 from functools import partial
 from pathlib import Path
 
+from sft_core.data import sidecars
 from sft_core.data.columns import COLUMNS, KeptColumns
 from sft_core.data.ledger import Ledger
 from sft_core.data.readers.records import UNFINISHED
-from sft_core.data.reading import FILTERED, ReadSettings, SetAside, read_rows
+from sft_core.data.reading import FileRows, SetAside
+from sft_core.data.row_reader import FILTERED, ReadSettings
 from sft_core.data.sources import Pin, fetch
 from sft_core.data.tables import TableWriter
-from sft_core.errors import BadInput
+from sft_core.errors import BadInput, listing
 from sft_core.store.outputs import Figures
 
 
@@ -31,7 +33,9 @@ def download(settings: DownloadSettings, output: Path) -> Figures:
             names.append(name)
             count = 0
             observe = partial(kept.add, source) if settings.kept_columns else None
-            for row in read_rows(settings, path, name, source, observe):
+            for row in sidecars.rows_among(
+                settings.sources, FileRows(settings, path, name, source, observe)
+            ):
                 if not isinstance(row, SetAside):
                     (train if side == "train" else holdout).add(row)
                     ledger.count("rows", row.label)
@@ -44,6 +48,6 @@ def download(settings: DownloadSettings, output: Path) -> Figures:
             files.append({"name": name, "rows": count, "side": side})
     if not {"rows", "rejected"} & ledger.figures.keys():
         passing = " that pass data.where" if settings.where else ""
-        raise BadInput(f"data.path: there are no rows{passing} in {', '.join(names)}.")
+        raise BadInput(f"data.path: there are no rows{passing} in {listing(names)}.")
     kept.save(output / COLUMNS)
     return ledger.figures | {"files": files}

@@ -8,11 +8,11 @@ import xxhash
 from sft_core.frozen import Frozen
 
 Message = dict[str, Any]
-"""An OpenAI-style turn: `role`, `content`, and perhaps `tool_calls`."""
+"""An OpenAI-style turn: `role`, `content`, and perhaps `reasoning` and `tool_calls`."""
 
 
 class Example(Frozen):
-    kind: Literal["pair", "instruction", "conversation", "graded", "statement"]
+    kind: Literal["pair", "instruction", "conversation", "graded", "statement", "text"]
     messages: list[Message] = []
     """Ends with an assistant's turn. A graded row has none until its prompt is rendered."""
     tools: list[dict[str, Any]] | None = None
@@ -23,6 +23,23 @@ class Example(Frozen):
     label: int | None = None
     group: str
     """Rows of one group stay on one side of the split, and near each other in training."""
+    template_options: dict[str, Any] = {}
+    """The row's own variables for the chat template."""
+
+    def as_json(self) -> str:
+        return self.but(group="").model_dump_json(exclude_defaults=True)
+
+    def identity(self) -> int:
+        """A hash of what the row teaches; for a labelled row, of its input alone. It is among the
+        bytes that training reads, so any change to it costs every user a retraining."""
+        messages = [
+            {key: value for key, value in with_think_tags(message).items() if key != "loss"}
+            for message in self.messages
+        ]
+        if self.label is None:
+            return stable_hash(self.but(messages=messages, template_options={}).as_json())
+        choices = self.choices if self.kind == "statement" else None
+        return stable_hash([messages[:-1], self.fields, choices])
 
 
 def exchange(prompt: str, response: str, system: str = "") -> list[Message]:
@@ -32,6 +49,19 @@ def exchange(prompt: str, response: str, system: str = "") -> list[Message]:
         {"role": "user", "content": prompt},
         {"role": "assistant", "content": response},
     ]
+
+
+def with_think_tags(message: Message) -> Message:
+    """The turn with its reasoning written into its text."""
+    if "reasoning" not in message:
+        return message
+    text = f"<think>\n{message['reasoning']}\n</think>\n\n{message['content']}"
+    return {key: value for key, value in message.items() if key != "reasoning"} | {"content": text}
+
+
+def is_context_only(message: Message) -> bool:
+    """Whether the row says that this turn is to carry no loss."""
+    return message.get("weight") == 0 or message.get("loss") is False
 
 
 def stable_hash(value: object) -> int:

@@ -74,9 +74,16 @@ def check_rejected(outputs: Sequence[Output], limit: float | None) -> None:
 
     This stands outside the steps, so that raising the limit repeats no work.
     """
-    for source, file in enumerate(outputs[0].figures["files"]):
-        faults = sum(output.figures["rejected_by_file"].get(str(source), 0) for output in outputs)
-        if limit is None or faults <= limit * file["rows"]:
+    if limit is None:
+        return
+    files = outputs[0].figures["files"]
+    by_file = sum((Counter(output.figures["rejected_by_file"]) for output in outputs), Counter())
+    is_sound = by_file.total() <= limit * sum(file["rows"] for file in files)
+    for source, file in enumerate(files):
+        faults = by_file[str(source)]
+        # In a small file one slip is a large share, and does not show that the file is broken.
+        is_slip = is_sound and faults == 1
+        if faults <= limit * file["rows"] or is_slip:
             continue
         entries = (entry for entry in _rejections(outputs) if entry["source"] == source)
         shown = [

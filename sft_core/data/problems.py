@@ -10,7 +10,7 @@ from sft_core.data.ledger import Ledger
 from sft_core.data.readers import read_records
 from sft_core.data.reading import SetAside
 from sft_core.data.sources import Pin, fetch
-from sft_core.errors import BadInput, Unusable
+from sft_core.errors import BadInput, Unusable, listing
 from sft_core.frozen import Frozen
 from sft_core.settings import FileFormat
 from sft_core.store.outputs import Figures
@@ -63,7 +63,7 @@ def _problem(settings: ProblemSettings, record: dict | Unusable) -> tuple[str, s
     columns = _columns(settings, record)
     for role in _USUAL.keys() - columns:
         raise Unusable(
-            f"there is no {role}: the columns are {', '.join(map(repr, record))}, "
+            f"there is no {role}: the columns are {listing(record)}, "
             f"and validation.reasoning.columns.{role} can name one"
         )
     cells = Cells({plain_name(name): value for name, value in record.items()}, columns)

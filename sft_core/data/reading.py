@@ -1,38 +1,22 @@
 """From one file's records to examples, each with its place or the reason that it has none."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import JsonValue
-
-from sft_core.data import formats
+from sft_core.data import formats, labels
 from sft_core.data.example import Example, stable_hash
-from sft_core.data.formats.cells import Cells, as_text, plain_name
-from sft_core.data.formats.graded import read_graded
+from sft_core.data.formats.cells import NotALabel, plain_name
 from sft_core.data.readers import read_records
+from sft_core.data.readers.records import Record
+from sft_core.data.row_reader import ReadSettings, RowReader
 from sft_core.data.tables import NO_LABEL, Row
-from sft_core.errors import BadInput, Unusable, excerpt
-from sft_core.frozen import Frozen
-from sft_core.settings import FileFormat, Role
-
-FILTERED = "left out by data.where"
+from sft_core.errors import BadInput, Unusable
 
 _SAMPLE_ROWS = 200
-_VERDICT = re.compile(r"\s*([*_\"']*)(yes|no)\b", re.IGNORECASE)
-
-
-class ReadSettings(Frozen):
-    format: FileFormat | None
-    encoding: str
-    columns: dict[Role, str]
-    where: dict[str, tuple[JsonValue, ...]]
-    group_by: tuple[str, ...]
-    verdict: bool
-    strip_thinking: bool
-    prompt_variables: tuple[str, ...]
+_KTO_COLUMNS = ("label", "kto_tag")
 
 
 class SetAside(NamedTuple):
@@ -50,141 +34,118 @@ class Unanswered(NamedTuple):
     answer: str | None = None
 
 
-def read_rows(
-    settings: ReadSettings,
-    path: Path,
-    name: str,
-    source: int,
-    observe: Callable[[int, dict[str, Any]], None] | None = None,
-    unanswered: Unanswered = Unanswered(),  # noqa: B008
-) -> Iterator[Row | SetAside]:
+class NotRows(BadInput):
+    """The file is one object that fits no format, such as statistics that lie beside the data."""
+
+
+class FileRows:
     """Rows count from 1, and neither blank lines nor a header count. `observe` sees each record."""
-    named: Mapping[Any, str] = settings.columns
-    lacking = [named.get(role, role) for role in unanswered.roles]
-    records = read_records(
-        path,
-        name,
-        settings.format,
-        settings.encoding,
-        is_header=lambda columns: bool(formats.fitting([*columns, *lacking], named)),
-    )
-    sample = list(islice(records, _SAMPLE_ROWS))
-    found = {key: None for _, cells in sample if isinstance(cells, dict) for key in cells}
-    if sample and not found:
-        raise BadInput(
-            f"{name} has no readable row. Row 1: {sample[0].cells or 'it is empty'}. If the file "
-            "is not what its name says, such as one JSON array, set data.format."
-        )
-    if not sample:
-        return
-    reader = _RowReader(settings, name, list(found | dict.fromkeys(lacking)))
-    for number, (line, cells) in enumerate(chain(sample, records), start=1):
+
+    def __init__(
+        self,
+        settings: ReadSettings,
+        path: Path,
+        name: str,
+        source: int,
+        observe: Callable[[int, dict[str, Any]], None] | None = None,
+        unanswered: Unanswered = Unanswered(),  # noqa: B008
+    ) -> None:
+        self._settings, self._path, self.name, self._source = settings, path, name, source
+        self._observe, self._answer = observe, unanswered.answer
+        self._named: Mapping[Any, str] = settings.columns
+        self._lacking = [self._named.get(role, role) for role in unanswered.roles]
+        self._found: dict[str, None] = {}
+        self._judged: set[str] = set()
+
+    @property
+    def unused_columns(self) -> list[str]:
+        """Those that have had no say in any row that was read so far."""
+        return [name for name in self._found if plain_name(name) not in self._reader.used]
+
+    def __iter__(self) -> Iterator[Row | SetAside]:
+        records = self._records()
+        if not (sample := list(islice(records, _SAMPLE_ROWS))):
+            return
+        self._reader = self._reader_for(sample)
+        for number, (line, cells) in enumerate(chain(sample, records), start=1):
+            try:
+                if isinstance(cells, Unusable):
+                    raise cells
+                self._found.update(dict.fromkeys(cells))
+                if self._observe:
+                    self._observe(number, cells)
+                yield _as_row(self._example(cells), self._source, number, line)
+            except Unusable as reason:
+                yield SetAside(self._source, number, line, str(reason))
+
+    def _records(self) -> Iterator[Record]:
+        def is_header(columns: Any) -> bool:
+            return bool(formats.fitting([*columns, *self._lacking], self._named))
+
+        settings = self._settings
+        return read_records(self._path, self.name, settings.format, settings.encoding, is_header)
+
+    def _reader_for(self, sample: list[Record]) -> RowReader:
+        found = {key: None for _, cells in sample if isinstance(cells, dict) for key in cells}
+        if not found:
+            raise BadInput(
+                f"{self.name} has no readable row. Row 1: {sample[0].cells or 'it is empty'}. If "
+                "the file is not what its name says, such as one JSON array, set data.format."
+            )
+        columns = list(found | dict.fromkeys(self._lacking))
         try:
-            if isinstance(cells, Unusable):
-                raise cells
-            if observe:
-                observe(number, cells)
-            yield _as_row(reader.read(cells, unanswered.answer), source, number, line)
-        except Unusable as reason:
-            yield SetAside(source, number, line, str(reason))
+            return RowReader(self._settings, self.name, columns)
+        except BadInput as error:
+            if formats.fitting(columns, self._named):
+                raise
+            values = [each for _, row in sample if isinstance(row, dict) for each in row.values()]
+            nested = any(isinstance(value, dict | list) for value in values)
+            message = f"{error}\n{formats.NESTED}" if nested else str(error)
+            raise (NotRows if len(sample) == 1 else BadInput)(message) from None
 
-
-class _RowReader:
-    def __init__(self, settings: ReadSettings, file: str, found: list[str]) -> None:
-        self._settings = settings
-        self._format, self._columns = formats.recognize(file, found, settings.columns)
-
-        def column_for(key: str, name: str) -> str:
-            if plain_name(name) in map(plain_name, found):
-                return plain_name(name)
-            if name in self._columns:
-                return self._columns[name]
-            listing = ", ".join(map(repr, found))
-            raise BadInput(f"{key} names {name!r}, but {file} has the columns {listing}.")
-
-        self._where = {
-            column_for("data.where", name): set(map(_comparable, allowed))
-            for name, allowed in settings.where.items()
-        }
-        self._group_by = [column_for("data.group_by", name) for name in settings.group_by]
-        variables = settings.prompt_variables if self._format.read is read_graded else ()
-        self._variables = {name: column_for("data.prompt_template", name) for name in variables}
-
-    def read(self, record: dict[str, Any], answer: str | None) -> Example:
-        row = self._by_plain_name(record)
-        if any(_comparable(row.get(name)) not in allowed for name, allowed in self._where.items()):
-            raise Unusable(FILTERED)
-        example = self._format.read(Cells(row, self._columns, answer))
-        if example.kind == "graded":
-            example = example.but(fields=self._fields(example, row))
-        elif self._settings.verdict and example.label is None:
-            example = _with_verdict(example)
-        if self._group_by:
-            values = [as_text(row.get(name), "group") for name in self._group_by]
-            if not any(value.strip() for value in values):
-                raise Unusable("the column of data.group_by is empty")
-            example = example.but(group="\0".join(values))
+    def _example(self, record: dict[str, Any]) -> Example:
+        reader = self._reader
+        row = reader.kept(record)
+        try:
+            example = reader.read(row, self._answer)
+        except NotALabel as stray:
+            if stray.number is not None and self._is_first_doubt(column := reader.columns["label"]):
+                labels.check_verdicts(self.name, column, map(self._outcome, self._kept_rows()))
+            raise
+        if example.label is None and not self._answer:
+            for column in row.keys() & set(_KTO_COLUMNS) - reader.used:
+                if labels.marks_as_bad(row[column], example) and self._is_first_doubt(column):
+                    values = (each.get(column) for each in self._kept_rows())
+                    labels.check_not_kto(self.name, column, values)
         return example
 
-    def _by_plain_name(self, record: dict[str, Any]) -> dict[str, Any]:
-        row = {plain_name(name): value for name, value in record.items()}
-        if len(row) < len(record):
-            names = list(map(plain_name, record))
-            for column in self._columns.values():
-                if names.count(column) > 1:
-                    raise Unusable(f"two columns have one name, but for case or spaces: {column}")
-        return row
+    def _is_first_doubt(self, column: str) -> bool:
+        is_first = column not in self._judged
+        self._judged.add(column)
+        return is_first
 
-    def _fields(self, example: Example, row: dict[str, Any]) -> dict[str, Any]:
-        fields = dict(example.fields)
-        if self._settings.strip_thinking:
-            fields["solution"] = _without_thinking(fields["solution"])
-        for name, column in self._variables.items():
-            if name not in fields:
-                value = row.get(column)
-                fields[name] = value if isinstance(value, list | dict) else as_text(value, name)
-        return fields
+    def _kept_rows(self) -> Iterator[dict[str, Any]]:
+        """The whole file once more."""
+        for _, cells in self._records():
+            with suppress(Unusable):
+                if isinstance(cells, dict):
+                    yield self._reader.kept(cells)
+
+    def _outcome(self, row: dict[str, Any]) -> Example | Unusable:
+        try:
+            return self._reader.read(row, None)
+        except Unusable as reason:
+            return reason
+
+
+def group_of(text: str) -> int:
+    return stable_hash(" ".join(text.split()))
 
 
 def _as_row(example: Example, source: int, number: int, line: int) -> Row:
     try:
-        body = example.but(group="").model_dump_json(exclude_defaults=True)
+        body = example.as_json()
     except ValueError:
         raise Unusable("the row holds a broken character, or bytes that are not text") from None
-    if example.label is None:
-        identity = stable_hash(body)
-    else:
-        choices = example.choices if example.kind == "statement" else None
-        identity = stable_hash([example.messages[:-1], example.fields, choices])
-    group = stable_hash(" ".join(example.group.split()))
     label = NO_LABEL if example.label is None else example.label
-    return Row(source, number, line, identity, group, label, body)
-
-
-def _with_verdict(example: Example) -> Example:
-    response = example.messages[-1]["content"]
-    if not (match := _VERDICT.match(response)):
-        raise Unusable(
-            f"the response does not start with Yes or No: {excerpt(response, 40)} "
-            "(for free text, use the chat recipe)"
-        )
-    markup, word = match.groups()
-    spell = str.upper if word.isupper() else str.lower if word.islower() else str.capitalize
-    label = int(word.lower() == "yes")
-    choices = [markup + spell("no"), markup + spell("yes")]
-    choices[label] = markup + word
-    return example.but(label=label, choices=choices)
-
-
-def _without_thinking(solution: str) -> str:
-    """R1's output has only the closing tag, since its prompt holds the opening one."""
-    _, closed, answer = solution.rpartition("</think>")
-    if "<think>" in answer or not answer.strip():
-        raise Unusable("the solution is all thinking, which data.strip_thinking removes")
-    return answer.lstrip() if closed else solution
-
-
-def _comparable(value: Any) -> str:
-    """`1` in a recipe matches both the number in JSON and the text in a CSV."""
-    text = str(value) if isinstance(value, list | dict) else as_text(value, "value").strip()
-    return text.lower() if text.lower() in ("true", "false") else text
+    return Row(source, number, line, example.identity(), group_of(example.group), label, body)

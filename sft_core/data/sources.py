@@ -1,28 +1,23 @@
 """From `data.path` and `data.splits` to exact versions of files, each with its part to play."""
 
-import glob
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import IO, Literal
 
 import fsspec
 import xxhash
 
-from sft_core.data import demo, hub_datasets
-from sft_core.data.readers import format_of
+from sft_core.data import demo, folders, hub_datasets
 from sft_core.errors import BadInput, Transient
 from sft_core.frozen import Frozen
-from sft_core.locations import DEMO_PREFIX, is_hub_id, is_url
+from sft_core.locations import DEMO_PREFIX, check_name, is_hub_id, is_url
 from sft_core.settings import DataSettings, Splits
 
 Side = Literal["train", "holdout"]
 
 _BLOCK = 1 << 22
-_SPLIT_NAME = re.compile(r"(train|validation|valid|val|dev|test)(-\d+-of-\d+.*)?", re.IGNORECASE)
-_SAVED_BY_DATASETS = {"state.json", "dataset_info.json", "dataset_dict.json"}
 
 
 class FilePin(Frozen):
@@ -76,11 +71,12 @@ def choose_splits(
             raise BadInput(
                 f"data.splits.{key} is {name!r}, but {source} has the splits {', '.join(by_split)}."
             )
-    train = names.train or ("train" if len(by_split) > 1 else next(iter(by_split)))
+    likely = [name for name in by_split if "train" in name.split("_")] or list(by_split)
+    train = names.train or (likely[0] if len(likely) == 1 else "train")
     if train not in by_split:
         raise BadInput(
             f"{source} has the splits {', '.join(by_split)}. "
-            f"Say which to train on: --set data.splits.train={next(iter(by_split))}"
+            f"Say which to train on: --set data.splits.train={likely[0]}"
         )
     if train == names.validation:
         raise BadInput(f"data.splits: {train!r} cannot be both trained on and held out.")
@@ -111,48 +107,11 @@ def _files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
     if location.startswith(DEMO_PREFIX):
         return {"train": [f"{location}.jsonl"]}
     with _reaching(location):
-        system, path = fsspec.url_to_fs(location)
-        if system.isfile(path):
-            return {"train": [location]}
-        is_folder = system.isdir(path)
-        if not is_folder and not glob.has_magic(path):
-            raise FileNotFoundError
-        matches = [path] if is_folder else system.glob(path)
-        by_split: dict[str, list[str]] = {}
-        for match in sorted(matches):
-            for file in sorted(system.find(match)):
-                inside = PurePosixPath(file.removeprefix(match.rstrip("/")).lstrip("/"))
-                if _is_data(inside, any_ending) if inside.name else _is_visible(file):
-                    name = system.unstrip_protocol(file) if is_url(location) else file
-                    by_split.setdefault(_split_of(inside), []).append(name)
-    if not by_split:
-        raise BadInput(f"data.path: there is no JSON, CSV, Parquet or Arrow file at {location}.")
-    return by_split
-
-
-def _is_data(path: PurePosixPath, any_ending: bool) -> bool:
-    # `datasets` leaves cache-*.arrow beside what it saved, with the same rows in them.
-    is_own = path.name in _SAVED_BY_DATASETS or path.match("cache-*.arrow")
-    is_prose = path.stem.upper() in ("README", "LICENSE")
-    readable = format_of(path.name) is not None or (any_ending and not is_prose)
-    return readable and not is_own and all(map(_is_visible, path.parts))
-
-
-def _is_visible(path: str) -> bool:
-    """Not a hidden file, a Spark marker or an Office lock."""
-    return not PurePosixPath(path).name.startswith((".", "_", "~$"))
-
-
-def _split_of(path: PurePosixPath) -> str:
-    if path.suffix == ".arrow" and path.parent.name:
-        return path.parent.name  # A saved DatasetDict has a folder for each split.
-    for part in path.parts:
-        if match := _SPLIT_NAME.fullmatch(part.partition(".")[0]):
-            return match[1].lower()
-    return "train"
+        return folders.files_by_split(location, any_ending)
 
 
 def _pin(location: str, side: Side) -> FilePin:
+    check_name(location)
     with _opened(location) as file:
         digest = xxhash.xxh3_128()
         while block := file.read(_BLOCK):

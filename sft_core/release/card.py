@@ -13,8 +13,16 @@ from sft_core.store.champions import Champion
 from sft_core.validation.report.summary import decision_summary
 
 _SETTINGS = {
-    "model": {"dtype", "quantize"},
-    "data": {"train_on", "balance", "holdout", "max_length", "too_long", "strip_thinking"},
+    "model": {"dtype", "quantize", "template_options"},
+    "data": {
+        "train_on",
+        "balance",
+        "holdout",
+        "max_length",
+        "too_long",
+        "strip_thinking",
+        "fold_system",
+    },
     "lora": True,
     "train": {"epochs", "max_steps", "batch_size", "learning_rate", "seed", "extra"},
     "gate": True,

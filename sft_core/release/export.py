@@ -13,8 +13,8 @@ from pathlib import Path
 
 from sft_core.locations import is_hub_id
 from sft_core.store.models import GROUPS, Model, ModelPin
-from sft_core.text.endings import GENERATION_CONFIG, generation_config
-from sft_core.text.profile import PROFILE
+from sft_core.text.endings import generation_config
+from sft_core.text.profile import GENERATION_CONFIG, PROFILE
 
 MARKER = "sft.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -10,7 +10,7 @@ from sft_core.model.loading import load_finished
 from sft_core.model.self_check import ROUNDING
 from sft_core.release.merging import MergeJob
 from sft_core.store.outputs import Figures
-from sft_core.text.endings import GENERATION_CONFIG
+from sft_core.text.profile import GENERATION_CONFIG
 from sft_core.workers import serve_job
 
 _PROBE = "A train goes 60 km in 1.5 hours, so its speed is 60 / 1.5 = 40 km/h. Is that right?"

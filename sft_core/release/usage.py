@@ -1,5 +1,6 @@
 """The card's example: Python that needs nothing of ours, and answers as `sft predict` does."""
 
+import re
 from pathlib import Path
 
 from jinja2 import Environment
@@ -18,6 +19,8 @@ from sft_core.text.rendering import Renderer, TemplateSettings, verdicts_of
 
 MAX_NEW_TOKENS = 256
 
+# transformers passes no function to a template, so a macro stands in for its clock.
+_DATE = re.compile(r"""strftime_now\(\s*['"]([^'"]*)['"]""")
 _TEXTS = {
     "question": "What is 7 + 5?",
     "solution": "7 + 5 = 12. The answer is 12.",
@@ -42,9 +45,11 @@ def usage_example(model: Origin, tokenizer: Path, repo: str, is_adapter: bool) -
         trust=recipe.model.trust_remote_code,
         row=row,
         prompt_template=recipe.data.prompt_template if kind == "graded" else None,
-        templated=profile.chat_template and kind != "statement",
-        date=TODAY if "strftime_now" in (profile.chat_template or "") else None,
-        separator="" if kind in ("pair", "statement") else "\n\n",
+        templated=profile.chat_template and kind not in ("statement", "text"),
+        options=recipe.model.template_options,
+        dates={form: TODAY.strftime(form) for form in _DATE.findall(profile.chat_template or "")},
+        date_macro="{% macro strftime_now(form) %}{{ dates[form] }}{% endmacro %}",
+        separator="" if kind in ("pair", "statement", "text") else "\n\n",
         first_ids=list(profile.first_ids),
         choices=_choices(model, tokenizer) if model.form.labelled else None,
         end_ids=end_ids(tokenizer),
@@ -63,7 +68,7 @@ def _choices(model: Origin, tokenizer: Path) -> dict[str, list[int]]:
         label=0,
         group="",
     )
-    renderer = Renderer(TemplateSettings.taken_from(data), Profile.read(tokenizer), model.base.name)
+    renderer = Renderer(TemplateSettings.of(model.recipe), Profile.read(tokenizer), model.base.name)
     settings = TokenizeSettings.taken_from(data, max_length=None)
     [encoded] = Encoder(settings, tokenizer).encode([renderer.render(example)], [0])
     if isinstance(encoded, Unusable):  # The default choices, which these rows did not use.

@@ -2,11 +2,13 @@
 
 import json
 import re
+from typing import Any
 
 from sft_core.data.example import Message
 from sft_core.errors import Unusable
-from sft_core.text.chat_template import CLOSE_THINK, OPEN_THINK, Tools
+from sft_core.text.chat_template import Tools
 from sft_core.text.profile import Profile
+from sft_core.text.thinking import CLOSE_THINK, OPEN_THINK
 
 # Data that was made for, or by, another model often ends with that model's token.
 _OTHER_ENDINGS = (
@@ -32,9 +34,12 @@ class ControlTokens:
             response = trimmed.removesuffix(ending)
         return response
 
-    def refuse(self, messages: list[Message], tools: Tools, choices: list[str]) -> None:
+    def refuse(
+        self, messages: list[Message], tools: Tools, choices: list[str], options: dict[str, Any]
+    ) -> None:
         texts = [message["content"] for message in messages] + choices
         structures = [message for message in messages if len(message) > 2] + (tools or [])
+        structures += [options] if options else []
         for text in (*texts, json.dumps(structures, ensure_ascii=False) if structures else ""):
             if found := self._pattern.search(text):
                 raise Unusable(

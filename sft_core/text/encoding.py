@@ -5,6 +5,7 @@ and the model would be trained on a prompt that it never gets at inference.
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +14,9 @@ from tokenizers import Tokenizer
 from sft_core.errors import Unusable, excerpt
 from sft_core.frozen import Frozen
 from sft_core.settings import TooLong, TrainOn
+from sft_core.text.exclusions import Span
 from sft_core.text.profile import Profile
-from sft_core.text.rendering import Passage, Rendered, Span
+from sft_core.text.rendering import Passage, Rendered
 
 Ids = list[int]
 
@@ -35,6 +37,13 @@ class Masked(NamedTuple):
         for start, end in self.spans:
             labels[start:end] = self.ids[start:end]
         return labels
+
+
+class _Chained(NamedTuple):
+    sequence: Masked
+    passage: Passage
+    response: Span
+    """The last one in it, as a span of the passage's text."""
 
 
 class Encoded(NamedTuple):
@@ -71,13 +80,13 @@ class Encoder:
         )
         results: list[Encoded | Unusable] = []
         for row, label in zip(rows, labels, strict=True):
-            sequences = [
-                sequence
+            chains = [
+                chained
                 for passage in row.passages
-                for sequence in self._chain(passage, prompts, answers, row.templated)
+                for chained in self._chain(passage, prompts, answers, row.templated)
             ]
             try:
-                results.append(self._mask(sequences, [answers[c] for c in row.choices], row, label))
+                results.append(self._mask(chains, [answers[c] for c in row.choices], row, label))
             except Unusable as reason:
                 results.append(reason)
         return results
@@ -99,29 +108,67 @@ class Encoder:
 
     def _chain(
         self, passage: Passage, prompts: Iterable[Ids], answers: dict[str, Ids], templated: bool
-    ) -> list[Masked]:
+    ) -> list[_Chained]:
         """Turns share a sequence for as long as each prompt's ids continue the turn before."""
         first = [] if templated else list(self._profile.first_ids)
-        sequences: list[Masked] = []
+        chains: list[_Chained] = []
         for (start, end), prompt in zip(passage.responses, prompts, strict=False):
             if prompt[: len(first)] != first:
                 prompt = first + prompt
-            continues = sequences and prompt[: len(sequences[-1].ids)] == sequences[-1].ids
-            earlier = sequences.pop().spans if continues else []
-            ids = prompt + answers[passage.text[start:end]]
-            sequences.append(Masked(ids, [*earlier, (len(prompt), len(ids))]))
-        return sequences
+            before = chains[-1].sequence.ids if chains else None
+            continues = before and prompt[: len(before)] == before
+            earlier = chains.pop().sequence.spans if continues else []
+            text = passage.text[start:end]
+            ids = prompt + (answers[text] if start else self._opening(text, first))
+            sequence = Masked(ids, [*earlier, (len(prompt), len(ids))])
+            chains.append(_Chained(sequence, passage, (start, end)))
+        return chains
+
+    def _opening(self, text: str, first: Ids) -> Ids:
+        """The ids of a text that follows nothing but `first`."""
+        [ids] = self._encode([text])
+        return ids[len(first) :] if ids[: len(first)] == first else ids
+
+    def _without_excluded(self, sequence: Masked, passage: Passage, response: Span) -> Masked:
+        """A token goes with its last character, since it may begin with the space before a word."""
+        if not passage.excluded:
+            return sequence
+        start, end = response
+        ends = self._token_ends(passage.text[:start])
+        lead = "\n" * self._marks_start
+        answer = self._token_ends(lead + passage.text[start:end])[len(ends) - len(sequence.ids) :]
+        ends += [start + each - len(lead) for each in answer]
+        is_excluded = bytearray(end + 1)
+        for low, high in passage.excluded:
+            is_excluded[low + 1 : high + 1] = b"\1" * (high - low)
+        trained = [
+            label != -100 and not is_excluded[max(at, 1)]
+            for label, at in zip(sequence.labels, ends, strict=True)
+        ]
+        runs = (list(run) for kept, run in groupby(range(len(ends)), trained.__getitem__) if kept)
+        return Masked(sequence.ids, [(run[0], run[-1] + 1) for run in runs])
+
+    def _token_ends(self, text: str) -> list[int]:
+        """An added token may swallow the white space after it, which is no part of its own."""
+        offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
+        return [start + len(text[start:end].rstrip() or text[start:end]) for start, end in offsets]
 
     def _mask(
-        self, sequences: list[Masked], choices: list[Ids], row: Rendered, label: int
+        self, chains: list[_Chained], choices: list[Ids], row: Rendered, label: int
     ) -> Encoded:
+        sequences = [chained.sequence for chained in chains]
         ids, spans = sequences[-1]
         prompt_length = spans[-1][0]
-        if not prompt_length:
+        is_plain_text = chains[-1].response[0] == 0
+        if not (prompt_length or is_plain_text):
             raise Unusable("the prompt has no tokens")
-        if self._settings.train_on == "all":
+        if self._settings.train_on == "all" or is_plain_text:
             sequences[-1] = Masked(ids, [(0, len(ids))])
-        elif self._settings.train_on == "choice":
+        sequences = [
+            self._without_excluded(sequence, chained.passage, chained.response)
+            for sequence, chained in zip(sequences, chains, strict=True)
+        ]
+        if self._settings.train_on == "choice":
             if not choices:
                 raise Unusable("the row has no choices, which data.train_on=choice needs")
             choices = [choice[:1] for choice in choices]

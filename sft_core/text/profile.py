@@ -1,11 +1,15 @@
 """What the text steps need to know of a tokenizer, noted once so that they never import torch."""
 
+import json
 from pathlib import Path
 from typing import Any, Self
+
+from pydantic import Field
 
 from sft_core.store.documents import Document
 
 PROFILE = "sft_profile.json"
+GENERATION_CONFIG = "generation_config.json"
 
 
 class Profile(Document):
@@ -19,6 +23,8 @@ class Profile(Document):
     first_ids: tuple[int, ...]
     """What the tokenizer puts before a text by itself: a BOS, or nothing."""
     max_length: int | None
+    stop_tokens: tuple[str, ...] = Field(default=(), exclude=True)
+    """Those of the model's generation config, which lies beside the profile."""
 
     @classmethod
     def of(cls, tokenizer: Any, max_length: int | None) -> Self:
@@ -44,4 +50,16 @@ class Profile(Document):
 
     @classmethod
     def read(cls, tokenizer_folder: Path) -> Self:
-        return cls.load(tokenizer_folder / PROFILE)
+        return cls.load(tokenizer_folder / PROFILE).but(stop_tokens=_stop_tokens(tokenizer_folder))
+
+
+def _stop_tokens(folder: Path) -> tuple[str, ...]:
+    """A config that nobody filled in may name an ordinary token, such as `#`. That is no stop."""
+    if not (folder / GENERATION_CONFIG).exists():
+        return ()
+    ids = json.loads((folder / GENERATION_CONFIG).read_bytes()).get("eos_token_id")
+    added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
+    tokens = {token["id"]: token["content"] for token in added if token["content"].strip()}
+    return tuple(
+        tokens[each] for each in (ids if isinstance(ids, list) else [ids]) if each in tokens
+    )

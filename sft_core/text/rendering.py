@@ -1,28 +1,53 @@
 """From an example to the exact text that the model sees, with the spans that it should write."""
 
+import json
+import logging
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, Literal, Self
 
-from sft_core.data.example import Example, Message, exchange
+from pydantic import JsonValue
+
+from sft_core.data.example import Example, Message, exchange, is_context_only, with_think_tags
 from sft_core.data.prompt_template import render_prompt
 from sft_core.errors import BadInput, Unusable
 from sft_core.frozen import Frozen
-from sft_core.text.chat_template import ChatTemplate, Tools
+from sft_core.settings import Recipe
+from sft_core.text import exclusions
+from sft_core.text.chat_template import Tools
+from sft_core.text.completeness import FOLD_ADVICE, check_complete
 from sft_core.text.control_tokens import ControlTokens
+from sft_core.text.exclusions import Span
 from sft_core.text.profile import Profile
+from sft_core.text.turns import TurnWriter
 
-Span = tuple[int, int]
+log = logging.getLogger(__name__)
 
 
 class TemplateSettings(Frozen):
     prompt_template: str
     responses: tuple[str, str]
     allow_control_tokens: bool
+    fold_system: Literal[True] | None = None
+    template_options: dict[str, JsonValue] | None = None
+    rows_text_only: Literal[True] | None = None
+    """For comparing models: none of the template's own text carries a loss."""
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        return cls.taken_from(
+            recipe.data,
+            fold_system=recipe.data.fold_system or None,
+            template_options=recipe.model.template_options or None,
+        )
 
 
 class Passage(Frozen):
     text: str
     responses: list[Span]
     """The text before each one is exactly the prompt that it gets at inference."""
+    excluded: list[Span] = []
+    """What carries no loss, whatever `data.train_on` says."""
 
 
 class Rendered(Frozen):
@@ -35,12 +60,11 @@ class Rendered(Frozen):
 
 class Renderer:
     def __init__(self, settings: TemplateSettings, profile: Profile, model_name: str) -> None:
-        self._settings = settings
-        self._model_name = model_name
-        self._template = ChatTemplate(profile, model_name) if profile.chat_template else None
+        self._settings, self._profile, self._model_name = settings, profile, model_name
         self._eos = profile.named_tokens["eos_token"]
-        self.end_token = self._template.end_token if self._template else self._eos
-        self._control = ControlTokens(profile, self.end_token)
+        self._writer_with = lru_cache(maxsize=64)(self._new_writer)
+        ends = self._writer({}).ends if profile.chat_template else None
+        self._control = ControlTokens(profile, ends.of_answer if ends else self._eos)
 
     def render(self, example: Example) -> Rendered:
         messages, choices = example.messages, example.choices
@@ -50,11 +74,11 @@ class Renderer:
             choices = verdicts_of(self._settings.responses)
         messages = list(map(self._without_ending, messages))
         if not self._settings.allow_control_tokens:
-            self._control.refuse(messages, example.tools, choices)
+            self._control.refuse(messages, example.tools, choices, example.template_options)
 
-        templated = self._template is not None and example.kind != "statement"
-        if self._template and templated:
-            passages = _conversation(self._template, messages, example.tools)
+        templated = bool(self._profile.chat_template) and example.kind not in ("statement", "text")
+        if templated:
+            passages = self._templated(example, messages)
         else:
             passages = [self._joined(example, messages)]
         if example.label is not None:
@@ -64,13 +88,20 @@ class Renderer:
             choices = [lead + choice for choice in choices]
         return Rendered(passages=passages, choices=choices, templated=templated)
 
+    def _writer(self, own_options: dict[str, Any]) -> TurnWriter:
+        return self._writer_with(json.dumps(own_options))
+
+    def _new_writer(self, own_options: str) -> TurnWriter:
+        options = (self._settings.template_options or {}) | json.loads(own_options)
+        return TurnWriter(self._profile, self._model_name, options)
+
     def _without_ending(self, message: Message) -> Message:
         if message["role"] != "assistant":
             return message
-        content = self._control.without_ending(message["content"])
-        if not content.strip() and "tool_calls" not in message:
+        message = message | {"content": self._control.without_ending(message["content"])}
+        if not with_think_tags(message)["content"].strip() and "tool_calls" not in message:
             raise Unusable("the response is empty")
-        return message | {"content": content}
+        return message
 
     def _joined(self, example: Example, messages: list[Message]) -> Passage:
         if example.kind == "conversation":
@@ -79,26 +110,118 @@ class Renderer:
                 "Name a Jinja file: --set model.chat_template=FILE"
             )
         prompt = "\n\n".join(message["content"] for message in messages[:-1])
-        # A pair or a statement carries its own markers and spacing; our own prompts do not.
-        prompt += "" if example.kind in ("pair", "statement") else "\n\n"
+        # A pair, a statement or a text carries its own markers and spacing; our own prompts do not.
+        prompt += "" if example.kind in ("pair", "statement", "text") else "\n\n"
         text = prompt + messages[-1]["content"] + self._eos
         return Passage(text=text, responses=[(len(prompt), len(text))])
+
+    def _templated(self, example: Example, messages: list[Message]) -> list[Passage]:
+        try:
+            writer = self._writer(example.template_options)
+        except BadInput as error:
+            raise Unusable(f"the row's chat_template_kwargs do not work: {error}") from None
+        if self._settings.fold_system:
+            return self._passages(writer, example, _folded(messages))
+        try:
+            return self._passages(writer, example, messages)
+        except Unusable as reason:
+            if FOLD_ADVICE in str(reason) or not self._folding_helps(writer, example, messages):
+                raise
+            raise Unusable(f"{reason} {FOLD_ADVICE}") from None
+
+    def _folding_helps(self, writer: TurnWriter, example: Example, messages: list[Message]) -> bool:
+        try:
+            folded = _folded(messages)
+            return folded != messages and bool(self._passages(writer, example, folded))
+        except Unusable:
+            return False
+
+    def _passages(
+        self, writer: TurnWriter, example: Example, messages: list[Message]
+    ) -> list[Passage]:
+        tools, trained = example.tools, _trained_turns(example, messages)
+        check_complete(writer, messages, tools, trained)
+        passages: list[Passage] = []
+        for index in trained:
+            history, turn = messages[:index], messages[index]
+            is_verdict = example.label is not None and turn is messages[-1]
+            write = writer.verdict if is_verdict and "tool_calls" not in turn else writer.response
+            prompt = writer.prompt(history, tools)
+            text = prompt + write(prompt, history, turn, tools)
+            continues = passages and prompt.startswith(passages[-1].text)
+            earlier = passages.pop().responses if continues else []
+            passages.append(Passage(text=text, responses=[*earlier, (len(prompt), len(text))]))
+        if self._settings.rows_text_only and example.label is None:
+            return _without_template_text(writer, passages, messages, tools, trained)
+        return _without_context(writer, passages, messages[: trained[-1]], tools)
 
 
 def verdicts_of(responses: Sequence[str]) -> list[str]:
     return [response.split()[0].rstrip(",.:;!") for response in responses]
 
 
-def _conversation(template: ChatTemplate, messages: list[Message], tools: Tools) -> list[Passage]:
-    passages: list[Passage] = []
-    for index, turn in enumerate(messages):
-        if turn["role"] != "assistant" or turn.get("weight") == 0:
-            continue
-        prompt = template.prompt(messages[:index], tools)
-        text = prompt + template.response(prompt, messages[:index], turn, tools)
-        continues = passages and prompt.startswith(passages[-1].text)
-        earlier = passages.pop().responses if continues else []
-        passages.append(Passage(text=text, responses=[*earlier, (len(prompt), len(text))]))
-    if not passages:
+def warn_of_unread_options(settings: TemplateSettings, profile: Profile) -> None:
+    for name in settings.template_options or ():
+        if name not in (profile.chat_template or "") + (profile.tools_template or ""):
+            log.warning("model.template_options.%s does nothing: no chat template reads it", name)
+
+
+def _trained_turns(example: Example, messages: list[Message]) -> list[int]:
+    """A greeting that opens the conversation answers nothing, so it is only context."""
+    trained = [
+        index
+        for index, turn in enumerate(messages)
+        if index and turn["role"] == "assistant" and not is_context_only(turn)
+    ]
+    if not trained:
         raise Unusable("every assistant turn has weight 0")
-    return passages
+    if example.label is not None and trained[-1] != len(messages) - 1:
+        raise Unusable("the verdict has weight 0")
+    return trained
+
+
+def _folded(messages: list[Message]) -> list[Message]:
+    """Each system turn as the start of the user's next, or else as a user's turn of its own."""
+    folded: list[Message] = []
+    follows_system = False
+    for message in messages:
+        turn = message | {"role": "user"} if message["role"] == "system" else message
+        if follows_system and turn["role"] == "user":
+            turn = turn | {"content": f"{folded.pop()['content']}\n\n{turn['content']}"}
+        folded.append(turn)
+        follows_system = message["role"] == "system"
+    return folded
+
+
+def _without_context(
+    writer: TurnWriter, passages: list[Passage], history: list[Message], tools: Tools
+) -> list[Passage]:
+    """Only in the last passage is anything but a response ever trained."""
+    if not any(map(is_context_only, history)):
+        return passages
+    *earlier, last = passages
+    spans = exclusions.context_only(writer, history, tools, last.text[: last.responses[-1][0]])
+    if spans is None:
+        spans = [(0, len(last.text))]
+    kept = [*exclusions.outside(spans, len(last.text)), *last.responses]
+    return [*earlier, last.but(excluded=exclusions.outside(kept, len(last.text)))]
+
+
+def _without_template_text(
+    writer: TurnWriter,
+    passages: list[Passage],
+    messages: list[Message],
+    tools: Tools,
+    trained: list[int],
+) -> list[Passage]:
+    """Each of the row's texts then counts once, however many passages the template makes of it."""
+    turns, bare = (messages[index] for index in trained), []
+    for passage in passages:
+        text, kept = passage.text, []
+        for response in passage.responses:
+            kept += exclusions.texts_of_turn(writer, next(turns), text, response)
+        if passage is passages[-1]:
+            prompt = text[: passage.responses[-1][0]]
+            kept += exclusions.texts_of_others(writer, messages[: trained[-1]], tools, prompt)
+        bare.append(passage.but(excluded=exclusions.outside(kept, len(text))))
+    return bare

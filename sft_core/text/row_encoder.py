@@ -8,19 +8,20 @@ from sft_core.data.example import Example
 from sft_core.data.reading import SetAside
 from sft_core.data.tables import Row
 from sft_core.errors import Unusable
-from sft_core.settings import DataSettings
+from sft_core.settings import Recipe
 from sft_core.text.encoding import Encoded, Encoder, TokenizeSettings
 from sft_core.text.profile import Profile
-from sft_core.text.rendering import Rendered, Renderer, TemplateSettings
+from sft_core.text.rendering import Rendered, Renderer, TemplateSettings, warn_of_unread_options
 
 _BLOCK = 64
 
 
 class RowEncoder:
-    def __init__(self, data: DataSettings, tokenizer: Path, model_name: str) -> None:
-        profile = Profile.read(tokenizer)
-        self._renderer = Renderer(TemplateSettings.taken_from(data), profile, model_name)
-        self._encoder = Encoder(TokenizeSettings.taken_from(data), tokenizer)
+    def __init__(self, recipe: Recipe, tokenizer: Path, model_name: str) -> None:
+        profile, settings = Profile.read(tokenizer), TemplateSettings.of(recipe)
+        warn_of_unread_options(settings, profile)
+        self._renderer = Renderer(settings, profile, model_name)
+        self._encoder = Encoder(TokenizeSettings.taken_from(recipe.data), tokenizer)
         self.tokenizer = self._encoder.tokenizer
 
     def encode(

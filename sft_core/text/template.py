@@ -14,7 +14,7 @@ from sft_core.hardware import cores
 from sft_core.processes import die_with
 from sft_core.store.outputs import Figures
 from sft_core.text.profile import Profile
-from sft_core.text.rendering import Renderer, TemplateSettings
+from sft_core.text.rendering import Renderer, TemplateSettings, warn_of_unread_options
 
 # For fewer rows than this, a process does not repay the second that it takes to start.
 _ROWS_PER_PROCESS = 15_000
@@ -29,6 +29,7 @@ def template(
     model_name: str,
 ) -> Figures:
     profile = Profile.read(tokenizer)
+    warn_of_unread_options(settings, profile)
     (output / "rows").mkdir()
     with Ledger(output, files) as ledger:
         for table in sorted(rows.glob("*.parquet")) if rows.is_dir() else [rows]:

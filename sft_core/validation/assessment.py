@@ -103,7 +103,7 @@ class Assessor:
     def _tokens(self, model: Model, rows: HeldOut) -> Part:
         """Through the model's own prompt, template and tokenizer."""
         recipe, tokenizer = model.under(self.recipe), model.tokenizer
-        text = self.do(steps.template(recipe, rows.rows, tokenizer, rows.files))
+        text = self.do(steps.template(recipe, rows.rows, tokenizer, rows.files, to_score=True))
         tokens = self.do(steps.tokenize(recipe, text.part("rows"), tokenizer, rows.files))
         if not tokens.figures.get("holdout"):
             reasons = text.figures["reasons"] or tokens.figures["reasons"] or ["too long"]

@@ -3,14 +3,15 @@
 import json
 
 from sft_core.data.example import Example
-from sft_core.data.reading import ReadSettings, SetAside, read_rows
+from sft_core.data.reading import FileRows, SetAside
+from sft_core.data.row_reader import ReadSettings
 from sft_core.settings import DataSettings
 
 
 def read(path, variables=("question", "solution"), **settings):
     """An `Example` for each row, or the reason that it was set aside."""
     data = DataSettings(path=str(path), **settings)
-    rows = read_rows(ReadSettings.taken_from(data, prompt_variables=variables), path, path.name, 0)
+    rows = FileRows(ReadSettings.taken_from(data, prompt_variables=variables), path, path.name, 0)
     return [
         row.reason
         if isinstance(row, SetAside)

@@ -8,9 +8,10 @@ from sft_core.data.example import Example
 from sft_core.data.formats.cells import Cells, plain_name
 from sft_core.data.formats.conversations import read_conversation
 from sft_core.data.formats.graded import read_graded
-from sft_core.data.formats.pairs import read_alpaca, read_pair
+from sft_core.data.formats.pairs import read_alpaca, read_chosen, read_pair
 from sft_core.data.formats.statements import read_statement
-from sft_core.errors import BadInput
+from sft_core.data.formats.texts import read_text
+from sft_core.errors import BadInput, listing
 from sft_core.settings import Role
 
 
@@ -19,32 +20,51 @@ class RowFormat:
     read: Callable[[Cells], Example]
     needs: tuple[str, ...]
     takes: tuple[str, ...] = ()
+    rank: int = 0
+    """Where several fit, the lowest wins: Alpaca, for one, has a `text` beside its own columns."""
 
     def __str__(self) -> str:
         return "/".join(self.needs)
 
 
+_CONTEXT = ("system", "history", "tools", "functions")
+
 FORMATS = (
-    RowFormat(read_pair, ("prompt", "response"), ("system", "tools")),
+    RowFormat(read_pair, ("prompt", "response"), _CONTEXT),
     RowFormat(read_graded, ("question", "solution", "label")),
     RowFormat(read_statement, ("statement", "label"), ("choices",)),
-    RowFormat(read_alpaca, ("instruction", "output"), ("input", "system", "history")),
-    RowFormat(read_conversation, ("messages",), ("system", "tools")),
+    RowFormat(read_alpaca, ("instruction", "output"), ("input", *_CONTEXT)),
+    RowFormat(read_conversation, ("messages",), ("chosen", *_CONTEXT)),
+    RowFormat(read_chosen, ("chosen",), ("prompt", "instruction", "input", *_CONTEXT), rank=1),
+    RowFormat(read_text, ("text",), rank=2),
+)
+NESTED = (
+    "The values of some columns are lists or objects. If the rows lie inside those, save them as "
+    "JSON Lines, with one flat object on each line."
 )
 
 _ALSO_CALLED = {"response": ("completion",), "messages": ("conversations", "conversation")}
+# Beside one of these, a `text` is only a part of the row, and `chosen` may answer another column.
+_NOT_ALONE: dict[Callable[[Cells], Example], set[str]] = {
+    read_text: {"label", "labels", "answer", "target", "summary", "completion", "question"}
+    | {role for each in FORMATS for role in each.needs if role != "text"},
+    read_chosen: {"question", "query", "problem"},
+}
 
 
 def fitting(
     found: Collection[str], named: Mapping[Role, str]
 ) -> list[tuple[RowFormat, dict[str, str]]]:
     """The formats that these columns could be, each with the column of every role."""
-    fits = []
+    fits, present = [], set(map(plain_name, found))
     for row_format in _allowed(named):
         columns = _columns(row_format, found, named)
-        if {*row_format.needs, *named} <= columns.keys():
+        is_partial = present & _NOT_ALONE.get(row_format.read, set()) and not (
+            named or (row_format.read is read_chosen and present & {"prompt", "instruction"})
+        )
+        if {*row_format.needs, *named} <= columns.keys() and not is_partial:
             fits.append((row_format, columns))
-    return fits
+    return [each for each in fits if each[0].rank == fits[0][0].rank]
 
 
 def recognize(
@@ -53,20 +73,20 @@ def recognize(
     fits = fitting(found, named)
     if len(fits) == 1:
         return fits[0]
-    listing = f"{file} has the columns {', '.join(map(repr, found))}."
+    has = f"{file} has the columns {listing(found)}."
     if fits:
         choices = [
             f"{_set(row_format.needs[0], columns[row_format.needs[0]])} for {row_format}"
             for row_format, columns in fits
         ]
-        raise BadInput(f"{listing} They fit several formats. Choose: {', or '.join(choices)}.")
+        raise BadInput(f"{has} They fit several formats. Choose: {', or '.join(choices)}.")
     for role, column in named.items():
         if plain_name(column) not in map(plain_name, found):
-            raise BadInput(f"data.columns.{role} is {column!r}, but {listing}")
+            raise BadInput(f"data.columns.{role} is {column!r}, but {has}")
     if not _allowed(named):
         raise BadInput(f"data.columns names roles of different formats: {_all_formats()}.")
     raise BadInput(
-        f"{listing} A row needs one of: {_all_formats()}. "
+        f"{has} A row needs one of: {_all_formats()}. "
         f"Say which column plays which role, for example: {_suggestion(found, named)}"
     )
 
@@ -95,7 +115,13 @@ def _suggestion(found: Collection[str], named: Mapping[Role, str]) -> str:
         present = _columns(row_format, found, named).keys() & set(row_format.needs)
         return len(row_format.needs) <= len(found), len(present)
 
-    mappable = [each for each in _allowed(named) if each.read is not read_alpaca]
+    if "chosen" in map(plain_name, found) and not named:
+        return _set("prompt", "COLUMN")
+    mappable = [each for each in _allowed(named) if each.read not in (read_alpaca, read_chosen)]
+    if len(found) > 1:
+        mappable = [each for each in mappable if each.read is not read_text] or mappable
+    elif not named:
+        return f"{_set('text', *found)} for plain text, or {_set('messages', *found)} for turns"
     nearest = max(mappable, key=nearness)
     columns = _columns(nearest, found, named)
     spare = [column for column in found if plain_name(column) not in columns.values()]

@@ -3,19 +3,25 @@
 import ast
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from sft_core.data.readers.records import parse_json, within_limits
+from sft_core.data.readers.records import ClassIndex, parse_json, within_limits
 from sft_core.errors import Unusable, excerpt
 
 _TRUTH = {
     **dict.fromkeys(("false", "0", "0.0", "no", "incorrect", "wrong"), 0),
     **dict.fromkeys(("true", "1", "1.0", "yes", "correct", "right"), 1),
 }
+
+
+class NotALabel(Unusable):
+    def __init__(self, reason: str, label: str) -> None:
+        super().__init__(reason)
+        self.number = float(label) if re.fullmatch(r"\s*-?\d*\.?\d+(e-?\d+)?\s*", label) else None
 
 
 @lru_cache(maxsize=1024)
@@ -59,6 +65,19 @@ def truth_of(text: str) -> int | None:
     return _TRUTH.get(text.strip().casefold())
 
 
+def label_text(value: Any) -> str:
+    """`datasets` sorts the names of a `ClassLabel`, so `correct` is 0. Where they are verdicts,
+    they decide. Of two names, one that is a verdict makes the other its opposite."""
+    if not isinstance(value, ClassIndex):
+        return as_text(value, "label")
+    truths = list(map(truth_of, value.names))
+    if not set(truths) - {None}:
+        return str(int(value))
+    if len(truths) == 2 and truths[value] is None:
+        return "false" if 1 in truths else "true"
+    return value.class_name
+
+
 @dataclass(frozen=True)
 class Cells:
     by_column: Mapping[str, Any]
@@ -67,8 +86,14 @@ class Cells:
     """The plain name of each role's column."""
     answer: str | None = None
     """Stands in for the response, and 0 for the label, in a row that is yet to be answered."""
+    used: set[str] = field(default_factory=set)
+    """Gathers the columns that were read."""
 
     def get(self, role: str) -> Any:
+        self.used.add(self.columns.get(role, ""))
+        return self.peek(role)
+
+    def peek(self, role: str) -> Any:
         if self.answer and role in ("label", "response", "output"):
             return "0" if role == "label" else self.answer
         value = self.by_column.get(self.columns.get(role, ""))
@@ -79,7 +104,7 @@ class Cells:
         if role == "solution" and isinstance(value, list):
             text = "\n".join(as_text(step, "solution's step") for step in value)
         else:
-            text = as_text(value, role)
+            text = label_text(value) if role == "label" else as_text(value, role)
         if required and not text.strip():
             raise Unusable(f"the {role} is empty")
         return text
@@ -91,6 +116,7 @@ class Cells:
         return value or []
 
     def truth(self) -> int:
-        if (label := truth_of(self.text("label"))) is None:
-            raise Unusable(f"the label is neither true nor false: {excerpt(self.get('label'))}")
+        if (label := truth_of(text := self.text("label"))) is None:
+            shown = excerpt(getattr(self.get("label"), "class_name", self.get("label")))
+            raise NotALabel(f"the label is neither true nor false: {shown}", text)
         return label

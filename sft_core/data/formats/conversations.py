@@ -1,96 +1,110 @@
-"""OpenAI-style messages and ShareGPT, with system turns, tools and tool calls."""
+"""OpenAI-style messages and ShareGPT, with system turns, tools, history and a chosen answer."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from sft_core.data.example import Example, Message
-from sft_core.data.formats.cells import Cells, as_structure, as_text
-from sft_core.errors import Unusable, excerpt
+from sft_core.data.example import Example, Message, exchange
+from sft_core.data.formats.cells import Cells, as_text
+from sft_core.data.formats.turns import messages_of, tool_of
+from sft_core.errors import Unusable
 
 MAX_TURNS = 1000
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
-}
-
 
 def read_conversation(cells: Cells) -> Example:
-    return conversation_of(cells.items("messages"), cells)
+    turns = [*history_of(cells), *cells.items("messages")]
+    if cells.answer or not isinstance(cells.peek("chosen"), str | list | dict):
+        return conversation_of(turns, cells)
+    asked, chosen = _messages(turns), answer_of(cells, "chosen")
+    if not (asked and asked[-1]["role"] == "assistant"):
+        # The turns that were answered before stay the group, as when there is no `chosen`.
+        answered = _answered(asked)
+        example = _example(continued(asked, chosen), cells)
+        return example.but(group=_group(answered)) if answered else example
+    if chosen and asked[-1]["content"].strip() != chosen[-1]["content"].strip():
+        raise Unusable("the conversation ends with another answer than `chosen`")
+    return _example(asked, cells)
 
 
 def conversation_of(turns: Sequence[Any], cells: Cells) -> Example:
+    return _example(_messages(turns), cells)
+
+
+def answer_of(cells: Cells, role: str) -> list[Message]:
+    """An answer may be a text, a turn, or a list of turns."""
+    answer = cells.get(role)
+    if isinstance(answer, list) or (isinstance(answer, dict) and answer.keys() & {"role", "from"}):
+        return _messages(answer if isinstance(answer, list) else [answer])
+    return _messages(exchange("", cells.text(role))[1:])
+
+
+def continued(asked: list[Message], answer: list[Message]) -> list[Message]:
+    """A preference set often repeats the prompt at the start of each answer."""
+
+    def said(messages: list[Message]) -> list[tuple[str, str]]:
+        return [(m["role"], m["content"].strip()) for m in messages if m["role"] != "system"]
+
+    questions = [each for each in said(asked) if each[0] == "user"]
+    if not (questions and said(answer)[:1] and said(answer)[0][0] == "user"):
+        return [*asked, *answer]
+    if not set(questions) <= set(said(answer)):
+        if asked[-1]["role"] != "user":
+            return [*asked, *answer]
+        raise Unusable("the answer is a conversation that does not hold the prompt")
+    lost = [each for each in asked if each["role"] == "system" and each not in answer]
+    return [*lost, *answer]
+
+
+def history_of(cells: Cells) -> list[Any]:
+    """Earlier exchanges, as pairs or as turns. Prose under that name is some other history."""
+    if isinstance(history := cells.peek("history"), str) and not history.lstrip().startswith("["):
+        return []
+    turns: list[Any] = []
+    for earlier in cells.items("history"):
+        if isinstance(earlier, dict):
+            turns.append(earlier)
+        elif isinstance(earlier, list | tuple) and len(earlier) == 2:
+            turns += exchange(as_text(earlier[0], "history"), as_text(earlier[1], "history"))
+        else:
+            raise Unusable("the history is not a list of [prompt, response] pairs")
+    return turns
+
+
+def tools_of(cells: Cells) -> Sequence[Any]:
+    return cells.items("tools") or cells.items("functions")
+
+
+def _messages(turns: Sequence[Any]) -> list[Message]:
     if len(turns) > MAX_TURNS:
         raise Unusable(f"the conversation has more than {MAX_TURNS:,} turns")
-    messages = [_message(_object(turn, "turn")) for turn in turns]
+    return messages_of(list(turns))
+
+
+def _example(messages: list[Message], cells: Cells) -> Example:
     if cells.answer and messages and messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": cells.answer})
-    while messages and messages[-1]["role"] != "assistant":
-        messages.pop()  # Nothing is learnt from a question that was never answered.
-    if not messages:
+        messages = [*messages, {"role": "assistant", "content": cells.answer}]
+    if not (messages := _answered(messages)):
         raise Unusable("the conversation has no assistant turn")
-    if (system := cells.text("system", required=False)) and messages[0]["role"] != "system":
+    system = cells.text("system", required=False)
+    if system and not (
+        messages[0]["role"] == "system" and system.strip() in messages[0]["content"]
+    ):
         messages.insert(0, {"role": "system", "content": system})
-    if next(message["role"] for message in messages if message["role"] != "system") != "user":
-        raise Unusable("the conversation does not begin with a user turn")
+    if not any(message["role"] == "user" for message in messages):
+        raise Unusable("the conversation has no user turn")
     return Example(
         kind="conversation",
         messages=messages,
-        tools=[_function(_object(tool, "tool")) for tool in cells.items("tools")] or None,
-        group="\n".join(message["content"] for message in messages if message["role"] == "user"),
+        tools=list(map(tool_of, tools_of(cells))) or None,
+        group=_group(messages),
     )
 
 
-def _message(turn: dict[str, Any]) -> Message:
-    turn = {str(key).strip().casefold(): value for key, value in turn.items()}
-    speaker = str(turn.get("role", turn.get("from"))).strip().casefold()
-    if speaker not in _ROLES:
-        raise Unusable(f"a turn has an unknown role: {excerpt(speaker)}")
-    role, content = _ROLES[speaker], turn.get("content", turn.get("value"))
-    calls = turn.get("tool_calls") or turn.get("function_call")
-    if speaker == "function_call":
-        calls, content = content, ""
-
-    message: Message = {"role": role, "content": _content(content)}
-    if reasoning := as_text(turn.get("reasoning_content", turn.get("reasoning")), "reasoning"):
-        message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
-    if calls := as_structure(calls or None, "tool call"):
-        message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
-    elif role == "assistant" and not message["content"].strip():
-        raise Unusable("an assistant turn is empty")
-    if turn.get("weight") == 0:
-        message["weight"] = 0
-    return message | {key: turn[key] for key in ("name", "tool_call_id") if turn.get(key)}
+def _answered(messages: list[Message]) -> list[Message]:
+    """Nothing is learnt from a question that was never answered."""
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return messages[: answers[-1] + 1] if answers else []
 
 
-def _content(content: Any) -> str:
-    if not isinstance(content, list):
-        return as_text(content, "turn")
-    if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        raise Unusable("a turn holds something other than text")
-    return "".join(as_text(part.get("text"), "turn") for part in content)
-
-
-def _call(call: Any) -> dict[str, Any]:
-    call = _function(_object(call, "tool call"))
-    # OpenAI writes arguments as a string of JSON, which templates would quote a second time.
-    arguments = _object(call["function"].get("arguments") or {}, "tool call's arguments")
-    return call | {"function": call["function"] | {"arguments": arguments}}
-
-
-def _function(entry: dict[str, Any]) -> dict[str, Any]:
-    """Templates expect `{"type": "function", "function": {...}}`; ShareGPT has the inside alone."""
-    wrapped = {"type": "function"} | (entry if "function" in entry else {"function": entry})
-    if not isinstance(wrapped["function"], dict) or not isinstance(
-        wrapped["function"].get("name"), str
-    ):
-        raise Unusable(f"a tool has no name: {excerpt(entry)}")
-    return wrapped
-
-
-def _object(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(parsed := as_structure(value, what), dict):
-        raise Unusable(f"the {what} is not an object: {excerpt(value)}")
-    return parsed
+def _group(messages: list[Message]) -> str:
+    return "\n".join(message["content"] for message in messages if message["role"] == "user")

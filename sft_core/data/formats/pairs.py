@@ -1,37 +1,52 @@
-"""One prompt and one response: `prompt`/`response`, `prompt`/`completion`, and Alpaca."""
+"""One prompt and one response: `prompt`/`response`, Alpaca, and the winner of a preference pair."""
 
 from sft_core.data.example import Example, exchange
-from sft_core.data.formats.cells import Cells, as_text
-from sft_core.data.formats.conversations import conversation_of
-from sft_core.errors import Unusable
+from sft_core.data.formats.cells import Cells
+from sft_core.data.formats.conversations import (
+    answer_of,
+    continued,
+    conversation_of,
+    history_of,
+    tools_of,
+)
+from sft_core.data.formats.turns import messages_of
 
 SOLUTION_HEADING = "## Proposed Solution:"
 
 
-def read_pair(cells: Cells) -> Example:
+def read_pair(cells: Cells, answer: str = "response") -> Example:
+    history = history_of(cells)
     if isinstance(cells.get("prompt"), list):  # TRL's conversational prompt and completion
-        answer = cells.get("response")
-        turns = answer if isinstance(answer, list) else exchange("", cells.text("response"))[1:]
-        return conversation_of([*cells.get("prompt"), *turns], cells)
+        asked = messages_of([*history, *cells.get("prompt")])
+        return conversation_of(continued(asked, answer_of(cells, answer)), cells)
     prompt = cells.text("prompt")
-    if cells.items("tools"):
-        return conversation_of(exchange(prompt, cells.text("response")), cells)
-    return Example(
-        kind="pair",
-        messages=exchange(prompt, cells.text("response"), cells.text("system", required=False)),
-        group=prompt.rpartition(SOLUTION_HEADING)[0] or prompt,
-    )
+    group = prompt.rpartition(SOLUTION_HEADING)[0] or prompt
+    if tools_of(cells):
+        return _as_conversation(cells, prompt, answer)
+    if history or isinstance(cells.get(answer), list | dict):
+        return _as_conversation(cells, prompt, answer).but(group=group)
+    messages = exchange(prompt, cells.text(answer), cells.text("system", required=False))
+    return Example(kind="pair", messages=messages, group=group)
 
 
-def read_alpaca(cells: Cells) -> Example:
+def read_alpaca(cells: Cells, answer: str = "output") -> Example:
     parts = (cells.text("instruction"), cells.text("input", required=False))
     prompt = "\n\n".join(part for part in parts if part)
-    messages = exchange(prompt, cells.text("output"), cells.text("system", required=False))
-    history = cells.items("history")
-    for earlier in history:
-        if not isinstance(earlier, list | tuple) or len(earlier) != 2:
-            raise Unusable("the history is not a list of [prompt, response] pairs")
-        messages[-2:-2] = exchange(as_text(earlier[0], "history"), as_text(earlier[1], "history"))
-    return Example(
-        kind="conversation" if history else "instruction", messages=messages, group=prompt
-    )
+    if history_of(cells) or tools_of(cells) or isinstance(cells.get(answer), list | dict):
+        return _as_conversation(cells, prompt, answer).but(group=prompt)
+    messages = exchange(prompt, cells.text(answer), cells.text("system", required=False))
+    return Example(kind="instruction", messages=messages, group=prompt)
+
+
+def read_chosen(cells: Cells) -> Example:
+    """`rejected` is what the model should not write, so supervised training has no use for it."""
+    if cells.peek("prompt") is not None:
+        return read_pair(cells, "chosen")
+    if cells.peek("instruction") is not None:
+        return read_alpaca(cells, "chosen")
+    return conversation_of(cells.items("chosen"), cells)
+
+
+def _as_conversation(cells: Cells, prompt: str, answer: str) -> Example:
+    asked = messages_of([*history_of(cells), *exchange(prompt, "")[:1]])
+    return conversation_of(continued(asked, answer_of(cells, answer)), cells)

@@ -3,7 +3,7 @@
 import re
 
 from sft_core.data.example import Example, exchange
-from sft_core.data.formats.cells import Cells, as_text, truth_of
+from sft_core.data.formats.cells import Cells, NotALabel, as_text, truth_of
 from sft_core.errors import Unusable, excerpt
 
 DEFAULT_CHOICES = (" False", " True")
@@ -14,7 +14,14 @@ def read_statement(cells: Cells) -> Example:
     choices = [as_text(choice, "choice") for choice in cells.items("choices") or DEFAULT_CHOICES]
     if len(choices) < 2 or not all(choice.strip() for choice in choices):
         raise Unusable(f"there should be two choices or more, none empty: {excerpt(choices)}")
-    label = _index_of(cells.text("label").strip(), choices)
+    words, name = (
+        [choice.strip() for choice in choices],
+        getattr(cells.get("label"), "class_name", ""),
+    )
+    if name in words and not name.isdigit():
+        label = words.index(name)
+    else:
+        label = _index_of(cells.text("label").strip(), choices)
     return Example(
         kind="statement",
         messages=exchange(statement, choices[label]),
@@ -33,4 +40,5 @@ def _index_of(label: str, choices: list[str]) -> int:
         return words.index(label)
     if len(choices) == 2 and (truth := truth_of(label)) is not None:
         return 1 - truth if [truth_of(word) for word in words] == [1, 0] else truth
-    raise Unusable(f"the label is not one of the choices: {excerpt(label)}, {excerpt(choices)}")
+    reason = f"the label is not one of the choices: {excerpt(label)}, {excerpt(choices)}"
+    raise NotALabel(reason, label)

@@ -3,24 +3,60 @@
 import csv
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
-from typing import Any
+from itertools import chain
+from typing import Any, TextIO
 
-from sft_core.data.readers.records import MAX_ROW_CHARACTERS, OpenFile, Record, within_limits
+from sft_core.data.readers.records import (
+    MAX_ROW_CHARACTERS,
+    TOO_LARGE,
+    OpenFile,
+    Record,
+    within_limits,
+)
 from sft_core.errors import BadInput, Unusable
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
+_HEADER_WITHIN_CHARACTERS = 1 << 20
+# A quote takes two characters to write.
+_MAX_ROW_TEXT = 3 * MAX_ROW_CHARACTERS
+
+
+class _Lines:
+    """A file's lines, for as long as those of one row stay within the limit."""
+
+    def __init__(self, text: TextIO, name: str) -> None:
+        self._text, self._name, self._count = text, name, 0
+        self.of_this_row = 0
+        """Characters."""
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._text.readline(_MAX_ROW_TEXT + 1):
+            self._count += 1
+            self.of_this_row += len(line)
+            if self.of_this_row > _MAX_ROW_TEXT:
+                raise BadInput(f"{self._name}, line {self._count}: {TOO_LARGE}.")
+            yield line
+
+    def top(self) -> list[str]:
+        """Those among which the header must be."""
+        lines = []
+        for line in self:
+            lines.append(line)
+            if len(lines) == _HEADER_WITHIN_LINES or self.of_this_row > _HEADER_WITHIN_CHARACTERS:
+                break
+        return lines
 
 
 def read_delimited(file: OpenFile) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with file.text() as text:
-        top = list(islice(text, _HEADER_WITHIN_LINES))
+        lines = _Lines(text, file.name)
+        top = lines.top()
         separator, header, header_line = _find_header(top, file)
-        rows = csv.reader(chain(top[header_line:], text), delimiter=separator, strict=True)
+        rows = csv.reader(chain(top[header_line:], lines), delimiter=separator, strict=True)
         while True:
-            line = header_line + rows.line_num + 1
+            line, lines.of_this_row = header_line + rows.line_num + 1, 0
             try:
                 cells = next(rows)
             except StopIteration:

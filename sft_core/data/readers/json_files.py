@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterator
-from io import StringIO
 from itertools import count
 from typing import Any, TextIO
 
+from sft_core.data.readers.json_stream import JsonStream, TooLarge
 from sft_core.data.readers.records import (
-    MAX_ROW_CHARACTERS,
+    MAX_ROW_TEXT,
     TOO_LARGE,
     UNFINISHED,
     OpenFile,
@@ -17,53 +17,92 @@ from sft_core.data.readers.records import (
 )
 from sft_core.errors import BadInput, Unusable
 
-# A character can take six to write, as \u4e2d does.
-_MAX_LINE = 6 * MAX_ROW_CHARACTERS
-
 
 def read_json_lines(file: OpenFile) -> Iterator[Record]:
     with file.text() as text:
-        yield from _lines(text)
+        first_line = file.stream.read(4096).lstrip(b"\xef\xbb\xbf \r\n").split(b"\n")[0].strip()
+        text.seek(0)
+        # Objects that were written with an indent lie over many lines each.
+        yield from _documents(text, file) if first_line in (b"{", b"[") else _lines(text)
 
 
 def read_json(file: OpenFile) -> Iterator[Record]:
     with file.text() as text:
-        content = text.read()
-    try:
-        rows = parse_json(content) if content.strip() else []
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data" and content.lstrip().startswith("{"):
-            # `Dataset.to_json` writes JSON Lines under this ending.
-            yield from _lines(StringIO(content))
+        yield from _documents(text, file)
+
+
+def _documents(text: TextIO, file: OpenFile) -> Iterator[Record]:
+    stream = JsonStream(text, file.name)
+    if stream.peek() == "{":
+        first_line = stream.line
+        try:
+            document = stream.value()
+        except TooLarge:
+            yield from _records(_wrapped(stream, file))
             return
+        if stream.line == first_line and stream.peek():
+            text.seek(0)  # `Dataset.to_json` writes JSON Lines under the ending .json.
+            yield from _lines(text)
+            return
+        yield from _records([document] if stream.peek() else _rows_of(document, file))
+    while following := stream.peek():
+        yield from _records(stream.items() if following == "[" else [stream.value()])
+
+
+def _records(rows: Any) -> Iterator[Record]:
+    return (Record(0, within_limits(row)) for row in rows)
+
+
+def _rows_of(document: dict[str, Any], file: OpenFile) -> list[Any]:
+    """The rows of a table as pandas saves it, or of a wrapper such as `{"data": [...]}`."""
+    values = list(document.values())
+    if values and all(isinstance(value, dict) and value for value in values):
+        if all(key.isdecimal() for value in values for key in value):
+            index = dict.fromkeys(key for value in values for key in value)
+            return [{name: column.get(key) for name, column in document.items()} for key in index]
+        if file.is_header(list(values[0])):
+            return values
+    if file.is_header(list(document)):
+        return [document]
+    names, table = document.get("columns"), document.get("data")
+    if (
+        isinstance(names, list)
+        and isinstance(table, list)
+        and all(isinstance(row, list) and len(row) == len(names) for row in table)
+    ):
+        return [dict(zip(map(str, names), row, strict=True)) for row in table]
+    lists = [
+        each for each in values if each and isinstance(each, list) and isinstance(each[0], dict)
+    ]
+    return lists[0] if len(lists) == 1 else [document]
+
+
+def _wrapped(stream: JsonStream, file: OpenFile) -> Iterator[Any]:
+    """The one list of objects in a wrapper that is too large to hold in memory."""
+    lists = 0
+    for _ in stream.keys():  # noqa: SIM118
+        if stream.peek() != "[":
+            stream.value()
+            continue
+        items = stream.items()
+        if isinstance(first := next(items, None), dict) and (lists := lists + 1) == 1:
+            yield first
+            yield from items
+        elif lists > 1:
+            break
+        for _ in items:
+            pass
+    if lists != 1:
         raise BadInput(
-            f"{file.name}, line {error.lineno}, column {error.colno}, is not JSON: {error.msg}."
-        ) from None
-    except (Unusable, ValueError) as error:
-        raise BadInput(f"{file.name} cannot be read: {error}.") from None
-    for row in _rows_of(rows, file):
-        yield Record(0, within_limits(row))
-
-
-def _rows_of(document: Any, file: OpenFile) -> list[Any]:
-    """The document itself, or the one list of objects in a wrapper such as `{"data": [...]}`."""
-    if isinstance(document, list):
-        return document
-    if isinstance(document, dict) and not file.is_header(list(document)):
-        lists = [
-            value
-            for value in document.values()
-            if isinstance(value, list) and value and isinstance(value[0], dict)
-        ]
-        if len(lists) == 1:
-            return lists[0]
-    return [document]
+            f"{file.name} is one object of more than {MAX_ROW_TEXT:,} characters, and not a list "
+            "of rows. Save it as JSON Lines; in pandas, with orient='records' and lines=True."
+        )
 
 
 def _lines(text: TextIO) -> Iterator[Record]:
     for number in count(1):
         try:
-            line = text.readline(_MAX_LINE)
+            line = text.readline(MAX_ROW_TEXT)
         except UnicodeDecodeError as error:
             if error.reason != "unexpected end of data":
                 raise
@@ -71,9 +110,9 @@ def _lines(text: TextIO) -> Iterator[Record]:
             return
         if not line:
             return
-        if len(line) == _MAX_LINE:
+        if len(line) == MAX_ROW_TEXT:
             while line and not line.endswith("\n"):
-                line = text.readline(_MAX_LINE)
+                line = text.readline(MAX_ROW_TEXT)
             yield Record(number, Unusable(TOO_LARGE))
         elif not line.isspace():
             yield Record(number, _parse_line(line))

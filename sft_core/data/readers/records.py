@@ -12,6 +12,8 @@ from sft_core.errors import BadInput, Unusable
 
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_DEPTH = 64
+# A character can take six to write, as \u4e2d does. No reader holds more than this of one row.
+MAX_ROW_TEXT = 6 * MAX_ROW_CHARACTERS
 
 TOO_LARGE = f"the row is larger than {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} deep"
@@ -57,6 +59,21 @@ class Written(float):
 
     def __str__(self) -> str:
         return self.text
+
+
+class ClassIndex(int):
+    """A cell of a `ClassLabel` column: a position in the column's list of names."""
+
+    names: Sequence[str]
+
+    def __new__(cls, index: int, names: Sequence[str]) -> "ClassIndex":
+        cell = super().__new__(cls, index)
+        cell.names = names
+        return cell
+
+    @property
+    def class_name(self) -> str:
+        return self.names[self]
 
 
 JSON = json.JSONDecoder(parse_float=Written)

@@ -34,6 +34,7 @@ def _figures(home: Home, recipe: Recipe, problems: Output, model: Model, do: Do)
         model=numerics_for(recipe),
         sampling=Sampling.taken_from(reasoning),
         served=served,
+        template_options=recipe.model.template_options or None,
     )
     parts = {"weights": merged(home, recipe, model, do)} if served else model.parts
     inputs = {"questions": problems.part("questions.json"), "tokenizer": model.tokenizer, **parts}

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import JsonValue
 from tokenizers import Tokenizer
 
 from sft_core.frozen import Frozen
@@ -11,8 +12,8 @@ from sft_core.model.generation import GenerationJob, Sampling, generate
 from sft_core.model.spec import Numerics, Runtime
 from sft_core.settings import ReasoningSettings
 from sft_core.store.outputs import Figures
-from sft_core.text.chat_template import ChatTemplate
 from sft_core.text.profile import Profile
+from sft_core.text.turns import TurnWriter
 from sft_core.validation.reasoning.endpoint import generate_by_server
 
 # Raise this when the same model and problems would be asked in another way.
@@ -26,6 +27,9 @@ class SolveSettings(Frozen):
     instruction: str
     samples: int
     served: bool
+    serve: str | None
+    """Its flags, such as a quantization, decide what the model writes."""
+    template_options: dict[str, JsonValue] | None
 
 
 def solve(
@@ -41,7 +45,7 @@ def solve(
     tokenizer.no_truncation()
     texts = [question + settings.instruction for question in json.loads(questions.read_bytes())]
     if profile.chat_template:
-        template = ChatTemplate(profile, "the model")
+        template = TurnWriter(profile, "the model", settings.template_options or {})
         texts = [template.prompt([{"role": "user", "content": text}], None) for text in texts]
     first = [] if profile.chat_template else list(profile.first_ids)
     prompts = [first + tokenizer.encode(text, add_special_tokens=False).ids for text in texts]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from sft_core.data.example import Example
+from sft_core.data.example import Example, with_think_tags
 from sft_core.data.tables import Row, read_blocks
 from sft_core.validation.metrics import is_labelled
 from sft_core.validation.metrics.accuracy import correct
@@ -57,7 +57,7 @@ def _text(row: Row) -> str:
     example = Example.model_validate_json(row.body)
     parts = [
         *example.fields.items(),
-        *((each["role"], each["content"]) for each in example.messages),
+        *((each["role"], each["content"]) for each in map(with_think_tags, example.messages)),
     ]
     return "\n\n".join(f"{name}: {_shortened(str(text))}" for name, text in parts)
 

@@ -3,7 +3,7 @@ import json
 import pandas as pd
 import pytest
 
-from sft_core.data.reading import FILTERED
+from sft_core.data.row_reader import FILTERED
 from sft_core.errors import BadInput
 from tests.support.reading import read, texts
 from tests.support.rows import write_jsonl
@@ -47,7 +47,7 @@ def call(**arguments):
                     {"role": "user", "content": "never answered"},
                 ]
             },
-            ("s", "p", "<think>\nt\n</think>\n\nr"),
+            ("s", "p", "r"),
         ),
         (
             {

@@ -165,7 +165,7 @@ def test_a_bad_row_is_set_aside_and_its_neighbours_are_read(tmp_path, name, bad_
         ("a.parquet", "prompt,response\n", "cannot be read as parquet"),
         ("a.jsonl.gz", gzip.compress(LINES)[:-12], "cannot be read as jsonl"),
         ("a.jsonl.zst", b"not zstd", "cannot be read as jsonl"),
-        ("a.jsonl", json.dumps(RECORDS, indent=1), "one JSON array, set data.format"),
+        ("a.jsonl", json.dumps(RECORDS), "one JSON array, set data.format"),
         ("a.xlsx", "PK", "data.format"),
     ],
 )

@@ -26,6 +26,7 @@ ROWS = {
     "graded": graded(60),
     "statement": [{"statement": f"Is {n} even?", "label": n % 2 == 0} for n in range(99)],
     "pair": [{"prompt": f"hello {n}", "response": "world"} for n in range(99)],
+    "text": [{"text": f"hello {n} world"} for n in range(99)],
     "verdict": [{"prompt": f"Is {n} odd?", "response": ("no", "yes")[n % 2]} for n in range(99)],
 }
 
@@ -89,6 +90,7 @@ def test_an_export_that_is_not_the_validated_model_is_caught(home, adapted, tmp_
         ("quirky", "statement", "qwen2_5"),
         ("chat", "pair", "llama3"),
         ("chat", "pair", None),
+        ("chat", "text", "qwen3"),
     ],
 )
 def test_the_cards_example_answers_as_predict_does(home, adapted, tmp_path, recipe, rows, template):

@@ -100,7 +100,7 @@ thought = st.none() | st.sampled_from(["hm", "one\n\ntwo"])
 def expected_response(template, thinking, answer):
     content = f"<think>\n{thinking}\n</think>\n\n{answer}" if thinking else answer
     written = {
-        R1: content.removeprefix("<think>\n") if thinking else f"{answer}\n</think>",
+        R1: content.removeprefix("<think>\n") if thinking else f"\n</think>\n\n{answer}",
         "qwen3": f"<think>\n{thinking or ''}\n</think>\n\n" + answer.lstrip("\n"),
         "qwen2_5": content,
         "llama3": content.strip(),

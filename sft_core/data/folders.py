@@ -1,0 +1,83 @@
+"""The data files at a location, and the split that each one's name gives it."""
+
+import glob
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import fsspec
+
+from sft_core.data.readers import format_of
+from sft_core.errors import BadInput
+from sft_core.locations import is_url
+
+_SPLIT_WORDS = "train|validation|valid|val|dev|test"
+_SPLIT_NAME = re.compile(rf"({_SPLIT_WORDS})(-\d+-of-\d+.*)?", re.IGNORECASE)
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
+_SAVED_BY_DATASETS = {"state.json", "dataset_info.json", "dataset_dict.json"}
+
+
+def files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
+    system, path = fsspec.url_to_fs(location)
+    if system.isfile(path):
+        return {"train": [location]}
+    is_folder = system.isdir(path)
+    if not is_folder and not glob.has_magic(path):
+        raise FileNotFoundError
+    splits: dict[str, str] = {}
+    for match in sorted([path] if is_folder else system.glob(path)):
+        for file in sorted(system.find(match) if is_url(location) else _walk(Path(match))):
+            inside = PurePosixPath(file.removeprefix(match.rstrip("/")).lstrip("/"))
+            if _is_data(inside, any_ending) if inside.name else _is_visible(file):
+                splits[system.unstrip_protocol(file) if is_url(location) else file] = _split_of(
+                    inside
+                )
+    if not splits:
+        raise BadInput(f"data.path: there is no JSON, CSV, Parquet or Arrow file at {location}.")
+
+    # Beside files that have no split's name, `train_extra` is just more of the same.
+    has_rest = "train" in splits.values()
+    by_split: dict[str, list[str]] = {}
+    for file, split in splits.items():
+        is_more = has_rest and _SHARD.fullmatch(Path(file).name) and "train" in split.split("_")
+        by_split.setdefault("train" if is_more else split, []).append(file)
+    return by_split
+
+
+def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Unlike fsspec, this follows a link to a folder."""
+    if path.is_dir():
+        if (real := path.resolve()) not in above:
+            for child in filter(lambda each: _is_visible(each.name), path.iterdir()):
+                yield from _walk(child, (*above, real))
+    elif path.is_file():
+        yield str(path)
+    elif path.is_symlink() and (not path.suffix or format_of(path.name)):
+        raise BadInput(f"data.path: {path} is a link to {path.readlink()}, which is missing.")
+
+
+def _is_data(path: PurePosixPath, any_ending: bool) -> bool:
+    # `datasets` leaves cache-*.arrow beside what it saved, with the same rows in them.
+    is_own = path.name in _SAVED_BY_DATASETS or path.match("cache-*.arrow")
+    is_prose = path.stem.upper() in ("README", "LICENSE")
+    readable = format_of(path.name) is not None or (any_ending and not is_prose)
+    return readable and not is_own and all(map(_is_visible, path.parts))
+
+
+def _is_visible(path: str) -> bool:
+    """Not a hidden file, a Spark marker or an Office lock."""
+    return not PurePosixPath(path).name.startswith((".", "_", "~$"))
+
+
+def _split_of(path: PurePosixPath) -> str:
+    if path.suffix == ".arrow" and path.parent.name:
+        return path.parent.name  # A saved DatasetDict has a folder for each split.
+    for part in path.parts:
+        if match := _SPLIT_NAME.fullmatch(part.partition(".")[0]):
+            return match[1].lower()
+    # `push_to_hub` writes data/SPLIT-00000-of-00001.parquet. Elsewhere, a shard's name may be any.
+    shard = _SHARD.fullmatch(path.name)
+    words = set(shard[1].lower().split("_")) if shard else set()
+    if shard and (path.parent.name == "data" or words & set(_SPLIT_WORDS.split("|"))):
+        return shard[1]
+    return "train"

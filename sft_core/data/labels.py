@@ -1,0 +1,70 @@
+"""Judging a label column whole.
+
+Among the positions of first errors, or among scores, a 0 and a 1 look like verdicts and are not.
+No one row can show that. So the first row that raises a doubt has the whole column counted.
+"""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from sft_core.data.example import Example
+from sft_core.data.formats.cells import NotALabel, label_text, truth_of
+from sft_core.errors import BadInput, Unusable
+
+# The share of rows that may hold one stray number, or several, and still be slips.
+_SLIPS_OF_ONE_KIND, _SLIPS_OF_SEVERAL = 0.05, 0.01
+_SHOWN = 6
+
+
+def check_verdicts(file: str, column: str, outcomes: Iterable[Example | Unusable]) -> None:
+    """Refuse a column in which numbers that are no labels are too common to be slips."""
+    rows, strays = 0, Counter[float]()
+    for outcome in outcomes:
+        rows += isinstance(outcome, Example | NotALabel)
+        if isinstance(outcome, NotALabel) and outcome.number is not None:
+            strays[outcome.number] += 1
+    slips = rows * (_SLIPS_OF_ONE_KIND if len(strays) == 1 else _SLIPS_OF_SEVERAL)
+    # A lone -1 is enough: it is how a column of positions marks a solution with no error.
+    if rows > 1 and strays.total() > slips and (strays.total() > 1 or -1 in strays):
+        values = ", ".join(f"{number:g}" for number, _ in strays.most_common(_SHOWN))
+        raise BadInput(
+            f"{file}: the label column {column!r} holds positions or scores, not verdicts. In "
+            f"{strays.total():,} of {rows:,} rows it is a number such as {values}, so its 0 and 1 "
+            "cannot be read as labels either. Save a column of true and false, and name it with "
+            "data.columns.label. If 0 and 1 do mean wrong and right, keep just those rows: "
+            f"--set {shlex.quote(f'data.where.{column}=[0,1]')}"
+        )
+
+
+def marks_as_bad(label: Any, example: Example) -> bool:
+    """Whether this may be KTO's mark of an answer that should not be imitated. A label that the
+    answer itself spells out, as in `No, it is not`, is the row's class."""
+    if isinstance(label, list | dict | bytes) or truth_of(label_text(label)) != 0:
+        return False
+    first_word = "".join(example.messages[-1]["content"].split()[:1])
+    return truth_of(first_word.strip("*_\"'.,:;!")) != 0
+
+
+def check_not_kto(file: str, column: str, labels: Iterable[Any]) -> None:
+    """Refuse a column of nothing but true and false beside answers that would all be trained."""
+    spelled: dict[int, set[str]] = {0: set(), 1: set()}
+    for label in labels:
+        text = "?" if isinstance(label, list | dict | bytes) else label_text(label).strip()
+        if (truth := truth_of(text)) is not None:
+            spelled[truth].add(text)
+        elif text:
+            return
+
+    def keeping(values: set[str]) -> str:
+        listed = ",".join(sorted(values))
+        value = listed if len(values) == 1 else f"[{listed}]"
+        return "--set " + shlex.quote(f"data.where.{column}={value}")
+
+    good = spelled[1] or {"true"}
+    raise BadInput(
+        f"{file}: the column {column!r} marks some answers as bad, as in a KTO dataset, and they "
+        f"would be trained too. To train on the good ones: {keeping(good)}\n"
+        f"If the column means something else, keep every row: {keeping(good | spelled[0])}"
+    )

@@ -1,0 +1,148 @@
+"""From one record of a file to an example, under the recipe's `data` settings."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import JsonValue
+
+from sft_core.data import formats
+from sft_core.data.example import Example, with_think_tags
+from sft_core.data.formats.cells import Cells, as_structure, as_text, plain_name
+from sft_core.data.formats.graded import read_graded
+from sft_core.errors import BadInput, Unusable, excerpt, listing
+from sft_core.frozen import Frozen
+from sft_core.settings import FileFormat, Role, not_the_conversation
+
+FILTERED = "left out by data.where"
+UNKNOWN_GROUP = "\0unknown"
+
+_VERDICT = re.compile(r"\s*([*_\"']*)(yes|no)\b", re.IGNORECASE)
+_OPTIONS = "chat_template_kwargs"
+_MEDIA = ("images", "videos", "audios")
+
+
+class ReadSettings(Frozen):
+    format: FileFormat | None
+    encoding: str
+    columns: dict[Role, str]
+    where: dict[str, tuple[JsonValue, ...]]
+    group_by: tuple[str, ...]
+    verdict: bool
+    strip_thinking: bool
+    prompt_variables: tuple[str, ...]
+    for_earlier_model: Literal[True] | None = None
+    """Its prompt or its grouping may name a column that a file no longer has."""
+
+
+class RowReader:
+    def __init__(self, settings: ReadSettings, file: str, found: list[str]) -> None:
+        self._settings = settings
+        self._format, self.columns = formats.recognize(file, found, settings.columns)
+        present = set(map(plain_name, found))
+
+        def column_for(key: str, name: str) -> str | None:
+            if plain_name(name) in present:
+                return plain_name(name)
+            if name in self.columns or (settings.for_earlier_model and key != "data.where"):
+                return self.columns.get(name)
+            raise BadInput(f"{key} names {name!r}, but {file} has the columns {listing(found)}.")
+
+        self.where = {
+            str(column_for("data.where", name)): set(map(_comparable, allowed))
+            for name, allowed in settings.where.items()
+        }
+        self._group_by = [column_for("data.group_by", name) for name in settings.group_by]
+        variables = settings.prompt_variables if self._format.read is read_graded else ()
+        self._variables = {name: column_for("data.prompt_template", name) for name in variables}
+        self.used = {*self.where, *filter(None, (*self._group_by, *self._variables.values()))}
+        """The plain names of the columns that have had a say in any row so far."""
+
+    def kept(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The record under its columns' plain names, if it passes `data.where`."""
+        row = {plain_name(name): value for name, value in record.items()}
+        if len(row) < len(record):
+            names = list(map(plain_name, record))
+            for column in self.columns.values():
+                if names.count(column) > 1:
+                    raise Unusable(f"two columns have one name, but for case or spaces: {column}")
+        for name, allowed in self.where.items():
+            if allowed.isdisjoint(_spellings(row.get(name))):
+                raise Unusable(FILTERED)
+        return row
+
+    def read(self, row: dict[str, Any], answer: str | None) -> Example:
+        example = self._format.read(Cells(row, self.columns, answer, self.used))
+        if example.kind == "graded":
+            example = example.but(fields=self._fields(example, row))
+        elif self._settings.verdict and example.label is None:
+            example = _with_verdict(example)
+        for column in _MEDIA:
+            if isinstance(row.get(column), list) and row[column] and column not in self.used:
+                raise Unusable(f"the row has `{column}`, and sft trains on text alone")
+        if options := row.get(_OPTIONS):
+            self.used.add(_OPTIONS)
+            example = example.but(template_options=_template_options(options))
+        return self._grouped(example, row) if self._group_by else example
+
+    def _grouped(self, example: Example, row: dict[str, Any]) -> Example:
+        if None in self._group_by:
+            return example.but(group=UNKNOWN_GROUP)
+        values = [as_text(row.get(str(name)), "group") for name in self._group_by]
+        if any(value.strip() for value in values):
+            return example.but(group="\0".join(values))
+        if self._settings.for_earlier_model:  # Which set the row aside, and so never saw it.
+            return example
+        raise Unusable("the column of data.group_by is empty")
+
+    def _fields(self, example: Example, row: dict[str, Any]) -> dict[str, Any]:
+        fields = dict(example.fields)
+        if self._settings.strip_thinking:
+            fields["solution"] = _without_thinking(fields["solution"])
+        for name, column in self._variables.items():
+            if column and name not in fields:
+                value = row.get(column)
+                fields[name] = value if isinstance(value, list | dict) else as_text(value, name)
+        return fields
+
+
+def _template_options(cell: Any) -> dict[str, Any]:
+    if not isinstance(options := as_structure(cell, _OPTIONS), dict):
+        raise Unusable(f"the {_OPTIONS} are not an object: {excerpt(cell)}")
+    try:
+        return not_the_conversation({k: v for k, v in options.items() if v is not None})
+    except ValueError as error:
+        raise Unusable(f"the {_OPTIONS} {error}") from None
+
+
+def _with_verdict(example: Example) -> Example:
+    response = with_think_tags(example.messages[-1])["content"]
+    if example.kind == "text" or not (match := _VERDICT.match(response)):
+        raise Unusable(
+            f"the response does not start with Yes or No: {excerpt(response, 40)} "
+            "(for free text, use the chat recipe)"
+        )
+    markup, word = match.groups()
+    spell = str.upper if word.isupper() else str.lower if word.islower() else str.capitalize
+    label = int(word.lower() == "yes")
+    choices = [markup + spell("no"), markup + spell("yes")]
+    choices[label] = markup + word
+    return example.but(label=label, choices=choices)
+
+
+def _without_thinking(solution: str) -> str:
+    """R1's output has only the closing tag, since its prompt holds the opening one."""
+    _, closed, answer = solution.rpartition("</think>")
+    if "<think>" in answer or not answer.strip():
+        raise Unusable("the solution is all thinking, which data.strip_thinking removes")
+    return answer.lstrip() if closed else solution
+
+
+def _spellings(cell: Any) -> set[str]:
+    """A `ClassLabel` goes by its number and by its name."""
+    return {_comparable(cell), _comparable(getattr(cell, "class_name", cell))}
+
+
+def _comparable(value: Any) -> str:
+    """`1` in a recipe matches both the number in JSON and the text in a CSV."""
+    text = str(value) if isinstance(value, list | dict) else as_text(value, "value").strip()
+    return text.lower() if text.lower() in ("true", "false") else text

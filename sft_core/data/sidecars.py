@@ -1,0 +1,54 @@
+"""Advice for a folder that holds, beside its data, a file that is no data."""
+
+import glob
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+
+from sft_core.data.reading import FileRows, NotRows, SetAside
+from sft_core.data.sources import FilePin, Pin
+from sft_core.data.tables import Row
+from sft_core.errors import BadInput
+
+
+def rows_among(pins: Sequence[Pin], rows: FileRows) -> Iterator[Row | SetAside]:
+    """If one of several files holds no rows, say how to leave it out, and not how to train it."""
+    try:
+        yield from rows
+    except NotRows:
+        name = rows.name
+        others = [pin for pin in pins if isinstance(pin, FilePin) and pin.location != name]
+        if not others:
+            raise
+        ways = [f"Rename it to _{PurePosixPath(name).name}, and it is passed over"]
+        train, held_out = (
+            [pin.location for pin in others if pin.side == side] for side in ("train", "holdout")
+        )
+        if (pattern := _glob_for(train, spare=held_out)) and (own := _glob_for(held_out)):
+            split = shlex.quote(f"data.splits.validation={own}")
+            ways.append(f"Or leave it out: --data {shlex.quote(pattern)} --set {split}")
+        elif pattern and not held_out:
+            ways.append(f"Or leave it out: --data {shlex.quote(pattern)}")
+        raise BadInput(
+            f"{name} lies among the data, but holds no rows. {'. '.join(ways)}"
+        ) from None
+
+
+def _ending(name: str) -> str:
+    return "".join(PurePosixPath(name).suffixes[-2:])
+
+
+def _glob_for(files: list[str], spare: Sequence[str] = ()) -> str | None:
+    """One that matches these files, and at most the spare ones besides."""
+    if not files:
+        return None
+    folder = glob.escape(os.path.commonpath([str(PurePosixPath(file).parent) for file in files]))
+    start = glob.escape(os.path.commonprefix(files))
+    ending = _ending(files[0])
+    only = glob.escape(files[0])
+    for pattern in (f"{folder}/*{ending}", f"{folder}/**/*{ending}", only, f"{start}*{ending}"):
+        matches = set(glob.glob(pattern, recursive=True))  # noqa: PTH207
+        if set(files) <= matches <= {*files, *spare}:
+            return pattern
+    return None

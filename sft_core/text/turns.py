@@ -1,0 +1,153 @@
+"""An assistant's turn as inference has it: the generation prompt, and what the model should write.
+
+The template decides what that is, as it alone knows its think block, channels and tool calls. Where
+the finished turn that it writes does not continue its own generation prompt, the prompt wins.
+"""
+
+from collections.abc import Mapping, Sequence
+from os.path import commonprefix
+from typing import Any
+
+from sft_core.data.example import Message, with_think_tags
+from sft_core.errors import Unusable
+from sft_core.text import probes
+from sft_core.text.chat_template import ChatTemplate, Tools
+from sft_core.text.dialect import Dialect
+from sft_core.text.profile import Profile
+from sft_core.text.thinking import (
+    CLOSE_THINK,
+    OPEN_THINK,
+    is_open,
+    thought_and_text,
+    without_opening,
+)
+from sft_core.text.turn_ends import TurnEnds
+
+THINKING_ADVICE = "may make room for it"
+
+_STAND_IN = "Q7xTextx7Q"
+_R1_CLOSING = f"\n{CLOSE_THINK}\n\n"
+
+
+class TurnWriter:
+    def __init__(self, profile: Profile, model_name: str, options: Mapping[str, Any]) -> None:
+        self.template = ChatTemplate(profile, model_name, options)
+        self._dialect = Dialect.of(self.template)
+        self.ends = TurnEnds(self.template, self._dialect, profile)
+
+        reasoned = probes.ANSWERED | {"reasoning": probes.THOUGHT}
+        shown = self.template.probe(list(map(self._dialect.spoken, (probes.ASKED, reasoned))))
+        between = shown.partition(probes.THOUGHT)[2].partition(probes.ANSWER)[0]
+        self._closing = between if CLOSE_THINK in between else _R1_CLOSING
+
+    def prompt(self, history: Sequence[Message], tools: Tools) -> str:
+        messages = list(map(self._dialect.spoken, history))
+        return self.template.render(messages, tools, add_generation_prompt=True)
+
+    def response(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
+        """What follows `prompt`, up to and including one end token."""
+        thought, text = thought_and_text(turn)
+        if thought.strip() and prompt.rstrip().endswith(CLOSE_THINK):
+            raise self._no_room()
+        if is_open(prompt) and text.lstrip().startswith(OPEN_THINK):
+            raise Unusable("the response opens a think block that it never closes")
+
+        try:
+            written = self._written(prompt, history, turn, tools)
+        except Unusable:
+            if CLOSE_THINK not in text:
+                raise
+            written = ""
+        if self._dialect.takes_think_tags and not _holds(written, thought, text):
+            # R1's template deletes thinking, and Qwen3's cuts a text that only speaks of the tags.
+            if self._dialect.reasoning_field and thought:
+                written = self._written(prompt, history, _standing_in(turn, thought), tools)
+                written = written.replace(_STAND_IN, text)
+            elif thought or CLOSE_THINK in text:
+                written = self._spliced(prompt, history, turn, tools)
+        if not _holds(written, thought):
+            raise self._no_room()
+        if not _holds(written, text):
+            raise Unusable(f"{self.template.name} leaves out or changes an assistant's text")
+        return self.ends.finished(written, turn)
+
+    def verdict(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
+        """As `response`, but first in an open think block, which is how VeriThinker trains it."""
+        text = turn["content"]
+        if is_open(prompt):
+            return self.ends.closed(text if CLOSE_THINK in text else f"{text}\n{CLOSE_THINK}")
+        stand_in = CLOSE_THINK in text
+        whole = self._whole([*history, _standing_in(turn) if stand_in else turn], tools)
+        if not whole.startswith(prompt):
+            return self.ends.closed(text)
+        return self.ends.finished_verdict(whole[len(prompt) :]).replace(_STAND_IN, text)
+
+    def _whole(self, messages: Sequence[Message], tools: Tools) -> str:
+        return self.template.render(list(map(self._dialect.spoken, messages)), tools)
+
+    def _written(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
+        """The finished turn, and whatever the template puts after it, as it follows the prompt."""
+        whole = self._whole([*history, turn], tools)
+        if not whole.startswith(prompt):
+            # Earlier turns may be written otherwise once this one is there, so look past them.
+            history = [*history[:-1], history[-1] | {"content": probes.QUESTION}]
+            prompt = self.prompt(history, tools).rpartition(probes.QUESTION)[2]
+            whole = self._whole([*history, turn], tools).rpartition(probes.QUESTION)[2]
+
+        if is_open(prompt):
+            return self._after_open_block(prompt, whole)
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        # The prompt holds more than the turn's header, such as an empty thought.
+        if thought_and_text(turn)[0].strip():
+            raise self._no_room()
+        plain = self._whole([*history, probes.ANSWERED], tools).rpartition(probes.QUESTION)[2]
+        header = plain.partition(probes.ANSWER)[0]
+        if prompt.rstrip() == header.rstrip():
+            header = commonprefix([prompt, header])
+        if not (prompt.startswith(header) and whole.startswith(header)):
+            raise self._disagreement()
+        return whole[len(header) :]
+
+    def _after_open_block(self, prompt: str, whole: str) -> str:
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        header = prompt[: prompt.rindex(OPEN_THINK)]
+        if not whole.startswith(header):
+            raise self._disagreement()
+        turn = whole[len(header) :]
+        if turn.lstrip().startswith((OPEN_THINK, CLOSE_THINK)):
+            return without_opening(turn)
+        return turn if CLOSE_THINK in turn and OPEN_THINK not in turn else self._closing + turn
+
+    def _spliced(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
+        """The row's text put where the template puts a text that it leaves alone."""
+        written = self._written(prompt, history, _standing_in(turn), tools)
+        text = with_think_tags(turn)["content"]
+        if is_open(prompt) and thought_and_text(turn)[0]:
+            return without_opening(text) + written.partition(_STAND_IN)[2]
+        return written.replace(_STAND_IN, text)
+
+    def _no_room(self) -> Unusable:
+        switch = self.template.thinking_switch
+        advice = (
+            f" (--set model.template_options.{switch}=true {THINKING_ADVICE})" if switch else ""
+        )
+        return Unusable(f"{self.template.name} has no place for reasoning{advice}")
+
+    def _disagreement(self) -> Unusable:
+        name = self.template.name
+        return Unusable(f"{name} writes a turn that does not follow from its generation prompt")
+
+
+def _standing_in(turn: Message, thought: str = "") -> Message:
+    rest = {key: value for key, value in turn.items() if key != "reasoning"}
+    return rest | {"content": _STAND_IN} | ({"reasoning": thought} if thought else {})
+
+
+def _holds(written: str, *texts: str) -> bool:
+    """Templates trim texts, and some indent them."""
+    return all(
+        text.strip() in written or "".join(text.split()) in "".join(written.split())
+        for text in texts
+    )
