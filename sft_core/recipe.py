@@ -12,11 +12,12 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAMLError
 
+from sft_core.bounded_yaml import MAX_BYTES, MAX_DEPTH, OverLimit, load_yaml
 from sft_core.errors import BadInput, did_you_mean, excerpt
 from sft_core.frozen import Frozen
-from sft_core.locations import anchored
+from sft_core.locations import anchored, check_name
 from sft_core.settings import CHAMPION, Recipe
 from sft_core.store.digests import digest_of
 
@@ -79,6 +80,7 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
     settings = _overlay(own, options)
 
     sources = _sources(settings)
+    check_name(str(file))
     trial = request.demo or sources != _sources(own)
     if trial and not _get(options, ("publish", "repo_id")):
         settings = merge(settings, {"publish": {"repo_id": None}})
@@ -105,10 +107,12 @@ def parse_assignments(assignments: list[str]) -> Layer:
     layers = []
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
-        if not (key and equals):
+        if not (key and equals) or key.count(".") > MAX_DEPTH:
             raise BadInput(f"--set takes KEY=VALUE, such as train.epochs=2, not {assignment!r}.")
         try:
-            value = YAML(typ="safe").load(text)
+            value = load_yaml(text)
+        except OverLimit as error:
+            raise BadInput(f"The value of {key} is refused: {error}.") from None
         except (YAMLError, TypeError) as error:
             raise BadInput(
                 f"The value of {key} is not YAML. To give it as text, quote it: "
@@ -129,6 +133,8 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Layer:
 def _inherited(file: Path, demo: bool, heirs: tuple[Path, ...]) -> Layer:
     if file in heirs:
         raise BadInput(f"extends goes in a circle: {' → '.join(map(str, (*heirs, file)))}.")
+    if len(heirs) > MAX_DEPTH:
+        raise BadInput(f"{heirs[0]} extends more recipes than the limit of {MAX_DEPTH}.")
     own = _read(file)
     parent_name, small = own.pop("extends", None), own.pop("demo", None) or {}
     if not isinstance(small, dict):
@@ -149,7 +155,10 @@ def _inherited(file: Path, demo: bool, heirs: tuple[Path, ...]) -> Layer:
 
 def _read(file: Path) -> Layer:
     try:
-        settings = YAML(typ="safe").load(file.read_bytes())
+        with file.open("rb") as stream:
+            settings = load_yaml(stream.read(MAX_BYTES + 1))
+    except OverLimit as error:
+        raise BadInput(f"{file} is refused: {error}.") from None
     except (YAMLError, TypeError, OSError) as error:
         raise BadInput(f"{file} cannot be read as YAML: {error}") from None
     if not isinstance(settings, dict):
