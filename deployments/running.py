@@ -9,7 +9,8 @@ from httpx import HTTPError
 
 from sft_core import preflight
 from sft_core.errors import BadInput, Failure
-from sft_core.recipe import Request, resolve
+from sft_core.moves import moved
+from sft_core.recipe import Request, resolve, start_folder
 from sft_core.step_names import STEPS, reaches
 from sft_core.store.home import Home
 from sft_core.store.runs import RunRecord, find_run, read_run
@@ -54,6 +55,9 @@ def resume_here(run: str) -> RunRecord:
         raise BadInput(f"Run {earlier.id[:8]} did not note its options. Start it with `sft run`.")
     options = dict(earlier.request)
     until = options.pop("until")
+    if earlier.folder and not earlier.folder.exists():  # The project has moved, perhaps to here.
+        options = moved(options, earlier.folder, start_folder())
+        return run_here(Request(**options), until, earlier.id)
     return run_here(Request(**options), until, earlier.id, earlier.folder)
 
 

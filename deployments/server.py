@@ -3,6 +3,8 @@
 Whoever reaches a Prefect server can run code as the user who serves its deployments.
 """
 
+import os
+import re
 import secrets
 import socket
 import sys
@@ -11,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx
 
@@ -108,6 +111,13 @@ def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[Server]:
         "PREFECT_SERVER_UI_ENABLED": str(not for_one_run),
         "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": str(not for_one_run),
     }
+    own_database = any(
+        re.match("PREFECT_.*DATABASE_(CONNECTION_URL|DRIVER)", n) for n in os.environ
+    )
+    if re.search("[?%]", str(home.root)) and not own_database:
+        # Prefect puts the path in a URL as it is, where these two have a meaning.
+        database_url = f"sqlite+aiosqlite:///{quote(str(home.prefect / 'prefect.db'))}"
+        environment["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = database_url
     command = [sys.executable, "-m", "prefect", "server", "start", "--host=127.0.0.1"]
     command.append(f"--port={port}")
     with ExitStack() as stack:

@@ -13,9 +13,10 @@ from pathlib import Path
 
 from deployments import server as servers
 from sft_core.errors import BadInput, Failure
+from sft_core.moves import resolve_in
 from sft_core.operations.schedules import expect
 from sft_core.processes import guarded
-from sft_core.recipe import Request, Resolved, built_in_names, find_recipe, resolve
+from sft_core.recipe import Request, Resolved, built_in_names, find_recipe
 from sft_core.store.home import Home
 
 log = logging.getLogger("sft_core.serve")
@@ -27,7 +28,7 @@ def deployable(recipes: Sequence[str], demo: bool) -> dict[str, Resolved]:
         recipe if recipe in built_in_names() else str(find_recipe(recipe, Path.cwd()))
         for recipe in recipes or built_in_names()
     ]
-    found = {name: resolve(Request(recipe=name, demo=demo)) for name in names}
+    found = {name: resolve_in(Home.default(), Request(recipe=name, demo=demo)) for name in names}
     called = [each.recipe.name for each in found.values()]
     if twice := {name for name in called if called.count(name) > 1}:
         raise BadInput(f"Two of the recipes are named {min(twice)}. Give one another `name`.")

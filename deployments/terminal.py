@@ -28,7 +28,7 @@ err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _STYLES = {
     **dict.fromkeys(("ran", "completed", "promoted", "run", "ok"), "green"),
     **dict.fromkeys(("not-promoted", "depends", "warning", "cancelled"), "yellow"),
-    **dict.fromkeys(("cached", "running", "waiting", "unchanged"), "cyan"),
+    **dict.fromkeys(("cached", "running", "waiting", "unchanged", "would-be-promoted"), "cyan"),
     **dict.fromkeys(("failed", "crashed"), "red"),
     "skipped": "dim",
 }
@@ -78,9 +78,9 @@ def print_record(record: "RunRecord") -> None:
     if record.step:
         steps.append((record.step, _state(record.outcome), record.waiting or ""))
     _print_table(("step", "status", "seconds"), steps)
-    if record.gate and record.metrics and record.reference:
-        _print_metrics(record.metrics, record.reference, record.slices, record.gate.metric)
-        say(record.gate.reason)
+    if (decision := record.decision) and record.metrics and record.reference:
+        _print_metrics(record.metrics, record.reference, record.slices, decision.metric)
+        say(decision.reason)
     for name, value in (("Model", record.model), ("Report", record.report)):
         if value:
             say(f"{name}: {value}")
@@ -92,7 +92,7 @@ def print_record(record: "RunRecord") -> None:
 def print_evaluation(found: "Evaluation") -> None:
     say(f"{found.model}, beside the {found.against}\n")
     _print_metrics(found.metrics, found.reference, found.slices, found.gate.metric)
-    say(f"The gate would say: {found.gate.reason}")
+    say(found.gate.reason)
 
 
 def print_release(release: "Release") -> None:
@@ -205,7 +205,7 @@ def _when(moment: datetime) -> str:
 
 
 def _state(name: str) -> Text:
-    return Text(name, _STYLES[name])
+    return Text(name.replace("would-be-", "would be "), _STYLES[name])
 
 
 def _print_table(header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:

@@ -9,8 +9,10 @@ from sft_core import contenders, pins, predicting
 from sft_core.errors import BadInput, Failure
 from sft_core.frozen import Frozen
 from sft_core.inputs import Prepared
+from sft_core.model.files import is_gone
+from sft_core.moves import moved, resolve_in
 from sft_core.predicting import Prediction
-from sft_core.recipe import Request, Resolved, resolve
+from sft_core.recipe import Request, Resolved, start_folder
 from sft_core.release.publish import Publisher, Release
 from sft_core.release.usage import MAX_NEW_TOKENS
 from sft_core.settings import PublishSettings
@@ -20,6 +22,7 @@ from sft_core.store.models import Model
 from sft_core.store.outputs import Do, Output, Work
 from sft_core.store.runs import Against, Decision, Metrics, RunRecord, Slice, find_run
 from sft_core.validation.assessment import Assessor
+from sft_core.validation.contest import ALREADY, contest
 from sft_core.validation.gate import judge
 from sft_core.validation.validate import VALIDATION, Validation
 
@@ -36,36 +39,39 @@ class Evaluation(Frozen):
 
 
 def evaluate(request: Request, run: str | None) -> Evaluation:
-    """On today's held-out rows: the champion beside its base, a run's model beside the champion."""
-    resolved = resolve(request)
-    recipe = resolved.recipe
+    """On today's held-out rows: the champion beside its base, a run's model as a night would."""
     with _unswept() as (home, do):
-        model = _chosen(home, resolved, run, do)
+        resolved = resolve_in(home, request)
+        recipe, model = resolved.recipe, _chosen(home, resolved, run, do)
         prepared = Prepared(recipe, pins.pin_all(home, resolved).but(start=None), do)
-        assessor = Assessor(home, recipe, prepared.inputs, do)
-        champion = read_champions(home, resolved.line).current
-        references: dict[Against, Model]
-        if champion and champion.id != model.id:
-            references = {"champion": contenders.crowned(home, resolved.line, champion, do)}
-        else:
-            references = {"base model": assessor.base_of(model)}
-        found = assessor.assess(model, references, prepared.examples)
+        assessor, examples = Assessor(home, recipe, prepared.inputs, do), prepared.examples
+        pinned = run and pins.Pins.stored(home, home.runs / find_run(home, run).id / pins.PINS)
+        outcome = contest(
+            assessor, resolved.line, model, pinned.start if pinned else None, examples
+        )
+        found, decision = outcome.found, outcome.decision.unfulfilled()
+        if not found:
+            base: dict[Against, Model] = {"base model": assessor.base_of(model)}
+            found = assessor.assess(model, base, examples, outcome.champions.history)
+            beside = judge(recipe.gate, found.scores, found.references, found.metrics)
+            reason = f"{ALREADY} Beside its base, {beside.reason.partition(': ')[2]}"
+            decision = (decision if run else beside).but(reason=reason)
     return Evaluation(
         recipe=recipe.name,
         model=model.folder,
-        against=next(iter(references)),
+        against=next(iter(found.references)),
         metrics=found.metrics,
         reference=found.reference,
         slices=found.slices,
-        gate=judge(recipe.gate, found.scores, found.references, found.metrics),
+        gate=decision,
     )
 
 
 def predict(
     request: Request, run: str | None, file: Path, best: bool, max_new_tokens: int | None
 ) -> list[Prediction]:
-    resolved, max_new_tokens = resolve(request), max_new_tokens or MAX_NEW_TOKENS
     with _unswept() as (home, do):
+        resolved, max_new_tokens = resolve_in(home, request), max_new_tokens or MAX_NEW_TOKENS
         model = _chosen(home, resolved, run, do)
         return predicting.predict(home, resolved.recipe, model, file, best, max_new_tokens)
 
@@ -75,7 +81,10 @@ def promote(run: str, repo_id: str | None) -> Release:
     with _unswept() as (home, do):
         record = find_run(home, run)
         validation = _validation_of(home, record)
-        recipe, decision = validation.candidate.recipe, validation.decision
+        recipe, decision = validation.candidate.recipe, validation.decision.unfulfilled()
+        if is_gone(validation.candidate.base) and record.folder:  # With the project, perhaps.
+            name = moved(recipe.model.name, record.folder, start_folder())
+            recipe = recipe.but(model=recipe.model.but(name=name))
         if repo_id:
             try:
                 recipe = recipe.but(
@@ -94,8 +103,8 @@ def promote(run: str, repo_id: str | None) -> Release:
 
 
 def roll_back(request: Request) -> Release:
-    resolved = resolve(request)
     with _unswept() as (home, do):
+        resolved = resolve_in(home, request)
         return Publisher(home, resolved.line, resolved.recipe, do).roll_back()
 
 
@@ -109,9 +118,10 @@ def _unswept() -> Iterator[tuple[Home, Do]]:
 
 def _chosen(home: Home, resolved: Resolved, run: str | None, do: Do) -> Model:
     if run:
-        return _validation_of(home, find_run(home, run)).candidate
+        model = _validation_of(home, find_run(home, run)).candidate
+        return contenders.with_base(model, do, resolved.recipe.model) if model.is_adapter else model
     if champion := read_champions(home, resolved.line).current:
-        return contenders.crowned(home, resolved.line, champion, do)
+        return contenders.crowned(home, resolved.line, champion, do, resolved.recipe.model)
     lines = sorted(file.parent.name for file in home.champions("").glob("*/champions.json"))
     others = f" There are champions for {', '.join(lines)}." if lines else ""
     raise BadInput(
@@ -124,11 +134,13 @@ def _validation_of(home: Home, record: RunRecord) -> Validation:
     if not (file := home.runs / record.id / VALIDATION).exists():
         raise BadInput(f"Run {record.id[:8]} did not get as far as validating a model.")
     validation = Validation.load(file)
-    model = validation.candidate
-    for part in (model.tokenizer, *model.parts.values()):
-        if not Output.at(part.path.parent):
-            raise Failure(
-                f"The model of run {record.id[:8]} is damaged, or was deleted by `sft gc` "
-                f"(keep.runs): {part.path}"
+    model = validation.candidate.within(home)
+    for part in (model.tokenizer, model.trained):
+        if part and not Output.at(part.path.parent):
+            fate = (
+                "damaged" if part.path.exists() else "missing. `sft gc` keeps only keep.runs runs"
             )
-    return validation
+            raise Failure(f"The model of run {record.id[:8]}, in {part.path}, is {fate}.")
+    return validation.but(
+        candidate=model, report=validation.report and home.here(validation.report)
+    )

@@ -1,16 +1,20 @@
 """Where a `Model` comes from: tonight's training, or a champion's folder."""
 
+from pathlib import Path
+
 from sft_core import steps
 from sft_core.data.example import Example
 from sft_core.data.tables import HOLDOUT, read_blocks
 from sft_core.errors import Failure
-from sft_core.settings import Recipe
+from sft_core.model.files import is_gone, pin_model
+from sft_core.settings import ModelSettings, Recipe
 from sft_core.store.champions import Champion, champion_folder
 from sft_core.store.contents import is_whole
 from sft_core.store.digests import digest_of
 from sft_core.store.home import Home
 from sft_core.store.models import WEIGHT_FILES, Form, Model
 from sft_core.store.outputs import UNBUILT, Do, Output, Part, part_of
+from sft_core.store.stored_recipe import StoredRecipe
 
 
 def candidate(recipe: Recipe, inputs: steps.Downloaded, examples: Output, trained: Output) -> Model:
@@ -19,7 +23,7 @@ def candidate(recipe: Recipe, inputs: steps.Downloaded, examples: Output, traine
     verdicts = tuple(example.choices) if example.kind != "statement" else ()
     return Model(
         id=digest_of([weights.digest, inputs.weights.digest]),
-        recipe=recipe,
+        recipe=StoredRecipe.of(recipe),
         base=inputs.pins.model,
         data=inputs.pins.data_revisions,
         form=Form(kind=example.kind, labelled=example.label is not None, verdicts=verdicts),
@@ -30,21 +34,39 @@ def candidate(recipe: Recipe, inputs: steps.Downloaded, examples: Output, traine
     )
 
 
-def crowned(home: Home, line: str, champion: Champion, do: Do, base: Part = UNBUILT) -> Model:
-    """`base` is some base model's weights that are at hand, and may well be the champion's."""
+def crowned(
+    home: Home, line: str, champion: Champion, do: Do, *at_hand: Part | ModelSettings
+) -> Model:
     folder = champion_folder(home, line, champion.id)
-    start_again = f"Restore it, or move {folder.parent} away to start again from the base model."
     if not is_whole(folder, champion.files):
-        raise Failure(f"The champion in {folder} is damaged or missing. {start_again}")
-    if champion.recipe.lora.rank and base.digest != champion.base_digest:
-        base = do(steps.weights(champion.base)).part("weights")
-        if base.digest != champion.base_digest:
-            raise Failure(
-                f"The champion's base model, {champion.base.name}, has been changed. {start_again}"
-            )
-    return Model.taken_from(
+        raise Failure(
+            f"The champion in {folder} is {'damaged' if folder.exists() else 'missing'}. Restore "
+            f"it, or move {folder.parent} away to start again from the base model."
+        )
+    model = Model.taken_from(
         champion,
         tokenizer=part_of(folder, champion.files, "tokenizer"),
-        weights=base,
+        weights=UNBUILT.but(digest=champion.base_digest),
         trained=part_of(folder, champion.files, "model", WEIGHT_FILES),
     )
+    return with_base(model, do, *at_hand) if model.is_adapter else model
+
+
+def with_base(model: Model, do: Do, *at_hand: Part | ModelSettings) -> Model:
+    """The model, with its base's weights found by their content. `at_hand` are tonight's weights,
+    or the settings that name them: if the base's folder has moved, they may well be the same."""
+    digest, base = model.weights.digest, model.base
+    for each in at_hand:
+        if isinstance(each, Part) and each.digest == digest:
+            return model.but(weights=each)
+        if isinstance(each, ModelSettings) and is_gone(base) and Path(each.name).is_dir():
+            weights = do(steps.weights(pin := pin_model(each))).part("weights")
+            if weights.digest == digest:
+                return model.but(weights=weights, base=pin)
+    weights = do(steps.weights(base)).part("weights")
+    if digest and weights.digest != digest:
+        raise Failure(
+            f"The base model of {model.id[:8]}, {base.name}, has been changed. Restore it, or give "
+            "the recipe another name to start again."
+        )
+    return model.but(weights=weights)

@@ -1,20 +1,31 @@
 """The exact data and models of one run. A retry keeps them, whatever has arrived since."""
 
 from pathlib import Path
+from typing import Any
+
+from pydantic import Field
 
 from sft_core.data.sources import HubPin, Pin, pin_sources
 from sft_core.errors import BadInput
 from sft_core.model.files import pin_model, read_chat_template
+from sft_core.moves import moved
 from sft_core.recipe import Resolved
 from sft_core.settings import Recipe, Source
 from sft_core.store.digests import digest_of
 from sft_core.store.documents import Document
 from sft_core.store.home import Home
+from sft_core.store.long_lists import LONG, load_list, store_list
 from sft_core.store.models import ModelPin
 from sft_core.training.start import Start, pin_start
 
+PINS = "pins.json"
+
+_NAMED_SOURCES = 30
+
 
 class Pins(Document):
+    NEWEST = 2
+
     asked_for: str
     """A digest of the settings that were resolved. If someone edits those, the pins lapse."""
     data: tuple[Pin, ...]
@@ -23,13 +34,44 @@ class Pins(Document):
     start: Start | None = None
     sets: dict[str, tuple[Pin, ...]] = {}
     problems: tuple[Pin, ...] = ()
+    chunks: dict[str, tuple[str, ...]] = Field(default={}, exclude_if=lambda chunks: not chunks)
+    """Format 2 stores each long list of files apart, and has the names of its chunks here."""
 
     @property
     def data_revisions(self) -> dict[str, str]:
-        return {
-            each.location: each.commit if isinstance(each, HubPin) else each.digest
+        """Every model stores this, so past the first few one digest stands for the rest."""
+        revisions = [
+            (each.location, each.commit if isinstance(each, HubPin) else each.digest)
             for each in self.data
-        }
+        ]
+        named, rest = revisions[:_NAMED_SOURCES], revisions[_NAMED_SOURCES:]
+        return dict(named) | ({f"{len(rest):,} more files": digest_of(rest)} if rest else {})
+
+    def store(self, home: Home, file: Path) -> None:
+        fields = self.model_dump(mode="json")
+        chunks = {}
+        for name, files in _lists(fields).items():
+            if len(files) > LONG:
+                chunks[name] = store_list(home.file_lists, files)
+                files.clear()
+        Pins.model_validate(fields | ({"format": 2, "chunks": chunks} if chunks else {})).save(file)
+
+    @classmethod
+    def stored(cls, home: Home, file: Path) -> "Pins | None":
+        try:
+            fields = cls.load(file).model_dump(mode="json")
+            for name, chunks in fields.pop("chunks", {}).items():
+                _lists(fields)[name].extend(load_list(home.file_lists, chunks))
+        except (OSError, ValueError, KeyError):
+            return None
+        if start := fields["start"]:
+            start["model"]["name"] = str(home.here(Path(start["model"]["name"])))
+        return cls.model_validate(fields | {"format": 1})
+
+
+def _lists(fields: dict[str, Any]) -> dict[str, list[Any]]:
+    sets = {f"sets.{name}": files for name, files in fields["sets"].items()}
+    return {"data": fields["data"], "problems": fields["problems"], **sets}
 
 
 def pin(recipe: Recipe) -> Pins:
@@ -52,11 +94,16 @@ def pin_all(home: Home, resolved: Resolved) -> Pins:
     )
 
 
-def saved_pins(file: Path, recipe: Recipe) -> Pins | None:
-    try:
-        pins = Pins.load(file)
-    except (OSError, ValueError):
+def saved_pins(
+    home: Home, file: Path, recipe: Recipe, move: tuple[Path, Path] | None = None
+) -> Pins | None:
+    """`move` is where the project lay when they were saved, and where it lies now."""
+    if not (pins := Pins.stored(home, file)):
         return None
+    if move and pins.asked_for == digest_of(moved(_sources(recipe), *move[::-1])):
+        return Pins(
+            **moved(pins.model_dump(mode="json"), *move) | {"asked_for": _asked_for(recipe)}
+        )
     return pins if pins.asked_for == _asked_for(recipe) else None
 
 
@@ -71,6 +118,10 @@ def _pin_source(recipe: Recipe, key: str, source: Source) -> tuple[Pin, ...]:
 
 
 def _asked_for(recipe: Recipe) -> str:
+    return digest_of(_sources(recipe))
+
+
+def _sources(recipe: Recipe) -> dict[str, Any]:
     source = set(Source.model_fields)
     sections = {
         "model": {"name", "revision", "chat_template"},
@@ -78,4 +129,4 @@ def _asked_for(recipe: Recipe) -> str:
         "train": {"init_from"},
         "validation": {"sets": {"__all__": source}, "reasoning": source},
     }
-    return digest_of(recipe.model_dump(mode="json", include=sections))  # type: ignore[arg-type]
+    return recipe.model_dump(mode="json", include=sections)  # type: ignore[arg-type]

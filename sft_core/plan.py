@@ -1,4 +1,4 @@
-"""What a run would do and why, from the store alone: nothing is built."""
+"""What a run would do and why, from the store alone: nothing is stored."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -6,15 +6,16 @@ from typing import Any, Literal
 from pydantic import computed_field
 
 from sft_core import pins, steps
-from sft_core.errors import excerpt
 from sft_core.frozen import Frozen
 from sft_core.inputs import Prepared
 from sft_core.recipe import Resolved, known_keys
+from sft_core.setting_changes import changed_keys, in_words
 from sft_core.step_names import STEPS
 from sft_core.store.champions import read_champions
 from sft_core.store.home import Home
 from sft_core.store.outputs import NOTHING, UNBUILT, KeyParts, Output, Work
-from sft_core.store.runs import RunKeys, all_runs
+from sft_core.store.runs import RunKeys, all_runs, in_brief
+from sft_core.upgrading import upgrade_effect
 from sft_core.validation.assessment import Assessor
 from sft_core.validation.validate import validate
 
@@ -26,7 +27,8 @@ _INPUT_NAMES = {
     "start": "the model of train.init_from",
 }
 _KEY_NAMES = {
-    "sources": "the data",
+    "sources.content": "the data",
+    "sources.names": "the names of the data's files",
     "prompt_variables": "the columns of data.prompt_template",
     "kept_columns": "validation.slice_by",
 }
@@ -81,7 +83,7 @@ class _Planner:
         )
 
     def _reasons(self, work: Work) -> Iterator[str]:
-        now, last = work.key_parts, self._last.get(work.step)
+        now, last = in_brief(work.key_parts), self._last.get(work.step)
         if last is None:
             yield "it has not run before"
             return
@@ -89,10 +91,8 @@ class _Planner:
             yield "its output is missing or damaged"
         if now.version != last.version:
             yield "its code or a library changed"
-        old, new = dict(_flat(last.settings)), dict(_flat(now.settings))
-        for key in sorted(old.keys() | new.keys()):
-            if old.get(key) != new.get(key):
-                yield _changed(work.step, key, old.get(key), new.get(key))
+        for key, old, new in changed_keys(last.settings, now.settings):
+            yield _changed(work.step, key, old, new)
         for name, digest in now.inputs.items():
             if digest and digest != last.inputs.get(name):
                 yield f"{_INPUT_NAMES.get(name, f'the {name}')} changed"
@@ -102,6 +102,8 @@ def plan(home: Home, resolved: Resolved) -> list[PlannedStep]:
     recipe, planner = resolved.recipe, _Planner(home, resolved)
     prepared = Prepared(recipe, pins.pin_all(home, resolved), planner.find)
     trained = planner.find(steps.train(home, recipe, prepared.inputs, prepared.tokens))
+    if trained is NOTHING and (effect := upgrade_effect(home, resolved, prepared.inputs.pins)):
+        planner.steps["train"] = PlannedStep(name="train", status=effect[0], reasons=effect[1:])
     try:
         if not all(step.cached for step in planner.steps.values()):
             status: Status = "run" if planner.steps["train"].status == "run" else "depends"
@@ -131,23 +133,15 @@ def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
     keys: dict[str, KeyParts] = {}
     for run in sorted(runs, key=lambda run: run.line != resolved.line):
         keys = RunKeys.of(home, run.id).keys | keys
-    return keys
-
-
-def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
+    return {step: in_brief(key) for step, key in keys.items()}
 
 
 def _changed(step: str, key: str, old: Any, new: Any) -> str:
     if key in _KEY_NAMES:
         return f"{_KEY_NAMES[key]} changed"
     section = {"train": "train", "score": "validation", "tokenizer": "model", "weights": "model"}
-    full = f"{section.get(step, 'data')}.{key}"
+    full = f"{'model' if key.startswith('template_options') else section.get(step, 'data')}.{key}"
     is_key = any(
         full == known or full.startswith(f"{known}.") for known in known_keys() if "." in known
     )
-    return f"{full if is_key else key} changed from {excerpt(old, 40)} to {excerpt(new, 40)}"
+    return in_words(full if is_key else key, old, new)

@@ -57,6 +57,8 @@ class Resolved(Frozen):
     demo: bool
     line: str
     """Whose champion this run competes with: the recipe's name, with a suffix for a trial."""
+    sources: tuple[Any, ...] = ()
+    """The model and the data, as they were written. A trial's suffix is a digest of them."""
 
 
 def built_in_names() -> list[str]:
@@ -81,13 +83,17 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
 
     sources = _sources(settings)
     check_name(str(file))
-    trial = request.demo or sources != _sources(own)
+    trial = request.demo or str(sources) != str(_sources(own))
     if trial and not _get(options, ("publish", "repo_id")):
         settings = merge(settings, {"publish": {"repo_id": None}})
 
     recipe = _validate(settings)
-    suffix = f"-{'demo' if request.demo else 'trial'}-{digest_of(sources)[:8]}" if trial else ""
-    return Resolved(recipe=recipe, demo=request.demo, line=recipe.name + suffix)
+    line = trial_line(recipe.name, request.demo, sources) if trial else recipe.name
+    return Resolved(recipe=recipe, demo=request.demo, line=line, sources=tuple(sources))
+
+
+def trial_line(name: str, demo: bool, sources: list[Any]) -> str:
+    return f"{name}-{'demo' if demo else 'trial'}-{digest_of(list(map(str, sources)))[:8]}"
 
 
 def find_recipe(name: str, folder: Path) -> Path:
@@ -207,8 +213,8 @@ def _anchor(layer: Layer, folder: Path) -> Layer:
     return layer
 
 
-def _sources(settings: Layer) -> list[str]:
-    return [str(_get(settings, keys)) for keys in (*_SOURCE_KEYS, ("data", "config"))]
+def _sources(settings: Layer) -> list[Any]:
+    return [_get(settings, keys) for keys in (*_SOURCE_KEYS, ("data", "config"))]
 
 
 def _get(layer: Any, keys: tuple[str, ...]) -> Any:

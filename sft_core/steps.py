@@ -4,10 +4,11 @@ A step's function gets no more of the recipe than is picked out here, so its key
 """
 
 from dataclasses import replace
+from typing import Any
 
+from sft_core.data import aligning, named_sets
 from sft_core.data import balance as balancing
 from sft_core.data import download as downloading
-from sft_core.data import named_sets
 from sft_core.data.problems import ProblemSettings, read_problems
 from sft_core.data.prompt_template import variables_of
 from sft_core.frozen import Frozen
@@ -15,16 +16,16 @@ from sft_core.model import files as model_files
 from sft_core.model.spec import numerics_for, runtime_for
 from sft_core.pins import Pins
 from sft_core.settings import ReasoningSettings, Recipe, SetSource
-from sft_core.store.digests import source_version
+from sft_core.store.digests import digest_of, source_version
 from sft_core.store.home import Home
 from sft_core.store.models import Lineage, Model, ModelPin
-from sft_core.store.outputs import UNBUILT, Output, Part, Work
+from sft_core.store.outputs import MANIFEST, UNBUILT, Manifest, Output, Part, Work
 from sft_core.text import template as templating
 from sft_core.text import tokenize as tokenizing
 from sft_core.text.encoding import TokenizeSettings
 from sft_core.text.rendering import TemplateSettings
 from sft_core.training import job, launcher
-from sft_core.training.reserved import NOT_IN_KEY
+from sft_core.training.reserved import NOT_IN_KEY, deciding
 from sft_core.training.start import fetch_start
 from sft_core.validation import scoring
 
@@ -70,6 +71,21 @@ def set_rows(recipe: Recipe, pins: Pins, name: str) -> Work:
     data = recipe.validation.sets[name].in_place_of(recipe.data)
     unsliced = recipe.but(data=data, validation=recipe.validation.but(slice_by=()))
     return rows(unsliced, pins.but(data=pins.sets[name]))
+
+
+def reread(recipe: Recipe, pins: Pins, set_name: str | None) -> Work:
+    """The data, or a named set, under an earlier model's prompt and grouping."""
+    unsliced = recipe.but(validation=recipe.validation.but(slice_by=()))
+    work = set_rows(unsliced, pins, set_name) if set_name else rows(unsliced, pins)
+    return replace(work, step="reread", settings=work.settings.but(for_earlier_model=True))
+
+
+def align(held_out: Part, reread: Part) -> Work:
+    code, inputs = (
+        source_version(_DATA_CODE, ("pyarrow",)),
+        {"held_out": held_out, "reread": reread},
+    )
+    return Work("align", code, aligning.align, Frozen(), inputs)
 
 
 def gather(source: SetSource, read: Part) -> Work:
@@ -145,6 +161,7 @@ def train(home: Home, recipe: Recipe, inputs: Downloaded, tokens: Output) -> Wor
         adam_8bit=train.adam_8bit and not recipe.lora.rank,
         keep_best=best if train.keep_best else None,
         extra={key: value for key, value in train.extra.items() if key not in NOT_IN_KEY},
+        deepspeed=deciding(train.deepspeed),
     )
     conduct = job.Conduct.taken_from(
         train,
@@ -159,19 +176,36 @@ def train(home: Home, recipe: Recipe, inputs: Downloaded, tokens: Output) -> Wor
     (keyed if train.keep_best else unkeyed)["holdout"] = tokens.part("holdout")
     how = {"conduct": conduct} | {name: part.path for name, part in unkeyed.items()}
     afresh = Work("train", job.VERSION, launcher.train, settings, keyed, how)
-    if not (inputs.start and inputs.pins.start):
-        return afresh
+    spellings = _spellings(home, afresh, train.deepspeed)
 
-    def starting_from(start: Part) -> Work:
-        return replace(afresh, inputs=keyed | {"start": start})
+    def starting_from(start: Part | None) -> Work:
+        works = [
+            replace(each, inputs=keyed | ({"start": start} if start else {})) for each in spellings
+        ]
+        begun = (
+            w for w in works if home.output("train", w.key).exists() or home.work(w.key).exists()
+        )
+        return next(begun, works[0])
+
+    if not (inputs.start and inputs.pins.start):
+        return starting_from(None)
 
     # A champion that has had this very lesson is not given it again: its own training stands.
-    if (lineage := inputs.pins.start.lineage) and lineage.lesson == afresh.key:
+    if (lineage := inputs.pins.start.lineage) and lineage.lesson in [w.key for w in spellings]:
         if not lineage.start:
-            return afresh
+            return starting_from(None)
         if (own := starting_from(UNBUILT.but(digest=lineage.start))).find(home):
             return own
     return starting_from(inputs.start)
+
+
+def _spellings(home: Home, work: Work, deepspeed: dict[str, Any]) -> list[Work]:
+    """Format 1 has all of `train.deepspeed` in the key, and its trainings must be found."""
+    stored = (Manifest.at(file) for file in home.root.glob(f"outputs/train/*/{MANIFEST}"))
+    configs = [deciding(deepspeed), deepspeed]
+    configs += [each.key.settings.get("deepspeed", {}) for each in stored if each]
+    alike = {digest_of(each): each for each in configs if deciding(each) == configs[0]}
+    return [replace(work, settings=work.settings.but(deepspeed=each)) for each in alike.values()]
 
 
 def lineage_of(trained: Output) -> Lineage:

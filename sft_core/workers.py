@@ -20,7 +20,7 @@ from typing import TypeVar
 from sft_core import errors
 from sft_core.frozen import Frozen
 from sft_core.processes import guarded, last_lines
-from sft_core.store.outputs import Figures
+from sft_core.store.outputs import FAILED_LOGS, Figures
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class _Exchange(ExitStack):
         if time.monotonic() - self._heard > 60 * allowed:
             raise errors.Transient(
                 f"The worker made no progress for {allowed:g} minutes (train.stall_minutes), "
-                f"and was killed. Its log is {self.log}"
+                f"and was killed. Its log is {_kept(self.log)}"
             )
 
 
@@ -155,6 +155,16 @@ def _failure(dead: _Exchange, exchanges: Sequence[_Exchange]) -> errors.Failure:
     reports = [file for exchange in exchanges for file in exchange.folder.glob("error-*.json")]
     if first := min(reports, key=lambda file: file.name, default=None):
         kind, message = json.loads(first.read_bytes())
-        where = f"\nThe worker's log is {first.parent / 'worker.log'}" * (kind == "Transient")
-        return getattr(errors, kind)(message + where)
-    return errors.Transient(f"The worker died. The end of {dead.log}:\n{last_lines(dead.log, 5)}")
+        if kind == "Transient":
+            message += f"\nThe worker's log is {_kept(first.parent / 'worker.log')}"
+        return getattr(errors, kind)(message)
+    kept = _kept(dead.log)
+    return errors.Transient(f"The worker died. The end of {kept}:\n{last_lines(kept, 5)}")
+
+
+def _kept(log_file: Path) -> Path:
+    """Moves it to a name that the next attempt leaves alone."""
+    (folder := log_file.parents[1] / FAILED_LOGS).mkdir(exist_ok=True)
+    kept = folder / f"attempt-{len(list(folder.iterdir())) + 1}.log"
+    log_file.rename(kept)
+    return kept

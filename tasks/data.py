@@ -13,6 +13,7 @@ from sft_core.step_names import STEPS
 from sft_core.steps import Downloaded
 from sft_core.store.outputs import Output, Work
 from sft_core.text.tokenize import check_tokenized
+from sft_core.validation.gate import groups_for_a_tie
 from sft_core.validation.limits import check_names
 from tasks.reporting import show
 from tasks.run import Run
@@ -27,15 +28,18 @@ def pin(run: Run) -> Pins:
     recipe = run.recipe
     if run.reaches("train"):
         preflight.check_machine(recipe)
-    if saved := pins.saved_pins(run.pins_file, recipe):
+    if saved := pins.saved_pins(run.home, run.pins_file, recipe, run.move):
+        saved.store(run.home, run.pins_file)
         run.note(status="cached")
         return saved
     pinned = pins.pin_all(run.home, run.resolved)
+    if pinned.start:
+        run.claim(pinned.start.model.revision)  # If it is the champion, that is its id.
     if run.reaches("train"):
         preflight.check_room(run.home, recipe, pinned.model)
     if run.reaches("publish") and recipe.publish.repo_id:
         open_repository(run.home, recipe.publish.repo_id, recipe.publish.private)
-    pinned.save(run.pins_file)
+    pinned.store(run.home, run.pins_file)
     return pinned
 
 
@@ -51,6 +55,11 @@ def balance(run: Run, inputs: Downloaded) -> Output:
     examples = _checked(run, steps.balance(run.recipe, inputs.rows, inputs.files))
     if (groups := examples.figures["holdout_groups"]) < run.recipe.gate.min_groups:
         log.warning("Only %d groups are held out, too few to pass gate.min_groups", groups)
+    elif groups < (least := groups_for_a_tie(run.recipe.gate.tolerance) or 0):
+        log.warning(
+            "%d groups are held out. A model that only equals the champion needs about %d to pass",
+            *(groups, least),
+        )
     check_names(run.recipe, labelled="none" not in examples.figures["by_label"]["holdout"])
     return examples
 
@@ -89,9 +98,11 @@ def _heard(run: Run, work: Work) -> Output:
 
 def _checked(run: Run, work: Work) -> Output:
     output = _heard(run, work)
+    for later in STEPS[STEPS.index(work.step) + 1 :]:  # Of an earlier pass through the steps.
+        run.latest.pop(later, None)
     check_rejected(_data_outputs(run), run.recipe.data.max_rejected)
     return output
 
 
 def _data_outputs(run: Run) -> list[Output]:
-    return [run.outputs[name] for name in STEPS[:4] if name in run.outputs]
+    return [run.latest[name] for name in STEPS[:4] if name in run.latest]

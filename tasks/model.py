@@ -3,13 +3,14 @@
 import logging
 
 from sft_core import markdown, steps
-from sft_core.release.publish import ChampionMoved, Publisher
+from sft_core.release.publish import ChampionMoved, Publisher, Release
 from sft_core.steps import Downloaded
 from sft_core.store.champions import champion_folder
 from sft_core.store.outputs import Output
 from sft_core.store.runs import REPORT
 from sft_core.training.report import training_report
 from sft_core.validation.assessment import Assessor
+from sft_core.validation.report.headline import as_promoted
 from sft_core.validation.validate import VALIDATION, Validation
 from sft_core.validation.validate import validate as validate_model
 from tasks.reporting import show, show_image
@@ -55,7 +56,15 @@ def publish(
         else:
             run.note(status="ran" if release.changed else "skipped", output=release.folder)
             run.update(published=release.published)
+            if validation.decision.verdict != "unchanged":
+                _announce(run, release)
             return
+
+
+def _announce(run: Run, release: Release) -> None:
+    if (file := run.folder / REPORT).exists():
+        file.write_text(as_promoted(file.read_text(encoding="utf-8")), encoding="utf-8")
+    log.info("The champion of %s is now %s", release.line, release.tag)
 
 
 def _judged(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> Validation:
@@ -67,7 +76,7 @@ def _judged(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> 
         file, report = run.folder / REPORT, gather(run.home, run.record, validation, found, trained)
         file.write_text(report.html(), encoding="utf-8")
         show_image("validation-plots", "Loss, calibration and past runs", report.plots)
-        text = report.markdown()
+        text = report.markdown(goes_on=run.reaches("publish"))
     else:
         file = champion_folder(run.home, line, validation.candidate.id) / REPORT
         text = f"**{validation.decision.reason}** Nothing was scored."
@@ -76,7 +85,7 @@ def _judged(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> 
         "The gate's decision",
         f"{text}\n\nAs one page: {markdown.code(str(file))}",
     )
-    log.info("%s", validation.decision.reason)
+    log.info("%s", validation.decision.unfulfilled().reason)
 
     validation = validation.but(report=file)
     validation.save(run.folder / VALIDATION)

@@ -17,14 +17,17 @@ from prefect.settings import get_current_settings
 from prefect.states import Completed, Failed, State
 
 from sft_core.errors import Failure, explained
+from sft_core.moves import moved, resolve_in
 from sft_core.operations.notify import tell
 from sft_core.operations.sweep import sweep
-from sft_core.recipe import Request, Resolved, resolve, start_folder
+from sft_core.pins import PINS
+from sft_core.recipe import Request, Resolved, start_folder
+from sft_core.setting_changes import differences
 from sft_core.settings import Recipe
 from sft_core.step_names import StepName, reaches
 from sft_core.store.home import SWEEPING, Home
 from sft_core.store.outputs import Output, Work
-from sft_core.store.runs import RunKeys, RunRecord, all_runs, find_run, life_of
+from sft_core.store.runs import RunKeys, RunRecord, all_runs, find_run, in_brief, life_of
 from tasks import interruptions
 from tasks.reporting import reporting_to_prefect
 
@@ -50,6 +53,8 @@ class Run:
         self.folder = self.home.runs / self.id
         self.outputs: dict[str, Output] = {}
         """The first output of each kind of work."""
+        self.latest: dict[str, Output] = {}
+        """The same, of the last step that did that kind. A flow may call a step twice."""
         self.done: list[Output] = []
         """All those of the step under way."""
         self.notes: dict[str, Any] = {}
@@ -67,13 +72,23 @@ class Run:
             resumes=resumes,
             resumable_by=str(served) if served else None,
         )
+        self.move: tuple[Path, Path] | None = None
+        """Where the project lay for the attempt that this one takes over, and where it lies now."""
         self._keys = RunKeys()
+        self._earlier: RunRecord | None = None
 
     @cached_property
     def resolved(self) -> Resolved:
-        resolved = resolve(self.request, self.record.folder)
+        resolved = resolve_in(self.home, self.request, self.record.folder)
         settings = resolved.recipe.model_dump(mode="json")
         self.update(recipe=resolved.recipe.name, line=resolved.line, settings=settings)
+        if self._earlier and (then := self._earlier.settings):
+            changes = differences(moved(then, *self.move) if self.move else then, settings)
+            if changes:
+                log.warning(
+                    "The recipe has changed since run %s, and today's settings apply:\n  %s",
+                    *(self._earlier.id[:8], "\n  ".join(changes)),
+                )
         return resolved
 
     @property
@@ -82,7 +97,7 @@ class Run:
 
     @property
     def pins_file(self) -> Path:
-        return self.folder / "pins.json"
+        return self.folder / PINS
 
     def reaches(self, step: StepName) -> bool:
         return reaches(self.until, step)
@@ -90,15 +105,21 @@ class Run:
     def do(self, work: Work) -> Output:
         """Do a piece of the current step's work, unless the store holds it."""
         if (key := work.key) not in self._keys.used or work.step not in self.outputs:
-            first = {} if work.step in self.outputs else {work.step: work.key_parts}
-            used = tuple(dict.fromkeys((*self._keys.used, key)))
-            self._keys = RunKeys(keys=self._keys.keys | first, used=used)
-            with self.home.lock(SWEEPING, shared=True):  # From here on, `sft gc` leaves it alone.
-                self._keys.store(self.home, self.id)
+            first = {} if work.step in self.outputs else {work.step: in_brief(work.key_parts)}
+            self._keys = self._keys.but(keys=self._keys.keys | first)
+            self.claim(key)
         output = work.do(self.home)
         self.outputs.setdefault(work.step, output)
+        if all(each.manifest.key.step != work.step for each in self.done):
+            self.latest[work.step] = output
         self.done.append(output)
         return output
+
+    def claim(self, key: str) -> None:
+        """From here on, `sft gc` leaves alone the output or the champion of that name."""
+        self._keys = self._keys.but(used=tuple(dict.fromkeys((*self._keys.used, key))))
+        with self.home.lock(SWEEPING, shared=True):
+            self._keys.store(self.home, self.id)
 
     def note(self, **fields: Any) -> None:
         self.notes |= fields
@@ -160,14 +181,19 @@ class Run:
         if self._flow_run.auto_scheduled and not is_retry:
             # Under a lock, since after a reboot all the nights that were missed start at once.
             with self.home.lock("admission"):
-                line = resolve(self.request, self.record.folder).line
+                line = resolve_in(self.home, self.request, self.record.folder).line
                 self.update(line=line, skipped_for=self._still_going(line))
             if self.resolved and self.record.skipped_for:
                 raise Stop
 
     def _take_over(self, earlier_id: str, is_retry: bool) -> None:
-        earlier = find_run(self.home, earlier_id)
-        self.record = self.record.but(folder=earlier.folder or self.record.folder)
+        self._earlier = earlier = find_run(self.home, earlier_id)
+        if earlier.folder and not earlier.folder.exists():
+            self.move = (earlier.folder, start_folder())
+            self.request = Request(**moved(self.request.model_dump(), *self.move))
+            self.record = self.record.but(request=moved(self.record.request, *self.move))
+        else:
+            self.record = self.record.but(folder=earlier.folder or self.record.folder)
         self._keys = RunKeys.of(self.home, earlier.id)
         self._keys.store(self.home, self.id)
         if not is_retry:

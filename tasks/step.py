@@ -15,6 +15,8 @@ from prefect.cache_policies import NO_CACHE
 from prefect.states import Completed, Failed, State
 
 from sft_core.errors import BadInput, Failure, Transient, explained
+from sft_core.store.long_lists import LONG
+from sft_core.store.outputs import Figures
 from sft_core.store.runs import StepRecord
 from tasks.run import Run, Stop
 
@@ -90,10 +92,17 @@ def step(
     return decorate
 
 
+def _in_brief(figures: Figures) -> Figures:
+    """Records are kept for good. The step's manifest lists every file."""
+    if not isinstance(files := figures.get("files"), list) or len(files) <= LONG:
+        return figures
+    return figures | {"files": files[:LONG], "more_files": len(files) - LONG}
+
+
 def _record_of(run: Run, name: str) -> StepRecord:
     """A step is cached if it asked for work, and found all of it in the store."""
     cached = run.done and all(output.cached for output in run.done)
     record = StepRecord(name=name, status="cached" if cached else "ran")
     if run.done:
-        record = record.but(output=run.done[0].folder, figures=run.done[0].figures)
+        record = record.but(output=run.done[0].folder, figures=_in_brief(run.done[0].figures))
     return record.but(**run.notes)

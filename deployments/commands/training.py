@@ -41,11 +41,11 @@ def resume(run: RunId, as_json: Json = False) -> None:
 def plan(request: "Request", as_json: Json = False) -> None:
     """Say which steps would run, and why."""
     from deployments import terminal
+    from sft_core.moves import resolve_in
     from sft_core.plan import plan
-    from sft_core.recipe import resolve
     from sft_core.store.home import Home
 
-    resolved = resolve(request)
+    resolved = resolve_in(Home.default(), request)
     steps = plan(Home.default(), resolved)
     if as_json:
         terminal.print_json({"recipe": resolved.recipe.name, "steps": steps})

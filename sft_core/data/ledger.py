@@ -77,7 +77,9 @@ def check_rejected(outputs: Sequence[Output], limit: float | None) -> None:
     if limit is None:
         return
     files = outputs[0].figures["files"]
-    by_file = sum((Counter(output.figures["rejected_by_file"]) for output in outputs), Counter())
+    by_file: Counter[str] = Counter()
+    for output in outputs:
+        by_file.update(output.figures["rejected_by_file"])
     is_sound = by_file.total() <= limit * sum(file["rows"] for file in files)
     for source, file in enumerate(files):
         faults = by_file[str(source)]

@@ -52,8 +52,9 @@ class FileRows:
     ) -> None:
         self._settings, self._path, self.name, self._source = settings, path, name, source
         self._observe, self._answer = observe, unanswered.answer
-        self._named: Mapping[Any, str] = settings.columns
-        self._lacking = [self._named.get(role, role) for role in unanswered.roles]
+        named: Mapping[Any, str] = settings.columns
+        self._named = named
+        self._lacking = [named.get(role, role) for role in unanswered.roles]
         self._found: dict[str, None] = {}
         self._judged: set[str] = set()
 

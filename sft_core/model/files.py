@@ -1,5 +1,6 @@
 """The base model's files: pinned, then fetched as two outputs, the tokenizer and the weights."""
 
+import glob
 import json
 import shutil
 from pathlib import Path
@@ -12,7 +13,7 @@ from sft_core.errors import BadInput
 from sft_core.frozen import Frozen
 from sft_core.locations import is_hub_id
 from sft_core.settings import ModelSettings
-from sft_core.store.digests import digest_of, stamp
+from sft_core.store.digests import digest_of, file_digest, stamp
 from sft_core.store.models import ModelPin
 from sft_core.store.outputs import Figures
 from sft_core.text.profile import PROFILE, Profile
@@ -92,17 +93,37 @@ def fetch_tokenizer(settings: TokenizerSettings, output: Path) -> Figures:
 def fetch_weights(model: ModelPin, output: Path) -> Figures:
     """Link to the weights where they lie. The links' digests are what training is keyed by, so a
     commit that only edits the model's README trains nothing."""
-    for patterns in _WEIGHT_FORMATS:
-        source = fetch_files("model.name", model, (*_MODEL_FILES, *patterns))
-        if any(source.glob(patterns[0])):
-            break
-    else:
-        raise BadInput(f"model.name: {model.name} has no weights in safetensors or PyTorch format.")
-    files = [file for pattern in (*_MODEL_FILES, *patterns) for file in source.glob(pattern)]
+    files = _weight_files(model)
     (output / "weights").mkdir()
     for file in files:
         (output / "weights" / file.name).symlink_to(file.resolve())
     return {"bytes": sum(file.stat().st_size for file in files)}
+
+
+def weights_digest(model: ModelPin) -> str:
+    """That of the step's output, with no step."""
+    return digest_of({file.name: file_digest(file) for file in _weight_files(model)})
+
+
+def is_gone(model: ModelPin) -> bool:
+    return not is_hub_id(model.name) and not Path(model.name).is_dir()
+
+
+def _weight_files(model: ModelPin) -> set[Path]:
+    if is_gone(model):
+        raise BadInput(
+            f"The base model's folder, {model.name}, is missing. If it has moved, put its new "
+            "place in the recipe's model.name, or leave a link to it at the old one."
+        )
+    for usual, index in _WEIGHT_FORMATS:
+        source = fetch_files("model.name", model, (*_MODEL_FILES, usual, index))
+        shards: tuple[str, ...] = (usual,)
+        if not any(source.glob(usual)) and (source / index).exists():  # They may have any name.
+            named = set(json.loads((source / index).read_bytes())["weight_map"].values())
+            fetch_files("model.name", model, shards := tuple(map(glob.escape, named)))
+        if found := {file for pattern in shards for file in source.glob(pattern)}:
+            return found | {file for each in (*_MODEL_FILES, index) for file in source.glob(each)}
+    raise BadInput(f"model.name: {model.name} has no weights in safetensors or PyTorch format.")
 
 
 def fetch_files(key: str, model: ModelPin, patterns: tuple[str, ...]) -> Path:

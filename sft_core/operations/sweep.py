@@ -1,5 +1,6 @@
 """`sft gc`: delete what no champion, recent run or unfinished run needs."""
 
+import logging
 import shutil
 import time
 from collections import defaultdict
@@ -9,11 +10,14 @@ from pathlib import Path
 from typing import Literal
 from uuid import uuid4
 
+from sft_core.errors import Failure
 from sft_core.frozen import Frozen
 from sft_core.settings import KeepSettings
-from sft_core.store.champions import champion_lock, read_champions
+from sft_core.store.champions import Champions, champion_lock, in_use, read_champions
 from sft_core.store.home import SWEEPING, Home
 from sft_core.store.runs import REPORT, RunKeys, RunRecord, all_runs
+
+log = logging.getLogger(__name__)
 
 # What no run has asked for was made by `sft preview` or `sft eval`, which may be run again soon.
 _UNCLAIMED_SECONDS = 24 * 3600
@@ -53,17 +57,26 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
         by_line[record.line or record.recipe].append(record)
     used = {record.id: frozenset(RunKeys.of(home, record.id).used) for record in records}
 
+    going = (used[run.id] for run in records if run.state == "running" or run.resumable_by)
+    unfinished = frozenset().union(*going)
+
     kept: set[str] = set()
     for line, runs in by_line.items():
         newest = next((run.settings for run in runs if run.settings), {})
-        keep, champions = KeepSettings(**newest.get("keep", {})), read_champions(home, line)
+        stored = newest.get("keep", {})
+        keep = KeepSettings(
+            **{key: stored[key] for key in KeepSettings.model_fields & stored.keys()}
+        )
         kept |= set(_recent(runs, used, keep))
+        try:
+            champions = read_champions(home, line)
+        except Failure as failure:
+            log.warning("%s Nothing of %s is deleted.", failure, line)
+            kept |= {run.id for run in runs}
+            continue
         # Its outputs are why a night with unchanged data has nothing to do.
         kept |= {champions.current.run} if champions.current else set()
-        needed = champions.needed(keep.champions)
-        for folder in home.champions(line).glob("*/"):
-            if folder.name not in needed:
-                yield "champion", folder, champion_lock(line)
+        yield from _old_champions(home, line, champions, keep, unfinished)
 
     claimed = frozenset().union(*used.values())
     needed_keys = frozenset().union(*(keys for run, keys in used.items() if run in kept))
@@ -75,6 +88,25 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
     for report in sorted(home.runs.glob(f"*/{REPORT}")):
         if report.parent.name not in kept:
             yield "report", report, "reports"
+
+
+def _old_champions(
+    home: Home, line: str, champions: Champions, keep: KeepSettings, claimed: frozenset[str]
+) -> Iterator[tuple[Kind, Path, str]]:
+    """Each is deleted while the list's lock is held, and only if the list is still as it was."""
+    with home.lock_if_free(champion_lock(line)) as free:
+        if free and _is_unchanged(home, line, champions):
+            may_go = champions.dispensable(keep.champions) - claimed
+            for folder in sorted(home.champions(line).glob("*/")):
+                if folder.name in may_go:
+                    yield "champion", folder, in_use(folder.name)
+
+
+def _is_unchanged(home: Home, line: str, champions: Champions) -> bool:
+    try:
+        return read_champions(home, line) == champions
+    except Failure:
+        return False
 
 
 def _recent(

@@ -27,7 +27,7 @@ _SETTINGS = {
     "train": {"epochs", "max_steps", "batch_size", "learning_rate", "seed", "extra"},
     "gate": True,
 }
-_MOST_SOURCES = 30
+_MOST_SOURCES = 31
 
 
 def model_card(champion: Champion, tokenizer: Path, publish: PublishSettings) -> str:

@@ -3,6 +3,7 @@
 model/          all that someone needs to use it
 tokenizer/      as the text steps read it, to score this model on later nights' rows
 groups.npy      the groups that it was trained on
+rows.npy        the rows
 witnesses.json  a few rows, with the losses that validation found for them
 report.html     the evidence on which it was promoted
 """
@@ -12,7 +13,7 @@ import shutil
 from pathlib import Path
 
 from sft_core.locations import is_hub_id
-from sft_core.store.models import GROUPS, Model, ModelPin
+from sft_core.store.models import GROUPS, ROW_IDS, Model, ModelPin
 from sft_core.text.endings import generation_config
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE
 
@@ -24,7 +25,8 @@ def export(folder: Path, model: Model) -> None:
     shutil.copytree(model.folder, folder / "model")
     add_tokenizer(folder / "model", model.tokenizer.path)
     shutil.copytree(model.tokenizer.path, folder / "tokenizer")
-    shutil.copy(model.folder.parent / GROUPS, folder)
+    for file in (model.folder.parent / GROUPS, *model.folder.parent.glob(ROW_IDS)):
+        shutil.copy(file, folder)
     if model.is_adapter:
         name_the_base(folder / "model", model.base)
     _write(folder / "model" / MARKER, {"format": 1, "model": model.id})

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 
 from sft_core import hub_faults
 from sft_core.errors import BadInput
@@ -78,6 +79,11 @@ def upload(
     return commit.oid
 
 
-def tag(repo_id: str, commit: str, name: str) -> None:
+def tag(repo_id: str, commit: str, name: str, move: bool) -> None:
+    """With `move`, a tag that is on an earlier form of the same model comes along."""
+    api = HfApi()
     with hub_faults.writing(repo_id):
-        HfApi().create_tag(repo_id, tag=name, revision=commit, exist_ok=True)
+        with suppress(RevisionNotFoundError):
+            if move and api.model_info(repo_id, revision=name).sha != commit:
+                api.delete_tag(repo_id, tag=name)
+        api.create_tag(repo_id, tag=name, revision=commit, exist_ok=True)

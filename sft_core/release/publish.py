@@ -27,10 +27,12 @@ from sft_core.store.champions import (
     read_champions,
 )
 from sft_core.store.contents import Contents, is_whole, seal
+from sft_core.store.digests import stamp
 from sft_core.store.home import Home
 from sft_core.store.outputs import Do, part_of
 from sft_core.store.runs import REPORT, Published
 from sft_core.validation.gate import becomes_anchor
+from sft_core.validation.report.headline import as_promoted
 from sft_core.validation.validate import Validation
 
 log = logging.getLogger(__name__)
@@ -67,8 +69,7 @@ class Publisher:
                 champion = self._successor(champions, run_id, validation)
             published = self._release(champion, recipe, f"Promote run {run_id}", is_new=True)
             if published:
-                uploaded = champion.recipe.but(publish=recipe.publish)
-                champion = champion.but(published=published, recipe=uploaded)
+                champion = champion.but(published=published).but_with("publish", recipe.publish)
             if champion != before:
                 champions.crowning(champion).save(champions_file(self.home, self.line))
         return self._outcome(champion, published, changed=champion != before)
@@ -135,13 +136,20 @@ class Publisher:
         known = champions.find(validation.candidate.id)
         if known and is_whole(folder, known.files):
             return known.files
-        shutil.rmtree(folder, ignore_errors=True)
-        export(folder, validation.candidate)
+        # Written aside, since a folder that is there may be all that is left of a lost list.
+        shutil.rmtree(draft := folder.with_name(".draft"), ignore_errors=True)
+        export(draft, validation.candidate)
         if validation.witnesses:
-            validation.witnesses.save(folder / WITNESSES)
+            validation.witnesses.save(draft / WITNESSES)
         if validation.report and validation.report.exists():
-            shutil.copy(validation.report, folder / REPORT)
-        return seal(folder)
+            page = as_promoted(validation.report.read_text(encoding="utf-8"))
+            (draft / REPORT).write_text(page, encoding="utf-8")
+        files = seal(draft)
+        for name in files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).replace(folder / name)
+        shutil.rmtree(draft)
+        return {name: each.but(stamp=stamp(folder / name)) for name, each in files.items()}
 
     def _release(
         self, champion: Champion, recipe: Recipe, message: str, is_new: bool
@@ -162,7 +170,7 @@ class Publisher:
             commit = hub.upload(self.home, repository, files, champion.id, message)
         published = Published(repo_id=repository.repo_id, commit=commit, tag=champion.tag)
         if published != champion.published:
-            hub.tag(repository.repo_id, commit, champion.tag)
+            hub.tag(repository.repo_id, commit, champion.tag, move=is_new)
         log.info("%s holds this model, as %s, at %s", repository.repo_id, champion.tag, commit)
         return published
 
@@ -174,7 +182,7 @@ class Publisher:
         check = check and WITNESSES in champion.files
         if not (check or merges):
             return files
-        model = contenders.crowned(self.home, self.line, champion, self.do)
+        model = contenders.crowned(self.home, self.line, champion, self.do, recipe.model)
         recipe = model.under(recipe)
         if check:
             exported, witnesses = (part_of(folder, champion.files, n) for n in ("model", WITNESSES))

@@ -1,5 +1,7 @@
 """The models promoted under one name. Their files live here, out of the cache's reach."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Self
@@ -45,6 +47,15 @@ class Champions(Document):
         """The last champion that was significantly better than the anchor before it."""
         return self.find(self.current.anchor or self.current.id) if self.current else None
 
+    @property
+    def contenders(self) -> list[Champion]:
+        """What a candidate must match: the champion, then the anchor if that is another model."""
+        return list({each.id: each for each in (self.current, self.anchor) if each}.values())
+
+    @property
+    def rivals(self) -> list[str]:
+        return [each.id for each in self.contenders]
+
     def find(self, model_id: str) -> Champion | None:
         return next((each for each in reversed(self.history) if each.id == model_id), None)
 
@@ -52,6 +63,10 @@ class Champions(Document):
         """The champion, so many before it, and the anchor that a rollback to each would restore."""
         kept = self.history if earlier is None else self.history[-1 - earlier :]
         return {each.id for each in kept} | {each.anchor for each in kept if each.anchor}
+
+    def dispensable(self, earlier: int | None) -> set[str]:
+        """The models that this list lets go. Of a folder that it does not name, it says nothing."""
+        return {*(each.id for each in self.history), *self.rolled_back} - self.needed(earlier)
 
     def crowning(self, champion: Champion) -> Self:
         """One model that reigns twice has one folder, and so one listing."""
@@ -75,6 +90,11 @@ def champion_lock(line: str) -> str:
     return f"champion-{line}"
 
 
+def in_use(model_id: str) -> str:
+    """The lock that is shared by those who read a champion's folder."""
+    return f"model-{model_id}"
+
+
 def champion_folder(home: Home, line: str, model_id: str) -> Path:
     return home.champions(line) / model_id
 
@@ -87,5 +107,19 @@ def read_champions(home: Home, line: str) -> Champions:
         return Champions()
     except ValueError:
         raise Failure(
-            f"{path} is damaged. Restore it, or move it away to start again from the base model."
+            f"{path} is damaged. Restore it, or move it away to start again from the base model. "
+            "The models beside it are kept either way."
         ) from None
+
+
+@contextmanager
+def held_champions(home: Home, line: str) -> Iterator[Champions]:
+    """The list, with the folders of its champion and its anchor out of the reach of `sft gc`."""
+    while True:
+        with ExitStack() as held:
+            champions = read_champions(home, line)
+            for model_id in champions.rivals:
+                held.enter_context(home.lock(in_use(model_id), shared=True))
+            if read_champions(home, line).rivals == champions.rivals:
+                yield champions
+                return

@@ -28,5 +28,7 @@ def stamp(path: Path) -> str:
 def source_version(sources: tuple[str, ...], libraries: tuple[str, ...]) -> str:
     """The version of a cheap step: the core's files that match these globs, and its libraries."""
     core = Path(__file__).parent.parent
-    code = [file_digest(path) for pattern in sources for path in sorted(core.glob(pattern))]
+    matches = [sorted(core.glob(pattern)) for pattern in sources]
+    assert all(matches), f"one of {sources} matches no file, so a change would go unnoticed"
+    code = [file_digest(path) for paths in matches for path in paths]
     return digest_of([code, [version(library) for library in libraries]])

@@ -3,8 +3,10 @@
 import json
 import os
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 from uuid import uuid4
+
+from pydantic import ValidationError
 
 from sft_core.errors import Failure
 from sft_core.frozen import Frozen
@@ -12,13 +14,15 @@ from sft_core.frozen import Frozen
 
 class Document(Frozen):
     format: int = 1
+    NEWEST: ClassVar[int] = 1
+    """The highest format that this version reads."""
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{uuid4().hex}")
         try:
             with draft.open("wb") as file:
-                file.write(self.model_dump_json(indent=1).encode())
+                file.write(self.model_dump_json(indent=1, exclude_computed_fields=True).encode())
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
@@ -29,7 +33,13 @@ class Document(Frozen):
     def load(cls, path: Path) -> Self:
         """Raises `ValueError` for a damaged document, and `Failure` for one from the future."""
         fields = json.loads(path.read_bytes())
-        known = cls.model_fields["format"].default
-        if isinstance(fields, dict) and fields.get("format", known) > known:
-            raise Failure(f"{path} was written by a newer sft. Upgrade to read it.")
-        return cls.model_validate(fields)
+        newer = Failure(f"{path} was written by a newer sft. Upgrade to read it.")
+        number = fields.get("format") if isinstance(fields, dict) else None
+        if isinstance(number, int) and number > cls.NEWEST:
+            raise newer
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            if all(each["type"] == "extra_forbidden" for each in error.errors()):
+                raise newer from None
+            raise

@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -17,6 +18,10 @@ log = logging.getLogger(__name__)
 
 SWEEPING = "sweeping"
 """The lock under which outputs are deleted. To share it is to keep them all in place."""
+
+_WITHIN = re.compile(
+    r".*/((?:outputs|champions)/[^/]+/[0-9a-f]{32}(?:/[^/]+)?|runs/[0-9a-f-]{36}/[^/]+)"
+)
 
 
 @dataclass(frozen=True)
@@ -41,8 +46,16 @@ class Home:
         return self.root / "runs"
 
     @property
+    def file_lists(self) -> Path:
+        return self.root / "file-lists"
+
+    @property
     def prefect(self) -> Path:
         return self.root / "prefect"
+
+    def here(self, stored: Path) -> Path:
+        """A path in the store, as it is now that the home may have been moved or copied."""
+        return self.root / found[1] if (found := _WITHIN.fullmatch(str(stored))) else stored
 
     @contextmanager
     def lock(self, name: str, waiting_for: str = "", shared: bool = False) -> Iterator[None]:

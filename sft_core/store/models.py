@@ -1,15 +1,19 @@
 """A model, as all that is needed to score it, ask it or publish it."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from pydantic import BaseModel, Field, field_validator
 
 from sft_core.frozen import Frozen
 from sft_core.settings import Recipe
+from sft_core.store.home import Home
 from sft_core.store.outputs import Part
+from sft_core.store.stored_recipe import StoredRecipe
 
-GROUPS = "groups.npy"
+GROUPS, ROW_IDS = "groups.npy", "rows.npy"
+"""What a model was trained on. Those of the first release have only their groups."""
 WEIGHT_FILES = "*.safetensors"
 
 
@@ -35,15 +39,27 @@ class Form(Frozen):
     """How the rows spelled No and Yes, if they came with their own responses."""
 
 
-class Origin(Frozen):
+class Origin(Frozen, validate_by_name=True, serialize_by_alias=True):
     id: str
     """A digest of the trained weights and of the base under them."""
-    recipe: Recipe
+    stored_recipe: StoredRecipe = Field(alias="recipe")
     base: ModelPin
     data: dict[str, str] = {}
     """The revision of each source."""
     form: Form = Form()
     lineage: Lineage | None = None
+
+    @field_validator("stored_recipe", mode="before")
+    @classmethod
+    def _from_settings(cls, recipe: Any) -> Any:
+        return StoredRecipe.of(recipe) if isinstance(recipe, Recipe) else recipe
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.stored_recipe.settings()
+
+    def but_with(self, section: str, settings: BaseModel) -> Self:
+        return self.but(stored_recipe=self.stored_recipe.with_section(section, settings))
 
 
 class Model(Origin):
@@ -70,6 +86,14 @@ class Model(Origin):
     def groups(self) -> np.ndarray:
         """Those that it was trained on."""
         return np.load(self.folder.parent / GROUPS) if self.trained else np.array([], np.uint64)
+
+    def row_ids(self) -> np.ndarray:
+        is_noted = self.trained and (self.folder.parent / ROW_IDS).exists()
+        return np.load(self.folder.parent / ROW_IDS) if is_noted else np.array([], np.uint64)
+
+    def within(self, home: Home) -> Self:
+        parts = {"tokenizer": self.tokenizer, "weights": self.weights, "trained": self.trained}
+        return self.but(**{n: p and p.but(path=home.here(p.path)) for n, p in parts.items()})
 
     def untrained(self) -> Self:
         return self.but(id=self.weights.digest, trained=None, lineage=None)

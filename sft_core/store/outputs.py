@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 Figures = dict[str, Any]
 
 MANIFEST = "manifest.json"
+FAILED_LOGS = "logs"
 _LIBRARIES = ("sft", "torch", "transformers", "tokenizers", "trl", "peft", "deepspeed", "pyarrow")
 
 
@@ -50,6 +51,13 @@ class Manifest(Document):
     files: Contents
     figures: Figures
 
+    @classmethod
+    def at(cls, file: Path) -> Self | None:
+        try:
+            return cls.load(file)
+        except (OSError, ValueError):
+            return None
+
 
 class Output(Frozen):
     folder: Path
@@ -66,9 +74,7 @@ class Output(Frozen):
     @classmethod
     def at(cls, folder: Path) -> Self | None:
         """None if it is missing or damaged."""
-        try:
-            manifest = Manifest.load(folder / MANIFEST)
-        except (OSError, ValueError):
+        if not (manifest := Manifest.at(folder / MANIFEST)):
             return None
         whole = is_whole(folder, manifest.files)
         return cls(folder=folder, manifest=manifest, cached=True) if whole else None
@@ -158,8 +164,17 @@ class Work:
         shutil.rmtree(folder, ignore_errors=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
         scratch.rename(folder)
-        shutil.rmtree(scratch.parent, ignore_errors=True)
+        _clear(scratch.parent)
         return Output(folder=folder, manifest=Manifest.load(folder / MANIFEST), cached=False)
+
+
+def _clear(work: Path) -> None:
+    """The logs of attempts that failed stay until `sft gc`, since messages have named them."""
+    if not (work / FAILED_LOGS).exists():
+        shutil.rmtree(work, ignore_errors=True)
+        return
+    for path in set(work.iterdir()) - {work / FAILED_LOGS}:
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
 
 
 Do = Callable[[Work], Output]

@@ -1,15 +1,18 @@
 """Run records: what `sft run --json`, `sft show` and `sft runs` print."""
 
 import logging
+import re
 from datetime import UTC, datetime
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from pydantic import computed_field
+
 from sft_core.errors import BadInput
 from sft_core.frozen import Frozen
 from sft_core.step_names import STEPS
-from sft_core.store.digests import stamp
+from sft_core.store.digests import digest_of, stamp
 from sft_core.store.documents import Document
 from sft_core.store.home import Home
 from sft_core.store.outputs import Figures, KeyParts
@@ -68,6 +71,10 @@ class Decision(Frozen):
     comparisons: tuple[Comparison, ...] = ()
     limits: tuple[Limit, ...] = ()
 
+    def unfulfilled(self) -> Self:
+        """As it reads where the champion has not moved."""
+        return self.but(reason=re.sub("^Promoted:", "Would be promoted:", self.reason))
+
 
 class Slice(Frozen):
     column: str | None
@@ -119,13 +126,26 @@ class RunRecord(Document):
     resumable_by: str | None = None
     """The deployment under which `sft serve` would resume it."""
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def champion_moved(self) -> bool:
+        """Whether this run made its model the champion. `gate.promoted` says only that it may."""
+        published = any(step.name == "publish" and step.status == "ran" for step in self.steps)
+        return published and self.gate is not None and self.gate.verdict != "unchanged"
+
+    @property
+    def decision(self) -> Decision | None:
+        return self.gate if self.champion_moved or not self.gate else self.gate.unfulfilled()
+
     @property
     def outcome(self) -> str:
         """The state, told apart as finely as a person would."""
         if self.state != "completed":
             return self.interrupted or ("waiting" if self.waiting else self.state)
+        if self.champion_moved:
+            return "promoted"
         if self.gate:
-            return "unchanged" if self.gate.verdict == "unchanged" else "promoted"
+            return "unchanged" if self.gate.verdict == "unchanged" else "would-be-promoted"
         return "skipped" if self.skipped_for else "completed"
 
     @property
@@ -133,12 +153,19 @@ class RunRecord(Document):
         return self.interrupted is not None and self.ended is None
 
     def ending(self, state: str, exit_status: int, **fields: Any) -> Self:
-        steps = {step.name: step for step in self.steps}
+        steps, named = list(self.steps), {step.name for step in self.steps}
         for name in STEPS:
-            status: Status = "failed" if name == self.step else "skipped"
-            steps.setdefault(name, StepRecord(name=name, status=status))
-        over = self.but(ended=datetime.now(UTC), step=None, waiting=None, steps=(*steps.values(),))
-        return over.but(state=state, exit_status=exit_status, **fields)
+            if name == self.step or name not in named:
+                status: Status = "failed" if name == self.step else "skipped"
+                steps.append(StepRecord(name=name, status=status))
+        over = self.but(ended=datetime.now(UTC), step=None, waiting=None, steps=tuple(steps))
+        return over.but(state=state, exit_status=exit_status, gate=over.decision, **fields)
+
+    def within(self, home: Home) -> Self:
+        """With its paths where they are now, should the home have moved."""
+        steps = (step.but(output=step.output and home.here(step.output)) for step in self.steps)
+        paths = {"model": self.model, "report": self.report}
+        return self.but(steps=tuple(steps), **{n: p and home.here(p) for n, p in paths.items()})
 
     def store(self, home: Home) -> None:
         self.save(home.runs / self.id / "record.json")
@@ -161,6 +188,18 @@ class RunKeys(Document):
         self.save(home.runs / run_id / "keys.json")
 
 
+def in_brief(key: KeyParts) -> KeyParts:
+    """A run may read thousands of files. To say what changed, digests of their list will do."""
+    if not isinstance(sources := key.settings.get("sources"), list):
+        return key
+    names = [each["location"] for each in sources]
+    brief = {
+        "names": digest_of(names),
+        "content": digest_of([each | {"location": ""} for each in sources]),
+    }
+    return key.but(settings=key.settings | {"sources": brief})
+
+
 def life_of(run_id: str) -> str:
     """The lock that a run's process holds. It is what tells a live run from a dead one."""
     return f"run-{run_id}"
@@ -168,11 +207,11 @@ def life_of(run_id: str) -> str:
 
 def read_run(home: Home, run_id: str) -> RunRecord:
     path = home.runs / run_id / "record.json"
-    record = _load(path, stamp(path))
+    record = _load(home, path, stamp(path))
     if record.state != "running":
         return record
     with home.lock_if_free(life_of(run_id), shared=True) as is_dead:
-        record = RunRecord.load(path)  # It may have ended well in the meantime.
+        record = RunRecord.load(path).within(home)  # It may have ended well in the meantime.
     if is_dead and record.state == "running":
         error = "The run's process died."
         return record.ending("failed", 1, error=error, interrupted="crashed", ended=None)
@@ -201,8 +240,8 @@ def find_run(home: Home, prefix: str) -> RunRecord:
 
 # `sft serve` looks at every record every few seconds.
 @lru_cache(maxsize=10_000)
-def _load(path: Path, _stamp: str) -> RunRecord:
-    return RunRecord.load(path)
+def _load(home: Home, path: Path, _stamp: str) -> RunRecord:
+    return RunRecord.load(path).within(home)
 
 
 _warn_once = cache(log.warning)

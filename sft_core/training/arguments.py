@@ -86,7 +86,7 @@ def deepspeed_config(job: Job) -> dict[str, Any]:
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # Offloading then needs no compiler.
     }
-    return merge(config, job.settings.deepspeed)
+    return merge(config, job.conduct.deepspeed)
 
 
 def lora_config(settings: LoraSettings, model: Any) -> LoraConfig:

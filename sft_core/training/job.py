@@ -48,6 +48,8 @@ class Conduct(Frozen):
     eval_steps: int | None
     eval_rows: int | None
     report_to: tuple[str, ...]
+    deepspeed: dict[str, JsonValue]
+    """All of it. The key has only what may change the weights."""
     extra: dict[str, JsonValue]
 
 

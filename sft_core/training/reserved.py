@@ -52,6 +52,29 @@ NOT_IN_KEY = frozenset({
     "project", "run_name", "torch_empty_cache_steps",
 })  # fmt: skip
 
+# The same for DeepSpeed's configuration, by dotted key.
+_DEEPSPEED_NOT_IN_KEY = frozenset({
+    "steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "flops_profiler",
+    "comms_logger", "tensorboard", "wandb", "comet", "csv_monitor", "aio",
+    *(f"zero_optimization.{key}" for key in (
+        "reduce_bucket_size", "allgather_bucket_size", "allgather_partitions", "reduce_scatter",
+        "contiguous_gradients", "overlap_comm", "stage3_prefetch_bucket_size",
+        "stage3_max_live_parameters", "stage3_max_reuse_distance",
+        "stage3_param_persistence_threshold", "offload_optimizer.pin_memory",
+        "offload_param.pin_memory",
+    )),
+})  # fmt: skip
+
+
+def deciding(config: dict[str, JsonValue], prefix: str = "") -> dict[str, JsonValue]:
+    """The part of `train.deepspeed` that may change the weights."""
+    kept: dict[str, JsonValue] = {}
+    for key, value in config.items():
+        inner = deciding(value, f"{prefix}{key}.") if isinstance(value, dict) else value
+        if prefix + key not in _DEEPSPEED_NOT_IN_KEY and (inner or not value):
+            kept[key] = inner
+    return kept
+
 
 def refuse(extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
     """Pass `train.extra` on, less the keys set to null, unless it holds a reserved one."""

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from sft_core.errors import BadInput
 from sft_core.frozen import Frozen
-from sft_core.model.files import fetch_files, pin_files
+from sft_core.model.files import fetch_files, is_gone, pin_files, weights_digest
 from sft_core.settings import CHAMPION, Recipe
 from sft_core.store.champions import champion_folder, read_champions
 from sft_core.store.home import Home
-from sft_core.store.models import GROUPS, Lineage, ModelPin
+from sft_core.store.models import GROUPS, ROW_IDS, Lineage, ModelPin
 from sft_core.store.outputs import Figures
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,10 @@ def pin_start(home: Home, line: str, recipe: Recipe, base: ModelPin) -> Start | 
         return None
     then = champion.recipe.lora.but(dropout=recipe.lora.dropout)
     same_shape = then == recipe.lora or then.rank == recipe.lora.rank == 0
-    if not same_shape or champion.base.name != base.name:
+    same_base = champion.base.name == base.name or (
+        is_gone(champion.base) and weights_digest(base) == champion.base_digest
+    )
+    if not (same_shape and same_base):
         log.warning("The champion has another base model or LoRA, so training starts from the base")
         return None
     folder = champion_folder(home, line, champion.id) / "model"
@@ -44,11 +47,13 @@ def pin_start(home: Home, line: str, recipe: Recipe, base: ModelPin) -> Start | 
 def fetch_start(model: ModelPin, output: Path) -> Figures:
     """A copy, which neither `sft gc` nor its owner can take from under a retry."""
     source = fetch_files(_KEY, model, _FILES)
+    if is_gone(model):
+        raise BadInput(f"{_KEY}: {model.name} is missing.")
     if not any(source.glob("*.safetensors")):
         raise BadInput(f"{_KEY}: {model.name} has no weights in safetensors format.")
     (output / "start").mkdir()
-    # Beside a model of ours lies the list of groups that it has seen, which the gate must know.
-    groups = source.parent.glob(GROUPS)
-    for file in {*groups, *(file for pattern in _FILES for file in source.glob(pattern))}:
+    # Beside a model of ours lie the lists of what it has seen, which the gate must know.
+    seen = (*source.parent.glob(GROUPS), *source.parent.glob(ROW_IDS))
+    for file in {*seen, *(file for pattern in _FILES for file in source.glob(pattern))}:
         shutil.copyfile(file, output / "start" / file.name)
     return {}

@@ -17,7 +17,7 @@ from sft_core.errors import BadInput, Failure
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.overflow import is_out_of_memory
 from sft_core.release.export import name_the_base
-from sft_core.store.models import GROUPS
+from sft_core.store.models import GROUPS, ROW_IDS
 from sft_core.store.outputs import Figures
 from sft_core.text.token_rows import TokenRows
 from sft_core.training import checkpoints
@@ -25,6 +25,7 @@ from sft_core.training.adapters import check_adapter_moved, load_adapter
 from sft_core.training.arguments import lora_config, sft_config
 from sft_core.training.batching import Schedule
 from sft_core.training.job import Job
+from sft_core.training.markers import check_end_tokens
 from sft_core.training.memory import parameter_count
 from sft_core.training.relief import ADVICE
 from sft_core.training.supervisor import Supervisor
@@ -65,6 +66,8 @@ def _train(job: Job) -> Figures:
     whole_start = job.start if not settings.lora else None
     model = load_model(whole_start or job.weights, settings.model, runtime)
     check_vocabulary(model, rows)
+    if settings.lora:
+        check_end_tokens(model, rows, job.tokenizer)
     total, attention = _parameters(model), model.config._attn_implementation
     trainer = Trainer(
         job,
@@ -159,8 +162,9 @@ def _finish_output(job: Job, rows: TokenRows, history: list[dict[str, float]]) -
         check_adapter_moved(model)
         name_the_base(model, job.conduct.base)
     # So that the gate can leave out whatever a model was trained on, if the split ever moves.
-    earlier = map(np.load, job.start.glob(GROUPS)) if job.start else ()
-    np.save(job.output / GROUPS, np.unique(np.concatenate([rows.examples["group"], *earlier])))
+    for file, column in ((GROUPS, "group"), (ROW_IDS, "id")):
+        earlier = map(np.load, job.start.glob(file)) if job.start else ()
+        np.save(job.output / file, np.unique(np.concatenate([rows.examples[column], *earlier])))
     (job.output / "history.json").write_text(json.dumps(history, indent=1))
 
 

@@ -1,24 +1,24 @@
 """All that is measured of a model, beside its references. Each piece of it is cached work."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
-from sft_core import steps
+from sft_core import contenders, steps
 from sft_core.data.columns import COLUMNS, columns_of
 from sft_core.data.tables import HOLDOUT
-from sft_core.errors import Failure
+from sft_core.errors import Failure, listing
 from sft_core.settings import Recipe
 from sft_core.steps import Downloaded, HeldOut
 from sft_core.store.home import Home
-from sft_core.store.models import Model
+from sft_core.store.models import Model, Origin
 from sft_core.store.outputs import Do, Output, Part
 from sft_core.store.runs import Against, Metrics, Slice
 from sft_core.validation.metrics import metrics_of
+from sft_core.validation.readings import Readings
 from sft_core.validation.reasoning import measure_reasoning
 from sft_core.validation.scoring import read_scores
 from sft_core.validation.slices import slices_of
@@ -50,12 +50,20 @@ class Assessor:
     do: Do
 
     def assess(
-        self, model: Model, references: Mapping[Against, Model], examples: Output
+        self,
+        model: Model,
+        references: Mapping[Against, Model],
+        examples: Output,
+        history: Sequence[Origin] = (),
     ) -> Assessment:
-        held_out = HeldOut(rows=examples.part(HOLDOUT), files=self.inputs.files)
-        models = [model, *references.values()]
+        """`history` has the models that one of these may have gone on from."""
+        rows = HeldOut(rows=examples.part(HOLDOUT), files=self.inputs.files)
+        held_out = Readings(self.recipe, self.inputs.pins, rows, self.do)
+        models, earlier = [model, *references.values()], [each.recipe.data for each in history]
         tables = _common([self._scores(each, held_out) for each in models])
-        unseen = ~tables[0].group.isin(np.concatenate([each.groups() for each in models]))
+        unseen = ~pd.concat(
+            [held_out.trained_on(each, tables[0], earlier) for each in models], axis=1
+        ).any(axis=1)
         if not unseen.any():
             raise Failure(
                 "The models were trained on every held-out row, so they cannot be compared. "
@@ -65,8 +73,9 @@ class Assessor:
         metrics, reference = metrics_of(ours), metrics_of(theirs[0])
 
         for name, rows in self.inputs.sets.items():
-            own, other = _common([self._scores(each, rows) for each in models[:2]])
-            overlap = int(own.group.isin(model.groups()).sum())
+            named = Readings(self.recipe, self.inputs.pins, rows, self.do, name)
+            own, other = _common([self._scores(each, named) for each in models[:2]])
+            overlap = int(named.trained_on(model, own, earlier).sum())
             if overlap:
                 log.warning("%d rows of the set %s share a group with training rows", overlap, name)
             metrics |= _named(name, metrics_of(own) | {"rows": len(own), "overlap": overlap})
@@ -79,10 +88,10 @@ class Assessor:
 
         slices: tuple[Slice, ...] = ()
         if slice_by := self.recipe.validation.slice_by:
-            columns = columns_of(self.inputs.rows.path.parent / COLUMNS, held_out.rows.path)
+            columns = columns_of(self.inputs.rows.path.parent / COLUMNS, held_out.rows.rows.path)
             slices = tuple(slices_of(slice_by, columns, ours, theirs[0]))
         return Assessment(
-            table=held_out.rows.path,
+            table=held_out.rows.rows.path,
             tokens=self._tokens(model, held_out).path,
             scores=ours,
             references=dict(zip(references, theirs, strict=True)),
@@ -94,21 +103,22 @@ class Assessor:
 
     def base_of(self, model: Model) -> Model:
         """A model that was trained whole no longer needs its base, so that may not be at hand."""
-        return model.but(weights=self.do(steps.weights(model.base)).part("weights")).untrained()
+        return contenders.with_base(model, self.do, self.inputs.weights).untrained()
 
-    def _scores(self, model: Model, rows: HeldOut) -> pd.DataFrame:
+    def _scores(self, model: Model, rows: Readings) -> pd.DataFrame:
         work = steps.score(self.home, model.under(self.recipe), model, self._tokens(model, rows))
         return read_scores(self.do(work).folder)
 
-    def _tokens(self, model: Model, rows: HeldOut) -> Part:
+    def _tokens(self, model: Model, readings: Readings) -> Part:
         """Through the model's own prompt, template and tokenizer."""
         recipe, tokenizer = model.under(self.recipe), model.tokenizer
+        rows = readings.rows.but(rows=readings.table_for(model))
         text = self.do(steps.template(recipe, rows.rows, tokenizer, rows.files, to_score=True))
         tokens = self.do(steps.tokenize(recipe, text.part("rows"), tokenizer, rows.files))
         if not tokens.figures.get("holdout"):
             reasons = text.figures["reasons"] or tokens.figures["reasons"] or ["too long"]
             raise Failure(
-                f"Model {model.id[:8]} cannot read any held-out row of {', '.join(rows.files)}: "
+                f"Model {model.id[:8]} cannot read any held-out row of {listing(rows.files)}: "
                 f"{', '.join(reasons)}. If it is a champion that no longer suits the data, give "
                 "the recipe another name."
             )

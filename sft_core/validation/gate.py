@@ -1,5 +1,6 @@
-"""Whether a candidate may become the champion, by a paired bootstrap against each reference."""
+"""Whether a candidate may become the champion, by a paired test against each reference."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,10 +9,10 @@ import pandas as pd
 
 from sft_core.settings import GateSettings
 from sft_core.store.runs import Against, Comparison, Decision, Limit, Metrics, Verdict
-from sft_core.validation.bootstrap import resampled_sums
+from sft_core.validation.bounds import Estimate
 from sft_core.validation.limits import check_limits
 from sft_core.validation.metrics import is_labelled
-from sft_core.validation.metrics.accuracy import balanced_means, correct
+from sft_core.validation.metrics.accuracy import correct
 
 
 def judge(
@@ -43,10 +44,8 @@ def judge(
             "Add data, or raise data.holdout.",
         )
 
-    comparisons = tuple(
-        _compare(candidate, reference, against, settings.tolerance)
-        for against, reference in references.items()
-    )
+    gains = {against: _gain(candidate, reference) for against, reference in references.items()}
+    comparisons = tuple(_compare(gain, name, settings.tolerance) for name, gain in gains.items())
     first = comparisons[0]
     figures = {"comparisons": comparisons, "gain": first.gain, "bound": first.bound}
     short = [each for each in comparisons if not each.bound > each.needed]
@@ -55,7 +54,9 @@ def judge(
     if broken := [limit for limit in limits if not limit.holds]:
         return decision("out-of-limits", "; ".join(map(_breach, broken)) + ".", **figures)
     if short:
-        reason = _in_words(short[0], metric, groups) + _what_would_settle(short[0], groups)
+        reason = _in_words(short[0], metric, groups) + _what_would_settle(
+            short[0], gains[short[0].against]
+        )
         return decision("inconclusive", reason, **figures)
     return decision("promoted", _in_words(first, metric, groups), **figures)
 
@@ -69,18 +70,25 @@ def gain_style(metric: str) -> Callable[[float], str]:
     return "{:+.3f}".format if metric == "accuracy" else "{:+.1%}".format
 
 
-def _compare(
-    candidate: pd.DataFrame, reference: pd.DataFrame, against: Against, tolerance: float
-) -> Comparison:
-    if is_labelled(candidate):
-        gains = balanced_means(candidate, correct(candidate) - correct(reference))
-    else:
-        sums = [each.groupby("group")[["loss", "bytes"]].sum() for each in (candidate, reference)]
-        our_loss, our_bytes, their_loss, their_bytes = resampled_sums(np.hstack(sums)).T
-        gains = 1 - (our_loss / our_bytes) / np.maximum(their_loss / their_bytes, 1e-12)
-    bound, upper = np.percentile(gains[1:], [5, 95])
-    needed = 0.0 if against == "base model" else -tolerance
-    return Comparison(against=against, gain=gains[0], bound=bound, upper=upper, needed=needed)
+def groups_for_a_tie(tolerance: float) -> int | None:
+    """With even classes, the fewest on which a model that is just as good can be promoted."""
+    return _rounded(Estimate(np.zeros(1), -1, 1).groups_to_exceed(-tolerance))
+
+
+def _gain(candidate: pd.DataFrame, reference: pd.DataFrame) -> Estimate:
+    if not is_labelled(candidate):
+        return Estimate.of_relative_fall(candidate, reference)
+    return Estimate.of_balanced_mean(candidate, correct(candidate) - correct(reference), least=-1)
+
+
+def _compare(gain: Estimate, against: Against, tolerance: float) -> Comparison:
+    return Comparison(
+        against=against,
+        gain=round(gain.value, 12) + 0.0,  # A tie is 0, and not a rounding error to either side.
+        bound=gain.lower(),
+        upper=gain.upper(),
+        needed=0.0 if against == "base model" else -tolerance,
+    )
 
 
 def _in_words(each: Comparison, metric: str, groups: int) -> str:
@@ -92,15 +100,18 @@ def _in_words(each: Comparison, metric: str, groups: int) -> str:
     )
 
 
-def _what_would_settle(each: Comparison, groups: int) -> str:
-    """The distance from a gain to its bounds shrinks with the root of the number of groups."""
-    if each.gain > each.needed:
-        shrink = (each.gain - each.bound) / (each.gain - each.needed)
-    elif each.gain < 0:
-        shrink = (each.upper - each.gain) / -each.gain
-    else:
+def _what_would_settle(each: Comparison, gain: Estimate) -> str:
+    to_pass = gain.groups_to_exceed(each.needed)
+    if not (groups := _rounded(to_pass or gain.negated().groups_to_exceed(0))):
         return " The two do equally well here."
-    return f" About {int(np.ceil(groups * shrink**2 / 10)) * 10:,} groups would settle it."
+    remedies = "add data, or raise data.holdout"
+    if to_pass and each.against != "base model":
+        remedies += ". To accept a larger risk instead, raise gate.tolerance"
+    return f" About {groups:,} groups would settle it: {remedies}."
+
+
+def _rounded(groups: int | None) -> int | None:
+    return groups and 5 * math.ceil(groups / 5)
 
 
 def _breach(limit: Limit) -> str:

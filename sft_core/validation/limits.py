@@ -10,8 +10,8 @@ from sft_core.validation.metrics import FOR_ALL_ROWS, FOR_LABELLED_ROWS
 
 REASONING = "reasoning"
 REASONING_NAMES = (
-    *("accuracy", "mean_tokens", "cut_off", "accuracy_gain", "token_ratio"),
-    *("base_accuracy", "base_mean_tokens", "base_cut_off"),
+    *("accuracy", "mean_tokens", "cut_off", "ungradable", "accuracy_gain", "token_ratio"),
+    *("base_accuracy", "base_mean_tokens", "base_cut_off", "base_ungradable"),
 )
 
 

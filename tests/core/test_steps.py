@@ -1,6 +1,7 @@
 """What reruns training, and what must not."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -41,6 +42,7 @@ def prepare(home, model_folder, tmp_path):
         "train.stall_minutes=1",
         "train.devices=[0]",
         "train.offload=true",
+        "train.deepspeed.zero_optimization.reduce_bucket_size=5e7",
         "gate.min.accuracy=0.5",
         "publish.merge=true",
         "keep.runs=1",
@@ -62,6 +64,7 @@ def test_an_unrelated_setting_tokenizes_and_trains_nothing_again(prepare, assign
         "train.epochs=1",
         "train.batch_size=2",
         "lora.alpha=1",
+        "train.deepspeed.gradient_clipping=0.5",
         "train.extra.weight_decay=1",
         "model.quantize=4bit",
         "data.holdout=0.5",
@@ -72,6 +75,21 @@ def test_an_unrelated_setting_tokenizes_and_trains_nothing_again(prepare, assign
 )
 def test_a_setting_that_decides_the_weights_changes_the_key(prepare, assignment):
     assert prepare(assignment).train.key != prepare().train.key
+
+
+def test_a_training_whose_key_holds_its_bucket_size_is_still_found(prepare):
+    tuned = {"zero_optimization": {"reduce_bucket_size": 123}}
+    work = prepare("train.seed=7").train
+    released = replace(
+        work, settings=work.settings.but(deepspeed=tuned), function=lambda *_, **__: {}
+    )
+    released.do(prepare().home)
+    bucket = "train.deepspeed.zero_optimization.reduce_bucket_size"
+
+    for size in (123, 456):
+        now = prepare("train.seed=7", f"{bucket}={size}").train
+        assert now.key == released.key != work.key
+        assert now.how["conduct"].deepspeed == {"zero_optimization": {"reduce_bucket_size": size}}
 
 
 def test_slicing_by_a_column_reads_the_rows_again_and_no_more(prepare):

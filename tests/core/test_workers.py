@@ -1,12 +1,16 @@
 import os
+import re
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from sft_core.errors import BadInput, Transient
 from sft_core.frozen import Frozen
+from sft_core.store.home import Home
+from sft_core.store.outputs import Work
 from sft_core.workers import Worker, run_workers
 
 
@@ -34,13 +38,25 @@ def test_a_failure_shows_the_workers_own_error(tmp_path, body, kind, message):
         run_workers([worker(body)], tmp_path)
 
 
+def test_the_log_that_a_message_names_outlasts_the_retry_and_its_success(tmp_path):
+    bodies = ["print('first words'); os._exit(0)", "return {}"]
+    work = Work(
+        "w", "", lambda _, out: run_workers([worker(bodies.pop(0))], out.parent)[0], Frozen()
+    )
+    with pytest.raises(Transient) as caught:
+        work.do(Home(tmp_path))
+    work.do(Home(tmp_path))
+
+    assert "first words" in Path(re.search(r"/\S+\.log", str(caught.value))[0]).read_text()
+
+
 def test_a_worker_that_stalls_is_killed_with_all_that_it_started(tmp_path):
     body = "print(subprocess.Popen(['sleep', '99']).pid); workers.beat(); time.sleep(99)"
     with pytest.raises(Transient, match=r"train\.stall_minutes"):
         run_workers([worker(body)], tmp_path, stall_minutes=0.01)
 
     time.sleep(0.2)
-    pid = int((tmp_path / "worker-0/worker.log").read_text())
+    pid = int((tmp_path / "logs/attempt-1.log").read_text())
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie"
 
 

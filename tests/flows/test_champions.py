@@ -199,6 +199,7 @@ def test_a_merged_release_replaces_the_adapter_and_trains_nothing(user, race, hu
     example = re.search(r"```python\n(.*?)```", files["README.md"].decode(), re.DOTALL)[1]
 
     assert "train" not in ran(record) and not [name for name in files if "adapter" in name]
+    assert hub.model(REPO).tags[record["published"]["tag"]] == len(hub.model(REPO).commits) - 1
     assert "peft" not in example and "Yes" in user.call("python", "-c", example).stdout
 
 

@@ -113,7 +113,7 @@ class _Handler(BaseHTTPRequestHandler):
         answer = getattr(self, name)(parts)
         return None if fault == "lost" else self.send(*answer)
 
-    do_HEAD = do_POST = do_PUT = do_GET
+    do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
 
     def send(self, status, content, headers=None):
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -133,6 +133,9 @@ class _Handler(BaseHTTPRequestHandler):
         return 200, {"name": "owner", "auth": {"accessToken": {"role": "write"}}}
 
     def tag(self, parts):
+        if self.command == "DELETE":
+            del self.repo.tags[parts["revision"]]
+            return 200, {}
         if (name := json.loads(self.body)["tag"]) in self.repo.tags:
             return 409, {"error": "the tag exists"}
         self.repo.tags[name] = self.repo.find(parts["revision"])

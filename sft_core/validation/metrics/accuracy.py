@@ -3,14 +3,16 @@
 import numpy as np
 import pandas as pd
 
-from sft_core.validation.bootstrap import resampled_sums
+from sft_core.validation.bounds import Estimate
 
 NAMES = ("accuracy", "accuracy_low", "accuracy_high", "precision_0", "recall_0")
 
 
 def measure(scores: pd.DataFrame) -> dict[str, float]:
-    value, *resamples = balanced_means(scores, correct(scores))
-    low, high = np.percentile(resamples, [2.5, 97.5])
+    right = correct(scores)
+    estimate = Estimate.of_balanced_mean(scores, right, least=0)
+    value = right.groupby(scores.label).mean().mean()
+    low, high = max(estimate.lower(0.975), 0), min(estimate.upper(0.975), 1)
     metrics = {"accuracy": value, "accuracy_low": low, "accuracy_high": high}
     counts = confusion(scores)
     for label in sorted(scores.label.unique()):
@@ -34,13 +36,3 @@ def confusion(scores: pd.DataFrame) -> pd.DataFrame:
     counts = np.zeros((max(picked.max(), scores.label.max()) + 1,) * 2, int)
     np.add.at(counts, (scores.label.to_numpy(), picked), 1)
     return pd.DataFrame(counts)
-
-
-def balanced_means(scores: pd.DataFrame, values: pd.Series) -> np.ndarray:
-    """The mean over classes of each class's mean value: as it is, and then in each resample."""
-    groups, classes = pd.factorize(scores.group)[0], pd.factorize(scores.label, sort=True)[0]
-    table = np.zeros((groups.max() + 1, 2, classes.max() + 1))
-    np.add.at(table, (groups, 0, classes), values.to_numpy())
-    np.add.at(table, (groups, 1, classes), 1)
-    sums, sizes = np.hsplit(resampled_sums(table.reshape(len(table), -1)), 2)
-    return (sums / sizes.clip(1)).sum(axis=1) / (sizes > 0).sum(axis=1)

@@ -16,6 +16,7 @@ from sft_core.validation.assessment import Assessment
 from sft_core.validation.metrics import is_labelled
 from sft_core.validation.report import summary, tables
 from sft_core.validation.report.changes import Change, changes_of
+from sft_core.validation.report.headline import headline
 from sft_core.validation.report.plots import Night, plots
 from sft_core.validation.validate import Validation
 
@@ -43,6 +44,7 @@ class Report:
             .render(
                 vars(self),
                 decision=decision,
+                headline=headline(decision),
                 against=against,
                 number=tables.number,
                 gate=tables.gate_table(decision),
@@ -50,10 +52,14 @@ class Report:
             )
         )
 
-    def markdown(self) -> str:
+    def markdown(self, goes_on: bool) -> str:
+        """It is shown once, before the run `goes_on` to publish, or stops."""
         found = self.validation
+        decision = found.decision.unfulfilled()
+        if goes_on:
+            decision = decision.but(reason=decision.reason.replace("Would be", "To be", 1))
         return "\n\n".join((
-            summary.decision_summary(found.decision, found.metrics, found.reference),
+            summary.decision_summary(decision, found.metrics, found.reference),
             summary.in_markdown(self.details),
             *(summary.changes_in_markdown(*each) for each in self.changes.items()),
             *(f"{purpose}: {markdown.code(line)}" for purpose, line in self.commands.items()),

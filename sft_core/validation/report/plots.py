@@ -79,7 +79,7 @@ def _calibration(axes: Axes, ours: pd.DataFrame, theirs: pd.DataFrame, against: 
 
 def _nights(axes: Axes, nights: Sequence[Night], metric: str) -> None:
     for promoted, name, colour, marker in (
-        (True, "promoted", _GOOD, "o-"),
+        (True, "passed", _GOOD, "o-"),
         (False, "refused", _BAD, "x"),
     ):
         if points := [(at, n.value) for at, n in enumerate(nights) if n.promoted == promoted]:

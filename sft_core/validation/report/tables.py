@@ -96,7 +96,8 @@ def slice_tables(slices: Sequence[Slice], metric: str, against: str) -> Iterator
 
 def _reasoning_table(found: Metrics) -> Table:
     titles = {"accuracy": "Solved", "mean_tokens": "Mean tokens", "cut_off": "Cut off"}
-    styles = {"accuracy": "{:.1%}", "mean_tokens": "{:,.0f}", "cut_off": "{:.1%}"}
+    titles |= {"ungradable": "Could not be graded"} if "ungradable" in found else {}
+    styles = dict.fromkeys(titles, "{:.1%}") | {"mean_tokens": "{:,.0f}"}
     rows = [
         (title, *(styles[name].format(found[each + name]) for each in ("", "base_")))
         for name, title in titles.items()

@@ -58,6 +58,18 @@ def test_more_rows_in_the_same_groups_make_nothing_surer():
     assert "groups would settle it" in single.reason
 
 
+@pytest.mark.parametrize(
+    "rows", [verdicts(np.ones(100, bool)).assign(label=0), texts(np.ones(100))]
+)
+def test_a_tie_needs_135_groups_and_the_refusal_says_what_to_do(rows):
+    more = pd.concat([rows, rows[:35].assign(group=range(100, 135))], ignore_index=True)
+    reason = judge(GateSettings(), rows, rows, has_champion=True).reason
+
+    assert "About 135 groups would settle it: add data, or raise data.holdout" in reason
+    assert "gate.tolerance" in reason and gate.groups_for_a_tie(0.02) == 135
+    assert judge(GateSettings(), more, more, has_champion=True).promoted
+
+
 def test_too_few_groups_promote_nothing():
     decision = judge(GateSettings(), *rivals(29, 20, 0), has_champion=False)
 
@@ -66,7 +78,7 @@ def test_too_few_groups_promote_nothing():
 
 @pytest.mark.parametrize(("factor", "promoted"), [(1.01, True), (1.03, False)])
 def test_for_loss_the_tolerance_is_relative_and_the_tokenizer_does_not_matter(factor, promoted):
-    losses = np.linspace(100, 900, 50)
+    losses = np.linspace(100, 900, 500)
 
     assert (
         judge(GateSettings(), texts(losses * factor, tokens=20), texts(losses), True).promoted

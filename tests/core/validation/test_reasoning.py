@@ -8,8 +8,10 @@ import pytest
 from sft_core.errors import BadInput
 from sft_core.processes import free_port
 from sft_core.store.models import Model
+from sft_core.store.outputs import NOTHING
 from sft_core.validation.reasoning import measure_reasoning
-from sft_core.validation.reasoning.grader import is_right
+from sft_core.validation.reasoning.grader import grade, is_right
+from sft_core.validation.reasoning.grading import GradingJob
 from tests.support.commands import User, wait_for
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, public_file, write_jsonl
@@ -26,10 +28,24 @@ SERVE = "transformers serve --device cpu --dtype float32 --host 127.0.0.1"
         ("3 + 4 = 7, and she makes $1,200 in all.", "1200", True),
         (r"First 18, but then \boxed{19}", "18", False),
         ("", "0", False),
+        (r"\$18.90", r"\$18.90", True),
+        ("It costs $18.90.", "$18.90", True),
+        (r"\boxed{18}", r"\$18.90", False),
+        (r"\boxed{1}", r"\frac{1}{", None),
+        (r"\boxed{9^{9^{9^{9}}}}", "1", None),
     ],
 )
 def test_an_answer_is_graded_by_its_value(solution, answer, right):
     assert is_right(solution, answer) == right
+
+
+def test_what_cannot_be_graded_is_counted_apart_from_what_is_wrong(tmp_path):
+    (answers := tmp_path / "answers.json").write_text(json.dumps(["1", "2", "}}{{^", "3"]))
+    solved = [{"problem": n, "text": "1", "tokens": 1, "cut_off": False} for n in (0, 1, 2, 2)]
+    solutions = write_jsonl(tmp_path / "solutions.jsonl", solved)
+    found = grade(GradingJob(solutions=solutions, answers=answers, output=tmp_path))
+
+    assert (found["accuracy"], found["ungradable"]) == (0.5, 0.5)
 
 
 @pytest.fixture
@@ -59,9 +75,48 @@ def test_problems_are_read_as_people_save_them(prepare, tmp_path):
         prepare(tmp_path / "gone.jsonl")
 
 
+def asked_of(prepared, model, base):
+    """The work that measuring would ask for, with figures made up for each model's solutions."""
+    works = []
+
+    def do(work):
+        works.append(work)
+        tokens = 30 if "adapter" in works[-2 if work.step == "grade" else -1].inputs else 40
+        figures = {"accuracy": tokens / 100, "mean_tokens": tokens}
+        return NOTHING.but(manifest=NOTHING.manifest.but(figures=figures))
+
+    inputs = prepared.inputs
+    return measure_reasoning(
+        prepared.home, prepared.recipe, inputs.problems, model, base, do
+    ), works
+
+
+def base_of(prepared):
+    inputs = prepared.inputs
+    return Model.taken_from(
+        inputs, id="", recipe=prepared.recipe, base=inputs.pins.model, trained=None
+    )
+
+
+def test_the_ratio_and_the_gain_are_the_candidates_over_the_bases(prepare, tmp_path):
+    prepared = prepare(write_jsonl(tmp_path / "p.jsonl", [{"question": "One?", "answer": "1"}]))
+    base = base_of(prepared)
+    found, _ = asked_of(prepared, base.but(trained=base.weights), base)
+
+    assert (found["token_ratio"], found["accuracy_gain"]) == pytest.approx((0.75, -0.1))
+
+
+def test_another_serve_command_solves_the_problems_again(prepare, tmp_path):
+    file = write_jsonl(tmp_path / "p.jsonl", [{"question": "One?", "answer": "1"}])
+    each = [prepare(file, serve=f"vllm serve {{model}} {flag}") for flag in ("", "", "-q fp8")]
+    keys = [asked_of(one, base_of(one), base_of(one))[1][0].key for one in each]
+
+    assert keys[0] == keys[1] != keys[2]
+
+
 def solved(prepared):
     inputs, recipe = prepared.inputs, prepared.recipe
-    base = Model.taken_from(inputs, id="", recipe=recipe, base=inputs.pins.model, trained=None)
+    base = base_of(prepared)
     found = measure_reasoning(prepared.home, recipe, inputs.problems, base, base, prepared.do)
     lines = (prepared.done["solve"].folder / "solutions.jsonl").read_text().splitlines()
     return found, list(map(json.loads, lines))

@@ -1,0 +1,32 @@
+"""The held-out rows as an earlier model's recipe reads them.
+
+A champion may have had another prompt, with other columns, and another `data.group_by`. So the data
+is read once more under its settings, and matched to tonight's rows by file and row.
+"""
+
+from pathlib import Path
+
+import pandas as pd
+
+from sft_core.data.tables import HOLDOUT, SPLITS, TableWriter, read_blocks
+from sft_core.frozen import Frozen
+from sft_core.store.outputs import Figures
+
+OWN_HASHES = "own_hashes.parquet"
+
+
+def align(_settings: Frozen, output: Path, held_out: Path, reread: Path) -> Figures:
+    """Writes the rows with tonight's ids and groups but the other reading's text, and beside them
+    the ids and groups of that reading."""
+    tonight = {(row.source, row.row): row for block in read_blocks(held_out) for row in block}
+    hashes = []
+    (output / "rows").mkdir()
+    with TableWriter(output / HOLDOUT) as writer:
+        for block in (each for side in SPLITS for each in read_blocks(reread / f"{side}.parquet")):
+            for own in block:
+                if row := tonight.get((own.source, own.row)):
+                    writer.add(row._replace(body=own.body))
+                    hashes.append((row.id, own.id, own.group))
+    table = pd.DataFrame(hashes, columns=["id", "own_id", "own_group"], dtype="uint64")
+    table.to_parquet(output / OWN_HASHES)
+    return {"rows": len(hashes)}

@@ -1,0 +1,67 @@
+"""Whether a base model can write the token that ends a turn.
+
+A LoRA leaves the output layer as it is. If that token's row was never trained, no adapter can make
+it the likeliest, and the model would never stop writing. Its loss would fall all the same.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+
+from sft_core.errors import BadInput
+from sft_core.text.endings import end_ids
+from sft_core.text.token_rows import TokenRows
+
+_SAMPLE = 4096
+# Distances as a share of an ordinary row's.
+_NEXT_TO_NOTHING = 0.05
+_LIKE_A_TWIN = 0.1
+
+
+def check_end_tokens(model: Any, rows: TokenRows, tokenizer: Path) -> None:
+    if (rows.examples["label"] >= 0).any():  # Of a verdict only the first word is read.
+        return
+    weight = model.get_output_embeddings().weight
+    last_ids = {int(each.ids[-1]) for at in rows.lowest(_SAMPLE) for each in rows.sequences(at)}
+    with deepspeed.zero.GatheredParameters([weight]):
+        spread = getattr(model.config.get_text_config(), "initializer_range", 0.02)
+        untrained = [
+            each for each in end_ids(tokenizer)
+            if each in last_ids and is_untrained(weight.detach(), each, spread)
+        ]  # fmt: skip
+    if untrained:
+        token = Tokenizer.from_file(str(tokenizer / "tokenizer.json")).id_to_token(untrained[0])
+        raise BadInput(
+            f"model.name: the model was never trained on {token}, which ends each turn, and a LoRA "
+            "cannot teach it that token, so it would never stop writing. Train every weight "
+            "(--set lora.rank=0), start from the instruct model, or name a model.chat_template "
+            "that ends its turns with the model's own end-of-text token."
+        )
+
+
+def is_untrained(weight: torch.Tensor, token: int, initial_spread: float) -> bool:
+    """Such a row is zero, or the mean that a resize gave it, or as it was drawn, or has only ever
+    been pushed the same way as other unused rows. Where all rows are random, none stands out."""
+    picked = np.linspace(0, len(weight) - 1, min(len(weight), _SAMPLE)).astype(int)
+    sample, row = weight[picked].float(), weight[token].float()
+    centre, lengths = sample.mean(0), sample.norm(dim=1)
+    usual_distance = (sample - centre).norm(dim=1).median()
+    if (
+        min(row.norm() / lengths.median(), (row - centre).norm() / usual_distance)
+        < _NEXT_TO_NOTHING
+    ):
+        return True
+
+    drawn, noise = initial_spread * len(row) ** 0.5, 4 / (2 * len(row)) ** 0.5
+    as_drawn = ((torch.cat([lengths, row.norm()[None]]) / drawn) - 1).abs() < noise
+    is_aimless = torch.cosine_similarity(row, centre, dim=0).abs() < 4 / len(row) ** 0.5
+    if as_drawn[-1] and is_aimless and as_drawn.float().mean() < 0.02:
+        return True
+
+    distances = torch.cat([(block.float() - row).norm(dim=1) for block in weight.split(_SAMPLE)])
+    twins = int((distances < _LIKE_A_TWIN * usual_distance).sum()) - 1
+    return twins > 1  # One twin may be a deliberate copy of the end-of-text token's row.

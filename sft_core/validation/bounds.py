@@ -1,0 +1,99 @@
+"""Confidence bounds on a mean over groups, which hold with few groups as with many.
+
+Groups count, not rows: the solutions to one question stand or fall together. A bootstrap knows only
+what it has seen, so two models that agree on 30 groups would seem surely equal. A score test takes
+the variance under the hypothesis that it tests, which allows for bad groups that did not turn up.
+With one row in a group it is Tango's test for paired proportions, and for one model Wilson's.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtrit
+
+_BISECTIONS = 32
+_MOST_GROUPS = 10**8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    by_group: np.ndarray
+    """What each group says that the value is. Their mean is the estimate."""
+    worst: float
+    best: float
+    """What a group that has not been seen might say."""
+
+    @property
+    def value(self) -> float:
+        return float(self.by_group.mean())
+
+    def lower(self, confidence: float = 0.95, groups: int | None = None) -> float:
+        """One-sided. `groups` asks what it would be with that many, if they were like these."""
+        groups = groups or len(self.by_group)
+        # Student's quantile, since the variance is estimated from the same few groups.
+        quantile = stdtrit(max(groups - 1, 1), confidence)
+        return _score_bound(self.by_group, self.worst, 1 + quantile**2 / groups)
+
+    def upper(self, confidence: float = 0.95) -> float:
+        return -self.negated().lower(confidence)
+
+    def negated(self) -> "Estimate":
+        return Estimate(-self.by_group, -self.best, -self.worst)
+
+    def groups_to_exceed(self, needed: float) -> int | None:
+        """How many groups like these would bring the lower bound above `needed`."""
+        low, high = 1, _MOST_GROUPS
+        if self.lower(groups=high) <= needed:
+            return None
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self.lower(groups=middle) > needed else (middle + 1, high)
+        return low
+
+    @classmethod
+    def of_balanced_mean(cls, scores: pd.DataFrame, values: pd.Series, least: float) -> Self:
+        """The mean over classes of each class's mean value. A value is from `least` to 1."""
+        groups, classes = (pd.factorize(scores[name].to_numpy())[0] for name in ("group", "label"))
+        sizes = np.bincount(classes)
+        means = np.bincount(classes, values) / sizes
+        weights = (groups.max() + 1) / (len(sizes) * sizes[classes])
+        by_group = np.bincount(groups, weights * (values.to_numpy() - means[classes]))
+        # A row of a rare class weighs more, and so does the group that an unseen fault might hit.
+        heaviest = (np.bincount(classes, np.bincount(groups, weights)[groups]) / sizes).max()
+        value = means.mean()
+        return cls(
+            value + by_group, value + heaviest * (least - value), value + heaviest * (1 - value)
+        )
+
+    @classmethod
+    def of_relative_fall(cls, ours: pd.DataFrame, theirs: pd.DataFrame) -> Self:
+        """By how much our loss per byte is lower. In an unseen group it may be doubled."""
+        groups = pd.factorize(ours.group.to_numpy())[0]
+        sums = [np.bincount(groups, each[n]) for each in (ours, theirs) for n in ("loss", "bytes")]
+        columns = np.maximum(np.column_stack(sums), 1e-12)
+        our_loss, our_bytes, their_loss, their_bytes = means = columns.mean(axis=0)
+        ratio = (our_loss / our_bytes) / (their_loss / their_bytes)
+        by_group = 1 - ratio - ratio * ((columns / means) @ [1, -1, -1, 1])
+        # A loss has no ceiling. Where differences have a long tail, the worst is yet to be seen.
+        return cls(by_group, min(-1, 4 * by_group.min()), max(1, by_group.max()))
+
+
+def _score_bound(values: np.ndarray, worst: float, ratio: float) -> float:
+    """Given a lower mean, the likeliest population weighs each value by 1 / (value - pole), and
+    Pearson's statistic is n * (A / H - 1), with the arithmetic and harmonic means of those
+    distances. Once the pole reaches `worst` it stays, and the rest of the weight goes there."""
+
+    def is_beyond(pole: float) -> bool:
+        distances = np.maximum(values - pole, 1e-300)
+        return bool(distances.mean() * (1 / distances).mean() > ratio)
+
+    mean = float(values.mean())
+    near = min(worst, float(values.min()))
+    if is_beyond(near):
+        far = near - (float(values.max()) - near) / np.sqrt(ratio - 1)
+        for _ in range(_BISECTIONS):
+            middle = (near + far) / 2
+            near, far = (middle, far) if is_beyond(middle) else (near, middle)
+    return float(near + (mean - near) / ratio)

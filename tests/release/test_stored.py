@@ -1,0 +1,210 @@
+"""What a release stored opens whole, and costs no retraining, in a project that has since moved."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from sft_core.errors import Failure
+from sft_core.operations.sweep import sweep
+from sft_core.store.champions import champions_file, read_champions
+from sft_core.store.home import Home
+from sft_core.validation import scoring
+from tests.release.project import LONG, RECORDED, TRIAL, WRITTEN_IN, unpack
+from tests.support.commands import User, ran
+from tests.support.rows import cued, write_jsonl
+
+SAID = json.loads((RECORDED / "said.json").read_text())
+RUNS = ("first", "second", "withdrawn", "refused", "trial", "killed")
+
+
+@pytest.fixture(scope="module")
+def user(tmp_path_factory):
+    """For the tests that change no champion."""
+    return User(unpack(tmp_path_factory.mktemp("moved")))
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """For those that do, which follow one another."""
+    user = User(unpack(tmp_path_factory.mktemp("what? 100%")))
+    server = user.serve("verifier.yaml")
+    yield user
+    server.terminate()
+    server.wait()
+
+
+def assert_holds(now, then, where=""):
+    """Every field is still there, with its value. There may be more."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert key in now, f"{where}.{key} is gone"
+            assert_holds(now[key], value, f"{where}.{key}")
+    elif isinstance(then, list):
+        for index, (ours, theirs) in enumerate(zip(now, then, strict=True)):
+            assert_holds(ours, theirs, f"{where}[{index}]")
+    else:
+        assert now == (pytest.approx(then, rel=1e-3, abs=1e-5) if type(then) is float else then), (
+            where
+        )
+
+
+def fields(value, prefix=""):
+    if isinstance(value, list):
+        return {name for each in value for name in fields(each, prefix)}
+    own = value.items() if isinstance(value, dict) else ()
+    return {name for key, each in own for name in (prefix + key, *fields(each, f"{prefix}{key}."))}
+
+
+def in_home_of(user, said):
+    return json.loads(json.dumps(said).replace(f"{WRITTEN_IN}/home", str(user.home)))
+
+
+def lines(user, *arguments):
+    return list(map(json.loads, user.sft(*arguments).stdout.splitlines()))
+
+
+def test_every_record_reads_as_it_did_with_paths_that_are_alive(user):
+    records = {record["id"]: record for record in user.json("runs")}
+
+    for name in RUNS:
+        assert_holds(records[SAID[name]["id"]], in_home_of(user, SAID[name]), name)
+    moved = [name for name in RUNS if records[SAID[name]["id"]]["champion_moved"]]
+    assert moved == ["first", "second", "withdrawn", "trial"]
+    assert all(Path(records[SAID["refused"]["id"]][key]).exists() for key in ("model", "report"))
+
+
+def test_status_preview_and_doctor_say_what_they_said(user):
+    assert_holds(user.json("status", status=1), SAID["status"])
+    assert_holds(lines(user, "preview", "verifier.yaml", "--json", "--rows", "2"), SAID["preview"])
+    assert set(SAID["doctor fields"]) <= user.json("doctor", status=None)[0].keys()
+
+
+def test_the_champion_predicts_what_it_predicted(user):
+    predict = ("predict", "verifier.yaml", "--input", "asked.jsonl")
+
+    assert_holds(lines(user, *predict), SAID["predict"])
+    assert_holds(lines(user, *predict, "--best"), SAID["best"])
+
+
+def test_scoring_gives_the_released_scores_for_as_long_as_its_version_is_the_released_one(user):
+    shutil.rmtree(user.home / "outputs/score")
+    found, released = user.json("eval", "verifier.yaml"), SAID["eval"]
+    scores = ("accuracy", "auroc", "brier", "loss", "loss_per_byte")
+
+    assert fields(released) <= fields(found)
+    assert scoring.VERSION == "1"
+    assert_holds(found["metrics"], {name: released["metrics"][name] for name in scores})
+
+
+def test_the_plan_says_that_training_stays_cached_for_a_recipe_and_for_a_trial(user):
+    for options in (["verifier.yaml"], TRIAL):
+        plan = user.json("plan", *options)
+
+        assert fields(SAID["plan"]) <= fields(plan)
+        assert {step["name"]: step["status"] for step in plan["steps"]}["train"] == "cached"
+
+
+def test_the_plan_says_where_a_correction_changes_what_is_trained(tmp_path):
+    user = User(unpack(tmp_path))
+    keys = user.home / "runs" / SAID["trial"]["id"] / "keys.json"
+    stored = json.loads(keys.read_text())
+    stored["keys"]["train"]["inputs"]["rows"] = "the tokens of a wrong mask"
+    keys.write_text(json.dumps(stored))
+    shutil.rmtree(user.home / "outputs/train")
+    [train] = [step for step in user.json("plan", *TRIAL)["steps"] if step["name"] == "train"]
+
+    assert train["status"] == "run" and "this version corrects" in train["reasons"][0]
+
+
+def test_a_missing_base_is_called_missing_with_the_way_to_point_at_it(tmp_path):
+    user = User(unpack(tmp_path))
+    shutil.rmtree(tmp_path / "base")
+    error = user.sft("predict", "verifier.yaml", "--input", "asked.jsonl", status=2).stderr
+
+    assert "is missing" in error and "model.name" in error
+
+
+def test_a_setting_of_a_later_version_leaves_the_list_whole_and_a_later_format_is_named(tmp_path):
+    home = Home(unpack(tmp_path) / "home")
+    file = champions_file(home, "verifier")
+    stored = json.loads(file.read_text())
+    recipe = stored["history"][-1]["recipe"]
+    recipe["train"]["later"], recipe["later"] = 1, {"key": 2}
+    recipe["validation"]["slice_by"][0]["later"] = 3
+    file.write_text(json.dumps(stored))
+    champions = read_champions(home, "verifier")
+    champions.save(file)
+
+    assert champions.current.recipe.train.max_steps == 150
+    assert json.loads(file.read_text()) == stored
+    for later in (stored | {"format": 2}, stored | {"later": 1}):
+        file.write_text(json.dumps(later))
+        with pytest.raises(Failure, match="newer sft"):
+            read_champions(home, "verifier")
+        assert "champion" not in [each.kind for each in sweep(home)]
+
+
+def test_the_same_night_trains_nothing_and_the_database_stays_in_the_home(served):
+    record = served.json("run", "verifier.yaml")
+
+    assert "train" not in ran(record) and record["gate"]["verdict"] == "unchanged"
+    assert not record["champion_moved"]
+    assert (served.home / "prefect/prefect.db").exists()
+    assert not (served.folder.parent / "what").exists()
+
+
+def test_the_trial_has_its_champion_and_trains_nothing(served):
+    record = served.json("run", *TRIAL)
+
+    assert (record["line"], record["gate"]["verdict"]) == (SAID["trial"]["line"], "unchanged")
+    assert "train" not in ran(record)
+
+
+def test_the_half_trained_run_resumes_on_its_own_data_and_names_what_has_changed(served):
+    with (served.folder / "data/train.jsonl").open("a") as file:
+        file.write(json.dumps(cued(1, 9000)[0]) + "\n")
+    recipe = json.loads((served.folder / "verifier.yaml").read_text())
+    (served.folder / "verifier.yaml").write_text(json.dumps(recipe | {"gate": {"min_groups": 999}}))
+    done = served.sft("resume", SAID["killed"]["id"], "--json", status=3)
+    (served.folder / "verifier.yaml").write_text(json.dumps(recipe))
+    record = json.loads(done.stdout)
+    figures = record["steps"][4]["figures"]
+
+    assert (figures["resumed_from"], f"train.max_steps={figures['steps']}") == (20, LONG[1])
+    assert [line for line in done.stderr.splitlines() if " changed from " in line] == [
+        "  gate.min_groups changed from 30 to 999"
+    ]
+
+
+def test_the_rollback_still_stands_for_a_night_and_for_eval(served):
+    write_jsonl(served.folder / "data/train.jsonl", cued(200, taught=4))
+    night = served.json("run", "verifier.yaml", status=3)
+    asked = served.json("eval", "verifier.yaml", "--run", SAID["withdrawn"]["id"])
+
+    assert "train" not in ran(night) and night["gate"]["verdict"] == "rolled-back"
+    assert asked["gate"] == night["gate"]
+
+
+def test_a_run_that_stops_after_validating_would_be_promoted_and_is_not(served):
+    served.json("rollback", "verifier.yaml")
+    write_jsonl(served.folder / "data/train.jsonl", cued(200, taught=3))
+    shown = served.sft("run", "verifier.yaml", *LONG, "--until", "validate").stdout
+    record = served.json("runs")[0]
+
+    assert "verifier would be promoted" in shown and "Would be promoted: the gain" in shown
+    assert record["gate"]["promoted"] and not record["champion_moved"]
+    assert "would be promoted" in served.sft("runs").stdout
+    assert "<h1>Would be promoted</h1>" in Path(record["report"]).read_text()
+    assert read_champions(Home(served.home), "verifier").current.run == SAID["first"]["id"]
+
+
+def test_the_refused_run_can_be_promoted_and_rolled_back(served):
+    release = served.json("promote", SAID["refused"]["id"])
+    weights = (Path(release["folder"]), Path(in_home_of(served, SAID["refused"])["model"]))
+    ours, theirs = (load_file(each / "adapter_model.safetensors") for each in weights)
+
+    assert release["tag"].startswith("v4-") and all(ours[n].equal(theirs[n]) for n in theirs)
+    assert fields(SAID["rollback"]) <= fields(served.json("rollback", "verifier.yaml"))

@@ -1,0 +1,97 @@
+"""Nights in process, with the real data steps, validation, gate, publisher and gc.
+
+Only the two workers are stood in for. Training writes a file that says how good the model is, and
+scoring reads that, so that a test can choose each model's quality.
+"""
+
+import json
+from dataclasses import replace
+from datetime import UTC, datetime
+from uuid import uuid4
+
+import numpy as np
+import pandas as pd
+
+from sft_core import inputs, pins, steps
+from sft_core.recipe import Request, merge, resolve
+from sft_core.release.publish import Publisher
+from sft_core.store.champions import read_champions
+from sft_core.store.home import Home
+from sft_core.store.runs import RunRecord
+from sft_core.text.token_rows import TokenRows
+from sft_core.validation.assessment import Assessor
+from sft_core.validation.scoring import SCORES
+from sft_core.validation.validate import validate
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+class League:
+    def __init__(self, folder, base, data, **settings):
+        self.home, self.line, self.before_scoring = Home(folder / "home"), "mine", None
+        self.notes_row_ids = True
+        own = {"model": {"name": str(base)}, "data": {"path": str(data), "holdout": 0.5}}
+        self._settings, self._file = merge(own, settings), folder / "mine.yaml"
+
+    @property
+    def champions(self):
+        return read_champions(self.home, self.line)
+
+    def prepare(self, **settings):
+        own = {"extends": "cot-verify", **merge(self._settings, settings)}
+        self._file.write_text(json.dumps(own))
+        resolved = resolve(Request(recipe=str(self._file)))
+        self.recipe = resolved.recipe
+        record = {"recipe": self.line, "started": datetime.now(UTC), "state": "completed"}
+        stored = self.recipe.model_dump(mode="json")
+        RunRecord(id=str(uuid4()), settings=stored, **record).store(self.home)
+        return inputs.Prepared(self.recipe, pins.pin_all(self.home, resolved), self.do)
+
+    def train(self, prepared, accuracy):
+        """A model that is right on that share of the groups, and on all that a worse one is."""
+
+        def pretend(_settings, output, rows, **_):
+            (output / "model").mkdir()
+            (output / "model" / WEIGHTS).write_text(json.dumps([accuracy, str(uuid4())]))
+            (output / "model/adapter_config.json").write_text('{"target_modules": []}')
+            examples = TokenRows(rows).examples
+            np.save(output / "groups.npy", examples["group"])
+            if self.notes_row_ids:
+                np.save(output / "rows.npy", examples["id"])
+            return {}
+
+        work = steps.train(self.home, prepared.recipe, prepared.inputs, prepared.tokens)
+        return replace(work, version=str(uuid4()), function=pretend).do(self.home)
+
+    def validate(self, prepared, trained):
+        assessor = Assessor(self.home, prepared.recipe, prepared.inputs, self.do)
+        return validate(assessor, self.line, prepared.examples, trained)
+
+    def night(self, accuracy, **settings):
+        prepared = self.prepare(**settings)
+        validation, self.found = self.validate(prepared, self.train(prepared, accuracy))
+        if validation.decision.promoted:
+            self.publisher.promote("run", validation)
+        return validation
+
+    @property
+    def publisher(self):
+        return Publisher(self.home, self.line, self.recipe, self.do)
+
+    def do(self, work):
+        if work.step == "score":
+            if interruption := self.before_scoring:
+                self.before_scoring = None
+                interruption()
+            work = replace(work, function=_score)
+        return work.do(self.home)
+
+
+def _score(_settings, output, rows, adapter=None, **_):
+    accuracy = json.loads((adapter / WEIGHTS).read_text())[0] if adapter else 0.5
+    table = pd.DataFrame(TokenRows(rows).examples)[["id", "group", "label"]]
+    table = table.sort_values(["group", "id"])
+    is_right = table.group.rank(method="dense", pct=True) <= accuracy
+    choices = list(np.eye(2)[np.where(is_right, table.label, 1 - table.label)])
+    table.assign(choices=choices, loss=1.0, tokens=1, bytes=1).to_parquet(output / SCORES)
+    return {}
