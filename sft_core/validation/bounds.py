@@ -76,8 +76,10 @@ class Estimate:
         our_loss, our_bytes, their_loss, their_bytes = means = columns.mean(axis=0)
         ratio = (our_loss / our_bytes) / (their_loss / their_bytes)
         by_group = 1 - ratio - ratio * ((columns / means) @ [1, -1, -1, 1])
-        # A loss has no ceiling. Where differences have a long tail, the worst is yet to be seen.
-        return cls(by_group, min(-1, 4 * by_group.min()), max(1, by_group.max()))
+        # A loss has no ceiling, so the worst may be yet to come: the further, the fewer groups
+        # have shown what the bad side looks like. The numbers are those that the simulation needs.
+        reach = min(4, 1 + 15 / np.sqrt(max((by_group < by_group.mean()).sum(), 1)))
+        return cls(by_group, min(-1, reach * by_group.min()), max(1, by_group.max()))
 
 
 def _score_bound(values: np.ndarray, worst: float, ratio: float) -> float:

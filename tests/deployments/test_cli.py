@@ -91,6 +91,24 @@ def test_preview_json_has_a_line_for_each_source_row(user, model_folder):
     assert third == first | {"row": 3}
 
 
+def test_preview_lists_the_columns_that_it_did_not_use(user, model_folder):
+    row = {"prompt": "p", "response": "r", "Context": "c", "lang": "en", "history": "Prose."}
+    data = write_jsonl(user.folder / "spare.jsonl", [row])
+    options = (
+        "chat",
+        "--model",
+        model_folder("qwen3"),
+        "--data",
+        data,
+        "--set",
+        "data.where.lang=en",
+    )
+    listed = "Columns not used: 'Context', 'history'\n"
+
+    assert user.sft("preview", *options).stdout.endswith(listed)
+    assert listed in user.sft("preview", *options, "--json").stderr
+
+
 def test_preview_marks_the_trained_tokens_without_colour_and_keeps_text_as_text(user, model_folder):
     rows = graded(3)
     rows[0]["question"], rows[5]["label"] = "[bold]x[/bold] :smile: \x1b[2J", "?"

@@ -110,6 +110,31 @@ def test_the_examples_own_step_is_recorded_and_can_stop_the_run(user, first):
     assert "and 10 are allowed" in refused.stderr and "Traceback" not in refused.stderr
 
 
+TWICE = """
+from prefect import flow
+from sft import tasks
+
+@flow
+def twice():
+    run = tasks.Run(tasks.Request(recipe="quick.yaml", overrides={"data": {"max_rows": 33}}))
+    with run.recorded():
+        inputs = tasks.download(run, tasks.pin(run))
+        tasks.balance(run, inputs)
+        tasks.balance(run, inputs)
+    return run.state
+
+with tasks.server():
+    twice()
+"""
+
+
+def test_a_step_that_is_called_twice_is_recorded_twice(user, first):
+    user.call("python", "-c", TWICE)
+    steps = user.records()[0].steps
+
+    assert [step.status for step in steps if step.name == "balance"] == ["ran", "cached"]
+
+
 def test_python_runs_a_recipe_and_says_when_a_file_hides_a_package(user, first, tmp_path):
     code = "import sft; print(sft.run('quick.yaml').outcome, sft.evaluate('quick.yaml').against)"
     assert user.call("python", "-c", code).stdout == "unchanged base model\n"

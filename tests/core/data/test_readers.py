@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sft_core.data.readers import json_stream
 from sft_core.data.readers.records import MAX_ROW_CHARACTERS, UNFINISHED
 from sft_core.errors import BadInput
 from tests.support.reading import read, texts
@@ -39,6 +40,13 @@ def zipped(content):
     return buffer.getvalue()
 
 
+def as_arrow(new_writer):
+    table, buffer = pa.Table.from_pylist(RECORDS), io.BytesIO()
+    with new_writer(buffer, table.schema) as writer:
+        writer.write_table(table)
+    return buffer.getvalue()
+
+
 AS_PEOPLE_SAVE_IT = {
     "clean.csv": as_csv(ROWS),
     "semicolons.csv": as_csv(ROWS, separator=";"),
@@ -60,6 +68,18 @@ AS_PEOPLE_SAVE_IT = {
     "array.json": json.dumps(RECORDS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     "lines.json": LINES,
+    "array.jsonl": json.dumps(RECORDS, indent=1),
+    **dict.fromkeys(
+        ("indented.json", "indented.jsonl"),
+        "\n".join(json.dumps(each, indent=2) for each in RECORDS),
+    ),
+    **{
+        f"pandas-{orient}.json": pd.DataFrame(RECORDS).to_json(orient=orient)
+        for orient in ("columns", "index", "split", "table")
+    },
+    "file.arrow": as_arrow(pa.ipc.new_file),
+    "stream.arrow": as_arrow(pa.ipc.new_stream),
+    "lines.json.zst": pa.compress(LINES, "zstd", asbytes=True),
     "table.parquet": pd.DataFrame(RECORDS).to_parquet(),
     "rows.jsonl.gz": gzip.compress(LINES),
     "rows.jsonl.xz": lzma.compress(LINES),
@@ -86,6 +106,37 @@ def test_any_text_survives_a_csv(tmp_path_factory, rows, separator):
     path = saved(tmp_path_factory.getbasetemp(), "any.csv", as_csv(rows, separator=separator))
 
     assert texts(read(path)) == rows
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=9),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=6,
+)
+
+
+@given(st.lists(values, max_size=5), st.integers(1, 9), st.sampled_from([None, 1]))
+def test_json_reads_the_same_wherever_a_block_ends(items, block, indent):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_stream, "_BLOCK", block)
+        stream = json_stream.JsonStream(io.StringIO(json.dumps(items, indent=indent)), "a")
+
+        assert list(stream.items()) == items
+
+
+def test_a_wrapper_may_be_larger_than_any_row(tmp_path):
+    rows = [{"prompt": "p" * 1_000_000, "response": str(number)} for number in range(30)]
+    path = saved(tmp_path, "a.json", json.dumps({"tags": ["a"], "data": rows, "version": 1}))
+
+    assert [response for _, response in texts(read(path))] == list(map(str, range(30)))
+
+
+def test_a_nested_file_gets_a_short_message(tmp_path):
+    nested = {f"question-{number}": [{"Verdict": "correct"}] for number in range(2000)}
+
+    with pytest.raises(BadInput, match=r"(?s)and 1,980 more.*one flat object") as caught:
+        read(saved(tmp_path, "a.json", json.dumps(nested)))
+    assert len(str(caught.value)) < 900
 
 
 def test_json_values_keep_their_own_characters(tmp_path):
