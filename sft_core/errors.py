@@ -1,7 +1,7 @@
 """Failures that come with their own explanation, and so need no traceback."""
 
 import errno
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 
 MAKE_ROOM = "Run `sft gc` or make room, and retry; finished steps and checkpoints are kept."
@@ -45,6 +45,11 @@ def listing(names: Collection[str], most: int = 20) -> str:
     """A user's names, quoted. A nested file may have thousands."""
     shown = ", ".join(excerpt(name, 40) for name in list(names)[:most])
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def file_listing(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most:,} more files" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def excerpt(value: object, width: int = 60) -> str:

@@ -10,7 +10,7 @@ from sft_core.data import sidecars
 from sft_core.data.formats.cells import plain_name
 from sft_core.data.reading import FileRows
 from sft_core.data.sources import fetch
-from sft_core.errors import BadInput, Unusable, listing
+from sft_core.errors import BadInput, Unusable, file_listing
 from sft_core.settings import Recipe
 from sft_core.store.home import Home
 from sft_core.text.encoding import Masked
@@ -57,4 +57,4 @@ class Preview:
                     else:
                         yield Previewed(*place, tuple(result.sequences))
         if not any_row:
-            raise BadInput(f"data.path: there are no rows in {listing(names)}.")
+            raise BadInput(f"data.path: there are no rows in {file_listing(names)}.")

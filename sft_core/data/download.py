@@ -11,7 +11,7 @@ from sft_core.data.reading import FileRows, SetAside
 from sft_core.data.row_reader import FILTERED, ReadSettings
 from sft_core.data.sources import Pin, fetch
 from sft_core.data.tables import TableWriter
-from sft_core.errors import BadInput, listing
+from sft_core.errors import BadInput, file_listing
 from sft_core.store.outputs import Figures
 
 
@@ -48,6 +48,6 @@ def download(settings: DownloadSettings, output: Path) -> Figures:
             files.append({"name": name, "rows": count, "side": side})
     if not {"rows", "rejected"} & ledger.figures.keys():
         passing = " that pass data.where" if settings.where else ""
-        raise BadInput(f"data.path: there are no rows{passing} in {listing(names)}.")
+        raise BadInput(f"data.path: there are no rows{passing} in {file_listing(names)}.")
     kept.save(output / COLUMNS)
     return ledger.figures | {"files": files}

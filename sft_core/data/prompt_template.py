@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -26,7 +27,9 @@ _LIMITS = (
 )
 
 
+@cache
 def variables_of(template: str) -> tuple[str, ...]:
+    """It is tried on a made-up row too, so that one that never ends is refused before any work."""
     try:
         names = _ask(template, None)
     except Unusable as error:
@@ -36,6 +39,8 @@ def variables_of(template: str) -> tuple[str, ...]:
             "data.prompt_template would give every row the same prompt. "
             "Write {{ question }} and {{ solution }}, with two braces, where they belong."
         )
+    with suppress(Unusable):
+        _ask(template, dict.fromkeys(names, "1"))
     return tuple(names)
 
 

@@ -13,7 +13,7 @@ from sft_core.data.readers import read_records
 from sft_core.data.readers.records import Record
 from sft_core.data.row_reader import ReadSettings, RowReader
 from sft_core.data.tables import NO_LABEL, Row
-from sft_core.errors import BadInput, Unusable
+from sft_core.errors import BadInput, Unusable, listing
 
 _SAMPLE_ROWS = 200
 _KTO_COLUMNS = ("label", "kto_tag")
@@ -100,8 +100,14 @@ class FileRows:
             if formats.fitting(columns, self._named):
                 raise
             values = [each for _, row in sample if isinstance(row, dict) for each in row.values()]
-            nested = any(isinstance(value, dict | list) for value in values)
-            message = f"{error}\n{formats.NESTED}" if nested else str(error)
+            is_turns = len(found) == 1 and isinstance(values[0], list)
+            is_nested = all(isinstance(each, dict | list) for each in values) and not is_turns
+            nested = (
+                f"{self.name} has the columns {listing(found)}, which all hold lists or objects. "
+                "If the rows lie inside those, save them as JSON Lines, with one flat object on "
+                "each line. Else name each role's column with data.columns."
+            )
+            message = nested if is_nested and not self._named else str(error)
             raise (NotRows if len(sample) == 1 else BadInput)(message) from None
 
     def _example(self, record: dict[str, Any]) -> Example:

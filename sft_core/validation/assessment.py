@@ -10,7 +10,7 @@ import pandas as pd
 from sft_core import contenders, steps
 from sft_core.data.columns import COLUMNS, columns_of
 from sft_core.data.tables import HOLDOUT
-from sft_core.errors import Failure, listing
+from sft_core.errors import Failure, file_listing
 from sft_core.settings import Recipe
 from sft_core.steps import Downloaded, HeldOut
 from sft_core.store.home import Home
@@ -118,7 +118,7 @@ class Assessor:
         if not tokens.figures.get("holdout"):
             reasons = text.figures["reasons"] or tokens.figures["reasons"] or ["too long"]
             raise Failure(
-                f"Model {model.id[:8]} cannot read any held-out row of {listing(rows.files)}: "
+                f"Model {model.id[:8]} cannot read any held-out row of {file_listing(rows.files)}: "
                 f"{', '.join(reasons)}. If it is a champion that no longer suits the data, give "
                 "the recipe another name."
             )

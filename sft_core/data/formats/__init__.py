@@ -38,10 +38,6 @@ FORMATS = (
     RowFormat(read_chosen, ("chosen",), ("prompt", "instruction", "input", *_CONTEXT), rank=1),
     RowFormat(read_text, ("text",), rank=2),
 )
-NESTED = (
-    "The values of some columns are lists or objects. If the rows lie inside those, save them as "
-    "JSON Lines, with one flat object on each line."
-)
 
 _ALSO_CALLED = {"response": ("completion",), "messages": ("conversations", "conversation")}
 # Beside one of these, a `text` is only a part of the row, and `chosen` may answer another column.
