@@ -83,7 +83,7 @@ def print_record(record: "RunRecord") -> None:
         say(decision.reason)
     for name, value in (("Model", record.model), ("Report", record.report)):
         if value:
-            say(f"{name}: {value}")
+            say(f"{name}: {value}" + ("" if value.exists() else " (missing: see keep.runs)"))
     _print_published(record.published)
     for purpose, command in follow_ups(record).items():
         say(f"{purpose}: {command}")

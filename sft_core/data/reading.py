@@ -1,6 +1,6 @@
 """From one file's records to examples, each with its place or the reason that it has none."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -80,11 +80,17 @@ class FileRows:
                 yield SetAside(self._source, number, line, str(reason))
 
     def _records(self) -> Iterator[Record]:
-        def is_header(columns: Any) -> bool:
-            return bool(formats.fitting([*columns, *self._lacking], self._named))
+        def fits(columns: Sequence[str]) -> list[formats.RowFormat]:
+            return [each for each, _ in formats.fitting([*columns, *self._lacking], self._named)]
 
-        settings = self._settings
-        return read_records(self._path, self.name, settings.format, settings.encoding, is_header)
+        return read_records(
+            self._path,
+            self.name,
+            self._settings.format,
+            self._settings.encoding,
+            is_header=lambda columns: any(self._named or not each.rank for each in fits(columns)),
+            may_be_header=lambda columns: bool(fits(columns)),
+        )
 
     def _reader_for(self, sample: list[Record]) -> RowReader:
         found = {key: None for _, cells in sample if isinstance(cells, dict) for key in cells}

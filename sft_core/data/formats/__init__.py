@@ -22,12 +22,19 @@ class RowFormat:
     takes: tuple[str, ...] = ()
     rank: int = 0
     """Where several fit, the lowest wins: Alpaca, for one, has a `text` beside its own columns."""
+    not_beside: tuple[str, ...] = ()
+    """Columns that show it to be only a part of the row, unless the user has named its roles."""
 
     def __str__(self) -> str:
         return "/".join(self.needs)
 
 
 _CONTEXT = ("system", "history", "tools", "functions")
+_ASKING = ("question", "query", "problem")
+_ANSWERING = (
+    "response", "completion", "output", "solution", "answer", "target", "summary",
+    "label", "labels",
+)  # fmt: skip
 
 FORMATS = (
     RowFormat(read_pair, ("prompt", "response"), _CONTEXT),
@@ -35,17 +42,11 @@ FORMATS = (
     RowFormat(read_statement, ("statement", "label"), ("choices",)),
     RowFormat(read_alpaca, ("instruction", "output"), ("input", *_CONTEXT)),
     RowFormat(read_conversation, ("messages",), ("chosen", *_CONTEXT)),
-    RowFormat(read_chosen, ("chosen",), ("prompt", "instruction", "input", *_CONTEXT), rank=1),
-    RowFormat(read_text, ("text",), rank=2),
+    RowFormat(read_chosen, ("chosen",), ("prompt", "instruction", "input", *_CONTEXT), 1, _ASKING),
+    RowFormat(read_text, ("text",), (), 2, (*_ASKING, *_ANSWERING, "prompt", "instruction")),
 )
 
 _ALSO_CALLED = {"response": ("completion",), "messages": ("conversations", "conversation")}
-# Beside one of these, a `text` is only a part of the row, and `chosen` may answer another column.
-_NOT_ALONE: dict[Callable[[Cells], Example], set[str]] = {
-    read_text: {"label", "labels", "answer", "target", "summary", "completion", "question"}
-    | {role for each in FORMATS for role in each.needs if role != "text"},
-    read_chosen: {"question", "query", "problem"},
-}
 
 
 def fitting(
@@ -55,9 +56,7 @@ def fitting(
     fits, present = [], set(map(plain_name, found))
     for row_format in _allowed(named):
         columns = _columns(row_format, found, named)
-        is_partial = present & _NOT_ALONE.get(row_format.read, set()) and not (
-            named or (row_format.read is read_chosen and present & {"prompt", "instruction"})
-        )
+        is_partial = not named and present.intersection(row_format.not_beside)
         if {*row_format.needs, *named} <= columns.keys() and not is_partial:
             fits.append((row_format, columns))
     return [each for each in fits if each[0].rank == fits[0][0].rank]

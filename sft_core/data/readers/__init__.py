@@ -36,6 +36,7 @@ def read_records(
     file_format: str | None,
     encoding: str,
     is_header: Callable[[Sequence[str]], bool],
+    may_be_header: Callable[[Sequence[str]], bool] = lambda _: False,
 ) -> Iterator[Record]:
     """Read the file at `path`, which the user knows as `name`."""
     file_format = file_format or format_of(name)
@@ -49,7 +50,8 @@ def read_records(
         if compression == "zip" and len(zipfile.ZipFile(path).namelist()) != 1:
             raise BadInput(f"{name} should hold one file. Unpack it, and name the folder.")
         with fsspec.filesystem("file").open(path, compression=compression) as stream:
-            yield from READERS[file_format](OpenFile(name, stream, encoding, is_header))
+            file = OpenFile(name, stream, encoding, is_header, may_be_header)
+            yield from READERS[file_format](file)
     except BadInput:
         raise
     except Exception as error:  # Each decompressor and each parser has its own kind.

@@ -87,8 +87,9 @@ def _find_header(top: list[str], file: OpenFile) -> tuple[str, list[str], int]:
             candidates += [(separator, row, rows.line_num) for row in filled]
     candidates.sort(key=lambda candidate: (candidate[2], -len(candidate[1])))
     usable = (candidate for candidate in candidates if file.is_header(candidate[1]))
+    first = (each for each in candidates[:1] if file.may_be_header(each[1]))
     wide = (candidate for candidate in candidates if sum(map(bool, candidate[1])) > 1)
-    separator, header, line = next(chain(usable, wide, candidates), (",", [], 0))
+    separator, header, line = next(chain(usable, first, wide, candidates), (",", [], 0))
     if twice := {name for name in header if name.strip() and header.count(name) > 1}:
         raise BadInput(f"{file.name}, line {line}: two columns are called {min(twice)!r}.")
     return separator, header, line

@@ -28,6 +28,8 @@ class OpenFile:
     encoding: str
     is_header: Callable[[Sequence[str]], bool]
     """Whether rows with these columns could be used."""
+    may_be_header: Callable[[Sequence[str]], bool]
+    """The same, by a name such as `text`, which may as well be a cell or a wrapper's key."""
 
     @contextmanager
     def text(self) -> Iterator[TextIOWrapper]:

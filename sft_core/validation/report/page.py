@@ -56,8 +56,9 @@ class Report:
         """It is shown once, before the run `goes_on` to publish, or stops."""
         found = self.validation
         decision = found.decision.unfulfilled()
-        if goes_on:
-            decision = decision.but(reason=decision.reason.replace("Would be", "To be", 1))
+        if goes_on and decision.promoted:
+            reason = found.decision.reason.replace("Promoted:", "Promoted once it is published:", 1)
+            decision = decision.but(reason=reason)
         return "\n\n".join((
             summary.decision_summary(decision, found.metrics, found.reference),
             summary.in_markdown(self.details),

@@ -124,6 +124,16 @@ def test_json_reads_the_same_wherever_a_block_ends(items, block, indent):
         assert list(stream.items()) == items
 
 
+def test_the_word_text_is_a_header_only_at_the_top(tmp_path):
+    prose = saved(tmp_path, "prose.csv", as_csv([("one",), ("two; three",)], ("text",)))
+    wrapper = saved(tmp_path, "a.json", json.dumps({"text": "About these", "data": RECORDS}))
+
+    assert texts(read(prose)) == [("one",), ("two; three",)]
+    assert texts(read(wrapper)) == ROWS
+    with pytest.raises(BadInput, match="has the columns 'kind', 'body'"):
+        read(saved(tmp_path, "a.csv", "kind,body\ntext,one\ntext,two\n"))
+
+
 def test_a_wrapper_may_be_larger_than_any_row(tmp_path):
     rows = [{"prompt": "p" * 1_000_000, "response": str(number)} for number in range(30)]
     path = saved(tmp_path, "a.json", json.dumps({"tags": ["a"], "data": rows, "version": 1}))
