@@ -53,7 +53,7 @@ def evaluate(request: Request, run: str | None) -> Evaluation:
         if not found:
             base: dict[Against, Model] = {"base model": assessor.base_of(model)}
             found = assessor.assess(model, base, examples, outcome.champions.history)
-            beside = judge(recipe.gate, found.scores, found.references, found.metrics)
+            beside = judge(recipe.gate, found.scores, found.references, found.metrics, found.capped)
             reason = f"{ALREADY} Beside its base, {beside.reason.partition(': ')[2]}"
             decision = (decision if run else beside).but(reason=reason)
     return Evaluation(

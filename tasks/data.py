@@ -6,6 +6,7 @@ from functools import partial
 from sft_core import pins, preflight, steps
 from sft_core.data.ledger import check_rejected
 from sft_core.data.report import data_report
+from sft_core.data.tables import HOLDOUT
 from sft_core.inputs import download as fetch_inputs
 from sft_core.pins import Pins
 from sft_core.release.hub import open_repository
@@ -13,8 +14,8 @@ from sft_core.step_names import STEPS
 from sft_core.steps import Downloaded
 from sft_core.store.outputs import Output, Work
 from sft_core.text.tokenize import check_tokenized
-from sft_core.validation.gate import groups_for_a_tie
 from sft_core.validation.limits import check_names
+from sft_core.validation.sample_size import warn_of_few_groups
 from tasks.reporting import show
 from tasks.run import Run
 from tasks.step import NETWORK, step
@@ -53,13 +54,7 @@ def download(run: Run, pinned: Pins) -> Downloaded:
 def balance(run: Run, inputs: Downloaded) -> Output:
     """Drop repeats, split by group, and undersample."""
     examples = _checked(run, steps.balance(run.recipe, inputs.rows, inputs.files))
-    if (groups := examples.figures["holdout_groups"]) < run.recipe.gate.min_groups:
-        log.warning("Only %d groups are held out, too few to pass gate.min_groups", groups)
-    elif groups < (least := groups_for_a_tie(run.recipe.gate.tolerance) or 0):
-        log.warning(
-            "%d groups are held out. A model that only equals the champion needs about %d to pass",
-            *(groups, least),
-        )
+    warn_of_few_groups(run.recipe, examples.folder / HOLDOUT)
     check_names(run.recipe, labelled="none" not in examples.figures["by_label"]["holdout"])
     return examples
 

@@ -20,6 +20,7 @@ from sft_core.store.runs import Against, Metrics, Slice
 from sft_core.validation.metrics import metrics_of
 from sft_core.validation.readings import Readings
 from sft_core.validation.reasoning import measure_reasoning
+from sft_core.validation.sample_size import is_capped
 from sft_core.validation.scoring import read_scores
 from sft_core.validation.slices import slices_of
 
@@ -36,6 +37,8 @@ class Assessment:
     references: dict[Against, pd.DataFrame]
     left_out: int
     """Rows that one of the models was trained on."""
+    capped: bool
+    """Whether `validation.max_rows` left some unscored."""
     metrics: Metrics
     reference: Metrics
     """Of the first reference."""
@@ -96,6 +99,7 @@ class Assessor:
             scores=ours,
             references=dict(zip(references, theirs, strict=True)),
             left_out=int((~unseen).sum()),
+            capped=is_capped(self.recipe, held_out.rows.rows.path),
             metrics=metrics,
             reference=reference,
             slices=slices,

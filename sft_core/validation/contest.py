@@ -40,7 +40,9 @@ def contest(
         latest = read_champions(assessor.home, line)
         if latest.rivals == champions.rivals:
             break
-    decision = judge(assessor.recipe.gate, found.scores, found.references, found.metrics)
+    decision = judge(
+        assessor.recipe.gate, found.scores, found.references, found.metrics, found.capped
+    )
     if withdrawn := _withdrawn(latest, model, start):
         reason = f"Rolled back: someone withdrew {withdrawn}, and only `sft promote` restores it."
         decision = decision.but(promoted=False, verdict="rolled-back", reason=reason)

@@ -20,9 +20,10 @@ def judge(
     candidate: pd.DataFrame,
     references: Mapping[Against, pd.DataFrame],
     metrics: Metrics,
+    capped: bool = False,
 ) -> Decision:
     """All tables hold the same examples in the same order. The anchor, if it is another model than
-    the champion, comes last."""
+    the champion, comes last. `capped` says that `validation.max_rows` left examples unscored."""
     metric = "accuracy" if is_labelled(candidate) else "loss_per_byte"
     groups, limits = candidate.group.nunique(), check_limits(settings, metrics)
 
@@ -41,7 +42,7 @@ def judge(
         return decision(
             "inconclusive",
             f"there are {groups} held-out groups, and gate.min_groups asks for {least}. "
-            "Add data, or raise data.holdout.",
+            f"{way_to_more_groups(capped).capitalize()}.",
         )
 
     gains = {against: _gain(candidate, reference) for against, reference in references.items()}
@@ -54,10 +55,8 @@ def judge(
     if broken := [limit for limit in limits if not limit.holds]:
         return decision("out-of-limits", "; ".join(map(_breach, broken)) + ".", **figures)
     if short:
-        reason = _in_words(short[0], metric, groups) + _what_would_settle(
-            short[0], gains[short[0].against]
-        )
-        return decision("inconclusive", reason, **figures)
+        advice = _what_would_settle(short[0], gains[short[0].against], capped)
+        return decision("inconclusive", _in_words(short[0], metric, groups) + advice, **figures)
     return decision("promoted", _in_words(first, metric, groups), **figures)
 
 
@@ -73,6 +72,12 @@ def gain_style(metric: str) -> Callable[[float], str]:
 def groups_for_a_tie(tolerance: float) -> int | None:
     """With even classes, the fewest on which a model that is just as good can be promoted."""
     return _rounded(Estimate(np.zeros(1), -1, 1).groups_to_exceed(-tolerance))
+
+
+def way_to_more_groups(capped: bool) -> str:
+    if capped:
+        return "raise validation.max_rows, which leaves some held-out rows unscored"
+    return "add data, or raise data.holdout"
 
 
 def _gain(candidate: pd.DataFrame, reference: pd.DataFrame) -> Estimate:
@@ -100,11 +105,11 @@ def _in_words(each: Comparison, metric: str, groups: int) -> str:
     )
 
 
-def _what_would_settle(each: Comparison, gain: Estimate) -> str:
+def _what_would_settle(each: Comparison, gain: Estimate, capped: bool) -> str:
     to_pass = gain.groups_to_exceed(each.needed)
     if not (groups := _rounded(to_pass or gain.negated().groups_to_exceed(0))):
         return " The two do equally well here."
-    remedies = "add data, or raise data.holdout"
+    remedies = way_to_more_groups(capped)
     if to_pass and each.against != "base model":
         remedies += ". To accept a larger risk instead, raise gate.tolerance"
     return f" About {groups:,} groups would settle it: {remedies}."

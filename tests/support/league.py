@@ -87,10 +87,12 @@ class League:
         return work.do(self.home)
 
 
-def _score(_settings, output, rows, adapter=None, **_):
+def _score(settings, output, rows, adapter=None, **_):
     accuracy = json.loads((adapter / WEIGHTS).read_text())[0] if adapter else 0.5
-    table = pd.DataFrame(TokenRows(rows).examples)[["id", "group", "label"]]
-    table = table.sort_values(["group", "id"])
+    tokens = TokenRows(rows)
+    table = pd.DataFrame(tokens.examples[tokens.lowest(settings.max_rows)])[
+        ["id", "group", "label"]
+    ]
     is_right = table.group.rank(method="dense", pct=True) <= accuracy
     choices = list(np.eye(2)[np.where(is_right, table.label, 1 - table.label)])
     table.assign(choices=choices, loss=1.0, tokens=1, bytes=1).to_parquet(output / SCORES)

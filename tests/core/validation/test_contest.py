@@ -7,6 +7,7 @@ from sft_core.errors import Failure
 from sft_core.operations.sweep import sweep
 from sft_core.store.champions import champion_folder
 from sft_core.text.token_rows import TokenRows
+from sft_core.validation.sample_size import warn_of_few_groups
 from tests.support.league import League
 from tests.support.rows import graded, write_jsonl
 
@@ -38,6 +39,28 @@ def test_the_anchor_stops_a_slow_decline_and_moves_up_with_a_better_model(league
     assert "over the anchor" in held_back.reason
     assert league.champions.anchor.id == first.candidate.id
     assert league.night(0.95, **lenient).candidate.id == league.champions.anchor.id
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [
+        ({"validation": {"max_rows": 40}}, "raise validation.max_rows"),
+        ({"validation": {"max_rows": 160}}, "raise validation.max_rows"),
+        ({"validation": {"max_rows": 999}, "data": {"holdout": 0.05}}, "raise data.holdout"),
+    ],
+)
+def test_too_few_groups_are_foretold_with_the_setting_that_gives_more(
+    league, caplog, settings, remedy
+):
+    league.night(0.9)
+    warn_of_few_groups(league.recipe, league.found.table)
+    assert not caplog.text
+
+    decision = league.night(0.9, **settings).decision
+    warn_of_few_groups(league.recipe, league.found.table)
+
+    assert decision.verdict == "inconclusive" and remedy in decision.reason.lower()
+    assert f"judge on {decision.groups} groups" in caplog.text and remedy in caplog.text
 
 
 @pytest.mark.parametrize("notes_row_ids", [True, False])
