@@ -1,5 +1,7 @@
 """Who a model is compared with and on which rows, as validation and publishing wire it."""
 
+import logging
+
 import pandas as pd
 import pytest
 
@@ -50,8 +52,9 @@ def test_the_anchor_stops_a_slow_decline_and_moves_up_with_a_better_model(league
     ],
 )
 def test_too_few_groups_are_foretold_with_the_setting_that_gives_more(
-    league, caplog, settings, remedy
+    league, caplog, monkeypatch, settings, remedy
 ):
+    monkeypatch.setattr(logging.getLogger("sft_core"), "propagate", True)  # A run turns it off.
     league.night(0.9)
     warn_of_few_groups(league.recipe, league.found.table)
     assert not caplog.text
