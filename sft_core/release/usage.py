@@ -26,13 +26,14 @@ _TEXTS = {
     "solution": "7 + 5 = 12. The answer is 12.",
     "statement": "Statement: Paris is in France. True or false?",
     "prompt": "What is 7 + 5?",
+    "text": "The sum of 7 and 5 is",
 }
 
 
 def usage_example(model: Origin, tokenizer: Path, repo: str, is_adapter: bool) -> str:
     recipe, kind, profile = model.recipe, model.form.kind, Profile.read(tokenizer)
     names = variables_of(recipe.data.prompt_template) if kind == "graded" else ()
-    names = names or ("statement" if kind == "statement" else "prompt",)
+    names = names or (kind if kind in ("statement", "text") else "prompt",)
     row = {name: _TEXTS.get(name, "...") for name in names}
     # Whatever a user wrote goes in through `repr`, so it stays text.
     jinja = Environment(trim_blocks=True)
