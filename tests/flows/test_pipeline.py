@@ -231,6 +231,7 @@ def test_a_champion_with_another_tokenizer_is_scored_with_its_own(user, first, m
     other = {
         "model": {"name": str(model_folder("llama3", "gpt_neox"))},
         "data": {"path": "graded.jsonl"},
+        "gate": {"tolerance": 0.05},  # Both get every row right, and there are only 65 groups.
     }
     changed = {"name": "quick", "lora": {"rank": 0}, "data": {"responses": ["Wrong", "Right"]}}
     record = user.json("run", user.recipe("moved", **merge(merge(QUICK, other), changed)))
