@@ -15,7 +15,13 @@ from sft_core.text.chat_template import TODAY
 from sft_core.text.encoding import Encoder, TokenizeSettings
 from sft_core.text.endings import end_ids
 from sft_core.text.profile import Profile
-from sft_core.text.rendering import Renderer, TemplateSettings, verdicts_of
+from sft_core.text.rendering import (
+    UNTEMPLATED_KINDS,
+    Renderer,
+    TemplateSettings,
+    separator_for,
+    verdicts_of,
+)
 
 MAX_NEW_TOKENS = 256
 
@@ -33,7 +39,7 @@ _TEXTS = {
 def usage_example(model: Origin, tokenizer: Path, repo: str, is_adapter: bool) -> str:
     recipe, kind, profile = model.recipe, model.form.kind, Profile.read(tokenizer)
     names = variables_of(recipe.data.prompt_template) if kind == "graded" else ()
-    names = names or (kind if kind in ("statement", "text") else "prompt",)
+    names = names or (kind if kind in UNTEMPLATED_KINDS else "prompt",)
     row = {name: _TEXTS.get(name, "...") for name in names}
     # Whatever a user wrote goes in through `repr`, so it stays text.
     jinja = Environment(trim_blocks=True)
@@ -46,11 +52,11 @@ def usage_example(model: Origin, tokenizer: Path, repo: str, is_adapter: bool) -
         trust=recipe.model.trust_remote_code,
         row=row,
         prompt_template=recipe.data.prompt_template if kind == "graded" else None,
-        templated=profile.chat_template and kind not in ("statement", "text"),
+        templated=profile.chat_template and kind not in UNTEMPLATED_KINDS,
         options=recipe.model.template_options,
         dates={form: TODAY.strftime(form) for form in _DATE.findall(profile.chat_template or "")},
         date_macro="{% macro strftime_now(form) %}{{ dates[form] }}{% endmacro %}",
-        separator="" if kind in ("pair", "statement", "text") else "\n\n",
+        separator=separator_for(kind),
         first_ids=list(profile.first_ids),
         choices=_choices(model, tokenizer) if model.form.labelled else None,
         end_ids=end_ids(tokenizer),

@@ -23,6 +23,9 @@ from sft_core.text.turns import TurnWriter
 
 log = logging.getLogger(__name__)
 
+UNTEMPLATED_KINDS = ("statement", "text")
+"""Rows that never go through a chat template. Each is read from the column of its kind's name."""
+
 
 class TemplateSettings(Frozen):
     prompt_template: str
@@ -76,7 +79,7 @@ class Renderer:
         if not self._settings.allow_control_tokens:
             self._control.refuse(messages, example.tools, choices, example.template_options)
 
-        templated = bool(self._profile.chat_template) and example.kind not in ("statement", "text")
+        templated = bool(self._profile.chat_template) and example.kind not in UNTEMPLATED_KINDS
         if templated:
             passages = self._templated(example, messages)
         else:
@@ -110,8 +113,7 @@ class Renderer:
                 "Name a Jinja file: --set model.chat_template=FILE"
             )
         prompt = "\n\n".join(message["content"] for message in messages[:-1])
-        # A pair, a statement or a text carries its own markers and spacing; our own prompts do not.
-        prompt += "" if example.kind in ("pair", "statement", "text") else "\n\n"
+        prompt += separator_for(example.kind)
         text = prompt + messages[-1]["content"] + self._eos
         return Passage(text=text, responses=[(len(prompt), len(text))])
 
@@ -154,6 +156,12 @@ class Renderer:
         if self._settings.rows_text_only and example.label is None:
             return _without_template_text(writer, passages, messages, tools, trained)
         return _without_context(writer, passages, messages[: trained[-1]], tools)
+
+
+def separator_for(kind: str) -> str:
+    """What follows a prompt where no chat template is used. A pair, a statement or a text carries
+    its own markers and spacing; our own prompts do not."""
+    return "" if kind in ("pair", *UNTEMPLATED_KINDS) else "\n\n"
 
 
 def verdicts_of(responses: Sequence[str]) -> list[str]:
