@@ -123,6 +123,8 @@ class ModelSettings(Frozen):
     """`4bit` holds the base weights as NF4 under the LoRA (QLoRA)."""
     trust_remote_code: bool = False
     """Run the Python code in the model's repository."""
+    hub_kernels: bool = False
+    """Let transformers download GPU kernels from the Hub and run them. Qwen3.5 needs them."""
 
     @field_validator("quantize", mode="before")
     @classmethod
