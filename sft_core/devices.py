@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sft_core.errors import BadInput, excerpt
 from sft_core.frozen import Frozen
-from sft_core.hardware import gpus
+from sft_core.hardware import chosen_gpus, gpus
 from sft_core.settings import TrainSettings
 from sft_core.store.home import Home, waiting
 
@@ -36,7 +36,15 @@ def this_host(train: TrainSettings) -> Node:
         raise BadInput(
             f"train.devices names GPU {min(missing)}, but the visible ones are {list(visible)}."
         )
-    slots = train.devices or visible or tuple(range(wanted or 1))
+    chosen = chosen_gpus(train)
+    slots = train.devices or tuple(gpu.index for gpu in chosen) or tuple(range(wanted or 1))
+    if any(gpu.slice_of for gpu in chosen):
+        if (wanted or 1) > 1:
+            raise BadInput(
+                f"train.processes is {wanted}, but a MIG slice cannot train together with another "
+                "device. Use one process, or name whole GPUs in train.devices."
+            )
+        wanted = 1  # The run takes whichever slice is free.
     if wanted and wanted > len(slots):
         source = "train.devices names" if train.devices else "the visible GPUs are"
         raise BadInput(f"train.processes is {wanted}, but {source} only {len(slots)}.")

@@ -8,6 +8,8 @@ from pydantic import computed_field
 from sft_core import pins, steps
 from sft_core.frozen import Frozen
 from sft_core.inputs import Prepared
+from sft_core.memory.forecast import Forecast
+from sft_core.memory.planning import planned_memory
 from sft_core.recipe import Resolved, known_keys
 from sft_core.setting_changes import changed_keys, in_words
 from sft_core.step_names import STEPS
@@ -44,6 +46,13 @@ class PlannedStep(Frozen):
     @property
     def cached(self) -> bool:
         return self.status == "cached"
+
+
+class Plan(Frozen):
+    recipe: str
+    steps: tuple[PlannedStep, ...]
+    memory: Forecast | None
+    """None where training is cached."""
 
 
 class _Missing(Exception):
@@ -98,9 +107,21 @@ class _Planner:
                 yield f"{_INPUT_NAMES.get(name, f'the {name}')} changed"
 
 
-def plan(home: Home, resolved: Resolved) -> list[PlannedStep]:
+def plan(home: Home, resolved: Resolved) -> Plan:
     recipe, planner = resolved.recipe, _Planner(home, resolved)
     prepared = Prepared(recipe, pins.pin_all(home, resolved), planner.find)
+    planned = _steps(home, resolved, planner, prepared)
+    memory = None
+    if not planner.steps["train"].cached:
+        rows = None if prepared.tokens is NOTHING else prepared.tokens.folder / "train"
+        memory = planned_memory(home, recipe, prepared.inputs.pins.model, rows)
+    return Plan(recipe=recipe.name, steps=tuple(planned), memory=memory)
+
+
+def _steps(
+    home: Home, resolved: Resolved, planner: _Planner, prepared: Prepared
+) -> list[PlannedStep]:
+    recipe = resolved.recipe
     trained = planner.find(steps.train(home, recipe, prepared.inputs, prepared.tokens))
     if trained is NOTHING and (effect := upgrade_effect(home, resolved, prepared.inputs.pins)):
         planner.steps["train"] = PlannedStep(name="train", status=effect[0], reasons=effect[1:])

@@ -4,14 +4,14 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
-from huggingface_hub import HfApi
-
-from sft_core import hub_faults
 from sft_core.devices import training_nodes
-from sft_core.errors import MAKE_ROOM, BadInput, Failure, Transient
-from sft_core.hardware import gpus, precision_for
+from sft_core.errors import MAKE_ROOM, BadInput, Failure
+from sft_core.hardware import AMPERE, Device, chosen_gpus, gpus, precision_for
 from sft_core.locations import is_hub_id
+from sft_core.memory.forecast import Row
+from sft_core.memory.planning import forecast_for, longest_allowed
+from sft_core.memory.survey import Survey, survey
+from sft_core.model.spec import runtime_for
 from sft_core.recipe import built_in_models
 from sft_core.settings import Recipe
 from sft_core.store.home import Home
@@ -29,46 +29,47 @@ def check_machine(recipe: Recipe) -> None:
             f"{recipe.name} trains {recipe.model.name}, which needs a GPU, and torch has none "
             f"here. {_TRY_DEMO}"
         )
-    if not gpus() and recipe.model.dtype == "float16":
-        raise BadInput("model.dtype: DeepSpeed cannot train in float16 on a CPU. Use auto.")
+    _check_kernels(recipe)
     for tracker in recipe.train.report_to:
         if find_spec(tracker) is None:
             raise BadInput(f"train.report_to: {tracker} is not installed. pip install {tracker}")
 
 
 def check_room(home: Home, recipe: Recipe, model: ModelPin) -> None:
-    """Refuses only what cannot fit: the weights and the optimizer, before any activation."""
+    """Of the disk and of memory; and that the model is of a kind that can be trained. The rows
+    are not known yet, so only what cannot fit with the shortest of rows is refused."""
     home.root.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(home.root).free) < _LEAST_FREE_BYTES:
         raise Failure(f"Only {free >> 20} MB are free under {home.root}. {MAKE_ROOM}")
-
-    parameters, nodes = _parameters(model), training_nodes(recipe.train)
-    ranks, offloads = sum(node.processes for node in nodes), str(recipe.train.deepspeed)
-    if recipe.train.offload:
-        offloads = "offload_optimizer" + " offload_param" * (recipe.train.zero_stage == 3)
-    width = 0.5 if recipe.model.quantize else 4 if precision_for(recipe) == "float32" else 2
-    needed = parameters * width / (ranks if recipe.train.zero_stage == 3 else 1)
-    if not recipe.lora.rank and "offload_optimizer" not in offloads:
-        needed += parameters * (6 if recipe.train.adam_8bit else 12) / ranks
-    memory = (
-        min(gpu.memory for gpu in gpus())
-        if gpus()
-        else psutil.virtual_memory().total / nodes[0].processes
-    )
-    if 0 < memory < needed and "offload_param" not in offloads:
-        raise BadInput(
-            f"Training {model.name} needs over {needed / 1e9:.0f} GB for each process, and there "
-            f"are {memory / 1e9:.0f}. Try model.quantize=4bit or train.zero_stage=3. {_TRY_DEMO}"
-        )
+    if _is_small_and_at_hand(model, runtime_for(home, recipe, training=True).device):
+        return
+    found = Survey(**survey(home, recipe, model).do(home).figures)
+    if forecast_for(home, recipe, model, found, Row(tokens=1)).verdict == "too-large":
+        # The remedies have to be enough for the rows too.
+        refusal = forecast_for(home, recipe, model, found, longest_allowed(recipe, found))
+        demo = "" if gpus() else f"\n{_TRY_DEMO}"
+        raise BadInput(f"{model.name} does not fit. {refusal.shortfall} {refusal.advice}{demo}")
 
 
-def _parameters(model: ModelPin) -> int:
-    """At least this many; 0 where it is not known."""
-    if not is_hub_id(model.name):
-        return sum(file.stat().st_size for file in Path(model.name).glob("model*.safetensors")) // 4
-    try:
-        with hub_faults.reading("model.name", model.name):
-            info = HfApi().model_info(model.name, revision=model.revision)
-    except Transient:
-        return 0  # A model that is cached trains without the Hub.
-    return info.safetensors.total if info.safetensors else 0
+def _check_kernels(recipe: Recipe) -> None:
+    older = [gpu for gpu in chosen_gpus(recipe.train) if gpu.capability < AMPERE]
+    if not gpus() and recipe.model.dtype == "float16":
+        raise BadInput("model.dtype: DeepSpeed cannot train in float16 on a CPU. Use auto.")
+    if older and recipe.model.dtype == "bfloat16":
+        raise BadInput(f"model.dtype: the {older[0].name} has no bfloat16. Use auto.")
+    if recipe.model.attention == "flash_attention_2":
+        if older or not gpus() or precision_for(recipe) == "float32":
+            raise BadInput(
+                "model.attention: flash-attn runs only in half precision, on a GPU of compute "
+                "capability 8.0 (A100, RTX 30) or later. Use auto."
+            )
+        if not (find_spec("flash_attn") or recipe.model.hub_kernels):
+            raise BadInput("model.attention: flash-attn is not installed. Use auto, or install it.")
+
+
+def _is_small_and_at_hand(model: ModelPin, device: Device) -> bool:
+    """Then there is no download to spare, and its training finds out as soon as a survey would."""
+    if is_hub_id(model.name):
+        return False
+    size = sum(file.stat().st_size for file in Path(model.name).iterdir() if file.is_file())
+    return size < device.memory / 100

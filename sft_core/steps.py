@@ -25,7 +25,7 @@ from sft_core.text import tokenize as tokenizing
 from sft_core.text.encoding import TokenizeSettings
 from sft_core.text.rendering import TemplateSettings
 from sft_core.training import job, launcher
-from sft_core.training.reserved import NOT_IN_KEY, deciding
+from sft_core.training.reserved import deciding
 from sft_core.training.start import fetch_start
 from sft_core.validation import scoring
 
@@ -151,25 +151,8 @@ def tokenize(recipe: Recipe, rendered: Part, tokenizer: Part, files: tuple[str, 
 
 
 def train(home: Home, recipe: Recipe, inputs: Downloaded, tokens: Output) -> Work:
-    train, scored_rows = recipe.train, recipe.validation.max_rows
-    best = job.Selection(eval_steps=train.eval_steps or 0, max_rows=scored_rows)
-    settings = job.TrainingSettings.taken_from(
-        train,
-        model=numerics_for(recipe),
-        lora=recipe.lora if recipe.lora.rank else None,
-        epochs=None if train.max_steps else train.epochs,
-        adam_8bit=train.adam_8bit and not recipe.lora.rank,
-        keep_best=best if train.keep_best else None,
-        extra={key: value for key, value in train.extra.items() if key not in NOT_IN_KEY},
-        deepspeed=deciding(train.deepspeed),
-    )
-    conduct = job.Conduct.taken_from(
-        train,
-        runtime=runtime_for(home, recipe, training=True),
-        base=inputs.pins.model,
-        eval_rows=scored_rows,
-        extra={key: value for key, value in train.extra.items() if key in NOT_IN_KEY},
-    )
+    train, settings = recipe.train, job.settings_for(recipe)
+    conduct = job.conduct_for(home, recipe, inputs.pins.model)
     # The ids say all that the tokenizer did, and held-out rows matter only if they pick the best.
     keyed = {"rows": tokens.part("train"), "weights": inputs.weights}
     unkeyed = {"tokenizer": inputs.tokenizer}

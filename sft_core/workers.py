@@ -9,13 +9,16 @@ import logging
 import os
 import shutil
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
+
+import psutil
 
 from sft_core import errors
 from sft_core.frozen import Frozen
@@ -35,6 +38,7 @@ _BEAT = "SFT_BEAT_FILE"
 # Until its first sign of progress a worker is loading, for which it gets at least this long.
 _LOADING_MINUTES = 15
 _FULL_BELOW_BYTES = 1 << 20
+_BYTES_FOR_A_BEAT = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,7 @@ def serve_job(kind: type[Job], work: Callable[[Job], Figures]) -> None:
         core = logging.getLogger("sft_core")
         core.addHandler(_Sender(exchange / "events.jsonl"))
         core.setLevel(logging.INFO)
+    threading.Thread(target=_beat_while_files_move, daemon=True).start()
     try:
         result = work(kind.model_validate_json((exchange / "job.json").read_bytes()))
         if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -94,6 +99,23 @@ def beat() -> None:
     """From a worker: some work got done."""
     if file := os.environ.get(_BEAT):
         Path(file).touch()
+
+
+def _beat_while_files_move() -> None:
+    """Loading, saving or hashing a large model may take longer than a stall is allowed to."""
+
+    def moved() -> int:
+        counters = psutil.Process().io_counters()
+        return counters.read_chars + counters.read_bytes + counters.write_chars
+
+    # Some sandboxes keep no such counters.
+    with suppress(AttributeError, OSError, ValueError, RuntimeError, psutil.Error):
+        last = moved()
+        while True:
+            time.sleep(1)
+            if (now := moved()) - last > _BYTES_FOR_A_BEAT:
+                last = now
+                beat()
 
 
 class _Sender(logging.FileHandler):

@@ -39,18 +39,21 @@ def resume(run: RunId, as_json: Json = False) -> None:
 @app.command()
 @takes_recipe
 def plan(request: "Request", as_json: Json = False) -> None:
-    """Say which steps would run, and why."""
+    """Say which steps would run and why, and how much memory training would take."""
     from deployments import terminal
+    from sft_core.memory.planning import describe
     from sft_core.moves import resolve_in
     from sft_core.plan import plan
     from sft_core.store.home import Home
 
     resolved = resolve_in(Home.default(), request)
-    steps = plan(Home.default(), resolved)
+    planned = plan(Home.default(), resolved)
     if as_json:
-        terminal.print_json({"recipe": resolved.recipe.name, "steps": steps})
-    else:
-        terminal.print_plan(steps)
+        terminal.print_json(planned)
+        return
+    terminal.print_plan(planned.steps)
+    if planned.memory:
+        terminal.say(describe(planned.memory))
 
 
 @app.command()

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from sft_core.model import kernels
 from sft_core.model.tree import Tree
 
 NAME = "prefix_tree"
@@ -29,20 +31,30 @@ class Unsupported(Exception):
 
 
 class Segments:
-    """A tree's indices, on the device once for all layers."""
+    """A tree's indices, copied to a device once for all of its layers."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._copies: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
         self.query_lengths: list[int] = np.diff(tree.query_offsets).tolist()
         self.key_lengths: list[int] = np.diff(tree.key_offsets).tolist()
-        self.query_offsets = to_device(tree.query_offsets.astype(np.int32), device)
-        self.key_offsets = to_device(tree.key_offsets.astype(np.int32), device)
-        self.keys = to_device(tree.keys, device) if len(tree.keys) > len(tree.ids) else None
+        self.branches = len(tree.keys) > len(tree.ids)
         self.calls = 0
+
+    def on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """The places of the keys, and the offsets of the queries and of the keys."""
+        if device not in self._copies:
+            self._copies[device] = (
+                to_device(self._tree.keys, device),
+                to_device(self._tree.query_offsets.astype(np.int32), device),
+                to_device(self._tree.key_offsets.astype(np.int32), device),
+            )
+        return self._copies[device]
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def tree_attention(
@@ -65,32 +77,24 @@ def tree_attention(
     query_THD, key_TGD, value_TGD = (
         tensor.squeeze(0).transpose(0, 1) for tensor in (query_1HTD, key_1GTD, value_1GTD)
     )
-    if segments.keys is not None:
-        key_TGD, value_TGD = key_TGD[segments.keys], value_TGD[segments.keys]
+    keys, *offsets = segments.on(query_THD.device)
+    if segments.branches:
+        key_TGD, value_TGD = key_TGD[keys], value_TGD[keys]
     scaling = scaling or query_THD.shape[-1] ** -0.5
-    if query_THD.is_cuda and _flash_takes(query_THD, value_TGD) and not dropout:
+    if _flash_takes(query_THD, value_TGD) and not dropout:
+        longest = max(segments.query_lengths), max(segments.key_lengths)
         output_THD = _flash_kernel()(
-            query_THD, key_TGD, value_TGD, *flash_layout(segments), scale=scaling
+            query_THD, key_TGD, value_TGD, *offsets, *longest, scale=scaling
         )
     else:
         output_THD = _segment_by_segment(query_THD, key_TGD, value_TGD, segments, scaling, dropout)
     return output_THD.unsqueeze(0), None
 
 
-def flash_layout(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
-    longest = max(segments.query_lengths), max(segments.key_lengths)
-    return segments.query_offsets, segments.key_offsets, *longest
-
-
 def _flash_takes(query: Tensor, value: Tensor) -> bool:
     size = query.shape[-1]
-    suits = query.dtype != torch.float32 and size == value.shape[-1] <= 256 and size % 8 == 0
-    return suits and _has_flash_hardware()
-
-
-@cache
-def _has_flash_hardware() -> bool:
-    return torch.cuda.get_device_capability() >= (8, 0)
+    suits = size == value.shape[-1] <= 256 and size % 8 == 0
+    return suits and kernels.has_flash(query.device, query.dtype)
 
 
 @cache
@@ -113,9 +117,13 @@ def _segment_by_segment(
     dropout: float,
 ) -> Tensor:
     """Wherever FlashAttention does not run. R query heads share each key head."""
-    # On a CPU, SDPA takes twice as long over bfloat16 as plain products do.
-    by_products = query_THD.is_cpu and query_THD.dtype == torch.bfloat16 and not dropout
-    attend = _Products.apply if by_products else partial(_sdpa, dropout=dropout)
+    attend: Callable[..., Tensor]
+    if kernels.capability(query_THD.device) is not None:
+        attend = partial(_memory_efficient, dropout=dropout)
+    elif query_THD.dtype == torch.bfloat16 and not dropout:
+        attend = _Products.apply  # On a CPU, SDPA takes twice as long over bfloat16.
+    else:
+        attend = partial(_sdpa, dropout=dropout)
     query_GTRD = (query_THD * scaling).unflatten(1, (key_TGD.shape[1], -1)).transpose(0, 1)
     pieces = map(
         attend,
@@ -124,6 +132,23 @@ def _segment_by_segment(
         value_TGD.transpose(0, 1).split(segments.key_lengths, dim=1),
     )
     return torch.cat([piece_GQRD.transpose(0, 1) for piece_GQRD in pieces]).flatten(1, 2)
+
+
+def _memory_efficient(
+    query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor, dropout: float
+) -> Tensor:
+    """On a GPU, SDPA's memory is linear in length only without grouped heads or a mask tensor."""
+    (_, queries, repeats, _), keys = query_GQRD.shape, key_GKD.shape[1]
+    key_GRKD, value_GRKD = (e.unsqueeze(1).repeat(1, repeats, 1, 1) for e in (key_GKD, value_GKD))
+    return scaled_dot_product_attention(
+        query_GQRD.transpose(1, 2),
+        key_GRKD,
+        value_GRKD,
+        attn_mask=None if queries == keys else causal_lower_right(queries, keys),
+        is_causal=queries == keys,
+        dropout_p=dropout,
+        scale=1,
+    ).transpose(1, 2)
 
 
 def _sdpa(query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor, dropout: float) -> Tensor:

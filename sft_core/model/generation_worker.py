@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from sft_core.model.generation import Completion, GenerationJob, finished, note_finished
 from sft_core.model.loading import load_finished
 from sft_core.model.overflow import in_halves
+from sft_core.model.paths import input_device
 from sft_core.store.outputs import Figures
 from sft_core.text.endings import end_ids
 from sft_core.text.profile import Profile
@@ -58,8 +59,8 @@ def _complete(job: GenerationJob, model: Any, tokenizer: Any, batch: list[int]) 
     )
     torch.manual_seed(batch[0])
     written = model.generate(
-        input_ids=ids.to(model.device),
-        attention_mask=mask.to(model.device),
+        input_ids=ids.to(input_device(model)),
+        attention_mask=mask.to(input_device(model)),
         generation_config=config,
         tokenizer=tokenizer,
         logits_processor=[_beating],

@@ -1,6 +1,9 @@
 """Loading a model in a worker."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import torch
@@ -9,40 +12,34 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils import is_flash_attn_2_available
 
 from sft_core.errors import BadInput
-from sft_core.model.spec import ModelJob, Numerics, Runtime
+from sft_core.model import kernels
+from sft_core.model.spec import ModelJob, Numerics, Runtime, Split
 from sft_core.text.token_rows import TokenRows
 
 
-def load_model(
-    folder: Path, numerics: Numerics, runtime: Runtime, device: str | None = None
-) -> Any:
-    """With no `device`, placing the model is left to DeepSpeed."""
-    dtype = getattr(torch, numerics.dtype)
-    options: dict[str, Any] = {"trust_remote_code": runtime.trust_remote_code}
-    try:
-        config = AutoConfig.from_pretrained(folder, **options)
-        if numerics.quantize:
-            device = device or (f"cuda:{torch.cuda.current_device()}" if runtime.cuda else "cpu")
-            options["quantization_config"] = BitsAndBytesConfig(
-                load_in_4bit=True,
-                bnb_4bit_quant_type="nf4",
-                bnb_4bit_use_double_quant=True,
-                bnb_4bit_compute_dtype=dtype,
-            )
+def load_model(folder: Path, numerics: Numerics, runtime: Runtime, **placement: Any) -> Any:
+    """`placement` is as `from_pretrained` takes it. With none, DeepSpeed will place the model."""
+    kernels.configure(runtime.hub_kernels)
+    dtype, device = getattr(torch, numerics.dtype), torch.device("cuda" if runtime.cuda else "cpu")
+    config = load_config(folder, runtime.trust_remote_code)
+    if numerics.quantize:
+        own = f"cuda:{torch.cuda.current_device()}" if runtime.cuda else "cpu"
+        placement.setdefault("device_map", {"": own})
+        placement["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    with explaining_refusals():
         model = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
-            device_map=device and {"": device},
-            attn_implementation=_attention(config, numerics, runtime),
-            **options,
+            attn_implementation=_attention(config, runtime, kernels.has_flash(device, dtype)),
+            trust_remote_code=runtime.trust_remote_code,
+            **placement,
         )
-    except (ValueError, ImportError) as error:
-        if "trust_remote_code=True" in str(error):
-            raise BadInput(
-                "The model comes with code of its own. If you have read and trust it, set "
-                "model.trust_remote_code=true."
-            ) from None
-        raise BadInput(f"The model does not load with these `model` settings: {error}") from None
+    kernels.keep_attention_linear(model, device)
     for module in model.modules():
         # On some CPUs, one pass in evaluation mode repacks 4-bit weights for inference, for good.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -50,13 +47,27 @@ def load_model(
     return model
 
 
+def load_config(folder: Path, trust_remote_code: bool) -> Any:
+    with explaining_refusals():
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if not has_own_code and type(config) not in AutoModelForCausalLM._model_mapping:
+        raise BadInput(
+            f"model.name: this is a model of type {config.model_type}, which transformers cannot "
+            "load as a causal language model. Name a text-only model, or a text-only copy of this."
+        )
+    return config
+
+
 def load_finished(job: ModelJob) -> Any:
     """For inference, with its adapter on."""
-    model = load_model(
-        job.weights, job.numerics, job.runtime, "cuda" if job.runtime.cuda else "cpu"
-    )
+    whole = {"device_map": {"": "cuda" if job.runtime.cuda else "cpu"}}
+    placement = _over_devices(job.split) if job.split else whole
+    model = load_model(job.weights, job.numerics, job.runtime, **placement)
     if job.adapter:
-        model = PeftModel.from_pretrained(model, job.adapter, autocast_adapter_dtype=False)
+        model = PeftModel.from_pretrained(
+            model, job.adapter, autocast_adapter_dtype=False, **(placement if job.split else {})
+        )
     return model.eval()
 
 
@@ -69,12 +80,29 @@ def check_vocabulary(model: Any, rows: TokenRows) -> None:
         )
 
 
-def _attention(config: Any, numerics: Numerics, runtime: Runtime) -> str | None:
+@contextmanager
+def explaining_refusals() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, ImportError) as error:
+        if "trust_remote_code=True" in str(error):
+            raise BadInput(
+                "The model comes with code of its own. If you have read and trust it, set "
+                "model.trust_remote_code=true."
+            ) from None
+        raise BadInput(f"The model does not load with these `model` settings: {error}") from None
+
+
+def _over_devices(split: Split) -> dict[str, Any]:
+    rooms = {**dict(enumerate(split.gpus)), "cpu": split.cpu}
+    return {"device_map": "auto", "max_memory": rooms, "offload_folder": mkdtemp(dir=split.folder)}
+
+
+def _attention(config: Any, runtime: Runtime, has_flash: bool) -> str | None:
     """None leaves it to transformers, which takes SDPA where the model has it."""
     if runtime.attention != "auto":
         return runtime.attention
     kind = AutoModelForCausalLM._model_mapping.get(type(config), None)
     # Falcon claims to support it, and then raises in the first forward pass if it uses ALiBi.
     suits = getattr(kind, "_supports_flash_attn", False) and not getattr(config, "alibi", False)
-    usable = runtime.cuda and numerics.dtype != "float32" and is_flash_attn_2_available()
-    return "flash_attention_2" if suits and usable else None
+    return "flash_attention_2" if suits and has_flash and is_flash_attn_2_available() else None

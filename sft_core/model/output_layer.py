@@ -1,31 +1,40 @@
 """The output layer and the loss in one, a chunk at a time, so that all logits never exist at once.
 
-Shapes: L labels, C labels of a chunk, D the hidden size, V the vocabulary.
+Shapes: T tokens, L labels, C labels of a chunk, D the hidden size, V the vocabulary.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from sft_core.memory.footprint import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from sft_core.model import kernels
+from sft_core.model.attention import to_device
+from sft_core.model.tree import Tree
+
 
 def chunk_logits(device: torch.device) -> int:
-    """How many logits to hold: enough rows to keep a matrix product at full speed."""
-    return 1 << (27 if device.type == "cuda" else 24)
+    return CPU_CHUNK_LOGITS if kernels.capability(device) is None else GPU_CHUNK_LOGITS
 
 
 @contextmanager
-def giving_losses(layer: torch.nn.Linear, targets_L: Tensor, counts_L: Tensor) -> Iterator[None]:
+def giving_losses(layer: torch.nn.Linear, tree: Tree) -> Iterator[None]:
     """Have the layer give, for logits, the loss of each label; under autograd, their weighted sum.
 
     Standing in for its `forward` keeps the layer's hooks, by which ZeRO-3 gathers its weight.
     """
 
-    def forward(hidden_1LD: Tensor) -> Tensor:
-        hidden_LD = hidden_1LD.squeeze(0)
+    def forward(hidden_1TD: Tensor) -> Tensor:
+        places_L, targets_L, counts_L = (
+            to_device(array, hidden_1TD.device)
+            for array in (tree.label_places, tree.label_ids, tree.label_counts.astype(np.float32))
+        )
+        hidden_LD = hidden_1TD.squeeze(0)[places_L]
         if torch.is_grad_enabled():
             total = _SummedLoss.apply(hidden_LD, layer.weight, layer.bias, targets_L, counts_L)
             return total.view(1, 1, 1)
@@ -33,11 +42,15 @@ def giving_losses(layer: torch.nn.Linear, targets_L: Tensor, counts_L: Tensor) -
         losses = [-each_CV.gather(1, targets_L[rows, None]) for rows, each_CV in chunks]
         return torch.cat(losses).unsqueeze(0)
 
-    layer.forward = forward  # type: ignore[method-assign, assignment]
+    # In a model that is split over devices, accelerate's own `forward` fetches the weight, and
+    # then calls this one.
+    name = "_old_forward" if hasattr(layer, "_hf_hook") else "forward"
+    own = getattr(layer, name)
+    setattr(layer, name, forward)
     try:
         yield
     finally:
-        del layer.forward
+        setattr(layer, name, own)
 
 
 def _log_probabilities(

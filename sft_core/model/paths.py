@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import AttentionInterface
 
+from sft_core.memory.footprint import PathName
 from sft_core.model import attention
 from sft_core.model.attention import Segments, Unsupported, to_device
 from sft_core.model.output_layer import giving_losses
@@ -17,14 +18,21 @@ from sft_core.model.tree import Tree, grow, inputs_of, tree_size
 from sft_core.text.token_rows import Tokens
 
 
+def input_device(model: Any) -> torch.device:
+    """Where the ids go. Embeddings that are offloaded have no device until they are called."""
+    embeddings = model.get_input_embeddings()
+    hooked = getattr(getattr(embeddings, "_hf_hook", None), "execution_device", None)
+    return embeddings.weight.device if hooked is None else torch.device(hooked)
+
+
 class ModelPath(ABC):
-    name: str
+    name: PathName
 
     def __init__(self, model: Any, call: Callable[..., Any] | None = None) -> None:
         """`call` runs the forward pass, where something such as DeepSpeed wraps the model."""
         self.model = model
         self.call = call or model
-        self.device: torch.device = model.get_input_embeddings().weight.device
+        self.device = input_device(model)
 
     @staticmethod
     @abstractmethod
@@ -66,8 +74,8 @@ class PlainPath(ModelPath):
         targets = [each.ids[each.targets].astype(np.int64) for each in sequences]
 
         logits = self.call(input_ids=to_device(ids, self.device), use_cache=False).logits
-        logits = logits.flatten(0, 1)[to_device(np.concatenate(places), self.device)]
-        wanted = to_device(np.concatenate(targets), self.device)
+        logits = logits.flatten(0, 1)[to_device(np.concatenate(places), logits.device)]
+        wanted = to_device(np.concatenate(targets), logits.device)
         return cross_entropy(logits.float(), wanted, reduction="none")
 
 
@@ -99,22 +107,11 @@ class TreePath(ModelPath):
         return [losses[labels] for labels in tree.labels_of]
 
     def _forward(self, tree: Tree) -> Tensor:
-        ids, positions, places, targets, counts = (
-            to_device(array, self.device)
-            for array in (
-                tree.ids[None],
-                tree.positions[None],
-                tree.label_places,
-                tree.label_ids,
-                tree.label_counts.astype(np.float32),
-            )
-        )
-        segments = Segments(tree, self.device)
-        with giving_losses(self.model.get_output_embeddings(), targets, counts):
+        segments = Segments(tree)
+        with giving_losses(self.model.get_output_embeddings(), tree):
             output = self.call(
-                input_ids=ids,
-                position_ids=positions,
-                logits_to_keep=places,
+                input_ids=to_device(tree.ids[None], self.device),
+                position_ids=to_device(tree.positions[None], self.device),
                 segments=segments,
                 use_cache=False,
             )

@@ -34,14 +34,20 @@ def probe(rows: TokenRows, length: int = 48) -> np.ndarray:
     return np.resize(rows.ids[:length], length)
 
 
-def _fault(model: Any, rows: TokenRows, longest: int) -> str | None:
+def announced_obstacle(model: Any, longest: int) -> str | None:
+    """What the model's config says that rules out the fast path."""
     config = model.config.get_text_config()
     if getattr(config, "alibi", False):
         return "ALiBi measures distance along the layout, not along a branch"
     for setting in ("sliding_window", "attention_chunk_size", "window_size"):
         if 0 < (window := getattr(config, setting, None) or 0) < longest:
             return f"the model attends to {window:,} tokens, and the longest row has {longest:,}"
+    return None
 
+
+def _fault(model: Any, rows: TokenRows, longest: int) -> str | None:
+    if obstacle := announced_obstacle(model, longest):
+        return obstacle
     text = probe(rows, min(48, max(longest, 12)))
     # The same shape of tree twice, with only the tokens of its other branches changed.
     first, second = _branching(text, shift=1), _branching(text, shift=2)

@@ -1,29 +1,40 @@
-"""One worker on each of this host's devices, each with a whole model and a share of the work."""
+"""Copies of a model on this host's devices, each in a worker with a share of the work."""
 
+import logging
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from sft_core.devices import reserved
-from sft_core.hardware import threads_for
+from sft_core.hardware import cuda_name, threads_for
+from sft_core.model.placement import place
 from sft_core.model.spec import ModelJob
 from sft_core.store.outputs import Figures
 from sft_core.workers import Worker, run_workers
 
+log = logging.getLogger(__name__)
+
 
 def run_sharded(module: str, job: ModelJob, work: Path, most: int | None = None) -> Figures:
-    """The figures of the first."""
+    """At most that many copies. Returns the figures of the first."""
     runtime, [node] = job.runtime, job.runtime.nodes
-    count = min(node.processes, most or node.processes)
-    with reserved(runtime.home, [node.but(processes=count)]) as [ours]:
-        workers = [
-            Worker(
-                ["-m", module],
-                job.but(shard=shard, shards=count),
-                threads_for(count) | seeing_only([slot] if runtime.cuda else []),
-            )
-            for shard, slot in enumerate(ours.slots)
-        ]
-        return run_workers(workers, work, runtime.stall_minutes)[0]
+    with TemporaryDirectory(prefix="offload-", dir=work) as scratch:
+        each, split = place(job, node.processes, Path(scratch))
+        copies = min(node.processes // each, most or node.processes)
+        if split:
+            log.info("The model is too large for one device, and is split over what there is")
+        with reserved(runtime.home, [node.but(processes=copies * each)]) as [ours]:
+            slots = list(ours.slots) if runtime.cuda else []
+            workers = [
+                Worker(
+                    ["-m", module],
+                    job.but(shard=shard, shards=copies, split=split),
+                    threads_for(copies) | seeing_only(slots[shard * each :][:each]),
+                )
+                for shard in range(copies)
+            ]
+            return run_workers(workers, work, runtime.stall_minutes)[0]
 
 
 def seeing_only(slots: list[int]) -> dict[str, str]:
-    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(map(str, slots))}
+    names = ",".join(map(cuda_name, slots))
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": names}

@@ -72,8 +72,15 @@ def grow(sequences: Sequence[Tokens]) -> Tree:
 
 def tree_size(sequences: Sequence[Tokens]) -> int:
     """`len(grow(sequences).ids)`, without the growing."""
+    return sum(queries for queries, _ in segment_lengths(sequences))
+
+
+def segment_lengths(sequences: Sequence[Tokens]) -> list[tuple[int, int]]:
+    """How many queries and keys each segment of their tree would have."""
     inputs = sorted(map(inputs_of, sequences), key=lambda ids: ids.tobytes())
-    return sum(map(len, inputs)) - sum(map(common_length, inputs, inputs[1:]))
+    shared = [0, *map(common_length, inputs, inputs[1:])]
+    lengths = zip(map(len, inputs), shared, strict=False)
+    return [(length - common, length) for length, common in lengths if length > common]
 
 
 def inputs_of(sequence: Tokens) -> NDArray[np.int32]:

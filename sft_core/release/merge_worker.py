@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from sft_core.errors import Failure
 from sft_core.model.loading import load_finished
+from sft_core.model.paths import input_device
 from sft_core.model.self_check import ROUNDING
 from sft_core.release.merging import MergeJob
 from sft_core.store.outputs import Figures
@@ -35,7 +36,7 @@ def merge(job: MergeJob) -> Figures:
 
 @torch.no_grad()
 def _logits(model: Any, ids: list[int]) -> torch.Tensor:
-    logits = model(input_ids=torch.tensor([ids], device=model.device)).logits.float()
+    logits = model(input_ids=torch.tensor([ids], device=input_device(model))).logits.float()
     return (logits - logits.mean(-1, keepdim=True)).cpu()
 
 

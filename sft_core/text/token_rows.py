@@ -81,6 +81,12 @@ class TokenRows:
     def longest(self) -> int:
         return int(self._sequences["length"].max())
 
+    def longest_of(self, examples: NDArray[np.intp]) -> Tokens:
+        """The longest sequence of these examples."""
+        lengths = np.maximum.reduceat(self._sequences["length"], self.examples["first"])
+        example = examples[lengths[examples].argmax()]
+        return max(self.sequences(example), key=lambda sequence: len(sequence.ids))
+
     def sequences(self, example: int) -> list[Tokens]:
         _, _, _, first, count, _ = self.examples[example]
         return [self._sequence(first + index) for index in range(count)]

@@ -22,6 +22,9 @@ def load_adapter(model: Any, folder: Path) -> None:
         for name, parameter in model.named_parameters()
         if parameter.requires_grad
     }
+    # An adapter of the first release may also cover a vision tower, where it stayed at zero.
+    idle = {name for name in saved.keys() - trained.keys() if _is_idle(name, saved)}
+    saved = {name: each for name, each in saved.items() if name not in idle}
     with deepspeed.zero.GatheredParameters(list(trained.values()), modifier_rank=0):
         fits = {name: each.shape for name, each in trained.items()} == {
             name: each.shape for name, each in saved.items()
@@ -44,6 +47,10 @@ def check_adapter_moved(folder: Path) -> None:
             "The adapter is still zero after training, so nothing was learnt. Check "
             "train.learning_rate, and that the warm-up does not take every step."
         )
+
+
+def _is_idle(name: str, weights: dict[str, torch.Tensor]) -> bool:
+    return not weights.get(name.replace("lora_A", "lora_B"), weights[name]).any()
 
 
 def _config(folder: Path) -> dict[str, Any]:

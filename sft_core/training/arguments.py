@@ -5,13 +5,11 @@ from dataclasses import fields
 from typing import Any
 
 import torch
-from peft import LoraConfig
-from transformers.pytorch_utils import Conv1D
 from trl import SFTConfig
 
 from sft_core.errors import BadInput, did_you_mean
+from sft_core.memory.budget import BUCKET
 from sft_core.recipe import merge
-from sft_core.settings import LoraSettings
 from sft_core.training.job import Job
 
 
@@ -78,8 +76,8 @@ def deepspeed_config(job: Job) -> dict[str, Any]:
         "zero_optimization": {
             "stage": stage,
             **{f"offload_{what}": to_cpu for what in offloaded},
-            "reduce_bucket_size": 200_000_000,
-            "allgather_bucket_size": 200_000_000,
+            "reduce_bucket_size": BUCKET,
+            "allgather_bucket_size": BUCKET,
             "overlap_comm": False,  # Wrong gradients have been traced to it.
             "stage3_gather_16bit_weights_on_model_save": True,
         },
@@ -87,28 +85,3 @@ def deepspeed_config(job: Job) -> dict[str, Any]:
         "zero_force_ds_cpu_optimizer": False,  # Offloading then needs no compiler.
     }
     return merge(config, job.conduct.deepspeed)
-
-
-def lora_config(settings: LoraSettings, model: Any) -> LoraConfig:
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D)
-        and module is not model.get_output_embeddings()
-    }
-    kinds = sorted({name.rpartition(".")[2] for name in layers})
-    wanted = kinds if "all-linear" in settings.modules else settings.modules
-    targets = [end for end in wanted if any(f".{name}".endswith(f".{end}") for name in layers)]
-    if not targets:
-        raise BadInput(
-            f"lora.modules: the model has none of {', '.join(wanted)}. It has {', '.join(kinds)}. "
-            "To adapt them all: --set lora.modules=all-linear"
-        )
-    return LoraConfig(
-        r=settings.rank,
-        lora_alpha=settings.alpha,
-        lora_dropout=settings.dropout,
-        target_modules=targets,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
-        task_type="CAUSAL_LM",
-    )

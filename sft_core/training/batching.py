@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from sft_core.text.token_rows import Tokens
+from sft_core.text.token_rows import TokenRows, Tokens
 
 Batch = list[Tokens]
 Cost = Callable[[Sequence[Tokens]], int]
@@ -39,8 +39,19 @@ class Schedule:
         return order[np.argsort(random.permutation(runs[-1] + 1)[runs], kind="stable")]
 
 
+def longest_sequence(rows: TokenRows, schedule: Schedule, steps: int) -> Tokens:
+    """Of those that this many steps train on."""
+    first_epoch = range(min(steps, schedule.steps_per_epoch))
+    return rows.longest_of(np.concatenate([schedule.examples(step) for step in first_epoch]))
+
+
 def deal(
-    groups: Sequence[Batch], ranks: int, cost: Cost, max_tokens: int, max_sequences: int | None
+    groups: Sequence[Batch],
+    ranks: int,
+    cost: Cost,
+    max_tokens: int,
+    max_sequences: int | None,
+    memory_holds: Callable[[Batch], bool] = lambda batch: True,
 ) -> list[list[Batch]]:
     """Split a step into waves of one micro-batch for each rank: as few, and as even, as can be.
 
@@ -50,7 +61,9 @@ def deal(
     total, most = cost(everything), max_sequences or len(everything)
 
     def fits(batch: Batch, tokens: float) -> bool:
-        return len(batch) == 1 or (len(batch) <= most and cost(batch) <= tokens)
+        if len(batch) == 1:
+            return True
+        return len(batch) <= most and cost(batch) <= tokens and memory_holds(batch)
 
     if ranks == 1 and fits(everything, max_tokens):
         return [[everything]]

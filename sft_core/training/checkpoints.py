@@ -38,16 +38,19 @@ class Seal(Document):
     layout: Layout
     totals: Totals
     files: Contents
+    text_only: bool = False
+    """Whether its LoRA leaves out a vision tower. The first release adapted those too."""
 
 
 def folder_of(work: Path, step: int) -> Path:
     return work / f"checkpoint-{step}"
 
 
-def finish(work: Path, step: int, layout: Layout, totals: Totals) -> None:
+def finish(work: Path, step: int, layout: Layout, totals: Totals, text_only: bool = True) -> None:
     folder = folder_of(work, step)
     (folder / _SEAL).unlink(missing_ok=True)
-    Seal(step=step, layout=layout, totals=totals, files=seal(folder)).save(folder / _SEAL)
+    sealed = Seal(step=step, layout=layout, totals=totals, files=seal(folder), text_only=text_only)
+    sealed.save(folder / _SEAL)
     kept = [each for each in sealed_steps(work) if each <= step][:KEPT]
     for other in set(_steps(work)) - set(kept):
         shutil.rmtree(folder_of(work, other))

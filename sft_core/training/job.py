@@ -5,9 +5,11 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from sft_core.frozen import Frozen
-from sft_core.model.spec import Numerics, Runtime
-from sft_core.settings import LoraSettings
+from sft_core.model.spec import Numerics, Runtime, numerics_for, runtime_for
+from sft_core.settings import LoraSettings, Recipe
+from sft_core.store.home import Home
 from sft_core.store.models import ModelPin
+from sft_core.training.reserved import NOT_IN_KEY, deciding
 
 # Raise this when the same settings and rows would give other weights. It costs users a retraining.
 VERSION = "1"
@@ -64,3 +66,28 @@ class Job(Frozen):
     """The model that `train.init_from` names."""
     output: Path
     work: Path
+
+
+def settings_for(recipe: Recipe) -> TrainingSettings:
+    train = recipe.train
+    best = Selection(eval_steps=train.eval_steps or 0, max_rows=recipe.validation.max_rows)
+    return TrainingSettings.taken_from(
+        train,
+        model=numerics_for(recipe),
+        lora=recipe.lora if recipe.lora.rank else None,
+        epochs=None if train.max_steps else train.epochs,
+        adam_8bit=train.adam_8bit and not recipe.lora.rank,
+        keep_best=best if train.keep_best else None,
+        extra={key: value for key, value in train.extra.items() if key not in NOT_IN_KEY},
+        deepspeed=deciding(train.deepspeed),
+    )
+
+
+def conduct_for(home: Home, recipe: Recipe, base: ModelPin) -> Conduct:
+    return Conduct.taken_from(
+        recipe.train,
+        runtime=runtime_for(home, recipe, training=True),
+        base=base,
+        eval_rows=recipe.validation.max_rows,
+        extra={key: value for key, value in recipe.train.extra.items() if key in NOT_IN_KEY},
+    )

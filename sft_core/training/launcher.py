@@ -10,7 +10,7 @@ from pathlib import Path
 from sft_core.devices import Node, reserved
 from sft_core.errors import Transient
 from sft_core.frozen import Frozen
-from sft_core.hardware import threads_for
+from sft_core.hardware import cuda_name, threads_for
 from sft_core.processes import free_port
 from sft_core.store.outputs import Figures
 from sft_core.training import checkpoints
@@ -46,7 +46,8 @@ def launchers(
 ) -> list[Worker]:
     """What the `deepspeed` command would start on each node. Starting it ourselves lets each have
     a guard, which that command's own SSH does not give."""
-    world = base64.urlsafe_b64encode(json.dumps({n.host: n.slots for n in nodes}).encode())
+    devices = {n.host: list(map(cuda_name if n.is_here else str, n.slots)) for n in nodes}
+    world = base64.urlsafe_b64encode(json.dumps(devices).encode())
     on_loopback = all(node.host == "localhost" or node.host.startswith("127.") for node in nodes)
     master = "127.0.0.1" if on_loopback or len(nodes) == 1 else nodes[0].host.rpartition("@")[2]
     command = [

@@ -24,9 +24,9 @@ def training_report(trained: Output) -> str:
     losses = [entry for entry in history_of(trained) if "loss" in entry]
     shown = losses[:: -(len(losses) // _LOSS_ROWS + 1)][::-1]
     curve = ((str(entry["step"]), f"{entry['loss']:.4f}") for entry in shown)
-    return (
-        markdown.table(("Training", ""), summary) + "\n\n" + markdown.table(("Step", "Loss"), curve)
-    )
+    adapts = [markdown.code(figures["adapts"])] if figures.get("adapts") else []
+    tables = markdown.table(("Training", ""), summary), markdown.table(("Step", "Loss"), curve)
+    return "\n\n".join([tables[0], *adapts, tables[1]])
 
 
 def history_of(trained: Output) -> list[dict[str, float]]:

@@ -32,8 +32,9 @@ class Best(Document):
 
 
 class Supervisor(TrainerCallback):
-    def __init__(self, trainer: Trainer, layout: checkpoints.Layout) -> None:
+    def __init__(self, trainer: Trainer, layout: checkpoints.Layout, text_only: bool) -> None:
         self._trainer, self._layout, self._work = trainer, layout, trainer.job.work
+        self._text_only = text_only
         self.best = Best.load(self._work / _BEST) if (self._work / _BEST).exists() else None
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -77,7 +78,8 @@ class Supervisor(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         distributed.barrier()
         if args.should_save:
-            checkpoints.finish(self._work, state.global_step, self._layout, self._trainer.totals)
+            step, totals = state.global_step, self._trainer.totals
+            checkpoints.finish(self._work, step, self._layout, totals, self._text_only)
         distributed.barrier()  # Or another rank could start the next, and have it swept away.
         self._saved = time.monotonic()
         beat()

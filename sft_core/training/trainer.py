@@ -1,6 +1,5 @@
 """TRL's `SFTTrainer`, taking each optimizer step as a few trees in place of padded batches."""
 
-import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,14 +14,18 @@ from datasets import Dataset
 from peft import PeftModel
 from trl import SFTTrainer
 
+from sft_core.memory.footprint import Shape, Weights
+from sft_core.memory.forecast import Row, forecast
+from sft_core.model.layers import shape_of
 from sft_core.model.overflow import is_out_of_memory
 from sft_core.model.paths import ModelPath
 from sft_core.model.self_check import choose_path, probe
 from sft_core.text.token_rows import TokenRows, Tokens
-from sft_core.training.batching import Batch, Schedule, deal
+from sft_core.training.batching import Batch, Schedule, deal, longest_sequence
+from sft_core.training.budgeting import agreed_budget
 from sft_core.training.checkpoints import Totals
+from sft_core.training.eight_bit import split_groups
 from sft_core.training.job import Job
-from sft_core.training.memory import ENOUGH_TOKENS, token_capacity
 from sft_core.training.relief import Relief
 from sft_core.workers import beat
 
@@ -41,7 +44,9 @@ class Trainer(SFTTrainer):
     control: Any
     step_loss: torch.Tensor
 
-    def __init__(self, job: Job, rows: TokenRows, schedule: Schedule, **options: Any) -> None:
+    def __init__(
+        self, job: Job, rows: TokenRows, schedule: Schedule, weights: Weights, **options: Any
+    ) -> None:
         # The rows are memory-mapped and scheduled by us; TRL only needs to see that there are some.
         nominal = Dataset.from_dict({"example": [0]})
         super().__init__(train_dataset=nominal, eval_dataset=nominal, data_collator=list, **options)
@@ -50,6 +55,9 @@ class Trainer(SFTTrainer):
         self.holdout = TokenRows(job.holdout) if job.conduct.eval_steps else None
         self.totals = Totals()
         self.checkpointed_passes = 0
+        self.estimated_bytes = 0
+        """The budget's figure for the largest pass so far."""
+        self._weights = weights
         self._relief = Relief.of(job.work)
         self._base = (
             self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
@@ -59,25 +67,26 @@ class Trainer(SFTTrainer):
 
     def prepare_path(self) -> None:
         """Call once DeepSpeed has the model: under ZeRO-3 it cannot run before."""
-        conduct, ranks = self.job.conduct, self.args.world_size
         longest = max(rows.longest for rows in (self.rows, self.holdout) if rows)
         self.path, self.plain_because = choose_path(
-            self._base, self.rows, longest, conduct.runtime.share_prefixes
+            self._base, self.rows, longest, self.job.conduct.runtime.share_prefixes
         )
-        capacity = token_capacity(self.path, self.rows, ranks, conduct.zero_stage)
+        self.budget = agreed_budget(self.job, self._weights, self.path, self._relief)
         self.path.call = self.model_wrapped
-        agreed = torch.tensor(capacity, device=self.path.device)
-        distributed.all_reduce(agreed, distributed.ReduceOp.MIN)
-
-        self._forced = conduct.extra.get("activation_checkpointing")
-        enough, fitting = ENOUGH_TOKENS[self.path.device.type], int(agreed)
-        if self._forced is False:
-            self._checkpoint_above = math.inf
-        else:
-            self._checkpoint_above = 0 if self._forced or self._relief.checkpointing else fitting
-        limits = (enough, enough if self._forced else fitting, self._relief.max_tokens or enough)
-        self.max_tokens = max(1, min(limits))
+        row = Row.of(longest_sequence(self.rows, self.schedule, self.args.max_steps))
+        forecast(self.budget, row).enforce()
+        capacity = self.budget.capacity(self.budget.always_checkpoints)
+        self.max_tokens = max(1, min(capacity, self._relief.max_tokens or capacity))
         self._clock = time.perf_counter()
+
+    def create_optimizer(self, *args: Any, **options: Any) -> Any:
+        optimizer = super().create_optimizer(*args, **options)
+        # Stage 3 makes groups of its own, of a billion at most.
+        stage = self.accelerator.state.deepspeed_plugin.zero_stage
+        if type(optimizer).__module__.startswith("bitsandbytes") and stage < 3:
+            shards = self.args.world_size if stage else 1
+            optimizer.param_groups = split_groups(optimizer.param_groups, shards)
+        return optimizer
 
     def get_train_dataloader(self) -> list[dict[str, Any]]:
         """One blank for each step. `training_step` finds its examples by the step's number."""
@@ -89,14 +98,18 @@ class Trainer(SFTTrainer):
         labels = sum(len(sequence.targets) for sequence in sequences)
         losses, computed = [], 0
         for wave in waves:
-            costs, own = list(map(self.path.cost, wave)), wave[self.args.process_index]
-            computed += sum(costs)
-            self._checkpoint_activations(checkpointed := max(costs) > self._checkpoint_above)
+            shapes = [Shape.of(self.path.name, batch) for batch in wave]
+            own = wave[self.args.process_index]
+            computed += sum(shape.tokens for shape in shapes)
+            self._checkpoint_activations(checkpointed := any(map(self.budget.checkpoints, shapes)))
+            needs = (self.budget.need(shape, checkpointed).total for shape in shapes)
+            self.estimated_bytes = max(self.estimated_bytes, *needs)
             self.accelerator.sync_gradients = wave is waves[-1]
             # DeepSpeed averages over the ranks. With this weight that makes the mean over all the
             # labels of the step, however they were dealt.
             batch = _MicroBatch(own or self._filler, len(wave) / labels if own else 0)
-            with self._passing(batch.sequences, not checkpointed and self._forced is not False):
+            may_checkpoint = not checkpointed and self.budget.setup.checkpointing is None
+            with self._passing(batch.sequences, may_checkpoint):
                 losses.append(super().training_step(model, {"batch": batch}))
 
         started, self._clock = self._clock, time.perf_counter()
@@ -139,11 +152,7 @@ class Trainer(SFTTrainer):
 
     def get_decay_parameter_names(self, model: Any) -> list[str]:
         """By shape, since no list of names covers every model's norms."""
-        return [
-            name
-            for name, parameter in model.named_parameters()
-            if len(getattr(parameter, "ds_shape", parameter.shape)) > 1
-        ]
+        return [name for name, each in model.named_parameters() if len(shape_of(each)) > 1]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if _internal_call:
@@ -179,7 +188,8 @@ class Trainer(SFTTrainer):
             for _, members in groupby(examples, key=rows.examples["group"].__getitem__)
         ]
         most = self.job.conduct.runtime.micro_batch_size
-        return deal(groups, self.args.world_size, self.path.cost, self.max_tokens, most)
+        ranks, holds = self.args.world_size, self.budget.holds_batch
+        return deal(groups, ranks, self.path.cost, self.max_tokens, most, holds)
 
     def _checkpoint_activations(self, wanted: bool) -> None:
         self.checkpointed_passes += wanted

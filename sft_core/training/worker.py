@@ -3,17 +3,17 @@
 import json
 import logging
 import math
-import resource
 import shutil
-from typing import Any
+from datetime import timedelta
 
 import deepspeed
 import numpy as np
-import torch
 import torch.distributed as distributed
 from transformers import AutoTokenizer, PrinterCallback
 
 from sft_core.errors import BadInput, Failure
+from sft_core.memory.measuring import count_weights
+from sft_core.model.layers import parameter_count
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.overflow import is_out_of_memory
 from sft_core.release.export import name_the_base
@@ -22,11 +22,12 @@ from sft_core.store.outputs import Figures
 from sft_core.text.token_rows import TokenRows
 from sft_core.training import checkpoints
 from sft_core.training.adapters import check_adapter_moved, load_adapter
-from sft_core.training.arguments import lora_config, sft_config
+from sft_core.training.arguments import sft_config
 from sft_core.training.batching import Schedule
+from sft_core.training.budgeting import PeakMemory
 from sft_core.training.job import Job
+from sft_core.training.lora import Targets
 from sft_core.training.markers import check_end_tokens
-from sft_core.training.memory import parameter_count
 from sft_core.training.relief import ADVICE
 from sft_core.training.supervisor import Supervisor
 from sft_core.training.trainer import Trainer
@@ -34,12 +35,17 @@ from sft_core.workers import serve_job
 
 log = logging.getLogger("sft_core.training.worker")
 
+# While one rank writes and hashes a checkpoint the others wait, and DeepSpeed would give up after
+# ten minutes. It is `train.stall_minutes` that ends a training which hangs.
+_PEER_TIMEOUT = timedelta(days=1)
+
 
 def join_ranks(cuda: bool) -> None:
     if not cuda:
         # Or DeepSpeed spends two minutes compiling an op that then leaks shared memory.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(dist_backend="nccl" if cuda else "gloo", auto_mpi_discovery=False)
+    backend = "nccl" if cuda else "gloo"
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=_PEER_TIMEOUT)
 
 
 def train(job: Job) -> Figures:
@@ -63,37 +69,44 @@ def _train(job: Job) -> Figures:
     schedule = Schedule(rows.examples["group"], settings.batch_size, settings.seed)
     steps = settings.max_steps or math.ceil((settings.epochs or 1) * schedule.steps_per_epoch)
     arguments = sft_config(job, steps)  # Before the model, which ZeRO-3 shards as it loads.
+    memory = PeakMemory(runtime.cuda)
     whole_start = job.start if not settings.lora else None
     model = load_model(whole_start or job.weights, settings.model, runtime)
     check_vocabulary(model, rows)
     if settings.lora:
         check_end_tokens(model, rows, job.tokenizer)
-    total, attention = _parameters(model), model.config._attn_implementation
+    text_only = resumed.text_only if resumed else True
+    targets = Targets(settings.lora, model, text_only) if settings.lora else None
+    weights = count_weights(model, targets.names if targets else [])
+    attention = model.config._attn_implementation
     trainer = Trainer(
         job,
         rows,
         schedule,
+        weights,
         model=model,
         args=arguments,
-        peft_config=settings.lora and lora_config(settings.lora, model),
+        peft_config=targets and targets.config(),
         processing_class=AutoTokenizer.from_pretrained(
             job.tokenizer, trust_remote_code=runtime.trust_remote_code
         ),
     )
     if job.start and settings.lora:
         load_adapter(trainer.model, job.start)
-    trainable = sum(parameter_count(p) for p in trainer.model.parameters() if p.requires_grad)
-    total += trainable if settings.lora else 0
+    trainable = parameter_count(*(p for p in trainer.model.parameters() if p.requires_grad))
+    total = weights.total + (trainable if settings.lora else 0)
     checkpoints.check_disk(
         job.work, trainable, saves=bool(job.conduct.save_steps or job.conduct.save_minutes)
     )
     log.info(f"Training {trainable:,} of {total:,} parameters ({trainable / total:.2%})")
+    if targets:
+        log.info("%s", targets.describe())
     log.info(
         f"{steps:,} steps of {settings.batch_size} examples in {settings.model.dtype}, on "
         f"{runtime.processes} × {'GPU' if runtime.cuda else 'CPU'} at ZeRO-{layout.zero_stage}"
     )
 
-    supervisor = Supervisor(trainer, layout)
+    supervisor = Supervisor(trainer, layout, text_only)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(supervisor)
     if resumed:
@@ -104,7 +117,7 @@ def _train(job: Job) -> Figures:
     best = supervisor.best
     if not best:
         trainer.save_model(str(job.output / "model"))
-    peak = _peak_memory(trainer.path.device)
+    peak, tensors = memory.of_fullest_rank()
     if arguments.should_save:
         if best:
             log.info(
@@ -135,23 +148,10 @@ def _train(job: Job) -> Figures:
         "micro_batch_tokens": trainer.max_tokens,
         "checkpointed_passes": trainer.checkpointed_passes,
         "peak_memory_bytes": peak,
+        "measured_memory_bytes": tensors,
+        "estimated_memory_bytes": trainer.estimated_bytes,
+        "adapts": targets and targets.describe(),
     }
-
-
-def _parameters(model: Any) -> int:
-    """`num_parameters` knows of 4-bit weights, but not of ZeRO-3's shards."""
-    return max(model.num_parameters(), sum(map(parameter_count, model.parameters())))
-
-
-def _peak_memory(device: torch.device) -> int:
-    """Of the rank that needed most."""
-    if device.type == "cuda":
-        own = torch.cuda.max_memory_allocated()
-    else:
-        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    peak = torch.tensor(own, device=device)
-    distributed.all_reduce(peak, distributed.ReduceOp.MAX)
-    return int(peak)
 
 
 def _finish_output(job: Job, rows: TokenRows, history: list[dict[str, float]]) -> None:

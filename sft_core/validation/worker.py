@@ -10,13 +10,13 @@ import pandas as pd
 from tokenizers import Tokenizer
 
 from sft_core.errors import Failure
+from sft_core.memory.budget import CPU, GPU
 from sft_core.model.loading import check_vocabulary, load_finished
 from sft_core.model.overflow import in_halves
 from sft_core.model.paths import ModelPath
 from sft_core.model.self_check import choose_path
 from sft_core.store.outputs import Figures
 from sft_core.text.token_rows import TokenRows
-from sft_core.training.memory import ENOUGH_TOKENS
 from sft_core.validation.scoring import ScoreJob
 from sft_core.workers import serve_job
 
@@ -51,7 +51,8 @@ def _batches(
     path: ModelPath, rows: TokenRows, examples: list[int], most: int | None
 ) -> Iterator[list[int]]:
     # The plain path holds logits for every position, which leaves room for fewer of them.
-    budget = ENOUGH_TOKENS[path.device.type] // (4 if path.name == "plain" else 1)
+    enough = (GPU if path.device.type == "cuda" else CPU).enough_tokens
+    budget = enough // (4 if path.name == "plain" else 1)
     batch: list[int] = []
     sequences = []
     for example in examples:

@@ -2,17 +2,17 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from sft_core import devices
 from sft_core.devices import Node, reserved, this_host, training_nodes
 from sft_core.errors import BadInput
-from sft_core.hardware import Gpu
 from sft_core.settings import TrainSettings
 from sft_core.store.home import Home
+from tests.support import cuda
 
 
 @pytest.fixture(autouse=True)
-def four_gpus(monkeypatch):
-    monkeypatch.setattr(devices, "gpus", lambda: [Gpu(n, f"GPU-{n}", 1, 9) for n in range(4)])
+def four_gpus(tmp_path):
+    with cuda.host_with(tmp_path, *[cuda.H100] * 4):
+        yield
 
 
 def take(home, **train):

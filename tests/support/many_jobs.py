@@ -4,16 +4,18 @@ import gc
 import os
 import shutil
 import sys
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
 import torch.distributed as distributed
 from accelerate.state import AcceleratorState, GradientState
+from bitsandbytes.optim.optimizer import Optimizer2State
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from sft_core.errors import Failure
 from sft_core.frozen import Frozen
-from sft_core.training import worker
+from sft_core.training import eight_bit, worker
 from sft_core.training.job import Job
 from sft_core.training.trainer import Trainer
 from sft_core.workers import serve_job
@@ -23,6 +25,8 @@ class Jobs(Frozen):
     jobs: dict[str, Job]
     room: dict[str, int] = {}
     """For some jobs, the most tokens that fit with checkpointing. Without it, none do."""
+    most_elements: dict[str, int] = {}
+    """For some, what stands for the largest int32."""
 
 
 def cramped(room):
@@ -37,6 +41,24 @@ def cramped(room):
     return patch.object(Trainer, "compute_loss", compute_loss)
 
 
+@contextmanager
+def eight_bit_steps():
+    """The size of each tensor that bitsandbytes is asked to update."""
+    sizes, update = [], Optimizer2State.update_step
+
+    def noting(self, group, parameter, *places):
+        sizes.append(parameter.numel())
+        return update(self, group, parameter, *places)
+
+    with patch.object(Optimizer2State, "update_step", noting):
+        yield sizes
+
+
+def peer_timeout():
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return distributed.group.WORLD._get_backend(device).options._timeout
+
+
 def train_each(batch):
     results = {}
     for name, job in batch.jobs.items():
@@ -46,8 +68,16 @@ def train_each(batch):
             shutil.rmtree(job.output, ignore_errors=True)
             job.output.mkdir(parents=True)
         try:
-            with cramped(batch.room.get(name)):
-                results[name] = worker.train(job)
+            most = batch.most_elements.get(name, eight_bit.MOST_ELEMENTS)
+            with (
+                cramped(batch.room.get(name)),
+                patch.object(eight_bit, "MOST_ELEMENTS", most),
+                eight_bit_steps() as sizes,
+            ):
+                results[name] = worker.train(job) | {
+                    "largest_step": max(sizes, default=None),
+                    "peer_timeout_minutes": peer_timeout().total_seconds() / 60,
+                }
         except Failure as failure:
             results[name] = {"failure": str(failure)}
         if wandb := sys.modules.get("wandb"):

@@ -19,6 +19,11 @@ CONFIGS = {
     ),
     "mistral": (hf.MistralConfig, {**_GROUPED, "sliding_window": 16}),
     "gemma2": (hf.Gemma2Config, {**_GROUPED, "head_dim": 8}),
+    "qwen3_moe": (
+        hf.Qwen3MoeConfig,
+        {**_GROUPED, "moe_intermediate_size": 32, "num_experts": 8, "num_experts_per_tok": 2},
+    ),
+    "gpt_oss": (hf.GptOssConfig, {**_GROUPED, "head_dim": 8, "num_local_experts": 8}),
     "granite": (hf.GraniteConfig, {**_GROUPED, "logits_scaling": 4.0}),
     "lfm2": (hf.Lfm2Config, {**_GROUPED, "layer_types": ["conv", "full_attention"]}),
 }
@@ -35,6 +40,15 @@ def tiny_model(architecture, vocab_size=64, **changes):
         "pad_token_id": None,
     }
     config = kind(vocab_size=vocab_size, **defaults | sizes | changes)
+    return hf.AutoModelForCausalLM.from_config(config).eval()
+
+
+def tiny_gemma3(vocab_size=64):
+    """With its vision tower."""
+    torch.manual_seed(0)
+    text = {**_GROUPED, "head_dim": 8, "vocab_size": vocab_size, "initializer_range": 0.1}
+    vision = {**_SIZES, "intermediate_size": 32, "image_size": 32}
+    config = hf.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
     return hf.AutoModelForCausalLM.from_config(config).eval()
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from sft_core.model.attention import Segments, flash_layout
-from sft_core.model.tree import grow, inputs_of, tree_size
+from sft_core.model.attention import Segments
+from sft_core.model.tree import grow, inputs_of, segment_lengths, tree_size
 from sft_core.text.token_rows import Tokens
 from tests.support.rows import random_tree
 
@@ -25,9 +25,10 @@ def test_a_tree_worked_out_by_hand():
 def test_the_indices_that_cuda_gets_show_each_token_exactly_its_own_past(seed):
     sequences = random_tree(seed, vocabulary=3)
     tree = grow(sequences)
-    segments = Segments(tree, torch.device("cpu"))
-    query_offsets, key_offsets, most_queries, most_keys = flash_layout(segments)
-    keys = np.arange(len(tree.ids)) if segments.keys is None else segments.keys.numpy()
+    segments = Segments(tree)
+    keys, query_offsets, key_offsets = segments.on(torch.device("cpu"))
+    most_queries, most_keys = max(segments.query_lengths), max(segments.key_lengths)
+    keys = keys.numpy() if segments.branches else np.arange(len(tree.ids))
 
     seen = []  # By FlashAttention's rule: causal, with the last query at the last key.
     for segment in range(len(query_offsets) - 1):
@@ -42,6 +43,9 @@ def test_the_indices_that_cuda_gets_show_each_token_exactly_its_own_past(seed):
     assert tree.positions.tolist() == [len(past) - 1 for past in seen]
     assert query_offsets.dtype == key_offsets.dtype == torch.int32
     assert tree_size(sequences) == len(prefixes)
+    assert segment_lengths(sequences) == list(
+        zip(segments.query_lengths, segments.key_lengths, strict=True)
+    )
     for (ids, targets), labels in zip(sequences, tree.labels_of, strict=True):
         assert [seen[p] for p in tree.label_places[labels]] == [tuple(ids[:t]) for t in targets]
         assert tree.label_ids[labels].tolist() == ids[targets].tolist()

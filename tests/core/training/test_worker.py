@@ -23,7 +23,7 @@ from sft_core.training.job import Job
 from sft_core.training.relief import Relief
 from sft_core.workers import run_workers
 from tests.support.many_jobs import Jobs
-from tests.support.models import own_losses, save_model, with_own_code
+from tests.support.models import own_losses, save_model, tiny_gemma3, with_own_code
 from tests.support.pipeline import ROOT, Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl
 from tests.support.tokenizers import tokenizer_for
@@ -84,7 +84,7 @@ class Bench:
     def __init__(self, home, model_folder, folder):
         self.home, self.model_folder, self.folder = home, model_folder, folder
         self.data = write_jsonl(folder / "graded.jsonl", graded(40))
-        self.jobs, self.room = {}, {}
+        self.jobs, self.room, self.most_elements = {}, {}, {}
 
     def add(self, name, *layers, recipe="cot-verify", model=None, data=None, work=None, **train):
         overrides = SMALL
@@ -105,7 +105,7 @@ class Bench:
     def run(self, ranks):
         cuda, jobs, self.jobs = bool(gpus()), self.jobs, {}
         node = Node(host="localhost", slots=tuple(range(ranks)), processes=ranks)
-        batch = Jobs(jobs=jobs, room=self.room)
+        batch = Jobs(jobs=jobs, room=self.room, most_elements=self.most_elements)
         [worker] = launcher.launchers([node], cuda, batch, "tests.support.many_jobs")
         path = {"PYTHONPATH": ":".join([str(ROOT), *sys.path])}
         worker = replace(worker, environment=worker.environment | path)
@@ -153,6 +153,14 @@ def one(bench):
     bench.add("untrusted", model=own)
     bench.add("no-module", {"lora": {"modules": ["dense"]}})
 
+    tiny_gemma3(len(tokenizer_for(R1))).save_pretrained(seeing := bench.folder / "seeing")
+    tokenizer_for(R1).save_pretrained(seeing)
+    bench.add("vision", {"lora": {"modules": "all-linear"}}, model=seeing)
+    bench.add("too-large")
+    job = bench.jobs["too-large"]
+    small = job.conduct.runtime.but(device=job.conduct.runtime.device.but(memory=300_000))
+    bench.jobs["too-large"] = job.but(conduct=job.conduct.but(runtime=small))
+
     grown = tokenizer_for(R1)
     folder = save_model(bench.folder / "grown", "llama", grown)
     grown.add_tokens(["hello"] if "hello" not in grown.get_vocab() else [" hello hello"])
@@ -178,6 +186,8 @@ def one(bench):
     }
     bench.add("quirky", max_steps=9, eval_steps=4, **quirky)
     bench.add("quirky-full", {"lora": {"rank": 0}}, max_steps=9, **quirky)
+    bench.add("many-groups", {"lora": {"rank": 0}}, max_steps=9, **quirky)
+    bench.most_elements = {"many-groups": 32 * len(tokenizer_for(None))}
     return bench.run(ranks=1)
 
 
@@ -380,6 +390,33 @@ def test_falcons_norms_get_no_weight_decay(one):
 def test_eight_bit_adam_is_used_only_when_every_weight_is_trained(one):
     assert "8bit" in one["quirky-full"].figures["optimizer"]
     assert "8bit" not in one["quirky"].figures["optimizer"]
+
+
+def test_eight_bit_adam_never_gets_a_tensor_larger_than_it_can_count(one, bench):
+    whole, split = one["quirky-full"], one["many-groups"]
+
+    assert split.figures["largest_step"] <= bench.most_elements["many-groups"]
+    assert bench.most_elements["many-groups"] < whole.figures["largest_step"]
+    assert split.history("loss") == pytest.approx(whole.history("loss"), rel=0.02)
+    assert split.history("learning_rate") == whole.history("learning_rate")
+
+
+def test_ranks_wait_for_a_checkpoint_longer_than_a_stall_may_last(one):
+    assert one["lora"].figures["peer_timeout_minutes"] >= 24 * 60
+
+
+def test_a_vision_tower_gets_no_adapter_and_the_rest_loads_by_itself(one):
+    model = AutoPeftModelForCausalLM.from_pretrained(one["vision"].job.output / "model")
+    adapters = {name: each for name, each in model.named_parameters() if "lora_B" in name}
+
+    assert len(adapters) == 2 * 7 and all("language_model" in name for name in adapters)
+    assert all(each.any() for each in adapters.values())
+    assert "text does not pass through" in one["vision"].figures["adapts"]
+
+
+@pytest.mark.skipif(bool(gpus()), reason="a GPU tells its own size")
+def test_a_row_that_cannot_fit_is_refused_before_the_first_step(one):
+    assert "Training, with a row of" in one["too-large"].figures["failure"]
 
 
 def held_out_loss(trained):

@@ -1,0 +1,218 @@
+"""What one process of a training needs, and so how large its micro-batches may be.
+
+It rests on sizes, never on what happens to be free, so a resumed run deals its batches as the
+first attempt did. Importable without torch.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from sft_core.frozen import Frozen
+from sft_core.hardware import Device, host_memory
+from sft_core.memory.footprint import (
+    CPU_CHUNK_LOGITS,
+    GPU_CHUNK_LOGITS,
+    Footprint,
+    PathName,
+    Shape,
+)
+from sft_core.model.spec import Numerics, bytes_of_weights
+from sft_core.text.token_rows import Tokens
+from sft_core.training.job import Conduct, TrainingSettings
+
+BUCKET = 200_000_000
+"""How many gradients DeepSpeed reduces at once."""
+
+# DeepSpeed's default for stage3_max_live_parameters.
+_MOST_GATHERED = 1_000_000_000
+
+
+class _Habits(NamedTuple):
+    usable_share: float
+    """The rest is lost between allocations or, on a CPU, left to other programs."""
+    runtime_bytes: int
+    """For CUDA's context and libraries, or for Python's."""
+    chunk_logits: int
+    least_tokens: int
+    """Below this, passes are so small that they idle the device and split groups of rows."""
+    enough_tokens: int
+    """Past this a larger micro-batch is no faster, and only takes more memory."""
+
+
+GPU = _Habits(0.94, 1 << 30, GPU_CHUNK_LOGITS, least_tokens=2048, enough_tokens=16384)
+CPU = _Habits(0.7, 1 << 30, CPU_CHUNK_LOGITS, least_tokens=256, enough_tokens=2048)
+
+
+class Setup(Frozen):
+    """The settings that decide how much memory a training takes."""
+
+    device: Device
+    ranks: int
+    host_bytes: int
+    """This process's share of the CPU's memory."""
+    numerics: Numerics
+    lora_rank: int
+    zero_stage: int
+    offload_optimizer: bool
+    offload_weights: bool
+    bucket: int = BUCKET
+    eight_bit_states: bool
+    checkpointing: bool | None
+    """None leaves it to the budget."""
+
+    @classmethod
+    def of(cls, settings: TrainingSettings, conduct: Conduct, device: Device) -> Self:
+        own: Any = conduct.deepspeed.get("zero_optimization") or {}
+        stage, bucket = own.get("stage", conduct.zero_stage), own.get("reduce_bucket_size")
+        optimizer = str(settings.extra.get("optim", "8bit" if settings.adam_8bit else ""))
+        checkpointing = conduct.extra.get("activation_checkpointing")
+
+        def offloads(what: str) -> bool:
+            place = (own.get(f"offload_{what}") or {}).get("device")
+            return conduct.offload if place is None else place != "none"
+
+        return cls(
+            device=device,
+            ranks=conduct.runtime.processes,
+            host_bytes=host_memory() // conduct.runtime.nodes[0].processes,
+            numerics=settings.model,
+            lora_rank=settings.lora.rank if settings.lora else 0,
+            zero_stage=stage,
+            offload_optimizer=stage > 0 and offloads("optimizer"),
+            offload_weights=stage == 3 and offloads("param"),
+            bucket=int(bucket) if isinstance(bucket, int | float) else BUCKET,
+            eight_bit_states="8bit" in optimizer,
+            checkpointing=None if checkpointing is None else bool(checkpointing),
+        )
+
+
+class Need(Frozen):
+    """Bytes on one device, when it is fullest."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    working: int
+    """A pass's activations or the optimizer step's float32 gradients, whichever is more."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.working
+
+
+@dataclass(frozen=True)
+class Budget:
+    footprint: Footprint
+    setup: Setup
+
+    @property
+    def path(self) -> PathName:
+        return self.footprint.activations.path if self.footprint.activations else "plain"
+
+    @property
+    def usable(self) -> int:
+        memory = self.setup.device.memory
+        return max(0, round(memory * self._habits.usable_share) - self._habits.runtime_bytes)
+
+    @property
+    def trained(self) -> int:
+        weights = self.footprint.weights
+        return weights.for_each_rank * self.setup.lora_rank or weights.total
+
+    def need(self, shape: Shape, checkpointing: bool) -> Need:
+        working = max(self._state.working, self.activations(shape, checkpointing))
+        return self._state.but(working=working)
+
+    def activations(self, shape: Shape, checkpointing: bool) -> int:
+        """At the fullest moment of a forward and backward pass. 0 where they are not known."""
+        if not (measured := self.footprint.activations):
+            return 0
+        # A layer's backward pass holds gradients about as large as what the layer saved, and
+        # under checkpointing it first computes that again.
+        backward = measured.of_one_layer(shape) * (1.75 if checkpointing else 0.75)
+        return round(measured.saved(shape, checkpointing) + max(backward, self._loss(shape)))
+
+    def holds(self, shape: Shape, checkpointing: bool) -> bool:
+        return self.need(shape, checkpointing).total <= self.usable
+
+    def holds_batch(self, sequences: Sequence[Tokens]) -> bool:
+        return self.holds(Shape.of(self.path, sequences), self.always_checkpoints)
+
+    def capacity(self, checkpointing: bool) -> int:
+        """The most tokens in a micro-batch, if it is of short rows with few labels."""
+        sizes = range(1, self._habits.enough_tokens + 1)
+        return bisect_right(
+            sizes, False, key=lambda size: not self.holds(Shape(flat_tokens=size), checkpointing)
+        )
+
+    @cached_property
+    def always_checkpoints(self) -> bool:
+        """Otherwise only a single row that is too long for memory is checkpointed."""
+        if self.setup.checkpointing is not None:
+            return self.setup.checkpointing
+        return self.capacity(False) < min(self._habits.least_tokens, self.capacity(True))
+
+    def checkpoints(self, shape: Shape) -> bool:
+        may_choose = self.setup.checkpointing is None
+        return self.always_checkpoints or (may_choose and not self.holds(shape, False))
+
+    @property
+    def offloaded(self) -> int:
+        """What each process keeps in the CPU's memory in place of a GPU's."""
+        setup = self.setup
+        optimizer = self.trained * (self._optimizer_width + 4 + setup.numerics.width)
+        shared = optimizer * setup.offload_optimizer + self._all_weights * setup.offload_weights
+        return round(shared / setup.ranks) if self._is_gpu else 0
+
+    @property
+    def _is_gpu(self) -> bool:
+        return self.setup.device.capability is not None
+
+    @property
+    def _habits(self) -> _Habits:
+        return GPU if self._is_gpu else CPU
+
+    @property
+    def _optimizer_width(self) -> int:
+        """A master copy in float32, and Adam's two moments."""
+        return 4 + (2 if self.setup.eight_bit_states else 8)
+
+    @property
+    def _all_weights(self) -> int:
+        weights, setup = self.footprint.weights, self.setup
+        base = bytes_of_weights(weights.total, weights.linear, setup.numerics, weights.stored_bits)
+        return base + weights.for_each_rank * setup.lora_rank * setup.numerics.width
+
+    def _share(self, from_stage: int, is_offloaded: bool) -> float:
+        """How much of something each device holds, if ZeRO divides it from this stage on."""
+        if is_offloaded and self._is_gpu:
+            return 0
+        return 1 / self.setup.ranks if self.setup.zero_stage >= from_stage else 1
+
+    @cached_property
+    def _state(self) -> Need:
+        setup, width = self.setup, self.setup.numerics.width
+        held = self._all_weights * self._share(3, setup.offload_weights)
+        gathered = max(_MOST_GATHERED, 2 * self.footprint.weights.largest_block) * width
+        # A CPU gives no memory to the part of the bucket that is never written.
+        bucket = setup.bucket if self._is_gpu else min(setup.bucket, self.trained)
+        gradients = self.trained * self._share(2, setup.offload_optimizer and setup.zero_stage > 1)
+        states = self.trained * self._share(1, setup.offload_optimizer)
+        return Need(
+            weights=round(min(self._all_weights, held + gathered)),
+            gradients=round((gradients + bucket) * width),
+            optimizer=round(states * self._optimizer_width),
+            working=round(states * 4),
+        )
+
+    def _loss(self, shape: Shape) -> int:
+        """What the output layer and the loss hold for a moment, beside what they save."""
+        weights, width = self.footprint.weights, self.setup.numerics.width
+        if self.path == "plain":
+            return weights.vocabulary * max(2 * width * shape.tokens, 8 * shape.labels)
+        logits = min(weights.vocabulary * shape.labels, self._habits.chunk_logits)
+        gradient = 0 if self.setup.lora_rank else weights.output * (4 + width)
+        return logits * (12 + 2 * width) + gradient

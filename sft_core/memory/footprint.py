@@ -1,0 +1,97 @@
+"""What a model takes in memory, as counts and rates. Importable without torch."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Self
+
+from sft_core.frozen import Frozen
+from sft_core.model.tree import inputs_of, segment_lengths
+from sft_core.text.token_rows import Tokens
+
+PathName = Literal["tree", "plain"]
+
+# How many logits the fast path holds at once: enough to keep a matrix product at full speed.
+GPU_CHUNK_LOGITS, CPU_CHUNK_LOGITS = 1 << 27, 1 << 24
+
+
+class Shape(NamedTuple):
+    """The sizes of a micro-batch in which its activations are linear."""
+
+    flat_tokens: int = 0
+    """Positions computed, in a batch that shares no prefix."""
+    branching_tokens: int = 0
+    """The same in one that does, whose keys and values are copied for each row."""
+    gathered_keys: int = 0
+    """How many such copies there are. A long prefix with many tails has far more than tokens."""
+    scores: int = 0
+    """Pairs of a query and a key on the plain path. Eager attention keeps a weight for each."""
+    labels: int = 0
+    passes: int = 1
+
+    @property
+    def tokens(self) -> int:
+        return self.flat_tokens + self.branching_tokens
+
+    @classmethod
+    def of(cls, path: PathName, sequences: Sequence[Tokens]) -> Self:
+        labels = sum(len(each.targets) for each in sequences)
+        if path == "plain":
+            width = max((len(inputs_of(each)) for each in sequences), default=0)
+            rows = len(sequences)
+            return cls(flat_tokens=rows * width, scores=rows * width**2, labels=labels)
+        segments = segment_lengths(sequences)
+        tokens, keys = sum(own for own, _ in segments), sum(seen for _, seen in segments)
+        if keys == tokens:
+            return cls(flat_tokens=tokens, labels=labels)
+        return cls(branching_tokens=tokens, gathered_keys=keys, labels=labels)
+
+    @classmethod
+    def of_row(cls, path: PathName, length: int, labelled: float) -> Self:
+        """One row, with labels on this share of its tokens."""
+        scores = length**2 if path == "plain" else 0
+        return cls(flat_tokens=length, scores=scores, labels=max(1, round(labelled * length)))
+
+
+Rates = tuple[float, ...]
+"""Bytes for one of each of a `Shape`'s sizes."""
+
+
+class Activations(Frozen):
+    """What autograd saves in a forward pass."""
+
+    path: PathName
+    everything: Rates
+    checkpointed: Rates
+    """Only each layer's input, and what is saved outside the layers."""
+    largest_layer: Rates
+
+    def saved(self, shape: Shape, checkpointing: bool) -> int:
+        return _bytes(self.checkpointed if checkpointing else self.everything, shape)
+
+    def of_one_layer(self, shape: Shape) -> int:
+        return _bytes(self.largest_layer, shape)
+
+
+class Weights(Frozen):
+    """Counts of the base model's parameters."""
+
+    total: int
+    linear: int
+    """In the layers that quantization shrinks."""
+    stored_bits: int | None = None
+    """Of each of those, if the model's files are already quantized."""
+    largest_block: int
+    """In one layer or table, which ZeRO-3 has to gather whole."""
+    output: int
+    vocabulary: int
+    for_each_rank: int
+    """What a LoRA on `lora.modules` has for each unit of its rank."""
+
+
+class Footprint(Frozen):
+    weights: Weights
+    activations: Activations | None
+    """None for a model that cannot run without its real weights."""
+
+
+def _bytes(rates: Rates, shape: Shape) -> int:
+    return round(sum(rate * size for rate, size in zip(rates, shape, strict=True)))

@@ -1,0 +1,195 @@
+"""Whether a training fits its devices and, if not, the settings under which it would."""
+
+import logging
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+from sft_core.errors import BadInput
+from sft_core.frozen import Frozen
+from sft_core.hardware import Device
+from sft_core.memory.budget import Budget, Need
+from sft_core.memory.footprint import Shape
+from sft_core.text.token_rows import Tokens
+
+log = logging.getLogger(__name__)
+
+Verdict = Literal["fits", "tight", "too-large", "unknown"]
+"""`tight` leaves no margin for the runtime, and may well run out. `too-large` cannot fit."""
+
+_QLORA_RANK = 16
+_SHORTEST_USEFUL_ROW = 256
+
+
+class Row(Frozen):
+    """The longest row, which has to fit by itself."""
+
+    tokens: int
+    labelled: float = 0
+    """The share of its tokens that have a label."""
+
+    @classmethod
+    def of(cls, sequence: Tokens) -> Self:
+        return cls(tokens=len(sequence.ids), labelled=len(sequence.targets) / len(sequence.ids))
+
+
+class Remedy(Frozen):
+    settings: tuple[str, ...]
+    """As `--set` takes them."""
+    bytes: int
+    """What each device would then need."""
+
+
+class Forecast(Frozen):
+    device: Device
+    processes: int
+    verdict: Verdict
+    row: Row
+    need: Need
+    bytes: int
+    """The sum of `need`."""
+    usable: int
+    offloaded: int
+    host_bytes: int
+    """What each process keeps in the CPU's memory, and its share of that."""
+    checkpointing: bool
+    """For that row."""
+    micro_batch_tokens: int | None
+    """None where the activations cannot be known before the weights are there."""
+    always_checkpoints: bool
+    remedies: tuple[Remedy, ...]
+    adapts: str | None = None
+
+    @property
+    def shortfall(self) -> str:
+        if self.offloaded > self.host_bytes:
+            return (
+                f"Offloading needs {gigabytes(self.offloaded)} of the CPU's memory for each "
+                f"process, and there are {gigabytes(self.host_bytes)}."
+            )
+        row = f", with a row of {self.row.tokens:,} tokens," if self.row.tokens > 1 else ""
+        return (
+            f"Training{row} needs {gigabytes(self.bytes)} for each process, and the "
+            f"{self.device.name} has {gigabytes(self.usable)} to spare for it."
+        )
+
+    @property
+    def advice(self) -> str:
+        lines = (
+            f"\n  {' '.join(f'--set {each}' for each in remedy.settings)}  "
+            f"({gigabytes(remedy.bytes)})"
+            for remedy in self.remedies
+        )
+        if self.remedies:
+            return f"It would fit with any one of these:{''.join(lines)}"
+        return "No setting would make it fit. It takes larger GPUs, or more of them."
+
+    def enforce(self) -> None:
+        """Refuses only what cannot fit, since an estimate may err."""
+        if self.verdict == "too-large":
+            raise BadInput(f"{self.shortfall} {self.advice}")
+        if self.verdict == "tight":
+            log.warning("Memory may run out. %s %s", self.shortfall, self.advice)
+
+
+def forecast(budget: Budget, row: Row) -> Forecast:
+    shape, memory = _shape(budget, row), budget.setup.device.memory
+    checkpointing = budget.checkpoints(shape)
+    need = budget.need(shape, checkpointing)
+    verdict: Verdict = "fits"
+    if not memory:
+        verdict = "unknown"
+    elif need.total > memory or budget.offloaded > budget.setup.host_bytes:
+        verdict = "too-large"
+    elif need.total > budget.usable:
+        verdict = "tight"
+    is_measured = budget.footprint.activations is not None
+    return Forecast(
+        device=budget.setup.device,
+        processes=budget.setup.ranks,
+        verdict=verdict,
+        row=row,
+        need=need,
+        bytes=need.total,
+        usable=budget.usable,
+        offloaded=budget.offloaded,
+        host_bytes=budget.setup.host_bytes,
+        checkpointing=checkpointing,
+        micro_batch_tokens=budget.capacity(budget.always_checkpoints) if is_measured else None,
+        always_checkpoints=budget.always_checkpoints,
+        remedies=tuple(_remedies(budget, row)) if verdict in ("tight", "too-large") else (),
+    )
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"
+
+
+def _shape(budget: Budget, row: Row) -> Shape:
+    return Shape.of_row(budget.path, row.tokens, row.labelled)
+
+
+def _needed(budget: Budget, row: Row) -> int:
+    shape = _shape(budget, row)
+    return budget.need(shape, budget.checkpoints(shape)).total
+
+
+def _fits(budget: Budget, row: Row) -> bool:
+    return _needed(budget, row) <= budget.usable and budget.offloaded <= budget.setup.host_bytes
+
+
+def _remedies(budget: Budget, row: Row) -> Iterator[Remedy]:
+    """No remedy adds to an earlier one that was enough."""
+    enough: list[set[str]] = []
+    for settings, changes in _alternatives(budget):
+        other = Budget(budget.footprint, budget.setup.but(**changes))
+        if _fits(other, row) and not any(each <= set(settings) for each in enough):
+            enough.append(set(settings))
+            yield Remedy(settings=settings, bytes=_needed(other, row))
+
+    def overflows(tokens: int) -> bool:
+        return not _fits(budget, row.but(tokens=tokens))
+
+    lengths = range(_SHORTEST_USEFUL_ROW, row.tokens, _SHORTEST_USEFUL_ROW)
+    for length in lengths[: bisect_right(lengths, False, key=overflows)][-1:]:
+        needed = _needed(budget, row.but(tokens=length))
+        yield Remedy(settings=(f"data.max_length={length}",), bytes=needed)
+
+
+def _alternatives(budget: Budget) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """Those that keep the result first, and among them the quickest."""
+    setup, is_gpu = budget.setup, budget.setup.device.capability is not None
+    allow = ("train.extra.activation_checkpointing=true",) * (setup.checkpointing is False)
+
+    def option(*settings: str, **changes: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
+        lacking = tuple(each for each in settings if each not in in_force)
+        return (*allow, *lacking), changes | ({"checkpointing": True} if allow else {})
+
+    in_force = {f"train.zero_stage={setup.zero_stage}"}
+    in_force |= {"train.offload=true"} if setup.offload_optimizer else set()
+    yield option()
+    if setup.zero_stage < 2:
+        yield option("train.zero_stage=2", zero_stage=2)
+    if not setup.numerics.quantize:
+        offloads = setup.offload_optimizer
+        yield option("train.zero_stage=3", zero_stage=3, offload_weights=offloads)
+    if is_gpu and setup.zero_stage in (1, 2):
+        yield option("train.offload=true", offload_optimizer=True)
+    if is_gpu and not setup.numerics.quantize:
+        everything = {"offload_optimizer": True, "offload_weights": True}
+        yield option("train.zero_stage=3", "train.offload=true", zero_stage=3, **everything)
+    if not setup.lora_rank:
+        yield option("train.adam_8bit=true", eight_bit_states=True)
+    rank = setup.lora_rank or _QLORA_RANK
+    lora = () if setup.lora_rank else (f"lora.rank={rank}", "lora.modules=all-linear")
+    if lora:
+        yield option(*lora, lora_rank=rank, eight_bit_states=False)
+    whole = ("train.zero_stage=2",) * (setup.zero_stage == 3)
+    yield option(
+        *(*lora, "model.quantize=4bit", *whole),
+        numerics=setup.numerics.but(quantize="4bit"),
+        lora_rank=rank,
+        eight_bit_states=False,
+        zero_stage=min(setup.zero_stage, 2),
+        offload_weights=False,
+    )

@@ -1,0 +1,88 @@
+"""A model on the `meta` device: every shape and no weights, so even a 70B takes only seconds."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.bias import CausalBias
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM
+
+from sft_core.model import kernels
+from sft_core.model.loading import explaining_refusals, load_config
+from sft_core.settings import Attention, Precision
+
+META = torch.device("meta")
+
+
+def skeleton(
+    folder: Path, dtype: Precision, attention: Attention = "auto", trust_remote_code: bool = False
+) -> Any:
+    """From the folder's config alone."""
+    config = load_config(folder, trust_remote_code)
+    with META, explaining_refusals():
+        return AutoModelForCausalLM.from_config(
+            config,
+            # Its tensors are as large as float16's, and more operations take it on this device.
+            dtype=torch.float32 if dtype == "float32" else torch.bfloat16,
+            # flash-attn saves what SDPA's fused kernels do.
+            attn_implementation=attention if attention in ("sdpa", "eager") else None,
+            trust_remote_code=trust_remote_code,
+        )
+
+
+@contextmanager
+def as_on_device(capability: float | None) -> Iterator[None]:
+    """Have a skeleton's passes save what they would on a GPU of that capability, or on a CPU."""
+    with kernels.assuming(capability), _DeviceKernels():
+        yield
+
+
+class _DeviceKernels(TorchFunctionMode):
+    """By itself, the `meta` device takes the unfused form of each operation."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is Tensor.__bool__ and args[0].is_meta:
+            return True  # Models ask whether each row is one unpadded sequence, and each is.
+        if function is functional.scaled_dot_product_attention:
+            function = _attention
+        if function is functional.dropout and kernels.capability(META) is not None:
+            function = _dropout
+        return function(*args, **(kwargs or {}))
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """SDPA's choice among its kernels. All the fused ones save the same tensors."""
+    mask = None if isinstance(attn_mask, CausalBias) else attn_mask
+    if kernels.capability(META) is None:
+        is_fused = not dropout_p
+    else:
+        takes_groups = mask is None and kernels.has_flash(META, query.dtype)
+        is_fused = takes_groups or key.shape[1] == query.shape[1]
+    if not is_fused:
+        return functional.scaled_dot_product_attention(
+            query, key, value, mask, dropout_p, is_causal, **options
+        )
+    if mask is not None and mask.dtype == torch.bool:
+        mask = mask.to(query.dtype)
+    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return fused(query, key, value, attn_mask=mask)[0][..., : value.shape[-1]]
+
+
+def _dropout(values: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    """CUDA's keeps one byte for each value."""
+    return torch.native_dropout(values, p, True)[0] if training and p else values

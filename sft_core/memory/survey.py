@@ -1,0 +1,69 @@
+"""A model's footprint from its config, before any weights are fetched. Importable without torch."""
+
+from pathlib import Path
+
+from sft_core.frozen import Frozen
+from sft_core.memory.footprint import Footprint
+from sft_core.model.files import fetch_files
+from sft_core.model.sharding import seeing_only
+from sft_core.model.spec import numerics_for, runtime_for
+from sft_core.settings import Attention, LoraSettings, Precision, Recipe
+from sft_core.store.digests import digest_of, file_digest, source_version
+from sft_core.store.home import Home
+from sft_core.store.models import ModelPin
+from sft_core.store.outputs import Figures, Work
+from sft_core.workers import Worker, run_workers
+
+CONFIG_FILES = ("config.json", "*.py")
+
+_CODE = ("memory/*.py", "model/*.py", "training/lora.py")
+
+
+class SurveySettings(Frozen):
+    config: str
+    """A digest of the model's config and code."""
+    dtype: Precision
+    attention: Attention
+    trust_remote_code: bool
+    capability: float | None
+    lora: LoraSettings
+    share_prefixes: bool
+    longest: int | None
+    """The limit on a row's length, which a sliding window must reach for the fast path."""
+
+
+class SurveyJob(Frozen):
+    settings: SurveySettings
+    folder: Path
+
+
+class Survey(Frozen):
+    footprint: Footprint
+    adapts: str | None
+    """What the LoRA adapts, in words."""
+    longest: int | None
+    """The most tokens that the model takes."""
+
+
+def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
+    """Its figures are a `Survey`."""
+    folder = fetch_files("model.name", model, CONFIG_FILES)
+    files = {file.name: file_digest(file) for each in CONFIG_FILES for file in folder.glob(each)}
+    settings = SurveySettings(
+        config=digest_of(files),
+        dtype=numerics_for(recipe).dtype,
+        attention=recipe.model.attention,
+        trust_remote_code=recipe.model.trust_remote_code,
+        capability=runtime_for(home, recipe, training=True).device.capability,
+        lora=recipe.lora,
+        share_prefixes=recipe.train.share_prefixes,
+        longest=recipe.data.max_length,
+    )
+    code = source_version(_CODE, ("torch", "transformers", "peft"))
+    return Work("survey", code, _survey, settings, how={"folder": folder})
+
+
+def _survey(settings: SurveySettings, output: Path, folder: Path) -> Figures:
+    job = SurveyJob(settings=settings, folder=folder.absolute())
+    worker = Worker(["-m", "sft_core.memory.survey_worker"], job, seeing_only([]))
+    return run_workers([worker], output.parent)[0]

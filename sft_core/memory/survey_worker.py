@@ -1,0 +1,59 @@
+"""Builds a model's skeleton, puts the recipe's LoRA on it, and measures it."""
+
+import traceback
+from contextlib import suppress
+from typing import Any
+
+from peft import get_peft_model
+
+from sft_core.memory.footprint import Activations, Footprint
+from sft_core.memory.measuring import count_weights, measure_activations
+from sft_core.memory.skeleton import META, as_on_device, skeleton
+from sft_core.memory.survey import Survey, SurveyJob, SurveySettings
+from sft_core.model import kernels
+from sft_core.model.attention import Unsupported
+from sft_core.model.paths import PlainPath, TreePath
+from sft_core.model.self_check import announced_obstacle
+from sft_core.training.lora import Targets
+from sft_core.workers import serve_job
+
+
+def survey(job: SurveyJob) -> Survey:
+    settings = job.settings
+    kernels.configure(hub_kernels=False)
+    model = skeleton(job.folder, settings.dtype, settings.attention, settings.trust_remote_code)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    # Without a LoRA its size is still counted, for the advice to use one.
+    lora = settings.lora if settings.lora.rank else settings.lora.but(modules=("all-linear",))
+    targets = Targets(lora, model)
+    weights = count_weights(model, targets.names)
+    if lora.rank:
+        get_peft_model(model, targets.config(), autocast_adapter_dtype=False)
+    with as_on_device(settings.capability):
+        kernels.keep_attention_linear(model, META)
+        activations = _activations(model, settings, settings.longest or limit or 0)
+    return Survey(
+        footprint=Footprint(weights=weights, activations=activations),
+        adapts=targets.describe() if lora.rank else None,
+        longest=limit,
+    )
+
+
+def _activations(model: Any, settings: SurveySettings, longest: int) -> Activations | None:
+    if settings.share_prefixes and not announced_obstacle(model, longest):
+        with suppress(Unsupported, TypeError, ValueError, AttributeError, RuntimeError):
+            path = TreePath(model)
+            try:
+                return measure_activations(path)
+            finally:
+                path.close()
+    try:
+        return measure_activations(PlainPath(model))
+    except (RuntimeError, ValueError, IndexError, TypeError):
+        # Some models look at the values in their tensors, which a skeleton does not have.
+        traceback.print_exc()
+        return None
+
+
+if __name__ == "__main__":
+    serve_job(SurveyJob, lambda job: survey(job).model_dump(mode="json"))

@@ -1,0 +1,74 @@
+"""Which attention kernels a device has, and keeping torch and transformers off the bad ones."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from sft_core.hardware import AMPERE
+
+REPEATED_SDPA = "sdpa_with_repeated_keys"
+
+_HALF_PRECISION = (torch.bfloat16, torch.float16)
+_assumed: list[float | None] = []
+
+
+def capability(device: torch.device) -> float | None:
+    """A GPU's compute capability, or None for a CPU."""
+    if _assumed:
+        return _assumed[-1]
+    if device.type != "cuda":
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return major + minor / 10
+
+
+@contextmanager
+def assuming(capability: float | None) -> Iterator[None]:
+    """Choose kernels as on such a device, wherever the tensors are."""
+    _assumed.append(capability)
+    try:
+        yield
+    finally:
+        _assumed.pop()
+
+
+def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype in _HALF_PRECISION and (capability(device) or 0) >= AMPERE
+
+
+def configure(hub_kernels: bool) -> None:
+    """For the whole process, before it loads a model."""
+    # Or transformers fetches unpinned code for norms, RoPE and activations, and runs it.
+    os.environ["USE_HUB_KERNELS"] = str(int(hub_kernels))
+    # On an H100, SDPA prefers cuDNN, which builds a plan for each new shape. Nearly every batch
+    # and every decoded token has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def keep_attention_linear(model: Any, device: torch.device) -> None:
+    """On a GPU, only FlashAttention takes grouped key heads. Without it SDPA would keep every
+    attention weight, where with the keys repeated it uses its memory-efficient kernel."""
+    lacks_flash = capability(device) is not None and not has_flash(device, model.dtype)
+    uses_sdpa = model.config._attn_implementation == "sdpa"
+    if lacks_flash and uses_sdpa and model._can_set_attn_implementation():
+        AttentionInterface.register(REPEATED_SDPA, _sdpa_with_repeated_keys)
+        AttentionMaskInterface.register(REPEATED_SDPA, sdpa_mask)
+        model.set_attn_implementation(REPEATED_SDPA)
+
+
+def _sdpa_with_repeated_keys(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
+) -> tuple[Tensor, None]:
+    repeats, is_decoding = query.shape[1] // key.shape[1], query.shape[2] == 1
+    if repeats > 1 and not is_decoding:
+        key, value = (each.repeat_interleave(repeats, dim=1) for each in (key, value))
+        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
+    return sdpa_attention_forward(module, query, key, value, *rest, **options)

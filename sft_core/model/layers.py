@@ -1,0 +1,36 @@
+"""A model's layers and their true sizes, whether they are whole, sharded or quantized."""
+
+import math
+from typing import Any
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+
+def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
+    """By name, without the output layer."""
+    output = model.get_output_embeddings()
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not output
+    }
+
+
+def blocks(model: Any) -> list[torch.nn.Module]:
+    """The transformer layers. A model with code of its own may only keep them in a list."""
+    marked = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    lists = (list(each) for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+    return marked or max(lists, key=len, default=[])
+
+
+def shape_of(parameter: Any) -> tuple[int, ...]:
+    """Whole, also where ZeRO-3 has spread it over the ranks, or it is packed in four bits."""
+    if quantized := getattr(parameter, "quant_state", None):
+        return tuple(quantized.shape)
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def parameter_count(*parameters: Any) -> int:
+    return sum(math.prod(shape_of(each)) for each in parameters)

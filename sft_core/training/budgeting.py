@@ -1,0 +1,51 @@
+"""The memory budget that all ranks keep to, and the memory that they really took."""
+
+import resource
+
+import psutil
+import torch
+import torch.distributed as distributed
+
+from sft_core.hardware import Device
+from sft_core.memory.budget import Budget, Setup
+from sft_core.memory.footprint import Footprint, Weights
+from sft_core.memory.measuring import measure_activations
+from sft_core.model import kernels
+from sft_core.model.paths import ModelPath
+from sft_core.training.job import Job
+from sft_core.training.relief import Relief
+
+
+def agreed_budget(job: Job, weights: Weights, path: ModelPath, relief: Relief) -> Budget:
+    """That of the rank with the least room, since each rank deals every rank's batches."""
+    setup = Setup.of(job.settings, job.conduct, _own_device(job, path.device))
+    own = Budget(
+        Footprint(weights=weights, activations=measure_activations(path)),
+        setup.but(checkpointing=True) if relief.checkpointing else setup,
+    )
+    budgets = [own] * distributed.get_world_size()
+    distributed.all_gather_object(budgets, own)
+    return min(budgets, key=lambda each: (each.capacity(False), each.usable))
+
+
+class PeakMemory:
+    def __init__(self, cuda: bool) -> None:
+        """Before the model is loaded."""
+        self._cuda = cuda
+        self._runtime = 0 if cuda else psutil.Process().memory_info().rss
+
+    def of_fullest_rank(self) -> tuple[int, int]:
+        """All of it, and the part that the budget estimates: on a CPU, without Python's own."""
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        own = torch.cuda.max_memory_allocated() if self._cuda else resident
+        peak = torch.tensor([own, own - self._runtime], device="cuda" if self._cuda else "cpu")
+        distributed.all_reduce(peak, distributed.ReduceOp.MAX)
+        return int(peak[0]), int(peak[1])
+
+
+def _own_device(job: Job, device: torch.device) -> Device:
+    """On another node, it may be unlike those of the host that started the training."""
+    if device.type != "cuda":
+        return job.conduct.runtime.device
+    found = torch.cuda.get_device_properties(device)
+    return Device(name=found.name, memory=found.total_memory, capability=kernels.capability(device))

@@ -1,0 +1,29 @@
+from functools import cache
+
+import pytest
+
+from sft_core.memory import survey_worker
+from sft_core.memory.survey import SurveyJob, survey
+from sft_core.model.files import pin_model
+from tests.support.full_size import saved_config
+
+
+@pytest.fixture(scope="session")
+def config_folder(tmp_path_factory):
+    """A full-size model's folder, with nothing in it but its config."""
+    return cache(lambda name: saved_config(tmp_path_factory.mktemp("configs"), name))
+
+
+@pytest.fixture(scope="session")
+def surveyed_job():
+    """What the survey's worker would say, without the seconds that starting it takes."""
+    return cache(survey_worker.survey)
+
+
+@pytest.fixture(scope="session")
+def surveyed(home, surveyed_job):
+    def of(recipe):
+        work = survey(home, recipe, pin_model(recipe.model))
+        return surveyed_job(SurveyJob(settings=work.settings, **work.how))
+
+    return of

@@ -1,0 +1,244 @@
+"""The 7B recipe on the hosts that people have."""
+
+import json
+import os
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import transformers as hf
+from typer.testing import CliRunner
+
+from deployments.commands import training
+from sft_core import preflight
+from sft_core.errors import BadInput
+from sft_core.memory import budget as budgets
+from sft_core.memory import survey as surveying
+from sft_core.memory.budget import Budget, Setup
+from sft_core.memory.footprint import Shape
+from sft_core.memory.forecast import Row
+from sft_core.memory.planning import describe, forecast_for
+from sft_core.model.files import pin_model
+from sft_core.model.paths import TreePath
+from sft_core.recipe import merge, parse_assignments
+from sft_core.text.token_rows import TokenRows
+from sft_core.training.batching import deal
+from sft_core.training.job import conduct_for, settings_for
+from tests.support import cuda
+from tests.support.full_size import rows
+from tests.support.pipeline import Prepared, recipe_of
+from tests.support.rows import graded, write_jsonl
+
+GB = 1e9
+FULL = {"lora": {"rank": 0}}
+
+
+@pytest.fixture(autouse=True)
+def large_host(monkeypatch):
+    monkeypatch.setattr(budgets, "host_memory", lambda: 512 << 30)
+
+
+@pytest.fixture(autouse=True)
+def survey_in_process(monkeypatch, surveyed_job):
+    def run(workers, _folder):
+        return [surveyed_job(workers[0].job).model_dump(mode="json")]
+
+    monkeypatch.setattr(surveying, "run_workers", run)
+
+
+@pytest.fixture
+def seven_b(home, tmp_path, config_folder, surveyed):
+    """The forecast on these cards. What a pass saves is surveyed once, on a 4090."""
+
+    def recipe(**overrides):
+        return recipe_of("cot-verify", config_folder("7b"), "rows.jsonl", **overrides)
+
+    with cuda.host_with(tmp_path, cuda.RTX_4090):
+        found = surveyed(recipe())
+
+    class SevenB:
+        def forecast(self, *cards, tokens=5000, **overrides):
+            with cuda.host_with(tmp_path, *cards):
+                own = recipe(**overrides)
+                return forecast_for(home, own, pin_model(own.model), found, Row(tokens=tokens))
+
+        def budget(self, *cards):
+            with cuda.host_with(tmp_path, *cards):
+                conduct = conduct_for(home, recipe(), pin_model(recipe().model))
+                setup = Setup.of(settings_for(recipe()), conduct, conduct.runtime.device)
+                return Budget(found.footprint, setup)
+
+    return SevenB()
+
+
+def dealt(budget, groups):
+    most = budget.capacity(budget.always_checkpoints)
+    waves = deal(groups, 1, TreePath.cost, most, None, budget.holds_batch)
+    return [batch for [batch] in waves]
+
+
+def assert_groups_stay_whole(budget, groups):
+    batches = dealt(budget, groups)
+    places = {id(row): place for place, batch in enumerate(batches) for row in batch}
+
+    assert all(len({places[id(row)] for row in group}) == 1 for group in groups)
+    assert all(budget.holds_batch(batch) for batch in batches)
+
+
+def test_on_a_4090_a_micro_batch_holds_whole_groups_of_graded_solutions(seven_b):
+    # Four solutions to a question, as long as the longest in GSM8K's graded ones.
+    groups = [rows(250, 600, 4) for _ in range(16)]
+    for number, group in enumerate(groups):
+        for row in group:
+            row.ids[0] = 100 + number
+    budget = seven_b.budget(cuda.RTX_4090)
+
+    assert budget.always_checkpoints
+    assert_groups_stay_whole(budget, groups)
+
+
+@pytest.mark.skipif("SFT_TEST_DATA" not in os.environ, reason="reads public data")
+def test_and_of_the_real_ones(seven_b, home):
+    file = Path(os.environ["SFT_TEST_DATA"]) / "gsm8k_graded.jsonl"
+    settings = {"data": {"balance": "none"}}
+    recipe = recipe_of("cot-verify", "HuggingFaceTB/SmolLM2-135M-Instruct", file, **settings)
+    tokens, by_group = TokenRows(Prepared(home, recipe).tokens.folder / "train"), {}
+    for example, group in enumerate(tokens.examples["group"]):
+        by_group.setdefault(group, []).extend(tokens.sequences(example))
+    groups, budget = list(by_group.values()), seven_b.budget(cuda.RTX_4090)
+    print(f"largest group {max(map(TreePath.cost, groups))}, capacity {budget.capacity(True)}")
+
+    for start in range(0, len(groups), 16):
+        assert_groups_stay_whole(budget, groups[start : start + 16])
+
+
+def test_a_long_prefix_with_many_tails_is_split_where_its_keys_would_not_fit(seven_b):
+    budget, group = seven_b.budget(cuda.H100), rows(4000, 40, 128)
+    assert TreePath.cost(group) < budget.capacity(False) and not budget.always_checkpoints
+
+    assert len(batches := dealt(budget, [group])) > 1
+    assert all(budget.holds(Shape.of("tree", batch), False) for batch in batches)
+
+
+@pytest.mark.parametrize(
+    ("card", "verdict", "checkpointing"),
+    [
+        (cuda.T4, "too-large", True),
+        (cuda.RTX_4090, "fits", True),
+        (cuda.A100, "fits", True),
+        (cuda.H100, "fits", False),
+        (cuda.DIVIDED, "too-large", True),  # It may be given the slice of 10 GB.
+        (cuda.Card("NVIDIA GB10", "[N/A]", "12.1"), "unknown", None),
+    ],
+    ids=lambda each: getattr(each, "name", ""),
+)
+def test_the_longest_row_on_each_card(seven_b, card, verdict, checkpointing):
+    found = seven_b.forecast(card)
+
+    assert found.verdict == verdict
+    assert checkpointing in (None, found.checkpointing)
+
+
+def test_the_states_are_those_of_the_zero_paper(seven_b):
+    """For each parameter, 2 bytes of weight, 2 of gradient and 12 for Adam."""
+    size, bucket, eight = 7_615_616_512, 400e6, [cuda.H100] * 8
+
+    def need(**train):
+        found = seven_b.forecast(*eight, train=train, **FULL)
+        return found.need.weights, found.need.gradients - bucket, found.need.optimizer
+
+    assert need(zero_stage=0) == (2 * size, 2 * size, 12 * size)
+    assert need(zero_stage=1) == (2 * size, 2 * size, 12 * size / 8)
+    assert need(zero_stage=2) == (2 * size, 2 * size / 8, 12 * size / 8)
+    assert need(zero_stage=3)[0] == pytest.approx(2 * size / 8 + 2.2 * GB, rel=0.02)
+    assert need(adam_8bit=True)[2] == 6 * size / 8
+    assert need(offload=True) == (2 * size, 0, 0)
+    assert need(deepspeed={"zero_optimization": {"offload_optimizer": {"device": "cpu"}}})[2] == 0
+    assert need(zero_stage=3, offload=True)[0] == pytest.approx(2.2 * GB, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("cards", "overrides", "expected"),
+    [
+        ([cuda.T4], {}, "model.quantize=4bit"),
+        ([cuda.T4] * 4, {}, "train.zero_stage=3"),
+        ([cuda.H100], FULL, "train.offload=true"),
+        ([cuda.H100] * 2, FULL, "train.adam_8bit=true"),
+        ([cuda.A100, cuda.DISPLAY, cuda.A100], {}, "train.devices=0,2"),
+        (
+            [cuda.RTX_4090],
+            {"train": {"extra": {"activation_checkpointing": False}}},
+            "train.extra.activation_checkpointing=true",
+        ),
+        ([cuda.RTX_4090], {"tokens": 30000}, "data.max_length=8448"),
+    ],
+)
+def test_each_setting_that_is_advised_does_fit(seven_b, cards, overrides, expected):
+    found = seven_b.forecast(*cards, **overrides)
+    assert found.verdict == "too-large"
+    assert (expected,) in [remedy.settings for remedy in found.remedies]
+    assert f"--set {expected}  (" in describe(found)
+
+    for remedy in found.remedies:
+        changed = merge(overrides, parse_assignments(list(remedy.settings)))
+        changed["tokens"] = changed.get("data", {}).get("max_length") or found.row.tokens
+        then = seven_b.forecast(*cards, **changed)
+        assert (then.verdict, then.bytes) == ("fits", remedy.bytes)
+
+
+def test_offloading_is_neither_advised_nor_passed_where_the_host_lacks_the_memory(
+    seven_b, monkeypatch
+):
+    monkeypatch.setattr(budgets, "host_memory", lambda: 64 << 30)
+
+    assert "offload" not in seven_b.forecast(cuda.H100, **FULL).advice
+    with pytest.raises(BadInput, match=r"137\.1 GB of the CPU's memory"):
+        seven_b.forecast(cuda.H100, train={"offload": True}, **FULL).enforce()
+
+
+def test_what_barely_fits_gets_a_warning_and_no_refusal(seven_b):
+    found = seven_b.forecast(cuda.RTX_4090, tokens=10000)
+    with patch("sft_core.memory.forecast.log.warning") as warning:
+        found.enforce()
+
+    assert found.verdict == "tight" and "--set" in warning.call_args.args[-1]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (hf.Mistral3Config(), "of type mistral3"),
+        (hf.Qwen2_5_VLConfig(), "of type qwen2_5_vl"),
+        (hf.GPTNeoXConfig(num_hidden_layers=1), "the model has none of q_proj"),
+        (
+            hf.LlamaConfig(num_hidden_layers=2, intermediate_size=300_000),
+            r"(?s)does not fit.* Tesla T4.*--set model.quantize=4bit",
+        ),
+    ],
+)
+def test_what_cannot_train_is_refused_from_its_config_alone(
+    home, tmp_path, monkeypatch, config, message
+):
+    config.save_pretrained(tmp_path / "model")
+    monkeypatch.setattr(preflight, "is_hub_id", lambda name: True)
+    recipe = recipe_of("cot-verify", tmp_path / "model", "rows.jsonl")
+
+    with cuda.host_with(tmp_path, cuda.T4), pytest.raises(BadInput, match=message):
+        preflight.check_room(home, recipe, pin_model(recipe.model))
+
+
+def test_plan_says_that_the_7b_does_not_fit_a_t4_and_what_would(
+    tmp_path, config_folder, monkeypatch
+):
+    monkeypatch.setenv("SFT_HOME", str(tmp_path / "home"))
+    data = write_jsonl(tmp_path / "rows.jsonl", graded(40))
+    arguments = ["plan", "cot-verify", "--model", str(config_folder("7b")), "--data", str(data)]
+    with cuda.host_with(tmp_path, cuda.T4):
+        result = CliRunner().invoke(training.app, [*arguments, "--json"], catch_exceptions=False)
+    memory = json.loads(result.stdout)["memory"]
+
+    assert (memory["verdict"], memory["device"]["name"]) == ("too-large", "Tesla T4")
+    assert memory["row"]["tokens"] == 5000 and 19 * GB < memory["bytes"] < 22 * GB
+    assert ["model.quantize=4bit"] in [each["settings"] for each in memory["remedies"]]
+    assert memory["adapts"].startswith("The LoRA adapts q_proj, k_proj, v_proj, o_proj: 112")
+    assert not list(tmp_path.glob("home/outputs/*"))
