@@ -25,6 +25,12 @@ def blocks(model: Any) -> list[torch.nn.Module]:
     return marked or max(lists, key=len, default=[])
 
 
+def execution_device(layer: Any) -> torch.device:
+    """A layer that is offloaded has no device of its own until it is called."""
+    hooked = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
+    return layer.weight.device if hooked is None else torch.device(hooked)
+
+
 def shape_of(parameter: Any) -> tuple[int, ...]:
     """Whole, also where ZeRO-3 has spread it over the ranks, or it is packed in four bits."""
     if quantized := getattr(parameter, "quant_state", None):

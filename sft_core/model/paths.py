@@ -13,16 +13,14 @@ from transformers import AttentionInterface
 from sft_core.memory.footprint import PathName
 from sft_core.model import attention
 from sft_core.model.attention import Segments, Unsupported, to_device
+from sft_core.model.layers import execution_device
 from sft_core.model.output_layer import giving_losses
 from sft_core.model.tree import Tree, grow, inputs_of, tree_size
 from sft_core.text.token_rows import Tokens
 
 
 def input_device(model: Any) -> torch.device:
-    """Where the ids go. Embeddings that are offloaded have no device until they are called."""
-    embeddings = model.get_input_embeddings()
-    hooked = getattr(getattr(embeddings, "_hf_hook", None), "execution_device", None)
-    return embeddings.weight.device if hooked is None else torch.device(hooked)
+    return execution_device(model.get_input_embeddings())
 
 
 class ModelPath(ABC):

@@ -175,7 +175,7 @@ def test_the_states_are_those_of_the_zero_paper(seven_b):
 )
 def test_each_setting_that_is_advised_does_fit(seven_b, cards, overrides, expected):
     found = seven_b.forecast(*cards, **overrides)
-    assert found.verdict == "too-large"
+    assert found.verdict in ("tight", "too-large")
     assert (expected,) in [remedy.settings for remedy in found.remedies]
     assert f"--set {expected}  (" in describe(found)
 

@@ -116,9 +116,11 @@ def candidate(home, folder, architecture, rank, quantize=None, **config):
     ],
 )
 def test_a_split_model_gives_what_a_whole_one_does(
-    home, tmp_path, architecture, rank, config, path
+    home, tmp_path, monkeypatch, architecture, rank, config, path
 ):
     prepared, model, size = candidate(home, tmp_path, architecture, rank, **config)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(elsewhere)
     with in_process() as placed:
         whole = everything(home, tmp_path / "whole", prepared, model)
         assert all(each == {"cpu"} for each in placed)
@@ -129,7 +131,7 @@ def test_a_split_model_gives_what_a_whole_one_does(
     assert (split.path, split.written) == (path, whole.written)
     assert split.scores == pytest.approx(whole.scores, rel=1e-6)
     torch.testing.assert_close(split.merged, whole.merged)
-    assert not list(tmp_path.rglob("offload-*"))
+    assert not list(tmp_path.rglob("offload-*")) and not list(elsewhere.iterdir())
 
 
 @pytest.mark.skipif(bool(hardware.gpus()), reason="splits over a CPU's memory and the disk")
