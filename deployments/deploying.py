@@ -11,6 +11,7 @@ from prefect.schedules import Cron
 from deployments.connection import lasting_server
 from deployments.serving import deployable, run_environment
 from flows.pipeline import sft
+from sft_core.cron import spelled_out
 from sft_core.errors import BadInput
 from sft_core.operations.schedules import expect
 from sft_core.recipe import Resolved
@@ -19,11 +20,12 @@ from sft_core.store.home import Home
 
 def deployment_for(recipe: str, resolved: Resolved, **options: Any) -> RunnerDeployment:
     schedule = resolved.recipe.schedule
+    crons = [Cron(spelled_out(schedule.cron), timezone=schedule.timezone)] if schedule else []
     return RunnerDeployment.from_flow(
         sft,
         name=resolved.recipe.name,
         parameters={"recipe": recipe, "demo": resolved.demo},
-        schedules=[Cron(schedule.cron, timezone=schedule.timezone)] if schedule else [],
+        schedules=crons,
         paused=False,
         entrypoint_type=EntrypointType.MODULE_PATH,  # Or the path of this installation is baked in.
         **options,

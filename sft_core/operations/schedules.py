@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from zoneinfo import ZoneInfo
 
-from cronsim import CronSim
-
+from sft_core import cron
 from sft_core.frozen import Frozen
 from sft_core.recipe import Resolved
 from sft_core.settings import Schedule
@@ -24,8 +22,7 @@ class Expected(Frozen):
     def next_after(self, moment: datetime) -> datetime | None:
         if not self.schedule:
             return None
-        start = max(moment, self.since).astimezone(ZoneInfo(self.schedule.timezone))
-        return next(CronSim(self.schedule.cron, start), None)
+        return cron.next_after(self.schedule.cron, self.schedule.timezone, max(moment, self.since))
 
 
 class Schedules(Document):
