@@ -139,6 +139,10 @@ def print_statuses(statuses: Sequence["Status"]) -> None:
             out.print(Text("  last run  ") + _state(last.outcome) + when)
         if last and last.error:
             say(f"            {last.error.splitlines()[0]}", "red")
+        if stall := each.stalled:
+            where = f"run {stall.run[:8]}" + (f", at {stall.step}," if stall.step else "")
+            say(f"  stalled   {where} has made no progress since {_when(stall.since)}.", "red")
+            say("            Cancel it, and `sft resume` goes on from its last checkpoint.", "red")
         if each.next_run and each.overdue:
             say(f"  next run  overdue since {_when(each.next_run)}. Is `sft serve` running?", "red")
         else:

@@ -4,6 +4,8 @@ import errno
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 
+from sft_core.redaction import redacted
+
 MAKE_ROOM = "Run `sft gc` or make room, and retry; finished steps and checkpoints are kept."
 
 
@@ -11,6 +13,10 @@ class Failure(Exception):
     """A step cannot finish, and trying again at once would not help."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        """Whatever a message quotes, it holds no secret."""
+        return redacted(super().__str__())
 
 
 class BadInput(Failure):
@@ -21,6 +27,10 @@ class BadInput(Failure):
 
 class Transient(Failure):
     """A fault that may pass, such as a dropped connection or a crashed worker."""
+
+
+class Unavailable(Transient):
+    """Another host is down, slow or limiting us. Any step waits for it, past a rate window."""
 
 
 class Unusable(Exception):
@@ -54,5 +64,5 @@ def file_listing(names: Sequence[str], most: int = 5) -> str:
 
 def excerpt(value: object, width: int = 60) -> str:
     """A user's value, quoted, on one line and short enough for a message."""
-    text = repr(value)
+    text = redacted(repr(value))  # Before it is cut, or a URL's login might not be known as one.
     return text if len(text) <= width else text[: width - 1] + "…"

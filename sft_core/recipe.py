@@ -10,16 +10,18 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAMLError
 
 from sft_core.bounded_yaml import MAX_BYTES, MAX_DEPTH, OverLimit, load_yaml
+from sft_core.cron import spelled_out
 from sft_core.errors import BadInput, did_you_mean, excerpt
 from sft_core.frozen import Frozen
 from sft_core.locations import anchored, check_name
 from sft_core.settings import CHAMPION, Recipe
 from sft_core.store.digests import digest_of
+from sft_core.store.private_urls import concealed, revealed, with_sources_concealed
 
 Layer = dict[str, Any]
 
@@ -51,6 +53,11 @@ class Request(Frozen):
     repo_id: str | None = None
     overrides: dict[str, Any] | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_secrets(cls, fields: Any) -> Any:
+        return concealed(fields)
+
 
 class Resolved(Frozen):
     recipe: Recipe
@@ -78,7 +85,7 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
     folder = folder or start_folder()
     file = find_recipe(request.recipe, folder)
     own = _inherited(file, request.demo, ())
-    options = _anchor(_options(request), folder)
+    options = _anchor(revealed(_options(request)), folder)
     settings = _overlay(own, options)
 
     sources = _sources(settings)
@@ -87,7 +94,7 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
     if trial and not _get(options, ("publish", "repo_id")):
         settings = merge(settings, {"publish": {"repo_id": None}})
 
-    recipe = _validate(settings)
+    recipe = _without_secrets(_validate(settings))
     line = trial_line(recipe.name, request.demo, sources) if trial else recipe.name
     return Resolved(recipe=recipe, demo=request.demo, line=line, sources=tuple(sources))
 
@@ -245,11 +252,22 @@ def _validate(settings: Layer) -> Recipe:
         raise BadInput("model.quantize does not work with train.zero_stage 3. Use stage 2.")
     if (reasoning := recipe.validation.reasoning) and reasoning.serve and reasoning.endpoint:
         raise BadInput("validation.reasoning takes serve or endpoint, not both.")
+    if recipe.schedule:  # Not in its type, which must still read what was stored with such a form.
+        try:
+            spelled_out(recipe.schedule.cron)
+        except ValueError as error:
+            raise BadInput(f"schedule.cron: {recipe.schedule.cron!r} {error}.") from None
     if recipe.gate.min or recipe.gate.max or recipe.validation.sets:
         from sft_core.validation.limits import check_names  # It brings pandas with it.
 
         check_names(recipe)
     return recipe
+
+
+def _without_secrets(recipe: Recipe) -> Recipe:
+    settings = recipe.model_dump(mode="json")
+    hidden = with_sources_concealed(settings)
+    return recipe if hidden == settings else Recipe.model_validate(hidden)
 
 
 def _explain(error: ErrorDetails) -> tuple[str, str]:

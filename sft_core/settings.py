@@ -324,7 +324,7 @@ class ReasoningSettings(Source):
     stop: Names = ("\n</think>",)
     """Generation ends at any of these."""
     serve: Name | None = None
-    """Generate through the OpenAI-compatible server that this starts, given {model} and {port}."""
+    """Starts an OpenAI-compatible server to generate through, given {model}, {port} and {gpus}."""
     endpoint: Annotated[str, Field(pattern=r"^https?://[^@]+$")] | None = None
     """Or through one that is running, and loads the folder that a request names."""
 
@@ -357,7 +357,9 @@ class PublishSettings(Frozen):
     repo_id: Annotated[str, Field(pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$")] | None = None
     """The Hub repository, as `owner/name`. Without one, a model is promoted locally only."""
     private: bool = True
-    """Create the repository as private."""
+    """Create the repository as private, and refuse a first upload to a public one."""
+    license: Annotated[str, Field(pattern=r"^[\w.+-]+$")] | None = None
+    """The card's licence, as the Hub names it, such as `apache-2.0`. By default, the one it has."""
     merge: bool = False
     """Upload the base model with the adapter merged into it."""
 

@@ -12,9 +12,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas import TaskRun
 from prefect.states import Completed, Failed, State
 
-from sft_core.errors import BadInput, Failure, Transient, explained
+from sft_core.errors import BadInput, Failure, Transient, Unavailable, explained
+from sft_core.operations.progress import showing_progress
+from sft_core.remote import policy
 from sft_core.store.long_lists import LONG
 from sft_core.store.outputs import Figures
 from sft_core.store.runs import StepRecord
@@ -26,16 +29,22 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Step = Callable[Concatenate[Run, Arguments], Result]
 
-NETWORK = (2, 10, 30, 120)
+NETWORK = policy.pauses()
 WORKER = (5, 30)
 
 _STATE_NAMES = {"ran": "Completed", "cached": "Cached", "skipped": "Skipped"}
 
 
 def step(
-    retry_after: Sequence[int] = (2,),
+    retry_after: Sequence[float] = (2,),
 ) -> Callable[[Step[Arguments, Result]], Step[Arguments, Result]]:
-    """Only a `Transient` fault is retried, after each of these numbers of seconds in turn."""
+    """Only a `Transient` fault is retried, after each of these numbers of seconds in turn. In any
+    step, a remote host that is `Unavailable` gets the rest of the pauses of `NETWORK` too."""
+    pauses = [*retry_after, *NETWORK[len(retry_after) :]]
+
+    def may_pass(_task: object, task_run: TaskRun, state: State) -> bool:
+        kind = Transient if task_run.run_count <= len(retry_after) else Unavailable
+        return isinstance(state.data, kind)
 
     def decorate(function: Step[Arguments, Result]) -> Step[Arguments, Result]:
         name = function.__name__
@@ -44,9 +53,9 @@ def step(
         @task(
             name=name,
             task_run_name=name,
-            retries=len(retry_after),
-            retry_delay_seconds=list(retry_after),
-            retry_condition_fn=lambda _task, _run, state: isinstance(state.data, Transient),
+            retries=len(pauses),
+            retry_delay_seconds=pauses,
+            retry_condition_fn=may_pass,
             cache_policy=NO_CACHE,
             persist_result=False,
         )
@@ -54,7 +63,8 @@ def step(
         def attempt(run: Run, *args: Any, **kwargs: Any) -> State:
             results.pop(run, None)
             try:
-                result = results[run] = function(run, *args, **kwargs)
+                with showing_progress(run.home, run.id):
+                    result = results[run] = function(run, *args, **kwargs)
             except (Failure, OSError) as error:
                 if not isinstance(failure := explained(error), Failure):
                     raise

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from sft_core.store.home import Home
 from tests.support.hub import Hub
+from tests.support.web import Web
 from tests.support.webhook import Webhook
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -28,7 +29,20 @@ def pytest_collection_modifyitems(items):
 def hub():
     with Hub() as hub:
         yield hub
-        hub.shutdown()
+
+
+@pytest.fixture
+def own_hub(tmp_path, monkeypatch):
+    """A new Hub, to which this very process talks."""
+    with Hub() as hub:
+        hub.serve_this_process(monkeypatch, tmp_path / "hf")
+        yield hub
+
+
+@pytest.fixture
+def web():
+    with Web() as web:
+        yield web
 
 
 @pytest.fixture(scope="module")

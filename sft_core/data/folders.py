@@ -3,13 +3,15 @@
 import glob
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
-
-import fsspec
+from typing import Any
 
 from sft_core.data.readers import format_of
 from sft_core.errors import BadInput
 from sft_core.locations import is_url
+from sft_core.remote import web
+from sft_core.store.private_urls import concealed
 
 _SPLIT_WORDS = "train|validation|valid|val|dev|test"
 _SPLIT_NAME = re.compile(rf"({_SPLIT_WORDS})(-\d+-of-\d+.*)?", re.IGNORECASE)
@@ -18,20 +20,18 @@ _SAVED_BY_DATASETS = {"state.json", "dataset_info.json", "dataset_dict.json"}
 
 
 def files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
-    system, path = fsspec.url_to_fs(location)
-    if system.isfile(path):
+    system, path = web.file_system(location)
+    if (kind := _kind_of(system, path)) == "file":
         return {"train": [location]}
-    is_folder = system.isdir(path)
-    if not is_folder and not glob.has_magic(path):
+    if kind != "directory" and not glob.has_magic(path):
         raise FileNotFoundError
     splits: dict[str, str] = {}
-    for match in sorted([path] if is_folder else system.glob(path)):
-        for file in sorted(system.find(match) if is_url(location) else _walk(Path(match))):
+    for match in sorted([path] if kind == "directory" else _matches(system, path)):
+        for file in sorted(_under(system, match) if is_url(location) else _walk(Path(match))):
             inside = PurePosixPath(file.removeprefix(match.rstrip("/")).lstrip("/"))
             if _is_data(inside, any_ending) if inside.name else _is_visible(file):
-                splits[system.unstrip_protocol(file) if is_url(location) else file] = _split_of(
-                    inside
-                )
+                name = concealed(system.unstrip_protocol(file)) if is_url(location) else file
+                splits[name] = _split_of(inside)
     if not splits:
         raise BadInput(f"data.path: there is no JSON, CSV, Parquet or Arrow file at {location}.")
 
@@ -42,6 +42,26 @@ def files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
         is_more = has_rest and _SHARD.fullmatch(Path(file).name) and "train" in split.split("_")
         by_split.setdefault("train" if is_more else split, []).append(file)
     return by_split
+
+
+def _kind_of(system: Any, path: str) -> str | None:
+    """Not by `isfile`, which takes any fault for a no."""
+    if web.is_http(path):
+        is_pattern = re.search(r"[*\[]", path.partition("?")[0])
+        return "file" if not is_pattern or system.exists(path, strict=True) else None
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return system.info(path)["type"]
+    return None
+
+
+def _matches(system: Any, pattern: str) -> list[str]:
+    # By default, a page of links that does not load is taken for an empty one.
+    return system.glob(pattern, **({"on_error": "raise"} if web.is_http(pattern) else {}))
+
+
+def _under(system: Any, match: str) -> list[str]:
+    is_link_to_file = web.is_http(match) and format_of(match)
+    return [match] if is_link_to_file else system.find(match)
 
 
 def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:

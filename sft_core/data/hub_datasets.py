@@ -1,15 +1,16 @@
 """Datasets on the Hub. `datasets` says which files make a split; our own readers read them."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from huggingface_hub import HfApi, hf_hub_download
 
-from sft_core import hub_faults
 from sft_core.errors import BadInput
+from sft_core.remote import hub
 
 
 def commit_of(repo_id: str, revision: str | None) -> str:
-    with hub_faults.reading("data.path", repo_id):
+    with hub.reading("data.path", repo_id):
         return str(HfApi().dataset_info(repo_id, revision=revision or "main").sha)
 
 
@@ -17,9 +18,13 @@ def files_by_split(repo_id: str, commit: str, config: str | None) -> dict[str, l
     import datasets
 
     datasets.config.USE_PARQUET_EXPORT = False  # It would ask the viewer for sizes we never use.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would tell a counter the dataset's name.
     try:
-        with hub_faults.reading("data.path", repo_id):
-            builder = datasets.load_dataset_builder(repo_id, config, revision=commit)
+        # After any error it turns to whatever version it has cached, so it is given no cache.
+        with TemporaryDirectory() as empty, hub.reading("data.path", repo_id):
+            builder = datasets.load_dataset_builder(
+                repo_id, config, revision=commit, cache_dir=empty
+            )
     except ValueError as error:
         raise BadInput(f"data.config of {repo_id}: {error}") from None
     except (FileNotFoundError, RuntimeError) as error:
@@ -31,5 +36,5 @@ def files_by_split(repo_id: str, commit: str, config: str | None) -> dict[str, l
 
 
 def download(repo_id: str, commit: str, file: str) -> Path:
-    with hub_faults.reading("data.path", repo_id):
+    with hub.reading("data.path", repo_id):
         return Path(hf_hub_download(repo_id, file, repo_type="dataset", revision=commit))

@@ -1,23 +1,21 @@
 """From `data.path` and `data.splits` to exact versions of files, each with its part to play."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import IO, Literal
+from typing import Literal
 
-import fsspec
 import xxhash
 
 from sft_core.data import demo, folders, hub_datasets
-from sft_core.errors import BadInput, Transient
+from sft_core.errors import BadInput
 from sft_core.frozen import Frozen
 from sft_core.locations import DEMO_PREFIX, check_name, is_hub_id, is_url
+from sft_core.remote import web
 from sft_core.settings import DataSettings, Splits
 
 Side = Literal["train", "holdout"]
-
-_BLOCK = 1 << 22
 
 
 class FilePin(Frozen):
@@ -106,17 +104,16 @@ def _is_path(split: str) -> bool:
 def _files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
     if location.startswith(DEMO_PREFIX):
         return {"train": [f"{location}.jsonl"]}
-    with _reaching(location):
-        return folders.files_by_split(location, any_ending)
+    return web.reach(location, folders.files_by_split, location, any_ending)
 
 
 def _pin(location: str, side: Side) -> FilePin:
     check_name(location)
-    with _opened(location) as file:
-        digest = xxhash.xxh3_128()
-        while block := file.read(_BLOCK):
-            digest.update(block)
-        return FilePin(location=location, size=file.tell(), digest=digest.hexdigest(), side=side)
+    digest, size = xxhash.xxh3_128(), 0
+    for block in _blocks(location):
+        digest.update(block)
+        size += len(block)
+    return FilePin(location=location, size=size, digest=digest.hexdigest(), side=side)
 
 
 @contextmanager
@@ -124,8 +121,8 @@ def _pinned_copy(pin: FilePin, scratch: Path) -> Iterator[Path]:
     """The bytes that were pinned, however the file has grown since."""
     with NamedTemporaryFile(dir=scratch) as copy:
         digest = xxhash.xxh3_128()
-        with _opened(pin.location) as file:
-            while block := file.read(min(_BLOCK, pin.size - copy.tell())):
+        with closing(_blocks(pin.location)) as blocks:
+            while (missing := pin.size - copy.tell()) and (block := next(blocks, b"")[:missing]):
                 digest.update(block)
                 copy.write(block)
         if digest.hexdigest() != pin.digest:
@@ -134,25 +131,8 @@ def _pinned_copy(pin: FilePin, scratch: Path) -> Iterator[Path]:
         yield Path(copy.name)
 
 
-@contextmanager
-def _opened(location: str) -> Iterator[IO[bytes]]:
-    with _reaching(location):
-        if location.startswith(DEMO_PREFIX):
-            file = demo.as_file(location.removesuffix(".jsonl"))
-        else:
-            system, path = fsspec.url_to_fs(location)
-            file = system.open(path)
-    with file:
-        yield file
-
-
-@contextmanager
-def _reaching(location: str) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise BadInput(f"data.path: there is no file or folder {location}.") from None
-    except (ImportError, ValueError, PermissionError) as error:
-        raise BadInput(f"data.path: {location} cannot be opened: {error}") from None
-    except OSError as error:
-        raise Transient(f"{location} cannot be reached: {error}") from None
+def _blocks(location: str) -> Generator[bytes]:
+    if location.startswith(DEMO_PREFIX):
+        yield demo.as_file(location.removesuffix(".jsonl")).read()
+    else:
+        yield from web.blocks(location)

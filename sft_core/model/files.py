@@ -6,12 +6,11 @@ import shutil
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError
 
-from sft_core import hub_faults
 from sft_core.errors import BadInput
 from sft_core.frozen import Frozen
 from sft_core.locations import is_hub_id
+from sft_core.remote import hub
 from sft_core.settings import ModelSettings
 from sft_core.store.digests import digest_of, file_digest, stamp
 from sft_core.store.models import ModelPin
@@ -44,12 +43,9 @@ def pin_files(key: str, name: str, revision: str | None, config: str) -> ModelPi
             raise BadInput(f"{key}: {name} is not a folder with a {config}.")
         stamps = {file.name: stamp(file) for file in Path(name).iterdir() if file.is_file()}
         return ModelPin(name=name, revision=digest_of(stamps))
-    try:
-        with hub_faults.reading(key, name):
-            # Unlike asking for the commit, this also works offline for a cached model.
-            file = hf_hub_download(name, config, revision=revision)
-    except EntryNotFoundError:
-        raise BadInput(f"{key}: {name} has no {config}.") from None
+    # Unlike asking for the commit, this also works without the Hub for a cached model.
+    with hub.reading(key, name, cache_will_do=True):
+        file = hf_hub_download(name, config, revision=revision)
     return ModelPin(name=name, revision=Path(file).parent.name)
 
 
@@ -129,7 +125,7 @@ def _weight_files(model: ModelPin) -> set[Path]:
 def fetch_files(key: str, model: ModelPin, patterns: tuple[str, ...]) -> Path:
     if not is_hub_id(model.name):
         return Path(model.name)
-    with hub_faults.reading(key, model.name):
+    with hub.reading(key, model.name):
         return Path(
             snapshot_download(model.name, revision=model.revision, allow_patterns=list(patterns))
         )

@@ -10,11 +10,11 @@ from importlib.util import find_spec
 from typing import Literal
 
 from huggingface_hub import HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError
 
 from sft_core.errors import Failure
 from sft_core.frozen import Frozen
 from sft_core.hardware import cpu_precision, gpus
+from sft_core.remote import hub
 from sft_core.settings import WEBHOOK_VARIABLE
 from sft_core.store.home import Home
 
@@ -83,15 +83,21 @@ def _token() -> Finding:
     if not get_token():
         return "warning", "none, so nothing can be published", _NEW_TOKEN
     try:
-        account = HfApi().whoami()
-    except Exception as error:
-        if isinstance(error, HfHubHTTPError) and error.response.status_code == 401:
+        with hub.calling("the token"):
+            account = HfApi().whoami()
+    except Failure as failure:
+        if isinstance(failure, hub.Refused) and failure.fault.status == 401:
             return "failed", "the Hub refuses it", _NEW_TOKEN
-        found = f"the Hub did not answer ({type(error).__name__})"
-        return "warning", found, "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
-    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        return "warning", str(failure), "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE."
+    token = account.get("auth", {}).get("accessToken", {})
+    if token.get("role") not in ("read", "fineGrained"):
+        return "ok", account["name"], None
+    scopes = token.get("fineGrained", {}).get("scoped", ())
+    writable = [each["entity"] for each in scopes if "repo.write" in each.get("permissions", ())]
+    if not writable:
         return "warning", f"{account['name']}, read-only", _NEW_TOKEN
-    return "ok", account["name"], None
+    names = ", ".join(each.get("name", "a repository") for each in writable)
+    return "ok", f"{account['name']}, and may write to {names}", None
 
 
 def _disk(home: Home) -> Finding:

@@ -9,17 +9,22 @@ import logging
 import os
 import time
 from http.client import HTTPException
+from typing import Any
 from urllib.error import HTTPError
-from urllib.request import Request, urlopen
+from urllib.request import HTTPRedirectHandler, Request, build_opener
 
+from sft_core.errors import BadInput
+from sft_core.remote import policy
+from sft_core.remote.policy import Fault
 from sft_core.settings import WEBHOOK_VARIABLE
 from sft_core.store.home import Home
 from sft_core.store.runs import RunRecord, all_runs
 
 log = logging.getLogger(__name__)
 
-_PAUSES = (0, 1, 4)
-_TIMEOUT_SECONDS = 5
+# A message is worth less than a step, and the run's end waits for it.
+_TRIES = 3
+_TIMEOUT_SECONDS = 10
 _LONGEST_DETAIL = 1500
 
 
@@ -28,7 +33,11 @@ def tell(home: Home, record: RunRecord) -> None:
     variable = _variable(home, record)
     if not (url := os.environ.get(variable or "", "").strip()):
         return
-    if fault := _post(url, json.dumps(message(record)).encode()):
+    try:
+        fault = _post(url, json.dumps(message(record)).encode())
+    except BadInput as error:
+        fault = str(error)
+    if fault:
         log.warning("The webhook in %s did not take the message (%s)", variable, fault)
 
 
@@ -69,19 +78,33 @@ def _variable(home: Home, record: RunRecord) -> str | None:
     return WEBHOOK_VARIABLE
 
 
-def _post(url: str, body: bytes) -> str | None:
+class _NoRedirects(HTTPRedirectHandler):
+    """Slack answers a mistyped URL with a redirect to a page that loads."""
+
+    def redirect_request(self, *_: Any) -> None:
+        return None
+
+
+def _post(url: str, body: bytes) -> Fault | str | None:
+    """Only a rate limit is waited out in full."""
     if not url.startswith(("https://", "http://")):
         return "it is not an http or https URL"
-    for pause in _PAUSES:
+    for tries, pause in enumerate(policy.pauses(), start=1):
+        if not (fault := _send(url, body)) or not fault.may_pass:
+            return fault
+        if fault.status != 429 and tries >= _TRIES:
+            return fault
         time.sleep(pause)
-        try:
-            request = Request(url, body, {"Content-Type": "application/json"})
-            with urlopen(request, timeout=_TIMEOUT_SECONDS):
-                return None
-        except HTTPError as error:
-            fault = f"HTTP {error.code}"
-            if error.code < 500 and error.code != 429:
-                break
-        except (OSError, HTTPException, ValueError) as error:
-            fault = type(getattr(error, "reason", error)).__name__
-    return fault
+    return _send(url, body)
+
+
+def _send(url: str, body: bytes) -> Fault | None:
+    try:
+        request = Request(url, body, {"Content-Type": "application/json"})
+        timeout = min(_TIMEOUT_SECONDS, policy.timeout())
+        with build_opener(_NoRedirects).open(request, timeout=timeout):
+            return None
+    except HTTPError as error:
+        return Fault(error.code, "a redirect, so check the URL" if error.code < 400 else "")
+    except (OSError, HTTPException, ValueError) as error:
+        return Fault(None, type(getattr(error, "reason", error)).__name__)

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from sft_core.frozen import Frozen
+from sft_core.operations.progress import stalled_since
 from sft_core.operations.schedules import Expected, read_schedules
 from sft_core.store.champions import read_champions
 from sft_core.store.home import Home
@@ -28,6 +29,14 @@ class LastRun(Frozen):
     error: str | None
 
 
+class Stall(Frozen):
+    """A run whose process lives, and gets nothing done."""
+
+    run: str
+    step: str | None
+    since: datetime
+
+
 class Status(Frozen):
     recipe: str
     line: str
@@ -37,6 +46,7 @@ class Status(Frozen):
     last_run: LastRun | None
     next_run: datetime | None
     overdue: bool
+    stalled: Stall | None
     healthy: bool
 
 
@@ -69,6 +79,12 @@ def _status(
     failed = last is not None and last.state == "failed" and bool(matters)
     settings = next((run.settings for run in runs if run.settings), None)
     champion = read_champions(home, line).current
+    stalls = (
+        Stall(run=run.id, step=run.step, since=since)
+        for run in runs
+        if (since := stalled_since(home, run, now))
+    )
+    stalled = next(stalls, None)
     return Status(
         recipe=recipe,
         line=line,
@@ -77,5 +93,6 @@ def _status(
         last_run=LastRun.taken_from(last, outcome=last.outcome) if last else None,
         next_run=due if overdue or not expected else expected.next_after(now),
         overdue=overdue,
-        healthy=not (failed or overdue),
+        stalled=stalled,
+        healthy=not (failed or overdue or stalled),
     )

@@ -1,12 +1,15 @@
 """The model card. A local path or a URL is given by its last part alone, as the rest is private."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from huggingface_hub import ModelCardData
 
 from sft_core import markdown
 from sft_core.locations import is_hub_id
+from sft_core.redaction import redacted
 from sft_core.release.usage import usage_example
 from sft_core.settings import PublishSettings
 from sft_core.store.champions import Champion
@@ -28,18 +31,27 @@ _SETTINGS = {
     "gate": True,
 }
 _MOST_SOURCES = 31
+_OUR_TAGS = ("sft", "trl", "lora")
+# These describe the model, and so go with it. The rest of a card's metadata is its owner's.
+_OF_THE_MODEL = ("base_model", "base_model_relation", "datasets", "model-index")
 
 
-def model_card(champion: Champion, tokenizer: Path, publish: PublishSettings) -> str:
+def model_card(
+    champion: Champion, tokenizer: Path, publish: PublishSettings, on_hub: Mapping[str, Any]
+) -> str:
+    """`on_hub` is the metadata of the card that this one replaces."""
     recipe, base = champion.recipe, champion.base
     is_adapter = recipe.lora.rank > 0 and not (publish.merge and publish.repo_id)
-    metadata = ModelCardData(
-        base_model=base.name if is_hub_id(base.name) else None,
-        datasets=[path for path in champion.data if is_hub_id(path)] or None,
-        library_name="peft" if is_adapter else "transformers",
-        pipeline_tag="text-generation",
-        tags=["sft", "trl", *(["lora"] if recipe.lora.rank else [])],
-    )
+    tags = on_hub.get("tags") or []
+    own_tags = [tag for tag in ([tags] if isinstance(tags, str) else tags) if tag not in _OUR_TAGS]
+    ours: dict[str, Any] = {
+        "base_model": base.name if is_hub_id(base.name) else None,
+        "datasets": [path for path in champion.data if is_hub_id(path)] or None,
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["sft", "trl", *(["lora"] if recipe.lora.rank else []), *own_tags],
+    }
+    metadata = ModelCardData(**kept_metadata(on_hub, publish.license) | ours)
     sources = [
         ("Base model", base.name, base.revision if is_hub_id(base.name) else champion.base_digest)
     ]
@@ -64,6 +76,14 @@ def model_card(champion: Champion, tokenizer: Path, publish: PublishSettings) ->
     return "\n\n".join(sections) + "\n"
 
 
+def kept_metadata(on_hub: Mapping[str, Any], license: str | None) -> dict[str, Any]:
+    """What the owner has set on the Hub, such as a licence or a gate. The recipe's licence wins."""
+    kept = {str(key): value for key, value in on_hub.items() if key not in _OF_THE_MODEL}
+    if license in (None, kept.get("license")):
+        return kept
+    return {key: kept[key] for key in kept if not key.startswith("license")} | {"license": license}
+
+
 def _shown(location: str) -> str:
-    name = location if is_hub_id(location) else PurePosixPath(location.partition("?")[0]).name
-    return markdown.code(name)
+    name = location if is_hub_id(location) else PurePosixPath(redacted(location)).name
+    return markdown.code(name.partition("?")[0])

@@ -13,11 +13,13 @@ import shutil
 from pathlib import Path
 
 from sft_core.locations import is_hub_id
+from sft_core.release.remote_code import CONFIGS, without_missing_code
 from sft_core.store.models import GROUPS, ROW_IDS, Model, ModelPin
 from sft_core.text.endings import generation_config
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE
 
 MARKER = "sft.json"
+CARD = "README.md"
 ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -29,6 +31,9 @@ def export(folder: Path, model: Model) -> None:
         shutil.copy(file, folder)
     if model.is_adapter:
         name_the_base(folder / "model", model.base)
+    files = {file.name: file for file in (folder / "model").iterdir()}
+    for name in files.keys() & CONFIGS:
+        files[name].write_bytes(without_missing_code(files[name], files))
     _write(folder / "model" / MARKER, {"format": 1, "model": model.id})
 
 

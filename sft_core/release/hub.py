@@ -1,22 +1,35 @@
 """Bringing a Hub repository to hold one model, in one commit or none."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import (
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    ModelCard,
+    ModelCardData,
+    metadata_load,
+)
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
+from yaml import YAMLError
 
-from sft_core import hub_faults
-from sft_core.errors import BadInput
-from sft_core.release.export import ADAPTER_CONFIG, MARKER
+from sft_core.errors import BadInput, file_listing
+from sft_core.release.card import kept_metadata
+from sft_core.release.export import ADAPTER_CONFIG, CARD, MARKER
+from sft_core.remote import xet
+from sft_core.remote.hub import writing
 from sft_core.store.home import Home
 
-_WEIGHTS = (".safetensors", ".bin", ".gguf", ".safetensors.index.json")
 # Left over from an earlier model, one of these would change how the new one loads.
-_DECISIVE = (*_WEIGHTS, "config.json", ".jinja")
+_DECISIVE = (".safetensors", ".bin", ".gguf", ".safetensors.index.json", "config.json", ".jinja")
+# All that a repository may hold, and still count as empty.
+_PAPERWORK = re.compile(r"\.git\w+|README\.md|(LICEN[CS]E|NOTICE)(\.\w+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -26,16 +39,20 @@ class Repository:
     files: list[str]
     model: str | None
     """The id of the model in it, if it is one of ours."""
+    metadata: dict[str, Any]
+    """The head of its card."""
 
-    def commit_holding(self, model_id: str, as_adapter: bool) -> str | None:
+    def commit_holding(self, model_id: str, as_adapter: bool, license: str | None) -> str | None:
         holds = self.model == model_id and as_adapter == (ADAPTER_CONFIG in self.files)
-        return self.head if holds else None
+        return self.head if holds and license in (None, self.metadata.get("license")) else None
 
 
-def open_repository(home: Home, repo_id: str, private: bool) -> Repository:
+def open_repository(
+    home: Home, repo_id: str, private: bool, license: str | None = None
+) -> Repository:
     """Create it if need be, and make sure that we may write to it and would overwrite no one."""
     api = HfApi()
-    with hub_faults.writing(repo_id):
+    with writing(repo_id):
         url = api.create_repo(repo_id, private=private, exist_ok=True)
         repo_id = repo_id if "/" in repo_id else url.repo_id
         try:
@@ -45,32 +62,35 @@ def open_repository(home: Home, repo_id: str, private: bool) -> Repository:
                 raise
         info = api.model_info(repo_id, revision="main")
         files = [file.rfilename for file in info.siblings or ()]
-        model = None
-        if MARKER in files:
-            marker = api.hf_hub_download(repo_id, MARKER, revision=info.sha)
-            model = json.loads(Path(marker).read_bytes())["model"]
-    known = (*home.root.glob("uploaded/*"), *home.champions("").glob("*/*"))
-    ours = model in {path.name for path in known}
-    if not ours and any(file.endswith(_WEIGHTS) for file in files):
-        raise BadInput(
-            f"publish.repo_id: {repo_id} holds a model that was not published from {home.root}, "
-            "and it will not be overwritten. Name another repository, or empty this one."
+        marker, card = (
+            Path(api.hf_hub_download(repo_id, name, revision=info.sha)) if name in files else None
+            for name in (MARKER, CARD)
         )
-    return Repository(repo_id, info.sha, files, model)
+    repository = Repository(repo_id, info.sha, files, _model_in(marker), _metadata_of(card))
+    known = (*home.root.glob("uploaded/*"), *home.champions("").glob("*/*"))
+    if repository.model not in {path.name for path in known}:
+        _check_first_use(home, repository, exposes=private and info.private is False)
+    if license not in (None, repository.metadata.get("license")):
+        _check_license(repository, license)
+    return repository
 
 
 def upload(
-    home: Home, repository: Repository, files: Mapping[str, Path], model_id: str, message: str
+    home: Home,
+    repository: Repository,
+    files: Mapping[str, Path | bytes],
+    model_id: str,
+    message: str,
 ) -> str:
     # Noted first, and never swept, so that whatever happens next the model is known as ours.
     (home.root / "uploaded").mkdir(exist_ok=True)
     (home.root / "uploaded" / model_id).touch()
     stale = [name for name in repository.files if name.endswith(_DECISIVE) and name not in files]
-    with hub_faults.writing(repository.repo_id):
+    with writing(repository.repo_id), xet.uploading(repository.repo_id):
         commit = HfApi().create_commit(
             repository.repo_id,
             [
-                *(CommitOperationAdd(name, path) for name, path in sorted(files.items())),
+                *(CommitOperationAdd(name, files[name]) for name in sorted(files)),
                 *map(CommitOperationDelete, stale),
             ],
             commit_message=message,
@@ -82,8 +102,43 @@ def upload(
 def tag(repo_id: str, commit: str, name: str, move: bool) -> None:
     """With `move`, a tag that is on an earlier form of the same model comes along."""
     api = HfApi()
-    with hub_faults.writing(repo_id):
+    with writing(repo_id):
         with suppress(RevisionNotFoundError):
             if move and api.model_info(repo_id, revision=name).sha != commit:
                 api.delete_tag(repo_id, tag=name)
         api.create_tag(repo_id, tag=name, revision=commit, exist_ok=True)
+
+
+def _check_first_use(home: Home, repository: Repository, exposes: bool) -> None:
+    if theirs := [name for name in repository.files if not _PAPERWORK.fullmatch(name)]:
+        raise BadInput(
+            f"publish.repo_id: {repository.repo_id} holds files that were not published from "
+            f"{home.root} ({file_listing(theirs)}), and it will not be overwritten. Name another "
+            "repository, or empty this one."
+        )
+    if exposes:
+        raise BadInput(
+            f"publish.private is true, but {repository.repo_id} is public. Make it private on the "
+            "Hub, or set publish.private=false to publish for all to see."
+        )
+
+
+def _check_license(repository: Repository, license: str | None) -> None:
+    metadata = ModelCardData(**kept_metadata(repository.metadata, license))
+    with writing(repository.repo_id):
+        try:
+            ModelCard(f"---\n{metadata.to_yaml()}\n---\n").validate()
+        except ValueError as error:
+            raise BadInput(f"publish.license: the Hub refuses {license!r}: {error}") from None
+
+
+def _model_in(marker: Path | None) -> str | None:
+    with suppress(ValueError, LookupError, TypeError):  # Someone else's file of that name.
+        return str(json.loads(marker.read_bytes())["model"]) if marker else None
+    return None
+
+
+def _metadata_of(card: Path | None) -> dict[str, Any]:
+    with suppress(ValueError, YAMLError):
+        return (card and metadata_load(card)) or {}
+    return {}

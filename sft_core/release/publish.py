@@ -3,7 +3,7 @@ only what is left, and the champion moves last, so that a failure leaves it as i
 
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -14,8 +14,9 @@ from sft_core.errors import BadInput, Failure
 from sft_core.frozen import Frozen
 from sft_core.release import hub
 from sft_core.release.card import model_card
-from sft_core.release.export import export
+from sft_core.release.export import CARD, export
 from sft_core.release.merging import merged
+from sft_core.release.remote_code import without_missing_code
 from sft_core.release.witness import WITNESSES, reload_check
 from sft_core.settings import Recipe
 from sft_core.store.champions import (
@@ -69,7 +70,9 @@ class Publisher:
                 champion = self._successor(champions, run_id, validation)
             published = self._release(champion, recipe, f"Promote run {run_id}", is_new=True)
             if published:
-                champion = champion.but(published=published).but_with("publish", recipe.publish)
+                champion = champion.but(published=published)
+            if published and champion.recipe.publish != recipe.publish:
+                champion = champion.but_with("publish", recipe.publish)
             if champion != before:
                 champions.crowning(champion).save(champions_file(self.home, self.line))
         return self._outcome(champion, published, changed=champion != before)
@@ -155,17 +158,22 @@ class Publisher:
         self, champion: Champion, recipe: Recipe, message: str, is_new: bool
     ) -> Published | None:
         folder, settings = self._folder(champion), recipe.publish
+        repository = None
+        if settings.repo_id:
+            repository = hub.open_repository(
+                self.home, settings.repo_id, settings.private, settings.license
+            )
         # The card names the repository, so it is not among the sealed files.
-        card = model_card(champion, folder / "tokenizer", settings)
-        (folder / "model/README.md").write_text(card, encoding="utf-8")
-        if not settings.repo_id:
+        on_hub = repository.metadata if repository else {}
+        card = model_card(champion, folder / "tokenizer", settings, on_hub)
+        (folder / "model" / CARD).write_text(card, encoding="utf-8")
+        if not repository:
             return None
 
-        repository = hub.open_repository(self.home, settings.repo_id, settings.private)
         merges = settings.merge and champion.recipe.lora.rank > 0
         as_adapter = champion.recipe.lora.rank > 0 and not merges
         # It may have landed for an attempt that did not live to hear so.
-        if not (commit := repository.commit_holding(champion.id, as_adapter)):
+        if not (commit := repository.commit_holding(champion.id, as_adapter, settings.license)):
             files = self._files(champion, recipe, merges, check=is_new)
             commit = hub.upload(self.home, repository, files, champion.id, message)
         published = Published(repo_id=repository.repo_id, commit=commit, tag=champion.tag)
@@ -176,7 +184,7 @@ class Publisher:
 
     def _files(
         self, champion: Champion, recipe: Recipe, merges: bool, check: bool
-    ) -> dict[str, Path]:
+    ) -> Mapping[str, Path | bytes]:
         folder = self._folder(champion)
         files = _listing(folder / "model")
         check = check and WITNESSES in champion.files
@@ -187,10 +195,11 @@ class Publisher:
         if check:
             exported, witnesses = (part_of(folder, champion.files, n) for n in ("model", WITNESSES))
             self.do(reload_check(self.home, recipe, model, exported, witnesses))
-        if merges:
-            others = {name: path for name, path in files.items() if not name.startswith("adapter_")}
-            files = others | _listing(merged(self.home, recipe, model, self.do).path)
-        return files
+        if not merges:
+            return files
+        others = {name: path for name, path in files.items() if not name.startswith("adapter_")}
+        files = others | _listing(merged(self.home, recipe, model, self.do).path)
+        return {**files, "config.json": without_missing_code(files["config.json"], files)}
 
     def _folder(self, champion: Champion) -> Path:
         return champion_folder(self.home, self.line, champion.id)

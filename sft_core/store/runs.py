@@ -7,15 +7,17 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import computed_field
+from pydantic import ValidationInfo, computed_field, field_validator
 
 from sft_core.errors import BadInput
 from sft_core.frozen import Frozen
+from sft_core.redaction import redacted
 from sft_core.step_names import STEPS
 from sft_core.store.digests import digest_of, stamp
 from sft_core.store.documents import Document
 from sft_core.store.home import Home
 from sft_core.store.outputs import Figures, KeyParts
+from sft_core.store.private_urls import concealed, keep_originals, with_sources_concealed
 
 log = logging.getLogger(__name__)
 
@@ -126,6 +128,13 @@ class RunRecord(Document):
     resumable_by: str | None = None
     """The deployment under which `sft serve` would resume it."""
 
+    @field_validator("request", "settings", "error", "steps", mode="before")
+    @classmethod
+    def _without_secrets(cls, value: Any, field: ValidationInfo) -> Any:
+        """The first release stored URLs whole."""
+        hide = with_sources_concealed if field.field_name == "settings" else concealed
+        return value and hide(value)
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def champion_moved(self) -> bool:
@@ -159,6 +168,8 @@ class RunRecord(Document):
                 status: Status = "failed" if name == self.step else "skipped"
                 steps.append(StepRecord(name=name, status=status))
         over = self.but(ended=datetime.now(UTC), step=None, waiting=None, steps=tuple(steps))
+        if error := fields.get("error"):
+            fields["error"] = redacted(error)
         return over.but(state=state, exit_status=exit_status, gate=over.decision, **fields)
 
     def within(self, home: Home) -> Self:
@@ -168,6 +179,7 @@ class RunRecord(Document):
         return self.but(steps=tuple(steps), **{n: p and home.here(p) for n, p in paths.items()})
 
     def store(self, home: Home) -> None:
+        keep_originals(home, self.request)  # A resumed run starts from it.
         self.save(home.runs / self.id / "record.json")
 
 

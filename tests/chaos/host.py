@@ -27,7 +27,8 @@ class Host(ExitStack):
         super().__init__()
         self.hub, self.webhook, self._nights = hub, webhook, count()
         self.user = User(folder, HF_HOME=str(folder / "hf"), **hub.environment)
-        self.user.environment |= webhook.environment
+        # By LFS, whose routes the campaign's faults name. `test_remote.py` has those of Xet.
+        self.user.environment |= webhook.environment | {"HF_HUB_DISABLE_XET": "1"}
         self.data = write_jsonl(folder / "graded.jsonl", graded(4000))
         settings = {
             "model": {"name": str(model)},

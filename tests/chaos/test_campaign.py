@@ -88,7 +88,7 @@ def test_cancelling_in_the_ui_leaves_no_process_and_is_not_resumed(host):
 
 def test_neither_the_token_nor_the_webhook_is_in_any_file_or_command(host):
     host.start()
-    host.hub.faults["commit"], host.webhook.faults[:] = [401], [404]
+    host.hub.faults["commit"], host.webhook.faults["post"] = [401], [404]
     wait_for(lambda: "did not take the message" in host.user.log.read_text(), 120)
     host.finish(retry=True)
     files = [each for each in host.user.folder.rglob("*") if each.is_file()]

@@ -18,9 +18,11 @@ from sft_core.recipe import merge
 from sft_core.step_names import STEPS
 from sft_core.text.token_rows import TokenRows
 from tests.support.commands import QUICK, User, ran, statuses, wait_for
+from tests.support.faults import Page, Window
 from tests.support.models import own_losses
 from tests.support.pipeline import ROOT
 from tests.support.rows import graded, write_jsonl
+from tests.support.web import SIGNATURE
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +135,49 @@ def test_a_step_that_is_called_twice_is_recorded_twice(user, first):
     steps = user.records()[0].steps
 
     assert [step.status for step in steps if step.name == "balance"] == ["ran", "cached"]
+
+
+FLAKY = """
+from prefect import flow
+from sft import tasks
+from sft_core.errors import Transient, Unavailable
+
+faults = [Unavailable, Unavailable, Unavailable, Transient, Unavailable]
+
+@tasks.step(retry_after=(0.1,))
+def flaky(run):
+    raise faults.pop(0)()
+
+@flow
+def once():
+    run = tasks.Run(tasks.Request(recipe="quick.yaml"))
+    with run.recorded():
+        flaky(run)
+
+with tasks.server():
+    once()
+print(len(faults))
+"""
+
+
+def test_any_step_waits_for_a_remote_host_longer_than_for_its_own_faults(user, monkeypatch):
+    monkeypatch.setitem(user.environment, "SFT_RETRY_SECONDS", "0.1,0.1,0.1,0.1,0.1")
+
+    assert user.call("python", "-c", FLAKY).stdout == "1\n"
+
+
+def test_a_signed_url_is_read_after_a_rate_window_and_its_signature_is_shown_nowhere(
+    user, web, monkeypatch
+):
+    monkeypatch.setitem(user.environment, "SFT_RETRY_SECONDS", "0.1,0.1,0.1,1")
+    web.files["a.jsonl"] = (user.folder / "graded.jsonl").read_bytes()
+    web.faults["file"] = [Page(503), Window(1)]
+    done = user.sft("run", "quick.yaml", "--data", web.signed("a.jsonl"), "--until", "balance")
+    files = [each for each in user.folder.rglob("*") if each.is_file()]
+    holders = {file.parent.name for file in files if SIGNATURE.encode() in file.read_bytes()}
+
+    assert "HTTP 429" in done.stderr and SIGNATURE not in done.stdout + done.stderr
+    assert holders == {"private-urls"} and "prefect.db" in [file.name for file in files]
 
 
 def test_python_runs_a_recipe_and_says_when_a_file_hides_a_package(user, first, tmp_path):

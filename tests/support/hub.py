@@ -1,18 +1,31 @@
-"""Enough of the Hugging Face Hub, on loopback, for the real client to read from and commit to."""
+"""Enough of the Hugging Face Hub, on loopback, for the real client to read from and commit to.
+
+Weights travel by Xet, or by LFS where that is turned off. Both sign the URLs of their storage.
+"""
 
 import base64
 import hashlib
 import json
 import re
-import sys
-import threading
+import time
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from types import SimpleNamespace
+from urllib.parse import parse_qs
+
+from tests.support import xet
+from tests.support.faults import FaultyServer, Handler
 
 TOKEN = "hf_OnlyTheLocalHubKnowsThisToken"
+SIGNATURE = "OnlyTheStorageKnowsThisSignature"
+LICENSES = ("apache-2.0", "mit", "other")
+IMPATIENT_XET = {
+    "HF_XET_CLIENT_READ_TIMEOUT": "2s",
+    "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "1",
+    "HF_XET_CLIENT_RETRY_BASE_DELAY": "10ms",
+}
 
 _REPO = r"(?P<repo>[^/]+/[^/]+)"
+_LARGE = (".safetensors", ".parquet")
 
 
 @dataclass
@@ -36,24 +49,53 @@ class Repo:
         return (known | self.tags).get(revision or "main")
 
 
-class Hub(ThreadingHTTPServer):
+class Hub(FaultyServer):
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(_Handler)
+        self.url = self.origin
         self.repos: dict[tuple[str, str], Repo] = {}
-        self.blobs = {}
-        self.faults: dict[str, list] = {}
-        """A route's name → its next statuses. "lost" does the work and drops the answer,
-        "dropped" only hangs up, and an `Event` holds the request until it is set."""
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        self.blobs, self.xorbs = {}, {}
+        self.token = {"role": "write"}
+        self.slept = []
 
     @property
     def environment(self):
-        return {"HF_ENDPOINT": self.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}
+        by_xet = {"HF_HUB_DISABLE_XET": "0", "HF_XET_XORB_COMPRESSION_POLICY": "none"}
+        return {"HF_ENDPOINT": self.url, "HF_TOKEN": TOKEN} | by_xet
+
+    def serve_this_process(self, monkeypatch, cache):
+        """The libraries read their environment once, on import. Their own pauses are cut out."""
+        import datasets.config
+        from huggingface_hub import HfFileSystem, constants, file_download, hf_api
+        from huggingface_hub.utils import _http, _xet
+
+        for name, value in (self.environment | IMPATIENT_XET).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("HF_XET_CACHE", str(cache / "xet"))
+        file = "{repo_id}/resolve/{revision}/{filename}"
+        dataset_file = "datasets/{repo_id}/resolve/{revision}/{path}"
+        for owner, name, value in (
+            (constants, "ENDPOINT", self.url),
+            (constants, "HUGGINGFACE_CO_URL_TEMPLATE", f"{self.url}/{file}"),
+            (constants, "HF_HUB_CACHE", str(cache / "hub")),
+            (constants, "HF_HUB_DISABLE_XET", False),
+            (hf_api.api, "endpoint", self.url),
+            (_xet, "_GLOBAL_XET_HOLDER", _xet.XetSessionHolder()),
+            (_http, "time", SimpleNamespace(sleep=self.slept.append)),
+            (file_download, "time", SimpleNamespace(sleep=self.slept.append)),
+            (datasets.config, "HF_ENDPOINT", self.url),
+            (datasets.config, "HUB_DATASETS_URL", f"{self.url}/{dataset_file}"),
+            (datasets.config, "S3_DATASETS_BUCKET_PREFIX", f"{self.url}/counter"),
+            (datasets.config, "HF_DATASETS_CACHE", cache / "datasets"),
+            (datasets.config, "DOWNLOADED_DATASETS_PATH", cache / "downloads"),
+        ):
+            monkeypatch.setattr(owner, name, value)
+        HfFileSystem.clear_instance_cache()
 
     def put(self, kind, name, files):
         repo = self.repos.setdefault((kind, name), Repo())
         repo.commits.append(repo.files | files)
+        self.blobs |= {_sha256(content): content for content in files.values()}
         return repo
 
     def download(self, name, folder):
@@ -62,75 +104,94 @@ class Hub(ThreadingHTTPServer):
             (folder / file).write_bytes(content)
         return folder
 
-    def handle_error(self, request, address):
-        if not isinstance(sys.exception(), ConnectionError):  # A client that a test has killed.
-            super().handle_error(request, address)
-
     def model(self, name):
         return self.repos["models", name]
 
 
-class _Handler(BaseHTTPRequestHandler):
+def _sha256(content):
+    return hashlib.sha256(content).hexdigest()
+
+
+class _Handler(Handler):
     server: Hub
     ROUTES = (
         ("create", r"/api/repos/create"),
         ("whoami", r"/api/whoami-v2"),
-        ("accept", r"/api/validate-yaml"),
+        ("validate", r"/api/validate-yaml"),
         ("tag", rf"/api/(?P<kind>\w+)/{_REPO}/tag/(?P<revision>[^/]+)"),
-        ("accept", rf"/api/(?P<kind>\w+)/{_REPO}/auth-check/write"),
+        ("access", rf"/api/(?P<kind>\w+)/{_REPO}/auth-check/write"),
         ("preupload", rf"/api/(?P<kind>\w+)/{_REPO}/preupload/.*"),
         ("commit", rf"/api/(?P<kind>\w+)/{_REPO}/commit/.*"),
         ("tree", rf"/api/(?P<kind>\w+)/{_REPO}/tree/(?P<revision>[^/]+)/?(?P<path>.*)"),
         ("paths", rf"/api/(?P<kind>\w+)/{_REPO}/paths-info/(?P<revision>[^/]+)"),
+        ("read_token", rf"/api/(?P<kind>\w+)/{_REPO}/xet-read-token/.*"),
+        ("write_token", rf"/api/(?P<kind>\w+)/{_REPO}/xet-write-token/.*"),
         ("info", rf"/api/(?P<kind>\w+)/{_REPO}(/revision/(?P<revision>.+))?"),
         ("batch", rf"/{_REPO}\.git/info/lfs/objects/batch"),
-        ("blob", r"/blobs/(?P<path>\w+)"),
+        ("blob", r"/blobs/(?P<hash>\w+)"),
+        ("reconstruction", r"/v1/reconstructions/(?P<hash>\w+)"),
+        ("get_xorb", r"/xorbs/(?P<hash>\w+)"),
+        ("put_xorb", r"/v1/xorbs/default/(?P<hash>\w+)"),
+        ("shard", r"(/v1)?/shards"),
+        ("counter", r"/counter/.*"),
         ("resolve", rf"/((?P<kind>datasets)/)?{_REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)"),
     )
 
-    def do_GET(self):
-        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        path = unquote(urlsplit(self.path).path)
-        routes = ((name, re.fullmatch(pattern, path)) for name, pattern in self.ROUTES)
-        name, match = next(((name, match) for name, match in routes if match), (None, None))
-        if not match:
-            return self.send(404, {"error": f"no route {path}"})
-        fault = (self.server.faults.get(name) or [None]).pop(0)
-        if isinstance(fault, int):
-            return self.send(fault, {"error": "a fault made by the test"})
-        if fault == "dropped":
-            return None
-        if isinstance(fault, threading.Event):
-            fault.wait()
-        parts = match.groupdict()
+    def answer(self, route, parts):
         if "repo" in parts:
             self.repo = self.server.repos.get((parts.get("kind") or "models", parts["repo"]))
             if self.repo is None:
-                return self.send(404, {}, {"X-Error-Code": "RepoNotFound"})
+                return 404, {}, {"X-Error-Code": "RepoNotFound"}
             if (index := self.repo.find(parts.get("revision"))) is None:
-                return self.send(404, {}, {"X-Error-Code": "RevisionNotFound"})
+                return 404, {}, {"X-Error-Code": "RevisionNotFound"}
             self.sha, self.files = self.repo.sha(index), self.repo.commits[index]
-        answer = getattr(self, name)(parts)
-        return None if fault == "lost" else self.send(*answer)
+        return super().answer(route, parts)
 
-    do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
+    def rate_headers(self, seconds_left):
+        return {
+            "RateLimit": f'"api";r=0;t={seconds_left}',
+            "RateLimit-Policy": '"fixed window";"api";q=1000;w=300',
+        }
 
-    def send(self, status, content, headers=None):
-        content = content if isinstance(content, bytes) else json.dumps(content).encode()
-        self.send_response(status)
-        for name, value in ({"Content-Length": len(content)} | (headers or {})).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else content)
+    def signed(self, path):
+        return f"{self.server.url}/{path}?Expires=1&Signature={SIGNATURE}"
 
-    def log_message(self, *_):
-        pass
-
-    def accept(self, _):
+    def access(self, _):
         return 200, {}
 
+    counter = access
+
+    def validate(self, _):
+        named = re.search(r"^license: (.*)", json.loads(self.body)["content"], re.MULTILINE)
+        if named and named[1] not in LICENSES:
+            return 400, {"errors": [{"message": f'"license" must be one of {LICENSES}'}]}
+        return 200, {"errors": [], "warnings": []}
+
     def whoami(self, _):
-        return 200, {"name": "owner", "auth": {"accessToken": {"role": "write"}}}
+        return 200, {"name": "owner", "auth": {"accessToken": self.server.token}}
+
+    def read_token(self, _):
+        url, expiry = self.server.url, int(time.time()) + 3600
+        headers = {"Cas-Url": url, "Access-Token": "xet", "Token-Expiration": expiry}
+        content = {"casUrl": url, "accessToken": "xet", "exp": expiry}
+        return 200, content, {f"X-Xet-{name}": value for name, value in headers.items()}
+
+    write_token = read_token
+
+    def reconstruction(self, parts):
+        name = parts["hash"]
+        return 200, xet.reconstruction(name, self.server.blobs[name], self.signed(f"xorbs/{name}"))
+
+    def get_xorb(self, parts):
+        return 206, xet.as_xorb(self.server.blobs[parts["hash"]])[0]
+
+    def put_xorb(self, parts):
+        self.server.xorbs[parts["hash"]] = xet.chunks_of(self.body)
+        return 200, {"was_inserted": True}
+
+    def shard(self, _):
+        self.server.blobs |= xet.files_in(self.body, self.server.xorbs)
+        return 200, {"result": 1}
 
     def tag(self, parts):
         if self.command == "DELETE":
@@ -151,7 +212,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def info(self, parts):
         siblings = [{"rfilename": name} for name in self.files]
-        return 200, {"id": parts["repo"], "sha": self.sha, "siblings": siblings}
+        about = {"id": parts["repo"], "sha": self.sha, "private": self.repo.private}
+        return 200, about | {"siblings": siblings}
 
     def entries(self):
         folders = {name[: slash.start()] for name in self.files for slash in re.finditer("/", name)}
@@ -176,11 +238,22 @@ class _Handler(BaseHTTPRequestHandler):
     def resolve(self, parts):
         if (data := self.files.get(parts["path"])) is None:
             return 404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.sha}
-        return 200, data, {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": self.sha}
+        headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": self.sha}
+        if not parts["path"].endswith(_LARGE):
+            return 200, data, headers
+        repo = f"{self.server.url}/api/{parts['kind'] or 'models'}/{parts['repo']}"
+        large = {
+            "Location": self.signed(f"blobs/{_sha256(data)}"),
+            "X-Linked-ETag": f'"{_sha256(data)}"',
+            "X-Linked-Size": len(data),
+            "X-Xet-Hash": _sha256(data),
+            "Link": f'<{repo}/xet-read-token/{self.sha}>; rel="xet-auth"',
+        }
+        return 302, b"", headers | large
 
     def preupload(self, _):
         paths = [file["path"] for file in json.loads(self.body)["files"]]
-        modes = ["lfs" if path.endswith(".safetensors") else "regular" for path in paths]
+        modes = ["lfs" if path.endswith(_LARGE) else "regular" for path in paths]
         files = zip(paths, modes, strict=True)
         return 200, {
             "files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in files]
@@ -188,13 +261,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def batch(self, _):
         objects = [
-            each | {"actions": {"upload": {"href": f"{self.server.url}/blobs/{each['oid']}"}}}
+            each | {"actions": {"upload": {"href": self.signed(f"blobs/{each['oid']}")}}}
             for each in json.loads(self.body)["objects"]
         ]
         return 200, {"transfer": "basic", "objects": objects}
 
     def blob(self, parts):
-        self.server.blobs[parts["path"]] = self.body
+        if self.command != "PUT":
+            return 200, self.server.blobs[parts["hash"]]
+        self.server.blobs[parts["hash"]] = self.body
         return 200, {}
 
     def commit(self, parts):

@@ -1,36 +1,33 @@
 """A webhook on loopback that keeps what it is sent."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.faults import FaultyServer, Handler
 
 SECRET = "T0000-B0000-OnlyTheWebhookKnowsThis"
 
 
-class Webhook(ThreadingHTTPServer):
+class Webhook(FaultyServer):
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/services/{SECRET}"
+        super().__init__(_Handler)
+        self.url = f"{self.origin}/services/{SECRET}"
         self.environment = {"SFT_WEBHOOK_URL": self.url}
-        self.messages, self.faults = [], []
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
+        self.messages = []
 
     def outcomes(self, run_id):
         return [each["run"]["outcome"] for each in self.messages if each["run"]["id"] == run_id]
 
 
-class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        status = self.server.faults.pop(0) if self.server.faults else 200
-        if status == 200:
-            self.server.messages.append(message)
-        self.send_response(status)
-        self.end_headers()
+class _Handler(Handler):
+    ROUTES = (("post", f"/services/{SECRET}"), ("home", "/"), ("mistyped", "/services/.*"))
 
-    def log_message(self, *_):
-        pass
+    def post(self, _):
+        self.server.messages.append(json.loads(self.body))
+        return 200, b"ok"
+
+    def mistyped(self, _):
+        """As Slack does."""
+        return 302, b"", {"Location": f"{self.server.origin}/"}
+
+    def home(self, _):
+        return 200, b"<html>Slack API</html>"

@@ -1,7 +1,4 @@
 import json
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
 import pandas as pd
@@ -72,16 +69,11 @@ def test_files_folders_globs_urls_and_lists(folder, path, splits, expected):
     assert prompts(folder, path=path.format(folder).split(), splits=splits) == expected
 
 
-def test_a_file_over_http(folder):
-    with ThreadingHTTPServer(
-        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)
-    ) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        assert prompts(folder, path=f"http://127.0.0.1:{server.server_port}/a.jsonl?v=1") == [
-            ["a"],
-            [],
-        ]
-        server.shutdown()
+def test_a_file_and_a_glob_over_http(folder, web):
+    web.files = {name: (folder / name).read_bytes() for name in ("a.jsonl", "b.jsonl")}
+
+    assert prompts(folder, path=web.signed("a.jsonl")) == [["a"], []]
+    assert prompts(folder / "deep", path=f"{web.origin}/public/*.jsonl") == [["a", "b"], []]
 
 
 def test_a_dataset_saved_by_datasets(tmp_path):
@@ -162,4 +154,3 @@ def test_a_hub_dataset_with_its_config_splits_and_revision(tmp_path, model_folde
         assert "['easy', 'hard']" in preview(status=2)
         assert "data.revision" in preview("revision=gone", status=2)
         assert "owner/none is not a local path" in preview(data="owner/none", status=2)
-        hub.shutdown()

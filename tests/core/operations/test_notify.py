@@ -5,6 +5,7 @@ import pytest
 from sft_core.operations import notify
 from sft_core.processes import free_port
 from sft_core.store.runs import RunRecord
+from tests.support.faults import Page
 from tests.support.webhook import SECRET
 
 RECORD = RunRecord(
@@ -15,12 +16,13 @@ RECORD = RunRecord(
 @pytest.fixture(autouse=True)
 def fresh(webhook, monkeypatch):
     webhook.messages.clear()
-    monkeypatch.setattr(notify, "_PAUSES", (0, 0, 0))
+    webhook.faults.clear()
+    monkeypatch.setenv("SFT_RETRY_SECONDS", "0.01,0.01,0.01,0.01,0.01")
     monkeypatch.setenv("SFT_WEBHOOK_URL", webhook.url)
 
 
 def test_the_message_says_what_and_where_and_a_row_in_it_wakes_nobody(home, webhook):
-    webhook.faults[:] = [503, 429]
+    webhook.faults["post"] = [503, 429]
     notify.tell(home, RECORD)
 
     assert [each["text"] for each in webhook.messages] == [
@@ -37,15 +39,48 @@ def test_a_recipe_names_its_own_variable_or_none(home, webhook, monkeypatch, var
     assert len(webhook.messages) == count
 
 
+@pytest.fixture
+def warnings(monkeypatch):
+    heard = []
+    monkeypatch.setattr(notify.log, "warning", lambda text, *parts: heard.append(text % parts))
+    return heard
+
+
 @pytest.mark.parametrize(
     "start", ["http://127.0.0.1:{port}", "http://127.0.0.1:port", "127.0.0.1", "http://[", "{ours}"]
 )
-def test_a_dead_webhook_gives_a_warning_without_its_url(home, webhook, monkeypatch, start):
-    webhook.faults[:], warnings = [404] * (start == "{ours}"), []
-    monkeypatch.setattr(notify.log, "warning", lambda text, *parts: warnings.append(text % parts))
-    url = start.format(port=free_port(), ours=webhook.url) + f"/{SECRET}"
+def test_a_dead_webhook_gives_a_warning_without_its_url(
+    home, webhook, monkeypatch, warnings, start
+):
+    url = start.format(port=free_port(), ours=webhook.origin) + f"/{SECRET}"
     monkeypatch.setenv("SFT_WEBHOOK_URL", url)
     notify.tell(home, RECORD)
 
     [warning] = warnings
     assert "SFT_WEBHOOK_URL" in warning and SECRET not in warning
+
+
+def test_a_mistyped_url_gives_a_warning_and_its_redirect_is_not_followed(
+    home, webhook, monkeypatch, warnings
+):
+    monkeypatch.setenv("SFT_WEBHOOK_URL", webhook.url[:-1])
+    notify.tell(home, RECORD)
+
+    [warning] = warnings
+    assert "HTTP 302: a redirect, so check the URL" in warning
+    assert (webhook.asked["mistyped"], webhook.asked["home"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "left", "cause"),
+    [(429, 0, None), (Page(503), 2, "HTTP 503"), ("stalled", 2, "Timeout"), (404, 4, "HTTP 404")],
+)
+def test_a_rate_limit_is_waited_out_and_other_faults_get_three_tries_at_most(
+    home, webhook, monkeypatch, warnings, fault, left, cause
+):
+    monkeypatch.setenv("SFT_TIMEOUT_SECONDS", "0.2" if fault == "stalled" else "")
+    webhook.faults["post"] = [fault] * 5
+    notify.tell(home, RECORD)
+
+    assert len(webhook.faults["post"]) == left
+    assert cause in warnings[0] if cause else (warnings, len(webhook.messages)) == ([], 1)

@@ -1,0 +1,57 @@
+"""Whether this process is at work, by the kernel's count of its bytes and its processor time."""
+
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# A thread that only polls stays well below both.
+_LEAST_BYTES = 1 << 16
+_LEAST_SHARE_OF_A_CORE = 0.05
+
+_received = 0
+
+
+def note_bytes(count: int) -> None:
+    """For what is received from a socket and written nowhere, which the kernel does not count."""
+    global _received
+    _received += count
+
+
+class Activity:
+    """That of the calling thread, of native ones, and of any that start later.
+
+    The Python threads that are there already are left out: Prefect's keep busy with the server,
+    however stuck the work is.
+    """
+
+    def __init__(self) -> None:
+        self._others = {thread.native_id: (0, 0.0) for thread in threading.enumerate()}
+        del self._others[threading.current_thread().native_id]
+        self._last = self._totals()
+
+    def has_moved(self) -> bool:
+        """Since it was last asked."""
+        before, self._last = self._last, self._totals()
+        count, busy, elapsed = (now - then for now, then in zip(self._last, before, strict=True))
+        return count >= _LEAST_BYTES or busy >= max(_LEAST_SHARE_OF_A_CORE * elapsed, 0.05)
+
+    def _totals(self) -> tuple[int, float, float]:
+        for thread in psutil.Process().threads():
+            if thread.id in self._others:
+                with suppress(OSError):  # One that has ended keeps its last figures.
+                    count = _bytes_of(Path(f"/proc/self/task/{thread.id}"))
+                    self._others[thread.id] = (count, thread.user_time + thread.system_time)
+        count, seconds = _received, time.process_time()
+        with suppress(OSError):
+            count += _bytes_of(Path("/proc/self"))
+        others = self._others.values()
+        count, seconds = count - sum(n for n, _ in others), seconds - sum(s for _, s in others)
+        return count, seconds, time.monotonic()
+
+
+def _bytes_of(task: Path) -> int:
+    counters = dict(line.split(": ") for line in (task / "io").read_text().splitlines())
+    return int(counters["rchar"]) + int(counters["wchar"])

@@ -1,0 +1,54 @@
+"""Taking secrets out of a text before it is shown, stored or sent."""
+
+import logging
+import os
+import re
+from collections.abc import Callable
+
+ENDPOINT_KEY_VARIABLE = "SFT_ENDPOINT_KEY"
+PLACEHOLDER = re.compile(r"hidden-[0-9a-f]{12}")
+"""Stands for a URL's login or query. `store.private_urls` makes them, and can undo them."""
+
+# Punctuation at the end is the sentence's. Outside HTTP, a bare ? is a glob's, and a name without
+# a password is no secret.
+_QUERY = r"""[^\s"<>]*[^\s"<>'`.,;:)\]}]"""
+_LOGINS = re.compile(r"(https?://|\w://(?=[^\s/@]*:))([^\s/?]+)(?=@)", re.IGNORECASE)
+_QUERIES = re.compile(rf"(https?://[^\s?]*\?|\w://[^\s?]*\?(?=[\w.-]+=))({_QUERY})", re.IGNORECASE)
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+_SHORTEST_KEY = 8
+
+
+def redacted(text: str) -> str:
+    """Without any URL's login or query, and without tokens."""
+    for variable in ("HF_TOKEN", ENDPOINT_KEY_VARIABLE):
+        if len(key := os.environ.get(variable, "").strip()) >= _SHORTEST_KEY:
+            text = text.replace(key, "…")
+    text = _HUB_TOKEN.sub("…", text)
+    return replace_logins(replace_queries(text, lambda _: "…"), lambda _: "…")
+
+
+def replace_logins(text: str, replacement: Callable[[str], str]) -> str:
+    return _replace(_LOGINS, text, replacement)
+
+
+def replace_queries(text: str, replacement: Callable[[str], str]) -> str:
+    return _replace(_QUERIES, text, replacement)
+
+
+def redact_logs(*loggers: str) -> None:
+    """For the libraries that log whole URLs."""
+    for name in loggers:
+        logging.getLogger(name).addFilter(_redact_record)
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redacted(record.getMessage()), ()
+    return True
+
+
+def _replace(pattern: re.Pattern[str], text: str, replacement: Callable[[str], str]) -> str:
+    def replaced(found: re.Match[str]) -> str:
+        is_hidden = found[2] == "…" or PLACEHOLDER.fullmatch(found[2])
+        return found[0] if is_hidden else found[1] + replacement(found[2])
+
+    return pattern.sub(replaced, text) if "://" in text else text

@@ -1,0 +1,1 @@
+"""Calls to other hosts: how long they may take, which faults are retried, and what is said."""

@@ -1,0 +1,134 @@
+"""Every call to the Hub is made in one of these blocks, which retry or explain what goes wrong."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from json import JSONDecodeError
+
+import httpx2
+from huggingface_hub import constants, errors
+
+from sft_core.errors import BadInput, Failure, Unavailable
+from sft_core.remote import xet
+from sft_core.remote.hub_client import listening
+from sft_core.remote.policy import Fault, causes
+
+_TOKEN_ADVICE = "Set HF_TOKEN, or run `hf auth login`"
+_NO_ROOM = re.compile(r"storage|quota", re.IGNORECASE)
+# The branch has moved, perhaps by a commit of our own that landed late. A retry looks again.
+_CONFLICTS = (409, 412)
+
+
+class Refused(Failure):
+    """The Hub has answered, and would give the same answer again."""
+
+    def __init__(self, name: str, fault: Fault, error: BaseException) -> None:
+        super().__init__(f"The Hub refused a request for {name} ({fault}).")
+        self.fault, self.error = fault, error
+
+
+@contextmanager
+def reading(key: str, name: str, cache_will_do: bool = False) -> Iterator[None]:
+    """Fetch what the setting `key` names. A request that failed fails the block, even if the
+    library went on without it, unless `cache_will_do`."""
+    try:
+        with calling(name, strict=not cache_will_do):
+            yield
+    except errors.HFValidationError as error:
+        raise BadInput(f"{key}: {name} is not a local path, nor a Hub id: {error}") from None
+    except Refused as refused:
+        raise _why_unreadable(key, name, refused) from None
+
+
+@contextmanager
+def writing(repo_id: str) -> Iterator[None]:
+    try:
+        with calling(repo_id):
+            yield
+    except errors.HFValidationError as error:
+        raise BadInput(f"publish.repo_id: {error}") from None
+    except Refused as refused:
+        raise _why_unwritable(repo_id, refused.fault) from None
+
+
+@contextmanager
+def calling(name: str, strict: bool = False) -> Iterator[None]:
+    """Raises `Unavailable` for a fault that may pass, and `Refused` for any other."""
+    with listening() as unanswered:
+        try:
+            yield
+        except Exception as error:
+            # What a library raises after it has swallowed a fault is only a consequence.
+            hidden = [*unanswered.values()][::-1]
+            suspects = [*hidden, error] if strict or isinstance(error, JSONDecodeError) else [error]
+            _raise_the_first_fault(name, suspects)
+            raise
+    if strict:
+        _raise_the_first_fault(name, unanswered.values())
+
+
+def _raise_the_first_fault(name: str, suspects: Iterable[Exception]) -> None:
+    for error in suspects:
+        if failure := _sorted(name, error):
+            raise failure from None
+
+
+def _sorted(name: str, error: BaseException) -> Exception | None:
+    """None if it is not the Hub's fault, nor the network's."""
+    for cause in causes(error):
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            return Failure(f"{name} needs the Hub, and HF_HUB_OFFLINE is set. Unset it.")
+        if isinstance(fault := _fault_in(cause), OSError):
+            return fault
+        if fault and fault.may_pass:
+            return Unavailable(f"The Hub is not available for {name} ({fault}).")
+        if fault:
+            return Refused(name, fault, error)
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        return Unavailable(f"{name} is not cached, and {constants.ENDPOINT} is out of reach.")
+    return None
+
+
+def _fault_in(error: BaseException) -> Fault | OSError | None:
+    if isinstance(error, errors.HfHubHTTPError):
+        return Fault(error.response.status_code, error.server_message or "")
+    if isinstance(error, JSONDecodeError | errors.FileMetadataError):
+        return Fault(None, f"what answered at {constants.ENDPOINT} is not the Hub")
+    if found := xet.fault_in(error):
+        return found
+    is_cut = isinstance(error, OSError) and str(error).startswith("Consistency check failed")
+    if is_cut or isinstance(error, httpx2.RequestError | ConnectionError | TimeoutError):
+        return Fault.unanswered(error)
+    return None
+
+
+def _why_unreadable(key: str, name: str, refused: Refused) -> Failure:
+    fault, error = refused.fault, refused.error
+    if isinstance(error, errors.RevisionNotFoundError):
+        section = key.partition(".")[0]
+        return BadInput(f"{section}.revision: {name} has no such branch, tag or commit.")
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return BadInput(f"{key}: {name} has no {error.response.url.path.rpartition('/')[2]}.")
+    if isinstance(error, errors.GatedRepoError):
+        return BadInput(
+            f"{key}: {name} is gated ({fault}). Ask for access on its page. {_TOKEN_ADVICE}, with "
+            "a token of that account that may read gated repositories."
+        )
+    if fault.status in (401, 403, 404):
+        return BadInput(
+            f"{key}: {name} is not a local path, and the Hub does not give it out ({fault}). "
+            f"Check the name. If it is private or gated: {_TOKEN_ADVICE}."
+        )
+    return BadInput(f"{key}: the Hub refused to give out {name} ({fault}).")
+
+
+def _why_unwritable(repo_id: str, fault: Fault) -> Failure:
+    message = f"The Hub refused to write {repo_id} ({fault})."
+    if fault.status in _CONFLICTS:
+        return Unavailable(message)
+    if _NO_ROOM.search(fault.reason):
+        advice = "Earlier weights stay in a repository's history, and count. Delete some"
+        return Failure(f"{message} {advice} under Settings, Storage on its page, and retry.")
+    if fault.status in (401, 403):
+        return Failure(f"{message} {_TOKEN_ADVICE}, with a token that may write to it.")
+    return Failure(message)

@@ -1,0 +1,73 @@
+"""The one policy for every remote call: its timeout, and which faults are worth another try."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sft_core.errors import BadInput
+
+RATE_WINDOW_SECONDS = 300
+"""The Hub counts requests in fixed windows of this length."""
+
+_LONGEST_REASON = 300
+
+
+def timeout() -> float:
+    """The seconds for which a connection may be silent. A transfer may take as long as it moves."""
+    return max(_seconds("SFT_TIMEOUT_SECONDS", "120"))
+
+
+def patience() -> float:
+    """The same for a step of a transfer that shows no sign of life until it is over."""
+    return 5 * timeout()
+
+
+def pauses() -> tuple[float, ...]:
+    """The seconds before each retry. The last alone outlasts a rate window."""
+    return _seconds("SFT_RETRY_SECONDS", f"2,10,30,120,{RATE_WINDOW_SECONDS}")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What went wrong with one call, whichever library made it."""
+
+    status: int | None
+    """None if no answer came, or only a part of one."""
+    reason: str = ""
+
+    @classmethod
+    def unanswered(cls, error: BaseException) -> "Fault":
+        return cls(None, f"{type(error).__name__}: {error}".removesuffix(": "))
+
+    @property
+    def may_pass(self) -> bool:
+        """If so it is retried, and otherwise explained."""
+        return self.status is None or self.status in (408, 425, 429) or self.status >= 500
+
+    def __str__(self) -> str:
+        reason = " ".join(self.reason.split())
+        reason = reason if len(reason) <= _LONGEST_REASON else reason[:_LONGEST_REASON] + "…"
+        return ": ".join(filter(None, (f"HTTP {self.status}" if self.status else "", reason)))
+
+
+def asked_to_wait(headers: Mapping[str, str]) -> int:
+    """The seconds of a `Retry-After`, or 0."""
+    return int(seconds) if (seconds := headers.get("Retry-After", "").strip()).isdecimal() else 0
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that it was raised from."""
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _seconds(variable: str, default: str) -> tuple[float, ...]:
+    text = os.environ.get(variable) or default
+    with suppress(ValueError):
+        seconds = tuple(map(float, text.split(",")))
+        if all(0 < each < math.inf for each in seconds):
+            return seconds
+    raise BadInput(f"{variable} should be seconds above 0, such as {default}, and not {text!r}.")

@@ -1,0 +1,119 @@
+"""Data at a path or a URL, through fsspec. HTTP is read as a stream, with one plain GET."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import fsspec
+
+from sft_core.activity import note_bytes
+from sft_core.errors import BadInput, Failure, Unavailable
+from sft_core.locations import is_url
+from sft_core.remote import policy
+from sft_core.remote.policy import Fault, causes
+from sft_core.store.private_urls import revealed
+
+Result = TypeVar("Result")
+
+_BLOCK = 1 << 22
+
+
+def is_http(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def file_system(location: str) -> tuple[Any, str]:
+    """And the path in it, with any secret that the location stands for."""
+    url = revealed(location)
+    if not is_http(url):
+        return fsspec.url_to_fs(url)
+    from aiohttp import ClientTimeout
+
+    # aiohttp's own timeout is five minutes for the whole of a download, however well it goes.
+    timeout = ClientTimeout(connect=policy.timeout(), sock_read=policy.timeout())
+    # Left to itself it also respells what is escaped already, which breaks a signature.
+    is_escaped = url.isascii() and " " not in url
+    options = {"timeout": timeout, "trust_env": True}
+    configured = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
+    return fsspec.filesystem("http", encoded=is_escaped, client_kwargs=options | configured), url
+
+
+def blocks(location: str) -> Iterator[bytes]:
+    """The file's content."""
+    with reach(location, _open, location) as file:
+        while block := reach(location, file.read, _BLOCK):
+            note_bytes(len(block))
+            yield block
+
+
+def reach(location: str, call: Callable[..., Result], *arguments: Any) -> Result:
+    """Make a call that touches `location`, with a limit on its time and its faults sorted."""
+    try:
+        with _through_the_hub(location) if location.startswith("hf://") else nullcontext():
+            is_bounded = not is_url(location) or is_http(location)
+            return call(*arguments) if is_bounded else _within(policy.patience(), call, arguments)
+    except Failure:
+        raise
+    except Exception as error:  # Each backend has its own kinds.
+        if not is_url(location) and not isinstance(error, OSError | ValueError):
+            raise
+        raise _sorted(location, error) from None
+
+
+def _open(location: str) -> Any:
+    system, path = file_system(location)
+    # Given a size, fsspec does not ask for one, and with no blocks it asks for no ranges.
+    return system.open(path, block_size=0, size=-1) if is_http(location) else system.open(path)
+
+
+@contextmanager
+def _through_the_hub(location: str) -> Iterator[None]:
+    from sft_core.remote import hub
+
+    with hub.reading("data.path", location):
+        yield
+
+
+def _within(seconds: float, call: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+    """Backends share no option for a timeout, so a call that hangs is left behind in its thread."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    thread.join(seconds)
+    if not future.done():
+        raise TimeoutError(f"no answer in {seconds:g} s")
+    return future.result()
+
+
+def _sorted(location: str, error: Exception) -> Failure:
+    fault = _fault_in(error)
+    if fault and fault.may_pass:
+        return Unavailable(f"{location} is not available ({fault}).")
+    if fault and fault.status in (400, 401, 403):
+        advice = "If the URL is signed, it may have expired. Otherwise check its credentials."
+        return BadInput(f"data.path: {location} is refused ({fault}). {advice}")
+    if isinstance(error, FileNotFoundError):
+        return BadInput(f"data.path: there is no file or folder {location}.")
+    return BadInput(f"data.path: {location} cannot be opened: {fault or error}")
+
+
+def _fault_in(error: Exception) -> Fault | None:
+    from aiohttp import ClientError, ClientResponseError, ClientSSLError
+
+    for cause in causes(error):
+        if isinstance(cause, ClientResponseError):
+            return Fault(cause.status, cause.message)
+    if isinstance(status := getattr(error, "code", None), int) and 400 <= status < 600:
+        return Fault(status, str(error))  # As Google's storage words it.
+    if isinstance(error, FileNotFoundError | PermissionError | ValueError | ClientSSLError):
+        return None
+    is_network = any(isinstance(cause, OSError | ClientError) for cause in causes(error))
+    return Fault.unanswered(error) if is_network else None

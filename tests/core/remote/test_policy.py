@@ -1,0 +1,16 @@
+import pytest
+
+from sft_core.errors import BadInput
+from sft_core.remote import policy
+
+
+def test_the_last_pause_alone_outlasts_the_hubs_rate_window():
+    assert policy.pauses()[-1] >= 5 * 60
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "-1", "nan", "inf", "1,,2"])
+def test_a_timeout_that_is_no_time_is_refused_by_its_name(monkeypatch, text):
+    monkeypatch.setenv("SFT_TIMEOUT_SECONDS", text)
+
+    with pytest.raises(BadInput, match="SFT_TIMEOUT_SECONDS should be seconds"):
+        policy.timeout()
