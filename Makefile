@@ -5,7 +5,7 @@ GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU)
 BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
 NO_CUDA := This torch cannot use the GPU. Delete .venv, and set TORCH_INDEX for your CUDA.
 
-.PHONY: setup demo test test-all chaos lint bench docs
+.PHONY: setup flash-attn demo test test-all chaos lint bench docs
 
 setup: $(INSTALLED)
 
@@ -16,9 +16,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 ifneq ($(GPUS),)
 	$(BIN)/python -c 'import torch; exit(not torch.cuda.is_available() and "$(NO_CUDA)")'
-	-command -v nvcc && $(BIN)/pip install --quiet --no-build-isolation --no-deps flash-attn
 endif
 	touch $@
+
+# It needs nvcc, and compiles for about an hour. Only models on the plain path gain from it.
+flash-attn: $(INSTALLED)
+	$(BIN)/pip install --verbose --no-build-isolation --no-deps flash-attn
 
 demo: $(INSTALLED)
 	$(BIN)/sft run cot-verify --demo

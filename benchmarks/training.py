@@ -11,7 +11,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -24,6 +24,9 @@ from sft_core.store.home import Home
 from sft_core.store.outputs import Figures
 from sft_core.training.report import history_of
 from sft_core.workers import Worker, run_workers
+
+if TYPE_CHECKING:
+    from benchmarks.trl_baseline import Variant
 
 _ROOT = Path(__file__).parent.parent
 _WARM_UP = 1
@@ -74,7 +77,7 @@ class Contest:
         rate = (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
         return trained.figures | {"rate": rate}
 
-    def trl(self, variants: list[tuple[str, int]]) -> Figures:
+    def trl(self, variants: list["Variant"]) -> Figures:
         from benchmarks.trl_baseline import TrlJob
 
         job = TrlJob(
@@ -88,26 +91,21 @@ class Contest:
             variants=variants,
         )
         environment = {"PYTHONPATH": ":".join([str(_ROOT), *sys.path])}
+        environment |= {"USE_HUB_KERNELS": "0"}  # As on our side, unless a recipe asks.
         environment |= {"CUDA_VISIBLE_DEVICES": gpus()[0].uuid} if gpus() else {}
         worker = Worker(["-m", "benchmarks.trl_baseline"], job, environment)
         return run_workers([worker], self._home.root / "trl")[0]
 
 
 def compare(contest: Contest, workload: Workload, rounds: int) -> None:
-    from benchmarks.trl_baseline import BATCHINGS
+    from benchmarks.trl_baseline import variants
 
     print(f"\n{workload.name}: {workload.steps} steps of {workload.batch_size} rows", flush=True)
-    # Alone in its batch, a row has no padding to be rid of.
-    variants = [
-        (batching, size)
-        for size in workload.micro_batch_sizes
-        for batching in (list(BATCHINGS) if size > 1 else ["padded"])
-    ]
-    tried = dict(zip(variants, contest.trl(variants)["rates"], strict=True))
-    for (batching, size), rate in tried.items():
-        print(
-            f"  TRL {batching}, micro-batch {size}: {f'{rate:,.0f}' if rate else 'out of memory'}"
-        )
+    ways = variants(workload.micro_batch_sizes, cuda=bool(gpus()))
+    tried = dict(zip(ways, contest.trl(ways)["rates"], strict=True))
+    for (batching, size, cudnn), rate in tried.items():
+        how = f"{batching}, micro-batch {size}" + ", without cuDNN" * (not cudnn)
+        print(f"  TRL {how}: {f'{rate:,.0f}' if rate else 'out of memory'}")
     best = max(tried, key=tried.__getitem__)
 
     pairs = [(contest.ours(), contest.trl([best])) for _ in range(rounds)]

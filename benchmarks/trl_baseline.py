@@ -8,7 +8,7 @@ import gc
 import resource
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,28 @@ BATCHINGS: dict[str, dict[str, Any]] = {
 }
 
 
+class Variant(NamedTuple):
+    batching: str
+    micro_batch_size: int
+    cudnn: bool = True
+    """On an H100, cuDNN builds a plan for each shape, so TRL pads to 128 tokens by itself. Without
+    cuDNN, which is how sft runs, it can pad to 8."""
+
+    @property
+    def padding(self) -> dict[str, int]:
+        return {} if self.cudnn else {"pad_to_multiple_of": 8}
+
+
+def variants(micro_batch_sizes: tuple[int, ...], cuda: bool) -> list[Variant]:
+    return [
+        Variant(batching, size, cudnn)
+        for size in micro_batch_sizes
+        # Alone in its batch, a row has no padding to be rid of.
+        for batching in (BATCHINGS if size > 1 else ["padded"])
+        for cudnn in ([True, False] if cuda else [True])
+    ]
+
+
 class TrlJob(Frozen):
     rows: Path
     weights: Path
@@ -38,8 +60,7 @@ class TrlJob(Frozen):
     lora: LoraSettings
     batch_size: int
     warm_up: int
-    variants: list[tuple[str, int]]
-    """A way of batching, and the micro-batch size."""
+    variants: list[Variant]
 
 
 class _Clock(TrainerCallback):
@@ -74,7 +95,9 @@ def measure(job: TrlJob) -> Figures:
     )
     model = get_peft_model(base, lora, autocast_adapter_dtype=False)
     rates = []
-    for batching, micro_batch_size in job.variants:
+    for variant in job.variants:
+        batching, micro_batch_size, cudnn = variant
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
         arguments = SFTConfig(
             output_dir="trl",
             use_cpu=not cuda,
@@ -86,9 +109,8 @@ def measure(job: TrlJob) -> Figures:
             logging_steps=1,
             save_strategy="no",
             max_length=None,
-            pad_to_multiple_of=8 if cuda else None,
             dataset_kwargs={"skip_prepare_dataset": True},
-            **BATCHINGS[batching],
+            **BATCHINGS[batching] | variant.padding,
         )
         clock, tokenizer = _Clock(), AutoTokenizer.from_pretrained(job.tokenizer)
         try:

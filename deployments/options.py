@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 
 Demo = Annotated[bool, typer.Option("--demo", help="The recipe's small size, for a CPU.")]
 RepoId = Annotated[str | None, typer.Option(metavar="ID", help="The Hub repository to publish to.")]
+OtherModel = Annotated[str | None, typer.Option(metavar="NAME", help="Another base model.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. VALUE is YAML."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or the start of it.")]
 Recipes = Annotated[
@@ -24,15 +29,12 @@ def _request(
         str, typer.Argument(metavar="RECIPE", help="cot-verify, chat, quirky, or a YAML file.")
     ],
     demo: Demo = False,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Another base model.")] = None,
+    model: OtherModel = None,
     data: Annotated[
         list[str] | None, typer.Option(metavar="PATH_OR_ID", help="Other data. May be repeated.")
     ] = None,
     repo_id: RepoId = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. VALUE is YAML."),
-    ] = None,
+    assignments: Assignments = None,
 ) -> "Request":
     from sft_core.recipe import Request, parse_assignments
 

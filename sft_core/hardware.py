@@ -92,6 +92,11 @@ def cuda_name(slot: int) -> str:
     return next((gpu.uuid for gpu in gpus() if gpu.index == slot and gpu.slice_of), str(slot))
 
 
+def driver_version() -> str | None:
+    query = ("--query-gpu=driver_version", "--format=csv,noheader")
+    return _nvidia_smi(*query).partition("\n")[0] if gpus() else None
+
+
 def host_memory() -> int:
     return psutil.virtual_memory().total
 

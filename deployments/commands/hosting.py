@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from deployments.options import Demo, Json, Recipes
+from deployments.options import Assignments, Demo, Json, OtherModel, Recipes
+from sft_core.errors import BadInput
 
 app = typer.Typer()
 
@@ -81,12 +82,39 @@ def gc(
 
 
 @app.command()
-def doctor(as_json: Json = False) -> None:
+def doctor(
+    recipe: Annotated[
+        str | None,
+        typer.Argument(metavar="[RECIPE]", help="For --train. By default, a small model."),
+    ] = None,
+    train: Annotated[
+        bool,
+        typer.Option("--train", help="Also train, resume, score and generate, on random weights."),
+    ] = False,
+    demo: Demo = False,
+    model: OtherModel = None,
+    assignments: Assignments = None,
+    as_json: Json = False,
+) -> None:
     """Check GPUs, flash-attn, DeepSpeed, token and disk."""
     from deployments import terminal
     from sft_core.operations.doctor import examine
+    from sft_core.recipe import Request, parse_assignments
     from sft_core.store.home import Home
 
-    checks = list(examine(Home.default()))
-    (terminal.print_json if as_json else terminal.print_checks)(checks)
+    if train:
+        from sft_core.rehearsal.report import rehearse
+
+        overrides = parse_assignments(assignments or [])
+        request = Request(
+            recipe=recipe or "cot-verify", demo=demo, model=model, overrides=overrides
+        )
+        report = rehearse(Home.default(), request, on_small_model=not (recipe or model))
+        checks = list(report.checks)
+        terminal.print_json(report) if as_json else terminal.print_checks(checks)
+    elif recipe or demo or model or assignments:
+        raise BadInput("A recipe and its options go with --train: sft doctor --train RECIPE")
+    else:
+        checks = list(examine(Home.default()))
+        (terminal.print_json if as_json else terminal.print_checks)(checks)
     raise typer.Exit(1 if any(each.status == "failed" for each in checks) else 0)

@@ -122,7 +122,7 @@ def forecast(budget: Budget, row: Row) -> Forecast:
 
 
 def gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e9:,.{1 if size >= 1e9 else 2}f} GB"
 
 
 def _shape(budget: Budget, row: Row) -> Shape:

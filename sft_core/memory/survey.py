@@ -14,7 +14,7 @@ from sft_core.store.models import ModelPin
 from sft_core.store.outputs import Figures, Work
 from sft_core.workers import Worker, run_workers
 
-CONFIG_FILES = ("config.json", "*.py")
+_CONFIG_FILES = ("config.json", "*.py")
 
 _CODE = ("memory/*.py", "model/*.py", "training/lora.py")
 
@@ -45,10 +45,14 @@ class Survey(Frozen):
     """The most tokens that the model takes."""
 
 
+def config_folder(model: ModelPin) -> Path:
+    return fetch_files("model.name", model, _CONFIG_FILES).absolute()
+
+
 def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
     """Its figures are a `Survey`."""
-    folder = fetch_files("model.name", model, CONFIG_FILES)
-    files = {file.name: file_digest(file) for each in CONFIG_FILES for file in folder.glob(each)}
+    folder = config_folder(model)
+    files = {file.name: file_digest(file) for each in _CONFIG_FILES for file in folder.glob(each)}
     settings = SurveySettings(
         config=digest_of(files),
         dtype=numerics_for(recipe).dtype,
@@ -64,6 +68,6 @@ def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
 
 
 def _survey(settings: SurveySettings, output: Path, folder: Path) -> Figures:
-    job = SurveyJob(settings=settings, folder=folder.absolute())
+    job = SurveyJob(settings=settings, folder=folder)
     worker = Worker(["-m", "sft_core.memory.survey_worker"], job, seeing_only([]))
     return run_workers([worker], output.parent)[0]

@@ -112,7 +112,7 @@ def _with_adapter(model: Any, adapter: Path) -> Any:
 
 
 def _over_devices(split: Split) -> dict[str, Any]:
-    rooms = {**dict(enumerate(split.gpus)), "cpu": split.cpu}
+    rooms = dict([*enumerate(split.gpus), ("cpu", split.cpu)])
     return {"device_map": "auto", "max_memory": rooms, "offload_folder": mkdtemp(dir=split.folder)}
 
 

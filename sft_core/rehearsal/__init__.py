@@ -1,0 +1,1 @@
+"""`sft doctor --train`: a short training on random weights, which proves a host for a recipe."""
