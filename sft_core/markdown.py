@@ -10,13 +10,18 @@ def fenced(text: str, language: str = "text") -> str:
 
 
 def code(text: str) -> str:
+    text = " ".join(text.splitlines())
+    if "\\|" in text:
+        # In a table, no spelling of this in a code span reads the same in every parser.
+        entities = re.sub(r"[!-/:-@[-`{-~]", lambda found: f"&#{ord(found[0])};", text)
+        return f"<code>{entities}</code>"
     ticks = "`" * (_longest_ticks(text) + 1)
-    return f"{ticks} {' '.join(text.splitlines())} {ticks}"
+    return f"{ticks} {text} {ticks}"
 
 
 def escaped(text: str) -> str:
     """For a sentence of ours that has a user's names in it. What is between ticks stays code."""
-    return re.sub(r"(`[^`]*`)|([\\*_<>\[\]&])", lambda found: found[1] or f"\\{found[2]}", text)
+    return re.sub(r"(`[^`]*`)|([\\*_~<>\[\]&])", lambda found: found[1] or f"\\{found[2]}", text)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

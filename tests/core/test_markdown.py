@@ -1,4 +1,7 @@
-from hypothesis import given
+import re
+from html import unescape
+
+from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
@@ -6,7 +9,7 @@ from sft_core import markdown
 
 PARSER = MarkdownIt().enable("table")
 texts = st.lists(
-    st.sampled_from(["`", "```", "<think>", "|", "**", "\n", "[a](b)", "x"]), min_size=1
+    st.sampled_from(["`", "```", "<think>", "|", "\\", "**", "\n", "[a](b)", "x"]), min_size=1
 ).map("".join)
 
 
@@ -18,12 +21,11 @@ def test_fenced_text_stays_text(text):
 
 
 @given(texts.filter(str.strip))
+@example(r"x\|y")
 def test_text_in_a_table_stays_text(text):
-    _, cell = (
-        t
-        for t in PARSER.parse(markdown.table(["h"], [[markdown.code(text)]]))
-        if t.type == "inline"
-    )
-    [span] = cell.children
+    table = markdown.table(["h"], [[markdown.code(text)]])
+    [shown] = re.findall("<td><code>([^<]*)</code></td>", PARSER.render(table))
 
-    assert (span.type, span.content.split()) == ("code_inline", text.split())
+    assert unescape(shown).split() == text.split()
+    # The UI's parser differs from this one: to it, two backslashes do not escape a bar.
+    assert re.sub(r"\\[\\|]", "", table.splitlines()[-1]).count("|") == 2
