@@ -41,11 +41,13 @@ def lasting_server(home: Home) -> Iterator[None]:
     """The user's own server, or else the one of `sft serve`."""
     if url := get_current_settings().api.url:
         try:
-            get_client(sync_client=True).api_version()
+            # Every server has this route and guards it, which is not so of /admin/version.
+            get_client(sync_client=True).read_flows(limit=1)
         except Exception as error:
             raise Failure(
                 f"The Prefect server at {url} cannot be used ({str(error).splitlines()[0]}). "
-                "Start it, check PREFECT_API_AUTH_STRING, or unset PREFECT_API_URL."
+                "Start it, check PREFECT_API_AUTH_STRING or PREFECT_API_KEY, or unset "
+                "PREFECT_API_URL."
             ) from None
         yield
     elif home.is_locked(servers.SERVING):
