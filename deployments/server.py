@@ -118,8 +118,7 @@ def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[Server]:
         # Prefect puts the path in a URL as it is, where these two have a meaning.
         database_url = f"sqlite+aiosqlite:///{quote(str(home.prefect / 'prefect.db'))}"
         environment["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = database_url
-    command = [sys.executable, "-m", "prefect", "server", "start", "--host=127.0.0.1"]
-    command.append(f"--port={port}")
+    command = [sys.executable, "-m", "deployments.web", str(home.root), str(port)]
     with ExitStack() as stack:
         # Two servers that migrate one database at once would both fail.
         with home.lock("server-start", "another Prefect server to start"):

@@ -1,0 +1,43 @@
+// Puts a run's decision, and a link to its report, at the top of its page in Prefect's UI.
+// All that it knows of that UI is the page's address, and that the page has a <main>.
+
+import { ask } from "./api.js";
+
+const RUN_PAGE = /\/runs\/flow-run\/([0-9a-f-]{36})/;
+const MILLISECONDS_BETWEEN_LOOKS = 3000;
+
+const element = (tag, fields) => Object.assign(document.createElement(tag), fields);
+const headline = element("strong");
+const reason = element("p");
+const link = element("a", { textContent: "Open the report" });
+const banner = element("aside", { id: "sft-banner", ariaLabel: "Decision" });
+banner.append(headline, reason, link);
+document.head.append(element("link", { rel: "stylesheet", href: "/sft/banner.css" }));
+
+let shown = { run: null, asked: 0 };
+
+async function refresh() {
+  const run = location.pathname.match(RUN_PAGE)?.[1];
+  if (run !== shown.run) {
+    banner.remove();
+    shown = { run, asked: 0 };
+  }
+  if (!run || document.hidden || Date.now() - shown.asked < MILLISECONDS_BETWEEN_LOOKS) return;
+  const main = document.querySelector("main");
+  if (!main) return;
+  shown.asked = Date.now();
+  const answer = await ask(run).catch(() => null);
+  const found = answer?.ok && (await answer.json());
+  if (run !== shown.run) return;
+  if (!found?.reason) return banner.remove();
+
+  banner.dataset.outcome = found.outcome;
+  // Writing the same text again would undo what the reader has selected.
+  if (headline.textContent !== found.headline) headline.textContent = found.headline;
+  if (reason.textContent !== found.reason) reason.textContent = found.reason;
+  Object.assign(link, { href: `/sft/report?run=${run}`, hidden: !found.has_report });
+  if (!banner.isConnected) main.prepend(banner);
+}
+
+// The UI changes its address without loading a page, and sends no event when it does.
+setInterval(refresh, 250);
