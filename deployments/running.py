@@ -10,6 +10,7 @@ from httpx import HTTPError
 from sft_core import preflight
 from sft_core.errors import BadInput, Failure
 from sft_core.moves import moved
+from sft_core.overrides import with_settings
 from sft_core.recipe import Request, resolve, start_folder
 from sft_core.step_names import STEPS, reaches
 from sft_core.store.home import Home
@@ -21,6 +22,7 @@ log = logging.getLogger("sft_core.run")
 def run_here(
     request: Request, until: str | None, resumes: str | None = None, folder: Path | None = None
 ) -> RunRecord:
+    request = with_settings(request)
     # The flow checks these too, but starting a server first would take ten seconds to say so.
     recipe, home = resolve(request, folder).recipe, Home.default()
     if until not in (None, *STEPS):
@@ -31,11 +33,16 @@ def run_here(
 
     from deployments.connection import any_server
     from flows.pipeline import sft
+    from tasks.stopping import Stopped
 
     _quiet_prefect()
     with redirect_stdout(sys.stderr), any_server(home):
         try:
             state = sft(**request.model_dump(), until=until, resumes=resumes, return_state=True)
+        except Stopped as stop:
+            if isinstance(stop, KeyboardInterrupt):
+                raise
+            return read_run(home, stop.run_id)
         except HTTPError as error:
             raise Failure(
                 f"The Prefect server stopped answering ({type(error).__name__}). Finished steps "

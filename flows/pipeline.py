@@ -1,26 +1,33 @@
 """The whole pipeline."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from prefect import flow
 from prefect.states import State
+from pydantic import WithJsonSchema
 
 from sft_core.recipe import Request
 from sft_core.step_names import StepName
 from tasks import Run, balance, download, pin, publish, template, tokenize, train, validate
-from tasks.interruptions import show_if_cancelled
+
+# The UI's form has no box for an object of unknown keys, and a JSON editor for a value of no type.
+Overrides = Annotated[
+    dict[str, Any] | None,
+    WithJsonSchema({"not": {"type": ["string", "number", "boolean", "array"]}}),
+]
 
 
-@flow(name="sft", persist_result=False, on_crashed=[show_if_cancelled])
+@flow(name="sft", persist_result=False)
 def sft(
     recipe: str = "cot-verify",
     demo: bool = False,
     model: str | None = None,
     data: str | list[str] | None = None,
     repo_id: str | None = None,
-    overrides: dict[str, Any] | None = None,
+    overrides: Overrides = None,
     until: StepName | None = None,
     resumes: str | None = None,
+    settings: str = "",
 ) -> State:
     """Fine-tune a model, and publish it if it is no worse than the last.
 
@@ -30,14 +37,15 @@ def sft(
         model: Another base model, on the Hub or in a folder.
         data: Other data: a Hub dataset, file, folder, glob or URL.
         repo_id: The Hub repository to publish to.
-        overrides: Settings to merge into the recipe, such as {"train": {"epochs": 1}}.
+        overrides: Settings as JSON, such as {"train": {"epochs": 1}} or {"train.epochs": 1}.
         until: Stop after this step.
         resumes: The id of an earlier run, whose exact data and model to use.
+        settings: Settings as --set takes them, one on each line, such as train.epochs=1.
     """
     request = Request(
         recipe=recipe, demo=demo, model=model, data=data, repo_id=repo_id, overrides=overrides
     )
-    run = Run(request, until, resumes)
+    run = Run(request, until, resumes, settings)
     with run.recorded():
         pins = pin(run)
         inputs = download(run, pins)

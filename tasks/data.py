@@ -15,8 +15,9 @@ from sft_core.steps import Downloaded
 from sft_core.store.outputs import Output, Work
 from sft_core.text.tokenize import check_tokenized
 from sft_core.validation.limits import check_names
+from sft_core.validation.readable import check_sets
 from sft_core.validation.sample_size import warn_of_few_groups
-from tasks.reporting import show
+from tasks.artifacts import show
 from tasks.run import Run
 from tasks.step import NETWORK, step
 
@@ -79,6 +80,8 @@ def tokenize(run: Run, inputs: Downloaded, text: Output) -> Output:
         data_report(_data_outputs(run), inputs.tokenizer.path),
     )
     check_tokenized(tokens.figures)
+    if inputs.sets and run.reaches("validate"):
+        check_sets(run.home, run.resolved.line, run.recipe, inputs, run.do_ahead)
     return tokens
 
 

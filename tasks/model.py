@@ -13,7 +13,7 @@ from sft_core.validation.assessment import Assessor
 from sft_core.validation.report.headline import as_promoted
 from sft_core.validation.validate import VALIDATION, Validation
 from sft_core.validation.validate import validate as validate_model
-from tasks.reporting import show, show_image
+from tasks.artifacts import report_link, show, show_progress
 from tasks.run import Run
 from tasks.step import NETWORK, WORKER, step
 
@@ -25,6 +25,7 @@ def train(run: Run, inputs: Downloaded, tokens: Output) -> Output:
     """Train under DeepSpeed, from the last whole checkpoint if there is one."""
     trained = run.do(steps.train(run.home, run.recipe, inputs, tokens))
     run.update(model=trained.folder / "model")
+    show_progress(1, f"Trained for {trained.figures['steps']:,} steps")
     show("training-report", "Parameters, speed and loss", training_report(trained))
     return trained
 
@@ -75,15 +76,16 @@ def _judged(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> 
 
         file, report = run.folder / REPORT, gather(run.home, run.record, validation, found, trained)
         file.write_text(report.html(), encoding="utf-8")
-        show_image("validation-plots", "Loss, calibration and past runs", report.plots)
+        show("validation-plots", "Loss, calibration and past runs", report.plots_in_markdown())
         text = report.markdown(goes_on=run.reaches("publish"))
     else:
         file = champion_folder(run.home, line, validation.candidate.id) / REPORT
         text = f"**{validation.decision.reason}** Nothing was scored."
+    opening = f"[Open the full report]({link})\n\n" if (link := report_link()) else ""
     show(
         "validation-report",
         "The gate's decision",
-        f"{text}\n\nAs one page: {markdown.code(str(file))}",
+        f"{opening}{text}\n\nAs one file: {markdown.code(str(file))}",
     )
     log.info("%s", validation.decision.unfulfilled().reason)
 

@@ -3,40 +3,27 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
-from httpx import HTTPError
 from prefect import get_client, get_run_logger
-from prefect.artifacts import (
-    create_image_artifact,
-    create_markdown_artifact,
-    create_progress_artifact,
-    update_progress_artifact,
-)
-from prefect.exceptions import MissingContextError, PrefectException
+from prefect.exceptions import MissingContextError
 from prefect.runtime import flow_run
 from prefect.states import Running, State
 
-unheard = suppress(HTTPError, PrefectException)
-"""A server that does not answer must not cost a training."""
+from tasks.artifacts import show_progress
+from tasks.unheard import unheard
 
 
 class _ToPrefect(logging.Handler):
     def __init__(self, update_record: Callable[..., None]) -> None:
         super().__init__()
         self._update_record = update_record
-        self._bar: Any = None
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         with suppress(MissingContextError):
             get_run_logger().log(record.levelno, "%s", message)
         if (progress := getattr(record, "progress", None)) is not None:
-            with unheard:
-                if self._bar:
-                    update_progress_artifact(self._bar, 100 * progress, description=message)
-                else:
-                    self._bar = create_progress_artifact(100 * progress, "training", message)
+            show_progress(progress, message)
         if (what := getattr(record, "waiting", None)) is not None:
             self._update_record(waiting=what or None)
             with unheard, get_client(sync_client=True) as client:
@@ -55,13 +42,3 @@ def reporting_to_prefect(update_record: Callable[..., None]) -> Iterator[None]:
         yield
     finally:
         core.removeHandler(handler)
-
-
-def show(key: str, description: str, markdown: str) -> None:
-    with unheard:
-        create_markdown_artifact(markdown, key, description)
-
-
-def show_image(key: str, description: str, url: str) -> None:
-    with unheard:
-        create_image_artifact(url, key, description)

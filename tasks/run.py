@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import shutil
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -14,12 +15,13 @@ from typing import Any
 from prefect.context import FlowRunContext
 from prefect.exceptions import FailedRun
 from prefect.settings import get_current_settings
-from prefect.states import Completed, Failed, State
+from prefect.states import Cancelled, Completed, Failed, State
 
 from sft_core.errors import Failure, explained
 from sft_core.moves import moved, resolve_in
 from sft_core.operations.notify import tell
 from sft_core.operations.sweep import sweep
+from sft_core.overrides import with_settings
 from sft_core.pins import PINS
 from sft_core.recipe import Request, Resolved, start_folder
 from sft_core.setting_changes import differences
@@ -28,8 +30,10 @@ from sft_core.step_names import StepName, reaches
 from sft_core.store.home import SWEEPING, Home
 from sft_core.store.outputs import Output, Work
 from sft_core.store.runs import RunKeys, RunRecord, all_runs, find_run, in_brief, life_of
-from tasks import interruptions
+from tasks import artifacts, interruptions
 from tasks.reporting import reporting_to_prefect
+from tasks.stopping import Stopped, StoppedByKeyboard, is_left_to_runner, stop_asked_of, stoppable
+from tasks.unheard import unheard
 
 log = logging.getLogger("sft_core.run")
 
@@ -43,8 +47,13 @@ class Stop(Exception):
 
 class Run:
     def __init__(
-        self, request: Request, until: str | None = None, resumes: str | None = None
+        self,
+        request: Request,
+        until: str | None = None,
+        resumes: str | None = None,
+        settings: str = "",
     ) -> None:
+        """`settings` has a KEY=VALUE on each line, as `--set` takes them."""
         context = FlowRunContext.get()
         assert context and context.flow_run, "a Run belongs inside a Prefect flow"
         self._flow_run = flow_run = context.flow_run
@@ -67,13 +76,13 @@ class Run:
             recipe=Path(request.recipe).stem,
             started=datetime.now(UTC),
             url=ui and f"{ui}/runs/flow-run/{self.id}",
-            request=request.model_dump(mode="json") | {"until": until},
             folder=start_folder(),
             resumes=resumes,
             resumable_by=str(served) if served else None,
         )
         self.move: tuple[Path, Path] | None = None
         """Where the project lay for the attempt that this one takes over, and where it lies now."""
+        self._typed = settings
         self._keys = RunKeys()
         self._earlier: RunRecord | None = None
 
@@ -115,6 +124,11 @@ class Run:
         self.done.append(output)
         return output
 
+    def do_ahead(self, work: Work) -> Output:
+        """Do a piece of a later step's work, which then finds it in the store."""
+        self.claim(work.key)
+        return work.do(self.home)
+
     def claim(self, key: str) -> None:
         """From here on, `sft gc` leaves alone the output or the champion of that name."""
         self._keys = self._keys.but(used=tuple(dict.fromkeys((*self._keys.used, key))))
@@ -132,17 +146,14 @@ class Run:
     def recorded(self) -> Iterator[None]:
         """However the block ends, the record and the webhook say so. A `Failure` becomes the
         flow's state."""
-        with (
-            self.home.lock(life_of(self.id)),
-            reporting_to_prefect(self.update),
-            interruptions.heeding_cancellation(self._flow_run),
-        ):
+        with self.home.lock(life_of(self.id)), reporting_to_prefect(self.update):
             try:
                 self._begin()
             except Exception as error:
                 self.refusal = error
             try:
-                yield
+                with stoppable(self._flow_run):
+                    yield
             except Stop:
                 pass
             except Exception as error:
@@ -151,8 +162,8 @@ class Run:
                     return
                 self._end("failed", 1, error=f"{type(error).__name__}: {error}")
                 raise
-            except BaseException as signal:
-                self._interrupted(signal)
+            except BaseException as interruption:
+                self._interrupted(interruption)
                 raise
             refused = self.record.gate and not self.record.gate.promoted
             self._end(*(("not-promoted", 3) if refused else ("completed", 0)))
@@ -174,6 +185,13 @@ class Run:
 
     def _begin(self) -> None:
         is_retry = (self.folder / "record.json").exists()
+        if is_retry:
+            artifacts.clear()
+        if set(self._flow_run.tags) & set(artifacts.DECISIONS):
+            artifacts.tag(None)
+        self.request = with_settings(self.request, self._typed)
+        options = self.request.model_dump(mode="json") | {"until": self.until}
+        self.record = self.record.but(request=options)
         if earlier_id := self.id if is_retry else self.record.resumes:
             self._take_over(earlier_id, is_retry)
         self.update()
@@ -208,13 +226,31 @@ class Run:
                 return other.id
         return None
 
-    def _interrupted(self, signal: BaseException) -> None:
-        if isinstance(signal, asyncio.CancelledError):
+    def _interrupted(self, cause: BaseException) -> None:
+        """Ends the record. A run that was cancelled or paused raises `Stopped`, with its state."""
+        if isinstance(cause, asyncio.CancelledError):
             self._end("failed", 1, error="The run timed out.", interrupted="cancelled")
-        elif isinstance(signal, KeyboardInterrupt) or interruptions.is_cancelled(self.id):
-            self._end("failed", 1, error="The run was cancelled.", interrupted="cancelled")
-        elif not self.record.resumable_by:  # Otherwise `sft serve` finds it dead, and resumes it.
-            self._end("failed", 1, error="The run was told to stop.", interrupted="crashed")
+        elif isinstance(cause, KeyboardInterrupt):
+            raise StoppedByKeyboard(self.id, self._cancelled()) from None
+        elif state := getattr(cause, "state", None) or stop_asked_of(self._flow_run):
+            if interruptions.is_pause(state):
+                self._end("failed", 1, error=interruptions.PAUSED, interrupted="cancelled")
+            else:
+                state = self._cancelled(state)
+            raise Stopped(self.id, state) from None
+        else:
+            if not self.record.resumable_by:  # Otherwise `sft serve` finds it dead, and resumes it.
+                self._end("failed", 1, error="The run was told to stop.", interrupted="crashed")
+            if isinstance(cause, Stopped):  # This SIGTERM is a crash, and Prefect's to handle.
+                signal.raise_signal(signal.SIGTERM)
+
+    def _cancelled(self, asked: State | None = None) -> State:
+        self._end("failed", 1, error=interruptions.CANCELLED, interrupted="cancelled")
+        cancelled: State = Cancelled(message=self.record.error)
+        if not (asked and (asked.is_cancelled() or is_left_to_runner(self._flow_run, asked))):
+            with unheard:
+                interruptions.set_state(self.id, cancelled)
+        return cancelled
 
     def _end(self, state: str, exit_status: int, **fields: Any) -> None:
         self.record = self.record.ending(state, exit_status, resumable_by=None, **fields)
@@ -223,6 +259,8 @@ class Run:
         except OSError as error:
             log.error("The run's record cannot be written: %s", error)
         tell(self.home, self.record)
+        if self.record.outcome in artifacts.DECISIONS:
+            artifacts.tag(self.record.outcome)
         try:
             if freed := sum(each.bytes for each in sweep(self.home, wait=False)):
                 log.info(f"Deleted {freed / 1e6:,.1f} MB that no recent run needs")

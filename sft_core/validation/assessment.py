@@ -18,6 +18,7 @@ from sft_core.store.models import Model, Origin
 from sft_core.store.outputs import Do, Output, Part
 from sft_core.store.runs import Against, Metrics, Slice
 from sft_core.validation.metrics import metrics_of
+from sft_core.validation.readable import Unreadable, tokens_to_score
 from sft_core.validation.readings import Readings
 from sft_core.validation.reasoning import measure_reasoning
 from sft_core.validation.sample_size import is_capped
@@ -115,18 +116,15 @@ class Assessor:
 
     def _tokens(self, model: Model, readings: Readings) -> Part:
         """Through the model's own prompt, template and tokenizer."""
-        recipe, tokenizer = model.under(self.recipe), model.tokenizer
         rows = readings.rows.but(rows=readings.table_for(model))
-        text = self.do(steps.template(recipe, rows.rows, tokenizer, rows.files, to_score=True))
-        tokens = self.do(steps.tokenize(recipe, text.part("rows"), tokenizer, rows.files))
-        if not tokens.figures.get("holdout"):
-            reasons = text.figures["reasons"] or tokens.figures["reasons"] or ["too long"]
+        try:
+            return tokens_to_score(model.under(self.recipe), model.tokenizer, rows, self.do)
+        except Unreadable as reasons:
             raise Failure(
                 f"Model {model.id[:8]} cannot read any held-out row of {file_listing(rows.files)}: "
-                f"{', '.join(reasons)}. If it is a champion that no longer suits the data, give "
-                "the recipe another name."
-            )
-        return tokens.part("holdout")
+                f"{reasons}. If it is a champion that no longer suits the data, give the recipe "
+                "another name."
+            ) from None
 
 
 def _common(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:

@@ -1,8 +1,6 @@
 """`sft serve`, with a real Prefect server, its UI in a browser, and the real Hub client."""
 
-import json
 import re
-import shutil
 import signal
 import stat
 from pathlib import Path
@@ -12,25 +10,34 @@ import psutil
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from transformers import AutoTokenizer, GenerationConfig
 
 from sft_core.recipe import merge
+from sft_core.store.home import Home
+from sft_core.store.runs import read_run
+from tests.support.browser import PHONE, Ui, logged_in
 from tests.support.commands import QUICK, User, ran, statuses, wait_for
 from tests.support.rows import graded, write_jsonl
 from tests.support.tokenizers import real_template
 
 BEFORE_PUBLISH = ("download", "balance", "template", "tokenize", "train", "validate")
+TOPICS = ["<think>", "a|b", "long" * 15, r"x\|y"]
+
+
+def rows(questions):
+    return [row | {"topic": TOPICS[at // 2 % 4]} for at, row in enumerate(graded(questions))]
 
 
 @pytest.fixture(scope="module")
 def user(tmp_path_factory, model_folder, hub):
     folder = tmp_path_factory.mktemp("served")
     user = User(folder, HF_HOME=str(folder / "hf"), **hub.environment)
-    write_jsonl(folder / "graded.jsonl", graded(150))
+    write_jsonl(folder / "graded.jsonl", rows(150))
     (folder / "tasks.py").write_text("raise SystemExit('the tasks.py of the user')")
     model = {"model": {"name": str(model_folder("llama3")), "dtype": "float32"}}
-    quick = merge(QUICK, model | {"data": {"path": "graded.jsonl"}})
+    data = {"data": {"path": "graded.jsonl"}, "validation": {"slice_by": ["topic"]}}
+    quick = merge(QUICK, model | data)
     # Its data is missing, so that what the schedule starts ends at once.
     ticking = merge(quick, {"schedule": {"cron": "* * * * *"}, "data": {"path": "none.jsonl"}})
     server = user.serve(
@@ -43,6 +50,69 @@ def user(tmp_path_factory, model_folder, hub):
     server.wait()
 
 
+@pytest.fixture(scope="module")
+def browser(user):
+    with logged_in(user) as (context, url):
+        yield context, url
+
+
+@pytest.fixture
+def ui(user, browser):
+    """A page of the UI, through a tunnel whose port is not the server's."""
+    context, url = browser
+    with context.new_page() as page:
+        yield Ui(page, url, user.api)
+
+
+@pytest.fixture
+def promoted(user):
+    """The id of a run that was promoted, which an earlier test has usually made."""
+    moved = [record.id for record in user.records() if record.champion_moved]
+    return moved[0] if moved else run_deployment(user, "sft/quick")
+
+
+@pytest.fixture(scope="module")
+def stopped_by_a_set(user):
+    """The id of a run that would train for hours, but for a set that the model cannot read."""
+    too_long = [row | {"question": f"{row['question']} " * 200} for row in rows(4)]
+    write_jsonl(user.folder / "hard.jsonl", too_long)
+    write_jsonl(user.folder / "other/rows.jsonl", rows(100))
+    run_id = start_run(
+        user,
+        data="other/rows.jsonl",
+        overrides={"data": {"max_length": 200}, "data.max_rows": 10},
+        settings="train.max_steps=99999\nvalidation.sets.hard=hard.jsonl",
+    )
+    wait_for(lambda: user.state_of(run_id) == "Failed")
+    return run_id
+
+
+def start_run(user, state=None, **parameters):
+    deployment = user.api.get("/deployments/name/sft/quick").json()["id"]
+    # "Copy to new run" would bring the tag of an earlier decision.
+    body = {"parameters": parameters, "state": state, "tags": ["promoted", "mine"]}
+    answer = user.api.post(f"/deployments/{deployment}/create_flow_run", json=body)
+    return answer.raise_for_status().json()["id"]
+
+
+def training_process(user):
+    """That of the flow run, once it has started DeepSpeed."""
+    guard = wait_for(lambda: user.processes("guard.py", "deepspeed"))[0]
+    return guard.parent()
+
+
+def assert_ended_without_a_crash(user, run_id, process):
+    assert not psutil.wait_procs([process], timeout=60)[1]
+    wait_for(lambda: not user.processes("deepspeed"), 10)
+    wait_for(lambda: user.state_of(run_id) == "Cancelled", 30)
+    record = read_run(Home(user.home), run_id)
+
+    assert (record.outcome, record.resumable_by) == ("cancelled", None)
+    assert user.api.get(f"/flow_runs/{run_id}").json()["tags"] == ["mine"]
+    assert "Crashed" not in user.states_of(run_id)
+    assert "Crash" not in user.log.read_text() + str(user.of_run("logs", run_id))
+
+
 def run_deployment(user, name, *parameters, status=0):
     options = [part for parameter in parameters for part in ("-p", parameter)]
     watch = ("--watch", "--watch-interval", 1)
@@ -52,7 +122,8 @@ def run_deployment(user, name, *parameters, status=0):
 
 def fail_at_publish(user, hub, repo_id):
     hub.faults["commit"] = [401]
-    run_id = run_deployment(user, "sft/quick", f"repo_id={repo_id}", status=1)
+    parameters = (f"repo_id={repo_id}", 'overrides={"publish": {"private": true}}')
+    run_id = run_deployment(user, "sft/quick", *parameters, status=1)
     record = user.json("show", run_id)
 
     assert user.state_of(run_id) == "Failed"
@@ -70,6 +141,9 @@ def assert_retry_published_alone(user, hub, run_id, repo_id):
 
     assert ran(record) == ["publish"]
     assert states == dict.fromkeys(("pin", *BEFORE_PUBLISH), "Cached") | {"publish": "Completed"}
+    assert user.api.get(f"/flow_runs/{run_id}").json()["tags"] == ["promoted"]
+    keys = [artifact["key"] for artifact in user.of_run("artifacts", run_id)]
+    assert len(keys) == len(set(keys)) == 5
     assert len(hub.model(repo_id).commits) == 2
     [tag] = hub.model(repo_id).tags
     assert record["published"] == {
@@ -121,7 +195,7 @@ def test_after_a_401_a_retry_publishes_alone_in_one_commit_what_peft_loads(user,
     assert not list(user.home.glob("champions/*/champions.json"))
     # What arrives between a failure and its retry is for the next run.
     data, original = user.folder / "graded.jsonl", (user.folder / "graded.jsonl").read_bytes()
-    write_jsonl(data, graded(200))
+    write_jsonl(data, rows(200))
     user.call("prefect", "flow-run", "retry", run_id)
     assert_retry_published_alone(user, hub, run_id, "owner/first")
     data.write_bytes(original)
@@ -145,37 +219,147 @@ def test_after_a_401_a_retry_publishes_alone_in_one_commit_what_peft_loads(user,
         with torch.no_grad():
             assert verdict.startswith(tokenizer.decode(model(**prompt).logits[0, -1].argmax()))
 
-    artifacts = user.api.post(
-        "/artifacts/filter", json={"flow_runs": {"id": {"any_": [run_id]}}}
-    ).json()
-    by_key = {artifact["key"]: artifact["data"] for artifact in artifacts}
+    by_key = {artifact["key"]: artifact["data"] for artifact in user.of_run("artifacts", run_id)}
     assert by_key["training"] == 100
     assert "Trainable parameters" in by_key["training-report"]
     assert "⟦" in by_key["data-report"] and "Promoted" in by_key["validation-report"]
-    logs = user.api.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [run_id]}}}).json()
+    assert by_key["validation-plots"].count("<img ") == 3
+    logs = user.of_run("logs", run_id)
     assert any(re.match(r"step 60/60  loss \d", log["message"]) for log in logs)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_clicking_retry_in_the_ui_does_the_same(user, hub):
-    run_id = fail_at_publish(user, hub, "owner/clicked")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
-        page = browser.new_page()
-        page.set_default_timeout(60_000)
-        page.route(lambda url: "127.0.0.1" not in url, lambda route: route.abort())
-        page.goto(user.json("show", run_id)["url"])
-        page.locator("input[type=password]").fill(user.exports["PREFECT_API_AUTH_STRING"])
-        page.keyboard.press("Enter")
-        page.get_by_role("button", name="Open menu").first.click()
-        page.get_by_role("menuitem", name="Retry").click()
-        page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
-        assert_retry_published_alone(user, hub, run_id, "owner/clicked")
+def test_a_run_started_in_the_form_shows_its_failure_and_after_retry_its_decision(user, hub, ui):
+    hub.faults["commit"] = [401]
+    ui.open_form("quick")
+    expect(ui.page.locator(".cm-content")).to_have_text("null")  # The editor for `overrides`.
+    ui.page.get_by_label("settings (Optional)").fill("name=clicked\npublish.repo_id=owner/clicked")
+    run_id = ui.submit()
+    ui.open_run(run_id)
+    expect(ui.decision).to_contain_text(re.compile("Failed at publish.*HF_TOKEN", re.S))
 
-        page.reload()
-        page.get_by_role("tab", name="Task Runs").click()
-        expect(page.get_by_text("Cached", exact=True).first).to_be_visible(timeout=30_000)
+    ui.choose("Retry")
+    assert_retry_published_alone(user, hub, run_id, "owner/clicked")
+    expect(ui.decision).to_contain_text("PromotedThe gain in balanced accuracy")
+    ui.open_run(run_id)
+    ui.page.get_by_role("tab", name="Task Runs").click()
+    expect(ui.page.get_by_text("Cached", exact=True).first).to_be_visible()
+
+
+def test_on_a_phone_the_decision_is_on_the_first_screen_and_opens_a_legible_report(ui, promoted):
+    ui.page.set_viewport_size(PHONE)
+    ui.open_run(promoted)
+    expect(ui.decision).to_be_in_viewport(ratio=1)
+    ui.decision.get_by_role("link", name="Open the report").click()
+
+    expect(ui.page.get_by_role("heading", level=1)).to_have_text("Promoted")
+    assert ui.page.url.startswith(ui.url)
+    assert sorted(ui.page.locator("table").last.locator("td.theirs").all_inner_texts()) == TOPICS
+    assert ui.page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    assert ui.broken_words("th, td:not(.theirs)") == []
+    assert len(labels := ui.smallest_labels()) == 3 and min(labels) >= 12
+
+
+@pytest.mark.slow
+def test_in_the_artifacts_text_stays_text_and_the_plots_can_be_read(user, ui, promoted):
+    artifacts = {each["key"]: each["id"] for each in user.of_run("artifacts", promoted)}
+    ui.open(f"artifacts/artifact/{artifacts['validation-plots']}")
+    expect(ui.page.locator(".prose img")).to_have_count(3)
+    assert min(ui.smallest_labels()) >= 12 and "base64" not in ui.page.inner_text("main")
+
+    ui.open(f"artifacts/artifact/{artifacts['validation-report']}")
+    slices = ui.page.locator("table").last.locator("tbody tr")
+    expect(slices).to_have_count(len(TOPICS))
+    assert sorted(slices.locator("td:first-child").all_inner_texts()) == TOPICS
+    assert all(map(str.isdigit, slices.locator("td:nth-child(2)").all_inner_texts()))
+    ui.page.get_by_role("link", name="Open the full report").click()
+    expect(ui.page.get_by_role("heading", level=1)).to_have_text("Promoted")
+
+
+def test_the_report_is_behind_the_password(user, promoted):
+    for route in (f"/sft/runs/{promoted}", f"/sft/runs/{promoted}/report"):
+        assert user.api.get(route).status_code == 200
+        assert user.api.get(route, auth=None).status_code == 401
+        assert user.api.get(route, auth=("sft", "guess")).status_code == 401
+
+
+@pytest.mark.slow
+def test_a_link_to_the_report_leads_a_stranger_to_the_login(ui, promoted):
+    stranger = ui.page.context.browser.new_page()
+    stranger.goto(f"{ui.url}/sft/report?run={promoted}")
+    expect(stranger.locator("input[type=password]")).to_be_visible()
+    stranger.close()
+
+
+def test_a_relative_path_starts_where_serve_did_and_overrides_may_have_dots(user, stopped_by_a_set):
+    record = read_run(Home(user.home), stopped_by_a_set)
+    download, balance, *_ = record.steps
+
+    assert Path(download.figures["files"][0]["name"]) == user.folder / "other/rows.jsonl"
+    assert (balance.figures["train"], record.settings["data"]["max_length"]) == (10, 200)
+
+
+def test_a_set_whose_rows_are_all_too_long_fails_before_training(user, stopped_by_a_set):
+    record = read_run(Home(user.home), stopped_by_a_set)
+
+    assert [step.name for step in record.steps if step.status == "failed"] == ["tokenize"]
+    assert "validation.sets.hard" in record.error and "data.max_length" in record.error
+
+
+def test_retry_sees_the_mended_set_and_pause_then_cancel_ends_it(user, ui, stopped_by_a_set):
+    run_id = stopped_by_a_set
+    write_jsonl(user.folder / "hard.jsonl", rows(4))
+    user.set_state(run_id, "SCHEDULED")
+    process = training_process(user)
+    ui.open_run(run_id)
+    ui.choose("Pause", "Pause Flow Run")
+    ui.choose("Cancel", "Cancel Flow Run")
+
+    assert_ended_without_a_crash(user, run_id, process)
+    assert user.task_runs(run_id, 11)["train"]["state_name"] == "Cancelled"
+
+
+@pytest.mark.slow
+def test_resume_goes_on_from_the_checkpoint_of_a_paused_run_until_cancel(user, ui):
+    run_id = start_run(user, settings="train.max_steps=99998")
+    process = training_process(user)
+    wait_for(lambda: "step 40/" in str(user.of_run("logs", run_id)))
+    ui.open_run(run_id)
+    ui.choose("Pause", "Pause Flow Run")
+    assert not psutil.wait_procs([process], timeout=60)[1]
+    assert user.state_of(run_id) == "Suspended"
+
+    ui.choose("Resume")
+    wait_for(lambda: "Resuming from step" in str(user.of_run("logs", run_id)))
+    process = training_process(user)
+    wait_for(lambda: "training" in [each["key"] for each in user.of_run("artifacts", run_id)])
+    ui.open_run(run_id)
+    ui.choose("Cancel", "Cancel Flow Run")
+
+    assert_ended_without_a_crash(user, run_id, process)
+    assert user.states_of(run_id).count("Cancelled") == 1
+    keys = sorted(each["key"] for each in user.of_run("artifacts", run_id))
+    assert keys == ["data-report", "training"]
+
+
+@pytest.mark.slow
+def test_deleting_a_served_run_ends_its_processes(user):
+    run_id = start_run(user, settings="train.max_steps=99997")
+    process = training_process(user)
+    user.api.delete(f"/flow_runs/{run_id}").raise_for_status()
+
+    assert not psutil.wait_procs([process], timeout=60)[1]
+    assert read_run(Home(user.home), run_id).outcome == "cancelled"
+
+
+@pytest.mark.slow
+def test_copy_to_new_run_shows_the_overrides_that_it_would_submit(user, ui):
+    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
+    run_id = start_run(user, later, overrides={"train.seed": 7}, settings="lora.rank=4")
+    ui.open_run(run_id)
+    ui.choose("Copy to new run", confirm=None)
+
+    expect(ui.page.get_by_label("settings (Optional)")).to_have_value("lora.rank=4")
+    expect(ui.page.get_by_text('"train.seed": 7')).to_be_visible()
 
 
 @pytest.mark.parametrize("fault", [pytest.param(503, marks=pytest.mark.slow), "lost"])
@@ -193,18 +377,6 @@ def test_a_model_that_someone_else_published_is_not_overwritten(user, hub):
 
     assert "will not be overwritten" in record["error"]
     assert set(statuses(record).values()) == {"skipped"}
-
-
-def test_a_relative_path_in_a_parameter_starts_where_serve_did(user):
-    write_jsonl(user.folder / "other/rows.jsonl", graded(100))
-    overrides = json.dumps({"data": {"max_rows": 10}})
-    run_id = run_deployment(
-        user, "sft/quick", "data=other/rows.jsonl", "until=balance", f"overrides={overrides}"
-    )
-    download, balance, *_ = user.json("show", run_id)["steps"]
-
-    assert Path(download["figures"]["files"][0]["name"]) == user.folder / "other/rows.jsonl"
-    assert balance["figures"]["train"] == 10
 
 
 def test_a_second_serve_is_refused(user):

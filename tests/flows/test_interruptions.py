@@ -18,6 +18,28 @@ TIMED = """
 from flows.pipeline import sft
 sft.with_options(timeout_seconds=20)("quick.yaml", overrides={"train": {"max_steps": 99999}})
 """
+DEAF = """
+import ctypes
+from prefect import flow
+from sft import tasks
+from tasks import stopping
+
+stopping._GRACE_SECONDS = 1
+
+@tasks.step()
+def stuck(run):
+    lock = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.CDLL(None).pthread_mutex_lock(lock)
+
+@flow
+def deaf():
+    run = tasks.Run(tasks.Request(recipe="quick.yaml"))
+    with run.recorded():
+        stuck(run)
+
+deaf()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +85,21 @@ def test_a_run_that_is_stopped_leaves_no_process_and_says_so(user, webhook, how,
     wait_for(lambda: len(user.processes()) == user.standing, 10)
     assert wait_for(lambda: webhook.outcomes(run_id), 30) == [outcome]
     wait_for(lambda: user.state_of(run_id) == state, 30)
+    if outcome == "cancelled":
+        assert "Crash" not in user.finished_log(run_id, state) + str(user.states_of(run_id))
     assert f"sft resume {run_id[:8]}" in user.sft("show", run_id).stdout
     assert outcome in user.sft("status", status=1).stdout
+
+
+@pytest.mark.slow
+def test_cancel_ends_a_run_that_is_stuck_in_native_code(user):
+    run = user.start("python", "-c", DEAF)
+    [record] = wait_for(lambda: [each for each in user.records() if each.step == "stuck"])
+    user.set_state(record.id, "CANCELLING")
+
+    assert run.wait(60) == 1
+    wait_for(lambda: user.records()[0].outcome == "cancelled", 30)
+    wait_for(lambda: user.state_of(record.id) == "Cancelled", 30)
 
 
 @pytest.mark.slow

@@ -132,6 +132,25 @@ class User:
     def state_of(self, run_id):
         return self.api.get(f"/flow_runs/{run_id}").json()["state"]["name"]
 
+    def of_run(self, kind, run_id):
+        """Its "artifacts" or its "logs"."""
+        query = {kind: {"flow_run_id": {"any_": [run_id]}}}
+        return self.api.post(f"/{kind}/filter", json=query).json()
+
+    def finished_log(self, run_id, state):
+        """The run's log, once the last line has reached the server."""
+
+        def whole():
+            lines = self.of_run("logs", run_id)
+            ends = [each["message"] for each in lines if each["name"] == "prefect.flow_runs"]
+            return any(each.startswith(f"Finished in state {state}") for each in ends) and lines
+
+        return "\n".join(each["message"] for each in wait_for(whole, 30))
+
+    def states_of(self, run_id):
+        states = self.api.get("/flow_run_states/", params={"flow_run_id": run_id}).json()
+        return [state["name"] for state in states]
+
     def task_runs(self, run_id, count):
         """The last `count`, in order, once the server has heard that they ended."""
 

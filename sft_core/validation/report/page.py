@@ -17,7 +17,7 @@ from sft_core.validation.metrics import is_labelled
 from sft_core.validation.report import summary, tables
 from sft_core.validation.report.changes import Change, changes_of
 from sft_core.validation.report.headline import headline
-from sft_core.validation.report.plots import Night, plots
+from sft_core.validation.report.plots import Night, Plot, plots
 from sft_core.validation.validate import Validation
 
 _NIGHTS = 90
@@ -29,7 +29,7 @@ class Report:
     validation: Validation
     training: dict[str, object]
     left_out: int
-    plots: str
+    plots: list[Plot]
     details: list[tables.Table]
     changes: dict[str, list[Change]]
     commands: dict[str, str]
@@ -47,6 +47,7 @@ class Report:
                 headline=headline(decision),
                 against=against,
                 number=tables.number,
+                is_theirs=lambda cell: isinstance(cell, tables.Theirs),
                 gate=tables.gate_table(decision),
                 metrics=tables.metric_tables(validation.metrics, validation.reference, against),
             )
@@ -65,6 +66,13 @@ class Report:
             *(summary.changes_in_markdown(*each) for each in self.changes.items()),
             *(f"{purpose}: {markdown.code(line)}" for purpose, line in self.commands.items()),
         ))  # fmt: skip
+
+    def plots_in_markdown(self) -> str:
+        """As tags, since Markdown's own images cannot be told to fill the column."""
+        tags = (
+            f'<img src="{each.url}" alt="{each.description}" width="560">' for each in self.plots
+        )
+        return "\n\n".join(tags)
 
 
 def gather(

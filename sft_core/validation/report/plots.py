@@ -1,8 +1,8 @@
-"""The report's three plots, as one SVG. No user's text goes into them."""
+"""The report's plots, an SVG each so that they can wrap. No user's text goes into them."""
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -16,10 +16,13 @@ from sft_core.validation.metrics import is_labelled
 from sft_core.validation.metrics.calibration import curve
 
 _OURS, _THEIRS, _GOOD, _BAD = "#2563eb", "#94a3b8", "#15803d", "#c2410c"
+_INCHES = (3.7, 3.0)
+"""355 pixels wide, which a phone shows at full size, with labels of 13 pixels."""
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "sft",
-    "font.size": 9,
+    "font.size": 10,
+    "axes.titlesize": 11,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlelocation": "left",
@@ -35,24 +38,35 @@ class Night:
     promoted: bool
 
 
+@dataclass(frozen=True)
+class Plot:
+    description: str
+    url: str
+    """An SVG, as a data URL."""
+
+
 def plots(
     history: Sequence[dict[str, float]],
     ours: pd.DataFrame,
     theirs: pd.DataFrame,
     against: str,
     nights: Sequence[Night],
-) -> str:
-    """As a data URL."""
-    labelled, svg = is_labelled(ours), io.BytesIO()
+) -> list[Plot]:
+    metric = "Balanced accuracy" if is_labelled(ours) else "Loss per byte"
+    drawn = [_plot("The loss by step", lambda axes: _loss(axes, pd.DataFrame(history)))]
+    if is_labelled(ours):
+        drawn.append(_plot("Calibration", lambda axes: _calibration(axes, ours, theirs, against)))
+    return [*drawn, _plot(f"{metric} over past runs", lambda axes: _nights(axes, nights, metric))]
+
+
+def _plot(description: str, draw: Callable[[Axes], None]) -> Plot:
+    svg = io.BytesIO()
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(11, 3.2), layout="constrained")
-        first, *middle, last = figure.subplots(1, 3 if labelled else 2)
-        _loss(first, pd.DataFrame(history))
-        for axes in middle:
-            _calibration(axes, ours, theirs, against)
-        _nights(last, nights, "Balanced accuracy" if labelled else "Loss per byte")
+        figure = Figure(figsize=_INCHES, layout="constrained")
+        draw(figure.subplots())
         figure.savefig(svg, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    encoded = base64.b64encode(svg.getvalue()).decode()
+    return Plot(description, f"data:image/svg+xml;base64,{encoded}")
 
 
 def _loss(axes: Axes, history: pd.DataFrame) -> None:
@@ -62,7 +76,7 @@ def _loss(axes: Axes, history: pd.DataFrame) -> None:
             marker = "." if len(points) < 40 else None
             axes.plot(points.step, points[column], color=colour, label=name, marker=marker)
     axes.set(title="Loss", xlabel="step", ylim=(0, None))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.legend()
 
 
@@ -88,7 +102,7 @@ def _nights(axes: Axes, nights: Sequence[Night], metric: str) -> None:
     def date(at: float, _: int) -> str:
         return f"{nights[int(at)].started.astimezone():%d %b}" if 0 <= at < len(nights) else ""
 
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
     axes.xaxis.set_major_formatter(FuncFormatter(date))
     axes.set(title=f"{metric}, run by run", xlim=(-0.5, len(nights) - 0.5))
     axes.legend()

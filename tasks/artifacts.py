@@ -1,0 +1,70 @@
+"""What a run shows on its page: one artifact for each key, and its decision as a tag."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+from uuid import UUID
+
+from prefect import get_client
+from prefect.artifacts import (
+    create_markdown_artifact,
+    create_progress_artifact,
+    update_progress_artifact,
+)
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.runtime import flow_run
+
+from tasks.unheard import unheard
+
+Key = Literal["data-report", "training", "training-report", "validation-report", "validation-plots"]
+
+DECISIONS = ("promoted", "unchanged", "would-be-promoted", "not-promoted")
+"""The outcomes that become tags. The state keeps its name, since automations listen for that."""
+
+
+def show(key: Key, description: str, markdown: str) -> None:
+    with unheard:
+        _delete([key])
+        create_markdown_artifact(markdown, key, description)
+
+
+def show_progress(share: float, description: str) -> None:
+    with unheard:
+        if bars := _ids(["training"]):
+            update_progress_artifact(bars[0], 100 * share, description)
+        else:
+            create_progress_artifact(100 * share, "training", description)
+
+
+def tag(decision: str | None) -> None:
+    """Takes the place of an earlier decision's tag, which Retry and "Copy to new run" keep."""
+    with unheard, get_client(sync_client=True) as client:
+        others = [each for each in client.read_flow_run(flow_run.id).tags if each not in DECISIONS]
+        client.update_flow_run(flow_run.id, tags=[decision, *others] if decision else others)
+
+
+def clear() -> None:
+    """Deletes what an earlier attempt showed."""
+    with unheard:
+        _delete(get_args(Key))
+
+
+def report_link() -> str | None:
+    """Where this server shows the run's HTML report. Only that of `sft serve` does. The link has
+    no host or port, so it holds through any tunnel."""
+    with unheard, get_client(sync_client=True) as client:
+        client.request("GET", f"/sft/runs/{flow_run.id}")  # type: ignore[arg-type]
+        return f"/sft/report?run={flow_run.id}"
+    return None
+
+
+def _ids(keys: Sequence[Key]) -> list[UUID]:
+    wanted = {"flow_run_id": {"any_": [flow_run.id]}, "key": {"any_": keys}}
+    with get_client(sync_client=True) as client:
+        found = client.read_artifacts(artifact_filter=ArtifactFilter.model_validate(wanted))
+    return [each.id for each in found]
+
+
+def _delete(keys: Sequence[Key]) -> None:
+    with get_client(sync_client=True) as client:
+        for each in _ids(keys):
+            client.delete_artifact(each)

@@ -1,0 +1,110 @@
+"""Stops a run when Prefect, Ctrl-C or SIGTERM says so, without Prefect calling that a crash.
+
+Prefect by itself stops only a run that a runner or a worker started, and only one that it sees
+in the state Cancelling. A paused run goes straight to Cancelled, and its task would run on.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
+from datetime import UTC, datetime, timedelta
+from types import FrameType
+
+from prefect.client.schemas import FlowRun
+from prefect.context import TaskRunContext
+from prefect.exceptions import Pause
+from prefect.states import Cancelled, State
+from prefect.utilities.engine import emit_task_run_state_change_event
+
+from tasks.interruptions import CANCELLED, is_cancellation, is_pause, state_of
+from tasks.unheard import unheard
+
+_SECONDS_BETWEEN_LOOKS = 2
+_GRACE_SECONDS = 30
+_RUNNERS_TURN = timedelta(seconds=10)
+
+
+class Stopped(Pause):
+    """Unwinds a run. Prefect's engines log "Crash detected!" for any signal that is no `Pause`."""
+
+    def __init__(self, run_id: str, state: State | None = None) -> None:
+        super().__init__(f"Run {run_id} was stopped.", state=state)
+        self.run_id = run_id
+
+
+class StoppedByKeyboard(Stopped, KeyboardInterrupt):
+    """To the program that called the flow, it is the usual Ctrl-C."""
+
+
+def stop_asked_of(flow_run: FlowRun) -> State | None:
+    """The run's state in Prefect, if that says that it should not be running."""
+    with unheard:
+        if state := state_of(flow_run.id):
+            return state if is_cancellation(state) or is_pause(state) else None
+        # Someone deleted it. `sft run` goes on, as it has a terminal and outlives a lost database.
+        return Cancelled(message=CANCELLED) if flow_run.deployment_id else None
+    return None
+
+
+def is_left_to_runner(flow_run: FlowRun, state: State) -> bool:
+    """The runner or worker gets the first turn at a Cancel, or the run would be Cancelled twice."""
+    is_fresh = abs(datetime.now(UTC) - state.timestamp) < _RUNNERS_TURN
+    return bool(flow_run.deployment_id) and state.is_cancelling() and is_fresh
+
+
+@contextmanager
+def stoppable(flow_run: FlowRun) -> Iterator[None]:
+    """Raises `Stopped` in the block on a signal, and when the run is cancelled or paused."""
+    over, terminating = threading.Event(), False
+    asked: State | None = None
+
+    def stop(number: int, _frame: FrameType | None) -> None:
+        nonlocal terminating
+        if number == signal.SIGTERM and terminating:  # The runner sends one too.
+            return
+        terminating = True
+        stack.callback(_cancel_task())
+        kind = StoppedByKeyboard if number == signal.SIGINT else Stopped
+        raise kind(str(flow_run.id), asked)
+
+    def watch() -> None:
+        nonlocal asked
+        while not over.wait(_SECONDS_BETWEEN_LOOKS):
+            asked = stop_asked_of(flow_run)
+            if asked and not is_left_to_runner(flow_run, asked) and not over.is_set():
+                _terminate(flow_run, over)
+
+    with ExitStack() as stack:
+        stack.callback(over.set)
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, stop))
+        threading.Thread(target=copy_context().run, args=[watch], daemon=True).start()
+        yield
+
+
+def _terminate(flow_run: FlowRun, over: threading.Event) -> None:
+    os.kill(os.getpid(), signal.SIGTERM)
+    if not over.wait(_GRACE_SECONDS):
+        # The run is stuck in native code, where Python handles no signal. The guards end its
+        # children. To a runner any status but 0 is a crash, after which the run would be resumed.
+        os._exit(0 if flow_run.deployment_id else 1)
+
+
+def _cancel_task() -> Callable[[], object]:
+    """Marks the task under way, which a `Pause` would leave Running for good. The function that
+    this returns tells the server, which a signal handler cannot safely do."""
+    context = TaskRunContext.get()
+    if not context or not (before := context.task_run.state) or before.is_final():
+        return lambda: None
+    task_run = context.task_run
+    after: State = Cancelled(message="The run was stopped.")
+    after.state_details.flow_run_id = task_run.flow_run_id
+    after.state_details.task_run_id = task_run.id
+    task_run.state, task_run.end_time = after, after.timestamp  # type: ignore[assignment]
+    task_run.total_run_time += after.timestamp - before.timestamp
+    return lambda: emit_task_run_state_change_event(task_run, before, after)

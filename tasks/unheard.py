@@ -1,0 +1,8 @@
+"""A Prefect server that does not answer must not cost a training."""
+
+from contextlib import suppress
+
+from httpx import HTTPError
+from prefect.exceptions import PrefectException
+
+unheard = suppress(HTTPError, PrefectException)
