@@ -98,19 +98,25 @@ class Ui:
 
     def submit(self):
         """Returns the new run's id."""
-        with self.page.expect_response(
-            lambda each: "create_flow_run" in each.url and each.ok
-        ) as it:
-            self.page.get_by_role("button", name="Submit").click()
-        return it.value.json()["id"]
+        return self._press("Submit", "/create_flow_run").json()["id"]
 
     def choose(self, item, confirm=""):
         """Picks from the run's menu, and presses the dialog's button: by default, of that name."""
         self.page.get_by_role("button", name="Open menu").first.click()
         self.page.get_by_role("menuitem", name=item).click()
         if confirm is not None:
-            self.page.get_by_role("button", name=confirm or item, exact=True).click()
+            self._press(confirm or item, ("/set_state", "/resume"))
             expect(self.page.locator("[role=dialog], [role=alertdialog]")).to_have_count(0)
+
+    def _press(self, button, routes):
+        """Again on a 503, which the server answers while SQLite is busy."""
+        for _ in range(10):
+            with self.page.expect_response(lambda each: each.url.endswith(routes)) as answer:
+                self.page.get_by_role("button", name=button, exact=True).press("Enter")
+            if answer.value.status != 503:
+                break
+        assert answer.value.ok, answer.value.text()
+        return answer.value
 
     def broken_words(self, selector):
         """Those that start on one line and end on another."""
