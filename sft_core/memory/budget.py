@@ -136,7 +136,8 @@ class Budget:
         return round(measured.saved(shape, checkpointing) + max(backward, self._loss(shape)))
 
     def holds(self, shape: Shape, checkpointing: bool) -> bool:
-        return self.need(shape, checkpointing).total <= self.usable
+        """Whether a pass fits. The optimizer's step may not, whatever the batch."""
+        return self._state.but(working=self.activations(shape, checkpointing)).total <= self.usable
 
     def holds_batch(self, sequences: Sequence[Tokens]) -> bool:
         return self.holds(Shape.of(self.path, sequences), self.always_checkpoints)
@@ -201,11 +202,13 @@ class Budget:
         bucket = setup.bucket if self._is_gpu else min(setup.bucket, self.trained)
         gradients = self.trained * self._share(2, setup.offload_optimizer and setup.zero_stage > 1)
         states = self.trained * self._share(1, setup.offload_optimizer)
+        # The step widens the gradients to float32. Stage 2 first copies them into one tensor.
+        stepping = 4 + (2 if setup.zero_stage == 2 and width == 2 else 0)
         return Need(
             weights=round(min(self._all_weights, held + gathered)),
             gradients=round((gradients + bucket) * width),
             optimizer=round(states * self._optimizer_width),
-            working=round(states * 4),
+            working=round(states * stepping),
         )
 
     def _loss(self, shape: Shape) -> int:

@@ -52,8 +52,9 @@ class Forecast(Frozen):
     offloaded: int
     host_bytes: int
     """What each process keeps in the CPU's memory, and its share of that."""
+    activations: int
     checkpointing: bool
-    """For that row."""
+    """Both for that row."""
     micro_batch_tokens: int | None
     """None where the activations cannot be known before the weights are there."""
     always_checkpoints: bool
@@ -114,6 +115,7 @@ def forecast(budget: Budget, row: Row) -> Forecast:
         usable=budget.usable,
         offloaded=budget.offloaded,
         host_bytes=budget.setup.host_bytes,
+        activations=budget.activations(shape, checkpointing),
         checkpointing=checkpointing,
         micro_batch_tokens=budget.capacity(budget.always_checkpoints) if is_measured else None,
         always_checkpoints=budget.always_checkpoints,

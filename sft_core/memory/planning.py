@@ -55,11 +55,13 @@ def planned_memory(home: Home, recipe: Recipe, model: ModelPin, rows: Path | Non
 
 def describe(found: Forecast) -> str:
     need, checkpointed = found.need, ", checkpointed" * found.checkpointing
+    is_pass = need.working == found.activations
+    working = f"a row of {found.row.tokens:,} tokens{checkpointed}" if is_pass else "its step"
     parts = {
         "weights": need.weights,
         "gradients": need.gradients,
         "optimizer": need.optimizer,
-        f"a row of {found.row.tokens:,} tokens{checkpointed}": need.working,
+        working: need.working,
         "in all": found.bytes,
         "usable": found.usable,
     }

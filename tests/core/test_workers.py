@@ -64,3 +64,10 @@ def test_one_that_is_slow_but_gets_on_is_left_alone(tmp_path):
     body = "return {'beats': len([workers.beat() or time.sleep(0.1) for _ in range(30)])}"
 
     assert run_workers([worker(body)], tmp_path, stall_minutes=0.03) == [{"beats": 30}]
+
+
+def test_so_is_one_that_hashes_a_large_checkpoint(tmp_path):
+    reading = "[open('/dev/zero', 'rb').read(1 << 26) and time.sleep(0.1) for _ in range(40)]"
+    body = f"workers.beat(); return {{'reads': len({reading})}}"
+
+    assert run_workers([worker(body)], tmp_path, stall_minutes=0.05) == [{"reads": 40}]

@@ -41,28 +41,34 @@ def rows(prefix, tail, count, labels=12):
 
 
 @contextmanager
-def allocations(model):
+def allocations(model=None, device="meta"):
+    """Of tensors on that device, the model's weights aside."""
+
     # Torch cannot make this marker of a mask while its operations are being watched.
     def unwatched(queries, keys):
         with _disable_current_modes():
             return causal_lower_right(queries, keys)
 
-    with patch.object(attention, "causal_lower_right", unwatched), _Allocations(model) as seen:
+    with (
+        patch.object(attention, "causal_lower_right", unwatched),
+        _Allocations(model, device) as seen,
+    ):
         yield seen
 
 
 class _Allocations(TorchDispatchMode):
     """Follows each storage that an operation makes, until it is freed."""
 
-    def __init__(self, model):
+    def __init__(self, model, device):
         super().__init__()
-        self._known = {each.untyped_storage()._cdata for each in model.parameters()}
+        self._device, weights = device, model.parameters() if model else ()
+        self._known = {each.untyped_storage()._cdata for each in weights}
         self.live = self.peak = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and tensor.is_meta:
+            if isinstance(tensor, torch.Tensor) and tensor.device.type == self._device:
                 self._follow(tensor.untyped_storage())
         return result
 

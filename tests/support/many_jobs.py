@@ -4,7 +4,7 @@ import gc
 import os
 import shutil
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
@@ -19,6 +19,7 @@ from sft_core.training import eight_bit, worker
 from sft_core.training.job import Job
 from sft_core.training.trainer import Trainer
 from sft_core.workers import serve_job
+from tests.support.full_size import allocations
 
 
 class Jobs(Frozen):
@@ -73,8 +74,10 @@ def train_each(batch):
                 cramped(batch.room.get(name)),
                 patch.object(eight_bit, "MOST_ELEMENTS", most),
                 eight_bit_steps() as sizes,
+                allocations(device="cpu") if name.startswith("watched") else nullcontext() as seen,
             ):
                 results[name] = worker.train(job) | {
+                    "peak_of_tensors": seen and seen.peak,
                     "largest_step": max(sizes, default=None),
                     "peer_timeout_minutes": peer_timeout().total_seconds() / 60,
                 }

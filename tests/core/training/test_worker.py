@@ -55,6 +55,18 @@ SGD = {
         },
     },
 }
+# So little work that the optimizer's step is the fullest moment, as it is for a large model.
+WATCHED = {
+    "model": {"dtype": "bfloat16"},
+    "data": {"prompt_template": "{{ question }}{{ solution }}", "responses": ["No", "Yes"]},
+    "lora": {"rank": 0},
+    "train": {
+        "max_steps": 2,
+        "batch_size": 2,
+        "extra": {"activation_checkpointing": True},
+        "deepspeed": {"zero_optimization": {"reduce_bucket_size": 300_000}},
+    },
+}
 TRACKERS = {"tensorboard": "tensorboard/tracked/events.*", "wandb": "wandb/offline-run-*/*.wandb"}
 # 3 steps make an epoch, so the checkpoint of step 4 is in the second.
 RESUMABLE = {
@@ -211,6 +223,10 @@ def two(bench):
         bench.add(f"whole-{layout}", RESUMABLE, **options)
         bench.add(f"resumed-{layout}", RESUMABLE, work=f"whole-{layout}", **options)
     bench.add("two-offload", SGD, processes=2, micro_batch_size=1, offload=True)
+    sizes = {"hidden_size": 128, "intermediate_size": 2048, "num_hidden_layers": 4}
+    wide = save_model(bench.folder / "wide", "qwen2", tokenizer_for(R1), **sizes)
+    for stage in (1, 2, 3):
+        bench.add(f"watched-{stage}", WATCHED, model=wide, processes=2, zero_stage=stage)
     return bench.run(ranks=2)
 
 
@@ -337,6 +353,15 @@ def test_two_ranks_resume_and_save_whole_weights(two, layout):
     assert resumed.figures["resumed_from"] == 4
     assert_same_weights(whole, resumed)
     assert all(4 in weight.shape and weight.any() for weight in resumed.weights.values())
+
+
+@pytest.mark.skipif(bool(gpus()), reason="follows the tensors on a CPU")
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_deepspeed_holds_what_the_estimate_says_on_two_ranks(two, stage):
+    figures = two[f"watched-{stage}"].figures
+    print(figures["estimated_memory_bytes"], figures["peak_of_tensors"])
+
+    assert figures["estimated_memory_bytes"] == pytest.approx(figures["peak_of_tensors"], rel=0.1)
 
 
 def test_a_checkpoint_of_another_layout_is_kept_and_the_setting_is_named(one):
