@@ -16,7 +16,10 @@ _LONGEST_REASON = 300
 
 def timeout() -> float:
     """The seconds for which a connection may be silent. A transfer may take as long as it moves."""
-    return max(_seconds("SFT_TIMEOUT_SECONDS", "120"))
+    # Whoever has a slow mirror has told the Hub's client so already.
+    told = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "")
+    default = max(120, int(told) if told.isdecimal() else 0)
+    return max(_seconds("SFT_TIMEOUT_SECONDS", str(default)))
 
 
 def patience() -> float:
