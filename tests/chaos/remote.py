@@ -31,9 +31,11 @@ IMPATIENT = IMPATIENT_XET | {
 _NIGHTS = """
 import json, sys, time, types
 import sft
+from deployments.terminal import show_progress
 from huggingface_hub import HfFileSystem, constants, file_download
 from huggingface_hub.utils import _http, _xet
 
+show_progress()
 _http.time = file_download.time = types.SimpleNamespace(sleep=lambda s: time.sleep(s / 300))
 for line in sys.stdin:
     _xet.XET_CONNECTION_INFO_CACHE.clear()
