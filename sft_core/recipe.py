@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from functools import reduce
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -57,6 +57,9 @@ class Request(Frozen):
     @classmethod
     def _without_secrets(cls, fields: Any) -> Any:
         return concealed(fields)
+
+    def but(self, **changes: Any) -> Self:
+        return super().but(**concealed(changes))
 
 
 class Resolved(Frozen):

@@ -13,6 +13,7 @@ from sft_core.data.sources import fetch, pin_sources
 from sft_core.errors import BadInput, Unavailable
 from sft_core.operations.notify import message
 from sft_core.operations.status import statuses
+from sft_core.overrides import with_settings
 from sft_core.processes import free_port
 from sft_core.recipe import Request, resolve, trial_line
 from sft_core.redaction import redacted
@@ -142,6 +143,14 @@ def test_a_record_shows_no_signature_and_a_later_process_can_still_resume(
     assert pin.size == len(ROWS)
     assert SIGNATURE not in (tmp_path / "runs/a/record.json").read_text() + str(message(record))
     assert (tmp_path / "private-urls").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_url_that_is_typed_in_the_form_is_concealed_too(web):
+    web.files["a.jsonl"] = ROWS
+    request = with_settings(Request(recipe="chat"), f"data.path={web.signed('a.jsonl')}")
+
+    assert SIGNATURE not in request.model_dump_json()
+    assert pin_sources(resolve(request).recipe.data)[0].size == len(ROWS)
 
 
 def test_a_record_of_the_first_release_is_shown_without_its_signature(web, tmp_path):
