@@ -16,6 +16,7 @@ from sft_core.recipe import built_in_models
 from sft_core.settings import Recipe
 from sft_core.store.home import Home
 from sft_core.store.models import ModelPin
+from sft_core.store.outputs import Do
 
 _TRY_DEMO = "Add --demo (as a deployment parameter, demo=true) to run a small size on this machine."
 _LEAST_FREE_BYTES = 1 << 28
@@ -35,7 +36,7 @@ def check_machine(recipe: Recipe) -> None:
             raise BadInput(f"train.report_to: {tracker} is not installed. pip install {tracker}")
 
 
-def check_room(home: Home, recipe: Recipe, model: ModelPin) -> None:
+def check_room(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> None:
     """Of the disk and of memory; and that the model is of a kind that can be trained. The rows
     are not known yet, so only what cannot fit with the shortest of rows is refused."""
     home.root.mkdir(parents=True, exist_ok=True)
@@ -43,7 +44,7 @@ def check_room(home: Home, recipe: Recipe, model: ModelPin) -> None:
         raise Failure(f"Only {free >> 20} MB are free under {home.root}. {MAKE_ROOM}")
     if _is_small_and_at_hand(model, runtime_for(home, recipe, training=True).device):
         return
-    found = Survey(**survey(home, recipe, model).do(home).figures)
+    found = Survey(**do(survey(home, recipe, model)).figures)
     if forecast_for(home, recipe, model, found, Row(tokens=1)).verdict == "too-large":
         # The remedies have to be enough for the rows too.
         refusal = forecast_for(home, recipe, model, found, longest_allowed(recipe, found))

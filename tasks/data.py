@@ -38,7 +38,7 @@ def pin(run: Run) -> Pins:
     if pinned.start:
         run.claim(pinned.start.model.revision)  # If it is the champion, that is its id.
     if run.reaches("train"):
-        preflight.check_room(run.home, recipe, pinned.model)
+        preflight.check_room(run.home, recipe, pinned.model, run.do_ahead)
     if run.reaches("publish") and recipe.publish.repo_id:
         open_repository(run.home, recipe.publish.repo_id, recipe.publish.private)
     pinned.store(run.home, run.pins_file)

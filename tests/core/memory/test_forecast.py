@@ -224,7 +224,7 @@ def test_what_cannot_train_is_refused_from_its_config_alone(
     recipe = recipe_of("cot-verify", tmp_path / "model", "rows.jsonl")
 
     with cuda.host_with(tmp_path, cuda.T4), pytest.raises(BadInput, match=message):
-        preflight.check_room(home, recipe, pin_model(recipe.model))
+        preflight.check_room(home, recipe, pin_model(recipe.model), lambda w: w.do(home))
 
 
 def test_plan_says_that_the_7b_does_not_fit_a_t4_and_what_would(
