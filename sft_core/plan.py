@@ -52,7 +52,7 @@ class Plan(Frozen):
     recipe: str
     steps: tuple[PlannedStep, ...]
     memory: Forecast | None
-    """None where training is cached."""
+    """None where training is cached, or the model cannot be built without its weights."""
 
 
 class _Missing(Exception):

@@ -10,7 +10,7 @@ from sft_core.hardware import AMPERE, Device, chosen_gpus, gpus, precision_for
 from sft_core.locations import is_hub_id
 from sft_core.memory.forecast import Row
 from sft_core.memory.planning import forecast_for, longest_allowed
-from sft_core.memory.survey import Survey, survey
+from sft_core.memory.survey import surveyed
 from sft_core.model.spec import runtime_for
 from sft_core.recipe import built_in_models
 from sft_core.settings import Recipe
@@ -44,8 +44,8 @@ def check_room(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> None:
         raise Failure(f"Only {free >> 20} MB are free under {home.root}. {MAKE_ROOM}")
     if _is_small_and_at_hand(model, runtime_for(home, recipe, training=True).device):
         return
-    found = Survey(**do(survey(home, recipe, model)).figures)
-    if forecast_for(home, recipe, model, found, Row(tokens=1)).verdict == "too-large":
+    found = surveyed(home, recipe, model, do)
+    if found and forecast_for(home, recipe, model, found, Row(tokens=1)).verdict == "too-large":
         # The remedies have to be enough for the rows too.
         refusal = forecast_for(home, recipe, model, found, longest_allowed(recipe, found))
         demo = "" if gpus() else f"\n{_TRY_DEMO}"

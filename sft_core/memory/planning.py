@@ -8,7 +8,7 @@ import numpy as np
 from sft_core.hardware import chosen_gpus
 from sft_core.memory.budget import Budget, Setup
 from sft_core.memory.forecast import Forecast, Remedy, Row, forecast, gigabytes
-from sft_core.memory.survey import Survey, survey
+from sft_core.memory.survey import Survey, surveyed
 from sft_core.settings import Recipe
 from sft_core.store.home import Home
 from sft_core.store.models import ModelPin
@@ -41,11 +41,14 @@ def longest_allowed(recipe: Recipe, found: Survey) -> Row:
     return Row(tokens=min(tokens, found.longest or tokens), labelled=0 if is_classifier else 1)
 
 
-def planned_memory(home: Home, recipe: Recipe, model: ModelPin, rows: Path | None) -> Forecast:
+def planned_memory(
+    home: Home, recipe: Recipe, model: ModelPin, rows: Path | None
+) -> Forecast | None:
     """It stores nothing. `rows` are the tokenized ones, if the store has them."""
-    work = survey(home, recipe, model)
     with TemporaryDirectory() as scratch:
-        found = Survey(**(work.find(home) or work.do(Home(Path(scratch)))).figures)
+        found = surveyed(home, recipe, model, lambda w: w.find(home) or w.do(Home(Path(scratch))))
+    if not found:
+        return None
     row = longest_allowed(recipe, found)
     if rows and (rows / "ids").stat().st_size:
         tokenized = TokenRows(rows)

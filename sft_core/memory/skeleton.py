@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from sft_core.model import kernels
-from sft_core.model.loading import explaining_refusals, load_config
+from sft_core.model.loading import load_config
 from sft_core.settings import Attention, Precision
 
 META = torch.device("meta")
@@ -24,7 +24,7 @@ def skeleton(
 ) -> Any:
     """From the folder's config alone."""
     config = load_config(folder, trust_remote_code)
-    with META, explaining_refusals():
+    with META:
         return AutoModelForCausalLM.from_config(
             config,
             # Its tensors are as large as float16's, and more operations take it on this device.

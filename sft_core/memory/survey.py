@@ -1,7 +1,9 @@
 """A model's footprint from its config, before any weights are fetched. Importable without torch."""
 
+import logging
 from pathlib import Path
 
+from sft_core.errors import Transient
 from sft_core.frozen import Frozen
 from sft_core.memory.footprint import Footprint
 from sft_core.model.files import fetch_files
@@ -11,8 +13,10 @@ from sft_core.settings import Attention, LoraSettings, Precision, Recipe
 from sft_core.store.digests import digest_of, file_digest, source_version
 from sft_core.store.home import Home
 from sft_core.store.models import ModelPin
-from sft_core.store.outputs import Figures, Work
+from sft_core.store.outputs import Do, Figures, Work
 from sft_core.workers import Worker, run_workers
+
+log = logging.getLogger(__name__)
 
 _CONFIG_FILES = ("config.json", "*.py")
 
@@ -65,6 +69,17 @@ def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
     )
     code = source_version(_CODE, ("torch", "transformers", "peft"))
     return Work("survey", code, _survey, settings, how={"folder": folder})
+
+
+def surveyed(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> Survey | None:
+    """None for a model that cannot be built without weights, which may train all the same."""
+    work = survey(home, recipe, model)
+    try:
+        return Survey(**do(work).figures)
+    except Transient as fault:
+        why = str(fault).partition("\n")[0]
+        log.warning("The memory that this model needs is known only once it loads (%s)", why)
+        return None
 
 
 def _survey(settings: SurveySettings, output: Path, folder: Path) -> Figures:

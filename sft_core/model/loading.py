@@ -35,7 +35,7 @@ def load_model(folder: Path, numerics: Numerics, runtime: Runtime, **placement: 
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=dtype,
         )
-    with explaining_refusals():
+    with _explaining_refusals():
         model = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
@@ -52,7 +52,7 @@ def load_model(folder: Path, numerics: Numerics, runtime: Runtime, **placement: 
 
 
 def load_config(folder: Path, trust_remote_code: bool) -> Any:
-    with explaining_refusals():
+    with _explaining_refusals():
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if not has_own_code and type(config) not in AutoModelForCausalLM._model_mapping:
@@ -81,7 +81,7 @@ def check_vocabulary(model: Any, rows: TokenRows) -> None:
 
 
 @contextmanager
-def explaining_refusals() -> Iterator[None]:
+def _explaining_refusals() -> Iterator[None]:
     try:
         yield
     except (ValueError, ImportError) as error:

@@ -24,8 +24,10 @@ from sft_core.recipe import merge, parse_assignments
 from sft_core.text.token_rows import TokenRows
 from sft_core.training.batching import deal
 from sft_core.training.job import conduct_for, settings_for
+from sft_core.workers import run_workers
 from tests.support import cuda
 from tests.support.full_size import rows
+from tests.support.models import tiny_model, with_own_code
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl
 
@@ -225,6 +227,21 @@ def test_what_cannot_train_is_refused_from_its_config_alone(
 
     with cuda.host_with(tmp_path, cuda.T4), pytest.raises(BadInput, match=message):
         preflight.check_room(home, recipe, pin_model(recipe.model), lambda w: w.do(home))
+
+
+def test_a_model_that_cannot_be_built_without_weights_is_not_refused(home, tmp_path, monkeypatch):
+    tiny_model("llama").config.save_pretrained(tmp_path)
+    code = with_own_code(tmp_path) / "own.py"
+    code.write_text(
+        code.read_text() + "Model.post_init = lambda self: self.lm_head.weight.tolist()\n"
+    )
+    monkeypatch.setattr(preflight, "is_hub_id", lambda name: True)
+    monkeypatch.setattr(surveying, "run_workers", run_workers)
+    recipe = recipe_of("cot-verify", tmp_path, "rows.jsonl", model={"trust_remote_code": True})
+    with patch.object(surveying.log, "warning") as warning:
+        preflight.check_room(home, recipe, pin_model(recipe.model), lambda work: work.do(home))
+
+    assert "meta tensor" in warning.call_args.args[-1]
 
 
 def test_plan_says_that_the_7b_does_not_fit_a_t4_and_what_would(
