@@ -80,10 +80,12 @@ def rollback(recipe: Recipe, **options: Any) -> "Release":
 
 
 def _request(recipe: Recipe, options: dict[str, Any], as_json_lines: bool = False) -> "Request":
+    from sft_core.overrides import with_settings
     from sft_core.recipe import Request, merge
 
     options = json.loads(json.dumps(options, default=fspath))  # Paths, wherever they stand.
+    request = with_settings(Request(recipe=fspath(recipe), **options))
     if as_json_lines:
         plain = {"data": {"format": "jsonl", "encoding": "utf-8"}}
-        options["overrides"] = merge(options.get("overrides") or {}, plain)
-    return Request(recipe=fspath(recipe), **options)
+        request = request.but(overrides=merge(request.overrides or {}, plain))
+    return request

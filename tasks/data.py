@@ -40,7 +40,8 @@ def pin(run: Run) -> Pins:
     if run.reaches("train"):
         preflight.check_room(run.home, recipe, pinned.model, run.do_ahead)
     if run.reaches("publish") and recipe.publish.repo_id:
-        open_repository(run.home, recipe.publish.repo_id, recipe.publish.private)
+        publish = recipe.publish
+        open_repository(run.home, recipe.publish.repo_id, publish.private, publish.license)
     pinned.store(run.home, run.pins_file)
     return pinned
 

@@ -56,7 +56,7 @@ def deploy(
 def status(as_json: Json = False) -> None:
     """Show each champion, last outcome and next run.
 
-    Exits with 1 if a last run failed, or a scheduled one is overdue.
+    Exits with 1 if a last run failed or makes no progress, or a scheduled one is overdue.
     """
     from deployments import terminal
     from sft_core.operations.status import statuses

@@ -3,12 +3,16 @@
 import logging
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+
 from sft_core.errors import Transient
 from sft_core.frozen import Frozen
+from sft_core.locations import is_hub_id
 from sft_core.memory.footprint import Footprint
 from sft_core.model.files import fetch_files
 from sft_core.model.sharding import seeing_only
 from sft_core.model.spec import numerics_for, runtime_for
+from sft_core.remote import hub
 from sft_core.settings import Attention, LoraSettings, Precision, Recipe
 from sft_core.store.digests import digest_of, file_digest, source_version
 from sft_core.store.home import Home
@@ -18,8 +22,7 @@ from sft_core.workers import Worker, run_workers
 
 log = logging.getLogger(__name__)
 
-_CONFIG_FILES = ("config.json", "*.py")
-
+_CONFIG = "config.json"
 _CODE = ("memory/*.py", "model/*.py", "training/lora.py")
 
 
@@ -49,16 +52,22 @@ class Survey(Frozen):
     """The most tokens that the model takes."""
 
 
-def config_folder(model: ModelPin) -> Path:
-    return fetch_files("model.name", model, _CONFIG_FILES).absolute()
+def config_files(model: ModelPin, with_code: bool) -> list[Path]:
+    """Pinning has fetched the config, so only a model's own code takes a call to the Hub."""
+    folder = Path(model.name).absolute()
+    if with_code:
+        folder = fetch_files("model.name", model, (_CONFIG, "*.py")).absolute()
+    elif is_hub_id(model.name):
+        with hub.reading("model.name", model.name):
+            folder = Path(hf_hub_download(model.name, _CONFIG, revision=model.revision)).parent
+    return [folder / _CONFIG, *(sorted(folder.glob("*.py")) if with_code else ())]
 
 
 def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
     """Its figures are a `Survey`."""
-    folder = config_folder(model)
-    files = {file.name: file_digest(file) for each in _CONFIG_FILES for file in folder.glob(each)}
+    files = config_files(model, recipe.model.trust_remote_code)
     settings = SurveySettings(
-        config=digest_of(files),
+        config=digest_of({file.name: file_digest(file) for file in files}),
         dtype=numerics_for(recipe).dtype,
         attention=recipe.model.attention,
         trust_remote_code=recipe.model.trust_remote_code,
@@ -68,14 +77,13 @@ def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
         longest=recipe.data.max_length,
     )
     code = source_version(_CODE, ("torch", "transformers", "peft"))
-    return Work("survey", code, _survey, settings, how={"folder": folder})
+    return Work("survey", code, _survey, settings, how={"folder": files[0].parent})
 
 
 def surveyed(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> Survey | None:
-    """None for a model that cannot be built without weights, which may train all the same."""
-    work = survey(home, recipe, model)
+    """None where it cannot be made. A model that needs its weights to be built may still train."""
     try:
-        return Survey(**do(work).figures)
+        return Survey(**do(survey(home, recipe, model)).figures)
     except Transient as fault:
         why = str(fault).partition("\n")[0]
         log.warning("The memory that this model needs is known only once it loads (%s)", why)

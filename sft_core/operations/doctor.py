@@ -13,7 +13,7 @@ from huggingface_hub import HfApi, get_token
 
 from sft_core.errors import Failure
 from sft_core.frozen import Frozen
-from sft_core.hardware import cpu_precision, gpus
+from sft_core.hardware import AMPERE, cpu_precision, gpus
 from sft_core.remote import hub
 from sft_core.settings import WEBHOOK_VARIABLE
 from sft_core.store.home import Home
@@ -51,7 +51,8 @@ def _gpus() -> Finding:
     if gpus():
         if fault := _fault("import torch; torch.ones(1, device='cuda').item()"):
             return "failed", fault, _CUDA_TORCH
-        return "ok", ", ".join(f"{gpu.index}: {gpu.memory / 2**30:.0f} GiB" for gpu in gpus()), None
+        listed = (f"{gpu.index}: {gpu.name}, {gpu.memory / 2**30:.0f} GiB" for gpu in gpus())
+        return "ok", "\n".join(listed), None
     if shutil.which("nvidia-smi") and version("torch").endswith("+cpu"):
         return "failed", f"there is a driver, but torch is {version('torch')}", _CUDA_TORCH
     return (
@@ -65,8 +66,11 @@ def _flash_attention() -> Finding:
     install = "pip install --no-build-isolation --force-reinstall --no-deps flash-attn"
     if not gpus():
         return "ok", "not needed without a GPU", None
+    if all(gpu.capability < AMPERE for gpu in gpus()):
+        return "ok", "not used, since it does not run on these GPUs", None
     if not find_spec("flash_attn"):
-        return "warning", "not installed; only models on the plain path would gain", install
+        remedy = f"This compiles for about an hour: {install}"
+        return "warning", "not installed; only models on the plain path would gain", remedy
     if fault := _fault("import flash_attn"):
         return "failed", fault, install
     return "ok", version("flash-attn"), None

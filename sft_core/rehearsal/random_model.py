@@ -25,9 +25,9 @@ _POOL = 16_777_259
 
 def write(job: RandomModelJob) -> Figures:
     job.weights.mkdir()
-    for file in job.config.glob("*.py"):
+    for file in job.files[1:]:
         shutil.copyfile(file, job.weights / file.name)
-    config = json.loads((job.config / "config.json").read_bytes())
+    config = json.loads(job.files[0].read_bytes())
     (job.weights / "config.json").write_text(json.dumps(_plain(config)))
     model = skeleton(job.weights, job.dtype, trust_remote_code=job.trust_remote_code)
     _save(_random_tensors(model), job.weights)

@@ -11,7 +11,7 @@ from typing import Any
 from sft_core.errors import Failure, explained
 from sft_core.hardware import gpus
 from sft_core.memory.planning import forecast_for, longest_allowed
-from sft_core.memory.survey import Survey, config_folder, survey
+from sft_core.memory.survey import Survey, config_files, survey
 from sft_core.model.files import pin_model
 from sft_core.model.generation import GenerationJob, Sampling, generate
 from sft_core.model.sharding import seeing_only
@@ -133,7 +133,7 @@ class Rehearsal:
     def _write_materials(self) -> None:
         train = self._recipe.train
         job = materials.RandomModelJob(
-            config=config_folder(self._model),
+            files=config_files(self._model, self._recipe.model.trust_remote_code),
             dtype=numerics_for(self._recipe).dtype,
             trust_remote_code=self._recipe.model.trust_remote_code,
             weights=self._weights,

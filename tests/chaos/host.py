@@ -97,7 +97,7 @@ class Host(ExitStack):
             "worker": (" -m sft_core.",),
             "launcher": ("deepspeed.launcher.launch",),
             "flow": ("prefect.", "engine"),
-            "server": ("prefect server start",),
+            "server": ("-m deployments.web",),
             "runner": ("deployments.runner",),
         }[name]
 

@@ -39,7 +39,8 @@ def _figures(home: Home, recipe: Recipe, problems: Output, model: Model, do: Do)
     parts = {"weights": merged(home, recipe, model, do)} if served else model.parts
     inputs = {"questions": problems.part("questions.json"), "tokenizer": model.tokenizer, **parts}
     how = {"runtime": runtime_for(home, recipe), "reasoning": reasoning}
-    solutions = do(Work("solve", solving.VERSION, solving.solve, settings, inputs, how))
+    version = solving.SERVED_VERSION if served else solving.VERSION
+    solutions = do(Work("solve", version, solving.solve, settings, inputs, how))
 
     code = source_version(("validation/reasoning/grad*.py",), ("math-verify",))
     inputs = {

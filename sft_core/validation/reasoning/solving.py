@@ -16,8 +16,8 @@ from sft_core.text.profile import Profile
 from sft_core.text.turns import TurnWriter
 from sft_core.validation.reasoning.endpoint import generate_by_server
 
-# Raise this when the same model and problems would be asked in another way.
-VERSION = "1"
+# Raise one of these when the same model and problems would be asked in another way.
+VERSION, SERVED_VERSION = "1", "2"
 SOLUTIONS = "solutions.jsonl"
 
 

@@ -80,7 +80,8 @@ def test_the_random_model_has_every_weight_of_its_architecture(tmp_path, monkeyp
     monkeypatch.setattr(random_model, "_POOL", 1009)
     model = tiny_gemma3() if architecture == "gemma3" else tiny_model(architecture)
     model.config.save_pretrained(tmp_path)
-    folders = {"config": tmp_path, "weights": tmp_path / "out", "tokenizer": tmp_path / "words"}
+    folders = {"weights": tmp_path / "out", "tokenizer": tmp_path / "words"}
+    folders["files"] = [tmp_path / "config.json"]
     random_model.write(RandomModelJob(dtype="float32", trust_remote_code=False, **folders))
     loaded, told = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     logits = loaded(input_ids=torch.arange(1, 20)[None]).logits
