@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from sft_core.data import hub_datasets
 from sft_core.data.sources import pin_sources
 from sft_core.errors import BadInput, Failure, Unavailable
+from sft_core.memory.survey import config_files
 from sft_core.model.files import fetch_files, pin_model
 from sft_core.operations import doctor
 from sft_core.settings import DataSettings, ModelSettings
@@ -102,6 +103,14 @@ def test_a_cached_model_needs_no_hub_and_another_says_that_it_is_offline(hub, mo
     with pytest.raises(Failure, match="HF_HUB_OFFLINE is set") as raised:
         weights("owner/other")
     assert not isinstance(raised.value, Unavailable)
+
+
+def test_the_memory_check_asks_the_hub_nothing_that_pinning_has_not(hub):
+    pin = pin_model(ModelSettings(name="owner/base"))
+    hub.faults = {route: [503] * FOR_GOOD for route in ("resolve", "tree", "info")}
+
+    assert [file.read_bytes() for file in config_files(pin, with_code=False)] == [b"{}"]
+    assert not hub.met
 
 
 def test_a_repository_without_a_config_or_with_a_bad_name_gets_no_advice_on_tokens(hub):
