@@ -18,11 +18,19 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("WANDB_MODE", "offline")
 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
+LONG = (
+    "tests/chaos/",
+    "tests/deployments/",
+    "tests/flows/",
+    "tests/release/test_stored.py",
+    "tests/core/training/test_worker.py",
+    "tests/core/rehearsal/",
+)
+
 
 def pytest_collection_modifyitems(items):
     """The long files first, so that no core is left alone with one at the end."""
-    long = ("chaos", "deployments", "flows", "training")
-    items.sort(key=lambda item: item.path.parent.name not in long)
+    items.sort(key=lambda item: not any(part in item.nodeid for part in LONG))
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Loading a model in a worker."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -96,11 +97,13 @@ def _explaining_refusals() -> Iterator[None]:
 def _with_adapter(model: Any, adapter: Path) -> Any:
     # If PEFT saw that the model is offloaded, it would place it anew and write a copy of its files.
     device_map = vars(model).pop("hf_device_map", None)
-    adapted = PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False)
+    with warnings.catch_warnings():
+        # It leaves the adapter of an offloaded layer on the `meta` device, which is mended below.
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+        adapted = PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False)
     if not device_map:
         return adapted
     model.hf_device_map = device_map
-    # It leaves the adapter of an offloaded layer on the `meta` device, where that layer waits.
     saved = load_file(adapter / SAFETENSORS_WEIGHTS_NAME)
     for name, layer in adapted.named_modules():
         if isinstance(layer, LoraLayer):
