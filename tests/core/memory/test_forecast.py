@@ -1,8 +1,6 @@
 """The 7B recipe on the hosts that people have."""
 
 import json
-import os
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -29,7 +27,7 @@ from tests.support import cuda
 from tests.support.full_size import rows
 from tests.support.models import tiny_model, with_own_code
 from tests.support.pipeline import Prepared, recipe_of
-from tests.support.rows import graded, write_jsonl
+from tests.support.rows import graded, public_file, write_jsonl
 
 GB = 1e9
 FULL = {"lora": {"rank": 0}}
@@ -99,9 +97,8 @@ def test_on_a_4090_a_micro_batch_holds_whole_groups_of_graded_solutions(seven_b)
     assert_groups_stay_whole(budget, groups)
 
 
-@pytest.mark.skipif("SFT_TEST_DATA" not in os.environ, reason="reads public data")
 def test_and_of_the_real_ones(seven_b, home):
-    file = Path(os.environ["SFT_TEST_DATA"]) / "gsm8k_graded.jsonl"
+    file = public_file("gsm8k_graded.jsonl")
     settings = {"data": {"balance": "none"}}
     recipe = recipe_of("cot-verify", "HuggingFaceTB/SmolLM2-135M-Instruct", file, **settings)
     tokens, by_group = TokenRows(Prepared(home, recipe).tokens.folder / "train"), {}
