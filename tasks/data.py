@@ -39,9 +39,9 @@ def pin(run: Run) -> Pins:
         run.claim(pinned.start.model.revision)  # If it is the champion, that is its id.
     if run.reaches("train"):
         preflight.check_room(run.home, recipe, pinned.model, run.do_ahead)
-    if run.reaches("publish") and recipe.publish.repo_id:
-        publish = recipe.publish
-        open_repository(run.home, recipe.publish.repo_id, publish.private, publish.license)
+    publish = recipe.publish
+    if run.reaches("publish") and publish.repo_id:
+        open_repository(run.home, publish.repo_id, publish.private, publish.license)
     pinned.store(run.home, run.pins_file)
     return pinned
 

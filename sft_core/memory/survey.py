@@ -3,16 +3,12 @@
 import logging
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-
 from sft_core.errors import Transient
 from sft_core.frozen import Frozen
-from sft_core.locations import is_hub_id
 from sft_core.memory.footprint import Footprint
-from sft_core.model.files import fetch_files
+from sft_core.model.files import config_files
 from sft_core.model.sharding import seeing_only
 from sft_core.model.spec import numerics_for, runtime_for
-from sft_core.remote import hub
 from sft_core.settings import Attention, LoraSettings, Precision, Recipe
 from sft_core.store.digests import digest_of, file_digest, source_version
 from sft_core.store.home import Home
@@ -22,7 +18,6 @@ from sft_core.workers import Worker, run_workers
 
 log = logging.getLogger(__name__)
 
-_CONFIG = "config.json"
 _CODE = ("memory/*.py", "model/*.py", "training/lora.py")
 
 
@@ -50,17 +45,6 @@ class Survey(Frozen):
     """What the LoRA adapts, in words."""
     longest: int | None
     """The most tokens that the model takes."""
-
-
-def config_files(model: ModelPin, with_code: bool) -> list[Path]:
-    """Pinning has fetched the config, so only a model's own code takes a call to the Hub."""
-    folder = Path(model.name).absolute()
-    if with_code:
-        folder = fetch_files("model.name", model, (_CONFIG, "*.py")).absolute()
-    elif is_hub_id(model.name):
-        with hub.reading("model.name", model.name):
-            folder = Path(hf_hub_download(model.name, _CONFIG, revision=model.revision)).parent
-    return [folder / _CONFIG, *(sorted(folder.glob("*.py")) if with_code else ())]
 
 
 def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:

@@ -43,10 +43,22 @@ def pin_files(key: str, name: str, revision: str | None, config: str) -> ModelPi
             raise BadInput(f"{key}: {name} is not a folder with a {config}.")
         stamps = {file.name: stamp(file) for file in Path(name).iterdir() if file.is_file()}
         return ModelPin(name=name, revision=digest_of(stamps))
+    return ModelPin(name=name, revision=_snapshot_with(key, name, revision, config).name)
+
+
+def _snapshot_with(key: str, name: str, revision: str | None, file: str) -> Path:
     # Unlike asking for the commit, this also works without the Hub for a cached model.
     with hub.reading(key, name, cache_will_do=True):
-        file = hf_hub_download(name, config, revision=revision)
-    return ModelPin(name=name, revision=Path(file).parent.name)
+        return Path(hf_hub_download(name, file, revision=revision)).parent
+
+
+def config_files(model: ModelPin, with_code: bool) -> list[Path]:
+    """Pinning has fetched the config, so only a model's own code takes a call to the Hub."""
+    if with_code or not is_hub_id(model.name):
+        folder = fetch_files("model.name", model, _MODEL_FILES).absolute()
+    else:
+        folder = _snapshot_with("model.name", model.name, model.revision, "config.json")
+    return [folder / "config.json", *(sorted(folder.glob("*.py")) if with_code else ())]
 
 
 def read_chat_template(settings: ModelSettings) -> str | None:

@@ -26,7 +26,7 @@ _FOR_A_CPU |= {"intermediate_size": 512, "vocab_size": 4096, "max_position_embed
 
 class RandomModelJob(Frozen):
     files: list[Path]
-    """The config, and then the model's own code if it has any."""
+    """The config, and the model's own code if it has any."""
     dtype: Precision
     trust_remote_code: bool
     weights: Path

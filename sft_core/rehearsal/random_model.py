@@ -25,10 +25,10 @@ _POOL = 16_777_259
 
 def write(job: RandomModelJob) -> Figures:
     job.weights.mkdir()
-    for file in job.files[1:]:
+    for file in job.files:
         shutil.copyfile(file, job.weights / file.name)
-    config = json.loads(job.files[0].read_bytes())
-    (job.weights / "config.json").write_text(json.dumps(_plain(config)))
+    config = job.weights / "config.json"
+    config.write_text(json.dumps(_plain(json.loads(config.read_bytes()))))
     model = skeleton(job.weights, job.dtype, trust_remote_code=job.trust_remote_code)
     _save(_random_tensors(model), job.weights)
     _save_tokenizer(job.tokenizer)

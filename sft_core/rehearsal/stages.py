@@ -11,8 +11,8 @@ from typing import Any
 from sft_core.errors import Failure, explained
 from sft_core.hardware import gpus
 from sft_core.memory.planning import forecast_for, longest_allowed
-from sft_core.memory.survey import Survey, config_files, survey
-from sft_core.model.files import pin_model
+from sft_core.memory.survey import Survey, survey
+from sft_core.model.files import config_files, pin_model
 from sft_core.model.generation import GenerationJob, Sampling, generate
 from sft_core.model.sharding import seeing_only
 from sft_core.model.spec import numerics_for, runtime_for

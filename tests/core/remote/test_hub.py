@@ -10,8 +10,7 @@ from huggingface_hub import constants
 from sft_core.data import hub_datasets
 from sft_core.data.sources import pin_sources
 from sft_core.errors import BadInput, Failure, Unavailable
-from sft_core.memory.survey import config_files
-from sft_core.model.files import fetch_files, pin_model
+from sft_core.model.files import config_files, fetch_files, pin_model
 from sft_core.operations import doctor
 from sft_core.settings import DataSettings, ModelSettings
 from tests.support.faults import FOR_GOOD, Page, Refusal, Window
