@@ -66,8 +66,9 @@ def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
 
 def surveyed(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> Survey | None:
     """None where it cannot be made. A model that needs its weights to be built may still train."""
+    work = survey(home, recipe, model)
     try:
-        return Survey(**do(survey(home, recipe, model)).figures)
+        return Survey(**do(work).figures)
     except Transient as fault:
         why = str(fault).partition("\n")[0]
         log.warning("The memory that this model needs is known only once it loads (%s)", why)

@@ -10,11 +10,13 @@ from huggingface_hub import constants
 from sft_core.data import hub_datasets
 from sft_core.data.sources import pin_sources
 from sft_core.errors import BadInput, Failure, Unavailable
+from sft_core.memory.survey import surveyed
 from sft_core.model.files import config_files, fetch_files, pin_model
 from sft_core.operations import doctor
 from sft_core.settings import DataSettings, ModelSettings
 from tests.support.faults import FOR_GOOD, Page, Refusal, Window
 from tests.support.hub import SIGNATURE
+from tests.support.pipeline import recipe_of
 
 WEIGHTS = os.urandom(200_000)
 CARD = b"---\nconfigs: [{config_name: default, data_files: [{split: train, path: b.jsonl}]}]\n---\n"
@@ -110,6 +112,21 @@ def test_the_memory_check_asks_the_hub_nothing_that_pinning_has_not(hub):
 
     assert [file.read_bytes() for file in config_files(pin, with_code=False)] == [b"{}"]
     assert not hub.met
+
+
+def test_a_fault_while_a_models_own_code_is_fetched_does_not_skip_the_memory_check(hub, home):
+    hub.put("models", "owner/own", {"config.json": b"{}", "own.py": b"pass"})
+    recipe = recipe_of("cot-verify", "owner/own", "rows.jsonl", model={"trust_remote_code": True})
+    pin = pin_model(recipe.model)
+    hub.faults["resolve"] = [503] * FOR_GOOD
+
+    with pytest.raises(Unavailable, match="HTTP 503"):
+        surveyed(home, recipe, pin, lambda work: work.do(home))
+
+    hub.faults.clear()
+    files = config_files(pin, with_code=True)
+    hub.faults = {route: [503] * FOR_GOOD for route in ("resolve", "tree", "info")}
+    assert config_files(pin, with_code=True) == files
 
 
 def test_a_repository_without_a_config_or_with_a_bad_name_gets_no_advice_on_tokens(hub):
