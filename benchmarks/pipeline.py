@@ -22,10 +22,11 @@ import typer
 from tokenizers import Tokenizer
 
 from benchmarks import workloads
-from sft_core import pins, steps
 from sft_core.data.tables import read_blocks
-from sft_core.inputs import Prepared
-from sft_core.processes import free_port
+from sft_core.host.processes import free_port
+from sft_core.pipeline import pins
+from sft_core.pipeline import works as steps
+from sft_core.pipeline.dry_run import Prepared
 from sft_core.store.home import Home
 from sft_core.text.rendering import Rendered
 

@@ -16,14 +16,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from benchmarks import workloads
-from sft_core import pins, steps
-from sft_core.hardware import gpus, precision_for
-from sft_core.inputs import Prepared
-from sft_core.recipe import merge
+from sft_core.config.recipe import merge
+from sft_core.host.hardware import gpus, precision_for
+from sft_core.host.workers import Worker, run_workers
+from sft_core.pipeline import pins
+from sft_core.pipeline import works as steps
+from sft_core.pipeline.dry_run import Prepared
 from sft_core.store.home import Home
 from sft_core.store.outputs import Figures
 from sft_core.training.report import history_of
-from sft_core.workers import Worker, run_workers
 
 if TYPE_CHECKING:
     from benchmarks.trl_baseline import Variant

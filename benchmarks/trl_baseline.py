@@ -17,11 +17,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from sft_core.frozen import Frozen
-from sft_core.settings import LoraSettings
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import LoraSettings
+from sft_core.host.workers import serve_job
 from sft_core.store.outputs import Figures
 from sft_core.text.token_rows import TokenRows
-from sft_core.workers import serve_job
 
 BATCHINGS: dict[str, dict[str, Any]] = {
     "padded": {},

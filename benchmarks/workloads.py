@@ -6,8 +6,8 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from sft_core.recipe import Request, resolve
-from sft_core.settings import Recipe
+from sft_core.config.recipe import Request, resolve
+from sft_core.config.settings import Recipe
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from deployments.commands import hosting, models, training
-from sft_core.errors import Failure, explained
+from sft_core.base.errors import Failure, explained
 
 app = typer.Typer(
     epilog="Exit status: 0 done, 1 a step failed, 2 bad settings or data, 3 not promoted.",

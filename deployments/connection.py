@@ -17,8 +17,8 @@ from prefect.settings import (
 
 from deployments import server as servers
 from deployments.server import Server
-from sft_core.errors import BadInput, Failure
-from sft_core.processes import free_port
+from sft_core.base.errors import BadInput, Failure
+from sft_core.host.processes import free_port
 from sft_core.store.home import Home
 
 log = logging.getLogger("sft_core.server")

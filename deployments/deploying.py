@@ -11,10 +11,10 @@ from prefect.schedules import Cron
 from deployments.connection import lasting_server
 from deployments.serving import deployable, run_environment
 from flows.pipeline import sft
-from sft_core.cron import spelled_out
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
+from sft_core.config.cron import spelled_out
+from sft_core.config.recipe import Resolved
 from sft_core.operations.schedules import expect
-from sft_core.recipe import Resolved
 from sft_core.store.home import Home
 
 

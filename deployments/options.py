@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from sft_core.recipe import Request
+    from sft_core.config.recipe import Request
 
 Demo = Annotated[bool, typer.Option("--demo", help="The recipe's small size, for a CPU.")]
 RepoId = Annotated[str | None, typer.Option(metavar="ID", help="The Hub repository to publish to.")]
@@ -36,7 +36,7 @@ def _request(
     repo_id: RepoId = None,
     assignments: Assignments = None,
 ) -> "Request":
-    from sft_core.recipe import Request, parse_assignments
+    from sft_core.config.recipe import Request, parse_assignments
 
     return Request(
         recipe=recipe,

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.text import Text
 
 from deployments.terminal import err, out, plain, print_json
+from sft_core.base.errors import listing
+from sft_core.commands.preview import Preview, Previewed
 from sft_core.data.ledger import kind_of, place
-from sft_core.errors import listing
-from sft_core.preview import Preview, Previewed
 from sft_core.text.display import CLOSE, OPEN, bars, stretches
 from sft_core.text.encoding import Masked
 from sft_core.text.tokenize import histogram

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from httpx import HTTPError
 
-from sft_core import preflight
-from sft_core.errors import BadInput, Failure
-from sft_core.moves import moved
-from sft_core.overrides import with_settings
-from sft_core.recipe import Request, resolve, start_folder
-from sft_core.step_names import STEPS, reaches
+from sft_core.base.errors import BadInput, Failure
+from sft_core.config.overrides import with_settings
+from sft_core.config.recipe import Request, resolve, start_folder
+from sft_core.config.steps import STEPS, reaches
+from sft_core.pipeline import preflight
+from sft_core.pipeline.resolving import moved
 from sft_core.store.home import Home
 from sft_core.store.runs import RunRecord, find_run, read_run
 

@@ -17,9 +17,9 @@ from urllib.parse import quote
 
 import httpx
 
-from sft_core.errors import BadInput, Failure
-from sft_core.processes import guarded, last_lines
-from sft_core.store.documents import Document
+from sft_core.base.documents import Document
+from sft_core.base.errors import BadInput, Failure
+from sft_core.host.processes import guarded, last_lines
 from sft_core.store.home import Home
 
 SERVING = "serve"

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from deployments import server as servers
-from sft_core.errors import BadInput, Failure
-from sft_core.moves import resolve_in
+from sft_core.base.errors import BadInput, Failure
+from sft_core.config.recipe import Request, Resolved, built_in_names, find_recipe
+from sft_core.host.processes import guarded
 from sft_core.operations.schedules import expect
-from sft_core.processes import guarded
-from sft_core.recipe import Request, Resolved, built_in_names, find_recipe
+from sft_core.pipeline.resolving import resolve_in
 from sft_core.store.home import Home
 
 log = logging.getLogger("sft_core.serve")

@@ -11,15 +11,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sft_core.follow_ups import follow_ups
+from sft_core.evaluation.report.follow_ups import follow_ups
 
 if TYPE_CHECKING:
-    from sft_core.by_hand import Evaluation
-    from sft_core.operations.doctor import Check
-    from sft_core.operations.status import Status
-    from sft_core.operations.sweep import Garbage
-    from sft_core.plan import PlannedStep
+    from sft_core.commands.doctor import Check
+    from sft_core.commands.models import Evaluation
+    from sft_core.commands.status import Status
+    from sft_core.pipeline.plan import PlannedStep
     from sft_core.release.publish import Release
+    from sft_core.store.gc import Garbage
     from sft_core.store.runs import Metrics, Published, RunRecord, Slice
 
 out = Console(markup=False, highlight=False, emoji=False)

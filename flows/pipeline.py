@@ -6,8 +6,8 @@ from prefect import flow
 from prefect.states import State
 from pydantic import WithJsonSchema
 
-from sft_core.recipe import Request
-from sft_core.step_names import StepName
+from sft_core.config.recipe import Request
+from sft_core.config.steps import StepName
 from tasks import Run, balance, download, pin, publish, template, tokenize, train, validate
 
 # The UI's form has no box for an object of unknown keys, and a JSON editor for a value of no type.

@@ -13,11 +13,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from sft_core.errors import BadInput, Failure
+from sft_core.base.errors import BadInput, Failure
 
 if TYPE_CHECKING:
-    from sft_core.by_hand import Evaluation
-    from sft_core.recipe import Request
+    from sft_core.commands.models import Evaluation
+    from sft_core.config.recipe import Request
     from sft_core.release.publish import Release
     from sft_core.store.runs import RunRecord
 
@@ -39,7 +39,7 @@ def run(recipe: Recipe, *, until: str | None = None, **options: Any) -> "RunReco
 
 def evaluate(recipe: Recipe, *, run: str | None = None, **options: Any) -> "Evaluation":
     """Score the champion, or a run's model, on today's held-out rows."""
-    from sft_core import by_hand
+    from sft_core.commands import models as by_hand
 
     return by_hand.evaluate(_request(recipe, options), run)
 
@@ -54,7 +54,7 @@ def predict(
     **options: Any,
 ) -> list[dict[str, Any]]:
     """The champion's answer for each row, of a file or of a list. Each call loads the model."""
-    from sft_core import by_hand
+    from sft_core.commands import models as by_hand
 
     if isinstance(rows, str | PathLike):
         return by_hand.predict(_request(recipe, options), run, Path(rows), best, max_new_tokens)
@@ -67,21 +67,21 @@ def predict(
 
 def promote(run: str, *, repo_id: str | None = None) -> "Release":
     """Make a run's model the champion, whatever the gate said."""
-    from sft_core import by_hand
+    from sft_core.commands import models as by_hand
 
     return by_hand.promote(run, repo_id)
 
 
 def rollback(recipe: Recipe, **options: Any) -> "Release":
     """Restore the champion before this one, on the Hub too."""
-    from sft_core import by_hand
+    from sft_core.commands import models as by_hand
 
     return by_hand.roll_back(_request(recipe, options))
 
 
 def _request(recipe: Recipe, options: dict[str, Any], as_json_lines: bool = False) -> "Request":
-    from sft_core.overrides import with_settings
-    from sft_core.recipe import Request, merge
+    from sft_core.config.overrides import with_settings
+    from sft_core.config.recipe import Request, merge
 
     options = json.loads(json.dumps(options, default=fspath))  # Paths, wherever they stand.
     request = with_settings(Request(recipe=fspath(recipe), **options))

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
 
 
 def refuse_shadows() -> None:

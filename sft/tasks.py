@@ -9,8 +9,8 @@ from sft.shadowing import refuse_shadows
 refuse_shadows()
 
 from deployments.connection import any_server
-from sft_core.frozen import Frozen
-from sft_core.recipe import Request
+from sft_core.base.frozen import Frozen
+from sft_core.config.recipe import Request
 from sft_core.store.home import Home
 from sft_core.store.outputs import Output, Work
 from tasks import Run, balance, download, pin, publish, step, template, tokenize, train, validate

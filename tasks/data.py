@@ -3,25 +3,26 @@
 import logging
 from functools import partial
 
-from sft_core import pins, preflight, steps
+from sft_core.config.steps import STEPS
 from sft_core.data.ledger import check_rejected
-from sft_core.data.report import data_report
 from sft_core.data.tables import HOLDOUT
-from sft_core.inputs import download as fetch_inputs
-from sft_core.pins import Pins
+from sft_core.evaluation.limits import check_names
+from sft_core.evaluation.readable import check_sets
+from sft_core.evaluation.sample_size import warn_of_few_groups
+from sft_core.pipeline import pins, preflight
+from sft_core.pipeline import works as steps
+from sft_core.pipeline.dry_run import download as fetch_inputs
+from sft_core.pipeline.pins import Pins
+from sft_core.pipeline.works import Downloaded
 from sft_core.release.hub import open_repository
-from sft_core.step_names import STEPS
-from sft_core.steps import Downloaded
 from sft_core.store.outputs import Output, Work
+from sft_core.text.report import data_report
 from sft_core.text.tokenize import check_tokenized
-from sft_core.validation.limits import check_names
-from sft_core.validation.readable import check_sets
-from sft_core.validation.sample_size import warn_of_few_groups
 from tasks.artifacts import show
 from tasks.run import Run
 from tasks.step import NETWORK, step
 
-log = logging.getLogger("sft_core.steps")
+log = logging.getLogger("sft_core.pipeline.works")
 
 
 @step(retry_after=NETWORK)

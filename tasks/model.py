@@ -2,22 +2,23 @@
 
 import logging
 
-from sft_core import markdown, steps
+from sft_core.base import markdown
+from sft_core.evaluation.evaluator import Assessor
+from sft_core.evaluation.report.headline import as_promoted
+from sft_core.evaluation.validate import VALIDATION, Validation
+from sft_core.evaluation.validate import validate as validate_model
+from sft_core.pipeline import works as steps
+from sft_core.pipeline.works import Downloaded
 from sft_core.release.publish import ChampionMoved, Publisher, Release
-from sft_core.steps import Downloaded
 from sft_core.store.champions import champion_folder
 from sft_core.store.outputs import Output
 from sft_core.store.runs import REPORT
 from sft_core.training.report import training_report
-from sft_core.validation.assessment import Assessor
-from sft_core.validation.report.headline import as_promoted
-from sft_core.validation.validate import VALIDATION, Validation
-from sft_core.validation.validate import validate as validate_model
 from tasks.artifacts import report_link, show, show_progress
 from tasks.run import Run
 from tasks.step import NETWORK, WORKER, step
 
-log = logging.getLogger("sft_core.steps")
+log = logging.getLogger("sft_core.pipeline.works")
 
 
 @step(retry_after=WORKER)
@@ -72,7 +73,7 @@ def _judged(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> 
     line, assessor = run.resolved.line, Assessor(run.home, run.recipe, inputs, run.do)
     validation, found = validate_model(assessor, line, examples, trained)
     if found:
-        from sft_core.validation.report.page import gather  # matplotlib takes a second to load.
+        from sft_core.evaluation.report.page import gather  # matplotlib takes a second to load.
 
         file, report = run.folder / REPORT, gather(run.home, run.record, validation, found, trained)
         file.write_text(report.html(), encoding="utf-8")

@@ -17,16 +17,16 @@ from prefect.exceptions import FailedRun
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Completed, Failed, State
 
-from sft_core.errors import Failure, explained
-from sft_core.moves import moved, resolve_in
+from sft_core.base.errors import Failure, explained
+from sft_core.config.overrides import with_settings
+from sft_core.config.recipe import Request, Resolved, start_folder
+from sft_core.config.setting_changes import differences
+from sft_core.config.settings import Recipe
+from sft_core.config.steps import StepName, reaches
 from sft_core.operations.notify import tell
-from sft_core.operations.sweep import sweep
-from sft_core.overrides import with_settings
-from sft_core.pins import PINS
-from sft_core.recipe import Request, Resolved, start_folder
-from sft_core.setting_changes import differences
-from sft_core.settings import Recipe
-from sft_core.step_names import StepName, reaches
+from sft_core.pipeline.pins import PINS
+from sft_core.pipeline.resolving import moved, resolve_in
+from sft_core.store.gc import sweep
 from sft_core.store.home import SWEEPING, Home
 from sft_core.store.outputs import Output, Work
 from sft_core.store.runs import RunKeys, RunRecord, all_runs, find_run, in_brief, life_of

@@ -15,7 +15,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import TaskRun
 from prefect.states import Completed, Failed, State
 
-from sft_core.errors import BadInput, Failure, Transient, Unavailable, explained
+from sft_core.base.errors import BadInput, Failure, Transient, Unavailable, explained
 from sft_core.operations.progress import showing_progress
 from sft_core.remote import policy
 from sft_core.store.long_lists import LONG
@@ -23,7 +23,7 @@ from sft_core.store.outputs import Figures
 from sft_core.store.runs import StepRecord
 from tasks.run import Run, Stop
 
-log = logging.getLogger("sft_core.steps")
+log = logging.getLogger("sft_core.pipeline.works")
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

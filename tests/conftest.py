@@ -24,7 +24,7 @@ LONG = (
     "tests/flows/",
     "tests/release/test_stored.py",
     "tests/core/training/test_worker.py",
-    "tests/core/rehearsal/",
+    "tests/core/commands/test_rehearsal.py",
 )
 
 

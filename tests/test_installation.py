@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from sft_core.step_names import STEPS
+from sft_core.config.steps import STEPS
 from tests.support.commands import User, ran
 from tests.support.pipeline import ROOT
 from tests.support.rows import graded, write_jsonl

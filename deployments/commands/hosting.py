@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from deployments.options import Assignments, Demo, Json, OtherModel, Recipes
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
 
 app = typer.Typer()
 
@@ -59,7 +59,7 @@ def status(as_json: Json = False) -> None:
     Exits with 1 if a last run failed or makes no progress, or a scheduled one is overdue.
     """
     from deployments import terminal
-    from sft_core.operations.status import statuses
+    from sft_core.commands.status import statuses
     from sft_core.store.home import Home
 
     found = statuses(Home.default())
@@ -74,7 +74,7 @@ def gc(
 ) -> None:
     """Delete what no champion and no recent run needs."""
     from deployments import terminal
-    from sft_core.operations.sweep import sweep
+    from sft_core.store.gc import sweep
     from sft_core.store.home import Home
 
     found = sweep(Home.default(), dry_run)
@@ -98,12 +98,12 @@ def doctor(
 ) -> None:
     """Check GPUs, flash-attn, DeepSpeed, token and disk."""
     from deployments import terminal
-    from sft_core.operations.doctor import examine
-    from sft_core.recipe import Request, parse_assignments
+    from sft_core.commands.doctor import examine
+    from sft_core.config.recipe import Request, parse_assignments
     from sft_core.store.home import Home
 
     if train:
-        from sft_core.rehearsal.report import rehearse
+        from sft_core.commands.rehearsal.report import rehearse
 
         overrides = parse_assignments(assignments or [])
         request = Request(

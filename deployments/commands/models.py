@@ -8,7 +8,7 @@ import typer
 from deployments.options import Json, RepoId, RunId, takes_recipe
 
 if TYPE_CHECKING:
-    from sft_core.recipe import Request
+    from sft_core.config.recipe import Request
 
 app = typer.Typer()
 
@@ -22,7 +22,7 @@ OfRun = Annotated[
 def evaluate(request: "Request", run: OfRun = None, as_json: Json = False) -> None:
     """Score the champion on today's held-out rows."""
     from deployments import terminal
-    from sft_core import by_hand
+    from sft_core.commands import models as by_hand
 
     (terminal.print_json if as_json else terminal.print_evaluation)(by_hand.evaluate(request, run))
 
@@ -43,7 +43,7 @@ def predict(
 ) -> None:
     """Print the champion's answer for each row, as JSON lines."""
     from deployments import terminal
-    from sft_core import by_hand
+    from sft_core.commands import models as by_hand
 
     for prediction in by_hand.predict(request, run, file, best, max_new_tokens):
         terminal.print_json(prediction, indent=None)
@@ -53,7 +53,7 @@ def predict(
 def promote(run: RunId, repo_id: RepoId = None, as_json: Json = False) -> None:
     """Make a run's model the champion, whatever the gate said."""
     from deployments import terminal
-    from sft_core import by_hand
+    from sft_core.commands import models as by_hand
 
     (terminal.print_json if as_json else terminal.print_release)(by_hand.promote(run, repo_id))
 
@@ -63,6 +63,6 @@ def promote(run: RunId, repo_id: RepoId = None, as_json: Json = False) -> None:
 def rollback(request: "Request", as_json: Json = False) -> None:
     """Restore the champion before this one, on the Hub too."""
     from deployments import terminal
-    from sft_core import by_hand
+    from sft_core.commands import models as by_hand
 
     (terminal.print_json if as_json else terminal.print_release)(by_hand.roll_back(request))

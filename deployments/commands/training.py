@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from deployments.options import Json, RunId, takes_recipe
-from sft_core.errors import BadInput
-from sft_core.step_names import StepName
+from sft_core.base.errors import BadInput
+from sft_core.config.steps import StepName
 
 if TYPE_CHECKING:
-    from sft_core.recipe import Request
+    from sft_core.config.recipe import Request
     from sft_core.store.runs import RunRecord
 
 app = typer.Typer()
@@ -41,10 +41,10 @@ def resume(run: RunId, as_json: Json = False) -> None:
 def plan(request: "Request", as_json: Json = False) -> None:
     """Say which steps would run and why, and how much memory training would take."""
     from deployments import terminal
-    from sft_core.memory.planning import describe
-    from sft_core.moves import resolve_in
-    from sft_core.plan import plan
+    from sft_core.pipeline.plan import plan
+    from sft_core.pipeline.resolving import resolve_in
     from sft_core.store.home import Home
+    from sft_core.training.memory_plan import describe
 
     resolved = resolve_in(Home.default(), request)
     planned = plan(Home.default(), resolved)
@@ -67,8 +67,8 @@ def preview(
 ) -> None:
     """Show rows as the model sees them, and which tokens are trained."""
     from deployments.previewing import print_lines, print_rows
-    from sft_core.preview import Preview
-    from sft_core.recipe import resolve
+    from sft_core.commands.preview import Preview
+    from sft_core.config.recipe import resolve
     from sft_core.store.home import Home
 
     rows = rows or ("all" if as_json else "3")

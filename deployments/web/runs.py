@@ -6,7 +6,7 @@ from uuid import UUID
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse
 
-from sft_core.frozen import Frozen
+from sft_core.base.frozen import Frozen
 from sft_core.store.home import Home
 from sft_core.store.runs import RunRecord, read_run
 

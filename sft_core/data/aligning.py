@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from sft_core.base.frozen import Frozen
 from sft_core.data.tables import HOLDOUT, SPLITS, TableWriter, read_blocks
-from sft_core.frozen import Frozen
 from sft_core.store.outputs import Figures
 
 OWN_HASHES = "own_hashes.parquet"

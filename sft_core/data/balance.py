@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 
+from sft_core.base.errors import BadInput
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import Balance
 from sft_core.data.ledger import Ledger
 from sft_core.data.tables import NO_LABEL, SPLITS, TableWriter, read_blocks
-from sft_core.errors import BadInput
-from sft_core.frozen import Frozen
-from sft_core.settings import Balance
 from sft_core.store.outputs import Figures
 
 _CONFLICT = "conflict"

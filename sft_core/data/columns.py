@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from sft_core.base.errors import BadInput, did_you_mean
 from sft_core.data.formats.cells import label_text, plain_name
-from sft_core.errors import BadInput, did_you_mean
 
 COLUMNS = "columns.parquet"
 

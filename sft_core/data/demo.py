@@ -7,9 +7,9 @@ from io import BytesIO
 from random import Random
 from typing import Any
 
+from sft_core.base.errors import BadInput
+from sft_core.base.locations import DEMO_PREFIX
 from sft_core.data.formats.pairs import SOLUTION_HEADING
-from sft_core.errors import BadInput
-from sft_core.locations import DEMO_PREFIX
 
 Rows = Iterator[dict[str, Any]]
 

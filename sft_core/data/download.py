@@ -3,15 +3,15 @@
 from functools import partial
 from pathlib import Path
 
+from sft_core.base.errors import BadInput, file_listing
 from sft_core.data import sidecars
 from sft_core.data.columns import COLUMNS, KeptColumns
 from sft_core.data.ledger import Ledger
+from sft_core.data.pinning import Pin, fetch
 from sft_core.data.readers.records import UNFINISHED
 from sft_core.data.reading import FileRows, SetAside
 from sft_core.data.row_reader import FILTERED, ReadSettings
-from sft_core.data.sources import Pin, fetch
 from sft_core.data.tables import TableWriter
-from sft_core.errors import BadInput, file_listing
 from sft_core.store.outputs import Figures
 
 

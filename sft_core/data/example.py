@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import xxhash
 
-from sft_core.frozen import Frozen
+from sft_core.base.frozen import Frozen
 
 Message = dict[str, Any]
 """An OpenAI-style turn: `role`, `content`, and perhaps `reasoning` and `tool_calls`."""

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from sft_core.base.errors import BadInput
+from sft_core.base.locations import is_url
+from sft_core.base.private_urls import concealed
 from sft_core.data.readers import format_of
-from sft_core.errors import BadInput
-from sft_core.locations import is_url
 from sft_core.remote import web
-from sft_core.store.private_urls import concealed
 
 _SPLIT_WORDS = "train|validation|valid|val|dev|test"
 _SPLIT_NAME = re.compile(rf"({_SPLIT_WORDS})(-\d+-of-\d+.*)?", re.IGNORECASE)

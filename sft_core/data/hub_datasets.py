@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 
 from huggingface_hub import HfApi, hf_hub_download
 
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
 from sft_core.remote import hub
 
 

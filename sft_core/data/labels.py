@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.example import Example
 from sft_core.data.formats.cells import NotALabel, label_text, truth_of
-from sft_core.errors import BadInput, Unusable
 
 # The share of rows that may hold one stray number, or several, and still be slips.
 _SLIPS_OF_ONE_KIND, _SLIPS_OF_SEVERAL = 0.05, 0.01

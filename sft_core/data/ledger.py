@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
 from sft_core.store.outputs import Figures, Output
 
 REJECTED = "rejected.jsonl"

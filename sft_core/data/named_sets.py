@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from sft_core.base.frozen import Frozen
 from sft_core.data.tables import HOLDOUT, TableWriter, count_rows, read_blocks
-from sft_core.frozen import Frozen
 from sft_core.store.outputs import Figures
 
 

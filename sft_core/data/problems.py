@@ -4,15 +4,15 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
+from sft_core.base.errors import BadInput, Unusable, listing
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import FileFormat
 from sft_core.data.example import stable_hash
 from sft_core.data.formats.cells import Cells, plain_name
 from sft_core.data.ledger import Ledger
+from sft_core.data.pinning import Pin, fetch
 from sft_core.data.readers import read_records
 from sft_core.data.reading import SetAside
-from sft_core.data.sources import Pin, fetch
-from sft_core.errors import BadInput, Unusable, listing
-from sft_core.frozen import Frozen
-from sft_core.settings import FileFormat
 from sft_core.store.outputs import Figures
 
 _USUAL = {"question": ("question", "problem"), "answer": ("answer",)}

@@ -16,9 +16,9 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError, nodes
 
+from sft_core.base.errors import BadInput, Unusable
 from sft_core.data import prompt_worker
 from sft_core.data.prompt_worker import JINJA, MAX_BYTES, MAX_CHARACTERS, MAX_SECONDS, answer
-from sft_core.errors import BadInput, Unusable
 
 _PLAIN = (nodes.Output, nodes.TemplateData, nodes.Name)
 _LIMITS = (

@@ -6,6 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sft_core.base.errors import BadInput, Unusable, listing
 from sft_core.data import formats, labels
 from sft_core.data.example import Example, stable_hash
 from sft_core.data.formats.cells import NotALabel, plain_name
@@ -13,7 +14,6 @@ from sft_core.data.readers import read_records
 from sft_core.data.readers.records import Record
 from sft_core.data.row_reader import ReadSettings, RowReader
 from sft_core.data.tables import NO_LABEL, Row
-from sft_core.errors import BadInput, Unusable, listing
 
 _SAMPLE_ROWS = 200
 _KTO_COLUMNS = ("label", "kto_tag")

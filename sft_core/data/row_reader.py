@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from pydantic import JsonValue
 
+from sft_core.base.errors import BadInput, Unusable, excerpt, listing
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import FileFormat, Role, not_the_conversation
 from sft_core.data import formats
 from sft_core.data.example import Example, with_think_tags
 from sft_core.data.formats.cells import Cells, as_structure, as_text, plain_name
 from sft_core.data.formats.graded import read_graded
-from sft_core.errors import BadInput, Unusable, excerpt, listing
-from sft_core.frozen import Frozen
-from sft_core.settings import FileFormat, Role, not_the_conversation
 
 FILTERED = "left out by data.where"
 UNKNOWN_GROUP = "\0unknown"

@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
+from sft_core.base.errors import BadInput
+from sft_core.data.pinning import FilePin, Pin
 from sft_core.data.reading import FileRows, NotRows, SetAside
-from sft_core.data.sources import FilePin, Pin
 from sft_core.data.tables import Row
-from sft_core.errors import BadInput
 
 
 def rows_among(pins: Sequence[Pin], rows: FileRows) -> Iterator[Row | SetAside]:

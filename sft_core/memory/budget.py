@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from sft_core.frozen import Frozen
-from sft_core.hardware import Device, host_memory
+from sft_core.base.frozen import Frozen
+from sft_core.host.hardware import Device, host_memory
 from sft_core.memory.footprint import (
     CPU_CHUNK_LOGITS,
     GPU_CHUNK_LOGITS,

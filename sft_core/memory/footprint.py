@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
-from sft_core.frozen import Frozen
+from sft_core.base.frozen import Frozen
 from sft_core.model.tree import inputs_of, segment_lengths
 from sft_core.text.token_rows import Tokens
 

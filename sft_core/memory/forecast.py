@@ -5,9 +5,9 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
-from sft_core.errors import BadInput
-from sft_core.frozen import Frozen
-from sft_core.hardware import Device
+from sft_core.base.errors import BadInput
+from sft_core.base.frozen import Frozen
+from sft_core.host.hardware import Device
 from sft_core.memory.budget import Budget, Need
 from sft_core.memory.footprint import Shape
 from sft_core.text.token_rows import Tokens

@@ -12,9 +12,9 @@ from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
+from sft_core.config.settings import Attention, Precision
 from sft_core.model import kernels
 from sft_core.model.loading import load_config
-from sft_core.settings import Attention, Precision
 
 META = torch.device("meta")
 

@@ -3,22 +3,22 @@
 import logging
 from pathlib import Path
 
-from sft_core.errors import Transient
-from sft_core.frozen import Frozen
+from sft_core.base.digests import digest_of, file_digest, source_version
+from sft_core.base.errors import Transient
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import Attention, LoraSettings, Precision, Recipe
+from sft_core.host.workers import Worker, run_workers
+from sft_core.inference.replicas import seeing_only
 from sft_core.memory.footprint import Footprint
 from sft_core.model.files import config_files
-from sft_core.model.sharding import seeing_only
 from sft_core.model.spec import numerics_for, runtime_for
-from sft_core.settings import Attention, LoraSettings, Precision, Recipe
-from sft_core.store.digests import digest_of, file_digest, source_version
 from sft_core.store.home import Home
 from sft_core.store.models import ModelPin
 from sft_core.store.outputs import Do, Figures, Work
-from sft_core.workers import Worker, run_workers
 
 log = logging.getLogger(__name__)
 
-_CODE = ("memory/*.py", "model/*.py", "training/lora.py")
+_CODE = ("memory/*.py", "model/*.py")
 
 
 class SurveySettings(Frozen):

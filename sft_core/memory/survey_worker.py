@@ -6,16 +6,16 @@ from typing import Any
 
 from peft import get_peft_model
 
+from sft_core.host.workers import serve_job
 from sft_core.memory.footprint import Activations, Footprint
 from sft_core.memory.measuring import count_weights, measure_activations
 from sft_core.memory.skeleton import META, as_on_device, skeleton
 from sft_core.memory.survey import Survey, SurveyJob, SurveySettings
 from sft_core.model import kernels
 from sft_core.model.attention import Unsupported
+from sft_core.model.lora import Targets
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.model.self_check import announced_obstacle
-from sft_core.training.lora import Targets
-from sft_core.workers import serve_job
 
 
 def survey(job: SurveyJob) -> Survey:

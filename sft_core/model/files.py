@@ -7,12 +7,12 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from sft_core.errors import BadInput
-from sft_core.frozen import Frozen
-from sft_core.locations import is_hub_id
+from sft_core.base.digests import digest_of, file_digest, stamp
+from sft_core.base.errors import BadInput
+from sft_core.base.frozen import Frozen
+from sft_core.base.locations import is_hub_id
+from sft_core.config.settings import ModelSettings
 from sft_core.remote import hub
-from sft_core.settings import ModelSettings
-from sft_core.store.digests import digest_of, file_digest, stamp
 from sft_core.store.models import ModelPin
 from sft_core.store.outputs import Figures
 from sft_core.text.profile import PROFILE, Profile

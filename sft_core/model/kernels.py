@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from sft_core.hardware import AMPERE
+from sft_core.host.hardware import AMPERE
 
 REPEATED_SDPA = "sdpa_with_repeated_keys"
 

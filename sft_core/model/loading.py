@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils import is_flash_attn_2_available
 
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
 from sft_core.model import kernels
 from sft_core.model.layers import execution_device
 from sft_core.model.spec import ModelJob, Numerics, Runtime, Split

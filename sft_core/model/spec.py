@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from sft_core.devices import Node, this_host, training_nodes
-from sft_core.frozen import Frozen
-from sft_core.hardware import Device, precision_for, weakest_device
-from sft_core.settings import Attention, Precision, Recipe
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import Attention, Precision, Recipe
+from sft_core.host.devices import Node, this_host, training_nodes
+from sft_core.host.hardware import Device, precision_for, weakest_device
 from sft_core.store.home import Home
 
 

@@ -13,10 +13,10 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
+from sft_core.config.settings import WEBHOOK_VARIABLE
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault
-from sft_core.settings import WEBHOOK_VARIABLE
 from sft_core.store.home import Home
 from sft_core.store.runs import RunRecord, all_runs
 

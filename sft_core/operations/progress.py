@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from sft_core.activity import Activity
+from sft_core.host.activity import Activity
 from sft_core.store.home import Home
 from sft_core.store.runs import RunKeys, RunRecord
 

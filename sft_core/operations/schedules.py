@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from sft_core import cron
-from sft_core.frozen import Frozen
-from sft_core.recipe import Resolved
-from sft_core.settings import Schedule
-from sft_core.store.documents import Document
+from sft_core.base.documents import Document
+from sft_core.base.frozen import Frozen
+from sft_core.config import cron
+from sft_core.config.recipe import Resolved
+from sft_core.config.settings import Schedule
 from sft_core.store.home import Home
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from sft_core import markdown
-from sft_core.locations import is_hub_id
-from sft_core.redaction import redacted
+from sft_core.base import markdown
+from sft_core.base.locations import is_hub_id
+from sft_core.base.redaction import redacted
+from sft_core.config.settings import PublishSettings
+from sft_core.evaluation.report.summary import decision_summary
 from sft_core.release.usage import usage_example
-from sft_core.settings import PublishSettings
 from sft_core.store.champions import Champion
-from sft_core.validation.report.summary import decision_summary
 
 _SETTINGS = {
     "model": {"dtype", "quantize", "template_options"},

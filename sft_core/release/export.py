@@ -12,7 +12,7 @@ import json
 import shutil
 from pathlib import Path
 
-from sft_core.locations import is_hub_id
+from sft_core.base.locations import is_hub_id
 from sft_core.release.remote_code import CONFIGS, without_missing_code
 from sft_core.store.models import GROUPS, ROW_IDS, Model, ModelPin
 from sft_core.text.endings import generation_config

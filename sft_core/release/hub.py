@@ -19,7 +19,7 @@ from huggingface_hub import (
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 from yaml import YAMLError
 
-from sft_core.errors import BadInput, file_listing
+from sft_core.base.errors import BadInput, file_listing
 from sft_core.release.card import kept_metadata
 from sft_core.release.export import ADAPTER_CONFIG, CARD, MARKER
 from sft_core.remote import xet

@@ -9,16 +9,20 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from sft_core import contenders
-from sft_core.errors import BadInput, Failure
-from sft_core.frozen import Frozen
+from sft_core.base.digests import stamp
+from sft_core.base.errors import BadInput, Failure
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import Recipe
+from sft_core.evaluation.gate import becomes_anchor
+from sft_core.evaluation.report.headline import as_promoted
+from sft_core.evaluation.validate import Validation
+from sft_core.inference.merging import merged
+from sft_core.model import champions as contenders
 from sft_core.release import hub
 from sft_core.release.card import model_card
 from sft_core.release.export import CARD, export
-from sft_core.release.merging import merged
+from sft_core.release.export_check import WITNESSES, reload_check
 from sft_core.release.remote_code import without_missing_code
-from sft_core.release.witness import WITNESSES, reload_check
-from sft_core.settings import Recipe
 from sft_core.store.champions import (
     Champion,
     Champions,
@@ -28,13 +32,9 @@ from sft_core.store.champions import (
     read_champions,
 )
 from sft_core.store.contents import Contents, is_whole, seal
-from sft_core.store.digests import stamp
 from sft_core.store.home import Home
 from sft_core.store.outputs import Do, part_of
 from sft_core.store.runs import REPORT, Published
-from sft_core.validation.gate import becomes_anchor
-from sft_core.validation.report.headline import as_promoted
-from sft_core.validation.validate import Validation
 
 log = logging.getLogger(__name__)
 

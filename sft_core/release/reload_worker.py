@@ -4,16 +4,16 @@ import numpy as np
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, GenerationConfig
 
-from sft_core.errors import Failure
+from sft_core.base.errors import Failure
+from sft_core.host.workers import serve_job
 from sft_core.model.loading import load_finished
 from sft_core.model.paths import PlainPath
 from sft_core.model.self_check import ROUNDING
-from sft_core.release.witness import ReloadJob
+from sft_core.release.export_check import ReloadJob
 from sft_core.store.outputs import Figures
 from sft_core.text.endings import end_ids
 from sft_core.text.profile import Profile
 from sft_core.text.token_rows import Tokens
-from sft_core.workers import serve_job
 
 
 def reload(job: ReloadJob) -> Figures:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from jinja2 import Environment
 
+from sft_core.base.errors import Unusable
 from sft_core.data.example import Example, exchange
 from sft_core.data.formats.statements import DEFAULT_CHOICES
 from sft_core.data.prompt_template import variables_of
-from sft_core.errors import Unusable
-from sft_core.hardware import precision_for
+from sft_core.host.hardware import precision_for
 from sft_core.store.models import Origin
 from sft_core.text.chat_template import TODAY
 from sft_core.text.encoding import Encoder, TokenizeSettings

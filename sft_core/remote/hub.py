@@ -8,7 +8,7 @@ from json import JSONDecodeError
 import httpx2
 from huggingface_hub import constants, errors
 
-from sft_core.errors import BadInput, Failure, Unavailable
+from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.remote import xet
 from sft_core.remote.hub_client import listening
 from sft_core.remote.policy import Fault, causes

@@ -10,7 +10,7 @@ from huggingface_hub import set_client_factory
 from huggingface_hub.utils import hf_raise_for_status, parse_ratelimit_headers
 from huggingface_hub.utils._http import hf_request_event_hook
 
-from sft_core.redaction import redact_logs
+from sft_core.base.redaction import redact_logs
 from sft_core.remote import policy
 
 Unanswered = dict[str, Exception]

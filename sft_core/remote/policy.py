@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
 
 RATE_WINDOW_SECONDS = 300
 """The Hub counts requests in fixed windows of this length."""

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from sft_core.activity import note_bytes
-from sft_core.errors import BadInput, Failure, Unavailable
-from sft_core.locations import is_url
+from sft_core.base.errors import BadInput, Failure, Unavailable
+from sft_core.base.locations import is_url
+from sft_core.base.private_urls import revealed
+from sft_core.host.activity import note_bytes
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault, causes
-from sft_core.store.private_urls import revealed
 
 Result = TypeVar("Result")
 

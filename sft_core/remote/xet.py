@@ -10,7 +10,7 @@ from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from huggingface_hub.utils._xet import abort_xet_session
 
-from sft_core.activity import Activity
+from sft_core.host.activity import Activity
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault
 

@@ -6,9 +6,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Self
 
-from sft_core.errors import Failure
+from sft_core.base.documents import Document
+from sft_core.base.errors import Failure
 from sft_core.store.contents import Contents
-from sft_core.store.documents import Document
 from sft_core.store.home import Home
 from sft_core.store.models import Origin
 from sft_core.store.runs import Decision, Metrics, Published

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from sft_core.frozen import Frozen
-from sft_core.store.digests import file_digest, stamp
+from sft_core.base.digests import file_digest, stamp
+from sft_core.base.frozen import Frozen
 
 
 class Entry(Frozen):

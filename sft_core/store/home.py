@@ -12,7 +12,7 @@ from typing import IO, Self
 
 from platformdirs import user_data_path
 
-from sft_core.errors import Failure
+from sft_core.base.errors import Failure
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from sft_core.store.digests import digest_of
-from sft_core.store.documents import Document
+from sft_core.base.digests import digest_of
+from sft_core.base.documents import Document
 
 LONG = 100
 

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 from pydantic import BaseModel, Field, field_validator
 
-from sft_core.frozen import Frozen
-from sft_core.settings import Recipe
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import Recipe
 from sft_core.store.home import Home
 from sft_core.store.outputs import Part
 from sft_core.store.stored_recipe import StoredRecipe

@@ -9,10 +9,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
-from sft_core.frozen import Frozen
+from sft_core.base.digests import digest_of
+from sft_core.base.documents import Document
+from sft_core.base.frozen import Frozen
 from sft_core.store.contents import Contents, is_whole, seal
-from sft_core.store.digests import digest_of
-from sft_core.store.documents import Document
 from sft_core.store.home import Home
 
 log = logging.getLogger(__name__)

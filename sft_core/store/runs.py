@@ -9,15 +9,15 @@ from typing import Any, Literal, Self
 
 from pydantic import ValidationInfo, computed_field, field_validator
 
-from sft_core.errors import BadInput
-from sft_core.frozen import Frozen
-from sft_core.redaction import redacted
-from sft_core.step_names import STEPS
-from sft_core.store.digests import digest_of, stamp
-from sft_core.store.documents import Document
+from sft_core.base.digests import digest_of, stamp
+from sft_core.base.documents import Document
+from sft_core.base.errors import BadInput
+from sft_core.base.frozen import Frozen
+from sft_core.base.private_urls import concealed, keep_originals, with_sources_concealed
+from sft_core.base.redaction import redacted
+from sft_core.config.steps import STEPS
 from sft_core.store.home import Home
 from sft_core.store.outputs import Figures, KeyParts
-from sft_core.store.private_urls import concealed, keep_originals, with_sources_concealed
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Any, Self, get_args
 
 from pydantic import BaseModel, JsonValue, RootModel, ValidationError
 
-from sft_core.errors import Failure
-from sft_core.setting_changes import changed_keys
-from sft_core.settings import Recipe
+from sft_core.base.errors import Failure
+from sft_core.config.setting_changes import changed_keys
+from sft_core.config.settings import Recipe
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.example import Message
-from sft_core.errors import BadInput, Unusable
 from sft_core.text.profile import Profile
 
 Tools = list[dict[str, Any]] | None

@@ -9,8 +9,8 @@ import json
 from functools import lru_cache
 from typing import Any
 
+from sft_core.base.errors import Unusable
 from sft_core.data.example import Message
-from sft_core.errors import Unusable
 from sft_core.text.chat_template import Tools
 from sft_core.text.thinking import thought_and_text
 from sft_core.text.turns import THINKING_ADVICE, TurnWriter

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
+from sft_core.base.errors import Unusable
 from sft_core.data.example import Message
-from sft_core.errors import Unusable
 from sft_core.text.chat_template import Tools
 from sft_core.text.profile import Profile
 from sft_core.text.thinking import CLOSE_THINK, OPEN_THINK

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.example import Message, with_think_tags
-from sft_core.errors import BadInput, Unusable
 from sft_core.text import probes
 from sft_core.text.chat_template import ChatTemplate, Tools
 from sft_core.text.thinking import CLOSE_THINK, OPEN_THINK, thought_and_text

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from sft_core.errors import Unusable, excerpt
-from sft_core.frozen import Frozen
-from sft_core.settings import TooLong, TrainOn
+from sft_core.base.errors import Unusable, excerpt
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import TooLong, TrainOn
 from sft_core.text.exclusions import Span
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Passage, Rendered

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from sft_core.store.documents import Document
+from sft_core.base.documents import Document
 
 PROFILE = "sft_profile.json"
 GENERATION_CONFIG = "generation_config.json"

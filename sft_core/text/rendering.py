@@ -8,11 +8,11 @@ from typing import Any, Literal, Self
 
 from pydantic import JsonValue
 
+from sft_core.base.errors import BadInput, Unusable
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import Recipe
 from sft_core.data.example import Example, Message, exchange, is_context_only, with_think_tags
 from sft_core.data.prompt_template import render_prompt
-from sft_core.errors import BadInput, Unusable
-from sft_core.frozen import Frozen
-from sft_core.settings import Recipe
 from sft_core.text import exclusions
 from sft_core.text.chat_template import Tools
 from sft_core.text.completeness import FOLD_ADVICE, check_complete

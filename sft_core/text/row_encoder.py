@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
+from sft_core.base.errors import Unusable
+from sft_core.config.settings import Recipe
 from sft_core.data.example import Example
 from sft_core.data.reading import SetAside
 from sft_core.data.tables import Row
-from sft_core.errors import Unusable
-from sft_core.settings import Recipe
 from sft_core.text.encoding import Encoded, Encoder, TokenizeSettings
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Rendered, Renderer, TemplateSettings, warn_of_unread_options

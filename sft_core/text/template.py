@@ -6,12 +6,12 @@ from pathlib import Path
 
 from joblib import Parallel, delayed
 
+from sft_core.base.errors import Unusable
 from sft_core.data.example import Example
 from sft_core.data.ledger import Ledger
 from sft_core.data.tables import Row, TableWriter, count_rows, read_blocks
-from sft_core.errors import Unusable
-from sft_core.hardware import cores
-from sft_core.processes import die_with
+from sft_core.host.hardware import cores
+from sft_core.host.processes import die_with
 from sft_core.store.outputs import Figures
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Renderer, TemplateSettings, warn_of_unread_options

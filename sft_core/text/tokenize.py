@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.balance import check_side
 from sft_core.data.ledger import Ledger
 from sft_core.data.tables import NO_LABEL, SPLITS, Row, read_blocks
-from sft_core.errors import BadInput, Unusable
 from sft_core.store.outputs import Figures
 from sft_core.text.encoding import Encoded, Encoder, OverLong, TokenizeSettings
 from sft_core.text.rendering import Rendered

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
+from sft_core.base.errors import Unusable
 from sft_core.data.example import Message, with_think_tags
-from sft_core.errors import Unusable
 from sft_core.text import probes
 from sft_core.text.chat_template import ChatTemplate, Tools
 from sft_core.text.dialect import Dialect

@@ -8,7 +8,7 @@ import deepspeed
 import torch
 from safetensors.torch import load_file
 
-from sft_core.errors import BadInput, Failure
+from sft_core.base.errors import BadInput, Failure
 
 _WEIGHTS = "adapter_model.safetensors"
 

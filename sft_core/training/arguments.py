@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from trl import SFTConfig
 
-from sft_core.errors import BadInput, did_you_mean
+from sft_core.base.errors import BadInput, did_you_mean
+from sft_core.config.recipe import merge
 from sft_core.memory.budget import BUCKET
-from sft_core.recipe import merge
 from sft_core.training.job import Job
 
 

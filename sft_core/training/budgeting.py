@@ -6,14 +6,14 @@ import psutil
 import torch
 import torch.distributed as distributed
 
-from sft_core.hardware import Device
+from sft_core.host.hardware import Device
 from sft_core.memory.budget import Budget, Setup
 from sft_core.memory.footprint import Footprint, Weights
 from sft_core.memory.measuring import measure_activations
 from sft_core.model import kernels
 from sft_core.model.paths import ModelPath
 from sft_core.training.job import Job
-from sft_core.training.relief import Relief
+from sft_core.training.oom_fallback import Relief
 
 
 def agreed_budget(job: Job, weights: Weights, path: ModelPath, relief: Relief) -> Budget:

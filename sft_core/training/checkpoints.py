@@ -8,10 +8,10 @@ import logging
 import shutil
 from pathlib import Path
 
-from sft_core.errors import MAKE_ROOM, BadInput, Failure
-from sft_core.frozen import Frozen
+from sft_core.base.documents import Document
+from sft_core.base.errors import MAKE_ROOM, BadInput, Failure
+from sft_core.base.frozen import Frozen
 from sft_core.store.contents import Contents, is_whole, seal
-from sft_core.store.documents import Document
 
 log = logging.getLogger(__name__)
 

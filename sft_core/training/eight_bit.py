@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
 from sft_core.model.layers import parameter_count
 
 # Its kernels take a tensor's size as an int32. The margin is for ZeRO's padding.

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from sft_core.frozen import Frozen
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import LoraSettings, Recipe
+from sft_core.config.trainer_arguments import NOT_IN_KEY, deciding
 from sft_core.model.spec import Numerics, Runtime, numerics_for, runtime_for
-from sft_core.settings import LoraSettings, Recipe
 from sft_core.store.home import Home
 from sft_core.store.models import ModelPin
-from sft_core.training.reserved import NOT_IN_KEY, deciding
 
 # Raise this when the same settings and rows would give other weights. It costs users a retraining.
 VERSION = "1"

@@ -7,16 +7,16 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from sft_core.devices import Node, reserved
-from sft_core.errors import Transient
-from sft_core.frozen import Frozen
-from sft_core.hardware import cuda_name, threads_for
-from sft_core.processes import free_port
+from sft_core.base.errors import Transient
+from sft_core.base.frozen import Frozen
+from sft_core.host.devices import Node, reserved
+from sft_core.host.hardware import cuda_name, threads_for
+from sft_core.host.processes import free_port
+from sft_core.host.workers import Worker, run_workers
 from sft_core.store.outputs import Figures
 from sft_core.training import checkpoints
 from sft_core.training.job import Conduct, Job, TrainingSettings
-from sft_core.training.relief import Relief
-from sft_core.workers import Worker, run_workers
+from sft_core.training.oom_fallback import Relief
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
 from sft_core.text.endings import end_ids
 from sft_core.text.token_rows import TokenRows
 

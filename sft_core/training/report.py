@@ -2,7 +2,7 @@
 
 import json
 
-from sft_core import markdown
+from sft_core.base import markdown
 from sft_core.store.outputs import Output
 
 _LOSS_ROWS = 20

@@ -4,10 +4,10 @@ import logging
 import shutil
 from pathlib import Path
 
-from sft_core.errors import BadInput
-from sft_core.frozen import Frozen
+from sft_core.base.errors import BadInput
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import CHAMPION, Recipe
 from sft_core.model.files import fetch_files, is_gone, pin_files, weights_digest
-from sft_core.settings import CHAMPION, Recipe
 from sft_core.store.champions import champion_folder, read_champions
 from sft_core.store.home import Home
 from sft_core.store.models import GROUPS, ROW_IDS, Lineage, ModelPin

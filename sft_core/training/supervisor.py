@@ -12,11 +12,11 @@ import torch
 import torch.distributed as distributed
 from transformers import TrainerCallback
 
-from sft_core.errors import Failure
-from sft_core.store.documents import Document
+from sft_core.base.documents import Document
+from sft_core.base.errors import Failure
+from sft_core.host.workers import beat
 from sft_core.training import checkpoints
 from sft_core.training.trainer import Trainer
-from sft_core.workers import beat
 
 log = logging.getLogger(__name__)
 

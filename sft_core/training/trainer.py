@@ -14,10 +14,11 @@ from datasets import Dataset
 from peft import PeftModel
 from trl import SFTTrainer
 
+from sft_core.host.workers import beat
 from sft_core.memory.footprint import Shape, Weights
 from sft_core.memory.forecast import Row, forecast
 from sft_core.model.layers import shape_of
-from sft_core.model.overflow import is_out_of_memory
+from sft_core.model.out_of_memory import is_out_of_memory
 from sft_core.model.paths import ModelPath
 from sft_core.model.self_check import choose_path, probe
 from sft_core.text.token_rows import TokenRows, Tokens
@@ -26,8 +27,7 @@ from sft_core.training.budgeting import agreed_budget
 from sft_core.training.checkpoints import Totals
 from sft_core.training.eight_bit import split_groups
 from sft_core.training.job import Job
-from sft_core.training.relief import Relief
-from sft_core.workers import beat
+from sft_core.training.oom_fallback import Relief
 
 # The most held-out examples to deal at once.
 _EVAL_BATCH = 64

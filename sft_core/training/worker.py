@@ -11,11 +11,13 @@ import numpy as np
 import torch.distributed as distributed
 from transformers import AutoTokenizer, PrinterCallback
 
-from sft_core.errors import BadInput, Failure
+from sft_core.base.errors import BadInput, Failure
+from sft_core.host.workers import serve_job
 from sft_core.memory.measuring import count_weights
 from sft_core.model.layers import parameter_count
 from sft_core.model.loading import check_vocabulary, load_model
-from sft_core.model.overflow import is_out_of_memory
+from sft_core.model.lora import Targets
+from sft_core.model.out_of_memory import is_out_of_memory
 from sft_core.release.export import name_the_base
 from sft_core.store.models import GROUPS, ROW_IDS
 from sft_core.store.outputs import Figures
@@ -26,12 +28,10 @@ from sft_core.training.arguments import sft_config
 from sft_core.training.batching import Schedule
 from sft_core.training.budgeting import PeakMemory
 from sft_core.training.job import Job
-from sft_core.training.lora import Targets
 from sft_core.training.markers import check_end_tokens
-from sft_core.training.relief import ADVICE
+from sft_core.training.oom_fallback import ADVICE
 from sft_core.training.supervisor import Supervisor
 from sft_core.training.trainer import Trainer
-from sft_core.workers import serve_job
 
 log = logging.getLogger("sft_core.training.worker")
 

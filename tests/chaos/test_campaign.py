@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from sft_core.step_names import STEPS
+from sft_core.config.steps import STEPS
 from tests.chaos import faults
 from tests.support.commands import wait_for
 from tests.support.hub import TOKEN

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import sft
-from sft_core.hardware import gpus
+from sft_core.host.hardware import gpus
 from tests.support.commands import User
 from tests.support.rows import graded, write_jsonl
 

@@ -7,7 +7,7 @@ import pytest
 from prefect.settings import PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
 
 from deployments.connection import lasting_server
-from sft_core.errors import Failure
+from sft_core.base.errors import Failure
 
 
 class _Workspace(BaseHTTPRequestHandler):

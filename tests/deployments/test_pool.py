@@ -10,9 +10,9 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from sft_core.processes import free_port
-from sft_core.recipe import merge
-from sft_core.step_names import STEPS
+from sft_core.config.recipe import merge
+from sft_core.config.steps import STEPS
+from sft_core.host.processes import free_port
 from tests.support.commands import QUICK, User, ran, wait_for
 from tests.support.rows import graded, write_jsonl
 

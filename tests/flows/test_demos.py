@@ -2,7 +2,7 @@
 
 import pytest
 
-from sft_core.step_names import STEPS
+from sft_core.config.steps import STEPS
 from tests.support.commands import User, ran
 from tests.support.rows import write_jsonl
 

@@ -7,9 +7,9 @@ from functools import partial
 
 import pytest
 
-from sft_core.devices import reserved, this_host
-from sft_core.recipe import merge
-from sft_core.settings import TrainSettings
+from sft_core.config.recipe import merge
+from sft_core.config.settings import TrainSettings
+from sft_core.host.devices import reserved, this_host
 from sft_core.store.home import Home
 from tests.support.commands import QUICK, User, statuses, wait_for
 from tests.support.rows import graded, write_jsonl

@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sft_core.hardware import gpus
-from sft_core.processes import free_port
-from sft_core.recipe import merge
+from sft_core.config.recipe import merge
+from sft_core.host.hardware import gpus
+from sft_core.host.processes import free_port
 from tests.support.commands import QUICK, User, wait_for
 from tests.support.rows import graded, write_jsonl
 

@@ -14,8 +14,8 @@ from peft import PeftModel
 from sklearn.metrics import balanced_accuracy_score
 from transformers import AutoModelForCausalLM
 
-from sft_core.recipe import merge
-from sft_core.step_names import STEPS
+from sft_core.config.recipe import merge
+from sft_core.config.steps import STEPS
 from sft_core.text.token_rows import TokenRows
 from tests.support.commands import QUICK, User, ran, statuses, wait_for
 from tests.support.faults import Page, Window

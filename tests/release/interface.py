@@ -9,8 +9,8 @@ import sft
 from deployments.cli import app
 from flows.pipeline import sft as flow
 from sft import tasks
-from sft_core.recipe import built_in_names
-from sft_core.settings import Recipe
+from sft_core.config.recipe import built_in_names
+from sft_core.config.settings import Recipe
 
 
 def interface():

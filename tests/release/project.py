@@ -3,7 +3,7 @@
 import tarfile
 from pathlib import Path
 
-from sft_core.recipe import Request, parse_assignments, resolve
+from sft_core.config.recipe import Request, parse_assignments, resolve
 from tests.support.pipeline import Prepared
 
 RECORDED = Path(__file__).parent / "format_1"

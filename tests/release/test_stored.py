@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from sft_core.errors import Failure
-from sft_core.operations.sweep import sweep
+from sft_core.base.errors import Failure
+from sft_core.inference import scoring
 from sft_core.store.champions import champions_file, read_champions
+from sft_core.store.gc import sweep
 from sft_core.store.home import Home
-from sft_core.validation import scoring
 from tests.release.project import LONG, RECORDED, TRIAL, WRITTEN_IN, unpack
 from tests.support.commands import User, ran
 from tests.support.rows import cued, write_jsonl

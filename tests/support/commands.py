@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from sft_core.processes import free_port
+from sft_core.host.processes import free_port
 from sft_core.store.home import Home
 from sft_core.store.runs import all_runs
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from sft_core import hardware
+from sft_core.host import hardware
 
 
 class Card(NamedTuple):

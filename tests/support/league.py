@@ -12,16 +12,18 @@ from uuid import uuid4
 import numpy as np
 import pandas as pd
 
-from sft_core import inputs, pins, steps
-from sft_core.recipe import Request, merge, resolve
+from sft_core.config.recipe import Request, merge, resolve
+from sft_core.evaluation.evaluator import Assessor
+from sft_core.evaluation.validate import validate
+from sft_core.inference.scoring import SCORES
+from sft_core.pipeline import dry_run as inputs
+from sft_core.pipeline import pins
+from sft_core.pipeline import works as steps
 from sft_core.release.publish import Publisher
 from sft_core.store.champions import read_champions
 from sft_core.store.home import Home
 from sft_core.store.runs import RunRecord
 from sft_core.text.token_rows import TokenRows
-from sft_core.validation.assessment import Assessor
-from sft_core.validation.scoring import SCORES
-from sft_core.validation.validate import validate
 
 WEIGHTS = "adapter_model.safetensors"
 

@@ -13,12 +13,12 @@ from accelerate.state import AcceleratorState, GradientState
 from bitsandbytes.optim.optimizer import Optimizer2State
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from sft_core.errors import Failure
-from sft_core.frozen import Frozen
+from sft_core.base.errors import Failure
+from sft_core.base.frozen import Frozen
+from sft_core.host.workers import serve_job
 from sft_core.training import eight_bit, worker
 from sft_core.training.job import Job
 from sft_core.training.trainer import Trainer
-from sft_core.workers import serve_job
 from tests.support.full_size import allocations
 
 

@@ -3,9 +3,11 @@
 import json
 from pathlib import Path
 
-from sft_core import inputs, pins, steps
-from sft_core.preview import Preview
-from sft_core.recipe import Request, Resolved, resolve
+from sft_core.commands.preview import Preview
+from sft_core.config.recipe import Request, Resolved, resolve
+from sft_core.pipeline import dry_run as inputs
+from sft_core.pipeline import pins
+from sft_core.pipeline import works as steps
 
 ROOT = Path(__file__).parents[2]
 

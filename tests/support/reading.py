@@ -2,10 +2,10 @@
 
 import json
 
+from sft_core.config.settings import DataSettings
 from sft_core.data.example import Example
 from sft_core.data.reading import FileRows, SetAside
 from sft_core.data.row_reader import ReadSettings
-from sft_core.settings import DataSettings
 
 
 def read(path, variables=("question", "solution"), **settings):

@@ -4,6 +4,8 @@ import shlex
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
+from sft_core.base.errors import BadInput, listing
+from sft_core.config.settings import Role
 from sft_core.data.example import Example
 from sft_core.data.formats.cells import Cells, plain_name
 from sft_core.data.formats.conversations import read_conversation
@@ -11,8 +13,6 @@ from sft_core.data.formats.graded import read_graded
 from sft_core.data.formats.pairs import read_alpaca, read_chosen, read_pair
 from sft_core.data.formats.statements import read_statement
 from sft_core.data.formats.texts import read_text
-from sft_core.errors import BadInput, listing
-from sft_core.settings import Role
 
 
 @dataclass(frozen=True)

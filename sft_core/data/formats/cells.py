@@ -9,8 +9,8 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from sft_core.base.errors import Unusable, excerpt
 from sft_core.data.readers.records import ClassIndex, parse_json, within_limits
-from sft_core.errors import Unusable, excerpt
 
 _TRUTH = {
     **dict.fromkeys(("false", "0", "0.0", "no", "incorrect", "wrong"), 0),

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from sft_core.base.errors import Unusable
 from sft_core.data.example import Example, Message, exchange
 from sft_core.data.formats.cells import Cells, as_text
 from sft_core.data.formats.turns import messages_of, tool_of
-from sft_core.errors import Unusable
 
 MAX_TURNS = 1000
 

@@ -2,9 +2,9 @@
 
 import re
 
+from sft_core.base.errors import Unusable, excerpt
 from sft_core.data.example import Example, exchange
 from sft_core.data.formats.cells import Cells, NotALabel, as_text, truth_of
-from sft_core.errors import Unusable, excerpt
 
 DEFAULT_CHOICES = (" False", " True")
 

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from sft_core.base.errors import Unusable, excerpt
 from sft_core.data.example import Message
 from sft_core.data.formats.cells import as_structure, as_text, truth_of
-from sft_core.errors import Unusable, excerpt
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -7,11 +7,11 @@ from pathlib import Path, PurePosixPath
 import fsspec
 from fsspec.utils import infer_compression
 
+from sft_core.base.errors import BadInput
 from sft_core.data.readers.columnar import read_arrow, read_parquet
 from sft_core.data.readers.delimited import read_delimited
 from sft_core.data.readers.json_files import read_json, read_json_lines
 from sft_core.data.readers.records import OpenFile, Record
-from sft_core.errors import BadInput
 
 READERS: dict[str, Callable[[OpenFile], Iterator[Record]]] = {
     "jsonl": read_json_lines,

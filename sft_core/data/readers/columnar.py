@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sft_core.base.errors import BadInput
 from sft_core.data.readers.records import (
     MAX_ROW_TEXT,
     TOO_LARGE,
@@ -15,7 +16,6 @@ from sft_core.data.readers.records import (
     Record,
     within_limits,
 )
-from sft_core.errors import BadInput
 
 
 def read_parquet(file: OpenFile) -> Iterator[Record]:

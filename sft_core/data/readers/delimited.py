@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, TextIO
 
+from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.readers.records import (
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
@@ -13,7 +14,6 @@ from sft_core.data.readers.records import (
     Record,
     within_limits,
 )
-from sft_core.errors import BadInput, Unusable
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 50

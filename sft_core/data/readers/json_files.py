@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any, TextIO
 
+from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.readers.json_stream import JsonStream, TooLarge
 from sft_core.data.readers.records import (
     MAX_ROW_TEXT,
@@ -15,7 +16,6 @@ from sft_core.data.readers.records import (
     parse_json,
     within_limits,
 )
-from sft_core.errors import BadInput, Unusable
 
 
 def read_json_lines(file: OpenFile) -> Iterator[Record]:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from sft_core.base.errors import BadInput
 from sft_core.data.readers.records import JSON, MAX_ROW_TEXT, TOO_DEEP
-from sft_core.errors import BadInput
 
 _BLOCK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")

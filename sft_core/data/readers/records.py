@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from io import TextIOWrapper
 from typing import IO, Any, NamedTuple
 
-from sft_core.errors import BadInput, Unusable
+from sft_core.base.errors import BadInput, Unusable
 
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_DEPTH = 64

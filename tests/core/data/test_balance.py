@@ -3,11 +3,11 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from sft_core.base.errors import BadInput
 from sft_core.data.balance import BalanceSettings, decide
 from sft_core.data.example import stable_hash
 from sft_core.data.ledger import check_rejected
-from sft_core.data.report import data_report
-from sft_core.errors import BadInput
+from sft_core.text.report import data_report
 from sft_core.text.tokenize import check_tokenized
 from tests.support.pipeline import Prepared, recipe_of, rejections
 from tests.support.rows import graded, write_jsonl

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from datasets.data_files import get_data_patterns
 
-from sft_core import pins
+from sft_core.base.errors import BadInput
+from sft_core.config.recipe import parse_assignments
+from sft_core.config.settings import DataSettings
 from sft_core.data.ledger import check_rejected
-from sft_core.data.sources import FilePin, pin_sources
-from sft_core.errors import BadInput
-from sft_core.recipe import parse_assignments
-from sft_core.settings import DataSettings
+from sft_core.data.pinning import FilePin, pin_sources
+from sft_core.pipeline import pins
 from sft_core.store.home import Home
 from tests.support.pipeline import Prepared, previewed, recipe_of
 from tests.support.rows import graded, write_jsonl

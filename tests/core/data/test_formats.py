@@ -3,8 +3,8 @@ import json
 import pandas as pd
 import pytest
 
+from sft_core.base.errors import BadInput
 from sft_core.data.row_reader import FILTERED
-from sft_core.errors import BadInput
 from tests.support.reading import read, texts
 from tests.support.rows import write_jsonl
 

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sft_core.base.errors import BadInput
 from sft_core.data.readers import json_stream
 from sft_core.data.readers.records import MAX_ROW_CHARACTERS, UNFINISHED
-from sft_core.errors import BadInput
 from tests.support.reading import read, texts
 from tests.support.rows import write_jsonl
 

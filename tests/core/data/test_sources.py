@@ -4,11 +4,11 @@ import datasets
 import pandas as pd
 import pytest
 
+from sft_core.base.errors import BadInput
+from sft_core.config.settings import DataSettings
 from sft_core.data.download import DownloadSettings, download
-from sft_core.data.sources import pin_sources
+from sft_core.data.pinning import pin_sources
 from sft_core.data.tables import SPLITS, read_blocks
-from sft_core.errors import BadInput
-from sft_core.settings import DataSettings
 from tests.support.commands import User
 from tests.support.hub import Hub
 from tests.support.rows import write_jsonl

@@ -6,16 +6,16 @@ import pytest
 import torch
 from peft import get_peft_model
 
+from sft_core.config.settings import LoraSettings
 from sft_core.memory.budget import Budget, Setup
 from sft_core.memory.footprint import Shape
 from sft_core.memory.measuring import count_weights, measure_activations
 from sft_core.memory.skeleton import META, as_on_device, skeleton
 from sft_core.model import kernels
 from sft_core.model.files import pin_model
+from sft_core.model.lora import Targets
 from sft_core.model.paths import PlainPath, TreePath
-from sft_core.settings import LoraSettings
 from sft_core.training.job import conduct_for, settings_for
-from sft_core.training.lora import Targets
 from tests.support import cuda
 from tests.support.full_size import allocations, rows
 from tests.support.models import tiny_model

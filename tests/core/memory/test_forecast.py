@@ -8,21 +8,21 @@ import transformers as hf
 from typer.testing import CliRunner
 
 from deployments.commands import training
-from sft_core import preflight
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
+from sft_core.config.recipe import merge, parse_assignments
+from sft_core.host.workers import run_workers
 from sft_core.memory import budget as budgets
 from sft_core.memory import survey as surveying
 from sft_core.memory.budget import Budget, Setup
 from sft_core.memory.footprint import Shape
 from sft_core.memory.forecast import Row
-from sft_core.memory.planning import describe, forecast_for
 from sft_core.model.files import pin_model
 from sft_core.model.paths import TreePath
-from sft_core.recipe import merge, parse_assignments
+from sft_core.pipeline import preflight
 from sft_core.text.token_rows import TokenRows
 from sft_core.training.batching import deal
 from sft_core.training.job import conduct_for, settings_for
-from sft_core.workers import run_workers
+from sft_core.training.memory_plan import describe, forecast_for
 from tests.support import cuda
 from tests.support.full_size import rows
 from tests.support.models import tiny_model, with_own_code

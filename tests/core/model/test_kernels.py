@@ -11,10 +11,10 @@ from transformers.integrations import hub_kernels
 
 from sft_core.model import kernels, loading
 from sft_core.model.loading import load_config, load_model
+from sft_core.model.lora import Targets
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.model.self_check import choose_path
 from sft_core.model.spec import numerics_for, runtime_for
-from sft_core.training.lora import Targets
 from tests.core.model.test_paths import ROWS, SHARING, distance, gradient, row_by_row
 from tests.support.cuda import reference_flash_kernels
 from tests.support.models import tiny_model

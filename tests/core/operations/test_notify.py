@@ -2,8 +2,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from sft_core.host.processes import free_port
 from sft_core.operations import notify
-from sft_core.processes import free_port
 from sft_core.store.runs import RunRecord
 from tests.support.faults import Page
 from tests.support.webhook import SECRET

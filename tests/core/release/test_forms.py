@@ -7,14 +7,15 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from sft_core import contenders, predicting
-from sft_core.errors import Failure
-from sft_core.frozen import Frozen
+from sft_core.base.errors import Failure
+from sft_core.base.frozen import Frozen
+from sft_core.commands import predict as predicting
+from sft_core.inference.merging import merged
+from sft_core.model import champions as contenders
 from sft_core.model.spec import numerics_for
 from sft_core.release.export import export
-from sft_core.release.merging import merged
+from sft_core.release.export_check import Witness, Witnesses, reload_check
 from sft_core.release.usage import usage_example
-from sft_core.release.witness import Witness, Witnesses, reload_check
 from sft_core.store.contents import seal
 from sft_core.store.outputs import Work, part_of
 from tests.support.models import save_model

@@ -8,16 +8,16 @@ import pytest
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
 
-from sft_core.errors import BadInput, Failure, Unavailable
+from sft_core.base.errors import BadInput, Failure, Unavailable
+from sft_core.config.settings import PublishSettings
+from sft_core.evaluation.validate import Validation
 from sft_core.release import hub as release
 from sft_core.release.export import export
 from sft_core.release.publish import Publisher
-from sft_core.settings import PublishSettings
 from sft_core.store.home import Home
 from sft_core.store.models import Model
 from sft_core.store.outputs import UNBUILT
 from sft_core.store.runs import Decision
-from sft_core.validation.validate import Validation
 from tests.support.faults import FOR_GOOD, Page, Refusal
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl

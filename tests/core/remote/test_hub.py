@@ -7,13 +7,13 @@ import datasets
 import pytest
 from huggingface_hub import constants
 
+from sft_core.base.errors import BadInput, Failure, Unavailable
+from sft_core.commands import doctor
+from sft_core.config.settings import DataSettings, ModelSettings
 from sft_core.data import hub_datasets
-from sft_core.data.sources import pin_sources
-from sft_core.errors import BadInput, Failure, Unavailable
+from sft_core.data.pinning import pin_sources
 from sft_core.memory.survey import surveyed
 from sft_core.model.files import config_files, fetch_files, pin_model
-from sft_core.operations import doctor
-from sft_core.settings import DataSettings, ModelSettings
 from tests.support.faults import FOR_GOOD, Page, Refusal, Window
 from tests.support.hub import SIGNATURE
 from tests.support.pipeline import recipe_of

@@ -1,6 +1,6 @@
 import pytest
 
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
 from sft_core.remote import policy
 
 

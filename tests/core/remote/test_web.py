@@ -9,16 +9,16 @@ import pytest
 import xxhash
 from fsspec.implementations.memory import MemoryFileSystem
 
-from sft_core.data.sources import fetch, pin_sources
-from sft_core.errors import BadInput, Unavailable
+from sft_core.base import private_urls
+from sft_core.base.errors import BadInput, Unavailable
+from sft_core.base.redaction import redacted
+from sft_core.commands.status import statuses
+from sft_core.config.overrides import with_settings
+from sft_core.config.recipe import Request, resolve, trial_line
+from sft_core.config.settings import DataSettings
+from sft_core.data.pinning import fetch, pin_sources
+from sft_core.host.processes import free_port
 from sft_core.operations.notify import message
-from sft_core.operations.status import statuses
-from sft_core.overrides import with_settings
-from sft_core.processes import free_port
-from sft_core.recipe import Request, resolve, trial_line
-from sft_core.redaction import redacted
-from sft_core.settings import DataSettings
-from sft_core.store import private_urls
 from sft_core.store.home import Home
 from sft_core.store.runs import RunRecord, read_run
 from tests.support.faults import FOR_GOOD, Page

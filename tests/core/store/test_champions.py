@@ -10,9 +10,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from sft_core.errors import Failure
-from sft_core.operations import sweep as sweeping
+from sft_core.base.errors import Failure
 from sft_core.release.publish import Publisher
+from sft_core.store import gc as sweeping
 from sft_core.store.champions import champion_folder, champions_file
 from sft_core.store.home import Home
 from tests.support.league import WEIGHTS, League

@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from sft_core.errors import Failure
-from sft_core.frozen import Frozen
+from sft_core.base.errors import Failure
+from sft_core.base.frozen import Frozen
 from sft_core.store.home import Home
 from sft_core.store.outputs import Part, Work
 from sft_core.store.runs import RunRecord, all_runs

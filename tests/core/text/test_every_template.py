@@ -5,10 +5,10 @@ from itertools import groupby
 
 import pytest
 
+from sft_core.base.errors import Unusable
 from sft_core.data.ledger import kind_of
 from sft_core.data.reading import FileRows
 from sft_core.data.row_reader import ReadSettings
-from sft_core.errors import Unusable
 from sft_core.text.row_encoder import RowEncoder
 from tests.support.oracle import Oracle
 from tests.support.pipeline import recipe_of

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from sft_core.base.errors import BadInput
 from sft_core.data.ledger import check_rejected
-from sft_core.errors import BadInput
 from sft_core.text import template as template_step
 from sft_core.text.token_rows import TokenRows
 from tests.support.pipeline import Prepared, previewed, recipe_of

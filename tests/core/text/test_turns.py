@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from sft_core.base.errors import Unusable
+from sft_core.config.recipe import merge
 from sft_core.data.example import Example
-from sft_core.errors import Unusable
-from sft_core.recipe import merge
 from sft_core.release.usage import usage_example
 from sft_core.store.models import Form, ModelPin, Origin
 from sft_core.text.display import marked, stretches

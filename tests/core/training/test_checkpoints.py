@@ -1,6 +1,6 @@
 import pytest
 
-from sft_core.errors import BadInput, Failure
+from sft_core.base.errors import BadInput, Failure
 from sft_core.training import checkpoints
 from sft_core.training.checkpoints import Layout, Totals, folder_of, newest_whole
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
 from sft_core.text.token_rows import TokenRows
 from sft_core.training.markers import check_end_tokens, is_untrained
 from tests.support.models import tiny_model

@@ -13,15 +13,15 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from sft_core.devices import Node
-from sft_core.hardware import gpus
-from sft_core.recipe import merge
+from sft_core.config.recipe import merge
+from sft_core.host.devices import Node
+from sft_core.host.hardware import gpus
+from sft_core.host.workers import run_workers
 from sft_core.text.token_rows import TokenRows
 from sft_core.training import launcher
 from sft_core.training.batching import Schedule
 from sft_core.training.job import Job
-from sft_core.training.relief import Relief
-from sft_core.workers import run_workers
+from sft_core.training.oom_fallback import Relief
 from tests.support.many_jobs import Jobs
 from tests.support.models import own_losses, save_model, tiny_gemma3, with_own_code
 from tests.support.pipeline import ROOT, Prepared, recipe_of

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, frozen objects, digests, paths, and the hiding of secrets."""

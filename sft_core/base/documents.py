@@ -1,0 +1,45 @@
+"""Small JSON documents that carry a format version and are replaced whole."""
+
+import json
+import os
+from pathlib import Path
+from typing import ClassVar, Self
+from uuid import uuid4
+
+from pydantic import ValidationError
+
+from sft_core.base.errors import Failure
+from sft_core.base.frozen import Frozen
+
+
+class Document(Frozen):
+    format: int = 1
+    NEWEST: ClassVar[int] = 1
+    """The highest format that this version reads."""
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid4().hex}")
+        try:
+            with draft.open("wb") as file:
+                file.write(self.model_dump_json(indent=1, exclude_computed_fields=True).encode())
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Raises `ValueError` for a damaged document, and `Failure` for one from the future."""
+        fields = json.loads(path.read_bytes())
+        newer = Failure(f"{path} was written by a newer sft. Upgrade to read it.")
+        number = fields.get("format") if isinstance(fields, dict) else None
+        if isinstance(number, int) and number > cls.NEWEST:
+            raise newer
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            if all(each["type"] == "extra_forbidden" for each in error.errors()):
+                raise newer from None
+            raise

@@ -1,0 +1,68 @@
+"""Failures that come with their own explanation, and so need no traceback."""
+
+import errno
+from collections.abc import Collection, Iterable, Sequence
+from difflib import get_close_matches
+
+from sft_core.base.redaction import redacted
+
+MAKE_ROOM = "Run `sft gc` or make room, and retry; finished steps and checkpoints are kept."
+
+
+class Failure(Exception):
+    """A step cannot finish, and trying again at once would not help."""
+
+    exit_status = 1
+
+    def __str__(self) -> str:
+        """Whatever a message quotes, it holds no secret."""
+        return redacted(super().__str__())
+
+
+class BadInput(Failure):
+    """A setting or the data is wrong. The message names the key, or the file and row."""
+
+    exit_status = 2
+
+
+class Transient(Failure):
+    """A fault that may pass, such as a dropped connection or a crashed worker."""
+
+
+class Unavailable(Transient):
+    """Another host is down, slow or limiting us. Any step waits for it, past a rate window."""
+
+
+class Unusable(Exception):
+    """One row cannot be used. It is set aside with this reason, and the step goes on."""
+
+
+def explained(error: BaseException) -> BaseException:
+    """A disk that is full or closed to us is the user's to mend, and no bug of ours."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Failure(f"{error}. {MAKE_ROOM}")
+    if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
+        return Failure(f"{error}. Mend that and retry; finished steps are kept.")
+    return error
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    nearest = get_close_matches(word, list(known), n=1, cutoff=0)
+    return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
+def listing(names: Collection[str], most: int = 20) -> str:
+    """A user's names, quoted. A nested file may have thousands."""
+    shown = ", ".join(excerpt(name, 40) for name in list(names)[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def file_listing(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most:,} more files" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def excerpt(value: object, width: int = 60) -> str:
+    """A user's value, quoted, on one line and short enough for a message."""
+    text = redacted(repr(value))  # Before it is cut, or a URL's login might not be known as one.
+    return text if len(text) <= width else text[: width - 1] + "…"

@@ -1,0 +1,39 @@
+"""Telling a path from a Hub id, a URL or the name of built-in data."""
+
+import os
+import re
+from pathlib import Path
+
+from sft_core.base.errors import BadInput
+
+DEMO_PREFIX = "demo:"
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_ENDING = re.compile(
+    r"\.(jsonl?|ndjson|[ct]sv|txt|parquet|arrow|xlsx?|gz|bz2|xz|zst|zip|jinja2?|j2)$", re.I
+)
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def is_hub_id(location: str) -> bool:
+    """Whether an anchored location is on the Hub. Every local one is absolute by then."""
+    return bool(_HUB_ID.fullmatch(location))
+
+
+def check_name(path: str) -> None:
+    """Records and reports are UTF-8, and could not hold any other name."""
+    if (shown := os.fsencode(path).decode(errors="backslashreplace")) != path:
+        raise BadInput(f"The name of {shown} is not UTF-8. Rename it.")
+
+
+def anchored(location: str, folder: Path) -> str:
+    """Make a local path absolute, starting from `folder`. Leave anything else as it is."""
+    if is_url(location) or location.startswith(DEMO_PREFIX):
+        return location
+    path = os.path.normpath(folder / Path(location).expanduser())
+    check_name(path)
+    on_hub = is_hub_id(location) and not _FILE_ENDING.search(location)
+    return location if on_hub and not Path(path).exists() else path

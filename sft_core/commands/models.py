@@ -1,0 +1,148 @@
+"""What people do with a trained model outside a run: score it, ask it, promote it, withdraw it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from sft_core.base.errors import BadInput, Failure
+from sft_core.base.frozen import Frozen
+from sft_core.commands import predict as predicting
+from sft_core.commands.predict import Prediction
+from sft_core.config.recipe import Request, Resolved, start_folder
+from sft_core.config.settings import PublishSettings
+from sft_core.evaluation.contest import ALREADY, contest
+from sft_core.evaluation.evaluator import Assessor
+from sft_core.evaluation.gate import judge
+from sft_core.evaluation.validate import VALIDATION, Validation
+from sft_core.model import champions as contenders
+from sft_core.model.files import is_gone
+from sft_core.pipeline import pins
+from sft_core.pipeline.dry_run import Prepared
+from sft_core.pipeline.resolving import moved, resolve_in
+from sft_core.release.publish import Publisher, Release
+from sft_core.release.usage import MAX_NEW_TOKENS
+from sft_core.store.champions import read_champions
+from sft_core.store.home import SWEEPING, Home
+from sft_core.store.models import Model
+from sft_core.store.outputs import Do, Output, Work
+from sft_core.store.runs import Against, Decision, Metrics, RunRecord, Slice, find_run
+
+
+class Evaluation(Frozen):
+    recipe: str
+    model: Path
+    against: Against
+    metrics: Metrics
+    reference: Metrics
+    slices: tuple[Slice, ...]
+    gate: Decision
+    """What the gate would say of that comparison. Nothing is promoted."""
+
+
+def evaluate(request: Request, run: str | None) -> Evaluation:
+    """On today's held-out rows: the champion beside its base, a run's model as a night would."""
+    with _unswept() as (home, do):
+        resolved = resolve_in(home, request)
+        recipe, model = resolved.recipe, _chosen(home, resolved, run, do)
+        prepared = Prepared(recipe, pins.pin_all(home, resolved).but(start=None), do)
+        assessor, examples = Assessor(home, recipe, prepared.inputs, do), prepared.examples
+        pinned = run and pins.Pins.stored(home, home.runs / find_run(home, run).id / pins.PINS)
+        outcome = contest(
+            assessor, resolved.line, model, pinned.start if pinned else None, examples
+        )
+        found, decision = outcome.found, outcome.decision.unfulfilled()
+        if not found:
+            base: dict[Against, Model] = {"base model": assessor.base_of(model)}
+            found = assessor.assess(model, base, examples, outcome.champions.history)
+            beside = judge(recipe.gate, found.scores, found.references, found.metrics, found.capped)
+            reason = f"{ALREADY} Beside its base, {beside.reason.partition(': ')[2]}"
+            decision = (decision if run else beside).but(reason=reason)
+    return Evaluation(
+        recipe=recipe.name,
+        model=model.folder,
+        against=next(iter(found.references)),
+        metrics=found.metrics,
+        reference=found.reference,
+        slices=found.slices,
+        gate=decision,
+    )
+
+
+def predict(
+    request: Request, run: str | None, file: Path, best: bool, max_new_tokens: int | None
+) -> list[Prediction]:
+    with _unswept() as (home, do):
+        resolved, max_new_tokens = resolve_in(home, request), max_new_tokens or MAX_NEW_TOKENS
+        model = _chosen(home, resolved, run, do)
+        return predicting.predict(home, resolved.recipe, model, file, best, max_new_tokens)
+
+
+def promote(run: str, repo_id: str | None) -> Release:
+    """Whatever the gate said."""
+    with _unswept() as (home, do):
+        record = find_run(home, run)
+        validation = _validation_of(home, record)
+        recipe, decision = validation.candidate.recipe, validation.decision.unfulfilled()
+        if is_gone(validation.candidate.base) and record.folder:  # With the project, perhaps.
+            name = moved(recipe.model.name, record.folder, start_folder())
+            recipe = recipe.but(model=recipe.model.but(name=name))
+        if repo_id:
+            try:
+                recipe = recipe.but(
+                    publish=PublishSettings.taken_from(recipe.publish, repo_id=repo_id)
+                )
+            except ValueError:
+                raise BadInput(f"--repo-id should be OWNER/NAME, not {repo_id!r}.") from None
+        reason = f"Promoted by hand. The gate said: {decision.reason}"
+        forced = validation.but(
+            decision=decision.but(promoted=True, verdict="forced", reason=reason)
+        )
+        release = Publisher(home, record.line or recipe.name, recipe, do).promote(record.id, forced)
+    if release.published and record.state != "running":
+        record.but(published=release.published).store(home)
+    return release
+
+
+def roll_back(request: Request) -> Release:
+    with _unswept() as (home, do):
+        resolved = resolve_in(home, request)
+        return Publisher(home, resolved.line, resolved.recipe, do).roll_back()
+
+
+@contextmanager
+def _unswept() -> Iterator[tuple[Home, Do]]:
+    """No run record lists what these commands use, so `sft gc` is held off instead."""
+    home = Home.default()
+    with home.lock(SWEEPING, shared=True):
+        yield home, partial(Work.do, home=home)
+
+
+def _chosen(home: Home, resolved: Resolved, run: str | None, do: Do) -> Model:
+    if run:
+        model = _validation_of(home, find_run(home, run)).candidate
+        return contenders.with_base(model, do, resolved.recipe.model) if model.is_adapter else model
+    if champion := read_champions(home, resolved.line).current:
+        return contenders.crowned(home, resolved.line, champion, do, resolved.recipe.model)
+    lines = sorted(file.parent.name for file in home.champions("").glob("*/champions.json"))
+    others = f" There are champions for {', '.join(lines)}." if lines else ""
+    raise BadInput(
+        f"{resolved.line} has no champion.{others} Give the --demo, --model and --data that it "
+        "was trained with, or name a run with --run."
+    )
+
+
+def _validation_of(home: Home, record: RunRecord) -> Validation:
+    if not (file := home.runs / record.id / VALIDATION).exists():
+        raise BadInput(f"Run {record.id[:8]} did not get as far as validating a model.")
+    validation = Validation.load(file)
+    model = validation.candidate.within(home)
+    for part in (model.tokenizer, model.trained):
+        if part and not Output.at(part.path.parent):
+            fate = (
+                "damaged" if part.path.exists() else "missing. `sft gc` keeps only keep.runs runs"
+            )
+            raise Failure(f"The model of run {record.id[:8]}, in {part.path}, is {fate}.")
+    return validation.but(
+        candidate=model, report=validation.report and home.here(validation.report)
+    )

@@ -1,0 +1,72 @@
+"""What a rehearsal trains: a model's config, and rows of random tokens."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import Precision
+from sft_core.memory.forecast import Row
+from sft_core.text.encoding import Encoded, Masked
+from sft_core.text.token_rows import TokenWriter
+from sft_core.training.batching import Schedule
+
+TOKENS = 256
+"""How many different ids the rows use."""
+
+# As graded solutions are: four to a question, which is about a third of each.
+_GROUP, _USUAL_LENGTH, _VERDICT = 4, 256, 8
+
+_FOR_A_GPU = {"hidden_size": 896, "num_attention_heads": 14, "num_hidden_layers": 24}
+_FOR_A_GPU |= {"intermediate_size": 4864, "vocab_size": 151_936, "max_position_embeddings": 4096}
+_FOR_A_CPU = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
+_FOR_A_CPU |= {"intermediate_size": 512, "vocab_size": 4096, "max_position_embeddings": 512}
+
+
+class RandomModelJob(Frozen):
+    files: list[Path]
+    """The config, and the model's own code if it has any."""
+    dtype: Precision
+    trust_remote_code: bool
+    weights: Path
+    tokenizer: Path
+
+
+def write_small_config(folder: Path, for_gpu: bool) -> Path:
+    """For a rehearsal without a recipe, which then needs no network. On a GPU it is a 0.6B."""
+    config = {"model_type": "qwen2", "num_key_value_heads": 2}
+    folder.mkdir()
+    (folder / "config.json").write_text(
+        json.dumps(config | (_FOR_A_GPU if for_gpu else _FOR_A_CPU))
+    )
+    return folder
+
+
+def write_training_rows(folder: Path, longest: Row, steps: int, batch_size: int, seed: int) -> None:
+    """One epoch of that many steps. The last has the longest row that the recipe allows."""
+    groups = np.arange(steps * batch_size, dtype=np.uint64) // _GROUP
+    long_one = Schedule(groups, batch_size, seed).examples(steps - 1)[0]
+    lengths = _lengths(len(groups), longest)
+    lengths[long_one] = longest.tokens
+    _write(folder, lengths, longest, with_choices=False)
+
+
+def write_held_out_rows(folder: Path, longest: Row, count: int) -> None:
+    _write(folder, [*_lengths(count - 1, longest), longest.tokens], longest, with_choices=True)
+
+
+def _lengths(count: int, longest: Row) -> list[int]:
+    most = min(_USUAL_LENGTH, longest.tokens)
+    return np.random.RandomState(0).randint(most // 2 + 1, most + 1, count).tolist()
+
+
+def _write(folder: Path, lengths: list[int], longest: Row, with_choices: bool) -> None:
+    random, shared = np.random.RandomState(0), min(_USUAL_LENGTH, longest.tokens) // 4
+    with TokenWriter(folder, with_choices) as writer:
+        for number, length in enumerate(lengths):
+            question = np.random.RandomState(number // _GROUP + 1).randint(1, TOKENS, shared)
+            ids = [*question.tolist(), *random.randint(1, TOKENS, length - shared).tolist()]
+            start = max(1, length - max(_VERDICT, round(length * longest.labelled)))
+            encoded = Encoded([Masked(ids, [(start, length)])], start, [[1], [2]], was_cut=False)
+            writer.add(number, number // _GROUP, number % 2, encoded)

@@ -1,0 +1,93 @@
+"""A rehearsal from start to end, and all that a bug report needs beside its findings."""
+
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+from sft_core.base.frozen import Frozen
+from sft_core.commands.doctor import Check, examine
+from sft_core.commands.rehearsal.materials import write_small_config
+from sft_core.commands.rehearsal.stages import Rehearsal
+from sft_core.config.recipe import Request, resolve
+from sft_core.host.hardware import cores, driver_version, gpus, host_memory
+from sft_core.host.processes import last_lines
+from sft_core.store.home import Home
+from sft_core.store.outputs import FAILED_LOGS, Figures
+
+_LIBRARIES = (
+    *("sft", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed", "bitsandbytes"),
+    "flash-attn",
+)
+
+
+class Report(Frozen):
+    checks: tuple[Check, ...]
+    settings: dict[str, Any]
+    """The recipe's `model`, `lora` and `train`. Nothing is told of its data."""
+    figures: Figures
+    host: dict[str, Any]
+    versions: dict[str, str]
+    logs: tuple[str, ...]
+    """The last lines of each worker that failed."""
+
+
+def rehearse(home: Home, request: Request, on_small_model: bool) -> Report:
+    """With `on_small_model`, a small config of our own takes the place of the recipe's model."""
+    with _scratch(home) as folder:
+        if on_small_model:
+            config = write_small_config(folder / "config", for_gpu=bool(gpus()))
+            request = request.but(model=str(config))
+        recipe = resolve(request).recipe
+        rehearsal = Rehearsal(home, recipe, folder)
+        return Report(
+            checks=(*examine(home), *rehearsal.checks()),
+            settings=recipe.model_dump(mode="json", include={"model", "lora", "train"}),
+            figures=rehearsal.figures,
+            host=_host(),
+            versions=dict(_versions()),
+            logs=tuple(last_lines(file, 40) for file in _failed_logs(folder)),
+        )
+
+
+@contextmanager
+def _scratch(home: Home) -> Iterator[Path]:
+    """In the store, which every node sees. Only logs that a message names are left for `sft gc`."""
+    home.work("").mkdir(parents=True, exist_ok=True)
+    folder = Path(mkdtemp(prefix="rehearsal-", dir=home.work("")))
+    try:
+        yield folder
+    finally:
+        logs = {file: file.read_bytes() for file in _failed_logs(folder)}
+        shutil.rmtree(folder, ignore_errors=True)
+        for file, content in logs.items():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+
+
+def _failed_logs(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f"**/{FAILED_LOGS}/*.log"))
+
+
+def _host() -> dict[str, Any]:
+    return {
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "cores": cores(),
+        "memory": host_memory(),
+        "driver": driver_version(),
+        "gpus": [
+            {key: getattr(gpu, key) for key in ("index", "name", "memory", "capability")}
+            for gpu in gpus()
+        ],
+    }
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    for library in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            yield library, version(library)

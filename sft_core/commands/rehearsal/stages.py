@@ -1,0 +1,190 @@
+"""The rehearsal itself. It runs the steps' own functions, and leaves nothing in the store."""
+
+import json
+import logging
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from sft_core.base.digests import file_digest
+from sft_core.base.errors import Failure, explained
+from sft_core.commands.doctor import Check
+from sft_core.commands.rehearsal import findings, materials
+from sft_core.commands.rehearsal.findings import Step, Training
+from sft_core.config.recipe import merge
+from sft_core.config.settings import Recipe
+from sft_core.host.hardware import gpus
+from sft_core.host.workers import Worker, run_workers
+from sft_core.inference.generation import GenerationJob, Sampling, generate
+from sft_core.inference.replicas import seeing_only
+from sft_core.inference.scoring import ScoreSettings, score
+from sft_core.memory.survey import Survey, survey
+from sft_core.model.files import config_files, pin_model
+from sft_core.model.spec import numerics_for, runtime_for
+from sft_core.pipeline.preflight import check_machine
+from sft_core.store.home import Home
+from sft_core.store.outputs import Figures
+from sft_core.training import launcher
+from sft_core.training.job import conduct_for, settings_for
+from sft_core.training.memory_plan import forecast_for, longest_allowed
+
+log = logging.getLogger(__name__)
+
+_STEPS, _SAVED_AT, _PLAIN_STEPS = 6, 4, 2
+_HELD_OUT, _NEW_TOKENS = 16, 16
+
+
+class Rehearsal:
+    def __init__(self, home: Home, recipe: Recipe, folder: Path) -> None:
+        self._home, self._recipe, self._folder = home, recipe, folder
+        self._weights, self._tokenizer = folder / "weights", folder / "tokenizer"
+        self.figures: Figures = {}
+        """What was measured, by stage."""
+
+    def checks(self) -> Iterator[Check]:
+        """A stage that fails ends it, since each stands on those before."""
+        stages: dict[str, Callable[[], list[Check]]] = {
+            "fit": self._fit,
+            "training": self._training,
+            "resume": self._resume,
+            "fast path": self._fast_path,
+            "scoring": self._scoring,
+            "generation": self._generation,
+        }
+        for name, stage in stages.items():
+            log.info("Checking: %s", name)
+            try:
+                found = stage()
+            except (Failure, OSError) as error:
+                yield Check(name=name, status="failed", found=str(explained(error)))
+                return
+            yield from found
+            if name == "fit" and found[0].status == "failed":
+                return
+
+    def _fit(self) -> list[Check]:
+        check_machine(self._recipe)
+        self._model = pin_model(self._recipe.model)
+        self._recipe = _shortened(self._recipe, self._home)
+        found = Survey(
+            **survey(self._home, self._recipe, self._model).do(Home(self._folder)).figures
+        )
+        self._longest = longest_allowed(self._recipe, found)
+        expected = forecast_for(self._home, self._recipe, self._model, found, self._longest)
+        self.figures["forecast"] = expected.model_dump(mode="json")
+        return [findings.fit(expected)]
+
+    def _training(self) -> list[Check]:
+        self._write_materials()
+        self._trained = trained = self._train(self._recipe, "fast")
+        self.figures["training"] = trained.model_dump()
+        rate = self.figures["tokens_per_second"] = findings.tokens_per_second(
+            trained.steps[:_SAVED_AT]
+        )
+        how = f"{trained.figures['dtype']}, at ZeRO-{self._recipe.train.zero_stage}"
+        return [
+            Check(name="training", status="ok", found=f"{rate:,.0f} tokens a second in {how}"),
+            findings.memory(trained, is_gpu=bool(gpus())),
+        ]
+
+    def _resume(self) -> list[Check]:
+        before = self._digests()
+        resumed = self._train(self._recipe, "fast")
+        self.figures["resume"] = resumed.model_dump()
+        return [findings.resume(self._trained, resumed, _SAVED_AT, before == self._digests())]
+
+    def _fast_path(self) -> list[Check]:
+        if because := self._trained.figures["plain_because"]:
+            return [Check(name="fast path", status="warning", found=f"not used: {because}")]
+        train = self._recipe.train.but(
+            share_prefixes=False, max_steps=_PLAIN_STEPS, save_steps=None
+        )
+        plain = self._train(self._recipe.but(train=train), "plain")
+        self.figures["plain"] = plain.model_dump()
+        return [findings.fast_path(self._trained, plain)]
+
+    def _scoring(self) -> list[Check]:
+        (output := self._folder / "score/output").mkdir(parents=True)
+        settings = ScoreSettings(model=numerics_for(self._recipe), max_rows=None)
+        runtime, started = runtime_for(self._home, self._recipe), time.monotonic()
+        found = score(settings, output, runtime, rows=self._folder / "holdout", **self._paths())
+        self.figures["scoring"] = found | {"seconds": round(time.monotonic() - started, 1)}
+        said = f"{found['rows']} rows on the {found['path']} path"
+        return [Check(name="scoring", status="ok", found=said)]
+
+    def _generation(self) -> list[Check]:
+        (work := self._folder / "generate").mkdir()
+        job = GenerationJob(
+            numerics=numerics_for(self._recipe),
+            runtime=runtime_for(self._home, self._recipe),
+            sampling=Sampling(max_tokens=_NEW_TOKENS, temperature=1),
+            prompts=[list(range(1, length)) for length in (4, 9, 16, 25)],
+            work=work,
+            **self._paths(),
+        )
+        started, tokens = time.monotonic(), sum(each.tokens for each in generate(job))
+        seconds = round(time.monotonic() - started, 1)
+        self.figures["generation"] = {"tokens": tokens, "seconds": seconds}
+        said = f"{tokens} tokens for {len(job.prompts)} prompts"
+        return [Check(name="generation", status="ok", found=said)]
+
+    def _write_materials(self) -> None:
+        train = self._recipe.train
+        job = materials.RandomModelJob(
+            files=config_files(self._model, self._recipe.model.trust_remote_code),
+            dtype=numerics_for(self._recipe).dtype,
+            trust_remote_code=self._recipe.model.trust_remote_code,
+            weights=self._weights,
+            tokenizer=self._tokenizer,
+        )
+        worker = Worker(["-m", "sft_core.commands.rehearsal.random_model"], job, seeing_only([]))
+        run_workers([worker], self._folder / "random")
+        materials.write_training_rows(
+            self._folder / "rows", self._longest, _STEPS, train.batch_size, train.seed
+        )
+        materials.write_held_out_rows(self._folder / "holdout", self._longest, _HELD_OUT)
+
+    def _train(self, recipe: Recipe, name: str) -> Training:
+        """A second training of the same name finds the first one's checkpoint."""
+        shutil.rmtree(output := self._folder / name / "output", ignore_errors=True)
+        output.mkdir(parents=True)
+        inputs = {each: self._folder / each for each in ("rows", "holdout", "weights", "tokenizer")}
+        conduct = conduct_for(self._home, recipe, self._model)
+        figures = launcher.train(settings_for(recipe), output, conduct, **inputs)
+        history = json.loads((output / "history.json").read_bytes())
+        steps = (Step(**{key: e[key] for key in Step.model_fields}) for e in history if "loss" in e)
+        return Training(figures=figures, steps=tuple(steps))
+
+    def _digests(self) -> list[str]:
+        files = self._folder.glob("fast/output/model/*.safetensors")
+        return list(map(file_digest, sorted(files)))
+
+    def _paths(self) -> dict[str, Any]:
+        trained = self._folder / "fast/output/model"
+        if self._recipe.lora.rank:
+            return {"weights": self._weights, "adapter": trained, "tokenizer": self._tokenizer}
+        return {"weights": trained, "tokenizer": self._tokenizer}
+
+
+def _shortened(recipe: Recipe, home: Home) -> Recipe:
+    """The recipe's model, adapter and layout, for a few steps that can be compared."""
+    runtime, train = runtime_for(home, recipe, training=True), recipe.train
+    steady = {"lr_scheduler_type": "constant", "warmup_steps": 0, "logging_steps": 1}
+    return recipe.but(
+        lora=recipe.lora.but(dropout=0),
+        train=train.but(
+            max_steps=_STEPS,
+            batch_size=min(train.batch_size, (32 if runtime.cuda else 4) * runtime.processes),
+            learning_rate=1e-5,
+            save_steps=_SAVED_AT,
+            save_minutes=None,
+            eval_steps=None,
+            keep_best=False,
+            report_to=(),
+            extra=train.extra | steady,
+            # From its usual loss scale, float16 would skip all of so few steps.
+            deepspeed=merge(train.deepspeed, {"fp16": {"initial_scale_power": 8}}),
+        ),
+    )

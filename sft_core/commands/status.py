@@ -1,0 +1,98 @@
+"""`sft status`: each recipe's champion, last outcome and next run. It needs no server."""
+
+from datetime import UTC, datetime, timedelta
+
+from sft_core.base.frozen import Frozen
+from sft_core.operations.progress import stalled_since
+from sft_core.operations.schedules import Expected, read_schedules
+from sft_core.store.champions import read_champions
+from sft_core.store.home import Home
+from sft_core.store.runs import Metrics, Published, RunRecord, all_runs
+
+GRACE = timedelta(minutes=10)
+
+
+class Reigning(Frozen):
+    id: str
+    tag: str
+    run: str
+    promoted: datetime
+    metrics: Metrics
+    published: Published | None
+
+
+class LastRun(Frozen):
+    id: str
+    state: str
+    outcome: str
+    started: datetime
+    error: str | None
+
+
+class Stall(Frozen):
+    """A run whose process lives, and gets nothing done."""
+
+    run: str
+    step: str | None
+    since: datetime
+
+
+class Status(Frozen):
+    recipe: str
+    line: str
+    sources: tuple[str, ...]
+    """The model and the data of its last run, which is what tells one trial from another."""
+    champion: Reigning | None
+    last_run: LastRun | None
+    next_run: datetime | None
+    overdue: bool
+    stalled: Stall | None
+    healthy: bool
+
+
+def statuses(home: Home, now: datetime | None = None) -> list[Status]:
+    records = all_runs(home)
+    expected = {each.line: each for each in read_schedules(home)}
+    recipes = {each.line: each.recipe for each in expected.values()}
+    recipes |= {record.line or record.recipe: record.recipe for record in records}
+    return [
+        _status(home, recipe, line, records, expected.get(line), now or datetime.now(UTC))
+        for line, recipe in sorted(recipes.items())
+    ]
+
+
+def _status(
+    home: Home,
+    recipe: str,
+    line: str,
+    records: list[RunRecord],
+    expected: Expected | None,
+    now: datetime,
+) -> Status:
+    of_recipe = [record for record in records if record.recipe == recipe]
+    runs = [record for record in of_recipe if (record.line or recipe) == line]
+    last = next((run for run in runs if not run.skipped_for), None)
+    due = expected.next_after(runs[0].started if runs else expected.since) if expected else None
+    overdue = due is not None and now > due + GRACE
+    # A trial that failed long ago must not keep the whole host red.
+    matters = (last and last.line == recipe) or expected or last in of_recipe[:1]
+    failed = last is not None and last.state == "failed" and bool(matters)
+    settings = next((run.settings for run in runs if run.settings), None)
+    champion = read_champions(home, line).current
+    stalls = (
+        Stall(run=run.id, step=run.step, since=since)
+        for run in runs
+        if (since := stalled_since(home, run, now))
+    )
+    stalled = next(stalls, None)
+    return Status(
+        recipe=recipe,
+        line=line,
+        sources=(settings["model"]["name"], *settings["data"]["path"]) if settings else (),
+        champion=Reigning.taken_from(champion, tag=champion.tag) if champion else None,
+        last_run=LastRun.taken_from(last, outcome=last.outcome) if last else None,
+        next_run=due if overdue or not expected else expected.next_after(now),
+        overdue=overdue,
+        stalled=stalled,
+        healthy=not (failed or overdue or stalled),
+    )

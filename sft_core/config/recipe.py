@@ -1,0 +1,298 @@
+"""From a recipe's name and a run's options to the settings of that run.
+
+Layers are merged in this order, later ones winning: each file from the furthest ancestor down,
+each followed by its `demo` section on a demo run, and then the run's own options.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAMLError
+
+from sft_core.base.digests import digest_of
+from sft_core.base.errors import BadInput, did_you_mean, excerpt
+from sft_core.base.frozen import Frozen
+from sft_core.base.locations import anchored, check_name
+from sft_core.base.private_urls import concealed, revealed, with_sources_concealed
+from sft_core.config.bounded_yaml import MAX_BYTES, MAX_DEPTH, OverLimit, load_yaml
+from sft_core.config.cron import spelled_out
+from sft_core.config.settings import CHAMPION, Recipe
+
+Layer = dict[str, Any]
+
+BUILT_IN = Path(__file__).parent / "recipes"
+
+_SOURCE_KEYS = (
+    ("model", "name"),
+    ("data", "path"),
+    ("data", "splits", "train"),
+    ("data", "splits", "validation"),
+)
+_PATH_KEYS = (
+    *_SOURCE_KEYS,
+    ("model", "chat_template"),
+    ("train", "init_from"),
+    ("train", "hostfile"),
+)
+# A revision or a split belongs to the source that it was written for, and goes with it.
+_GOES_WITH = {("model", "name"): ("revision",), ("data", "path"): ("revision", "config", "splits")}
+
+
+class Request(Frozen):
+    """What someone asked for: the flow's parameters, and the command's options."""
+
+    recipe: str
+    demo: bool = False
+    model: str | None = None
+    data: str | list[str] | None = None
+    repo_id: str | None = None
+    overrides: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_secrets(cls, fields: Any) -> Any:
+        return concealed(fields)
+
+    def but(self, **changes: Any) -> Self:
+        return super().but(**concealed(changes))
+
+
+class Resolved(Frozen):
+    recipe: Recipe
+    demo: bool
+    line: str
+    """Whose champion this run competes with: the recipe's name, with a suffix for a trial."""
+    sources: tuple[Any, ...] = ()
+    """The model and the data, as they were written. A trial's suffix is a digest of them."""
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
+
+
+def built_in_models() -> set[str]:
+    return {_read(path)["model"]["name"] for path in BUILT_IN.glob("*.yaml")}
+
+
+def start_folder() -> Path:
+    """Where a relative path in a run's options starts. `sft serve` passes on its own."""
+    return Path(os.environ.get("SFT_START_FOLDER") or Path.cwd())
+
+
+def resolve(request: Request, folder: Path | None = None) -> Resolved:
+    folder = folder or start_folder()
+    file = find_recipe(request.recipe, folder)
+    own = _inherited(file, request.demo, ())
+    options = _anchor(revealed(_options(request)), folder)
+    settings = _overlay(own, options)
+
+    sources = _sources(settings)
+    check_name(str(file))
+    trial = request.demo or str(sources) != str(_sources(own))
+    if trial and not _get(options, ("publish", "repo_id")):
+        settings = merge(settings, {"publish": {"repo_id": None}})
+
+    recipe = _without_secrets(_validate(settings))
+    line = trial_line(recipe.name, request.demo, sources) if trial else recipe.name
+    return Resolved(recipe=recipe, demo=request.demo, line=line, sources=tuple(sources))
+
+
+def trial_line(name: str, demo: bool, sources: list[Any]) -> str:
+    return f"{name}-{'demo' if demo else 'trial'}-{digest_of(list(map(str, sources)))[:8]}"
+
+
+def find_recipe(name: str, folder: Path) -> Path:
+    if name in built_in_names():
+        return BUILT_IN / f"{name}.yaml"
+    path = (folder / Path(name).expanduser()).resolve()
+    if not path.is_file():
+        raise BadInput(
+            f"There is no recipe {name!r}: it is not a file ({path}), and the built-in ones are "
+            f"{', '.join(built_in_names())}."
+        )
+    return path
+
+
+def parse_assignments(assignments: list[str]) -> Layer:
+    """Turn `--set a.b=1 --set c=x` into `{"a": {"b": 1}, "c": "x"}`."""
+    layers = []
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not (key and equals) or key.count(".") > MAX_DEPTH:
+            raise BadInput(f"--set takes KEY=VALUE, such as train.epochs=2, not {assignment!r}.")
+        try:
+            value = load_yaml(text)
+        except OverLimit as error:
+            raise BadInput(f"The value of {key} is refused: {error}.") from None
+        except (YAMLError, TypeError) as error:
+            raise BadInput(
+                f"The value of {key} is not YAML. To give it as text, quote it: "
+                f"--set \"{key}='…'\".\n{error}"
+            ) from None
+        layers.append(_nest(tuple(key.strip().split(".")), value))
+    return reduce(merge, layers, {})
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Layer:
+    merged = dict(base)
+    for key, value in over.items():
+        both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = merge(base[key], value) if both else value
+    return merged
+
+
+def _inherited(file: Path, demo: bool, heirs: tuple[Path, ...]) -> Layer:
+    if file in heirs:
+        raise BadInput(f"extends goes in a circle: {' → '.join(map(str, (*heirs, file)))}.")
+    if len(heirs) > MAX_DEPTH:
+        raise BadInput(f"{heirs[0]} extends more recipes than the limit of {MAX_DEPTH}.")
+    own = _read(file)
+    parent_name, small = own.pop("extends", None), own.pop("demo", None) or {}
+    if not isinstance(small, dict):
+        raise BadInput(f"{file}: demo should hold settings, as the recipe itself does.")
+
+    parent: Layer = {}
+    if parent_name is not None:
+        parent = _inherited(find_recipe(str(parent_name), file.parent), demo, (*heirs, file))
+        parent = merge(parent, {"schedule": None, "publish": {"repo_id": None}})
+    settings = _overlay(parent, {"name": file.stem} | _anchor(own, file.parent))
+    if not demo:
+        return settings
+    if _get(parent, ("model", "name")) and _get(own, ("model", "name")):
+        # The model is what makes a size: one's own data and rates are kept, one's 7B is not.
+        settings["model"] = parent["model"]
+    return _overlay(settings, _anchor(small, file.parent))
+
+
+def _read(file: Path) -> Layer:
+    try:
+        with file.open("rb") as stream:
+            settings = load_yaml(stream.read(MAX_BYTES + 1))
+    except OverLimit as error:
+        raise BadInput(f"{file} is refused: {error}.") from None
+    except (YAMLError, TypeError, OSError) as error:
+        raise BadInput(f"{file} cannot be read as YAML: {error}") from None
+    if not isinstance(settings, dict):
+        raise BadInput(f"{file} should hold settings, such as `extends: cot-verify`.")
+    # A heading with nothing under it sets nothing.
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _options(request: Request) -> Layer:
+    named = {
+        ("model", "name"): request.model,
+        ("data", "path"): request.data,
+        ("publish", "repo_id"): request.repo_id,
+    }
+    layers = [_nest(keys, value) for keys, value in named.items() if value is not None]
+    return reduce(merge, layers, request.overrides or {})
+
+
+def _overlay(base: Layer, over: Layer) -> Layer:
+    for (section, key), dependents in _GOES_WITH.items():
+        old, new = _get(base, (section, key)), _get(over, (section, key))
+        if old and new and old != new:
+            kept = {name: value for name, value in base[section].items() if name not in dependents}
+            base = base | {section: kept}
+    return merge(base, over)
+
+
+def _anchor(layer: Layer, folder: Path) -> Layer:
+    def anchor(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchor(item) for item in value]
+        return anchored(value, folder) if isinstance(value, str) and value else value
+
+    sets = _get(layer, ("validation", "sets"))
+    sources: list[tuple[str, ...]] = [("validation", "reasoning")]
+    sources += [("validation", "sets", name) for name in (sets if isinstance(sets, dict) else ())]
+    for keys in sources:  # Spelled out, so that a later layer can change one of its settings.
+        if isinstance(path := _get(layer, keys), str | list):
+            layer = merge(layer, _nest(keys, {"path": path}))
+    for keys in (*_PATH_KEYS, *((*source, "path") for source in sources)):
+        if (value := _get(layer, keys)) is not None:
+            # A folder called `train` that happens to lie here is not the split of that name.
+            is_split_name = "splits" in keys and str(value).isidentifier()
+            is_word = is_split_name or ("init_from" in keys and value == CHAMPION)
+            layer = layer if is_word else merge(layer, _nest(keys, anchor(value)))
+    return layer
+
+
+def _sources(settings: Layer) -> list[Any]:
+    return [_get(settings, keys) for keys in (*_SOURCE_KEYS, ("data", "config"))]
+
+
+def _get(layer: Any, keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        layer = layer.get(key) if isinstance(layer, dict) else None
+    return layer
+
+
+def _nest(keys: tuple[str, ...], value: Any) -> Layer:
+    return reduce(lambda inner, key: {key: inner}, reversed(keys), value)
+
+
+def _validate(settings: Layer) -> Recipe:
+    try:
+        recipe = Recipe.model_validate(settings)
+    except ValidationError as error:
+        problems = dict(map(_explain, error.errors()))
+        raise BadInput("\n".join(problems.values())) from None
+    if recipe.train.keep_best and not recipe.train.eval_steps:
+        raise BadInput("train.keep_best needs train.eval_steps, to know which is the best.")
+    if recipe.model.quantize and not recipe.lora.rank:
+        raise BadInput("model.quantize freezes the weights, so it needs a lora.rank above 0.")
+    if recipe.train.offload and not recipe.train.zero_stage:
+        raise BadInput("train.offload needs a train.zero_stage above 0.")
+    if recipe.train.init_from not in (None, CHAMPION) and not recipe.lora.rank:
+        raise BadInput("train.init_from takes an adapter. To go on from a model, set model.name.")
+    if recipe.model.quantize and recipe.train.zero_stage == 3:
+        raise BadInput("model.quantize does not work with train.zero_stage 3. Use stage 2.")
+    if (reasoning := recipe.validation.reasoning) and reasoning.serve and reasoning.endpoint:
+        raise BadInput("validation.reasoning takes serve or endpoint, not both.")
+    if recipe.schedule:  # Not in its type, which must still read what was stored with such a form.
+        try:
+            spelled_out(recipe.schedule.cron)
+        except ValueError as error:
+            raise BadInput(f"schedule.cron: {recipe.schedule.cron!r} {error}.") from None
+    if recipe.gate.min or recipe.gate.max or recipe.validation.sets:
+        from sft_core.evaluation.limits import check_names  # It brings pandas with it.
+
+        check_names(recipe)
+    return recipe
+
+
+def _without_secrets(recipe: Recipe) -> Recipe:
+    settings = recipe.model_dump(mode="json")
+    hidden = with_sources_concealed(settings)
+    return recipe if hidden == settings else Recipe.model_validate(hidden)
+
+
+def _explain(error: ErrorDetails) -> tuple[str, str]:
+    # pydantic adds the branch of a union, such as "literal['auto']", to the location.
+    key = ".".join(str(part) for part in error["loc"] if "[" not in str(part))
+    if error["type"] == "extra_forbidden":
+        known = [*known_keys(), "extends"]
+        misplaced = [name for name in known if name.endswith(f".{error['loc'][-1]}")]
+        return key, f"{key} is not a setting. {did_you_mean(key, misplaced or known)}"
+    if key == "notify.webhook_env":  # Without the value, which may well be the secret URL.
+        return key, f"{key} takes the name of the environment variable that holds the URL."
+    if error["type"] == "missing":
+        return key, f"{key} is missing. Set it, or start the recipe with `extends: cot-verify`."
+    if error["type"] == "model_type":
+        return key, f"{key} should hold settings, not {excerpt(error['input'])}."
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return key, f"{key}: {excerpt(error['input'])} {problem[0].lower()}{problem[1:]}."
+
+
+def known_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from known_keys(kind, f"{prefix}{name}.")

@@ -1,0 +1,138 @@
+"""From `data.path` and `data.splits` to exact versions of files, each with its part to play."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Literal
+
+import xxhash
+
+from sft_core.base.errors import BadInput
+from sft_core.base.frozen import Frozen
+from sft_core.base.locations import DEMO_PREFIX, check_name, is_hub_id, is_url
+from sft_core.config.settings import DataSettings, Splits
+from sft_core.data import demo, folders, hub_datasets
+from sft_core.remote import web
+
+Side = Literal["train", "holdout"]
+
+
+class FilePin(Frozen):
+    location: str
+    size: int
+    digest: str
+    side: Side
+
+
+class HubPin(Frozen):
+    location: str
+    commit: str
+    config: str | None
+    splits: Splits
+
+
+Pin = FilePin | HubPin
+
+
+def pin_sources(settings: DataSettings) -> tuple[Pin, ...]:
+    given = {"train": settings.splits.train, "holdout": settings.splits.validation}
+    paths = {side: value for side, value in given.items() if value and _is_path(value)}
+    names = Splits(
+        train=None if "train" in paths else settings.splits.train,
+        validation=None if "holdout" in paths else settings.splits.validation,
+    )
+    pins: list[Pin] = []
+    for location in () if "train" in paths else settings.path:
+        if is_hub_id(location):
+            commit = hub_datasets.commit_of(location, settings.revision)
+            pins.append(
+                HubPin(location=location, commit=commit, config=settings.config, splits=names)
+            )
+        else:
+            by_split = _files_by_split(location, settings.format is not None)
+            pins += [_pin(file, side) for file, side in choose_splits(location, by_split, names)]
+    for side in ("train", "holdout"):
+        if side in paths:
+            by_split = _files_by_split(paths[side], settings.format is not None)
+            files = [file for files in by_split.values() for file in files]
+            pins = [pin for pin in pins if pin.location not in files]
+            pins += [_pin(file, side) for file in files]
+    return tuple(pins)
+
+
+def choose_splits(
+    source: str, by_split: dict[str, list[str]], names: Splits
+) -> list[tuple[str, Side]]:
+    for key, name in names:
+        if name and name not in by_split:
+            raise BadInput(
+                f"data.splits.{key} is {name!r}, but {source} has the splits {', '.join(by_split)}."
+            )
+    likely = [name for name in by_split if "train" in name.split("_")] or list(by_split)
+    train = names.train or (likely[0] if len(likely) == 1 else "train")
+    if train not in by_split:
+        raise BadInput(
+            f"{source} has the splits {', '.join(by_split)}. "
+            f"Say which to train on: --set data.splits.train={likely[0]}"
+        )
+    if train == names.validation:
+        raise BadInput(f"data.splits: {train!r} cannot be both trained on and held out.")
+    usual = [name for name in ("validation", "valid", "val", "dev") if name != train]
+    held_out = names.validation or next((name for name in usual if name in by_split), "")
+    sides: dict[str, Side] = {train: "train", held_out: "holdout"}
+    return [(file, side) for split, side in sides.items() for file in by_split.get(split, [])]
+
+
+def fetch(pins: Sequence[Pin], scratch: Path) -> Iterator[tuple[str, Path, Side]]:
+    """Each file's name, a local path that holds until the next is asked for, and its side."""
+    for pin in pins:
+        if isinstance(pin, FilePin):
+            with _pinned_copy(pin, scratch) as path:
+                yield pin.location, path, pin.side
+            continue
+        by_split = hub_datasets.files_by_split(pin.location, pin.commit, pin.config)
+        for file, side in choose_splits(pin.location, by_split, pin.splits):
+            path = hub_datasets.download(pin.location, pin.commit, file)
+            yield f"{pin.location}/{file}", path, side
+
+
+def _is_path(split: str) -> bool:
+    return is_url(split) or split.startswith("/")
+
+
+def _files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
+    if location.startswith(DEMO_PREFIX):
+        return {"train": [f"{location}.jsonl"]}
+    return web.reach(location, folders.files_by_split, location, any_ending)
+
+
+def _pin(location: str, side: Side) -> FilePin:
+    check_name(location)
+    digest, size = xxhash.xxh3_128(), 0
+    for block in _blocks(location):
+        digest.update(block)
+        size += len(block)
+    return FilePin(location=location, size=size, digest=digest.hexdigest(), side=side)
+
+
+@contextmanager
+def _pinned_copy(pin: FilePin, scratch: Path) -> Iterator[Path]:
+    """The bytes that were pinned, however the file has grown since."""
+    with NamedTemporaryFile(dir=scratch) as copy:
+        digest = xxhash.xxh3_128()
+        with closing(_blocks(pin.location)) as blocks:
+            while (missing := pin.size - copy.tell()) and (block := next(blocks, b"")[:missing]):
+                digest.update(block)
+                copy.write(block)
+        if digest.hexdigest() != pin.digest:
+            raise BadInput(f"{pin.location} was changed while this run was using it. Run again.")
+        copy.flush()
+        yield Path(copy.name)
+
+
+def _blocks(location: str) -> Generator[bytes]:
+    if location.startswith(DEMO_PREFIX):
+        yield demo.as_file(location.removesuffix(".jsonl")).read()
+    else:
+        yield from web.blocks(location)

@@ -1,0 +1,124 @@
+"""Whether a candidate may become the champion, by a paired test against each reference."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sft_core.config.settings import GateSettings
+from sft_core.evaluation.bounds import Estimate
+from sft_core.evaluation.limits import check_limits
+from sft_core.evaluation.metrics import is_labelled
+from sft_core.evaluation.metrics.accuracy import correct
+from sft_core.store.runs import Against, Comparison, Decision, Limit, Metrics, Verdict
+
+
+def judge(
+    settings: GateSettings,
+    candidate: pd.DataFrame,
+    references: Mapping[Against, pd.DataFrame],
+    metrics: Metrics,
+    capped: bool = False,
+) -> Decision:
+    """All tables hold the same examples in the same order. The anchor, if it is another model than
+    the champion, comes last. `capped` says that `validation.max_rows` left examples unscored."""
+    metric = "accuracy" if is_labelled(candidate) else "loss_per_byte"
+    groups, limits = candidate.group.nunique(), check_limits(settings, metrics)
+
+    def decision(verdict: Verdict, reason: str, **fields: Any) -> Decision:
+        return Decision(
+            promoted=verdict == "promoted",
+            verdict=verdict,
+            reason=f"{verdict.replace('-', ' ').capitalize()}: {reason}",
+            metric=metric,
+            groups=groups,
+            limits=limits,
+            **fields,
+        )
+
+    if groups < (least := max(settings.min_groups, 2)):
+        return decision(
+            "inconclusive",
+            f"there are {groups} held-out groups, and gate.min_groups asks for {least}. "
+            f"{way_to_more_groups(capped).capitalize()}.",
+        )
+
+    gains = {against: _gain(candidate, reference) for against, reference in references.items()}
+    comparisons = tuple(_compare(gain, name, settings.tolerance) for name, gain in gains.items())
+    first = comparisons[0]
+    figures = {"comparisons": comparisons, "gain": first.gain, "bound": first.bound}
+    short = [each for each in comparisons if not each.bound > each.needed]
+    if worse := [each for each in short if each.upper < 0]:
+        return decision("worse", _in_words(worse[0], metric, groups), **figures)
+    if broken := [limit for limit in limits if not limit.holds]:
+        return decision("out-of-limits", "; ".join(map(_breach, broken)) + ".", **figures)
+    if short:
+        advice = _what_would_settle(short[0], gains[short[0].against], capped)
+        return decision("inconclusive", _in_words(short[0], metric, groups) + advice, **figures)
+    return decision("promoted", _in_words(first, metric, groups), **figures)
+
+
+def becomes_anchor(decision: Decision) -> bool:
+    """Someone who promotes by hand sets the standard that later nights are held to."""
+    return decision.verdict == "forced" or decision.comparisons[-1].bound > 0
+
+
+def gain_style(metric: str) -> Callable[[float], str]:
+    return "{:+.3f}".format if metric == "accuracy" else "{:+.1%}".format
+
+
+def groups_for_a_tie(tolerance: float) -> int | None:
+    """With even classes, the fewest on which a model that is just as good can be promoted."""
+    return _rounded(Estimate(np.zeros(1), -1, 1).groups_to_exceed(-tolerance))
+
+
+def way_to_more_groups(capped: bool) -> str:
+    if capped:
+        return "raise validation.max_rows, which leaves some held-out rows unscored"
+    return "add data, or raise data.holdout"
+
+
+def _gain(candidate: pd.DataFrame, reference: pd.DataFrame) -> Estimate:
+    if not is_labelled(candidate):
+        return Estimate.of_relative_fall(candidate, reference)
+    return Estimate.of_balanced_mean(candidate, correct(candidate) - correct(reference), least=-1)
+
+
+def _compare(gain: Estimate, against: Against, tolerance: float) -> Comparison:
+    return Comparison(
+        against=against,
+        gain=round(gain.value, 12) + 0.0,  # A tie is 0, and not a rounding error to either side.
+        bound=gain.lower(),
+        upper=gain.upper(),
+        needed=0.0 if against == "base model" else -tolerance,
+    )
+
+
+def _in_words(each: Comparison, metric: str, groups: int) -> str:
+    show, name = gain_style(metric), metric.replace("accuracy", "balanced accuracy")
+    return (
+        f"the gain in {name.replace('_', ' ')} over the {each.against} is {show(each.gain)} on "
+        f"{groups:,} groups, and its 95% lower bound, {show(each.bound)}, is "
+        f"{'above' if each.bound > each.needed else 'not above'} {show(each.needed)}."
+    )
+
+
+def _what_would_settle(each: Comparison, gain: Estimate, capped: bool) -> str:
+    to_pass = gain.groups_to_exceed(each.needed)
+    if not (groups := _rounded(to_pass or gain.negated().groups_to_exceed(0))):
+        return " The two do equally well here."
+    remedies = way_to_more_groups(capped)
+    if to_pass and each.against != "base model":
+        remedies += ". To accept a larger risk instead, raise gate.tolerance"
+    return f" About {groups:,} groups would settle it: {remedies}."
+
+
+def _rounded(groups: int | None) -> int | None:
+    return groups and 5 * math.ceil(groups / 5)
+
+
+def _breach(limit: Limit) -> str:
+    found = "could not be measured" if limit.value is None else f"is {limit.value:.4g}"
+    return f"{limit.metric} {found}, and gate.{limit.kind} is {limit.limit:g}"

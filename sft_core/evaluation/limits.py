@@ -1,0 +1,47 @@
+"""`gate.min` and `gate.max`. A misspelt metric is caught before the training, not after it."""
+
+import re
+from typing import Literal
+
+from sft_core.base.errors import BadInput, did_you_mean
+from sft_core.config.settings import GateSettings, Recipe
+from sft_core.evaluation.metrics import FOR_ALL_ROWS, FOR_LABELLED_ROWS
+from sft_core.store.runs import Limit, Metrics
+
+REASONING = "reasoning"
+REASONING_NAMES = (
+    *("accuracy", "mean_tokens", "cut_off", "ungradable", "accuracy_gain", "token_ratio"),
+    *("base_accuracy", "base_mean_tokens", "base_cut_off", "base_ungradable"),
+)
+
+
+def check_names(recipe: Recipe, labelled: bool = True) -> None:
+    if REASONING in recipe.validation.sets:
+        raise BadInput(f"validation.sets: the name {REASONING} is taken. Choose another.")
+    every = [name for module in (*FOR_LABELLED_ROWS, *FOR_ALL_ROWS) for name in module.NAMES]
+    known = list(every) if labelled else [name for each in FOR_ALL_ROWS for name in each.NAMES]
+    known += [f"{prefix}.{name}" for prefix in recipe.validation.sets for name in every]
+    known += [f"{REASONING}.{name}" for name in REASONING_NAMES if recipe.validation.reasoning]
+    for kind, limits in (("min", recipe.gate.min), ("max", recipe.gate.max)):
+        for name in limits:
+            if re.sub(r"_\d+$", "_0", name) not in known:
+                rows = "this recipe" if labelled else "rows without labels"
+                raise BadInput(
+                    f"gate.{kind}: {name} is not a metric of {rows}. {did_you_mean(name, known)}"
+                )
+
+
+def check_limits(settings: GateSettings, metrics: Metrics) -> tuple[Limit, ...]:
+    """A limit on what could not be measured does not hold."""
+    sides: dict[Literal["min", "max"], int] = {"min": 1, "max": -1}
+    return tuple(
+        Limit(
+            kind=kind,
+            metric=name,
+            limit=limit,
+            value=metrics.get(name),
+            holds=name in metrics and sign * metrics[name] >= sign * limit,
+        )
+        for kind, sign in sides.items()
+        for name, limit in getattr(settings, kind).items()
+    )

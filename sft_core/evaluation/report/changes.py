@@ -1,0 +1,66 @@
+"""The held-out rows on which the candidate gained most, and lost most."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from sft_core.data.example import Example, with_think_tags
+from sft_core.data.tables import Row, read_blocks
+from sft_core.evaluation.metrics import is_labelled
+from sft_core.evaluation.metrics.accuracy import correct
+from sft_core.evaluation.metrics.calibration import probabilities
+
+_SHOWN = 5
+_CHARACTERS_AT_EACH_END = 600
+
+
+@dataclass(frozen=True)
+class Change:
+    summary: str
+    text: str
+
+
+def changes_of(ours: pd.DataFrame, theirs: pd.DataFrame, table: Path) -> dict[str, list[Change]]:
+    """By title. With labels, a row has changed only if its verdict has."""
+    now, before = _quality(ours), _quality(theirs)
+    gain = (now - before).sort_values(kind="stable")
+    sign = correct(ours) - correct(theirs) if is_labelled(ours) else gain
+    sides = {
+        "better": gain[sign.loc[gain.index] > 0][::-1],
+        "worse": gain[sign.loc[gain.index] < 0],
+    }
+    wanted = {identity for side in sides.values() for identity in side.index[:_SHOWN].tolist()}
+    rows = {row.id: row for block in read_blocks(table) for row in block if row.id in wanted}
+
+    def change(row: Row) -> Change:
+        what = f"label {row.label}, its probability" if row.label >= 0 else "loss per byte"
+        span = f"{abs(before.loc[row.id]):.3f} → {abs(now.loc[row.id]):.3f}"
+        return Change(f"Row {row.row:,}: {what} {span}", _text(row))
+
+    return {
+        f"Rows that got {name}: {len(side):,}": [
+            change(rows[each]) for each in side.index[:_SHOWN].tolist()
+        ]
+        for name, side in sides.items()
+    }
+
+
+def _quality(scores: pd.DataFrame) -> pd.Series:
+    if not is_labelled(scores):
+        return -scores.loss / scores.bytes
+    pairs = zip(scores.choices, scores.label, strict=True)
+    return pd.Series([probabilities(choices)[label] for choices, label in pairs], scores.index)
+
+
+def _text(row: Row) -> str:
+    example = Example.model_validate_json(row.body)
+    parts = [
+        *example.fields.items(),
+        *((each["role"], each["content"]) for each in map(with_think_tags, example.messages)),
+    ]
+    return "\n\n".join(f"{name}: {_shortened(str(text))}" for name, text in parts)
+
+
+def _shortened(text: str, end: int = _CHARACTERS_AT_EACH_END) -> str:
+    return text if len(text) <= 2 * end else f"{text[:end]} […] {text[-end:]}"

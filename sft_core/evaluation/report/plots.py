@@ -1,0 +1,108 @@
+"""The report's plots, an SVG each so that they can wrap. No user's text goes into them."""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+import matplotlib
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from sft_core.evaluation.metrics import is_labelled
+from sft_core.evaluation.metrics.calibration import curve
+
+_OURS, _THEIRS, _GOOD, _BAD = "#2563eb", "#94a3b8", "#15803d", "#c2410c"
+_INCHES = (3.7, 3.0)
+"""355 pixels wide, which a phone shows at full size, with labels of 13 pixels."""
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "sft",
+    "font.size": 10,
+    "axes.titlesize": 11,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Night:
+    started: datetime
+    value: float
+    promoted: bool
+
+
+@dataclass(frozen=True)
+class Plot:
+    description: str
+    url: str
+    """An SVG, as a data URL."""
+
+
+def plots(
+    history: Sequence[dict[str, float]],
+    ours: pd.DataFrame,
+    theirs: pd.DataFrame,
+    against: str,
+    nights: Sequence[Night],
+) -> list[Plot]:
+    metric = "Balanced accuracy" if is_labelled(ours) else "Loss per byte"
+    drawn = [_plot("The loss by step", lambda axes: _loss(axes, pd.DataFrame(history)))]
+    if is_labelled(ours):
+        drawn.append(_plot("Calibration", lambda axes: _calibration(axes, ours, theirs, against)))
+    return [*drawn, _plot(f"{metric} over past runs", lambda axes: _nights(axes, nights, metric))]
+
+
+def _plot(description: str, draw: Callable[[Axes], None]) -> Plot:
+    svg = io.BytesIO()
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=_INCHES, layout="constrained")
+        draw(figure.subplots())
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    encoded = base64.b64encode(svg.getvalue()).decode()
+    return Plot(description, f"data:image/svg+xml;base64,{encoded}")
+
+
+def _loss(axes: Axes, history: pd.DataFrame) -> None:
+    for column, name, colour in (("loss", "training", _OURS), ("eval_loss", "held out", _BAD)):
+        if column in history:
+            points = history.dropna(subset=column)
+            marker = "." if len(points) < 40 else None
+            axes.plot(points.step, points[column], color=colour, label=name, marker=marker)
+    axes.set(title="Loss", xlabel="step", ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.legend()
+
+
+def _calibration(axes: Axes, ours: pd.DataFrame, theirs: pd.DataFrame, against: str) -> None:
+    axes.plot([0, 1], [0, 1], color="#cbd5e1", linestyle=":")
+    for scores, name, colour in ((theirs, against.lower(), _THEIRS), (ours, "this model", _OURS)):
+        bins = curve(scores)
+        axes.plot(bins.forecast, bins.outcome, color=colour, label=name, linewidth=1)
+        sizes = 8 + 150 * bins.rows / bins.rows.sum()
+        axes.scatter(bins.forecast, bins.outcome, s=sizes, color=colour, zorder=3)
+    axes.set(title="Calibration", xlabel="probability given", ylabel="share that came true")
+    axes.legend(loc="upper left")
+
+
+def _nights(axes: Axes, nights: Sequence[Night], metric: str) -> None:
+    for promoted, name, colour, marker in (
+        (True, "passed", _GOOD, "o-"),
+        (False, "refused", _BAD, "x"),
+    ):
+        if points := [(at, n.value) for at, n in enumerate(nights) if n.promoted == promoted]:
+            axes.plot(*zip(*points, strict=True), marker, color=colour, label=name, markersize=5)
+
+    def date(at: float, _: int) -> str:
+        return f"{nights[int(at)].started.astimezone():%d %b}" if 0 <= at < len(nights) else ""
+
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_formatter(FuncFormatter(date))
+    axes.set(title=f"{metric}, run by run", xlim=(-0.5, len(nights) - 0.5))
+    axes.legend()

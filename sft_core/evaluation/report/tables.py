@@ -1,0 +1,126 @@
+"""The report's tables as plain text, for the page and the Markdown to dress each in its way."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from sft_core.evaluation.gate import gain_style
+from sft_core.evaluation.metrics.accuracy import confusion
+from sft_core.store.runs import Decision, Metrics, Slice
+
+_TITLES = {
+    "accuracy": "Balanced accuracy",
+    "auroc": "AUROC",
+    "best_of_n": "Best of N",
+    "random_pick": "A random pick",
+    "oracle": "An oracle's pick",
+    "brier": "Brier score",
+    "overlap": "Rows whose group was trained on",
+}
+
+
+class Theirs(str):
+    """Text that a user wrote."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
+
+
+def reference_name(decision: Decision) -> str:
+    return decision.comparisons[0].against.capitalize() if decision.comparisons else "Reference"
+
+
+def gate_table(decision: Decision) -> Table:
+    show, rows = gain_style(decision.metric), []
+    for each in decision.comparisons:
+        found = f"{show(each.gain)}, lower bound {show(each.bound)}"
+        holds = each.bound > each.needed
+        rows.append(
+            (f"Gain over the {each.against}", found, f"bound above {show(each.needed)}", holds)
+        )
+    for limit in decision.limits:
+        needed = f"at {'least' if limit.kind == 'min' else 'most'} {limit.limit:g}"
+        rows.append((Theirs(limit.metric), number(limit.value), needed, limit.holds))
+    marked = [(*row, "yes" if holds else "no") for *row, holds in rows]
+    return Table("The gate", ("Check", "Found", "Needed", "Holds"), marked)
+
+
+def metric_tables(metrics: Metrics, reference: Metrics, against: str) -> Iterator[Table]:
+    """One for the held-out rows, one for each set, and one for reasoning."""
+    for prefix in dict.fromkeys(name.rpartition(".")[0] for name in metrics):
+        ours, theirs = _within(prefix, metrics), _within(prefix, reference)
+        if prefix == "reasoning":
+            yield _reasoning_table(ours)
+            continue
+        names = [name for name in ours if name not in ("accuracy_low", "accuracy_high")]
+        rows = [(_title(name), _shown(name, ours), _shown(name, theirs)) for name in names]
+        title = f"The set {prefix}" if prefix else "Held-out rows"
+        yield Table(title, ("Metric", "This model", against), rows)
+
+
+def confusion_table(scores: pd.DataFrame, names: Sequence[str]) -> Table:
+    counts = confusion(scores)
+    called = [Theirs(names[label]) if label < len(names) else str(label) for label in counts]
+    rows = [(called[label], *(f"{count:,}" for count in row)) for label, row in counts.iterrows()]
+    return Table("Confusion", ("Label ↓ Verdict →", *called), rows)
+
+
+def slice_tables(slices: Sequence[Slice], metric: str, against: str) -> Iterator[Table]:
+    for column, label in dict.fromkeys((each.column, each.label) for each in slices):
+        rows = [
+            (
+                Theirs(each.value),
+                f"{each.rows:,}",
+                _shown(metric, each.metrics),
+                _shown(metric, each.reference),
+            )
+            for each in slices
+            if (each.column, each.label) == (column, label)
+        ]
+        what = (column or "all") + (f", against {label}" if label else "")
+        yield Table(
+            f"{_title(metric)} by slice", (Theirs(what), "Rows", "This model", against), rows
+        )
+
+
+def _reasoning_table(found: Metrics) -> Table:
+    titles = {"accuracy": "Solved", "mean_tokens": "Mean tokens", "cut_off": "Cut off"}
+    titles |= {"ungradable": "Could not be graded"} if "ungradable" in found else {}
+    styles = dict.fromkeys(titles, "{:.1%}") | {"mean_tokens": "{:,.0f}"}
+    rows = [
+        (title, *(styles[name].format(found[each + name]) for each in ("", "base_")))
+        for name, title in titles.items()
+    ]
+    return Table("Reasoning", ("Metric", "This model", "Base model"), rows)
+
+
+def _within(prefix: str, metrics: Metrics) -> Metrics:
+    parts = ((name.rpartition("."), value) for name, value in metrics.items())
+    return {name: value for (start, _, name), value in parts if start == prefix}
+
+
+def _title(name: str) -> str:
+    kind, _, label = name.rpartition("_")
+    if label.isdecimal():
+        return f"{kind.capitalize()} for label {label}"
+    return _TITLES.get(name, name.replace("_", " ").capitalize())
+
+
+def _shown(name: str, metrics: Metrics) -> str:
+    if name in ("rows", "overlap") and name in metrics:
+        return f"{metrics[name]:,.0f}"
+    if name == "accuracy" and "accuracy_low" in metrics:
+        low, high = metrics["accuracy_low"], metrics["accuracy_high"]
+        return f"{metrics[name]:.3f} ({low:.3f}–{high:.3f})"
+    return number(metrics.get(name))

@@ -1,0 +1,1 @@
+"""This machine: its hardware, locks on its devices, child processes and workers."""

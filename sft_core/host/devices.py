@@ -1,0 +1,113 @@
+"""Which devices of which hosts a run may use, and taking turns on them."""
+
+import re
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from sft_core.base.errors import BadInput, excerpt
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import TrainSettings
+from sft_core.host.hardware import chosen_gpus, gpus
+from sft_core.store.home import Home, waiting
+
+_HOST_LINE = re.compile(r"(\w[\w.@:-]*)\s+slots=([1-9]\d*)")
+
+
+class Node(Frozen):
+    host: str
+    slots: tuple[int, ...]
+    """GPUs as nvidia-smi numbers them. On a CPU, the numbers only name locks."""
+    processes: int
+    """How many of those it needs."""
+
+    @property
+    def is_here(self) -> bool:
+        return self.host in ("localhost", socket.gethostname(), socket.gethostname().split(".")[0])
+
+
+def this_host(train: TrainSettings) -> Node:
+    """For scoring, and for a training that has no hostfile."""
+    wanted = None if train.hostfile else train.processes
+    visible = tuple(gpu.index for gpu in gpus())
+    if visible and (missing := set(train.devices or ()) - set(visible)):
+        raise BadInput(
+            f"train.devices names GPU {min(missing)}, but the visible ones are {list(visible)}."
+        )
+    chosen = chosen_gpus(train)
+    slots = train.devices or tuple(gpu.index for gpu in chosen) or tuple(range(wanted or 1))
+    if any(gpu.slice_of for gpu in chosen):
+        if (wanted or 1) > 1:
+            raise BadInput(
+                f"train.processes is {wanted}, but a MIG slice cannot train together with another "
+                "device. Use one process, or name whole GPUs in train.devices."
+            )
+        wanted = 1  # The run takes whichever slice is free.
+    if wanted and wanted > len(slots):
+        source = "train.devices names" if train.devices else "the visible GPUs are"
+        raise BadInput(f"train.processes is {wanted}, but {source} only {len(slots)}.")
+    return Node(host="localhost", slots=slots, processes=wanted or len(slots))
+
+
+def training_nodes(train: TrainSettings) -> tuple[Node, ...]:
+    if not train.hostfile:
+        return (this_host(train),)
+    nodes = []
+    for host, count in _read_hostfile(Path(train.hostfile)).items():
+        slots = train.devices or tuple(range(count))
+        nodes.append(Node(host=host, slots=slots, processes=len(slots)))
+    if train.processes not in (None, total := sum(node.processes for node in nodes)):
+        raise BadInput(f"train.processes is {train.processes}, but train.hostfile gives {total}.")
+    return tuple(nodes)
+
+
+@contextmanager
+def reserved(home: Home, nodes: Sequence[Node]) -> Iterator[list[Node]]:
+    """The nodes, each with just the slots that are now ours. It takes all of them or none, so two
+    runs cannot each hold half of what the other needs."""
+    with ExitStack() as held:
+        if not (ours := _take(home, nodes, held)):
+            count = sum(node.processes for node in nodes)
+            with waiting(f"{count} free GPU{'s' * (count > 1)}" if gpus() else "the CPU"):
+                while not (ours := _take(home, nodes, held)):
+                    time.sleep(1)
+        yield ours
+
+
+def _take(home: Home, nodes: Sequence[Node], held: ExitStack) -> list[Node]:
+    with home.lock("devices"), ExitStack() as attempt:
+        ours = []
+        for node in nodes:
+            host = socket.gethostname().split(".")[0] if node.is_here else node.host
+            free = [slot for slot in node.slots if not home.is_locked(f"device-{host}-{slot}")]
+            if len(free) < node.processes:
+                return []
+            ours.append(node.but(slots=tuple(free[: node.processes])))
+            for slot in ours[-1].slots:
+                attempt.enter_context(home.lock(f"device-{host}-{slot}"))
+        held.enter_context(attempt.pop_all())
+        return ours
+
+
+def _read_hostfile(file: Path) -> dict[str, int]:
+    try:
+        lines = file.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise BadInput(f"train.hostfile cannot be read: {error}") from None
+    hosts: dict[str, int] = {}
+    for number, line in enumerate(lines, start=1):
+        if not (entry := line.partition("#")[0].strip()):
+            continue
+        if not (match := _HOST_LINE.fullmatch(entry)) or match[1] in hosts:
+            raise BadInput(
+                f"train.hostfile: line {number} of {file} should name a new host, as in "
+                f"`node-1 slots=8`, but it is {excerpt(line)}."
+            )
+        hosts[match[1]] = int(match[2])
+    if not hosts:
+        raise BadInput(f"train.hostfile: {file} names no host.")
+    if sum(Node(host=host, slots=(), processes=0).is_here for host in hosts) > 1:
+        raise BadInput(f"train.hostfile: {file} names this host twice.")
+    return hosts

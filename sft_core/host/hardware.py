@@ -1,0 +1,156 @@
+"""What this machine can train on, found without the seconds that importing torch takes."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+from sft_core.base.errors import Failure
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import Precision, Recipe, TrainSettings
+
+AMPERE = 8.0
+"""The compute capability from which a GPU has bfloat16 and runs FlashAttention."""
+
+_QUERY = (
+    "--query-gpu=index,uuid,memory.total,compute_cap,name",
+    "--format=csv,noheader,nounits",
+)
+_SLICE = re.compile(r"MIG (?P<profile>\S*?(?P<gb>\d+)gb\S*) .*\(UUID: (?P<uuid>MIG-\S+)\)")
+_ANSWER_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    """As nvidia-smi numbers it. MIG slices, which have no number there, follow the last GPU."""
+    uuid: str
+    memory: int
+    capability: float
+    name: str = "GPU"
+    slice_of: "Gpu | None" = None
+
+    def answers_to(self, name: str) -> bool:
+        """As an entry of CUDA_VISIBLE_DEVICES, where a GPU stands for its first slice."""
+        whole = self.slice_of or self
+        return name == str(whole.index) or any(e.uuid.startswith(name) for e in (self, whole))
+
+
+class Device(Frozen):
+    """What one process computes on."""
+
+    name: str
+    memory: int
+    """Its bytes; of a CPU's, this process's share. 0 where the driver does not tell."""
+    capability: float | None = None
+    """None for a CPU."""
+
+
+@cache
+def gpus() -> tuple[Gpu, ...]:
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves, provided that torch was built for them."""
+    if version("torch").endswith("+cpu") or not shutil.which("nvidia-smi"):
+        return ()
+    found = list(_listing())
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return tuple(found)
+    names = filter(None, map(str.strip, visible.split(",")))
+    named = (next((gpu for gpu in found if gpu.answers_to(name)), None) for name in names)
+    return tuple(dict.fromkeys(filter(None, named)))
+
+
+def chosen_gpus(train: TrainSettings) -> tuple[Gpu, ...]:
+    """Those that a run may be given. No other GPU decides its precision or its memory."""
+    if named := tuple(gpu for gpu in gpus() if gpu.index in (train.devices or ())):
+        return named
+    pool = tuple(gpu for gpu in gpus() if not gpu.slice_of) or gpus()
+    if not pool or not train.processes or train.hostfile:
+        return pool
+    least = sorted((gpu.memory for gpu in pool), reverse=True)[: train.processes][-1]
+    # Two cards of one kind may differ by what error correction takes.
+    return tuple(gpu for gpu in pool if gpu.memory >= 0.85 * least)
+
+
+def weakest_device(train: TrainSettings, processes: int) -> Device:
+    """What every one of this many processes on this host can count on."""
+    if not (chosen := chosen_gpus(train)):
+        return Device(name="CPU", memory=host_memory() // processes)
+    smallest = min(chosen, key=lambda gpu: gpu.memory)
+    capability = min(gpu.capability for gpu in chosen)
+    return Device(name=smallest.name, memory=smallest.memory, capability=capability)
+
+
+def cuda_name(slot: int) -> str:
+    """What stands for this host's device in CUDA_VISIBLE_DEVICES."""
+    return next((gpu.uuid for gpu in gpus() if gpu.index == slot and gpu.slice_of), str(slot))
+
+
+def driver_version() -> str | None:
+    query = ("--query-gpu=driver_version", "--format=csv,noheader")
+    return _nvidia_smi(*query).partition("\n")[0] if gpus() else None
+
+
+def host_memory() -> int:
+    return psutil.virtual_memory().total
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def threads_for(processes: int) -> dict[str, str]:
+    """The environment under which this many processes share the cores."""
+    share = str(max(1, cores() // processes))
+    return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or share}
+
+
+def precision_for(recipe: Recipe) -> Precision:
+    if recipe.model.dtype != "auto":
+        return recipe.model.dtype
+    if chosen := chosen_gpus(recipe.train):
+        return "bfloat16" if all(gpu.capability >= AMPERE for gpu in chosen) else "float16"
+    return cpu_precision()
+
+
+def cpu_precision() -> Precision:
+    """Without instructions for it, bfloat16 multiplies several times slower than float32."""
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    return "bfloat16" if flags & {"avx512_bf16", "amx_bf16"} else "float32"
+
+
+def _listing() -> Iterator[Gpu]:
+    """A GPU that is divided into MIG slices can be used only through them."""
+    cards = [
+        Gpu(int(index), uuid, int(mib) << 20 if mib.isdigit() else 0, float(capability), name)
+        for index, uuid, mib, capability, name in (
+            line.split(", ", 4) for line in _nvidia_smi(*_QUERY).splitlines()
+        )
+    ]
+    blocks = re.split(r"^(?=GPU \d+:)", _nvidia_smi("-L"), flags=re.MULTILINE)
+    number = len(cards)
+    for card in cards:
+        slices = list(_SLICE.finditer("".join(block for block in blocks if card.uuid in block)))
+        if not slices:
+            yield card
+        for each in slices:
+            # The profile's name is a little under the slice's real size.
+            name, memory = f"{card.name} MIG {each['profile']}", int(each["gb"]) * 10**9
+            yield Gpu(number, each["uuid"], memory, card.capability, name, slice_of=card)
+            number += 1
+
+
+def _nvidia_smi(*arguments: str) -> str:
+    try:
+        answer = subprocess.run(
+            ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=_ANSWER_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise Failure("nvidia-smi does not answer. A GPU or its driver has hung.") from None
+    return answer.stdout if answer.returncode == 0 else ""

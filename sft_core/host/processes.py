@@ -1,0 +1,96 @@
+"""Child processes that cannot outlive their parent, on this host or another."""
+
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import IO
+
+from sft_core.host import guard
+
+_PYTHON = {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
+_SSH_OPTIONS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=20")
+_SILENCE_SECONDS = 120
+# What goes to another host stands in a command line, so it must hold no secret.
+_FORWARDED = ("NCCL_", "GLOO_", "TORCH_", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_HOME", "HF_HOME")
+
+
+@contextmanager
+def guarded(
+    command: list[str],
+    environment: Mapping[str, str],
+    log_file: Path | None = None,
+    grace_seconds: float = 0,
+    host: str | None = None,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Run it, in the log's folder and with these further variables, until the block ends."""
+    silence = _SILENCE_SECONDS if host else 0
+    command = [sys.executable, "-IS", guard.__file__, str(grace_seconds), str(silence), *command]
+    folder = log_file.parent if log_file else Path.cwd()
+    if host:
+        command = _over_ssh(host, command, {**environment, **_PYTHON}, folder)
+    with log_file.open("ab") if log_file else nullcontext() as log:
+        process = subprocess.Popen(
+            command,
+            env={**os.environ, **environment, **_PYTHON},
+            cwd=folder,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    assert process.stdin
+    if host:
+        threading.Thread(target=_keep_talking, args=[process.stdin], daemon=True).start()
+    try:
+        yield process
+    finally:
+        process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(grace_seconds + 5)
+        with suppress(ProcessLookupError):  # Something is left only if the guard itself was hit.
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def die_with(parent: int) -> None:
+    """For the processes of a pool, which someone else starts."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def last_lines(log_file: Path, count: int = 12) -> str:
+    return "\n".join(log_file.read_text(errors="replace").splitlines()[-count:])
+
+
+def _over_ssh(
+    host: str, command: list[str], environment: Mapping[str, str], folder: Path
+) -> list[str]:
+    inherited = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+    variables = [f"{name}={value}" for name, value in {**inherited, **environment}.items()]
+    remote = shlex.join(["exec", "env", f"--chdir={folder}", *variables, *command])
+    return [*shlex.split(os.environ.get("SFT_SSH", "ssh")), *_SSH_OPTIONS, host, remote]
+
+
+def _keep_talking(pipe: IO[bytes]) -> None:
+    with suppress(OSError, ValueError):
+        while pipe.write(b"."):
+            time.sleep(_SILENCE_SECONDS / 10)

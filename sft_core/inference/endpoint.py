@@ -1,0 +1,98 @@
+"""Generation through an OpenAI-compatible server, which gets a folder with the whole model."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import httpx
+
+from sft_core.base.errors import Failure
+from sft_core.base.private_urls import revealed
+from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE, redact_logs
+from sft_core.config.settings import ReasoningSettings
+from sft_core.host.devices import reserved
+from sft_core.host.processes import free_port, guarded, last_lines
+from sft_core.inference.completions import Asker
+from sft_core.inference.generation import Completion, GenerationJob, finished, in_order
+from sft_core.inference.replicas import seeing_only
+from sft_core.release.export import add_tokenizer
+from sft_core.remote import policy
+from sft_core.text.endings import end_ids
+from sft_core.text.profile import GENERATION_CONFIG
+
+_AT_ONCE_ON_A_DEVICE = 64
+_START_SECONDS = 1800
+# Nothing comes until a whole solution is written. By default, this makes an hour.
+_TIMEOUTS_FOR_AN_ANSWER = 30
+# Servers take what a request leaves out from the model's generation config, and not all of them
+# let a request set it. So the config says what `generation_worker` does.
+_PLAIN_SAMPLING = {"do_sample": True, "top_k": 0, "repetition_penalty": 1.0}
+
+
+def generate_by_server(job: GenerationJob, settings: ReasoningSettings) -> list[Completion]:
+    folder, done = _whole_model(job), finished(job.work)
+    key = os.environ.get(ENDPOINT_KEY_VARIABLE, "").strip()
+    at_once = _AT_ONCE_ON_A_DEVICE * job.runtime.processes
+    redact_logs("httpx")
+    with (
+        nullcontext(revealed(settings.endpoint))
+        if settings.endpoint
+        else _server(job, settings, folder) as address,
+        httpx.Client(
+            base_url=address.partition("?")[0].rstrip("/").removesuffix("/v1"),
+            params=address.partition("?")[2],
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(
+                policy.timeout(), read=_TIMEOUTS_FOR_AN_ANSWER * policy.timeout()
+            ),
+            limits=httpx.Limits(max_connections=at_once),
+            trust_env=bool(settings.endpoint),
+        ) as client,
+    ):
+        indices = [index for index in range(len(job.prompts)) if index not in done]
+        Asker(job, client, folder).complete_all(indices, at_once)
+    return in_order(job.work)
+
+
+def _whole_model(job: GenerationJob) -> Path:
+    folder = job.work / "model"
+    shutil.rmtree(folder, ignore_errors=True)
+    add_tokenizer(folder, job.tokenizer)
+    config = _PLAIN_SAMPLING | {"eos_token_id": end_ids(job.tokenizer)}
+    (folder / GENERATION_CONFIG).write_text(json.dumps(config))
+    for file in job.weights.iterdir():
+        if not (folder / file.name).exists():
+            (folder / file.name).symlink_to(file.resolve())
+    return folder
+
+
+@contextmanager
+def _server(job: GenerationJob, settings: ReasoningSettings, folder: Path) -> Iterator[str]:
+    port, log_file, runtime = free_port(), job.work / "server.log", job.runtime
+    command = shlex.split(settings.serve or "")
+    for name, value in {"model": folder, "port": port, "gpus": runtime.processes}.items():
+        command = [word.replace(f"{{{name}}}", str(value)) for word in command]
+    path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    with reserved(runtime.home, runtime.nodes) as [node]:
+        environment = seeing_only(list(node.slots) if runtime.cuda else []) | {"PATH": path}
+        with guarded(command, environment, log_file) as process:
+            url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
+            while not _is_up(url):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise Failure(
+                        f"validation.reasoning.serve started no server:\n{last_lines(log_file)}"
+                    )
+                time.sleep(0.5)
+            yield url
+
+
+def _is_up(url: str) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{url}/v1/models", trust_env=False).status_code != 503
+    return False

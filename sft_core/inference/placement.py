@@ -1,0 +1,49 @@
+"""How many devices a finished model takes for inference. Importable without torch."""
+
+import json
+import math
+from pathlib import Path
+
+from safetensors import safe_open
+
+from sft_core.host.hardware import host_memory
+from sft_core.model.spec import ModelJob, Split, bytes_of_weights
+
+# The rest of a device is for activations and for the keys and values of generation.
+_FOR_WEIGHTS = 0.8
+# Of the CPU's memory, for the weights that the GPUs cannot hold.
+_FOR_OFFLOAD = 0.6
+
+
+def place(job: ModelJob, most: int, scratch: Path) -> tuple[int, Split | None]:
+    """How many of at most that many devices one copy takes and, unless it lies whole on one, how
+    it is split. What the devices cannot hold is offloaded to the CPU, and then to `scratch`."""
+    room = round(job.runtime.device.memory * _FOR_WEIGHTS)
+    count = _parameters(job.weights)
+    size = bytes_of_weights(count, count, job.numerics)
+    size += sum(file.stat().st_size for file in _safetensors(job.adapter)) if job.adapter else 0
+    # Quantized weights cannot be offloaded, and were trained whole on one device.
+    if size <= room or not room or job.numerics.quantize:
+        return 1, None
+    devices = min(most, math.ceil(size / room))
+    if job.runtime.cuda:
+        copies = most // devices
+        rooms = (room,) * devices, round(host_memory() * _FOR_OFFLOAD / copies)
+    else:
+        rooms = (), room * devices
+    return devices, Split(gpus=rooms[0], cpu=rooms[1], folder=scratch)
+
+
+def _parameters(folder: Path) -> int:
+    count = 0
+    for file in _safetensors(folder):
+        with safe_open(file, "numpy") as tensors:
+            names = tensors.keys()
+            count += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
+    config = json.loads((folder / "config.json").read_bytes())
+    width = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
+    return count or sum(file.stat().st_size for file in folder.glob("*.bin")) // width
+
+
+def _safetensors(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors"))

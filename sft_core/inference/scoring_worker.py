@@ -1,0 +1,92 @@
+"""Scores a share of the held-out rows: each row's loss and, in the same pass, its choices."""
+
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tokenizers import Tokenizer
+
+from sft_core.base.errors import Failure
+from sft_core.host.workers import serve_job
+from sft_core.inference.scoring import ScoreJob
+from sft_core.memory.budget import CPU, GPU
+from sft_core.model.loading import check_vocabulary, load_finished
+from sft_core.model.out_of_memory import in_halves
+from sft_core.model.paths import ModelPath
+from sft_core.model.self_check import choose_path
+from sft_core.store.outputs import Figures
+from sft_core.text.token_rows import TokenRows
+
+log = logging.getLogger("sft_core.inference.scoring_worker")
+
+_SECONDS_BETWEEN_REPORTS = 20
+
+
+def score(job: ScoreJob) -> Figures:
+    runtime, rows = job.runtime, TokenRows(job.rows)
+    model = load_finished(job)
+    model = model.get_base_model() if job.adapter else model
+    check_vocabulary(model, rows)
+    path, plain_because = choose_path(model, rows, rows.longest, runtime.share_prefixes)
+    tokenizer = Tokenizer.from_file(str(job.tokenizer / "tokenizer.json"))
+
+    examples = np.array_split(rows.lowest(job.max_rows), job.shards)[job.shard].tolist()
+    scores: list[dict[str, Any]] = []
+    reported = time.monotonic()
+    for batch in _batches(path, rows, examples, runtime.micro_batch_size):
+        scores += in_halves(lambda part: list(_score_batch(path, rows, part, tokenizer)), batch)
+        if job.shard == 0 and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+            log.info(f"one model has scored {len(scores) / len(examples):.0%} of its rows")
+            reported = time.monotonic()
+    if scores:
+        table = pd.DataFrame(scores).astype({"id": "uint64", "group": "uint64"})
+        table.to_parquet(job.output / f"{job.shard}.parquet")
+    return {"path": path.name, "plain_because": plain_because}
+
+
+def _batches(
+    path: ModelPath, rows: TokenRows, examples: list[int], most: int | None
+) -> Iterator[list[int]]:
+    # The plain path holds logits for every position, which leaves room for fewer of them.
+    enough = (GPU if path.device.type == "cuda" else CPU).enough_tokens
+    budget = enough // (4 if path.name == "plain" else 1)
+    batch: list[int] = []
+    sequences = []
+    for example in examples:
+        own = rows.sequences(example) + rows.choices(example)
+        sequences += own
+        if batch and (len(batch) == most or path.cost(sequences) > budget):
+            yield batch
+            batch, sequences = [], own
+        batch.append(example)
+    if batch:
+        yield batch
+
+
+def _score_batch(
+    path: ModelPath, rows: TokenRows, batch: list[int], tokenizer: Tokenizer
+) -> Iterator[dict[str, Any]]:
+    parts = [(rows.sequences(example), rows.choices(example)) for example in batch]
+    sums = [
+        float(each.sum()) for each in path.losses([s for own, rest in parts for s in own + rest])
+    ]
+    if not np.isfinite(sums).all():
+        raise Failure("The model gives a loss that is not a number. Try a wider model.dtype.")
+    losses = iter(sums)
+    for example, (sequences, choices) in zip(rows.examples[batch], parts, strict=True):
+        targets = [sequence.ids[sequence.targets].tolist() for sequence in sequences]
+        yield {
+            **{name: example[name] for name in ("id", "group", "label")},
+            "loss": sum(next(losses) for _ in sequences),
+            "tokens": sum(map(len, targets)),
+            # Without special tokens, whose spelling differs from one tokenizer to the next.
+            "bytes": max(1, sum(len(tokenizer.decode(ids).encode()) for ids in targets)),
+            "choices": np.array([-next(losses) for _ in choices]),
+        }
+
+
+if __name__ == "__main__":
+    serve_job(ScoreJob, score)

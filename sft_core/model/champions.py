@@ -1,0 +1,72 @@
+"""Where a `Model` comes from: tonight's training, or a champion's folder."""
+
+from pathlib import Path
+
+from sft_core.base.digests import digest_of
+from sft_core.base.errors import Failure
+from sft_core.config.settings import ModelSettings, Recipe
+from sft_core.data.example import Example
+from sft_core.data.tables import HOLDOUT, read_blocks
+from sft_core.model.files import is_gone, pin_model
+from sft_core.pipeline import works as steps
+from sft_core.store.champions import Champion, champion_folder
+from sft_core.store.contents import is_whole
+from sft_core.store.home import Home
+from sft_core.store.models import WEIGHT_FILES, Form, Model
+from sft_core.store.outputs import UNBUILT, Do, Output, Part, part_of
+from sft_core.store.stored_recipe import StoredRecipe
+
+
+def candidate(recipe: Recipe, inputs: steps.Downloaded, examples: Output, trained: Output) -> Model:
+    weights = trained.part("model", WEIGHT_FILES)
+    example = Example.model_validate_json(next(read_blocks(examples.folder / HOLDOUT))[0].body)
+    verdicts = tuple(example.choices) if example.kind != "statement" else ()
+    return Model(
+        id=digest_of([weights.digest, inputs.weights.digest]),
+        recipe=StoredRecipe.of(recipe),
+        base=inputs.pins.model,
+        data=inputs.pins.data_revisions,
+        form=Form(kind=example.kind, labelled=example.label is not None, verdicts=verdicts),
+        lineage=steps.lineage_of(trained),
+        tokenizer=inputs.tokenizer,
+        weights=inputs.weights,
+        trained=weights,
+    )
+
+
+def crowned(
+    home: Home, line: str, champion: Champion, do: Do, *at_hand: Part | ModelSettings
+) -> Model:
+    folder = champion_folder(home, line, champion.id)
+    if not is_whole(folder, champion.files):
+        raise Failure(
+            f"The champion in {folder} is {'damaged' if folder.exists() else 'missing'}. Restore "
+            f"it, or move {folder.parent} away to start again from the base model."
+        )
+    model = Model.taken_from(
+        champion,
+        tokenizer=part_of(folder, champion.files, "tokenizer"),
+        weights=UNBUILT.but(digest=champion.base_digest),
+        trained=part_of(folder, champion.files, "model", WEIGHT_FILES),
+    )
+    return with_base(model, do, *at_hand) if model.is_adapter else model
+
+
+def with_base(model: Model, do: Do, *at_hand: Part | ModelSettings) -> Model:
+    """The model, with its base's weights found by their content. `at_hand` are tonight's weights,
+    or the settings that name them: if the base's folder has moved, they may well be the same."""
+    digest, base = model.weights.digest, model.base
+    for each in at_hand:
+        if isinstance(each, Part) and each.digest == digest:
+            return model.but(weights=each)
+        if isinstance(each, ModelSettings) and is_gone(base) and Path(each.name).is_dir():
+            weights = do(steps.weights(pin := pin_model(each))).part("weights")
+            if weights.digest == digest:
+                return model.but(weights=weights, base=pin)
+    weights = do(steps.weights(base)).part("weights")
+    if digest and weights.digest != digest:
+        raise Failure(
+            f"The base model of {model.id[:8]}, {base.name}, has been changed. Restore it, or give "
+            "the recipe another name to start again."
+        )
+    return model.but(weights=weights)

@@ -1,0 +1,39 @@
+"""Running out of memory."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from sft_core.base.errors import Failure
+from sft_core.host.workers import beat
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Torch has a class for it only on a GPU, and CUDA's libraries have their own words.
+_SIGNS = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    by_words = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    return by_words or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def in_halves(compute: Callable[[list[Item]], list[Result]], batch: list[Item]) -> list[Result]:
+    """For inference, which has no state to lose: a batch that does not fit is done as two."""
+    try:
+        results = compute(batch)
+        beat()
+        return results
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        if len(batch) == 1:
+            raise Failure(
+                "Out of memory, even for one row. Try model.quantize=4bit or a lower limit on its "
+                f"length.\n{error}"
+            ) from None
+    # Outside the handler, whose traceback holds on to the tensors.
+    middle = len(batch) // 2
+    return in_halves(compute, batch[:middle]) + in_halves(compute, batch[middle:])

@@ -1,0 +1,132 @@
+"""The exact data and models of one run. A retry keeps them, whatever has arrived since."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from sft_core.base.digests import digest_of
+from sft_core.base.documents import Document
+from sft_core.base.errors import BadInput
+from sft_core.config.recipe import Resolved
+from sft_core.config.settings import Recipe, Source
+from sft_core.data.pinning import HubPin, Pin, pin_sources
+from sft_core.model.files import pin_model, read_chat_template
+from sft_core.pipeline.resolving import moved
+from sft_core.store.home import Home
+from sft_core.store.long_lists import LONG, load_list, store_list
+from sft_core.store.models import ModelPin
+from sft_core.training.start import Start, pin_start
+
+PINS = "pins.json"
+
+_NAMED_SOURCES = 30
+
+
+class Pins(Document):
+    NEWEST = 2
+
+    asked_for: str
+    """A digest of the settings that were resolved. If someone edits those, the pins lapse."""
+    data: tuple[Pin, ...]
+    model: ModelPin
+    chat_template: str | None
+    start: Start | None = None
+    sets: dict[str, tuple[Pin, ...]] = {}
+    problems: tuple[Pin, ...] = ()
+    chunks: dict[str, tuple[str, ...]] = Field(default={}, exclude_if=lambda chunks: not chunks)
+    """Format 2 stores each long list of files apart, and has the names of its chunks here."""
+
+    @property
+    def data_revisions(self) -> dict[str, str]:
+        """Every model stores this, so past the first few one digest stands for the rest."""
+        revisions = [
+            (each.location, each.commit if isinstance(each, HubPin) else each.digest)
+            for each in self.data
+        ]
+        named, rest = revisions[:_NAMED_SOURCES], revisions[_NAMED_SOURCES:]
+        return dict(named) | ({f"{len(rest):,} more files": digest_of(rest)} if rest else {})
+
+    def store(self, home: Home, file: Path) -> None:
+        fields = self.model_dump(mode="json")
+        chunks = {}
+        for name, files in _lists(fields).items():
+            if len(files) > LONG:
+                chunks[name] = store_list(home.file_lists, files)
+                files.clear()
+        Pins.model_validate(fields | ({"format": 2, "chunks": chunks} if chunks else {})).save(file)
+
+    @classmethod
+    def stored(cls, home: Home, file: Path) -> "Pins | None":
+        try:
+            fields = cls.load(file).model_dump(mode="json")
+            for name, chunks in fields.pop("chunks", {}).items():
+                _lists(fields)[name].extend(load_list(home.file_lists, chunks))
+        except (OSError, ValueError, KeyError):
+            return None
+        if start := fields["start"]:
+            start["model"]["name"] = str(home.here(Path(start["model"]["name"])))
+        return cls.model_validate(fields | {"format": 1})
+
+
+def _lists(fields: dict[str, Any]) -> dict[str, list[Any]]:
+    sets = {f"sets.{name}": files for name, files in fields["sets"].items()}
+    return {"data": fields["data"], "problems": fields["problems"], **sets}
+
+
+def pin(recipe: Recipe) -> Pins:
+    """What the data steps need."""
+    return Pins(
+        asked_for=_asked_for(recipe),
+        data=pin_sources(recipe.data),
+        chat_template=read_chat_template(recipe.model),
+        model=pin_model(recipe.model),
+    )
+
+
+def pin_all(home: Home, resolved: Resolved) -> Pins:
+    recipe, pins = resolved.recipe, pin(resolved.recipe)
+    sets, reasoning = recipe.validation.sets, recipe.validation.reasoning
+    return pins.but(
+        start=pin_start(home, resolved.line, recipe, pins.model),
+        sets={name: _pin_source(recipe, f"sets.{name}", each) for name, each in sets.items()},
+        problems=_pin_source(recipe, "reasoning", reasoning) if reasoning else (),
+    )
+
+
+def saved_pins(
+    home: Home, file: Path, recipe: Recipe, move: tuple[Path, Path] | None = None
+) -> Pins | None:
+    """`move` is where the project lay when they were saved, and where it lies now."""
+    if not (pins := Pins.stored(home, file)):
+        return None
+    if move and pins.asked_for == digest_of(moved(_sources(recipe), *move[::-1])):
+        return Pins(
+            **moved(pins.model_dump(mode="json"), *move) | {"asked_for": _asked_for(recipe)}
+        )
+    return pins if pins.asked_for == _asked_for(recipe) else None
+
+
+def _pin_source(recipe: Recipe, key: str, source: Source) -> tuple[Pin, ...]:
+    try:
+        return pin_sources(source.in_place_of(recipe.data))
+    except BadInput as error:
+        message = str(error).replace("data.splits.train", "data.split")
+        for name in Source.model_fields:
+            message = message.replace(f"data.{name}", f"validation.{key}.{name}")
+        raise BadInput(message) from None
+
+
+def _asked_for(recipe: Recipe) -> str:
+    return digest_of(_sources(recipe))
+
+
+def _sources(recipe: Recipe) -> dict[str, Any]:
+    source = set(Source.model_fields)
+    sections = {
+        "model": {"name", "revision", "chat_template"},
+        "data": {"path", "revision", "config", "splits", "format"},
+        "train": {"init_from"},
+        "validation": {"sets": {"__all__": source}, "reasoning": source},
+    }
+    return recipe.model_dump(mode="json", include=sections)  # type: ignore[arg-type]

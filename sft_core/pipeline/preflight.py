@@ -1,0 +1,76 @@
+"""Checks that take a moment now, of what would otherwise fail after hours or a 15 GB download."""
+
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+from sft_core.base.errors import MAKE_ROOM, BadInput, Failure
+from sft_core.base.locations import is_hub_id
+from sft_core.config.recipe import built_in_models
+from sft_core.config.settings import Recipe
+from sft_core.host.devices import training_nodes
+from sft_core.host.hardware import AMPERE, Device, chosen_gpus, gpus, precision_for
+from sft_core.memory.forecast import Row
+from sft_core.memory.survey import surveyed
+from sft_core.model.spec import runtime_for
+from sft_core.store.home import Home
+from sft_core.store.models import ModelPin
+from sft_core.store.outputs import Do
+from sft_core.training.memory_plan import forecast_for, longest_allowed
+
+_TRY_DEMO = "Add --demo (as a deployment parameter, demo=true) to run a small size on this machine."
+_LEAST_FREE_BYTES = 1 << 28
+
+
+def check_machine(recipe: Recipe) -> None:
+    """Needs no network, so that it answers at once."""
+    training_nodes(recipe.train)
+    if not gpus() and recipe.model.name in built_in_models():
+        raise BadInput(
+            f"{recipe.name} trains {recipe.model.name}, which needs a GPU, and torch has none "
+            f"here. {_TRY_DEMO}"
+        )
+    _check_kernels(recipe)
+    for tracker in recipe.train.report_to:
+        if find_spec(tracker) is None:
+            raise BadInput(f"train.report_to: {tracker} is not installed. pip install {tracker}")
+
+
+def check_room(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> None:
+    """Of the disk and of memory; and that the model is of a kind that can be trained. The rows
+    are not known yet, so only what cannot fit with the shortest of rows is refused."""
+    home.root.mkdir(parents=True, exist_ok=True)
+    if (free := shutil.disk_usage(home.root).free) < _LEAST_FREE_BYTES:
+        raise Failure(f"Only {free >> 20} MB are free under {home.root}. {MAKE_ROOM}")
+    if _is_small_and_at_hand(model, runtime_for(home, recipe, training=True).device):
+        return
+    found = surveyed(home, recipe, model, do)
+    if found and forecast_for(home, recipe, model, found, Row(tokens=1)).verdict == "too-large":
+        # The remedies have to be enough for the rows too.
+        refusal = forecast_for(home, recipe, model, found, longest_allowed(recipe, found))
+        demo = "" if gpus() else f"\n{_TRY_DEMO}"
+        raise BadInput(f"{model.name} does not fit. {refusal.shortfall} {refusal.advice}{demo}")
+
+
+def _check_kernels(recipe: Recipe) -> None:
+    older = [gpu for gpu in chosen_gpus(recipe.train) if gpu.capability < AMPERE]
+    if not gpus() and recipe.model.dtype == "float16":
+        raise BadInput("model.dtype: DeepSpeed cannot train in float16 on a CPU. Use auto.")
+    if older and recipe.model.dtype == "bfloat16":
+        raise BadInput(f"model.dtype: the {older[0].name} has no bfloat16. Use auto.")
+    if recipe.model.attention == "flash_attention_2":
+        if older or not gpus() or precision_for(recipe) == "float32":
+            raise BadInput(
+                "model.attention: flash-attn runs only in half precision, on a GPU of compute "
+                "capability 8.0 (A100, RTX 30) or later. Use auto."
+            )
+        if not (find_spec("flash_attn") or recipe.model.hub_kernels):
+            raise BadInput("model.attention: flash-attn is not installed. Use auto, or install it.")
+
+
+def _is_small_and_at_hand(model: ModelPin, device: Device) -> bool:
+    """Then there is no download to spare, and its training finds out as soon as a survey would."""
+    if is_hub_id(model.name):
+        return False
+    size = sum(file.stat().st_size for file in Path(model.name).iterdir() if file.is_file())
+    return size < device.memory / 100

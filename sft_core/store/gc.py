@@ -1,0 +1,149 @@
+"""`sft gc`: delete what no champion, recent run or unfinished run needs."""
+
+import logging
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Literal
+from uuid import uuid4
+
+from sft_core.base.errors import Failure
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import KeepSettings
+from sft_core.store.champions import Champions, champion_lock, in_use, read_champions
+from sft_core.store.home import SWEEPING, Home
+from sft_core.store.runs import REPORT, RunKeys, RunRecord, all_runs
+
+log = logging.getLogger(__name__)
+
+# What no run has asked for was made by `sft preview` or `sft eval`, which may be run again soon.
+_UNCLAIMED_SECONDS = 24 * 3600
+
+
+Kind = Literal["output", "checkpoints", "champion", "report"]
+
+
+class Garbage(Frozen):
+    kind: Kind
+    path: Path
+    bytes: int
+
+
+def sweep(home: Home, dry_run: bool = False, wait: bool = True) -> list[Garbage]:
+    if not wait:
+        with home.lock_if_free(SWEEPING) as free:
+            if not free:
+                return []
+    trash, found = home.root / "trash", []
+    with home.lock(SWEEPING, "another command to finish with the store"):
+        for kind, path, lock in _unneeded(home):
+            with home.lock_if_free(lock) as free:
+                if free:
+                    found.append(Garbage(kind=kind, path=path, bytes=_size(path)))
+                    if not dry_run:
+                        _discard(path, trash)
+    if not dry_run:
+        shutil.rmtree(trash, ignore_errors=True)
+    return found
+
+
+def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
+    """Each with its kind, and the lock that whoever is writing it would hold."""
+    records, by_line = all_runs(home), defaultdict(list)
+    for record in records:
+        by_line[record.line or record.recipe].append(record)
+    used = {record.id: frozenset(RunKeys.of(home, record.id).used) for record in records}
+
+    going = (used[run.id] for run in records if run.state == "running" or run.resumable_by)
+    unfinished = frozenset().union(*going)
+
+    kept: set[str] = set()
+    for line, runs in by_line.items():
+        newest = next((run.settings for run in runs if run.settings), {})
+        stored = newest.get("keep", {})
+        keep = KeepSettings(
+            **{key: stored[key] for key in KeepSettings.model_fields & stored.keys()}
+        )
+        kept |= set(_recent(runs, used, keep))
+        try:
+            champions = read_champions(home, line)
+        except Failure as failure:
+            log.warning("%s Nothing of %s is deleted.", failure, line)
+            kept |= {run.id for run in runs}
+            continue
+        # Its outputs are why a night with unchanged data has nothing to do.
+        kept |= {champions.current.run} if champions.current else set()
+        yield from _old_champions(home, line, champions, keep, unfinished)
+
+    claimed = frozenset().union(*used.values())
+    needed_keys = frozenset().union(*(keys for run, keys in used.items() if run in kept))
+    places: dict[Kind, str] = {"output": "outputs/*/*", "checkpoints": "work/*"}
+    for kind, pattern in places.items():
+        for path in sorted(home.root.glob(pattern)):
+            if path.name not in needed_keys and (path.name in claimed or _is_stale(path)):
+                yield kind, path, path.name
+    for report in sorted(home.runs.glob(f"*/{REPORT}")):
+        if report.parent.name not in kept:
+            yield "report", report, "reports"
+
+
+def _old_champions(
+    home: Home, line: str, champions: Champions, keep: KeepSettings, claimed: frozenset[str]
+) -> Iterator[tuple[Kind, Path, str]]:
+    """Each is deleted while the list's lock is held, and only if the list is still as it was."""
+    with home.lock_if_free(champion_lock(line)) as free:
+        if free and _is_unchanged(home, line, champions):
+            may_go = champions.dispensable(keep.champions) - claimed
+            for folder in sorted(home.champions(line).glob("*/")):
+                if folder.name in may_go:
+                    yield "champion", folder, in_use(folder.name)
+
+
+def _is_unchanged(home: Home, line: str, champions: Champions) -> bool:
+    try:
+        return read_champions(home, line) == champions
+    except Failure:
+        return False
+
+
+def _recent(
+    runs: Sequence[RunRecord], used: dict[str, frozenset[str]], keep: KeepSettings
+) -> Iterator[str]:
+    """Runs that came as far as training are counted apart, so that a week of nights that fail on a
+    broken file does not push out the last model. A run that repeats another, in whole or in part,
+    is not counted."""
+    oldest = datetime.now(UTC) - timedelta(days=keep.days) if keep.days else None
+    counted: dict[bool, list[set[str]]] = {False: [], True: []}
+    for run in runs:
+        reached_training = any(s.name == "train" and s.status != "skipped" for s in run.steps)
+        peers = counted[reached_training or run.interrupted is not None]
+        if run.state == "running" or run.resumable_by:
+            yield run.id
+        elif oldest and run.started < oldest:
+            continue
+        elif twins := [peer for peer in peers if used[run.id] <= peer or peer <= used[run.id]]:
+            twins[0] |= used[run.id]
+            yield run.id
+        elif keep.runs is None or len(peers) < keep.runs:
+            peers.append(set(used[run.id]))
+            yield run.id
+
+
+def _is_stale(path: Path) -> bool:
+    return path.exists() and time.time() - path.stat().st_mtime > _UNCLAIMED_SECONDS
+
+
+def _size(path: Path) -> int:
+    return sum(each.lstat().st_size for each in (path, *path.rglob("*")))
+
+
+def _discard(path: Path, trash: Path) -> None:
+    """A move is instant, so the lock is soon free, and nothing is ever half deleted."""
+    try:
+        trash.mkdir(exist_ok=True)
+        path.rename(trash / uuid4().hex)
+    except OSError:  # On a full disk even that takes room.
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)

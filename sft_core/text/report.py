@@ -1,0 +1,81 @@
+"""The data report: where every row went, how long the rest are, and what a mask looks like."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from sft_core.base import markdown
+from sft_core.store.outputs import Output
+from sft_core.text.display import CLOSE, OPEN, bars, marked, stretches
+from sft_core.text.token_rows import TokenRows
+
+_FATES = {
+    "rows": "read",
+    "train": "to training",
+    "holdout": "to validation",
+    "filtered": "left out by data.where",
+    "rejected": "set aside",
+    "repeats": "repeats",
+    "undersampled": "undersampled",
+    "over_max_rows": "past data.max_rows",
+    "too_long": "too long",
+}
+_EXAMPLES = 3
+_CHARACTERS_AT_EACH_END = 800
+
+
+def data_report(outputs: Sequence[Output], tokenizer: Path) -> str:
+    """`outputs` are those of the data steps, in order."""
+    labels = sorted({
+        label for output in outputs for by in output.figures["by_label"].values() for label in by
+    })  # fmt: skip
+    header = [
+        "Step",
+        "Rows",
+        "All",
+        *("No label" if each == "none" else f"Label {each}" for each in labels),
+    ]
+    sections = ["## Rows", markdown.table(header, _flows(outputs, labels))]
+    reasons = [
+        (output.manifest.key.step, markdown.code(reason), f"{count:,}")
+        for output in outputs
+        for reason, count in output.figures["reasons"].items()
+    ]
+    if reasons:
+        sections += [
+            "## Why rows were set aside",
+            markdown.table(("Step", "Reason", "Rows"), reasons),
+        ]
+    if (figures := outputs[-1].figures).get("train"):
+        sections += [
+            "## Lengths",
+            f"{figures['tokens']:,} tokens, of which {figures['trained_tokens']:,} carry the loss.",
+            markdown.fenced(bars(figures["lengths"])),
+            f"## Examples\n\nThe loss falls on what is between {OPEN} and {CLOSE}.",
+            *map(markdown.fenced, _examples(outputs[-1].folder / "train", tokenizer)),
+        ]
+    return "\n\n".join(sections)
+
+
+def _flows(outputs: Sequence[Output], labels: list[str]) -> Iterator[list[str]]:
+    for output in outputs:
+        for fate, name in _FATES.items():
+            if by_label := output.figures["by_label"].get(fate):
+                counts = [sum(by_label.values()), *(by_label.get(label, 0) for label in labels)]
+                yield [output.manifest.key.step, name, *(f"{count:,}" for count in counts)]
+
+
+def _examples(folder: Path, tokenizer_folder: Path) -> Iterator[str]:
+    rows, tokenizer = (
+        TokenRows(folder),
+        Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json")),
+    )
+    for example in rows.lowest(_EXAMPLES):
+        ids, targets = rows.sequences(int(example))[-1]
+        text = marked(
+            stretches(tokenizer, ids.tolist(), np.isin(range(len(ids)), targets).tolist())
+        )
+        ends = _CHARACTERS_AT_EACH_END
+        yield text if len(text) < 2 * ends else f"{text[:ends]}\n[…]\n{text[-ends:]}"

@@ -1,0 +1,33 @@
+"""What a training has given up since it ran out of memory. The batch size is never part of it."""
+
+from pathlib import Path
+from typing import NoReturn, Self
+
+from sft_core.base.documents import Document
+from sft_core.base.errors import Failure, Transient
+
+ADVICE = (
+    "Try train.zero_stage=3, train.offload=true, model.quantize=4bit, a lower lora.rank or "
+    "data.max_length, or more GPUs."
+)
+_FILE = "relief.json"
+
+
+class Relief(Document):
+    checkpointing: bool = False
+    max_tokens: int | None = None
+
+    @classmethod
+    def of(cls, work: Path) -> Self:
+        return cls.load(work / _FILE) if (work / _FILE).exists() else cls()
+
+    def give_more(self, work: Path, tokens: int, sequences: int, may_checkpoint: bool) -> NoReturn:
+        """A micro-batch of this size did not fit. Note the next remedy, and end the attempt."""
+        if may_checkpoint:
+            more, remedy = self.but(checkpointing=True), "checkpoints its activations"
+        elif sequences > 1:
+            more, remedy = self.but(max_tokens=tokens // 2), f"holds at most {tokens // 2:,}"
+        else:
+            raise Failure(f"Out of memory, even for one row of {tokens:,} tokens. {ADVICE}")
+        more.save(work / _FILE)
+        raise Transient(f"Out of memory at {tokens:,} tokens. The next attempt {remedy}.")

@@ -1,0 +1,131 @@
+import os
+import threading
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from deployments.terminal import print_statuses
+from sft_core.commands.status import statuses
+from sft_core.config.recipe import Request, resolve
+from sft_core.operations import progress
+from sft_core.operations.schedules import expect
+from sft_core.store.home import Home
+from sft_core.store.runs import RunKeys, RunRecord, life_of
+from tests.support.commands import wait_for
+
+NIGHT = (datetime.now(UTC) + timedelta(days=1)).replace(hour=2, minute=0, second=0, microsecond=0)
+
+
+@pytest.fixture
+def served(tmp_path):
+    expect(home := Home(tmp_path), [resolve(Request(recipe="cot-verify"))], pool=None)
+    return home
+
+
+def night(**fields):
+    return RunRecord(id="a", recipe="cot-verify", line="cot-verify", started=NIGHT).but(**fields)
+
+
+@pytest.mark.parametrize(
+    ("state", "minutes_later", "overdue", "healthy"),
+    [
+        ("completed", 60, False, True),
+        ("not-promoted", 60, False, True),
+        ("failed", 60, False, False),
+        ("completed", 24 * 60 + 5, False, True),
+        ("completed", 24 * 60 + 15, True, False),
+    ],
+)
+def test_a_failed_or_a_missed_night_is_unhealthy(served, state, minutes_later, overdue, healthy):
+    night(state=state).store(served)
+    [status] = statuses(served, NIGHT + timedelta(minutes=minutes_later))
+
+    assert (status.overdue, status.healthy) == (overdue, healthy)
+    assert status.next_run == NIGHT + timedelta(days=2 if minutes_later == 24 * 60 + 5 else 1)
+
+
+def test_a_schedule_that_never_started_a_run_becomes_overdue(served):
+    assert not statuses(served, NIGHT + timedelta(hours=1))[0].healthy
+
+
+def test_a_run_is_running_only_while_its_process_lives(served):
+    night().store(served)
+    with served.lock(life_of("a")):
+        assert statuses(served, NIGHT)[0].last_run.outcome == "running"
+
+    [status] = statuses(served, NIGHT)
+    assert (status.last_run.outcome, status.healthy) == ("crashed", False)
+
+
+@pytest.fixture
+def going(tmp_path):
+    """A run that is alive. `minutes_later` gives its status, if nothing is written until then."""
+    home, now = Home(tmp_path), datetime.now(UTC)
+
+    def minutes_later(minutes, **fields):
+        night(started=now, step="download", **fields).store(home)
+        return statuses(home, now + timedelta(minutes=minutes))[0]
+
+    with home.lock(life_of("a")):
+        yield home, minutes_later
+
+
+def test_a_run_that_makes_no_progress_is_unhealthy_though_later_nights_were_skipped(going, capsys):
+    home, minutes_later = going
+    night(id="b", state="completed", skipped_for="a").store(home)
+    print_statuses([late := minutes_later(41)])
+
+    assert minutes_later(39).healthy
+    assert (late.healthy, late.stalled.run, late.stalled.step) == (False, "a", "download")
+    assert "run a, at download, has made no progress since" in capsys.readouterr().out
+
+
+def test_a_wait_for_a_device_and_a_slow_step_that_the_recipe_allows_are_healthy(going):
+    _, minutes_later = going
+    recipe = resolve(Request(recipe="chat", overrides={"train": {"stall_minutes": 120}})).recipe
+    patient = {"settings": recipe.model_dump(mode="json")}
+
+    assert minutes_later(24 * 60, waiting="1 free GPU").healthy
+    assert minutes_later(129, **patient).healthy and not minutes_later(131, **patient).healthy
+
+
+def test_a_workers_beat_is_progress(going):
+    home, minutes_later = going
+    RunKeys(used=("key",)).store(home, "a")
+    (beat := home.work("key") / "worker-0/beat").parent.mkdir(parents=True)
+    beat.touch()
+    os.utime(beat, (beat.stat().st_mtime + 9 * 3600,) * 2)
+
+    assert minutes_later(9 * 60 + 39).healthy and not minutes_later(9 * 60 + 41).healthy
+
+
+def test_a_step_that_moves_bytes_shows_progress_and_one_that_hangs_does_not(tmp_path, monkeypatch):
+    looks, has_moved = [], progress.Activity.has_moved
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LOOKS", 0.05)
+    monkeypatch.setattr(
+        progress.Activity, "has_moved", lambda self: looks.append(1) or has_moved(self)
+    )
+    (sign := tmp_path / "runs/a/progress").parent.mkdir(parents=True)
+    over = threading.Event()
+
+    def keep_busy():  # As Prefect's threads do, whatever becomes of the step.
+        while not over.wait(0.01):
+            (tmp_path / "noise").write_bytes(bytes(1 << 14))
+
+    threading.Thread(target=keep_busy, daemon=True).start()
+    with progress.showing_progress(Home(tmp_path), "a"):
+        sign.unlink()
+        wait_for(lambda: len(looks) > 10, every=0.05)
+        hung = sign.exists()
+        (tmp_path / "download").write_bytes(bytes(1 << 20))
+        wait_for(sign.exists, 30, every=0.05)
+    over.set()
+
+    assert not hung
+
+
+def test_a_line_says_what_it_trains(served):
+    recipe = resolve(Request(recipe="cot-verify")).recipe
+    night(settings=recipe.model_dump(mode="json")).store(served)
+
+    assert statuses(served, NIGHT)[0].sources == (recipe.model.name, *recipe.data.path)

@@ -1,0 +1,102 @@
+"""Generating through a server: what it samples with, and what a fault costs."""
+
+import json
+import shutil
+import sys
+import threading
+
+import pytest
+
+from sft_core.base.errors import Failure, Unavailable
+from sft_core.config.settings import ReasoningSettings
+from sft_core.inference.endpoint import generate_by_server
+from sft_core.inference.generation import GenerationJob, Sampling, finished
+from sft_core.model.spec import numerics_for, runtime_for
+from tests.support.commands import wait_for
+from tests.support.completions import Completions
+from tests.support.faults import FOR_GOOD, Page, Refusal
+from tests.support.pipeline import ROOT, Prepared, recipe_of
+from tests.support.rows import graded, write_jsonl
+
+KEY = "OnlyTheServerKnowsThisKey"
+
+
+@pytest.fixture(scope="module")
+def prepared(home, model_folder, tmp_path_factory):
+    folder = shutil.copytree(model_folder(), tmp_path_factory.mktemp("served") / "model")
+    defaults = {"do_sample": True, "top_k": 20, "min_p": 0.1, "repetition_penalty": 1.1}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    data = write_jsonl(folder.parent / "rows.jsonl", graded(40))
+    settings = {"data": {"holdout": 0.3}, "train": {"processes": 2}}
+    return Prepared(home, recipe_of("cot-verify", folder, data, **settings), weights=True)
+
+
+@pytest.fixture
+def job(prepared, tmp_path, monkeypatch):
+    monkeypatch.setenv("SFT_RETRY_SECONDS", "0.01,0.01")
+    return GenerationJob(
+        numerics=numerics_for(prepared.recipe),
+        runtime=runtime_for(prepared.home, prepared.recipe),
+        weights=prepared.inputs.weights.path,
+        tokenizer=prepared.inputs.tokenizer.path,
+        sampling=Sampling(max_tokens=8, temperature=0.6, top_p=0.95),
+        prompts=[[5, 6]] * 8,
+        work=tmp_path,
+    )
+
+
+@pytest.fixture
+def server():
+    with Completions() as server:
+        server.settings = ReasoningSettings(path="unused", endpoint=f"{server.origin}/v1")
+        yield server
+
+
+def test_a_server_samples_by_the_recipe_alone_on_all_the_devices_that_are_locked(job, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    serve = f"{sys.executable} -m tests.support.completions {{port}} {{gpus}}"
+    completions = generate_by_server(job, ReasoningSettings(path="unused", serve=serve))
+    off = {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
+
+    assert json.loads(completions[0].text) == off | {"temperature": 0.6, "top_p": 0.95, "gpus": "2"}
+
+
+def test_a_429_repeats_one_request_and_no_other(job, server):
+    server.faults["complete"] = [429]
+
+    assert len(generate_by_server(job, server.settings)) == 8
+    assert server.asked["complete"] == 9
+
+
+def test_the_requests_under_way_when_one_fails_are_kept_for_the_retry(job, server):
+    server.faults["complete"] = [held := threading.Event()] * 7 + [Page(500)]
+
+    def answer_after_the_fault():
+        wait_for(lambda: not server.faults["complete"])
+        held.set()
+
+    threading.Timer(0.2, answer_after_the_fault).start()
+    with pytest.raises(Unavailable, match=r"\(HTTP 500\)"):
+        generate_by_server(job, server.settings)
+
+    assert len(finished(job.work)) == 7
+    assert len(generate_by_server(job, server.settings)) == 8 and server.asked["complete"] == 9
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        (429, Unavailable, "HTTP 429"),
+        ("stalled", Unavailable, "Timeout"),
+        (Page(200), Failure, "not a completion"),
+        (Refusal(401, f"Bad key {KEY}"), Failure, "Bad key ….*SFT_ENDPOINT_KEY"),
+    ],
+)
+def test_a_fault_is_sorted_by_its_status(job, server, monkeypatch, fault, kind, words):
+    monkeypatch.setenv("SFT_ENDPOINT_KEY", KEY)
+    monkeypatch.setenv("SFT_TIMEOUT_SECONDS", "0.02" if fault == "stalled" else "")
+    server.faults["complete"] = [fault] * FOR_GOOD
+
+    with pytest.raises(Failure, match=words) as raised:
+        generate_by_server(job.but(prompts=job.prompts[:1]), server.settings)
+    assert type(raised.value) is kind

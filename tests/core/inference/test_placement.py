@@ -1,0 +1,186 @@
+"""A model that is too large for one device is scored, asked, merged and checked all the same."""
+
+import json
+from contextlib import contextmanager
+from importlib import import_module
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from sft_core.base.frozen import Frozen
+from sft_core.host import hardware
+from sft_core.inference import replicas as sharding
+from sft_core.inference.generation import GenerationJob, Sampling, generate
+from sft_core.inference.merging import merged
+from sft_core.inference.scoring import read_scores
+from sft_core.model import champions as contenders
+from sft_core.model import loading
+from sft_core.model.spec import ModelJob, numerics_for, runtime_for
+from sft_core.pipeline import works as steps
+from sft_core.release.export import export
+from sft_core.release.export_check import reload_check, witnesses_of
+from sft_core.store.contents import seal
+from sft_core.store.home import Home
+from sft_core.store.outputs import Work, part_of
+from tests.support import cuda
+from tests.support.models import save_model
+from tests.support.pipeline import Prepared, recipe_of
+from tests.support.rows import graded, write_jsonl
+from tests.support.tokenizers import tokenizer_for
+
+FUNCTIONS = {"scoring_worker": "score", "generation_worker": "write", "merge_worker": "merge"}
+FUNCTIONS |= {"reload_worker": "reload"}
+
+
+@contextmanager
+def in_process(memory=None):
+    """Workers run here, on a CPU of this size. Yields where each model's modules were put."""
+    placed, load = [], loading.load_model
+
+    def run(workers, *_):
+        module = workers[0].arguments[1]
+        work = getattr(import_module(module), FUNCTIONS[module.rpartition(".")[2]])
+        return [work(each.job) for each in workers]
+
+    def noting(*arguments, **options):
+        model = load(*arguments, **options)
+        placed.append(set(getattr(model, "hf_device_map", {"": "cpu"}).values()))
+        return model
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sharding, "run_workers", run)
+        patch.setattr(loading, "load_model", noting)
+        if memory:
+            patch.setattr(hardware, "host_memory", lambda: memory)
+        yield placed
+
+
+def everything(home, folder, prepared, model):
+    """What validation and publishing ask of a model, in a store that has none of it yet."""
+    recipe, holdout, store = prepared.recipe, prepared.tokenize.part("holdout"), Home(folder)
+    scored = steps.score(home, recipe, model, holdout).do(store)
+    scores = read_scores(scored.folder)
+    job = GenerationJob(
+        numerics=numerics_for(recipe),
+        runtime=runtime_for(home, recipe),
+        sampling=Sampling(max_tokens=4),
+        prompts=[[5, 6, 7], [8, 9]],
+        work=folder,
+        tokenizer=model.tokenizer.path,
+        **{name: part.path for name, part in model.parts.items()},
+    )
+    export(exported := folder / "export", model)
+    witnesses_of(recipe, scores, holdout.path).save(exported / "witnesses.json")
+    parts = (part_of(exported, seal(exported), name) for name in ("model", "witnesses.json"))
+    reload_check(home, recipe, model, *parts).do(store)
+    whole = merged(home, recipe, model, lambda work: work.do(store)).path
+    return SimpleNamespace(
+        path=scored.figures["path"],
+        scores=np.column_stack([scores.loss, np.stack(scores.choices)]),
+        written=generate(job),
+        merged=AutoModelForCausalLM.from_pretrained(whole).state_dict(),
+    )
+
+
+def candidate(home, folder, architecture, rank, quantize=None, **config):
+    """With random weights in place of trained ones."""
+    sizes = {"num_hidden_layers": 6, "hidden_size": 64, "initializer_range": 0.1}
+    base = save_model(folder / "base", architecture, tokenizer_for("qwen2_5"), **sizes | config)
+    data = write_jsonl(folder / "rows.jsonl", graded(20))
+    settings = {"lora": {"rank": rank}, "data": {"holdout": 0.4}}
+    settings |= {"model": {"dtype": "float32", "quantize": quantize}}
+    prepared = Prepared(home, recipe_of("cot-verify", base, data, **settings), True)
+
+    def save(_settings, output):
+        model = AutoModelForCausalLM.from_pretrained(base)
+        lora = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        (get_peft_model(model, lora) if rank else model).save_pretrained(output / "model")
+        (output / "groups.npy").touch()
+        return {}
+
+    trained = Work("train", str(folder), save, Frozen()).do(home)
+    model = contenders.candidate(prepared.recipe, prepared.inputs, prepared.examples, trained)
+    return prepared, model, (base / "model.safetensors").stat().st_size
+
+
+@pytest.mark.skipif(bool(hardware.gpus()), reason="splits over a CPU's memory and the disk")
+@pytest.mark.parametrize(
+    ("architecture", "rank", "config", "path"),
+    [
+        ("qwen2", 4, {}, "tree"),
+        ("llama", 4, {"tie_word_embeddings": True}, "tree"),
+        ("gpt_neox", 4, {}, "tree"),
+        ("falcon", 0, {}, "plain"),
+    ],
+)
+def test_a_split_model_gives_what_a_whole_one_does(
+    home, tmp_path, monkeypatch, architecture, rank, config, path
+):
+    prepared, model, size = candidate(home, tmp_path, architecture, rank, **config)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(elsewhere)
+    with in_process() as placed:
+        whole = everything(home, tmp_path / "whole", prepared, model)
+        assert all(each == {"cpu"} for each in placed)
+    with in_process(memory=size) as placed:
+        split = everything(home, tmp_path / "split", prepared, model)
+        assert len(placed) >= 3 and all(each == {"cpu", "disk"} for each in placed)
+
+    assert (split.path, split.written) == (path, whole.written)
+    assert split.scores == pytest.approx(whole.scores, rel=1e-6)
+    torch.testing.assert_close(split.merged, whole.merged)
+    assert not list(tmp_path.rglob("offload-*")) and not list(elsewhere.iterdir())
+
+
+@pytest.mark.skipif(bool(hardware.gpus()), reason="splits over a CPU's memory and the disk")
+def test_a_qlora_is_validated_quantized_and_merged_where_its_base_does_not_fit(home, tmp_path):
+    prepared, model, size = candidate(home, tmp_path, "llama", 4, quantize="4bit")
+    with in_process(memory=size) as placed:
+        found = everything(home, tmp_path / "small", prepared, model)
+    base, adapter = load_file(tmp_path / "base/model.safetensors"), model.folder
+    name, lora = "model.layers.5.mlp.up_proj", load_file(adapter / "adapter_model.safetensors")
+    down, up = (lora[f"base_model.model.{name}.lora_{each}.weight"] for each in "AB")
+
+    assert placed.count({"cpu"}) == 3 and placed.count({"cpu", "disk"}) == 2
+    torch.testing.assert_close(
+        found.merged[f"{name}.weight"], base[f"{name}.weight"] + 2 * up @ down
+    )
+
+
+@pytest.mark.parametrize(
+    ("billions", "cards", "quantize", "seen"),
+    [
+        (7.6, [cuda.RTX_4090] * 2, None, ["0", "1"]),
+        (7.6, [cuda.T4] * 4, None, ["0,1", "2,3"]),
+        (7.6, [cuda.T4] * 2, "4bit", ["0", "1"]),
+        (70, [cuda.H100] * 8, None, ["0,1,2", "3,4,5"]),
+        (70, [cuda.A100] * 2, None, ["0,1"]),
+    ],
+)
+def test_each_copy_gets_as_many_gpus_as_it_needs(
+    home, tmp_path, monkeypatch, billions, cards, quantize, seen
+):
+    started = []
+    monkeypatch.setattr(
+        sharding, "run_workers", lambda workers, *_: started.extend(workers) or [{}]
+    )
+    (tmp_path / "config.json").write_text(json.dumps({"dtype": "bfloat16"}))
+    with (tmp_path / "pytorch_model.bin").open("wb") as sparse:
+        sparse.truncate(round(2e9 * billions))
+    with cuda.host_with(tmp_path, *cards):
+        recipe = recipe_of("cot-verify", tmp_path, "rows.jsonl", model={"quantize": quantize})
+        how = {"numerics": numerics_for(recipe), "runtime": runtime_for(home, recipe)}
+        sharding.run_sharded("", ModelJob(weights=tmp_path, tokenizer=tmp_path, **how), tmp_path)
+    (tmp_path / "pytorch_model.bin").unlink()
+    gpus = seen[0].count(",") + 1
+
+    assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in started] == seen
+    assert [(e.job.shard, e.job.shards) for e in started] == [
+        (n, len(seen)) for n in range(len(seen))
+    ]
+    assert all(len(e.job.split.gpus) == gpus if gpus > 1 else not e.job.split for e in started)

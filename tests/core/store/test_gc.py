@@ -1,0 +1,114 @@
+import os
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from sft_core.config.recipe import Request, resolve
+from sft_core.store.champions import Champion, Champions, champion_folder, champions_file
+from sft_core.store.gc import sweep
+from sft_core.store.home import Home
+from sft_core.store.models import ModelPin
+from sft_core.store.runs import Decision, RunKeys, RunRecord, StepRecord, life_of
+
+
+class Store:
+    def __init__(self, folder):
+        self.home, self.runs = Home(folder), 0
+
+    def run(self, key, trained=True, days_ago=0, also=(), **fields):
+        """A run, newer than the last, which has one output and one folder of checkpoints."""
+        self.runs += 1
+        for folder in (self.home.output("train", key), self.home.work(key)):
+            folder.mkdir(parents=True, exist_ok=True)
+        RunKeys(used=(key, *also)).store(self.home, str(self.runs))
+        RunRecord(
+            id=str(self.runs),
+            recipe="mine",
+            started=datetime.now(UTC) - timedelta(days=days_ago),
+            steps=(StepRecord(name="train", status="ran" if trained else "skipped"),),
+            settings={"keep": {"runs": 2, "champions": 1}},
+            **{"state": "completed"} | fields,
+        ).store(self.home)
+        return str(self.runs)
+
+    def crown(self, *anchors, run):
+        common = {
+            "recipe": resolve(Request(recipe="chat")).recipe,
+            "base": ModelPin(name="base", revision=""),
+            "promoted": datetime.now(UTC),
+            "decision": Decision(promoted=True, reason="", metric="", groups=0),
+        }
+        history = [
+            Champion(id=f"m{n}", anchor=a, run=run, base_digest="", files={}, metrics={}, **common)
+            for n, a in enumerate(anchors)
+        ]
+        for each in history:
+            champion_folder(self.home, "mine", each.id).mkdir(parents=True)
+        Champions(history=history).save(champions_file(self.home, "mine"))
+
+    def left(self, pattern="outputs/train/*"):
+        sweep(self.home)
+        return "".join(sorted(path.name for path in self.home.root.glob(pattern)))
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path)
+
+
+def test_recent_runs_are_kept_and_a_dry_run_deletes_nothing(store):
+    for key in "abcd":
+        store.run(key)
+
+    assert {each.path.name for each in sweep(store.home, dry_run=True)} == {"a", "b"}
+    assert store.home.output("train", "a").exists()
+    assert store.left() == store.left("work/*") == "cd"
+
+
+def test_a_night_that_scored_nothing_counts_as_one_with_the_night_that_trained(store):
+    for key in "abc":
+        store.run(key, also=[f"scores of {key}"])
+        store.run(key)
+
+    assert store.left() == "bc"
+
+
+def test_a_run_that_was_cancelled_early_is_not_the_twin_of_every_other(store):
+    for key in "abc":
+        store.run(key, also=["d"])
+    store.run("d", trained=False, state="failed", interrupted="cancelled")
+
+    assert store.left() == "bcd"
+
+
+def test_neither_unchanged_nor_broken_nights_push_out_a_model(store):
+    for key in "abbbb":
+        store.run(key)
+    for key in "wxyz":
+        store.run(key, trained=False, state="failed")
+
+    assert store.left() == "abyz"
+
+
+def test_a_live_or_resumable_run_keeps_its_files_however_old(store):
+    store.run("a", days_ago=99)
+    store.run("b", days_ago=99, state="failed", interrupted="crashed", resumable_by="deployment")
+    with store.home.lock(life_of(store.run("c", days_ago=99, state="running"))):
+        assert store.left("work/*") == "bc"
+
+
+def test_the_champion_its_run_those_before_it_and_their_anchors_are_kept(store):
+    store.crown(None, None, "m1", "m1", None, run=store.run("a", days_ago=99))
+
+    assert store.left("champions/mine/m*") == "m1m3m4"
+    assert store.left() == "a"
+
+
+def test_what_no_run_claims_goes_after_a_day_unless_it_is_being_written(store):
+    for key in "abc":
+        store.home.output("train", key).mkdir(parents=True)
+    for key in "ab":
+        os.utime(store.home.output("train", key), (0, 0))
+
+    with store.home.lock("b"):
+        assert store.left() == "bc"
