@@ -83,7 +83,7 @@ def tokenize(run: Run, inputs: Downloaded, text: Output) -> Output:
     )
     check_tokenized(tokens.figures)
     if inputs.sets and run.reaches("validate"):
-        check_sets(run.home, run.resolved.line, run.recipe, inputs, run.do_ahead)
+        check_sets(run.home, run.resolved.track, run.recipe, inputs, run.do_ahead)
     return tokens
 
 

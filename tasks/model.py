@@ -48,7 +48,7 @@ def publish(
 ) -> None:
     """Upload a promoted model in one commit, and then make it the champion."""
     run.note(status="skipped", output=None, figures={})
-    publisher = Publisher(run.home, run.resolved.line, run.recipe, run.do)
+    publisher = Publisher(run.home, run.resolved.track, run.recipe, run.do)
     while validation.decision.promoted:
         try:
             release = publisher.promote(run.id, validation)
@@ -70,7 +70,7 @@ def _announce(run: Run, release: Release) -> None:
 
 
 def _judged(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> Validation:
-    line, assessor = run.resolved.line, Assessor(run.home, run.recipe, inputs, run.do)
+    line, assessor = run.resolved.track, Assessor(run.home, run.recipe, inputs, run.do)
     validation, found = validate_model(assessor, line, examples, trained)
     if found:
         from sft_core.evaluation.report.page import gather  # matplotlib takes a second to load.

@@ -90,7 +90,7 @@ class Run:
     def resolved(self) -> Resolved:
         resolved = resolve_in(self.home, self.request, self.record.folder)
         settings = resolved.recipe.model_dump(mode="json")
-        self.update(recipe=resolved.recipe.name, line=resolved.line, settings=settings)
+        self.update(recipe=resolved.recipe.name, line=resolved.track, settings=settings)
         if self._earlier and (then := self._earlier.settings):
             changes = differences(moved(then, *self.move) if self.move else then, settings)
             if changes:
@@ -199,8 +199,8 @@ class Run:
         if self._flow_run.auto_scheduled and not is_retry:
             # Under a lock, since after a reboot all the nights that were missed start at once.
             with self.home.lock("admission"):
-                line = resolve_in(self.home, self.request, self.record.folder).line
-                self.update(line=line, skipped_for=self._still_going(line))
+                track = resolve_in(self.home, self.request, self.record.folder).track
+                self.update(line=track, skipped_for=self._still_going(track))
             if self.resolved and self.record.skipped_for:
                 raise Stop
 
@@ -218,10 +218,10 @@ class Run:
             with suppress(FileNotFoundError):
                 shutil.copy(self.home.runs / earlier.id / self.pins_file.name, self.pins_file)
 
-    def _still_going(self, line: str) -> str | None:
+    def _still_going(self, track: str) -> str | None:
         for other in all_runs(self.home):
             will_resume = other.resumable_by and self.record.resumable_by
-            is_rival = other.line == line and other.id != self.id and not other.skipped_for
+            is_rival = other.line == track and other.id != self.id and not other.skipped_for
             if is_rival and (other.state == "running" or will_resume):
                 return other.id
         return None

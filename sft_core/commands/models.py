@@ -49,7 +49,7 @@ def evaluate(request: Request, run: str | None) -> Evaluation:
         assessor, examples = Assessor(home, recipe, prepared.inputs, do), prepared.examples
         pinned = run and pins.Pins.stored(home, home.runs / find_run(home, run).id / pins.PINS)
         outcome = contest(
-            assessor, resolved.line, model, pinned.start if pinned else None, examples
+            assessor, resolved.track, model, pinned.start if pinned else None, examples
         )
         found, decision = outcome.found, outcome.decision.unfulfilled()
         if not found:
@@ -107,7 +107,7 @@ def promote(run: str, repo_id: str | None) -> Release:
 def roll_back(request: Request) -> Release:
     with _unswept() as (home, do):
         resolved = resolve_in(home, request)
-        return Publisher(home, resolved.line, resolved.recipe, do).roll_back()
+        return Publisher(home, resolved.track, resolved.recipe, do).roll_back()
 
 
 @contextmanager
@@ -122,12 +122,12 @@ def _chosen(home: Home, resolved: Resolved, run: str | None, do: Do) -> Model:
     if run:
         model = _validation_of(home, find_run(home, run)).candidate
         return contenders.with_base(model, do, resolved.recipe.model) if model.is_adapter else model
-    if champion := read_champions(home, resolved.line).current:
-        return contenders.crowned(home, resolved.line, champion, do, resolved.recipe.model)
+    if champion := read_champions(home, resolved.track).current:
+        return contenders.crowned(home, resolved.track, champion, do, resolved.recipe.model)
     lines = sorted(file.parent.name for file in home.champions("").glob("*/champions.json"))
     others = f" There are champions for {', '.join(lines)}." if lines else ""
     raise BadInput(
-        f"{resolved.line} has no champion.{others} Give the --demo, --model and --data that it "
+        f"{resolved.track} has no champion.{others} Give the --demo, --model and --data that it "
         "was trained with, or name a run with --run."
     )
 

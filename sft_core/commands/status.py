@@ -56,21 +56,21 @@ def statuses(home: Home, now: datetime | None = None) -> list[Status]:
     recipes = {each.line: each.recipe for each in expected.values()}
     recipes |= {record.line or record.recipe: record.recipe for record in records}
     return [
-        _status(home, recipe, line, records, expected.get(line), now or datetime.now(UTC))
-        for line, recipe in sorted(recipes.items())
+        _status(home, recipe, track, records, expected.get(track), now or datetime.now(UTC))
+        for track, recipe in sorted(recipes.items())
     ]
 
 
 def _status(
     home: Home,
     recipe: str,
-    line: str,
+    track: str,
     records: list[RunRecord],
     expected: Expected | None,
     now: datetime,
 ) -> Status:
     of_recipe = [record for record in records if record.recipe == recipe]
-    runs = [record for record in of_recipe if (record.line or recipe) == line]
+    runs = [record for record in of_recipe if (record.line or recipe) == track]
     last = next((run for run in runs if not run.skipped_for), None)
     due = expected.next_after(runs[0].started if runs else expected.since) if expected else None
     overdue = due is not None and now > due + GRACE
@@ -78,7 +78,7 @@ def _status(
     matters = (last and last.line == recipe) or expected or last in of_recipe[:1]
     failed = last is not None and last.state == "failed" and bool(matters)
     settings = next((run.settings for run in runs if run.settings), None)
-    champion = read_champions(home, line).current
+    champion = read_champions(home, track).current
     stalls = (
         Stall(run=run.id, step=run.step, since=since)
         for run in runs
@@ -87,7 +87,7 @@ def _status(
     stalled = next(stalls, None)
     return Status(
         recipe=recipe,
-        line=line,
+        line=track,
         sources=(settings["model"]["name"], *settings["data"]["path"]) if settings else (),
         champion=Reigning.taken_from(champion, tag=champion.tag) if champion else None,
         last_run=LastRun.taken_from(last, outcome=last.outcome) if last else None,

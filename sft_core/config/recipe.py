@@ -65,10 +65,15 @@ class Request(Frozen):
 class Resolved(Frozen):
     recipe: Recipe
     demo: bool
-    line: str
+    track: str
     """Whose champion this run competes with: the recipe's name, with a suffix for a trial."""
     sources: tuple[Any, ...] = ()
     """The model and the data, as they were written. A trial's suffix is a digest of them."""
+
+    @property
+    def line(self) -> str:
+        """The released name of `track`."""
+        return self.track
 
 
 def built_in_names() -> list[str]:
@@ -98,8 +103,8 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
         settings = merge(settings, {"publish": {"repo_id": None}})
 
     recipe = _without_secrets(_validate(settings))
-    line = trial_line(recipe.name, request.demo, sources) if trial else recipe.name
-    return Resolved(recipe=recipe, demo=request.demo, line=line, sources=tuple(sources))
+    track = trial_line(recipe.name, request.demo, sources) if trial else recipe.name
+    return Resolved(recipe=recipe, demo=request.demo, track=track, sources=tuple(sources))
 
 
 def trial_line(name: str, demo: bool, sources: list[Any]) -> str:

@@ -26,18 +26,18 @@ class Contest:
 
 
 def contest(
-    assessor: Assessor, line: str, model: Model, start: Start | None, examples: Output
+    assessor: Assessor, track: str, model: Model, start: Start | None, examples: Output
 ) -> Contest:
     """Scoring can take hours. If the champion has changed by then, the new one is the rival."""
     while True:
-        with held_champions(assessor.home, line) as champions:
+        with held_champions(assessor.home, track) as champions:
             champion = champions.current
             if champion and champion.id == model.id:
                 unchanged = champion.decision.but(verdict="unchanged", reason=ALREADY)
                 return Contest(champions, unchanged, None)
-            references = _references(assessor, line, champions, model)
+            references = _references(assessor, track, champions, model)
             found = assessor.assess(model, references, examples, champions.history)
-        latest = read_champions(assessor.home, line)
+        latest = read_champions(assessor.home, track)
         if latest.rivals == champions.rivals:
             break
     decision = judge(
@@ -50,12 +50,12 @@ def contest(
 
 
 def _references(
-    assessor: Assessor, line: str, champions: Champions, model: Model
+    assessor: Assessor, track: str, champions: Champions, model: Model
 ) -> dict[Against, Model]:
     home, at_hand = assessor.home, assessor.inputs.weights
     names: tuple[Against, ...] = ("champion", "anchor")
     return {
-        name: contenders.crowned(home, line, rival, assessor.do, at_hand)
+        name: contenders.crowned(home, track, rival, assessor.do, at_hand)
         for name, rival in zip(names, champions.contenders, strict=False)
     } or {"base model": assessor.base_of(model)}
 

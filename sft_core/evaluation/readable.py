@@ -26,7 +26,7 @@ def tokens_to_score(recipe: Recipe, tokenizer: Part, rows: HeldOut, do: Do) -> P
     raise Unreadable(", ".join(reasons) or "there are no rows")
 
 
-def check_sets(home: Home, line: str, recipe: Recipe, inputs: Downloaded, do: Do) -> None:
+def check_sets(home: Home, track: str, recipe: Recipe, inputs: Downloaded, do: Do) -> None:
     """Each set is scored by tonight's model and by the champion, so both must be able to read it.
     Validation finds these tokens in the store."""
 
@@ -41,10 +41,10 @@ def check_sets(home: Home, line: str, recipe: Recipe, inputs: Downloaded, do: Do
 
     for name, rows in inputs.sets.items():
         check("the model", name, recipe, inputs.tokenizer, rows)
-    with held_champions(home, line) as champions:
+    with held_champions(home, track) as champions:
         if not champions.current:
             return
-        champion = contenders.crowned(home, line, champions.current, do, inputs.weights)
+        champion = contenders.crowned(home, track, champions.current, do, inputs.weights)
         for name, rows in inputs.sets.items():
             table = Readings(recipe, inputs.pins, rows, do, name).table_for(champion)
             own = champion.under(recipe)

@@ -29,11 +29,11 @@ class Validation(Document):
 
 
 def validate(
-    assessor: Assessor, line: str, examples: Output, trained: Output
+    assessor: Assessor, track: str, examples: Output, trained: Output
 ) -> tuple[Validation, Assessment | None]:
     recipe, inputs = assessor.recipe, assessor.inputs
     candidate = contenders.candidate(recipe, inputs, examples, trained)
-    outcome = contest(assessor, line, candidate, inputs.pins.start, examples)
+    outcome = contest(assessor, track, candidate, inputs.pins.start, examples)
     champion, found = outcome.champions.current, outcome.found
     metrics = found.metrics if found else champion.metrics if champion else {}
     return Validation(

@@ -35,9 +35,9 @@ def candidate(recipe: Recipe, inputs: steps.Downloaded, examples: Output, traine
 
 
 def crowned(
-    home: Home, line: str, champion: Champion, do: Do, *at_hand: Part | ModelSettings
+    home: Home, track: str, champion: Champion, do: Do, *at_hand: Part | ModelSettings
 ) -> Model:
-    folder = champion_folder(home, line, champion.id)
+    folder = champion_folder(home, track, champion.id)
     if not is_whole(folder, champion.files):
         raise Failure(
             f"The champion in {folder} is {'damaged' if folder.exists() else 'missing'}. Restore "

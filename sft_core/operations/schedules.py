@@ -43,9 +43,9 @@ def expect(home: Home, recipes: Sequence[Resolved], pool: str | None) -> None:
         ours = [
             Expected(
                 recipe=each.recipe.name,
-                line=each.line,
+                line=each.track,
                 schedule=each.recipe.schedule,
-                since=since.get((each.line, each.recipe.schedule), now),
+                since=since.get((each.track, each.recipe.schedule), now),
                 pool=pool,
             )
             for each in recipes

@@ -88,7 +88,7 @@ def pin_all(home: Home, resolved: Resolved) -> Pins:
     recipe, pins = resolved.recipe, pin(resolved.recipe)
     sets, reasoning = recipe.validation.sets, recipe.validation.reasoning
     return pins.but(
-        start=pin_start(home, resolved.line, recipe, pins.model),
+        start=pin_start(home, resolved.track, recipe, pins.model),
         sets={name: _pin_source(recipe, f"sets.{name}", each) for name, each in sets.items()},
         problems=_pin_source(recipe, "reasoning", reasoning) if reasoning else (),
     )

@@ -132,13 +132,13 @@ def _steps(
             planner.note("validate", status, "scores the model, if it is new")
             raise _Missing
         assessor = Assessor(home, recipe, prepared.inputs, planner.find_for_validation)
-        decision = validate(assessor, resolved.line, prepared.examples, trained)[0].decision
+        decision = validate(assessor, resolved.track, prepared.examples, trained)[0].decision
     except _Missing:
         planner.note("publish", "depends", "runs if the gate promotes the model")
         return list(planner.steps.values())
 
     planner.note("validate", "cached")
-    champion, wanted = read_champions(home, resolved.line).current, recipe.publish
+    champion, wanted = read_champions(home, resolved.track).current, recipe.publish
     uploaded = champion and champion.published and champion.recipe.publish
     if decision.verdict == "promoted":
         planner.note("publish", "run", decision.reason)
@@ -153,7 +153,7 @@ def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
     """For each kind of work, its key in the last run of this line, or else of this recipe."""
     runs = [run for run in all_runs(home) if run.recipe == resolved.recipe.name]
     keys: dict[str, KeyParts] = {}
-    for run in sorted(runs, key=lambda run: run.line != resolved.line):
+    for run in sorted(runs, key=lambda run: run.line != resolved.track):
         keys = RunKeys.of(home, run.id).keys | keys
     return {step: in_brief(key) for step, key in keys.items()}
 

@@ -12,15 +12,15 @@ def resolve_in(home: Home, request: Request, folder: Path | None = None) -> Reso
     """A trial is named after its paths. If it began in a folder that is gone, it keeps its name."""
     folder = folder or start_folder()
     resolved = resolve(request, folder)
-    if resolved.line == resolved.recipe.name or home.champions(resolved.line).exists():
+    if resolved.track == resolved.recipe.name or home.champions(resolved.track).exists():
         return resolved
     runs = [run for run in all_runs(home) if run.recipe == resolved.recipe.name]
     for old in dict.fromkeys(run.folder for run in runs if run.folder):
         if not old.exists():
             sources = moved(list(resolved.sources), folder, old)
-            line = trial_line(resolved.recipe.name, resolved.demo, sources)
-            if home.champions(line).exists():
-                return resolved.but(line=line)
+            track = trial_line(resolved.recipe.name, resolved.demo, sources)
+            if home.champions(track).exists():
+                return resolved.but(track=track)
     return resolved
 
 

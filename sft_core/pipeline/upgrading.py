@@ -37,7 +37,7 @@ def upgrade_effect(
 ) -> tuple[Literal["cached"]] | tuple[Literal["run"], str] | None:
     """The status of training and its reason, or None if no new version has a part in it."""
     recipe = resolved.recipe
-    keys = (RunKeys.of(home, run.id).keys for run in all_runs(home) if run.line == resolved.line)
+    keys = (RunKeys.of(home, run.id).keys for run in all_runs(home) if run.line == resolved.track)
     then = next((each for each in keys if {"train", *_TEXT_STEPS} <= each.keys()), None)
     probes = (steps.rows(recipe, pins), steps.template(recipe, UNBUILT, UNBUILT, ()))
     if not then or all(work.version == then[work.step].version for work in probes):

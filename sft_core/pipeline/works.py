@@ -174,7 +174,9 @@ def train(home: Home, recipe: Recipe, inputs: Downloaded, tokens: Output) -> Wor
         return starting_from(None)
 
     # A champion that has had this very lesson is not given it again: its own training stands.
-    if (lineage := inputs.pins.start.lineage) and lineage.lesson in [w.key for w in spellings]:
+    if (lineage := inputs.pins.start.lineage) and lineage.key_without_start in [
+        w.key for w in spellings
+    ]:
         if not lineage.start:
             return starting_from(None)
         if (own := starting_from(UNBUILT.but(digest=lineage.start))).find(home):

@@ -56,7 +56,7 @@ class Release(Frozen):
 @dataclass(frozen=True)
 class Publisher:
     home: Home
-    line: str
+    track: str
     recipe: Recipe
     do: Do
 
@@ -74,14 +74,14 @@ class Publisher:
             if published and champion.recipe.publish != recipe.publish:
                 champion = champion.but_with("publish", recipe.publish)
             if champion != before:
-                champions.crowning(champion).save(champions_file(self.home, self.line))
+                champions.crowning(champion).save(champions_file(self.home, self.track))
         return self._outcome(champion, published, changed=champion != before)
 
     def roll_back(self) -> Release:
         with self._turn() as champions:
             if len(champions.history) < 2:
                 count = "only one champion" if champions.history else "no champion"
-                raise BadInput(f"{self.line} has had {count}, so there is none to go back to.")
+                raise BadInput(f"{self.track} has had {count}, so there is none to go back to.")
             *older, restored, withdrawn = champions.history
             if not is_whole(self._folder(restored), restored.files):
                 raise Failure(
@@ -97,12 +97,12 @@ class Publisher:
             restored = restored.but(published=published or restored.published)
             champions.but(
                 history=(*older, restored), rolled_back=(*champions.rolled_back, withdrawn.id)
-            ).save(champions_file(self.home, self.line))
+            ).save(champions_file(self.home, self.track))
         return self._outcome(restored, published, changed=True)
 
     def _outcome(self, champion: Champion, published: Published | None, changed: bool) -> Release:
         return Release(
-            line=self.line,
+            line=self.track,
             tag=champion.tag,
             run=champion.run,
             folder=self._folder(champion) / "model",
@@ -112,8 +112,8 @@ class Publisher:
 
     @contextmanager
     def _turn(self) -> Iterator[Champions]:
-        with self.home.lock(champion_lock(self.line), f"another run to publish {self.line}"):
-            yield read_champions(self.home, self.line)
+        with self.home.lock(champion_lock(self.track), f"another run to publish {self.track}"):
+            yield read_champions(self.home, self.track)
 
     def _successor(self, champions: Champions, run_id: str, validation: Validation) -> Champion:
         candidate, decision, before = validation.candidate, validation.decision, champions.current
@@ -135,7 +135,7 @@ class Publisher:
         )
 
     def _exported(self, champions: Champions, validation: Validation) -> Contents:
-        folder = champion_folder(self.home, self.line, validation.candidate.id)
+        folder = champion_folder(self.home, self.track, validation.candidate.id)
         known = champions.find(validation.candidate.id)
         if known and is_whole(folder, known.files):
             return known.files
@@ -190,7 +190,7 @@ class Publisher:
         check = check and WITNESSES in champion.files
         if not (check or merges):
             return files
-        model = contenders.crowned(self.home, self.line, champion, self.do, recipe.model)
+        model = contenders.crowned(self.home, self.track, champion, self.do, recipe.model)
         recipe = model.under(recipe)
         if check:
             exported, witnesses = (part_of(folder, champion.files, n) for n in ("model", WITNESSES))
@@ -202,7 +202,7 @@ class Publisher:
         return {**files, "config.json": without_missing_code(files["config.json"], files)}
 
     def _folder(self, champion: Champion) -> Path:
-        return champion_folder(self.home, self.line, champion.id)
+        return champion_folder(self.home, self.track, champion.id)
 
 
 def _listing(folder: Path) -> dict[str, Path]:

@@ -82,12 +82,12 @@ class Champions(Document):
         )
 
 
-def champions_file(home: Home, line: str) -> Path:
-    return home.champions(line) / "champions.json"
+def champions_file(home: Home, track: str) -> Path:
+    return home.champions(track) / "champions.json"
 
 
-def champion_lock(line: str) -> str:
-    return f"champion-{line}"
+def champion_lock(track: str) -> str:
+    return f"champion-{track}"
 
 
 def in_use(model_id: str) -> str:
@@ -95,12 +95,12 @@ def in_use(model_id: str) -> str:
     return f"model-{model_id}"
 
 
-def champion_folder(home: Home, line: str, model_id: str) -> Path:
-    return home.champions(line) / model_id
+def champion_folder(home: Home, track: str, model_id: str) -> Path:
+    return home.champions(track) / model_id
 
 
-def read_champions(home: Home, line: str) -> Champions:
-    path = champions_file(home, line)
+def read_champions(home: Home, track: str) -> Champions:
+    path = champions_file(home, track)
     try:
         return Champions.load(path)
     except FileNotFoundError:
@@ -113,13 +113,13 @@ def read_champions(home: Home, line: str) -> Champions:
 
 
 @contextmanager
-def held_champions(home: Home, line: str) -> Iterator[Champions]:
+def held_champions(home: Home, track: str) -> Iterator[Champions]:
     """The list, with the folders of its champion and its anchor out of the reach of `sft gc`."""
     while True:
         with ExitStack() as held:
-            champions = read_champions(home, line)
+            champions = read_champions(home, track)
             for model_id in champions.rivals:
                 held.enter_context(home.lock(in_use(model_id), shared=True))
-            if read_champions(home, line).rivals == champions.rivals:
+            if read_champions(home, track).rivals == champions.rivals:
                 yield champions
                 return

@@ -52,16 +52,16 @@ def sweep(home: Home, dry_run: bool = False, wait: bool = True) -> list[Garbage]
 
 def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
     """Each with its kind, and the lock that whoever is writing it would hold."""
-    records, by_line = all_runs(home), defaultdict(list)
+    records, by_track = all_runs(home), defaultdict(list)
     for record in records:
-        by_line[record.line or record.recipe].append(record)
+        by_track[record.line or record.recipe].append(record)
     used = {record.id: frozenset(RunKeys.of(home, record.id).used) for record in records}
 
     going = (used[run.id] for run in records if run.state == "running" or run.resumable_by)
     unfinished = frozenset().union(*going)
 
     kept: set[str] = set()
-    for line, runs in by_line.items():
+    for track, runs in by_track.items():
         newest = next((run.settings for run in runs if run.settings), {})
         stored = newest.get("keep", {})
         keep = KeepSettings(
@@ -69,14 +69,14 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
         )
         kept |= set(_recent(runs, used, keep))
         try:
-            champions = read_champions(home, line)
+            champions = read_champions(home, track)
         except Failure as failure:
-            log.warning("%s Nothing of %s is deleted.", failure, line)
+            log.warning("%s Nothing of %s is deleted.", failure, track)
             kept |= {run.id for run in runs}
             continue
         # Its outputs are why a night with unchanged data has nothing to do.
         kept |= {champions.current.run} if champions.current else set()
-        yield from _old_champions(home, line, champions, keep, unfinished)
+        yield from _old_champions(home, track, champions, keep, unfinished)
 
     claimed = frozenset().union(*used.values())
     needed_keys = frozenset().union(*(keys for run, keys in used.items() if run in kept))
@@ -91,20 +91,20 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
 
 
 def _old_champions(
-    home: Home, line: str, champions: Champions, keep: KeepSettings, claimed: frozenset[str]
+    home: Home, track: str, champions: Champions, keep: KeepSettings, claimed: frozenset[str]
 ) -> Iterator[tuple[Kind, Path, str]]:
     """Each is deleted while the list's lock is held, and only if the list is still as it was."""
-    with home.lock_if_free(champion_lock(line)) as free:
-        if free and _is_unchanged(home, line, champions):
+    with home.lock_if_free(champion_lock(track)) as free:
+        if free and _is_unchanged(home, track, champions):
             may_go = champions.dispensable(keep.champions) - claimed
-            for folder in sorted(home.champions(line).glob("*/")):
+            for folder in sorted(home.champions(track).glob("*/")):
                 if folder.name in may_go:
                     yield "champion", folder, in_use(folder.name)
 
 
-def _is_unchanged(home: Home, line: str, champions: Champions) -> bool:
+def _is_unchanged(home: Home, track: str, champions: Champions) -> bool:
     try:
-        return read_champions(home, line) == champions
+        return read_champions(home, track) == champions
     except Failure:
         return False
 

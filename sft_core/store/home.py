@@ -38,8 +38,8 @@ class Home:
     def work(self, key: str) -> Path:
         return self.root / "work" / key
 
-    def champions(self, line: str) -> Path:
-        return self.root / "champions" / line
+    def champions(self, track: str) -> Path:
+        return self.root / "champions" / track
 
     @property
     def runs(self) -> Path:

@@ -23,8 +23,8 @@ class ModelPin(Frozen):
     """A commit on the Hub. For a folder, a digest that changes when any file in it is written."""
 
 
-class Lineage(Frozen):
-    lesson: str
+class Lineage(Frozen, validate_by_name=True, serialize_by_alias=True):
+    key_without_start: str = Field(alias="lesson")
     """The key of its training, leaving out what it started from."""
     start: str | None
     """The digest of that, unless it was the base model."""

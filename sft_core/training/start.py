@@ -25,12 +25,12 @@ class Start(Frozen):
     """How it was trained, if it is the champion."""
 
 
-def pin_start(home: Home, line: str, recipe: Recipe, base: ModelPin) -> Start | None:
+def pin_start(home: Home, track: str, recipe: Recipe, base: ModelPin) -> Start | None:
     if (name := recipe.train.init_from) is None:
         return None
     if name != CHAMPION:
         return Start(model=pin_files(_KEY, name, None, "adapter_config.json"))
-    if not (champion := read_champions(home, line).current):
+    if not (champion := read_champions(home, track).current):
         return None
     then = champion.recipe.lora.but(dropout=recipe.lora.dropout)
     same_shape = then == recipe.lora or then.rank == recipe.lora.rank == 0
@@ -40,7 +40,7 @@ def pin_start(home: Home, line: str, recipe: Recipe, base: ModelPin) -> Start | 
     if not (same_shape and same_base):
         log.warning("The champion has another base model or LoRA, so training starts from the base")
         return None
-    folder = champion_folder(home, line, champion.id) / "model"
+    folder = champion_folder(home, track, champion.id) / "model"
     return Start(model=ModelPin(name=str(folder), revision=champion.id), lineage=champion.lineage)
 
 

@@ -140,7 +140,7 @@ def test_a_step_that_is_called_twice_is_recorded_twice(user, first):
 FLAKY = """
 from prefect import flow
 from sft import tasks
-from sft_core.errors import Transient, Unavailable
+from sft_core.base.errors import Transient, Unavailable
 
 faults = [Unavailable, Unavailable, Unavailable, Transient, Unavailable]
 

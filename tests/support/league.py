@@ -30,21 +30,21 @@ WEIGHTS = "adapter_model.safetensors"
 
 class League:
     def __init__(self, folder, base, data, **settings):
-        self.home, self.line, self.before_scoring = Home(folder / "home"), "mine", None
+        self.home, self.track, self.before_scoring = Home(folder / "home"), "mine", None
         self.notes_row_ids = True
         own = {"model": {"name": str(base)}, "data": {"path": str(data), "holdout": 0.5}}
         self._settings, self._file = merge(own, settings), folder / "mine.yaml"
 
     @property
     def champions(self):
-        return read_champions(self.home, self.line)
+        return read_champions(self.home, self.track)
 
     def prepare(self, **settings):
         own = {"extends": "cot-verify", **merge(self._settings, settings)}
         self._file.write_text(json.dumps(own))
         resolved = resolve(Request(recipe=str(self._file)))
         self.recipe = resolved.recipe
-        record = {"recipe": self.line, "started": datetime.now(UTC), "state": "completed"}
+        record = {"recipe": self.track, "started": datetime.now(UTC), "state": "completed"}
         stored = self.recipe.model_dump(mode="json")
         RunRecord(id=str(uuid4()), settings=stored, **record).store(self.home)
         return inputs.Prepared(self.recipe, pins.pin_all(self.home, resolved), self.do)
@@ -67,7 +67,7 @@ class League:
 
     def validate(self, prepared, trained):
         assessor = Assessor(self.home, prepared.recipe, prepared.inputs, self.do)
-        return validate(assessor, self.line, prepared.examples, trained)
+        return validate(assessor, self.track, prepared.examples, trained)
 
     def night(self, accuracy, **settings):
         prepared = self.prepare(**settings)
@@ -78,7 +78,7 @@ class League:
 
     @property
     def publisher(self):
-        return Publisher(self.home, self.line, self.recipe, self.do)
+        return Publisher(self.home, self.track, self.recipe, self.do)
 
     def do(self, work):
         if work.step == "score":

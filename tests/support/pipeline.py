@@ -24,7 +24,7 @@ def previewed(home, recipe):
 class Prepared(inputs.Prepared):
     def __init__(self, home, recipe, weights=False):
         self.home, self.done = home, {}
-        resolved = Resolved(recipe=recipe, demo=False, line=recipe.name)
+        resolved = Resolved(recipe=recipe, demo=False, track=recipe.name)
         super().__init__(recipe, pins.pin_all(home, resolved), self.do, for_model=weights)
         self.tokenize, self.template, self.balance = self.tokens, self.text, self.examples
         self.download = self.done["download"]

@@ -72,7 +72,7 @@ def test_within_them_it_may_use_all_of_jinja():
 _READ = """
 import json, sys
 from pathlib import Path
-from sft_core.errors import BadInput
+from sft_core.base.errors import BadInput
 from tests.support.reading import read
 
 def peak():

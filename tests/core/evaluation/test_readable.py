@@ -19,7 +19,7 @@ def test_a_set_that_only_the_champion_cannot_read_is_refused_before_training(
     prepared = league.prepare(data=terse, validation={"sets": {"hard": "hard.jsonl"}})
 
     with pytest.raises(BadInput, match=r"sets\.hard: the champion .*hard\.jsonl: longer than 200"):
-        check_sets(league.home, league.line, prepared.recipe, prepared.inputs, league.do)
+        check_sets(league.home, league.track, prepared.recipe, prepared.inputs, league.do)
 
 
 @pytest.mark.slow
@@ -30,7 +30,7 @@ def test_validation_uses_the_tokens_that_the_check_made(tmp_path, model_folder):
     league = League(tmp_path, model_folder(), tmp_path / "rows.jsonl", validation=sets)
     prepared, do, keys = league.prepare(), league.do, []
     league.do = lambda work: keys.append(work.key) or do(work)
-    check_sets(league.home, league.line, prepared.recipe, prepared.inputs, league.do)
+    check_sets(league.home, league.track, prepared.recipe, prepared.inputs, league.do)
     checked, keys[:] = set(keys), []
     league.validate(prepared, league.train(prepared, 1.0))
 

@@ -124,7 +124,7 @@ def test_a_url_that_is_no_source_stays_as_it_is_and_a_trial_keeps_its_line():
     data, model = resolved.recipe.data, resolved.recipe.model.name
 
     assert (data.prompt_template, data.where) == (texts["prompt_template"], {"link": (url,)})
-    assert resolved.line == trial_line("chat", False, [model, url, None, None, None])
+    assert resolved.track == trial_line("chat", False, [model, url, None, None, None])
     assert data.path != resolve(Request(recipe="chat", data=url + "0")).recipe.data.path
 
 
