@@ -14,7 +14,7 @@ from flows.pipeline import sft
 from sft_core.base.errors import BadInput
 from sft_core.config.cron import spelled_out
 from sft_core.config.recipe import Resolved
-from sft_core.operations.schedules import expect
+from sft_core.operations.schedules import save_schedules
 from sft_core.store.home import Home
 
 
@@ -43,7 +43,7 @@ def deploy(home: Home, recipes: Sequence[str], demo: bool, pool: str) -> list[st
                 f"The server has no work pool {pool!r}. "
                 "Make one with `prefect work-pool create --type process NAME`."
             ) from None
-        expect(home, list(found.values()), pool)
+        save_schedules(home, list(found.values()), pool)
         variables: dict[str, Any] = {"env": run_environment(home)}
         if kind == "process":  # Away from any tasks.py of the user's, which would hide ours.
             variables["working_dir"] = str(home.root)

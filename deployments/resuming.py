@@ -12,10 +12,10 @@ from prefect.client.schemas import FlowRun, StateType
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.states import AwaitingRetry, Cancelled, Crashed, Failed
 
-from sft_core.operations.notify import tell
+from sft_core.operations.notify import send_message
 from sft_core.store.home import Home
-from sft_core.store.runs import RunRecord, all_runs, life_of, read_run
-from tasks.interruptions import bury_the_dead, set_state, state_of
+from sft_core.store.runs import RunRecord, all_runs, read_run, run_lock
+from tasks.interruptions import close_dead_runs, set_state, state_of
 
 log = logging.getLogger("sft_core.serve")
 
@@ -32,9 +32,9 @@ class Resumer:
 
     def after_start(self) -> None:
         """Whatever an earlier runner had under way died with it, perhaps before it had a record."""
-        bury_the_dead(self._home)
+        close_dead_runs(self._home)
         for run in self._runs(StateType.PENDING, StateType.RUNNING, StateType.CANCELLING):
-            if not self._home.is_locked(life_of(str(run.id))):
+            if not self._home.is_locked(run_lock(str(run.id))):
                 end = Cancelled if run.state_type == StateType.CANCELLING else Crashed
                 set_state(run.id, end(message="`sft serve` was stopped."))
 
@@ -50,7 +50,7 @@ class Resumer:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
     def look(self) -> None:
-        bury_the_dead(self._home)
+        close_dead_runs(self._home)
         records = all_runs(self._home)
         for run in self._runs(StateType.CRASHED):
             if run.state and datetime.now(UTC) - run.state.timestamp > _SETTLING:
@@ -77,7 +77,7 @@ class Resumer:
             record = record or RunRecord(id=str(run.id), recipe=name, started=datetime.now(UTC))
             record = record.ending("failed", 1, error=error, interrupted=None, resumable_by=None)
             record.store(self._home)
-            tell(self._home, record)
+            send_message(self._home, record)
 
     def _follow(self, record: RunRecord) -> None:
         """Later nights stand back for a resumable run, so the mark must not outlast its truth."""
@@ -91,7 +91,7 @@ class Resumer:
                 client.create_flow_run_from_deployment(heir, parameters=parameters)
         elif state and is_served and (state.is_crashed() or not state.is_final()):
             return
-        with self._home.lock_if_free(life_of(record.id), shared=True) as is_dead:
+        with self._home.lock_if_free(run_lock(record.id), shared=True) as is_dead:
             if is_dead and record == read_run(self._home, record.id):
                 record.but(resumable_by=None).store(self._home)
 

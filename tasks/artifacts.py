@@ -13,7 +13,7 @@ from prefect.artifacts import (
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.runtime import flow_run
 
-from tasks.unheard import unheard
+from tasks.server_errors import ignoring_server_errors
 
 Key = Literal["data-report", "training", "training-report", "validation-report", "validation-plots"]
 
@@ -22,13 +22,13 @@ DECISIONS = ("promoted", "unchanged", "would-be-promoted", "not-promoted")
 
 
 def show(key: Key, description: str, markdown: str) -> None:
-    with unheard:
+    with ignoring_server_errors:
         _delete([key])
         create_markdown_artifact(markdown, key, description)
 
 
 def show_progress(share: float, description: str) -> None:
-    with unheard:
+    with ignoring_server_errors:
         if bars := _ids(["training"]):
             update_progress_artifact(bars[0], 100 * share, description)
         else:
@@ -37,21 +37,21 @@ def show_progress(share: float, description: str) -> None:
 
 def tag(decision: str | None) -> None:
     """Takes the place of an earlier decision's tag, which Retry and "Copy to new run" keep."""
-    with unheard, get_client(sync_client=True) as client:
+    with ignoring_server_errors, get_client(sync_client=True) as client:
         others = [each for each in client.read_flow_run(flow_run.id).tags if each not in DECISIONS]
         client.update_flow_run(flow_run.id, tags=[decision, *others] if decision else others)
 
 
 def clear() -> None:
     """Deletes what an earlier attempt showed."""
-    with unheard:
+    with ignoring_server_errors:
         _delete(get_args(Key))
 
 
 def report_link() -> str | None:
     """Where this server shows the run's HTML report. Only that of `sft serve` does. The link has
     no host or port, so it holds through any tunnel."""
-    with unheard, get_client(sync_client=True) as client:
+    with ignoring_server_errors, get_client(sync_client=True) as client:
         client.request("GET", f"/sft/runs/{flow_run.id}")  # type: ignore[arg-type]
         return f"/sft/report?run={flow_run.id}"
     return None

@@ -11,10 +11,10 @@ from prefect import get_client
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Crashed, State
 
-from sft_core.operations.notify import tell
+from sft_core.operations.notify import send_message
 from sft_core.store.home import Home
-from sft_core.store.runs import all_runs, life_of, read_run
-from tasks.unheard import unheard
+from sft_core.store.runs import all_runs, read_run, run_lock
+from tasks.server_errors import ignoring_server_errors
 
 CANCELLED = "The run was cancelled."
 PAUSED = "The run was paused, which ends its processes. Its checkpoints are kept."
@@ -43,15 +43,15 @@ def is_pause(state: State) -> bool:
     return bool(is_suspended) or state.is_scheduled() or state.is_failed()
 
 
-def bury_the_dead(home: Home) -> None:
+def close_dead_runs(home: Home) -> None:
     """Each gets its end: in its record, in Prefect, and as a message."""
     for dead in (record.id for record in all_runs(home) if record.died_unnoticed):
         # Sharing its own lock keeps a retry from writing the record at the same moment.
-        with home.lock("burial"), home.lock_if_free(life_of(dead), shared=True) as is_dead:
+        with home.lock("burial"), home.lock_if_free(run_lock(dead), shared=True) as is_dead:
             if not is_dead or not (record := read_run(home, dead)).died_unnoticed:
                 continue
             state = None
-            with unheard:
+            with ignoring_server_errors:
                 state = state_of(dead)
             if state and (is_cancellation(state) or state.is_paused()):
                 error = PAUSED if state.is_paused() else CANCELLED
@@ -59,6 +59,6 @@ def bury_the_dead(home: Home) -> None:
             record.but(ended=datetime.now(UTC)).store(home)
             if state and (state.is_running() or state.is_cancelling()):
                 end = Cancelled if state.is_cancelling() else Crashed
-                with unheard:
+                with ignoring_server_errors:
                     set_state(dead, end(message=record.error))
-        tell(home, record)
+        send_message(home, record)

@@ -3,7 +3,7 @@
 import logging
 
 from sft_core.base import markdown
-from sft_core.evaluation.evaluator import Assessor
+from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.report.headline import as_promoted
 from sft_core.evaluation.validate import VALIDATION, Validation
 from sft_core.evaluation.validate import validate as validate_model
@@ -70,7 +70,7 @@ def _announce(run: Run, release: Release) -> None:
 
 
 def _judged(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> Validation:
-    line, assessor = run.resolved.track, Assessor(run.home, run.recipe, inputs, run.do)
+    line, assessor = run.resolved.track, Evaluator(run.home, run.recipe, inputs, run.do)
     validation, found = validate_model(assessor, line, examples, trained)
     if found:
         from sft_core.evaluation.report.page import gather  # matplotlib takes a second to load.
@@ -88,7 +88,7 @@ def _judged(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> 
         "The gate's decision",
         f"{opening}{text}\n\nAs one file: {markdown.code(str(file))}",
     )
-    log.info("%s", validation.decision.unfulfilled().reason)
+    log.info("%s", validation.decision.as_pending().reason)
 
     validation = validation.but(report=file)
     validation.save(run.folder / VALIDATION)

@@ -10,7 +10,7 @@ from prefect.runtime import flow_run
 from prefect.states import Running, State
 
 from tasks.artifacts import show_progress
-from tasks.unheard import unheard
+from tasks.server_errors import ignoring_server_errors
 
 
 class _ToPrefect(logging.Handler):
@@ -26,7 +26,7 @@ class _ToPrefect(logging.Handler):
             show_progress(progress, message)
         if (what := getattr(record, "waiting", None)) is not None:
             self._update_record(waiting=what or None)
-            with unheard, get_client(sync_client=True) as client:
+            with ignoring_server_errors, get_client(sync_client=True) as client:
                 if (state := client.read_flow_run(flow_run.id).state) and state.is_running():
                     shown: State = Running(name="Waiting", message=message) if what else Running()
                     client.set_flow_run_state(flow_run.id, shown, force=True)

@@ -23,17 +23,17 @@ from sft_core.config.recipe import Request, Resolved, start_folder
 from sft_core.config.setting_changes import differences
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import StepName, reaches
-from sft_core.operations.notify import tell
+from sft_core.operations.notify import send_message
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.resolving import moved, resolve_in
-from sft_core.store.gc import sweep
-from sft_core.store.home import SWEEPING, Home
+from sft_core.store.gc import collect_garbage
+from sft_core.store.home import GC_LOCK, Home
 from sft_core.store.outputs import Output, Work
-from sft_core.store.runs import RunKeys, RunRecord, all_runs, find_run, in_brief, life_of
+from sft_core.store.runs import RunKeys, RunRecord, all_runs, find_run, run_lock, summarized
 from tasks import artifacts, interruptions
 from tasks.reporting import reporting_to_prefect
+from tasks.server_errors import ignoring_server_errors
 from tasks.stopping import Stopped, StoppedByKeyboard, is_left_to_runner, stop_asked_of, stoppable
-from tasks.unheard import unheard
 
 log = logging.getLogger("sft_core.run")
 
@@ -114,7 +114,7 @@ class Run:
     def do(self, work: Work) -> Output:
         """Do a piece of the current step's work, unless the store holds it."""
         if (key := work.key) not in self._keys.used or work.step not in self.outputs:
-            first = {} if work.step in self.outputs else {work.step: in_brief(work.key_parts)}
+            first = {} if work.step in self.outputs else {work.step: summarized(work.key_parts)}
             self._keys = self._keys.but(keys=self._keys.keys | first)
             self.claim(key)
         output = work.do(self.home)
@@ -132,7 +132,7 @@ class Run:
     def claim(self, key: str) -> None:
         """From here on, `sft gc` leaves alone the output or the champion of that name."""
         self._keys = self._keys.but(used=tuple(dict.fromkeys((*self._keys.used, key))))
-        with self.home.lock(SWEEPING, shared=True):
+        with self.home.lock(GC_LOCK, shared=True):
             self._keys.store(self.home, self.id)
 
     def note(self, **fields: Any) -> None:
@@ -146,7 +146,7 @@ class Run:
     def recorded(self) -> Iterator[None]:
         """However the block ends, the record and the webhook say so. A `Failure` becomes the
         flow's state."""
-        with self.home.lock(life_of(self.id)), reporting_to_prefect(self.update):
+        with self.home.lock(run_lock(self.id)), reporting_to_prefect(self.update):
             try:
                 self._begin()
             except Exception as error:
@@ -195,7 +195,7 @@ class Run:
         if earlier_id := self.id if is_retry else self.record.resumes:
             self._take_over(earlier_id, is_retry)
         self.update()
-        interruptions.bury_the_dead(self.home)
+        interruptions.close_dead_runs(self.home)
         if self._flow_run.auto_scheduled and not is_retry:
             # Under a lock, since after a reboot all the nights that were missed start at once.
             with self.home.lock("admission"):
@@ -248,7 +248,7 @@ class Run:
         self._end("failed", 1, error=interruptions.CANCELLED, interrupted="cancelled")
         cancelled: State = Cancelled(message=self.record.error)
         if not (asked and (asked.is_cancelled() or is_left_to_runner(self._flow_run, asked))):
-            with unheard:
+            with ignoring_server_errors:
                 interruptions.set_state(self.id, cancelled)
         return cancelled
 
@@ -258,11 +258,11 @@ class Run:
             self.record.store(self.home)
         except OSError as error:
             log.error("The run's record cannot be written: %s", error)
-        tell(self.home, self.record)
+        send_message(self.home, self.record)
         if self.record.outcome in artifacts.DECISIONS:
             artifacts.tag(self.record.outcome)
         try:
-            if freed := sum(each.bytes for each in sweep(self.home, wait=False)):
+            if freed := sum(each.bytes for each in collect_garbage(self.home, wait=False)):
                 log.info(f"Deleted {freed / 1e6:,.1f} MB that no recent run needs")
         except (OSError, Failure) as error:
             log.warning("Old outputs were not deleted: %s", error)

@@ -42,7 +42,7 @@ def step(
     step, a remote host that is `Unavailable` gets the rest of the pauses of `NETWORK` too."""
     pauses = [*retry_after, *NETWORK[len(retry_after) :]]
 
-    def may_pass(_task: object, task_run: TaskRun, state: State) -> bool:
+    def is_retryable(_task: object, task_run: TaskRun, state: State) -> bool:
         kind = Transient if task_run.run_count <= len(retry_after) else Unavailable
         return isinstance(state.data, kind)
 
@@ -55,7 +55,7 @@ def step(
             task_run_name=name,
             retries=len(pauses),
             retry_delay_seconds=pauses,
-            retry_condition_fn=may_pass,
+            retry_condition_fn=is_retryable,
             cache_policy=NO_CACHE,
             persist_result=False,
         )
@@ -102,7 +102,7 @@ def step(
     return decorate
 
 
-def _in_brief(figures: Figures) -> Figures:
+def _summarized(figures: Figures) -> Figures:
     """Records are kept for good. The step's manifest lists every file."""
     if not isinstance(files := figures.get("files"), list) or len(files) <= LONG:
         return figures
@@ -114,5 +114,5 @@ def _record_of(run: Run, name: str) -> StepRecord:
     cached = run.done and all(output.cached for output in run.done)
     record = StepRecord(name=name, status="cached" if cached else "ran")
     if run.done:
-        record = record.but(output=run.done[0].folder, figures=_in_brief(run.done[0].figures))
+        record = record.but(output=run.done[0].folder, figures=_summarized(run.done[0].figures))
     return record.but(**run.notes)

@@ -20,7 +20,7 @@ from prefect.states import Cancelled, State
 from prefect.utilities.engine import emit_task_run_state_change_event
 
 from tasks.interruptions import CANCELLED, is_cancellation, is_pause, state_of
-from tasks.unheard import unheard
+from tasks.server_errors import ignoring_server_errors
 
 _SECONDS_BETWEEN_LOOKS = 2
 _GRACE_SECONDS = 30
@@ -41,7 +41,7 @@ class StoppedByKeyboard(Stopped, KeyboardInterrupt):
 
 def stop_asked_of(flow_run: FlowRun) -> State | None:
     """The run's state in Prefect, if that says that it should not be running."""
-    with unheard:
+    with ignoring_server_errors:
         if state := state_of(flow_run.id):
             return state if is_cancellation(state) or is_pause(state) else None
         # Someone deleted it. `sft run` goes on, as it has a terminal and outlives a lost database.

@@ -74,10 +74,10 @@ def gc(
 ) -> None:
     """Delete what no champion and no recent run needs."""
     from deployments import terminal
-    from sft_core.store.gc import sweep
+    from sft_core.store.gc import collect_garbage
     from sft_core.store.home import Home
 
-    found = sweep(Home.default(), dry_run)
+    found = collect_garbage(Home.default(), dry_run)
     terminal.print_json(found) if as_json else terminal.print_garbage(found, dry_run)
 
 

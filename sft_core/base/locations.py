@@ -29,7 +29,7 @@ def check_name(path: str) -> None:
         raise BadInput(f"The name of {shown} is not UTF-8. Rename it.")
 
 
-def anchored(location: str, folder: Path) -> str:
+def made_absolute(location: str, folder: Path) -> str:
     """Make a local path absolute, starting from `folder`. Leave anything else as it is."""
     if is_url(location) or location.startswith(DEMO_PREFIX):
         return location

@@ -12,7 +12,7 @@ from sft_core.commands.predict import Prediction
 from sft_core.config.recipe import Request, Resolved, start_folder
 from sft_core.config.settings import PublishSettings
 from sft_core.evaluation.contest import ALREADY, contest
-from sft_core.evaluation.evaluator import Assessor
+from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import judge
 from sft_core.evaluation.validate import VALIDATION, Validation
 from sft_core.model import champions as contenders
@@ -23,7 +23,7 @@ from sft_core.pipeline.resolving import moved, resolve_in
 from sft_core.release.publish import Publisher, Release
 from sft_core.release.usage import MAX_NEW_TOKENS
 from sft_core.store.champions import read_champions
-from sft_core.store.home import SWEEPING, Home
+from sft_core.store.home import GC_LOCK, Home
 from sft_core.store.models import Model
 from sft_core.store.outputs import Do, Output, Work
 from sft_core.store.runs import Against, Decision, Metrics, RunRecord, Slice, find_run
@@ -46,12 +46,12 @@ def evaluate(request: Request, run: str | None) -> Evaluation:
         resolved = resolve_in(home, request)
         recipe, model = resolved.recipe, _chosen(home, resolved, run, do)
         prepared = Prepared(recipe, pins.pin_all(home, resolved).but(start=None), do)
-        assessor, examples = Assessor(home, recipe, prepared.inputs, do), prepared.examples
+        assessor, examples = Evaluator(home, recipe, prepared.inputs, do), prepared.examples
         pinned = run and pins.Pins.stored(home, home.runs / find_run(home, run).id / pins.PINS)
         outcome = contest(
             assessor, resolved.track, model, pinned.start if pinned else None, examples
         )
-        found, decision = outcome.found, outcome.decision.unfulfilled()
+        found, decision = outcome.found, outcome.decision.as_pending()
         if not found:
             base: dict[Against, Model] = {"base model": assessor.base_of(model)}
             found = assessor.assess(model, base, examples, outcome.champions.history)
@@ -83,7 +83,7 @@ def promote(run: str, repo_id: str | None) -> Release:
     with _unswept() as (home, do):
         record = find_run(home, run)
         validation = _validation_of(home, record)
-        recipe, decision = validation.candidate.recipe, validation.decision.unfulfilled()
+        recipe, decision = validation.candidate.recipe, validation.decision.as_pending()
         if is_gone(validation.candidate.base) and record.folder:  # With the project, perhaps.
             name = moved(recipe.model.name, record.folder, start_folder())
             recipe = recipe.but(model=recipe.model.but(name=name))
@@ -114,7 +114,7 @@ def roll_back(request: Request) -> Release:
 def _unswept() -> Iterator[tuple[Home, Do]]:
     """No run record lists what these commands use, so `sft gc` is held off instead."""
     home = Home.default()
-    with home.lock(SWEEPING, shared=True):
+    with home.lock(GC_LOCK, shared=True):
         yield home, partial(Work.do, home=home)
 
 
@@ -123,7 +123,7 @@ def _chosen(home: Home, resolved: Resolved, run: str | None, do: Do) -> Model:
         model = _validation_of(home, find_run(home, run)).candidate
         return contenders.with_base(model, do, resolved.recipe.model) if model.is_adapter else model
     if champion := read_champions(home, resolved.track).current:
-        return contenders.crowned(home, resolved.track, champion, do, resolved.recipe.model)
+        return contenders.load_champion(home, resolved.track, champion, do, resolved.recipe.model)
     lines = sorted(file.parent.name for file in home.champions("").glob("*/champions.json"))
     others = f" There are champions for {', '.join(lines)}." if lines else ""
     raise BadInput(

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from sft_core.base.frozen import Frozen
 from sft_core.operations.progress import stalled_since
-from sft_core.operations.schedules import Expected, read_schedules
+from sft_core.operations.schedules import ScheduledRecipe, read_schedules
 from sft_core.store.champions import read_champions
 from sft_core.store.home import Home
 from sft_core.store.runs import Metrics, Published, RunRecord, all_runs
@@ -12,7 +12,7 @@ from sft_core.store.runs import Metrics, Published, RunRecord, all_runs
 GRACE = timedelta(minutes=10)
 
 
-class Reigning(Frozen):
+class ChampionStatus(Frozen):
     id: str
     tag: str
     run: str
@@ -42,7 +42,7 @@ class Status(Frozen):
     line: str
     sources: tuple[str, ...]
     """The model and the data of its last run, which is what tells one trial from another."""
-    champion: Reigning | None
+    champion: ChampionStatus | None
     last_run: LastRun | None
     next_run: datetime | None
     overdue: bool
@@ -66,7 +66,7 @@ def _status(
     recipe: str,
     track: str,
     records: list[RunRecord],
-    expected: Expected | None,
+    expected: ScheduledRecipe | None,
     now: datetime,
 ) -> Status:
     of_recipe = [record for record in records if record.recipe == recipe]
@@ -89,7 +89,7 @@ def _status(
         recipe=recipe,
         line=track,
         sources=(settings["model"]["name"], *settings["data"]["path"]) if settings else (),
-        champion=Reigning.taken_from(champion, tag=champion.tag) if champion else None,
+        champion=ChampionStatus.taken_from(champion, tag=champion.tag) if champion else None,
         last_run=LastRun.taken_from(last, outcome=last.outcome) if last else None,
         next_run=due if overdue or not expected else expected.next_after(now),
         overdue=overdue,

@@ -17,7 +17,7 @@ from ruamel.yaml import YAMLError
 from sft_core.base.digests import digest_of
 from sft_core.base.errors import BadInput, did_you_mean, excerpt
 from sft_core.base.frozen import Frozen
-from sft_core.base.locations import anchored, check_name
+from sft_core.base.locations import check_name, made_absolute
 from sft_core.base.private_urls import concealed, revealed, with_sources_concealed
 from sft_core.config.bounded_yaml import MAX_BYTES, MAX_DEPTH, OverLimit, load_yaml
 from sft_core.config.cron import spelled_out
@@ -93,7 +93,7 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
     folder = folder or start_folder()
     file = find_recipe(request.recipe, folder)
     own = _inherited(file, request.demo, ())
-    options = _anchor(revealed(_options(request)), folder)
+    options = _with_absolute_paths(revealed(_options(request)), folder)
     settings = _overlay(own, options)
 
     sources = _sources(settings)
@@ -103,11 +103,11 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
         settings = merge(settings, {"publish": {"repo_id": None}})
 
     recipe = _without_secrets(_validate(settings))
-    track = trial_line(recipe.name, request.demo, sources) if trial else recipe.name
+    track = trial_track(recipe.name, request.demo, sources) if trial else recipe.name
     return Resolved(recipe=recipe, demo=request.demo, track=track, sources=tuple(sources))
 
 
-def trial_line(name: str, demo: bool, sources: list[Any]) -> str:
+def trial_track(name: str, demo: bool, sources: list[Any]) -> str:
     return f"{name}-{'demo' if demo else 'trial'}-{digest_of(list(map(str, sources)))[:8]}"
 
 
@@ -165,13 +165,13 @@ def _inherited(file: Path, demo: bool, heirs: tuple[Path, ...]) -> Layer:
     if parent_name is not None:
         parent = _inherited(find_recipe(str(parent_name), file.parent), demo, (*heirs, file))
         parent = merge(parent, {"schedule": None, "publish": {"repo_id": None}})
-    settings = _overlay(parent, {"name": file.stem} | _anchor(own, file.parent))
+    settings = _overlay(parent, {"name": file.stem} | _with_absolute_paths(own, file.parent))
     if not demo:
         return settings
     if _get(parent, ("model", "name")) and _get(own, ("model", "name")):
         # The model is what makes a size: one's own data and rates are kept, one's 7B is not.
         settings["model"] = parent["model"]
-    return _overlay(settings, _anchor(small, file.parent))
+    return _overlay(settings, _with_absolute_paths(small, file.parent))
 
 
 def _read(file: Path) -> Layer:
@@ -207,11 +207,11 @@ def _overlay(base: Layer, over: Layer) -> Layer:
     return merge(base, over)
 
 
-def _anchor(layer: Layer, folder: Path) -> Layer:
+def _with_absolute_paths(layer: Layer, folder: Path) -> Layer:
     def anchor(value: Any) -> Any:
         if isinstance(value, list):
             return [anchor(item) for item in value]
-        return anchored(value, folder) if isinstance(value, str) and value else value
+        return made_absolute(value, folder) if isinstance(value, str) and value else value
 
     sets = _get(layer, ("validation", "sets"))
     sources: list[tuple[str, ...]] = [("validation", "reasoning")]

@@ -66,11 +66,11 @@ _DEEPSPEED_NOT_IN_KEY = frozenset({
 })  # fmt: skip
 
 
-def deciding(config: dict[str, JsonValue], prefix: str = "") -> dict[str, JsonValue]:
+def affecting_weights(config: dict[str, JsonValue], prefix: str = "") -> dict[str, JsonValue]:
     """The part of `train.deepspeed` that may change the weights."""
     kept: dict[str, JsonValue] = {}
     for key, value in config.items():
-        inner = deciding(value, f"{prefix}{key}.") if isinstance(value, dict) else value
+        inner = affecting_weights(value, f"{prefix}{key}.") if isinstance(value, dict) else value
         if prefix + key not in _DEEPSPEED_NOT_IN_KEY and (inner or not value):
             kept[key] = inner
     return kept

@@ -7,7 +7,7 @@ from pydantic import JsonValue
 
 from sft_core.base.errors import BadInput, Unusable, excerpt, listing
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import FileFormat, Role, not_the_conversation
+from sft_core.config.settings import FileFormat, Role, checked_template_options
 from sft_core.data import formats
 from sft_core.data.example import Example, with_think_tags
 from sft_core.data.formats.cells import Cells, as_structure, as_text, plain_name
@@ -109,7 +109,7 @@ def _template_options(cell: Any) -> dict[str, Any]:
     if not isinstance(options := as_structure(cell, _OPTIONS), dict):
         raise Unusable(f"the {_OPTIONS} are not an object: {excerpt(cell)}")
     try:
-        return not_the_conversation({k: v for k, v in options.items() if v is not None})
+        return checked_template_options({k: v for k, v in options.items() if v is not None})
     except ValueError as error:
         raise Unusable(f"the {_OPTIONS} {error}") from None
 

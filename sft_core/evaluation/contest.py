@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from sft_core.evaluation.evaluator import Assessment, Assessor
+from sft_core.evaluation.evaluator import Assessment, Evaluator
 from sft_core.evaluation.gate import judge
 from sft_core.model import champions as contenders
 from sft_core.release.export import MARKER
@@ -26,7 +26,7 @@ class Contest:
 
 
 def contest(
-    assessor: Assessor, track: str, model: Model, start: Start | None, examples: Output
+    assessor: Evaluator, track: str, model: Model, start: Start | None, examples: Output
 ) -> Contest:
     """Scoring can take hours. If the champion has changed by then, the new one is the rival."""
     while True:
@@ -38,7 +38,7 @@ def contest(
             references = _references(assessor, track, champions, model)
             found = assessor.assess(model, references, examples, champions.history)
         latest = read_champions(assessor.home, track)
-        if latest.rivals == champions.rivals:
+        if latest.reference_ids == champions.reference_ids:
             break
     decision = judge(
         assessor.recipe.gate, found.scores, found.references, found.metrics, found.capped
@@ -50,12 +50,12 @@ def contest(
 
 
 def _references(
-    assessor: Assessor, track: str, champions: Champions, model: Model
+    assessor: Evaluator, track: str, champions: Champions, model: Model
 ) -> dict[Against, Model]:
     home, at_hand = assessor.home, assessor.inputs.weights
     names: tuple[Against, ...] = ("champion", "anchor")
     return {
-        name: contenders.crowned(home, track, rival, assessor.do, at_hand)
+        name: contenders.load_champion(home, track, rival, assessor.do, at_hand)
         for name, rival in zip(names, champions.contenders, strict=False)
     } or {"base model": assessor.base_of(model)}
 

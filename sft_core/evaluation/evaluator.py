@@ -22,7 +22,7 @@ from sft_core.model import champions as contenders
 from sft_core.pipeline import works as steps
 from sft_core.pipeline.works import Downloaded, HeldOut
 from sft_core.store.home import Home
-from sft_core.store.models import Model, Origin
+from sft_core.store.models import Model, ModelRecord
 from sft_core.store.outputs import Do, Output, Part
 from sft_core.store.runs import Against, Metrics, Slice
 
@@ -48,7 +48,7 @@ class Assessment:
 
 
 @dataclass(frozen=True)
-class Assessor:
+class Evaluator:
     home: Home
     recipe: Recipe
     inputs: Downloaded
@@ -59,7 +59,7 @@ class Assessor:
         model: Model,
         references: Mapping[Against, Model],
         examples: Output,
-        history: Sequence[Origin] = (),
+        history: Sequence[ModelRecord] = (),
     ) -> Assessment:
         """`history` has the models that one of these may have gone on from."""
         rows = HeldOut(rows=examples.part(HOLDOUT), files=self.inputs.files)

@@ -44,7 +44,7 @@ def check_sets(home: Home, track: str, recipe: Recipe, inputs: Downloaded, do: D
     with held_champions(home, track) as champions:
         if not champions.current:
             return
-        champion = contenders.crowned(home, track, champions.current, do, inputs.weights)
+        champion = contenders.load_champion(home, track, champions.current, do, inputs.weights)
         for name, rows in inputs.sets.items():
             table = Readings(recipe, inputs.pins, rows, do, name).table_for(champion)
             own = champion.under(recipe)

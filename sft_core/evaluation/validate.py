@@ -4,9 +4,9 @@ from pathlib import Path
 
 from sft_core.base.documents import Document
 from sft_core.evaluation.contest import contest
-from sft_core.evaluation.evaluator import Assessment, Assessor
+from sft_core.evaluation.evaluator import Assessment, Evaluator
 from sft_core.model import champions as contenders
-from sft_core.release.export_check import Witnesses, witnesses_of
+from sft_core.release.export_check import ReferenceLosses, reference_losses_of
 from sft_core.store.models import Model
 from sft_core.store.outputs import Output
 from sft_core.store.runs import Decision, Metrics, Slice
@@ -24,12 +24,12 @@ class Validation(Document):
     metrics: Metrics
     reference: Metrics
     slices: tuple[Slice, ...] = ()
-    witnesses: Witnesses | None = None
+    witnesses: ReferenceLosses | None = None
     report: Path | None = None
 
 
 def validate(
-    assessor: Assessor, track: str, examples: Output, trained: Output
+    assessor: Evaluator, track: str, examples: Output, trained: Output
 ) -> tuple[Validation, Assessment | None]:
     recipe, inputs = assessor.recipe, assessor.inputs
     candidate = contenders.candidate(recipe, inputs, examples, trained)
@@ -43,5 +43,5 @@ def validate(
         metrics=metrics,
         reference=found.reference if found else metrics,
         slices=found.slices if found else (),
-        witnesses=witnesses_of(recipe, found.scores, found.tokens) if found else None,
+        witnesses=reference_losses_of(recipe, found.scores, found.tokens) if found else None,
     ), found

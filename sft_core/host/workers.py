@@ -95,7 +95,7 @@ def serve_job(kind: type[Job], work: Callable[[Job], Figures]) -> None:
     sys.stdout.flush()
 
 
-def beat() -> None:
+def heartbeat() -> None:
     """From a worker: some work got done."""
     if file := os.environ.get(_BEAT):
         Path(file).touch()
@@ -115,7 +115,7 @@ def _beat_while_files_move() -> None:
             time.sleep(1)
             if (now := moved()) - last > _BYTES_FOR_A_BEAT:
                 last = now
-                beat()
+                heartbeat()
 
 
 class _Sender(logging.FileHandler):

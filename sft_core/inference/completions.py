@@ -74,7 +74,7 @@ class Asker:
             raise self._failure(Fault.unanswered(error)) from None
 
     def _failure(self, fault: Fault) -> Failure:
-        if fault.may_pass:
+        if fault.is_retryable:
             return Unavailable(f"validation.reasoning: the server is not available ({fault}).")
         advice = f" Put its key in {ENDPOINT_KEY_VARIABLE}." if fault.status in (401, 403) else ""
         return Failure(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
-from sft_core.host.workers import beat, serve_job
+from sft_core.host.workers import heartbeat, serve_job
 from sft_core.inference.generation import Completion, GenerationJob, finished, note_finished
 from sft_core.model.loading import load_finished
 from sft_core.model.out_of_memory import in_halves
@@ -80,7 +80,7 @@ def _complete(job: GenerationJob, model: Any, tokenizer: Any, batch: list[int]) 
 
 
 def _beating(_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    beat()
+    heartbeat()
     return scores
 
 

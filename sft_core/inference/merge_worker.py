@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from sft_core.base.errors import Failure
-from sft_core.host.workers import beat, serve_job
+from sft_core.host.workers import heartbeat, serve_job
 from sft_core.inference.merging import MergeJob
 from sft_core.model.loading import load_finished
 from sft_core.model.paths import input_device
@@ -54,7 +54,7 @@ def _merged(model: Any, job: MergeJob) -> Any:
                 save_file({key: each.contiguous() for key, each in base.state_dict().items()}, file)
                 base._hf_hook.weights_map = load_file(file)  # Mapped, and read when it is used.
         model.set_submodule(name, base)
-        beat()
+        heartbeat()
     return model
 
 

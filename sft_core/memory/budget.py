@@ -21,7 +21,7 @@ from sft_core.memory.footprint import (
 )
 from sft_core.model.spec import Numerics, bytes_of_weights
 from sft_core.text.token_rows import Tokens
-from sft_core.training.job import Conduct, TrainingSettings
+from sft_core.training.job import ExecutionSettings, TrainingSettings
 
 BUCKET = 200_000_000
 """How many gradients DeepSpeed reduces at once."""
@@ -64,20 +64,20 @@ class Setup(Frozen):
     """None leaves it to the budget."""
 
     @classmethod
-    def of(cls, settings: TrainingSettings, conduct: Conduct, device: Device) -> Self:
-        own: Any = conduct.deepspeed.get("zero_optimization") or {}
-        stage, bucket = own.get("stage", conduct.zero_stage), own.get("reduce_bucket_size")
+    def of(cls, settings: TrainingSettings, execution: ExecutionSettings, device: Device) -> Self:
+        own: Any = execution.deepspeed.get("zero_optimization") or {}
+        stage, bucket = own.get("stage", execution.zero_stage), own.get("reduce_bucket_size")
         optimizer = str(settings.extra.get("optim", "8bit" if settings.adam_8bit else ""))
-        checkpointing = conduct.extra.get("activation_checkpointing")
+        checkpointing = execution.extra.get("activation_checkpointing")
 
         def offloads(what: str) -> bool:
             place = (own.get(f"offload_{what}") or {}).get("device")
-            return conduct.offload if place is None else place != "none"
+            return execution.offload if place is None else place != "none"
 
         return cls(
             device=device,
-            ranks=conduct.runtime.processes,
-            host_bytes=host_memory() // conduct.runtime.nodes[0].processes,
+            ranks=execution.runtime.processes,
+            host_bytes=host_memory() // execution.runtime.nodes[0].processes,
             numerics=settings.model,
             lora_rank=settings.lora.rank if settings.lora else 0,
             zero_stage=stage,

@@ -10,9 +10,9 @@ from sft_core.data.tables import HOLDOUT, read_blocks
 from sft_core.model.files import is_gone, pin_model
 from sft_core.pipeline import works as steps
 from sft_core.store.champions import Champion, champion_folder
-from sft_core.store.contents import is_whole
+from sft_core.store.contents import is_intact
 from sft_core.store.home import Home
-from sft_core.store.models import WEIGHT_FILES, Form, Model
+from sft_core.store.models import WEIGHT_FILES, Model, RowForm
 from sft_core.store.outputs import UNBUILT, Do, Output, Part, part_of
 from sft_core.store.stored_recipe import StoredRecipe
 
@@ -26,7 +26,7 @@ def candidate(recipe: Recipe, inputs: steps.Downloaded, examples: Output, traine
         recipe=StoredRecipe.of(recipe),
         base=inputs.pins.model,
         data=inputs.pins.data_revisions,
-        form=Form(kind=example.kind, labelled=example.label is not None, verdicts=verdicts),
+        form=RowForm(kind=example.kind, labelled=example.label is not None, verdicts=verdicts),
         lineage=steps.lineage_of(trained),
         tokenizer=inputs.tokenizer,
         weights=inputs.weights,
@@ -34,11 +34,11 @@ def candidate(recipe: Recipe, inputs: steps.Downloaded, examples: Output, traine
     )
 
 
-def crowned(
+def load_champion(
     home: Home, track: str, champion: Champion, do: Do, *at_hand: Part | ModelSettings
 ) -> Model:
     folder = champion_folder(home, track, champion.id)
-    if not is_whole(folder, champion.files):
+    if not is_intact(folder, champion.files):
         raise Failure(
             f"The champion in {folder} is {'damaged' if folder.exists() else 'missing'}. Restore "
             f"it, or move {folder.parent} away to start again from the base model."

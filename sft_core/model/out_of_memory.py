@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 
 from sft_core.base.errors import Failure
-from sft_core.host.workers import beat
+from sft_core.host.workers import heartbeat
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -24,7 +24,7 @@ def in_halves(compute: Callable[[list[Item]], list[Result]], batch: list[Item]) 
     """For inference, which has no state to lose: a batch that does not fit is done as two."""
     try:
         results = compute(batch)
-        beat()
+        heartbeat()
         return results
     except Exception as error:
         if not is_out_of_memory(error):

@@ -15,7 +15,7 @@ from sft_core.model import attention
 from sft_core.model.attention import Segments, Unsupported, to_device
 from sft_core.model.layers import execution_device
 from sft_core.model.output_layer import giving_losses
-from sft_core.model.tree import Tree, grow, inputs_of, tree_size
+from sft_core.model.tree import Tree, build_tree, inputs_of, tree_size
 from sft_core.text.token_rows import Tokens
 
 
@@ -96,11 +96,11 @@ class TreePath(ModelPath):
         self.model.set_attn_implementation(self._plain_attention)
 
     def summed_loss(self, sequences: Sequence[Tokens]) -> Tensor:
-        return self._forward(grow(sequences)).squeeze()
+        return self._forward(build_tree(sequences)).squeeze()
 
     @torch.no_grad()
     def losses(self, sequences: Sequence[Tokens]) -> list[np.ndarray]:
-        tree = grow(sequences)
+        tree = build_tree(sequences)
         losses = self._forward(tree).flatten().float().cpu().numpy()
         return [losses[labels] for labels in tree.labels_of]
 

@@ -40,7 +40,7 @@ class Tree:
         return np.bincount(np.concatenate(self.labels_of))
 
 
-def grow(sequences: Sequence[Tokens]) -> Tree:
+def build_tree(sequences: Sequence[Tokens]) -> Tree:
     inputs = [inputs_of(sequence) for sequence in sequences]
     ids, positions, paths = [], [], []
     pairs: dict[int, Indices] = {}

@@ -28,7 +28,7 @@ _TIMEOUT_SECONDS = 10
 _LONGEST_DETAIL = 1500
 
 
-def tell(home: Home, record: RunRecord) -> None:
+def send_message(home: Home, record: RunRecord) -> None:
     """Never raises: a dead webhook must not fail a run."""
     variable = _variable(home, record)
     if not (url := os.environ.get(variable or "", "").strip()):
@@ -90,7 +90,7 @@ def _post(url: str, body: bytes) -> Fault | str | None:
     if not url.startswith(("https://", "http://")):
         return "it is not an http or https URL"
     for tries, pause in enumerate(policy.pauses(), start=1):
-        if not (fault := _send(url, body)) or not fault.may_pass:
+        if not (fault := _send(url, body)) or not fault.is_retryable:
             return fault
         if fault.status != 429 and tries >= _TRIES:
             return fault

@@ -12,7 +12,7 @@ from sft_core.config.settings import Schedule
 from sft_core.store.home import Home
 
 
-class Expected(Frozen):
+class ScheduledRecipe(Frozen):
     recipe: str
     line: str
     schedule: Schedule | None
@@ -26,14 +26,14 @@ class Expected(Frozen):
 
 
 class Schedules(Document):
-    expected: tuple[Expected, ...] = ()
+    expected: tuple[ScheduledRecipe, ...] = ()
 
 
-def read_schedules(home: Home) -> tuple[Expected, ...]:
+def read_schedules(home: Home) -> tuple[ScheduledRecipe, ...]:
     return Schedules.load(_file(home)).expected if _file(home).exists() else ()
 
 
-def expect(home: Home, recipes: Sequence[Resolved], pool: str | None) -> None:
+def save_schedules(home: Home, recipes: Sequence[Resolved], pool: str | None) -> None:
     """`sft serve` replaces all that it served before; a pool keeps its other deployments."""
     names, now = {each.recipe.name for each in recipes}, datetime.now(UTC)
     with home.lock("schedules"):
@@ -41,7 +41,7 @@ def expect(home: Home, recipes: Sequence[Resolved], pool: str | None) -> None:
         since = {(each.line, each.schedule): each.since for each in before}
         others = [each for each in before if each.recipe not in names and (pool or each.pool)]
         ours = [
-            Expected(
+            ScheduledRecipe(
                 recipe=each.recipe.name,
                 line=each.track,
                 schedule=each.recipe.schedule,

@@ -9,7 +9,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.recipe import Resolved, known_keys
 from sft_core.config.setting_changes import changed_keys, in_words
 from sft_core.config.steps import STEPS
-from sft_core.evaluation.evaluator import Assessor
+from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.validate import validate
 from sft_core.memory.forecast import Forecast
 from sft_core.pipeline import pins
@@ -19,7 +19,7 @@ from sft_core.pipeline.upgrading import upgrade_effect
 from sft_core.store.champions import read_champions
 from sft_core.store.home import Home
 from sft_core.store.outputs import NOTHING, UNBUILT, KeyParts, Output, Work
-from sft_core.store.runs import RunKeys, all_runs, in_brief
+from sft_core.store.runs import RunKeys, all_runs, summarized
 from sft_core.training.memory_plan import planned_memory
 
 Status = Literal["cached", "run", "depends", "skipped"]
@@ -93,7 +93,7 @@ class _Planner:
         )
 
     def _reasons(self, work: Work) -> Iterator[str]:
-        now, last = in_brief(work.key_parts), self._last.get(work.step)
+        now, last = summarized(work.key_parts), self._last.get(work.step)
         if last is None:
             yield "it has not run before"
             return
@@ -131,7 +131,7 @@ def _steps(
             status: Status = "run" if planner.steps["train"].status == "run" else "depends"
             planner.note("validate", status, "scores the model, if it is new")
             raise _Missing
-        assessor = Assessor(home, recipe, prepared.inputs, planner.find_for_validation)
+        assessor = Evaluator(home, recipe, prepared.inputs, planner.find_for_validation)
         decision = validate(assessor, resolved.track, prepared.examples, trained)[0].decision
     except _Missing:
         planner.note("publish", "depends", "runs if the gate promotes the model")
@@ -155,7 +155,7 @@ def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
     keys: dict[str, KeyParts] = {}
     for run in sorted(runs, key=lambda run: run.line != resolved.track):
         keys = RunKeys.of(home, run.id).keys | keys
-    return {step: in_brief(key) for step, key in keys.items()}
+    return {step: summarized(key) for step, key in keys.items()}
 
 
 def _changed(step: str, key: str, old: Any, new: Any) -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from sft_core.config.recipe import Request, Resolved, resolve, start_folder, trial_line
+from sft_core.config.recipe import Request, Resolved, resolve, start_folder, trial_track
 from sft_core.store.home import Home
 from sft_core.store.runs import all_runs
 
@@ -18,7 +18,7 @@ def resolve_in(home: Home, request: Request, folder: Path | None = None) -> Reso
     for old in dict.fromkeys(run.folder for run in runs if run.folder):
         if not old.exists():
             sources = moved(list(resolved.sources), folder, old)
-            track = trial_line(resolved.recipe.name, resolved.demo, sources)
+            track = trial_track(resolved.recipe.name, resolved.demo, sources)
             if home.champions(track).exists():
                 return resolved.but(track=track)
     return resolved

@@ -17,7 +17,7 @@ from sft_core.pipeline.dry_run import Prepared
 from sft_core.pipeline.pins import Pins
 from sft_core.store.home import Home
 from sft_core.store.outputs import UNBUILT, KeyParts, Output, Work
-from sft_core.store.runs import RunKeys, all_runs, in_brief
+from sft_core.store.runs import RunKeys, all_runs, summarized
 
 CORRECTED = (
     "this version corrects how these rows are read or templated, so the trained tokens change "
@@ -70,5 +70,5 @@ def upgrade_effect(
 
 
 def _is_alike(then: KeyParts, now: KeyParts) -> bool:
-    changes = changed_keys(in_brief(then).settings, in_brief(now).settings)
+    changes = changed_keys(summarized(then).settings, summarized(now).settings)
     return all(key in _PLACES for key, _, _ in changes)

@@ -9,7 +9,7 @@ from typing import Any
 from sft_core.base.digests import digest_of, source_version
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import ReasoningSettings, Recipe, SetSource
-from sft_core.config.trainer_arguments import deciding
+from sft_core.config.trainer_arguments import affecting_weights
 from sft_core.data import aligning, named_sets
 from sft_core.data import balance as balancing
 from sft_core.data import download as downloading
@@ -152,12 +152,12 @@ def tokenize(recipe: Recipe, rendered: Part, tokenizer: Part, files: tuple[str, 
 
 def train(home: Home, recipe: Recipe, inputs: Downloaded, tokens: Output) -> Work:
     train, settings = recipe.train, job.settings_for(recipe)
-    conduct = job.conduct_for(home, recipe, inputs.pins.model)
+    execution = job.execution_for(home, recipe, inputs.pins.model)
     # The ids say all that the tokenizer did, and held-out rows matter only if they pick the best.
     keyed = {"rows": tokens.part("train"), "weights": inputs.weights}
     unkeyed = {"tokenizer": inputs.tokenizer}
     (keyed if train.keep_best else unkeyed)["holdout"] = tokens.part("holdout")
-    how = {"conduct": conduct} | {name: part.path for name, part in unkeyed.items()}
+    how = {"execution": execution} | {name: part.path for name, part in unkeyed.items()}
     afresh = Work("train", job.VERSION, launcher.train, settings, keyed, how)
     spellings = _spellings(home, afresh, train.deepspeed)
 
@@ -187,9 +187,9 @@ def train(home: Home, recipe: Recipe, inputs: Downloaded, tokens: Output) -> Wor
 def _spellings(home: Home, work: Work, deepspeed: dict[str, Any]) -> list[Work]:
     """Format 1 has all of `train.deepspeed` in the key, and its trainings must be found."""
     stored = (Manifest.at(file) for file in home.root.glob(f"outputs/train/*/{MANIFEST}"))
-    configs = [deciding(deepspeed), deepspeed]
+    configs = [affecting_weights(deepspeed), deepspeed]
     configs += [each.key.settings.get("deepspeed", {}) for each in stored if each]
-    alike = {digest_of(each): each for each in configs if deciding(each) == configs[0]}
+    alike = {digest_of(each): each for each in configs if affecting_weights(each) == configs[0]}
     return [replace(work, settings=work.settings.but(deepspeed=each)) for each in alike.values()]
 
 

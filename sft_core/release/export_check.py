@@ -15,37 +15,37 @@ from sft_core.store.models import Model
 from sft_core.store.outputs import Figures, Part, Work
 from sft_core.text.token_rows import TokenRows
 
-WITNESSES = "witnesses.json"
+REFERENCE_LOSSES = "witnesses.json"
 
 _VERSION = "1"
 _COUNT = 4
 
 
-class Witness(Frozen):
+class ReferenceLoss(Frozen):
     ids: list[list[int]]
     targets: list[list[int]]
     """For each of the row's sequences."""
     loss: float
 
 
-class Witnesses(Document):
+class ReferenceLosses(Document):
     numerics: Numerics
-    rows: tuple[Witness, ...]
+    rows: tuple[ReferenceLoss, ...]
 
 
 class ReloadJob(ModelJob):
-    witnesses: Witnesses
+    witnesses: ReferenceLosses
     exported: Path
 
 
-def witnesses_of(recipe: Recipe, scores: pd.DataFrame, tokens: Path) -> Witnesses:
+def reference_losses_of(recipe: Recipe, scores: pd.DataFrame, tokens: Path) -> ReferenceLosses:
     rows = TokenRows(tokens)
     place = {identity: index for index, identity in enumerate(rows.examples["id"].tolist())}
     chosen = [(rows.sequences(place[each]), loss) for each, loss in scores.loss[:_COUNT].items()]
-    return Witnesses(
+    return ReferenceLosses(
         numerics=numerics_for(recipe),
         rows=tuple(
-            Witness(
+            ReferenceLoss(
                 ids=[each.ids.tolist() for each in sequences],
                 targets=[each.targets.tolist() for each in sequences],
                 loss=loss,
@@ -64,6 +64,6 @@ def reload_check(home: Home, recipe: Recipe, model: Model, exported: Part, witne
 def _reload(
     _settings: Frozen, output: Path, witnesses: Path, runtime: Runtime, **inputs: Any
 ) -> Figures:
-    known = Witnesses.load(witnesses)
+    known = ReferenceLosses.load(witnesses)
     job = ReloadJob(numerics=known.numerics, runtime=runtime, witnesses=known, **inputs)
     return run_sharded("sft_core.release.reload_worker", job, output.parent, most=1)

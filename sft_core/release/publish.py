@@ -21,7 +21,7 @@ from sft_core.model import champions as contenders
 from sft_core.release import hub
 from sft_core.release.card import model_card
 from sft_core.release.export import CARD, export
-from sft_core.release.export_check import WITNESSES, reload_check
+from sft_core.release.export_check import REFERENCE_LOSSES, reload_check
 from sft_core.release.remote_code import without_missing_code
 from sft_core.store.champions import (
     Champion,
@@ -31,7 +31,7 @@ from sft_core.store.champions import (
     champions_file,
     read_champions,
 )
-from sft_core.store.contents import Contents, is_whole, seal
+from sft_core.store.contents import Contents, is_intact, list_contents
 from sft_core.store.home import Home
 from sft_core.store.outputs import Do, part_of
 from sft_core.store.runs import REPORT, Published
@@ -74,7 +74,7 @@ class Publisher:
             if published and champion.recipe.publish != recipe.publish:
                 champion = champion.but_with("publish", recipe.publish)
             if champion != before:
-                champions.crowning(champion).save(champions_file(self.home, self.track))
+                champions.with_champion(champion).save(champions_file(self.home, self.track))
         return self._outcome(champion, published, changed=champion != before)
 
     def roll_back(self) -> Release:
@@ -83,7 +83,7 @@ class Publisher:
                 count = "only one champion" if champions.history else "no champion"
                 raise BadInput(f"{self.track} has had {count}, so there is none to go back to.")
             *older, restored, withdrawn = champions.history
-            if not is_whole(self._folder(restored), restored.files):
+            if not is_intact(self._folder(restored), restored.files):
                 raise Failure(
                     f"The champion before this one is damaged, or was deleted by `sft gc` "
                     f"(keep.champions): {self._folder(restored)}"
@@ -137,17 +137,17 @@ class Publisher:
     def _exported(self, champions: Champions, validation: Validation) -> Contents:
         folder = champion_folder(self.home, self.track, validation.candidate.id)
         known = champions.find(validation.candidate.id)
-        if known and is_whole(folder, known.files):
+        if known and is_intact(folder, known.files):
             return known.files
         # Written aside, since a folder that is there may be all that is left of a lost list.
         shutil.rmtree(draft := folder.with_name(".draft"), ignore_errors=True)
         export(draft, validation.candidate)
         if validation.witnesses:
-            validation.witnesses.save(draft / WITNESSES)
+            validation.witnesses.save(draft / REFERENCE_LOSSES)
         if validation.report and validation.report.exists():
             page = as_promoted(validation.report.read_text(encoding="utf-8"))
             (draft / REPORT).write_text(page, encoding="utf-8")
-        files = seal(draft)
+        files = list_contents(draft)
         for name in files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).replace(folder / name)
@@ -187,13 +187,15 @@ class Publisher:
     ) -> Mapping[str, Path | bytes]:
         folder = self._folder(champion)
         files = _listing(folder / "model")
-        check = check and WITNESSES in champion.files
+        check = check and REFERENCE_LOSSES in champion.files
         if not (check or merges):
             return files
-        model = contenders.crowned(self.home, self.track, champion, self.do, recipe.model)
+        model = contenders.load_champion(self.home, self.track, champion, self.do, recipe.model)
         recipe = model.under(recipe)
         if check:
-            exported, witnesses = (part_of(folder, champion.files, n) for n in ("model", WITNESSES))
+            exported, witnesses = (
+                part_of(folder, champion.files, n) for n in ("model", REFERENCE_LOSSES)
+            )
             self.do(reload_check(self.home, recipe, model, exported, witnesses))
         if not merges:
             return files

@@ -10,7 +10,7 @@ from sft_core.data.example import Example, exchange
 from sft_core.data.formats.statements import DEFAULT_CHOICES
 from sft_core.data.prompt_template import variables_of
 from sft_core.host.hardware import precision_for
-from sft_core.store.models import Origin
+from sft_core.store.models import ModelRecord
 from sft_core.text.chat_template import TODAY
 from sft_core.text.encoding import Encoder, TokenizeSettings
 from sft_core.text.endings import end_ids
@@ -36,7 +36,7 @@ _TEXTS = {
 }
 
 
-def usage_example(model: Origin, tokenizer: Path, repo: str, is_adapter: bool) -> str:
+def usage_example(model: ModelRecord, tokenizer: Path, repo: str, is_adapter: bool) -> str:
     recipe, kind, profile = model.recipe, model.form.kind, Profile.read(tokenizer)
     names = variables_of(recipe.data.prompt_template) if kind == "graded" else ()
     names = names or (kind if kind in UNTEMPLATED_KINDS else "prompt",)
@@ -64,7 +64,7 @@ def usage_example(model: Origin, tokenizer: Path, repo: str, is_adapter: bool) -
     )
 
 
-def _choices(model: Origin, tokenizer: Path) -> dict[str, list[int]]:
+def _choices(model: ModelRecord, tokenizer: Path) -> dict[str, list[int]]:
     """The ids that follow a prompt under each label, by the code that validation used."""
     data, is_statement = model.recipe.data, model.form.kind == "statement"
     words = DEFAULT_CHOICES if is_statement else model.form.verdicts or verdicts_of(data.responses)

@@ -80,7 +80,7 @@ def _sorted(name: str, error: BaseException) -> Exception | None:
             return Failure(f"{name} needs the Hub, and HF_HUB_OFFLINE is set. Unset it.")
         if isinstance(fault := _fault_in(cause), OSError):
             return fault
-        if fault and fault.may_pass:
+        if fault and fault.is_retryable:
             return Unavailable(f"The Hub is not available for {name} ({fault}).")
         if fault:
             return Refused(name, fault, error)

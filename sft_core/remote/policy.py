@@ -45,7 +45,7 @@ class Fault:
         return cls(None, f"{type(error).__name__}: {error}".removesuffix(": "))
 
     @property
-    def may_pass(self) -> bool:
+    def is_retryable(self) -> bool:
         """If so it is retried, and otherwise explained."""
         return self.status is None or self.status in (408, 425, 429) or self.status >= 500
 

@@ -95,7 +95,7 @@ def _within(seconds: float, call: Callable[..., Result], arguments: tuple[Any, .
 
 def _sorted(location: str, error: Exception) -> Failure:
     fault = _fault_in(error)
-    if fault and fault.may_pass:
+    if fault and fault.is_retryable:
         return Unavailable(f"{location} is not available ({fault}).")
     if fault and fault.status in (400, 401, 403):
         advice = "If the URL is signed, it may have expired. Otherwise check its credentials."

@@ -51,7 +51,7 @@ def uploading(repo_id: str) -> Iterator[None]:
         if gave_up.is_set() and "cancelled" in str(error):
             raise TimeoutError(f"the upload stood still for {policy.patience():g} s") from None
         fault = fault_in(error)
-        if isinstance(fault, Fault) and not fault.may_pass and "xet-write-token" in str(error):
+        if isinstance(fault, Fault) and not fault.is_retryable and "xet-write-token" in str(error):
             _ask_for_a_token(repo_id)
         raise
     finally:

@@ -10,11 +10,11 @@ from sft_core.base.documents import Document
 from sft_core.base.errors import Failure
 from sft_core.store.contents import Contents
 from sft_core.store.home import Home
-from sft_core.store.models import Origin
+from sft_core.store.models import ModelRecord
 from sft_core.store.runs import Decision, Metrics, Published
 
 
-class Champion(Origin):
+class Champion(ModelRecord):
     run: str
     promoted: datetime
     number: int = 1
@@ -53,7 +53,7 @@ class Champions(Document):
         return list({each.id: each for each in (self.current, self.anchor) if each}.values())
 
     @property
-    def rivals(self) -> list[str]:
+    def reference_ids(self) -> list[str]:
         return [each.id for each in self.contenders]
 
     def find(self, model_id: str) -> Champion | None:
@@ -64,11 +64,11 @@ class Champions(Document):
         kept = self.history if earlier is None else self.history[-1 - earlier :]
         return {each.id for each in kept} | {each.anchor for each in kept if each.anchor}
 
-    def dispensable(self, earlier: int | None) -> set[str]:
+    def deletable(self, earlier: int | None) -> set[str]:
         """The models that this list lets go. Of a folder that it does not name, it says nothing."""
         return {*(each.id for each in self.history), *self.rolled_back} - self.needed(earlier)
 
-    def crowning(self, champion: Champion) -> Self:
+    def with_champion(self, champion: Champion) -> Self:
         """One model that reigns twice has one folder, and so one listing."""
         earlier = (
             each.but(files=champion.files) if each.id == champion.id else each
@@ -90,7 +90,7 @@ def champion_lock(track: str) -> str:
     return f"champion-{track}"
 
 
-def in_use(model_id: str) -> str:
+def model_lock(model_id: str) -> str:
     """The lock that is shared by those who read a champion's folder."""
     return f"model-{model_id}"
 
@@ -118,8 +118,8 @@ def held_champions(home: Home, track: str) -> Iterator[Champions]:
     while True:
         with ExitStack() as held:
             champions = read_champions(home, track)
-            for model_id in champions.rivals:
-                held.enter_context(home.lock(in_use(model_id), shared=True))
-            if read_champions(home, track).rivals == champions.rivals:
+            for model_id in champions.reference_ids:
+                held.enter_context(home.lock(model_lock(model_id), shared=True))
+            if read_champions(home, track).reference_ids == champions.reference_ids:
                 yield champions
                 return

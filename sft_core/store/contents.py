@@ -16,7 +16,7 @@ class Entry(Frozen):
 Contents = dict[str, Entry]
 
 
-def seal(folder: Path) -> Contents:
+def list_contents(folder: Path) -> Contents:
     """List a finished folder, and see its files to the disk so that a power cut loses none."""
     contents = {}
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
@@ -27,7 +27,7 @@ def seal(folder: Path) -> Contents:
     return contents
 
 
-def is_whole(folder: Path, contents: Contents) -> bool:
+def is_intact(folder: Path, contents: Contents) -> bool:
     """Only a file that was touched is read again, so checking 15 GB of weights is instant."""
     try:
         return all(

@@ -13,8 +13,8 @@ from uuid import uuid4
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import KeepSettings
-from sft_core.store.champions import Champions, champion_lock, in_use, read_champions
-from sft_core.store.home import SWEEPING, Home
+from sft_core.store.champions import Champions, champion_lock, model_lock, read_champions
+from sft_core.store.home import GC_LOCK, Home
 from sft_core.store.runs import REPORT, RunKeys, RunRecord, all_runs
 
 log = logging.getLogger(__name__)
@@ -32,13 +32,13 @@ class Garbage(Frozen):
     bytes: int
 
 
-def sweep(home: Home, dry_run: bool = False, wait: bool = True) -> list[Garbage]:
+def collect_garbage(home: Home, dry_run: bool = False, wait: bool = True) -> list[Garbage]:
     if not wait:
-        with home.lock_if_free(SWEEPING) as free:
+        with home.lock_if_free(GC_LOCK) as free:
             if not free:
                 return []
     trash, found = home.root / "trash", []
-    with home.lock(SWEEPING, "another command to finish with the store"):
+    with home.lock(GC_LOCK, "another command to finish with the store"):
         for kind, path, lock in _unneeded(home):
             with home.lock_if_free(lock) as free:
                 if free:
@@ -96,10 +96,10 @@ def _old_champions(
     """Each is deleted while the list's lock is held, and only if the list is still as it was."""
     with home.lock_if_free(champion_lock(track)) as free:
         if free and _is_unchanged(home, track, champions):
-            may_go = champions.dispensable(keep.champions) - claimed
+            may_go = champions.deletable(keep.champions) - claimed
             for folder in sorted(home.champions(track).glob("*/")):
                 if folder.name in may_go:
-                    yield "champion", folder, in_use(folder.name)
+                    yield "champion", folder, model_lock(folder.name)
 
 
 def _is_unchanged(home: Home, track: str, champions: Champions) -> bool:

@@ -16,7 +16,7 @@ from sft_core.base.errors import Failure
 
 log = logging.getLogger(__name__)
 
-SWEEPING = "sweeping"
+GC_LOCK = "sweeping"
 """The lock under which outputs are deleted. To share it is to keep them all in place."""
 
 _WITHIN = re.compile(

@@ -30,7 +30,7 @@ class Lineage(Frozen, validate_by_name=True, serialize_by_alias=True):
     """The digest of that, unless it was the base model."""
 
 
-class Form(Frozen):
+class RowForm(Frozen):
     """What its rows were like."""
 
     kind: str = "graded"
@@ -39,14 +39,14 @@ class Form(Frozen):
     """How the rows spelled No and Yes, if they came with their own responses."""
 
 
-class Origin(Frozen, validate_by_name=True, serialize_by_alias=True):
+class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
     id: str
     """A digest of the trained weights and of the base under them."""
     stored_recipe: StoredRecipe = Field(alias="recipe")
     base: ModelPin
     data: dict[str, str] = {}
     """The revision of each source."""
-    form: Form = Form()
+    form: RowForm = RowForm()
     lineage: Lineage | None = None
 
     @field_validator("stored_recipe", mode="before")
@@ -62,7 +62,7 @@ class Origin(Frozen, validate_by_name=True, serialize_by_alias=True):
         return self.but(stored_recipe=self.stored_recipe.with_section(section, settings))
 
 
-class Model(Origin):
+class Model(ModelRecord):
     tokenizer: Part
     weights: Part
     """Those of the base model."""

@@ -12,7 +12,7 @@ from typing import Any, Self
 from sft_core.base.digests import digest_of
 from sft_core.base.documents import Document
 from sft_core.base.frozen import Frozen
-from sft_core.store.contents import Contents, is_whole, seal
+from sft_core.store.contents import Contents, is_intact, list_contents
 from sft_core.store.home import Home
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class Output(Frozen):
         """None if it is missing or damaged."""
         if not (manifest := Manifest.at(folder / MANIFEST)):
             return None
-        whole = is_whole(folder, manifest.files)
+        whole = is_intact(folder, manifest.files)
         return cls(folder=folder, manifest=manifest, cached=True) if whole else None
 
 
@@ -153,7 +153,10 @@ class Work:
             figures = self.function(self.settings, scratch, **paths, **self.how)
             libraries = {library: version(library) for library in _LIBRARIES}
             manifest = Manifest(
-                key=self.key_parts, libraries=libraries, files=seal(scratch), figures=figures
+                key=self.key_parts,
+                libraries=libraries,
+                files=list_contents(scratch),
+                figures=figures,
             )
             manifest.save(scratch / MANIFEST)
         except BaseException:

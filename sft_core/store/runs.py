@@ -73,7 +73,7 @@ class Decision(Frozen):
     comparisons: tuple[Comparison, ...] = ()
     limits: tuple[Limit, ...] = ()
 
-    def unfulfilled(self) -> Self:
+    def as_pending(self) -> Self:
         """As it reads where the champion has not moved."""
         return self.but(reason=re.sub("^Promoted:", "Would be promoted:", self.reason))
 
@@ -144,7 +144,7 @@ class RunRecord(Document):
 
     @property
     def decision(self) -> Decision | None:
-        return self.gate if self.champion_moved or not self.gate else self.gate.unfulfilled()
+        return self.gate if self.champion_moved or not self.gate else self.gate.as_pending()
 
     @property
     def outcome(self) -> str:
@@ -200,7 +200,7 @@ class RunKeys(Document):
         self.save(home.runs / run_id / "keys.json")
 
 
-def in_brief(key: KeyParts) -> KeyParts:
+def summarized(key: KeyParts) -> KeyParts:
     """A run may read thousands of files. To say what changed, digests of their list will do."""
     if not isinstance(sources := key.settings.get("sources"), list):
         return key
@@ -212,7 +212,7 @@ def in_brief(key: KeyParts) -> KeyParts:
     return key.but(settings=key.settings | {"sources": brief})
 
 
-def life_of(run_id: str) -> str:
+def run_lock(run_id: str) -> str:
     """The lock that a run's process holds. It is what tells a live run from a dead one."""
     return f"run-{run_id}"
 
@@ -222,7 +222,7 @@ def read_run(home: Home, run_id: str) -> RunRecord:
     record = _load(home, path, stamp(path))
     if record.state != "running":
         return record
-    with home.lock_if_free(life_of(run_id), shared=True) as is_dead:
+    with home.lock_if_free(run_lock(run_id), shared=True) as is_dead:
         record = RunRecord.load(path).within(home)  # It may have ended well in the meantime.
     if is_dead and record.state == "running":
         error = "The run's process died."

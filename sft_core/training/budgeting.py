@@ -13,15 +13,15 @@ from sft_core.memory.measuring import measure_activations
 from sft_core.model import kernels
 from sft_core.model.paths import ModelPath
 from sft_core.training.job import Job
-from sft_core.training.oom_fallback import Relief
+from sft_core.training.oom_fallback import OomFallback
 
 
-def agreed_budget(job: Job, weights: Weights, path: ModelPath, relief: Relief) -> Budget:
+def agreed_budget(job: Job, weights: Weights, path: ModelPath, fallback: OomFallback) -> Budget:
     """That of the rank with the least room, since each rank deals every rank's batches."""
-    setup = Setup.of(job.settings, job.conduct, _own_device(job, path.device))
+    setup = Setup.of(job.settings, job.execution, _own_device(job, path.device))
     own = Budget(
         Footprint(weights=weights, activations=measure_activations(path)),
-        setup.but(checkpointing=True) if relief.checkpointing else setup,
+        setup.but(checkpointing=True) if fallback.checkpointing else setup,
     )
     budgets = [own] * distributed.get_world_size()
     distributed.all_gather_object(budgets, own)
@@ -46,6 +46,6 @@ class PeakMemory:
 def _own_device(job: Job, device: torch.device) -> Device:
     """On another node, it may be unlike those of the host that started the training."""
     if device.type != "cuda":
-        return job.conduct.runtime.device
+        return job.execution.runtime.device
     found = torch.cuda.get_device_properties(device)
     return Device(name=found.name, memory=found.total_memory, capability=kernels.capability(device))

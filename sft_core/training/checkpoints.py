@@ -11,7 +11,7 @@ from pathlib import Path
 from sft_core.base.documents import Document
 from sft_core.base.errors import MAKE_ROOM, BadInput, Failure
 from sft_core.base.frozen import Frozen
-from sft_core.store.contents import Contents, is_whole, seal
+from sft_core.store.contents import Contents, is_intact, list_contents
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,9 @@ def folder_of(work: Path, step: int) -> Path:
 def finish(work: Path, step: int, layout: Layout, totals: Totals, text_only: bool = True) -> None:
     folder = folder_of(work, step)
     (folder / _SEAL).unlink(missing_ok=True)
-    sealed = Seal(step=step, layout=layout, totals=totals, files=seal(folder), text_only=text_only)
+    sealed = Seal(
+        step=step, layout=layout, totals=totals, files=list_contents(folder), text_only=text_only
+    )
     sealed.save(folder / _SEAL)
     kept = [each for each in sealed_steps(work) if each <= step][:KEPT]
     for other in set(_steps(work)) - set(kept):
@@ -73,14 +75,14 @@ def check_disk(work: Path, trained_parameters: int, saves: bool) -> None:
         )
 
 
-def newest_whole(work: Path, layout: Layout) -> Seal | None:
+def newest_intact(work: Path, layout: Layout) -> Seal | None:
     for step in _steps(work):
         folder = folder_of(work, step)
         try:
             found = Seal.load(folder / _SEAL)
         except (OSError, ValueError):
             found = None
-        if found is None or not is_whole(folder, found.files):
+        if found is None or not is_intact(folder, found.files):
             log.warning("%s is not whole, and is passed over", folder.name)
             continue
         if restore := [

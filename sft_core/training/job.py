@@ -6,7 +6,7 @@ from pydantic import JsonValue
 
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import LoraSettings, Recipe
-from sft_core.config.trainer_arguments import NOT_IN_KEY, deciding
+from sft_core.config.trainer_arguments import NOT_IN_KEY, affecting_weights
 from sft_core.model.spec import Numerics, Runtime, numerics_for, runtime_for
 from sft_core.store.home import Home
 from sft_core.store.models import ModelPin
@@ -38,7 +38,7 @@ class TrainingSettings(Frozen):
     deepspeed: dict[str, JsonValue]
 
 
-class Conduct(Frozen):
+class ExecutionSettings(Frozen):
     """All that does not."""
 
     runtime: Runtime
@@ -57,7 +57,7 @@ class Conduct(Frozen):
 
 class Job(Frozen):
     settings: TrainingSettings
-    conduct: Conduct
+    execution: ExecutionSettings
     rows: Path
     holdout: Path
     weights: Path
@@ -79,12 +79,12 @@ def settings_for(recipe: Recipe) -> TrainingSettings:
         adam_8bit=train.adam_8bit and not recipe.lora.rank,
         keep_best=best if train.keep_best else None,
         extra={key: value for key, value in train.extra.items() if key not in NOT_IN_KEY},
-        deepspeed=deciding(train.deepspeed),
+        deepspeed=affecting_weights(train.deepspeed),
     )
 
 
-def conduct_for(home: Home, recipe: Recipe, base: ModelPin) -> Conduct:
-    return Conduct.taken_from(
+def execution_for(home: Home, recipe: Recipe, base: ModelPin) -> ExecutionSettings:
+    return ExecutionSettings.taken_from(
         recipe.train,
         runtime=runtime_for(home, recipe, training=True),
         base=base,

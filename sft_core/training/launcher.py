@@ -15,20 +15,22 @@ from sft_core.host.processes import free_port
 from sft_core.host.workers import Worker, run_workers
 from sft_core.store.outputs import Figures
 from sft_core.training import checkpoints
-from sft_core.training.job import Conduct, Job, TrainingSettings
-from sft_core.training.oom_fallback import Relief
+from sft_core.training.job import ExecutionSettings, Job, TrainingSettings
+from sft_core.training.oom_fallback import OomFallback
 
 log = logging.getLogger(__name__)
 
 
-def train(settings: TrainingSettings, output: Path, conduct: Conduct, **inputs: Path) -> Figures:
+def train(
+    settings: TrainingSettings, output: Path, execution: ExecutionSettings, **inputs: Path
+) -> Figures:
     """A fault is met here, with the GPUs still held, for as long as each attempt gets further than
     the last. So the task's few retries are not used up over a long training."""
-    work, runtime = output.parent, conduct.runtime
-    job = Job(settings=settings, conduct=conduct, output=output, work=work, **inputs)
+    work, runtime = output.parent, execution.runtime
+    job = Job(settings=settings, execution=execution, output=output, work=work, **inputs)
 
-    def headway() -> tuple[list[int], Relief]:
-        return checkpoints.sealed_steps(work), Relief.of(work)
+    def headway() -> tuple[list[int], OomFallback]:
+        return checkpoints.sealed_steps(work), OomFallback.of(work)
 
     with reserved(runtime.home, runtime.nodes) as nodes:
         while True:

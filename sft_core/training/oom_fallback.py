@@ -13,7 +13,7 @@ ADVICE = (
 _FILE = "relief.json"
 
 
-class Relief(Document):
+class OomFallback(Document):
     checkpointing: bool = False
     max_tokens: int | None = None
 
@@ -21,7 +21,7 @@ class Relief(Document):
     def of(cls, work: Path) -> Self:
         return cls.load(work / _FILE) if (work / _FILE).exists() else cls()
 
-    def give_more(self, work: Path, tokens: int, sequences: int, may_checkpoint: bool) -> NoReturn:
+    def escalate(self, work: Path, tokens: int, sequences: int, may_checkpoint: bool) -> NoReturn:
         """A micro-batch of this size did not fit. Note the next remedy, and end the attempt."""
         if may_checkpoint:
             more, remedy = self.but(checkpointing=True), "checkpoints its activations"

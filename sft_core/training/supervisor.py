@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 
 from sft_core.base.documents import Document
 from sft_core.base.errors import Failure
-from sft_core.host.workers import beat
+from sft_core.host.workers import heartbeat
 from sft_core.training import checkpoints
 from sft_core.training.trainer import Trainer
 
@@ -42,7 +42,7 @@ class Supervisor(TrainerCallback):
         self._saved = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        loss, minutes = self._trainer.step_loss, self._trainer.job.conduct.save_minutes
+        loss, minutes = self._trainer.step_loss, self._trainer.job.execution.save_minutes
         is_due = minutes is not None and time.monotonic() - self._saved > 60 * minutes
         # Each rank has its own share of the loss and its own clock, and all must act alike.
         sums = torch.stack([loss.float(), loss.new_tensor(is_due).float()])
@@ -82,7 +82,7 @@ class Supervisor(TrainerCallback):
             checkpoints.finish(self._work, step, self._layout, totals, self._text_only)
         distributed.barrier()  # Or another rank could start the next, and have it swept away.
         self._saved = time.monotonic()
-        beat()
+        heartbeat()
 
     def on_evaluate(
         self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any

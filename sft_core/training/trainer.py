@@ -14,7 +14,7 @@ from datasets import Dataset
 from peft import PeftModel
 from trl import SFTTrainer
 
-from sft_core.host.workers import beat
+from sft_core.host.workers import heartbeat
 from sft_core.memory.footprint import Shape, Weights
 from sft_core.memory.forecast import Row, forecast
 from sft_core.model.layers import shape_of
@@ -27,7 +27,7 @@ from sft_core.training.budgeting import agreed_budget
 from sft_core.training.checkpoints import Totals
 from sft_core.training.eight_bit import split_groups
 from sft_core.training.job import Job
-from sft_core.training.oom_fallback import Relief
+from sft_core.training.oom_fallback import OomFallback
 
 # The most held-out examples to deal at once.
 _EVAL_BATCH = 64
@@ -52,13 +52,13 @@ class Trainer(SFTTrainer):
         super().__init__(train_dataset=nominal, eval_dataset=nominal, data_collator=list, **options)
         self.loss_is_scaled_for_ga = True
         self.job, self.rows, self.schedule = job, rows, schedule
-        self.holdout = TokenRows(job.holdout) if job.conduct.eval_steps else None
+        self.holdout = TokenRows(job.holdout) if job.execution.eval_steps else None
         self.totals = Totals()
         self.checkpointed_passes = 0
         self.estimated_bytes = 0
         """The budget's figure for the largest pass so far."""
         self._weights = weights
-        self._relief = Relief.of(job.work)
+        self._fallback = OomFallback.of(job.work)
         self._base = (
             self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
         )
@@ -69,14 +69,14 @@ class Trainer(SFTTrainer):
         """Call once DeepSpeed has the model: under ZeRO-3 it cannot run before."""
         longest = max(rows.longest for rows in (self.rows, self.holdout) if rows)
         self.path, self.plain_because = choose_path(
-            self._base, self.rows, longest, self.job.conduct.runtime.share_prefixes
+            self._base, self.rows, longest, self.job.execution.runtime.share_prefixes
         )
-        self.budget = agreed_budget(self.job, self._weights, self.path, self._relief)
+        self.budget = agreed_budget(self.job, self._weights, self.path, self._fallback)
         self.path.call = self.model_wrapped
         row = Row.of(longest_sequence(self.rows, self.schedule, self.args.max_steps))
         forecast(self.budget, row).enforce()
         capacity = self.budget.capacity(self.budget.always_checkpoints)
-        self.max_tokens = max(1, min(capacity, self._relief.max_tokens or capacity))
+        self.max_tokens = max(1, min(capacity, self._fallback.max_tokens or capacity))
         self._clock = time.perf_counter()
 
     def create_optimizer(self, *args: Any, **options: Any) -> Any:
@@ -128,7 +128,7 @@ class Trainer(SFTTrainer):
         """The held-out loss, as a mean over tokens, which Trainer's mean over batches is not."""
         assert self.holdout
         self.model_wrapped.eval()
-        examples = self.holdout.lowest(self.job.conduct.eval_rows).tolist()
+        examples = self.holdout.lowest(self.job.execution.eval_rows).tolist()
         sums = torch.zeros(2, dtype=torch.float64)
         for start in range(0, len(examples), _EVAL_BATCH):
             for wave in self._waves(self.holdout, examples[start : start + _EVAL_BATCH]):
@@ -179,15 +179,17 @@ class Trainer(SFTTrainer):
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            self._relief.give_more(self.job.work, self.path.cost(batch), len(batch), may_checkpoint)
-        beat()
+            self._fallback.escalate(
+                self.job.work, self.path.cost(batch), len(batch), may_checkpoint
+            )
+        heartbeat()
 
     def _waves(self, rows: TokenRows, examples: Sequence[int]) -> list[list[Batch]]:
         groups = [
             [sequence for example in members for sequence in rows.sequences(example)]
             for _, members in groupby(examples, key=rows.examples["group"].__getitem__)
         ]
-        most = self.job.conduct.runtime.micro_batch_size
+        most = self.job.execution.runtime.micro_batch_size
         ranks, holds = self.args.world_size, self.budget.holds_batch
         return deal(groups, ranks, self.path.cost, self.max_tokens, most, holds)
 

@@ -60,10 +60,10 @@ def train(job: Job) -> Figures:
 
 
 def _train(job: Job) -> Figures:
-    settings, runtime = job.settings, job.conduct.runtime
+    settings, runtime = job.settings, job.execution.runtime
     join_ranks(runtime.cuda)
-    layout = checkpoints.Layout.taken_from(job.conduct, processes=runtime.processes)
-    resumed = checkpoints.newest_whole(job.work, layout)
+    layout = checkpoints.Layout.taken_from(job.execution, processes=runtime.processes)
+    resumed = checkpoints.newest_intact(job.work, layout)
 
     rows = TokenRows(job.rows)
     schedule = Schedule(rows.examples["group"], settings.batch_size, settings.seed)
@@ -96,7 +96,7 @@ def _train(job: Job) -> Figures:
     trainable = parameter_count(*(p for p in trainer.model.parameters() if p.requires_grad))
     total = weights.total + (trainable if settings.lora else 0)
     checkpoints.check_disk(
-        job.work, trainable, saves=bool(job.conduct.save_steps or job.conduct.save_minutes)
+        job.work, trainable, saves=bool(job.execution.save_steps or job.execution.save_minutes)
     )
     log.info(f"Training {trainable:,} of {total:,} parameters ({trainable / total:.2%})")
     if targets:
@@ -160,7 +160,7 @@ def _finish_output(job: Job, rows: TokenRows, history: list[dict[str, float]]) -
         (model / clutter).unlink(missing_ok=True)
     if job.settings.lora:
         check_adapter_moved(model)
-        name_the_base(model, job.conduct.base)
+        name_the_base(model, job.execution.base)
     # So that the gate can leave out whatever a model was trained on, if the split ever moves.
     for file, column in ((GROUPS, "group"), (ROW_IDS, "id")):
         earlier = map(np.load, job.start.glob(file)) if job.start else ()

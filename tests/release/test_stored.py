@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from sft_core.base.errors import Failure
 from sft_core.inference import scoring
 from sft_core.store.champions import champions_file, read_champions
-from sft_core.store.gc import sweep
+from sft_core.store.gc import collect_garbage
 from sft_core.store.home import Home
 from tests.release.project import LONG, RECORDED, TRIAL, WRITTEN_IN, unpack
 from tests.support.commands import User, ran
@@ -144,7 +144,7 @@ def test_a_setting_of_a_later_version_leaves_the_list_whole_and_a_later_format_i
         file.write_text(json.dumps(later))
         with pytest.raises(Failure, match="newer sft"):
             read_champions(home, "verifier")
-        assert "champion" not in [each.kind for each in sweep(home)]
+        assert "champion" not in [each.kind for each in collect_garbage(home)]
 
 
 def test_the_same_night_trains_nothing_and_the_database_stays_in_the_home(served):

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from sft_core.config.recipe import Request, merge, resolve
-from sft_core.evaluation.evaluator import Assessor
+from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.validate import validate
 from sft_core.inference.scoring import SCORES
 from sft_core.pipeline import dry_run as inputs
@@ -66,7 +66,7 @@ class League:
         return replace(work, version=str(uuid4()), function=pretend).do(self.home)
 
     def validate(self, prepared, trained):
-        assessor = Assessor(self.home, prepared.recipe, prepared.inputs, self.do)
+        assessor = Evaluator(self.home, prepared.recipe, prepared.inputs, self.do)
         return validate(assessor, self.track, prepared.examples, trained)
 
     def night(self, accuracy, **settings):

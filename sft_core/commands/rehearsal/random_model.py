@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from sft_core.commands.rehearsal.materials import TOKENS, RandomModelJob
-from sft_core.host.workers import beat, serve_job
+from sft_core.host.workers import heartbeat, serve_job
 from sft_core.memory.skeleton import skeleton
 from sft_core.store.outputs import Figures
 from sft_core.text.profile import PROFILE, Profile
@@ -71,7 +71,7 @@ def _random_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
                     piece.copy_(drawn[: len(piece)])
         yield from ((name, tensor.detach()) for name, tensor in tensors.items())
         module.to_empty(device="meta", recurse=False)
-        beat()
+        heartbeat()
 
 
 def _save(tensors: Iterator[tuple[str, torch.Tensor]], folder: Path) -> None:

@@ -27,7 +27,7 @@ from sft_core.pipeline.preflight import check_machine
 from sft_core.store.home import Home
 from sft_core.store.outputs import Figures
 from sft_core.training import launcher
-from sft_core.training.job import conduct_for, settings_for
+from sft_core.training.job import execution_for, settings_for
 from sft_core.training.memory_plan import forecast_for, longest_allowed
 
 log = logging.getLogger(__name__)
@@ -151,8 +151,8 @@ class Rehearsal:
         shutil.rmtree(output := self._folder / name / "output", ignore_errors=True)
         output.mkdir(parents=True)
         inputs = {each: self._folder / each for each in ("rows", "holdout", "weights", "tokenizer")}
-        conduct = conduct_for(self._home, recipe, self._model)
-        figures = launcher.train(settings_for(recipe), output, conduct, **inputs)
+        execution = execution_for(self._home, recipe, self._model)
+        figures = launcher.train(settings_for(recipe), output, execution, **inputs)
         history = json.loads((output / "history.json").read_bytes())
         steps = (Step(**{key: e[key] for key in Step.model_fields}) for e in history if "loss" in e)
         return Training(figures=figures, steps=tuple(steps))

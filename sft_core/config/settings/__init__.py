@@ -53,7 +53,7 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-def not_the_conversation(options: dict[str, Any]) -> dict[str, Any]:
+def checked_template_options(options: dict[str, Any]) -> dict[str, Any]:
     for name in options.keys() & {"messages", "tools", "add_generation_prompt"}:
         raise ValueError(f"cannot set {name}, which comes from each row")
     return options
@@ -112,7 +112,9 @@ class ModelSettings(Frozen):
     chat_template: Name | None = None
     """A Jinja file to use in place of the model's own chat template."""
     template_options: Annotated[
-        dict[str, JsonValue], BeforeValidator(_unless_null), AfterValidator(not_the_conversation)
+        dict[str, JsonValue],
+        BeforeValidator(_unless_null),
+        AfterValidator(checked_template_options),
     ] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     dtype: Literal["auto", Precision] = "auto"

@@ -56,7 +56,7 @@ class Report:
     def markdown(self, goes_on: bool) -> str:
         """It is shown once, before the run `goes_on` to publish, or stops."""
         found = self.validation
-        decision = found.decision.unfulfilled()
+        decision = found.decision.as_pending()
         if goes_on and decision.promoted:
             reason = found.decision.reason.replace("Promoted:", "Promoted once it is published:", 1)
             decision = decision.but(reason=reason)

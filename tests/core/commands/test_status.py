@@ -8,9 +8,9 @@ from deployments.terminal import print_statuses
 from sft_core.commands.status import statuses
 from sft_core.config.recipe import Request, resolve
 from sft_core.operations import progress
-from sft_core.operations.schedules import expect
+from sft_core.operations.schedules import save_schedules
 from sft_core.store.home import Home
-from sft_core.store.runs import RunKeys, RunRecord, life_of
+from sft_core.store.runs import RunKeys, RunRecord, run_lock
 from tests.support.commands import wait_for
 
 NIGHT = (datetime.now(UTC) + timedelta(days=1)).replace(hour=2, minute=0, second=0, microsecond=0)
@@ -18,7 +18,7 @@ NIGHT = (datetime.now(UTC) + timedelta(days=1)).replace(hour=2, minute=0, second
 
 @pytest.fixture
 def served(tmp_path):
-    expect(home := Home(tmp_path), [resolve(Request(recipe="cot-verify"))], pool=None)
+    save_schedules(home := Home(tmp_path), [resolve(Request(recipe="cot-verify"))], pool=None)
     return home
 
 
@@ -50,7 +50,7 @@ def test_a_schedule_that_never_started_a_run_becomes_overdue(served):
 
 def test_a_run_is_running_only_while_its_process_lives(served):
     night().store(served)
-    with served.lock(life_of("a")):
+    with served.lock(run_lock("a")):
         assert statuses(served, NIGHT)[0].last_run.outcome == "running"
 
     [status] = statuses(served, NIGHT)
@@ -66,7 +66,7 @@ def going(tmp_path):
         night(started=now, step="download", **fields).store(home)
         return statuses(home, now + timedelta(minutes=minutes))[0]
 
-    with home.lock(life_of("a")):
+    with home.lock(run_lock("a")):
         yield home, minutes_later
 
 
@@ -92,9 +92,9 @@ def test_a_wait_for_a_device_and_a_slow_step_that_the_recipe_allows_are_healthy(
 def test_a_workers_beat_is_progress(going):
     home, minutes_later = going
     RunKeys(used=("key",)).store(home, "a")
-    (beat := home.work("key") / "worker-0/beat").parent.mkdir(parents=True)
-    beat.touch()
-    os.utime(beat, (beat.stat().st_mtime + 9 * 3600,) * 2)
+    (heartbeat := home.work("key") / "worker-0/beat").parent.mkdir(parents=True)
+    heartbeat.touch()
+    os.utime(heartbeat, (heartbeat.stat().st_mtime + 9 * 3600,) * 2)
 
     assert minutes_later(9 * 60 + 39).healthy and not minutes_later(9 * 60 + 41).healthy
 

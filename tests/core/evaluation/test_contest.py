@@ -8,7 +8,7 @@ import pytest
 from sft_core.base.errors import Failure
 from sft_core.evaluation.sample_size import warn_of_few_groups
 from sft_core.store.champions import champion_folder
-from sft_core.store.gc import sweep
+from sft_core.store.gc import collect_garbage
 from sft_core.text.token_rows import TokenRows
 from tests.support.league import League
 from tests.support.rows import graded, write_jsonl
@@ -107,11 +107,11 @@ def test_a_champion_gets_the_columns_of_its_own_prompt(league):
 def test_a_rollback_and_gc_during_validation_leave_it_the_restored_champion_to_beat(league):
     first = league.night(0.7).candidate
     withdrawn = league.night(0.95).candidate
-    league.before_scoring = lambda: (league.publisher.roll_back(), sweep(league.home))
+    league.before_scoring = lambda: (league.publisher.roll_back(), collect_garbage(league.home))
     validation = league.night(0.8)
 
     assert (validation.against, validation.decision.verdict) == (first.id, "promoted")
-    sweep(league.home)
+    collect_garbage(league.home)
     assert not champion_folder(league.home, "mine", withdrawn.id).exists()
 
 

@@ -23,8 +23,8 @@ from sft_core.model import loading
 from sft_core.model.spec import ModelJob, numerics_for, runtime_for
 from sft_core.pipeline import works as steps
 from sft_core.release.export import export
-from sft_core.release.export_check import reload_check, witnesses_of
-from sft_core.store.contents import seal
+from sft_core.release.export_check import reference_losses_of, reload_check
+from sft_core.store.contents import list_contents
 from sft_core.store.home import Home
 from sft_core.store.outputs import Work, part_of
 from tests.support import cuda
@@ -75,8 +75,10 @@ def everything(home, folder, prepared, model):
         **{name: part.path for name, part in model.parts.items()},
     )
     export(exported := folder / "export", model)
-    witnesses_of(recipe, scores, holdout.path).save(exported / "witnesses.json")
-    parts = (part_of(exported, seal(exported), name) for name in ("model", "witnesses.json"))
+    reference_losses_of(recipe, scores, holdout.path).save(exported / "witnesses.json")
+    parts = (
+        part_of(exported, list_contents(exported), name) for name in ("model", "witnesses.json")
+    )
     reload_check(home, recipe, model, *parts).do(store)
     whole = merged(home, recipe, model, lambda work: work.do(store)).path
     return SimpleNamespace(

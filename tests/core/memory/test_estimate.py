@@ -15,7 +15,7 @@ from sft_core.model import kernels
 from sft_core.model.files import pin_model
 from sft_core.model.lora import Targets
 from sft_core.model.paths import PlainPath, TreePath
-from sft_core.training.job import conduct_for, settings_for
+from sft_core.training.job import execution_for, settings_for
 from tests.support import cuda
 from tests.support.full_size import allocations, rows
 from tests.support.models import tiny_model
@@ -26,8 +26,8 @@ FLAT, BRANCHING = rows(0, 5000, 1), rows(4000, 40, 64)
 
 
 def budget_of(home, recipe, footprint):
-    conduct = conduct_for(home, recipe, pin_model(recipe.model))
-    return Budget(footprint, Setup.of(settings_for(recipe), conduct, conduct.runtime.device))
+    execution = execution_for(home, recipe, pin_model(recipe.model))
+    return Budget(footprint, Setup.of(settings_for(recipe), execution, execution.runtime.device))
 
 
 def really(recipe, budget, sequences, checkpointing):

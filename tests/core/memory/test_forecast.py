@@ -21,7 +21,7 @@ from sft_core.model.paths import TreePath
 from sft_core.pipeline import preflight
 from sft_core.text.token_rows import TokenRows
 from sft_core.training.batching import deal
-from sft_core.training.job import conduct_for, settings_for
+from sft_core.training.job import execution_for, settings_for
 from sft_core.training.memory_plan import describe, forecast_for
 from tests.support import cuda
 from tests.support.full_size import rows
@@ -64,8 +64,8 @@ def seven_b(home, tmp_path, config_folder, surveyed):
 
         def budget(self, *cards):
             with cuda.host_with(tmp_path, *cards):
-                conduct = conduct_for(home, recipe(), pin_model(recipe().model))
-                setup = Setup.of(settings_for(recipe()), conduct, conduct.runtime.device)
+                execution = execution_for(home, recipe(), pin_model(recipe().model))
+                setup = Setup.of(settings_for(recipe()), execution, execution.runtime.device)
                 return Budget(found.footprint, setup)
 
     return SevenB()

@@ -6,7 +6,7 @@ from sft_core.base.errors import BadInput
 from sft_core.config.settings import LoraSettings
 from sft_core.memory.skeleton import skeleton
 from sft_core.model.lora import Targets
-from sft_core.store.contents import seal
+from sft_core.store.contents import list_contents
 from sft_core.training import checkpoints
 from sft_core.training.adapters import load_adapter
 from sft_core.training.eight_bit import split_groups
@@ -48,13 +48,13 @@ def test_a_released_checkpoint_is_resumed_with_the_layers_that_it_had(tmp_path):
     layout, folder = checkpoints.Layout(processes=1, zero_stage=2), tmp_path / "checkpoint-1"
     folder.mkdir()
     released = checkpoints.Seal(
-        step=1, layout=layout, totals=checkpoints.Totals(), files=seal(folder)
+        step=1, layout=layout, totals=checkpoints.Totals(), files=list_contents(folder)
     ).model_dump_json(exclude={"text_only"})
     (folder / "seal.json").write_text(released)
-    assert not checkpoints.newest_whole(tmp_path, layout).text_only
+    assert not checkpoints.newest_intact(tmp_path, layout).text_only
 
     checkpoints.finish(tmp_path, 1, layout, checkpoints.Totals())
-    assert checkpoints.newest_whole(tmp_path, layout).text_only
+    assert checkpoints.newest_intact(tmp_path, layout).text_only
 
 
 @pytest.mark.parametrize(("shards", "count"), [(1, 4), (2, 2), (4, 1)])

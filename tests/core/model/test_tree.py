@@ -3,14 +3,14 @@ import pytest
 import torch
 
 from sft_core.model.attention import Segments
-from sft_core.model.tree import grow, inputs_of, segment_lengths, tree_size
+from sft_core.model.tree import build_tree, inputs_of, segment_lengths, tree_size
 from sft_core.text.token_rows import Tokens
 from tests.support.rows import random_tree
 
 
 def test_a_tree_worked_out_by_hand():
     rows = ([1, 2, 3, 4, 9], [1, 2, 5, 6, 8], [7, 9], [1, 2, 3, 4, 8])
-    tree = grow([Tokens.spanning(ids, [(len(ids) - 1, len(ids))]) for ids in rows])
+    tree = build_tree([Tokens.spanning(ids, [(len(ids) - 1, len(ids))]) for ids in rows])
 
     assert tree.ids.tolist() == [1, 2, 3, 4, 5, 6, 7]
     assert tree.positions.tolist() == [0, 1, 2, 3, 2, 3, 0]
@@ -24,7 +24,7 @@ def test_a_tree_worked_out_by_hand():
 @pytest.mark.parametrize("seed", range(40))
 def test_the_indices_that_cuda_gets_show_each_token_exactly_its_own_past(seed):
     sequences = random_tree(seed, vocabulary=3)
-    tree = grow(sequences)
+    tree = build_tree(sequences)
     segments = Segments(tree)
     keys, query_offsets, key_offsets = segments.on(torch.device("cpu"))
     most_queries, most_keys = max(segments.query_lengths), max(segments.key_lengths)

@@ -23,7 +23,7 @@ def fresh(webhook, monkeypatch):
 
 def test_the_message_says_what_and_where_and_a_row_in_it_wakes_nobody(home, webhook):
     webhook.faults["post"] = [503, 429]
-    notify.tell(home, RECORD)
+    notify.send_message(home, RECORD)
 
     assert [each["text"] for each in webhook.messages] == [
         "*mine*: failed at train\n```row 3: &lt;!channel&gt; &amp; ˋˋˋ```\n"
@@ -34,7 +34,7 @@ def test_the_message_says_what_and_where_and_a_row_in_it_wakes_nobody(home, webh
 @pytest.mark.parametrize(("variable", "count"), [("OURS", 1), ("UNSET", 0), (None, 0)])
 def test_a_recipe_names_its_own_variable_or_none(home, webhook, monkeypatch, variable, count):
     monkeypatch.setenv("OURS", webhook.url)
-    notify.tell(home, RECORD.but(settings={"notify": {"webhook_env": variable}}))
+    notify.send_message(home, RECORD.but(settings={"notify": {"webhook_env": variable}}))
 
     assert len(webhook.messages) == count
 
@@ -54,7 +54,7 @@ def test_a_dead_webhook_gives_a_warning_without_its_url(
 ):
     url = start.format(port=free_port(), ours=webhook.origin) + f"/{SECRET}"
     monkeypatch.setenv("SFT_WEBHOOK_URL", url)
-    notify.tell(home, RECORD)
+    notify.send_message(home, RECORD)
 
     [warning] = warnings
     assert "SFT_WEBHOOK_URL" in warning and SECRET not in warning
@@ -64,7 +64,7 @@ def test_a_mistyped_url_gives_a_warning_and_its_redirect_is_not_followed(
     home, webhook, monkeypatch, warnings
 ):
     monkeypatch.setenv("SFT_WEBHOOK_URL", webhook.url[:-1])
-    notify.tell(home, RECORD)
+    notify.send_message(home, RECORD)
 
     [warning] = warnings
     assert "HTTP 302: a redirect, so check the URL" in warning
@@ -80,7 +80,7 @@ def test_a_rate_limit_is_waited_out_and_other_faults_get_three_tries_at_most(
 ):
     monkeypatch.setenv("SFT_TIMEOUT_SECONDS", "0.2" if fault == "stalled" else "")
     webhook.faults["post"] = [fault] * 5
-    notify.tell(home, RECORD)
+    notify.send_message(home, RECORD)
 
     assert len(webhook.faults["post"]) == left
     assert cause in warnings[0] if cause else (warnings, len(webhook.messages)) == ([], 1)

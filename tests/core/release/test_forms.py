@@ -14,9 +14,9 @@ from sft_core.inference.merging import merged
 from sft_core.model import champions as contenders
 from sft_core.model.spec import numerics_for
 from sft_core.release.export import export
-from sft_core.release.export_check import Witness, Witnesses, reload_check
+from sft_core.release.export_check import ReferenceLoss, ReferenceLosses, reload_check
 from sft_core.release.usage import usage_example
-from sft_core.store.contents import seal
+from sft_core.store.contents import list_contents
 from sft_core.store.outputs import Work, part_of
 from tests.support.models import save_model
 from tests.support.pipeline import Prepared, recipe_of
@@ -71,9 +71,9 @@ def test_a_merged_model_with_tied_embeddings_has_the_logits_of_base_plus_adapter
 
 def test_an_export_that_is_not_the_validated_model_is_caught(home, adapted, tmp_path):
     model, _ = adapted("cot-verify", "graded", "qwen2_5")
-    row, folder = Witness(ids=[[5, 6, 7]], targets=[[2]], loss=0.01), tmp_path / "export"
-    Witnesses(numerics=numerics_for(model.recipe), rows=[row]).save(folder / "witnesses.json")
-    parts = (part_of(folder, seal(folder), name) for name in ("model", "witnesses.json"))
+    row, folder = ReferenceLoss(ids=[[5, 6, 7]], targets=[[2]], loss=0.01), tmp_path / "export"
+    ReferenceLosses(numerics=numerics_for(model.recipe), rows=[row]).save(folder / "witnesses.json")
+    parts = (part_of(folder, list_contents(folder), name) for name in ("model", "witnesses.json"))
 
     with pytest.raises(Failure, match=r"where validation found 0\.0100\. Nothing was uploaded"):
         reload_check(home, model.recipe, model, *parts).do(home)

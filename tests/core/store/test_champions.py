@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from sft_core.base.errors import Failure
 from sft_core.release.publish import Publisher
-from sft_core.store import gc as sweeping
+from sft_core.store import gc as gc
 from sft_core.store.champions import champion_folder, champions_file
 from sft_core.store.home import Home
 from tests.support.league import WEIGHTS, League
@@ -77,12 +77,12 @@ class Champions(RuleBasedStateMachine):
 
     @rule()
     def gc(self):
-        sweeping.sweep(self.home)
+        gc.collect_garbage(self.home)
 
     @rule(model=st.integers(0, 4))
     def promote_while_gc_looks(self, model):
         """Between gc's reading of the list and whatever it does next."""
-        read, pending = sweeping.read_champions, [model]
+        read, pending = gc.read_champions, [model]
 
         def read_then_promote(*arguments):
             champions = read(*arguments)
@@ -91,7 +91,7 @@ class Champions(RuleBasedStateMachine):
             return champions
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sweeping, "read_champions", read_then_promote)
+            patch.setattr(gc, "read_champions", read_then_promote)
             self.gc()
 
     @rule(how=st.sampled_from(sorted(DAMAGE)))

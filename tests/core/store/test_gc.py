@@ -5,10 +5,10 @@ import pytest
 
 from sft_core.config.recipe import Request, resolve
 from sft_core.store.champions import Champion, Champions, champion_folder, champions_file
-from sft_core.store.gc import sweep
+from sft_core.store.gc import collect_garbage
 from sft_core.store.home import Home
 from sft_core.store.models import ModelPin
-from sft_core.store.runs import Decision, RunKeys, RunRecord, StepRecord, life_of
+from sft_core.store.runs import Decision, RunKeys, RunRecord, StepRecord, run_lock
 
 
 class Store:
@@ -47,7 +47,7 @@ class Store:
         Champions(history=history).save(champions_file(self.home, "mine"))
 
     def left(self, pattern="outputs/train/*"):
-        sweep(self.home)
+        collect_garbage(self.home)
         return "".join(sorted(path.name for path in self.home.root.glob(pattern)))
 
 
@@ -60,7 +60,7 @@ def test_recent_runs_are_kept_and_a_dry_run_deletes_nothing(store):
     for key in "abcd":
         store.run(key)
 
-    assert {each.path.name for each in sweep(store.home, dry_run=True)} == {"a", "b"}
+    assert {each.path.name for each in collect_garbage(store.home, dry_run=True)} == {"a", "b"}
     assert store.home.output("train", "a").exists()
     assert store.left() == store.left("work/*") == "cd"
 
@@ -93,7 +93,7 @@ def test_neither_unchanged_nor_broken_nights_push_out_a_model(store):
 def test_a_live_or_resumable_run_keeps_its_files_however_old(store):
     store.run("a", days_ago=99)
     store.run("b", days_ago=99, state="failed", interrupted="crashed", resumable_by="deployment")
-    with store.home.lock(life_of(store.run("c", days_ago=99, state="running"))):
+    with store.home.lock(run_lock(store.run("c", days_ago=99, state="running"))):
         assert store.left("work/*") == "bc"
 
 

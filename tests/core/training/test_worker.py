@@ -21,7 +21,7 @@ from sft_core.text.token_rows import TokenRows
 from sft_core.training import launcher
 from sft_core.training.batching import Schedule
 from sft_core.training.job import Job
-from sft_core.training.oom_fallback import Relief
+from sft_core.training.oom_fallback import OomFallback
 from tests.support.many_jobs import Jobs
 from tests.support.models import own_losses, save_model, tiny_gemma3, with_own_code
 from tests.support.pipeline import ROOT, Prepared, recipe_of
@@ -139,7 +139,7 @@ def one(bench):
     bench.add("micro", micro_batch_size=2)
     bench.add("checkpointed", extra={"activation_checkpointing": True})
     bench.add("tight")
-    Relief(checkpointing=True, max_tokens=1).save(bench.jobs["tight"].work / "relief.json")
+    OomFallback(checkpointing=True, max_tokens=1).save(bench.jobs["tight"].work / "relief.json")
     for attempt in range(3):
         bench.add(f"short-{attempt}", work="short")
         bench.add(f"hopeless-{attempt}", work="hopeless", micro_batch_size=1)
@@ -170,8 +170,8 @@ def one(bench):
     bench.add("vision", {"lora": {"modules": "all-linear"}}, model=seeing)
     bench.add("too-large")
     job = bench.jobs["too-large"]
-    small = job.conduct.runtime.but(device=job.conduct.runtime.device.but(memory=300_000))
-    bench.jobs["too-large"] = job.but(conduct=job.conduct.but(runtime=small))
+    small = job.execution.runtime.but(device=job.execution.runtime.device.but(memory=300_000))
+    bench.jobs["too-large"] = job.but(execution=job.execution.but(runtime=small))
 
     grown = tokenizer_for(R1)
     folder = save_model(bench.folder / "grown", "llama", grown)

@@ -5,4 +5,4 @@ from contextlib import suppress
 from httpx import HTTPError
 from prefect.exceptions import PrefectException
 
-unheard = suppress(HTTPError, PrefectException)
+ignoring_server_errors = suppress(HTTPError, PrefectException)
