@@ -30,7 +30,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest $(BY_FILE) -m 'not slow'
 
 # Tests of tiny models run side by side; those of real ones get all the cores.
-REAL := tests/flows/test_demos.py tests/test_installation.py
+REAL := tests/flows/test_demos.py tests/test_installation.py tests/test_tutorial.py
 
 test-all: test chaos
 	$(BIN)/pytest $(BY_FILE) -m slow --ignore=tests/chaos $(REAL:%=--ignore=%)

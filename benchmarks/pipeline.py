@@ -24,9 +24,6 @@ from tokenizers import Tokenizer
 from benchmarks import workloads
 from sft_core.data.tables import read_blocks
 from sft_core.host.processes import free_port
-from sft_core.pipeline import pins
-from sft_core.pipeline import works as steps
-from sft_core.pipeline.dry_run import Prepared
 from sft_core.store.home import Home
 from sft_core.text.rendering import Rendered
 
@@ -51,15 +48,15 @@ def text_steps(folder: Path, graded: Path, rounds: int, rows: int = 150_000) -> 
     data = workloads.write(folder / "short.jsonl", islice(_repeated(graded), rows))
     recipe = workloads.recipe_for(data, workloads.SMALL_MODEL, data=_EVERY_ROW)
     home = Home(folder / "text")
-    prepared = Prepared(recipe, pins.pin(recipe), lambda work: work.do(home), for_model=False)
-    examples, inputs = prepared.examples.part("rows"), prepared.inputs
-    tokenizer, files = inputs.tokenizer, inputs.files
+    steps = workloads.steps_of(home, recipe, until="tokenize")
+    earlier = {name: steps[name] for name in ("pin", "download", "balance")}
+    tokenizer = steps["download"].tokenizer
     bare = Tokenizer.from_file(str(tokenizer.path / "tokenizer.json"))
 
     for number in range(rounds):
         fresh, started = Home(folder / f"round-{number}"), time.perf_counter()
-        text = steps.template(recipe, examples, tokenizer, files).do(fresh).part("rows")
-        steps.tokenize(recipe, text, tokenizer, files).do(fresh)
+        steps = workloads.steps_of(fresh, recipe, **earlier)
+        text, _ = steps["template"].part("rows"), steps["tokenize"]
         ours = time.perf_counter() - started
         blocks = [
             [Rendered.model_validate_json(row.body).passages[0].text for row in block]

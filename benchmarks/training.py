@@ -19,9 +19,6 @@ from benchmarks import workloads
 from sft_core.config.recipe import merge
 from sft_core.host.hardware import gpus, precision_for
 from sft_core.host.workers import Worker, run_workers
-from sft_core.pipeline import pins
-from sft_core.pipeline import works as steps
-from sft_core.pipeline.dry_run import Prepared
 from sft_core.store.home import Home
 from sft_core.store.outputs import Figures
 from sft_core.training.report import history_of
@@ -65,13 +62,13 @@ class Contest:
             },
         }
         self._recipe = workloads.recipe_for(workload.file, model, **self._overrides)
-        prepared = Prepared(self._recipe, pins.pin(self._recipe), lambda work: work.do(home))
-        self._inputs, self._tokens = prepared.inputs, prepared.tokens
+        steps = workloads.steps_of(home, self._recipe)
+        self._inputs, self._tokens = steps["download"], steps["tokenize"]
 
     def ours(self, micro_batch_size: int | None = None) -> Figures:
         overrides = merge(self._overrides, {"train": {"micro_batch_size": micro_batch_size}})
         recipe = workloads.recipe_for(self._workload.file, self._model, **overrides)
-        trained = steps.train(self._home, recipe, self._inputs, self._tokens).do(self._home)
+        trained = workloads.steps_of(self._home, recipe)["train"]
         marks = [entry for entry in history_of(trained) if "tokens" in entry]
         shutil.rmtree(trained.folder)  # Or the next round would be cached.
         first, last = marks[_WARM_UP - 1], marks[-1]

@@ -6,8 +6,10 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from sft_core.config.recipe import Request, resolve
+from sft_core.config.recipe import Request, Resolved, resolve
 from sft_core.config.settings import Recipe
+from sft_core.pipeline.direct_run import DirectRun
+from sft_core.store.home import Home
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -53,3 +55,8 @@ def write(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
 def recipe_for(data: Path, model: str, /, **overrides: Any) -> Recipe:
     request = Request(recipe="cot-verify", model=model, data=str(data), overrides=overrides)
     return resolve(request).recipe
+
+
+def steps_of(home: Home, recipe: Recipe, **options: Any) -> DirectRun:
+    resolved = Resolved(recipe=recipe, demo=False, track=recipe.name)
+    return DirectRun(home, resolved, lambda work: work.do(home), **options)

@@ -8,11 +8,12 @@ from pathlib import Path
 from httpx import HTTPError
 
 from sft_core.base.errors import BadInput, Failure
+from sft_core.base.locations import moved
 from sft_core.config.overrides import with_settings
-from sft_core.config.recipe import Request, resolve, start_folder
+from sft_core.config.recipe import Request, start_folder
 from sft_core.config.steps import STEPS, reaches
 from sft_core.pipeline import preflight
-from sft_core.pipeline.resolving import moved
+from sft_core.pipeline.resolving import resolve_in
 from sft_core.store.home import Home
 from sft_core.store.runs import RunRecord, find_run, read_run
 
@@ -24,7 +25,8 @@ def run_here(
 ) -> RunRecord:
     request = with_settings(request)
     # The flow checks these too, but starting a server first would take ten seconds to say so.
-    recipe, home = resolve(request, folder).recipe, Home.default()
+    home = Home.default()
+    recipe = resolve_in(home, request, folder).recipe
     if until not in (None, *STEPS):
         raise BadInput(f"There is no step {until!r}. The steps are {', '.join(STEPS)}.")
     if reaches(until, "train"):

@@ -6,9 +6,10 @@ from prefect import flow
 from prefect.states import State
 from pydantic import WithJsonSchema
 
+import tasks
 from sft_core.config.recipe import Request
 from sft_core.config.steps import StepName
-from tasks import Run, balance, download, pin, publish, template, tokenize, train, validate
+from tasks.run import Run
 
 # The UI's form has no box for an object of unknown keys, and a JSON editor for a value of no type.
 Overrides = Annotated[
@@ -47,12 +48,12 @@ def sft(
     )
     run = Run(request, until, resumes, settings)
     with run.recorded():
-        pins = pin(run)
-        inputs = download(run, pins)
-        examples = balance(run, inputs)
-        text = template(run, inputs, examples)
-        tokens = tokenize(run, inputs, text)
-        trained = train(run, inputs, tokens)
-        validation = validate(run, inputs, examples, trained)
-        publish(run, inputs, examples, trained, validation)
+        pins = tasks.pin(run)
+        inputs = tasks.download(run, pins)
+        examples = tasks.balance(run, inputs)
+        text = tasks.template(run, inputs, examples)
+        tokens = tasks.tokenize(run, inputs, text)
+        trained = tasks.train(run, inputs, tokens)
+        validation = tasks.validate(run, inputs, examples, trained)
+        tasks.publish(run, inputs, examples, trained, validation)
     return run.state

@@ -39,9 +39,9 @@ def run(recipe: Recipe, *, until: str | None = None, **options: Any) -> "RunReco
 
 def evaluate(recipe: Recipe, *, run: str | None = None, **options: Any) -> "Evaluation":
     """Score the champion, or a run's model, on today's held-out rows."""
-    from sft_core.commands import models as by_hand
+    from sft_core.commands import models
 
-    return by_hand.evaluate(_request(recipe, options), run)
+    return models.evaluate(_request(recipe, options), run)
 
 
 def predict(
@@ -54,29 +54,29 @@ def predict(
     **options: Any,
 ) -> list[dict[str, Any]]:
     """The champion's answer for each row, of a file or of a list. Each call loads the model."""
-    from sft_core.commands import models as by_hand
+    from sft_core.commands import models
 
     if isinstance(rows, str | PathLike):
-        return by_hand.predict(_request(recipe, options), run, Path(rows), best, max_new_tokens)
+        return models.predict(_request(recipe, options), run, Path(rows), best, max_new_tokens)
     request = _request(recipe, options, as_json_lines=True)
     with TemporaryDirectory() as scratch:
         file = Path(scratch, "rows.jsonl")
         file.write_text("".join(json.dumps(dict(row)) + "\n" for row in rows))
-        return by_hand.predict(request, run, file, best, max_new_tokens)
+        return models.predict(request, run, file, best, max_new_tokens)
 
 
 def promote(run: str, *, repo_id: str | None = None) -> "Release":
     """Make a run's model the champion, whatever the gate said."""
-    from sft_core.commands import models as by_hand
+    from sft_core.commands import models
 
-    return by_hand.promote(run, repo_id)
+    return models.promote(run, repo_id)
 
 
 def rollback(recipe: Recipe, **options: Any) -> "Release":
     """Restore the champion before this one, on the Hub too."""
-    from sft_core.commands import models as by_hand
+    from sft_core.commands import models
 
-    return by_hand.roll_back(_request(recipe, options))
+    return models.roll_back(_request(recipe, options))
 
 
 def _request(recipe: Recipe, options: dict[str, Any], as_json_lines: bool = False) -> "Request":

@@ -11,9 +11,18 @@ refuse_shadows()
 from deployments.connection import any_server
 from sft_core.base.frozen import Frozen
 from sft_core.config.recipe import Request
+from sft_core.pipeline.step import step
+from sft_core.pipeline.steps.balance import balance
+from sft_core.pipeline.steps.download import download
+from sft_core.pipeline.steps.pin import pin
+from sft_core.pipeline.steps.publish import publish
+from sft_core.pipeline.steps.template import template
+from sft_core.pipeline.steps.tokenize import tokenize
+from sft_core.pipeline.steps.train import train
+from sft_core.pipeline.steps.validate import validate
 from sft_core.store.home import Home
 from sft_core.store.outputs import Output, Work
-from tasks import Run, balance, download, pin, publish, step, template, tokenize, train, validate
+from tasks.run import Run
 
 __all__ = [
     "Frozen", "Output", "Request", "Run", "Work", "balance", "download", "pin", "publish", "server",

@@ -1,19 +1,12 @@
-"""One thin Prefect task for each step."""
+"""The steps as Prefect tasks. `tasks.balance(run, inputs)` runs the step of that name."""
 
-from tasks.data import balance, download, pin, template, tokenize
-from tasks.model import publish, train, validate
-from tasks.run import Run
-from tasks.step import step
+from typing import Any
 
-__all__ = [
-    "Run",
-    "balance",
-    "download",
-    "pin",
-    "publish",
-    "step",
-    "template",
-    "tokenize",
-    "train",
-    "validate",
-]
+from sft_core.config.steps import STEPS
+from sft_core.pipeline.step import Step, declared
+
+
+def __getattr__(name: str) -> Step[..., Any]:
+    if name not in ("pin", *STEPS):
+        raise AttributeError(f"There is no step {name!r}. The steps are {STEPS}.")
+    return declared(name)

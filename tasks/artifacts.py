@@ -1,7 +1,7 @@
 """What a run shows on its page: one artifact for each key, and its decision as a tag."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import get_args
 from uuid import UUID
 
 from prefect import get_client
@@ -13,15 +13,14 @@ from prefect.artifacts import (
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.runtime import flow_run
 
+from sft_core.pipeline.context import Artifact
 from tasks.server_errors import ignoring_server_errors
-
-Key = Literal["data-report", "training", "training-report", "validation-report", "validation-plots"]
 
 DECISIONS = ("promoted", "unchanged", "would-be-promoted", "not-promoted")
 """The outcomes that become tags. The state keeps its name, since automations listen for that."""
 
 
-def show(key: Key, description: str, markdown: str) -> None:
+def show(key: Artifact, description: str, markdown: str) -> None:
     with ignoring_server_errors:
         _delete([key])
         create_markdown_artifact(markdown, key, description)
@@ -45,7 +44,7 @@ def tag(decision: str | None) -> None:
 def clear() -> None:
     """Deletes what an earlier attempt showed."""
     with ignoring_server_errors:
-        _delete(get_args(Key))
+        _delete(get_args(Artifact))
 
 
 def report_link() -> str | None:
@@ -57,14 +56,14 @@ def report_link() -> str | None:
     return None
 
 
-def _ids(keys: Sequence[Key]) -> list[UUID]:
+def _ids(keys: Sequence[Artifact]) -> list[UUID]:
     wanted = {"flow_run_id": {"any_": [flow_run.id]}, "key": {"any_": keys}}
     with get_client(sync_client=True) as client:
         found = client.read_artifacts(artifact_filter=ArtifactFilter.model_validate(wanted))
     return [each.id for each in found]
 
 
-def _delete(keys: Sequence[Key]) -> None:
+def _delete(keys: Sequence[Artifact]) -> None:
     with get_client(sync_client=True) as client:
         for each in _ids(keys):
             client.delete_artifact(each)

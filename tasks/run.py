@@ -18,19 +18,23 @@ from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Completed, Failed, State
 
 from sft_core.base.errors import Failure, explained
+from sft_core.base.locations import moved
 from sft_core.config.overrides import with_settings
 from sft_core.config.recipe import Request, Resolved, start_folder
 from sft_core.config.setting_changes import differences
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import StepName, reaches
 from sft_core.operations.notify import send_message
+from sft_core.pipeline.context import Artifact
 from sft_core.pipeline.pins import PINS
-from sft_core.pipeline.resolving import moved, resolve_in
+from sft_core.pipeline.resolving import resolve_in
+from sft_core.pipeline.step import Step
 from sft_core.store.gc import collect_garbage
 from sft_core.store.home import GC_LOCK, Home
 from sft_core.store.outputs import Output, Work
 from sft_core.store.runs import RunKeys, RunRecord, all_runs, find_run, run_lock, summarized
 from tasks import artifacts, interruptions
+from tasks.performing import perform
 from tasks.reporting import reporting_to_prefect
 from tasks.server_errors import ignoring_server_errors
 from tasks.stopping import Stopped, StoppedByKeyboard, is_left_to_runner, stop_asked_of, stoppable
@@ -110,6 +114,24 @@ class Run:
 
     def reaches(self, step: StepName) -> bool:
         return reaches(self.until, step)
+
+    def perform(self, step: Step[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the step as a Prefect task. Calling a step in a flow comes here."""
+        if self.refusal:
+            raise self.refusal
+        result = perform(self, step, *args, **kwargs)
+        if step.name == self.until:
+            raise Stop
+        return result
+
+    def show(self, key: Artifact, description: str, markdown: str = "") -> None:
+        """Put an artifact on the run's page. `training` is the progress bar, which this fills."""
+        if key == "training":
+            artifacts.show_progress(1, description)
+        elif key == "validation-report" and (link := artifacts.report_link()):
+            artifacts.show(key, description, f"[Open the full report]({link})\n\n{markdown}")
+        else:
+            artifacts.show(key, description, markdown)
 
     def do(self, work: Work) -> Output:
         """Do a piece of the current step's work, unless the store holds it."""

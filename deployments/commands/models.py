@@ -22,9 +22,9 @@ OfRun = Annotated[
 def evaluate(request: "Request", run: OfRun = None, as_json: Json = False) -> None:
     """Score the champion on today's held-out rows."""
     from deployments import terminal
-    from sft_core.commands import models as by_hand
+    from sft_core.commands import models
 
-    (terminal.print_json if as_json else terminal.print_evaluation)(by_hand.evaluate(request, run))
+    (terminal.print_json if as_json else terminal.print_evaluation)(models.evaluate(request, run))
 
 
 @app.command()
@@ -43,9 +43,9 @@ def predict(
 ) -> None:
     """Print the champion's answer for each row, as JSON lines."""
     from deployments import terminal
-    from sft_core.commands import models as by_hand
+    from sft_core.commands import models
 
-    for prediction in by_hand.predict(request, run, file, best, max_new_tokens):
+    for prediction in models.predict(request, run, file, best, max_new_tokens):
         terminal.print_json(prediction, indent=None)
 
 
@@ -53,9 +53,9 @@ def predict(
 def promote(run: RunId, repo_id: RepoId = None, as_json: Json = False) -> None:
     """Make a run's model the champion, whatever the gate said."""
     from deployments import terminal
-    from sft_core.commands import models as by_hand
+    from sft_core.commands import models
 
-    (terminal.print_json if as_json else terminal.print_release)(by_hand.promote(run, repo_id))
+    (terminal.print_json if as_json else terminal.print_release)(models.promote(run, repo_id))
 
 
 @app.command()
@@ -63,6 +63,6 @@ def promote(run: RunId, repo_id: RepoId = None, as_json: Json = False) -> None:
 def rollback(request: "Request", as_json: Json = False) -> None:
     """Restore the champion before this one, on the Hub too."""
     from deployments import terminal
-    from sft_core.commands import models as by_hand
+    from sft_core.commands import models
 
-    (terminal.print_json if as_json else terminal.print_release)(by_hand.roll_back(request))
+    (terminal.print_json if as_json else terminal.print_release)(models.roll_back(request))

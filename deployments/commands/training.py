@@ -41,7 +41,7 @@ def resume(run: RunId, as_json: Json = False) -> None:
 def plan(request: "Request", as_json: Json = False) -> None:
     """Say which steps would run and why, and how much memory training would take."""
     from deployments import terminal
-    from sft_core.pipeline.plan import plan
+    from sft_core.commands.plan import plan
     from sft_core.pipeline.resolving import resolve_in
     from sft_core.store.home import Home
     from sft_core.training.memory_plan import describe
@@ -68,14 +68,15 @@ def preview(
     """Show rows as the model sees them, and which tokens are trained."""
     from deployments.previewing import print_lines, print_rows
     from sft_core.commands.preview import Preview
-    from sft_core.config.recipe import resolve
+    from sft_core.pipeline.resolving import resolve_in
     from sft_core.store.home import Home
 
     rows = rows or ("all" if as_json else "3")
     if rows != "all" and not rows.isdecimal():
         raise BadInput(f"--rows takes a number or `all`, not {rows!r}.")
     show = print_lines if as_json else print_rows
-    show(Preview(Home.default(), resolve(request).recipe), None if rows == "all" else int(rows))
+    home = Home.default()
+    show(Preview(home, resolve_in(home, request).recipe), None if rows == "all" else int(rows))
 
 
 @app.command()

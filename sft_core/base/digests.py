@@ -29,6 +29,7 @@ def source_version(sources: tuple[str, ...], libraries: tuple[str, ...]) -> str:
     """The version of a cheap step: the core's files that match these globs, and its libraries."""
     core = Path(__file__).parent.parent
     matches = [sorted(core.glob(pattern)) for pattern in sources]
-    assert all(matches), f"one of {sources} matches no file, so a change would go unnoticed"
+    if not all(matches):
+        raise FileNotFoundError(f"One of {sources} matches no file, so changes would go unnoticed")
     code = [file_digest(path) for paths in matches for path in paths]
     return digest_of([code, [version(library) for library in libraries]])

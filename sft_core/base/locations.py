@@ -3,6 +3,9 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
+
+from platformdirs import user_data_path
 
 from sft_core.base.errors import BadInput
 
@@ -37,3 +40,18 @@ def made_absolute(location: str, folder: Path) -> str:
     check_name(path)
     on_hub = is_hub_id(location) and not _FILE_ENDING.search(location)
     return location if on_hub and not Path(path).exists() else path
+
+
+def home_folder() -> Path:
+    return Path(os.environ.get("SFT_HOME") or user_data_path("sft")).expanduser().resolve()
+
+
+def moved(value: Any, old: Path, new: Path) -> Any:
+    """The same JSON value, with each path that lies under `old` put under `new`."""
+    if isinstance(value, dict):
+        return {key: moved(each, old, new) for key, each in value.items()}
+    if isinstance(value, list):
+        return [moved(each, old, new) for each in value]
+    if isinstance(value, str) and value.startswith("/") and Path(value).is_relative_to(old):
+        return str(new / Path(value).relative_to(old))
+    return value

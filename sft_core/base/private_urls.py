@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from sft_core.base.documents import Document
+from sft_core.base.locations import home_folder
 from sft_core.base.redaction import PLACEHOLDER, replace_logins, replace_queries
-from sft_core.store.home import Home
 
 _originals: dict[str, str] = {}
 
@@ -45,7 +45,7 @@ def with_sources_concealed(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def keep_originals(home: Home, value: Any) -> None:
+def keep_originals(home: Path, value: Any) -> None:
     """So that a later command can reveal this value. Only the home's owner can read them."""
     for name in _originals.keys() & PLACEHOLDER.findall(str(value)):
         _file(home, name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -67,12 +67,12 @@ def _placeholder(secret: str) -> str:
 def _original(name: str) -> str:
     if name not in _originals:
         with suppress(FileNotFoundError, ValueError):
-            return Original.load(_file(Home.default(), name)).text
+            return Original.load(_file(home_folder(), name)).text
     return _originals.get(name, name)
 
 
-def _file(home: Home, name: str) -> Path:
-    return home.root / "private-urls" / f"{name}.json"
+def _file(home: Path, name: str) -> Path:
+    return home / "private-urls" / f"{name}.json"
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:

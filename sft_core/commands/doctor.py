@@ -13,7 +13,7 @@ from huggingface_hub import HfApi, get_token
 
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import WEBHOOK_VARIABLE
+from sft_core.config.settings.operations import WEBHOOK_VARIABLE
 from sft_core.host.hardware import AMPERE, cpu_precision, gpus
 from sft_core.remote import hub
 from sft_core.store.home import Home

@@ -7,19 +7,21 @@ from pathlib import Path
 
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Frozen
+from sft_core.base.locations import moved
 from sft_core.commands import predict as predicting
 from sft_core.commands.predict import Prediction
 from sft_core.config.recipe import Request, Resolved, start_folder
 from sft_core.config.settings import PublishSettings
-from sft_core.evaluation.contest import ALREADY, contest
+from sft_core.evaluation.assessment import assess, base_of
+from sft_core.evaluation.comparison import ALREADY, compare
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import judge
-from sft_core.evaluation.validate import VALIDATION, Validation
-from sft_core.model import champions as contenders
+from sft_core.evaluation.validation import VALIDATION, Validation
+from sft_core.model.champions import load_champion, with_base
 from sft_core.model.files import is_gone
 from sft_core.pipeline import pins
-from sft_core.pipeline.dry_run import Prepared
-from sft_core.pipeline.resolving import moved, resolve_in
+from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.resolving import resolve_in
 from sft_core.release.publish import Publisher, Release
 from sft_core.release.usage import MAX_NEW_TOKENS
 from sft_core.store.champions import read_champions
@@ -42,19 +44,17 @@ class Evaluation(Frozen):
 
 def evaluate(request: Request, run: str | None) -> Evaluation:
     """On today's held-out rows: the champion beside its base, a run's model as a night would."""
-    with _unswept() as (home, do):
+    with _without_gc() as (home, do):
         resolved = resolve_in(home, request)
         recipe, model = resolved.recipe, _chosen(home, resolved, run, do)
-        prepared = Prepared(recipe, pins.pin_all(home, resolved).but(start=None), do)
-        assessor, examples = Evaluator(home, recipe, prepared.inputs, do), prepared.examples
+        steps = DirectRun(home, resolved, do, pin=pins.pin_all(home, resolved).but(start=None))
+        evaluator, suite = Evaluator(home, recipe, do), steps["download"].suite(steps["balance"])
         pinned = run and pins.Pins.stored(home, home.runs / find_run(home, run).id / pins.PINS)
-        outcome = contest(
-            assessor, resolved.track, model, pinned.start if pinned else None, examples
-        )
-        found, decision = outcome.found, outcome.decision.as_pending()
+        outcome = compare(evaluator, suite, resolved.track, model, pinned.start if pinned else None)
+        found, decision = outcome.assessment, outcome.decision.as_pending()
         if not found:
-            base: dict[Against, Model] = {"base model": assessor.base_of(model)}
-            found = assessor.assess(model, base, examples, outcome.champions.history)
+            base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
+            found = assess(evaluator, suite, model, base, outcome.champions.history)
             beside = judge(recipe.gate, found.scores, found.references, found.metrics, found.capped)
             reason = f"{ALREADY} Beside its base, {beside.reason.partition(': ')[2]}"
             decision = (decision if run else beside).but(reason=reason)
@@ -72,7 +72,7 @@ def evaluate(request: Request, run: str | None) -> Evaluation:
 def predict(
     request: Request, run: str | None, file: Path, best: bool, max_new_tokens: int | None
 ) -> list[Prediction]:
-    with _unswept() as (home, do):
+    with _without_gc() as (home, do):
         resolved, max_new_tokens = resolve_in(home, request), max_new_tokens or MAX_NEW_TOKENS
         model = _chosen(home, resolved, run, do)
         return predicting.predict(home, resolved.recipe, model, file, best, max_new_tokens)
@@ -80,7 +80,7 @@ def predict(
 
 def promote(run: str, repo_id: str | None) -> Release:
     """Whatever the gate said."""
-    with _unswept() as (home, do):
+    with _without_gc() as (home, do):
         record = find_run(home, run)
         validation = _validation_of(home, record)
         recipe, decision = validation.candidate.recipe, validation.decision.as_pending()
@@ -89,11 +89,10 @@ def promote(run: str, repo_id: str | None) -> Release:
             recipe = recipe.but(model=recipe.model.but(name=name))
         if repo_id:
             try:
-                recipe = recipe.but(
-                    publish=PublishSettings.taken_from(recipe.publish, repo_id=repo_id)
-                )
+                publish = PublishSettings.model_validate(dict(recipe.publish, repo_id=repo_id))
             except ValueError:
                 raise BadInput(f"--repo-id should be OWNER/NAME, not {repo_id!r}.") from None
+            recipe = recipe.but(publish=publish)
         reason = f"Promoted by hand. The gate said: {decision.reason}"
         forced = validation.but(
             decision=decision.but(promoted=True, verdict="forced", reason=reason)
@@ -105,13 +104,13 @@ def promote(run: str, repo_id: str | None) -> Release:
 
 
 def roll_back(request: Request) -> Release:
-    with _unswept() as (home, do):
+    with _without_gc() as (home, do):
         resolved = resolve_in(home, request)
         return Publisher(home, resolved.track, resolved.recipe, do).roll_back()
 
 
 @contextmanager
-def _unswept() -> Iterator[tuple[Home, Do]]:
+def _without_gc() -> Iterator[tuple[Home, Do]]:
     """No run record lists what these commands use, so `sft gc` is held off instead."""
     home = Home.default()
     with home.lock(GC_LOCK, shared=True):
@@ -121,9 +120,9 @@ def _unswept() -> Iterator[tuple[Home, Do]]:
 def _chosen(home: Home, resolved: Resolved, run: str | None, do: Do) -> Model:
     if run:
         model = _validation_of(home, find_run(home, run)).candidate
-        return contenders.with_base(model, do, resolved.recipe.model) if model.is_adapter else model
+        return with_base(model, do, resolved.recipe.model) if model.is_adapter else model
     if champion := read_champions(home, resolved.track).current:
-        return contenders.load_champion(home, resolved.track, champion, do, resolved.recipe.model)
+        return load_champion(home, resolved.track, champion, do, resolved.recipe.model)
     lines = sorted(file.parent.name for file in home.champions("").glob("*/champions.json"))
     others = f" There are champions for {', '.join(lines)}." if lines else ""
     raise BadInput(

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tokenizers import Tokenizer
+
 from sft_core.base.errors import BadInput, Unusable, file_listing
 from sft_core.config.settings import Recipe
-from sft_core.data import sidecars
 from sft_core.data.formats.cells import plain_name
-from sft_core.data.pinning import fetch
-from sft_core.data.reading import FileRows
+from sft_core.data.reading import FileRows, files_of
+from sft_core.data.tables import Row, SetAside
+from sft_core.model.files import tokenizer_work
 from sft_core.pipeline import pins
-from sft_core.pipeline import works as steps
+from sft_core.pipeline.direct_run import streamed
 from sft_core.store.home import Home
 from sft_core.text.encoding import Masked
-from sft_core.text.row_encoder import RowEncoder
 
 
 @dataclass(frozen=True)
@@ -31,31 +32,34 @@ class Previewed:
 class Preview:
     def __init__(self, home: Home, recipe: Recipe) -> None:
         pinned = pins.pin(recipe)
-        self._settings = steps.read_settings(recipe, pinned)
-        folder = steps.tokenizer(recipe, pinned).do(home).folder / "tokenizer"
-        self._encoder = RowEncoder(recipe, folder, steps.template_name(recipe))
-        self.tokenizer = self._encoder.tokenizer
+        self._recipe, self._source = recipe, pinned.data_source(recipe)
+        work = tokenizer_work(recipe.model, pinned.model, pinned.chat_template)
+        self._folder = work.do(home).folder / "tokenizer"
+        self.tokenizer = Tokenizer.from_file(str(self._folder / "tokenizer.json"))
         self._files: list[FileRows] = []
 
     @property
     def unused_columns(self) -> list[str]:
         """Those that have had no say in the rows that were read so far, nor in a slice."""
-        sliced = set(map(plain_name, self._settings.kept_columns))
+        sliced = set(map(plain_name, self._source.kept_columns))
         unused = dict.fromkeys(name for file in self._files for name in file.unused_columns)
         return [name for name in unused if plain_name(name) not in sliced]
 
     def __iter__(self) -> Iterator[Previewed]:
-        names, any_row = [], False
-        with TemporaryDirectory() as scratch:
-            for source, (name, path, _) in enumerate(fetch(self._settings.sources, Path(scratch))):
-                names.append(name)
-                self._files.append(FileRows(self._settings, path, name, source))
-                rows = sidecars.rows_among(self._settings.sources, self._files[-1])
-                for row, result in self._encoder.encode(rows):
-                    any_row, place = True, (name, row.row, row.line, row.label)
-                    if isinstance(result, Unusable):
-                        yield Previewed(*place, rejected=str(result))
-                    else:
-                        yield Previewed(*place, tuple(result.sequences))
-        if not any_row:
+        row = None
+        for row, result in streamed(self._recipe, self._folder, self._rows()):
+            place = (self._files[row.source].name, row.row, row.line, row.label)
+            if isinstance(result, Unusable):
+                yield Previewed(*place, rejected=str(result))
+            else:
+                yield Previewed(*place, tuple(result.sequences))
+        if row is None:
+            names = [file.name for file in self._files]
             raise BadInput(f"data.path: there are no rows in {file_listing(names)}.")
+
+    def _rows(self) -> Iterator[Row | SetAside]:
+        self._files = []
+        with TemporaryDirectory() as scratch:
+            for file in files_of(self._source, Path(scratch)):
+                self._files.append(file)
+                yield from file

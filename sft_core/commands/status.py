@@ -89,8 +89,10 @@ def _status(
         recipe=recipe,
         line=track,
         sources=(settings["model"]["name"], *settings["data"]["path"]) if settings else (),
-        champion=ChampionStatus.taken_from(champion, tag=champion.tag) if champion else None,
-        last_run=LastRun.taken_from(last, outcome=last.outcome) if last else None,
+        champion=ChampionStatus.model_validate(champion, from_attributes=True)
+        if champion
+        else None,
+        last_run=LastRun.model_validate(last, from_attributes=True) if last else None,
         next_run=due if overdue or not expected else expected.next_after(now),
         overdue=overdue,
         stalled=stalled,

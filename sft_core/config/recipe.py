@@ -21,7 +21,8 @@ from sft_core.base.locations import check_name, made_absolute
 from sft_core.base.private_urls import concealed, revealed, with_sources_concealed
 from sft_core.config.bounded_yaml import MAX_BYTES, MAX_DEPTH, OverLimit, load_yaml
 from sft_core.config.cron import spelled_out
-from sft_core.config.settings import CHAMPION, Recipe
+from sft_core.config.settings import Recipe
+from sft_core.config.settings.train import CHAMPION
 
 Layer = dict[str, Any]
 
@@ -265,10 +266,6 @@ def _validate(settings: Layer) -> Recipe:
             spelled_out(recipe.schedule.cron)
         except ValueError as error:
             raise BadInput(f"schedule.cron: {recipe.schedule.cron!r} {error}.") from None
-    if recipe.gate.min or recipe.gate.max or recipe.validation.sets:
-        from sft_core.evaluation.limits import check_names  # It brings pandas with it.
-
-        check_names(recipe)
     return recipe
 
 

@@ -1,4 +1,4 @@
-"""Writes `docs/settings.md` from the types in `settings.py`."""
+"""Writes `docs/settings.md` from the types in the `settings` package."""
 
 import json
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from sft_core.config.settings import Recipe
 _INTRODUCTION = """\
 # Settings
 
-<!-- Generated from sft_core/settings.py by `make docs`. -->
+<!-- Generated from sft_core/config/settings/ by `make docs`. -->
 
 Set these in a recipe file, with `--set KEY=VALUE`, or in a deployment's `overrides`. The defaults
 are those of a recipe that extends nothing; the built-in recipes change some of them. `null` lifts

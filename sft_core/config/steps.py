@@ -1,8 +1,9 @@
-"""The steps, in order. Alone in a module, so that `sft --help` can list them and stay quick."""
+"""The register of steps. It imports none of them, so that `sft --help` can list them quickly."""
 
 from typing import Literal, get_args
 
 StepName = Literal["download", "balance", "template", "tokenize", "train", "validate", "publish"]
+"""In the order in which they run. Each is declared in `sft_core/pipeline/steps/NAME.py`."""
 STEPS: tuple[StepName, ...] = get_args(StepName)
 
 

@@ -76,7 +76,7 @@ def affecting_weights(config: dict[str, JsonValue], prefix: str = "") -> dict[st
     return kept
 
 
-def refuse(extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
+def without_reserved(extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
     """Pass `train.extra` on, less the keys set to null, unless it holds a reserved one."""
     for key in extra:
         if key in SET_ELSEWHERE:

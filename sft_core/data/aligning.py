@@ -9,21 +9,27 @@ from pathlib import Path
 import pandas as pd
 
 from sft_core.base.frozen import Frozen
-from sft_core.data.tables import HOLDOUT, SPLITS, TableWriter, read_blocks
-from sft_core.store.outputs import Figures
+from sft_core.data.download import data_version
+from sft_core.data.tables import HOLDOUT, SPLITS, TableWriter, read_rows
+from sft_core.store.outputs import Figures, Part, Work
 
 OWN_HASHES = "own_hashes.parquet"
+
+
+def align_work(held_out: Part, reread: Part) -> Work:
+    inputs = {"held_out": held_out, "reread": reread}
+    return Work("align", data_version("pyarrow"), align, Frozen(), inputs)
 
 
 def align(_settings: Frozen, output: Path, held_out: Path, reread: Path) -> Figures:
     """Writes the rows with tonight's ids and groups but the other reading's text, and beside them
     the ids and groups of that reading."""
-    tonight = {(row.source, row.row): row for block in read_blocks(held_out) for row in block}
+    tonight = {(row.source, row.row): row for row in read_rows(held_out)}
     hashes = []
     (output / "rows").mkdir()
     with TableWriter(output / HOLDOUT) as writer:
-        for block in (each for side in SPLITS for each in read_blocks(reread / f"{side}.parquet")):
-            for own in block:
+        for side in SPLITS:
+            for own in read_rows(reread / f"{side}.parquet"):
                 if row := tonight.get((own.source, own.row)):
                     writer.add(row._replace(body=own.body))
                     hashes.append((row.id, own.id, own.group))

@@ -13,10 +13,13 @@ import pyarrow.parquet as pq
 
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import Balance
+from sft_core.config.settings import DataSettings
+from sft_core.config.settings.data import Balance
+from sft_core.data.download import data_version
 from sft_core.data.ledger import Ledger
-from sft_core.data.tables import NO_LABEL, SPLITS, TableWriter, read_blocks
-from sft_core.store.outputs import Figures
+from sft_core.data.source import Table
+from sft_core.data.tables import NO_LABEL, SPLITS, TableWriter, read_rows
+from sft_core.store.outputs import Figures, Work
 
 _CONFLICT = "conflict"
 
@@ -25,6 +28,12 @@ class BalanceSettings(Frozen):
     holdout: float
     balance: Balance
     max_rows: int | None
+
+
+def balance_work(data: DataSettings, table: Table) -> Work:
+    settings = BalanceSettings(holdout=data.holdout, balance=data.balance, max_rows=data.max_rows)
+    version = data_version("pyarrow", "pandas")
+    return Work("balance", version, balance, settings, {"rows": table.rows}, {"files": table.files})
 
 
 def balance(settings: BalanceSettings, output: Path, rows: Path, files: Sequence[str]) -> Figures:
@@ -45,8 +54,8 @@ def balance(settings: BalanceSettings, output: Path, rows: Path, files: Sequence
         TableWriter(output / "rows/holdout.parquet") as holdout,
     ):
         writers = {"train": train, "holdout": holdout}
-        blocks = (block for side in SPLITS for block in read_blocks(rows / f"{side}.parquet"))
-        for row, fate in zip((row for block in blocks for row in block), fates, strict=True):
+        every_row = (row for side in SPLITS for row in read_rows(rows / f"{side}.parquet"))
+        for row, fate in zip(every_row, fates, strict=True):
             if fate == _CONFLICT:
                 ledger.reject(row, "the same input also appears with another label")
             elif fate == "leak":

@@ -1,43 +1,52 @@
-"""The download step's rows: every pinned file, read into one form."""
+"""Reading a source: every pinned file, turned into rows of one form and stored as Parquet."""
 
 from functools import partial
 from pathlib import Path
 
+from sft_core.base.digests import source_version
 from sft_core.base.errors import BadInput, file_listing
-from sft_core.data import sidecars
 from sft_core.data.columns import COLUMNS, KeptColumns
 from sft_core.data.ledger import Ledger
-from sft_core.data.pinning import Pin, fetch
 from sft_core.data.readers.records import UNFINISHED
-from sft_core.data.reading import FileRows, SetAside
-from sft_core.data.row_reader import FILTERED, ReadSettings
-from sft_core.data.tables import TableWriter
-from sft_core.store.outputs import Figures
+from sft_core.data.reading import files_of
+from sft_core.data.row_reader import FILTERED
+from sft_core.data.source import Source
+from sft_core.data.tables import HOLDOUT, SetAside, TableWriter, count_rows, read_rows
+from sft_core.store.outputs import Figures, Part, Work
+
+READERS = ("pyarrow", "datasets", "pydantic")
 
 
-class DownloadSettings(ReadSettings):
-    sources: tuple[Pin, ...]
-    kept_columns: tuple[str, ...] = ()
+def data_version(*libraries: str) -> str:
+    """The version of work that this package does with these libraries."""
+    return source_version(("data/**/*.py",), libraries)
 
 
-def download(settings: DownloadSettings, output: Path) -> Figures:
+def download_work(source: Source, step: str = "download") -> Work:
+    return Work(step, data_version(*READERS), download, source)
+
+
+def named_set_work(source: Source, rows: Part) -> Work:
+    """Makes the rows of a set in `validation.sets` look like held-out rows."""
+    return Work("set", data_version("pyarrow"), _without_repeats, source, {"rows": rows})
+
+
+def download(source: Source, output: Path) -> Figures:
     names: list[str] = []
-    files, kept = [], KeptColumns(settings.kept_columns)
+    files, kept = [], KeptColumns(source.kept_columns)
     (output / "rows").mkdir()
     with (
         Ledger(output, names) as ledger,
         TableWriter(output / "rows/train.parquet") as train,
-        TableWriter(output / "rows/holdout.parquet") as holdout,
+        TableWriter(output / HOLDOUT) as holdout,
     ):
-        for source, (name, path, side) in enumerate(fetch(settings.sources, output)):
-            names.append(name)
+        for file in files_of(source, output):
+            names.append(file.name)
             count = 0
-            observe = partial(kept.add, source) if settings.kept_columns else None
-            for row in sidecars.rows_among(
-                settings.sources, FileRows(settings, path, name, source, observe)
-            ):
+            file.observe = partial(kept.add, file.index) if source.kept_columns else None
+            for row in file:
                 if not isinstance(row, SetAside):
-                    (train if side == "train" else holdout).add(row)
+                    (train if file.side == "train" else holdout).add(row)
                     ledger.count("rows", row.label)
                 elif row.reason == FILTERED:
                     ledger.count("filtered", row.label)
@@ -45,9 +54,21 @@ def download(settings: DownloadSettings, output: Path) -> Figures:
                 else:
                     ledger.reject(row, row.reason, is_fault=row.reason != UNFINISHED)
                 count += 1
-            files.append({"name": name, "rows": count, "side": side})
+            files.append({"name": file.name, "rows": count, "side": file.side})
     if not {"rows", "rejected"} & ledger.figures.keys():
-        passing = " that pass data.where" if settings.where else ""
+        passing = " that pass data.where" if source.where else ""
         raise BadInput(f"data.path: there are no rows{passing} in {file_listing(names)}.")
     kept.save(output / COLUMNS)
     return ledger.figures | {"files": files}
+
+
+def _without_repeats(source: Source, output: Path, rows: Path) -> Figures:
+    side = source.side_to_score(has_holdout=count_rows(rows / "holdout.parquet") > 0)
+    seen: set[int] = set()
+    (output / "rows").mkdir()
+    with TableWriter(output / HOLDOUT) as writer:
+        for row in read_rows(rows / f"{side}.parquet"):
+            if row.id not in seen:
+                seen.add(row.id)
+                writer.add(row)
+    return {"rows": len(seen)}

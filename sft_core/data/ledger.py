@@ -4,24 +4,14 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from sft_core.base.errors import BadInput
+from sft_core.data.tables import Row, SetAside
 from sft_core.store.outputs import Figures, Output
 
 REJECTED = "rejected.jsonl"
 _SHOWN = 5
-
-
-class Placed(Protocol):
-    @property
-    def source(self) -> int: ...
-    @property
-    def row(self) -> int: ...
-    @property
-    def line(self) -> int: ...
-    @property
-    def label(self) -> int: ...
 
 
 class Ledger:
@@ -35,7 +25,7 @@ class Ledger:
     def count(self, fate: str, label: int, rows: int = 1) -> None:
         self._fates[fate][str(label) if label >= 0 else "none"] += rows
 
-    def reject(self, row: Placed, reason: str, *, is_fault: bool = True) -> None:
+    def reject(self, row: Row | SetAside, reason: str, *, is_fault: bool = True) -> None:
         """Set a row aside. Only a fault counts towards `data.max_rejected`."""
         self.count("rejected", row.label)
         self._faults[str(row.source)] += is_fault
@@ -104,3 +94,7 @@ def _rejections(outputs: Sequence[Output]) -> Iterator[dict[str, Any]]:
     for output in outputs:
         with (output.folder / REJECTED).open("rb") as lines:
             yield from map(json.loads, lines)
+
+
+def file_names(downloaded: Output) -> tuple[str, ...]:
+    return tuple(file["name"] for file in downloaded.figures.get("files", ()))

@@ -11,7 +11,8 @@ import xxhash
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import DEMO_PREFIX, check_name, is_hub_id, is_url
-from sft_core.config.settings import DataSettings, Splits
+from sft_core.config.settings import DataSettings
+from sft_core.config.settings.data import Splits
 from sft_core.data import demo, folders, hub_datasets
 from sft_core.remote import web
 
@@ -33,6 +34,8 @@ class HubPin(Frozen):
 
 
 Pin = FilePin | HubPin
+PinnedFile = tuple[str, Path, Side]
+"""A file's name, a local path that has its pinned bytes, and its side of the split."""
 
 
 def pin_sources(settings: DataSettings) -> tuple[Pin, ...]:
@@ -84,8 +87,8 @@ def choose_splits(
     return [(file, side) for split, side in sides.items() for file in by_split.get(split, [])]
 
 
-def fetch(pins: Sequence[Pin], scratch: Path) -> Iterator[tuple[str, Path, Side]]:
-    """Each file's name, a local path that holds until the next is asked for, and its side."""
+def fetch(pins: Sequence[Pin], scratch: Path) -> Iterator[PinnedFile]:
+    """Each path is valid until the next file is asked for."""
     for pin in pins:
         if isinstance(pin, FilePin):
             with _pinned_copy(pin, scratch) as path:

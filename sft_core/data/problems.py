@@ -5,62 +5,55 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sft_core.base.errors import BadInput, Unusable, listing
-from sft_core.base.frozen import Frozen
-from sft_core.config.settings import FileFormat
+from sft_core.data.download import READERS, data_version
 from sft_core.data.example import stable_hash
 from sft_core.data.formats.cells import Cells, plain_name
 from sft_core.data.ledger import Ledger
-from sft_core.data.pinning import Pin, fetch
+from sft_core.data.pinning import fetch
 from sft_core.data.readers import read_records
-from sft_core.data.reading import SetAside
-from sft_core.store.outputs import Figures
+from sft_core.data.source import Source
+from sft_core.data.tables import SetAside
+from sft_core.store.outputs import Figures, Work
 
 _USUAL = {"question": ("question", "problem"), "answer": ("answer",)}
 
 
-class ProblemSettings(Frozen):
-    sources: tuple[Pin, ...]
-    split: str | None
-    format: FileFormat | None
-    encoding: str
-    columns: dict[str, str]
-    max_rows: int | None
+def problems_work(source: Source) -> Work:
+    return Work("problems", data_version(*READERS), read_problems, source)
 
 
-def read_problems(settings: ProblemSettings, output: Path) -> Figures:
+def read_problems(source: Source, output: Path) -> Figures:
     names: list[str] = []
     files, by_side = [], {"train": dict[str, str](), "holdout": dict[str, str]()}
+
+    def is_header(found: Collection[str]) -> bool:
+        return len(_columns(source, found)) == len(_USUAL)
+
     with Ledger(output, names) as ledger:
-        for source, (name, path, side) in enumerate(fetch(settings.sources, output)):
+        for index, (name, path, side) in enumerate(fetch(source.pins, output)):
             names.append(name)
-            records = read_records(
-                path,
-                name,
-                settings.format,
-                settings.encoding,
-                is_header=lambda found: len(_columns(settings, found)) == len(_USUAL),
-            )
+            records = read_records(path, name, source.format, source.encoding, is_header)
             number = 0
             for number, (line, record) in enumerate(records, start=1):
                 try:
-                    question, answer = _problem(settings, record)
+                    question, answer = _problem(source, record)
                     by_side[side][question] = answer
                 except Unusable as reason:
-                    ledger.reject(SetAside(source, number, line, ""), str(reason))
+                    ledger.reject(SetAside(index, number, line, ""), str(reason))
             files.append({"name": name, "rows": number})
-    answers = by_side["train"] if settings.split else by_side["holdout"] or by_side["train"]
+    answers = by_side[source.side_to_score(has_holdout=bool(by_side["holdout"]))]
     if not answers and not ledger.figures["reasons"]:
         raise BadInput(f"validation.reasoning: there are no problems in {', '.join(names)}.")
-    questions = sorted(answers, key=stable_hash)[: settings.max_rows]
+    questions = sorted(answers, key=stable_hash)[: source.max_rows]
     (output / "questions.json").write_text(json.dumps(questions))
     (output / "answers.json").write_text(json.dumps([answers[each] for each in questions]))
     return ledger.figures | {"files": files, "problems": len(questions)}
 
 
-def _problem(settings: ProblemSettings, record: dict | Unusable) -> tuple[str, str]:
+def _problem(source: Source, record: dict | Unusable) -> tuple[str, str]:
     if isinstance(record, Unusable):
         raise record
-    columns = _columns(settings, record)
+    columns = _columns(source, record)
     for role in _USUAL.keys() - columns:
         raise Unusable(
             f"there is no {role}: the columns are {listing(record)}, "
@@ -71,7 +64,7 @@ def _problem(settings: ProblemSettings, record: dict | Unusable) -> tuple[str, s
     return cells.text("question"), cells.text("answer").rpartition("####")[2].strip()
 
 
-def _columns(settings: ProblemSettings, found: Collection[str]) -> dict[str, str]:
+def _columns(source: Source, found: Collection[str]) -> dict[str, str]:
     present = set(map(plain_name, found))
-    wanted = _USUAL | {role: (plain_name(name),) for role, name in settings.columns.items()}
+    wanted = _USUAL | {role: (plain_name(name),) for role, name in source.columns.items()}
     return {role: name for role, names in wanted.items() for name in names[::-1] if name in present}

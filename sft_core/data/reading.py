@@ -1,60 +1,46 @@
 """From one file's records to examples, each with its place or the reason that it has none."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sft_core.base.errors import BadInput, Unusable, listing
-from sft_core.data import formats, labels
+from sft_core.data import formats, labels, sidecars
 from sft_core.data.example import Example, stable_hash
 from sft_core.data.formats.cells import NotALabel, plain_name
+from sft_core.data.pinning import PinnedFile, fetch
 from sft_core.data.readers import read_records
 from sft_core.data.readers.records import Record
-from sft_core.data.row_reader import ReadSettings, RowReader
-from sft_core.data.tables import NO_LABEL, Row
+from sft_core.data.row_reader import RowReader
+from sft_core.data.source import Source
+from sft_core.data.tables import NO_LABEL, Row, SetAside
 
 _SAMPLE_ROWS = 200
 _KTO_COLUMNS = ("label", "kto_tag")
 
 
-class SetAside(NamedTuple):
-    source: int
-    row: int
-    line: int
-    reason: str
-    label: int = NO_LABEL
-
-
 class Unanswered(NamedTuple):
     """For rows that a model is to answer: the roles that they lack, and a stand-in answer."""
 
-    roles: tuple[str, ...] = ()
-    answer: str | None = None
-
-
-class NotRows(BadInput):
-    """The file is one object that fits no format, such as statistics that lie beside the data."""
+    roles: tuple[str, ...]
+    answer: str
 
 
 class FileRows:
-    """Rows count from 1, and neither blank lines nor a header count. `observe` sees each record."""
+    """The rows of one file. They count from 1, and neither blank lines nor a header count."""
 
     def __init__(
-        self,
-        settings: ReadSettings,
-        path: Path,
-        name: str,
-        source: int,
-        observe: Callable[[int, dict[str, Any]], None] | None = None,
-        unanswered: Unanswered = Unanswered(),  # noqa: B008
+        self, source: Source, pinned: PinnedFile, index: int, unanswered: Unanswered | None = None
     ) -> None:
-        self._settings, self._path, self.name, self._source = settings, path, name, source
-        self._observe, self._answer = observe, unanswered.answer
-        named: Mapping[Any, str] = settings.columns
-        self._named = named
-        self._lacking = [named.get(role, role) for role in unanswered.roles]
+        self._source, self.index = source, index
+        self.name, self._path, self.side = pinned
+        self.observe: Callable[[int, dict[str, Any]], None] | None = None
+        """Is called with each record, and its row number."""
+        self._answer = unanswered.answer if unanswered else None
+        self._named = source.columns
+        self._lacking = [self._named.get(r, r) for r in unanswered.roles] if unanswered else []
         self._found: dict[str, None] = {}
         self._judged: set[str] = set()
 
@@ -73,11 +59,11 @@ class FileRows:
                 if isinstance(cells, Unusable):
                     raise cells
                 self._found.update(dict.fromkeys(cells))
-                if self._observe:
-                    self._observe(number, cells)
-                yield _as_row(self._example(cells), self._source, number, line)
+                if self.observe:
+                    self.observe(number, cells)
+                yield _as_row(self._example(cells), self.index, number, line)
             except Unusable as reason:
-                yield SetAside(self._source, number, line, str(reason))
+                yield SetAside(self.index, number, line, str(reason))
 
     def _records(self) -> Iterator[Record]:
         def fits(columns: Sequence[str]) -> list[formats.RowFormat]:
@@ -86,8 +72,8 @@ class FileRows:
         return read_records(
             self._path,
             self.name,
-            self._settings.format,
-            self._settings.encoding,
+            self._source.format,
+            self._source.encoding,
             is_header=lambda columns: any(self._named or not each.rank for each in fits(columns)),
             may_be_header=lambda columns: bool(fits(columns)),
         )
@@ -101,7 +87,7 @@ class FileRows:
             )
         columns = list(found | dict.fromkeys(self._lacking))
         try:
-            return RowReader(self._settings, self.name, columns)
+            return RowReader(self._source, self.name, columns)
         except BadInput as error:
             if formats.fitting(columns, self._named):
                 raise
@@ -114,7 +100,9 @@ class FileRows:
                 "each line. Else name each role's column with data.columns."
             )
             message = nested if is_nested and not self._named else str(error)
-            raise (NotRows if len(sample) == 1 else BadInput)(message) from None
+            if len(sample) == 1:  # One object, such as statistics that lie beside the data.
+                message = sidecars.advice(self._source.pins, self.name) or message
+            raise BadInput(message) from None
 
     def _example(self, record: dict[str, Any]) -> Example:
         reader = self._reader
@@ -149,6 +137,12 @@ class FileRows:
             return self._reader.read(row, None)
         except Unusable as reason:
             return reason
+
+
+def files_of(source: Source, scratch: Path) -> Iterator[FileRows]:
+    """Each file can be read until the next is asked for."""
+    for index, pinned in enumerate(fetch(source.pins, scratch)):
+        yield FileRows(source, pinned, index)
 
 
 def group_of(text: str) -> int:

@@ -1,17 +1,15 @@
-"""From one record of a file to an example, under the recipe's `data` settings."""
+"""From one record of a file to an example, under the recipe's `data` source."""
 
 import re
-from typing import Any, Literal
-
-from pydantic import JsonValue
+from typing import Any
 
 from sft_core.base.errors import BadInput, Unusable, excerpt, listing
-from sft_core.base.frozen import Frozen
-from sft_core.config.settings import FileFormat, Role, checked_template_options
+from sft_core.config.settings.model import checked_template_options
 from sft_core.data import formats
 from sft_core.data.example import Example, with_think_tags
 from sft_core.data.formats.cells import Cells, as_structure, as_text, plain_name
 from sft_core.data.formats.graded import read_graded
+from sft_core.data.source import Source
 
 FILTERED = "left out by data.where"
 UNKNOWN_GROUP = "\0unknown"
@@ -21,38 +19,25 @@ _OPTIONS = "chat_template_kwargs"
 _MEDIA = ("images", "videos", "audios")
 
 
-class ReadSettings(Frozen):
-    format: FileFormat | None
-    encoding: str
-    columns: dict[Role, str]
-    where: dict[str, tuple[JsonValue, ...]]
-    group_by: tuple[str, ...]
-    verdict: bool
-    strip_thinking: bool
-    prompt_variables: tuple[str, ...]
-    for_earlier_model: Literal[True] | None = None
-    """Its prompt or its grouping may name a column that a file no longer has."""
-
-
 class RowReader:
-    def __init__(self, settings: ReadSettings, file: str, found: list[str]) -> None:
-        self._settings = settings
-        self._format, self.columns = formats.recognize(file, found, settings.columns)
+    def __init__(self, source: Source, file: str, found: list[str]) -> None:
+        self._source = source
+        self._format, self.columns = formats.recognize(file, found, source.columns)
         present = set(map(plain_name, found))
 
         def column_for(key: str, name: str) -> str | None:
             if plain_name(name) in present:
                 return plain_name(name)
-            if name in self.columns or (settings.for_earlier_model and key != "data.where"):
+            if name in self.columns or (source.for_earlier_model and key != "data.where"):
                 return self.columns.get(name)
             raise BadInput(f"{key} names {name!r}, but {file} has the columns {listing(found)}.")
 
         self.where = {
             str(column_for("data.where", name)): set(map(_comparable, allowed))
-            for name, allowed in settings.where.items()
+            for name, allowed in source.where.items()
         }
-        self._group_by = [column_for("data.group_by", name) for name in settings.group_by]
-        variables = settings.prompt_variables if self._format.read is read_graded else ()
+        self._group_by = [column_for("data.group_by", name) for name in source.group_by]
+        variables = source.prompt_variables if self._format.read is read_graded else ()
         self._variables = {name: column_for("data.prompt_template", name) for name in variables}
         self.used = {*self.where, *filter(None, (*self._group_by, *self._variables.values()))}
         """The plain names of the columns that have had a say in any row so far."""
@@ -74,7 +59,7 @@ class RowReader:
         example = self._format.read(Cells(row, self.columns, answer, self.used))
         if example.kind == "graded":
             example = example.but(fields=self._fields(example, row))
-        elif self._settings.verdict and example.label is None:
+        elif self._source.verdict and example.label is None:
             example = _with_verdict(example)
         for column in _MEDIA:
             if isinstance(row.get(column), list) and row[column] and column not in self.used:
@@ -90,13 +75,13 @@ class RowReader:
         values = [as_text(row.get(str(name)), "group") for name in self._group_by]
         if any(value.strip() for value in values):
             return example.but(group="\0".join(values))
-        if self._settings.for_earlier_model:  # Which set the row aside, and so never saw it.
+        if self._source.for_earlier_model:  # Which set the row aside, and so never saw it.
             return example
         raise Unusable("the column of data.group_by is empty")
 
     def _fields(self, example: Example, row: dict[str, Any]) -> dict[str, Any]:
         fields = dict(example.fields)
-        if self._settings.strip_thinking:
+        if self._source.strip_thinking:
             fields["solution"] = _without_thinking(fields["solution"])
         for name, column in self._variables.items():
             if column and name not in fields:

@@ -3,36 +3,26 @@
 import glob
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from sft_core.base.errors import BadInput
 from sft_core.data.pinning import FilePin, Pin
-from sft_core.data.reading import FileRows, NotRows, SetAside
-from sft_core.data.tables import Row
+from sft_core.data.tables import SPLITS
 
 
-def rows_among(pins: Sequence[Pin], rows: FileRows) -> Iterator[Row | SetAside]:
+def advice(pins: Sequence[Pin], name: str) -> str | None:
     """If one of several files holds no rows, say how to leave it out, and not how to train it."""
-    try:
-        yield from rows
-    except NotRows:
-        name = rows.name
-        others = [pin for pin in pins if isinstance(pin, FilePin) and pin.location != name]
-        if not others:
-            raise
-        ways = [f"Rename it to _{PurePosixPath(name).name}, and it is passed over"]
-        train, held_out = (
-            [pin.location for pin in others if pin.side == side] for side in ("train", "holdout")
-        )
-        if (pattern := _glob_for(train, spare=held_out)) and (own := _glob_for(held_out)):
-            split = shlex.quote(f"data.splits.validation={own}")
-            ways.append(f"Or leave it out: --data {shlex.quote(pattern)} --set {split}")
-        elif pattern and not held_out:
-            ways.append(f"Or leave it out: --data {shlex.quote(pattern)}")
-        raise BadInput(
-            f"{name} lies among the data, but holds no rows. {'. '.join(ways)}"
-        ) from None
+    others = [pin for pin in pins if isinstance(pin, FilePin) and pin.location != name]
+    if not others:
+        return None
+    ways = [f"Rename it to _{PurePosixPath(name).name}, and it is passed over"]
+    train, held_out = ([pin.location for pin in others if pin.side == side] for side in SPLITS)
+    if (pattern := _glob_for(train, spare=held_out)) and (own := _glob_for(held_out)):
+        split = shlex.quote(f"data.splits.validation={own}")
+        ways.append(f"Or leave it out: --data {shlex.quote(pattern)} --set {split}")
+    elif pattern and not held_out:
+        ways.append(f"Or leave it out: --data {shlex.quote(pattern)}")
+    return f"{name} lies among the data, but holds no rows. {'. '.join(ways)}"
 
 
 def _ending(name: str) -> str:

@@ -29,6 +29,20 @@ class Row(NamedTuple):
     """An `Example` or, after the template step, a `Rendered`, as JSON."""
 
 
+class SetAside(NamedTuple):
+    """A row that cannot be used, with its place in its file and the reason."""
+
+    source: int
+    row: int
+    line: int
+    reason: str
+    label: int = NO_LABEL
+
+    @classmethod
+    def of(cls, row: Row, reason: Exception) -> Self:
+        return cls(row.source, row.row, row.line, str(reason), row.label)
+
+
 _TYPES = (pa.int32(), pa.int64(), pa.int64(), pa.uint64(), pa.uint64(), pa.int32(), pa.string())
 SCHEMA = pa.schema(zip(Row._fields, _TYPES, strict=True))
 
@@ -69,3 +83,7 @@ def read_blocks(path: Path) -> Iterator[list[Row]]:
 
 def count_rows(path: Path) -> int:
     return pq.read_metadata(path).num_rows
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    return (row for block in read_blocks(path) for row in block)

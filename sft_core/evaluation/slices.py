@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from sft_core.config.settings import Slicing
+from sft_core.config.settings.validation import Slicing
 from sft_core.data.formats.cells import truth_of
 from sft_core.evaluation.metrics import is_labelled, metrics_of
 from sft_core.store.runs import Slice
@@ -25,8 +25,13 @@ def slices_of(
             metrics, reference = (
                 metrics_of(scores.loc[rows.index].assign(label=rows)) for scores in (ours, theirs)
             )
-            yield Slice.taken_from(
-                by, value=str(value), rows=len(rows), metrics=metrics, reference=reference
+            yield Slice(
+                column=by.column,
+                label=by.label,
+                value=str(value),
+                rows=len(rows),
+                metrics=metrics,
+                reference=reference,
             )
 
 

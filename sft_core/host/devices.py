@@ -27,6 +27,9 @@ class Node(Frozen):
     def is_here(self) -> bool:
         return self.host in ("localhost", socket.gethostname(), socket.gethostname().split(".")[0])
 
+    def lock(self, slot: int) -> str:
+        return f"device-{socket.gethostname().split('.')[0] if self.is_here else self.host}-{slot}"
+
 
 def this_host(train: TrainSettings) -> Node:
     """For scoring, and for a training that has no hostfile."""
@@ -80,13 +83,12 @@ def _take(home: Home, nodes: Sequence[Node], held: ExitStack) -> list[Node]:
     with home.lock("devices"), ExitStack() as attempt:
         ours = []
         for node in nodes:
-            host = socket.gethostname().split(".")[0] if node.is_here else node.host
-            free = [slot for slot in node.slots if not home.is_locked(f"device-{host}-{slot}")]
+            free = [slot for slot in node.slots if not home.is_locked(node.lock(slot))]
             if len(free) < node.processes:
                 return []
             ours.append(node.but(slots=tuple(free[: node.processes])))
             for slot in ours[-1].slots:
-                attempt.enter_context(home.lock(f"device-{host}-{slot}"))
+                attempt.enter_context(home.lock(node.lock(slot)))
         held.enter_context(attempt.pop_all())
         return ours
 

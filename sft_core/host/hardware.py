@@ -14,7 +14,8 @@ import psutil
 
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import Precision, Recipe, TrainSettings
+from sft_core.config.settings import Recipe, TrainSettings
+from sft_core.config.settings.model import Precision
 
 AMPERE = 8.0
 """The compute capability from which a GPU has bfloat16 and runs FlashAttention."""
@@ -90,6 +91,12 @@ def weakest_device(train: TrainSettings, processes: int) -> Device:
 def cuda_name(slot: int) -> str:
     """What stands for this host's device in CUDA_VISIBLE_DEVICES."""
     return next((gpu.uuid for gpu in gpus() if gpu.index == slot and gpu.slice_of), str(slot))
+
+
+def seeing_only(slots: list[int]) -> dict[str, str]:
+    """The environment of a process that may use just these GPUs."""
+    names = ",".join(map(cuda_name, slots))
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": names}
 
 
 def driver_version() -> str | None:

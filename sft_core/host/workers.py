@@ -1,7 +1,7 @@
-"""Both ends of the line between a step and a worker process that loads a model for it.
+"""Worker processes, which load models so that the flow's own process never has to.
 
-They talk through files in one folder: the job going in; log records, signs of progress, errors and
-the result coming out. An exit status is never believed: DeepSpeed's can be 0 after a kill.
+A step and its worker talk through files in one folder. The job goes in. Log records, heartbeats,
+errors and the result come out. An exit status is ignored, as DeepSpeed's can be 0 after a kill.
 """
 
 import json
@@ -16,9 +16,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import psutil
+from pydantic import TypeAdapter
 
 from sft_core.base import errors
 from sft_core.base.frozen import Frozen
@@ -27,68 +28,134 @@ from sft_core.store.outputs import FAILED_LOGS, Figures
 
 log = logging.getLogger(__name__)
 
-Job = TypeVar("Job", bound=Frozen)
-
 _ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-_BEAT = "SFT_BEAT_FILE"
-# Until its first sign of progress a worker is loading, for which it gets at least this long.
+_HEARTBEAT_VARIABLE = "SFT_BEAT_FILE"
+# Until its first heartbeat a worker is loading, for which it gets at least this long.
 _LOADING_MINUTES = 15
 _FULL_BELOW_BYTES = 1 << 20
-_BYTES_FOR_A_BEAT = 1 << 28
+_BYTES_FOR_A_HEARTBEAT = 1 << 28
 
 
 @dataclass(frozen=True)
 class Worker:
+    """How to start a worker, and its first job."""
+
     arguments: list[str]
-    """For Python. The folder of the exchange is appended."""
+    """For Python. The worker's folder is appended."""
     job: Frozen
     environment: Mapping[str, str]
     host: str | None = None
+    resident: bool = False
+    """Whether it stays after a job, and waits for the next."""
+
+
+class RunningWorker(ExitStack):
+    """The step's side of a worker. Closing it kills the process."""
+
+    def __init__(self, worker: Worker, folder: Path) -> None:
+        super().__init__()
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        self.folder, self.result, self.log = folder, folder / "result.json", folder / "worker.log"
+        self._resident, self._heartbeat = worker.resident, folder / "beat"
+        (events := folder / "events.jsonl").touch()
+        self._events, self._partial_line = self.enter_context(events.open("rb")), b""
+        self.send(worker.job)
+        variables = {
+            **_ENVIRONMENT,
+            _HEARTBEAT_VARIABLE: str(self._heartbeat),
+            **worker.environment,
+        }
+        command = [sys.executable, *worker.arguments, str(folder)]
+        self.process = self.enter_context(guarded(command, variables, self.log, host=worker.host))
+
+    def send(self, job: Frozen) -> None:
+        for file in (self.result, self._heartbeat):
+            file.unlink(missing_ok=True)
+        # The heartbeat's time is another host's, so it is only ever compared with itself.
+        self._last_heartbeat, self._heard = 0, time.monotonic()
+        _write(self.folder / "job.json", job.model_dump_json())
+
+    def has_stopped(self) -> bool:
+        """Whether it has finished its job or died. Logs what it has logged since the last call."""
+        stopped = self.process.poll() is not None or (self._resident and self.result.exists())
+        *lines, self._partial_line = (self._partial_line + self._events.read()).split(b"\n")
+        for level, message, progress in map(json.loads, lines):
+            log.log(level, "%s", message, extra={"progress": progress})
+        return stopped
+
+    def check_progress(self, work: Path, stall_minutes: float | None) -> None:
+        latest = self._heartbeat.stat().st_mtime_ns if self._heartbeat.exists() else 0
+        if latest != self._last_heartbeat:
+            self._last_heartbeat, self._heard = latest, time.monotonic()
+            with suppress(OSError):  # `sft status` looks for progress in the work folder.
+                os.utime(work)
+        if stall_minutes is None:
+            return
+        allowed = stall_minutes if latest else max(stall_minutes, _LOADING_MINUTES)
+        if time.monotonic() - self._heard > 60 * allowed:
+            raise errors.Transient(
+                f"The worker made no progress for {allowed:g} minutes (train.stall_minutes), "
+                f"and was killed. Its log is {_keep_log(self.log, work)}"
+            )
 
 
 def run_workers(
-    workers: Sequence[Worker], folder: Path, stall_minutes: float | None = None
+    workers: Sequence[Worker], work: Path, stall_minutes: float | None = None
 ) -> list[Figures]:
-    """Run them side by side, logging what they log, and return their results."""
+    """Run the workers side by side, each on its one job, and return their results."""
     with ExitStack() as stack:
-        exchanges = [
-            stack.enter_context(_Exchange(worker, folder / f"worker-{index}"))
+        running = [
+            stack.enter_context(RunningWorker(worker, work / f"worker-{index}"))
             for index, worker in enumerate(workers)
         ]
-        running = list(exchanges)
-        while running:
-            time.sleep(0.1)
-            for exchange in list(running):
-                ended = exchange.process.poll() is not None
-                exchange.pass_on_log()
-                if not ended:
-                    exchange.check_progress(stall_minutes)
-                elif exchange.result.exists():
-                    running.remove(exchange)
-                else:
-                    raise _failure(exchange, exchanges)
-    return [json.loads(exchange.result.read_bytes()) for exchange in exchanges]
+        return await_results(running, work, stall_minutes)
 
 
-def serve_job(kind: type[Job], work: Callable[[Job], Figures]) -> None:
-    """The whole `main` of a worker."""
-    exchange, rank = Path(sys.argv[-1]), int(os.environ.get("RANK", "0"))
+def await_results(
+    workers: Sequence[RunningWorker], work: Path, stall_minutes: float | None
+) -> list[Figures]:
+    """`work` is the work folder of their jobs, which keeps the log of a worker that fails."""
+    busy = list(workers)
+    while busy:
+        time.sleep(0.05)
+        for worker in list(busy):
+            if not worker.has_stopped():
+                worker.check_progress(work, stall_minutes)
+            elif worker.result.exists():
+                busy.remove(worker)
+            else:
+                raise _failure(worker, workers, work)
+    return [json.loads(worker.result.read_bytes()) for worker in workers]
+
+
+def serve_job(kind: Any, work: Callable[[Any], Figures], resident: bool = False) -> None:
+    """The whole `main` of a worker. `kind` is the type of its jobs."""
+    folder, rank = Path(sys.argv[-1]), int(os.environ.get("RANK", "0"))
     if rank == 0:
         core = logging.getLogger("sft_core")
-        core.addHandler(_Sender(exchange / "events.jsonl"))
+        core.addHandler(_EventWriter(folder / "events.jsonl"))
         core.setLevel(logging.INFO)
-    threading.Thread(target=_beat_while_files_move, daemon=True).start()
+    threading.Thread(target=_heartbeat_while_files_move, daemon=True).start()
+    job = folder / "job.json"
     try:
-        result = work(kind.model_validate_json((exchange / "job.json").read_bytes()))
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            _write(exchange / "result.json", result)
+        while True:
+            result = work(TypeAdapter(kind).validate_json(job.read_bytes()))
+            if resident:
+                job.unlink()
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                _write(folder / "result.json", json.dumps(result))
+            if not resident:
+                break
+            while not job.exists():
+                time.sleep(0.02)
     except Exception as error:
         try:
-            _write(exchange / f"error-{time.time_ns()}-{rank}.json", _describe(error))
+            _write(folder / f"error-{time.time_ns()}-{rank}.json", json.dumps(_describe(error)))
             traceback.print_exc()
         finally:
             os._exit(1)  # A clean exit would wait for the other ranks.
@@ -96,70 +163,35 @@ def serve_job(kind: type[Job], work: Callable[[Job], Figures]) -> None:
 
 
 def heartbeat() -> None:
-    """From a worker: some work got done."""
-    if file := os.environ.get(_BEAT):
+    """Called in a worker, to say that it is making progress."""
+    if file := os.environ.get(_HEARTBEAT_VARIABLE):
         Path(file).touch()
 
 
-def _beat_while_files_move() -> None:
+def _heartbeat_while_files_move() -> None:
     """Loading, saving or hashing a large model may take longer than a stall is allowed to."""
 
-    def moved() -> int:
+    def bytes_moved() -> int:
         counters = psutil.Process().io_counters()
         return counters.read_chars + counters.read_bytes + counters.write_chars
 
     # Some sandboxes keep no such counters.
     with suppress(AttributeError, OSError, ValueError, RuntimeError, psutil.Error):
-        last = moved()
+        last = bytes_moved()
         while True:
             time.sleep(1)
-            if (now := moved()) - last > _BYTES_FOR_A_BEAT:
+            if (now := bytes_moved()) - last > _BYTES_FOR_A_HEARTBEAT:
                 last = now
                 heartbeat()
 
 
-class _Sender(logging.FileHandler):
+class _EventWriter(logging.FileHandler):
     def format(self, record: logging.LogRecord) -> str:
         return json.dumps([record.levelno, record.getMessage(), getattr(record, "progress", None)])
 
 
-class _Exchange(ExitStack):
-    def __init__(self, worker: Worker, folder: Path) -> None:
-        super().__init__()
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        (folder / "job.json").write_bytes(worker.job.model_dump_json().encode())
-        (folder / "events.jsonl").touch()
-        self.folder, self.result, self.log = folder, folder / "result.json", folder / "worker.log"
-        self._events = self.enter_context((folder / "events.jsonl").open("rb"))
-        self._unfinished = b""
-        # The file's time is another host's, so it is only ever compared with itself.
-        self._beat, self._last_beat, self._heard = folder / "beat", 0, time.monotonic()
-        environment = {**_ENVIRONMENT, _BEAT: str(self._beat), **worker.environment}
-        command = [sys.executable, *worker.arguments, str(folder)]
-        self.process = self.enter_context(guarded(command, environment, self.log, host=worker.host))
-
-    def pass_on_log(self) -> None:
-        *lines, self._unfinished = (self._unfinished + self._events.read()).split(b"\n")
-        for level, message, progress in map(json.loads, lines):
-            log.log(level, "%s", message, extra={"progress": progress})
-
-    def check_progress(self, stall_minutes: float | None) -> None:
-        latest = self._beat.stat().st_mtime_ns if self._beat.exists() else 0
-        if latest != self._last_beat:
-            self._last_beat, self._heard = latest, time.monotonic()
-        if stall_minutes is None:
-            return
-        allowed = stall_minutes if latest else max(stall_minutes, _LOADING_MINUTES)
-        if time.monotonic() - self._heard > 60 * allowed:
-            raise errors.Transient(
-                f"The worker made no progress for {allowed:g} minutes (train.stall_minutes), "
-                f"and was killed. Its log is {_kept(self.log)}"
-            )
-
-
-def _write(path: Path, value: object) -> None:
-    path.with_suffix(".part").write_text(json.dumps(value))
+def _write(path: Path, text: str) -> None:
+    path.with_suffix(".part").write_bytes(text.encode())
     path.with_suffix(".part").replace(path)
 
 
@@ -169,24 +201,22 @@ def _describe(error: Exception) -> tuple[str, str]:
     return "Transient", f"{type(error).__name__}: {error}"
 
 
-def _failure(dead: _Exchange, exchanges: Sequence[_Exchange]) -> errors.Failure:
+def _failure(dead: RunningWorker, workers: Sequence[RunningWorker], work: Path) -> errors.Failure:
     """The first error is the cause: the ranks that fail after it only lost a peer."""
     # Each library words a full disk in its own way, and then the error cannot be written either.
-    if shutil.disk_usage(dead.folder).free < _FULL_BELOW_BYTES:
-        return errors.Failure(f"No space is left for {dead.folder.parent}. {errors.MAKE_ROOM}")
-    reports = [file for exchange in exchanges for file in exchange.folder.glob("error-*.json")]
+    if min(shutil.disk_usage(each).free for each in (dead.folder, work)) < _FULL_BELOW_BYTES:
+        return errors.Failure(f"No space is left for {work}. {errors.MAKE_ROOM}")
+    reports = [file for worker in workers for file in worker.folder.glob("error-*.json")]
     if first := min(reports, key=lambda file: file.name, default=None):
         kind, message = json.loads(first.read_bytes())
         if kind == "Transient":
-            message += f"\nThe worker's log is {_kept(first.parent / 'worker.log')}"
+            message += f"\nThe worker's log is {_keep_log(first.parent / 'worker.log', work)}"
         return getattr(errors, kind)(message)
-    kept = _kept(dead.log)
+    kept = _keep_log(dead.log, work)
     return errors.Transient(f"The worker died. The end of {kept}:\n{last_lines(kept, 5)}")
 
 
-def _kept(log_file: Path) -> Path:
-    """Moves it to a name that the next attempt leaves alone."""
-    (folder := log_file.parents[1] / FAILED_LOGS).mkdir(exist_ok=True)
-    kept = folder / f"attempt-{len(list(folder.iterdir())) + 1}.log"
-    log_file.rename(kept)
-    return kept
+def _keep_log(log_file: Path, work: Path) -> Path:
+    """Move the log to a name that the next attempt does not overwrite."""
+    (folder := work / FAILED_LOGS).mkdir(exist_ok=True)
+    return Path(shutil.move(log_file, folder / f"attempt-{len(list(folder.iterdir())) + 1}.log"))

@@ -20,8 +20,8 @@ from sft_core.text.profile import Profile
 class Asker:
     def __init__(self, job: GenerationJob, client: httpx.Client, folder: Path) -> None:
         self._job, self._client, self._model = job, client, str(folder)
-        self._profile = Profile.read(job.tokenizer)
-        self._tokenizer = Tokenizer.from_file(str(job.tokenizer / "tokenizer.json"))
+        self._profile = Profile.read(job.model.tokenizer)
+        self._tokenizer = Tokenizer.from_file(str(job.model.tokenizer / "tokenizer.json"))
         self._stopping = threading.Event()
 
     def complete_all(self, indices: Sequence[int], at_once: int) -> None:

@@ -15,13 +15,13 @@ import httpx
 from sft_core.base.errors import Failure
 from sft_core.base.private_urls import revealed
 from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE, redact_logs
-from sft_core.config.settings import ReasoningSettings
+from sft_core.config.settings.validation import ReasoningSettings
 from sft_core.host.devices import reserved
+from sft_core.host.hardware import seeing_only
 from sft_core.host.processes import free_port, guarded, last_lines
 from sft_core.inference.completions import Asker
 from sft_core.inference.generation import Completion, GenerationJob, finished, in_order
-from sft_core.inference.replicas import seeing_only
-from sft_core.release.export import add_tokenizer
+from sft_core.model.folder import add_tokenizer
 from sft_core.remote import policy
 from sft_core.text.endings import end_ids
 from sft_core.text.profile import GENERATION_CONFIG
@@ -31,14 +31,14 @@ _START_SECONDS = 1800
 # Nothing comes until a whole solution is written. By default, this makes an hour.
 _TIMEOUTS_FOR_AN_ANSWER = 30
 # Servers take what a request leaves out from the model's generation config, and not all of them
-# let a request set it. So the config says what `generation_worker` does.
+# let a request set it. So the config says what our own sampler does.
 _PLAIN_SAMPLING = {"do_sample": True, "top_k": 0, "repetition_penalty": 1.0}
 
 
 def generate_by_server(job: GenerationJob, settings: ReasoningSettings) -> list[Completion]:
     folder, done = _whole_model(job), finished(job.work)
     key = os.environ.get(ENDPOINT_KEY_VARIABLE, "").strip()
-    at_once = _AT_ONCE_ON_A_DEVICE * job.runtime.processes
+    at_once = _AT_ONCE_ON_A_DEVICE * job.model.runtime.processes
     redact_logs("httpx")
     with (
         nullcontext(revealed(settings.endpoint))
@@ -63,10 +63,10 @@ def generate_by_server(job: GenerationJob, settings: ReasoningSettings) -> list[
 def _whole_model(job: GenerationJob) -> Path:
     folder = job.work / "model"
     shutil.rmtree(folder, ignore_errors=True)
-    add_tokenizer(folder, job.tokenizer)
-    config = _PLAIN_SAMPLING | {"eos_token_id": end_ids(job.tokenizer)}
+    add_tokenizer(folder, job.model.tokenizer)
+    config = _PLAIN_SAMPLING | {"eos_token_id": end_ids(job.model.tokenizer)}
     (folder / GENERATION_CONFIG).write_text(json.dumps(config))
-    for file in job.weights.iterdir():
+    for file in job.model.weights.iterdir():
         if not (folder / file.name).exists():
             (folder / file.name).symlink_to(file.resolve())
     return folder
@@ -74,7 +74,7 @@ def _whole_model(job: GenerationJob) -> Path:
 
 @contextmanager
 def _server(job: GenerationJob, settings: ReasoningSettings, folder: Path) -> Iterator[str]:
-    port, log_file, runtime = free_port(), job.work / "server.log", job.runtime
+    port, log_file, runtime = free_port(), job.work / "server.log", job.model.runtime
     command = shlex.split(settings.serve or "")
     for name, value in {"model": folder, "port": port, "gpus": runtime.processes}.items():
         command = [word.replace(f"{{{name}}}", str(value)) for word in command]

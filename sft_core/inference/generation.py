@@ -1,12 +1,13 @@
-"""Having a model write, on each of this host's devices. Importable without torch."""
+"""Generating text with one model, on all of this host's devices. Needs no torch."""
 
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
 
 from sft_core.base.frozen import Frozen
-from sft_core.inference.replicas import run_sharded
-from sft_core.model.spec import ModelJob
+from sft_core.config.settings.validation import ReasoningSettings
+from sft_core.inference.pool import EngineJob, EnginePool
 
 
 class Sampling(Frozen):
@@ -14,6 +15,12 @@ class Sampling(Frozen):
     temperature: float = 0
     top_p: float = 1
     stop: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, own: ReasoningSettings) -> Self:
+        return cls(
+            max_tokens=own.max_tokens, temperature=own.temperature, top_p=own.top_p, stop=own.stop
+        )
 
 
 class Completion(Frozen):
@@ -23,15 +30,14 @@ class Completion(Frozen):
     cut_off: bool
 
 
-class GenerationJob(ModelJob):
+class GenerationJob(EngineJob):
     sampling: Sampling
     prompts: list[list[int]]
-    work: Path
 
 
-def generate(job: GenerationJob) -> list[Completion]:
+def generate(engines: EnginePool, job: GenerationJob) -> list[Completion]:
     if len(finished(job.work)) < len(job.prompts):
-        run_sharded("sft_core.inference.generation_worker", job, job.work, most=len(job.prompts))
+        engines.run(job, max_replicas=len(job.prompts))
     return in_order(job.work)
 
 

@@ -3,9 +3,10 @@ does, and only in a main thread."""
 
 from pathlib import Path
 
+from sft_core.base.digests import source_version
 from sft_core.base.frozen import Frozen
 from sft_core.host.workers import Worker, run_workers
-from sft_core.store.outputs import Figures
+from sft_core.store.outputs import Figures, Part, Work
 
 
 class GradingJob(Frozen):
@@ -14,8 +15,12 @@ class GradingJob(Frozen):
     output: Path
 
 
-def grade(_settings: Frozen, output: Path, **inputs: Path) -> Figures:
-    worker = Worker(
-        ["-m", "sft_core.inference.grading_worker"], GradingJob(output=output, **inputs), {}
-    )
+def grade_work(solutions: Part, answers: Part) -> Work:
+    version = source_version(("inference/grading*.py",), ("math-verify",))
+    return Work("grade", version, _grade, Frozen(), {"solutions": solutions, "answers": answers})
+
+
+def _grade(_settings: Frozen, output: Path, solutions: Path, answers: Path) -> Figures:
+    job = GradingJob(solutions=solutions, answers=answers, output=output)
+    worker = Worker(["-m", "sft_core.inference.grading_worker"], job, {})
     return run_workers([worker], output.parent)[0]

@@ -1,31 +1,30 @@
-"""An adapter merged into its base, as cached work. Importable without torch."""
+"""Merging an adapter into its base model, as cached work. Needs no torch."""
 
 from pathlib import Path
-from typing import Any
 
-from sft_core.config.settings import Recipe
-from sft_core.inference.replicas import run_sharded
-from sft_core.model.spec import ModelJob, Numerics, Runtime, numerics_for, runtime_for
-from sft_core.store.home import Home
+from sft_core.inference.pool import EngineJob, EnginePool
+from sft_core.model.spec import ModelSpec, Numerics
 from sft_core.store.models import Model
 from sft_core.store.outputs import Do, Figures, Part, Work
 
 _VERSION = "1"
 
 
-class MergeJob(ModelJob):
+class MergeJob(EngineJob):
     output: Path
 
 
-def merged(home: Home, recipe: Recipe, model: Model, do: Do) -> Part:
-    """The folder of a config and whole weights, with no tokenizer."""
+def merged(engines: EnginePool, model: Model, spec: ModelSpec, do: Do) -> Part:
+    """A folder with a config and the model's whole weights, but no tokenizer."""
     if not model.is_adapter:
         return model.parts["weights"]
-    numerics = numerics_for(recipe).but(quantize=None)  # Four bits would round the update away.
-    how = {"runtime": runtime_for(home, recipe), "tokenizer": model.tokenizer.path}
-    return do(Work("merge", _VERSION, _merge, numerics, model.parts, how)).part("model")
 
+    def merge(numerics: Numerics, output: Path, **_weights: Path) -> Figures:
+        job = MergeJob(
+            model=spec.but(numerics=numerics), work=output.parent, output=output / "model"
+        )
+        return engines.run(job, max_replicas=1)
 
-def _merge(numerics: Numerics, output: Path, runtime: Runtime, **inputs: Any) -> Figures:
-    job = MergeJob(numerics=numerics, runtime=runtime, output=output / "model", **inputs)
-    return run_sharded("sft_core.inference.merge_worker", job, output.parent, most=1)
+    numerics = spec.numerics.but(quantize=None)  # Four bits would round the update away.
+    work = Work("merge", _VERSION, merge, numerics, model.parts, before_waiting=engines.close)
+    return do(work).part("model")

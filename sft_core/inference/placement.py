@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from sft_core.host.hardware import host_memory
-from sft_core.model.spec import ModelJob, Split, bytes_of_weights
+from sft_core.model.spec import ModelSpec, Split, bytes_of_weights
 
 # The rest of a device is for activations and for the keys and values of generation.
 _FOR_WEIGHTS = 0.8
@@ -15,23 +15,23 @@ _FOR_WEIGHTS = 0.8
 _FOR_OFFLOAD = 0.6
 
 
-def place(job: ModelJob, most: int, scratch: Path) -> tuple[int, Split | None]:
+def place(model: ModelSpec, most: int) -> tuple[int, Split | None]:
     """How many of at most that many devices one copy takes and, unless it lies whole on one, how
-    it is split. What the devices cannot hold is offloaded to the CPU, and then to `scratch`."""
-    room = round(job.runtime.device.memory * _FOR_WEIGHTS)
-    count = _parameters(job.weights)
-    size = bytes_of_weights(count, count, job.numerics)
-    size += sum(file.stat().st_size for file in _safetensors(job.adapter)) if job.adapter else 0
+    it is split. What the devices cannot hold is offloaded to the CPU, and then to disk."""
+    room = round(model.runtime.device.memory * _FOR_WEIGHTS)
+    count = _parameters(model.weights)
+    size = bytes_of_weights(count, count, model.numerics)
+    size += sum(file.stat().st_size for file in _safetensors(model.adapter)) if model.adapter else 0
     # Quantized weights cannot be offloaded, and were trained whole on one device.
-    if size <= room or not room or job.numerics.quantize:
+    if size <= room or not room or model.numerics.quantize:
         return 1, None
     devices = min(most, math.ceil(size / room))
-    if job.runtime.cuda:
+    if model.runtime.cuda:
         copies = most // devices
         rooms = (room,) * devices, round(host_memory() * _FOR_OFFLOAD / copies)
     else:
         rooms = (), room * devices
-    return devices, Split(gpus=rooms[0], cpu=rooms[1], folder=scratch)
+    return devices, Split(gpus=rooms[0], cpu=rooms[1])
 
 
 def _parameters(folder: Path) -> int:

@@ -1,14 +1,13 @@
-"""Scoring one model on the held-out rows: a cached piece of work, shared among the GPUs."""
+"""Scoring tokenized rows with one model, on all of this host's devices. Needs no torch."""
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from sft_core.base.frozen import Frozen
-from sft_core.inference.replicas import run_sharded
-from sft_core.model.spec import ModelJob, Numerics, Runtime
+from sft_core.inference.pool import EngineJob, EnginePool
+from sft_core.model.spec import ModelSpec, Numerics
 from sft_core.store.outputs import Figures
 
 # Raise this when the same model and rows would get other scores.
@@ -21,27 +20,46 @@ class ScoreSettings(Frozen):
     max_rows: int | None
 
 
-class ScoreJob(ModelJob):
+class ScoreJob(EngineJob):
     rows: Path
-    max_rows: int | None
-    output: Path
+    max_rows: int | None = None
+    name: str = "the model"
+    """What progress messages call the model."""
+    plain: bool = False
+    """Use transformers' own forward pass, as someone who downloads the model will."""
 
 
-def score(settings: ScoreSettings, output: Path, runtime: Runtime, **inputs: Any) -> Figures:
-    shards = output / "shards"
-    shards.mkdir()
+def score(
+    engines: EnginePool, job: ScoreJob, max_replicas: int | None = None
+) -> tuple[pd.DataFrame, Figures]:
+    """A table with a row for each example, by id, and figures on how it was computed.
+
+    Its columns are `group`, `label`, `loss`, `tokens`, `bytes`, and in `choices` the
+    log-likelihood of each choice.
+    """
+    shutil.rmtree(shares := job.work / "shares", ignore_errors=True)
+    shares.mkdir()
+    figures = engines.run(job, max_replicas)
+    scores = pd.concat(map(pd.read_parquet, shares.iterdir())).sort_values(["group", "id"])
+    return scores.set_index("id"), figures | {"rows": len(scores)}
+
+
+def score_to_file(
+    settings: ScoreSettings,
+    output: Path,
+    rows: Path,
+    engines: EnginePool,
+    model: ModelSpec,
+    name: str,
+    **_weights: Path,
+) -> Figures:
+    """The function of cached work. The weights are in its key, and are loaded through `model`."""
     job = ScoreJob(
-        numerics=settings.model,
-        runtime=runtime,
-        max_rows=settings.max_rows,
-        output=shards,
-        **inputs,
+        model=model, work=output.parent, rows=rows, max_rows=settings.max_rows, name=name
     )
-    figures = run_sharded("sft_core.inference.scoring_worker", job, output.parent)
-    scores = pd.concat(map(pd.read_parquet, shards.iterdir()))
-    scores.sort_values(["group", "id"]).to_parquet(output / SCORES, index=False)
-    shutil.rmtree(shards)
-    return figures | {"rows": len(scores)}
+    scores, figures = score(engines, job)
+    scores.reset_index().to_parquet(output / SCORES, index=False)
+    return figures
 
 
 def read_scores(output: Path) -> pd.DataFrame:

@@ -2,16 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from pydantic import JsonValue
 from tokenizers import Tokenizer
 
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import ReasoningSettings
-from sft_core.inference.endpoint import generate_by_server
+from sft_core.config.settings.validation import ReasoningSettings
 from sft_core.inference.generation import GenerationJob, Sampling, generate
-from sft_core.model.spec import Numerics, Runtime
+from sft_core.inference.pool import EnginePool
+from sft_core.model.spec import ModelSpec, Numerics
 from sft_core.store.outputs import Figures
 from sft_core.text.profile import Profile
 from sft_core.text.turns import TurnWriter
@@ -36,12 +35,13 @@ def solve(
     settings: SolveSettings,
     output: Path,
     questions: Path,
-    runtime: Runtime,
+    engines: EnginePool,
+    model: ModelSpec,
     reasoning: ReasoningSettings,
-    **model: Any,
+    **_weights: Path,
 ) -> Figures:
-    profile = Profile.read(model["tokenizer"])
-    tokenizer = Tokenizer.from_file(str(model["tokenizer"] / "tokenizer.json"))
+    profile = Profile.read(model.tokenizer)
+    tokenizer = Tokenizer.from_file(str(model.tokenizer / "tokenizer.json"))
     tokenizer.no_truncation()
     texts = [question + settings.instruction for question in json.loads(questions.read_bytes())]
     if profile.chat_template:
@@ -50,14 +50,16 @@ def solve(
     first = [] if profile.chat_template else list(profile.first_ids)
     prompts = [first + tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
     job = GenerationJob(
-        numerics=settings.model,
-        runtime=runtime,
+        model=model,
         sampling=settings.sampling,
         prompts=[prompt for prompt in prompts for _ in range(settings.samples)],
         work=output.parent,
-        **model,
     )
-    completions = generate_by_server(job, reasoning) if settings.served else generate(job)
+    if settings.served:
+        from sft_core.inference.endpoint import generate_by_server  # Its client is slow to import.
+
+        engines.close()  # The server may need the devices.
+    completions = generate_by_server(job, reasoning) if settings.served else generate(engines, job)
     with (output / SOLUTIONS).open("w") as file:
         for each in completions:
             solution = {"problem": each.index // settings.samples} | each.model_dump()

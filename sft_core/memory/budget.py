@@ -8,20 +8,19 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 from sft_core.base.frozen import Frozen
-from sft_core.host.hardware import Device, host_memory
-from sft_core.memory.footprint import (
+from sft_core.host.hardware import Device
+from sft_core.memory.footprint import Footprint, Shape
+from sft_core.model.spec import (
     CPU_CHUNK_LOGITS,
     GPU_CHUNK_LOGITS,
-    Footprint,
+    Numerics,
     PathName,
-    Shape,
+    bytes_of_weights,
 )
-from sft_core.model.spec import Numerics, bytes_of_weights
 from sft_core.text.token_rows import Tokens
-from sft_core.training.job import ExecutionSettings, TrainingSettings
 
 BUCKET = 200_000_000
 """How many gradients DeepSpeed reduces at once."""
@@ -62,31 +61,6 @@ class Setup(Frozen):
     eight_bit_states: bool
     checkpointing: bool | None
     """None leaves it to the budget."""
-
-    @classmethod
-    def of(cls, settings: TrainingSettings, execution: ExecutionSettings, device: Device) -> Self:
-        own: Any = execution.deepspeed.get("zero_optimization") or {}
-        stage, bucket = own.get("stage", execution.zero_stage), own.get("reduce_bucket_size")
-        optimizer = str(settings.extra.get("optim", "8bit" if settings.adam_8bit else ""))
-        checkpointing = execution.extra.get("activation_checkpointing")
-
-        def offloads(what: str) -> bool:
-            place = (own.get(f"offload_{what}") or {}).get("device")
-            return execution.offload if place is None else place != "none"
-
-        return cls(
-            device=device,
-            ranks=execution.runtime.processes,
-            host_bytes=host_memory() // execution.runtime.nodes[0].processes,
-            numerics=settings.model,
-            lora_rank=settings.lora.rank if settings.lora else 0,
-            zero_stage=stage,
-            offload_optimizer=stage > 0 and offloads("optimizer"),
-            offload_weights=stage == 3 and offloads("param"),
-            bucket=int(bucket) if isinstance(bucket, int | float) else BUCKET,
-            eight_bit_states="8bit" in optimizer,
-            checkpointing=None if checkpointing is None else bool(checkpointing),
-        )
 
 
 class Need(Frozen):

@@ -1,16 +1,12 @@
 """What a model takes in memory, as counts and rates. Importable without torch."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from sft_core.base.frozen import Frozen
+from sft_core.model.spec import PathName
 from sft_core.model.tree import inputs_of, segment_lengths
 from sft_core.text.token_rows import Tokens
-
-PathName = Literal["tree", "plain"]
-
-# How many logits the fast path holds at once: enough to keep a matrix product at full speed.
-GPU_CHUNK_LOGITS, CPU_CHUNK_LOGITS = 1 << 27, 1 << 24
 
 
 class Shape(NamedTuple):

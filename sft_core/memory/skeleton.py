@@ -12,7 +12,7 @@ from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
-from sft_core.config.settings import Attention, Precision
+from sft_core.config.settings.model import Attention, Precision
 from sft_core.model import kernels
 from sft_core.model.loading import load_config
 

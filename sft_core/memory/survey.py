@@ -6,9 +6,10 @@ from pathlib import Path
 from sft_core.base.digests import digest_of, file_digest, source_version
 from sft_core.base.errors import Transient
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import Attention, LoraSettings, Precision, Recipe
+from sft_core.config.settings import LoraSettings, Recipe
+from sft_core.config.settings.model import Attention, Precision
+from sft_core.host.hardware import seeing_only
 from sft_core.host.workers import Worker, run_workers
-from sft_core.inference.replicas import seeing_only
 from sft_core.memory.footprint import Footprint
 from sft_core.model.files import config_files
 from sft_core.model.spec import numerics_for, runtime_for

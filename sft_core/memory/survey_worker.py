@@ -1,7 +1,7 @@
 """Builds a model's skeleton, puts the recipe's LoRA on it, and measures it."""
 
 import traceback
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from peft import get_peft_model
@@ -43,10 +43,8 @@ def _activations(model: Any, settings: SurveySettings, longest: int) -> Activati
     if settings.share_prefixes and not announced_obstacle(model, longest):
         with suppress(Unsupported, TypeError, ValueError, AttributeError, RuntimeError):
             path = TreePath(model)
-            try:
+            with closing(path):
                 return measure_activations(path)
-            finally:
-                path.close()
     try:
         return measure_activations(PlainPath(model))
     except (RuntimeError, ValueError, IndexError, TypeError):

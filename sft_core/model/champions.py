@@ -1,37 +1,15 @@
-"""Where a `Model` comes from: tonight's training, or a champion's folder."""
+"""From a champion's folder to a `Model` that can be used, with its base model's weights found."""
 
 from pathlib import Path
 
-from sft_core.base.digests import digest_of
 from sft_core.base.errors import Failure
-from sft_core.config.settings import ModelSettings, Recipe
-from sft_core.data.example import Example
-from sft_core.data.tables import HOLDOUT, read_blocks
-from sft_core.model.files import is_gone, pin_model
-from sft_core.pipeline import works as steps
+from sft_core.config.settings import ModelSettings
+from sft_core.model.files import is_gone, pin_model, weights_work
 from sft_core.store.champions import Champion, champion_folder
 from sft_core.store.contents import is_intact
 from sft_core.store.home import Home
-from sft_core.store.models import WEIGHT_FILES, Model, RowForm
-from sft_core.store.outputs import UNBUILT, Do, Output, Part, part_of
-from sft_core.store.stored_recipe import StoredRecipe
-
-
-def candidate(recipe: Recipe, inputs: steps.Downloaded, examples: Output, trained: Output) -> Model:
-    weights = trained.part("model", WEIGHT_FILES)
-    example = Example.model_validate_json(next(read_blocks(examples.folder / HOLDOUT))[0].body)
-    verdicts = tuple(example.choices) if example.kind != "statement" else ()
-    return Model(
-        id=digest_of([weights.digest, inputs.weights.digest]),
-        recipe=StoredRecipe.of(recipe),
-        base=inputs.pins.model,
-        data=inputs.pins.data_revisions,
-        form=RowForm(kind=example.kind, labelled=example.label is not None, verdicts=verdicts),
-        lineage=steps.lineage_of(trained),
-        tokenizer=inputs.tokenizer,
-        weights=inputs.weights,
-        trained=weights,
-    )
+from sft_core.store.models import WEIGHT_FILES, Model
+from sft_core.store.outputs import UNBUILT, Do, Part, part_of
 
 
 def load_champion(
@@ -43,8 +21,8 @@ def load_champion(
             f"The champion in {folder} is {'damaged' if folder.exists() else 'missing'}. Restore "
             f"it, or move {folder.parent} away to start again from the base model."
         )
-    model = Model.taken_from(
-        champion,
+    model = Model(
+        **champion.record(),
         tokenizer=part_of(folder, champion.files, "tokenizer"),
         weights=UNBUILT.but(digest=champion.base_digest),
         trained=part_of(folder, champion.files, "model", WEIGHT_FILES),
@@ -60,10 +38,10 @@ def with_base(model: Model, do: Do, *at_hand: Part | ModelSettings) -> Model:
         if isinstance(each, Part) and each.digest == digest:
             return model.but(weights=each)
         if isinstance(each, ModelSettings) and is_gone(base) and Path(each.name).is_dir():
-            weights = do(steps.weights(pin := pin_model(each))).part("weights")
+            weights = do(weights_work(pin := pin_model(each))).part("weights")
             if weights.digest == digest:
                 return model.but(weights=weights, base=pin)
-    weights = do(steps.weights(base)).part("weights")
+    weights = do(weights_work(base)).part("weights")
     if digest and weights.digest != digest:
         raise Failure(
             f"The base model of {model.id[:8]}, {base.name}, has been changed. Restore it, or give "

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from sft_core.base.digests import digest_of, file_digest, stamp
+from sft_core.base.digests import digest_of, file_digest, source_version, stamp
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import is_hub_id
 from sft_core.config.settings import ModelSettings
 from sft_core.remote import hub
 from sft_core.store.models import ModelPin
-from sft_core.store.outputs import Figures
+from sft_core.store.outputs import Figures, Work
 from sft_core.text.profile import PROFILE, Profile
 
 _TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
@@ -68,6 +68,18 @@ def read_chat_template(settings: ModelSettings) -> str | None:
         return Path(settings.chat_template).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise BadInput(f"model.chat_template cannot be read: {error}") from None
+
+
+def tokenizer_work(own: ModelSettings, model: ModelPin, chat_template: str | None) -> Work:
+    settings = TokenizerSettings(
+        model=model, chat_template=chat_template, trust_remote_code=own.trust_remote_code
+    )
+    version = source_version(("model/files.py", "text/profile.py"), ("transformers", "tokenizers"))
+    return Work("tokenizer", version, fetch_tokenizer, settings)
+
+
+def weights_work(model: ModelPin) -> Work:
+    return Work("weights", source_version(("model/files.py",), ()), fetch_weights, model)
 
 
 def fetch_tokenizer(settings: TokenizerSettings, output: Path) -> Figures:

@@ -1,6 +1,5 @@
 """Loading a model in a worker."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,17 +7,12 @@ from tempfile import mkdtemp
 from typing import Any
 
 import torch
-from peft import PeftModel
-from peft.tuners.lora import LoraLayer
-from peft.utils import SAFETENSORS_WEIGHTS_NAME
-from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils import is_flash_attn_2_available
 
 from sft_core.base.errors import BadInput
 from sft_core.model import kernels
-from sft_core.model.layers import execution_device
-from sft_core.model.spec import ModelJob, Numerics, Runtime, Split
+from sft_core.model.spec import ModelSpec, Numerics, Runtime, Split
 from sft_core.text.token_rows import TokenRows
 
 
@@ -64,12 +58,11 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
     return config
 
 
-def load_finished(job: ModelJob) -> Any:
-    """For inference, with its adapter on."""
-    whole = {"device_map": {"": "cuda" if job.runtime.cuda else "cpu"}}
-    placement = _over_devices(job.split) if job.split else whole
-    model = load_model(job.weights, job.numerics, job.runtime, **placement)
-    return (_with_adapter(model, job.adapter) if job.adapter else model).eval()
+def load_for_inference(spec: ModelSpec, split: Split | None) -> Any:
+    """The weights alone, without the adapter."""
+    whole = {"device_map": {"": "cuda" if spec.runtime.cuda else "cpu"}}
+    placement = _over_devices(split) if split else whole
+    return load_model(spec.weights, spec.numerics, spec.runtime, **placement).eval()
 
 
 def check_vocabulary(model: Any, rows: TokenRows) -> None:
@@ -92,26 +85,6 @@ def _explaining_refusals() -> Iterator[None]:
                 "model.trust_remote_code=true."
             ) from None
         raise BadInput(f"The model does not load with these `model` settings: {error}") from None
-
-
-def _with_adapter(model: Any, adapter: Path) -> Any:
-    # If PEFT saw that the model is offloaded, it would place it anew and write a copy of its files.
-    device_map = vars(model).pop("hf_device_map", None)
-    with warnings.catch_warnings():
-        # It leaves the adapter of an offloaded layer on the `meta` device, which is mended below.
-        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-        adapted = PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False)
-    if not device_map:
-        return adapted
-    model.hf_device_map = device_map
-    saved = load_file(adapter / SAFETENSORS_WEIGHTS_NAME)
-    for name, layer in adapted.named_modules():
-        if isinstance(layer, LoraLayer):
-            place = execution_device(layer.get_base_layer()), model.dtype
-            for half in ("lora_A", "lora_B"):
-                weight = saved[f"{name}.{half}.weight"].to(*place)
-                getattr(layer, half)["default"].weight = torch.nn.Parameter(weight, False)
-    return adapted
 
 
 def _over_devices(split: Split) -> dict[str, Any]:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from sft_core.memory.footprint import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from sft_core.model import kernels
 from sft_core.model.attention import to_device
+from sft_core.model.spec import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from sft_core.model.tree import Tree
 
 

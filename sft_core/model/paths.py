@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import AttentionInterface
 
-from sft_core.memory.footprint import PathName
 from sft_core.model import attention
 from sft_core.model.attention import Segments, Unsupported, to_device
 from sft_core.model.layers import execution_device
 from sft_core.model.output_layer import giving_losses
+from sft_core.model.spec import PathName
 from sft_core.model.tree import Tree, build_tree, inputs_of, tree_size
 from sft_core.text.token_rows import Tokens
 
@@ -44,6 +44,9 @@ class ModelPath(ABC):
     @abstractmethod
     def losses(self, sequences: Sequence[Tokens]) -> list[np.ndarray]:
         """For each sequence, of each target."""
+
+    def close(self) -> None:  # noqa: B027
+        """Undo what the path has changed in the model."""
 
 
 class PlainPath(ModelPath):

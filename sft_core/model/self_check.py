@@ -2,19 +2,17 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import numpy as np
-import torch
 
 from sft_core.model.attention import Unsupported
 from sft_core.model.paths import ModelPath, PlainPath, TreePath
+from sft_core.model.spec import ROUNDING
 from sft_core.text.token_rows import TokenRows, Tokens
 
 log = logging.getLogger(__name__)
-
-# The mean difference in a token's loss, as a share of the mean loss, that rounding can explain.
-ROUNDING = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 def choose_path(
@@ -53,17 +51,14 @@ def _fault(model: Any, rows: TokenRows, longest: int) -> str | None:
     first, second = _branching(text, shift=1), _branching(text, shift=2)
     expected = np.concatenate(PlainPath(model).losses(first))
     try:
-        path = TreePath(model)
-        try:
+        with closing(TreePath(model)) as path:
             got, again = path.losses(first), path.losses(second)
-        finally:
-            path.close()
     except Unsupported as reason:
         return str(reason)
     except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
         return f"the model fails on a tree ({type(error).__name__}: {error})"
 
-    allowed = ROUNDING[model.dtype] * expected.mean()
+    allowed = ROUNDING[str(model.dtype).removeprefix("torch.")] * expected.mean()
     if sum(map(len, got)) != len(expected):
         return "the model changes its logits after the output layer"
     if not (difference := np.abs(np.concatenate(got) - expected).mean()) <= allowed:

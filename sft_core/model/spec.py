@@ -1,12 +1,22 @@
 """How a model is to be loaded. Importable without torch."""
 
 from pathlib import Path
+from typing import Literal, Self
 
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import Attention, Precision, Recipe
+from sft_core.config.settings import Recipe
+from sft_core.config.settings.model import Attention, Precision
 from sft_core.host.devices import Node, this_host, training_nodes
 from sft_core.host.hardware import Device, precision_for, weakest_device
 from sft_core.store.home import Home
+from sft_core.store.models import Model
+
+PathName = Literal["tree", "plain"]
+
+# How many logits the fast path holds at once: enough to keep a matrix product at full speed.
+GPU_CHUNK_LOGITS, CPU_CHUNK_LOGITS = 1 << 27, 1 << 24
+# The mean difference in a token's loss, as a share of the mean loss, that rounding can explain.
+ROUNDING = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
 
 class Numerics(Frozen):
@@ -51,21 +61,33 @@ class Split(Frozen):
     gpus: tuple[int, ...]
     cpu: int
     """The bytes of weights that each may hold."""
-    folder: Path
+    folder: Path = Path()
     """For the rest."""
 
 
-class ModelJob(Frozen):
-    """What every worker that loads a finished model is told."""
+class ModelSpec(Frozen):
+    """A finished model's files, and how to load them for inference."""
 
     numerics: Numerics
     runtime: Runtime
     weights: Path
     adapter: Path | None = None
     tokenizer: Path
-    shard: int = 0
-    shards: int = 1
-    split: Split | None = None
+
+    @classmethod
+    def of(cls, home: Home, recipe: Recipe, model: Model) -> Self:
+        return cls(
+            numerics=numerics_for(recipe),
+            runtime=runtime_for(home, recipe),
+            weights=model.parts["weights"].path,
+            adapter=model.folder if model.is_adapter else None,
+            tokenizer=model.tokenizer.path,
+        )
+
+    @property
+    def base(self) -> tuple[Path, Numerics, Runtime]:
+        """Models for which this is equal can share one load of their weights."""
+        return self.weights, self.numerics, self.runtime
 
 
 def bytes_of_weights(total: int, linear: int, numerics: Numerics, bits: int | None = None) -> int:
@@ -81,8 +103,10 @@ def numerics_for(recipe: Recipe) -> Numerics:
 
 def runtime_for(home: Home, recipe: Recipe, training: bool = False) -> Runtime:
     nodes = training_nodes(recipe.train) if training else (this_host(recipe.train),)
-    return Runtime.taken_from(
-        recipe.train,
+    return Runtime(
+        stall_minutes=recipe.train.stall_minutes,
+        share_prefixes=recipe.train.share_prefixes,
+        micro_batch_size=recipe.train.micro_batch_size,
         device=weakest_device(recipe.train, nodes[0].processes),
         nodes=nodes,
         hub_kernels=recipe.model.hub_kernels,

@@ -14,7 +14,7 @@ from urllib.error import HTTPError
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from sft_core.base.errors import BadInput
-from sft_core.config.settings import WEBHOOK_VARIABLE
+from sft_core.config.settings.operations import WEBHOOK_VARIABLE
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault
 from sft_core.store.home import Home

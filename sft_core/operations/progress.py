@@ -54,7 +54,7 @@ def _last_progress(home: Home, run: RunRecord) -> datetime:
     signs, last = [home.runs / run.id / "record.json", _sign(home, run.id)], run.started
     for key in RunKeys.of(home, run.id).used:
         with suppress(OSError):
-            signs += home.work(key).rglob("*")
+            signs += [home.work(key), *home.work(key).rglob("*")]
     for sign in signs:
         with suppress(OSError):
             last = max(last, datetime.fromtimestamp(sign.lstat().st_mtime, UTC))

@@ -8,15 +8,17 @@ from pydantic import Field
 from sft_core.base.digests import digest_of
 from sft_core.base.documents import Document
 from sft_core.base.errors import BadInput
+from sft_core.base.locations import moved
 from sft_core.config.recipe import Resolved
-from sft_core.config.settings import Recipe, Source
+from sft_core.config.settings import Recipe
+from sft_core.config.settings.validation import ScoredSource
 from sft_core.data.pinning import HubPin, Pin, pin_sources
+from sft_core.data.source import Source
 from sft_core.model.files import pin_model, read_chat_template
-from sft_core.pipeline.resolving import moved
 from sft_core.store.home import Home
 from sft_core.store.long_lists import LONG, load_list, store_list
-from sft_core.store.models import ModelPin
-from sft_core.training.start import Start, pin_start
+from sft_core.store.models import ModelPin, Start
+from sft_core.training.start import pin_start
 
 PINS = "pins.json"
 
@@ -46,6 +48,20 @@ class Pins(Document):
         ]
         named, rest = revisions[:_NAMED_SOURCES], revisions[_NAMED_SOURCES:]
         return dict(named) | ({f"{len(rest):,} more files": digest_of(rest)} if rest else {})
+
+    def data_source(self, recipe: Recipe) -> Source:
+        named = (name for each in recipe.validation.slice_by for name in (each.column, each.label))
+        kept = tuple(sorted(set(filter(None, named))))
+        return Source.of(recipe.data, self.data).but(kept_columns=kept)
+
+    def set_sources(self, recipe: Recipe) -> dict[str, Source]:
+        sets = recipe.validation.sets
+        return {name: _source(recipe, sets[name], pins) for name, pins in self.sets.items()}
+
+    def problem_source(self, recipe: Recipe) -> Source | None:
+        if not (reasoning := recipe.validation.reasoning):
+            return None
+        return _source(recipe, reasoning, self.problems).but(max_rows=reasoning.max_rows)
 
     def store(self, home: Home, file: Path) -> None:
         fields = self.model_dump(mode="json")
@@ -107,12 +123,16 @@ def saved_pins(
     return pins if pins.asked_for == _asked_for(recipe) else None
 
 
-def _pin_source(recipe: Recipe, key: str, source: Source) -> tuple[Pin, ...]:
+def _source(recipe: Recipe, settings: ScoredSource, pins: tuple[Pin, ...]) -> Source:
+    return Source.of(settings.in_place_of(recipe.data), pins).but(split=settings.split)
+
+
+def _pin_source(recipe: Recipe, key: str, source: ScoredSource) -> tuple[Pin, ...]:
     try:
         return pin_sources(source.in_place_of(recipe.data))
     except BadInput as error:
         message = str(error).replace("data.splits.train", "data.split")
-        for name in Source.model_fields:
+        for name in ScoredSource.model_fields:
             message = message.replace(f"data.{name}", f"validation.{key}.{name}")
         raise BadInput(message) from None
 
@@ -122,7 +142,7 @@ def _asked_for(recipe: Recipe) -> str:
 
 
 def _sources(recipe: Recipe) -> dict[str, Any]:
-    source = set(Source.model_fields)
+    source = set(ScoredSource.model_fields)
     sections = {
         "model": {"name", "revision", "chat_template"},
         "data": {"path", "revision", "config", "splits", "format"},

@@ -1,69 +1,73 @@
 """The last check before an upload: the exported folder, loaded afresh, is the validated model."""
 
 from pathlib import Path
-from typing import Any
 
-import pandas as pd
+from tokenizers import Tokenizer
 
-from sft_core.base.documents import Document
+from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import Recipe
-from sft_core.inference.replicas import run_sharded
-from sft_core.model.spec import ModelJob, Numerics, Runtime, numerics_for, runtime_for
-from sft_core.store.home import Home
+from sft_core.evaluation.validation import ReferenceLosses
+from sft_core.inference.pool import EnginePool
+from sft_core.inference.scoring import ScoreJob, score
+from sft_core.model.spec import ROUNDING, ModelSpec
 from sft_core.store.models import Model
 from sft_core.store.outputs import Figures, Part, Work
-from sft_core.text.token_rows import TokenRows
+from sft_core.text.encoding import Encoded, Masked
+from sft_core.text.endings import end_ids
+from sft_core.text.profile import Profile
+from sft_core.text.token_rows import TokenWriter
 
 REFERENCE_LOSSES = "witnesses.json"
-
 _VERSION = "1"
-_COUNT = 4
 
 
-class ReferenceLoss(Frozen):
-    ids: list[list[int]]
-    targets: list[list[int]]
-    """For each of the row's sequences."""
-    loss: float
+def export_check_work(
+    engines: EnginePool, model: Model, spec: ModelSpec, exported: Part, losses: Part
+) -> Work:
+    def check(_settings: Frozen, output: Path, **_inputs: Path) -> Figures:
+        known = ReferenceLosses.load(losses.path)
+        _check_tokenizer(spec, exported.path, known)
+        return _check_losses(engines, spec.but(numerics=known.numerics), known, output)
+
+    inputs = {"exported": exported, "witnesses": losses, "tokenizer": model.tokenizer}
+    return Work("reload", _VERSION, check, Frozen(), inputs | model.parts, {}, engines.close)
 
 
-class ReferenceLosses(Document):
-    numerics: Numerics
-    rows: tuple[ReferenceLoss, ...]
-
-
-class ReloadJob(ModelJob):
-    witnesses: ReferenceLosses
-    exported: Path
-
-
-def reference_losses_of(recipe: Recipe, scores: pd.DataFrame, tokens: Path) -> ReferenceLosses:
-    rows = TokenRows(tokens)
-    place = {identity: index for index, identity in enumerate(rows.examples["id"].tolist())}
-    chosen = [(rows.sequences(place[each]), loss) for each, loss in scores.loss[:_COUNT].items()]
-    return ReferenceLosses(
-        numerics=numerics_for(recipe),
-        rows=tuple(
-            ReferenceLoss(
-                ids=[each.ids.tolist() for each in sequences],
-                targets=[each.targets.tolist() for each in sequences],
-                loss=loss,
-            )
-            for sequences, loss in chosen
-        ),
-    )
-
-
-def reload_check(home: Home, recipe: Recipe, model: Model, exported: Part, witnesses: Part) -> Work:
-    inputs = {"exported": exported, "witnesses": witnesses, "tokenizer": model.tokenizer}
-    how = {"runtime": runtime_for(home, recipe)}
-    return Work("reload", _VERSION, _reload, Frozen(), inputs | model.parts, how)
-
-
-def _reload(
-    _settings: Frozen, output: Path, witnesses: Path, runtime: Runtime, **inputs: Any
+def _check_losses(
+    engines: EnginePool, spec: ModelSpec, known: ReferenceLosses, output: Path
 ) -> Figures:
-    known = ReferenceLosses.load(witnesses)
-    job = ReloadJob(numerics=known.numerics, runtime=runtime, witnesses=known, **inputs)
-    return run_sharded("sft_core.release.reload_worker", job, output.parent, most=1)
+    with TokenWriter(output / "rows", with_choices=False) as writer:
+        for number, row in enumerate(known.rows):
+            spans = ([(at, at + 1) for at in targets] for targets in row.targets)
+            sequences = list(map(Masked, row.ids, spans))
+            writer.add(number, number, -1, Encoded(sequences, 0, [], was_cut=False))
+    job = ScoreJob(model=spec, work=output.parent, rows=output / "rows", plain=True)
+    scores, _ = score(engines, job, max_replicas=1)
+    expected, tokens = [row.loss for row in known.rows], int(scores.tokens.sum())
+    difference = float((scores.loss - expected).abs().sum())
+    if not difference <= 2 * ROUNDING[spec.numerics.dtype] * (sum(expected) + tokens):
+        got, wanted = scores.loss.sum() / tokens, sum(expected) / tokens
+        raise _mismatch(f"its loss is {got:.4f}, where validation found {wanted:.4f}")
+    return {"loss_difference": difference / tokens}
+
+
+def _check_tokenizer(spec: ModelSpec, exported: Path, known: ReferenceLosses) -> None:
+    from transformers import AutoTokenizer, GenerationConfig
+
+    trust = spec.runtime.trust_remote_code
+    loaded = AutoTokenizer.from_pretrained(exported, trust_remote_code=trust)
+    own = Tokenizer.from_file(str(spec.tokenizer / "tokenizer.json"))
+    own.no_truncation()
+    for row in known.rows:
+        text = own.decode(row.ids[-1], skip_special_tokens=False)
+        bare = {"add_special_tokens": False}
+        if loaded.encode(text, **bare) != own.encode(text, **bare).ids:
+            raise _mismatch("its tokenizer gives other ids")
+    if Profile.of(loaded, None).chat_template != Profile.read(spec.tokenizer).chat_template:
+        raise _mismatch("it has another chat template")
+    if GenerationConfig.from_pretrained(exported).eos_token_id != end_ids(spec.tokenizer):
+        raise _mismatch("it would not stop at the trained end token")
+
+
+def _mismatch(how: str) -> Failure:
+    return Failure(f"The exported model is not the validated one: {how}. Nothing was uploaded.")

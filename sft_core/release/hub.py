@@ -20,8 +20,9 @@ from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 from yaml import YAMLError
 
 from sft_core.base.errors import BadInput, file_listing
+from sft_core.model.folder import ADAPTER_CONFIG, MARKER
 from sft_core.release.card import kept_metadata
-from sft_core.release.export import ADAPTER_CONFIG, CARD, MARKER
+from sft_core.release.export import CARD
 from sft_core.remote import xet
 from sft_core.remote.hub import writing
 from sft_core.store.home import Home

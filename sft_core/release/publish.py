@@ -15,13 +15,15 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.evaluation.gate import becomes_anchor
 from sft_core.evaluation.report.headline import as_promoted
-from sft_core.evaluation.validate import Validation
+from sft_core.evaluation.validation import Validation
 from sft_core.inference.merging import merged
-from sft_core.model import champions as contenders
+from sft_core.inference.pool import EnginePool
+from sft_core.model.champions import load_champion
+from sft_core.model.spec import ModelSpec
 from sft_core.release import hub
 from sft_core.release.card import model_card
 from sft_core.release.export import CARD, export
-from sft_core.release.export_check import REFERENCE_LOSSES, reload_check
+from sft_core.release.export_check import REFERENCE_LOSSES, export_check_work
 from sft_core.release.remote_code import without_missing_code
 from sft_core.store.champions import (
     Champion,
@@ -121,12 +123,12 @@ class Publisher:
         if decision.verdict != "forced" and (moved or candidate.id in champions.rolled_back):
             raise ChampionMoved("The champion changed while this model was being validated.")
         anchor = None if becomes_anchor(decision) else champions.anchor
-        return Champion.taken_from(
-            candidate,
+        return Champion(
+            **candidate.record(),
             run=run_id,
             promoted=datetime.now(UTC),
             number=max(champions.promotions, len(champions.history)) + 1,
-            anchor=anchor and anchor.id,
+            anchor=anchor.id if anchor else None,
             base_digest=candidate.weights.digest,
             files=self._exported(champions, validation),
             metrics=validation.metrics,
@@ -190,17 +192,17 @@ class Publisher:
         check = check and REFERENCE_LOSSES in champion.files
         if not (check or merges):
             return files
-        model = contenders.load_champion(self.home, self.track, champion, self.do, recipe.model)
-        recipe = model.under(recipe)
-        if check:
-            exported, witnesses = (
-                part_of(folder, champion.files, n) for n in ("model", REFERENCE_LOSSES)
-            )
-            self.do(reload_check(self.home, recipe, model, exported, witnesses))
-        if not merges:
-            return files
-        others = {name: path for name, path in files.items() if not name.startswith("adapter_")}
-        files = others | _listing(merged(self.home, recipe, model, self.do).path)
+        model = load_champion(self.home, self.track, champion, self.do, recipe.model)
+        spec = ModelSpec.of(self.home, model.under(recipe), model)
+        with EnginePool() as engines:
+            if check:
+                parts = (part_of(folder, champion.files, n) for n in ("model", REFERENCE_LOSSES))
+                self.do(export_check_work(engines, model, spec, *parts))
+            if not merges:
+                return files
+            whole = merged(engines, model, spec, self.do)
+        files = {name: path for name, path in files.items() if not name.startswith("adapter_")}
+        files |= _listing(whole.path)
         return {**files, "config.json": without_missing_code(files["config.json"], files)}
 
     def _folder(self, champion: Champion) -> Path:

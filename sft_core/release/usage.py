@@ -76,7 +76,7 @@ def _choices(model: ModelRecord, tokenizer: Path) -> dict[str, list[int]]:
         group="",
     )
     renderer = Renderer(TemplateSettings.of(model.recipe), Profile.read(tokenizer), model.base.name)
-    settings = TokenizeSettings.taken_from(data, max_length=None)
+    settings = TokenizeSettings.of(data).but(max_length=None)
     [encoded] = Encoder(settings, tokenizer).encode([renderer.render(example)], [0])
     if isinstance(encoded, Unusable):  # The default choices, which these rows did not use.
         [encoded] = Encoder(settings.but(train_on="response"), tokenizer).encode(

@@ -48,13 +48,13 @@ class Champions(Document):
         return self.find(self.current.anchor or self.current.id) if self.current else None
 
     @property
-    def contenders(self) -> list[Champion]:
+    def references(self) -> list[Champion]:
         """What a candidate must match: the champion, then the anchor if that is another model."""
         return list({each.id: each for each in (self.current, self.anchor) if each}.values())
 
     @property
     def reference_ids(self) -> list[str]:
-        return [each.id for each in self.contenders]
+        return [each.id for each in self.references]
 
     def find(self, model_id: str) -> Champion | None:
         return next((each for each in reversed(self.history) if each.id == model_id), None)

@@ -2,7 +2,6 @@
 
 import fcntl
 import logging
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
-from platformdirs import user_data_path
-
 from sft_core.base.errors import Failure
+from sft_core.base.locations import home_folder
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +28,7 @@ class Home:
 
     @classmethod
     def default(cls) -> Self:
-        return cls(Path(os.environ.get("SFT_HOME") or user_data_path("sft")).expanduser().resolve())
+        return cls(home_folder())
 
     def output(self, step: str, key: str) -> Path:
         return self.root / "outputs" / step / key

@@ -30,6 +30,14 @@ class Lineage(Frozen, validate_by_name=True, serialize_by_alias=True):
     """The digest of that, unless it was the base model."""
 
 
+class Start(Frozen):
+    """The model that `train.init_from` names, from which a training continues."""
+
+    model: ModelPin
+    lineage: Lineage | None = None
+    """How it was trained, if it is the champion."""
+
+
 class RowForm(Frozen):
     """What its rows were like."""
 
@@ -57,6 +65,10 @@ class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
     @property
     def recipe(self) -> Recipe:
         return self.stored_recipe.settings()
+
+    def record(self) -> dict[str, Any]:
+        """The fields of this base class, all of them, with which to build another subclass."""
+        return {name: getattr(self, name) for name in ModelRecord.model_fields}
 
     def but_with(self, section: str, settings: BaseModel) -> Self:
         return self.but(stored_recipe=self.stored_recipe.with_section(section, settings))

@@ -117,6 +117,8 @@ class Work:
     settings: Frozen
     inputs: Mapping[str, Part] = field(default_factory=dict)
     how: Mapping[str, Any] = field(default_factory=dict)
+    before_waiting: Callable[[], object] = bool
+    """Called if another run is doing the same work. It frees whatever that run may wait for."""
 
     @property
     def key_parts(self) -> KeyParts:
@@ -139,6 +141,10 @@ class Work:
         """The stored output, built first if it is missing or damaged."""
         if found := self.find(home):
             return found
+        with home.lock_if_free(self.key) as is_ours:
+            if is_ours:
+                return self.find(home) or self._build(home)
+        self.before_waiting()
         with home.lock(self.key, f"another run to finish the same {self.step} step"):
             return self.find(home) or self._build(home)
 

@@ -179,7 +179,7 @@ class RunRecord(Document):
         return self.but(steps=tuple(steps), **{n: p and home.here(p) for n, p in paths.items()})
 
     def store(self, home: Home) -> None:
-        keep_originals(home, self.request)  # A resumed run starts from it.
+        keep_originals(home.root, self.request)  # A resumed run starts from it.
         self.save(home.runs / self.id / "record.json")
 
 

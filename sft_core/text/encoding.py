@@ -7,13 +7,15 @@ and the model would be trained on a prompt that it never gets at inference.
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tokenizers import Tokenizer
 
 from sft_core.base.errors import Unusable, excerpt
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import TooLong, TrainOn
+from sft_core.config.settings import DataSettings
+from sft_core.config.settings.data import TooLong, TrainOn
+from sft_core.data.tables import Row, SetAside
 from sft_core.text.exclusions import Span
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Passage, Rendered
@@ -25,6 +27,10 @@ class TokenizeSettings(Frozen):
     train_on: TrainOn
     max_length: int | None
     too_long: TooLong
+
+    @classmethod
+    def of(cls, data: DataSettings) -> Self:
+        return cls(train_on=data.train_on, max_length=data.max_length, too_long=data.too_long)
 
 
 class Masked(NamedTuple):
@@ -52,6 +58,9 @@ class Encoded(NamedTuple):
     """Of the last sequence's last turn."""
     choices: list[Ids]
     was_cut: bool
+
+
+EncodedRow = tuple[Row | SetAside, Encoded | Unusable]
 
 
 class OverLong(Unusable):
@@ -90,6 +99,15 @@ class Encoder:
             except Unusable as reason:
                 results.append(reason)
         return results
+
+    def encode_rows(self, rows: Sequence[Row | SetAside]) -> list[EncodedRow]:
+        """For rows that the template step has rendered, or has set aside."""
+        usable = [row for row in rows if isinstance(row, Row)]
+        rendered = [Rendered.model_validate_json(row.body) for row in usable]
+        encoded = iter(self.encode(rendered, [row.label for row in usable]))
+        return [
+            (row, next(encoded) if isinstance(row, Row) else Unusable(row.reason)) for row in rows
+        ]
 
     def _encode(self, texts: list[str]) -> list[Ids]:
         encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)

@@ -13,6 +13,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.data.example import Example, Message, exchange, is_context_only, with_think_tags
 from sft_core.data.prompt_template import render_prompt
+from sft_core.data.tables import Row, SetAside
 from sft_core.text import exclusions
 from sft_core.text.chat_template import Tools
 from sft_core.text.completeness import FOLD_ADVICE, check_complete
@@ -38,8 +39,10 @@ class TemplateSettings(Frozen):
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
-        return cls.taken_from(
-            recipe.data,
+        return cls(
+            prompt_template=recipe.data.prompt_template,
+            responses=recipe.data.responses,
+            allow_control_tokens=recipe.data.allow_control_tokens,
             fold_system=recipe.data.fold_system or None,
             template_options=recipe.model.template_options or None,
         )
@@ -90,6 +93,16 @@ class Renderer:
             lead = response[: max(response.find(choices[example.label]), 0)]
             choices = [lead + choice for choice in choices]
         return Rendered(passages=passages, choices=choices, templated=templated)
+
+    def render_row(self, row: Row | SetAside) -> Row | SetAside:
+        """The row with a `Rendered` as its body, or the reason that it cannot have one."""
+        if isinstance(row, SetAside):
+            return row
+        try:
+            rendered = self.render(Example.model_validate_json(row.body))
+        except Unusable as reason:
+            return SetAside.of(row, reason)
+        return row._replace(body=rendered.model_dump_json())
 
     def _writer(self, own_options: dict[str, Any]) -> TurnWriter:
         return self._writer_with(json.dumps(own_options))

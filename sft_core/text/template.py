@@ -1,23 +1,45 @@
 """The template step: render every row, on all cores where there are enough rows to repay that."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from joblib import Parallel, delayed
 
-from sft_core.base.errors import Unusable
-from sft_core.data.example import Example
+from sft_core.base.digests import source_version
+from sft_core.config.settings import Recipe
 from sft_core.data.ledger import Ledger
-from sft_core.data.tables import Row, TableWriter, count_rows, read_blocks
+from sft_core.data.source import Table
+from sft_core.data.tables import Row, SetAside, TableWriter, count_rows, read_blocks
 from sft_core.host.hardware import cores
 from sft_core.host.processes import die_with
-from sft_core.store.outputs import Figures
+from sft_core.store.outputs import Figures, Part, Work
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Renderer, TemplateSettings, warn_of_unread_options
 
 # For fewer rows than this, a process does not repay the second that it takes to start.
 _ROWS_PER_PROCESS = 15_000
+
+
+def template_work(recipe: Recipe, table: Table, tokenizer: Part, to_score: bool = False) -> Work:
+    return Work(
+        "template",
+        source_version(("text/*.py", "data/*.py"), ("pyarrow", "transformers", "jinja2")),
+        template,
+        TemplateSettings.of(recipe).but(rows_text_only=to_score or None),
+        inputs={"rows": table.rows, "tokenizer": tokenizer},
+        how={"files": table.files, "model_name": recipe.model.template_name},
+    )
+
+
+def template_stream(
+    recipe: Recipe, tokenizer: Path, rows: Iterable[Row | SetAside]
+) -> Iterator[Row | SetAside]:
+    """The same work row by row, with nothing stored."""
+    settings, profile = TemplateSettings.of(recipe), Profile.read(tokenizer)
+    warn_of_unread_options(settings, profile)
+    return map(Renderer(settings, profile, recipe.model.template_name).render_row, rows)
 
 
 def template(
@@ -40,25 +62,16 @@ def template(
                 for block in read_blocks(table)
             )
             with TableWriter(output / "rows" / table.name) as writer:
-                for block in blocks:
-                    for row, reason in block:
-                        if reason:
-                            ledger.reject(row, reason)
-                        else:
-                            ledger.count(table.stem, row.label)
-                            writer.add(row)
+                for row in chain.from_iterable(blocks):
+                    if isinstance(row, SetAside):
+                        ledger.reject(row, row.reason)
+                    else:
+                        ledger.count(table.stem, row.label)
+                        writer.add(row)
     return ledger.figures
 
 
 def _render(
     block: list[Row], settings: TemplateSettings, profile: Profile, model_name: str
-) -> list[tuple[Row, str | None]]:
-    renderer = Renderer(settings, profile, model_name)
-    results: list[tuple[Row, str | None]] = []
-    for row in block:
-        try:
-            rendered = renderer.render(Example.model_validate_json(row.body))
-            results.append((row._replace(body=rendered.model_dump_json()), None))
-        except Unusable as reason:
-            results.append((row, str(reason)))
-    return results
+) -> list[Row | SetAside]:
+    return list(map(Renderer(settings, profile, model_name).render_row, block))

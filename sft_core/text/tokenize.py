@@ -4,18 +4,44 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
+from sft_core.base.digests import source_version
 from sft_core.base.errors import BadInput, Unusable
+from sft_core.config.settings import Recipe
 from sft_core.data.balance import check_side
 from sft_core.data.ledger import Ledger
-from sft_core.data.tables import NO_LABEL, SPLITS, Row, read_blocks
-from sft_core.store.outputs import Figures
-from sft_core.text.encoding import Encoded, Encoder, OverLong, TokenizeSettings
-from sft_core.text.rendering import Rendered
+from sft_core.data.source import Table
+from sft_core.data.tables import NO_LABEL, SPLITS, Row, SetAside, read_blocks
+from sft_core.store.outputs import Figures, Part, Work
+from sft_core.text.encoding import EncodedRow, Encoder, OverLong, TokenizeSettings
 from sft_core.text.token_rows import TokenWriter
 
 log = logging.getLogger(__name__)
+
+
+_STREAMED_BLOCK = 64
+
+
+def tokenize_work(recipe: Recipe, rendered: Table, tokenizer: Part) -> Work:
+    return Work(
+        "tokenize",
+        source_version(("text/*.py", "data/*.py"), ("tokenizers",)),
+        tokenize,
+        TokenizeSettings.of(recipe.data),
+        inputs={"rows": rendered.rows, "tokenizer": tokenizer},
+        how={"files": rendered.files},
+    )
+
+
+def tokenize_stream(
+    recipe: Recipe, tokenizer: Path, rows: Iterator[Row | SetAside]
+) -> Iterator[EncodedRow]:
+    """The same work row by row, with nothing stored."""
+    encoder = Encoder(TokenizeSettings.of(recipe.data), tokenizer)
+    while block := list(islice(rows, _STREAMED_BLOCK)):
+        yield from encoder.encode_rows(block)
 
 
 def tokenize(
@@ -33,7 +59,7 @@ def tokenize(
                         ledger.count("too_long", row.label)
                     elif isinstance(encoded, Unusable):
                         ledger.reject(row, str(encoded))
-                    else:
+                    elif isinstance(row, Row):
                         ledger.count(side, row.label)
                         writer.add(row.id, row.group, row.label, encoded)
                         cut += encoded.was_cut
@@ -49,17 +75,12 @@ def tokenize(
     }
 
 
-def _encoded(encoder: Encoder, table: Path) -> Iterator[tuple[Row, Encoded | Unusable]]:
+def _encoded(encoder: Encoder, table: Path) -> Iterator[EncodedRow]:
     """Two blocks are in flight, so the tokenizer's threads work while Python sorts out the last."""
-
-    def encode(block: list[Row]) -> list[tuple[Row, Encoded | Unusable]]:
-        rendered = [Rendered.model_validate_json(row.body) for row in block]
-        return list(zip(block, encoder.encode(rendered, [row.label for row in block]), strict=True))
-
     with ThreadPoolExecutor(2) as pool:
         pending = []
         for block in read_blocks(table):
-            pending.append(pool.submit(encode, block))
+            pending.append(pool.submit(encoder.encode_rows, block))
             if len(pending) == 2:
                 yield from pending.pop(0).result()
         for future in pending:

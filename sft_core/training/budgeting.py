@@ -7,18 +7,18 @@ import torch
 import torch.distributed as distributed
 
 from sft_core.host.hardware import Device
-from sft_core.memory.budget import Budget, Setup
+from sft_core.memory.budget import Budget
 from sft_core.memory.footprint import Footprint, Weights
 from sft_core.memory.measuring import measure_activations
 from sft_core.model import kernels
 from sft_core.model.paths import ModelPath
-from sft_core.training.job import Job
+from sft_core.training.job import Job, memory_setup
 from sft_core.training.oom_fallback import OomFallback
 
 
 def agreed_budget(job: Job, weights: Weights, path: ModelPath, fallback: OomFallback) -> Budget:
     """That of the rank with the least room, since each rank deals every rank's batches."""
-    setup = Setup.of(job.settings, job.execution, _own_device(job, path.device))
+    setup = memory_setup(job.settings, job.execution, _own_device(job, path.device))
     own = Budget(
         Footprint(weights=weights, activations=measure_activations(path)),
         setup.but(checkpointing=True) if fallback.checkpointing else setup,

@@ -1,12 +1,15 @@
 """What the train step hands to its worker. Importable without torch."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import JsonValue
 
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import LoraSettings, Recipe
 from sft_core.config.trainer_arguments import NOT_IN_KEY, affecting_weights
+from sft_core.host.hardware import Device, host_memory
+from sft_core.memory.budget import BUCKET, Setup
 from sft_core.model.spec import Numerics, Runtime, numerics_for, runtime_for
 from sft_core.store.home import Home
 from sft_core.store.models import ModelPin
@@ -23,7 +26,7 @@ class Selection(Frozen):
 
 
 class TrainingSettings(Frozen):
-    """All that decides the weights."""
+    """Settings that decide the trained weights, and so make up the cache key."""
 
     model: Numerics
     lora: LoraSettings | None
@@ -39,7 +42,7 @@ class TrainingSettings(Frozen):
 
 
 class ExecutionSettings(Frozen):
-    """All that does not."""
+    """Settings that change how training runs, not its result. They are not in the cache key."""
 
     runtime: Runtime
     base: ModelPin
@@ -71,8 +74,11 @@ class Job(Frozen):
 def settings_for(recipe: Recipe) -> TrainingSettings:
     train = recipe.train
     best = Selection(eval_steps=train.eval_steps or 0, max_rows=recipe.validation.max_rows)
-    return TrainingSettings.taken_from(
-        train,
+    return TrainingSettings(
+        max_steps=train.max_steps,
+        batch_size=train.batch_size,
+        learning_rate=train.learning_rate,
+        seed=train.seed,
         model=numerics_for(recipe),
         lora=recipe.lora if recipe.lora.rank else None,
         epochs=None if train.max_steps else train.epochs,
@@ -84,10 +90,43 @@ def settings_for(recipe: Recipe) -> TrainingSettings:
 
 
 def execution_for(home: Home, recipe: Recipe, base: ModelPin) -> ExecutionSettings:
-    return ExecutionSettings.taken_from(
-        recipe.train,
+    train = recipe.train
+    return ExecutionSettings(
+        zero_stage=train.zero_stage,
+        offload=train.offload,
+        save_steps=train.save_steps,
+        save_minutes=train.save_minutes,
+        eval_steps=train.eval_steps,
+        report_to=train.report_to,
+        deepspeed=train.deepspeed,
         runtime=runtime_for(home, recipe, training=True),
         base=base,
         eval_rows=recipe.validation.max_rows,
-        extra={key: value for key, value in recipe.train.extra.items() if key in NOT_IN_KEY},
+        extra={key: value for key, value in train.extra.items() if key in NOT_IN_KEY},
+    )
+
+
+def memory_setup(settings: TrainingSettings, execution: ExecutionSettings, device: Device) -> Setup:
+    """For the memory budget. What `train.deepspeed` and `train.extra` say wins."""
+    own: Any = execution.deepspeed.get("zero_optimization") or {}
+    stage, bucket = own.get("stage", execution.zero_stage), own.get("reduce_bucket_size")
+    optimizer = str(settings.extra.get("optim", "8bit" if settings.adam_8bit else ""))
+    checkpointing = execution.extra.get("activation_checkpointing")
+
+    def offloads(what: str) -> bool:
+        place = (own.get(f"offload_{what}") or {}).get("device")
+        return execution.offload if place is None else place != "none"
+
+    return Setup(
+        device=device,
+        ranks=execution.runtime.processes,
+        host_bytes=host_memory() // execution.runtime.nodes[0].processes,
+        numerics=settings.model,
+        lora_rank=settings.lora.rank if settings.lora else 0,
+        zero_stage=stage,
+        offload_optimizer=stage > 0 and offloads("optimizer"),
+        offload_weights=stage == 3 and offloads("param"),
+        bucket=int(bucket) if isinstance(bucket, int | float) else BUCKET,
+        eight_bit_states="8bit" in optimizer,
+        checkpointing=None if checkpointing is None else bool(checkpointing),
     )

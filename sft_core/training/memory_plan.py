@@ -7,13 +7,13 @@ import numpy as np
 
 from sft_core.config.settings import Recipe
 from sft_core.host.hardware import chosen_gpus
-from sft_core.memory.budget import Budget, Setup
+from sft_core.memory.budget import Budget
 from sft_core.memory.forecast import Forecast, Remedy, Row, forecast, gigabytes
 from sft_core.memory.survey import Survey, surveyed
 from sft_core.store.home import Home
 from sft_core.store.models import ModelPin
 from sft_core.text.token_rows import TokenRows
-from sft_core.training.job import execution_for, settings_for
+from sft_core.training.job import execution_for, memory_setup, settings_for
 
 # For a recipe without `data.max_length`, whose model may take a million.
 _ASSUMED_TOKENS = 4096
@@ -21,7 +21,7 @@ _ASSUMED_TOKENS = 4096
 
 def forecast_for(home: Home, recipe: Recipe, model: ModelPin, found: Survey, row: Row) -> Forecast:
     execution = execution_for(home, recipe, model)
-    setup = Setup.of(settings_for(recipe), execution, execution.runtime.device)
+    setup = memory_setup(settings_for(recipe), execution, execution.runtime.device)
     result = forecast(Budget(found.footprint, setup), row).but(adapts=found.adapts)
     # On a mixed host, it may be only the smallest card that is in the way.
     larger = [gpu.index for gpu in chosen_gpus(recipe.train) if gpu.memory > setup.device.memory]

@@ -4,25 +4,20 @@ import logging
 import shutil
 from pathlib import Path
 
+from sft_core.base.digests import source_version
 from sft_core.base.errors import BadInput
-from sft_core.base.frozen import Frozen
-from sft_core.config.settings import CHAMPION, Recipe
+from sft_core.config.settings import Recipe
+from sft_core.config.settings.train import CHAMPION
 from sft_core.model.files import fetch_files, is_gone, pin_files, weights_digest
 from sft_core.store.champions import champion_folder, read_champions
 from sft_core.store.home import Home
-from sft_core.store.models import GROUPS, ROW_IDS, Lineage, ModelPin
-from sft_core.store.outputs import Figures
+from sft_core.store.models import GROUPS, ROW_IDS, ModelPin, Start
+from sft_core.store.outputs import Figures, Work
 
 log = logging.getLogger(__name__)
 
 _KEY = "train.init_from"
 _FILES = ("adapter_config.json", "config.json", "*.safetensors", "*.index.json", "*.py")
-
-
-class Start(Frozen):
-    model: ModelPin
-    lineage: Lineage | None = None
-    """How it was trained, if it is the champion."""
 
 
 def pin_start(home: Home, track: str, recipe: Recipe, base: ModelPin) -> Start | None:
@@ -42,6 +37,10 @@ def pin_start(home: Home, track: str, recipe: Recipe, base: ModelPin) -> Start |
         return None
     folder = champion_folder(home, track, champion.id) / "model"
     return Start(model=ModelPin(name=str(folder), revision=champion.id), lineage=champion.lineage)
+
+
+def start_work(model: ModelPin) -> Work:
+    return Work("start", source_version(("training/start.py",), ()), fetch_start, model)
 
 
 def fetch_start(model: ModelPin, output: Path) -> Figures:

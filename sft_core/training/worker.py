@@ -14,11 +14,11 @@ from transformers import AutoTokenizer, PrinterCallback
 from sft_core.base.errors import BadInput, Failure
 from sft_core.host.workers import serve_job
 from sft_core.memory.measuring import count_weights
+from sft_core.model.folder import name_the_base
 from sft_core.model.layers import parameter_count
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.lora import Targets
 from sft_core.model.out_of_memory import is_out_of_memory
-from sft_core.release.export import name_the_base
 from sft_core.store.models import GROUPS, ROW_IDS
 from sft_core.store.outputs import Figures
 from sft_core.text.token_rows import TokenRows
@@ -62,7 +62,11 @@ def train(job: Job) -> Figures:
 def _train(job: Job) -> Figures:
     settings, runtime = job.settings, job.execution.runtime
     join_ranks(runtime.cuda)
-    layout = checkpoints.Layout.taken_from(job.execution, processes=runtime.processes)
+    layout = checkpoints.Layout(
+        processes=runtime.processes,
+        zero_stage=job.execution.zero_stage,
+        offload=job.execution.offload,
+    )
     resumed = checkpoints.newest_intact(job.work, layout)
 
     rows = TokenRows(job.rows)

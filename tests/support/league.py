@@ -13,17 +13,15 @@ import numpy as np
 import pandas as pd
 
 from sft_core.config.recipe import Request, merge, resolve
-from sft_core.evaluation.evaluator import Evaluator
-from sft_core.evaluation.validate import validate
 from sft_core.inference.scoring import SCORES
-from sft_core.pipeline import dry_run as inputs
-from sft_core.pipeline import pins
-from sft_core.pipeline import works as steps
+from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.steps.validate import judged
 from sft_core.release.publish import Publisher
 from sft_core.store.champions import read_champions
 from sft_core.store.home import Home
 from sft_core.store.runs import RunRecord
 from sft_core.text.token_rows import TokenRows
+from tests.support.pipeline import train_work_of
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -47,7 +45,7 @@ class League:
         record = {"recipe": self.track, "started": datetime.now(UTC), "state": "completed"}
         stored = self.recipe.model_dump(mode="json")
         RunRecord(id=str(uuid4()), settings=stored, **record).store(self.home)
-        return inputs.Prepared(self.recipe, pins.pin_all(self.home, resolved), self.do)
+        return DirectRun(self.home, resolved, lambda work: self.do(work))
 
     def train(self, prepared, accuracy):
         """A model that is right on that share of the groups, and on all that a worse one is."""
@@ -62,12 +60,11 @@ class League:
                 np.save(output / "rows.npy", examples["id"])
             return {}
 
-        work = steps.train(self.home, prepared.recipe, prepared.inputs, prepared.tokens)
+        work = train_work_of(prepared)
         return replace(work, version=str(uuid4()), function=pretend).do(self.home)
 
     def validate(self, prepared, trained):
-        assessor = Evaluator(self.home, prepared.recipe, prepared.inputs, self.do)
-        return validate(assessor, self.track, prepared.examples, trained)
+        return judged(prepared, prepared["download"], prepared["balance"], trained)
 
     def night(self, accuracy, **settings):
         prepared = self.prepare(**settings)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from sft_core.commands.preview import Preview
 from sft_core.config.recipe import Request, Resolved, resolve
-from sft_core.pipeline import dry_run as inputs
-from sft_core.pipeline import pins
-from sft_core.pipeline import works as steps
+from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.steps.validate import candidate
+from sft_core.store.models import Model
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,23 +21,40 @@ def previewed(home, recipe):
     return list(Preview(home, recipe))
 
 
-class Prepared(inputs.Prepared):
+class Prepared(DirectRun):
+    """The data steps, done."""
+
     def __init__(self, home, recipe, weights=False):
-        self.home, self.done = home, {}
-        resolved = Resolved(recipe=recipe, demo=False, track=recipe.name)
-        super().__init__(recipe, pins.pin_all(home, resolved), self.do, for_model=weights)
-        self.tokenize, self.template, self.balance = self.tokens, self.text, self.examples
+        self.done, resolved = {}, Resolved(recipe=recipe, demo=False, track=recipe.name)
+        super().__init__(home, resolved, self._noting, until=None if weights else "tokenize")
+        self.inputs, self.balance = self["download"], self["balance"]
+        self.template, self.tokenize = self["template"], self["tokenize"]
         self.download = self.done["download"]
         self.outputs = [self.download, self.balance, self.template, self.tokenize]
 
-    def do(self, work):
+    def _noting(self, work):
         output = work.do(self.home)
         self.done.setdefault(work.step, output)
         return output
 
     @property
     def train(self):
-        return steps.train(self.home, self.recipe, self.inputs, self.tokens)
+        return train_work_of(self)
+
+    @property
+    def base(self):
+        inputs = self.inputs
+        parts = {"tokenizer": inputs.tokenizer, "weights": inputs.weights, "trained": None}
+        return Model(id="", recipe=self.recipe, base=inputs.pins.model, **parts)
+
+    def candidate(self, trained):
+        return candidate(self.recipe, self.inputs, self.balance, trained)
+
+
+def train_work_of(steps):
+    """What the train step asks for, not yet done."""
+    results = {name: steps[name] for name in ("pin", "download", "tokenize")}
+    return DirectRun(steps.home, steps.resolved, lambda work: work, **results)["train"]
 
 
 def rejections(output):

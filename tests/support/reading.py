@@ -4,14 +4,16 @@ import json
 
 from sft_core.config.settings import DataSettings
 from sft_core.data.example import Example
-from sft_core.data.reading import FileRows, SetAside
-from sft_core.data.row_reader import ReadSettings
+from sft_core.data.reading import FileRows
+from sft_core.data.source import Source
+from sft_core.data.tables import SetAside
 
 
 def read(path, variables=("question", "solution"), **settings):
     """An `Example` for each row, or the reason that it was set aside."""
     data = DataSettings(path=str(path), **settings)
-    rows = FileRows(ReadSettings.taken_from(data, prompt_variables=variables), path, path.name, 0)
+    source = Source.of(data).but(prompt_variables=variables)
+    rows = FileRows(source, (path.name, path, "train"), 0)
     return [
         row.reason
         if isinstance(row, SetAside)

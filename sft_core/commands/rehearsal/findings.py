@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sft_core.base.frozen import Frozen
 from sft_core.commands.doctor import Check
-from sft_core.config.settings import Precision
+from sft_core.config.settings.model import Precision
 from sft_core.memory.forecast import Forecast, gigabytes
 from sft_core.store.outputs import Figures
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import Precision
+from sft_core.config.settings.model import Precision
 from sft_core.memory.forecast import Row
 from sft_core.text.encoding import Encoded, Masked
 from sft_core.text.token_rows import TokenWriter

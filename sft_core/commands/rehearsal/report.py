@@ -13,9 +13,10 @@ from sft_core.base.frozen import Frozen
 from sft_core.commands.doctor import Check, examine
 from sft_core.commands.rehearsal.materials import write_small_config
 from sft_core.commands.rehearsal.stages import Rehearsal
-from sft_core.config.recipe import Request, resolve
+from sft_core.config.recipe import Request
 from sft_core.host.hardware import cores, driver_version, gpus, host_memory
 from sft_core.host.processes import last_lines
+from sft_core.pipeline.resolving import resolve_in
 from sft_core.store.home import Home
 from sft_core.store.outputs import FAILED_LOGS, Figures
 
@@ -42,7 +43,7 @@ def rehearse(home: Home, request: Request, on_small_model: bool) -> Report:
         if on_small_model:
             config = write_small_config(folder / "config", for_gpu=bool(gpus()))
             request = request.but(model=str(config))
-        recipe = resolve(request).recipe
+        recipe = resolve_in(home, request).recipe
         rehearsal = Rehearsal(home, recipe, folder)
         return Report(
             checks=(*examine(home), *rehearsal.checks()),

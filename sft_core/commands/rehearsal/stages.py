@@ -6,7 +6,6 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from sft_core.base.digests import file_digest
 from sft_core.base.errors import Failure, explained
@@ -15,14 +14,14 @@ from sft_core.commands.rehearsal import findings, materials
 from sft_core.commands.rehearsal.findings import Step, Training
 from sft_core.config.recipe import merge
 from sft_core.config.settings import Recipe
-from sft_core.host.hardware import gpus
+from sft_core.host.hardware import gpus, seeing_only
 from sft_core.host.workers import Worker, run_workers
 from sft_core.inference.generation import GenerationJob, Sampling, generate
-from sft_core.inference.replicas import seeing_only
-from sft_core.inference.scoring import ScoreSettings, score
+from sft_core.inference.pool import EnginePool
+from sft_core.inference.scoring import ScoreJob, score
 from sft_core.memory.survey import Survey, survey
 from sft_core.model.files import config_files, pin_model
-from sft_core.model.spec import numerics_for, runtime_for
+from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.pipeline.preflight import check_machine
 from sft_core.store.home import Home
 from sft_core.store.outputs import Figures
@@ -106,25 +105,24 @@ class Rehearsal:
         return [findings.fast_path(self._trained, plain)]
 
     def _scoring(self) -> list[Check]:
-        (output := self._folder / "score/output").mkdir(parents=True)
-        settings = ScoreSettings(model=numerics_for(self._recipe), max_rows=None)
-        runtime, started = runtime_for(self._home, self._recipe), time.monotonic()
-        found = score(settings, output, runtime, rows=self._folder / "holdout", **self._paths())
+        job = ScoreJob(model=self._spec(), work=self._folder, rows=self._folder / "holdout")
+        started = time.monotonic()
+        with EnginePool() as engines:
+            _, found = score(engines, job)
         self.figures["scoring"] = found | {"seconds": round(time.monotonic() - started, 1)}
         said = f"{found['rows']} rows on the {found['path']} path"
         return [Check(name="scoring", status="ok", found=said)]
 
     def _generation(self) -> list[Check]:
-        (work := self._folder / "generate").mkdir()
         job = GenerationJob(
-            numerics=numerics_for(self._recipe),
-            runtime=runtime_for(self._home, self._recipe),
+            model=self._spec(),
+            work=self._folder,
             sampling=Sampling(max_tokens=_NEW_TOKENS, temperature=1),
             prompts=[list(range(1, length)) for length in (4, 9, 16, 25)],
-            work=work,
-            **self._paths(),
         )
-        started, tokens = time.monotonic(), sum(each.tokens for each in generate(job))
+        started = time.monotonic()
+        with EnginePool() as engines:
+            tokens = sum(each.tokens for each in generate(engines, job))
         seconds = round(time.monotonic() - started, 1)
         self.figures["generation"] = {"tokens": tokens, "seconds": seconds}
         said = f"{tokens} tokens for {len(job.prompts)} prompts"
@@ -161,11 +159,15 @@ class Rehearsal:
         files = self._folder.glob("fast/output/model/*.safetensors")
         return list(map(file_digest, sorted(files)))
 
-    def _paths(self) -> dict[str, Any]:
-        trained = self._folder / "fast/output/model"
-        if self._recipe.lora.rank:
-            return {"weights": self._weights, "adapter": trained, "tokenizer": self._tokenizer}
-        return {"weights": trained, "tokenizer": self._tokenizer}
+    def _spec(self) -> ModelSpec:
+        trained, is_lora = self._folder / "fast/output/model", self._recipe.lora.rank > 0
+        return ModelSpec(
+            numerics=numerics_for(self._recipe),
+            runtime=runtime_for(self._home, self._recipe),
+            weights=self._weights if is_lora else trained,
+            adapter=trained if is_lora else None,
+            tokenizer=self._tokenizer,
+        )
 
 
 def _shortened(recipe: Recipe, home: Home) -> Recipe:

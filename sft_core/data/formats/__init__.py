@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from sft_core.base.errors import BadInput, listing
-from sft_core.config.settings import Role
 from sft_core.data.example import Example
 from sft_core.data.formats.cells import Cells, plain_name
 from sft_core.data.formats.conversations import read_conversation
@@ -50,7 +49,7 @@ _ALSO_CALLED = {"response": ("completion",), "messages": ("conversations", "conv
 
 
 def fitting(
-    found: Collection[str], named: Mapping[Role, str]
+    found: Collection[str], named: Mapping[str, str]
 ) -> list[tuple[RowFormat, dict[str, str]]]:
     """The formats that these columns could be, each with the column of every role."""
     fits, present = [], set(map(plain_name, found))
@@ -63,7 +62,7 @@ def fitting(
 
 
 def recognize(
-    file: str, found: Collection[str], named: Mapping[Role, str]
+    file: str, found: Collection[str], named: Mapping[str, str]
 ) -> tuple[RowFormat, dict[str, str]]:
     fits = fitting(found, named)
     if len(fits) == 1:
@@ -86,12 +85,12 @@ def recognize(
     )
 
 
-def _allowed(named: Mapping[Role, str]) -> list[RowFormat]:
+def _allowed(named: Mapping[str, str]) -> list[RowFormat]:
     return [each for each in FORMATS if set(named) <= {*each.needs, *each.takes}]
 
 
 def _columns(
-    row_format: RowFormat, found: Collection[str], named: Mapping[Role, str]
+    row_format: RowFormat, found: Collection[str], named: Mapping[str, str]
 ) -> dict[str, str]:
     present = set(map(plain_name, found))
     chosen: dict[str, str] = {role: plain_name(column) for role, column in named.items()}
@@ -105,7 +104,7 @@ def _columns(
     return columns
 
 
-def _suggestion(found: Collection[str], named: Mapping[Role, str]) -> str:
+def _suggestion(found: Collection[str], named: Mapping[str, str]) -> str:
     def nearness(row_format: RowFormat) -> tuple[bool, int]:
         present = _columns(row_format, found, named).keys() & set(row_format.needs)
         return len(row_format.needs) <= len(found), len(present)

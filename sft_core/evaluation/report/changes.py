@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from sft_core.data.example import Example, with_think_tags
-from sft_core.data.tables import Row, read_blocks
+from sft_core.data.tables import Row, read_rows
 from sft_core.evaluation.metrics import is_labelled
 from sft_core.evaluation.metrics.accuracy import correct
 from sft_core.evaluation.metrics.calibration import probabilities
@@ -31,7 +31,7 @@ def changes_of(ours: pd.DataFrame, theirs: pd.DataFrame, table: Path) -> dict[st
         "worse": gain[sign.loc[gain.index] < 0],
     }
     wanted = {identity for side in sides.values() for identity in side.index[:_SHOWN].tolist()}
-    rows = {row.id: row for block in read_blocks(table) for row in block if row.id in wanted}
+    rows = {row.id: row for row in read_rows(table) if row.id in wanted}
 
     def change(row: Row) -> Change:
         what = f"label {row.label}, its probability" if row.label >= 0 else "loss per byte"

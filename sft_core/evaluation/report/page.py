@@ -6,14 +6,14 @@ from pathlib import Path
 from jinja2 import Environment
 
 from sft_core.base import markdown
-from sft_core.evaluation.evaluator import Assessment
+from sft_core.evaluation.assessment import Assessment
 from sft_core.evaluation.metrics import is_labelled
 from sft_core.evaluation.report import summary, tables
 from sft_core.evaluation.report.changes import Change, changes_of
 from sft_core.evaluation.report.follow_ups import follow_ups
 from sft_core.evaluation.report.headline import headline
 from sft_core.evaluation.report.plots import Night, Plot, plots
-from sft_core.evaluation.validate import Validation
+from sft_core.evaluation.validation import Validation
 from sft_core.store.home import Home
 from sft_core.store.outputs import Output
 from sft_core.store.runs import RunRecord, all_runs

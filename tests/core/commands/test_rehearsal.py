@@ -1,6 +1,7 @@
 """`sft doctor --train`."""
 
 import json
+from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
@@ -13,14 +14,13 @@ from sft_core.commands.rehearsal import findings, random_model, report, stages
 from sft_core.commands.rehearsal.findings import Step, Training
 from sft_core.commands.rehearsal.materials import RandomModelJob
 from sft_core.host.workers import run_workers
-from sft_core.inference import replicas as sharding
 from sft_core.memory import survey
 from tests.support.commands import User
+from tests.support.engines import engines_in_process
 from tests.support.models import tiny_gemma3, tiny_model
 
 STAGES = ["fit", "training", "memory", "resume", "fast path", "scoring", "generation"]
-FUNCTIONS = {"survey_worker": "survey", "random_model": "write", "worker": "score"}
-FUNCTIONS |= {"generation_worker": "write"}
+FUNCTIONS = {"survey_worker": "survey", "random_model": "write"}
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def doctor(tmp_path, monkeypatch):
         )
         return [result if isinstance(result, dict) else result.model_dump(mode="json")]
 
-    for module in (survey, stages, sharding):
+    for module in (survey, stages):
         monkeypatch.setattr(
             module, "run_workers", run_workers if torch.cuda.is_available() else in_process
         )
@@ -46,7 +46,8 @@ def doctor(tmp_path, monkeypatch):
         result = CliRunner().invoke(hosting.app, command, catch_exceptions=False)
         return result.exit_code, json.loads(result.stdout)
 
-    return call
+    with nullcontext() if torch.cuda.is_available() else engines_in_process():
+        yield call
 
 
 def test_a_host_is_proved_through_the_real_launcher_and_nothing_is_left(doctor, tmp_path):

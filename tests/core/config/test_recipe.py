@@ -3,13 +3,16 @@ from pathlib import Path
 import pytest
 
 from sft_core.base.errors import BadInput
-from sft_core.config.recipe import Request, parse_assignments, resolve
+from sft_core.config.recipe import Request, parse_assignments
 from sft_core.config.reference import settings_reference
+from sft_core.pipeline.resolving import resolve_in
+from sft_core.store.home import Home
 
 
 def resolved(recipe="cot-verify", *assignments, **options):
-    return resolve(
-        Request(recipe=str(recipe), overrides=parse_assignments(list(assignments)), **options)
+    return resolve_in(
+        Home(Path("/nowhere")),
+        Request(recipe=str(recipe), overrides=parse_assignments(list(assignments)), **options),
     )
 
 

@@ -6,8 +6,9 @@ import pytest
 
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import DataSettings
-from sft_core.data.download import DownloadSettings, download
+from sft_core.data.download import download
 from sft_core.data.pinning import pin_sources
+from sft_core.data.source import Source
 from sft_core.data.tables import SPLITS, read_blocks
 from tests.support.commands import User
 from tests.support.hub import Hub
@@ -21,10 +22,7 @@ def pair(text):
 def prompts(output, pins=None, **settings):
     data = DataSettings(**settings)
     (output := output / ".output").mkdir()
-    download(
-        DownloadSettings.taken_from(data, sources=pins or pin_sources(data), prompt_variables=()),
-        output,
-    )
+    download(Source.of(data, pins or pin_sources(data)), output)
     return [
         [
             json.loads(row.body)["messages"][0]["content"]

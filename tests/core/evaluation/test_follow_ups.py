@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from deployments.cli import app
-from sft_core.commands import models as by_hand
+from sft_core.commands import models
 from sft_core.config.recipe import Request, resolve
 from sft_core.evaluation.report.follow_ups import follow_ups
 from sft_core.store.runs import Comparison, Decision, RunRecord
@@ -32,7 +32,7 @@ def test_the_rollback_that_is_offered_reaches_the_runs_own_champion(options, mon
     *_, undo = follow_ups(record_of(request, "promoted")).values()
     monkeypatch.setattr("deployments.terminal.show_progress", lambda: None)
     monkeypatch.setattr("deployments.terminal.print_release", (asked := []).append)
-    monkeypatch.setattr(by_hand, "roll_back", resolve)
+    monkeypatch.setattr(models, "roll_back", resolve)
     app(shlex.split(undo)[1:], standalone_mode=False)
 
     assert asked == [resolve(request)]

@@ -7,7 +7,7 @@ from scipy.special import softmax
 from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
-from sft_core.config.settings import Slicing
+from sft_core.config.settings.validation import Slicing
 from sft_core.evaluation.metrics import calibration, metrics_of
 from sft_core.evaluation.metrics.accuracy import confusion
 from sft_core.evaluation.slices import slices_of

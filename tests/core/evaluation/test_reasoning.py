@@ -1,18 +1,20 @@
 import json
 import subprocess
+from dataclasses import replace
 from functools import partial
 
 import httpx
 import pytest
 
 from sft_core.base.errors import BadInput
-from sft_core.evaluation.reasoning import measure_reasoning
+from sft_core.evaluation.assessment import reasoning_metrics
+from sft_core.evaluation.evaluator import Evaluator
 from sft_core.host.processes import free_port
-from sft_core.inference.grading import GradingJob
+from sft_core.inference.grading import GradingJob, grade_work
 from sft_core.inference.grading_worker import grade, is_right
-from sft_core.store.models import Model
 from sft_core.store.outputs import NOTHING
 from tests.support.commands import User, wait_for
+from tests.support.league import League
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, public_file, write_jsonl
 from tests.support.tokenizers import SMOL
@@ -75,49 +77,45 @@ def test_problems_are_read_as_people_save_them(prepare, tmp_path):
         prepare(tmp_path / "gone.jsonl")
 
 
-def asked_of(prepared, model, base):
-    """The work that measuring would ask for, with figures made up for each model's solutions."""
+def solving_key(prepared):
     works = []
-
-    def do(work):
-        works.append(work)
-        tokens = 30 if "adapter" in works[-2 if work.step == "grade" else -1].inputs else 40
-        figures = {"accuracy": tokens / 100, "mean_tokens": tokens}
-        return NOTHING.but(manifest=NOTHING.manifest.but(figures=figures))
-
-    inputs = prepared.inputs
-    return measure_reasoning(
-        prepared.home, prepared.recipe, inputs.problems, model, base, do
-    ), works
+    evaluator = Evaluator(prepared.home, prepared.recipe, lambda w: works.append(w) or NOTHING)
+    evaluator.solutions(prepared.base, prepared.inputs.problems)
+    return works[0].key
 
 
-def base_of(prepared):
-    inputs = prepared.inputs
-    return Model.taken_from(
-        inputs, id="", recipe=prepared.recipe, base=inputs.pins.model, trained=None
-    )
+def test_the_ratio_and_the_gain_are_the_candidates_over_the_bases(tmp_path, model_folder):
+    problems = write_jsonl(tmp_path / "p.jsonl", [{"question": "One?", "answer": "1"}])
+    data = write_jsonl(tmp_path / "rows.jsonl", graded(80))
+    league = League(tmp_path, model_folder(), data, validation={"reasoning": str(problems)})
+    do = league.do
 
+    def solve(_settings, output, adapter=None, **_):
+        text, tokens = ("2", 30) if adapter else ("1", 40)
+        solution = {"problem": 0, "text": text, "tokens": tokens, "cut_off": False}
+        write_jsonl(output / "solutions.jsonl", [solution])
+        return {}
 
-def test_the_ratio_and_the_gain_are_the_candidates_over_the_bases(prepare, tmp_path):
-    prepared = prepare(write_jsonl(tmp_path / "p.jsonl", [{"question": "One?", "answer": "1"}]))
-    base = base_of(prepared)
-    found, _ = asked_of(prepared, base.but(trained=base.weights), base)
+    league.do = lambda work: do(replace(work, function=solve) if work.step == "solve" else work)
+    found = league.night(1.0).metrics
 
-    assert (found["token_ratio"], found["accuracy_gain"]) == pytest.approx((0.75, -0.1))
+    assert (found["reasoning.token_ratio"], found["reasoning.accuracy_gain"]) == (0.75, -1)
 
 
 def test_another_serve_command_solves_the_problems_again(prepare, tmp_path):
     file = write_jsonl(tmp_path / "p.jsonl", [{"question": "One?", "answer": "1"}])
     each = [prepare(file, serve=f"vllm serve {{model}} {flag}") for flag in ("", "", "-q fp8")]
-    keys = [asked_of(one, base_of(one), base_of(one))[1][0].key for one in each]
+    keys = list(map(solving_key, each))
 
     assert keys[0] == keys[1] != keys[2]
 
 
 def solved(prepared):
-    inputs, recipe = prepared.inputs, prepared.recipe
-    base = base_of(prepared)
-    found = measure_reasoning(prepared.home, recipe, inputs.problems, base, base, prepared.do)
+    problems = prepared.inputs.problems
+    with Evaluator(prepared.home, prepared.recipe, prepared.do) as evaluator:
+        solutions = evaluator.solutions(prepared.base, problems)
+    graded = prepared.do(grade_work(solutions, problems.part("answers.json"))).figures
+    found = reasoning_metrics(graded, graded)
     lines = (prepared.done["solve"].folder / "solutions.jsonl").read_text().splitlines()
     return found, list(map(json.loads, lines))
 

@@ -8,8 +8,7 @@ import pytest
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.host.devices import this_host
-from sft_core.host.hardware import gpus, precision_for
-from sft_core.inference.replicas import seeing_only
+from sft_core.host.hardware import gpus, precision_for, seeing_only
 from sft_core.model.spec import runtime_for
 from sft_core.pipeline.preflight import check_machine
 from sft_core.training.launcher import launchers

@@ -8,10 +8,10 @@ import threading
 import pytest
 
 from sft_core.base.errors import Failure, Unavailable
-from sft_core.config.settings import ReasoningSettings
+from sft_core.config.settings.validation import ReasoningSettings
 from sft_core.inference.endpoint import generate_by_server
 from sft_core.inference.generation import GenerationJob, Sampling, finished
-from sft_core.model.spec import numerics_for, runtime_for
+from sft_core.model.spec import ModelSpec
 from tests.support.commands import wait_for
 from tests.support.completions import Completions
 from tests.support.faults import FOR_GOOD, Page, Refusal
@@ -35,10 +35,7 @@ def prepared(home, model_folder, tmp_path_factory):
 def job(prepared, tmp_path, monkeypatch):
     monkeypatch.setenv("SFT_RETRY_SECONDS", "0.01,0.01")
     return GenerationJob(
-        numerics=numerics_for(prepared.recipe),
-        runtime=runtime_for(prepared.home, prepared.recipe),
-        weights=prepared.inputs.weights.path,
-        tokenizer=prepared.inputs.tokenizer.path,
+        model=ModelSpec.of(prepared.home, prepared.recipe, prepared.base),
         sampling=Sampling(max_tokens=8, temperature=0.6, top_p=0.95),
         prompts=[[5, 6]] * 8,
         work=tmp_path,

@@ -1,8 +1,7 @@
 """A model that is too large for one device is scored, asked, merged and checked all the same."""
 
 import json
-from contextlib import contextmanager
-from importlib import import_module
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,28 +12,27 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from sft_core.base.frozen import Frozen
+from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.validation import ReferenceLosses
 from sft_core.host import hardware
-from sft_core.inference import replicas as sharding
+from sft_core.inference import pool
 from sft_core.inference.generation import GenerationJob, Sampling, generate
 from sft_core.inference.merging import merged
+from sft_core.inference.pool import EnginePool
 from sft_core.inference.scoring import read_scores
-from sft_core.model import champions as contenders
 from sft_core.model import loading
-from sft_core.model.spec import ModelJob, numerics_for, runtime_for
-from sft_core.pipeline import works as steps
+from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.release.export import export
-from sft_core.release.export_check import reference_losses_of, reload_check
+from sft_core.release.export_check import export_check_work
 from sft_core.store.contents import list_contents
 from sft_core.store.home import Home
 from sft_core.store.outputs import Work, part_of
 from tests.support import cuda
+from tests.support.engines import engines_in_process
 from tests.support.models import save_model
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl
 from tests.support.tokenizers import tokenizer_for
-
-FUNCTIONS = {"scoring_worker": "score", "generation_worker": "write", "merge_worker": "merge"}
-FUNCTIONS |= {"reload_worker": "reload"}
 
 
 @contextmanager
@@ -42,18 +40,12 @@ def in_process(memory=None):
     """Workers run here, on a CPU of this size. Yields where each model's modules were put."""
     placed, load = [], loading.load_model
 
-    def run(workers, *_):
-        module = workers[0].arguments[1]
-        work = getattr(import_module(module), FUNCTIONS[module.rpartition(".")[2]])
-        return [work(each.job) for each in workers]
-
     def noting(*arguments, **options):
         model = load(*arguments, **options)
         placed.append(set(getattr(model, "hf_device_map", {"": "cpu"}).values()))
         return model
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sharding, "run_workers", run)
+    with pytest.MonkeyPatch.context() as patch, engines_in_process():
         patch.setattr(loading, "load_model", noting)
         if memory:
             patch.setattr(hardware, "host_memory", lambda: memory)
@@ -63,28 +55,30 @@ def in_process(memory=None):
 def everything(home, folder, prepared, model):
     """What validation and publishing ask of a model, in a store that has none of it yet."""
     recipe, holdout, store = prepared.recipe, prepared.tokenize.part("holdout"), Home(folder)
-    scored = steps.score(home, recipe, model, holdout).do(store)
-    scores = read_scores(scored.folder)
-    job = GenerationJob(
-        numerics=numerics_for(recipe),
-        runtime=runtime_for(home, recipe),
-        sampling=Sampling(max_tokens=4),
-        prompts=[[5, 6, 7], [8, 9]],
-        work=folder,
-        tokenizer=model.tokenizer.path,
-        **{name: part.path for name, part in model.parts.items()},
-    )
-    export(exported := folder / "export", model)
-    reference_losses_of(recipe, scores, holdout.path).save(exported / "witnesses.json")
-    parts = (
-        part_of(exported, list_contents(exported), name) for name in ("model", "witnesses.json")
-    )
-    reload_check(home, recipe, model, *parts).do(store)
-    whole = merged(home, recipe, model, lambda work: work.do(store)).path
+    spec, outputs = ModelSpec.of(home, recipe, model), []
+    sampling, prompts = Sampling(max_tokens=4), [[5, 6, 7], [8, 9]]
+
+    def do(work):
+        outputs.append(work.do(store))
+        return outputs[-1]
+
+    with Evaluator(home, recipe, do) as evaluator:
+        engines, scores = evaluator.engines, evaluator.scores(model, holdout)
+        evaluator.scores(model.untrained(), holdout)  # So that the adapter comes off, and on again.
+        written = generate(
+            engines, GenerationJob(model=spec, work=folder, sampling=sampling, prompts=prompts)
+        )
+        export(exported := folder / "export", model)
+        ReferenceLosses.of(spec.numerics, scores, holdout.path).save(exported / "witnesses.json")
+        files = list_contents(exported)
+        parts = (part_of(exported, files, name) for name in ("model", "witnesses.json"))
+        do(export_check_work(engines, model, spec, *parts))
+        whole = merged(engines, model, spec, do).path
     return SimpleNamespace(
-        path=scored.figures["path"],
+        path=outputs[0].figures["path"],
+        base_losses=read_scores(outputs[1].folder).loss.to_numpy(),
         scores=np.column_stack([scores.loss, np.stack(scores.choices)]),
-        written=generate(job),
+        written=written,
         merged=AutoModelForCausalLM.from_pretrained(whole).state_dict(),
     )
 
@@ -106,7 +100,7 @@ def candidate(home, folder, architecture, rank, quantize=None, **config):
         return {}
 
     trained = Work("train", str(folder), save, Frozen()).do(home)
-    model = contenders.candidate(prepared.recipe, prepared.inputs, prepared.examples, trained)
+    model = prepared.candidate(trained)
     return prepared, model, (base / "model.safetensors").stat().st_size
 
 
@@ -131,12 +125,13 @@ def test_a_split_model_gives_what_a_whole_one_does(
         assert all(each == {"cpu"} for each in placed)
     with in_process(memory=size) as placed:
         split = everything(home, tmp_path / "split", prepared, model)
-        assert len(placed) >= 3 and all(each == {"cpu", "disk"} for each in placed)
+        assert placed and all(each == {"cpu", "disk"} for each in placed)
 
     assert (split.path, split.written) == (path, whole.written)
     assert split.scores == pytest.approx(whole.scores, rel=1e-6)
+    assert split.base_losses == pytest.approx(whole.base_losses, rel=1e-6)
     torch.testing.assert_close(split.merged, whole.merged)
-    assert not list(tmp_path.rglob("offload-*")) and not list(elsewhere.iterdir())
+    assert not list(home.work("").glob("device-*")) and not list(elsewhere.iterdir())
 
 
 @pytest.mark.skipif(bool(hardware.gpus()), reason="splits over a CPU's memory and the disk")
@@ -148,7 +143,7 @@ def test_a_qlora_is_validated_quantized_and_merged_where_its_base_does_not_fit(h
     name, lora = "model.layers.5.mlp.up_proj", load_file(adapter / "adapter_model.safetensors")
     down, up = (lora[f"base_model.model.{name}.lora_{each}.weight"] for each in "AB")
 
-    assert placed.count({"cpu"}) == 3 and placed.count({"cpu", "disk"}) == 2
+    assert placed == [{"cpu"}, {"cpu", "disk"}, {"cpu", "disk"}]
     torch.testing.assert_close(
         found.merged[f"{name}.weight"], base[f"{name}.weight"] + 2 * up @ down
     )
@@ -164,25 +159,26 @@ def test_a_qlora_is_validated_quantized_and_merged_where_its_base_does_not_fit(h
         (70, [cuda.A100] * 2, None, ["0,1"]),
     ],
 )
-def test_each_copy_gets_as_many_gpus_as_it_needs(
+def test_each_replica_gets_as_many_gpus_as_it_needs(
     home, tmp_path, monkeypatch, billions, cards, quantize, seen
 ):
     started = []
-    monkeypatch.setattr(
-        sharding, "run_workers", lambda workers, *_: started.extend(workers) or [{}]
-    )
+    monkeypatch.setattr(pool, "RunningWorker", lambda each, _: nullcontext(started.append(each)))
+    monkeypatch.setattr(pool, "await_results", lambda *_: [{}])
     (tmp_path / "config.json").write_text(json.dumps({"dtype": "bfloat16"}))
     with (tmp_path / "pytorch_model.bin").open("wb") as sparse:
         sparse.truncate(round(2e9 * billions))
     with cuda.host_with(tmp_path, *cards):
         recipe = recipe_of("cot-verify", tmp_path, "rows.jsonl", model={"quantize": quantize})
         how = {"numerics": numerics_for(recipe), "runtime": runtime_for(home, recipe)}
-        sharding.run_sharded("", ModelJob(weights=tmp_path, tokenizer=tmp_path, **how), tmp_path)
+        spec = ModelSpec(weights=tmp_path, tokenizer=tmp_path, **how)
+        with EnginePool() as engines:
+            engines.run(pool.EngineJob(model=spec, work=tmp_path))
     (tmp_path / "pytorch_model.bin").unlink()
     gpus = seen[0].count(",") + 1
 
     assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in started] == seen
-    assert [(e.job.shard, e.job.shards) for e in started] == [
+    assert [(e.job.replica, e.job.replicas) for e in started] == [
         (n, len(seen)) for n in range(len(seen))
     ]
     assert all(len(e.job.split.gpus) == gpus if gpus > 1 else not e.job.split for e in started)

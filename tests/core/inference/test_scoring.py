@@ -1,11 +1,9 @@
-import pandas as pd
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from sft_core.evaluation.evaluator import Evaluator
 from sft_core.host.hardware import gpus
-from sft_core.pipeline import works as steps
-from sft_core.store.models import Model
 from sft_core.text.token_rows import TokenRows
 from tests.support.models import own_losses
 from tests.support.pipeline import Prepared, recipe_of
@@ -21,15 +19,12 @@ def test_workers_that_share_the_rows_give_each_rows_own_scores(home, model_folde
     }
     data = write_jsonl(tmp_path / "rows.jsonl", graded(40))
     prepared = Prepared(home, recipe_of("cot-verify", model_folder(), data, **settings), True)
-    holdout, inputs = prepared.tokenize.part("holdout"), prepared.inputs
-    base = Model.taken_from(
-        inputs, id="", recipe=prepared.recipe, base=inputs.pins.model, trained=None
-    )
-    output = steps.score(home, prepared.recipe, base, holdout).do(home)
-    scores = pd.read_parquet(output.folder / "scores.parquet").set_index("id")
+    holdout, outputs = prepared.tokenize.part("holdout"), prepared.done
+    with Evaluator(home, prepared.recipe, prepared.do) as evaluator:
+        scores = evaluator.scores(prepared.base, holdout)
 
     model, rows = AutoModelForCausalLM.from_pretrained(model_folder()), TokenRows(holdout.path)
-    assert (output.figures["path"], len(scores)) == ("tree", 21)
+    assert (outputs["score"].figures["path"], len(scores)) == ("tree", 21)
     for example in rows.lowest(21):
         got = scores.loc[rows.examples["id"][example]]
         with torch.no_grad():

@@ -7,7 +7,7 @@ import torch
 from peft import get_peft_model
 
 from sft_core.config.settings import LoraSettings
-from sft_core.memory.budget import Budget, Setup
+from sft_core.memory.budget import Budget
 from sft_core.memory.footprint import Shape
 from sft_core.memory.measuring import count_weights, measure_activations
 from sft_core.memory.skeleton import META, as_on_device, skeleton
@@ -15,7 +15,7 @@ from sft_core.model import kernels
 from sft_core.model.files import pin_model
 from sft_core.model.lora import Targets
 from sft_core.model.paths import PlainPath, TreePath
-from sft_core.training.job import execution_for, settings_for
+from sft_core.training.job import execution_for, memory_setup, settings_for
 from tests.support import cuda
 from tests.support.full_size import allocations, rows
 from tests.support.models import tiny_model
@@ -27,7 +27,9 @@ FLAT, BRANCHING = rows(0, 5000, 1), rows(4000, 40, 64)
 
 def budget_of(home, recipe, footprint):
     execution = execution_for(home, recipe, pin_model(recipe.model))
-    return Budget(footprint, Setup.of(settings_for(recipe), execution, execution.runtime.device))
+    return Budget(
+        footprint, memory_setup(settings_for(recipe), execution, execution.runtime.device)
+    )
 
 
 def really(recipe, budget, sequences, checkpointing):

@@ -11,17 +11,17 @@ from deployments.commands import training
 from sft_core.base.errors import BadInput
 from sft_core.config.recipe import merge, parse_assignments
 from sft_core.host.workers import run_workers
-from sft_core.memory import budget as budgets
 from sft_core.memory import survey as surveying
-from sft_core.memory.budget import Budget, Setup
+from sft_core.memory.budget import Budget
 from sft_core.memory.footprint import Shape
 from sft_core.memory.forecast import Row
 from sft_core.model.files import pin_model
 from sft_core.model.paths import TreePath
 from sft_core.pipeline import preflight
 from sft_core.text.token_rows import TokenRows
+from sft_core.training import job
 from sft_core.training.batching import deal
-from sft_core.training.job import execution_for, settings_for
+from sft_core.training.job import execution_for, memory_setup, settings_for
 from sft_core.training.memory_plan import describe, forecast_for
 from tests.support import cuda
 from tests.support.full_size import rows
@@ -35,7 +35,7 @@ FULL = {"lora": {"rank": 0}}
 
 @pytest.fixture(autouse=True)
 def large_host(monkeypatch):
-    monkeypatch.setattr(budgets, "host_memory", lambda: 512 << 30)
+    monkeypatch.setattr(job, "host_memory", lambda: 512 << 30)
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +65,7 @@ def seven_b(home, tmp_path, config_folder, surveyed):
         def budget(self, *cards):
             with cuda.host_with(tmp_path, *cards):
                 execution = execution_for(home, recipe(), pin_model(recipe().model))
-                setup = Setup.of(settings_for(recipe()), execution, execution.runtime.device)
+                setup = memory_setup(settings_for(recipe()), execution, execution.runtime.device)
                 return Budget(found.footprint, setup)
 
     return SevenB()
@@ -101,7 +101,7 @@ def test_and_of_the_real_ones(seven_b, home):
     file = public_file("gsm8k_graded.jsonl")
     settings = {"data": {"balance": "none"}}
     recipe = recipe_of("cot-verify", "HuggingFaceTB/SmolLM2-135M-Instruct", file, **settings)
-    tokens, by_group = TokenRows(Prepared(home, recipe).tokens.folder / "train"), {}
+    tokens, by_group = TokenRows(Prepared(home, recipe).tokenize.folder / "train"), {}
     for example, group in enumerate(tokens.examples["group"]):
         by_group.setdefault(group, []).extend(tokens.sequences(example))
     groups, budget = list(by_group.values()), seven_b.budget(cuda.RTX_4090)
@@ -188,7 +188,7 @@ def test_each_setting_that_is_advised_does_fit(seven_b, cards, overrides, expect
 def test_offloading_is_neither_advised_nor_passed_where_the_host_lacks_the_memory(
     seven_b, monkeypatch
 ):
-    monkeypatch.setattr(budgets, "host_memory", lambda: 64 << 30)
+    monkeypatch.setattr(job, "host_memory", lambda: 64 << 30)
 
     assert "offload" not in seven_b.forecast(cuda.H100, **FULL).advice
     with pytest.raises(BadInput, match=r"137\.1 GB of the CPU's memory"):

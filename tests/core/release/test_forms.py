@@ -10,11 +10,12 @@ from transformers import AutoModelForCausalLM
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.commands import predict as predicting
+from sft_core.evaluation.validation import ReferenceLoss, ReferenceLosses
 from sft_core.inference.merging import merged
-from sft_core.model import champions as contenders
-from sft_core.model.spec import numerics_for
+from sft_core.inference.pool import EnginePool
+from sft_core.model.spec import ModelSpec, numerics_for
 from sft_core.release.export import export
-from sft_core.release.export_check import ReferenceLoss, ReferenceLosses, reload_check
+from sft_core.release.export_check import export_check_work
 from sft_core.release.usage import usage_example
 from sft_core.store.contents import list_contents
 from sft_core.store.outputs import Work, part_of
@@ -50,7 +51,7 @@ def adapted(home, tmp_path):
             return {}
 
         trained = Work("train", str(tmp_path), save, Frozen()).do(home)
-        found = contenders.candidate(prepared.recipe, prepared.inputs, prepared.examples, trained)
+        found = prepared.candidate(trained)
         export(tmp_path / "export", found)
         return found, model
 
@@ -59,7 +60,9 @@ def adapted(home, tmp_path):
 
 def test_a_merged_model_with_tied_embeddings_has_the_logits_of_base_plus_adapter(home, adapted):
     model, expected = adapted("cot-verify", "graded", "qwen2_5", tie_word_embeddings=True)
-    folder = merged(home, model.recipe, model, lambda work: work.do(home)).path
+    with EnginePool() as engines:
+        spec = ModelSpec.of(home, model.recipe, model)
+        folder = merged(engines, model, spec, lambda work: work.do(home)).path
     loaded, ids = AutoModelForCausalLM.from_pretrained(folder), torch.arange(40)[None]
 
     assert not list(folder.glob("adapter*"))
@@ -75,8 +78,11 @@ def test_an_export_that_is_not_the_validated_model_is_caught(home, adapted, tmp_
     ReferenceLosses(numerics=numerics_for(model.recipe), rows=[row]).save(folder / "witnesses.json")
     parts = (part_of(folder, list_contents(folder), name) for name in ("model", "witnesses.json"))
 
-    with pytest.raises(Failure, match=r"where validation found 0\.0100\. Nothing was uploaded"):
-        reload_check(home, model.recipe, model, *parts).do(home)
+    with (
+        EnginePool() as engines,
+        pytest.raises(Failure, match=r"found 0\.0100\. Nothing was uploaded"),
+    ):
+        export_check_work(engines, model, ModelSpec.of(home, model.recipe, model), *parts).do(home)
 
 
 @pytest.mark.slow

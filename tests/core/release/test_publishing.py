@@ -10,12 +10,11 @@ from transformers import AutoModelForCausalLM
 
 from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.config.settings import PublishSettings
-from sft_core.evaluation.validate import Validation
+from sft_core.evaluation.validation import Validation
 from sft_core.release import hub as release
 from sft_core.release.export import export
 from sft_core.release.publish import Publisher
 from sft_core.store.home import Home
-from sft_core.store.models import Model
 from sft_core.store.outputs import UNBUILT
 from sft_core.store.runs import Decision
 from tests.support.faults import FOR_GOOD, Page, Refusal
@@ -139,11 +138,10 @@ def trained(home, model_folder, tmp_path):
     """A full fine-tune, as the train step leaves it."""
     data = write_jsonl(tmp_path / "rows.jsonl", graded(40))
     recipe = recipe_of("cot-verify", model_folder(), data, data={"holdout": 0.3}, lora={"rank": 0})
-    inputs = Prepared(home, recipe, weights=True).inputs
+    base = Prepared(home, recipe, weights=True).base
     folder = shutil.copytree(model_folder(), tmp_path / "trained/model")
     (folder.parent / "groups.npy").touch()
-    fields = {"id": "a" * 32, "base": inputs.pins.model, "trained": UNBUILT.but(path=folder)}
-    return Model.taken_from(inputs, recipe=recipe, **fields)
+    return base.but(id="a" * 32, trained=UNBUILT.but(path=folder))
 
 
 def test_a_promotion_keeps_what_was_set_on_the_hub_and_a_recipe_can_set_the_licence(

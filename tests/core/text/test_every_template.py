@@ -8,8 +8,8 @@ import pytest
 from sft_core.base.errors import Unusable
 from sft_core.data.ledger import kind_of
 from sft_core.data.reading import FileRows
-from sft_core.data.row_reader import ReadSettings
-from sft_core.text.row_encoder import RowEncoder
+from sft_core.data.source import Source
+from sft_core.pipeline.direct_run import streamed
 from tests.support.oracle import Oracle
 from tests.support.pipeline import recipe_of
 from tests.support.rows import write_jsonl
@@ -61,11 +61,11 @@ def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("templates")
     file = write_jsonl(folder / "rows.jsonl", ROWS.values())
     recipe = recipe_of("chat", folder, file, data={"train_on": "response", "max_length": None})
-    settings = ReadSettings.taken_from(recipe.data, prompt_variables=())
-    rows, found = list(FileRows(settings, file, file.name, 0)), {}
+    recipe = recipe.but(model=recipe.model.but(name="T"))
+    rows, found = list(FileRows(Source.of(recipe.data), (file.name, file, "train"), 0)), {}
     for name in NAMES:
         tokenizer = save_tokenizer(name, folder)
-        results = RowEncoder(recipe, folder, "T").encode(rows)
+        results = streamed(recipe, folder, rows)
         for kind, (_, encoded) in zip(ROWS, results, strict=True):
             found[name, kind] = judged(Oracle(tokenizer, stops_of(name), ROWS[kind]), encoded)
     return found

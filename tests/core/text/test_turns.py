@@ -39,7 +39,7 @@ def shown(tmp_path_factory):
         settings = merge({"data": {"train_on": "response", "max_length": None}}, changes)
         recipe = recipe_of("chat", folder, file, **settings)
         template_settings = TemplateSettings.of(recipe).but(rows_text_only=to_score)
-        encoder = Encoder(TokenizeSettings.taken_from(recipe.data), folder)
+        encoder = Encoder(TokenizeSettings.of(recipe.data), folder)
         [example] = read(file, verdict=recipe.data.verdict)
         assert isinstance(example, Example), example
         try:

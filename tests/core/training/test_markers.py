@@ -39,7 +39,7 @@ def test_a_chat_lora_is_refused_and_a_verifier_is_not(home, model_folder, tmp_pa
     def check(recipe, rows):
         data = write_jsonl(tmp_path / f"{recipe}.jsonl", rows)
         prepared = Prepared(home, recipe_of(recipe, model_folder(), data, data={"holdout": 0.3}))
-        tokens = TokenRows(prepared.tokens.folder / "train")
+        tokens = TokenRows(prepared.tokenize.folder / "train")
         model.lm_head.weight.data[tokens.sequences(0)[0].ids[-1]] = 0
         check_end_tokens(model, tokens, prepared.inputs.tokenizer.path)
 

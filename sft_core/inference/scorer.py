@@ -1,4 +1,4 @@
-"""Scores a share of the held-out rows: each row's loss and, in the same pass, its choices."""
+"""How an engine scores: each row's loss and, in the same pass, the likelihood of its choices."""
 
 import logging
 import time
@@ -10,41 +10,29 @@ import pandas as pd
 from tokenizers import Tokenizer
 
 from sft_core.base.errors import Failure
-from sft_core.host.workers import serve_job
-from sft_core.inference.scoring import ScoreJob
 from sft_core.memory.budget import CPU, GPU
-from sft_core.model.loading import check_vocabulary, load_finished
 from sft_core.model.out_of_memory import in_halves
 from sft_core.model.paths import ModelPath
-from sft_core.model.self_check import choose_path
-from sft_core.store.outputs import Figures
+from sft_core.model.spec import ModelSpec
 from sft_core.text.token_rows import TokenRows
 
-log = logging.getLogger("sft_core.inference.scoring_worker")
+log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_REPORTS = 20
 
 
-def score(job: ScoreJob) -> Figures:
-    runtime, rows = job.runtime, TokenRows(job.rows)
-    model = load_finished(job)
-    model = model.get_base_model() if job.adapter else model
-    check_vocabulary(model, rows)
-    path, plain_because = choose_path(model, rows, rows.longest, runtime.share_prefixes)
-    tokenizer = Tokenizer.from_file(str(job.tokenizer / "tokenizer.json"))
-
-    examples = np.array_split(rows.lowest(job.max_rows), job.shards)[job.shard].tolist()
+def score_examples(
+    path: ModelPath, spec: ModelSpec, rows: TokenRows, examples: list[int], name: str | None
+) -> pd.DataFrame:
+    tokenizer = Tokenizer.from_file(str(spec.tokenizer / "tokenizer.json"))
     scores: list[dict[str, Any]] = []
     reported = time.monotonic()
-    for batch in _batches(path, rows, examples, runtime.micro_batch_size):
+    for batch in _batches(path, rows, examples, spec.runtime.micro_batch_size):
         scores += in_halves(lambda part: list(_score_batch(path, rows, part, tokenizer)), batch)
-        if job.shard == 0 and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-            log.info(f"one model has scored {len(scores) / len(examples):.0%} of its rows")
+        if name and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+            log.info("Scoring %s: %.0f%%", name, 100 * len(scores) / len(examples))
             reported = time.monotonic()
-    if scores:
-        table = pd.DataFrame(scores).astype({"id": "uint64", "group": "uint64"})
-        table.to_parquet(job.output / f"{job.shard}.parquet")
-    return {"path": path.name, "plain_because": plain_because}
+    return pd.DataFrame(scores).astype({"id": "uint64", "group": "uint64"} if scores else {})
 
 
 def _batches(
@@ -86,7 +74,3 @@ def _score_batch(
             "bytes": max(1, sum(len(tokenizer.decode(ids).encode()) for ids in targets)),
             "choices": np.array([-next(losses) for _ in choices]),
         }
-
-
-if __name__ == "__main__":
-    serve_job(ScoreJob, score)

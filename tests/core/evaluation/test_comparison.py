@@ -70,7 +70,9 @@ def test_too_few_groups_are_foretold_with_the_setting_that_gives_more(
 @pytest.mark.parametrize(("then", "now"), [("topic", None), (None, "topic")])
 def test_no_model_is_judged_on_a_row_that_it_was_trained_on(league, then, now, notes_row_ids):
     league.notes_row_ids = notes_row_ids
-    trained = TokenRows(league.prepare(data={"group_by": then}).tokens.folder / "train").examples
+    trained = TokenRows(
+        league.prepare(data={"group_by": then})["tokenize"].folder / "train"
+    ).examples
     league.night(0.8, data={"group_by": then})
     league.night(0.9, data={"group_by": now})
     held_out = pd.read_parquet(league.found.table)

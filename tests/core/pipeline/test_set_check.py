@@ -1,7 +1,8 @@
 import pytest
 
 from sft_core.base.errors import BadInput
-from sft_core.evaluation.readable import check_sets
+from sft_core.evaluation.evaluator import Evaluator
+from sft_core.pipeline.steps.tokenize import check_sets
 from tests.support.league import League
 from tests.support.rows import graded, write_jsonl
 
@@ -19,7 +20,9 @@ def test_a_set_that_only_the_champion_cannot_read_is_refused_before_training(
     prepared = league.prepare(data=terse, validation={"sets": {"hard": "hard.jsonl"}})
 
     with pytest.raises(BadInput, match=r"sets\.hard: the champion .*hard\.jsonl: longer than 200"):
-        check_sets(league.home, league.track, prepared.recipe, prepared.inputs, league.do)
+        check_sets(
+            Evaluator(league.home, league.recipe, league.do), league.track, prepared["download"]
+        )
 
 
 @pytest.mark.slow
@@ -29,8 +32,9 @@ def test_validation_uses_the_tokens_that_the_check_made(tmp_path, model_folder):
     sets = {"sets": {"hard": "hard.jsonl"}}
     league = League(tmp_path, model_folder(), tmp_path / "rows.jsonl", validation=sets)
     prepared, do, keys = league.prepare(), league.do, []
+    prepared["download"]
     league.do = lambda work: keys.append(work.key) or do(work)
-    check_sets(league.home, league.track, prepared.recipe, prepared.inputs, league.do)
+    check_sets(Evaluator(league.home, league.recipe, league.do), league.track, prepared["download"])
     checked, keys[:] = set(keys), []
     league.validate(prepared, league.train(prepared, 1.0))
 

@@ -1,63 +1,54 @@
-"""The one gate, for `sft run` and `sft eval`: a model beside the champion and the anchor."""
+"""Comparing a model with the champion and the anchor, for `sft run` and `sft eval` alike."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from sft_core.evaluation.evaluator import Assessment, Evaluator
+from sft_core.evaluation.assessment import Assessment, Suite, assess, base_of
+from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import judge
-from sft_core.model import champions as contenders
-from sft_core.release.export import MARKER
+from sft_core.model.champions import load_champion
+from sft_core.model.folder import MARKER
 from sft_core.store.champions import Champions, held_champions, read_champions
-from sft_core.store.models import Model
-from sft_core.store.outputs import Output
+from sft_core.store.models import Model, Start
 from sft_core.store.runs import Against, Decision
-from sft_core.training.start import Start
 
 ALREADY = "This model already is the champion."
 
 
 @dataclass(frozen=True)
-class Contest:
+class Outcome:
     champions: Champions
     decision: Decision
-    found: Assessment | None
+    assessment: Assessment | None
     """None where the model already is the champion, and nothing was scored."""
 
 
-def contest(
-    assessor: Evaluator, track: str, model: Model, start: Start | None, examples: Output
-) -> Contest:
-    """Scoring can take hours. If the champion has changed by then, the new one is the rival."""
+def compare(
+    evaluator: Evaluator, suite: Suite, track: str, model: Model, start: Start | None
+) -> Outcome:
+    """Scoring can take hours. If the champion changes meanwhile, the new one is scored too."""
+    home, names = evaluator.home, tuple[Against, ...](("champion", "anchor"))
     while True:
-        with held_champions(assessor.home, track) as champions:
+        with held_champions(home, track) as champions:
             champion = champions.current
             if champion and champion.id == model.id:
                 unchanged = champion.decision.but(verdict="unchanged", reason=ALREADY)
-                return Contest(champions, unchanged, None)
-            references = _references(assessor, track, champions, model)
-            found = assessor.assess(model, references, examples, champions.history)
-        latest = read_champions(assessor.home, track)
+                return Outcome(champions, unchanged, None)
+            references = {
+                name: load_champion(home, track, each, evaluator.do, suite.weights)
+                for name, each in zip(names, champions.references, strict=False)
+            } or {"base model": base_of(evaluator, suite, model)}
+            found = assess(evaluator, suite, model, references, champions.history)
+        latest = read_champions(home, track)
         if latest.reference_ids == champions.reference_ids:
             break
-    decision = judge(
-        assessor.recipe.gate, found.scores, found.references, found.metrics, found.capped
-    )
+    gate = evaluator.recipe.gate
+    decision = judge(gate, found.scores, found.references, found.metrics, found.capped)
     if withdrawn := _withdrawn(latest, model, start):
         reason = f"Rolled back: someone withdrew {withdrawn}, and only `sft promote` restores it."
         decision = decision.but(promoted=False, verdict="rolled-back", reason=reason)
-    return Contest(latest, decision, found)
-
-
-def _references(
-    assessor: Evaluator, track: str, champions: Champions, model: Model
-) -> dict[Against, Model]:
-    home, at_hand = assessor.home, assessor.inputs.weights
-    names: tuple[Against, ...] = ("champion", "anchor")
-    return {
-        name: contenders.load_champion(home, track, rival, assessor.do, at_hand)
-        for name, rival in zip(names, champions.contenders, strict=False)
-    } or {"base model": assessor.base_of(model)}
+    return Outcome(latest, decision, found)
 
 
 def _withdrawn(champions: Champions, model: Model, start: Start | None) -> str | None:

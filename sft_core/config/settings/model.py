@@ -1,0 +1,63 @@
+"""The `model` and `lora` sections of a recipe."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator
+
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings.types import Name, Names, Number, Positive, Whole, unless_null
+
+Precision = Literal["float32", "bfloat16", "float16"]
+Attention = Literal["auto", "sdpa", "eager", "flash_attention_2"]
+
+
+def checked_template_options(options: dict[str, Any]) -> dict[str, Any]:
+    for name in options.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise ValueError(f"cannot set {name}, which comes from each row")
+    return options
+
+
+class ModelSettings(Frozen):
+    name: Name
+    """A model on the Hub, or a folder."""
+    revision: Name | None = None
+    """A branch, tag or commit of a Hub model."""
+    chat_template: Name | None = None
+    """A Jinja file to use in place of the model's own chat template."""
+    template_options: Annotated[
+        dict[str, JsonValue],
+        BeforeValidator(unless_null),
+        AfterValidator(checked_template_options),
+    ] = {}
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
+    dtype: Literal["auto", Precision] = "auto"
+    """`auto` is bfloat16 where the hardware has it, else float16 on a GPU and float32 on a CPU."""
+    attention: Attention = "auto"
+    """For the plain path. `auto` is flash-attn where it imports and suits the model, else SDPA."""
+    quantize: Literal["4bit"] | None = None
+    """`4bit` holds the base weights as NF4 under the LoRA (QLoRA)."""
+    trust_remote_code: bool = False
+    """Run the Python code in the model's repository."""
+    hub_kernels: bool = False
+    """Let transformers download GPU kernels from the Hub and run them. Qwen3.5 needs them."""
+
+    @field_validator("quantize", mode="before")
+    @classmethod
+    def _any_spelling(cls, value: Any) -> Any:
+        return {"True": "4bit", "4": "4bit", "nf4": "4bit", "False": None}.get(str(value), value)
+
+    @property
+    def template_name(self) -> str:
+        """What messages call the chat template."""
+        return self.chat_template or self.name
+
+
+class LoraSettings(Frozen):
+    rank: Whole = 16
+    """0 trains every weight."""
+    alpha: Positive = 32
+    """The update is scaled by alpha / rank."""
+    dropout: Annotated[Number, Field(lt=1)] = 0
+    """Dropout on the adapter's input."""
+    modules: Annotated[Names, Field(min_length=1)] = ("all-linear",)
+    """The layers to adapt. Names that the model lacks are passed over, if it has any of them."""

@@ -1,0 +1,70 @@
+"""The `publish`, `notify`, `keep` and `schedule` sections of a recipe."""
+
+from datetime import datetime
+from typing import Annotated
+from zoneinfo import available_timezones
+
+from cronsim import CronSim, CronSimError
+from pydantic import (
+    Field,
+    field_validator,
+)
+
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings.types import (
+    Count,
+    Positive,
+    Whole,
+)
+
+WEBHOOK_VARIABLE = "SFT_WEBHOOK_URL"
+
+
+class PublishSettings(Frozen):
+    repo_id: Annotated[str, Field(pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$")] | None = None
+    """The Hub repository, as `owner/name`. Without one, a model is promoted locally only."""
+    private: bool = True
+    """Create the repository as private, and refuse a first upload to a public one."""
+    license: Annotated[str, Field(pattern=r"^[\w.+-]+$")] | None = None
+    """The card's licence, as the Hub names it, such as `apache-2.0`. By default, the one it has."""
+    merge: bool = False
+    """Upload the base model with the adapter merged into it."""
+
+
+class NotifySettings(Frozen):
+    webhook_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = WEBHOOK_VARIABLE
+    """The environment variable that holds the webhook's URL."""
+
+
+class KeepSettings(Frozen):
+    runs: Count | None = 3
+    """How many different recent runs keep their outputs and checkpoints."""
+    days: Positive | None = 30
+    """For how long they do."""
+    champions: Whole | None = 3
+    """How many champions before the current one stay, to be rolled back to."""
+
+
+class Schedule(Frozen):
+    cron: str
+    """When `sft serve` starts a run by itself."""
+    timezone: str = "UTC"
+    """An IANA time zone."""
+
+    @field_validator("cron")
+    @classmethod
+    def _is_cron(cls, cron: str) -> str:
+        try:
+            CronSim(cron, datetime.now())
+        except CronSimError as error:
+            raise ValueError(f"is not a cron expression such as '0 2 * * *': {error}") from None
+        if len(cron.split()) != 5:
+            raise ValueError("should have five fields, such as '0 2 * * *'")
+        return cron
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_zone(cls, zone: str) -> str:
+        if zone != "UTC" and zone not in available_timezones():
+            raise ValueError("is not a time zone such as Europe/Paris")
+        return zone

@@ -1,0 +1,61 @@
+"""The types of settings, with the lenient spellings that a recipe may use for each."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+
+
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _no_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def unless_null(entries: Any) -> Any:
+    if not isinstance(entries, dict):
+        return {} if entries is None else entries
+    return {key: value for key, value in entries.items() if value is not None}
+
+
+def _dotted(entries: Any) -> Any:
+    """`--set gate.min.hard.accuracy=0.7` arrives nested."""
+    if not isinstance(entries, dict):
+        return entries
+    flat: dict[Any, Any] = {}
+    for key, value in entries.items():
+        inner = value if isinstance(value, dict) else {None: value}
+        flat |= {key if name is None else f"{key}.{name}": each for name, each in inner.items()}
+    return flat
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("is not a text encoding; try cp1252, latin-1 or utf-16") from None
+    return name
+
+
+Number = Annotated[float, BeforeValidator(_no_truth_value), Field(ge=0, allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(_no_truth_value), Field(ge=0)]
+Count = Annotated[Whole, Field(gt=0)]
+Positive = Annotated[Number, Field(gt=0)]
+Devices = Annotated[
+    tuple[Whole, ...],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else listed(value)),
+    AfterValidator(lambda devices: tuple(dict.fromkeys(devices))),
+]
+Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(listed)]
+Values = Annotated[tuple[JsonValue, ...], BeforeValidator(listed)]
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+Limits = Annotated[
+    dict[str, Annotated[float, BeforeValidator(_no_truth_value), Field(allow_inf_nan=False)]],
+    BeforeValidator(lambda limits: unless_null(_dotted(limits))),
+]

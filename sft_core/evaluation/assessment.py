@@ -1,0 +1,148 @@
+"""Measuring a model and its references on the held-out rows, the named sets and the problems."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from sft_core.base.errors import Failure
+from sft_core.data.columns import columns_of
+from sft_core.data.source import Table
+from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.metrics import metrics_of
+from sft_core.evaluation.rereading import trained_on
+from sft_core.evaluation.sample_size import is_capped
+from sft_core.evaluation.slices import slices_of
+from sft_core.inference.grading import grade_work
+from sft_core.model.champions import with_base
+from sft_core.store.models import Model, ModelRecord
+from sft_core.store.outputs import Output, Part
+from sft_core.store.runs import Against, Metrics, Slice
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Everything that tonight's models are measured on."""
+
+    held_out: Table
+    columns: Path
+    """The held-out rows' values in the columns of `validation.slice_by`."""
+    sets: Mapping[str, Table]
+    problems: Output | None
+    weights: Part
+    """Those of tonight's base model, which an earlier adapter probably shares."""
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """What was measured of a model, and of its references on the same rows."""
+
+    table: Path
+    """The held-out examples."""
+    tokens: Path
+    """The same, as the model reads them."""
+    scores: pd.DataFrame
+    references: dict[Against, pd.DataFrame]
+    left_out: int
+    """Held-out rows that were not used, because one of the models was trained on them."""
+    capped: bool
+    """Whether `validation.max_rows` left some unscored."""
+    metrics: Metrics
+    reference: Metrics
+    """The metrics of the first reference."""
+    slices: tuple[Slice, ...]
+
+
+def assess(
+    evaluator: Evaluator,
+    suite: Suite,
+    model: Model,
+    references: Mapping[Against, Model],
+    history: Sequence[ModelRecord] = (),
+) -> Assessment:
+    """`history` has the earlier champions, from which one of these models may have continued."""
+    recipe, do, held_out = evaluator.recipe, evaluator.do, suite.held_out
+    models = dict([("candidate", model), *references.items()])
+    earlier = [each.recipe.data for each in history]
+    # All is tokenized before a device is taken, and each model is then loaded once. The sets are
+    # scored by the model and its first reference only.
+    tables = [held_out, *suite.sets.values()]
+    tokens = [
+        [evaluator.tokens(each, table) for table in (tables if place < 2 else tables[:1])]
+        for place, each in enumerate(models.values())
+    ]
+    with evaluator:
+        scores = [
+            [evaluator.scores(each, rows, f"the {name}") for rows in own]
+            for (name, each), own in zip(models.items(), tokens, strict=True)
+        ]
+        if suite.problems:
+            solvers = model, base_of(evaluator, suite, model)
+            solutions = [evaluator.solutions(each, suite.problems) for each in solvers]
+
+    common = _common_rows([own[0] for own in scores])
+    seen = [trained_on(each, held_out, common[0], earlier, do) for each in models.values()]
+    unseen = ~pd.concat(seen, axis=1).any(axis=1)
+    if not unseen.any():
+        raise Failure(
+            "The models were trained on every held-out row, so they cannot be compared. "
+            "Restore the split, or give the recipe another name."
+        )
+    ours, *theirs = (table[unseen] for table in common)
+    metrics, reference = metrics_of(ours), metrics_of(theirs[0])
+    for place, (name, table) in enumerate(suite.sets.items(), start=1):
+        own, other = _common_rows([scores[0][place], scores[1][place]])
+        if overlap := int(trained_on(model, table, own, earlier, do).sum()):
+            log.warning("%d rows of the set %s share a group with training rows", overlap, name)
+        metrics |= _prefixed(f"{name}.", metrics_of(own) | {"rows": len(own), "overlap": overlap})
+        reference |= _prefixed(f"{name}.", metrics_of(other))
+    if suite.problems:
+        answers = suite.problems.part("answers.json")
+        graded = (do(grade_work(each, answers)).figures for each in solutions)
+        metrics |= _prefixed("reasoning.", reasoning_metrics(*graded))
+    slices: tuple[Slice, ...] = ()
+    if slice_by := recipe.validation.slice_by:
+        columns = columns_of(suite.columns, held_out.rows.path)
+        slices = tuple(slices_of(slice_by, columns, ours, theirs[0]))
+    return Assessment(
+        table=held_out.rows.path,
+        tokens=tokens[0][0].path,
+        scores=ours,
+        references=dict(zip(references, theirs, strict=True)),
+        left_out=int((~unseen).sum()),
+        capped=is_capped(recipe, held_out.rows.path),
+        metrics=metrics,
+        reference=reference,
+        slices=slices,
+    )
+
+
+def base_of(evaluator: Evaluator, suite: Suite, model: Model) -> Model:
+    """The model before its training. For a full fine-tune, that may have to be fetched again."""
+    return with_base(model, evaluator.do, suite.weights).untrained()
+
+
+def reasoning_metrics(ours: Metrics, base: Metrics) -> Metrics:
+    """Does the model solve problems in fewer tokens than its base, and as accurately?"""
+    return ours | _prefixed("base_", base) | {
+        "accuracy_gain": ours["accuracy"] - base["accuracy"],
+        "token_ratio": ours["mean_tokens"] / max(base["mean_tokens"], 1),
+    }  # fmt: skip
+
+
+def _common_rows(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
+    """A row may be too long for one model's tokenizer and not for another's."""
+    ids = tables[0].index
+    for table in tables[1:]:
+        ids = ids[ids.isin(table.index)]
+    if ids.empty:
+        raise Failure("There is no held-out row that all the models can read.")
+    return [table.loc[ids] for table in tables]
+
+
+def _prefixed(prefix: str, metrics: Metrics) -> Metrics:
+    return {prefix + name: value for name, value in metrics.items()}

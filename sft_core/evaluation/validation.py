@@ -1,0 +1,55 @@
+"""What the validate step found. It is stored with the run, for publishing and `sft promote`."""
+
+from pathlib import Path
+from typing import Self
+
+import pandas as pd
+
+from sft_core.base.documents import Document
+from sft_core.base.frozen import Frozen
+from sft_core.model.spec import Numerics
+from sft_core.store.models import Model
+from sft_core.store.runs import Decision, Metrics, Slice
+from sft_core.text.token_rows import TokenRows
+
+VALIDATION = "validation.json"
+_REFERENCE_ROWS = 4
+
+
+class ReferenceLoss(Frozen):
+    ids: list[list[int]]
+    targets: list[list[int]]
+    """For each of the row's sequences."""
+    loss: float
+
+
+class ReferenceLosses(Document):
+    """A few held-out rows with the losses that validation found. An export must give the same."""
+
+    numerics: Numerics
+    rows: tuple[ReferenceLoss, ...]
+
+    @classmethod
+    def of(cls, numerics: Numerics, scores: pd.DataFrame, tokens: Path) -> Self:
+        rows, chosen = TokenRows(tokens), []
+        place = {identity: index for index, identity in enumerate(rows.examples["id"].tolist())}
+        for identity, loss in scores.loss[:_REFERENCE_ROWS].items():
+            sequences = rows.sequences(place[identity])
+            ids, targets = (
+                [each.tolist() for each in part] for part in zip(*sequences, strict=True)
+            )
+            chosen.append(ReferenceLoss(ids=ids, targets=targets, loss=loss))
+        return cls(numerics=numerics, rows=tuple(chosen))
+
+
+class Validation(Document):
+    candidate: Model
+    against: str | None
+    """The champion's id, or None for the base model."""
+    decision: Decision
+    metrics: Metrics
+    reference: Metrics
+    slices: tuple[Slice, ...] = ()
+    witnesses: ReferenceLosses | None = None
+    """The reference losses, under the name with which they were released."""
+    report: Path | None = None

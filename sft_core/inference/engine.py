@@ -1,0 +1,107 @@
+"""`Engine`: a loaded model that scores, generates and merges."""
+
+import gc
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from accelerate.utils import align_module_device, has_offloaded_params
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+from sft_core.base.errors import Failure
+from sft_core.host.workers import heartbeat
+from sft_core.inference.generation import Completion, Sampling
+from sft_core.inference.sampler import complete
+from sft_core.inference.scorer import score_examples
+from sft_core.model.adapter_swap import adapted_layers, add_adapter, remove_adapter
+from sft_core.model.loading import check_vocabulary, load_for_inference
+from sft_core.model.out_of_memory import in_halves
+from sft_core.model.paths import ModelPath, PlainPath, input_device
+from sft_core.model.self_check import choose_path
+from sft_core.model.spec import ROUNDING, ModelSpec, Split
+from sft_core.store.outputs import Figures
+from sft_core.text.profile import GENERATION_CONFIG
+from sft_core.text.token_rows import TokenRows
+
+_PROBE = "A train goes 60 km in 1.5 hours, so its speed is 60 / 1.5 = 40 km/h. Is that right?"
+# A shard of a model that is offloaded has to fit in the CPU's memory.
+_SHARD_SIZE = "5GB"
+
+
+class Engine:
+    """Holds one model at a time. Adapters on one base share one load of that base."""
+
+    _model: Any = None
+    _spec: ModelSpec
+
+    def use(self, spec: ModelSpec, split: Split | None = None) -> None:
+        """Make this the model that the other methods use, loading only what is new. `split` says
+        where to put a model that is too large for one device."""
+        if self._model is None or spec.base != self._spec.base:
+            self._model = None
+            gc.collect()  # An offloaded model's hooks refer to one another, and keep it in memory.
+            self._model = load_for_inference(spec, split)
+            self._spec, self._split = spec.but(adapter=None), split
+        if spec.adapter != self._spec.adapter:
+            remove_adapter(self._model)
+            if spec.adapter:
+                add_adapter(self._model, spec.adapter)
+        self._spec = spec
+
+    def score(
+        self, rows: TokenRows, examples: list[int], name: str | None, plain: bool = False
+    ) -> tuple[pd.DataFrame, Figures]:
+        """The scores of these examples, and which path computed them. Progress is logged if the
+        model has a `name`. With `plain`, the fast path is not tried."""
+        check_vocabulary(self._model, rows)
+        path: ModelPath = PlainPath(self._model)
+        because = None
+        if not plain:
+            wanted = self._spec.runtime.share_prefixes
+            path, because = choose_path(self._model, rows, rows.longest, wanted)
+        with closing(path):
+            scores = score_examples(path, self._spec, rows, examples, name)
+        return scores, {"path": path.name, "plain_because": because}
+
+    def generate(self, prompts: dict[int, list[int]], sampling: Sampling) -> list[Completion]:
+        """One batch of prompts, by index. The first index seeds the sampling."""
+        sample = partial(complete, self._model, self._spec, sampling)
+        return in_halves(sample, list(prompts.items()))
+
+    def merge(self, output: Path) -> float:
+        """Save the model with its adapter merged in, and load what was saved. Returns how much
+        that changed the logits, as a share of their size."""
+        spec, expected = self._spec, self._probe_logits()
+        self._merge_layers()
+        self._model.save_pretrained(output, max_shard_size=_SHARD_SIZE)
+        (output / GENERATION_CONFIG).unlink(missing_ok=True)  # The export has the one to use.
+        self.use(spec.but(weights=output, adapter=None), self._split)
+        difference = float((self._probe_logits() - expected).norm() / expected.norm())
+        if not difference <= ROUNDING[spec.numerics.dtype]:
+            raise Failure(
+                f"Once merged, the model's logits differ by {difference:.1%}. Publish the adapter "
+                "(publish.merge=false), or merge in a wider model.dtype."
+            )
+        return difference
+
+    def _merge_layers(self) -> None:
+        """An offloaded layer goes back to the disk, so only one has to fit in memory."""
+        for name, layer in adapted_layers(self._model).items():
+            with align_module_device(base := layer.get_base_layer()):
+                layer.merge(safe_merge=True)
+                if self._split and has_offloaded_params(base):
+                    file = self._split.folder / f"{name}.safetensors"
+                    save_file({k: each.contiguous() for k, each in base.state_dict().items()}, file)
+                    base._hf_hook.weights_map = load_file(file)  # Mapped, and read when used.
+            heartbeat()
+        remove_adapter(self._model)
+
+    @torch.no_grad()
+    def _probe_logits(self) -> torch.Tensor:
+        ids = Tokenizer.from_file(str(self._spec.tokenizer / "tokenizer.json")).encode(_PROBE).ids
+        output = self._model(input_ids=torch.tensor([ids], device=input_device(self._model)))
+        return (output.logits.float() - output.logits.float().mean(-1, keepdim=True)).cpu()

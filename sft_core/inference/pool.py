@@ -1,0 +1,85 @@
+"""Engines in worker processes: one replica of a model on each of this host's devices."""
+
+import logging
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+from sft_core.base.frozen import Frozen
+from sft_core.host.devices import reserved
+from sft_core.host.hardware import seeing_only, threads_for
+from sft_core.host.workers import RunningWorker, Worker, await_results
+from sft_core.inference.placement import place
+from sft_core.model.spec import ModelSpec, Split
+from sft_core.store.outputs import Figures
+
+log = logging.getLogger(__name__)
+
+
+class EngineJob(Frozen):
+    """What every job for an engine has. The pool fills in the last three fields."""
+
+    model: ModelSpec
+    work: Path
+    """A folder that outlasts a failed attempt, for partial results and logs."""
+    replica: int = 0
+    replicas: int = 1
+    split: Split | None = None
+
+
+class EnginePool(ExitStack):
+    """Starts its workers for the first job, and keeps them and their devices until it is closed.
+
+    Jobs for one base model share those workers, whatever their adapters. A job for another base
+    gets new workers, since only the end of a process surely frees a GPU's memory.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._workers: list[RunningWorker] = []
+
+    def run(self, job: EngineJob, max_replicas: int | None = None) -> Figures:
+        """Each replica does its share of the job. Returns the figures of the first."""
+        try:
+            if self._can_take(job, max_replicas):
+                workers = self._workers[:max_replicas]
+                for replica, worker in enumerate(workers):
+                    worker.send(job.but(replica=replica, replicas=len(workers), split=self._split))
+            else:
+                workers = self._start(job, max_replicas)
+            return await_results(workers, job.work, job.model.runtime.stall_minutes)[0]
+        except BaseException:
+            self.close()
+            raise
+
+    def _can_take(self, job: EngineJob, max_replicas: int | None) -> bool:
+        if not self._workers or job.model.base != self._base:
+            return False
+        return len(self._workers) >= min(self._capacity, max_replicas or self._capacity)
+
+    def _start(self, job: EngineJob, max_replicas: int | None) -> list[RunningWorker]:
+        self.close()
+        self.callback(self._workers.clear)
+        runtime, [node] = job.model.runtime, job.model.runtime.nodes
+        devices, split = place(job.model, node.processes)
+        self._base, self._capacity = job.model.base, node.processes // devices
+        replicas = min(self._capacity, max_replicas or self._capacity)
+        if split:
+            log.info("The model is too large for one device, so it is split over what there is")
+        wanted = [node.but(processes=replicas * devices)]
+        [ours] = self.enter_context(reserved(runtime.home, wanted))
+        # Named after a lock that we hold, the folder is ours alone and safe from `sft gc`.
+        folder = runtime.home.work(ours.lock(ours.slots[0]))
+        shutil.rmtree(folder, ignore_errors=True)
+        self.callback(shutil.rmtree, folder, ignore_errors=True)
+        self._split = split and split.but(folder=folder)
+        for replica in range(replicas):
+            slots = list(ours.slots[replica * devices :][:devices]) if runtime.cuda else []
+            worker = Worker(
+                ["-m", "sft_core.inference.worker"],
+                job.but(replica=replica, replicas=replicas, split=self._split),
+                threads_for(replicas) | seeing_only(slots),
+                resident=True,
+            )
+            self._workers.append(self.enter_context(RunningWorker(worker, folder / str(replica))))
+        return self._workers

@@ -1,0 +1,53 @@
+"""The steps outside a flow: their work, but no checks, retries or run record."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from sft_core.config.recipe import Resolved
+from sft_core.config.settings import Recipe
+from sft_core.config.steps import STEPS, StepName, reaches
+from sft_core.data.tables import Row, SetAside
+from sft_core.pipeline.pins import pin_all
+from sft_core.pipeline.step import Step, declared
+from sft_core.store.home import Home
+from sft_core.store.outputs import Do, Output, Work
+from sft_core.text.encoding import EncodedRow
+
+
+class DirectRun:
+    """`steps["tokenize"]` is that step's result. It is worked out when it is first asked for,
+    after the steps that it needs. `do` decides whether work is really done, or only looked up."""
+
+    def __init__(
+        self, home: Home, resolved: Resolved, do: Do, until: str | None = None, **results: Any
+    ) -> None:
+        self.home, self.resolved, self.recipe = home, resolved, resolved.recipe
+        self._do, self._until = do, until
+        self._results = results | {"pin": results.get("pin") or pin_all(home, resolved)}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._results:
+            step = declared(name)
+            self._results[name] = self.perform(step, *(self[each] for each in step.needs))
+        return self._results[name]
+
+    def perform(self, step: Step[..., Any], *arguments: Any) -> Any:
+        return step.work(self, *arguments)
+
+    def reaches(self, step: StepName) -> bool:
+        return reaches(self._until, step)
+
+    def do(self, work: Work) -> Output:
+        return self._do(work)
+
+
+def streamed(
+    recipe: Recipe, tokenizer: Path, rows: Iterable[Row | SetAside]
+) -> Iterator[EncodedRow]:
+    """The rows as the model sees them: through each step that declares a preview."""
+    stream: Any = rows
+    for step in map(declared, STEPS[: STEPS.index("train")]):
+        if step.preview:
+            stream = step.preview(recipe, tokenizer, stream)
+    return stream

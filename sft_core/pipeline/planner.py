@@ -1,0 +1,124 @@
+"""`Planner`: says of each step whether it would run, and why, by looking in the store."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import computed_field
+
+from sft_core.base.frozen import Frozen
+from sft_core.config.recipe import Resolved, known_keys
+from sft_core.config.setting_changes import changed_keys, in_words
+from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.step import Step
+from sft_core.store.home import Home
+from sft_core.store.outputs import NOTHING, UNBUILT, KeyParts, Output, Work
+from sft_core.store.runs import RunKeys, all_runs, summarized
+
+Status = Literal["cached", "run", "depends", "skipped"]
+
+_INPUT_NAMES = {
+    "holdout": "the held-out rows",
+    "adapter": "the model",
+    "start": "the model of train.init_from",
+}
+_KEY_NAMES = {
+    "sources.content": "the data",
+    "sources.names": "the names of the data's files",
+    "prompt_variables": "the columns of data.prompt_template",
+    "kept_columns": "validation.slice_by",
+}
+
+
+class PlannedStep(Frozen):
+    name: str
+    status: Status
+    """`depends`: it runs only if a step before it turns out something new."""
+    reasons: tuple[str, ...] = ()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def cached(self) -> bool:
+        return self.status == "cached"
+
+
+class Unscored(Exception):
+    """Validation needs scores that are not in the store, so the plan can see no further."""
+
+
+class Planner(DirectRun):
+    """Does no work. What is not in the store stands as `NOTHING` for the steps that follow."""
+
+    def __init__(self, home: Home, resolved: Resolved) -> None:
+        super().__init__(home, resolved, self._find)
+        self.steps: dict[str, PlannedStep] = {}
+        self.has_missing_work = False
+        self._last = _last_keys(home, resolved)
+
+    def perform(self, step: Step[..., Any], *arguments: Any) -> Any:
+        self._step = step.name
+        result = step.plan(self, *arguments)
+        if step.name not in self.steps:
+            self.note("run", "it has no work that is cached")
+        return result
+
+    def note(self, status: Status, *reasons: str) -> None:
+        """Of the step that is being planned. It is cached only if all of its work is."""
+        earlier = self.steps.get(self._step, PlannedStep(name=self._step, status=status))
+        self.steps[self._step] = earlier.but(
+            status=status if earlier.cached else earlier.status,
+            reasons=tuple(dict.fromkeys((*earlier.reasons, *reasons))),
+        )
+
+    def find_or_stop(self, work: Work) -> Output:
+        if found := work.find(self.home):
+            return found
+        reasons = list(self._reasons(work)) if work.step in ("score", "solve") else []
+        self.note("run", *reasons or ["there are rows that a model has not scored"])
+        raise Unscored
+
+    def _find(self, work: Work) -> Output:
+        if found := None if UNBUILT in work.inputs.values() else work.find(self.home):
+            self.note("cached")
+            return found
+        if reasons := list(self._reasons(work)):
+            self.note("run", *reasons)
+        else:
+            self.note("depends", "runs if the steps before it give something new")
+        self.has_missing_work = True
+        return NOTHING
+
+    def _reasons(self, work: Work) -> Iterator[str]:
+        now, last = summarized(work.key_parts), self._last.get(work.step)
+        if last is None:
+            yield "it has not run before"
+            return
+        if now == last:
+            yield "its output is missing or damaged"
+        if now.version != last.version:
+            yield "its code or a library changed"
+        for key, old, new in changed_keys(last.settings, now.settings):
+            if now.version == last.version or old is not None:  # A new version may add keys.
+                yield _changed(work.step, key, old, new)
+        for name, digest in now.inputs.items():
+            if digest and digest != last.inputs.get(name):
+                yield f"{_INPUT_NAMES.get(name, f'the {name}')} changed"
+
+
+def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
+    """For each kind of work, its key in the last run of this line, or else of this recipe."""
+    runs = [run for run in all_runs(home) if run.recipe == resolved.recipe.name]
+    keys: dict[str, KeyParts] = {}
+    for run in sorted(runs, key=lambda run: run.line != resolved.track):
+        keys = RunKeys.of(home, run.id).keys | keys
+    return {step: summarized(key) for step, key in keys.items()}
+
+
+def _changed(step: str, key: str, old: Any, new: Any) -> str:
+    if key in _KEY_NAMES:
+        return f"{_KEY_NAMES[key]} changed"
+    section = {"train": "train", "score": "validation", "tokenizer": "model", "weights": "model"}
+    full = f"{'model' if key.startswith('template_options') else section.get(step, 'data')}.{key}"
+    is_key = any(
+        full == known or full.startswith(f"{known}.") for known in known_keys() if "." in known
+    )
+    return in_words(full if is_key else key, old, new)

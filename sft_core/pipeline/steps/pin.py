@@ -1,0 +1,29 @@
+"""The task that comes before the steps. It has no output in the store, and no line in the plan."""
+
+from sft_core.pipeline import preflight
+from sft_core.pipeline.context import Run
+from sft_core.pipeline.pins import PINS, Pins, pin_all, saved_pins
+from sft_core.pipeline.step import NETWORK, step
+from sft_core.release.hub import open_repository
+
+
+@step(NETWORK)
+def pin(run: Run) -> Pins:
+    """Resolve the data and the model to exact versions, and check what would fail hours later."""
+    recipe, file = run.recipe, run.folder / PINS
+    if run.reaches("train"):
+        preflight.check_machine(recipe)
+    if saved := saved_pins(run.home, file, recipe, run.move):
+        saved.store(run.home, file)
+        run.note(status="cached")
+        return saved
+    pinned = pin_all(run.home, run.resolved)
+    if pinned.start:
+        run.claim(pinned.start.model.revision)  # If it is the champion, that is its id.
+    if run.reaches("train"):
+        preflight.check_room(run.home, recipe, pinned.model, run.do_ahead)
+    publish = recipe.publish
+    if run.reaches("publish") and publish.repo_id:
+        open_repository(run.home, publish.repo_id, publish.private, publish.license)
+    pinned.store(run.home, file)
+    return pinned

@@ -1,0 +1,55 @@
+"""The publish step."""
+
+import logging
+
+from sft_core.evaluation.report.headline import as_promoted
+from sft_core.evaluation.validation import Validation
+from sft_core.pipeline.context import Run
+from sft_core.pipeline.planner import Planner
+from sft_core.pipeline.step import NETWORK, step
+from sft_core.pipeline.steps.download import Downloaded
+from sft_core.pipeline.steps.validate import validate
+from sft_core.release.publish import ChampionMoved, Publisher
+from sft_core.store.champions import read_champions
+from sft_core.store.outputs import Output
+from sft_core.store.runs import REPORT
+
+log = logging.getLogger(__name__)
+
+
+@step(NETWORK, needs=["download", "balance", "train", "validate"])
+def publish(
+    run: Run, inputs: Downloaded, examples: Output, trained: Output, validation: Validation
+) -> None:
+    """Upload a promoted model in one commit, and then make it the champion."""
+    run.note(status="skipped", output=None, figures={})
+    publisher = Publisher(run.home, run.resolved.track, run.recipe, run.do)
+    while validation.decision.promoted:
+        try:
+            release = publisher.promote(run.id, validation)
+        except ChampionMoved as moved:
+            log.info("%s Validating it again.", moved)
+            validation = validate.work(run, inputs, examples, trained)
+        else:
+            run.note(status="ran" if release.changed else "skipped", output=release.folder)
+            run.update(published=release.published)
+            if validation.decision.verdict != "unchanged":
+                if (file := run.folder / REPORT).exists():
+                    file.write_text(as_promoted(file.read_text("utf-8")), "utf-8")
+                log.info("The champion of %s is now %s", release.line, release.tag)
+            return
+
+
+@publish.plans
+def _plan(planner: Planner, *_: object) -> None:
+    champion = read_champions(planner.home, planner.resolved.track).current
+    uploaded = champion and champion.published and champion.recipe.publish
+    wanted, decision = planner.recipe.publish, planner["validate"]
+    if not decision:
+        planner.note("depends", "runs if the gate promotes the model")
+    elif decision.verdict == "promoted":
+        planner.note("run", decision.reason)
+    elif decision.promoted and wanted.repo_id and uploaded != wanted:
+        planner.note("run", f"the champion is not yet in {wanted.repo_id} in this form")
+    else:
+        planner.note("skipped", decision.reason)

@@ -1,0 +1,22 @@
+"""The template step."""
+
+from sft_core.pipeline.context import Context, Run
+from sft_core.pipeline.rejections import check_rejections
+from sft_core.pipeline.step import step
+from sft_core.pipeline.steps.download import Downloaded
+from sft_core.store.outputs import Output
+from sft_core.text.template import template_stream, template_work
+
+
+@step(needs=["download", "balance"])
+def template(run: Context, inputs: Downloaded, examples: Output) -> Output:
+    """Render each row as the model will see it."""
+    return run.do(template_work(run.recipe, inputs.table(examples.part("rows")), inputs.tokenizer))
+
+
+template.previews(template_stream)
+
+
+@template.checks
+def _check(run: Run, text: Output, inputs: Downloaded, examples: Output) -> None:
+    check_rejections(run, text)

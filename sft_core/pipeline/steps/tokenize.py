@@ -1,0 +1,56 @@
+"""The tokenize step."""
+
+from collections.abc import Callable
+from functools import partial
+
+from sft_core.base.errors import BadInput
+from sft_core.data.source import Table
+from sft_core.evaluation.evaluator import Evaluator, Unreadable
+from sft_core.model.champions import load_champion
+from sft_core.pipeline.context import Context, Run
+from sft_core.pipeline.rejections import check_rejections
+from sft_core.pipeline.step import step
+from sft_core.pipeline.steps.download import Downloaded
+from sft_core.store.champions import held_champions
+from sft_core.store.outputs import Output, Part
+from sft_core.text.report import data_report
+from sft_core.text.tokenize import check_tokenized, tokenize_stream, tokenize_work
+
+
+@step(needs=["download", "template"])
+def tokenize(run: Context, inputs: Downloaded, text: Output) -> Output:
+    """Turn the text into token ids, and the spans of them that carry the loss."""
+    return run.do(tokenize_work(run.recipe, inputs.table(text.part("rows")), inputs.tokenizer))
+
+
+tokenize.previews(tokenize_stream)
+
+
+@tokenize.checks
+def _check(run: Run, tokens: Output, inputs: Downloaded, text: Output) -> None:
+    report = data_report(check_rejections(run, tokens), inputs.tokenizer.path)
+    run.show("data-report", "What became of the rows", report)
+    check_tokenized(tokens.figures)
+    if inputs.sets and run.reaches("validate"):
+        check_sets(Evaluator(run.home, run.recipe, run.do_ahead), run.resolved.track, inputs)
+
+
+def check_sets(evaluator: Evaluator, track: str, inputs: Downloaded) -> None:
+    """Tonight's model and the champion will both score each named set, so find out before training
+    whether both can read it. Validation then finds these tokens in the store."""
+
+    def check(who: str, tokens_of: Callable[[Table], Part]) -> None:
+        for name, table in inputs.sets.items():
+            try:
+                tokens_of(table)
+            except Unreadable as error:
+                raise BadInput(
+                    f"validation.sets.{name}: {who} cannot read {error.details}. "
+                    "Fix the set or leave it out, and retry."
+                ) from None
+
+    check("the model", partial(evaluator.tokenized, evaluator.recipe, inputs.tokenizer))
+    with held_champions(evaluator.home, track) as champions:
+        if current := champions.current:
+            champion = load_champion(evaluator.home, track, current, evaluator.do, inputs.weights)
+            check("the champion", partial(evaluator.tokens, champion))

@@ -1,0 +1,35 @@
+"""The train step."""
+
+from sft_core.pipeline.context import Context, Run
+from sft_core.pipeline.planner import Planner
+from sft_core.pipeline.step import WORKER, step
+from sft_core.pipeline.steps.download import Downloaded
+from sft_core.pipeline.upgrading import upgrade_effect
+from sft_core.store.outputs import NOTHING, Output
+from sft_core.training.report import training_report
+from sft_core.training.work import continuing, train_work
+
+
+@step(WORKER, needs=["download", "tokenize"])
+def train(run: Context, inputs: Downloaded, tokens: Output) -> Output:
+    """Train under DeepSpeed, from the last complete checkpoint if there is one."""
+    base, start = inputs.pins.model, inputs.pins.start
+    work = train_work(run.home, run.recipe, base, inputs.weights, inputs.tokenizer, tokens)
+    return run.do(continuing(run.home, work, inputs.start, start.lineage if start else None))
+
+
+@train.checks
+def _report(run: Run, trained: Output, inputs: Downloaded, tokens: Output) -> None:
+    run.update(model=trained.folder / "model")
+    run.show("training", f"Trained for {trained.figures['steps']:,} steps")
+    run.show("training-report", "Parameters, speed and loss", training_report(trained))
+
+
+@train.plans
+def _plan(planner: Planner, inputs: Downloaded, tokens: Output) -> Output:
+    trained = train.work(planner, inputs, tokens)
+    if trained is NOTHING and (
+        effect := upgrade_effect(planner.home, planner.resolved, inputs.pins)
+    ):
+        planner.steps["train"] = effect
+    return trained

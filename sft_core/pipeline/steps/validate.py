@@ -1,0 +1,131 @@
+"""The validate step."""
+
+import logging
+from pathlib import Path
+
+from sft_core.base import markdown
+from sft_core.base.digests import digest_of
+from sft_core.config.settings import Recipe
+from sft_core.data.example import Example
+from sft_core.data.tables import HOLDOUT, read_rows
+from sft_core.evaluation.assessment import Assessment
+from sft_core.evaluation.comparison import compare
+from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
+from sft_core.model.spec import numerics_for
+from sft_core.pipeline.context import Context, Run
+from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.planner import Planner, Status, Unscored
+from sft_core.pipeline.step import WORKER, step
+from sft_core.pipeline.steps.download import Downloaded
+from sft_core.store.champions import champion_folder
+from sft_core.store.models import WEIGHT_FILES, Model, RowForm
+from sft_core.store.outputs import Output
+from sft_core.store.runs import REPORT, Decision
+from sft_core.store.stored_recipe import StoredRecipe
+from sft_core.training.work import lineage_of
+
+log = logging.getLogger(__name__)
+
+
+@step(WORKER, needs=["download", "balance", "train"])
+def validate(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> Validation:
+    """Score the candidate and its references on the same rows, and ask the gate."""
+    validation, found = judged(run, inputs, examples, trained)
+    validation = validation.but(report=_write_report(run, validation, found, trained))
+    log.info("%s", validation.decision.as_pending().reason)
+    validation.save(run.folder / VALIDATION)
+    run.update(
+        gate=validation.decision,
+        metrics=validation.metrics,
+        reference=validation.reference,
+        slices=validation.slices,
+        report=validation.report,
+    )
+    return validation
+
+
+@validate.checks
+def _note_scoring(run: Run, *_: object, **__: object) -> None:
+    """Only a model's work makes this step count as having run, and not preparing its rows."""
+    scored = [each for each in run.done if each.manifest.key.step in ("score", "solve")]
+    run.note(status="cached" if all(each.cached for each in scored) else "ran")
+    if scored:
+        run.note(output=scored[0].folder, figures=scored[0].figures)
+
+
+@validate.plans
+def _plan(
+    planner: Planner, inputs: Downloaded, examples: Output, trained: Output
+) -> Decision | None:
+    """The gate's decision, if every score that it needs is in the store."""
+    if planner.has_missing_work:
+        status: Status = "run" if planner.steps["train"].status == "run" else "depends"
+        planner.note(status, "scores the model, if it is new")
+        return None
+    try:
+        with_scores = DirectRun(
+            planner.home, planner.resolved, planner.find_or_stop, pin=inputs.pins
+        )
+        decision = judged(with_scores, inputs, examples, trained)[0].decision
+    except Unscored:
+        return None
+    planner.note("cached")
+    return decision
+
+
+def judged(
+    run: Context, inputs: Downloaded, examples: Output, trained: Output
+) -> tuple[Validation, Assessment | None]:
+    model = candidate(run.recipe, inputs, examples, trained)
+    evaluator, suite = Evaluator(run.home, run.recipe, run.do), inputs.suite(examples)
+    outcome = compare(evaluator, suite, run.resolved.track, model, inputs.pins.start)
+    champion, found = outcome.champions.current, outcome.assessment
+    metrics = found.metrics if found else champion.metrics if champion else {}
+    return Validation(
+        candidate=model,
+        against=champion.id if champion else None,
+        decision=outcome.decision,
+        metrics=metrics,
+        reference=found.reference if found else metrics,
+        slices=found.slices if found else (),
+        witnesses=ReferenceLosses.of(numerics_for(run.recipe), found.scores, found.tokens)
+        if found
+        else None,
+    ), found
+
+
+def candidate(recipe: Recipe, inputs: Downloaded, examples: Output, trained: Output) -> Model:
+    """The model that this run has trained."""
+    weights = trained.part("model", WEIGHT_FILES)
+    example = Example.model_validate_json(next(read_rows(examples.folder / HOLDOUT)).body)
+    verdicts = tuple(example.choices) if example.kind != "statement" else ()
+    return Model(
+        id=digest_of([weights.digest, inputs.weights.digest]),
+        recipe=StoredRecipe.of(recipe),
+        base=inputs.pins.model,
+        data=inputs.pins.data_revisions,
+        form=RowForm(kind=example.kind, labelled=example.label is not None, verdicts=verdicts),
+        lineage=lineage_of(trained),
+        tokenizer=inputs.tokenizer,
+        weights=inputs.weights,
+        trained=weights,
+    )
+
+
+def _write_report(
+    run: Run, validation: Validation, found: Assessment | None, trained: Output
+) -> Path:
+    if found:
+        from sft_core.evaluation.report.page import gather  # matplotlib takes a second to load.
+
+        file, report = run.folder / REPORT, gather(run.home, run.record, validation, found, trained)
+        file.write_text(report.html(), encoding="utf-8")
+        run.show("validation-plots", "Loss, calibration and past runs", report.plots_in_markdown())
+        text = report.markdown(goes_on=run.reaches("publish"))
+    else:
+        file = champion_folder(run.home, run.resolved.track, validation.candidate.id) / REPORT
+        text = f"**{validation.decision.reason}** Nothing was scored."
+    text += f"\n\nAs one file: {markdown.code(str(file))}"
+    run.show("validation-report", "The gate's decision", text)
+    return file

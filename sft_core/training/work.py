@@ -1,0 +1,65 @@
+"""Training as cached work: its key, and finding a stored training that makes it needless."""
+
+from dataclasses import replace
+from typing import Any
+
+from sft_core.base.digests import digest_of
+from sft_core.config.settings import Recipe
+from sft_core.config.trainer_arguments import affecting_weights
+from sft_core.store.home import Home
+from sft_core.store.models import Lineage, ModelPin
+from sft_core.store.outputs import MANIFEST, UNBUILT, Manifest, Output, Part, Work
+from sft_core.training import job, launcher
+
+
+def train_work(
+    home: Home, recipe: Recipe, base: ModelPin, weights: Part, tokenizer: Part, tokens: Output
+) -> Work:
+    """A training that starts from the base model."""
+    # The ids say all that the tokenizer did, and held-out rows matter only if they pick the best.
+    keyed, unkeyed = {"rows": tokens.part("train"), "weights": weights}, {"tokenizer": tokenizer}
+    (keyed if recipe.train.keep_best else unkeyed)["holdout"] = tokens.part("holdout")
+    how: dict[str, Any] = {name: part.path for name, part in unkeyed.items()}
+    how["execution"] = job.execution_for(home, recipe, base)
+    return Work("train", job.VERSION, launcher.train, job.settings_for(recipe), keyed, how)
+
+
+def continuing(home: Home, work: Work, start: Part | None, lineage: Lineage | None) -> Work:
+    """The same training from `start`, under the key of any that has already begun.
+
+    `lineage` is that of `start`, if it is the champion.
+    """
+    equivalents = _equivalents(home, work)
+
+    def starting_from(start: Part | None) -> Work:
+        inputs = {**work.inputs, "start": start} if start else work.inputs
+        works = [replace(each, inputs=inputs) for each in equivalents]
+        begun = (
+            w for w in works if home.output(w.step, w.key).exists() or home.work(w.key).exists()
+        )
+        return next(begun, works[0])
+
+    # A champion is not trained again on the very rows and settings that made it.
+    if start and lineage and lineage.key_without_start in [each.key for each in equivalents]:
+        if not lineage.start:
+            return starting_from(None)
+        if (own := starting_from(UNBUILT.but(digest=lineage.start))).find(home):
+            return own
+    return starting_from(start)
+
+
+def lineage_of(trained: Output) -> Lineage:
+    inputs = dict(trained.manifest.key.inputs)
+    start = inputs.pop("start", None)
+    return Lineage(lesson=trained.manifest.key.but(inputs=inputs).digest, start=start)
+
+
+def _equivalents(home: Home, work: Work) -> list[Work]:
+    """The first release had all of `train.deepspeed` in the key, even what cannot change the
+    weights. So the same training may be stored under any of these keys."""
+    stored = (Manifest.at(file) for file in home.root.glob(f"outputs/train/*/{MANIFEST}"))
+    whole = work.how["execution"].deepspeed
+    configs = [affecting_weights(whole), whole]
+    configs += [each.key.settings.get("deepspeed", {}) for each in stored if each]
+    alike = {digest_of(each): each for each in configs if affecting_weights(each) == configs[0]}
+    return [replace(work, settings=work.settings.but(deepspeed=each)) for each in alike.values()]

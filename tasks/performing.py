@@ -1,0 +1,106 @@
+"""Runs one step as a Prefect task, with its retries, its state and its line in the run record.
+
+The store is the only cache. A task whose work was all found there ends in a state named `Cached`,
+so the UI cannot call cached what has been deleted, and a lost Prefect database loses no work.
+"""
+
+import logging
+import time
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas import TaskRun
+from prefect.states import Completed, Failed, State
+
+from sft_core.base.errors import BadInput, Failure, Transient, Unavailable, explained
+from sft_core.operations.progress import showing_progress
+from sft_core.pipeline.step import NETWORK, Step
+from sft_core.store.long_lists import LONG
+from sft_core.store.outputs import Figures
+from sft_core.store.runs import StepRecord
+
+if TYPE_CHECKING:
+    from tasks.run import Run
+
+log = logging.getLogger("sft_core.steps")
+
+_STATE_NAMES = {"ran": "Completed", "cached": "Cached", "skipped": "Skipped"}
+
+
+def perform(run: "Run", step: Step[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    name = step.name
+    run.done, run.notes, started = [], {}, time.monotonic()
+    run.update(step=name)
+    state, result = _as_task(run, step, *args, **kwargs)
+    done = _record_of(run, name).but(seconds=round(time.monotonic() - started, 2))
+    done = done.but(status="failed") if state.is_failed() else done
+    run.update(step=None, steps=(*run.record.steps, *([done] if name != "pin" else [])))
+    if isinstance(result, BadInput) and "train" not in [each.name for each in run.record.steps]:
+        run.pins_file.unlink(missing_ok=True)  # So that Retry reads the corrected files.
+    if state.is_failed():
+        raise result
+    log.info("%s: %s (%.1f s)", name, done.status, done.seconds)
+    return result
+
+
+def _as_task(run: "Run", step: Step[..., Any], /, *args: Any, **kwargs: Any) -> tuple[State, Any]:
+    """The task's last state, and the step's result or its exception.
+
+    Only a `Transient` fault is retried. In any step, a remote host that is `Unavailable` gets all
+    the retries of `NETWORK`, even if the step itself asks for fewer.
+    """
+    pauses = [*step.retry_after, *NETWORK[len(step.retry_after) :]]
+    results: list[Any] = []
+
+    def is_retryable(_task: object, task_run: TaskRun, state: State) -> bool:
+        kind = Transient if task_run.run_count <= len(step.retry_after) else Unavailable
+        return isinstance(state.data, kind)
+
+    @task(
+        name=step.name,
+        task_run_name=step.name,
+        retries=len(pauses),
+        retry_delay_seconds=pauses,
+        retry_condition_fn=is_retryable,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )
+    @wraps(step.work)
+    def attempt(run: "Run", *args: Any, **kwargs: Any) -> State:
+        results.clear()
+        try:
+            with showing_progress(run.home, run.id):
+                result = step.work(run, *args, **kwargs)
+                if step.check:
+                    step.check(run, result, *args, **kwargs)
+        except (Failure, OSError) as error:
+            if not isinstance(failure := explained(error), Failure):
+                raise
+            level = logging.WARNING if isinstance(failure, Transient) else logging.ERROR
+            log.log(level, "%s", failure)
+            results.append(failure)
+            # A state, since Prefect would print a traceback for an exception.
+            return Failed(message=str(failure), data=failure)
+        results.append(result)
+        return Completed(name=_STATE_NAMES[_record_of(run, step.name).status], data=result)
+
+    state = attempt(run, *args, **kwargs, return_state=True)
+    return state, results[0] if results else state.result(raise_on_failure=False)
+
+
+def _summarized(figures: Figures) -> Figures:
+    """Records are kept for good. The step's manifest lists every file."""
+    if not isinstance(files := figures.get("files"), list) or len(files) <= LONG:
+        return figures
+    return figures | {"files": files[:LONG], "more_files": len(files) - LONG}
+
+
+def _record_of(run: "Run", name: str) -> StepRecord:
+    """A step is cached if it asked for work, and found all of it in the store."""
+    cached = run.done and all(output.cached for output in run.done)
+    record = StepRecord(name=name, status="cached" if cached else "ran")
+    if run.done:
+        record = record.but(output=run.done[0].folder, figures=_summarized(run.done[0].figures))
+    return record.but(**run.notes)
