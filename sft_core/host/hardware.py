@@ -1,16 +1,19 @@
 """What this machine can train on, found without the seconds that importing torch takes."""
 
+import multiprocessing
 import os
-import re
-import shutil
-import subprocess
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
+from itertools import count
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import Any
 
 import psutil
+import pynvml as nvml
 
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
@@ -20,11 +23,6 @@ from sft_core.config.settings.model import Precision
 AMPERE = 8.0
 """The compute capability from which a GPU has bfloat16 and runs FlashAttention."""
 
-_QUERY = (
-    "--query-gpu=index,uuid,memory.total,compute_cap,name",
-    "--format=csv,noheader,nounits",
-)
-_SLICE = re.compile(r"MIG (?P<profile>\S*?(?P<gb>\d+)gb\S*) .*\(UUID: (?P<uuid>MIG-\S+)\)")
 _ANSWER_SECONDS = 120
 
 
@@ -57,9 +55,13 @@ class Device(Frozen):
 @cache
 def gpus() -> tuple[Gpu, ...]:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves, provided that torch was built for them."""
-    if version("torch").endswith("+cpu") or not shutil.which("nvidia-smi"):
+    if version("torch").endswith("+cpu"):
         return ()
-    found = list(_listing())
+    with ThreadPool(1) as pool:  # A call into a driver that has hung never returns.
+        try:
+            found = pool.apply_async(_ask_driver).get(_ANSWER_SECONDS)
+        except multiprocessing.TimeoutError:
+            raise Failure("NVIDIA's driver does not answer. It, or a GPU, has hung.") from None
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return tuple(found)
     names = filter(None, map(str.strip, visible.split(",")))
@@ -100,8 +102,7 @@ def seeing_only(slots: list[int]) -> dict[str, str]:
 
 
 def driver_version() -> str | None:
-    query = ("--query-gpu=driver_version", "--format=csv,noheader")
-    return _nvidia_smi(*query).partition("\n")[0] if gpus() else None
+    return nvml.nvmlSystemGetDriverVersion() if gpus() else None
 
 
 def host_memory() -> int:
@@ -132,32 +133,34 @@ def cpu_precision() -> Precision:
     return "bfloat16" if flags & {"avx512_bf16", "amx_bf16"} else "float32"
 
 
-def _listing() -> Iterator[Gpu]:
-    """A GPU that is divided into MIG slices can be used only through them."""
-    cards = [
-        Gpu(int(index), uuid, int(mib) << 20 if mib.isdigit() else 0, float(capability), name)
-        for index, uuid, mib, capability, name in (
-            line.split(", ", 4) for line in _nvidia_smi(*_QUERY).splitlines()
-        )
-    ]
-    blocks = re.split(r"^(?=GPU \d+:)", _nvidia_smi("-L"), flags=re.MULTILINE)
-    number = len(cards)
-    for card in cards:
-        slices = list(_SLICE.finditer("".join(block for block in blocks if card.uuid in block)))
-        if not slices:
-            yield card
-        for each in slices:
-            # The profile's name is a little under the slice's real size.
-            name, memory = f"{card.name} MIG {each['profile']}", int(each["gb"]) * 10**9
-            yield Gpu(number, each["uuid"], memory, card.capability, name, slice_of=card)
-            number += 1
-
-
-def _nvidia_smi(*arguments: str) -> str:
+def _ask_driver() -> list[Gpu]:
+    """Every usable device. A GPU that is divided into MIG slices can be used only through them."""
     try:
-        answer = subprocess.run(
-            ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=_ANSWER_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise Failure("nvidia-smi does not answer. A GPU or its driver has hung.") from None
-    return answer.stdout if answer.returncode == 0 else ""
+        nvml.nvmlInit()
+        handles = list(map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())))
+    except nvml.NVMLError:  # There is no driver, or none that works.
+        return []
+    found, slice_numbers = [], count(len(handles))
+    for index, handle in enumerate(handles):
+        major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+        card = _gpu(handle, index, major + minor / 10)
+        slices = [
+            _gpu(each, next(slice_numbers), card.capability, card) for each in _slices(handle)
+        ]
+        found += slices or [card]
+    return found
+
+
+def _gpu(handle: Any, index: int, capability: float, slice_of: Gpu | None = None) -> Gpu:
+    memory = 0
+    with suppress(nvml.NVMLError):  # In a container, a divided card's own memory is not told.
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle).total
+    uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+    return Gpu(index, uuid, memory, capability, name, slice_of)
+
+
+def _slices(handle: Any) -> Iterator[Any]:
+    with suppress(nvml.NVMLError):  # Most cards have no MIG.
+        for place in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            with suppress(nvml.NVMLError):  # There is no slice in this place.
+                yield nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)

@@ -1,10 +1,12 @@
-"""What stands in for a GPU: nvidia-smi's listings, and FlashAttention's two kernels on a CPU."""
+"""What stands in for a GPU: NVIDIA's driver, and FlashAttention's two kernels on a CPU."""
 
-import os
+import ctypes
 from contextlib import contextmanager
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import NamedTuple
 
+import pynvml
 import pytest
 import torch
 
@@ -13,9 +15,9 @@ from sft_core.host import hardware
 
 class Card(NamedTuple):
     name: str
-    mib: int | str
+    mib: int | None
     capability: str
-    slices: tuple[str, ...] = ()
+    slices: tuple[tuple[str, int], ...] = ()
 
 
 T4 = Card("Tesla T4", 15360, "7.5")
@@ -24,35 +26,85 @@ A100 = Card("NVIDIA A100-SXM4-40GB", 40960, "8.0")
 H100 = Card("NVIDIA H100 80GB HBM3", 81559, "9.0")
 DISPLAY = Card("NVIDIA T400 4GB", 4096, "7.5")
 # Inside a container, the driver keeps a divided card's own memory to itself.
-DIVIDED = Card(
-    "NVIDIA A100-SXM4-80GB", "[Insufficient Permissions]", "8.0", ("3g.40gb", "1g.10gb+me")
-)
+DIVIDED = Card("NVIDIA A100-SXM4-80GB", None, "8.0", (("3g.40gb", 40192), ("1g.10gb+me", 9728)))
 
 
 def slice_id(card, number):
     return f"MIG-{card:08x}-89ef-5749-92de-{number:012x}"
 
 
+class Driver:
+    """Stands in for libnvidia-ml.so, under NVIDIA's real `pynvml`. Each function takes what the C
+    function does, and returns its status."""
+
+    def __init__(self, cards):
+        self.cards, self._devices = cards, {}
+
+    def _hand_out(self, handle, name, uuid, mib, card):
+        address = len(self._devices) + 1
+        self._devices[address] = SimpleNamespace(name=name, uuid=uuid, mib=mib, card=card)
+        ctypes.memmove(handle, ctypes.byref(ctypes.c_void_p(address)), ctypes.sizeof(handle._obj))
+        return pynvml.NVML_SUCCESS
+
+    def _device(self, handle):
+        return self._devices[ctypes.cast(handle, ctypes.c_void_p).value]
+
+    def nvmlInitWithFlags(self, _flags):
+        return pynvml.NVML_SUCCESS if self.cards else pynvml.NVML_ERROR_DRIVER_NOT_LOADED
+
+    def nvmlSystemGetDriverVersion(self, text, _size):
+        return _answer(text, b"580.65.06")
+
+    def nvmlDeviceGetCount_v2(self, count):
+        return _answer(count._obj, len(self.cards))
+
+    def nvmlDeviceGetHandleByIndex_v2(self, index, handle):
+        card, uuid = self.cards[index.value], f"GPU-{index.value:08x}-d33d-2b2c-524d-9e3d8d2b8a77"
+        return self._hand_out(handle, card.name, uuid, card.mib, index.value)
+
+    def nvmlDeviceGetName(self, handle, text, _size):
+        return _answer(text, self._device(handle).name.encode())
+
+    def nvmlDeviceGetUUID(self, handle, text, _size):
+        return _answer(text, self._device(handle).uuid.encode())
+
+    def nvmlDeviceGetMemoryInfo(self, handle, memory):
+        if not (mib := self._device(handle).mib):
+            return pynvml.NVML_ERROR_NO_PERMISSION
+        memory._obj.total = mib << 20
+        return pynvml.NVML_SUCCESS
+
+    def nvmlDeviceGetCudaComputeCapability(self, handle, major, minor):
+        first, second = map(int, self.cards[self._device(handle).card].capability.split("."))
+        return _answer(major._obj, first) or _answer(minor._obj, second)
+
+    def nvmlDeviceGetMaxMigDeviceCount(self, handle, count):
+        if self.cards[self._device(handle).card].capability not in ("8.0", "9.0"):
+            return pynvml.NVML_ERROR_NOT_SUPPORTED
+        return _answer(count._obj, 7)
+
+    def nvmlDeviceGetMigDeviceHandleByIndex(self, handle, place, found):
+        card = self.cards[index := self._device(handle).card]
+        number, is_gap = divmod(place.value, 2)
+        if is_gap or number >= len(card.slices):
+            return pynvml.NVML_ERROR_NOT_FOUND
+        profile, mib = card.slices[number]
+        return self._hand_out(
+            found, f"{card.name} MIG {profile}", slice_id(index, number), mib, index
+        )
+
+
+def _answer(into, value):
+    into.value = value
+    return pynvml.NVML_SUCCESS
+
+
 @contextmanager
-def host_with(folder, *cards, visible=None):
-    """An nvidia-smi that lists these, and a torch that says that it was built for CUDA."""
-    table, listing = [], []
-    for index, card in enumerate(cards):
-        uuid = f"GPU-{index:08x}-d33d-2b2c-524d-9e3d8d2b8a77"
-        table.append(f"{index}, {uuid}, {card.mib}, {card.capability}, {card.name}")
-        listing.append(f"GPU {index}: {card.name} (UUID: {uuid})")
-        for number, profile in enumerate(card.slices):
-            listing.append(
-                f"  MIG {profile:11} Device {number:2}: (UUID: {slice_id(index, number)})"
-            )
-    (folder / "table").write_text("\n".join(table) + "\n")
-    (folder / "listing").write_text("\n".join(listing) + "\n")
-    (program := folder / "nvidia-smi").write_text(
-        f'#!/bin/sh\ncd {folder}\nif [ "$1" = -L ]; then cat listing; else cat table; fi\n'
-    )
-    program.chmod(0o755)
+def host_with(_folder, *cards, visible=None):
+    """A driver that has these, and a torch that says that it was built for CUDA."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+        patch.setattr(pynvml, "nvmlLib", Driver(cards))
+        patch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         if visible is not None:
             patch.setenv("CUDA_VISIBLE_DEVICES", visible)

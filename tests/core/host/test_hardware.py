@@ -1,18 +1,30 @@
-"""What a run makes of nvidia-smi's listings."""
+"""What a run makes of the devices that NVIDIA's driver lists."""
 
 import base64
 import json
+import time
 
 import pytest
 
-from sft_core.base.errors import BadInput
+from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Frozen
+from sft_core.host import hardware
 from sft_core.host.devices import this_host
 from sft_core.host.hardware import gpus, precision_for, seeing_only
 from sft_core.model.spec import runtime_for
 from sft_core.pipeline.preflight import check_machine
 from sft_core.training.launcher import launchers
-from tests.support.cuda import A100, DISPLAY, DIVIDED, H100, RTX_4090, T4, host_with, slice_id
+from tests.support.cuda import (
+    A100,
+    DISPLAY,
+    DIVIDED,
+    H100,
+    RTX_4090,
+    T4,
+    Driver,
+    host_with,
+    slice_id,
+)
 from tests.support.pipeline import recipe_of
 
 MIXED = (A100, DISPLAY, A100)
@@ -33,12 +45,12 @@ def recipe(**overrides):
         (MIXED, None, {"devices": "0,2"}, (0, 2), 2, "bfloat16", 43),
         (MIXED, None, {"processes": 1}, (0, 2), 1, "bfloat16", 43),
         (MIXED, "0,2", {}, (0, 2), 2, "bfloat16", 43),
-        ([DIVIDED], slice_id(0, 0), {}, (1,), 1, "bfloat16", 40),
+        ([DIVIDED], slice_id(0, 0), {}, (1,), 1, "bfloat16", 42),
         ([DIVIDED], slice_id(0, 1), {}, (2,), 1, "bfloat16", 10),
-        ([DIVIDED], "0", {}, (1,), 1, "bfloat16", 40),
+        ([DIVIDED], "0", {}, (1,), 1, "bfloat16", 42),
         ([DIVIDED], None, {}, (1, 2), 1, "bfloat16", 10),
         ([DIVIDED, H100], None, {}, (1,), 1, "bfloat16", 86),
-        ([DIVIDED, H100], None, {"devices": 2}, (2,), 1, "bfloat16", 40),
+        ([DIVIDED, H100], None, {"devices": 2}, (2,), 1, "bfloat16", 42),
     ],
 )
 def test_only_the_chosen_devices_count(
@@ -82,3 +94,14 @@ def test_workers_are_given_a_mig_slice_by_its_id(tmp_path):
 def test_what_the_card_cannot_do_is_refused_at_once(tmp_path, card, overrides, message):
     with host_with(tmp_path, card), pytest.raises(BadInput, match=message):
         check_machine(recipe(**overrides))
+
+
+def test_without_a_driver_there_is_no_gpu_and_one_that_hangs_is_named(tmp_path, monkeypatch):
+    with host_with(tmp_path):
+        assert (gpus(), hardware.driver_version()) == ((), None)
+    with host_with(tmp_path, H100):
+        assert hardware.driver_version() == "580.65.06"
+    monkeypatch.setattr(hardware, "_ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr(Driver, "nvmlInitWithFlags", lambda *_: time.sleep(2) or 1)
+    with host_with(tmp_path, H100), pytest.raises(Failure, match="has hung"):
+        gpus()
