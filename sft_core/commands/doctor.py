@@ -1,4 +1,4 @@
-"""`sft doctor`: whether this host can train and publish, and how to mend what it cannot."""
+"""`sft doctor`: whether this host can train and publish, and how to fix what is wrong."""
 
 import os
 import shutil
@@ -49,8 +49,8 @@ def examine(home: Home) -> Iterator[Check]:
 
 def _gpus() -> Finding:
     if gpus():
-        if fault := _fault("import torch; torch.ones(1, device='cuda').item()"):
-            return "failed", fault, _CUDA_TORCH
+        if error := _error_of("import torch; torch.ones(1, device='cuda').item()"):
+            return "failed", error, _CUDA_TORCH
         listed = (f"{gpu.index}: {gpu.name}, {gpu.memory / 2**30:.0f} GiB" for gpu in gpus())
         return "ok", "\n".join(listed), None
     if shutil.which("nvidia-smi") and version("torch").endswith("+cpu"):
@@ -71,15 +71,15 @@ def _flash_attention() -> Finding:
     if not find_spec("flash_attn"):
         remedy = f"This compiles for about an hour: {install}"
         return "warning", "not installed; only models on the plain path would gain", remedy
-    if fault := _fault("import flash_attn"):
-        return "failed", fault, install
+    if error := _error_of("import flash_attn"):
+        return "failed", error, install
     return "ok", version("flash-attn"), None
 
 
 def _deepspeed() -> Finding:
-    if fault := _fault("import deepspeed.launcher.launch"):
+    if error := _error_of("import deepspeed.launcher.launch"):
         remedy = "Run `make setup` again. On a GPU host, point CUDA_HOME at a CUDA toolkit."
-        return "failed", fault, remedy
+        return "failed", error, remedy
     return "ok", version("deepspeed"), None
 
 
@@ -119,12 +119,12 @@ def _disk(home: Home) -> Finding:
 def _webhook() -> Finding:
     if os.environ.get(WEBHOOK_VARIABLE):
         return "ok", f"{WEBHOOK_VARIABLE} is set", None
-    remedy = "Set it, or the variable that notify.webhook_env names, to hear of each run."
+    remedy = "Set it, or the variable that notify.webhook_env names, to get a message for each run."
     return "warning", f"{WEBHOOK_VARIABLE} is not set", remedy
 
 
-def _fault(code: str) -> str | None:
-    """In a process of its own, since a broken native library takes its process with it."""
+def _error_of(code: str) -> str | None:
+    """The error from running this code, in a new process since a broken library may crash it."""
     done = subprocess.run([sys.executable, "-Pc", code], capture_output=True, text=True)
     last = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
     return last if done.returncode else None

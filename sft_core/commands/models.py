@@ -1,4 +1,4 @@
-"""What people do with a trained model outside a run: score it, ask it, promote it, withdraw it."""
+"""The commands that take a trained model: `sft eval`, `predict`, `promote` and `rollback`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +8,7 @@ from pathlib import Path
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import moved
-from sft_core.commands import predict as predicting
-from sft_core.commands.predict import Prediction
+from sft_core.commands.predict import Prediction, predict_file
 from sft_core.config.recipe import Request, Resolved, start_folder
 from sft_core.config.settings import PublishSettings
 from sft_core.evaluation.assessment import assess, base_of
@@ -43,7 +42,8 @@ class Evaluation(Frozen):
 
 
 def evaluate(request: Request, run: str | None) -> Evaluation:
-    """On today's held-out rows: the champion beside its base, a run's model as a night would."""
+    """Score a model on today's held-out rows. The champion is compared with its base model, and a
+    run's model with the champion, as the validate step would."""
     with _without_gc() as (home, do):
         resolved = resolve_in(home, request)
         recipe, model = resolved.recipe, _chosen(home, resolved, run, do)
@@ -75,16 +75,16 @@ def predict(
     with _without_gc() as (home, do):
         resolved, max_new_tokens = resolve_in(home, request), max_new_tokens or MAX_NEW_TOKENS
         model = _chosen(home, resolved, run, do)
-        return predicting.predict(home, resolved.recipe, model, file, best, max_new_tokens)
+        return predict_file(home, resolved.recipe, model, file, best, max_new_tokens)
 
 
 def promote(run: str, repo_id: str | None) -> Release:
-    """Whatever the gate said."""
+    """Make a run's model the champion, whatever the gate said."""
     with _without_gc() as (home, do):
         record = find_run(home, run)
         validation = _validation_of(home, record)
         recipe, decision = validation.candidate.recipe, validation.decision.as_pending()
-        if is_gone(validation.candidate.base) and record.folder:  # With the project, perhaps.
+        if is_gone(validation.candidate.base) and record.folder:  # The project may have moved.
             name = moved(recipe.model.name, record.folder, start_folder())
             recipe = recipe.but(model=recipe.model.but(name=name))
         if repo_id:
@@ -118,13 +118,14 @@ def _without_gc() -> Iterator[tuple[Home, Do]]:
 
 
 def _chosen(home: Home, resolved: Resolved, run: str | None, do: Do) -> Model:
+    """That run's model, or else the champion."""
     if run:
         model = _validation_of(home, find_run(home, run)).candidate
         return with_base(model, do, resolved.recipe.model) if model.is_adapter else model
     if champion := read_champions(home, resolved.track).current:
         return load_champion(home, resolved.track, champion, do, resolved.recipe.model)
-    lines = sorted(file.parent.name for file in home.champions("").glob("*/champions.json"))
-    others = f" There are champions for {', '.join(lines)}." if lines else ""
+    tracks = sorted(file.parent.name for file in home.champions("").glob("*/champions.json"))
+    others = f" There are champions for {', '.join(tracks)}." if tracks else ""
     raise BadInput(
         f"{resolved.track} has no champion.{others} Give the --demo, --model and --data that it "
         "was trained with, or name a run with --run."

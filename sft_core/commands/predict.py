@@ -28,16 +28,17 @@ from sft_core.text.token_rows import TokenRows, TokenWriter
 Prediction = dict[str, Any]
 
 
-def predict(
+def predict_file(
     home: Home, now: Recipe, model: Model, file: Path, best: bool, max_new_tokens: int
 ) -> list[Prediction]:
-    """One for each row, in order; or with `best`, one for each question."""
+    """A prediction for each row, in order, or with `best` for each question. `now` is the recipe
+    as it stands today, which may differ from the one that the model was trained with."""
     if not file.is_file():
         raise BadInput(f"There is no file {file}.")
     if best and (not model.form.labelled or model.form.kind == "statement"):
         raise BadInput("Only a verifier can pick the best solution.")
     recipe = model.under(now).but(data=_for_answering(model, now.data))
-    rows = FileRows(Source.of(recipe.data), (str(file), file, "train"), 0, _lack(model))
+    rows = FileRows(Source.of(recipe.data), (str(file), file, "train"), 0, _missing_answer(model))
     records: dict[int, Any] = {}
     rows.observe = records.__setitem__ if best else None
     found: dict[int, Prediction] = {}
@@ -71,7 +72,7 @@ def predict(
 
 
 def _for_answering(model: Model, now: DataSettings) -> DataSettings:
-    """The model's own prompt, over the file as today's recipe reads files."""
+    """The model's own prompt settings, with today's settings for reading a file."""
     own = model.recipe.data
     return own.but(
         format=now.format,
@@ -85,7 +86,7 @@ def _for_answering(model: Model, now: DataSettings) -> DataSettings:
     )
 
 
-def _lack(model: Model) -> Unanswered:
+def _missing_answer(model: Model) -> Unanswered:
     if model.form.kind == "text":
         return Unanswered((), "No")
     if model.form.kind in ("statement", "graded"):
@@ -118,14 +119,14 @@ def _responses(
 def _best(
     predictions: list[Prediction], groups: dict[int, int], records: dict[int, Any]
 ) -> list[Prediction]:
-    """Rows that could not be judged stay in, so that no question vanishes in silence."""
-    rivals: dict[object, list[Prediction]] = {}
+    """The best solution to each question. A row that was rejected is kept too, with its reason."""
+    by_question: dict[object, list[Prediction]] = {}
     for each in predictions:
-        rivals.setdefault(groups.get(each["row"], (each["row"],)), []).append(each)
-    chosen = [max(each, key=lambda rival: rival.get("log_odds", 0)) for each in rivals.values()]
+        by_question.setdefault(groups.get(each["row"], (each["row"],)), []).append(each)
+    chosen = [max(each, key=lambda one: one.get("log_odds", 0)) for each in by_question.values()]
     return [
         each | {"of": len(among), "input": _as_json(records.get(each["row"]))}
-        for each, among in zip(chosen, rivals.values(), strict=True)
+        for each, among in zip(chosen, by_question.values(), strict=True)
     ]
 
 

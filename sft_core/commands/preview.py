@@ -40,7 +40,7 @@ class Preview:
 
     @property
     def unused_columns(self) -> list[str]:
-        """Those that have had no say in the rows that were read so far, nor in a slice."""
+        """The columns that no row read so far has used, and that no slice names."""
         sliced = set(map(plain_name, self._source.kept_columns))
         unused = dict.fromkeys(name for file in self._files for name in file.unused_columns)
         return [name for name in unused if plain_name(name) not in sliced]

@@ -30,7 +30,7 @@ class LastRun(Frozen):
 
 
 class Stall(Frozen):
-    """A run whose process lives, and gets nothing done."""
+    """A run whose process is alive but makes no progress."""
 
     run: str
     step: str | None
@@ -40,8 +40,9 @@ class Stall(Frozen):
 class Status(Frozen):
     recipe: str
     line: str
+    """The track: the series of runs that compete for one champion."""
     sources: tuple[str, ...]
-    """The model and the data of its last run, which is what tells one trial from another."""
+    """The model and the data of its last run, by which a reader can tell trials apart."""
     champion: ChampionStatus | None
     last_run: LastRun | None
     next_run: datetime | None
@@ -74,7 +75,7 @@ def _status(
     last = next((run for run in runs if not run.skipped_for), None)
     due = expected.next_after(runs[0].started if runs else expected.since) if expected else None
     overdue = due is not None and now > due + GRACE
-    # A trial that failed long ago must not keep the whole host red.
+    # A trial that failed long ago must not keep the whole host unhealthy.
     matters = (last and last.line == recipe) or expected or last in of_recipe[:1]
     failed = last is not None and last.state == "failed" and bool(matters)
     settings = next((run.settings for run in runs if run.settings), None)

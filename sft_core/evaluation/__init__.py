@@ -1,1 +1,1 @@
-"""Scoring models on held-out rows, and the gate."""
+"""Measuring a model beside its references, and the gate that decides whether it is promoted."""

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Suite:
-    """Everything that tonight's models are measured on."""
+    """Everything that this run's models are measured on."""
 
     held_out: Table
     columns: Path
@@ -34,7 +34,7 @@ class Suite:
     sets: Mapping[str, Table]
     problems: Output | None
     weights: Part
-    """Those of tonight's base model, which an earlier adapter probably shares."""
+    """Those of this run's base model, which an earlier adapter probably shares."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Confidence bounds on a mean over groups, which hold with few groups as with many.
 
-Groups count, not rows: the solutions to one question stand or fall together. A bootstrap knows only
-what it has seen, so two models that agree on 30 groups would seem surely equal. A score test takes
+A group is the rows of one question. They are not independent, so groups count and not rows.
+A bootstrap would call two models surely equal if they agreed on 30 groups. A score test takes
 the variance under the hypothesis that it tests, which allows for bad groups that did not turn up.
 With one row in a group it is Tango's test for paired proportions, and for one model Wilson's.
 """
@@ -20,17 +20,17 @@ _MOST_GROUPS = 10**8
 @dataclass(frozen=True)
 class Estimate:
     by_group: np.ndarray
-    """What each group says that the value is. Their mean is the estimate."""
+    """Each group's own estimate of the value. Their mean is the estimate."""
     worst: float
     best: float
-    """What a group that has not been seen might say."""
+    """The lowest and highest estimate that a group outside the sample might give."""
 
     @property
     def value(self) -> float:
         return float(self.by_group.mean())
 
     def lower(self, confidence: float = 0.95, groups: int | None = None) -> float:
-        """One-sided. `groups` asks what it would be with that many, if they were like these."""
+        """The one-sided lower bound. With `groups`, what it would be on that many like these."""
         groups = groups or len(self.by_group)
         # Student's quantile, since the variance is estimated from the same few groups.
         quantile = stdtrit(max(groups - 1, 1), confidence)
@@ -69,7 +69,7 @@ class Estimate:
 
     @classmethod
     def of_relative_fall(cls, ours: pd.DataFrame, theirs: pd.DataFrame) -> Self:
-        """By how much our loss per byte is lower. In an unseen group it may be doubled."""
+        """The share by which our loss per byte is lower. In an unseen group it might be doubled."""
         groups = pd.factorize(ours.group.to_numpy())[0]
         sums = [np.bincount(groups, each[n]) for each in (ours, theirs) for n in ("loss", "bytes")]
         columns = np.maximum(np.column_stack(sums), 1e-12)

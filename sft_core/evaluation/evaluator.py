@@ -34,11 +34,11 @@ class Unreadable(Failure):
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Use it in a `with` block. Until that ends, a loaded model stays loaded for the next call."""
+    """Use it in a `with` block: a model stays loaded for the next call until the block ends."""
 
     home: Home
     recipe: Recipe
-    """Tonight's. Each model keeps its own prompt, chat template, tokenizer and precision."""
+    """This run's. Each model keeps its own prompt, chat template, tokenizer and precision."""
     do: Do
     engines: EnginePool = field(default_factory=EnginePool)
 

@@ -1,4 +1,8 @@
-"""Whether a candidate may become the champion, by a paired test against each reference."""
+"""The gate: whether a candidate may become the champion, by a paired test against each reference.
+
+The champion is the model in use. The anchor is the last champion that was clearly better than the
+anchor before it. A candidate must be within `gate.tolerance` of both, so losses cannot add up.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -61,7 +65,7 @@ def judge(
 
 
 def becomes_anchor(decision: Decision) -> bool:
-    """Someone who promotes by hand sets the standard that later nights are held to."""
+    """A model does if it is clearly better than the anchor, or if someone promotes it by hand."""
     return decision.verdict == "forced" or decision.comparisons[-1].bound > 0
 
 
@@ -70,7 +74,7 @@ def gain_style(metric: str) -> Callable[[float], str]:
 
 
 def groups_for_a_tie(tolerance: float) -> int | None:
-    """With even classes, the fewest on which a model that is just as good can be promoted."""
+    """The fewest groups on which a model that equals the champion passes, with even classes."""
     return _rounded(Estimate(np.zeros(1), -1, 1).groups_to_exceed(-tolerance))
 
 

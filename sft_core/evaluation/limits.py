@@ -32,7 +32,7 @@ def check_names(recipe: Recipe, labelled: bool = True) -> None:
 
 
 def check_limits(settings: GateSettings, metrics: Metrics) -> tuple[Limit, ...]:
-    """A limit on what could not be measured does not hold."""
+    """Check `gate.min` and `gate.max`. A limit on a metric that could not be measured fails."""
     sides: dict[Literal["min", "max"], int] = {"min": 1, "max": -1}
     return tuple(
         Limit(

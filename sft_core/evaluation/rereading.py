@@ -1,4 +1,4 @@
-"""Tonight's held-out rows under an earlier model's settings.
+"""This run's held-out rows under an earlier model's settings.
 
 A champion may have had another prompt, with other columns, and another `data.group_by`. The source
 is then read again under its settings, to give it its own prompt and to tell what it was trained on.

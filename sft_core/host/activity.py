@@ -1,4 +1,4 @@
-"""Whether this process is at work, by the kernel's count of its bytes and its processor time."""
+"""Whether this process is making progress, by the kernel's counts of its I/O and CPU time."""
 
 import threading
 import time
@@ -15,13 +15,13 @@ _received = 0
 
 
 def note_bytes(count: int) -> None:
-    """For what is received from a socket and written nowhere, which the kernel does not count."""
+    """Count bytes that came from a socket and are not written out, which the kernel misses."""
     global _received
     _received += count
 
 
 class Activity:
-    """That of the calling thread, of native ones, and of any that start later.
+    """The I/O and CPU time of the calling thread, of native threads, and of any that start later.
 
     The Python threads that are there already are left out: Prefect's keep busy with the server,
     however stuck the work is.
@@ -33,7 +33,7 @@ class Activity:
         self._last = self._totals()
 
     def has_moved(self) -> bool:
-        """Since it was last asked."""
+        """Whether there has been any to speak of since the last call."""
         before, self._last = self._last, self._totals()
         count, busy, elapsed = (now - then for now, then in zip(self._last, before, strict=True))
         return count >= _LEAST_BYTES or busy >= max(_LEAST_SHARE_OF_A_CORE * elapsed, 0.05)

@@ -17,11 +17,13 @@ _HOST_LINE = re.compile(r"(\w[\w.@:-]*)\s+slots=([1-9]\d*)")
 
 
 class Node(Frozen):
+    """One host of a training, and the devices on it that the run may use."""
+
     host: str
     slots: tuple[int, ...]
     """GPUs as nvidia-smi numbers them. On a CPU, the numbers only name locks."""
     processes: int
-    """How many of those it needs."""
+    """How many of those slots the run needs."""
 
     @property
     def is_here(self) -> bool:
@@ -32,7 +34,7 @@ class Node(Frozen):
 
 
 def this_host(train: TrainSettings) -> Node:
-    """For scoring, and for a training that has no hostfile."""
+    """This host as a node, for inference and for a training that has no hostfile."""
     wanted = None if train.hostfile else train.processes
     visible = tuple(gpu.index for gpu in gpus())
     if visible and (missing := set(train.devices or ()) - set(visible)):
@@ -68,8 +70,8 @@ def training_nodes(train: TrainSettings) -> tuple[Node, ...]:
 
 @contextmanager
 def reserved(home: Home, nodes: Sequence[Node]) -> Iterator[list[Node]]:
-    """The nodes, each with just the slots that are now ours. It takes all of them or none, so two
-    runs cannot each hold half of what the other needs."""
+    """Wait for enough free devices, lock them, and yield the nodes with just those slots. It takes
+    all of them or none, so two runs cannot each hold half of what the other needs."""
     with ExitStack() as held:
         if not (ours := _take(home, nodes, held)):
             count = sum(node.processes for node in nodes)

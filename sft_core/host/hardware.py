@@ -37,7 +37,7 @@ class Gpu:
     slice_of: "Gpu | None" = None
 
     def answers_to(self, name: str) -> bool:
-        """As an entry of CUDA_VISIBLE_DEVICES, where a GPU stands for its first slice."""
+        """Whether this entry of CUDA_VISIBLE_DEVICES names it. A GPU stands for its first slice."""
         whole = self.slice_of or self
         return name == str(whole.index) or any(e.uuid.startswith(name) for e in (self, whole))
 
@@ -70,7 +70,7 @@ def gpus() -> tuple[Gpu, ...]:
 
 
 def chosen_gpus(train: TrainSettings) -> tuple[Gpu, ...]:
-    """Those that a run may be given. No other GPU decides its precision or its memory."""
+    """The GPUs that a run may be given. Only these decide its precision and its memory budget."""
     if named := tuple(gpu for gpu in gpus() if gpu.index in (train.devices or ())):
         return named
     pool = tuple(gpu for gpu in gpus() if not gpu.slice_of) or gpus()
@@ -82,7 +82,7 @@ def chosen_gpus(train: TrainSettings) -> tuple[Gpu, ...]:
 
 
 def weakest_device(train: TrainSettings, processes: int) -> Device:
-    """What every one of this many processes on this host can count on."""
+    """The least memory and capability that any of this many processes on this host will get."""
     if not (chosen := chosen_gpus(train)):
         return Device(name="CPU", memory=host_memory() // processes)
     smallest = min(chosen, key=lambda gpu: gpu.memory)
@@ -91,7 +91,7 @@ def weakest_device(train: TrainSettings, processes: int) -> Device:
 
 
 def cuda_name(slot: int) -> str:
-    """What stands for this host's device in CUDA_VISIBLE_DEVICES."""
+    """How CUDA_VISIBLE_DEVICES names this host's device: by number, or a MIG slice by its id."""
     return next((gpu.uuid for gpu in gpus() if gpu.index == slot and gpu.slice_of), str(slot))
 
 

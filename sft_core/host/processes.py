@@ -30,7 +30,7 @@ def guarded(
     grace_seconds: float = 0,
     host: str | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Run it, in the log's folder and with these further variables, until the block ends."""
+    """Run the command under `guard.py`, in the log's folder, and kill it when the block ends."""
     silence = _SILENCE_SECONDS if host else 0
     command = [sys.executable, "-IS", guard.__file__, str(grace_seconds), str(silence), *command]
     folder = log_file.parent if log_file else Path.cwd()
@@ -49,7 +49,7 @@ def guarded(
         )
     assert process.stdin
     if host:
-        threading.Thread(target=_keep_talking, args=[process.stdin], daemon=True).start()
+        threading.Thread(target=_send_keepalives, args=[process.stdin], daemon=True).start()
     try:
         yield process
     finally:
@@ -62,7 +62,7 @@ def guarded(
 
 
 def die_with(parent: int) -> None:
-    """For the processes of a pool, which someone else starts."""
+    """Make this process exit when its parent does. For a library's pool, which has no guard."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -90,7 +90,7 @@ def _over_ssh(
     return [*shlex.split(os.environ.get("SFT_SSH", "ssh")), *_SSH_OPTIONS, host, remote]
 
 
-def _keep_talking(pipe: IO[bytes]) -> None:
+def _send_keepalives(pipe: IO[bytes]) -> None:
     with suppress(OSError, ValueError):
         while pipe.write(b"."):
             time.sleep(_SILENCE_SECONDS / 10)

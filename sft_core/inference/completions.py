@@ -11,13 +11,13 @@ from tokenizers import Tokenizer
 
 from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE
-from sft_core.inference.generation import Completion, GenerationJob, note_finished
+from sft_core.inference.generation import Completion, GenerationJob, save_finished
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault
 from sft_core.text.profile import Profile
 
 
-class Asker:
+class CompletionClient:
     def __init__(self, job: GenerationJob, client: httpx.Client, folder: Path) -> None:
         self._job, self._client, self._model = job, client, str(folder)
         self._profile = Profile.read(job.model.tokenizer)
@@ -25,7 +25,7 @@ class Asker:
         self._stopping = threading.Event()
 
     def complete_all(self, indices: Sequence[int], at_once: int) -> None:
-        """When one fails no more are sent, and those under way are still heard out and kept."""
+        """When one fails no more are sent, and the answers to those under way are still saved."""
         pool = ThreadPoolExecutor(at_once)
         try:
             futures = [pool.submit(self._complete, index) for index in indices]
@@ -50,7 +50,7 @@ class Asker:
         if not response.is_success:
             is_page = "html" in response.headers.get("Content-Type", "")
             raise self._failure(Fault(response.status_code, "" if is_page else response.text))
-        note_finished(self._job.work, [self._completion(index, response)])
+        save_finished(self._job.work, [self._completion(index, response)])
 
     def _request(self, index: int) -> dict[str, Any]:
         ids, sampling, bos = self._job.prompts[index], self._job.sampling, self._profile.first_ids

@@ -19,7 +19,7 @@ from sft_core.config.settings.validation import ReasoningSettings
 from sft_core.host.devices import reserved
 from sft_core.host.hardware import seeing_only
 from sft_core.host.processes import free_port, guarded, last_lines
-from sft_core.inference.completions import Asker
+from sft_core.inference.completions import CompletionClient
 from sft_core.inference.generation import Completion, GenerationJob, finished, in_order
 from sft_core.model.folder import add_tokenizer
 from sft_core.remote import policy
@@ -56,7 +56,7 @@ def generate_by_server(job: GenerationJob, settings: ReasoningSettings) -> list[
         ) as client,
     ):
         indices = [index for index in range(len(job.prompts)) if index not in done]
-        Asker(job, client, folder).complete_all(indices, at_once)
+        CompletionClient(job, client, folder).complete_all(indices, at_once)
     return in_order(job.work)
 
 

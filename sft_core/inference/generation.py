@@ -41,8 +41,8 @@ def generate(engines: EnginePool, job: GenerationJob) -> list[Completion]:
     return in_order(job.work)
 
 
-def note_finished(work: Path, completions: Iterable[Completion]) -> None:
-    """Millions of tokens take hours, so each batch is kept for a retry to find."""
+def save_finished(work: Path, completions: Iterable[Completion]) -> None:
+    """Save a finished batch, so that a retry does not generate it again."""
     batch = [each.model_dump() for each in completions]
     draft = work / f"completions-{batch[0]['index']}.part"
     draft.write_text(json.dumps(batch))

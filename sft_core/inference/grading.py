@@ -1,5 +1,5 @@
-"""Grades solutions with math-verify, in a worker: it times itself out with SIGALRM, as Prefect
-does, and only in a main thread."""
+"""Grading solutions with math-verify. It runs in a worker, because its timeout uses SIGALRM, which
+Prefect uses too, and which works only in a main thread."""
 
 from pathlib import Path
 

@@ -16,8 +16,8 @@ _FOR_OFFLOAD = 0.6
 
 
 def place(model: ModelSpec, most: int) -> tuple[int, Split | None]:
-    """How many of at most that many devices one copy takes and, unless it lies whole on one, how
-    it is split. What the devices cannot hold is offloaded to the CPU, and then to disk."""
+    """How many devices one replica takes, up to `most`, and how it is split if it does not fit on
+    one. What the devices cannot hold is offloaded to the CPU, and then to disk."""
     room = round(model.runtime.device.memory * _FOR_WEIGHTS)
     count = _parameters(model.weights)
     size = bytes_of_weights(count, count, model.numerics)
@@ -27,8 +27,8 @@ def place(model: ModelSpec, most: int) -> tuple[int, Split | None]:
         return 1, None
     devices = min(most, math.ceil(size / room))
     if model.runtime.cuda:
-        copies = most // devices
-        rooms = (room,) * devices, round(host_memory() * _FOR_OFFLOAD / copies)
+        replicas = most // devices
+        rooms = (room,) * devices, round(host_memory() * _FOR_OFFLOAD / replicas)
     else:
         rooms = (), room * devices
     return devices, Split(gpus=rooms[0], cpu=rooms[1])

@@ -1,4 +1,4 @@
-"""Has one model solve the problems, with transformers or through a server."""
+"""Generating one model's solutions to the reasoning problems, by an engine or through a server."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings.validation import ReasoningSettings
+from sft_core.inference.endpoint import generate_by_server
 from sft_core.inference.generation import GenerationJob, Sampling, generate
 from sft_core.inference.pool import EnginePool
 from sft_core.model.spec import ModelSpec, Numerics
@@ -56,8 +57,6 @@ def solve(
         work=output.parent,
     )
     if settings.served:
-        from sft_core.inference.endpoint import generate_by_server  # Its client is slow to import.
-
         engines.close()  # The server may need the devices.
     completions = generate_by_server(job, reasoning) if settings.served else generate(engines, job)
     with (output / SOLUTIONS).open("w") as file:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sft_core.host.workers import serve_job
 from sft_core.inference.engine import Engine
-from sft_core.inference.generation import GenerationJob, finished, note_finished
+from sft_core.inference.generation import GenerationJob, finished, save_finished
 from sft_core.inference.merging import MergeJob
 from sft_core.inference.scoring import ScoreJob
 from sft_core.store.outputs import Figures
@@ -44,7 +44,7 @@ def _generate(engine: Engine, job: GenerationJob) -> Figures:
     own, done = batches[job.replica :: job.replicas], finished(job.work)
     for number, batch in enumerate(own, start=1):
         if prompts := {index: job.prompts[index] for index in batch if index not in done}:
-            note_finished(job.work, engine.generate(prompts, job.sampling))
+            save_finished(job.work, engine.generate(prompts, job.sampling))
         if job.replica == 0 and len(own) > 1:
             log.info(f"Generating: {number / len(own):.0%}")
     return {}

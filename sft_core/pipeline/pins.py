@@ -1,4 +1,4 @@
-"""The exact data and models of one run. A retry keeps them, whatever has arrived since."""
+"""Pins: the exact versions of a run's data and models. A retry keeps them, even if newer exist."""
 
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ class Pins(Document):
     NEWEST = 2
 
     asked_for: str
-    """A digest of the settings that were resolved. If someone edits those, the pins lapse."""
+    """A digest of the settings that were resolved. If they change, the run pins again."""
     data: tuple[Pin, ...]
     model: ModelPin
     chat_template: str | None
@@ -41,7 +41,7 @@ class Pins(Document):
 
     @property
     def data_revisions(self) -> dict[str, str]:
-        """Every model stores this, so past the first few one digest stands for the rest."""
+        """The version of each data file. Past the first few, one digest stands for the rest."""
         revisions = [
             (each.location, each.commit if isinstance(each, HubPin) else each.digest)
             for each in self.data
@@ -61,12 +61,14 @@ class Pins(Document):
     def problem_source(self, recipe: Recipe) -> Source | None:
         if not (reasoning := recipe.validation.reasoning):
             return None
-        return _source(recipe, reasoning, self.problems).but(max_rows=reasoning.max_rows)
+        return _source(recipe, reasoning, self.problems).but(
+            max_rows=reasoning.max_rows, prompt_variables=()
+        )
 
     def store(self, home: Home, file: Path) -> None:
         fields = self.model_dump(mode="json")
         chunks = {}
-        for name, files in _lists(fields).items():
+        for name, files in _file_lists(fields).items():
             if len(files) > LONG:
                 chunks[name] = store_list(home.file_lists, files)
                 files.clear()
@@ -77,7 +79,7 @@ class Pins(Document):
         try:
             fields = cls.load(file).model_dump(mode="json")
             for name, chunks in fields.pop("chunks", {}).items():
-                _lists(fields)[name].extend(load_list(home.file_lists, chunks))
+                _file_lists(fields)[name].extend(load_list(home.file_lists, chunks))
         except (OSError, ValueError, KeyError):
             return None
         if start := fields["start"]:
@@ -85,13 +87,13 @@ class Pins(Document):
         return cls.model_validate(fields | {"format": 1})
 
 
-def _lists(fields: dict[str, Any]) -> dict[str, list[Any]]:
+def _file_lists(fields: dict[str, Any]) -> dict[str, list[Any]]:
     sets = {f"sets.{name}": files for name, files in fields["sets"].items()}
     return {"data": fields["data"], "problems": fields["problems"], **sets}
 
 
 def pin(recipe: Recipe) -> Pins:
-    """What the data steps need."""
+    """Pin only what the data steps need: the training data and the base model."""
     return Pins(
         asked_for=_asked_for(recipe),
         data=pin_sources(recipe.data),
@@ -113,10 +115,11 @@ def pin_all(home: Home, resolved: Resolved) -> Pins:
 def saved_pins(
     home: Home, file: Path, recipe: Recipe, move: tuple[Path, Path] | None = None
 ) -> Pins | None:
-    """`move` is where the project lay when they were saved, and where it lies now."""
+    """The pins of an earlier attempt, unless the recipe now names other sources. If the project's
+    folder has moved since, `move` has its old place and its new one."""
     if not (pins := Pins.stored(home, file)):
         return None
-    if move and pins.asked_for == digest_of(moved(_sources(recipe), *move[::-1])):
+    if move and pins.asked_for == digest_of(moved(_pinned_settings(recipe), *move[::-1])):
         return Pins(
             **moved(pins.model_dump(mode="json"), *move) | {"asked_for": _asked_for(recipe)}
         )
@@ -138,10 +141,10 @@ def _pin_source(recipe: Recipe, key: str, source: ScoredSource) -> tuple[Pin, ..
 
 
 def _asked_for(recipe: Recipe) -> str:
-    return digest_of(_sources(recipe))
+    return digest_of(_pinned_settings(recipe))
 
 
-def _sources(recipe: Recipe) -> dict[str, Any]:
+def _pinned_settings(recipe: Recipe) -> dict[str, Any]:
     source = set(ScoredSource.model_fields)
     sections = {
         "model": {"name", "revision", "chat_template"},

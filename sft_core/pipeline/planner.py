@@ -32,7 +32,7 @@ _KEY_NAMES = {
 class PlannedStep(Frozen):
     name: str
     status: Status
-    """`depends`: it runs only if a step before it turns out something new."""
+    """`depends`: it runs only if a step before it gives a different output."""
     reasons: tuple[str, ...] = ()
 
     @computed_field  # type: ignore[prop-decorator]
@@ -46,7 +46,7 @@ class Unscored(Exception):
 
 
 class Planner(DirectRun):
-    """Does no work. What is not in the store stands as `NOTHING` for the steps that follow."""
+    """Looks up each step's work and does none. Later steps get `NOTHING` for a missing output."""
 
     def __init__(self, home: Home, resolved: Resolved) -> None:
         super().__init__(home, resolved, self._find)
@@ -62,7 +62,7 @@ class Planner(DirectRun):
         return result
 
     def note(self, status: Status, *reasons: str) -> None:
-        """Of the step that is being planned. It is cached only if all of its work is."""
+        """Add to the plan of the current step, which is cached only if all of its work is."""
         earlier = self.steps.get(self._step, PlannedStep(name=self._step, status=status))
         self.steps[self._step] = earlier.but(
             status=status if earlier.cached else earlier.status,
@@ -97,7 +97,7 @@ class Planner(DirectRun):
         if now.version != last.version:
             yield "its code or a library changed"
         for key, old, new in changed_keys(last.settings, now.settings):
-            if now.version == last.version or old is not None:  # A new version may add keys.
+            if new or old is not None or now.version == last.version:  # Not just an added key.
                 yield _changed(work.step, key, old, new)
         for name, digest in now.inputs.items():
             if digest and digest != last.inputs.get(name):
@@ -105,7 +105,7 @@ class Planner(DirectRun):
 
 
 def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
-    """For each kind of work, its key in the last run of this line, or else of this recipe."""
+    """For each kind of work, its key in the last run of this track, or else of this recipe."""
     runs = [run for run in all_runs(home) if run.recipe == resolved.recipe.name]
     keys: dict[str, KeyParts] = {}
     for run in sorted(runs, key=lambda run: run.line != resolved.track):
@@ -114,6 +114,7 @@ def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
 
 
 def _changed(step: str, key: str, old: Any, new: Any) -> str:
+    """In words, with the recipe's own name for the setting where it has one."""
     if key in _KEY_NAMES:
         return f"{_KEY_NAMES[key]} changed"
     section = {"train": "train", "score": "validation", "tokenizer": "model", "weights": "model"}

@@ -23,7 +23,7 @@ _LEAST_FREE_BYTES = 1 << 28
 
 
 def check_machine(recipe: Recipe) -> None:
-    """Needs no network, so that it answers at once."""
+    """Check the devices, kernels and trackers that the recipe asks for. It needs no network."""
     training_nodes(recipe.train)
     if not gpus() and recipe.model.name in built_in_models():
         raise BadInput(
@@ -37,12 +37,12 @@ def check_machine(recipe: Recipe) -> None:
 
 
 def check_room(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> None:
-    """Of the disk and of memory; and that the model is of a kind that can be trained. The rows
-    are not known yet, so only what cannot fit with the shortest of rows is refused."""
+    """Check the free disk, the memory, and that the model is of a kind that can be trained. The
+    rows are not known yet, so a model is refused only if it cannot fit with the shortest row."""
     home.root.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(home.root).free) < _LEAST_FREE_BYTES:
         raise Failure(f"Only {free >> 20} MB are free under {home.root}. {MAKE_ROOM}")
-    if _is_small_and_at_hand(model, runtime_for(home, recipe, training=True).device):
+    if _is_small_and_local(model, runtime_for(home, recipe, training=True).device):
         return
     found = surveyed(home, recipe, model, do)
     if found and forecast_for(home, recipe, model, found, Row(tokens=1)).verdict == "too-large":
@@ -68,8 +68,8 @@ def _check_kernels(recipe: Recipe) -> None:
             raise BadInput("model.attention: flash-attn is not installed. Use auto, or install it.")
 
 
-def _is_small_and_at_hand(model: ModelPin, device: Device) -> bool:
-    """Then there is no download to spare, and its training finds out as soon as a survey would."""
+def _is_small_and_local(model: ModelPin, device: Device) -> bool:
+    """For such a model the check saves no download, and training would fail just as quickly."""
     if is_hub_id(model.name):
         return False
     size = sum(file.stat().st_size for file in Path(model.name).iterdir() if file.is_file())

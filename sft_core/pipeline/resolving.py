@@ -1,4 +1,4 @@
-"""A project whose folder has moved: its trials and its unfinished runs go with it."""
+"""From a request to its settings and its track, with the checks that need more than the recipe."""
 
 from pathlib import Path
 
@@ -9,7 +9,8 @@ from sft_core.store.runs import all_runs
 
 
 def resolve_in(home: Home, request: Request, folder: Path | None = None) -> Resolved:
-    """A trial is named after its paths. If it began in a folder that is gone, it keeps its name."""
+    """A trial (a run on another model or other data than the recipe's) has its own track, named
+    after its paths. If the project's folder has moved, the trial keeps the track that it had."""
     folder = folder or start_folder()
     resolved = resolve(request, folder)
     recipe = resolved.recipe

@@ -1,7 +1,7 @@
-"""Whether a new version of the data steps would cost a training, for `sft plan` to say.
+"""For `sft plan`: whether an upgrade of sft will make a recipe train again.
 
-Their keys change with their code, but training goes by the bytes that they write. So only doing
-them can tell. They are done in a scratch folder, and fetch no weights.
+An upgrade reruns the data steps, but training reruns only if they write other bytes. To find out,
+they are run here in a scratch folder. No weights are fetched.
 """
 
 from pathlib import Path
@@ -28,24 +28,24 @@ CORRECTED = (
 )
 
 _TEXT_STEPS = ("download", "tokenizer", "balance", "template", "tokenize")
-_PLACES = ("sources.names", "model.name", "model.revision")
+_KEYS_THAT_A_MOVE_CHANGES = ("sources.names", "model.name", "model.revision")
 
 
 class _OtherCause(Exception):
-    """More than the code has changed, and the plan names that."""
+    """More than the code has changed, and the plan already says what."""
 
 
 def upgrade_effect(home: Home, resolved: Resolved, pins: Pins) -> PlannedStep | None:
-    """The plan for training, or None if no new version has a part in it."""
+    """The plan for the train step, or None if an upgrade has no bearing on it."""
     keys = (RunKeys.of(home, run.id).keys for run in all_runs(home) if run.line == resolved.track)
-    then = next((each for each in keys if {"train", *_TEXT_STEPS} <= each.keys()), None)
+    last = next((each for each in keys if {"train", *_TEXT_STEPS} <= each.keys()), None)
     table = Table(source=pins.data_source(resolved.recipe), rows=UNBUILT, files=())
     now = download_work(table.source), template_work(resolved.recipe, table, UNBUILT)
-    if not then or all(work.version == then[work.step].version for work in now):
+    if not last or all(work.version == last[work.step].version for work in now):
         return None
 
     def do_in_scratch(work: Work) -> Output:
-        if not _is_alike(then[work.step], work.key_parts):
+        if not _has_same_settings(last[work.step], work.key_parts):
             raise _OtherCause
         return work.find(home) or work.do(Home(Path(scratch)))
 
@@ -55,14 +55,14 @@ def upgrade_effect(home: Home, resolved: Resolved, pins: Pins) -> PlannedStep | 
             inputs, tokens = steps["download"], steps["tokenize"]
         except _OtherCause:
             return None
-        trained = then["train"].inputs
-        if inputs.tokenizer.digest != then["template"].inputs["tokenizer"]:
+        trained = last["train"].inputs
+        if inputs.tokenizer.digest != last["template"].inputs["tokenizer"]:
             return None
         if tokens.part("train").digest != trained["rows"]:
             return PlannedStep(name="train", status="run", reasons=(CORRECTED,))
         if not is_hub_id(pins.model.name):
             digest = weights_digest(pins.model)
-        elif pins.model.model_dump() == then["tokenizer"].settings["model"]:
+        elif pins.model.model_dump() == last["tokenizer"].settings["model"]:
             digest = trained["weights"]
         else:
             return None
@@ -73,6 +73,6 @@ def upgrade_effect(home: Home, resolved: Resolved, pins: Pins) -> PlannedStep | 
         return PlannedStep(name="train", status="cached")
 
 
-def _is_alike(then: KeyParts, now: KeyParts) -> bool:
-    changes = changed_keys(summarized(then).settings, summarized(now).settings)
-    return all(key in _PLACES for key, _, _ in changes)
+def _has_same_settings(last: KeyParts, now: KeyParts) -> bool:
+    changes = changed_keys(summarized(last).settings, summarized(now).settings)
+    return all(key in _KEYS_THAT_A_MOVE_CHANGES for key, _, _ in changes)

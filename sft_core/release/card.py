@@ -32,8 +32,8 @@ _SETTINGS = {
 }
 _MOST_SOURCES = 31
 _OUR_TAGS = ("sft", "trl", "lora")
-# These describe the model, and so go with it. The rest of a card's metadata is its owner's.
-_OF_THE_MODEL = ("base_model", "base_model_relation", "datasets", "model-index")
+# These describe the model, and are replaced with it. The rest of a card's metadata is its owner's.
+_MODEL_METADATA = ("base_model", "base_model_relation", "datasets", "model-index")
 
 
 def model_card(
@@ -78,7 +78,7 @@ def model_card(
 
 def kept_metadata(on_hub: Mapping[str, Any], license: str | None) -> dict[str, Any]:
     """What the owner has set on the Hub, such as a licence or a gate. The recipe's licence wins."""
-    kept = {str(key): value for key, value in on_hub.items() if key not in _OF_THE_MODEL}
+    kept = {str(key): value for key, value in on_hub.items() if key not in _MODEL_METADATA}
     if license in (None, kept.get("license")):
         return kept
     return {key: kept[key] for key in kept if not key.startswith("license")} | {"license": license}

@@ -1,10 +1,10 @@
 """A promoted model's folder.
 
-model/          all that someone needs to use it
+model/          everything that someone needs to use the model
 tokenizer/      as the text steps read it, to score this model on later nights' rows
 groups.npy      the groups that it was trained on
-rows.npy        the rows
-witnesses.json  a few rows, with the losses that validation found for them
+rows.npy        the ids of the rows that it was trained on
+witnesses.json  reference losses: a few rows, with the losses that validation found for them
 report.html     the evidence on which it was promoted
 """
 

@@ -1,4 +1,4 @@
-"""Bringing a Hub repository to hold one model, in one commit or none."""
+"""Making a Hub repository hold one model, in a single commit, or none if it already does."""
 
 import json
 import re
@@ -27,10 +27,17 @@ from sft_core.remote import xet
 from sft_core.remote.hub import writing
 from sft_core.store.home import Home
 
-# Left over from an earlier model, one of these would change how the new one loads.
-_DECISIVE = (".safetensors", ".bin", ".gguf", ".safetensors.index.json", "config.json", ".jinja")
+# Such a file, left over from an earlier model, would change how the new one loads.
+_MODEL_FILE_ENDINGS = (
+    ".safetensors",
+    ".bin",
+    ".gguf",
+    ".safetensors.index.json",
+    "config.json",
+    ".jinja",
+)
 # All that a repository may hold, and still count as empty.
-_PAPERWORK = re.compile(r"\.git\w+|README\.md|(LICEN[CS]E|NOTICE)(\.\w+)?", re.IGNORECASE)
+_BOILERPLATE = re.compile(r"\.git\w+|README\.md|(LICEN[CS]E|NOTICE)(\.\w+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class Repository:
     model: str | None
     """The id of the model in it, if it is one of ours."""
     metadata: dict[str, Any]
-    """The head of its card."""
+    """The YAML header of its model card."""
 
     def commit_holding(self, model_id: str, as_adapter: bool, license: str | None) -> str | None:
         holds = self.model == model_id and as_adapter == (ADAPTER_CONFIG in self.files)
@@ -51,7 +58,7 @@ class Repository:
 def open_repository(
     home: Home, repo_id: str, private: bool, license: str | None = None
 ) -> Repository:
-    """Create it if need be, and make sure that we may write to it and would overwrite no one."""
+    """Create it if need be, and check that we may write to it and overwrite nobody's files."""
     api = HfApi()
     with writing(repo_id):
         url = api.create_repo(repo_id, private=private, exist_ok=True)
@@ -83,10 +90,14 @@ def upload(
     model_id: str,
     message: str,
 ) -> str:
-    # Noted first, and never swept, so that whatever happens next the model is known as ours.
+    # Noted before the upload and never deleted, so a later run knows the model as its own.
     (home.root / "uploaded").mkdir(exist_ok=True)
     (home.root / "uploaded" / model_id).touch()
-    stale = [name for name in repository.files if name.endswith(_DECISIVE) and name not in files]
+    stale = [
+        name
+        for name in repository.files
+        if name.endswith(_MODEL_FILE_ENDINGS) and name not in files
+    ]
     with writing(repository.repo_id), xet.uploading(repository.repo_id):
         commit = HfApi().create_commit(
             repository.repo_id,
@@ -101,7 +112,7 @@ def upload(
 
 
 def tag(repo_id: str, commit: str, name: str, move: bool) -> None:
-    """With `move`, a tag that is on an earlier form of the same model comes along."""
+    """With `move`, the tag is taken off any earlier upload of the same model."""
     api = HfApi()
     with writing(repo_id):
         with suppress(RevisionNotFoundError):
@@ -111,7 +122,7 @@ def tag(repo_id: str, commit: str, name: str, move: bool) -> None:
 
 
 def _check_first_use(home: Home, repository: Repository, exposes: bool) -> None:
-    if theirs := [name for name in repository.files if not _PAPERWORK.fullmatch(name)]:
+    if theirs := [name for name in repository.files if not _BOILERPLATE.fullmatch(name)]:
         raise BadInput(
             f"publish.repo_id: {repository.repo_id} holds files that were not published from "
             f"{home.root} ({file_listing(theirs)}), and it will not be overwritten. Name another "

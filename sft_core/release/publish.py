@@ -1,5 +1,8 @@
-"""Moving the champion, forwards or back. Both reconcile: whatever an earlier attempt did, they do
-only what is left, and the champion moves last, so that a failure leaves it as it was."""
+"""Promoting a model to champion (the model in use), and rolling back to the one before.
+
+Both are safe to retry: they do only what an earlier attempt left undone. The list of champions is
+written last, so a failure leaves the champion as it was.
+"""
 
 import logging
 import shutil
@@ -42,14 +45,14 @@ log = logging.getLogger(__name__)
 
 
 class ChampionMoved(Failure):
-    """The validation was against a champion that no longer is."""
+    """The validation was against a champion that has since been replaced."""
 
 
 class Release(Frozen):
     line: str
     tag: str
     run: str
-    """The one that trained the champion."""
+    """The run that trained the champion."""
     folder: Path
     published: Published | None
     changed: bool
@@ -64,13 +67,13 @@ class Publisher:
 
     def promote(self, run_id: str, validation: Validation) -> Release:
         candidate, recipe = validation.candidate, self.recipe
-        with self._turn() as champions:
+        with self._locked_champions() as champions:
             before = champions.current
             if before and before.id == candidate.id:
                 champion = before.but(files=self._exported(champions, validation))
             else:
-                champion = self._successor(champions, run_id, validation)
-            published = self._release(champion, recipe, f"Promote run {run_id}", is_new=True)
+                champion = self._new_champion(champions, run_id, validation)
+            published = self._upload(champion, recipe, f"Promote run {run_id}", is_new=True)
             if published:
                 champion = champion.but(published=published)
             if published and champion.recipe.publish != recipe.publish:
@@ -80,7 +83,7 @@ class Publisher:
         return self._outcome(champion, published, changed=champion != before)
 
     def roll_back(self) -> Release:
-        with self._turn() as champions:
+        with self._locked_champions() as champions:
             if len(champions.history) < 2:
                 count = "only one champion" if champions.history else "no champion"
                 raise BadInput(f"{self.track} has had {count}, so there is none to go back to.")
@@ -93,9 +96,7 @@ class Publisher:
             recipe = self.recipe
             if not recipe.publish.repo_id and withdrawn.published:
                 recipe = recipe.but(publish=withdrawn.recipe.publish)
-            published = self._release(
-                restored, recipe, f"Roll back to {restored.tag}", is_new=False
-            )
+            published = self._upload(restored, recipe, f"Roll back to {restored.tag}", is_new=False)
             restored = restored.but(published=published or restored.published)
             champions.but(
                 history=(*older, restored), rolled_back=(*champions.rolled_back, withdrawn.id)
@@ -113,11 +114,11 @@ class Publisher:
         )
 
     @contextmanager
-    def _turn(self) -> Iterator[Champions]:
+    def _locked_champions(self) -> Iterator[Champions]:
         with self.home.lock(champion_lock(self.track), f"another run to publish {self.track}"):
             yield read_champions(self.home, self.track)
 
-    def _successor(self, champions: Champions, run_id: str, validation: Validation) -> Champion:
+    def _new_champion(self, champions: Champions, run_id: str, validation: Validation) -> Champion:
         candidate, decision, before = validation.candidate, validation.decision, champions.current
         moved = (before and before.id) != validation.against
         if decision.verdict != "forced" and (moved or candidate.id in champions.rolled_back):
@@ -141,7 +142,7 @@ class Publisher:
         known = champions.find(validation.candidate.id)
         if known and is_intact(folder, known.files):
             return known.files
-        # Written aside, since a folder that is there may be all that is left of a lost list.
+        # Never delete `folder` first: if the list of champions was lost, it is the only copy.
         shutil.rmtree(draft := folder.with_name(".draft"), ignore_errors=True)
         export(draft, validation.candidate)
         if validation.witnesses:
@@ -156,16 +157,17 @@ class Publisher:
         shutil.rmtree(draft)
         return {name: each.but(stamp=stamp(folder / name)) for name, each in files.items()}
 
-    def _release(
+    def _upload(
         self, champion: Champion, recipe: Recipe, message: str, is_new: bool
     ) -> Published | None:
+        """Write the model card and, if the recipe names a repository, bring that up to date."""
         folder, settings = self._folder(champion), recipe.publish
         repository = None
         if settings.repo_id:
             repository = hub.open_repository(
                 self.home, settings.repo_id, settings.private, settings.license
             )
-        # The card names the repository, so it is not among the sealed files.
+        # The card names the repository, so it is not among the files whose digests are kept.
         on_hub = repository.metadata if repository else {}
         card = model_card(champion, folder / "tokenizer", settings, on_hub)
         (folder / "model" / CARD).write_text(card, encoding="utf-8")
@@ -174,9 +176,9 @@ class Publisher:
 
         merges = settings.merge and champion.recipe.lora.rank > 0
         as_adapter = champion.recipe.lora.rank > 0 and not merges
-        # It may have landed for an attempt that did not live to hear so.
+        # An earlier attempt may have made the commit, and died before the Hub answered.
         if not (commit := repository.commit_holding(champion.id, as_adapter, settings.license)):
-            files = self._files(champion, recipe, merges, check=is_new)
+            files = self._files_to_upload(champion, recipe, merges, check=is_new)
             commit = hub.upload(self.home, repository, files, champion.id, message)
         published = Published(repo_id=repository.repo_id, commit=commit, tag=champion.tag)
         if published != champion.published:
@@ -184,7 +186,7 @@ class Publisher:
         log.info("%s holds this model, as %s, at %s", repository.repo_id, champion.tag, commit)
         return published
 
-    def _files(
+    def _files_to_upload(
         self, champion: Champion, recipe: Recipe, merges: bool, check: bool
     ) -> Mapping[str, Path | bytes]:
         folder = self._folder(champion)
@@ -210,6 +212,4 @@ class Publisher:
 
 
 def _listing(folder: Path) -> dict[str, Path]:
-    return {
-        path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()
-    }
+    return {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}

@@ -8,10 +8,10 @@ CONFIGS = ("config.json", "tokenizer_config.json")
 
 
 def without_missing_code(config: Path, files: Collection[str]) -> bytes:
-    """The config, less the classes whose files are not among these.
+    """The config, without the entries of `auto_map` whose Python files are not among `files`.
 
     transformers saves the code that it has run. Where it ran its own classes, it still copies the
-    base model's map, and whoever trusts the repository's code then cannot load it.
+    base model's map, and loading with `trust_remote_code` then fails.
     """
     fields = json.loads(config.read_bytes())
     if not isinstance(classes := fields.pop("auto_map", None), dict):

@@ -1,4 +1,4 @@
-"""The card's example: Python that needs nothing of ours, and answers as `sft predict` does."""
+"""The model card's example: Python that does not need sft, and answers as `sft predict` does."""
 
 import re
 from pathlib import Path

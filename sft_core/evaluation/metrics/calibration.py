@@ -1,4 +1,4 @@
-"""Whether what is given 80% comes true 80% of the time.
+"""Calibration: whether a verdict that is given with 80% probability is right 80% of the time.
 
 With two choices the forecast is the probability of label 1; with more, that of the pick.
 """

@@ -22,7 +22,7 @@ class Change:
 
 
 def changes_of(ours: pd.DataFrame, theirs: pd.DataFrame, table: Path) -> dict[str, list[Change]]:
-    """By title. With labels, a row has changed only if its verdict has."""
+    """The better and the worse rows, by heading. A labelled row counts if its verdict changed."""
     now, before = _quality(ours), _quality(theirs)
     gain = (now - before).sort_values(kind="stable")
     sign = correct(ours) - correct(theirs) if is_labelled(ours) else gain

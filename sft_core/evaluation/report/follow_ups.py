@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def follow_ups(record: "RunRecord") -> dict[str, str]:
-    """By purpose."""
+    """Each command, under what it is for."""
     run, gate = record.id[:8], record.gate
     if record.interrupted and not record.resumable_by:
         return {"To go on from its last checkpoint": f"sft resume {run}"}
@@ -28,7 +28,7 @@ def follow_ups(record: "RunRecord") -> dict[str, str]:
 
 
 def _recipe_and_options(record: "RunRecord") -> str:
-    """Just those that decide whose champion it is, and where that is published."""
+    """Only the options that decide the run's track, and where its champion is published."""
     request = record.request
     words = [request["recipe"], *(["--demo"] if request["demo"] else [])]
     for name in ("model", "data", "repo_id"):

@@ -47,14 +47,14 @@ class Report:
                 headline=headline(decision),
                 against=against,
                 number=tables.number,
-                is_theirs=lambda cell: isinstance(cell, tables.Theirs),
+                is_user_text=lambda cell: isinstance(cell, tables.UserText),
                 gate=tables.gate_table(decision),
                 metrics=tables.metric_tables(validation.metrics, validation.reference, against),
             )
         )
 
     def markdown(self, goes_on: bool) -> str:
-        """It is shown once, before the run `goes_on` to publish, or stops."""
+        """For the Prefect UI. `goes_on` says whether the run will go on to publish."""
         found = self.validation
         decision = found.decision.as_pending()
         if goes_on and decision.promoted:
@@ -68,7 +68,7 @@ class Report:
         ))  # fmt: skip
 
     def plots_in_markdown(self) -> str:
-        """As tags, since Markdown's own images cannot be told to fill the column."""
+        """As HTML tags, since Markdown's own images cannot be told to fill the column."""
         tags = (
             f'<img src="{each.url}" alt="{each.description}" width="560">' for each in self.plots
         )

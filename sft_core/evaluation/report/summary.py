@@ -6,7 +6,7 @@ from sft_core.base import markdown
 from sft_core.evaluation.report.changes import Change
 from sft_core.evaluation.report.tables import (
     Table,
-    Theirs,
+    UserText,
     gate_table,
     metric_tables,
     reference_name,
@@ -21,7 +21,7 @@ def decision_summary(decision: Decision, metrics: Metrics, reference: Metrics) -
 
 def in_markdown(tables: Iterable[Table]) -> str:
     def cells(row: Sequence[str]) -> list[str]:
-        return [markdown.code(cell) if isinstance(cell, Theirs) else cell for cell in row]
+        return [markdown.code(cell) if isinstance(cell, UserText) else cell for cell in row]
 
     return "\n\n".join(
         f"### {markdown.escaped(table.title)}\n\n"

@@ -1,4 +1,4 @@
-"""The report's tables as plain text, for the page and the Markdown to dress each in its way."""
+"""The report's tables as plain text, which the HTML page and the Markdown each format."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,8 +20,8 @@ _TITLES = {
 }
 
 
-class Theirs(str):
-    """Text that a user wrote."""
+class UserText(str):
+    """Text that a user wrote, which must be shown as it is."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def gate_table(decision: Decision) -> Table:
         )
     for limit in decision.limits:
         needed = f"at {'least' if limit.kind == 'min' else 'most'} {limit.limit:g}"
-        rows.append((Theirs(limit.metric), number(limit.value), needed, limit.holds))
+        rows.append((UserText(limit.metric), number(limit.value), needed, limit.holds))
     marked = [(*row, "yes" if holds else "no") for *row, holds in rows]
     return Table("The gate", ("Check", "Found", "Needed", "Holds"), marked)
 
@@ -71,7 +71,7 @@ def metric_tables(metrics: Metrics, reference: Metrics, against: str) -> Iterato
 
 def confusion_table(scores: pd.DataFrame, names: Sequence[str]) -> Table:
     counts = confusion(scores)
-    called = [Theirs(names[label]) if label < len(names) else str(label) for label in counts]
+    called = [UserText(names[label]) if label < len(names) else str(label) for label in counts]
     rows = [(called[label], *(f"{count:,}" for count in row)) for label, row in counts.iterrows()]
     return Table("Confusion", ("Label ↓ Verdict →", *called), rows)
 
@@ -80,7 +80,7 @@ def slice_tables(slices: Sequence[Slice], metric: str, against: str) -> Iterator
     for column, label in dict.fromkeys((each.column, each.label) for each in slices):
         rows = [
             (
-                Theirs(each.value),
+                UserText(each.value),
                 f"{each.rows:,}",
                 _shown(metric, each.metrics),
                 _shown(metric, each.reference),
@@ -90,7 +90,7 @@ def slice_tables(slices: Sequence[Slice], metric: str, against: str) -> Iterator
         ]
         what = (column or "all") + (f", against {label}" if label else "")
         yield Table(
-            f"{_title(metric)} by slice", (Theirs(what), "Rows", "This model", against), rows
+            f"{_title(metric)} by slice", (UserText(what), "Rows", "This model", against), rows
         )
 
 

@@ -36,7 +36,7 @@ def _check(run: Run, tokens: Output, inputs: Downloaded, text: Output) -> None:
 
 
 def check_sets(evaluator: Evaluator, track: str, inputs: Downloaded) -> None:
-    """Tonight's model and the champion will both score each named set, so find out before training
+    """This run's model and the champion will both score each named set, so find out before training
     whether both can read it. Validation then finds these tokens in the store."""
 
     def check(who: str, tokens_of: Callable[[Table], Part]) -> None:

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
-from sft_core.commands import predict as predicting
+from sft_core.commands.predict import predict_file
 from sft_core.evaluation.validation import ReferenceLoss, ReferenceLosses
 from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
@@ -106,7 +106,7 @@ def test_the_cards_example_answers_as_predict_does(home, adapted, tmp_path, reci
     exec(usage_example(model, model.tokenizer.path, str(tmp_path / "export/model"), True), names)
     [printed] = prints
     (file := tmp_path / "asked.jsonl").write_text(json.dumps(names["row"]) + "\n")
-    [answer] = predicting.predict(home, model.recipe, model, file, False, 256)
+    [answer] = predict_file(home, model.recipe, model, file, False, 256)
 
     if recipe == "chat":
         assert answer["response"] == printed
