@@ -1,6 +1,9 @@
 """The pipeline with one more step, which refuses to train on more tokens than a budget allows.
 
-python examples/own_step.py RECIPE BUDGET
+    python examples/own_step.py RECIPE BUDGET
+
+A step is declared once, just as the built-in ones are, and takes one line in the flow. To build it
+into sft itself, see "A step" in CONTRIBUTING.md.
 """
 
 import sys
@@ -12,10 +15,15 @@ from sft import BadInput, tasks
 from sft.tasks import Output, Request, Run
 
 
-@tasks.step()
-def budget(run: Run, tokens: Output, most: int) -> None:
-    """Like ours, it is a Prefect task, and has its line in the run record."""
-    planned = round(tokens.figures["tokens"] * run.recipe.train.epochs)
+@tasks.step(needs=["tokenize"])
+def budget(run: Run, tokens: Output, most: int) -> int:
+    """The step's work. It runs as a Prefect task, and gets a line in the run record."""
+    return round(tokens.figures["tokens"] * run.recipe.train.epochs)
+
+
+@budget.checks
+def within_budget(run: Run, planned: int, tokens: Output, most: int) -> None:
+    """The step's check, which gets the work's result and then the work's own arguments."""
     run.note(figures={"planned_tokens": planned})
     if planned > most:
         raise BadInput(f"Training would take about {planned:,} tokens, and {most:,} are allowed.")
@@ -28,7 +36,7 @@ def thrifty(recipe: str, most: int) -> State:
         inputs = tasks.download(run, tasks.pin(run))
         examples = tasks.balance(run, inputs)
         tokens = tasks.tokenize(run, inputs, tasks.template(run, inputs, examples))
-        budget(run, tokens, most)
+        budget(run, tokens, most)  # The one new line.
         trained = tasks.train(run, inputs, tokens)
         validation = tasks.validate(run, inputs, examples, trained)
         tasks.publish(run, inputs, examples, trained, validation)

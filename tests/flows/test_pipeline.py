@@ -101,8 +101,9 @@ def test_the_same_run_again_does_nothing_and_never_imports_torch(user, first):
     assert user.json("runs")[0]["id"] == record["id"]
 
 
-def test_the_examples_own_step_is_recorded_and_can_stop_the_run(user, first):
-    example = ("python", ROOT / "examples/own_step.py", "quick.yaml")
+@pytest.mark.parametrize("folder", ["examples", "tests/release/format_1"])
+def test_the_examples_own_step_is_recorded_and_can_stop_the_run(user, first, folder):
+    example = ("python", ROOT / folder / "own_step.py", "quick.yaml")
     user.call(*example, 10**9)
     allowed = user.records()[0]
     refused = user.call(*example, 10, status=1)
