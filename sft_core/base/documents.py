@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Self
 from uuid import uuid4
@@ -43,3 +44,10 @@ class Document(Frozen):
             if all(each["type"] == "extra_forbidden" for each in error.errors()):
                 raise newer from None
             raise
+
+    @classmethod
+    def at(cls, path: Path) -> Self | None:
+        """Load the document, or return None if it is missing or damaged."""
+        with suppress(OSError, ValueError):
+            return cls.load(path)
+        return None

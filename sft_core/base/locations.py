@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +48,19 @@ def home_folder() -> Path:
 
 
 def moved(value: Any, old: Path, new: Path) -> Any:
-    """The same JSON value, with each path that lies under `old` put under `new`."""
+    """The same JSON value, with each path inside the folder `old` changed to be inside `new`."""
+
+    def move(text: str) -> str:
+        is_inside = text.startswith("/") and Path(text).is_relative_to(old)
+        return str(new / Path(text).relative_to(old)) if is_inside else text
+
+    return map_strings(value, move)
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """The same JSON value, with `change` applied to each string in it except the keys."""
     if isinstance(value, dict):
-        return {key: moved(each, old, new) for key, each in value.items()}
-    if isinstance(value, list):
-        return [moved(each, old, new) for each in value]
-    if isinstance(value, str) and value.startswith("/") and Path(value).is_relative_to(old):
-        return str(new / Path(value).relative_to(old))
-    return value
+        return {key: map_strings(each, change) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map_strings(each, change) for each in value)
+    return change(value) if isinstance(value, str) else value

@@ -6,7 +6,6 @@ records, reports and messages never see it, and only the code that opens the URL
 
 import hashlib
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache, partial
@@ -14,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from sft_core.base.documents import Document
-from sft_core.base.locations import home_folder
-from sft_core.base.redaction import PLACEHOLDER, replace_logins, replace_queries
+from sft_core.base.locations import home_folder, map_strings
+from sft_core.base.redaction import LOGINS, PLACEHOLDER, QUERIES, hide
 
 _originals: dict[str, str] = {}
 
@@ -26,12 +25,12 @@ class Original(Document):
 
 def concealed(value: Any) -> Any:
     """The same JSON value, with a placeholder for each secret part of a URL."""
-    return _each_text(value, _conceal)
+    return map_strings(value, lambda text: hide(text, (LOGINS, QUERIES), _placeholder))
 
 
 def revealed(value: Any) -> Any:
     """Undoes `concealed`, of this process or of one that called `keep_originals`."""
-    return _each_text(value, partial(PLACEHOLDER.sub, lambda found: _original(found[0])))
+    return map_strings(value, partial(PLACEHOLDER.sub, lambda found: _original(found[0])))
 
 
 def with_sources_concealed(settings: dict[str, Any]) -> dict[str, Any]:
@@ -52,10 +51,6 @@ def keep_originals(home: Path, value: Any) -> None:
         Original(text=_originals[name]).save(_file(home, name))
 
 
-def _conceal(text: str) -> str:
-    return replace_queries(replace_logins(text, _placeholder), _placeholder)
-
-
 @cache
 def _placeholder(secret: str) -> str:
     # A placeholder is shown, and a quick digest would let anyone try passwords against it.
@@ -73,11 +68,3 @@ def _original(name: str) -> str:
 
 def _file(home: Path, name: str) -> Path:
     return home / "private-urls" / f"{name}.json"
-
-
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _each_text(each, change) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_each_text(each, change) for each in value)
-    return change(value) if isinstance(value, str) else value

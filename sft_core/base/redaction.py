@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 ENDPOINT_KEY_VARIABLE = "SFT_ENDPOINT_KEY"
 PLACEHOLDER = re.compile(r"hidden-[0-9a-f]{12}")
@@ -12,8 +12,8 @@ PLACEHOLDER = re.compile(r"hidden-[0-9a-f]{12}")
 # Punctuation at the end is the sentence's. Outside HTTP, a bare ? is a glob's, and a name without
 # a password is no secret.
 _QUERY = r"""[^\s"<>]*[^\s"<>'`.,;:)\]}]"""
-_LOGINS = re.compile(r"(https?://|\w://(?=[^\s/@]*:))([^\s/?]+)(?=@)", re.IGNORECASE)
-_QUERIES = re.compile(rf"(https?://[^\s?]*\?|\w://[^\s?]*\?(?=[\w.-]+=))({_QUERY})", re.IGNORECASE)
+LOGINS = re.compile(r"(https?://|\w://(?=[^\s/@]*:))([^\s/?]+)(?=@)", re.IGNORECASE)
+QUERIES = re.compile(rf"(https?://[^\s?]*\?|\w://[^\s?]*\?(?=[\w.-]+=))({_QUERY})", re.IGNORECASE)
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _SHORTEST_KEY = 8
 
@@ -24,15 +24,19 @@ def redacted(text: str) -> str:
         if len(key := os.environ.get(variable, "").strip()) >= _SHORTEST_KEY:
             text = text.replace(key, "…")
     text = _HUB_TOKEN.sub("…", text)
-    return replace_logins(replace_queries(text, lambda _: "…"), lambda _: "…")
+    return hide(text, (QUERIES, LOGINS), lambda _: "…")
 
 
-def replace_logins(text: str, replacement: Callable[[str], str]) -> str:
-    return _replace(_LOGINS, text, replacement)
+def hide(text: str, parts: Sequence[re.Pattern[str]], replacement: Callable[[str], str]) -> str:
+    """Replace these parts (`LOGINS`, `QUERIES`) of every URL, unless they are hidden already."""
 
+    def replaced(found: re.Match[str]) -> str:
+        is_hidden = found[2] == "…" or PLACEHOLDER.fullmatch(found[2])
+        return found[0] if is_hidden else found[1] + replacement(found[2])
 
-def replace_queries(text: str, replacement: Callable[[str], str]) -> str:
-    return _replace(_QUERIES, text, replacement)
+    for pattern in parts if "://" in text else ():
+        text = pattern.sub(replaced, text)
+    return text
 
 
 def redact_logs(*loggers: str) -> None:
@@ -44,11 +48,3 @@ def redact_logs(*loggers: str) -> None:
 def _redact_record(record: logging.LogRecord) -> bool:
     record.msg, record.args = redacted(record.getMessage()), ()
     return True
-
-
-def _replace(pattern: re.Pattern[str], text: str, replacement: Callable[[str], str]) -> str:
-    def replaced(found: re.Match[str]) -> str:
-        is_hidden = found[2] == "…" or PLACEHOLDER.fullmatch(found[2])
-        return found[0] if is_hidden else found[1] + replacement(found[2])
-
-    return pattern.sub(replaced, text) if "://" in text else text

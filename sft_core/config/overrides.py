@@ -4,21 +4,16 @@ import shlex
 from functools import reduce
 
 from sft_core.base.errors import BadInput, excerpt
-from sft_core.config.recipe import Layer, Request, merge, parse_assignments
+from sft_core.config.recipe import Layer, Request, merge, nest, parse_assignments
 
 
 def with_settings(request: Request, typed: str = "") -> Request:
     """The request with its overrides as one nested mapping, and what was typed laid over them."""
-    layers = [_nested(key, value) for key, value in (request.overrides or {}).items()]
+    # Only the outermost keys are split. Further in, a dot may belong to a metric's name.
+    layers = [nest(key.split("."), value) for key, value in (request.overrides or {}).items()]
     layers += [parse_assignments(_assignments(line.strip())) for line in typed.split("\n")]
     merged: Layer = reduce(merge, layers)
     return request.but(overrides=merged or request.overrides)
-
-
-def _nested(key: str, value: object) -> Layer:
-    """Only the outermost keys are split. Further in, a dot may belong to a metric's name."""
-    section, dot, rest = key.partition(".")
-    return {section: _nested(rest, value) if dot else value}
 
 
 def _assignments(line: str) -> list[str]:

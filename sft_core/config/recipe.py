@@ -5,7 +5,7 @@ each followed by its `demo` section on a demo run, and then the run's own option
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -28,18 +28,9 @@ Layer = dict[str, Any]
 
 BUILT_IN = Path(__file__).parent / "recipes"
 
-_SOURCE_KEYS = (
-    ("model", "name"),
-    ("data", "path"),
-    ("data", "splits", "train"),
-    ("data", "splits", "validation"),
-)
-_PATH_KEYS = (
-    *_SOURCE_KEYS,
-    ("model", "chat_template"),
-    ("train", "init_from"),
-    ("train", "hostfile"),
-)
+_SPLIT_KEYS = (("data", "splits", "train"), ("data", "splits", "validation"))
+_SOURCE_KEYS = (("model", "name"), ("data", "path"), *_SPLIT_KEYS)
+_OTHER_PATH_KEYS = (("model", "chat_template"), ("train", "init_from"), ("train", "hostfile"))
 # A revision or a split belongs to the source that it was written for, and goes with it.
 _GOES_WITH = {("model", "name"): ("revision",), ("data", "path"): ("revision", "config", "splits")}
 
@@ -140,7 +131,7 @@ def parse_assignments(assignments: list[str]) -> Layer:
                 f"The value of {key} is not YAML. To give it as text, quote it: "
                 f"--set \"{key}='…'\".\n{error}"
             ) from None
-        layers.append(_nest(tuple(key.strip().split(".")), value))
+        layers.append(nest(key.strip().split("."), value))
     return reduce(merge, layers, {})
 
 
@@ -150,6 +141,10 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Layer:
         both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
         merged[key] = merge(base[key], value) if both else value
     return merged
+
+
+def nest(keys: Sequence[str], value: Any) -> Layer:
+    return reduce(lambda inner, key: {key: inner}, reversed(keys), value)
 
 
 def _inherited(file: Path, demo: bool, heirs: tuple[Path, ...]) -> Layer:
@@ -195,7 +190,7 @@ def _options(request: Request) -> Layer:
         ("data", "path"): request.data,
         ("publish", "repo_id"): request.repo_id,
     }
-    layers = [_nest(keys, value) for keys, value in named.items() if value is not None]
+    layers = [nest(keys, value) for keys, value in named.items() if value is not None]
     return reduce(merge, layers, request.overrides or {})
 
 
@@ -219,13 +214,13 @@ def _with_absolute_paths(layer: Layer, folder: Path) -> Layer:
     sources += [("validation", "sets", name) for name in (sets if isinstance(sets, dict) else ())]
     for keys in sources:  # Spelled out, so that a later layer can change one of its settings.
         if isinstance(path := _get(layer, keys), str | list):
-            layer = merge(layer, _nest(keys, {"path": path}))
-    for keys in (*_PATH_KEYS, *((*source, "path") for source in sources)):
+            layer = merge(layer, nest(keys, {"path": path}))
+    for keys in (*_SOURCE_KEYS, *_OTHER_PATH_KEYS, *((*source, "path") for source in sources)):
         if (value := _get(layer, keys)) is not None:
             # A folder called `train` that happens to lie here is not the split of that name.
             is_split_name = "splits" in keys and str(value).isidentifier()
             is_word = is_split_name or ("init_from" in keys and value == CHAMPION)
-            layer = layer if is_word else merge(layer, _nest(keys, anchor(value)))
+            layer = layer if is_word else merge(layer, nest(keys, anchor(value)))
     return layer
 
 
@@ -237,10 +232,6 @@ def _get(layer: Any, keys: tuple[str, ...]) -> Any:
     for key in keys:
         layer = layer.get(key) if isinstance(layer, dict) else None
     return layer
-
-
-def _nest(keys: tuple[str, ...], value: Any) -> Layer:
-    return reduce(lambda inner, key: {key: inner}, reversed(keys), value)
 
 
 def _validate(settings: Layer) -> Recipe:

@@ -2,47 +2,34 @@
 
 from pydantic import JsonValue
 
-_BY_THE_PIPELINE = "the pipeline decides it"
-
-# Setting one of these through `train.extra` would be ignored, or would break a promise.
-SET_ELSEWHERE = {
-    "learning_rate": "set train.learning_rate",
-    "num_train_epochs": "set train.epochs",
-    "max_steps": "set train.max_steps",
-    "seed": "set train.seed",
-    "data_seed": "set train.seed",
-    "per_device_train_batch_size": "set train.micro_batch_size",
-    "auto_find_batch_size": "set train.micro_batch_size",
-    "gradient_accumulation_steps": "set train.batch_size",
-    "save_steps": "set train.save_steps",
-    "save_strategy": "set train.save_steps",
-    "eval_steps": "set train.eval_steps",
-    "eval_strategy": "set train.eval_steps",
-    "load_best_model_at_end": "set train.keep_best",
-    "report_to": "set train.report_to",
-    "deepspeed": "set train.deepspeed",
-    "packing": "set train.share_prefixes",
-    "padding_free": "set train.share_prefixes",
-    "gradient_checkpointing": "it is called activation_checkpointing",
-    "bf16": "set model.dtype",
-    "fp16": "set model.dtype",
-    "chat_template_path": "set model.chat_template",
-    "max_length": "set data.max_length",
-    "completion_only_loss": "set data.train_on",
-    "assistant_only_loss": "set data.train_on",
-    "push_to_hub": "set publish.repo_id",
-    "hub_model_id": "set publish.repo_id",
-    "hub_token": "set HF_TOKEN in the environment",
-    "loss_type": "the loss is always cross-entropy",
-    "label_smoothing_factor": "the loss is always cross-entropy",
-    **dict.fromkeys(
-        (
-            "output_dir", "use_cpu", "resume_from_checkpoint", "ignore_data_skip", "eos_token",
-            "save_only_model", "save_total_limit", "dataset_kwargs", "model_init_kwargs",
-            "average_tokens_across_devices", "train_sampling_strategy", "dataloader_drop_last",
-        ),
-        _BY_THE_PIPELINE,
-    ),
+# Arguments that `train.extra` refuses, because setting one there would be ignored or would break
+# a guarantee. They are listed under the advice that the error gives.
+_RESERVED = {
+    "set train.learning_rate": {"learning_rate"},
+    "set train.epochs": {"num_train_epochs"},
+    "set train.max_steps": {"max_steps"},
+    "set train.seed": {"seed", "data_seed"},
+    "set train.micro_batch_size": {"per_device_train_batch_size", "auto_find_batch_size"},
+    "set train.batch_size": {"gradient_accumulation_steps"},
+    "set train.save_steps": {"save_steps", "save_strategy"},
+    "set train.eval_steps": {"eval_steps", "eval_strategy"},
+    "set train.keep_best": {"load_best_model_at_end"},
+    "set train.report_to": {"report_to"},
+    "set train.deepspeed": {"deepspeed"},
+    "set train.share_prefixes": {"packing", "padding_free"},
+    "it is called activation_checkpointing": {"gradient_checkpointing"},
+    "set model.dtype": {"bf16", "fp16"},
+    "set model.chat_template": {"chat_template_path"},
+    "set data.max_length": {"max_length"},
+    "set data.train_on": {"completion_only_loss", "assistant_only_loss"},
+    "set publish.repo_id": {"push_to_hub", "hub_model_id"},
+    "set HF_TOKEN in the environment": {"hub_token"},
+    "the loss is always cross-entropy": {"loss_type", "label_smoothing_factor"},
+    "the pipeline decides it": {
+        "output_dir", "use_cpu", "resume_from_checkpoint", "ignore_data_skip", "eos_token",
+        "save_only_model", "save_total_limit", "dataset_kwargs", "model_init_kwargs",
+        "average_tokens_across_devices", "train_sampling_strategy", "dataloader_drop_last",
+    },
 }  # fmt: skip
 
 # These change how the work is done or logged, not the weights, so they stay out of the key.
@@ -79,6 +66,7 @@ def affecting_weights(config: dict[str, JsonValue], prefix: str = "") -> dict[st
 def without_reserved(extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
     """Pass `train.extra` on, less the keys set to null, unless it holds a reserved one."""
     for key in extra:
-        if key in SET_ELSEWHERE:
-            raise ValueError(f"cannot hold {key}: {SET_ELSEWHERE[key]}")
+        for advice, arguments in _RESERVED.items():
+            if key in arguments:
+                raise ValueError(f"cannot hold {key}: {advice}")
     return {key: value for key, value in extra.items() if value is not None}

@@ -53,10 +53,8 @@ def message(record: RunRecord) -> dict[str, object]:
     if record.skipped_for:
         lines.append(f"Run {record.skipped_for[:8]} is still going.")
     if record.interrupted == "crashed":
-        by_itself = "`sft serve` will resume it."
-        lines.append(
-            by_itself if record.resumable_by else f"To go on: `sft resume {record.id[:8]}`"
-        )
+        by_hand = f"To go on: `sft resume {record.id[:8]}`"
+        lines.append("`sft serve` will resume it." if record.resumable_by else by_hand)
     if record.published and record.outcome == "promoted":
         lines.append(f"Published to {record.published.repo_id}.")
     link = f"<{record.url}|Open the run> or " if record.url else ""
@@ -90,9 +88,8 @@ def _post(url: str, body: bytes) -> Fault | str | None:
     if not url.startswith(("https://", "http://")):
         return "it is not an http or https URL"
     for tries, pause in enumerate(policy.pauses(), start=1):
-        if not (fault := _send(url, body)) or not fault.is_retryable:
-            return fault
-        if fault.status != 429 and tries >= _TRIES:
+        fault = _send(url, body)
+        if not fault or not fault.is_retryable or (fault.status != 429 and tries >= _TRIES):
             return fault
         time.sleep(pause)
     return _send(url, body)

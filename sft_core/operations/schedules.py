@@ -38,19 +38,15 @@ def save_schedules(home: Home, recipes: Sequence[Resolved], pool: str | None) ->
     names, now = {each.recipe.name for each in recipes}, datetime.now(UTC)
     with home.lock("schedules"):
         before = read_schedules(home)
-        since = {(each.line, each.schedule): each.since for each in before}
-        others = [each for each in before if each.recipe not in names and (pool or each.pool)]
-        ours = [
-            ScheduledRecipe(
-                recipe=each.recipe.name,
-                line=each.track,
-                schedule=each.recipe.schedule,
-                since=since.get((each.track, each.recipe.schedule), now),
-                pool=pool,
+        began = {(each.line, each.schedule): each.since for each in before}
+        expected = [each for each in before if each.recipe not in names and (pool or each.pool)]
+        for each in recipes:
+            name, track, schedule = each.recipe.name, each.track, each.recipe.schedule
+            since = began.get((track, schedule), now)
+            expected.append(
+                ScheduledRecipe(recipe=name, line=track, schedule=schedule, since=since, pool=pool)
             )
-            for each in recipes
-        ]
-        Schedules(expected=(*others, *ours)).save(_file(home))
+        Schedules(expected=tuple(expected)).save(_file(home))
 
 
 def _file(home: Home) -> Path:

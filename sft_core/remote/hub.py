@@ -61,32 +61,28 @@ def calling(name: str, strict: bool = False) -> Iterator[None]:
             # What a library raises after it has swallowed a fault is only a consequence.
             hidden = [*unanswered.values()][::-1]
             suspects = [*hidden, error] if strict or isinstance(error, JSONDecodeError) else [error]
-            _raise_the_first_fault(name, suspects)
+            _raise_first_fault(name, suspects)
             raise
     if strict:
-        _raise_the_first_fault(name, unanswered.values())
+        _raise_first_fault(name, unanswered.values())
 
 
-def _raise_the_first_fault(name: str, suspects: Iterable[Exception]) -> None:
+def _raise_first_fault(name: str, suspects: Iterable[Exception]) -> None:
+    """Raise our own error for the first suspect that is the Hub's or the network's fault."""
     for error in suspects:
-        if failure := _sorted(name, error):
-            raise failure from None
-
-
-def _sorted(name: str, error: BaseException) -> Exception | None:
-    """None if it is not the Hub's fault, nor the network's."""
-    for cause in causes(error):
-        if isinstance(cause, errors.OfflineModeIsEnabled):
-            return Failure(f"{name} needs the Hub, and HF_HUB_OFFLINE is set. Unset it.")
-        if isinstance(fault := _fault_in(cause), OSError):
-            return fault
-        if fault and fault.is_retryable:
-            return Unavailable(f"The Hub is not available for {name} ({fault}).")
-        if fault:
-            return Refused(name, fault, error)
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        return Unavailable(f"{name} is not cached, and {constants.ENDPOINT} is out of reach.")
-    return None
+        for cause in causes(error):
+            if isinstance(cause, errors.OfflineModeIsEnabled):
+                message = f"{name} needs the Hub, and HF_HUB_OFFLINE is set. Unset it."
+                raise Failure(message) from None
+            if isinstance(fault := _fault_in(cause), OSError):
+                raise fault from None
+            if fault and fault.is_retryable:
+                raise Unavailable(f"The Hub is not available for {name} ({fault}).") from None
+            if fault:
+                raise Refused(name, fault, error) from None
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            message = f"{name} is not cached, and {constants.ENDPOINT} is out of reach."
+            raise Unavailable(message) from None
 
 
 def _fault_in(error: BaseException) -> Fault | OSError | None:

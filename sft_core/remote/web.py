@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import fsspec
@@ -51,7 +51,7 @@ def blocks(location: str) -> Iterator[bytes]:
 def reach(location: str, call: Callable[..., Result], *arguments: Any) -> Result:
     """Make a call that touches `location`, with a limit on its time and its faults sorted."""
     try:
-        with _through_the_hub(location) if location.startswith("hf://") else nullcontext():
+        with _hub_errors_explained(location):
             is_bounded = not is_url(location) or is_http(location)
             return call(*arguments) if is_bounded else _within(policy.patience(), call, arguments)
     except Failure:
@@ -68,12 +68,12 @@ def _open(location: str) -> Any:
     return system.open(path, block_size=0, size=-1) if is_http(location) else system.open(path)
 
 
-@contextmanager
-def _through_the_hub(location: str) -> Iterator[None]:
+def _hub_errors_explained(location: str) -> AbstractContextManager[None]:
+    if not location.startswith("hf://"):
+        return nullcontext()
     from sft_core.remote import hub
 
-    with hub.reading("data.path", location):
-        yield
+    return hub.reading("data.path", location)
 
 
 def _within(seconds: float, call: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:

@@ -23,13 +23,11 @@ def fault_in(error: BaseException) -> Fault | OSError | None:
     """None if the error is not Xet's."""
     if not isinstance(error, RuntimeError | OSError):
         return None
-    if found := _STATUS.search(str(error)):
+    if found := _STATUS.search(text := str(error)):
         return Fault(int(found[1]), f"{found[2]}, by Xet")
-    if found := _OF_THE_DISK.search(str(error)):
+    if found := _OF_THE_DISK.search(text):
         return OSError(int(found[1]), os.strerror(int(found[1])), constants.HF_HUB_CACHE)
-    return (
-        Fault(None, str(error).rpartition(": ")[2]) if _OF_THE_NETWORK.search(str(error)) else None
-    )
+    return Fault(None, text.rpartition(": ")[2]) if _OF_THE_NETWORK.search(text) else None
 
 
 @contextmanager
@@ -52,12 +50,8 @@ def uploading(repo_id: str) -> Iterator[None]:
             raise TimeoutError(f"the upload stood still for {policy.patience():g} s") from None
         fault = fault_in(error)
         if isinstance(fault, Fault) and not fault.is_retryable and "xet-write-token" in str(error):
-            _ask_for_a_token(repo_id)
+            url = f"{constants.ENDPOINT}/api/models/{repo_id}/xet-write-token/main"
+            hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))
         raise
     finally:
         over.set()
-
-
-def _ask_for_a_token(repo_id: str) -> None:
-    url = f"{constants.ENDPOINT}/api/models/{repo_id}/xet-write-token/main"
-    hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))

@@ -59,14 +59,12 @@ class Champions(Document):
     def find(self, model_id: str) -> Champion | None:
         return next((each for each in reversed(self.history) if each.id == model_id), None)
 
-    def needed(self, earlier: int | None) -> set[str]:
-        """The champion, so many before it, and the anchor that a rollback to each would restore."""
-        kept = self.history if earlier is None else self.history[-1 - earlier :]
-        return {each.id for each in kept} | {each.anchor for each in kept if each.anchor}
-
     def deletable(self, earlier: int | None) -> set[str]:
-        """The models that this list lets go. Of a folder that it does not name, it says nothing."""
-        return {*(each.id for each in self.history), *self.rolled_back} - self.needed(earlier)
+        """The ids of the models in this list whose folders may be deleted. The champion stays, with
+        `earlier` champions before it, and the anchor that a rollback to each would restore."""
+        kept = self.history if earlier is None else self.history[-1 - earlier :]
+        needed = {each.id for each in kept} | {each.anchor for each in kept if each.anchor}
+        return {*(each.id for each in self.history), *self.rolled_back} - needed
 
     def with_champion(self, champion: Champion) -> Self:
         """One model that reigns twice has one folder, and so one listing."""

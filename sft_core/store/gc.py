@@ -5,6 +5,7 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Literal
@@ -21,7 +22,6 @@ log = logging.getLogger(__name__)
 
 # What no run has asked for was made by `sft preview` or `sft eval`, which may be run again soon.
 _UNCLAIMED_SECONDS = 24 * 3600
-
 
 Kind = Literal["output", "checkpoints", "champion", "report"]
 
@@ -42,7 +42,8 @@ def collect_garbage(home: Home, dry_run: bool = False, wait: bool = True) -> lis
         for kind, path, lock in _unneeded(home):
             with home.lock_if_free(lock) as free:
                 if free:
-                    found.append(Garbage(kind=kind, path=path, bytes=_size(path)))
+                    size = sum(each.lstat().st_size for each in (path, *path.rglob("*")))
+                    found.append(Garbage(kind=kind, path=path, bytes=size))
                     if not dry_run:
                         _discard(path, trash)
     if not dry_run:
@@ -63,10 +64,7 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
     kept: set[str] = set()
     for track, runs in by_track.items():
         newest = next((run.settings for run in runs if run.settings), {})
-        stored = newest.get("keep", {})
-        keep = KeepSettings(
-            **{key: stored[key] for key in KeepSettings.model_fields & stored.keys()}
-        )
+        keep = KeepSettings.model_validate(newest.get("keep", {}), extra="ignore")
         kept |= set(_recent(runs, used, keep))
         try:
             champions = read_champions(home, track)
@@ -94,19 +92,12 @@ def _old_champions(
     home: Home, track: str, champions: Champions, keep: KeepSettings, claimed: frozenset[str]
 ) -> Iterator[tuple[Kind, Path, str]]:
     """Each is deleted while the list's lock is held, and only if the list is still as it was."""
-    with home.lock_if_free(champion_lock(track)) as free:
-        if free and _is_unchanged(home, track, champions):
+    with home.lock_if_free(champion_lock(track)) as free, suppress(Failure):
+        if free and read_champions(home, track) == champions:
             may_go = champions.deletable(keep.champions) - claimed
             for folder in sorted(home.champions(track).glob("*/")):
                 if folder.name in may_go:
                     yield "champion", folder, model_lock(folder.name)
-
-
-def _is_unchanged(home: Home, track: str, champions: Champions) -> bool:
-    try:
-        return read_champions(home, track) == champions
-    except Failure:
-        return False
 
 
 def _recent(
@@ -134,10 +125,6 @@ def _recent(
 
 def _is_stale(path: Path) -> bool:
     return path.exists() and time.time() - path.stat().st_mtime > _UNCLAIMED_SECONDS
-
-
-def _size(path: Path) -> int:
-    return sum(each.lstat().st_size for each in (path, *path.rglob("*")))
 
 
 def _discard(path: Path, trash: Path) -> None:

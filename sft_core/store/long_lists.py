@@ -1,6 +1,7 @@
 """Long lists that change little from night to night, stored in chunks that the nights share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from sft_core.base.digests import digest_of
 from sft_core.base.documents import Document
 
 LONG = 100
-
+"""A list with more entries than this is stored in chunks."""
 _USUAL_CHUNK = 128
 
 
@@ -17,9 +18,13 @@ class Chunk(Document):
 
 
 def store_list(folder: Path, entries: Sequence[Any]) -> tuple[str, ...]:
-    """The names of its chunks."""
+    """Store the chunks that `folder` lacks, and return the names of all the list's chunks."""
+    # An entry's own hash decides whether a chunk ends with it, so a new entry changes one chunk.
+    hashes = (int(digest_of(entry), 16) for entry in entries)
+    ends = [end for end, number in enumerate(hashes, start=1) if number % _USUAL_CHUNK == 0]
     names = []
-    for chunk in _chunks(entries):
+    for start, end in pairwise(sorted({0, *ends, len(entries)})):
+        chunk = list(entries[start:end])
         names.append(name := digest_of(chunk))
         if not (folder / f"{name}.json").exists():
             Chunk(entries=chunk).save(folder / f"{name}.json")
@@ -28,15 +33,3 @@ def store_list(folder: Path, entries: Sequence[Any]) -> tuple[str, ...]:
 
 def load_list(folder: Path, names: Sequence[str]) -> list[Any]:
     return [entry for name in names for entry in Chunk.load(folder / f"{name}.json").entries]
-
-
-def _chunks(entries: Sequence[Any]) -> Iterator[list[Any]]:
-    """An entry's own hash says whether a chunk ends with it, so a new one moves no other cut."""
-    chunk = []
-    for entry in entries:
-        chunk.append(entry)
-        if int(digest_of(entry), 16) % _USUAL_CHUNK == 0:
-            yield chunk
-            chunk = []
-    if chunk:
-        yield chunk

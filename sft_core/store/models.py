@@ -71,7 +71,8 @@ class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
         return {name: getattr(self, name) for name in ModelRecord.model_fields}
 
     def but_with(self, section: str, settings: BaseModel) -> Self:
-        return self.but(stored_recipe=self.stored_recipe.with_section(section, settings))
+        sections = self.stored_recipe.root | {section: settings.model_dump(mode="json")}
+        return self.but(stored_recipe=StoredRecipe(sections))
 
 
 class Model(ModelRecord):

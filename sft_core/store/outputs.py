@@ -51,13 +51,6 @@ class Manifest(Document):
     files: Contents
     figures: Figures
 
-    @classmethod
-    def at(cls, file: Path) -> Self | None:
-        try:
-            return cls.load(file)
-        except (OSError, ValueError):
-            return None
-
 
 class Output(Frozen):
     folder: Path
@@ -80,16 +73,9 @@ class Output(Frozen):
         return cls(folder=folder, manifest=manifest, cached=True) if whole else None
 
 
-NOTHING = Output(
-    folder=Path(),
-    manifest=Manifest(
-        key=KeyParts(step="", version="", settings={}, inputs={}),
-        libraries={},
-        files={},
-        figures={},
-    ),
-    cached=False,
-)
+_NO_KEY = KeyParts(step="", version="", settings={}, inputs={})
+_EMPTY_MANIFEST = Manifest(key=_NO_KEY, libraries={}, files={}, figures={})
+NOTHING = Output(folder=Path(), manifest=_EMPTY_MANIFEST, cached=False)
 """Stands for the output of work that has not been done. Each part of it is `UNBUILT`."""
 
 
@@ -158,12 +144,8 @@ class Work:
             paths = {name: part.path for name, part in self.inputs.items()}
             figures = self.function(self.settings, scratch, **paths, **self.how)
             libraries = {library: version(library) for library in _LIBRARIES}
-            manifest = Manifest(
-                key=self.key_parts,
-                libraries=libraries,
-                files=list_contents(scratch),
-                figures=figures,
-            )
+            key, files = self.key_parts, list_contents(scratch)
+            manifest = Manifest(key=key, libraries=libraries, files=files, figures=figures)
             manifest.save(scratch / MANIFEST)
         except BaseException:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -191,10 +191,7 @@ class RunKeys(Document):
 
     @classmethod
     def of(cls, home: Home, run_id: str) -> Self:
-        try:
-            return cls.load(home.runs / run_id / "keys.json")
-        except (OSError, ValueError):
-            return cls()
+        return cls.at(home.runs / run_id / "keys.json") or cls()
 
     def store(self, home: Home, run_id: str) -> None:
         self.save(home.runs / run_id / "keys.json")
@@ -204,12 +201,9 @@ def summarized(key: KeyParts) -> KeyParts:
     """A run may read thousands of files. To say what changed, digests of their list will do."""
     if not isinstance(sources := key.settings.get("sources"), list):
         return key
-    names = [each["location"] for each in sources]
-    brief = {
-        "names": digest_of(names),
-        "content": digest_of([each | {"location": ""} for each in sources]),
-    }
-    return key.but(settings=key.settings | {"sources": brief})
+    names = digest_of([each["location"] for each in sources])
+    content = digest_of([each | {"location": ""} for each in sources])
+    return key.but(settings=key.settings | {"sources": {"names": names, "content": content}})
 
 
 def run_lock(run_id: str) -> str:

@@ -3,9 +3,9 @@
 import json
 import logging
 from functools import lru_cache
-from typing import Any, Self, get_args
+from typing import Self
 
-from pydantic import BaseModel, JsonValue, RootModel, ValidationError
+from pydantic import JsonValue, RootModel, ValidationError
 
 from sft_core.base.errors import Failure
 from sft_core.config.setting_changes import changed_keys
@@ -25,37 +25,18 @@ class StoredRecipe(RootModel[dict[str, JsonValue]], frozen=True):
         """Less the keys that this version lacks."""
         return _settings(self.model_dump_json())
 
-    def with_section(self, name: str, section: BaseModel) -> Self:
-        return type(self)(self.root | {name: section.model_dump(mode="json")})
-
 
 @lru_cache(maxsize=64)
 def _settings(stored: str) -> Recipe:
-    known = _known(values := json.loads(stored), Recipe)
-    if unknown := [key for key, _, _ in changed_keys(values, known)]:
-        log.warning(
-            "A newer sft stored a model with %s, which this one ignores", ", ".join(unknown)
-        )
+    values = json.loads(stored)
     try:
-        return Recipe.model_validate(known)
+        return Recipe.model_validate(values)
     except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise Failure(f"A model was stored by a newer sft, with another {key}. Upgrade.") from None
-
-
-def _known(values: Any, section: type[BaseModel]) -> Any:
-    if not isinstance(values, dict):
-        return values
-    known = {}
-    for name in filter(section.model_fields.__contains__, values):
-        annotation, value = section.model_fields[name].annotation, values[name]
-        for kind in (annotation, *get_args(annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                if isinstance(value, list):
-                    value = [_known(each, kind) for each in value]
-                elif isinstance(value, dict) and dict is getattr(annotation, "__origin__", None):
-                    value = {key: _known(each, kind) for key, each in value.items()}
-                else:
-                    value = _known(value, kind)
-        known[name] = value
-    return known
+        problems = {".".join(map(str, each["loc"])): each for each in error.errors()}
+    for key, problem in problems.items():
+        if problem["type"] != "extra_forbidden":
+            raise Failure(f"A model was stored by a newer sft, with another {key}. Upgrade.")
+    unknown = {key: problem["input"] for key, problem in problems.items()}
+    if ignored := ", ".join(key for key, _, _ in changed_keys(unknown, {})):
+        log.warning("A newer sft stored a model with %s, which this one ignores", ignored)
+    return Recipe.model_validate(values, extra="ignore")

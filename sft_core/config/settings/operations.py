@@ -5,17 +5,10 @@ from typing import Annotated
 from zoneinfo import available_timezones
 
 from cronsim import CronSim, CronSimError
-from pydantic import (
-    Field,
-    field_validator,
-)
+from pydantic import Field, field_validator
 
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings.types import (
-    Count,
-    Positive,
-    Whole,
-)
+from sft_core.config.settings.types import Count, Positive, Whole
 
 WEBHOOK_VARIABLE = "SFT_WEBHOOK_URL"
 
