@@ -27,13 +27,13 @@ BUCKET = 200_000_000
 
 # DeepSpeed's default for stage3_max_live_parameters.
 _MOST_GATHERED = 1_000_000_000
+# Kept free for CUDA's context and libraries, or on a CPU for Python's.
+_RUNTIME_BYTES = 1 << 30
 
 
 class _Habits(NamedTuple):
     usable_share: float
     """The rest is lost between allocations or, on a CPU, left to other programs."""
-    runtime_bytes: int
-    """For CUDA's context and libraries, or for Python's."""
     chunk_logits: int
     least_tokens: int
     """Below this, passes are so small that they idle the device and split groups of rows."""
@@ -41,8 +41,8 @@ class _Habits(NamedTuple):
     """Past this a larger micro-batch is no faster, and only takes more memory."""
 
 
-GPU = _Habits(0.94, 1 << 30, GPU_CHUNK_LOGITS, least_tokens=2048, enough_tokens=16384)
-CPU = _Habits(0.7, 1 << 30, CPU_CHUNK_LOGITS, least_tokens=256, enough_tokens=2048)
+GPU = _Habits(0.94, GPU_CHUNK_LOGITS, least_tokens=2048, enough_tokens=16384)
+CPU = _Habits(0.7, CPU_CHUNK_LOGITS, least_tokens=256, enough_tokens=2048)
 
 
 class Setup(Frozen):
@@ -88,8 +88,7 @@ class Budget:
 
     @property
     def usable(self) -> int:
-        memory = self.setup.device.memory
-        return max(0, round(memory * self._habits.usable_share) - self._habits.runtime_bytes)
+        return max(0, round(self.setup.device.memory * self._habits.usable_share) - _RUNTIME_BYTES)
 
     @property
     def trained(self) -> int:
@@ -106,7 +105,7 @@ class Budget:
             return 0
         # A layer's backward pass holds gradients about as large as what the layer saved, and
         # under checkpointing it first computes that again.
-        backward = measured.of_one_layer(shape) * (1.75 if checkpointing else 0.75)
+        backward = shape.bytes_at(measured.largest_layer) * (1.75 if checkpointing else 0.75)
         return round(measured.saved(shape, checkpointing) + max(backward, self._loss(shape)))
 
     def holds(self, shape: Shape, checkpointing: bool) -> bool:

@@ -27,6 +27,9 @@ class Shape(NamedTuple):
     def tokens(self) -> int:
         return self.flat_tokens + self.branching_tokens
 
+    def bytes_at(self, rates: Sequence[float]) -> int:
+        return round(sum(rate * size for rate, size in zip(rates, self, strict=True)))
+
     @classmethod
     def of(cls, path: PathName, sequences: Sequence[Tokens]) -> Self:
         labels = sum(len(each.targets) for each in sequences)
@@ -39,12 +42,6 @@ class Shape(NamedTuple):
         if keys == tokens:
             return cls(flat_tokens=tokens, labels=labels)
         return cls(branching_tokens=tokens, gathered_keys=keys, labels=labels)
-
-    @classmethod
-    def of_row(cls, path: PathName, length: int, labelled: float) -> Self:
-        """One row, with labels on this share of its tokens."""
-        scores = length**2 if path == "plain" else 0
-        return cls(flat_tokens=length, scores=scores, labels=max(1, round(labelled * length)))
 
 
 Rates = tuple[float, ...]
@@ -61,10 +58,7 @@ class Activations(Frozen):
     largest_layer: Rates
 
     def saved(self, shape: Shape, checkpointing: bool) -> int:
-        return _bytes(self.checkpointed if checkpointing else self.everything, shape)
-
-    def of_one_layer(self, shape: Shape) -> int:
-        return _bytes(self.largest_layer, shape)
+        return shape.bytes_at(self.checkpointed if checkpointing else self.everything)
 
 
 class Weights(Frozen):
@@ -87,7 +81,3 @@ class Footprint(Frozen):
     weights: Weights
     activations: Activations | None
     """None for a model that cannot run without its real weights."""
-
-
-def _bytes(rates: Rates, shape: Shape) -> int:
-    return round(sum(rate * size for rate, size in zip(rates, shape, strict=True)))

@@ -8,8 +8,9 @@ from typing import Any, Literal, Self
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.host.hardware import Device
-from sft_core.memory.budget import Budget, Need
+from sft_core.memory.budget import Budget, Need, Setup
 from sft_core.memory.footprint import Shape
+from sft_core.model.spec import PathName
 from sft_core.text.token_rows import Tokens
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,11 @@ class Row(Frozen):
     @classmethod
     def of(cls, sequence: Tokens) -> Self:
         return cls(tokens=len(sequence.ids), labelled=len(sequence.targets) / len(sequence.ids))
+
+    def shape(self, path: PathName) -> Shape:
+        labels = max(1, round(self.labelled * self.tokens))
+        scores = self.tokens**2 if path == "plain" else 0
+        return Shape(flat_tokens=self.tokens, scores=scores, labels=labels)
 
 
 class Remedy(Frozen):
@@ -76,14 +82,13 @@ class Forecast(Frozen):
 
     @property
     def advice(self) -> str:
-        lines = (
-            f"\n  {' '.join(f'--set {each}' for each in remedy.settings)}  "
-            f"({gigabytes(remedy.bytes)})"
+        if not self.remedies:
+            return "No setting would make it fit. It takes larger GPUs, or more of them."
+        lines = [
+            f"--set {' --set '.join(remedy.settings)}  ({gigabytes(remedy.bytes)})"
             for remedy in self.remedies
-        )
-        if self.remedies:
-            return f"It would fit with any one of these:{''.join(lines)}"
-        return "No setting would make it fit. It takes larger GPUs, or more of them."
+        ]
+        return "\n  ".join(["It would fit with any one of these:", *lines])
 
     def enforce(self) -> None:
         """Refuses only what cannot fit, since an estimate may err."""
@@ -94,7 +99,7 @@ class Forecast(Frozen):
 
 
 def forecast(budget: Budget, row: Row) -> Forecast:
-    shape, memory = _shape(budget, row), budget.setup.device.memory
+    shape, memory = row.shape(budget.path), budget.setup.device.memory
     checkpointing = budget.checkpoints(shape)
     need = budget.need(shape, checkpointing)
     verdict: Verdict = "fits"
@@ -127,12 +132,8 @@ def gigabytes(size: float) -> str:
     return f"{size / 1e9:,.{1 if size >= 1e9 else 2}f} GB"
 
 
-def _shape(budget: Budget, row: Row) -> Shape:
-    return Shape.of_row(budget.path, row.tokens, row.labelled)
-
-
 def _needed(budget: Budget, row: Row) -> int:
-    shape = _shape(budget, row)
+    shape = row.shape(budget.path)
     return budget.need(shape, budget.checkpoints(shape)).total
 
 
@@ -143,24 +144,21 @@ def _fits(budget: Budget, row: Row) -> bool:
 def _remedies(budget: Budget, row: Row) -> Iterator[Remedy]:
     """No remedy adds to an earlier one that was enough."""
     enough: list[set[str]] = []
-    for settings, changes in _alternatives(budget):
+    for settings, changes in _alternatives(budget.setup):
         other = Budget(budget.footprint, budget.setup.but(**changes))
         if _fits(other, row) and not any(each <= set(settings) for each in enough):
             enough.append(set(settings))
             yield Remedy(settings=settings, bytes=_needed(other, row))
-
-    def overflows(tokens: int) -> bool:
-        return not _fits(budget, row.but(tokens=tokens))
-
     lengths = range(_SHORTEST_USEFUL_ROW, row.tokens, _SHORTEST_USEFUL_ROW)
-    for length in lengths[: bisect_right(lengths, False, key=overflows)][-1:]:
+    fitting = bisect_right(lengths, False, key=lambda n: not _fits(budget, row.but(tokens=n)))
+    for length in lengths[:fitting][-1:]:
         needed = _needed(budget, row.but(tokens=length))
         yield Remedy(settings=(f"data.max_length={length}",), bytes=needed)
 
 
-def _alternatives(budget: Budget) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+def _alternatives(setup: Setup) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
     """Those that keep the result first, and among them the quickest."""
-    setup, is_gpu = budget.setup, budget.setup.device.capability is not None
+    is_gpu = setup.device.capability is not None
     allow = ("train.extra.activation_checkpointing=true",) * (setup.checkpointing is False)
 
     def option(*settings: str, **changes: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
@@ -173,8 +171,7 @@ def _alternatives(budget: Budget) -> Iterator[tuple[tuple[str, ...], dict[str, A
     if setup.zero_stage < 2:
         yield option("train.zero_stage=2", zero_stage=2)
     if not setup.numerics.quantize:
-        offloads = setup.offload_optimizer
-        yield option("train.zero_stage=3", zero_stage=3, offload_weights=offloads)
+        yield option("train.zero_stage=3", zero_stage=3, offload_weights=setup.offload_optimizer)
     if is_gpu and setup.zero_stage in (1, 2):
         yield option("train.offload=true", offload_optimizer=True)
     if is_gpu and not setup.numerics.quantize:

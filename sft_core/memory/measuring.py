@@ -44,12 +44,9 @@ def measure_activations(path: ModelPath) -> Activations:
         saved = [_saved_bytes(path, sequences) for sequences in probes]
     shapes = [Shape.of(path.name, sequences) for sequences in probes]
     rates = np.linalg.lstsq(np.array(shapes, float), np.array(saved, float))[0]
-    everything, checkpointed, largest_layer = rates.T.round(2).tolist()
+    total, checkpointed, layer = rates.T.round(2).tolist()
     return Activations(
-        path=path.name,
-        everything=everything,
-        checkpointed=checkpointed,
-        largest_layer=largest_layer,
+        path=path.name, everything=total, checkpointed=checkpointed, largest_layer=layer
     )
 
 

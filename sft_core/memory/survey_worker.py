@@ -41,10 +41,9 @@ def survey(job: SurveyJob) -> Survey:
 
 def _activations(model: Any, settings: SurveySettings, longest: int) -> Activations | None:
     if settings.share_prefixes and not announced_obstacle(model, longest):
-        with suppress(Unsupported, TypeError, ValueError, AttributeError, RuntimeError):
-            path = TreePath(model)
-            with closing(path):
-                return measure_activations(path)
+        unsuited = (Unsupported, TypeError, ValueError, AttributeError, RuntimeError)
+        with suppress(*unsuited), closing(TreePath(model)) as path:
+            return measure_activations(path)
     try:
         return measure_activations(PlainPath(model))
     except (RuntimeError, ValueError, IndexError, TypeError):

@@ -34,21 +34,18 @@ class Segments:
     """A tree's indices, copied to a device once for all of its layers."""
 
     def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-        self._copies: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
+        offsets = tree.query_offsets, tree.key_offsets
+        self._indices: list[np.ndarray] = [tree.keys, *(each.astype(np.int32) for each in offsets)]
+        self._copies: dict[torch.device, list[Tensor]] = {}
         self.query_lengths: list[int] = np.diff(tree.query_offsets).tolist()
         self.key_lengths: list[int] = np.diff(tree.key_offsets).tolist()
         self.branches = len(tree.keys) > len(tree.ids)
         self.calls = 0
 
-    def on(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def on(self, device: torch.device) -> list[Tensor]:
         """The places of the keys, and the offsets of the queries and of the keys."""
         if device not in self._copies:
-            self._copies[device] = (
-                to_device(self._tree.keys, device),
-                to_device(self._tree.query_offsets.astype(np.int32), device),
-                to_device(self._tree.key_offsets.astype(np.int32), device),
-            )
+            self._copies[device] = [to_device(each, device) for each in self._indices]
         return self._copies[device]
 
 
@@ -83,9 +80,8 @@ def tree_attention(
     scaling = scaling or query_THD.shape[-1] ** -0.5
     if _flash_takes(query_THD, value_TGD) and not dropout:
         longest = max(segments.query_lengths), max(segments.key_lengths)
-        output_THD = _flash_kernel()(
-            query_THD, key_TGD, value_TGD, *offsets, *longest, scale=scaling
-        )
+        flash = _flash_kernel()
+        output_THD = flash(query_THD, key_TGD, value_TGD, *offsets, *longest, scale=scaling)
     else:
         output_THD = _segment_by_segment(query_THD, key_TGD, value_TGD, segments, scaling, dropout)
     return output_THD.unsqueeze(0), None
@@ -117,13 +113,10 @@ def _segment_by_segment(
     dropout: float,
 ) -> Tensor:
     """Wherever FlashAttention does not run. R query heads share each key head."""
-    attend: Callable[..., Tensor]
-    if kernels.capability(query_THD.device) is not None:
-        attend = partial(_memory_efficient, dropout=dropout)
-    elif query_THD.dtype == torch.bfloat16 and not dropout:
-        attend = _Products.apply  # On a CPU, SDPA takes twice as long over bfloat16.
-    else:
-        attend = partial(_sdpa, dropout=dropout)
+    on_gpu = kernels.capability(query_THD.device) is not None
+    # On a CPU, SDPA takes twice as long over bfloat16 as plain matrix products do.
+    by_blocks = not on_gpu and query_THD.dtype == torch.bfloat16 and not dropout
+    attend = _Products.apply if by_blocks else partial(_sdpa, dropout=dropout, on_gpu=on_gpu)
     query_GTRD = (query_THD * scaling).unflatten(1, (key_TGD.shape[1], -1)).transpose(0, 1)
     pieces = map(
         attend,
@@ -134,35 +127,18 @@ def _segment_by_segment(
     return torch.cat([piece_GQRD.transpose(0, 1) for piece_GQRD in pieces]).flatten(1, 2)
 
 
-def _memory_efficient(
-    query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor, dropout: float
-) -> Tensor:
+def _sdpa(query_GQRD: Tensor, key: Tensor, value: Tensor, dropout: float, on_gpu: bool) -> Tensor:
     """On a GPU, SDPA's memory is linear in length only without grouped heads or a mask tensor."""
-    (_, queries, repeats, _), keys = query_GQRD.shape, key_GKD.shape[1]
-    key_GRKD, value_GRKD = (e.unsqueeze(1).repeat(1, repeats, 1, 1) for e in (key_GKD, value_GKD))
-    return scaled_dot_product_attention(
-        query_GQRD.transpose(1, 2),
-        key_GRKD,
-        value_GRKD,
-        attn_mask=None if queries == keys else causal_lower_right(queries, keys),
-        is_causal=queries == keys,
-        dropout_p=dropout,
-        scale=1,
-    ).transpose(1, 2)
-
-
-def _sdpa(query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor, dropout: float) -> Tensor:
-    queries, keys = query_GQRD.shape[1], key_GKD.shape[1]
-    return scaled_dot_product_attention(
-        query_GQRD.transpose(1, 2),
-        key_GKD.unsqueeze(1),
-        value_GKD.unsqueeze(1),
-        attn_mask=None if queries == keys else _future(queries, keys, query_GQRD),
-        is_causal=queries == keys,
-        dropout_p=dropout,
-        scale=1,
-        enable_gqa=True,
-    ).transpose(1, 2)
+    (_, queries, repeats, _), keys = query_GQRD.shape, key.shape[1]
+    key, value, mask = key.unsqueeze(1), value.unsqueeze(1), None
+    if on_gpu:
+        key, value = key.repeat(1, repeats, 1, 1), value.repeat(1, repeats, 1, 1)
+    if queries != keys:
+        mask = causal_lower_right(queries, keys) if on_gpu else _future(queries, keys, query_GQRD)
+    options: dict[str, Any] = {"is_causal": mask is None, "scale": 1, "enable_gqa": not on_gpu}
+    query_GRQD = query_GQRD.transpose(1, 2)
+    output_GRQD = scaled_dot_product_attention(query_GRQD, key, value, mask, dropout, **options)
+    return output_GRQD.transpose(1, 2)
 
 
 def _future(queries: int, keys: int, like: Tensor) -> Tensor:
@@ -198,11 +174,8 @@ class _Products(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, d_output_GQRD: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         query_GQRD, key_GKD, value_GKD = context.saved_tensors
-        d_queries, d_key_GKD, d_value_GKD = (
-            [],
-            torch.zeros_like(key_GKD),
-            torch.zeros_like(value_GKD),
-        )
+        d_key_GKD, d_value_GKD = torch.zeros_like(key_GKD), torch.zeros_like(value_GKD)
+        d_queries = []
         for rows, query, key, value, weights in _Products.blocks(query_GQRD, key_GKD, value_GKD):
             d_output = d_output_GQRD[:, rows].flatten(1, 2).contiguous()
             d_weights = d_output.bmm(value.mT)

@@ -150,6 +150,5 @@ def fetch_files(key: str, model: ModelPin, patterns: tuple[str, ...]) -> Path:
     if not is_hub_id(model.name):
         return Path(model.name)
     with hub.reading(key, model.name):
-        return Path(
-            snapshot_download(model.name, revision=model.revision, allow_patterns=list(patterns))
-        )
+        folder = snapshot_download(model.name, revision=model.revision, allow_patterns=[*patterns])
+    return Path(folder)

@@ -25,6 +25,10 @@ def blocks(model: Any) -> list[torch.nn.Module]:
     return marked or max(lists, key=len, default=[])
 
 
+def trainable(model: Any) -> dict[str, torch.nn.Parameter]:
+    return {name: each for name, each in model.named_parameters() if each.requires_grad}
+
+
 def execution_device(layer: Any) -> torch.device:
     """A layer that is offloaded has no device of its own until it is called."""
     hooked = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)

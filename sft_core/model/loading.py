@@ -60,8 +60,11 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
 
 def load_for_inference(spec: ModelSpec, split: Split | None) -> Any:
     """The weights alone, without the adapter."""
-    whole = {"device_map": {"": "cuda" if spec.runtime.cuda else "cpu"}}
-    placement = _over_devices(split) if split else whole
+    placement: dict[str, Any] = {"device_map": {"": "cuda" if spec.runtime.cuda else "cpu"}}
+    if split:
+        limits = dict([*enumerate(split.gpus), ("cpu", split.cpu)])
+        on_disk = mkdtemp(dir=split.folder)
+        placement = {"device_map": "auto", "max_memory": limits, "offload_folder": on_disk}
     return load_model(spec.weights, spec.numerics, spec.runtime, **placement).eval()
 
 
@@ -85,11 +88,6 @@ def _explaining_refusals() -> Iterator[None]:
                 "model.trust_remote_code=true."
             ) from None
         raise BadInput(f"The model does not load with these `model` settings: {error}") from None
-
-
-def _over_devices(split: Split) -> dict[str, Any]:
-    rooms = dict([*enumerate(split.gpus), ("cpu", split.cpu)])
-    return {"device_map": "auto", "max_memory": rooms, "offload_folder": mkdtemp(dir=split.folder)}
 
 
 def _attention(config: Any, runtime: Runtime, has_flash: bool) -> str | None:

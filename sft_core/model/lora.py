@@ -14,7 +14,7 @@ from sft_core.model.layers import linear_layers, parameter_count, shape_of
 class Targets:
     def __init__(self, settings: LoraSettings, model: Any, text_only: bool = True) -> None:
         """Text never passes through a vision or audio tower, so an adapter there learns nothing."""
-        self._settings, self._model = settings, model
+        self._settings = settings
         layers = linear_layers(model)
         is_composite = model.config.get_text_config() is not model.config
         reached = set((model.get_decoder() if is_composite and text_only else model).modules())
@@ -30,9 +30,9 @@ class Targets:
         matching = [name for name in layers if any(_ends_in(name, end) for end in self._ends)]
         self.names = [name for name in matching if name in self._candidates]
         self._in_towers = [name for name in matching if name not in self._candidates]
-        self._experts = parameter_count(
-            *(p for name, p in model.named_parameters() if "experts" in name and _is_stacked(p))
-        )
+        # A layer's experts may be stacked in one 3-D tensor, which is not a linear layer.
+        experts = (each for name, each in model.named_parameters() if "experts" in name)
+        self._experts = parameter_count(*(each for each in experts if len(shape_of(each)) == 3))
         self._total = parameter_count(*model.parameters())
 
     def config(self) -> LoraConfig:
@@ -62,11 +62,6 @@ class Targets:
 
 def _ends_in(name: str, end: str) -> bool:
     return f".{name}".endswith(f".{end}")
-
-
-def _is_stacked(parameter: Any) -> bool:
-    """All of a layer's experts in one tensor, which is no linear layer."""
-    return len(shape_of(parameter)) == 3
 
 
 def _tower(name: str, text_layers: list[str]) -> str:

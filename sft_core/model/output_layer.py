@@ -30,10 +30,8 @@ def giving_losses(layer: torch.nn.Linear, tree: Tree) -> Iterator[None]:
     """
 
     def forward(hidden_1TD: Tensor) -> Tensor:
-        places_L, targets_L, counts_L = (
-            to_device(array, hidden_1TD.device)
-            for array in (tree.label_places, tree.label_ids, tree.label_counts.astype(np.float32))
-        )
+        labels = tree.label_places, tree.label_ids, tree.label_counts.astype(np.float32)
+        places_L, targets_L, counts_L = (to_device(each, hidden_1TD.device) for each in labels)
         hidden_LD = hidden_1TD.squeeze(0)[places_L]
         if torch.is_grad_enabled():
             total = _SummedLoss.apply(hidden_LD, layer.weight, layer.bias, targets_L, counts_L)

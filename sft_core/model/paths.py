@@ -1,7 +1,7 @@
 """The two ways through a model, padded rows and the prefix tree, which give the same losses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,10 @@ def input_device(model: Any) -> torch.device:
 class ModelPath(ABC):
     name: PathName
 
-    def __init__(self, model: Any, call: Callable[..., Any] | None = None) -> None:
-        """`call` runs the forward pass, where something such as DeepSpeed wraps the model."""
+    def __init__(self, model: Any) -> None:
         self.model = model
-        self.call = call or model
+        self.call = model
+        """Runs the forward pass. Training replaces it with DeepSpeed's wrapper of the model."""
         self.device = input_device(model)
 
     @staticmethod
@@ -86,9 +86,9 @@ class TreePath(ModelPath):
     name = "tree"
     cost = staticmethod(tree_size)
 
-    def __init__(self, model: Any, call: Callable[..., Any] | None = None) -> None:
+    def __init__(self, model: Any) -> None:
         """Switches the model's attention, until `close`."""
-        super().__init__(model, call)
+        super().__init__(model)
         AttentionInterface.register(attention.NAME, attention.tree_attention)
         if not model._can_set_attn_implementation():
             raise Unsupported("the model does not use transformers' attention interface")

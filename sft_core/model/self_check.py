@@ -1,7 +1,6 @@
 """Chooses the fast path only after seeing it give the plain path's losses, on this very model."""
 
 import logging
-from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -16,18 +15,18 @@ log = logging.getLogger(__name__)
 
 
 def choose_path(
-    model: Any, rows: TokenRows, longest: int, wanted: bool, call: Callable[..., Any] | None = None
+    model: Any, rows: TokenRows, longest: int, wanted: bool
 ) -> tuple[ModelPath, str | None]:
     """The path, and the reason if it is the plain one. Leaves the model in evaluation mode."""
     model.eval()
     reason = _fault(model, rows, longest) if wanted else "train.share_prefixes is off"
     if reason:
         log.log(logging.WARNING if wanted else logging.INFO, "Using the plain path: %s", reason)
-        return PlainPath(model, call), reason
-    return TreePath(model, call), None
+        return PlainPath(model), reason
+    return TreePath(model), None
 
 
-def probe(rows: TokenRows, length: int = 48) -> np.ndarray:
+def probe(rows: TokenRows, length: int) -> np.ndarray:
     """Some real text, on which the model is as sure of itself as it will be in earnest."""
     return np.resize(rows.ids[:length], length)
 

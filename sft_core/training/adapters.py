@@ -6,29 +6,24 @@ from typing import Any
 
 import deepspeed
 import torch
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file
 
 from sft_core.base.errors import BadInput, Failure
-
-_WEIGHTS = "adapter_model.safetensors"
+from sft_core.model.folder import ADAPTER_CONFIG
+from sft_core.model.layers import trainable
 
 
 def load_adapter(model: Any, folder: Path) -> None:
     """Into a new adapter of the recipe's shape. PEFT's loader passes over what does not match."""
-    saved, theirs = load_file(folder / _WEIGHTS), _config(folder)
-    ours = model.peft_config["default"]
-    trained = {
-        name.replace(".default", ""): parameter
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad
-    }
+    saved = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+    theirs, ours = json.loads((folder / ADAPTER_CONFIG).read_bytes()), model.peft_config["default"]
+    trained = {name.replace(".default", ""): each for name, each in trainable(model).items()}
     # An adapter of the first release may also cover a vision tower, where it stayed at zero.
     idle = {name for name in saved.keys() - trained.keys() if _is_idle(name, saved)}
-    saved = {name: each for name, each in saved.items() if name not in idle}
+    shapes = {name: each.shape for name, each in saved.items() if name not in idle}
     with deepspeed.zero.GatheredParameters(list(trained.values()), modifier_rank=0):
-        fits = {name: each.shape for name, each in trained.items()} == {
-            name: each.shape for name, each in saved.items()
-        }
+        fits = shapes == {name: each.shape for name, each in trained.items()}
         if not fits or theirs["lora_alpha"] != ours.lora_alpha or theirs.get("use_rslora"):
             raise BadInput(
                 "train.init_from: the adapter does not fit this recipe. It is for "
@@ -41,7 +36,7 @@ def load_adapter(model: Any, folder: Path) -> None:
 
 
 def check_adapter_moved(folder: Path) -> None:
-    weights = load_file(folder / _WEIGHTS)
+    weights = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
     if not any(weight.any() for name, weight in weights.items() if "lora_B" in name):
         raise Failure(
             "The adapter is still zero after training, so nothing was learnt. Check "
@@ -51,7 +46,3 @@ def check_adapter_moved(folder: Path) -> None:
 
 def _is_idle(name: str, weights: dict[str, torch.Tensor]) -> bool:
     return not weights.get(name.replace("lora_A", "lora_B"), weights[name]).any()
-
-
-def _config(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "adapter_config.json").read_bytes())

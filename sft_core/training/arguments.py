@@ -14,20 +14,19 @@ from sft_core.training.job import Job
 
 
 def sft_config(job: Job, steps: int) -> SFTConfig:
-    settings, execution = job.settings, job.execution
-    extra: dict[str, Any] = settings.extra | execution.extra
+    settings, train, runtime = job.settings, job.execution.train, job.execution.runtime
+    extra: dict[str, Any] = dict(train.extra)
     known = [field.name for field in fields(SFTConfig)]
     for key in extra.keys() - known:
-        raise BadInput(
-            f"train.extra.{key} is not an argument of SFTConfig. {did_you_mean(key, known)}"
-        )
-    if not (execution.runtime.cuda and torch.cuda.get_device_capability() >= (8, 0)):
+        hint = did_you_mean(key, known)
+        raise BadInput(f"train.extra.{key} is not an argument of SFTConfig. {hint}")
+    if not (runtime.cuda and torch.cuda.get_device_capability() >= (8, 0)):
         extra.pop("tf32", None)
-    if "tensorboard" in execution.report_to:
-        folder = execution.runtime.home.root / "tensorboard" / job.work.name
+    if "tensorboard" in train.report_to:
+        folder = runtime.home.root / "tensorboard" / job.work.name
         os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(folder))
-    if "wandb" in execution.report_to:
-        os.environ.setdefault("WANDB_DIR", str(execution.runtime.home.root))
+    if "wandb" in train.report_to:
+        os.environ.setdefault("WANDB_DIR", str(runtime.home.root))
 
     defaults = {
         "optim": "adamw_bnb_8bit" if settings.adam_8bit else "adamw_torch_fused",
@@ -37,17 +36,17 @@ def sft_config(job: Job, steps: int) -> SFTConfig:
     ours = {
         "output_dir": str(job.work),
         "deepspeed": deepspeed_config(job),
-        "use_cpu": not execution.runtime.cuda,
+        "use_cpu": not runtime.cuda,
         "bf16": settings.model.dtype == "bfloat16",
         "fp16": settings.model.dtype == "float16",
         "max_steps": steps,
         "learning_rate": settings.learning_rate,
         "seed": settings.seed,
-        "save_strategy": "steps" if execution.save_steps else "no",
-        "save_steps": execution.save_steps or 0,
-        "eval_strategy": "steps" if execution.eval_steps else "no",
-        "eval_steps": execution.eval_steps,
-        "report_to": list(execution.report_to),
+        "save_strategy": "steps" if train.save_steps else "no",
+        "save_steps": train.save_steps or 0,
+        "eval_strategy": "steps" if train.eval_steps else "no",
+        "eval_steps": train.eval_steps,
+        "report_to": list(train.report_to),
         "disable_tqdm": True,
         "logging_nan_inf_filter": False,
         # Our trainer makes the batches, and decides on checkpointing for each of them.
@@ -64,9 +63,9 @@ def sft_config(job: Job, steps: int) -> SFTConfig:
 
 
 def deepspeed_config(job: Job) -> dict[str, Any]:
-    stage = job.execution.zero_stage
+    stage, offload = job.execution.train.zero_stage, job.execution.train.offload
     to_cpu = {"device": "cpu", "pin_memory": job.execution.runtime.cuda}
-    offloaded = ("optimizer", "param")[: 2 if stage == 3 else 1] if job.execution.offload else ()
+    offloaded = ("optimizer", "param")[: 2 if stage == 3 else 1] if offload else ()
     config = {
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",

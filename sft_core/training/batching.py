@@ -68,9 +68,8 @@ def deal(
     if ranks == 1 and fits(everything, max_tokens):
         return [[everything]]
     least = min(sum(cost([sequence]) for sequence in everything), total)
-    fewest = max(
-        min(math.ceil(least / max_tokens), len(everything)), math.ceil(len(everything) / most)
-    )
+    for_tokens = min(math.ceil(least / max_tokens), len(everything))
+    fewest = max(for_tokens, math.ceil(len(everything) / most))
     for waves in count(math.ceil(fewest / ranks)):
         batches: list[Batch] = [[] for _ in range(waves * ranks)]
         loads = [0] * len(batches)

@@ -18,11 +18,14 @@ from sft_core.training.oom_fallback import OomFallback
 
 def agreed_budget(job: Job, weights: Weights, path: ModelPath, fallback: OomFallback) -> Budget:
     """That of the rank with the least room, since each rank deals every rank's batches."""
-    setup = memory_setup(job.settings, job.execution, _own_device(job, path.device))
-    own = Budget(
-        Footprint(weights=weights, activations=measure_activations(path)),
-        setup.but(checkpointing=True) if fallback.checkpointing else setup,
-    )
+    device = job.execution.runtime.device
+    if path.device.type == "cuda":  # Another node's GPUs may differ from the launching host's.
+        gpu = torch.cuda.get_device_properties(path.device)
+        capability = kernels.capability(path.device)
+        device = Device(name=gpu.name, memory=gpu.total_memory, capability=capability)
+    setup = memory_setup(job.settings, job.execution, device)
+    footprint = Footprint(weights=weights, activations=measure_activations(path))
+    own = Budget(footprint, setup.but(checkpointing=True) if fallback.checkpointing else setup)
     budgets = [own] * distributed.get_world_size()
     distributed.all_gather_object(budgets, own)
     return min(budgets, key=lambda each: (each.capacity(False), each.usable))
@@ -41,11 +44,3 @@ class PeakMemory:
         peak = torch.tensor([own, own - self._runtime], device="cuda" if self._cuda else "cpu")
         distributed.all_reduce(peak, distributed.ReduceOp.MAX)
         return int(peak[0]), int(peak[1])
-
-
-def _own_device(job: Job, device: torch.device) -> Device:
-    """On another node, it may be unlike those of the host that started the training."""
-    if device.type != "cuda":
-        return job.execution.runtime.device
-    found = torch.cuda.get_device_properties(device)
-    return Device(name=found.name, memory=found.total_memory, capability=kernels.capability(device))

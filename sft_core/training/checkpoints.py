@@ -49,10 +49,9 @@ def folder_of(work: Path, step: int) -> Path:
 def finish(work: Path, step: int, layout: Layout, totals: Totals, text_only: bool = True) -> None:
     folder = folder_of(work, step)
     (folder / _SEAL).unlink(missing_ok=True)
-    sealed = Seal(
-        step=step, layout=layout, totals=totals, files=list_contents(folder), text_only=text_only
-    )
-    sealed.save(folder / _SEAL)
+    files = list_contents(folder)
+    seal = Seal(step=step, layout=layout, totals=totals, files=files, text_only=text_only)
+    seal.save(folder / _SEAL)
     kept = [each for each in sealed_steps(work) if each <= step][:KEPT]
     for other in set(_steps(work)) - set(kept):
         shutil.rmtree(folder_of(work, other))
@@ -85,11 +84,8 @@ def newest_intact(work: Path, layout: Layout) -> Seal | None:
         if found is None or not is_intact(folder, found.files):
             log.warning("%s is not whole, and is passed over", folder.name)
             continue
-        if restore := [
-            f"train.{key}={str(was).lower()}"
-            for key, was in found.layout
-            if was != getattr(layout, key)
-        ]:
+        changed = [(key, was) for key, was in found.layout if was != getattr(layout, key)]
+        if restore := [f"train.{key}={str(was).lower()}" for key, was in changed]:
             raise BadInput(
                 f"Training can resume from step {step} only with {' and '.join(restore)}. "
                 f"Restore that, or delete {work} to start again."
@@ -99,6 +95,5 @@ def newest_intact(work: Path, layout: Layout) -> Seal | None:
 
 
 def _steps(work: Path) -> list[int]:
-    return sorted(
-        (int(path.name.split("-")[1]) for path in work.glob("checkpoint-*")), reverse=True
-    )
+    steps = (int(path.name.split("-")[1]) for path in work.glob("checkpoint-*"))
+    return sorted(steps, reverse=True)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import LoraSettings, Recipe
+from sft_core.config.settings import LoraSettings, Recipe, TrainSettings
 from sft_core.config.trainer_arguments import NOT_IN_KEY, affecting_weights
 from sft_core.host.hardware import Device, host_memory
 from sft_core.memory.budget import BUCKET, Setup
@@ -46,16 +46,14 @@ class ExecutionSettings(Frozen):
 
     runtime: Runtime
     base: ModelPin
-    zero_stage: int
-    offload: bool
-    save_steps: int | None
-    save_minutes: float | None
-    eval_steps: int | None
+    train: TrainSettings
+    """The recipe's section. Read whatever decides the weights from `TrainingSettings` instead."""
     eval_rows: int | None
-    report_to: tuple[str, ...]
-    deepspeed: dict[str, JsonValue]
-    """All of it. The key has only what may change the weights."""
-    extra: dict[str, JsonValue]
+
+    @property
+    def deepspeed(self) -> dict[str, JsonValue]:
+        """All of `train.deepspeed`. The cache key has only the part that may change the weights."""
+        return self.train.deepspeed
 
 
 class Job(Frozen):
@@ -90,32 +88,20 @@ def settings_for(recipe: Recipe) -> TrainingSettings:
 
 
 def execution_for(home: Home, recipe: Recipe, base: ModelPin) -> ExecutionSettings:
-    train = recipe.train
-    return ExecutionSettings(
-        zero_stage=train.zero_stage,
-        offload=train.offload,
-        save_steps=train.save_steps,
-        save_minutes=train.save_minutes,
-        eval_steps=train.eval_steps,
-        report_to=train.report_to,
-        deepspeed=train.deepspeed,
-        runtime=runtime_for(home, recipe, training=True),
-        base=base,
-        eval_rows=recipe.validation.max_rows,
-        extra={key: value for key, value in train.extra.items() if key in NOT_IN_KEY},
-    )
+    runtime, eval_rows = runtime_for(home, recipe, training=True), recipe.validation.max_rows
+    return ExecutionSettings(runtime=runtime, base=base, train=recipe.train, eval_rows=eval_rows)
 
 
 def memory_setup(settings: TrainingSettings, execution: ExecutionSettings, device: Device) -> Setup:
     """For the memory budget. What `train.deepspeed` and `train.extra` say wins."""
     own: Any = execution.deepspeed.get("zero_optimization") or {}
-    stage, bucket = own.get("stage", execution.zero_stage), own.get("reduce_bucket_size")
+    stage, bucket = own.get("stage", execution.train.zero_stage), own.get("reduce_bucket_size")
     optimizer = str(settings.extra.get("optim", "8bit" if settings.adam_8bit else ""))
-    checkpointing = execution.extra.get("activation_checkpointing")
+    checkpointing = execution.train.extra.get("activation_checkpointing")
 
     def offloads(what: str) -> bool:
         place = (own.get(f"offload_{what}") or {}).get("device")
-        return execution.offload if place is None else place != "none"
+        return execution.train.offload if place is None else place != "none"
 
     return Setup(
         device=device,

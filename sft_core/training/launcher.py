@@ -56,22 +56,18 @@ def launchers(
         *("-m", "deepspeed.launcher.launch", f"--world_info={world.decode()}"),
         *(f"--master_addr={master}", f"--master_port={free_port()}", "--no_local_rank"),
     ]
-    return [
-        Worker(
-            [*command, f"--node_rank={rank}", "--module", module],
-            job,
-            threads_for(node.processes) | _environment(cuda, master),
-            host=None if node.is_here else node.host,
-        )
-        for rank, node in enumerate(nodes)
-    ]
+    workers = []
+    for rank, node in enumerate(nodes):
+        arguments = [*command, f"--node_rank={rank}", "--module", module]
+        environment = threads_for(node.processes) | _environment(cuda, master)
+        workers.append(Worker(arguments, job, environment, None if node.is_here else node.host))
+    return workers
 
 
 def _environment(cuda: bool, master: str) -> dict[str, str]:
     if not cuda:
-        return {"DS_ACCELERATOR": "cpu"} | (
-            {"GLOO_SOCKET_IFNAME": "lo"} if master == "127.0.0.1" else {}
-        )
+        interface = {"GLOO_SOCKET_IFNAME": "lo"} if master == "127.0.0.1" else {}
+        return {"DS_ACCELERATOR": "cpu"} | interface
     return {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # As nvidia-smi numbers them.
         # Every tree has a size of its own, which would fragment a pool of fixed blocks.

@@ -27,12 +27,10 @@ def check_end_tokens(model: Any, rows: TokenRows, tokenizer: Path) -> None:
         return
     weight = model.get_output_embeddings().weight
     last_ids = {int(each.ids[-1]) for at in rows.lowest(_SAMPLE) for each in rows.sequences(at)}
+    used = [each for each in end_ids(tokenizer) if each in last_ids]
+    spread = getattr(model.config.get_text_config(), "initializer_range", 0.02)
     with deepspeed.zero.GatheredParameters([weight]):
-        spread = getattr(model.config.get_text_config(), "initializer_range", 0.02)
-        untrained = [
-            each for each in end_ids(tokenizer)
-            if each in last_ids and is_untrained(weight.detach(), each, spread)
-        ]  # fmt: skip
+        untrained = [each for each in used if is_untrained(weight.detach(), each, spread)]
     if untrained:
         token = Tokenizer.from_file(str(tokenizer / "tokenizer.json")).id_to_token(untrained[0])
         raise BadInput(
@@ -50,10 +48,8 @@ def is_untrained(weight: torch.Tensor, token: int, initial_spread: float) -> boo
     sample, row = weight[picked].float(), weight[token].float()
     centre, lengths = sample.mean(0), sample.norm(dim=1)
     usual_distance = (sample - centre).norm(dim=1).median()
-    if (
-        min(row.norm() / lengths.median(), (row - centre).norm() / usual_distance)
-        < _NEXT_TO_NOTHING
-    ):
+    from_zero, from_mean = row.norm() / lengths.median(), (row - centre).norm() / usual_distance
+    if min(from_zero, from_mean) < _NEXT_TO_NOTHING:
         return True
 
     drawn, noise = initial_spread * len(row) ** 0.5, 4 / (2 * len(row)) ** 0.5

@@ -42,7 +42,7 @@ class Supervisor(TrainerCallback):
         self._saved = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        loss, minutes = self._trainer.step_loss, self._trainer.job.execution.save_minutes
+        loss, minutes = self._trainer.step_loss, self._trainer.job.execution.train.save_minutes
         is_due = minutes is not None and time.monotonic() - self._saved > 60 * minutes
         # Each rank has its own share of the loss and its own clock, and all must act alike.
         sums = torch.stack([loss.float(), loss.new_tensor(is_due).float()])

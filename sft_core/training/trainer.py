@@ -17,7 +17,7 @@ from trl import SFTTrainer
 from sft_core.host.workers import heartbeat
 from sft_core.memory.footprint import Shape, Weights
 from sft_core.memory.forecast import Row, forecast
-from sft_core.model.layers import shape_of
+from sft_core.model.layers import shape_of, trainable
 from sft_core.model.out_of_memory import is_out_of_memory
 from sft_core.model.paths import ModelPath
 from sft_core.model.self_check import choose_path, probe
@@ -52,25 +52,23 @@ class Trainer(SFTTrainer):
         super().__init__(train_dataset=nominal, eval_dataset=nominal, data_collator=list, **options)
         self.loss_is_scaled_for_ga = True
         self.job, self.rows, self.schedule = job, rows, schedule
-        self.holdout = TokenRows(job.holdout) if job.execution.eval_steps else None
+        self.holdout = TokenRows(job.holdout) if job.execution.train.eval_steps else None
         self.totals = Totals()
         self.checkpointed_passes = 0
         self.estimated_bytes = 0
         """The budget's figure for the largest pass so far."""
         self._weights = weights
         self._fallback = OomFallback.of(job.work)
-        self._base = (
-            self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
-        )
+        is_lora = isinstance(self.model, PeftModel)
+        self._base = self.model.get_base_model() if is_lora else self.model
         # What a rank with nothing to do runs, at no weight, to keep step with the others.
         self._filler = [Tokens.spanning(probe(rows, 2), [(1, 2)])]
 
     def prepare_path(self) -> None:
         """Call once DeepSpeed has the model: under ZeRO-3 it cannot run before."""
         longest = max(rows.longest for rows in (self.rows, self.holdout) if rows)
-        self.path, self.plain_because = choose_path(
-            self._base, self.rows, longest, self.job.execution.runtime.share_prefixes
-        )
+        wanted = self.job.execution.runtime.share_prefixes
+        self.path, self.plain_because = choose_path(self._base, self.rows, longest, wanted)
         self.budget = agreed_budget(self.job, self._weights, self.path, self._fallback)
         self.path.call = self.model_wrapped
         row = Row.of(longest_sequence(self.rows, self.schedule, self.args.max_steps))
@@ -161,7 +159,7 @@ class Trainer(SFTTrainer):
             super().save_model(output_dir)
             return
         # Trainer would copy the whole base model to save the adapter.
-        trained = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+        trained = trainable(self.model)
         with deepspeed.zero.GatheredParameters(list(trained.values())):
             weights = {name: each.detach().to("cpu", copy=True) for name, each in trained.items()}
         if self.args.should_save:
@@ -179,9 +177,8 @@ class Trainer(SFTTrainer):
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            self._fallback.escalate(
-                self.job.work, self.path.cost(batch), len(batch), may_checkpoint
-            )
+            tokens = self.path.cost(batch)
+            self._fallback.escalate(self.job.work, tokens, len(batch), may_checkpoint)
         heartbeat()
 
     def _waves(self, rows: TokenRows, examples: Sequence[int]) -> list[list[Batch]]:

@@ -15,7 +15,7 @@ from sft_core.base.errors import BadInput, Failure
 from sft_core.host.workers import serve_job
 from sft_core.memory.measuring import count_weights
 from sft_core.model.folder import name_the_base
-from sft_core.model.layers import parameter_count
+from sft_core.model.layers import parameter_count, trainable
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.lora import Targets
 from sft_core.model.out_of_memory import is_out_of_memory
@@ -60,12 +60,10 @@ def train(job: Job) -> Figures:
 
 
 def _train(job: Job) -> Figures:
-    settings, runtime = job.settings, job.execution.runtime
+    settings, section, runtime = job.settings, job.execution.train, job.execution.runtime
     join_ranks(runtime.cuda)
     layout = checkpoints.Layout(
-        processes=runtime.processes,
-        zero_stage=job.execution.zero_stage,
-        offload=job.execution.offload,
+        processes=runtime.processes, zero_stage=section.zero_stage, offload=section.offload
     )
     resumed = checkpoints.newest_intact(job.work, layout)
 
@@ -83,26 +81,17 @@ def _train(job: Job) -> Figures:
     targets = Targets(settings.lora, model, text_only) if settings.lora else None
     weights = count_weights(model, targets.names if targets else [])
     attention = model.config._attn_implementation
-    trainer = Trainer(
-        job,
-        rows,
-        schedule,
-        weights,
-        model=model,
-        args=arguments,
-        peft_config=targets and targets.config(),
-        processing_class=AutoTokenizer.from_pretrained(
-            job.tokenizer, trust_remote_code=runtime.trust_remote_code
-        ),
-    )
+    trust = runtime.trust_remote_code
+    tokenizer = AutoTokenizer.from_pretrained(job.tokenizer, trust_remote_code=trust)
+    lora = targets and targets.config()
+    for_trl = {"model": model, "args": arguments, "processing_class": tokenizer}
+    trainer = Trainer(job, rows, schedule, weights, peft_config=lora, **for_trl)
     if job.start and settings.lora:
         load_adapter(trainer.model, job.start)
-    trainable = parameter_count(*(p for p in trainer.model.parameters() if p.requires_grad))
-    total = weights.total + (trainable if settings.lora else 0)
-    checkpoints.check_disk(
-        job.work, trainable, saves=bool(job.execution.save_steps or job.execution.save_minutes)
-    )
-    log.info(f"Training {trainable:,} of {total:,} parameters ({trainable / total:.2%})")
+    trained = parameter_count(*trainable(trainer.model).values())
+    total = weights.total + (trained if settings.lora else 0)
+    checkpoints.check_disk(job.work, trained, bool(section.save_steps or section.save_minutes))
+    log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.2%})")
     if targets:
         log.info("%s", targets.describe())
     log.info(
@@ -118,28 +107,23 @@ def _train(job: Job) -> Figures:
         trainer.totals = resumed.totals
     trainer.train(resumed and str(checkpoints.folder_of(job.work, resumed.step)))
 
-    best = supervisor.best
+    best, totals, history = supervisor.best, trainer.totals, trainer.state.log_history
     if not best:
         trainer.save_model(str(job.output / "model"))
     peak, tensors = memory.of_fullest_rank()
     if arguments.should_save:
         if best:
-            log.info(
-                "Keeping the weights of step %d, with held-out loss %.4f", best.step, best.loss
-            )
+            log.info(f"Keeping the weights of step {best.step}, with held-out loss {best.loss:.4f}")
             shutil.copytree(best.folder(job.work), job.output / "model")
-        _finish_output(job, rows, trainer.state.log_history)
-    totals = trainer.totals
+        _finish_output(job, rows, history)
     return {
         "steps": steps,
         "tokens": totals.tokens,
         "train_seconds": round(totals.seconds, 3),
         "resumed_from": resumed and resumed.step,
-        "loss": next(
-            each["loss"] for each in reversed(trainer.state.log_history) if "loss" in each
-        ),
+        "loss": next(each["loss"] for each in reversed(history) if "loss" in each),
         "best_step": best and best.step,
-        "trainable_parameters": trainable,
+        "trainable_parameters": trained,
         "total_parameters": total,
         "dtype": settings.model.dtype,
         "optimizer": arguments.optim.value,

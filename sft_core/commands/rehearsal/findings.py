@@ -1,7 +1,6 @@
 """What a rehearsal's figures say about the host."""
 
 import math
-from collections.abc import Sequence
 
 from sft_core.base.frozen import Frozen
 from sft_core.commands.doctor import Check
@@ -42,11 +41,6 @@ def fit(expected: Forecast) -> Check:
     return Check(name="fit", status="failed", found=expected.shortfall, remedy=expected.advice)
 
 
-def tokens_per_second(steps: Sequence[Step]) -> float:
-    """After the first of these, which warms up."""
-    return (steps[-1].tokens - steps[0].tokens) / (steps[-1].seconds - steps[0].seconds)
-
-
 def memory(trained: Training, is_gpu: bool) -> Check:
     measured, estimated = (trained.figures[f"{e}_memory_bytes"] for e in ("measured", "estimated"))
     found = f"{measured / 1e9:.2f} GB measured, {estimated / 1e9:.2f} GB estimated"
@@ -59,7 +53,7 @@ def memory(trained: Training, is_gpu: bool) -> Check:
 
 
 def fast_path(fast: Training, plain: Training) -> Check:
-    difference, agrees = _compared(fast.steps, plain.steps, fast.figures["dtype"])
+    difference, agrees = _compared(fast, plain)
     found = f"losses and gradient norms are within {difference:.2g} of the plain path's"
     if agrees:
         return Check(name="fast path", status="ok", found=found)
@@ -69,7 +63,7 @@ def fast_path(fast: Training, plain: Training) -> Check:
 
 
 def resume(whole: Training, resumed: Training, step: int, same_bytes: bool) -> Check:
-    difference, agrees = _compared(whole.steps, resumed.steps, whole.figures["dtype"])
+    difference, agrees = _compared(whole, resumed)
     if resumed.figures["resumed_from"] != step:
         found = f"the checkpoint of step {step} was not used"
     elif not agrees:
@@ -80,14 +74,12 @@ def resume(whole: Training, resumed: Training, step: int, same_bytes: bool) -> C
     return Check(name="resume", status="failed", found=found, remedy=REPORT_IT)
 
 
-def _compared(
-    first: Sequence[Step], second: Sequence[Step], dtype: Precision
-) -> tuple[float, bool]:
+def _compared(first: Training, second: Training) -> tuple[float, bool]:
     """The largest relative difference over the steps that both took."""
     differences = [
         abs(ours - theirs) / max(abs(theirs), 1e-12)
-        for one, other in zip(first, second, strict=False)
+        for one, other in zip(first.steps, second.steps, strict=False)
         for ours, theirs in ((one.loss, other.loss), (one.grad_norm, other.grad_norm))
     ]
     largest = math.inf if any(map(math.isnan, differences)) else max(differences)
-    return largest, largest <= _ROUNDING[dtype]
+    return largest, largest <= _ROUNDING[first.figures["dtype"]]

@@ -36,10 +36,9 @@ class RandomModelJob(Frozen):
 def write_small_config(folder: Path, for_gpu: bool) -> Path:
     """For a rehearsal without a recipe, which then needs no network. On a GPU it is a 0.6B."""
     config = {"model_type": "qwen2", "num_key_value_heads": 2}
+    config |= _FOR_A_GPU if for_gpu else _FOR_A_CPU
     folder.mkdir()
-    (folder / "config.json").write_text(
-        json.dumps(config | (_FOR_A_GPU if for_gpu else _FOR_A_CPU))
-    )
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -47,22 +46,15 @@ def write_training_rows(folder: Path, longest: Row, steps: int, batch_size: int,
     """One epoch of that many steps. The last has the longest row that the recipe allows."""
     groups = np.arange(steps * batch_size, dtype=np.uint64) // _GROUP
     long_one = Schedule(groups, batch_size, seed).examples(steps - 1)[0]
-    lengths = _lengths(len(groups), longest)
+    write_rows(folder, len(groups), longest, long_one, with_choices=False)
+
+
+def write_rows(folder: Path, count: int, longest: Row, long_one: int, with_choices: bool) -> None:
+    """Write rows of random tokens. The one at index `long_one` is as long as `longest`."""
+    usual = min(_USUAL_LENGTH, longest.tokens)
+    lengths = np.random.RandomState(0).randint(usual // 2 + 1, usual + 1, count).tolist()
     lengths[long_one] = longest.tokens
-    _write(folder, lengths, longest, with_choices=False)
-
-
-def write_held_out_rows(folder: Path, longest: Row, count: int) -> None:
-    _write(folder, [*_lengths(count - 1, longest), longest.tokens], longest, with_choices=True)
-
-
-def _lengths(count: int, longest: Row) -> list[int]:
-    most = min(_USUAL_LENGTH, longest.tokens)
-    return np.random.RandomState(0).randint(most // 2 + 1, most + 1, count).tolist()
-
-
-def _write(folder: Path, lengths: list[int], longest: Row, with_choices: bool) -> None:
-    random, shared = np.random.RandomState(0), min(_USUAL_LENGTH, longest.tokens) // 4
+    random, shared = np.random.RandomState(0), usual // 4
     with TokenWriter(folder, with_choices) as writer:
         for number, length in enumerate(lengths):
             question = np.random.RandomState(number // _GROUP + 1).randint(1, TOKENS, shared)

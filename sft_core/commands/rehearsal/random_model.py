@@ -17,6 +17,7 @@ from sft_core.memory.skeleton import skeleton
 from sft_core.store.outputs import Figures
 from sft_core.text.profile import PROFILE, Profile
 
+_Tensors = Iterator[tuple[str, torch.Tensor]]
 _SHARD_BYTES = 2 << 30
 # Drawing 7 billion numbers takes minutes, so large matrices repeat these. A prime, so that no two
 # of a matrix's rows are alike.
@@ -48,7 +49,7 @@ def _is_dropout(key: str, value: object) -> bool:
     return isinstance(value, float) and ("dropout" in key or key.endswith("pdrop"))
 
 
-def _random_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def _random_tensors(model: Any) -> _Tensors:
     """A module at a time, so that a model larger than this host's memory can be written."""
     torch.manual_seed(0)
     count = sum(each.numel() for each in model.parameters())
@@ -74,7 +75,7 @@ def _random_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
         heartbeat()
 
 
-def _save(tensors: Iterator[tuple[str, torch.Tensor]], folder: Path) -> None:
+def _save(tensors: _Tensors, folder: Path) -> None:
     files: dict[str, str] = {}
     while shard := dict(_up_to(_SHARD_BYTES, tensors)):
         save_file(shard, folder / (name := f"model-{len(files)}.safetensors"))
@@ -83,9 +84,7 @@ def _save(tensors: Iterator[tuple[str, torch.Tensor]], folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-def _up_to(
-    size: int, tensors: Iterator[tuple[str, torch.Tensor]]
-) -> Iterator[tuple[str, torch.Tensor]]:
+def _up_to(size: int, tensors: _Tensors) -> _Tensors:
     while size > 0 and (named := next(tensors, None)):
         size -= named[1].nbytes
         yield named
@@ -93,9 +92,8 @@ def _up_to(
 
 def _save_tokenizer(folder: Path) -> None:
     words = {"<end>": 0, "a": 1} | {f"w{number}": number for number in range(2, TOKENS)}
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer(models.WordLevel(words, unk_token="<end>")), eos_token="<end>"
-    )
+    by_word = Tokenizer(models.WordLevel(words, unk_token="<end>"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=by_word, eos_token="<end>")
     tokenizer.save_pretrained(folder)
     Profile.of(tokenizer, None).save(folder / PROFILE)
 

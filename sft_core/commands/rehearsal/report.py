@@ -75,16 +75,14 @@ def _failed_logs(folder: Path) -> list[Path]:
 
 
 def _host() -> dict[str, Any]:
+    reported = ("index", "name", "memory", "capability")
     return {
         "system": platform.platform(),
         "python": platform.python_version(),
         "cores": cores(),
         "memory": host_memory(),
         "driver": driver_version(),
-        "gpus": [
-            {key: getattr(gpu, key) for key in ("index", "name", "memory", "capability")}
-            for gpu in gpus()
-        ],
+        "gpus": [{key: getattr(gpu, key) for key in reported} for gpu in gpus()],
     }
 
 

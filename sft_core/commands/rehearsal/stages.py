@@ -67,9 +67,8 @@ class Rehearsal:
         check_machine(self._recipe)
         self._model = pin_model(self._recipe.model)
         self._recipe = _shortened(self._recipe, self._home)
-        found = Survey(
-            **survey(self._home, self._recipe, self._model).do(Home(self._folder)).figures
-        )
+        surveyed = survey(self._home, self._recipe, self._model).do(Home(self._folder))
+        found = Survey(**surveyed.figures)
         self._longest = longest_allowed(self._recipe, found)
         expected = forecast_for(self._home, self._recipe, self._model, found, self._longest)
         self.figures["forecast"] = expected.model_dump(mode="json")
@@ -79,9 +78,10 @@ class Rehearsal:
         self._write_materials()
         self._trained = trained = self._train(self._recipe, "fast")
         self.figures["training"] = trained.model_dump()
-        rate = self.figures["tokens_per_second"] = findings.tokens_per_second(
-            trained.steps[:_SAVED_AT]
-        )
+        # Timed from the end of the first step, which warms up, to just before the checkpoint.
+        first, last = trained.steps[0], trained.steps[:_SAVED_AT][-1]
+        rate = (last.tokens - first.tokens) / (last.seconds - first.seconds)
+        self.figures["tokens_per_second"] = rate
         how = f"{trained.figures['dtype']}, at ZeRO-{self._recipe.train.zero_stage}"
         return [
             Check(name="training", status="ok", found=f"{rate:,.0f} tokens a second in {how}"),
@@ -97,10 +97,8 @@ class Rehearsal:
     def _fast_path(self) -> list[Check]:
         if because := self._trained.figures["plain_because"]:
             return [Check(name="fast path", status="warning", found=f"not used: {because}")]
-        train = self._recipe.train.but(
-            share_prefixes=False, max_steps=_PLAIN_STEPS, save_steps=None
-        )
-        plain = self._train(self._recipe.but(train=train), "plain")
+        changes = {"share_prefixes": False, "max_steps": _PLAIN_STEPS, "save_steps": None}
+        plain = self._train(self._recipe.but(train=self._recipe.train.but(**changes)), "plain")
         self.figures["plain"] = plain.model_dump()
         return [findings.fast_path(self._trained, plain)]
 
@@ -139,10 +137,9 @@ class Rehearsal:
         )
         worker = Worker(["-m", "sft_core.commands.rehearsal.random_model"], job, seeing_only([]))
         run_workers([worker], self._folder / "random")
-        materials.write_training_rows(
-            self._folder / "rows", self._longest, _STEPS, train.batch_size, train.seed
-        )
-        materials.write_held_out_rows(self._folder / "holdout", self._longest, _HELD_OUT)
+        rows, holdout = self._folder / "rows", self._folder / "holdout"
+        materials.write_training_rows(rows, self._longest, _STEPS, train.batch_size, train.seed)
+        materials.write_rows(holdout, _HELD_OUT, self._longest, long_one=-1, with_choices=True)
 
     def _train(self, recipe: Recipe, name: str) -> Training:
         """A second training of the same name finds the first one's checkpoint."""

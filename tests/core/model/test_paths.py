@@ -69,7 +69,8 @@ def test_an_output_layer_with_a_bias_gets_its_gradient():
 def test_in_half_precision_the_tree_is_as_near_to_float32_as_the_plain_path(
     architecture, device, dtype, monkeypatch
 ):
-    monkeypatch.delattr(attention, "_sdpa")  # Each device has a kernel of its own for this.
+    if device == "cpu":
+        monkeypatch.delattr(attention, "_sdpa")  # For bfloat16 it has a faster way.
     monkeypatch.setattr(attention, "_BLOCK", 64)
     sizes = {"hidden_size": 256, "initializer_range": 0.06}
     reference = tiny_model(architecture, **sizes).to(dtype).to(device, torch.float32)
