@@ -26,7 +26,6 @@ def align(_settings: Frozen, output: Path, held_out: Path, reread: Path) -> Figu
     the ids and groups of that reading."""
     tonight = {(row.source, row.row): row for row in read_rows(held_out)}
     hashes = []
-    (output / "rows").mkdir()
     with TableWriter(output / HOLDOUT) as writer:
         for side in SPLITS:
             for own in read_rows(reread / f"{side}.parquet"):

@@ -21,8 +21,6 @@ from sft_core.data.source import Table
 from sft_core.data.tables import NO_LABEL, SPLITS, TableWriter, read_rows
 from sft_core.store.outputs import Figures, Work
 
-_CONFLICT = "conflict"
-
 
 class BalanceSettings(Frozen):
     holdout: float
@@ -37,17 +35,12 @@ def balance_work(data: DataSettings, table: Table) -> Work:
 
 
 def balance(settings: BalanceSettings, output: Path, rows: Path, files: Sequence[str]) -> Figures:
-    keys = pd.concat(
-        [
-            pq.read_table(rows / f"{side}.parquet", columns=["id", "group", "label"])
-            .to_pandas()
-            .assign(fate=side)
-            for side in SPLITS
-        ],
-        ignore_index=True,
-    )
+    def keys_of(side: str) -> pd.DataFrame:
+        table = pq.read_table(rows / f"{side}.parquet", columns=["id", "group", "label"])
+        return table.to_pandas().assign(fate=side)
+
+    keys = pd.concat(map(keys_of, SPLITS), ignore_index=True)
     fates = decide(settings, keys)
-    (output / "rows").mkdir()
     with (
         Ledger(output, files) as ledger,
         TableWriter(output / "rows/train.parquet") as train,
@@ -56,7 +49,7 @@ def balance(settings: BalanceSettings, output: Path, rows: Path, files: Sequence
         writers = {"train": train, "holdout": holdout}
         every_row = (row for side in SPLITS for row in read_rows(rows / f"{side}.parquet"))
         for row, fate in zip(every_row, fates, strict=True):
-            if fate == _CONFLICT:
+            if fate == "conflict":
                 ledger.reject(row, "the same input also appears with another label")
             elif fate == "leak":
                 ledger.reject(row, "its group is in the validation split", is_fault=False)
@@ -74,15 +67,14 @@ def decide(settings: BalanceSettings, keys: pd.DataFrame) -> pd.Series:
     own_holdout = keys.fate == "holdout"
     if own_holdout.any():
         held = keys[own_holdout]
-        keys.loc[~own_holdout & (keys.group.isin(held.group) | keys.id.isin(held.id)), "fate"] = (
-            "leak"
-        )
+        overlaps = keys.group.isin(held.group) | keys.id.isin(held.id)
+        keys.loc[~own_holdout & overlaps, "fate"] = "leak"
     else:
         keys.loc[keys.group < np.uint64(settings.holdout * 2**64), "fate"] = "holdout"
 
     live = keys[keys.fate != "leak"].sort_values("group", kind="stable")
     keys.loc[live.index[live.duplicated(["id", "label"])], "fate"] = "repeats"
-    keys.loc[live.index[live.groupby("id").label.transform("nunique") > 1], "fate"] = _CONFLICT
+    keys.loc[live.index[live.groupby("id").label.transform("nunique") > 1], "fate"] = "conflict"
 
     for side in SPLITS:
         check_side(side, keys.label[keys.fate == side].value_counts().to_dict())

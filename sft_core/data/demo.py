@@ -2,8 +2,7 @@
 
 import json
 import operator
-from collections.abc import Callable, Iterator
-from io import BytesIO
+from collections.abc import Iterator
 from random import Random
 from typing import Any
 
@@ -77,12 +76,10 @@ def statements(random: Random) -> Rows:
                         yield {"statement": text, "label": claim == kind}
 
 
-_DATASETS: dict[str, Callable[[Random], Rows]] = {
-    DEMO_PREFIX + rows.__name__: rows for rows in (solutions, conversations, statements)
-}
+_DATASETS = {DEMO_PREFIX + rows.__name__: rows for rows in (solutions, conversations, statements)}
 
 
-def as_file(name: str) -> BytesIO:
+def as_json_lines(name: str) -> bytes:
     if name not in _DATASETS:
         raise BadInput(f"data.path: there is no {name}, only {', '.join(_DATASETS)}.")
-    return BytesIO("".join(json.dumps(row) + "\n" for row in _DATASETS[name](Random(0))).encode())
+    return "".join(json.dumps(row) + "\n" for row in _DATASETS[name](Random(0))).encode()

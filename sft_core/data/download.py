@@ -34,7 +34,6 @@ def named_set_work(source: Source, rows: Part) -> Work:
 def download(source: Source, output: Path) -> Figures:
     names: list[str] = []
     files, kept = [], KeptColumns(source.kept_columns)
-    (output / "rows").mkdir()
     with (
         Ledger(output, names) as ledger,
         TableWriter(output / "rows/train.parquet") as train,
@@ -65,7 +64,6 @@ def download(source: Source, output: Path) -> Figures:
 def _without_repeats(source: Source, output: Path, rows: Path) -> Figures:
     side = source.side_to_score(has_holdout=count_rows(rows / "holdout.parquet") > 0)
     seen: set[int] = set()
-    (output / "rows").mkdir()
     with TableWriter(output / HOLDOUT) as writer:
         for row in read_rows(rows / f"{side}.parquet"):
             if row.id not in seen:

@@ -29,10 +29,8 @@ def files_by_split(repo_id: str, commit: str, config: str | None) -> dict[str, l
         raise BadInput(f"data.config of {repo_id}: {error}") from None
     except (FileNotFoundError, RuntimeError) as error:
         raise BadInput(f"data.path: {repo_id} holds no data files: {error}") from None
-    return {
-        str(split): [url.partition(f"@{commit}/")[2] for url in urls]
-        for split, urls in builder.config.data_files.items()
-    }
+    splits = builder.config.data_files.items()
+    return {str(name): [url.partition(f"@{commit}/")[2] for url in urls] for name, urls in splits}
 
 
 def download(repo_id: str, commit: str, file: str) -> Path:

@@ -6,7 +6,7 @@ No one row can show that. So the first row that raises a doubt has the whole col
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from sft_core.base.errors import BadInput, Unusable
@@ -18,13 +18,18 @@ _SLIPS_OF_ONE_KIND, _SLIPS_OF_SEVERAL = 0.05, 0.01
 _SHOWN = 6
 
 
-def check_verdicts(file: str, column: str, outcomes: Iterable[Example | Unusable]) -> None:
+def check_verdicts(file: str, column: str, records: Iterable[dict], read: Callable) -> None:
     """Refuse a column in which numbers that are no labels are too common to be slips."""
     rows, strays = 0, Counter[float]()
-    for outcome in outcomes:
-        rows += isinstance(outcome, Example | NotALabel)
-        if isinstance(outcome, NotALabel) and outcome.number is not None:
-            strays[outcome.number] += 1
+    for record in records:
+        try:
+            read(record)
+        except NotALabel as stray:
+            if stray.number is not None:
+                strays[stray.number] += 1
+        except Unusable:
+            continue
+        rows += 1
     slips = rows * (_SLIPS_OF_ONE_KIND if len(strays) == 1 else _SLIPS_OF_SEVERAL)
     # A lone -1 is enough: it is how a column of positions marks a solution with no error.
     if rows > 1 and strays.total() > slips and (strays.total() > 1 or -1 in strays):

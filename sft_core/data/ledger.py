@@ -3,8 +3,10 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from sft_core.base.errors import BadInput
 from sft_core.data.tables import Row, SetAside
@@ -14,16 +16,18 @@ REJECTED = "rejected.jsonl"
 _SHOWN = 5
 
 
-class Ledger:
+class Ledger(ExitStack):
     def __init__(self, output: Path, files: Sequence[str]) -> None:
+        super().__init__()
         self._files = files
         self._rejected = (output / REJECTED).open("w", encoding="utf-8", errors="backslashreplace")
+        self.enter_context(self._rejected)
         self._fates: dict[str, Counter[str]] = defaultdict(Counter)
         self._faults: Counter[str] = Counter()
         self._reasons: Counter[str] = Counter()
 
-    def count(self, fate: str, label: int, rows: int = 1) -> None:
-        self._fates[fate][str(label) if label >= 0 else "none"] += rows
+    def count(self, fate: str, label: int) -> None:
+        self._fates[fate][str(label) if label >= 0 else "none"] += 1
 
     def reject(self, row: Row | SetAside, reason: str, *, is_fault: bool = True) -> None:
         """Set a row aside. Only a fault counts towards `data.max_rejected`."""
@@ -42,12 +46,6 @@ class Ledger:
             "rejected_by_file": dict(+self._faults),
             "reasons": dict(self._reasons.most_common(20)),
         }
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._rejected.close()
 
 
 def kind_of(reason: str) -> str:
@@ -80,7 +78,7 @@ def check_rejected(outputs: Sequence[Output], limit: float | None) -> None:
         entries = (entry for entry in _rejections(outputs) if entry["source"] == source)
         shown = [
             f"  {place(file['name'], entry['row'], entry['line'])}: {entry['reason']}"
-            for _, entry in zip(range(_SHOWN), entries, strict=False)
+            for entry in islice(entries, _SHOWN)
         ]
         raise BadInput(
             f"{faults:,} of the {file['rows']:,} rows of {file['name']} cannot be used, which is "

@@ -39,28 +39,22 @@ PinnedFile = tuple[str, Path, Side]
 
 
 def pin_sources(settings: DataSettings) -> tuple[Pin, ...]:
-    given = {"train": settings.splits.train, "holdout": settings.splits.validation}
-    paths = {side: value for side, value in given.items() if value and _is_path(value)}
-    names = Splits(
-        train=None if "train" in paths else settings.splits.train,
-        validation=None if "holdout" in paths else settings.splits.validation,
-    )
+    paths = {key: value for key, value in settings.splits if value and _is_path(value)}
+    names = settings.splits.but(**dict.fromkeys(paths))
     pins: list[Pin] = []
     for location in () if "train" in paths else settings.path:
         if is_hub_id(location):
             commit = hub_datasets.commit_of(location, settings.revision)
-            pins.append(
-                HubPin(location=location, commit=commit, config=settings.config, splits=names)
-            )
+            pin = HubPin(location=location, commit=commit, config=settings.config, splits=names)
+            pins.append(pin)
         else:
             by_split = _files_by_split(location, settings.format is not None)
             pins += [_pin(file, side) for file, side in choose_splits(location, by_split, names)]
-    for side in ("train", "holdout"):
-        if side in paths:
-            by_split = _files_by_split(paths[side], settings.format is not None)
-            files = [file for files in by_split.values() for file in files]
-            pins = [pin for pin in pins if pin.location not in files]
-            pins += [_pin(file, side) for file in files]
+    for key, location in paths.items():
+        by_split = _files_by_split(location, settings.format is not None)
+        files = [file for files in by_split.values() for file in files]
+        pins = [pin for pin in pins if pin.location not in files]
+        pins += [_pin(file, "train" if key == "train" else "holdout") for file in files]
     return tuple(pins)
 
 
@@ -136,6 +130,6 @@ def _pinned_copy(pin: FilePin, scratch: Path) -> Iterator[Path]:
 
 def _blocks(location: str) -> Generator[bytes]:
     if location.startswith(DEMO_PREFIX):
-        yield demo.as_file(location.removesuffix(".jsonl")).read()
+        yield demo.as_json_lines(location.removesuffix(".jsonl"))
     else:
         yield from web.blocks(location)

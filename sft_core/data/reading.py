@@ -18,7 +18,7 @@ from sft_core.data.source import Source
 from sft_core.data.tables import NO_LABEL, Row, SetAside
 
 _SAMPLE_ROWS = 200
-_KTO_COLUMNS = ("label", "kto_tag")
+_KTO_COLUMNS = {"label", "kto_tag"}
 
 
 class Unanswered(NamedTuple):
@@ -110,20 +110,17 @@ class FileRows:
         try:
             example = reader.read(row, self._answer)
         except NotALabel as stray:
-            if stray.number is not None and self._is_first_doubt(column := reader.columns["label"]):
-                labels.check_verdicts(self.name, column, map(self._outcome, self._kept_rows()))
+            if stray.number is not None and (column := reader.columns["label"]) not in self._judged:
+                self._judged.add(column)
+                labels.check_verdicts(self.name, column, self._kept_rows(), reader.read)
             raise
         if example.label is None and not self._answer:
-            for column in row.keys() & set(_KTO_COLUMNS) - reader.used:
-                if labels.marks_as_bad(row[column], example) and self._is_first_doubt(column):
+            for column in row.keys() & (_KTO_COLUMNS - reader.used - self._judged):
+                if labels.marks_as_bad(row[column], example):
+                    self._judged.add(column)
                     values = (each.get(column) for each in self._kept_rows())
                     labels.check_not_kto(self.name, column, values)
         return example
-
-    def _is_first_doubt(self, column: str) -> bool:
-        is_first = column not in self._judged
-        self._judged.add(column)
-        return is_first
 
     def _kept_rows(self) -> Iterator[dict[str, Any]]:
         """The whole file once more."""
@@ -131,12 +128,6 @@ class FileRows:
             with suppress(Unusable):
                 if isinstance(cells, dict):
                     yield self._reader.kept(cells)
-
-    def _outcome(self, row: dict[str, Any]) -> Example | Unusable:
-        try:
-            return self._reader.read(row, None)
-        except Unusable as reason:
-            return reason
 
 
 def files_of(source: Source, scratch: Path) -> Iterator[FileRows]:

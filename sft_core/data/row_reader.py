@@ -51,11 +51,12 @@ class RowReader:
                 if names.count(column) > 1:
                     raise Unusable(f"two columns have one name, but for case or spaces: {column}")
         for name, allowed in self.where.items():
-            if allowed.isdisjoint(_spellings(row.get(name))):
+            cell = row.get(name)  # A `ClassLabel` matches by its number or by its name.
+            if allowed.isdisjoint(map(_comparable, (cell, getattr(cell, "class_name", cell)))):
                 raise Unusable(FILTERED)
         return row
 
-    def read(self, row: dict[str, Any], answer: str | None) -> Example:
+    def read(self, row: dict[str, Any], answer: str | None = None) -> Example:
         example = self._format.read(Cells(row, self.columns, answer, self.used))
         if example.kind == "graded":
             example = example.but(fields=self._fields(example, row))
@@ -120,11 +121,6 @@ def _without_thinking(solution: str) -> str:
     if "<think>" in answer or not answer.strip():
         raise Unusable("the solution is all thinking, which data.strip_thinking removes")
     return answer.lstrip() if closed else solution
-
-
-def _spellings(cell: Any) -> set[str]:
-    """A `ClassLabel` goes by its number and by its name."""
-    return {_comparable(cell), _comparable(getattr(cell, "class_name", cell))}
 
 
 def _comparable(value: Any) -> str:

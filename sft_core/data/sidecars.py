@@ -25,17 +25,13 @@ def advice(pins: Sequence[Pin], name: str) -> str | None:
     return f"{name} lies among the data, but holds no rows. {'. '.join(ways)}"
 
 
-def _ending(name: str) -> str:
-    return "".join(PurePosixPath(name).suffixes[-2:])
-
-
 def _glob_for(files: list[str], spare: Sequence[str] = ()) -> str | None:
     """One that matches these files, and at most the spare ones besides."""
     if not files:
         return None
     folder = glob.escape(os.path.commonpath([str(PurePosixPath(file).parent) for file in files]))
     start = glob.escape(os.path.commonprefix(files))
-    ending = _ending(files[0])
+    ending = "".join(PurePosixPath(files[0]).suffixes[-2:])
     only = glob.escape(files[0])
     for pattern in (f"{folder}/*{ending}", f"{folder}/**/*{ending}", only, f"{start}*{ending}"):
         matches = set(glob.glob(pattern, recursive=True))  # noqa: PTH207

@@ -1,8 +1,9 @@
 """The Parquet tables that carry rows from one step to the next, a block at a time."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -38,20 +39,18 @@ class SetAside(NamedTuple):
     reason: str
     label: int = NO_LABEL
 
-    @classmethod
-    def of(cls, row: Row, reason: Exception) -> Self:
-        return cls(row.source, row.row, row.line, str(reason), row.label)
-
 
 _TYPES = (pa.int32(), pa.int64(), pa.int64(), pa.uint64(), pa.uint64(), pa.int32(), pa.string())
 SCHEMA = pa.schema(zip(Row._fields, _TYPES, strict=True))
+_PARQUET_OPTIONS = {"compression": "lz4", "use_dictionary": False, "write_statistics": False}
 
 
-class TableWriter:
+class TableWriter(ExitStack):
     def __init__(self, path: Path) -> None:
-        self._file = pq.ParquetWriter(
-            path, SCHEMA, compression="lz4", use_dictionary=False, write_statistics=False
-        )
+        super().__init__()
+        path.parent.mkdir(exist_ok=True)
+        self._file = self.enter_context(pq.ParquetWriter(path, SCHEMA, **_PARQUET_OPTIONS))
+        self.callback(self._flush)
         self._block: list[Row] = []
         self._characters = 0
 
@@ -65,13 +64,6 @@ class TableWriter:
         if self._block:
             self._file.write_table(pa.table(list(zip(*self._block, strict=True)), schema=SCHEMA))
         self._block, self._characters = [], 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._flush()
-        self._file.close()
 
 
 def read_blocks(path: Path) -> Iterator[list[Row]]:

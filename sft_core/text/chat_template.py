@@ -51,10 +51,3 @@ class ChatTemplate:
             )
         except Exception as error:
             raise Unusable(f"{self.name} refuses the row: {error}") from None
-
-    def probe(self, messages: Sequence[Message], tools: Tools = None) -> str:
-        """What the template writes for a made-up conversation, or nothing if it refuses."""
-        try:
-            return self.render(messages, tools)
-        except Unusable:
-            return ""

@@ -2,11 +2,9 @@
 
 import json
 import re
-from typing import Any
 
 from sft_core.base.errors import Unusable
-from sft_core.data.example import Message
-from sft_core.text.chat_template import Tools
+from sft_core.data.example import Example, Message
 from sft_core.text.profile import Profile
 from sft_core.text.thinking import CLOSE_THINK, OPEN_THINK
 
@@ -34,12 +32,10 @@ class ControlTokens:
             response = trimmed.removesuffix(ending)
         return response
 
-    def refuse(
-        self, messages: list[Message], tools: Tools, choices: list[str], options: dict[str, Any]
-    ) -> None:
+    def refuse(self, example: Example, messages: list[Message], choices: list[str]) -> None:
         texts = [message["content"] for message in messages] + choices
-        structures = [message for message in messages if len(message) > 2] + (tools or [])
-        structures += [options] if options else []
+        structures = [message for message in messages if len(message) > 2] + (example.tools or [])
+        structures += [example.template_options] if example.template_options else []
         for text in (*texts, json.dumps(structures, ensure_ascii=False) if structures else ""):
             if found := self._pattern.search(text):
                 raise Unusable(

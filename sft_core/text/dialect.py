@@ -27,8 +27,7 @@ class Dialect:
     @classmethod
     def of(cls, template: ChatTemplate) -> Self:
         def shown(dialect: Dialect, turn: Message, tools: Tools = None) -> str:
-            text = template.probe(list(map(dialect.spoken, (probes.ASKED, turn))), tools)
-            return text.partition(probes.QUESTION)[2]
+            return dialect.probe(template, turn, tools=tools).partition(probes.QUESTION)[2]
 
         plain, parts = cls(), cls(content_as_parts=True)
         dialect = plain if probes.ANSWER in shown(plain, probes.ANSWERED) else parts
@@ -36,9 +35,8 @@ class Dialect:
             raise _useless(template)
 
         def after_call(dialect: Dialect) -> str | None:
-            before, called, after = shown(dialect, probes.CALLED, probes.TOOLS).rpartition(
-                probes.ARGUMENT
-            )
+            text = shown(dialect, probes.CALLED, probes.TOOLS)
+            before, called, after = text.rpartition(probes.ARGUMENT)
             return after if called and "{'x'" not in before else None  # That is Python, not JSON.
 
         for as_text in (False, True):
@@ -63,6 +61,13 @@ class Dialect:
         # A model that thinks in other marks would show the tags to its user.
         thinks = dialect.reasoning_field or template.thinking_switch
         return replace(dialect, takes_think_tags=not thinks)
+
+    def probe(self, template: ChatTemplate, *turns: Message, tools: Tools = None) -> str:
+        """What the template writes for a made-up question and these turns; empty if it raises."""
+        try:
+            return template.render(list(map(self.spoken, (probes.ASKED, *turns))), tools)
+        except Unusable:
+            return ""
 
     def spoken(self, message: Message) -> Message:
         """The turn as the template is to be given it."""

@@ -9,15 +9,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from tokenizers import Tokenizer
-
 from sft_core.base.errors import Unusable, excerpt
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import DataSettings
 from sft_core.config.settings.data import TooLong, TrainOn
 from sft_core.data.tables import Row, SetAside
 from sft_core.text.exclusions import Span
-from sft_core.text.profile import Profile
+from sft_core.text.profile import Profile, load_tokenizer
 from sft_core.text.rendering import Passage, Rendered
 
 Ids = list[int]
@@ -71,9 +69,7 @@ class Encoder:
     def __init__(self, settings: TokenizeSettings, tokenizer_folder: Path) -> None:
         self._settings = settings
         self._profile = Profile.read(tokenizer_folder)
-        self.tokenizer = Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json"))
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
+        self.tokenizer = load_tokenizer(tokenizer_folder)
         limits = (settings.max_length, self._profile.max_length)
         self.limit = min(filter(None, limits), default=None)
         # SentencePiece puts a space before a text's first word, which a response is not.
@@ -89,11 +85,9 @@ class Encoder:
         )
         results: list[Encoded | Unusable] = []
         for row, label in zip(rows, labels, strict=True):
-            chains = [
-                chained
-                for passage in row.passages
-                for chained in self._chain(passage, prompts, answers, row.templated)
-            ]
+            chains: list[_Chained] = []
+            for passage in row.passages:
+                chains += self._chain(passage, prompts, answers, row.templated)
             try:
                 results.append(self._mask(chains, [answers[c] for c in row.choices], row, label))
             except Unusable as reason:
@@ -105,9 +99,8 @@ class Encoder:
         usable = [row for row in rows if isinstance(row, Row)]
         rendered = [Rendered.model_validate_json(row.body) for row in usable]
         encoded = iter(self.encode(rendered, [row.label for row in usable]))
-        return [
-            (row, next(encoded) if isinstance(row, Row) else Unusable(row.reason)) for row in rows
-        ]
+        results = [next(encoded) if isinstance(row, Row) else Unusable(row.reason) for row in rows]
+        return list(zip(rows, results, strict=True))
 
     def _encode(self, texts: list[str]) -> list[Ids]:
         encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)

@@ -4,9 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
-from sft_core.text.profile import GENERATION_CONFIG, Profile
+from sft_core.text.profile import GENERATION_CONFIG, Profile, load_tokenizer
 from sft_core.text.turns import TurnWriter
 
 
@@ -16,7 +14,7 @@ def end_ids(tokenizer: Path) -> list[int]:
     if profile.chat_template:
         trained = TurnWriter(profile, "the model", {}).ends
         ends = [trained.of_answer, *ends, trained.of_call]
-    ids = map(Tokenizer.from_file(str(tokenizer / "tokenizer.json")).token_to_id, ends)
+    ids = map(load_tokenizer(tokenizer).token_to_id, ends)
     return [each for each in dict.fromkeys(ids) if each is not None]
 
 

@@ -6,6 +6,7 @@ are also the template's own text: a long constant preamble is easy to predict, a
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from os.path import commonprefix
 
 from sft_core.base.errors import Unusable
@@ -21,26 +22,26 @@ _MARK = re.compile("\ue000([0-9]+)\ue001")
 
 def context_only(
     writer: TurnWriter, history: Sequence[Message], tools: Tools, prompt: str
-) -> list[Span] | None:
-    """Where such turns lie in the prompt, or None if that cannot be told."""
+) -> list[Span]:
+    """Where such turns lie in the prompt, or all of it if that cannot be told."""
     texts, spans = _texts(writer, history, tools, prompt), []
     for index, turn in enumerate(history):
         if not is_context_only(turn):
             continue
         if turn["role"] != "assistant":
             if turn["content"].strip() and index not in texts:
-                return None
+                return [(0, len(prompt))]
             spans += [texts[index]] if index in texts else []
             continue
-        if not texts:
-            return None
         # Its reasoning, calls and end token lie between the texts of its neighbours.
         start = max((end for at, (_, end) in texts.items() if at < index), default=0)
         end = min((start for at, (start, _) in texts.items() if at > index), default=len(prompt))
-        if start >= end:
-            return None
+        if not texts or start >= end:
+            return [(0, len(prompt))]
         if index and history[index - 1]["role"] != "assistant":
-            start = max(start, _header_end(writer, history[:index], tools, prompt[:end]))
+            with suppress(Unusable):  # The turn begins after its own generation prompt.
+                own_prompt = writer.prompt(history[:index], tools)
+                start = max(start, len(commonprefix([own_prompt, prompt[:end]])))
         if history[index + 1 :] and history[index + 1]["role"] != "assistant":
             end = writer.ends.first_in(prompt, _text_end(turn, prompt, start, end), end)
         spans.append((start, end))
@@ -111,13 +112,6 @@ def _between_marks(turn: Message, index: int) -> Message:
     if not (core := text.strip()):
         return turn
     return turn | {"content": text.replace(core, mark + core + mark, 1)}
-
-
-def _header_end(writer: TurnWriter, before: Sequence[Message], tools: Tools, prompt: str) -> int:
-    try:
-        return len(commonprefix([writer.prompt(before, tools), prompt]))
-    except Unusable:
-        return 0
 
 
 def _text_end(turn: Message, prompt: str, start: int, end: int) -> int:

@@ -13,11 +13,8 @@ _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "descrip
 TOOLS: list[dict[str, Any]] = [
     {"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}
 ]
+_CALLED_FUNCTION = {"name": "f", "arguments": {"x": ARGUMENT}}
 # Mistral's templates take only ids of nine letters or digits.
-_CALL = {
-    "id": "call00001",
-    "type": "function",
-    "function": {"name": "f", "arguments": {"x": ARGUMENT}},
-}
+_CALL = {"id": "call00001", "type": "function", "function": _CALLED_FUNCTION}
 CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 RETURNED: Message = {"role": "tool", "content": QUESTION, "name": "f", "tool_call_id": _CALL["id"]}

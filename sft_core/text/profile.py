@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field
+from tokenizers import Tokenizer
 
 from sft_core.base.documents import Document
 
@@ -32,17 +33,13 @@ class Profile(Document):
         templates = templates if isinstance(templates, dict) else {"default": templates}
         added = tokenizer.added_tokens_decoder.values()
         bare, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+        named = tokenizer.special_tokens_map
+        special = {*tokenizer.all_special_tokens, *(each.content for each in added if each.special)}
         return cls(
             chat_template=templates.get("default"),
             tools_template=templates.get("tool_use"),
-            named_tokens={
-                name: token
-                for name, token in tokenizer.special_tokens_map.items()
-                if isinstance(token, str)
-            },
-            special_tokens=tuple(
-                sorted({*tokenizer.all_special_tokens, *(t.content for t in added if t.special)})
-            ),
+            named_tokens={name: token for name, token in named.items() if isinstance(token, str)},
+            special_tokens=tuple(sorted(special)),
             added_tokens=tuple(sorted(token.content for token in added)),
             first_ids=tuple(dressed[: dressed.index(bare[0])]) if bare else (),
             max_length=max_length,
@@ -53,6 +50,14 @@ class Profile(Document):
         return cls.load(tokenizer_folder / PROFILE).but(stop_tokens=_stop_tokens(tokenizer_folder))
 
 
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """The folder's tokenizer, without any truncation or padding that its file asks for."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 def _stop_tokens(folder: Path) -> tuple[str, ...]:
     """A config that nobody filled in may name an ordinary token, such as `#`. That is no stop."""
     if not (folder / GENERATION_CONFIG).exists():
@@ -60,6 +65,5 @@ def _stop_tokens(folder: Path) -> tuple[str, ...]:
     ids = json.loads((folder / GENERATION_CONFIG).read_bytes()).get("eos_token_id")
     added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
     tokens = {token["id"]: token["content"] for token in added if token["content"].strip()}
-    return tuple(
-        tokens[each] for each in (ids if isinstance(ids, list) else [ids]) if each in tokens
-    )
+    ids = ids if isinstance(ids, list) else [ids]
+    return tuple(tokens[each] for each in ids if each in tokens)

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import JsonValue
 
@@ -68,8 +68,8 @@ class Renderer:
     def __init__(self, settings: TemplateSettings, profile: Profile, model_name: str) -> None:
         self._settings, self._profile, self._model_name = settings, profile, model_name
         self._eos = profile.named_tokens["eos_token"]
-        self._writer_with = lru_cache(maxsize=64)(self._new_writer)
-        ends = self._writer({}).ends if profile.chat_template else None
+        self._writer = lru_cache(maxsize=64)(self._new_writer)
+        ends = self._writer("{}").ends if profile.chat_template else None
         self._control = ControlTokens(profile, ends.of_answer if ends else self._eos)
 
     def render(self, example: Example) -> Rendered:
@@ -80,7 +80,7 @@ class Renderer:
             choices = verdicts_of(self._settings.responses)
         messages = list(map(self._without_ending, messages))
         if not self._settings.allow_control_tokens:
-            self._control.refuse(messages, example.tools, choices, example.template_options)
+            self._control.refuse(example, messages, choices)
 
         templated = bool(self._profile.chat_template) and example.kind not in UNTEMPLATED_KINDS
         if templated:
@@ -101,14 +101,11 @@ class Renderer:
         try:
             rendered = self.render(Example.model_validate_json(row.body))
         except Unusable as reason:
-            return SetAside.of(row, reason)
+            return SetAside(row.source, row.row, row.line, str(reason), row.label)
         return row._replace(body=rendered.model_dump_json())
 
-    def _writer(self, own_options: dict[str, Any]) -> TurnWriter:
-        return self._writer_with(json.dumps(own_options))
-
-    def _new_writer(self, own_options: str) -> TurnWriter:
-        options = (self._settings.template_options or {}) | json.loads(own_options)
+    def _new_writer(self, row_options_json: str) -> TurnWriter:
+        options = (self._settings.template_options or {}) | json.loads(row_options_json)
         return TurnWriter(self._profile, self._model_name, options)
 
     def _without_ending(self, message: Message) -> Message:
@@ -132,7 +129,7 @@ class Renderer:
 
     def _templated(self, example: Example, messages: list[Message]) -> list[Passage]:
         try:
-            writer = self._writer(example.template_options)
+            writer = self._writer(json.dumps(example.template_options))
         except BadInput as error:
             raise Unusable(f"the row's chat_template_kwargs do not work: {error}") from None
         if self._settings.fold_system:
@@ -222,8 +219,6 @@ def _without_context(
         return passages
     *earlier, last = passages
     spans = exclusions.context_only(writer, history, tools, last.text[: last.responses[-1][0]])
-    if spans is None:
-        spans = [(0, len(last.text))]
     kept = [*exclusions.outside(spans, len(last.text)), *last.responses]
     return [*earlier, last.but(excluded=exclusions.outside(kept, len(last.text)))]
 

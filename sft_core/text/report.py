@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from sft_core.base import markdown
 from sft_core.store.outputs import Output
 from sft_core.text.display import CLOSE, OPEN, bars, marked, stretches
+from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
 
 _FATES = {
@@ -28,15 +28,10 @@ _CHARACTERS_AT_EACH_END = 800
 
 def data_report(outputs: Sequence[Output], tokenizer: Path) -> str:
     """`outputs` are those of the data steps, in order."""
-    labels = sorted({
-        label for output in outputs for by in output.figures["by_label"].values() for label in by
-    })  # fmt: skip
-    header = [
-        "Step",
-        "Rows",
-        "All",
-        *("No label" if each == "none" else f"Label {each}" for each in labels),
-    ]
+    counts = [by_label for output in outputs for by_label in output.figures["by_label"].values()]
+    labels = sorted({label for by_label in counts for label in by_label})
+    header = ["Step", "Rows", "All"]
+    header += ["No label" if each == "none" else f"Label {each}" for each in labels]
     sections = ["## Rows", markdown.table(header, _flows(outputs, labels))]
     reasons = [
         (output.manifest.key.step, markdown.code(reason), f"{count:,}")
@@ -44,10 +39,8 @@ def data_report(outputs: Sequence[Output], tokenizer: Path) -> str:
         for reason, count in output.figures["reasons"].items()
     ]
     if reasons:
-        sections += [
-            "## Why rows were set aside",
-            markdown.table(("Step", "Reason", "Rows"), reasons),
-        ]
+        table = markdown.table(("Step", "Reason", "Rows"), reasons)
+        sections += ["## Why rows were set aside", table]
     if (figures := outputs[-1].figures).get("train"):
         sections += [
             "## Lengths",
@@ -68,14 +61,10 @@ def _flows(outputs: Sequence[Output], labels: list[str]) -> Iterator[list[str]]:
 
 
 def _examples(folder: Path, tokenizer_folder: Path) -> Iterator[str]:
-    rows, tokenizer = (
-        TokenRows(folder),
-        Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json")),
-    )
+    rows, tokenizer = TokenRows(folder), load_tokenizer(tokenizer_folder)
     for example in rows.lowest(_EXAMPLES):
         ids, targets = rows.sequences(int(example))[-1]
-        text = marked(
-            stretches(tokenizer, ids.tolist(), np.isin(range(len(ids)), targets).tolist())
-        )
+        trained = np.isin(range(len(ids)), targets).tolist()
+        text = marked(stretches(tokenizer, ids.tolist(), trained))
         ends = _CHARACTERS_AT_EACH_END
         yield text if len(text) < 2 * ends else f"{text[:ends]}\n[…]\n{text[-ends:]}"

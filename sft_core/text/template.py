@@ -23,14 +23,11 @@ _ROWS_PER_PROCESS = 15_000
 
 
 def template_work(recipe: Recipe, table: Table, tokenizer: Part, to_score: bool = False) -> Work:
-    return Work(
-        "template",
-        source_version(("text/*.py", "data/*.py"), ("pyarrow", "transformers", "jinja2")),
-        template,
-        TemplateSettings.of(recipe).but(rows_text_only=to_score or None),
-        inputs={"rows": table.rows, "tokenizer": tokenizer},
-        how={"files": table.files, "model_name": recipe.model.template_name},
-    )
+    version = source_version(("text/*.py", "data/*.py"), ("pyarrow", "transformers", "jinja2"))
+    settings = TemplateSettings.of(recipe).but(rows_text_only=to_score or None)
+    inputs = {"rows": table.rows, "tokenizer": tokenizer}
+    how = {"files": table.files, "model_name": recipe.model.template_name}
+    return Work("template", version, template, settings, inputs, how)
 
 
 def template_stream(
@@ -52,7 +49,6 @@ def template(
 ) -> Figures:
     profile = Profile.read(tokenizer)
     warn_of_unread_options(settings, profile)
-    (output / "rows").mkdir()
     with Ledger(output, files) as ledger:
         for table in sorted(rows.glob("*.parquet")) if rows.is_dir() else [rows]:
             processes = max(1, min(cores(), 16, count_rows(table) // _ROWS_PER_PROCESS))

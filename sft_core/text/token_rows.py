@@ -53,13 +53,11 @@ class TokenWriter(ExitStack):
                 for choice in encoded.choices
             ]
         counts = (label, self._sequences, len(encoded.sequences), len(choices))
-        self._files["examples"].write(
-            array("Q", (identity, group)).tobytes() + array("q", counts).tobytes()
-        )
+        self._files["examples"].write(array("Q", (identity, group)))
+        self._files["examples"].write(array("q", counts))
         for ids, spans in (*encoded.sequences, *choices):
-            self._files["sequences"].write(
-                array("q", (self._ids, len(ids), self._spans, len(spans)))
-            )
+            extent = (self._ids, len(ids), self._spans, len(spans))
+            self._files["sequences"].write(array("q", extent))
             self._files["ids"].write(array("i", ids))
             self._files["spans"].write(array("i", [edge for span in spans for edge in span]))
             self._ids += len(ids)
@@ -108,6 +106,5 @@ class TokenRows:
 
     def _sequence(self, index: int) -> Tokens:
         start, length, first, count = self._sequences[index]
-        return Tokens.spanning(
-            self.ids[start : start + length], self._spans[first : first + count].tolist()
-        )
+        spans = self._spans[first : first + count].tolist()
+        return Tokens.spanning(self.ids[start : start + length], spans)

@@ -20,19 +20,14 @@ from sft_core.text.token_rows import TokenWriter
 
 log = logging.getLogger(__name__)
 
-
 _STREAMED_BLOCK = 64
 
 
 def tokenize_work(recipe: Recipe, rendered: Table, tokenizer: Part) -> Work:
-    return Work(
-        "tokenize",
-        source_version(("text/*.py", "data/*.py"), ("tokenizers",)),
-        tokenize,
-        TokenizeSettings.of(recipe.data),
-        inputs={"rows": rendered.rows, "tokenizer": tokenizer},
-        how={"files": rendered.files},
-    )
+    version = source_version(("text/*.py", "data/*.py"), ("tokenizers",))
+    settings = TokenizeSettings.of(recipe.data)
+    inputs = {"rows": rendered.rows, "tokenizer": tokenizer}
+    return Work("tokenize", version, tokenize, settings, inputs, {"files": rendered.files})
 
 
 def tokenize_stream(

@@ -14,7 +14,7 @@ class TurnEnds:
     def __init__(self, template: ChatTemplate, dialect: Dialect, profile: Profile) -> None:
         def after(word: str, *turns: Message, tools: Tools = None) -> str:
             """What stands between that word and the next turn's text, or the end."""
-            text = template.probe(list(map(dialect.spoken, (probes.ASKED, *turns))), tools)
+            text = dialect.probe(template, *turns, tools=tools)
             return text.rpartition(word)[2].partition(probes.QUESTION)[0] if word in text else ""
 
         eos = profile.named_tokens["eos_token"]
@@ -29,7 +29,7 @@ class TurnEnds:
             or _first(declared, after(probes.ANSWER, probes.ANSWERED, probes.ASKED))
             or eos
         )
-        self._of_verdict = self._closer or eos
+        self.of_verdict = self._closer or eos
 
         known, tools = (*declared, self.of_answer), probes.TOOLS
         call = after(probes.ARGUMENT, probes.CALLED, tools=tools)
@@ -56,11 +56,7 @@ class TurnEnds:
         puts after it, and a model's list of stop tokens has no say in a verifier's ids."""
         if self._closer and self._closer in written:
             return written.rpartition(self._closer)[0] + self._closer
-        return written.removesuffix(self._trailer) + self._of_verdict
-
-    def closed(self, text: str) -> str:
-        """A verdict that the template had no part in."""
-        return text + self._of_verdict
+        return written.removesuffix(self._trailer) + self.of_verdict
 
     def first_in(self, text: str, start: int, end: int) -> int:
         """The place just after the first stop token in that stretch, or else its end."""

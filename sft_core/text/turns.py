@@ -10,17 +10,11 @@ from typing import Any
 
 from sft_core.base.errors import Unusable
 from sft_core.data.example import Message, with_think_tags
-from sft_core.text import probes
+from sft_core.text import probes, thinking
 from sft_core.text.chat_template import ChatTemplate, Tools
 from sft_core.text.dialect import Dialect
 from sft_core.text.profile import Profile
-from sft_core.text.thinking import (
-    CLOSE_THINK,
-    OPEN_THINK,
-    is_open,
-    thought_and_text,
-    without_opening,
-)
+from sft_core.text.thinking import CLOSE_THINK, OPEN_THINK, thought_and_text
 from sft_core.text.turn_ends import TurnEnds
 
 THINKING_ADVICE = "may make room for it"
@@ -35,8 +29,7 @@ class TurnWriter:
         self._dialect = Dialect.of(self.template)
         self.ends = TurnEnds(self.template, self._dialect, profile)
 
-        reasoned = probes.ANSWERED | {"reasoning": probes.THOUGHT}
-        shown = self.template.probe(list(map(self._dialect.spoken, (probes.ASKED, reasoned))))
+        shown = self._dialect.probe(self.template, probes.ANSWERED | {"reasoning": probes.THOUGHT})
         between = shown.partition(probes.THOUGHT)[2].partition(probes.ANSWER)[0]
         self._closing = between if CLOSE_THINK in between else _R1_CLOSING
 
@@ -49,7 +42,7 @@ class TurnWriter:
         thought, text = thought_and_text(turn)
         if thought.strip() and prompt.rstrip().endswith(CLOSE_THINK):
             raise self._no_room()
-        if is_open(prompt) and text.lstrip().startswith(OPEN_THINK):
+        if thinking.is_open(prompt) and text.lstrip().startswith(OPEN_THINK):
             raise Unusable("the response opens a think block that it never closes")
 
         try:
@@ -74,12 +67,14 @@ class TurnWriter:
     def verdict(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
         """As `response`, but first in an open think block, which is how VeriThinker trains it."""
         text = turn["content"]
-        if is_open(prompt):
-            return self.ends.closed(text if CLOSE_THINK in text else f"{text}\n{CLOSE_THINK}")
+        if thinking.is_open(prompt):
+            return (
+                text if CLOSE_THINK in text else f"{text}\n{CLOSE_THINK}"
+            ) + self.ends.of_verdict
         stand_in = CLOSE_THINK in text
         whole = self._whole([*history, _standing_in(turn) if stand_in else turn], tools)
         if not whole.startswith(prompt):
-            return self.ends.closed(text)
+            return text + self.ends.of_verdict
         return self.ends.finished_verdict(whole[len(prompt) :]).replace(_STAND_IN, text)
 
     def _whole(self, messages: Sequence[Message], tools: Tools) -> str:
@@ -94,10 +89,10 @@ class TurnWriter:
             prompt = self.prompt(history, tools).rpartition(probes.QUESTION)[2]
             whole = self._whole([*history, turn], tools).rpartition(probes.QUESTION)[2]
 
-        if is_open(prompt):
-            return self._after_open_block(prompt, whole)
         if whole.startswith(prompt):
             return whole[len(prompt) :]
+        if thinking.is_open(prompt):
+            return self._after_open_block(prompt, whole)
         # The prompt holds more than the turn's header, such as an empty thought.
         if thought_and_text(turn)[0].strip():
             raise self._no_room()
@@ -110,30 +105,27 @@ class TurnWriter:
         return whole[len(header) :]
 
     def _after_open_block(self, prompt: str, whole: str) -> str:
-        if whole.startswith(prompt):
-            return whole[len(prompt) :]
         header = prompt[: prompt.rindex(OPEN_THINK)]
         if not whole.startswith(header):
             raise self._disagreement()
         turn = whole[len(header) :]
         if turn.lstrip().startswith((OPEN_THINK, CLOSE_THINK)):
-            return without_opening(turn)
+            return thinking.without_opening(turn)
         return turn if CLOSE_THINK in turn and OPEN_THINK not in turn else self._closing + turn
 
     def _spliced(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
         """The row's text put where the template puts a text that it leaves alone."""
         written = self._written(prompt, history, _standing_in(turn), tools)
         text = with_think_tags(turn)["content"]
-        if is_open(prompt) and thought_and_text(turn)[0]:
-            return without_opening(text) + written.partition(_STAND_IN)[2]
+        if thinking.is_open(prompt) and thought_and_text(turn)[0]:
+            return thinking.without_opening(text) + written.partition(_STAND_IN)[2]
         return written.replace(_STAND_IN, text)
 
     def _no_room(self) -> Unusable:
-        switch = self.template.thinking_switch
-        advice = (
-            f" (--set model.template_options.{switch}=true {THINKING_ADVICE})" if switch else ""
-        )
-        return Unusable(f"{self.template.name} has no place for reasoning{advice}")
+        reason = f"{self.template.name} has no place for reasoning"
+        if switch := self.template.thinking_switch:
+            reason += f" (--set model.template_options.{switch}=true {THINKING_ADVICE})"
+        return Unusable(reason)
 
     def _disagreement(self) -> Unusable:
         name = self.template.name

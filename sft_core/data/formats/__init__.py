@@ -77,10 +77,11 @@ def recognize(
     for role, column in named.items():
         if plain_name(column) not in map(plain_name, found):
             raise BadInput(f"data.columns.{role} is {column!r}, but {has}")
+    known = ", ".join(map(str, FORMATS))
     if not _allowed(named):
-        raise BadInput(f"data.columns names roles of different formats: {_all_formats()}.")
+        raise BadInput(f"data.columns names roles of different formats: {known}.")
     raise BadInput(
-        f"{has} A row needs one of: {_all_formats()}. "
+        f"{has} A row needs one of: {known}. "
         f"Say which column plays which role, for example: {_suggestion(found, named)}"
     )
 
@@ -127,7 +128,3 @@ def _suggestion(found: Collection[str], named: Mapping[str, str]) -> str:
 
 def _set(role: str, column: str) -> str:
     return "--set " + shlex.quote(f"data.columns.{role}={column}")
-
-
-def _all_formats() -> str:
-    return ", ".join(map(str, FORMATS))

@@ -45,9 +45,10 @@ def continued(asked: list[Message], answer: list[Message]) -> list[Message]:
         return [(m["role"], m["content"].strip()) for m in messages if m["role"] != "system"]
 
     questions = [each for each in said(asked) if each[0] == "user"]
-    if not (questions and said(answer)[:1] and said(answer)[0][0] == "user"):
+    in_answer = said(answer)
+    if not (questions and in_answer and in_answer[0][0] == "user"):
         return [*asked, *answer]
-    if not set(questions) <= set(said(answer)):
+    if not set(questions) <= set(in_answer):
         if asked[-1]["role"] != "user":
             return [*asked, *answer]
         raise Unusable("the answer is a conversation that does not hold the prompt")
@@ -86,18 +87,13 @@ def _example(messages: list[Message], cells: Cells) -> Example:
     if not (messages := _answered(messages)):
         raise Unusable("the conversation has no assistant turn")
     system = cells.text("system", required=False)
-    if system and not (
-        messages[0]["role"] == "system" and system.strip() in messages[0]["content"]
-    ):
+    first = messages[0]
+    if system and not (first["role"] == "system" and system.strip() in first["content"]):
         messages.insert(0, {"role": "system", "content": system})
     if not any(message["role"] == "user" for message in messages):
         raise Unusable("the conversation has no user turn")
-    return Example(
-        kind="conversation",
-        messages=messages,
-        tools=list(map(tool_of, tools_of(cells))) or None,
-        group=_group(messages),
-    )
+    tools = list(map(tool_of, tools_of(cells))) or None
+    return Example(kind="conversation", messages=messages, tools=tools, group=_group(messages))
 
 
 def _answered(messages: list[Message]) -> list[Message]:

@@ -5,10 +5,5 @@ from sft_core.data.formats.cells import Cells
 
 
 def read_graded(cells: Cells) -> Example:
-    question = cells.text("question")
-    return Example(
-        kind="graded",
-        fields={"question": question, "solution": cells.text("solution")},
-        label=cells.truth(),
-        group=question,
-    )
+    fields = {"question": cells.text("question"), "solution": cells.text("solution")}
+    return Example(kind="graded", fields=fields, label=cells.truth(), group=fields["question"])

@@ -14,21 +14,14 @@ def read_statement(cells: Cells) -> Example:
     choices = [as_text(choice, "choice") for choice in cells.items("choices") or DEFAULT_CHOICES]
     if len(choices) < 2 or not all(choice.strip() for choice in choices):
         raise Unusable(f"there should be two choices or more, none empty: {excerpt(choices)}")
-    words, name = (
-        [choice.strip() for choice in choices],
-        getattr(cells.get("label"), "class_name", ""),
-    )
+    words = [choice.strip() for choice in choices]
+    name = getattr(cells.get("label"), "class_name", "")
     if name in words and not name.isdigit():
         label = words.index(name)
     else:
         label = _index_of(cells.text("label").strip(), choices)
-    return Example(
-        kind="statement",
-        messages=exchange(statement, choices[label]),
-        choices=choices,
-        label=label,
-        group=statement,
-    )
+    turns = exchange(statement, choices[label])
+    return Example(kind="statement", messages=turns, choices=choices, label=label, group=statement)
 
 
 def _index_of(label: str, choices: list[str]) -> int:

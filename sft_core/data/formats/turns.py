@@ -44,9 +44,8 @@ def tool_of(entry: Any, what: str = "tool") -> dict[str, Any]:
     """Templates expect `{"type": "function", "function": {...}}`; ShareGPT has the inside alone."""
     entry = _object(entry, what)
     wrapped = {"type": "function"} | (entry if "function" in entry else {"function": entry})
-    if not isinstance(wrapped["function"], dict) or not isinstance(
-        wrapped["function"].get("name"), str
-    ):
+    function = wrapped["function"]
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise Unusable(f"a tool has no name: {excerpt(entry)}")
     return wrapped
 
@@ -133,9 +132,8 @@ def _call(entry: Any) -> dict[str, Any]:
     function = call["function"]
     # OpenAI writes arguments as a string of JSON, which templates would quote a second time.
     arguments = _first(function, ("arguments", "parameters", "args", "input")) or {}
-    return call | {
-        "function": function | {"arguments": _object(arguments, "tool call's arguments")}
-    }
+    arguments = _object(arguments, "tool call's arguments")
+    return call | {"function": function | {"arguments": arguments}}
 
 
 def _first(entry: dict[str, Any], keys: tuple[str, ...]) -> Any:

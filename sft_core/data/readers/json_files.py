@@ -71,10 +71,9 @@ def _rows_of(document: dict[str, Any], file: OpenFile) -> list[Any]:
         and all(isinstance(row, list) and len(row) == len(names) for row in table)
     ):
         return [dict(zip(map(str, names), row, strict=True)) for row in table]
-    lists = [
-        each for each in values if each and isinstance(each, list) and isinstance(each[0], dict)
-    ]
-    return lists[0] if len(lists) == 1 else [document]
+    lists = [each for each in values if each and isinstance(each, list)]
+    tables = [each for each in lists if isinstance(each[0], dict)]
+    return tables[0] if len(tables) == 1 else [document]
 
 
 def _wrapped(stream: JsonStream, file: OpenFile) -> Iterator[Any]:

@@ -51,10 +51,8 @@ class JsonStream:
                 raise BadInput(f"{self._name} cannot be read: {cause}.") from None
             else:
                 length = end - self._at
-                is_number = isinstance(value, int | float)
-                if not (
-                    is_number and end + _LONGEST_WORD > len(self._buffer) and self._read_more()
-                ):
+                is_cut = isinstance(value, int | float) and end + _LONGEST_WORD > len(self._buffer)
+                if not (is_cut and self._read_more()):
                     self._at += length
                     return value
 
@@ -103,6 +101,5 @@ class JsonStream:
 
     def _malformed(self, problem: str, at: int) -> BadInput:
         line, column = self._place(at)
-        return BadInput(
-            f"{self._name}, line {line + 1}, column {column + 1}, is not JSON: {problem}."
-        )
+        where = f"{self._name}, line {line + 1}, column {column + 1}"
+        return BadInput(f"{where}, is not JSON: {problem}.")

@@ -52,12 +52,8 @@ class Record(NamedTuple):
 class Written(float):
     """A JSON number that remembers its characters, so that 1.10 reaches the model as 1.10."""
 
-    text: str
-
-    def __new__(cls, text: str) -> "Written":
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
+    def __init__(self, text: str) -> None:
+        self.text = text
 
     def __str__(self) -> str:
         return self.text
