@@ -1,1 +1,1 @@
-"""How people reach the pipeline: the command, the server and its deployments."""
+"""The ways to start the pipeline: the `sft` command, the Prefect server and its deployments."""

@@ -15,8 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for family in (training, models, hosting):
-    app.add_typer(family.app)
+for group in (training, models, hosting):
+    app.add_typer(group.app)
 
 
 def _print_version(wanted: bool) -> None:

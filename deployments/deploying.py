@@ -1,4 +1,4 @@
-"""A recipe as a Prefect deployment, for `sft serve` or for a work pool."""
+"""Turns a recipe into a Prefect deployment, for `sft serve` or for a work pool."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,13 +27,13 @@ def deployment_for(recipe: str, resolved: Resolved, **options: Any) -> RunnerDep
         parameters={"recipe": recipe, "demo": resolved.demo},
         schedules=crons,
         paused=False,
-        entrypoint_type=EntrypointType.MODULE_PATH,  # Or the path of this installation is baked in.
+        entrypoint_type=EntrypointType.MODULE_PATH,  # A file path would tie it to this install.
         **options,
     )
 
 
 def deploy(home: Home, recipes: Sequence[str], demo: bool, pool: str) -> list[str]:
-    """The deployments' names."""
+    """Create a deployment for each recipe on the work pool, and return their names."""
     found = deployable(recipes, demo)
     with lasting_server(home), get_client(sync_client=True) as client:
         try:

@@ -9,29 +9,33 @@ import typer
 
 if TYPE_CHECKING:
     from sft_core.config.recipe import Request
+    from sft_core.store.home import Home
 
-Demo = Annotated[bool, typer.Option("--demo", help="The recipe's small size, for a CPU.")]
+Demo = Annotated[bool, typer.Option("--demo", help="Use the recipe's small size, for a CPU.")]
 RepoId = Annotated[str | None, typer.Option(metavar="ID", help="The Hub repository to publish to.")]
-OtherModel = Annotated[str | None, typer.Option(metavar="NAME", help="Another base model.")]
+OtherModel = Annotated[str | None, typer.Option(metavar="NAME", help="Use another base model.")]
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. VALUE is YAML."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
-RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or the start of it.")]
-Recipes = Annotated[
-    list[str] | None, typer.Argument(metavar="[RECIPE...]", help="By default, all built-in ones.")
-]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a prefix of it.")]
 
 
-def _request(
+def default_home() -> "Home":
+    from sft_core.store.home import Home  # Not at the top, where it would slow `--help` down.
+
+    return Home.default()
+
+
+def request_of(
     recipe: Annotated[
         str, typer.Argument(metavar="RECIPE", help="cot-verify, chat, quirky, or a YAML file.")
     ],
     demo: Demo = False,
     model: OtherModel = None,
     data: Annotated[
-        list[str] | None, typer.Option(metavar="PATH_OR_ID", help="Other data. May be repeated.")
+        list[str] | None, typer.Option(metavar="PATH_OR_ID", help="Use other data. Repeatable.")
     ] = None,
     repo_id: RepoId = None,
     assignments: Assignments = None,
@@ -50,13 +54,13 @@ def _request(
 
 def takes_recipe(command: Callable[..., None]) -> Callable[..., None]:
     """Give the command RECIPE and its options, in place of its first parameter, a `Request`."""
-    shared = inspect.signature(_request).parameters
+    shared = inspect.signature(request_of).parameters
     _, *own = inspect.signature(command).parameters.values()
     parameters = [*shared.values(), *(each.replace(kind=each.KEYWORD_ONLY) for each in own)]
 
     @wraps(command)
     def with_request(**options: Any) -> None:
-        command(_request(**{name: options.pop(name) for name in shared}), **options)
+        command(request_of(**{name: options.pop(name) for name in shared}), **options)
 
     with_request.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     with_request.__annotations__ = {each.name: each.annotation for each in parameters}

@@ -1,4 +1,4 @@
-"""Resumes the served runs that crashed, on their pinned data."""
+"""Resumes the runs of `sft serve` that crashed, on the same version of their data."""
 
 import logging
 import time
@@ -19,45 +19,44 @@ from tasks.interruptions import close_dead_runs, set_state, state_of
 
 log = logging.getLogger("sft_core.serve")
 
-MOST_CRASHES = 5
-
-_SECONDS_BETWEEN_LOOKS = 2
-# The runner also reports a crash, and must have had its say before the run is scheduled again.
-_SETTLING = timedelta(seconds=5)
+_MAX_CRASHES = 5
+_POLL_SECONDS = 2
+# The runner also reports a crash, and its report must arrive before the run is scheduled again.
+_RESUME_DELAY = timedelta(seconds=5)
 
 
 class Resumer:
     def __init__(self, home: Home, deployments: Sequence[UUID]) -> None:
         self._home, self._deployments = home, deployments
 
-    def after_start(self) -> None:
-        """Whatever an earlier runner had under way died with it, perhaps before it had a record."""
+    def close_orphans(self) -> None:
+        """Mark as ended the runs that died with the previous runner, even those with no record."""
         close_dead_runs(self._home)
         for run in self._runs(StateType.PENDING, StateType.RUNNING, StateType.CANCELLING):
             if not self._home.is_locked(run_lock(str(run.id))):
                 end = Cancelled if run.state_type == StateType.CANCELLING else Crashed
                 set_state(run.id, end(message="`sft serve` was stopped."))
 
-    def keep_watch(self) -> None:
-        last_fault = None
+    def poll_forever(self) -> None:
+        last_error = None
         while True:
             try:
-                self.look()
-                last_fault = None
-            except Exception as error:  # A full disk, or a server in trouble: both may pass.
-                if last_fault != (last_fault := type(error)):
+                self._poll()
+                last_error = None
+            except Exception as error:  # A full disk or a server error may be temporary.
+                if last_error != (last_error := type(error)):
                     log.warning("Cannot look for crashed runs: %s", error)
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
 
-    def look(self) -> None:
+    def _poll(self) -> None:
         close_dead_runs(self._home)
         records = all_runs(self._home)
         for run in self._runs(StateType.CRASHED):
-            if run.state and datetime.now(UTC) - run.state.timestamp > _SETTLING:
+            if run.state and datetime.now(UTC) - run.state.timestamp > _RESUME_DELAY:
                 self._resume(run, records)
         for record in records:
             if record.resumable_by and record.ended:
-                self._follow(record)
+                self._update_resumable(record)
 
     def _resume(self, run: FlowRun, records: Sequence[RunRecord]) -> None:
         record = next((each for each in records if each.id == str(run.id)), None)
@@ -67,7 +66,7 @@ class Resumer:
             crashes = sum(state.is_crashed() for state in client.read_flow_run_states(run.id))
         if record and (later := _superseding(record, records)):
             set_state(run.id, Cancelled(message=f"Not resumed, as run {later} has finished since."))
-        elif crashes < MOST_CRASHES:
+        elif crashes < _MAX_CRASHES:
             log.info("Resuming run %s", run.id)
             set_state(run.id, AwaitingRetry(message="Resumed by `sft serve`."))
         else:
@@ -79,26 +78,26 @@ class Resumer:
             record.store(self._home)
             send_message(self._home, record)
 
-    def _follow(self, record: RunRecord) -> None:
-        """Later nights stand back for a resumable run, so the mark must not outlast its truth."""
+    def _update_resumable(self, record: RunRecord) -> None:
+        """Clear `resumable_by` once this run will not be resumed: it makes scheduled runs skip."""
         deployment, state = UUID(record.resumable_by), state_of(record.id)
         is_served = deployment in self._deployments
-        if state is None and (heir := self._heir(record)):
+        if state is None and (successor := self._deployment_named(record.recipe)):
             # Prefect's database was lost, and a flow run cannot be given its old id.
             log.info("Resuming run %s, which Prefect has forgotten, as a new one", record.id)
             with get_client(sync_client=True) as client:
                 parameters = record.request | {"resumes": record.id}
-                client.create_flow_run_from_deployment(heir, parameters=parameters)
+                client.create_flow_run_from_deployment(successor, parameters=parameters)
         elif state and is_served and (state.is_crashed() or not state.is_final()):
             return
         with self._home.lock_if_free(run_lock(record.id), shared=True) as is_dead:
             if is_dead and record == read_run(self._home, record.id):
                 record.but(resumable_by=None).store(self._home)
 
-    def _heir(self, record: RunRecord) -> UUID | None:
+    def _deployment_named(self, name: str) -> UUID | None:
         with get_client(sync_client=True) as client:
             names = {client.read_deployment(each).name: each for each in self._deployments}
-        return names.get(record.recipe)
+        return names.get(name)
 
     def _runs(self, *types: StateType) -> list[FlowRun]:
         wanted = {"deployment_id": {"any_": self._deployments}, "state": {"type": {"any_": types}}}
@@ -107,7 +106,7 @@ class Resumer:
 
 
 def _superseding(record: RunRecord, records: Sequence[RunRecord]) -> str | None:
-    """A later run with the same settings has seen newer data, so the crashed one is of no use."""
+    """The id of a later finished run with the same settings, which makes resuming pointless."""
     for other in records:
         is_same = other.settings == record.settings and other.line == record.line
         has_finished = other.gate and other.state in ("completed", "not-promoted")

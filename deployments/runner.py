@@ -28,11 +28,11 @@ def main(demo: bool, recipes: list[str]) -> None:
     runner = Runner(name="sft", pause_on_shutdown=False, query_seconds=2, prefetch_seconds=0)
     ids = [runner.add_deployment(deployment_for(*each)) for each in served.items()]
     resumer = Resumer(home, ids)  # type: ignore[arg-type]
-    resumer.after_start()
-    threading.Thread(target=resumer.keep_watch, daemon=True).start()
+    resumer.close_orphans()
+    threading.Thread(target=resumer.poll_forever, daemon=True).start()
 
-    nightly_first = sorted(served.values(), key=lambda each: not each.recipe.schedule)
-    names = [f"sft/{each.recipe.name}" for each in nightly_first]
+    scheduled_first = sorted(served.values(), key=lambda each: not each.recipe.schedule)
+    names = [f"sft/{each.recipe.name}" for each in scheduled_first]
     print(
         f"Serving {', '.join(names)}.\n\n"
         f"  The UI is at {url}. Log in with the line in {home.prefect / 'password'}\n"

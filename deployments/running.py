@@ -1,4 +1,4 @@
-"""`sft run`: the flow, in this process."""
+"""`sft run` and `sft resume`: runs the flow in this process."""
 
 import logging
 import sys
@@ -37,7 +37,8 @@ def run_here(
     from flows.pipeline import sft
     from tasks.stopping import Stopped
 
-    _quiet_prefect()
+    for handler in logging.getLogger().handlers:  # Prefect's console would repeat our messages.
+        handler.addFilter(_is_task_traceback)
     with redirect_stdout(sys.stderr), any_server(home):
         try:
             state = sft(**request.model_dump(), until=until, resumes=resumes, return_state=True)
@@ -61,7 +62,7 @@ def resume_here(run: str) -> RunRecord:
     if earlier.state == "running":
         raise BadInput(f"Run {earlier.id[:8]} is still going.")
     if not earlier.request:
-        raise BadInput(f"Run {earlier.id[:8]} did not note its options. Start it with `sft run`.")
+        raise BadInput(f"Run {earlier.id[:8]} did not record its options. Start it with `sft run`.")
     options = dict(earlier.request)
     until = options.pop("until")
     if earlier.folder and not earlier.folder.exists():  # The project has moved, perhaps to here.
@@ -70,11 +71,6 @@ def resume_here(run: str) -> RunRecord:
     return run_here(Request(**options), until, earlier.id, earlier.folder)
 
 
-def _quiet_prefect() -> None:
-    """Its console would repeat our lines. It still shows the traceback of a bug."""
-
-    def has_traceback(record: logging.LogRecord) -> bool:
-        return bool(record.exc_info and record.exc_info[0]) and record.name == "prefect.task_runs"
-
-    for handler in logging.getLogger().handlers:
-        handler.addFilter(has_traceback)
+def _is_task_traceback(record: logging.LogRecord) -> bool:
+    """Whether Prefect is logging a bug in a step, which its console should still show."""
+    return bool(record.exc_info and record.exc_info[0]) and record.name == "prefect.task_runs"

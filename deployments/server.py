@@ -1,4 +1,4 @@
-"""Our own Prefect server: on loopback, behind a password, and gone when its owner is.
+"""Starts sft's own Prefect server: on loopback, behind a password, and ending with its parent.
 
 Whoever reaches a Prefect server can run code as the user who serves its deployments.
 """
@@ -23,11 +23,12 @@ from sft_core.host.processes import guarded, last_lines
 from sft_core.store.home import Home
 
 SERVING = "serve"
-"""The lock that `sft serve` holds from its first moment to its last."""
+"""The lock that `sft serve` holds for as long as it runs."""
 DEFAULT_PORT = 4200
 
 _START_SECONDS = 180
 _HEAD_START_SECONDS = 2
+_DATABASE_SETTING = re.compile("PREFECT_.*DATABASE_(CONNECTION_URL|DRIVER)")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Server:
     url: str
     login: str
     has_failed: Callable[[], bool] = bool
-    """Known only to the process that started it."""
+    """Whether the server died or lost its database. Only the process that started it can tell."""
 
     @property
     def environment(self) -> dict[str, str]:
@@ -46,15 +47,13 @@ class Server:
         }
 
     def is_up(self) -> bool:
-        """Whether it answers, and to our password."""
+        """Whether the server answers and accepts our password."""
         user, _, password = self.login.partition(":")
+        url = f"{self.url}/api/admin/version"
         try:
-            answer = httpx.get(
-                f"{self.url}/api/admin/version", auth=(user, password), trust_env=False
-            )
+            return httpx.get(url, auth=(user, password), trust_env=False).is_success
         except httpx.TransportError:
             return False
-        return answer.is_success
 
 
 class Address(Document):
@@ -62,12 +61,11 @@ class Address(Document):
 
 
 def ui_of(url: str) -> str:
-    """Without the suffix a link opens Prefect's older UI, which loses it at the login."""
+    """The UI's address. Without /v2, Prefect's older UI opens, and forgets the link at login."""
     return f"{url}/v2"
 
 
-def served(home: Home) -> Server | None:
-    """The server that `sft serve` is running for this home."""
+def _served(home: Home) -> Server | None:
     try:
         server = Server(Address.load(address_file(home)).url, _login(home))
     except FileNotFoundError:
@@ -76,9 +74,9 @@ def served(home: Home) -> Server | None:
 
 
 def await_served(home: Home) -> Server:
-    """In `sft serve & eval "$(sft env)"` the two start together, so this waits for the first."""
+    """Wait for the server of `sft serve`. In `sft serve & sft env`, it may not have begun yet."""
     deadline = time.monotonic() + _HEAD_START_SECONDS
-    while not (server := served(home)):
+    while not (server := _served(home)):
         if time.monotonic() > deadline and not home.is_locked(SERVING):
             raise Failure(f"No server is running for {home.root}. Start one with `sft serve`.")
         time.sleep(0.2)
@@ -86,7 +84,7 @@ def await_served(home: Home) -> Server:
 
 
 def address_file(home: Home) -> Path:
-    """It appears once the deployments are there to be run."""
+    """The file with the URL of `sft serve`. It is written once the deployments can be run."""
     return home.prefect / "address.json"
 
 
@@ -95,9 +93,8 @@ def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[Server]:
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
-        raise BadInput(
-            f"Port {port} cannot be used ({error.strerror}). Pass another --port."
-        ) from None
+        message = f"Port {port} cannot be used ({error.strerror}). Pass another --port."
+        raise BadInput(message) from None
     server, log_file = Server(f"http://127.0.0.1:{port}", _login(home)), home.prefect / "server.log"
     environment = {
         **server.environment,
@@ -111,12 +108,10 @@ def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[Server]:
         "PREFECT_SERVER_UI_ENABLED": str(not for_one_run),
         "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": str(not for_one_run),
     }
-    own_database = any(
-        re.match("PREFECT_.*DATABASE_(CONNECTION_URL|DRIVER)", n) for n in os.environ
-    )
-    if re.search("[?%]", str(home.root)) and not own_database:
-        # Prefect puts the path in a URL as it is, where these two have a meaning.
-        database_url = f"sqlite+aiosqlite:///{quote(str(home.prefect / 'prefect.db'))}"
+    database = home.prefect / "prefect.db"
+    if re.search("[?%]", str(home.root)) and not any(map(_DATABASE_SETTING.match, os.environ)):
+        # Prefect puts the path in a URL without escaping `?` and `%`.
+        database_url = f"sqlite+aiosqlite:///{quote(str(database))}"
         environment["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = database_url
     command = [sys.executable, "-m", "deployments.web", str(home.root), str(port)]
     with ExitStack() as stack:
@@ -128,14 +123,14 @@ def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[Server]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise Failure(f"The Prefect server did not start:\n{last_lines(log_file)}")
                 time.sleep(0.2)
-        database, opened = home.prefect / "prefect.db", _identity(home.prefect / "prefect.db")
+        inode = _inode(database)
         # A server whose database is deleted stays up, and answers every request with an error.
         yield replace(
-            server, has_failed=lambda: process.poll() is not None or _identity(database) != opened
+            server, has_failed=lambda: process.poll() is not None or _inode(database) != inode
         )
 
 
-def _identity(file: Path) -> int | None:
+def _inode(file: Path) -> int | None:
     try:
         return file.stat().st_ino
     except FileNotFoundError:
@@ -143,7 +138,7 @@ def _identity(file: Path) -> int | None:
 
 
 def _login(home: Home) -> str:
-    """`user:password`, made once. The folder is private too, as the database is in it."""
+    """The `user:password`, created on first use. Its folder, with the database, is private."""
     file = home.prefect / "password"
     with home.lock("password"):
         if not file.exists():

@@ -23,15 +23,15 @@ log = logging.getLogger("sft_core.serve")
 
 
 def deployable(recipes: Sequence[str], demo: bool) -> dict[str, Resolved]:
-    """Each under what its deployment calls it: a built-in name, or an absolute path."""
+    """The resolved recipes, keyed by the flow's `recipe`: a built-in name or absolute path."""
     names = [
         recipe if recipe in built_in_names() else str(find_recipe(recipe, Path.cwd()))
         for recipe in recipes or built_in_names()
     ]
     found = {name: resolve_in(Home.default(), Request(recipe=name, demo=demo)) for name in names}
-    called = [each.recipe.name for each in found.values()]
-    if twice := {name for name in called if called.count(name) > 1}:
-        raise BadInput(f"Two of the recipes are named {min(twice)}. Give one another `name`.")
+    recipe_names = [each.recipe.name for each in found.values()]
+    if duplicates := {name for name in recipe_names if recipe_names.count(name) > 1}:
+        raise BadInput(f"Two of the recipes are named {min(duplicates)}. Give one another `name`.")
     return found
 
 
@@ -53,6 +53,7 @@ def serve(home: Home, recipes: Sequence[str], demo: bool, port: int) -> None:
 
 
 def _serve_once(home: Home, runner_command: list[str], port: int) -> str:
+    """Run the server and the runner until one of them dies, and return which."""
     address = servers.address_file(home)
     address.unlink(missing_ok=True)
     with servers.running(home, port, for_one_run=False) as server:

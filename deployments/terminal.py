@@ -32,24 +32,22 @@ _STYLES = {
     **dict.fromkeys(("failed", "crashed"), "red"),
     "skipped": "dim",
 }
-# The rest are in the report, and in --json.
+# The metrics that are printed. The others are in the report, and in --json.
 _HEADLINES = ("accuracy", "auroc", "best_of_n", "loss", "perplexity", "mean_tokens", "cut_off")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def plain(text: str, style: str = "") -> Text:
-    """With control characters spelled out: a row must not be able to drive the terminal."""
-    spelled = re.sub(
-        r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda c: ascii(c[0])[1:-1], text
-    )
-    return Text(spelled, style=style)
+    """The text with control characters escaped, so that data cannot control the terminal."""
+    return Text(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text), style=style)
 
 
 def print_json(value: Any, indent: int | None = 2) -> None:
     print(json.dumps(value, indent=indent, default=lambda each: each.model_dump(mode="json")))
 
 
-def say(text: str, style: str = "") -> None:
-    out.print(plain(text, style), soft_wrap=True)
+def say(text: str, style: str = "", console: Console = out) -> None:
+    console.print(plain(text, style), soft_wrap=True)
 
 
 def print_error(message: str) -> None:
@@ -59,8 +57,7 @@ def print_error(message: str) -> None:
 class _Progress(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.ERROR:  # An error is printed once, at the end.
-            style = "yellow" if record.levelno == logging.WARNING else ""
-            err.print(plain(record.getMessage(), style), soft_wrap=True)
+            say(record.getMessage(), "yellow" if record.levelno == logging.WARNING else "", err)
 
 
 def show_progress() -> None:
@@ -103,19 +100,11 @@ def print_release(release: "Release") -> None:
 
 
 def print_records(records: Sequence["RunRecord"]) -> None:
-    _print_table(
-        ("id", "started", "recipe", "outcome", "result"),
-        (
-            (
-                run.id[:8],
-                _when(run.started),
-                run.recipe,
-                _state(run.outcome),
-                _headline(run.metrics),
-            )
-            for run in records
-        ),
-    )
+    rows = [
+        (run.id[:8], _when(run.started), run.recipe, _state(run.outcome), _headline(run.metrics))
+        for run in records
+    ]
+    _print_table(("id", "started", "recipe", "outcome", "result"), rows)
 
 
 def print_statuses(statuses: Sequence["Status"]) -> None:
@@ -128,10 +117,8 @@ def print_statuses(statuses: Sequence["Status"]) -> None:
             say(f"  trains    {each.sources[0]} on {', '.join(each.sources[1:])}")
         if champion:
             where = f", in {champion.published.repo_id}" if champion.published else ""
-            say(
-                f"  champion  {champion.tag}, {_headline(champion.metrics)}, "
-                f"since {_when(champion.promoted)}{where}"
-            )
+            since = _when(champion.promoted)
+            say(f"  champion  {champion.tag}, {_headline(champion.metrics)}, since {since}{where}")
         else:
             say("  champion  none")
         if last:
@@ -157,24 +144,16 @@ def print_garbage(found: Sequence["Garbage"], dry_run: bool) -> None:
 
 
 def print_checks(checks: Sequence["Check"]) -> None:
-    _print_table(
-        ("check", "status", "found"),
-        (
-            (
-                each.name,
-                _state(each.status),
-                plain("\n".join(filter(None, (each.found, each.remedy)))),
-            )
-            for each in checks
-        ),
-    )
+    rows = [
+        (each.name, _state(each.status), plain("\n".join(filter(None, (each.found, each.remedy)))))
+        for each in checks
+    ]
+    _print_table(("check", "status", "found"), rows)
 
 
 def print_plan(steps: Sequence["PlannedStep"]) -> None:
-    _print_table(
-        ("step", "status", "why"),
-        ((step.name, _state(step.status), plain("\n".join(step.reasons))) for step in steps),
-    )
+    rows = [(step.name, _state(step.status), plain("\n".join(step.reasons))) for step in steps]
+    _print_table(("step", "status", "why"), rows)
 
 
 def _print_metrics(
@@ -189,10 +168,8 @@ def _print_metrics(
         what = f"{each.column}={each.value}" if each.column else "all"
         name = f"{gated}, {what}" + (f", against {each.label}" if each.label else "")
         rows.append((name, each.metrics[gated], each.reference[gated]))
-    _print_table(
-        ("held out", "model", "reference"),
-        ((plain(name), f"{ours:.4g}", f"{theirs:.4g}") for name, ours, theirs in rows),
-    )
+    cells = [(plain(name), f"{ours:.4g}", f"{theirs:.4g}") for name, ours, theirs in rows]
+    _print_table(("held out", "model", "reference"), cells)
 
 
 def _print_published(published: "Published | None") -> None:

@@ -1,1 +1,1 @@
-"""The graph: which step feeds which."""
+"""The Prefect flow, which says which step feeds which."""

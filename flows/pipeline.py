@@ -11,7 +11,7 @@ from sft_core.config.recipe import Request
 from sft_core.config.steps import StepName
 from tasks.run import Run
 
-# The UI's form has no box for an object of unknown keys, and a JSON editor for a value of no type.
+# Prefect's form cannot edit an object of unknown keys, but shows a JSON editor for untyped values.
 Overrides = Annotated[
     dict[str, Any] | None,
     WithJsonSchema({"not": {"type": ["string", "number", "boolean", "array"]}}),
@@ -30,17 +30,17 @@ def sft(
     resumes: str | None = None,
     settings: str = "",
 ) -> State:
-    """Fine-tune a model, and publish it if it is no worse than the last.
+    """Fine-tune a model, and publish it if it is no worse than the current champion.
 
     Args:
         recipe: A built-in recipe's name, or the path of a YAML file.
         demo: Use the recipe's small size, which runs on a CPU.
-        model: Another base model, on the Hub or in a folder.
-        data: Other data: a Hub dataset, file, folder, glob or URL.
+        model: A base model to use instead of the recipe's, on the Hub or in a folder.
+        data: Data to use instead of the recipe's: a Hub dataset, file, folder, glob or URL.
         repo_id: The Hub repository to publish to.
         overrides: Settings as JSON, such as {"train": {"epochs": 1}} or {"train.epochs": 1}.
         until: Stop after this step.
-        resumes: The id of an earlier run, whose exact data and model to use.
+        resumes: The id of an earlier run, whose exact data and base model this run reuses.
         settings: Settings as --set takes them, one on each line, such as train.epochs=1.
     """
     request = Request(

@@ -1,5 +1,5 @@
 """The Python interface. Each function is the command of the same name, and `sft.tasks` has the
-steps for a flow of your own.
+steps for a flow of your own. The *champion* is a recipe's most recently promoted model.
 
 `options` are those of the commands: `demo`, `model`, `data`, `repo_id`, and `overrides`, a nested
 dictionary of settings.
@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from sft.shadowing import refuse_shadows
 from sft_core.base.errors import BadInput, Failure
 
 if TYPE_CHECKING:
@@ -28,9 +29,7 @@ Recipe = str | PathLike[str]
 
 
 def run(recipe: Recipe, *, until: str | None = None, **options: Any) -> "RunRecord":
-    """Run the pipeline and wait. A step that fails raises nothing: see `state` and `error`."""
-    from sft.shadowing import refuse_shadows
-
+    """Run the pipeline and wait. A failed step does not raise: check `state` and `error`."""
     refuse_shadows()
     from deployments.running import run_here
 
@@ -38,7 +37,7 @@ def run(recipe: Recipe, *, until: str | None = None, **options: Any) -> "RunReco
 
 
 def evaluate(recipe: Recipe, *, run: str | None = None, **options: Any) -> "Evaluation":
-    """Score the champion, or a run's model, on today's held-out rows."""
+    """Score the champion, or a run's model, on the current held-out rows."""
     from sft_core.commands import models
 
     return models.evaluate(_request(recipe, options), run)
@@ -53,12 +52,15 @@ def predict(
     max_new_tokens: int | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """The champion's answer for each row, of a file or of a list. Each call loads the model."""
+    """Return the champion's answer for each row of a file or list. Each call loads the model."""
     from sft_core.commands import models
+    from sft_core.config.recipe import merge
 
+    request = _request(recipe, options)
     if isinstance(rows, str | PathLike):
-        return models.predict(_request(recipe, options), run, Path(rows), best, max_new_tokens)
-    request = _request(recipe, options, as_json_lines=True)
+        return models.predict(request, run, Path(rows), best, max_new_tokens)
+    json_lines = {"data": {"format": "jsonl", "encoding": "utf-8"}}
+    request = request.but(overrides=merge(request.overrides or {}, json_lines))
     with TemporaryDirectory() as scratch:
         file = Path(scratch, "rows.jsonl")
         file.write_text("".join(json.dumps(dict(row)) + "\n" for row in rows))
@@ -66,26 +68,22 @@ def predict(
 
 
 def promote(run: str, *, repo_id: str | None = None) -> "Release":
-    """Make a run's model the champion, whatever the gate said."""
+    """Make a run's model the champion, whatever the gate decided."""
     from sft_core.commands import models
 
     return models.promote(run, repo_id)
 
 
 def rollback(recipe: Recipe, **options: Any) -> "Release":
-    """Restore the champion before this one, on the Hub too."""
+    """Restore the previous champion, locally and on the Hub."""
     from sft_core.commands import models
 
     return models.roll_back(_request(recipe, options))
 
 
-def _request(recipe: Recipe, options: dict[str, Any], as_json_lines: bool = False) -> "Request":
+def _request(recipe: Recipe, options: dict[str, Any]) -> "Request":
     from sft_core.config.overrides import with_settings
-    from sft_core.config.recipe import Request, merge
+    from sft_core.config.recipe import Request
 
-    options = json.loads(json.dumps(options, default=fspath))  # Paths, wherever they stand.
-    request = with_settings(Request(recipe=fspath(recipe), **options))
-    if as_json_lines:
-        plain = {"data": {"format": "jsonl", "encoding": "utf-8"}}
-        request = request.but(overrides=merge(request.overrides or {}, plain))
-    return request
+    options = json.loads(json.dumps(options, default=fspath))  # Makes every Path a string.
+    return with_settings(Request(recipe=fspath(recipe), **options))

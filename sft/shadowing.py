@@ -1,4 +1,4 @@
-"""A script's own folder comes first on the import path, so its `tasks.py` would hide ours."""
+"""Detects a user's module, such as a `tasks.py` beside a script, that hides a package of ours."""
 
 from importlib.util import find_spec
 from pathlib import Path

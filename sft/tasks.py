@@ -31,5 +31,5 @@ __all__ = [
 
 
 def server() -> AbstractContextManager[None]:
-    """Your Prefect server, else that of `sft serve`, else one for the length of the block."""
+    """Connect to your Prefect server, else to that of `sft serve`, else to a temporary one."""
     return any_server(Home.default())

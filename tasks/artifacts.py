@@ -1,4 +1,4 @@
-"""What a run shows on its page: one artifact for each key, and its decision as a tag."""
+"""What a run shows in the Prefect UI: one artifact for each key, and its outcome as a tag."""
 
 from collections.abc import Sequence
 from typing import get_args
@@ -17,7 +17,7 @@ from sft_core.pipeline.context import Artifact
 from tasks.server_errors import ignoring_server_errors
 
 DECISIONS = ("promoted", "unchanged", "would-be-promoted", "not-promoted")
-"""The outcomes that become tags. The state keeps its name, since automations listen for that."""
+"""The outcomes shown as tags. They are not state names, which users' automations depend on."""
 
 
 def show(key: Artifact, description: str, markdown: str) -> None:
@@ -35,21 +35,21 @@ def show_progress(share: float, description: str) -> None:
 
 
 def tag(decision: str | None) -> None:
-    """Takes the place of an earlier decision's tag, which Retry and "Copy to new run" keep."""
+    """Replace the run's decision tag. Retry and "Copy to new run" carry the old tag over."""
     with ignoring_server_errors, get_client(sync_client=True) as client:
         others = [each for each in client.read_flow_run(flow_run.id).tags if each not in DECISIONS]
         client.update_flow_run(flow_run.id, tags=[decision, *others] if decision else others)
 
 
 def clear() -> None:
-    """Deletes what an earlier attempt showed."""
+    """Delete the artifacts of an earlier attempt at this run."""
     with ignoring_server_errors:
         _delete(get_args(Artifact))
 
 
 def report_link() -> str | None:
-    """Where this server shows the run's HTML report. Only that of `sft serve` does. The link has
-    no host or port, so it holds through any tunnel."""
+    """The link to the run's HTML report, or None if the server lacks sft's routes. The link has
+    no host or port, so that it works through an SSH tunnel."""
     with ignoring_server_errors, get_client(sync_client=True) as client:
         client.request("GET", f"/sft/runs/{flow_run.id}")  # type: ignore[arg-type]
         return f"/sft/report?run={flow_run.id}"

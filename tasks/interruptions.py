@@ -1,6 +1,6 @@
-"""Runs that are cancelled, paused or killed: keeping the store's account and Prefect's the same.
+"""Keeps a run's record and its Prefect state in agreement when it is cancelled, paused or killed.
 
-A run is dead when nobody holds its lock. That needs no heartbeat, and still tells after a reboot.
+A run is dead when nobody holds its file lock. That needs no heartbeat, and works after reboots.
 """
 
 from contextlib import suppress
@@ -21,7 +21,7 @@ PAUSED = "The run was paused, which ends its processes. Its checkpoints are kept
 
 
 def state_of(run_id: str | UUID) -> State | None:
-    """None if this server does not know the run."""
+    """The run's state in Prefect, or None if this server does not know the run."""
     with suppress(ObjectNotFound), get_client(sync_client=True) as client:
         return client.read_flow_run(UUID(str(run_id))).state
     return None
@@ -37,16 +37,16 @@ def is_cancellation(state: State) -> bool:
 
 
 def is_pause(state: State) -> bool:
-    """Whether a run whose process lives was paused, and perhaps resumed or timed out since. A flow
-    that waits in `pause_flow_run` is not: it needs its process."""
+    """Whether a live run was paused: it is Paused, or has since been resumed (Scheduled) or timed
+    out (Failed). A flow waiting in `pause_flow_run` does not count, as it needs its process."""
     is_suspended = state.is_paused() and state.state_details.pause_reschedule
     return bool(is_suspended) or state.is_scheduled() or state.is_failed()
 
 
 def close_dead_runs(home: Home) -> None:
-    """Each gets its end: in its record, in Prefect, and as a message."""
+    """Mark each run whose process died as ended, in its record and in Prefect, and notify."""
     for dead in (record.id for record in all_runs(home) if record.died_unnoticed):
-        # Sharing its own lock keeps a retry from writing the record at the same moment.
+        # One process closes it at a time, and the run's lock keeps a retry from writing meanwhile.
         with home.lock("burial"), home.lock_if_free(run_lock(dead), shared=True) as is_dead:
             if not is_dead or not (record := read_run(home, dead)).died_unnoticed:
                 continue

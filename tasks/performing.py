@@ -1,7 +1,7 @@
-"""Runs one step as a Prefect task, with its retries, its state and its line in the run record.
+"""Runs one step as a Prefect task, with its retries, its state and its entry in the run record.
 
-The store is the only cache. A task whose work was all found there ends in a state named `Cached`,
-so the UI cannot call cached what has been deleted, and a lost Prefect database loses no work.
+Prefect's cache is off: the store (sft's cache of step outputs) is the only one. So the UI shows
+`Cached` only if the outputs really exist, and losing Prefect's database loses no work.
 """
 
 import logging
@@ -46,12 +46,12 @@ def perform(run: "Run", step: Step[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 def _as_task(run: "Run", step: Step[..., Any], /, *args: Any, **kwargs: Any) -> tuple[State, Any]:
-    """The task's last state, and the step's result or its exception.
+    """Run the step, and return the task's final state with the step's result or exception.
 
-    Only a `Transient` fault is retried. In any step, a remote host that is `Unavailable` gets all
-    the retries of `NETWORK`, even if the step itself asks for fewer.
+    Only a `Transient` error is retried. If a remote host is `Unavailable`, any step gets as many
+    retries as `NETWORK` has, even if the step itself asks for fewer.
     """
-    pauses = [*step.retry_after, *NETWORK[len(step.retry_after) :]]
+    delays = [*step.retry_after, *NETWORK[len(step.retry_after) :]]
     results: list[Any] = []
 
     def is_retryable(_task: object, task_run: TaskRun, state: State) -> bool:
@@ -61,8 +61,8 @@ def _as_task(run: "Run", step: Step[..., Any], /, *args: Any, **kwargs: Any) -> 
     @task(
         name=step.name,
         task_run_name=step.name,
-        retries=len(pauses),
-        retry_delay_seconds=pauses,
+        retries=len(delays),
+        retry_delay_seconds=delays,
         retry_condition_fn=is_retryable,
         cache_policy=NO_CACHE,
         persist_result=False,
@@ -81,7 +81,7 @@ def _as_task(run: "Run", step: Step[..., Any], /, *args: Any, **kwargs: Any) -> 
             level = logging.WARNING if isinstance(failure, Transient) else logging.ERROR
             log.log(level, "%s", failure)
             results.append(failure)
-            # A state, since Prefect would print a traceback for an exception.
+            # Returned and not raised, since Prefect would print a traceback for an exception.
             return Failed(message=str(failure), data=failure)
         results.append(result)
         return Completed(name=_STATE_NAMES[_record_of(run, step.name).status], data=result)
@@ -91,14 +91,14 @@ def _as_task(run: "Run", step: Step[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 
 def _summarized(figures: Figures) -> Figures:
-    """Records are kept for good. The step's manifest lists every file."""
+    """Shorten a long list of files, as records are kept forever. The manifest lists them all."""
     if not isinstance(files := figures.get("files"), list) or len(files) <= LONG:
         return figures
     return figures | {"files": files[:LONG], "more_files": len(files) - LONG}
 
 
 def _record_of(run: "Run", name: str) -> StepRecord:
-    """A step is cached if it asked for work, and found all of it in the store."""
+    """The step's record. It counts as cached if it asked for work and the store had all of it."""
     cached = run.done and all(output.cached for output in run.done)
     record = StepRecord(name=name, status="cached" if cached else "ran")
     if run.done:

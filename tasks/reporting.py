@@ -1,4 +1,4 @@
-"""Shows in the Prefect UI what the core logs: its lines, its progress, and what it waits for."""
+"""Forwards `sft_core`'s log to the Prefect UI, as messages, a progress bar and a Waiting state."""
 
 import logging
 from collections.abc import Callable, Iterator

@@ -37,19 +37,21 @@ from tasks import artifacts, interruptions
 from tasks.performing import perform
 from tasks.reporting import reporting_to_prefect
 from tasks.server_errors import ignoring_server_errors
-from tasks.stopping import Stopped, StoppedByKeyboard, is_left_to_runner, stop_asked_of, stoppable
+from tasks.stopping import Stopped, StoppedByKeyboard, is_left_to_runner, requested_stop, stoppable
 
 log = logging.getLogger("sft_core.run")
 
 SERVED = "SFT_SERVED"
-"""Set for the runs of `sft serve`, which resumes those that crash."""
+"""The environment variable that marks a run as started by `sft serve`, which resumes crashes."""
 
 
-class Stop(Exception):
-    """The run ends here, and has not failed."""
+class _EndEarly(Exception):
+    """Ends the run without failing it: it has reached `until`, or is skipped."""
 
 
 class Run:
+    """The first argument of every step. It does cached work and keeps the run's record."""
+
     def __init__(
         self,
         request: Request,
@@ -57,7 +59,7 @@ class Run:
         resumes: str | None = None,
         settings: str = "",
     ) -> None:
-        """`settings` has a KEY=VALUE on each line, as `--set` takes them."""
+        """The arguments mean the same as the parameters of the flow in `flows/pipeline.py`."""
         context = FlowRunContext.get()
         assert context and context.flow_run, "a Run belongs inside a Prefect flow"
         self._flow_run = flow_run = context.flow_run
@@ -65,15 +67,15 @@ class Run:
         self.id = str(flow_run.id)
         self.folder = self.home.runs / self.id
         self.outputs: dict[str, Output] = {}
-        """The first output of each kind of work."""
+        """The run's first output of each kind of work, by `Work.step`."""
         self.latest: dict[str, Output] = {}
-        """The same, of the last step that did that kind. A flow may call a step twice."""
+        """Like `outputs`, but from the latest step to do that work: a step may run twice."""
         self.done: list[Output] = []
-        """All those of the step under way."""
+        """The outputs of the current step, in order."""
         self.notes: dict[str, Any] = {}
-        """What that step wants in its record, in place of what `done` would give."""
-        self.refusal: BaseException | None = None
-        """Why no step may start."""
+        """The fields that the current step has set with `note`."""
+        self._setup_error: BaseException | None = None
+        """An error from setting the run up. The first step raises it."""
         ui, served = get_current_settings().ui_url, SERVED in os.environ and flow_run.deployment_id
         self.record = RunRecord(
             id=self.id,
@@ -85,23 +87,22 @@ class Run:
             resumable_by=str(served) if served else None,
         )
         self.move: tuple[Path, Path] | None = None
-        """Where the project lay for the attempt that this one takes over, and where it lies now."""
-        self._typed = settings
+        """The project's old and new folder, if it has moved since the attempt being resumed."""
+        self._settings_text = settings
         self._keys = RunKeys()
         self._earlier: RunRecord | None = None
 
     @cached_property
     def resolved(self) -> Resolved:
+        """The recipe with this run's options applied, and the track whose champion it faces."""
         resolved = resolve_in(self.home, self.request, self.record.folder)
         settings = resolved.recipe.model_dump(mode="json")
         self.update(recipe=resolved.recipe.name, line=resolved.track, settings=settings)
         if self._earlier and (then := self._earlier.settings):
-            changes = differences(moved(then, *self.move) if self.move else then, settings)
-            if changes:
-                log.warning(
-                    "The recipe has changed since run %s, and today's settings apply:\n  %s",
-                    *(self._earlier.id[:8], "\n  ".join(changes)),
-                )
+            then = moved(then, *self.move) if self.move else then
+            if changes := differences(then, settings):
+                message = "The recipe has changed since run %s, and the new settings apply:\n  %s"
+                log.warning(message, self._earlier.id[:8], "\n  ".join(changes))
         return resolved
 
     @property
@@ -110,22 +111,24 @@ class Run:
 
     @property
     def pins_file(self) -> Path:
+        """The file that records the exact versions of this run's data and base model."""
         return self.folder / PINS
 
     def reaches(self, step: StepName) -> bool:
+        """Whether the run includes that step, given `until`."""
         return reaches(self.until, step)
 
     def perform(self, step: Step[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run the step as a Prefect task. Calling a step in a flow comes here."""
-        if self.refusal:
-            raise self.refusal
+        """Run the step as a Prefect task. This is what calling a step in a flow does."""
+        if self._setup_error:
+            raise self._setup_error
         result = perform(self, step, *args, **kwargs)
         if step.name == self.until:
-            raise Stop
+            raise _EndEarly
         return result
 
     def show(self, key: Artifact, description: str, markdown: str = "") -> None:
-        """Put an artifact on the run's page. `training` is the progress bar, which this fills."""
+        """Put an artifact on the run's page. The key `training` sets the progress bar to 100%."""
         if key == "training":
             artifacts.show_progress(1, description)
         elif key == "validation-report" and (link := artifacts.report_link()):
@@ -134,7 +137,7 @@ class Run:
             artifacts.show(key, description, markdown)
 
     def do(self, work: Work) -> Output:
-        """Do a piece of the current step's work, unless the store holds it."""
+        """Do a piece of the current step's work, or return its cached output."""
         if (key := work.key) not in self._keys.used or work.step not in self.outputs:
             first = {} if work.step in self.outputs else {work.step: summarized(work.key_parts)}
             self._keys = self._keys.but(keys=self._keys.keys | first)
@@ -147,36 +150,38 @@ class Run:
         return output
 
     def do_ahead(self, work: Work) -> Output:
-        """Do a piece of a later step's work, which then finds it in the store."""
+        """Do a piece of a later step's work now. That step then finds it cached."""
         self.claim(work.key)
         return work.do(self.home)
 
     def claim(self, key: str) -> None:
-        """From here on, `sft gc` leaves alone the output or the champion of that name."""
+        """Protect the output with this cache key, or the champion with this id, from `sft gc`."""
         self._keys = self._keys.but(used=tuple(dict.fromkeys((*self._keys.used, key))))
         with self.home.lock(GC_LOCK, shared=True):
             self._keys.store(self.home, self.id)
 
     def note(self, **fields: Any) -> None:
+        """Set fields of the current step's `StepRecord`, such as `status` or `figures`."""
         self.notes |= fields
 
     def update(self, **fields: Any) -> None:
+        """Set fields of the run's record, and save it."""
         self.record = self.record.but(**fields)
         self.record.store(self.home)
 
     @contextmanager
     def recorded(self) -> Iterator[None]:
-        """However the block ends, the record and the webhook say so. A `Failure` becomes the
-        flow's state."""
+        """Wrap the flow's steps. However the block ends, save the outcome and call the webhook.
+        A `Failure` is not raised: it becomes the run's `state`."""
         with self.home.lock(run_lock(self.id)), reporting_to_prefect(self.update):
             try:
                 self._begin()
             except Exception as error:
-                self.refusal = error
+                self._setup_error = error
             try:
                 with stoppable(self._flow_run):
                     yield
-            except Stop:
+            except _EndEarly:
                 pass
             except Exception as error:
                 if isinstance(failure := explained(error), Failure):
@@ -192,18 +197,17 @@ class Run:
 
     @property
     def state(self) -> State:
+        """The Prefect state for the flow to return, after the `recorded` block."""
         record = self.record
-        reason = (
-            record.gate.reason if record.gate else self.until and f"Stopped after {self.until}."
-        )
         if record.state == "failed":
             logging.getLogger("prefect.flow_runs").addFilter(_is_not_our_failure)
             return Failed(message=record.error)
         if record.skipped_for:
             return Completed(name="Skipped", message=f"Run {record.skipped_for} is still going.")
-        if record.state == "not-promoted":
-            return Completed(name="NotPromoted", message=reason)
-        return Completed(message=reason)
+        if not record.gate:
+            return Completed(message=self.until and f"Stopped after {self.until}.")
+        name = "NotPromoted" if record.state == "not-promoted" else "Completed"
+        return Completed(name=name, message=record.gate.reason)
 
     def _begin(self) -> None:
         is_retry = (self.folder / "record.json").exists()
@@ -211,22 +215,23 @@ class Run:
             artifacts.clear()
         if set(self._flow_run.tags) & set(artifacts.DECISIONS):
             artifacts.tag(None)
-        self.request = with_settings(self.request, self._typed)
+        self.request = with_settings(self.request, self._settings_text)
         options = self.request.model_dump(mode="json") | {"until": self.until}
         self.record = self.record.but(request=options)
         if earlier_id := self.id if is_retry else self.record.resumes:
-            self._take_over(earlier_id, is_retry)
+            self._resume_from(earlier_id, is_retry)
         self.update()
         interruptions.close_dead_runs(self.home)
         if self._flow_run.auto_scheduled and not is_retry:
-            # Under a lock, since after a reboot all the nights that were missed start at once.
+            # Under a lock, since after a reboot all the missed scheduled runs start at once.
             with self.home.lock("admission"):
                 track = resolve_in(self.home, self.request, self.record.folder).track
-                self.update(line=track, skipped_for=self._still_going(track))
-            if self.resolved and self.record.skipped_for:
-                raise Stop
+                self.update(line=track, skipped_for=self._active_run_on(track))
+            if self.resolved and self.record.skipped_for:  # Resolving records the settings.
+                raise _EndEarly
 
-    def _take_over(self, earlier_id: str, is_retry: bool) -> None:
+    def _resume_from(self, earlier_id: str, is_retry: bool) -> None:
+        """Inherit an earlier attempt's folder, cache keys and pinned versions."""
         self._earlier = earlier = find_run(self.home, earlier_id)
         if earlier.folder and not earlier.folder.exists():
             self.move = (earlier.folder, start_folder())
@@ -240,21 +245,21 @@ class Run:
             with suppress(FileNotFoundError):
                 shutil.copy(self.home.runs / earlier.id / self.pins_file.name, self.pins_file)
 
-    def _still_going(self, track: str) -> str | None:
+    def _active_run_on(self, track: str) -> str | None:
         for other in all_runs(self.home):
             will_resume = other.resumable_by and self.record.resumable_by
-            is_rival = other.line == track and other.id != self.id and not other.skipped_for
-            if is_rival and (other.state == "running" or will_resume):
+            competes = other.line == track and other.id != self.id and not other.skipped_for
+            if competes and (other.state == "running" or will_resume):
                 return other.id
         return None
 
     def _interrupted(self, cause: BaseException) -> None:
-        """Ends the record. A run that was cancelled or paused raises `Stopped`, with its state."""
+        """Record a timeout, cancellation, pause or crash. Cancel and Pause raise `Stopped`."""
         if isinstance(cause, asyncio.CancelledError):
             self._end("failed", 1, error="The run timed out.", interrupted="cancelled")
         elif isinstance(cause, KeyboardInterrupt):
             raise StoppedByKeyboard(self.id, self._cancelled()) from None
-        elif state := getattr(cause, "state", None) or stop_asked_of(self._flow_run):
+        elif state := getattr(cause, "state", None) or requested_stop(self._flow_run):
             if interruptions.is_pause(state):
                 self._end("failed", 1, error=interruptions.PAUSED, interrupted="cancelled")
             else:
@@ -263,7 +268,7 @@ class Run:
         else:
             if not self.record.resumable_by:  # Otherwise `sft serve` finds it dead, and resumes it.
                 self._end("failed", 1, error="The run was told to stop.", interrupted="crashed")
-            if isinstance(cause, Stopped):  # This SIGTERM is a crash, and Prefect's to handle.
+            if isinstance(cause, Stopped):  # No one cancelled, so Prefect handles it as a crash.
                 signal.raise_signal(signal.SIGTERM)
 
     def _cancelled(self, asked: State | None = None) -> State:
@@ -291,5 +296,5 @@ class Run:
 
 
 def _is_not_our_failure(record: logging.LogRecord) -> bool:
-    """A served run's engine raises the Failed state that we return, and logs its own traceback."""
+    """A log filter: under a runner, Prefect raises our Failed state and logs a traceback."""
     return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))

@@ -1,4 +1,4 @@
-"""A Prefect server that does not answer must not cost a training."""
+"""Ignores errors from the Prefect server, so that an outage there does not fail a training run."""
 
 from contextlib import suppress
 

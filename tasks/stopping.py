@@ -1,4 +1,4 @@
-"""Stops a run when Prefect, Ctrl-C or SIGTERM says so, without Prefect calling that a crash.
+"""Stops a run when Prefect, Ctrl-C or SIGTERM says so, without Prefect reporting a crash.
 
 Prefect by itself stops only a run that a runner or a worker started, and only one that it sees
 in the state Cancelling. A paused run goes straight to Cancelled, and its task would run on.
@@ -22,13 +22,13 @@ from prefect.utilities.engine import emit_task_run_state_change_event
 from tasks.interruptions import CANCELLED, is_cancellation, is_pause, state_of
 from tasks.server_errors import ignoring_server_errors
 
-_SECONDS_BETWEEN_LOOKS = 2
+_POLL_SECONDS = 2
 _GRACE_SECONDS = 30
-_RUNNERS_TURN = timedelta(seconds=10)
+_RUNNER_HEAD_START = timedelta(seconds=10)
 
 
 class Stopped(Pause):
-    """Unwinds a run. Prefect's engines log "Crash detected!" for any signal that is no `Pause`."""
+    """Raised to stop a run. It is a `Pause`, or Prefect's engines would log "Crash detected!"."""
 
     def __init__(self, run_id: str, state: State | None = None) -> None:
         super().__init__(f"Run {run_id} was stopped.", state=state)
@@ -36,29 +36,30 @@ class Stopped(Pause):
 
 
 class StoppedByKeyboard(Stopped, KeyboardInterrupt):
-    """To the program that called the flow, it is the usual Ctrl-C."""
+    """A stop by Ctrl-C. The flow's caller can catch it as the usual `KeyboardInterrupt`."""
 
 
-def stop_asked_of(flow_run: FlowRun) -> State | None:
-    """The run's state in Prefect, if that says that it should not be running."""
+def requested_stop(flow_run: FlowRun) -> State | None:
+    """The run's state in Prefect if it has been cancelled or paused there, and otherwise None."""
     with ignoring_server_errors:
         if state := state_of(flow_run.id):
             return state if is_cancellation(state) or is_pause(state) else None
-        # Someone deleted it. `sft run` goes on, as it has a terminal and outlives a lost database.
+        # The flow run was deleted. That cancels a deployment's run, but not `sft run`, which can
+        # be stopped from its terminal and should survive the loss of Prefect's database.
         return Cancelled(message=CANCELLED) if flow_run.deployment_id else None
     return None
 
 
 def is_left_to_runner(flow_run: FlowRun, state: State) -> bool:
-    """The runner or worker gets the first turn at a Cancel, or the run would be Cancelled twice."""
-    is_fresh = abs(datetime.now(UTC) - state.timestamp) < _RUNNERS_TURN
+    """Whether to let the runner or worker handle a recent Cancel, to avoid cancelling twice."""
+    is_fresh = abs(datetime.now(UTC) - state.timestamp) < _RUNNER_HEAD_START
     return bool(flow_run.deployment_id) and state.is_cancelling() and is_fresh
 
 
 @contextmanager
 def stoppable(flow_run: FlowRun) -> Iterator[None]:
-    """Raises `Stopped` in the block on a signal, and when the run is cancelled or paused."""
-    over, terminating = threading.Event(), False
+    """Raise `Stopped` in the block on SIGTERM or Ctrl-C, or if the run is cancelled or paused."""
+    finished, terminating = threading.Event(), False
     asked: State | None = None
 
     def stop(number: int, _frame: FrameType | None) -> None:
@@ -72,13 +73,13 @@ def stoppable(flow_run: FlowRun) -> Iterator[None]:
 
     def watch() -> None:
         nonlocal asked
-        while not over.wait(_SECONDS_BETWEEN_LOOKS):
-            asked = stop_asked_of(flow_run)
-            if asked and not is_left_to_runner(flow_run, asked) and not over.is_set():
-                _terminate(flow_run, over)
+        while not finished.wait(_POLL_SECONDS):
+            asked = requested_stop(flow_run)
+            if asked and not is_left_to_runner(flow_run, asked) and not finished.is_set():
+                _terminate(flow_run, finished)
 
     with ExitStack() as stack:
-        stack.callback(over.set)
+        stack.callback(finished.set)
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -87,17 +88,17 @@ def stoppable(flow_run: FlowRun) -> Iterator[None]:
         yield
 
 
-def _terminate(flow_run: FlowRun, over: threading.Event) -> None:
+def _terminate(flow_run: FlowRun, finished: threading.Event) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
-    if not over.wait(_GRACE_SECONDS):
-        # The run is stuck in native code, where Python handles no signal. The guards end its
-        # children. To a runner any status but 0 is a crash, after which the run would be resumed.
+    if not finished.wait(_GRACE_SECONDS):
+        # The run is stuck in native code, where Python handles no signal. Its children are
+        # `guarded`, and die with it. A runner takes any status but 0 for a crash, to be resumed.
         os._exit(0 if flow_run.deployment_id else 1)
 
 
 def _cancel_task() -> Callable[[], object]:
-    """Marks the task under way, which a `Pause` would leave Running for good. The function that
-    this returns tells the server, which a signal handler cannot safely do."""
+    """Mark the current task Cancelled, as a `Pause` would leave it Running forever. Returns a
+    function that tells the server later, since a signal handler cannot safely do that."""
     context = TaskRunContext.get()
     if not context or not (before := context.task_run.state) or before.is_final():
         return lambda: None

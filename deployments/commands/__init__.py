@@ -1,1 +1,1 @@
-"""The subcommands, by family."""
+"""The subcommands of `sft`, grouped by topic."""

@@ -1,4 +1,4 @@
-"""The commands that take a trained model."""
+"""The commands that work on a trained model: by default the champion, the last one promoted."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 OfRun = Annotated[
-    str | None, typer.Option("--run", metavar="RUN", help="That run's model, not the champion.")
+    str | None, typer.Option("--run", metavar="RUN", help="Use this run's model instead.")
 ]
 
 
 @app.command("eval")
 @takes_recipe
 def evaluate(request: "Request", run: OfRun = None, as_json: Json = False) -> None:
-    """Score the champion on today's held-out rows."""
+    """Score the champion on the current held-out rows."""
     from deployments import terminal
     from sft_core.commands import models
 
@@ -31,7 +31,7 @@ def evaluate(request: "Request", run: OfRun = None, as_json: Json = False) -> No
 @takes_recipe
 def predict(
     request: "Request",
-    file: Annotated[Path, typer.Option("--input", metavar="FILE", help="Rows, with no labels.")],
+    file: Annotated[Path, typer.Option("--input", metavar="FILE", help="Rows without labels.")],
     run: OfRun = None,
     best: Annotated[
         bool, typer.Option("--best", help="Print only the best solution to each question.")
@@ -51,7 +51,7 @@ def predict(
 
 @app.command()
 def promote(run: RunId, repo_id: RepoId = None, as_json: Json = False) -> None:
-    """Make a run's model the champion, whatever the gate said."""
+    """Make a run's model the champion, whatever the gate decided."""
     from deployments import terminal
     from sft_core.commands import models
 
@@ -61,7 +61,7 @@ def promote(run: RunId, repo_id: RepoId = None, as_json: Json = False) -> None:
 @app.command()
 @takes_recipe
 def rollback(request: "Request", as_json: Json = False) -> None:
-    """Restore the champion before this one, on the Hub too."""
+    """Restore the previous champion, locally and on the Hub."""
     from deployments import terminal
     from sft_core.commands import models
 

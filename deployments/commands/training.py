@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deployments.options import Json, RunId, takes_recipe
+from deployments.options import Json, RunId, default_home, takes_recipe
 from sft_core.base.errors import BadInput
 from sft_core.config.steps import StepName
 
@@ -22,7 +22,7 @@ def run(
     until: Annotated[StepName | None, typer.Option(help="Stop after this step.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Run the pipeline here, and wait for it."""
+    """Run the pipeline on this machine, and wait for it to finish."""
     from deployments.running import run_here
 
     _finish(run_here(request, until), as_json)
@@ -30,7 +30,7 @@ def run(
 
 @app.command()
 def resume(run: RunId, as_json: Json = False) -> None:
-    """Run again what failed or was killed, on the very same data."""
+    """Continue a failed or killed run, on exactly the same data."""
     from deployments.running import resume_here
 
     _finish(resume_here(run), as_json)
@@ -39,20 +39,16 @@ def resume(run: RunId, as_json: Json = False) -> None:
 @app.command()
 @takes_recipe
 def plan(request: "Request", as_json: Json = False) -> None:
-    """Say which steps would run and why, and how much memory training would take."""
+    """Show which steps would run and why, and the memory needed."""
     from deployments import terminal
     from sft_core.commands.plan import plan
     from sft_core.pipeline.resolving import resolve_in
-    from sft_core.store.home import Home
     from sft_core.training.memory_plan import describe
 
-    resolved = resolve_in(Home.default(), request)
-    planned = plan(Home.default(), resolved)
-    if as_json:
-        terminal.print_json(planned)
-        return
-    terminal.print_plan(planned.steps)
-    if planned.memory:
+    home = default_home()
+    planned = plan(home, resolve_in(home, request))
+    terminal.print_json(planned) if as_json else terminal.print_plan(planned.steps)
+    if planned.memory and not as_json:
         terminal.say(describe(planned.memory))
 
 
@@ -61,21 +57,20 @@ def plan(request: "Request", as_json: Json = False) -> None:
 def preview(
     request: "Request",
     rows: Annotated[
-        str | None, typer.Option(metavar="N|all", help="How many. By default 3; with --json, all.")
+        str | None, typer.Option(metavar="N|all", help="Rows to show: 3, or all with --json.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Show rows as the model sees them, and which tokens are trained."""
-    from deployments.previewing import print_lines, print_rows
+    from deployments.previewing import print_json_lines, print_rows
     from sft_core.commands.preview import Preview
     from sft_core.pipeline.resolving import resolve_in
-    from sft_core.store.home import Home
 
     rows = rows or ("all" if as_json else "3")
     if rows != "all" and not rows.isdecimal():
         raise BadInput(f"--rows takes a number or `all`, not {rows!r}.")
-    show = print_lines if as_json else print_rows
-    home = Home.default()
+    show = print_json_lines if as_json else print_rows
+    home = default_home()
     show(Preview(home, resolve_in(home, request).recipe), None if rows == "all" else int(rows))
 
 
@@ -83,20 +78,18 @@ def preview(
 def runs(as_json: Json = False) -> None:
     """List the runs, newest first."""
     from deployments import terminal
-    from sft_core.store.home import Home
     from sft_core.store.runs import all_runs
 
-    (terminal.print_json if as_json else terminal.print_records)(all_runs(Home.default()))
+    (terminal.print_json if as_json else terminal.print_records)(all_runs(default_home()))
 
 
 @app.command()
 def show(run: RunId, as_json: Json = False) -> None:
-    """Show one run."""
+    """Show a run's steps, metrics and outcome."""
     from deployments import terminal
-    from sft_core.store.home import Home
     from sft_core.store.runs import find_run
 
-    record = find_run(Home.default(), run)
+    record = find_run(default_home(), run)
     (terminal.print_json if as_json else terminal.print_record)(record)
     if record.error and not as_json:
         terminal.say(record.error, "red")

@@ -1,1 +1,1 @@
-"""Prefect's server, with each run's decision at the top of its page and its report a click away."""
+"""Prefect's server, plus a banner on each run's page with its outcome and a link to its report."""

@@ -13,19 +13,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 _STATIC = Path(__file__).with_name("static")
 _FILES = {f"/sft/{file.name.removesuffix('.html')}": file for file in _STATIC.iterdir()}
 _SCRIPT = '<script type="module" src="/sft/banner.js"></script>'
-_FRESH = {"Cache-Control": "no-cache"}
+_NO_CACHE = {"Cache-Control": "no-cache"}
 
 
 def with_pages(prefect: ASGIApp, index: Path) -> ASGIApp:
-    """`index` is the one page of Prefect's UI, which it serves for every address under /v2."""
+    """Add our pages to Prefect's app. `index` is the HTML that it serves for all of /v2."""
 
     def own_response(scope: Scope) -> Response | None:
         if file := _FILES.get(scope["path"]):
-            return FileResponse(file, headers=_FRESH)
+            return FileResponse(file, headers=_NO_CACHE)
         is_page = Headers(scope=scope).get("accept", "").startswith("text/html")
         if is_page and f"{scope['path']}/".startswith("/v2/") and index.exists():
             page = index.read_text(encoding="utf-8").replace("</head>", f"{_SCRIPT}</head>")
-            return HTMLResponse(page, headers=_FRESH)
+            return HTMLResponse(page, headers=_NO_CACHE)
         return None
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:

@@ -12,12 +12,12 @@ from sft_core.store.runs import RunRecord, read_run
 
 
 class Banner(Frozen):
-    """What the top of a run's page says."""
+    """The banner at the top of a run's page in the Prefect UI."""
 
     outcome: str
     headline: str
     reason: str | None
-    """None where Prefect's own state says it all."""
+    """None hides the banner, where it would add nothing to Prefect's own state."""
     has_report: bool
 
     @classmethod

@@ -55,7 +55,7 @@ def test_the_version_and_completion(tmp_path):
     assert User(tmp_path, **asking).sft().stdout.split() == ["--repo-id"]
 
 
-def test_doctor_says_how_to_mend_what_it_finds(tmp_path, hub):
+def test_doctor_says_how_to_fix_what_it_finds(tmp_path, hub):
     hub.faults["whoami"] = [401]
     checks = {
         each["name"]: each for each in User(tmp_path, **hub.environment).json("doctor", status=1)

@@ -4,7 +4,7 @@
 import { ask } from "./api.js";
 
 const RUN_PAGE = /\/runs\/flow-run\/([0-9a-f-]{36})/;
-const MILLISECONDS_BETWEEN_LOOKS = 3000;
+const POLL_MILLISECONDS = 3000;
 
 const element = (tag, fields) => Object.assign(document.createElement(tag), fields);
 const headline = element("strong");
@@ -22,7 +22,7 @@ async function refresh() {
     banner.remove();
     shown = { run, asked: 0 };
   }
-  if (!run || document.hidden || Date.now() - shown.asked < MILLISECONDS_BETWEEN_LOOKS) return;
+  if (!run || document.hidden || Date.now() - shown.asked < POLL_MILLISECONDS) return;
   const main = document.querySelector("main");
   if (!main) return;
   shown.asked = Date.now();
