@@ -19,14 +19,14 @@ def file_digest(path: Path) -> str:
 
 
 def stamp(path: Path) -> str:
-    """Changes whenever the file is written: unlike mtime, ctime cannot be set back."""
+    """A string that changes whenever the file is written. Unlike mtime, ctime cannot be faked."""
     stat = path.stat()
     return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
 
 
 @cache
 def source_version(sources: tuple[str, ...], libraries: tuple[str, ...]) -> str:
-    """The version of a cheap step: the core's files that match these globs, and its libraries."""
+    """A step's version, as a digest of its source files (globs in `sft_core`) and libraries."""
     core = Path(__file__).parent.parent
     matches = [sorted(core.glob(pattern)) for pattern in sources]
     if not all(matches):

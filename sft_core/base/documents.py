@@ -1,4 +1,4 @@
-"""Small JSON documents that carry a format version and are replaced whole."""
+"""Small JSON documents that carry a format version and are written atomically."""
 
 import json
 import os
@@ -32,7 +32,7 @@ class Document(Frozen):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """Raises `ValueError` for a damaged document, and `Failure` for one from the future."""
+        """Raises `ValueError` for a damaged document, and `Failure` for one from a newer sft."""
         fields = json.loads(path.read_bytes())
         newer = Failure(f"{path} was written by a newer sft. Upgrade to read it.")
         number = fields.get("format") if isinstance(fields, dict) else None

@@ -15,7 +15,7 @@ class Failure(Exception):
     exit_status = 1
 
     def __str__(self) -> str:
-        """Whatever a message quotes, it holds no secret."""
+        """The message, with any tokens and URL credentials removed."""
         return redacted(super().__str__())
 
 
@@ -26,11 +26,11 @@ class BadInput(Failure):
 
 
 class Transient(Failure):
-    """A fault that may pass, such as a dropped connection or a crashed worker."""
+    """A failure worth retrying, such as a dropped connection or a crashed worker."""
 
 
 class Unavailable(Transient):
-    """Another host is down, slow or limiting us. Any step waits for it, past a rate window."""
+    """Another host is down, slow or rate-limiting. Any step retries this, with long pauses."""
 
 
 class Unusable(Exception):
@@ -38,11 +38,11 @@ class Unusable(Exception):
 
 
 def explained(error: BaseException) -> BaseException:
-    """A disk that is full or closed to us is the user's to mend, and no bug of ours."""
+    """Turn a full or unwritable disk into a `Failure` with advice. Return any other error as is."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Failure(f"{error}. {MAKE_ROOM}")
     if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
-        return Failure(f"{error}. Mend that and retry; finished steps are kept.")
+        return Failure(f"{error}. Fix that and retry; finished steps are kept.")
     return error
 
 
@@ -52,7 +52,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def listing(names: Collection[str], most: int = 20) -> str:
-    """A user's names, quoted. A nested file may have thousands."""
+    """The first `most` names, quoted for a message. A nested file may have thousands of columns."""
     shown = ", ".join(excerpt(name, 40) for name in list(names)[:most])
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
@@ -64,5 +64,5 @@ def file_listing(names: Sequence[str], most: int = 5) -> str:
 
 def excerpt(value: object, width: int = 60) -> str:
     """A user's value, quoted, on one line and short enough for a message."""
-    text = redacted(repr(value))  # Before it is cut, or a URL's login might not be known as one.
+    text = redacted(repr(value))  # Redact first: a truncated URL might not be recognized.
     return text if len(text) <= width else text[: width - 1] + "…"

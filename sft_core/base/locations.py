@@ -23,12 +23,12 @@ def is_url(location: str) -> bool:
 
 
 def is_hub_id(location: str) -> bool:
-    """Whether an anchored location is on the Hub. Every local one is absolute by then."""
+    """Whether a location that went through `made_absolute` is on the Hub, and not a local path."""
     return bool(_HUB_ID.fullmatch(location))
 
 
 def check_name(path: str) -> None:
-    """Records and reports are UTF-8, and could not hold any other name."""
+    """Refuse a path that is not valid UTF-8, because records and reports could not store it."""
     if (shown := os.fsencode(path).decode(errors="backslashreplace")) != path:
         raise BadInput(f"The name of {shown} is not UTF-8. Rename it.")
 

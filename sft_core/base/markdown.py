@@ -1,4 +1,4 @@
-"""Markdown in which a user's text stays text: unfenced, `<think>` would vanish as a tag."""
+"""Markdown that shows a user's text literally. Unescaped, `<think>` would vanish as a tag."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ def fenced(text: str, language: str = "text") -> str:
 def code(text: str) -> str:
     text = " ".join(text.splitlines())
     if "\\|" in text:
-        # In a table, no spelling of this in a code span reads the same in every parser.
+        # In a table, a code span cannot hold `\|` in a way that renders the same in all parsers.
         entities = re.sub(r"[!-/:-@[-`{-~]", lambda found: f"&#{ord(found[0])};", text)
         return f"<code>{entities}</code>"
     ticks = "`" * (_longest_ticks(text) + 1)
@@ -20,7 +20,7 @@ def code(text: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """For a sentence of ours that has a user's names in it. What is between ticks stays code."""
+    """Escape Markdown in a sentence that quotes a user's names, but leave its code spans alone."""
     return re.sub(r"(`[^`]*`)|([\\*_~<>\[\]&])", lambda found: found[1] or f"\\{found[2]}", text)
 
 

@@ -1,7 +1,7 @@
 """URLs that hold a secret: a login, or a query, which may be a signature.
 
-Each such part gives way to a placeholder as it enters, in a run's options or its recipe. So keys,
-records, reports and messages never see it, and only the code that opens the URL puts it back.
+Each secret is replaced with a placeholder when a run's options or recipe are read. So cache keys,
+records, reports and messages never contain it, and only the code that opens the URL restores it.
 """
 
 import hashlib
@@ -29,12 +29,12 @@ def concealed(value: Any) -> Any:
 
 
 def revealed(value: Any) -> Any:
-    """Undoes `concealed`, of this process or of one that called `keep_originals`."""
+    """Restore the secrets that this process concealed, or that `keep_originals` has saved."""
     return map_strings(value, partial(PLACEHOLDER.sub, lambda found: _original(found[0])))
 
 
 def with_sources_concealed(settings: dict[str, Any]) -> dict[str, Any]:
-    """A recipe's settings. A URL in a prompt or a filter is text, and stays as it is."""
+    """A recipe's settings, with its data and endpoint URLs concealed, but not those in prompts."""
     settings = deepcopy(settings)
     validation = settings.get("validation", {})
     sources = (settings.get("data"), validation.get("reasoning"))
@@ -45,7 +45,7 @@ def with_sources_concealed(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def keep_originals(home: Path, value: Any) -> None:
-    """So that a later command can reveal this value. Only the home's owner can read them."""
+    """Save the secrets that `value` conceals, for later commands. Only this user can read them."""
     for name in _originals.keys() & PLACEHOLDER.findall(str(value)):
         _file(home, name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         Original(text=_originals[name]).save(_file(home, name))
@@ -53,7 +53,7 @@ def keep_originals(home: Path, value: Any) -> None:
 
 @cache
 def _placeholder(secret: str) -> str:
-    # A placeholder is shown, and a quick digest would let anyone try passwords against it.
+    # A placeholder is shown, and a fast hash would let anyone try passwords against it.
     digest = hashlib.scrypt(os.fsencode(secret), salt=b"sft", n=2**14, r=8, p=1, dklen=6)
     _originals[name := f"hidden-{digest.hex()}"] = secret
     return name

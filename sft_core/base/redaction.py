@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 ENDPOINT_KEY_VARIABLE = "SFT_ENDPOINT_KEY"
 PLACEHOLDER = re.compile(r"hidden-[0-9a-f]{12}")
-"""Stands for a URL's login or query. `store.private_urls` makes them, and can undo them."""
+"""Stands for a URL's login or query. `base.private_urls` makes them, and can restore them."""
 
-# Punctuation at the end is the sentence's. Outside HTTP, a bare ? is a glob's, and a name without
-# a password is no secret.
+# Trailing punctuation belongs to the sentence, not to the URL. In schemes other than HTTP, a bare ?
+# is a glob's wildcard, and a user name without a password is not a secret.
 _QUERY = r"""[^\s"<>]*[^\s"<>'`.,;:)\]}]"""
 LOGINS = re.compile(r"(https?://|\w://(?=[^\s/@]*:))([^\s/?]+)(?=@)", re.IGNORECASE)
 QUERIES = re.compile(rf"(https?://[^\s?]*\?|\w://[^\s?]*\?(?=[\w.-]+=))({_QUERY})", re.IGNORECASE)
@@ -19,7 +19,7 @@ _SHORTEST_KEY = 8
 
 
 def redacted(text: str) -> str:
-    """Without any URL's login or query, and without tokens."""
+    """The text, with tokens and every URL's login and query replaced by an ellipsis."""
     for variable in ("HF_TOKEN", ENDPOINT_KEY_VARIABLE):
         if len(key := os.environ.get(variable, "").strip()) >= _SHORTEST_KEY:
             text = text.replace(key, "…")
@@ -40,7 +40,7 @@ def hide(text: str, parts: Sequence[re.Pattern[str]], replacement: Callable[[str
 
 
 def redact_logs(*loggers: str) -> None:
-    """For the libraries that log whole URLs."""
+    """Redact the records of these loggers, which belong to libraries that log whole URLs."""
     for name in loggers:
         logging.getLogger(name).addFilter(_redact_record)
 

@@ -1,4 +1,4 @@
-"""The one reading of a cron expression, for the recipe's check, `sft status` and Prefect.
+"""Parses cron expressions in one way for the recipe's check, `sft status` and Prefect.
 
 Prefect's own parser reads some forms differently: to it, the hour `2-2` is every hour. So it is
 given plain lists, which leave nothing to interpret.
@@ -15,15 +15,15 @@ _LONGEST_CLOCK_CHANGE = timedelta(hours=2)
 
 
 def spelled_out(cron: str) -> str:
-    """Each field as `*` or as a list. Raises `ValueError` for what Prefect cannot be told."""
+    """Rewrite each field as `*` or a list. Raises `ValueError` if Prefect cannot schedule it."""
     times = _wall_times(cron, datetime.now())
     days, weekdays = set(times.days), set(map(_weekday, times.weekdays))
     if CronSim.LAST_WEEKDAY in days:
         raise ValueError("has LW, which Prefect cannot schedule. L is the month's last day")
     if not times.day_and and (days >= set(range(1, 32)) or weekdays >= set("0123456")):
         days, weekdays = set(range(1, 32)), set("0123456")
-    counted = [isinstance(each, tuple) for each in times.weekdays]
-    if any(counted) and not (all(counted) and times.day_and):
+    is_nth_weekday = [isinstance(each, tuple) for each in times.weekdays]
+    if any(is_nth_weekday) and not (all(is_nth_weekday) and times.day_and):
         raise ValueError(
             "has a weekday with # or L beside other days, which Prefect cannot schedule"
         )
@@ -38,8 +38,8 @@ def spelled_out(cron: str) -> str:
 
 
 def next_after(cron: str, timezone: str, moment: datetime) -> datetime | None:
-    """As Prefect has it: a time that a change of clocks repeats comes once, at its first showing,
-    and one that is skipped comes as late as the clocks went forward."""
+    """The next scheduled time. As in Prefect, a time that daylight saving repeats fires only the
+    first time, and a time that it skips fires later, by as much as the clocks went forward."""
     zone = ZoneInfo(timezone)
     start = moment.astimezone(zone).replace(tzinfo=None) - _LONGEST_CLOCK_CHANGE
     instants = (wall.replace(tzinfo=zone).astimezone(UTC) for wall in _wall_times(cron, start))
@@ -48,7 +48,7 @@ def next_after(cron: str, timezone: str, moment: datetime) -> datetime | None:
 
 def _wall_times(cron: str, start: datetime) -> CronSim:
     times = CronSim(cron, start)
-    # Where both kinds of day are limited, either will do. cronsim takes `*/2` for no limit.
+    # If day and weekday are both restricted, either may match. cronsim treats `*/2` as `*` here.
     times.day_and = bool({"*", "*/1"} & {cron.split()[2], cron.split()[4]})
     return times
 

@@ -8,7 +8,7 @@ from sft_core.config.recipe import Layer, Request, merge, nest, parse_assignment
 
 
 def with_settings(request: Request, typed: str = "") -> Request:
-    """The request with its overrides as one nested mapping, and what was typed laid over them."""
+    """The request with its overrides as one nested mapping, and the `typed` settings on top."""
     # Only the outermost keys are split. Further in, a dot may belong to a metric's name.
     layers = [nest(key.split("."), value) for key, value in (request.overrides or {}).items()]
     layers += [parse_assignments(_assignments(line.strip())) for line in typed.split("\n")]

@@ -31,12 +31,12 @@ BUILT_IN = Path(__file__).parent / "recipes"
 _SPLIT_KEYS = (("data", "splits", "train"), ("data", "splits", "validation"))
 _SOURCE_KEYS = (("model", "name"), ("data", "path"), *_SPLIT_KEYS)
 _OTHER_PATH_KEYS = (("model", "chat_template"), ("train", "init_from"), ("train", "hostfile"))
-# A revision or a split belongs to the source that it was written for, and goes with it.
-_GOES_WITH = {("model", "name"): ("revision",), ("data", "path"): ("revision", "config", "splits")}
+# A revision or a split belongs to one source, so it is dropped when a later layer names another.
+_RESET_BY = {("model", "name"): ("revision",), ("data", "path"): ("revision", "config", "splits")}
 
 
 class Request(Frozen):
-    """What someone asked for: the flow's parameters, and the command's options."""
+    """What to run: a recipe's name or path, and the options given to the command or the flow."""
 
     recipe: str
     demo: bool = False
@@ -55,10 +55,13 @@ class Request(Frozen):
 
 
 class Resolved(Frozen):
+    """A request with its recipe files and options merged into one validated `Recipe`."""
+
     recipe: Recipe
     demo: bool
     track: str
-    """Whose champion this run competes with: the recipe's name, with a suffix for a trial."""
+    """The series of runs that compete for one champion (the model in use): the recipe's name. A
+    trial (a demo, or a run on another model or data than the recipe's) adds a suffix to it."""
     sources: tuple[Any, ...] = ()
     """The model and the data, as they were written. A trial's suffix is a digest of them."""
 
@@ -77,14 +80,14 @@ def built_in_models() -> set[str]:
 
 
 def start_folder() -> Path:
-    """Where a relative path in a run's options starts. `sft serve` passes on its own."""
+    """The folder that relative paths in a run's options start from. `sft serve` sets its own."""
     return Path(os.environ.get("SFT_START_FOLDER") or Path.cwd())
 
 
 def resolve(request: Request, folder: Path | None = None) -> Resolved:
     folder = folder or start_folder()
     file = find_recipe(request.recipe, folder)
-    own = _inherited(file, request.demo, ())
+    own = _with_ancestors(file, request.demo, ())
     options = _with_absolute_paths(revealed(_options(request)), folder)
     settings = _overlay(own, options)
 
@@ -147,27 +150,28 @@ def nest(keys: Sequence[str], value: Any) -> Layer:
     return reduce(lambda inner, key: {key: inner}, reversed(keys), value)
 
 
-def _inherited(file: Path, demo: bool, heirs: tuple[Path, ...]) -> Layer:
-    if file in heirs:
-        raise BadInput(f"extends goes in a circle: {' → '.join(map(str, (*heirs, file)))}.")
-    if len(heirs) > MAX_DEPTH:
-        raise BadInput(f"{heirs[0]} extends more recipes than the limit of {MAX_DEPTH}.")
+def _with_ancestors(file: Path, demo: bool, children: tuple[Path, ...]) -> Layer:
+    if file in children:
+        raise BadInput(f"extends goes in a circle: {' → '.join(map(str, (*children, file)))}.")
+    if len(children) > MAX_DEPTH:
+        raise BadInput(f"{children[0]} extends more recipes than the limit of {MAX_DEPTH}.")
     own = _read(file)
-    parent_name, small = own.pop("extends", None), own.pop("demo", None) or {}
-    if not isinstance(small, dict):
+    parent_name, demo_settings = own.pop("extends", None), own.pop("demo", None) or {}
+    if not isinstance(demo_settings, dict):
         raise BadInput(f"{file}: demo should hold settings, as the recipe itself does.")
 
     parent: Layer = {}
     if parent_name is not None:
-        parent = _inherited(find_recipe(str(parent_name), file.parent), demo, (*heirs, file))
+        parent_file = find_recipe(str(parent_name), file.parent)
+        parent = _with_ancestors(parent_file, demo, (*children, file))
         parent = merge(parent, {"schedule": None, "publish": {"repo_id": None}})
     settings = _overlay(parent, {"name": file.stem} | _with_absolute_paths(own, file.parent))
     if not demo:
         return settings
     if _get(parent, ("model", "name")) and _get(own, ("model", "name")):
-        # The model is what makes a size: one's own data and rates are kept, one's 7B is not.
+        # A demo keeps this file's data and settings, but runs on the parent's small model.
         settings["model"] = parent["model"]
-    return _overlay(settings, _with_absolute_paths(small, file.parent))
+    return _overlay(settings, _with_absolute_paths(demo_settings, file.parent))
 
 
 def _read(file: Path) -> Layer:
@@ -195,7 +199,7 @@ def _options(request: Request) -> Layer:
 
 
 def _overlay(base: Layer, over: Layer) -> Layer:
-    for (section, key), dependents in _GOES_WITH.items():
+    for (section, key), dependents in _RESET_BY.items():
         old, new = _get(base, (section, key)), _get(over, (section, key))
         if old and new and old != new:
             kept = {name: value for name, value in base[section].items() if name not in dependents}
@@ -204,23 +208,23 @@ def _overlay(base: Layer, over: Layer) -> Layer:
 
 
 def _with_absolute_paths(layer: Layer, folder: Path) -> Layer:
-    def anchor(value: Any) -> Any:
+    def absolute(value: Any) -> Any:
         if isinstance(value, list):
-            return [anchor(item) for item in value]
+            return [absolute(item) for item in value]
         return made_absolute(value, folder) if isinstance(value, str) and value else value
 
     sets = _get(layer, ("validation", "sets"))
     sources: list[tuple[str, ...]] = [("validation", "reasoning")]
     sources += [("validation", "sets", name) for name in (sets if isinstance(sets, dict) else ())]
-    for keys in sources:  # Spelled out, so that a later layer can change one of its settings.
+    for keys in sources:  # Expand a bare path, so that a later layer can merge settings into it.
         if isinstance(path := _get(layer, keys), str | list):
             layer = merge(layer, nest(keys, {"path": path}))
     for keys in (*_SOURCE_KEYS, *_OTHER_PATH_KEYS, *((*source, "path") for source in sources)):
         if (value := _get(layer, keys)) is not None:
-            # A folder called `train` that happens to lie here is not the split of that name.
+            # A split's name is not a path, even if a folder called `train` exists here.
             is_split_name = "splits" in keys and str(value).isidentifier()
-            is_word = is_split_name or ("init_from" in keys and value == CHAMPION)
-            layer = layer if is_word else merge(layer, nest(keys, anchor(value)))
+            is_keyword = is_split_name or ("init_from" in keys and value == CHAMPION)
+            layer = layer if is_keyword else merge(layer, nest(keys, absolute(value)))
     return layer
 
 
@@ -247,12 +251,12 @@ def _validate(settings: Layer) -> Recipe:
     if recipe.train.offload and not recipe.train.zero_stage:
         raise BadInput("train.offload needs a train.zero_stage above 0.")
     if recipe.train.init_from not in (None, CHAMPION) and not recipe.lora.rank:
-        raise BadInput("train.init_from takes an adapter. To go on from a model, set model.name.")
+        raise BadInput("train.init_from takes an adapter. For a whole model, set model.name.")
     if recipe.model.quantize and recipe.train.zero_stage == 3:
         raise BadInput("model.quantize does not work with train.zero_stage 3. Use stage 2.")
     if (reasoning := recipe.validation.reasoning) and reasoning.serve and reasoning.endpoint:
         raise BadInput("validation.reasoning takes serve or endpoint, not both.")
-    if recipe.schedule:  # Not in its type, which must still read what was stored with such a form.
+    if recipe.schedule:  # Not checked by `Schedule`, which must still load older stored recipes.
         try:
             spelled_out(recipe.schedule.cron)
         except ValueError as error:

@@ -7,14 +7,14 @@ from sft_core.base.errors import excerpt
 
 
 def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, Any, Any]]:
-    """Each dotted key, with its value before and after."""
+    """Each dotted key that differs, with its value before and after."""
     before, after = dict(_flat(old)), dict(_flat(new))
     keys = sorted(before.keys() | after.keys())
     return [(k, before.get(k), after.get(k)) for k in keys if before.get(k) != after.get(k)]
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """A setting that an earlier version lacked has not changed for as long as it is off."""
+    """Describe each change. A setting that `old` lacks and that is false in `new` is no change."""
     changes = changed_keys(old, new)
     return [in_words(*each) for each in changes if not (each[1] is None and each[2] is False)]
 

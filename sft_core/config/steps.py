@@ -1,4 +1,4 @@
-"""The register of steps. It imports none of them, so that `sft --help` can list them quickly."""
+"""The names of the steps. None is imported here, so that `sft --help` can list them quickly."""
 
 from typing import Literal, get_args
 
@@ -8,6 +8,6 @@ STEPS: tuple[StepName, ...] = get_args(StepName)
 
 
 def reaches(until: str | None, step: StepName) -> bool:
-    """Whether a run that stops after `until` does that step. A step of the user's own may stand
-    anywhere, so a run that stops there may reach any."""
+    """Whether a run that stops after `until` gets to `step`. If `until` is a user's own step, its
+    position is unknown, so every step counts as reached."""
     return until not in STEPS[: STEPS.index(step)]

@@ -32,7 +32,7 @@ _RESERVED = {
     },
 }  # fmt: skip
 
-# These change how the work is done or logged, not the weights, so they stay out of the key.
+# These change how training runs or logs, not the weights, so they stay out of the cache key.
 NOT_IN_KEY = frozenset({
     "activation_checkpointing", "activation_checkpointing_kwargs", "activation_offloading",
     "ddp_timeout", "log_level", "logging_first_step", "logging_steps", "logging_strategy",
@@ -64,7 +64,7 @@ def affecting_weights(config: dict[str, JsonValue], prefix: str = "") -> dict[st
 
 
 def without_reserved(extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    """Pass `train.extra` on, less the keys set to null, unless it holds a reserved one."""
+    """`train.extra` without its null values. Raises `ValueError` if it has a reserved argument."""
     for key in extra:
         for advice, arguments in _RESERVED.items():
             if key in arguments:

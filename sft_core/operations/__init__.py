@@ -1,1 +1,1 @@
-"""Looking after a host: messages, schedules, health and disk."""
+"""Support for unattended runs: webhook messages, stall detection, and the record of schedules."""

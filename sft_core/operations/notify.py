@@ -1,4 +1,4 @@
-"""One message for each outcome, in the form that Slack's incoming webhooks take.
+"""Posts each run's outcome to a webhook, in the format that Slack's incoming webhooks take.
 
 The URL is a secret. So it is sent by `urllib`, which logs nothing, and no error's text is shown.
 """
@@ -22,15 +22,15 @@ from sft_core.store.runs import RunRecord, all_runs
 
 log = logging.getLogger(__name__)
 
-# A message is worth less than a step, and the run's end waits for it.
+# Fewer tries than a step gets, because the run cannot end until the message is sent.
 _TRIES = 3
 _TIMEOUT_SECONDS = 10
 _LONGEST_DETAIL = 1500
 
 
 def send_message(home: Home, record: RunRecord) -> None:
-    """Never raises: a dead webhook must not fail a run."""
-    variable = _variable(home, record)
+    """Post the run's outcome, if a webhook is set. A failure is only logged, not raised."""
+    variable = _webhook_variable(home, record)
     if not (url := os.environ.get(variable or "", "").strip()):
         return
     try:
@@ -53,7 +53,7 @@ def message(record: RunRecord) -> dict[str, object]:
     if record.skipped_for:
         lines.append(f"Run {record.skipped_for[:8]} is still going.")
     if record.interrupted == "crashed":
-        by_hand = f"To go on: `sft resume {record.id[:8]}`"
+        by_hand = f"To resume it: `sft resume {record.id[:8]}`"
         lines.append("`sft serve` will resume it." if record.resumable_by else by_hand)
     if record.published and record.outcome == "promoted":
         lines.append(f"Published to {record.published.repo_id}.")
@@ -64,12 +64,12 @@ def message(record: RunRecord) -> dict[str, object]:
 
 
 def _escaped(text: str) -> str:
-    """So that a row which says <!channel> wakes nobody."""
+    """Escape Slack's markup, so that a row containing <!channel> notifies nobody."""
     return html.escape(text, quote=False)
 
 
-def _variable(home: Home, record: RunRecord) -> str | None:
-    """A run whose recipe no longer reads has no settings, and is the one most worth hearing of."""
+def _webhook_variable(home: Home, record: RunRecord) -> str | None:
+    """The variable that holds the URL. If the recipe failed to load, use an earlier run's."""
     for run in (record,) if record.settings else all_runs(home):
         if run.settings and run.recipe == record.recipe:
             return run.settings.get("notify", {}).get("webhook_env", WEBHOOK_VARIABLE)
@@ -84,7 +84,7 @@ class _NoRedirects(HTTPRedirectHandler):
 
 
 def _post(url: str, body: bytes) -> Fault | str | None:
-    """Only a rate limit is waited out in full."""
+    """Post with retries, and return what went wrong, if anything. A 429 gets every retry."""
     if not url.startswith(("https://", "http://")):
         return "it is not an http or https URL"
     for tries, pause in enumerate(policy.pauses(), start=1):

@@ -1,4 +1,4 @@
-"""When a run last made progress. Its process leaves the signs, and `sft status` reads them."""
+"""Stall detection. A run's process touches a heartbeat file, and `sft status` reads its age."""
 
 import threading
 from collections.abc import Iterator
@@ -11,22 +11,22 @@ from sft_core.store.home import Home
 from sft_core.store.runs import RunKeys, RunRecord
 
 _SECONDS_BETWEEN_LOOKS = 30
-_LEAST_PATIENCE = timedelta(minutes=30)
-# A worker that stalls is killed and started again, which deserves its chance before any alarm.
+_SHORTEST_STALL = timedelta(minutes=30)
+# A stalled worker is killed and restarted. Allow time for that before reporting a stall.
 _TIME_TO_RECOVER = timedelta(minutes=10)
 
 
 @contextmanager
 def showing_progress(home: Home, run_id: str) -> Iterator[None]:
-    """Touch the run's sign now, and for as long as this process moves bytes or computes."""
-    activity, over = Activity(), threading.Event()
+    """Touch the run's heartbeat now, and for as long as this process does I/O or computes."""
+    activity, finished = Activity(), threading.Event()
 
     def touch() -> None:
         with suppress(OSError):
-            _sign(home, run_id).touch()
+            _heartbeat(home, run_id).touch()
 
     def watch() -> None:
-        while not over.wait(_SECONDS_BETWEEN_LOOKS):
+        while not finished.wait(_SECONDS_BETWEEN_LOOKS):
             if activity.has_moved():
                 touch()
 
@@ -35,31 +35,31 @@ def showing_progress(home: Home, run_id: str) -> Iterator[None]:
     try:
         yield
     finally:
-        over.set()
+        finished.set()
 
 
 def stalled_since(home: Home, run: RunRecord, now: datetime) -> datetime | None:
-    """None for a run that moves, has ended, or waits its turn for a device or a lock."""
+    """When a stalled run last made progress. None if it is active, has ended or awaits a lock."""
     if run.state != "running" or run.waiting:
         return None
     minutes = (run.settings or {}).get("train", {}).get("stall_minutes") or 0
-    patience = max(timedelta(minutes=minutes), _LEAST_PATIENCE) + _TIME_TO_RECOVER
+    allowed = max(timedelta(minutes=minutes), _SHORTEST_STALL) + _TIME_TO_RECOVER
     last = _last_progress(home, run)
-    return last if now - last > patience else None
+    return last if now - last > allowed else None
 
 
 def _last_progress(home: Home, run: RunRecord) -> datetime:
     # A worker's processor time says nothing, since a rank spins while it waits for a dead peer.
-    # Its beats, logs and checkpoints do, and they lie in its work folder.
-    signs, last = [home.runs / run.id / "record.json", _sign(home, run.id)], run.started
+    # So look at its heartbeats, logs and checkpoints, which are in its work folder.
+    paths, last = [home.runs / run.id / "record.json", _heartbeat(home, run.id)], run.started
     for key in RunKeys.of(home, run.id).used:
         with suppress(OSError):
-            signs += [home.work(key), *home.work(key).rglob("*")]
-    for sign in signs:
+            paths += [home.work(key), *home.work(key).rglob("*")]
+    for path in paths:
         with suppress(OSError):
-            last = max(last, datetime.fromtimestamp(sign.lstat().st_mtime, UTC))
+            last = max(last, datetime.fromtimestamp(path.lstat().st_mtime, UTC))
     return last
 
 
-def _sign(home: Home, run_id: str) -> Path:
+def _heartbeat(home: Home, run_id: str) -> Path:
     return home.runs / run_id / "progress"

@@ -1,4 +1,4 @@
-"""The schedules that were last served or deployed, so that a missed night shows with no server."""
+"""The schedules last served or deployed, so that `sft status` sees a missed run with no server."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -34,7 +34,7 @@ def read_schedules(home: Home) -> tuple[ScheduledRecipe, ...]:
 
 
 def save_schedules(home: Home, recipes: Sequence[Resolved], pool: str | None) -> None:
-    """`sft serve` replaces all that it served before; a pool keeps its other deployments."""
+    """Record schedules. `sft serve` replaces all that it served before; a pool keeps its others."""
     names, now = {each.recipe.name for each in recipes}, datetime.now(UTC)
     with home.lock("schedules"):
         before = read_schedules(home)

@@ -1,1 +1,1 @@
-"""Calls to other hosts: how long they may take, which faults are retried, and what is said."""
+"""Calls to other hosts: their timeouts, which faults are retried, and the messages for the rest."""

@@ -1,4 +1,4 @@
-"""Every call to the Hub is made in one of these blocks, which retry or explain what goes wrong."""
+"""Context managers for all calls to the Hub. They turn errors into retryable or explained ones."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,12 +10,12 @@ from huggingface_hub import constants, errors
 
 from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.remote import xet
-from sft_core.remote.hub_client import listening
+from sft_core.remote.hub_client import recording_failures
 from sft_core.remote.policy import Fault, causes
 
 _TOKEN_ADVICE = "Set HF_TOKEN, or run `hf auth login`"
 _NO_ROOM = re.compile(r"storage|quota", re.IGNORECASE)
-# The branch has moved, perhaps by a commit of our own that landed late. A retry looks again.
+# The branch has moved, perhaps by our own commit that landed late. A retry reads it again.
 _CONFLICTS = (409, 412)
 
 
@@ -29,8 +29,8 @@ class Refused(Failure):
 
 @contextmanager
 def reading(key: str, name: str, cache_will_do: bool = False) -> Iterator[None]:
-    """Fetch what the setting `key` names. A request that failed fails the block, even if the
-    library went on without it, unless `cache_will_do`."""
+    """Wrap the download of `name`, which the setting `key` gave. Any failed request fails the
+    block, even one that the library ignored, unless `cache_will_do`."""
     try:
         with calling(name, strict=not cache_will_do):
             yield
@@ -53,18 +53,17 @@ def writing(repo_id: str) -> Iterator[None]:
 
 @contextmanager
 def calling(name: str, strict: bool = False) -> Iterator[None]:
-    """Raises `Unavailable` for a fault that may pass, and `Refused` for any other."""
-    with listening() as unanswered:
+    """Raises `Unavailable` for a fault that is worth retrying, and `Refused` for any other."""
+    with recording_failures() as failed:
         try:
             yield
         except Exception as error:
             # What a library raises after it has swallowed a fault is only a consequence.
-            hidden = [*unanswered.values()][::-1]
-            suspects = [*hidden, error] if strict or isinstance(error, JSONDecodeError) else [error]
-            _raise_first_fault(name, suspects)
+            swallowed = [*failed.values()] if strict or isinstance(error, JSONDecodeError) else []
+            _raise_first_fault(name, [*reversed(swallowed), error])
             raise
     if strict:
-        _raise_first_fault(name, unanswered.values())
+        _raise_first_fault(name, failed.values())
 
 
 def _raise_first_fault(name: str, suspects: Iterable[Exception]) -> None:
@@ -92,8 +91,8 @@ def _fault_in(error: BaseException) -> Fault | OSError | None:
         return Fault(None, f"what answered at {constants.ENDPOINT} is not the Hub")
     if found := xet.fault_in(error):
         return found
-    is_cut = isinstance(error, OSError) and str(error).startswith("Consistency check failed")
-    if is_cut or isinstance(error, httpx2.RequestError | ConnectionError | TimeoutError):
+    is_truncated = isinstance(error, OSError) and str(error).startswith("Consistency check failed")
+    if is_truncated or isinstance(error, httpx2.RequestError | ConnectionError | TimeoutError):
         return Fault.unanswered(error)
     return None
 
@@ -112,10 +111,10 @@ def _why_unreadable(key: str, name: str, refused: Refused) -> Failure:
         )
     if fault.status in (401, 403, 404):
         return BadInput(
-            f"{key}: {name} is not a local path, and the Hub does not give it out ({fault}). "
+            f"{key}: {name} is not a local path, and the Hub does not serve it ({fault}). "
             f"Check the name. If it is private or gated: {_TOKEN_ADVICE}."
         )
-    return BadInput(f"{key}: the Hub refused to give out {name} ({fault}).")
+    return BadInput(f"{key}: the Hub refused to serve {name} ({fault}).")
 
 
 def _why_unwritable(repo_id: str, fault: Fault) -> Failure:

@@ -1,4 +1,4 @@
-"""The HTTP client under `huggingface_hub` and `datasets`, in place of one that waits for ever."""
+"""An HTTP client with timeouts for `huggingface_hub` and `datasets`, whose own client has none."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,22 +13,22 @@ from huggingface_hub.utils._http import hf_request_event_hook
 from sft_core.base.redaction import redact_logs
 from sft_core.remote import policy
 
-Unanswered = dict[str, Exception]
-"""By path, the error of each request whose last try failed."""
+FailedRequests = dict[str, Exception]
+"""The error of each request whose last attempt failed, by the URL's path."""
 
 # Not a context variable, since both libraries make requests from pools of threads.
-_listeners: dict[object, Unanswered] = {}
+_recorders: dict[object, FailedRequests] = {}
 
 
 @contextmanager
-def listening() -> Iterator[Unanswered]:
-    """Both libraries swallow faults, and go on as if a file were absent. This still sees them."""
+def recording_failures() -> Iterator[FailedRequests]:
+    """Record failed requests, which both libraries may swallow and treat as a missing file."""
     _install()
-    unanswered = _listeners[key := object()] = {}
+    failed = _recorders[key := object()] = {}
     try:
-        yield unanswered
+        yield failed
     finally:
-        del _listeners[key]
+        del _recorders[key]
 
 
 @cache
@@ -46,16 +46,16 @@ class _Client(httpx2.Client):
         try:
             response = super().send(request, **options)
         except httpx2.RequestError as error:
-            _note(request, error)
+            _record(request, error)
             raise
-        _note(request, refusal := _refusal(response))
+        _record(request, refusal := _http_error(response))
         if refusal and _would_be_retried_without_end(response):
             raise refusal
         return response
 
 
-def _refusal(response: httpx2.Response) -> Exception | None:
-    if response.is_error and response.status_code != 404:  # That a file is absent is an answer.
+def _http_error(response: httpx2.Response) -> Exception | None:
+    if response.is_error and response.status_code != 404:  # A missing file is a valid answer.
         try:
             hf_raise_for_status(response)
         except httpx2.HTTPError as error:
@@ -64,15 +64,15 @@ def _refusal(response: httpx2.Response) -> Exception | None:
 
 
 def _would_be_retried_without_end(response: httpx2.Response) -> bool:
-    """The library sleeps for as long as it is asked to, and repeats this conflict with no limit."""
+    """Whether the library would sleep past a rate window, or retry a conflict with no limit."""
     limit = parse_ratelimit_headers(response.headers)
     reset = limit.reset_in_seconds if limit and not limit.remaining else 0
     is_long = max(reset, policy.asked_to_wait(response.headers)) > policy.RATE_WINDOW_SECONDS
     return is_long or (response.status_code == 409 and "conflicting operation" in response.text)
 
 
-def _note(request: httpx2.Request, error: Exception | None) -> None:
-    for unanswered in list(_listeners.values()):
-        unanswered.pop(request.url.path, None)
+def _record(request: httpx2.Request, error: Exception | None) -> None:
+    for failed in list(_recorders.values()):
+        failed.pop(request.url.path, None)
         if error:
-            unanswered[request.url.path] = error
+            failed[request.url.path] = error

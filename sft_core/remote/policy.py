@@ -15,20 +15,20 @@ _LONGEST_REASON = 300
 
 
 def timeout() -> float:
-    """The seconds for which a connection may be silent. A transfer may take as long as it moves."""
-    # Whoever has a slow mirror has told the Hub's client so already.
-    told = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "")
-    default = max(120, int(told) if told.isdecimal() else 0)
+    """The seconds for which a connection may be silent. A transfer that progresses has no limit."""
+    # A user with a slow mirror will already have raised the Hub client's own timeout.
+    configured = os.environ.get("HF_HUB_DOWNLOAD_TIMEOUT", "")
+    default = max(120, int(configured) if configured.isdecimal() else 0)
     return max(_seconds("SFT_TIMEOUT_SECONDS", str(default)))
 
 
 def patience() -> float:
-    """The same for a step of a transfer that shows no sign of life until it is over."""
+    """The longer timeout, in seconds, for a call that shows no progress until it has finished."""
     return 5 * timeout()
 
 
 def pauses() -> tuple[float, ...]:
-    """The seconds before each retry. The last alone outlasts a rate window."""
+    """The seconds to wait before each retry. By default, the last is a whole rate-limit window."""
     return _seconds("SFT_RETRY_SECONDS", f"2,10,30,120,{RATE_WINDOW_SECONDS}")
 
 
@@ -37,7 +37,7 @@ class Fault:
     """What went wrong with one call, whichever library made it."""
 
     status: int | None
-    """None if no answer came, or only a part of one."""
+    """The HTTP status, or None if the response was missing or incomplete."""
     reason: str = ""
 
     @classmethod
@@ -46,7 +46,6 @@ class Fault:
 
     @property
     def is_retryable(self) -> bool:
-        """If so it is retried, and otherwise explained."""
         return self.status is None or self.status in (408, 425, 429) or self.status >= 500
 
     def __str__(self) -> str:

@@ -25,7 +25,7 @@ def is_http(location: str) -> bool:
 
 
 def file_system(location: str) -> tuple[Any, str]:
-    """And the path in it, with any secret that the location stands for."""
+    """The fsspec file system of a location, and the path in it, with its secrets restored."""
     url = revealed(location)
     if not is_http(url):
         return fsspec.url_to_fs(url)
@@ -33,7 +33,7 @@ def file_system(location: str) -> tuple[Any, str]:
 
     # aiohttp's own timeout is five minutes for the whole of a download, however well it goes.
     timeout = ClientTimeout(connect=policy.timeout(), sock_read=policy.timeout())
-    # Left to itself it also respells what is escaped already, which breaks a signature.
+    # By default it also re-encodes a URL that is already escaped, which breaks a signature.
     is_escaped = url.isascii() and " " not in url
     options = {"timeout": timeout, "trust_env": True}
     configured = fsspec.config.conf.get("http", {}).get("client_kwargs", {})
@@ -41,7 +41,7 @@ def file_system(location: str) -> tuple[Any, str]:
 
 
 def blocks(location: str) -> Iterator[bytes]:
-    """The file's content."""
+    """Stream the file's content in blocks."""
     with reach(location, _open, location) as file:
         while block := reach(location, file.read, _BLOCK):
             note_bytes(len(block))
@@ -49,17 +49,17 @@ def blocks(location: str) -> Iterator[bytes]:
 
 
 def reach(location: str, call: Callable[..., Result], *arguments: Any) -> Result:
-    """Make a call that touches `location`, with a limit on its time and its faults sorted."""
+    """Make a call that touches `location`, with a timeout, and raise a `Failure` if it fails."""
     try:
         with _hub_errors_explained(location):
-            is_bounded = not is_url(location) or is_http(location)
-            return call(*arguments) if is_bounded else _within(policy.patience(), call, arguments)
+            may_hang = is_url(location) and not is_http(location)
+            return _with_timeout(call, arguments) if may_hang else call(*arguments)
     except Failure:
         raise
-    except Exception as error:  # Each backend has its own kinds.
+    except Exception as error:  # Each backend has its own exception types.
         if not is_url(location) and not isinstance(error, OSError | ValueError):
             raise
-        raise _sorted(location, error) from None
+        raise _as_failure(location, error) from None
 
 
 def _open(location: str) -> Any:
@@ -76,8 +76,9 @@ def _hub_errors_explained(location: str) -> AbstractContextManager[None]:
     return hub.reading("data.path", location)
 
 
-def _within(seconds: float, call: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
-    """Backends share no option for a timeout, so a call that hangs is left behind in its thread."""
+def _with_timeout(call: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+    """Call in a thread, which is abandoned if it hangs. Backends have no common timeout option."""
+    seconds = policy.patience()
     future: Future[Result] = Future()
 
     def run() -> None:
@@ -93,7 +94,7 @@ def _within(seconds: float, call: Callable[..., Result], arguments: tuple[Any, .
     return future.result()
 
 
-def _sorted(location: str, error: Exception) -> Failure:
+def _as_failure(location: str, error: Exception) -> Failure:
     fault = _fault_in(error)
     if fault and fault.is_retryable:
         return Unavailable(f"{location} is not available ({fault}).")
@@ -112,7 +113,7 @@ def _fault_in(error: Exception) -> Fault | None:
         if isinstance(cause, ClientResponseError):
             return Fault(cause.status, cause.message)
     if isinstance(status := getattr(error, "code", None), int) and 400 <= status < 600:
-        return Fault(status, str(error))  # As Google's storage words it.
+        return Fault(status, str(error))  # Google Cloud Storage puts the status in `code`.
     if isinstance(error, FileNotFoundError | PermissionError | ValueError | ClientSSLError):
         return None
     is_network = any(isinstance(cause, OSError | ClientError) for cause in causes(error))

@@ -1,4 +1,4 @@
-"""Xet, which carries the Hub's large files. Its client is native, and its errors are only text."""
+"""Errors and timeouts of Xet, the Hub's transport for large files. Its errors are only text."""
 
 import os
 import re
@@ -15,29 +15,29 @@ from sft_core.remote import policy
 from sft_core.remote.policy import Fault
 
 _STATUS = re.compile(r"HTTP status \w+ error \((\d{3}) ([^)]*)\)")
-_OF_THE_NETWORK = re.compile(r"CAS Client Error|Network error|error sending request")
-_OF_THE_DISK = re.compile(r"\(os error (13|28|30|122)\)")
+_NETWORK_ERROR = re.compile(r"CAS Client Error|Network error|error sending request")
+_DISK_ERROR = re.compile(r"\(os error (13|28|30|122)\)")
 
 
 def fault_in(error: BaseException) -> Fault | OSError | None:
-    """None if the error is not Xet's."""
+    """The HTTP, network or disk error that Xet's message describes, or None if it is not Xet's."""
     if not isinstance(error, RuntimeError | OSError):
         return None
     if found := _STATUS.search(text := str(error)):
         return Fault(int(found[1]), f"{found[2]}, by Xet")
-    if found := _OF_THE_DISK.search(text):
+    if found := _DISK_ERROR.search(text):
         return OSError(int(found[1]), os.strerror(int(found[1])), constants.HF_HUB_CACHE)
-    return Fault(None, text.rpartition(": ")[2]) if _OF_THE_NETWORK.search(text) else None
+    return Fault(None, text.rpartition(": ")[2]) if _NETWORK_ERROR.search(text) else None
 
 
 @contextmanager
 def uploading(repo_id: str) -> Iterator[None]:
-    """Bounds the one request for which Xet has no timeout, the last of an upload, and finds the
-    Hub's reason for a refusal, which Xet drops."""
-    activity, over, gave_up = Activity(), threading.Event(), threading.Event()
+    """Abort an upload that stalls, because Xet has no timeout on its last request. If the Hub
+    refuses a write token, ask for one again to get the reason, which Xet drops."""
+    activity, finished, gave_up = Activity(), threading.Event(), threading.Event()
 
     def watch() -> None:
-        while not over.wait(policy.patience()):
+        while not finished.wait(policy.patience()):
             if not activity.has_moved():
                 gave_up.set()
                 abort_xet_session()
@@ -54,4 +54,4 @@ def uploading(repo_id: str) -> Iterator[None]:
             hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))
         raise
     finally:
-        over.set()
+        finished.set()

@@ -1,4 +1,5 @@
-"""The models promoted under one name. Their files live here, out of the cache's reach."""
+"""The champions of each track. A track is a series of runs that compete for one champion, the model
+that was last promoted for use. Champions' files are kept apart from the cache of step outputs."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,11 +16,13 @@ from sft_core.store.runs import Decision, Metrics, Published
 
 
 class Champion(ModelRecord):
+    """One promotion: the model, the run that trained it, and the scores on which it passed."""
+
     run: str
     promoted: datetime
     number: int = 1
     anchor: str | None = None
-    """The anchor while this one reigns, unless that is itself."""
+    """The id of the anchor (see `Champions.anchor`) during this promotion; None if it is itself."""
     base_digest: str
     files: Contents
     metrics: Metrics
@@ -33,6 +36,8 @@ class Champion(ModelRecord):
 
 
 class Champions(Document):
+    """A track's history of promotions, as stored in its `champions.json`."""
+
     history: tuple[Champion, ...] = ()
     """Oldest first."""
     rolled_back: tuple[str, ...] = ()
@@ -44,12 +49,13 @@ class Champions(Document):
 
     @property
     def anchor(self) -> Champion | None:
-        """The last champion that was significantly better than the anchor before it."""
+        """The last champion that was a significant improvement. Candidates are compared with it
+        too, so that many small losses cannot add up to a large one."""
         return self.find(self.current.anchor or self.current.id) if self.current else None
 
     @property
     def references(self) -> list[Champion]:
-        """What a candidate must match: the champion, then the anchor if that is another model."""
+        """The models to compare a candidate with: the champion, then the anchor if it differs."""
         return list({each.id: each for each in (self.current, self.anchor) if each}.values())
 
     @property
@@ -67,7 +73,7 @@ class Champions(Document):
         return {*(each.id for each in self.history), *self.rolled_back} - needed
 
     def with_champion(self, champion: Champion) -> Self:
-        """One model that reigns twice has one folder, and so one listing."""
+        """Add a promotion. A model promoted twice has one folder, so both get the same `files`."""
         earlier = (
             each.but(files=champion.files) if each.id == champion.id else each
             for each in self.history
@@ -89,7 +95,7 @@ def champion_lock(track: str) -> str:
 
 
 def model_lock(model_id: str) -> str:
-    """The lock that is shared by those who read a champion's folder."""
+    """The name of the lock that readers of a champion's folder share, and `sft gc` takes."""
     return f"model-{model_id}"
 
 
@@ -112,7 +118,7 @@ def read_champions(home: Home, track: str) -> Champions:
 
 @contextmanager
 def held_champions(home: Home, track: str) -> Iterator[Champions]:
-    """The list, with the folders of its champion and its anchor out of the reach of `sft gc`."""
+    """Read the champions, and keep `sft gc` from deleting the champion's and anchor's folders."""
     while True:
         with ExitStack() as held:
             champions = read_champions(home, track)

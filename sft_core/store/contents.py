@@ -1,4 +1,4 @@
-"""A listing of a folder, by which it can later be shown to be whole."""
+"""A listing of a folder's files and their digests, to check later that the folder is intact."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ Contents = dict[str, Entry]
 
 
 def list_contents(folder: Path) -> Contents:
-    """List a finished folder, and see its files to the disk so that a power cut loses none."""
+    """List a finished folder, and fsync its files so that a power cut loses none."""
     contents = {}
     for path in sorted(path for path in folder.rglob("*") if path.is_file()):
         with path.open("rb") as file:
@@ -28,7 +28,7 @@ def list_contents(folder: Path) -> Contents:
 
 
 def is_intact(folder: Path, contents: Contents) -> bool:
-    """Only a file that was touched is read again, so checking 15 GB of weights is instant."""
+    """Whether the files match. Only touched ones are hashed, so 15 GB of weights take no time."""
     try:
         return all(
             stamp(folder / name) == entry.stamp or file_digest(folder / name) == entry.digest

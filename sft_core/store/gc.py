@@ -20,7 +20,7 @@ from sft_core.store.runs import REPORT, RunKeys, RunRecord, all_runs
 
 log = logging.getLogger(__name__)
 
-# What no run has asked for was made by `sft preview` or `sft eval`, which may be run again soon.
+# An output that no run has used was made by `sft preview` or `sft eval`, which may soon run again.
 _UNCLAIMED_SECONDS = 24 * 3600
 
 Kind = Literal["output", "checkpoints", "champion", "report"]
@@ -52,14 +52,14 @@ def collect_garbage(home: Home, dry_run: bool = False, wait: bool = True) -> lis
 
 
 def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
-    """Each with its kind, and the lock that whoever is writing it would hold."""
+    """Yield each deletable path, with its kind and the lock that a process using it would hold."""
     records, by_track = all_runs(home), defaultdict(list)
     for record in records:
         by_track[record.line or record.recipe].append(record)
     used = {record.id: frozenset(RunKeys.of(home, record.id).used) for record in records}
 
-    going = (used[run.id] for run in records if run.state == "running" or run.resumable_by)
-    unfinished = frozenset().union(*going)
+    active = (run for run in records if run.state == "running" or run.resumable_by)
+    in_use = frozenset(key for run in active for key in used[run.id])
 
     kept: set[str] = set()
     for track, runs in by_track.items():
@@ -72,9 +72,9 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
             log.warning("%s Nothing of %s is deleted.", failure, track)
             kept |= {run.id for run in runs}
             continue
-        # Its outputs are why a night with unchanged data has nothing to do.
+        # The champion's run keeps its outputs, so that a run on unchanged data has nothing to do.
         kept |= {champions.current.run} if champions.current else set()
-        yield from _old_champions(home, track, champions, keep, unfinished)
+        yield from _old_champions(home, track, champions, keep, in_use)
 
     claimed = frozenset().union(*used.values())
     needed_keys = frozenset().union(*(keys for run, keys in used.items() if run in kept))
@@ -89,23 +89,23 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
 
 
 def _old_champions(
-    home: Home, track: str, champions: Champions, keep: KeepSettings, claimed: frozenset[str]
+    home: Home, track: str, champions: Champions, keep: KeepSettings, in_use: frozenset[str]
 ) -> Iterator[tuple[Kind, Path, str]]:
-    """Each is deleted while the list's lock is held, and only if the list is still as it was."""
+    """Yield old champions' folders under the track's lock, unless its list has changed since."""
     with home.lock_if_free(champion_lock(track)) as free, suppress(Failure):
         if free and read_champions(home, track) == champions:
-            may_go = champions.deletable(keep.champions) - claimed
+            deletable = champions.deletable(keep.champions) - in_use
             for folder in sorted(home.champions(track).glob("*/")):
-                if folder.name in may_go:
+                if folder.name in deletable:
                     yield "champion", folder, model_lock(folder.name)
 
 
 def _recent(
     runs: Sequence[RunRecord], used: dict[str, frozenset[str]], keep: KeepSettings
 ) -> Iterator[str]:
-    """Runs that came as far as training are counted apart, so that a week of nights that fail on a
-    broken file does not push out the last model. A run that repeats another, in whole or in part,
-    is not counted."""
+    """Yield the ids of the runs to keep. Those that reached training are counted separately, so
+    that a week of failures on a broken file does not push out the last model. A run that repeats
+    another, in whole or in part, does not count towards `keep.runs`."""
     oldest = datetime.now(UTC) - timedelta(days=keep.days) if keep.days else None
     counted: dict[bool, list[set[str]]] = {False: [], True: []}
     for run in runs:
@@ -115,8 +115,8 @@ def _recent(
             yield run.id
         elif oldest and run.started < oldest:
             continue
-        elif twins := [peer for peer in peers if used[run.id] <= peer or peer <= used[run.id]]:
-            twins[0] |= used[run.id]
+        elif repeated := [peer for peer in peers if used[run.id] <= peer or peer <= used[run.id]]:
+            repeated[0] |= used[run.id]
             yield run.id
         elif keep.runs is None or len(peers) < keep.runs:
             peers.append(set(used[run.id]))
@@ -128,9 +128,9 @@ def _is_stale(path: Path) -> bool:
 
 
 def _discard(path: Path, trash: Path) -> None:
-    """A move is instant, so the lock is soon free, and nothing is ever half deleted."""
+    """Move a path to the trash. That is atomic and instant, so its lock is soon released."""
     try:
         trash.mkdir(exist_ok=True)
         path.rename(trash / uuid4().hex)
-    except OSError:  # On a full disk even that takes room.
+    except OSError:  # On a full disk even a rename can fail.
         shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)

@@ -15,15 +15,17 @@ from sft_core.base.locations import home_folder
 log = logging.getLogger(__name__)
 
 GC_LOCK = "sweeping"
-"""The lock under which outputs are deleted. To share it is to keep them all in place."""
+"""Garbage collection holds this lock. Take it as shared to keep outputs from being deleted."""
 
-_WITHIN = re.compile(
+_PATH_IN_HOME = re.compile(
     r".*/((?:outputs|champions)/[^/]+/[0-9a-f]{32}(?:/[^/]+)?|runs/[0-9a-f-]{36}/[^/]+)"
 )
 
 
 @dataclass(frozen=True)
 class Home:
+    """The folder where sft keeps its state (SFT_HOME): the paths inside it, and its file locks."""
+
     root: Path
 
     @classmethod
@@ -52,14 +54,14 @@ class Home:
         return self.root / "prefect"
 
     def here(self, stored: Path) -> Path:
-        """A path in the store, as it is now that the home may have been moved or copied."""
-        return self.root / found[1] if (found := _WITHIN.fullmatch(str(stored))) else stored
+        """Map a stored path into this home, in case the home has been moved or copied since."""
+        return self.root / found[1] if (found := _PATH_IN_HOME.fullmatch(str(stored))) else stored
 
     @contextmanager
     def lock(self, name: str, waiting_for: str = "", shared: bool = False) -> Iterator[None]:
         """Hold a lock that the kernel releases if this process dies, however it dies."""
         with self._lock_file(name) as file:
-            if not _taken(file, shared):
+            if not _try_lock(file, shared):
                 with waiting(waiting_for) if waiting_for else nullcontext():
                     fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
             yield
@@ -67,7 +69,7 @@ class Home:
     @contextmanager
     def lock_if_free(self, name: str, shared: bool = False) -> Iterator[bool]:
         with self._lock_file(name) as file:
-            yield _taken(file, shared)
+            yield _try_lock(file, shared)
 
     def is_locked(self, name: str) -> bool:
         with self.lock_if_free(name, shared=True) as free:
@@ -83,13 +85,13 @@ class Home:
 
 @contextmanager
 def waiting(what: str) -> Iterator[None]:
-    """Whoever follows the log can show the wait as a state."""
+    """Log the start and end of a wait, marked so that a log handler can show it as a state."""
     log.info("Waiting for %s", what, extra={"waiting": what})
     yield
     log.info("Done waiting", extra={"waiting": ""})
 
 
-def _taken(file: IO[str], shared: bool) -> bool:
+def _try_lock(file: IO[str], shared: bool) -> bool:
     try:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""Long lists that change little from night to night, stored in chunks that the nights share."""
+"""Long lists that change little between runs, stored in chunks that those runs share."""
 
 from collections.abc import Sequence
 from itertools import pairwise

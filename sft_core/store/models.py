@@ -1,4 +1,4 @@
-"""A model, as all that is needed to score it, ask it or publish it."""
+"""Descriptions of a model, with everything needed to score it, predict with it or publish it."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ from sft_core.store.outputs import Part
 from sft_core.store.stored_recipe import StoredRecipe
 
 GROUPS, ROW_IDS = "groups.npy", "rows.npy"
-"""What a model was trained on. Those of the first release have only their groups."""
+"""The ids of the groups and rows that a model was trained on. The first release saved no rows."""
 WEIGHT_FILES = "*.safetensors"
 
 
@@ -25,9 +25,9 @@ class ModelPin(Frozen):
 
 class Lineage(Frozen, validate_by_name=True, serialize_by_alias=True):
     key_without_start: str = Field(alias="lesson")
-    """The key of its training, leaving out what it started from."""
+    """The cache key of the model's training, computed without the weights that it started from."""
     start: str | None
-    """The digest of that, unless it was the base model."""
+    """The digest of the weights that it started from, or None for the base model."""
 
 
 class Start(Frozen):
@@ -39,7 +39,7 @@ class Start(Frozen):
 
 
 class RowForm(Frozen):
-    """What its rows were like."""
+    """The format of the rows that a model was trained on."""
 
     kind: str = "graded"
     labelled: bool = True
@@ -48,6 +48,8 @@ class RowForm(Frozen):
 
 
 class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
+    """A model's identity and origin: its recipe, base model and data. It holds no file paths."""
+
     id: str
     """A digest of the trained weights and of the base under them."""
     stored_recipe: StoredRecipe = Field(alias="recipe")
@@ -67,7 +69,7 @@ class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
         return self.stored_recipe.settings()
 
     def record(self) -> dict[str, Any]:
-        """The fields of this base class, all of them, with which to build another subclass."""
+        """The fields of `ModelRecord` alone, for building a `Champion` from a `Model` or back."""
         return {name: getattr(self, name) for name in ModelRecord.model_fields}
 
     def but_with(self, section: str, settings: BaseModel) -> Self:
@@ -76,9 +78,11 @@ class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
 
 
 class Model(ModelRecord):
+    """A model that can be loaded: its record, and where its tokenizer and weights are on disk."""
+
     tokenizer: Part
     weights: Part
-    """Those of the base model."""
+    """The base model's weights. `trained` is the adapter or the fully trained weights, if any."""
     trained: Part | None
 
     @property
@@ -97,12 +101,12 @@ class Model(ModelRecord):
         return self.trained.path
 
     def groups(self) -> np.ndarray:
-        """Those that it was trained on."""
+        """The ids of the groups of rows that the model was trained on."""
         return np.load(self.folder.parent / GROUPS) if self.trained else np.array([], np.uint64)
 
     def row_ids(self) -> np.ndarray:
-        is_noted = self.trained and (self.folder.parent / ROW_IDS).exists()
-        return np.load(self.folder.parent / ROW_IDS) if is_noted else np.array([], np.uint64)
+        is_saved = self.trained and (self.folder.parent / ROW_IDS).exists()
+        return np.load(self.folder.parent / ROW_IDS) if is_saved else np.array([], np.uint64)
 
     def within(self, home: Home) -> Self:
         parts = {"tokenizer": self.tokenizer, "weights": self.weights, "trained": self.trained}
@@ -112,8 +116,8 @@ class Model(ModelRecord):
         return self.but(id=self.weights.digest, trained=None, lineage=None)
 
     def under(self, now: Recipe) -> Recipe:
-        """Its own prompt and precision, on tonight's hardware. Which tokens are scored must be the
-        same for all models, or their losses would not compare."""
+        """The recipe to score this model with: `now`, but with the model's own prompt and dtype.
+        `now` still decides which tokens are scored, or models' losses would not be comparable."""
         scored = {key: getattr(now.data, key) for key in ("train_on", "max_length", "too_long")}
         own = self.recipe
         return now.but(model=own.model, lora=own.lora, data=own.data.but(**scored))

@@ -1,4 +1,4 @@
-"""Step outputs: keyed by content, built once, and either whole or absent."""
+"""The cache of step outputs. Each is stored under a key, built once, and appears atomically."""
 
 import logging
 import shutil
@@ -25,7 +25,7 @@ _LIBRARIES = ("sft", "torch", "transformers", "tokenizers", "trl", "peft", "deep
 
 
 class Part(Frozen):
-    """A file or folder that a step reads. Only its digest counts towards the step's key."""
+    """A file or folder that a step takes as input. Only its digest goes into the cache key."""
 
     path: Path
     digest: str
@@ -53,6 +53,8 @@ class Manifest(Document):
 
 
 class Output(Frozen):
+    """The result of a `Work`: a folder in the cache, and a manifest of its files and figures."""
+
     folder: Path
     manifest: Manifest
     cached: bool
@@ -66,11 +68,11 @@ class Output(Frozen):
 
     @classmethod
     def at(cls, folder: Path) -> Self | None:
-        """None if it is missing or damaged."""
+        """The output stored in `folder`, or None if it is missing or damaged."""
         if not (manifest := Manifest.at(folder / MANIFEST)):
             return None
-        whole = is_intact(folder, manifest.files)
-        return cls(folder=folder, manifest=manifest, cached=True) if whole else None
+        intact = is_intact(folder, manifest.files)
+        return cls(folder=folder, manifest=manifest, cached=True) if intact else None
 
 
 _NO_KEY = KeyParts(step="", version="", settings={}, inputs={})
@@ -91,10 +93,11 @@ def part_of(folder: Path, contents: Contents, name: str, only: str = "*") -> Par
 
 @dataclass(frozen=True)
 class Work:
-    """A call of `function(settings, output_folder, **inputs, **how)`, not yet made.
+    """A cacheable call of `function(settings, output_folder, **inputs, **how)`, which `do` makes.
 
-    `how` holds what changes the way of doing it but not the result, and is left out of the key.
-    The output folder's parent belongs to this key too, and outlasts a failed attempt.
+    The cache key is a hash of `step`, `version`, `settings` and the inputs' digests. It omits
+    `how`, which is for arguments that do not change the result. The function may keep checkpoints
+    in the output folder's parent, which survives a failed attempt.
     """
 
     step: str
@@ -104,14 +107,14 @@ class Work:
     inputs: Mapping[str, Part] = field(default_factory=dict)
     how: Mapping[str, Any] = field(default_factory=dict)
     before_waiting: Callable[[], object] = bool
-    """Called if another run is doing the same work. It frees whatever that run may wait for."""
+    """Called before waiting for another run that is doing the same work, to free what it needs."""
 
     @property
     def key_parts(self) -> KeyParts:
         return KeyParts(
             step=self.step,
             version=self.version,
-            # A key that is added later leaves old outputs valid for as long as it is unset.
+            # A setting that is added later leaves old outputs valid for as long as it is unset.
             settings=self.settings.model_dump(mode="json", exclude_none=True),
             inputs={name: part.digest for name, part in self.inputs.items()},
         )
@@ -155,12 +158,12 @@ class Work:
         shutil.rmtree(folder, ignore_errors=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
         scratch.rename(folder)
-        _clear(scratch.parent)
+        _clear_work_folder(scratch.parent)
         return Output(folder=folder, manifest=Manifest.load(folder / MANIFEST), cached=False)
 
 
-def _clear(work: Path) -> None:
-    """The logs of attempts that failed stay until `sft gc`, since messages have named them."""
+def _clear_work_folder(work: Path) -> None:
+    """Delete all but the logs of failed attempts, which error messages have pointed to."""
     if not (work / FAILED_LOGS).exists():
         shutil.rmtree(work, ignore_errors=True)
         return
@@ -169,4 +172,4 @@ def _clear(work: Path) -> None:
 
 
 Do = Callable[[Work], Output]
-"""How work gets done: by a run that keeps a record of it, or by a plan that only looks."""
+"""A function that gets a `Work`'s output. A run builds and records it; a plan only looks it up."""

@@ -45,7 +45,7 @@ class Comparison(Frozen):
     """The one-sided 95% lower bound of the gain."""
     upper: float
     needed: float
-    """What the bound must be above."""
+    """The value that `bound` must exceed for the candidate to pass."""
 
 
 class Limit(Frozen):
@@ -62,6 +62,8 @@ Verdict = Literal[
 
 
 class Decision(Frozen):
+    """The result of the gate, the test of whether a run's model should replace the champion."""
+
     promoted: bool
     verdict: Verdict | None = None
     reason: str
@@ -69,12 +71,12 @@ class Decision(Frozen):
     groups: int
     gain: float | None = None
     bound: float | None = None
-    """Those of the first comparison, which is with the champion or else the base model."""
+    """`gain` and `bound` repeat the first comparison: with the champion, or else the base model."""
     comparisons: tuple[Comparison, ...] = ()
     limits: tuple[Limit, ...] = ()
 
     def as_pending(self) -> Self:
-        """As it reads where the champion has not moved."""
+        """The same decision, worded for a model that has not been made the champion yet."""
         return self.but(reason=re.sub("^Promoted:", "Would be promoted:", self.reason))
 
 
@@ -95,6 +97,8 @@ class Published(Frozen):
 
 
 class RunRecord(Document):
+    """The state and results of one run of the pipeline, stored as `runs/ID/record.json`."""
+
     id: str
     recipe: str
     state: Literal["running", "completed", "not-promoted", "failed"] = "running"
@@ -102,13 +106,14 @@ class RunRecord(Document):
     exit_status: int | None = None
     interrupted: Literal["crashed", "cancelled"] | None = None
     step: str | None = None
-    """The one under way."""
+    """The step that is running now."""
     waiting: str | None = None
     skipped_for: str | None = None
-    """The run that was still going when this one's hour came."""
+    """If this scheduled run was skipped, the id of the earlier run that was still going."""
     started: datetime
     ended: datetime | None = None
     line: str | None = None
+    """The run's track: the series of runs that compete for one champion."""
     url: str | None = None
     steps: tuple[StepRecord, ...] = ()
     model: Path | None = None
@@ -122,23 +127,23 @@ class RunRecord(Document):
     request: dict[str, Any] = {}
     """The flow's parameters."""
     folder: Path | None = None
-    """Where relative paths in them start."""
+    """The folder that relative paths in `request` start from."""
     resumes: str | None = None
-    """The run whose pins this one took over."""
+    """The id of the run that this one resumes, with the same pinned data and base model."""
     resumable_by: str | None = None
     """The deployment under which `sft serve` would resume it."""
 
     @field_validator("request", "settings", "error", "steps", mode="before")
     @classmethod
     def _without_secrets(cls, value: Any, field: ValidationInfo) -> Any:
-        """The first release stored URLs whole."""
+        """Conceal the secrets in URLs on loading too, because the first release stored them."""
         hide = with_sources_concealed if field.field_name == "settings" else concealed
         return value and hide(value)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def champion_moved(self) -> bool:
-        """Whether this run made its model the champion. `gate.promoted` says only that it may."""
+        """Whether this run's model became the champion. `gate.promoted` only says it passed."""
         published = any(step.name == "publish" and step.status == "ran" for step in self.steps)
         return published and self.gate is not None and self.gate.verdict != "unchanged"
 
@@ -148,7 +153,7 @@ class RunRecord(Document):
 
     @property
     def outcome(self) -> str:
-        """The state, told apart as finely as a person would."""
+        """A finer version of `state` to show to people, such as "crashed" or "promoted"."""
         if self.state != "completed":
             return self.interrupted or ("waiting" if self.waiting else self.state)
         if self.champion_moved:
@@ -173,7 +178,7 @@ class RunRecord(Document):
         return over.but(state=state, exit_status=exit_status, gate=over.decision, **fields)
 
     def within(self, home: Home) -> Self:
-        """With its paths where they are now, should the home have moved."""
+        """The same record with its paths mapped into `home`, in case the home has moved."""
         steps = (step.but(output=step.output and home.here(step.output)) for step in self.steps)
         paths = {"model": self.model, "report": self.report}
         return self.but(steps=tuple(steps), **{n: p and home.here(p) for n, p in paths.items()})
@@ -185,9 +190,9 @@ class RunRecord(Document):
 
 class RunKeys(Document):
     keys: dict[str, KeyParts] = {}
-    """What the first work of each kind was keyed by, for `sft plan` to compare with."""
+    """The parts of each step's first cache key, from which `sft plan` tells what has changed."""
     used: tuple[str, ...] = ()
-    """The key of all that any attempt has asked for, for `sft gc` to keep."""
+    """Every cache key that any attempt of the run has used, so that `sft gc` keeps its output."""
 
     @classmethod
     def of(cls, home: Home, run_id: str) -> Self:
@@ -198,7 +203,7 @@ class RunKeys(Document):
 
 
 def summarized(key: KeyParts) -> KeyParts:
-    """A run may read thousands of files. To say what changed, digests of their list will do."""
+    """Replace a key's list of files, which may be thousands long, with two digests of it."""
     if not isinstance(sources := key.settings.get("sources"), list):
         return key
     names = digest_of([each["location"] for each in sources])
@@ -207,7 +212,7 @@ def summarized(key: KeyParts) -> KeyParts:
 
 
 def run_lock(run_id: str) -> str:
-    """The lock that a run's process holds. It is what tells a live run from a dead one."""
+    """The name of the lock that a run's process holds. If it is free, the process is gone."""
     return f"run-{run_id}"
 
 
@@ -225,7 +230,7 @@ def read_run(home: Home, run_id: str) -> RunRecord:
 
 
 def all_runs(home: Home) -> list[RunRecord]:
-    """Newest first."""
+    """Every readable run record, newest first."""
     records = []
     for path in home.runs.glob("*/record.json"):
         try:
@@ -236,7 +241,7 @@ def all_runs(home: Home) -> list[RunRecord]:
 
 
 def find_run(home: Home, prefix: str) -> RunRecord:
-    """The run whose id starts so."""
+    """The one run whose id starts with `prefix`."""
     matches = [record for record in all_runs(home) if record.id.startswith(prefix)]
     if len(matches) != 1:
         count = f"{len(matches)} runs have" if matches else "No run has"

@@ -15,14 +15,14 @@ log = logging.getLogger(__name__)
 
 
 class StoredRecipe(RootModel[dict[str, JsonValue]], frozen=True):
-    """Any keys, kept as they were written, so that a new setting changes no stored format."""
+    """A recipe as plain JSON, kept as written, so that a new setting changes no stored format."""
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
         return cls(recipe.model_dump(mode="json"))
 
     def settings(self) -> Recipe:
-        """Less the keys that this version lacks."""
+        """The recipe as typed settings, ignoring any keys that this version does not know."""
         return _settings(self.model_dump_json())
 
 

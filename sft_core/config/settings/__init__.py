@@ -22,8 +22,10 @@ from sft_core.config.settings.validation import GateSettings, ValidationSettings
 
 
 class Recipe(Frozen):
+    """All the settings of one fine-tune."""
+
     name: Annotated[Name, Field(pattern=r"^\w[\w .-]*$")]
-    """Names the deployment and the champion. By default, the file's stem."""
+    """The name of the recipe's deployment and track. By default, the recipe file's stem."""
     schedule: Schedule | None = None
     model: ModelSettings
     data: DataSettings

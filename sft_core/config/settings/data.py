@@ -31,67 +31,67 @@ all of them are correct.
 
 class Splits(Frozen):
     train: Name | None = None
-    """The split, or path, to train on. By default `train`, or all that has no split's name."""
+    """The split or path to train on. By default `train`, or the files not named for a split."""
     validation: Name | None = None
-    """The split, or path, to hold out. By default `validation`, where the source has one."""
+    """The split or path to hold out. By default `validation`, if the source has that split."""
 
 
 class SourceSettings(Frozen):
-    """Where rows are. The training data, a named set and the reasoning problems all say it so."""
+    """Where to read rows from, for the training data, a named set or the reasoning problems."""
 
     path: Annotated[Names, Field(min_length=1)]
-    """A Hub dataset, file, folder, glob or fsspec URL, or a list of them."""
+    """The rows to read: a Hub dataset, file, folder, glob or fsspec URL, or a list of them."""
     revision: Name | None = None
-    """A branch, tag or commit of a Hub dataset."""
+    """The branch, tag or commit to read, for a Hub dataset."""
     config: Name | None = None
-    """Which configuration of a Hub dataset."""
+    """The configuration (subset) to read, for a Hub dataset."""
     format: FileFormat | None = None
-    """The files' format, where their names do not tell."""
+    """The format of the files. By default, it is inferred from their names."""
     encoding: Encoding = "utf-8"
-    """The encoding of text files."""
+    """The character encoding of text files."""
 
 
 class DataSettings(SourceSettings):
     splits: Splits = Splits()
     columns: dict[Role, Name] = {}
-    """The column that plays each role, where it is not named after it."""
+    """Maps a role to the column that holds it, if their names differ: `{prompt: instruction}`."""
     where: dict[Name, Values] = {}
-    """Keep only rows whose column has one of these values."""
+    """Keep only the rows in which each named column has one of the listed values."""
     verdict: bool = False
-    """Every response starts with Yes or No, and that is the row's label."""
+    """Require every response to start with Yes or No, and use that word as the row's label."""
     prompt_template: str = VERIFIER_PROMPT
-    """Jinja over the roles and columns, which makes the prompt of a graded solution."""
+    """The Jinja template for a graded solution's prompt. It can use any role or column."""
     responses: tuple[Name, Name] = (
         "No, I think there might be some mistakes in the proposed solution.",
         "Yes, I'm sure that every step is absolutely correct.",
     )
-    """The responses to a wrong and to a right solution. Their first words must differ."""
+    """The target responses for a wrong and a right solution. Their first words must differ."""
     strip_thinking: bool = False
-    """Remove a solution's own think block."""
+    """Remove the think block from a graded solution before it is put in the prompt."""
     fold_system: bool = False
-    """Make each system turn the start of the next user turn, for a template that has none."""
+    """Prepend each system turn to the next user turn, for a chat template with no system role."""
     holdout: Annotated[Number, Field(gt=0, lt=1)] = 0.1
-    """The share of groups held out, where the source has no validation split."""
+    """The share of groups (of related rows) to hold out, if the source has no validation split."""
     group_by: Annotated[tuple[Name, ...], BeforeValidator(lambda names: listed(names or []))] = ()
-    """The columns whose rows stay on one side of the split. By default, the question."""
+    """Rows that agree in these columns stay on one side of the split. By default, the question."""
     balance: Balance = "none"
-    """Which splits are undersampled to equal classes."""
+    """The splits to undersample, so that every label has the same number of rows."""
     train_on: TrainOn = "response"
-    """What the loss falls on: every token, the assistant's turns, or a choice's first token."""
+    """The tokens in the loss: all of them, the assistant's turns, or a choice's first token."""
     allow_control_tokens: bool = False
-    """Let a row's text hold tokens such as `<|im_start|>`, with which it can forge a turn."""
+    """Allow special tokens such as `<|im_start|>` in a row's text, though they can forge a turn."""
     max_length: Annotated[Count, Field(gt=1)] | None = None
-    """The longest row, in tokens. The model's own limit always applies."""
+    """The maximum length of a row, in tokens. The model's own limit always applies too."""
     too_long: TooLong = "drop"
-    """What becomes of a longer row."""
+    """Whether a row over the maximum length is left out (`drop`) or truncated (`cut`)."""
     max_rejected: Annotated[Number, Field(le=1)] | None = 0.05
-    """The share of any one file that may be unusable before the run fails."""
+    """The run fails if more than this share of any one file's rows is set aside as unusable."""
     max_rows: Count | None = None
-    """The most rows to train on."""
+    """The maximum number of rows to train on."""
 
     @field_validator("responses")
     @classmethod
-    def _told_apart(cls, responses: tuple[str, str]) -> tuple[str, str]:
+    def _first_words_differ(cls, responses: tuple[str, str]) -> tuple[str, str]:
         if len({tuple(response.split()[:1]) for response in responses} - {()}) < 2:
             raise ValueError("should start with different words")
         return responses

@@ -19,9 +19,9 @@ def checked_template_options(options: dict[str, Any]) -> dict[str, Any]:
 
 class ModelSettings(Frozen):
     name: Name
-    """A model on the Hub, or a folder."""
+    """The base model to fine-tune: a Hub id or a local folder."""
     revision: Name | None = None
-    """A branch, tag or commit of a Hub model."""
+    """The branch, tag or commit to load, for a model on the Hub."""
     chat_template: Name | None = None
     """A Jinja file to use in place of the model's own chat template."""
     template_options: Annotated[
@@ -31,13 +31,13 @@ class ModelSettings(Frozen):
     ] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     dtype: Literal["auto", Precision] = "auto"
-    """`auto` is bfloat16 where the hardware has it, else float16 on a GPU and float32 on a CPU."""
+    """The precision. `auto` is bfloat16 if supported, else float16 on a GPU, float32 on a CPU."""
     attention: Attention = "auto"
-    """For the plain path. `auto` is flash-attn where it imports and suits the model, else SDPA."""
+    """The attention kernel for padded batches. `auto` is flash-attn if it is usable, else SDPA."""
     quantize: Literal["4bit"] | None = None
-    """`4bit` holds the base weights as NF4 under the LoRA (QLoRA)."""
+    """Set `4bit` to quantize the frozen base weights to NF4 under the LoRA adapter (QLoRA)."""
     trust_remote_code: bool = False
-    """Run the Python code in the model's repository."""
+    """Allow transformers to run the Python code in the model's repository."""
     hub_kernels: bool = False
     """Let transformers download GPU kernels from the Hub and run them. Qwen3.5 needs them."""
 
@@ -54,10 +54,10 @@ class ModelSettings(Frozen):
 
 class LoraSettings(Frozen):
     rank: Whole = 16
-    """0 trains every weight."""
+    """The rank of the LoRA adapter. With 0 there is no adapter, and every weight is trained."""
     alpha: Positive = 32
-    """The update is scaled by alpha / rank."""
+    """LoRA's scaling factor: the adapter's update is multiplied by alpha / rank."""
     dropout: Annotated[Number, Field(lt=1)] = 0
-    """Dropout on the adapter's input."""
+    """The dropout probability on the adapter's input."""
     modules: Annotated[Names, Field(min_length=1)] = ("all-linear",)
-    """The layers to adapt. Names that the model lacks are passed over, if it has any of them."""
+    """The layers to adapt. Names that the model lacks are ignored, provided that one matches."""

@@ -15,34 +15,34 @@ WEBHOOK_VARIABLE = "SFT_WEBHOOK_URL"
 
 class PublishSettings(Frozen):
     repo_id: Annotated[str, Field(pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$")] | None = None
-    """The Hub repository, as `owner/name`. Without one, a model is promoted locally only."""
+    """The Hub repository to upload to, as `owner/name`. Without one, promotion is only local."""
     private: bool = True
     """Create the repository as private, and refuse a first upload to a public one."""
     license: Annotated[str, Field(pattern=r"^[\w.+-]+$")] | None = None
-    """The card's licence, as the Hub names it, such as `apache-2.0`. By default, the one it has."""
+    """The model card's licence, such as `apache-2.0`. By default, the card keeps the one it has."""
     merge: bool = False
-    """Upload the base model with the adapter merged into it."""
+    """Upload the base model with the adapter merged into it, instead of the adapter alone."""
 
 
 class NotifySettings(Frozen):
     webhook_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = WEBHOOK_VARIABLE
-    """The environment variable that holds the webhook's URL."""
+    """The environment variable that holds the URL of the webhook to notify when a run ends."""
 
 
 class KeepSettings(Frozen):
     runs: Count | None = 3
-    """How many different recent runs keep their outputs and checkpoints."""
+    """The number of distinct recent runs of a track that keep their outputs and checkpoints."""
     days: Positive | None = 30
-    """For how long they do."""
+    """The number of days for which a recent run keeps its outputs and checkpoints."""
     champions: Whole | None = 3
-    """How many champions before the current one stay, to be rolled back to."""
+    """The number of earlier champions to keep, so that `sft rollback` can restore them."""
 
 
 class Schedule(Frozen):
     cron: str
-    """When `sft serve` starts a run by itself."""
+    """When `sft serve` starts a run, as a five-field cron expression such as `0 2 * * *`."""
     timezone: str = "UTC"
-    """An IANA time zone."""
+    """The IANA time zone of `schedule.cron`, such as `Europe/Paris`."""
 
     @field_validator("cron")
     @classmethod

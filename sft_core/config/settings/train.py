@@ -13,54 +13,54 @@ CHAMPION = "champion"
 
 class TrainSettings(Frozen):
     epochs: Positive = 1
-    """Passes over the training rows."""
+    """The number of passes over the training rows."""
     max_steps: Count | None = None
-    """Take exactly this many optimizer steps, whatever `epochs` says."""
+    """Take exactly this many optimizer steps, whatever `train.epochs` says."""
     batch_size: Count = 8
-    """Examples in one optimizer step, over all processes."""
+    """The number of examples in one optimizer step, summed over all processes."""
     micro_batch_size: Count | None = None
-    """The most sequences in one forward pass. By default, as many as memory holds."""
+    """The maximum number of sequences in one forward pass. By default, as many as fit in memory."""
     learning_rate: Positive = 2e-5
     """The peak learning rate."""
     seed: Annotated[Whole, Field(lt=2**32)] = 42
-    """Seeds the adapter, dropout and the order of rows. It never moves the split."""
+    """The random seed for the adapter, dropout and row order. It does not affect the split."""
     adam_8bit: bool = False
-    """Use 8-bit AdamW when every weight is trained."""
+    """Use 8-bit AdamW when every weight is trained (`lora.rank: 0`)."""
     save_steps: Count | None = 200
-    """Steps between checkpoints."""
+    """The number of optimizer steps between checkpoints."""
     save_minutes: Positive | None = 15
-    """The longest time between checkpoints."""
+    """The maximum number of minutes between checkpoints."""
     stall_minutes: Positive | None = 30
-    """A worker that makes no progress for this long is killed, and the step resumes."""
+    """After this many minutes without progress, a worker is killed and its step is resumed."""
     init_from: Name | None = None
-    """Go on from `champion`, or from an adapter in a folder or on the Hub."""
+    """The weights to continue training from: `champion`, or an adapter's folder or Hub id."""
     eval_steps: Count | None = None
-    """Steps between measurements of the held-out loss."""
+    """The number of optimizer steps between measurements of the held-out loss."""
     keep_best: bool = False
-    """End with the weights that had the lowest held-out loss. Needs `eval_steps`."""
+    """End with the weights that had the lowest held-out loss. This needs `train.eval_steps`."""
     processes: Count | None = None
-    """DeepSpeed ranks. By default one for each device, or one on a CPU."""
+    """The number of training processes (ranks). By default, one for each GPU, or one on a CPU."""
     devices: Devices | None = None
     """The GPUs that the run may use, as nvidia-smi numbers them. By default, all visible ones."""
     hostfile: Name | None = None
     """A DeepSpeed hostfile, to train on several nodes."""
     zero_stage: Annotated[Whole, Field(le=3)] = 2
-    """The ZeRO stage."""
+    """DeepSpeed's ZeRO stage: 1 shards optimizer state, 2 also gradients, and 3 also weights."""
     offload: bool = False
     """Keep the optimizer's state, and at stage 3 the weights too, in the CPU's memory."""
     share_prefixes: bool = True
-    """Use the fast path, on which rows that start alike are computed once."""
+    """Use the fast path, which computes a prefix that several rows share only once."""
     report_to: Annotated[
         tuple[Literal["wandb", "tensorboard"], ...],
         BeforeValidator(lambda value: [] if value in (None, "none") else listed(value)),
     ] = ()
-    """Where else to log the training."""
+    """The experiment trackers to send training metrics to."""
     extra: Annotated[dict[str, JsonValue], AfterValidator(without_reserved)] = {}
-    """Further arguments of TRL's `SFTConfig`."""
+    """Additional arguments to pass to TRL's `SFTConfig`."""
     deepspeed: dict[str, JsonValue] = {}
-    """Merged into the DeepSpeed configuration."""
+    """Settings to merge into the DeepSpeed configuration that sft generates."""
 
     @field_validator("offload", mode="before")
     @classmethod
-    def _as_deepspeed_says_it(cls, value: Any) -> Any:
+    def _accept_deepspeed_spelling(cls, value: Any) -> Any:
         return {"cpu": True, "none": False, "None": False}.get(str(value), value)

@@ -9,7 +9,7 @@ def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _no_truth_value(value: Any) -> Any:
+def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
@@ -21,8 +21,8 @@ def unless_null(entries: Any) -> Any:
     return {key: value for key, value in entries.items() if value is not None}
 
 
-def _dotted(entries: Any) -> Any:
-    """`--set gate.min.hard.accuracy=0.7` arrives nested."""
+def _with_dotted_keys(entries: Any) -> Any:
+    """Flatten one level, because `--set gate.min.hard.accuracy=0.7` arrives nested."""
     if not isinstance(entries, dict):
         return entries
     flat: dict[Any, Any] = {}
@@ -40,8 +40,8 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-Number = Annotated[float, BeforeValidator(_no_truth_value), Field(ge=0, allow_inf_nan=False)]
-Whole = Annotated[int, BeforeValidator(_no_truth_value), Field(ge=0)]
+Number = Annotated[float, BeforeValidator(_refuse_bool), Field(ge=0, allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0)]
 Count = Annotated[Whole, Field(gt=0)]
 Positive = Annotated[Number, Field(gt=0)]
 Devices = Annotated[
@@ -56,6 +56,6 @@ Values = Annotated[tuple[JsonValue, ...], BeforeValidator(listed)]
 
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 Limits = Annotated[
-    dict[str, Annotated[float, BeforeValidator(_no_truth_value), Field(allow_inf_nan=False)]],
-    BeforeValidator(lambda limits: unless_null(_dotted(limits))),
+    dict[str, Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]],
+    BeforeValidator(lambda limits: unless_null(_with_dotted_keys(limits))),
 ]

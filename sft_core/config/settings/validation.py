@@ -33,7 +33,7 @@ class ScoredSource(SourceSettings):
     """Rows that a model is measured on, and never trained on."""
 
     split: Name | None = None
-    """Which split. By default the validation split, or else the only one."""
+    """The split to read. By default, the validation split, or else the source's only split."""
 
     @model_validator(mode="before")
     @classmethod
@@ -48,9 +48,9 @@ class ScoredSource(SourceSettings):
 
 class SetSettings(ScoredSource):
     columns: dict[Role, Name] | None = None
-    """As `data.columns`, which is the default."""
+    """Maps a role to the column that holds it in this set. By default, `data.columns`."""
     where: dict[Name, Values] = {}
-    """As `data.where`, which does not apply here."""
+    """A filter on this set's rows, written like `data.where`, which does not apply to a set."""
 
     def in_place_of(self, data: DataSettings) -> DataSettings:
         columns = data.columns if self.columns is None else self.columns
@@ -59,25 +59,25 @@ class SetSettings(ScoredSource):
 
 class ReasoningSettings(ScoredSource):
     columns: dict[Literal["question", "answer"], Name] = {}
-    """The columns of the `question` and the `answer`, where they have other names."""
+    """Maps `question` and `answer` to the columns that hold them, if those have other names."""
     max_rows: Count | None = None
-    """The most problems to solve."""
+    """The maximum number of problems to solve."""
     samples: Count = 1
-    """Solutions to each problem."""
+    """The number of solutions to sample for each problem."""
     instruction: str = "\nPlease reason step by step, and put your final answer within \\boxed{}."
-    """Follows the question."""
+    """The text to append to each question."""
     temperature: Number = 0.6
-    """0 is greedy."""
+    """The sampling temperature. With 0, decoding is greedy."""
     top_p: Annotated[Positive, Field(le=1)] = 0.95
-    """For nucleus sampling."""
+    """The probability mass that nucleus sampling draws from."""
     max_tokens: Count = 16384
-    """A solution that reaches this is cut off."""
+    """The maximum length of a solution, in tokens. A longer one is cut off."""
     stop: Names = ("\n</think>",)
-    """Generation ends at any of these."""
+    """The strings at which generation stops."""
     serve: Name | None = None
-    """Starts an OpenAI-compatible server to generate through, given {model}, {port} and {gpus}."""
+    """A command that starts an OpenAI-compatible server. It may use {model}, {port} and {gpus}."""
     endpoint: Annotated[str, Field(pattern=r"^https?://[^@]+$")] | None = None
-    """Or through one that is running, and loads the folder that a request names."""
+    """The URL of a running OpenAI-compatible server that loads the model folder a request names."""
 
     def in_place_of(self, data: DataSettings) -> DataSettings:
         return super().in_place_of(DataSettings(path=self.path)).but(columns=self.columns)
@@ -85,23 +85,23 @@ class ReasoningSettings(ScoredSource):
 
 class ValidationSettings(Frozen):
     max_rows: Count | None = None
-    """The most held-out rows to score, and the most of each set."""
+    """The maximum number of rows to score, in the held-out split and in each named set."""
     slice_by: Annotated[tuple[Slicing, ...], BeforeValidator(lambda by: listed(by or []))] = ()
-    """Columns to break the metrics down by. `{column: …, label: …}` scores against other labels."""
+    """The columns to break metrics down by. `{column: A, label: B}` takes its labels from B."""
     sets: Annotated[
         dict[Annotated[Name, Field(pattern=r"^\w[\w-]*$")], SetSettings],
         BeforeValidator(unless_null),
     ] = {}
-    """Further rows to score, by name: a path, or settings as for `validation.reasoning`."""
+    """Extra evaluation sets by name. Each is a path, or settings such as `path` and `split`."""
     reasoning: ReasoningSettings | None = None
 
 
 class GateSettings(Frozen):
     tolerance: Number = 0.02
-    """How much worse than the champion a model may be: absolute for accuracy, relative for loss."""
+    """How much worse than the champion a candidate may be: absolute accuracy, or relative loss."""
     min_groups: Annotated[int, BeforeValidator(lambda value: value or 0), Field(ge=0)] = 30
-    """The fewest held-out groups on which a model can be promoted."""
+    """The minimum number of held-out groups (of related rows) needed to promote a model."""
     min: Limits = {}
-    """The least that each of these metrics may be, such as `{recall_0: 0.8, hard.auroc: 0.7}`."""
+    """The lowest value of each metric that allows promotion: `{recall_0: 0.8, hard.auroc: 0.7}`."""
     max: Limits = {}
-    """The most that each may be."""
+    """The highest value of each metric that allows promotion: `{calibration_error: 0.1}`."""
