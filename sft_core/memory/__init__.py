@@ -1,1 +1,1 @@
-"""One estimate of a training's memory, for batching, the check before a run, and `sft plan`."""
+"""The estimate of training's memory that batching, the check before a run and `sft plan` share."""

@@ -1,7 +1,7 @@
-"""What one process of a training needs, and so how large its micro-batches may be.
+"""The memory that one training process needs, and so how large its micro-batches may be.
 
-It rests on sizes, never on what happens to be free, so a resumed run deals its batches as the
-first attempt did. Importable without torch.
+It depends on total sizes, never on the memory that happens to be free, so a resumed run makes the
+same micro-batches as its first attempt. Importable without torch.
 """
 
 from bisect import bisect_right
@@ -31,9 +31,9 @@ _MOST_GATHERED = 1_000_000_000
 _RUNTIME_BYTES = 1 << 30
 
 
-class _Habits(NamedTuple):
+class _Tuning(NamedTuple):
     usable_share: float
-    """The rest is lost between allocations or, on a CPU, left to other programs."""
+    """The share of memory to plan on. The rest goes to fragmentation or to other programs."""
     chunk_logits: int
     least_tokens: int
     """Below this, passes are so small that they idle the device and split groups of rows."""
@@ -41,8 +41,8 @@ class _Habits(NamedTuple):
     """Past this a larger micro-batch is no faster, and only takes more memory."""
 
 
-GPU = _Habits(0.94, GPU_CHUNK_LOGITS, least_tokens=2048, enough_tokens=16384)
-CPU = _Habits(0.7, CPU_CHUNK_LOGITS, least_tokens=256, enough_tokens=2048)
+GPU = _Tuning(0.94, GPU_CHUNK_LOGITS, least_tokens=2048, enough_tokens=16384)
+CPU = _Tuning(0.7, CPU_CHUNK_LOGITS, least_tokens=256, enough_tokens=2048)
 
 
 class Setup(Frozen):
@@ -60,11 +60,11 @@ class Setup(Frozen):
     bucket: int = BUCKET
     eight_bit_states: bool
     checkpointing: bool | None
-    """None leaves it to the budget."""
+    """Whether to checkpoint activations. With None, the budget decides."""
 
 
 class Need(Frozen):
-    """Bytes on one device, when it is fullest."""
+    """The bytes that one device holds at its peak."""
 
     weights: int
     gradients: int
@@ -88,7 +88,7 @@ class Budget:
 
     @property
     def usable(self) -> int:
-        return max(0, round(self.setup.device.memory * self._habits.usable_share) - _RUNTIME_BYTES)
+        return max(0, round(self.setup.device.memory * self._tuning.usable_share) - _RUNTIME_BYTES)
 
     @property
     def trained(self) -> int:
@@ -100,7 +100,7 @@ class Budget:
         return self._state.but(working=working)
 
     def activations(self, shape: Shape, checkpointing: bool) -> int:
-        """At the fullest moment of a forward and backward pass. 0 where they are not known."""
+        """The peak bytes of activations in a forward and backward pass, or 0 if unknown."""
         if not (measured := self.footprint.activations):
             return 0
         # A layer's backward pass holds gradients about as large as what the layer saved, and
@@ -117,17 +117,17 @@ class Budget:
 
     def capacity(self, checkpointing: bool) -> int:
         """The most tokens in a micro-batch, if it is of short rows with few labels."""
-        sizes = range(1, self._habits.enough_tokens + 1)
+        sizes = range(1, self._tuning.enough_tokens + 1)
         return bisect_right(
             sizes, False, key=lambda size: not self.holds(Shape(flat_tokens=size), checkpointing)
         )
 
     @cached_property
     def always_checkpoints(self) -> bool:
-        """Otherwise only a single row that is too long for memory is checkpointed."""
+        """Whether every pass is checkpointed, and not only a row that is too long for memory."""
         if self.setup.checkpointing is not None:
             return self.setup.checkpointing
-        return self.capacity(False) < min(self._habits.least_tokens, self.capacity(True))
+        return self.capacity(False) < min(self._tuning.least_tokens, self.capacity(True))
 
     def checkpoints(self, shape: Shape) -> bool:
         may_choose = self.setup.checkpointing is None
@@ -135,7 +135,7 @@ class Budget:
 
     @property
     def offloaded(self) -> int:
-        """What each process keeps in the CPU's memory in place of a GPU's."""
+        """The bytes that each process offloads from its GPU to the CPU's memory."""
         setup = self.setup
         optimizer = self.trained * (self._optimizer_width + 4 + setup.numerics.width)
         shared = optimizer * setup.offload_optimizer + self._all_weights * setup.offload_weights
@@ -146,12 +146,12 @@ class Budget:
         return self.setup.device.capability is not None
 
     @property
-    def _habits(self) -> _Habits:
+    def _tuning(self) -> _Tuning:
         return GPU if self._is_gpu else CPU
 
     @property
     def _optimizer_width(self) -> int:
-        """A master copy in float32, and Adam's two moments."""
+        """The optimizer's bytes for one parameter: a float32 copy, and Adam's two moments."""
         return 4 + (2 if self.setup.eight_bit_states else 8)
 
     @property
@@ -161,7 +161,7 @@ class Budget:
         return base + weights.for_each_rank * setup.lora_rank * setup.numerics.width
 
     def _share(self, from_stage: int, is_offloaded: bool) -> float:
-        """How much of something each device holds, if ZeRO divides it from this stage on."""
+        """The fraction that each device holds of something that ZeRO shards from this stage on."""
         if is_offloaded and self._is_gpu:
             return 0
         return 1 / self.setup.ranks if self.setup.zero_stage >= from_stage else 1
@@ -185,10 +185,10 @@ class Budget:
         )
 
     def _loss(self, shape: Shape) -> int:
-        """What the output layer and the loss hold for a moment, beside what they save."""
+        """The temporary bytes of the output layer and the loss, beyond what autograd saves."""
         weights, width = self.footprint.weights, self.setup.numerics.width
         if self.path == "plain":
             return weights.vocabulary * max(2 * width * shape.tokens, 8 * shape.labels)
-        logits = min(weights.vocabulary * shape.labels, self._habits.chunk_logits)
+        logits = min(weights.vocabulary * shape.labels, self._tuning.chunk_logits)
         gradient = 0 if self.setup.lora_rank else weights.output * (4 + width)
         return logits * (12 + 2 * width) + gradient

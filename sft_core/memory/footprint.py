@@ -1,4 +1,4 @@
-"""What a model takes in memory, as counts and rates. Importable without torch."""
+"""A model's memory footprint: parameter counts and bytes per token. Importable without torch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -10,12 +10,12 @@ from sft_core.text.token_rows import Tokens
 
 
 class Shape(NamedTuple):
-    """The sizes of a micro-batch in which its activations are linear."""
+    """The sizes of a micro-batch. The memory of its activations is a linear function of them."""
 
     flat_tokens: int = 0
     """Positions computed, in a batch that shares no prefix."""
     branching_tokens: int = 0
-    """The same in one that does, whose keys and values are copied for each row."""
+    """Positions computed, in a batch that shares one. Keys and values are copied for each row."""
     gathered_keys: int = 0
     """How many such copies there are. A long prefix with many tails has far more than tokens."""
     scores: int = 0
@@ -45,7 +45,7 @@ class Shape(NamedTuple):
 
 
 Rates = tuple[float, ...]
-"""Bytes for one of each of a `Shape`'s sizes."""
+"""The bytes that one unit of each of a `Shape`'s sizes takes."""
 
 
 class Activations(Frozen):
@@ -54,7 +54,7 @@ class Activations(Frozen):
     path: PathName
     everything: Rates
     checkpointed: Rates
-    """Only each layer's input, and what is saved outside the layers."""
+    """With activation checkpointing: each layer's input, and what is saved outside the layers."""
     largest_layer: Rates
 
     def saved(self, shape: Shape, checkpointing: bool) -> int:
@@ -66,15 +66,15 @@ class Weights(Frozen):
 
     total: int
     linear: int
-    """In the layers that quantization shrinks."""
+    """Those in linear layers, which quantization shrinks."""
     stored_bits: int | None = None
-    """Of each of those, if the model's files are already quantized."""
+    """The bits of each linear weight, if the model's files are already quantized."""
     largest_block: int
-    """In one layer or table, which ZeRO-3 has to gather whole."""
+    """Those in the largest layer or embedding table, which ZeRO-3 has to gather whole."""
     output: int
     vocabulary: int
     for_each_rank: int
-    """What a LoRA on `lora.modules` has for each unit of its rank."""
+    """The parameters that a LoRA of rank 1 on `lora.modules` would have."""
 
 
 class Footprint(Frozen):

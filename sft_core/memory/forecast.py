@@ -41,7 +41,7 @@ class Row(Frozen):
 
 class Remedy(Frozen):
     settings: tuple[str, ...]
-    """As `--set` takes them."""
+    """Changes to the recipe under which training would fit, as `--set` takes them."""
     bytes: int
     """What each device would then need."""
 
@@ -57,10 +57,10 @@ class Forecast(Frozen):
     usable: int
     offloaded: int
     host_bytes: int
-    """What each process keeps in the CPU's memory, and its share of that."""
+    """The bytes that each process offloads to the CPU's memory, and how many it may have there."""
     activations: int
     checkpointing: bool
-    """Both for that row."""
+    """The bytes of activations for `row`, and whether they are checkpointed."""
     micro_batch_tokens: int | None
     """None where the activations cannot be known before the weights are there."""
     always_checkpoints: bool
@@ -91,7 +91,7 @@ class Forecast(Frozen):
         return "\n  ".join(["It would fit with any one of these:", *lines])
 
     def enforce(self) -> None:
-        """Refuses only what cannot fit, since an estimate may err."""
+        """Raise if training cannot fit. If it is only tight, warn: the estimate may be wrong."""
         if self.verdict == "too-large":
             raise BadInput(f"{self.shortfall} {self.advice}")
         if self.verdict == "tight":
@@ -142,7 +142,7 @@ def _fits(budget: Budget, row: Row) -> bool:
 
 
 def _remedies(budget: Budget, row: Row) -> Iterator[Remedy]:
-    """No remedy adds to an earlier one that was enough."""
+    """The changes under which the row fits, except those that contain an earlier remedy."""
     enough: list[set[str]] = []
     for settings, changes in _alternatives(budget.setup):
         other = Budget(budget.footprint, budget.setup.but(**changes))
@@ -157,7 +157,8 @@ def _remedies(budget: Budget, row: Row) -> Iterator[Remedy]:
 
 
 def _alternatives(setup: Setup) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
-    """Those that keep the result first, and among them the quickest."""
+    """Recipe settings to try, each with its changes to `setup`. Those that do not change the
+    trained weights come first, fastest first."""
     is_gpu = setup.device.capability is not None
     allow = ("train.extra.activation_checkpointing=true",) * (setup.checkpointing is False)
 

@@ -1,4 +1,4 @@
-"""Measures a model's footprint: on its real weights in a training, or on its skeleton before."""
+"""Measuring a model's footprint: on its real weights, or beforehand on the `meta` device."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -20,7 +20,7 @@ _UNIT = {"tree": 32, "plain": 64}
 
 
 def count_weights(model: Any, adapted: list[str]) -> Weights:
-    """Of a model that has no adapter yet. `adapted` names the layers that would get one."""
+    """Count a model's parameters before it has an adapter. `adapted` names the LoRA's layers."""
     shapes = {name: shape_of(layer.weight) for name, layer in linear_layers(model).items()}
     tables = [model.get_input_embeddings(), model.get_output_embeddings()]
     stored = getattr(model.config, "quantization_config", None)
@@ -36,7 +36,7 @@ def count_weights(model: Any, adapted: list[str]) -> Weights:
 
 
 def measure_activations(path: ModelPath) -> Activations:
-    """From a few tiny passes, since what is saved is linear in the sizes of a `Shape`."""
+    """Fit the bytes that autograd saves, a linear function of `Shape`, to a few tiny passes."""
     limit = getattr(path.model.config.get_text_config(), "max_position_embeddings", None)
     probes = list(_probes(path.name, min(_UNIT[path.name], (limit or 1024) // 3)))
     path.model.train()
@@ -63,9 +63,9 @@ def _probes(path: str, unit: int) -> Iterator[list[Tokens]]:
 
 
 def _saved_bytes(path: ModelPath, sequences: list[Tokens]) -> tuple[int, int, int]:
-    """In all, under checkpointing, and in the largest layer. Nothing is really kept."""
-    everything, checkpointed = _Tally(), _Tally()
-    by_layer: list[_Tally] = []
+    """The bytes that a pass would save: in all, with checkpointing, and in the largest layer."""
+    everything, checkpointed = _ByteCount(), _ByteCount()
+    by_layer: list[_ByteCount] = []
     current = checkpointed
 
     def enter(_layer: Any, *inputs: Any) -> None:
@@ -73,7 +73,7 @@ def _saved_bytes(path: ModelPath, sequences: list[Tokens]) -> tuple[int, int, in
         for each in tree_leaves(inputs):
             if isinstance(each, Tensor):
                 checkpointed.add(each)
-        by_layer.append(current := _Tally())
+        by_layer.append(current := _ByteCount())
 
     def leave(*_: Any) -> None:
         nonlocal current
@@ -92,8 +92,8 @@ def _saved_bytes(path: ModelPath, sequences: list[Tokens]) -> tuple[int, int, in
     return everything.bytes, checkpointed.bytes, max((each.bytes for each in by_layer), default=0)
 
 
-class _Tally:
-    """The bytes of distinct storages, the weights aside."""
+class _ByteCount:
+    """Adds up the bytes of tensors, counting each storage once and leaving out the weights."""
 
     def __init__(self) -> None:
         self.bytes, self._seen = 0, WeakIdKeyDictionary()
@@ -107,7 +107,7 @@ class _Tally:
 
 
 def _bits(quantization: dict[str, Any]) -> int | None:
-    """None for MXFP4, which is widened as it loads."""
+    """The bits of each quantized weight, or None for MXFP4, which is dequantized as it loads."""
     if "mxfp4" in (method := str(quantization.get("quant_method")).lower()):
         return None
     is_eight = quantization.get("load_in_8bit") or "fp8" in method

@@ -22,12 +22,12 @@ META = torch.device("meta")
 def skeleton(
     folder: Path, dtype: Precision, attention: Attention = "auto", trust_remote_code: bool = False
 ) -> Any:
-    """From the folder's config alone."""
+    """Build the model on the `meta` device, from the folder's config alone."""
     config = load_config(folder, trust_remote_code)
     with META:
         return AutoModelForCausalLM.from_config(
             config,
-            # Its tensors are as large as float16's, and more operations take it on this device.
+            # bfloat16 stands in for float16: it is as large, and more `meta` operations take it.
             dtype=torch.float32 if dtype == "float32" else torch.bfloat16,
             # flash-attn saves what SDPA's fused kernels do.
             attn_implementation=attention if attention in ("sdpa", "eager") else None,
@@ -43,7 +43,7 @@ def as_on_device(capability: float | None) -> Iterator[None]:
 
 
 class _DeviceKernels(TorchFunctionMode):
-    """By itself, the `meta` device takes the unfused form of each operation."""
+    """Swaps in a real device's fused kernels, since the `meta` device would use unfused ones."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -66,7 +66,7 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    """SDPA's choice among its kernels. All the fused ones save the same tensors."""
+    """Imitate SDPA's choice of kernel. All the fused ones save the same tensors."""
     mask = None if isinstance(attn_mask, CausalBias) else attn_mask
     if kernels.capability(META) is None:
         is_fused = not dropout_p
@@ -84,5 +84,5 @@ def _attention(
 
 
 def _dropout(values: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
-    """CUDA's keeps one byte for each value."""
+    """Dropout as on CUDA, which saves a mask of one byte for each value."""
     return torch.native_dropout(values, p, True)[0] if training and p else values

@@ -1,4 +1,4 @@
-"""A model's footprint from its config, before any weights are fetched. Importable without torch."""
+"""The survey: a model's memory footprint, found from its config alone. Importable without torch."""
 
 import logging
 from pathlib import Path
@@ -49,7 +49,7 @@ class Survey(Frozen):
 
 
 def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
-    """Its figures are a `Survey`."""
+    """The survey as cached work. The figures of its output are the fields of a `Survey`."""
     files = config_files(model, recipe.model.trust_remote_code)
     settings = SurveySettings(
         config=digest_of({file.name: file_digest(file) for file in files}),
@@ -66,7 +66,7 @@ def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
 
 
 def surveyed(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> Survey | None:
-    """None where it cannot be made. A model that needs its weights to be built may still train."""
+    """Run the survey. None if the model cannot be built without weights; it may still train."""
     work = survey(home, recipe, model)
     try:
         return Survey(**do(work).figures)

@@ -1,4 +1,4 @@
-"""Builds a model's skeleton, puts the recipe's LoRA on it, and measures it."""
+"""A worker that builds a model without weights, adds the recipe's LoRA, and measures its memory."""
 
 import traceback
 from contextlib import closing, suppress
@@ -15,7 +15,7 @@ from sft_core.model import kernels
 from sft_core.model.attention import Unsupported
 from sft_core.model.lora import Targets
 from sft_core.model.paths import PlainPath, TreePath
-from sft_core.model.self_check import announced_obstacle
+from sft_core.model.self_check import obstacle_in_config
 
 
 def survey(job: SurveyJob) -> Survey:
@@ -23,7 +23,7 @@ def survey(job: SurveyJob) -> Survey:
     kernels.configure(hub_kernels=False)
     model = skeleton(job.folder, settings.dtype, settings.attention, settings.trust_remote_code)
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    # Without a LoRA its size is still counted, for the advice to use one.
+    # If the recipe has no LoRA, one is still counted, so that the forecast can advise using one.
     lora = settings.lora if settings.lora.rank else settings.lora.but(modules=("all-linear",))
     targets = Targets(lora, model)
     weights = count_weights(model, targets.names)
@@ -40,7 +40,7 @@ def survey(job: SurveyJob) -> Survey:
 
 
 def _activations(model: Any, settings: SurveySettings, longest: int) -> Activations | None:
-    if settings.share_prefixes and not announced_obstacle(model, longest):
+    if settings.share_prefixes and not obstacle_in_config(model, longest):
         unsuited = (Unsupported, TypeError, ValueError, AttributeError, RuntimeError)
         with suppress(*unsuited), closing(TreePath(model)) as path:
             return measure_activations(path)

@@ -1,1 +1,1 @@
-"""The base model: its files, and how rows go through it."""
+"""The base model: fetching its files, loading it, and computing losses on rows of tokens."""

@@ -14,11 +14,11 @@ from sft_core.model.layers import execution_device
 
 
 def add_adapter(model: Any, adapter: Path) -> None:
-    """In place: PEFT wraps each adapted layer of `model` itself."""
+    """Add the adapter in place: PEFT wraps each adapted layer of `model` itself."""
     # If PEFT saw that the model is offloaded, it would place it anew and write a copy of its files.
     device_map = vars(model).pop("hf_device_map", None)
     with warnings.catch_warnings():
-        # It leaves the adapter of an offloaded layer on the `meta` device, which is fixed below.
+        # PEFT leaves the adapter of an offloaded layer on the `meta` device, which is fixed below.
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False).eval()
     if not device_map:

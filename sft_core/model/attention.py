@@ -1,4 +1,4 @@
-"""Attention over a tree's segments, registered with transformers so that no model is patched.
+"""Attention over a prefix tree (see tree.py), registered with transformers so no model is patched.
 
 Tensor names end in their shape: T tokens in the tree, Q queries and K keys of a segment, H query
 heads, G key heads, D the size of a head.
@@ -43,7 +43,7 @@ class Segments:
         self.calls = 0
 
     def on(self, device: torch.device) -> list[Tensor]:
-        """The places of the keys, and the offsets of the queries and of the keys."""
+        """The tree's `keys`, `query_offsets` and `key_offsets`, as tensors on this device."""
         if device not in self._copies:
             self._copies[device] = [to_device(each, device) for each in self._indices]
         return self._copies[device]
@@ -78,7 +78,7 @@ def tree_attention(
     if segments.branches:
         key_TGD, value_TGD = key_TGD[keys], value_TGD[keys]
     scaling = scaling or query_THD.shape[-1] ** -0.5
-    if _flash_takes(query_THD, value_TGD) and not dropout:
+    if _can_use_flash(query_THD, value_TGD) and not dropout:
         longest = max(segments.query_lengths), max(segments.key_lengths)
         flash = _flash_kernel()
         output_THD = flash(query_THD, key_TGD, value_TGD, *offsets, *longest, scale=scaling)
@@ -87,7 +87,7 @@ def tree_attention(
     return output_THD.unsqueeze(0), None
 
 
-def _flash_takes(query: Tensor, value: Tensor) -> bool:
+def _can_use_flash(query: Tensor, value: Tensor) -> bool:
     size = query.shape[-1]
     suits = size == value.shape[-1] <= 256 and size % 8 == 0
     return suits and kernels.has_flash(query.device, query.dtype)
@@ -95,10 +95,10 @@ def _flash_takes(query: Tensor, value: Tensor) -> bool:
 
 @cache
 def _flash_kernel() -> Callable[..., Any]:
-    """Torch's own variable-length FlashAttention, so that nothing needs compiling."""
+    """Torch's own variable-length FlashAttention, which needs no compiled flash-attn package."""
     from torch.nn.attention.varlen import varlen_attn
 
-    # Torch 2.11 takes grouped key heads unasked; later versions want to be told.
+    # Torch 2.11 accepts grouped key heads as they are; later versions need `enable_gqa`.
     must_tell = "enable_gqa" in inspect.signature(varlen_attn).parameters
     grouped: dict[str, Any] = {"enable_gqa": True} if must_tell else {}
     return partial(varlen_attn, window_size=(-1, 0), **grouped)
@@ -112,11 +112,11 @@ def _segment_by_segment(
     scaling: float,
     dropout: float,
 ) -> Tensor:
-    """Wherever FlashAttention does not run. R query heads share each key head."""
+    """The fallback where FlashAttention does not run. R query heads share each key head."""
     on_gpu = kernels.capability(query_THD.device) is not None
     # On a CPU, SDPA takes twice as long over bfloat16 as plain matrix products do.
     by_blocks = not on_gpu and query_THD.dtype == torch.bfloat16 and not dropout
-    attend = _Products.apply if by_blocks else partial(_sdpa, dropout=dropout, on_gpu=on_gpu)
+    attend = _Blockwise.apply if by_blocks else partial(_sdpa, dropout=dropout, on_gpu=on_gpu)
     query_GTRD = (query_THD * scaling).unflatten(1, (key_TGD.shape[1], -1)).transpose(0, 1)
     pieces = map(
         attend,
@@ -128,32 +128,33 @@ def _segment_by_segment(
 
 
 def _sdpa(query_GQRD: Tensor, key: Tensor, value: Tensor, dropout: float, on_gpu: bool) -> Tensor:
-    """On a GPU, SDPA's memory is linear in length only without grouped heads or a mask tensor."""
+    """One segment through torch's SDPA. On a GPU the keys are repeated and the mask is symbolic,
+    since with grouped heads or a mask tensor its memory would grow with the length squared."""
     (_, queries, repeats, _), keys = query_GQRD.shape, key.shape[1]
     key, value, mask = key.unsqueeze(1), value.unsqueeze(1), None
     if on_gpu:
         key, value = key.repeat(1, repeats, 1, 1), value.repeat(1, repeats, 1, 1)
     if queries != keys:
-        mask = causal_lower_right(queries, keys) if on_gpu else _future(queries, keys, query_GQRD)
+        mask = causal_lower_right(queries, keys) if on_gpu else _causal(queries, keys, query_GQRD)
     options: dict[str, Any] = {"is_causal": mask is None, "scale": 1, "enable_gqa": not on_gpu}
     query_GRQD = query_GQRD.transpose(1, 2)
     output_GRQD = scaled_dot_product_attention(query_GRQD, key, value, mask, dropout, **options)
     return output_GRQD.transpose(1, 2)
 
 
-def _future(queries: int, keys: int, like: Tensor) -> Tensor:
-    """To be added to the scores: causal, aligned at the bottom right."""
+def _causal(queries: int, keys: int, like: Tensor) -> Tensor:
+    """A causal mask to add to the scores, in which the last query lines up with the last key."""
     return like.new_full((queries, keys), float("-inf")).triu_(keys - queries + 1)
 
 
-class _Products(torch.autograd.Function):
-    """Attention a block of queries at a time. The weights are computed again, not kept."""
+class _Blockwise(torch.autograd.Function):
+    """Attention over a block of queries at a time. The backward pass recomputes the weights."""
 
     @staticmethod
     def blocks(
         query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor
     ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
-        """Which queries; those, and the keys and values that they see; and their weights."""
+        """For each block: its slice, its queries, the keys and values they see, and the weights."""
         queries, past = query_GQRD.shape[1], key_GKD.shape[1] - query_GQRD.shape[1]
         for start in range(0, queries, _BLOCK):
             end = min(start + _BLOCK, queries)
@@ -161,13 +162,13 @@ class _Products(torch.autograd.Function):
             query = query_GQRD[:, start:end].flatten(1, 2).contiguous()
             key, value = (each[:, : past + end].contiguous() for each in (key_GKD, value_GKD))
             scores = query.bmm(key.mT)
-            scores.unflatten(1, (size, -1))[..., -size:].add_(_future(size, size, scores)[:, None])
+            scores.unflatten(1, (size, -1))[..., -size:].add_(_causal(size, size, scores)[:, None])
             yield slice(start, end), query, key, value, scores.softmax(-1)
 
     @staticmethod
     def forward(context: Any, query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor) -> Tensor:
         context.save_for_backward(query_GQRD, key_GKD, value_GKD)
-        blocks = _Products.blocks(query_GQRD, key_GKD, value_GKD)
+        blocks = _Blockwise.blocks(query_GQRD, key_GKD, value_GKD)
         output = torch.cat([weights.bmm(value) for *_, value, weights in blocks], dim=1)
         return output.unflatten(1, query_GQRD.shape[1:3])
 
@@ -176,7 +177,7 @@ class _Products(torch.autograd.Function):
         query_GQRD, key_GKD, value_GKD = context.saved_tensors
         d_key_GKD, d_value_GKD = torch.zeros_like(key_GKD), torch.zeros_like(value_GKD)
         d_queries = []
-        for rows, query, key, value, weights in _Products.blocks(query_GQRD, key_GKD, value_GKD):
+        for rows, query, key, value, weights in _Blockwise.blocks(query_GQRD, key_GKD, value_GKD):
             d_output = d_output_GQRD[:, rows].flatten(1, 2).contiguous()
             d_weights = d_output.bmm(value.mT)
             d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)

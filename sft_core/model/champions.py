@@ -1,4 +1,4 @@
-"""From a champion's folder to a `Model` that can be used, with its base model's weights found."""
+"""Loading a champion (the promoted model) from its folder, and finding its base model's weights."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from sft_core.store.outputs import UNBUILT, Do, Part, part_of
 
 
 def load_champion(
-    home: Home, track: str, champion: Champion, do: Do, *at_hand: Part | ModelSettings
+    home: Home, track: str, champion: Champion, do: Do, *known: Part | ModelSettings
 ) -> Model:
     folder = champion_folder(home, track, champion.id)
     if not is_intact(folder, champion.files):
@@ -27,14 +27,14 @@ def load_champion(
         weights=UNBUILT.but(digest=champion.base_digest),
         trained=part_of(folder, champion.files, "model", WEIGHT_FILES),
     )
-    return with_base(model, do, *at_hand) if model.is_adapter else model
+    return with_base(model, do, *known) if model.is_adapter else model
 
 
-def with_base(model: Model, do: Do, *at_hand: Part | ModelSettings) -> Model:
-    """The model, with its base's weights found by their content. `at_hand` are tonight's weights,
-    or the settings that name them: if the base's folder has moved, they may well be the same."""
+def with_base(model: Model, do: Do, *known: Part | ModelSettings) -> Model:
+    """The model, with the base weights that match its digest. `known` holds this run's weights or
+    `model` settings. They are tried first, since the base model's folder may have moved."""
     digest, base = model.weights.digest, model.base
-    for each in at_hand:
+    for each in known:
         if isinstance(each, Part) and each.digest == digest:
             return model.but(weights=each)
         if isinstance(each, ModelSettings) and is_gone(base) and Path(each.name).is_dir():

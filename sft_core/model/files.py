@@ -1,4 +1,4 @@
-"""The base model's files: pinned, then fetched as two outputs, the tokenizer and the weights."""
+"""Pinning the base model to an exact version, and fetching its tokenizer and its weights."""
 
 import glob
 import json
@@ -37,7 +37,7 @@ def pin_model(settings: ModelSettings) -> ModelPin:
 
 
 def pin_files(key: str, name: str, revision: str | None, config: str) -> ModelPin:
-    """The folder or repository that the setting `key` names, which must have this config file."""
+    """Pin the folder or Hub repository that the setting `key` names. It must contain `config`."""
     if not is_hub_id(name):
         if not (Path(name) / config).is_file():
             raise BadInput(f"{key}: {name} is not a folder with a {config}.")
@@ -53,7 +53,7 @@ def _snapshot_with(key: str, name: str, revision: str | None, file: str) -> Path
 
 
 def config_files(model: ModelPin, with_code: bool) -> list[Path]:
-    """Pinning has fetched the config, so only a model's own code takes a call to the Hub."""
+    """config.json, which pinning has cached, and if asked the model's code, which needs the Hub."""
     if with_code or not is_hub_id(model.name):
         folder = fetch_files("model.name", model, _MODEL_FILES).absolute()
     else:
@@ -103,7 +103,7 @@ def fetch_tokenizer(settings: TokenizerSettings, output: Path) -> Figures:
     config = config.get("text_config", config)
     limit = config.get("max_position_embeddings") or config.get("n_positions")
     tokenizer.save_pretrained(output / "tokenizer")
-    # It travels with the tokenizer, so that a new default temperature retrains nothing.
+    # This goes with the tokenizer, not the weights, so a new default temperature retrains nothing.
     for file in source.glob("generation_config.json"):
         shutil.copyfile(file, output / "tokenizer" / file.name)
     Profile.of(tokenizer, limit).save(output / "tokenizer" / PROFILE)
@@ -111,8 +111,8 @@ def fetch_tokenizer(settings: TokenizerSettings, output: Path) -> Figures:
 
 
 def fetch_weights(model: ModelPin, output: Path) -> Figures:
-    """Link to the weights where they lie. The links' digests are what training is keyed by, so a
-    commit that only edits the model's README trains nothing."""
+    """Link to the weight files instead of copying them. Training's cache key is made from their
+    content, so a commit that only edits the model's README causes no retraining."""
     files = _weight_files(model)
     (output / "weights").mkdir()
     for file in files:
@@ -121,7 +121,7 @@ def fetch_weights(model: ModelPin, output: Path) -> Figures:
 
 
 def weights_digest(model: ModelPin) -> str:
-    """That of the step's output, with no step."""
+    """The digest that the output of `fetch_weights` would have, without building that output."""
     return digest_of({file.name: file_digest(file) for file in _weight_files(model)})
 
 
@@ -138,7 +138,7 @@ def _weight_files(model: ModelPin) -> set[Path]:
     for usual, index in _WEIGHT_FORMATS:
         source = fetch_files("model.name", model, (*_MODEL_FILES, usual, index))
         shards: tuple[str, ...] = (usual,)
-        if not any(source.glob(usual)) and (source / index).exists():  # They may have any name.
+        if not any(source.glob(usual)) and (source / index).exists():  # Shards of any name.
             named = set(json.loads((source / index).read_bytes())["weight_map"].values())
             fetch_files("model.name", model, shards := tuple(map(glob.escape, named)))
         if found := {file for pattern in shards for file in source.glob(pattern)}:

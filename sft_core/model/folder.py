@@ -20,7 +20,7 @@ def add_tokenizer(folder: Path, tokenizer: Path) -> None:
 
 
 def name_the_base(adapter: Path, base: ModelPin) -> None:
-    """PEFT notes the folder that it loaded from, which is one of the store's."""
+    """Write the base model's real name into an adapter's config, where PEFT put a cache folder."""
     config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
     config["base_model_name_or_path"] = base.name
     config["revision"] = base.revision if is_hub_id(base.name) else None

@@ -1,4 +1,4 @@
-"""Which attention kernels a device has, and keeping torch and transformers off the bad ones."""
+"""Which attention kernels a device has, and keeping torch and transformers off unsuitable ones."""
 
 import os
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def capability(device: torch.device) -> float | None:
 
 @contextmanager
 def assuming(capability: float | None) -> Iterator[None]:
-    """Choose kernels as on such a device, wherever the tensors are."""
+    """Choose kernels as if on a device of this capability, wherever the tensors really are."""
     _assumed.append(capability)
     try:
         yield
@@ -45,8 +45,8 @@ def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def configure(hub_kernels: bool) -> None:
-    """For the whole process, before it loads a model."""
-    # Or transformers fetches unpinned code for norms, RoPE and activations, and runs it.
+    """Set the kernel options of the whole process. Call it before loading a model."""
+    # Left on, transformers fetches unpinned code for norms, RoPE and activations, and runs it.
     os.environ["USE_HUB_KERNELS"] = str(int(hub_kernels))
     # On an H100, SDPA prefers cuDNN, which builds a plan for each new shape. Nearly every batch
     # and every decoded token has one.
@@ -54,8 +54,8 @@ def configure(hub_kernels: bool) -> None:
 
 
 def keep_attention_linear(model: Any, device: torch.device) -> None:
-    """On a GPU, only FlashAttention takes grouped key heads. Without it SDPA would keep every
-    attention weight, where with the keys repeated it uses its memory-efficient kernel."""
+    """Keep attention's memory linear in length on a GPU without FlashAttention. Given grouped key
+    heads, SDPA keeps every weight there; given repeated ones, it uses its efficient kernel."""
     lacks_flash = capability(device) is not None and not has_flash(device, model.dtype)
     uses_sdpa = model.config._attn_implementation == "sdpa"
     if lacks_flash and uses_sdpa and model._can_set_attn_implementation():

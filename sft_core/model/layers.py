@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 
 def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
-    """By name, without the output layer."""
+    """The model's linear layers by name, except for the output layer."""
     output = model.get_output_embeddings()
     return {
         name: module
@@ -19,7 +19,7 @@ def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
 
 
 def blocks(model: Any) -> list[torch.nn.Module]:
-    """The transformer layers. A model with code of its own may only keep them in a list."""
+    """The transformer layers. If custom code does not mark them, the longest `ModuleList`."""
     marked = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
     lists = (list(each) for each in model.modules() if isinstance(each, torch.nn.ModuleList))
     return marked or max(lists, key=len, default=[])
@@ -30,13 +30,13 @@ def trainable(model: Any) -> dict[str, torch.nn.Parameter]:
 
 
 def execution_device(layer: Any) -> torch.device:
-    """A layer that is offloaded has no device of its own until it is called."""
+    """The device that a layer runs on, even if its weights are offloaded until it is called."""
     hooked = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
     return layer.weight.device if hooked is None else torch.device(hooked)
 
 
 def shape_of(parameter: Any) -> tuple[int, ...]:
-    """Whole, also where ZeRO-3 has spread it over the ranks, or it is packed in four bits."""
+    """A parameter's full shape, even if ZeRO-3 has sharded it or it is packed in four bits."""
     if quantized := getattr(parameter, "quant_state", None):
         return tuple(quantized.shape)
     return tuple(getattr(parameter, "ds_shape", parameter.shape))

@@ -1,4 +1,4 @@
-"""Loading a model in a worker."""
+"""Loading a model with transformers, in a worker process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from sft_core.text.token_rows import TokenRows
 
 
 def load_model(folder: Path, numerics: Numerics, runtime: Runtime, **placement: Any) -> Any:
-    """`placement` is as `from_pretrained` takes it. With none, DeepSpeed will place the model."""
+    """Load a model. `placement` goes to `from_pretrained`; without it, DeepSpeed places it."""
     kernels.configure(runtime.hub_kernels)
     dtype, device = getattr(torch, numerics.dtype), torch.device("cuda" if runtime.cuda else "cpu")
     config = load_config(folder, runtime.trust_remote_code)
@@ -30,7 +30,7 @@ def load_model(folder: Path, numerics: Numerics, runtime: Runtime, **placement: 
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=dtype,
         )
-    with _explaining_refusals():
+    with _explaining_load_errors():
         model = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
@@ -47,7 +47,7 @@ def load_model(folder: Path, numerics: Numerics, runtime: Runtime, **placement: 
 
 
 def load_config(folder: Path, trust_remote_code: bool) -> Any:
-    with _explaining_refusals():
+    with _explaining_load_errors():
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     has_own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if not has_own_code and type(config) not in AutoModelForCausalLM._model_mapping:
@@ -59,7 +59,7 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def load_for_inference(spec: ModelSpec, split: Split | None) -> Any:
-    """The weights alone, without the adapter."""
+    """Load the weights, without any adapter, onto one device or as `split` spreads them."""
     placement: dict[str, Any] = {"device_map": {"": "cuda" if spec.runtime.cuda else "cpu"}}
     if split:
         limits = dict([*enumerate(split.gpus), ("cpu", split.cpu)])
@@ -78,7 +78,7 @@ def check_vocabulary(model: Any, rows: TokenRows) -> None:
 
 
 @contextmanager
-def _explaining_refusals() -> Iterator[None]:
+def _explaining_load_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, ImportError) as error:
@@ -91,7 +91,7 @@ def _explaining_refusals() -> Iterator[None]:
 
 
 def _attention(config: Any, runtime: Runtime, has_flash: bool) -> str | None:
-    """None leaves it to transformers, which takes SDPA where the model has it."""
+    """The attention implementation to ask for. With None, transformers takes SDPA if it can."""
     if runtime.attention != "auto":
         return runtime.attention
     kind = AutoModelForCausalLM._model_mapping.get(type(config), None)

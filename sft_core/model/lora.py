@@ -1,4 +1,4 @@
-"""Which layers a LoRA adapts, and saying so."""
+"""The layers that a LoRA adapts, as a PEFT config and as a sentence for the log."""
 
 import re
 from typing import Any
@@ -13,7 +13,7 @@ from sft_core.model.layers import linear_layers, parameter_count, shape_of
 
 class Targets:
     def __init__(self, settings: LoraSettings, model: Any, text_only: bool = True) -> None:
-        """Text never passes through a vision or audio tower, so an adapter there learns nothing."""
+        """`text_only` leaves out vision and audio towers, where an adapter would learn nothing."""
         self._settings = settings
         layers = linear_layers(model)
         is_composite = model.config.get_text_config() is not model.config
@@ -36,7 +36,7 @@ class Targets:
         self._total = parameter_count(*model.parameters())
 
     def config(self) -> LoraConfig:
-        # By their last parts, since transformers has changed the first ones between versions.
+        # Layers are matched by suffix, since transformers has changed prefixes between versions.
         towers = sorted({_tower(name, self.names) for name in self._in_towers})
         return LoraConfig(
             r=self._settings.rank,
@@ -65,6 +65,6 @@ def _ends_in(name: str, end: str) -> bool:
 
 
 def _tower(name: str, text_layers: list[str]) -> str:
-    """The first part of its name that no text layer has, such as `vision_tower`."""
+    """The first part of a layer's name that no text layer has, such as `vision_tower`."""
     shared = {part for each in text_layers for part in each.split(".")}
     return next(part for part in name.split(".") if part not in shared)

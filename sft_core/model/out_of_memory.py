@@ -1,4 +1,4 @@
-"""Running out of memory."""
+"""Recognizing an out-of-memory error, and retrying inference on smaller batches."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,7 +11,7 @@ from sft_core.host.workers import heartbeat
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Torch has a class for it only on a GPU, and CUDA's libraries have their own words.
+# Torch raises OutOfMemoryError only on a GPU, and CUDA's libraries have messages of their own.
 _SIGNS = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
@@ -21,7 +21,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def in_halves(compute: Callable[[list[Item]], list[Result]], batch: list[Item]) -> list[Result]:
-    """For inference, which has no state to lose: a batch that does not fit is done as two."""
+    """Call `compute`, halving the batch whenever memory runs out. Only for stateless work."""
     try:
         results = compute(batch)
         heartbeat()

@@ -1,4 +1,4 @@
-"""The output layer and the loss in one, a chunk at a time, so that all logits never exist at once.
+"""The output layer fused with the loss, in chunks, so that all the logits never exist at once.
 
 Shapes: T tokens, L labels, C labels of a chunk, D the hidden size, V the vocabulary.
 """
@@ -23,10 +23,10 @@ def chunk_logits(device: torch.device) -> int:
 
 
 @contextmanager
-def giving_losses(layer: torch.nn.Linear, tree: Tree) -> Iterator[None]:
-    """Have the layer give, for logits, the loss of each label; under autograd, their weighted sum.
+def returning_losses(layer: torch.nn.Linear, tree: Tree) -> Iterator[None]:
+    """Make the layer return each label's loss in place of logits; under autograd, their sum.
 
-    Standing in for its `forward` keeps the layer's hooks, by which ZeRO-3 gathers its weight.
+    Replacing only its `forward` keeps the layer's hooks, by which ZeRO-3 gathers its weight.
     """
 
     def forward(hidden_1TD: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def _log_probabilities(
 
 
 class _SummedLoss(torch.autograd.Function):
-    """Takes each chunk's gradient while its logits are at hand, so none is computed twice."""
+    """The summed cross-entropy. It takes gradients in `forward`, so no logit is computed twice."""
 
     @staticmethod
     def forward(
@@ -82,7 +82,7 @@ class _SummedLoss(torch.autograd.Function):
             target_C1, count_C1 = targets_L[rows, None], counts_L[rows, None]
             picked_C1 = log_p_CV.gather(1, target_C1)
             total -= (picked_C1 * count_C1).sum()
-            # softmax - one_hot. The counts go on the small tensors that come after.
+            # softmax - one_hot. The counts are multiplied in later, on smaller tensors.
             error_CV = log_p_CV.exp_().scatter_(1, target_C1, picked_C1.expm1())
             if d_bias_V is not None:
                 d_bias_V += counts_L[rows] @ error_CV

@@ -1,4 +1,4 @@
-"""The two ways through a model, padded rows and the prefix tree, which give the same losses."""
+"""Two ways to compute the same losses: the plain path (padded rows) and the fast path (a tree)."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 from sft_core.model import attention
 from sft_core.model.attention import Segments, Unsupported, to_device
 from sft_core.model.layers import execution_device
-from sft_core.model.output_layer import giving_losses
+from sft_core.model.output_layer import returning_losses
 from sft_core.model.spec import PathName
 from sft_core.model.tree import Tree, build_tree, inputs_of, tree_size
 from sft_core.text.token_rows import Tokens
@@ -39,11 +39,11 @@ class ModelPath(ABC):
 
     @abstractmethod
     def summed_loss(self, sequences: Sequence[Tokens]) -> Tensor:
-        """Over all targets, to be differentiated."""
+        """The sum of the losses of all target tokens, ready for a backward pass."""
 
     @abstractmethod
     def losses(self, sequences: Sequence[Tokens]) -> list[np.ndarray]:
-        """For each sequence, of each target."""
+        """The loss of each target token, as one array for each sequence."""
 
     def close(self) -> None:  # noqa: B027
         """Undo what the path has changed in the model."""
@@ -81,7 +81,7 @@ class PlainPath(ModelPath):
 
 
 class TreePath(ModelPath):
-    """No padding, no shared token twice, and the output layer only where there is a label."""
+    """The fast path: no padding, shared prefixes computed once, and logits only at the labels."""
 
     name = "tree"
     cost = staticmethod(tree_size)
@@ -109,7 +109,7 @@ class TreePath(ModelPath):
 
     def _forward(self, tree: Tree) -> Tensor:
         segments = Segments(tree)
-        with giving_losses(self.model.get_output_embeddings(), tree):
+        with returning_losses(self.model.get_output_embeddings(), tree):
             output = self.call(
                 input_ids=to_device(tree.ids[None], self.device),
                 position_ids=to_device(tree.positions[None], self.device),

@@ -17,9 +17,9 @@ log = logging.getLogger(__name__)
 def choose_path(
     model: Any, rows: TokenRows, longest: int, wanted: bool
 ) -> tuple[ModelPath, str | None]:
-    """The path, and the reason if it is the plain one. Leaves the model in evaluation mode."""
+    """The path to use and, if it is the plain one, why. Leaves the model in evaluation mode."""
     model.eval()
-    reason = _fault(model, rows, longest) if wanted else "train.share_prefixes is off"
+    reason = _why_not_tree(model, rows, longest) if wanted else "train.share_prefixes is off"
     if reason:
         log.log(logging.WARNING if wanted else logging.INFO, "Using the plain path: %s", reason)
         return PlainPath(model), reason
@@ -27,11 +27,11 @@ def choose_path(
 
 
 def probe(rows: TokenRows, length: int) -> np.ndarray:
-    """Some real text, on which the model is as sure of itself as it will be in earnest."""
+    """The first tokens of the real rows, so that a test's losses are of a realistic size."""
     return np.resize(rows.ids[:length], length)
 
 
-def announced_obstacle(model: Any, longest: int) -> str | None:
+def obstacle_in_config(model: Any, longest: int) -> str | None:
     """What the model's config says that rules out the fast path."""
     config = model.config.get_text_config()
     if getattr(config, "alibi", False):
@@ -42,8 +42,8 @@ def announced_obstacle(model: Any, longest: int) -> str | None:
     return None
 
 
-def _fault(model: Any, rows: TokenRows, longest: int) -> str | None:
-    if obstacle := announced_obstacle(model, longest):
+def _why_not_tree(model: Any, rows: TokenRows, longest: int) -> str | None:
+    if obstacle := obstacle_in_config(model, longest):
         return obstacle
     text = probe(rows, min(48, max(longest, 12)))
     # The same shape of tree twice, with only the tokens of its other branches changed.
@@ -68,11 +68,11 @@ def _fault(model: Any, rows: TokenRows, longest: int) -> str | None:
 
 
 def _branching(text: np.ndarray, shift: int) -> list[Tokens]:
-    """The text; a row that leaves it a third of the way along; and one that never shares it."""
+    """Three rows: the text, one that shares its first third, and one that shares none of it."""
     fork = len(text) // 3
     rows = [text]
     for shared in (fork, 0):
-        # Token 0 sorts first, so these are laid out ahead of the text, from where a leak flows.
+        # Token 0 sorts first, so these come before the text, where a leak would reach the text.
         rest = np.roll(text, shift * fork)[shared + 1 :]
         rows.append(np.concatenate([text[:shared], [0], rest]))
     return [Tokens.spanning(ids, [(1, len(ids))]) for ids in rows]

@@ -20,7 +20,7 @@ ROUNDING = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
 
 class Numerics(Frozen):
-    """What changes a model's outputs, and so belongs in a key."""
+    """Settings that change a model's outputs, and so belong in a cache key."""
 
     dtype: Precision
     quantize: str | None
@@ -32,13 +32,13 @@ class Numerics(Frozen):
 
 
 class Runtime(Frozen):
-    """What changes only how they are computed."""
+    """Where and how a model runs. This does not change its outputs, and is in no cache key."""
 
     device: Device
-    """The weakest of this host's that the run may be given."""
+    """The weakest device on this host that the run may be given."""
     nodes: tuple[Node, ...]
     home: Home
-    """Whose locks guard the devices."""
+    """SFT_HOME, which holds the locks on the devices."""
     stall_minutes: float | None
     attention: Attention
     share_prefixes: bool
@@ -56,13 +56,13 @@ class Runtime(Frozen):
 
 
 class Split(Frozen):
-    """Where a model lies that is too large for one device."""
+    """How to spread a model that is too large for one device over GPUs, CPU memory and disk."""
 
     gpus: tuple[int, ...]
     cpu: int
-    """The bytes of weights that each may hold."""
+    """The most bytes of weights that each GPU, and the CPU, may hold."""
     folder: Path = Path()
-    """For the rest."""
+    """Where on disk to offload the weights that fit in neither."""
 
 
 class ModelSpec(Frozen):
@@ -91,9 +91,9 @@ class ModelSpec(Frozen):
 
 
 def bytes_of_weights(total: int, linear: int, numerics: Numerics, bits: int | None = None) -> int:
-    """Of that many parameters. Only those in linear layers are quantized, with their scales."""
+    """The size of `total` parameters, of which only the `linear` ones can be quantized."""
     bits = 4 if numerics.quantize else bits
-    each = (bits + 0.13) / 8 if bits else numerics.width
+    each = (bits + 0.13) / 8 if bits else numerics.width  # The 0.13 bits are for the scales.
     return round(linear * each + (total - linear) * numerics.width)
 
 

@@ -71,7 +71,7 @@ def build_tree(sequences: Sequence[Tokens]) -> Tree:
 
 
 def tree_size(sequences: Sequence[Tokens]) -> int:
-    """`len(grow(sequences).ids)`, without the growing."""
+    """How many tokens the tree of these sequences would have, without building it."""
     return sum(queries for queries, _ in segment_lengths(sequences))
 
 

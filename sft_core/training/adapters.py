@@ -1,4 +1,4 @@
-"""An adapter's weights on the way into a training, and on the way out."""
+"""Loading the adapter that training continues from, and checking the one that it has trained."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ from sft_core.model.layers import trainable
 
 
 def load_adapter(model: Any, folder: Path) -> None:
-    """Into a new adapter of the recipe's shape. PEFT's loader passes over what does not match."""
+    """Copy a saved adapter into the model's new one. PEFT's loader would ignore a mismatch."""
     saved = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
     theirs, ours = json.loads((folder / ADAPTER_CONFIG).read_bytes()), model.peft_config["default"]
     trained = {name.replace(".default", ""): each for name, each in trainable(model).items()}

@@ -1,4 +1,4 @@
-"""From a job to TRL's arguments, DeepSpeed's configuration and PEFT's."""
+"""Turning a training job into TRL's arguments and DeepSpeed's configuration."""
 
 import os
 from dataclasses import fields

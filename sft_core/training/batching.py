@@ -1,4 +1,4 @@
-"""Which examples make each optimizer step, and how a step is dealt to ranks and micro-batches."""
+"""Which examples make each optimizer step, and how it is split over ranks and micro-batches."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ _LONGEST_RUN = 8
 
 
 class Schedule:
-    """The examples of a step depend on the seed, the step and the data, and on nothing else."""
+    """The examples of each step. They depend only on the seed, the step's number and the data."""
 
     def __init__(self, groups: NDArray[np.uint64], batch_size: int, seed: int) -> None:
         self._groups, self._batch_size, self._seed = groups, batch_size, seed
@@ -30,7 +30,7 @@ class Schedule:
         return self._order(epoch)[index * self._batch_size :][: self._batch_size]
 
     def _shuffle(self, epoch: int) -> NDArray[np.intp]:
-        random = np.random.RandomState([self._seed, epoch])  # Its stream is frozen for good.
+        random = np.random.RandomState([self._seed, epoch])  # NumPy never changes its stream.
         order = random.permutation(len(self._groups))
         order = order[np.argsort(self._groups[order], kind="stable")]
         groups = self._groups[order]
@@ -40,12 +40,12 @@ class Schedule:
 
 
 def longest_sequence(rows: TokenRows, schedule: Schedule, steps: int) -> Tokens:
-    """Of those that this many steps train on."""
+    """The longest sequence that this many steps train on."""
     first_epoch = range(min(steps, schedule.steps_per_epoch))
     return rows.longest_of(np.concatenate([schedule.examples(step) for step in first_epoch]))
 
 
-def deal(
+def split_step(
     groups: Sequence[Batch],
     ranks: int,
     cost: Cost,
@@ -53,7 +53,7 @@ def deal(
     max_sequences: int | None,
     memory_holds: Callable[[Batch], bool] = lambda batch: True,
 ) -> list[list[Batch]]:
-    """Split a step into waves of one micro-batch for each rank: as few, and as even, as can be.
+    """Split a step into as few, and as even, waves as can be. A wave has a micro-batch per rank.
 
     ZeRO needs every rank to run every wave, so a micro-batch may come out empty.
     """
@@ -84,10 +84,10 @@ def deal(
             batches[lightest] += piece
             loads[lightest] = cost(batches[lightest])
         else:
-            # A wave lasts as long as its largest batch, so like goes with like.
+            # A wave lasts as long as its largest batch, so batches of like size go together.
             batches.sort(key=cost, reverse=True)
-            dealt = [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
-            return [wave for wave in dealt if wave[0]]
+            in_waves = [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
+            return [wave for wave in in_waves if wave[0]]
     raise AssertionError("one sequence to a batch always fits")
 
 

@@ -17,7 +17,7 @@ from sft_core.training.oom_fallback import OomFallback
 
 
 def agreed_budget(job: Job, weights: Weights, path: ModelPath, fallback: OomFallback) -> Budget:
-    """That of the rank with the least room, since each rank deals every rank's batches."""
+    """The budget of the rank with the least memory: all ranks must split a step the same way."""
     device = job.execution.runtime.device
     if path.device.type == "cuda":  # Another node's GPUs may differ from the launching host's.
         gpu = torch.cuda.get_device_properties(path.device)
@@ -33,12 +33,12 @@ def agreed_budget(job: Job, weights: Weights, path: ModelPath, fallback: OomFall
 
 class PeakMemory:
     def __init__(self, cuda: bool) -> None:
-        """Before the model is loaded."""
+        """Create this before loading the model: on a CPU it notes what Python already holds."""
         self._cuda = cuda
         self._runtime = 0 if cuda else psutil.Process().memory_info().rss
 
     def of_fullest_rank(self) -> tuple[int, int]:
-        """All of it, and the part that the budget estimates: on a CPU, without Python's own."""
+        """The peak bytes, and the part that the budget estimates: on a CPU, less Python's own."""
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         own = torch.cuda.max_memory_allocated() if self._cuda else resident
         peak = torch.tensor([own, own - self._runtime], device="cuda" if self._cuda else "cpu")

@@ -1,7 +1,7 @@
-"""Checkpoints that count only once they are whole.
+"""Checkpoints that count only once they are complete.
 
-Trainer writes in place and would resume from a half-written one. So a seal is written after every
-rank has finished, and a checkpoint that does not match its seal is as good as absent.
+Trainer writes in place and would resume from a half-written one. So once every rank has finished, a
+seal is written, with each file's hash. A checkpoint that does not match its seal is ignored.
 """
 
 import logging
@@ -39,7 +39,7 @@ class Seal(Document):
     totals: Totals
     files: Contents
     text_only: bool = False
-    """Whether its LoRA leaves out a vision tower. The first release adapted those too."""
+    """Whether the LoRA leaves out a vision tower. The first release adapted those too."""
 
 
 def folder_of(work: Path, step: int) -> Path:
@@ -47,6 +47,7 @@ def folder_of(work: Path, step: int) -> Path:
 
 
 def finish(work: Path, step: int, layout: Layout, totals: Totals, text_only: bool = True) -> None:
+    """Seal this step's checkpoint, and delete all but the newest `KEPT`."""
     folder = folder_of(work, step)
     (folder / _SEAL).unlink(missing_ok=True)
     files = list_contents(folder)
@@ -62,7 +63,7 @@ def sealed_steps(work: Path) -> list[int]:
 
 
 def check_disk(work: Path, trained_parameters: int, saves: bool) -> None:
-    """Before the first step, since the first checkpoint may be a quarter of an hour away."""
+    """Fail now if the disk is too small, and not at the first checkpoint, 15 minutes later."""
     # A checkpoint holds each weight, its fp32 master copy and two moments. The newest is written
     # before the oldest goes. The model itself is saved, and then copied for the champion.
     needed = trained_parameters * (16 * (KEPT + 1) * saves + 8)
@@ -82,7 +83,7 @@ def newest_intact(work: Path, layout: Layout) -> Seal | None:
         except (OSError, ValueError):
             found = None
         if found is None or not is_intact(folder, found.files):
-            log.warning("%s is not whole, and is passed over", folder.name)
+            log.warning("%s is incomplete or damaged, so it is skipped", folder.name)
             continue
         changed = [(key, was) for key, was in found.layout if was != getattr(layout, key)]
         if restore := [f"train.{key}={str(was).lower()}" for key, was in changed]:

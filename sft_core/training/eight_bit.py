@@ -1,4 +1,4 @@
-"""Keeps 8-bit optimizers within the sizes that bitsandbytes can count."""
+"""Keeps the tensors of an 8-bit optimizer within the size limit of bitsandbytes."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ MOST_ELEMENTS = 2**31 - 2**16
 
 
 def split_groups(groups: list[dict[str, Any]], shards: int) -> list[dict[str, Any]]:
-    """ZeRO hands the optimizer one flat tensor for each parameter group: this rank's shard of it.
-    So a group whose shard would be too large becomes several with the same settings."""
+    """Split each parameter group that is too large into several with the same settings. ZeRO hands
+    the optimizer this rank's shard of a group as one flat tensor, which must be under the limit."""
     most = MOST_ELEMENTS * shards
     parts: list[dict[str, Any]] = []
     for group in groups:

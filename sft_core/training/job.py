@@ -93,7 +93,7 @@ def execution_for(home: Home, recipe: Recipe, base: ModelPin) -> ExecutionSettin
 
 
 def memory_setup(settings: TrainingSettings, execution: ExecutionSettings, device: Device) -> Setup:
-    """For the memory budget. What `train.deepspeed` and `train.extra` say wins."""
+    """The settings that decide memory use. `train.deepspeed` and `train.extra` take precedence."""
     own: Any = execution.deepspeed.get("zero_optimization") or {}
     stage, bucket = own.get("stage", execution.train.zero_stage), own.get("reduce_bucket_size")
     optimizer = str(settings.extra.get("optim", "8bit" if settings.adam_8bit else ""))

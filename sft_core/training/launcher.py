@@ -24,21 +24,21 @@ log = logging.getLogger(__name__)
 def train(
     settings: TrainingSettings, output: Path, execution: ExecutionSettings, **inputs: Path
 ) -> Figures:
-    """A fault is met here, with the GPUs still held, for as long as each attempt gets further than
-    the last. So the task's few retries are not used up over a long training."""
+    """Run the training. After a transient failure, restart it with the GPUs still held, provided
+    that the attempt made progress. So a long training does not use up the task's few retries."""
     work, runtime = output.parent, execution.runtime
     job = Job(settings=settings, execution=execution, output=output, work=work, **inputs)
 
-    def headway() -> tuple[list[int], OomFallback]:
+    def progress() -> tuple[list[int], OomFallback]:
         return checkpoints.sealed_steps(work), OomFallback.of(work)
 
     with reserved(runtime.home, runtime.nodes) as nodes:
         while True:
-            before, workers = headway(), launchers(nodes, runtime.cuda, job)
+            before, workers = progress(), launchers(nodes, runtime.cuda, job)
             try:
                 return run_workers(workers, work, runtime.stall_minutes)[0]
             except Transient as fault:
-                if headway() == before:
+                if progress() == before:
                     raise
                 log.warning("%s\nStarting the worker again.", fault)
 
@@ -46,8 +46,8 @@ def train(
 def launchers(
     nodes: Sequence[Node], cuda: bool, job: Frozen, module: str = "sft_core.training.worker"
 ) -> list[Worker]:
-    """What the `deepspeed` command would start on each node. Starting it ourselves lets each have
-    a guard, which that command's own SSH does not give."""
+    """The launcher that the `deepspeed` command would start on each node. We start them ourselves
+    so that each has a guard, which kills it if the run dies; that command's SSH gives none."""
     devices = {n.host: list(map(cuda_name if n.is_here else str, n.slots)) for n in nodes}
     world = base64.urlsafe_b64encode(json.dumps(devices).encode())
     on_loopback = all(node.host == "localhost" or node.host.startswith("127.") for node in nodes)

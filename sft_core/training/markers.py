@@ -17,13 +17,13 @@ from sft_core.text.endings import end_ids
 from sft_core.text.token_rows import TokenRows
 
 _SAMPLE = 4096
-# Distances as a share of an ordinary row's.
-_NEXT_TO_NOTHING = 0.05
-_LIKE_A_TWIN = 0.1
+# Distances between rows of the output layer, as a share of the usual distance.
+_NEAR_ZERO = 0.05
+_NEAR_COPY = 0.1
 
 
 def check_end_tokens(model: Any, rows: TokenRows, tokenizer: Path) -> None:
-    if (rows.examples["label"] >= 0).any():  # Of a verdict only the first word is read.
+    if (rows.examples["label"] >= 0).any():  # A classifier never has to stop writing.
         return
     weight = model.get_output_embeddings().weight
     last_ids = {int(each.ids[-1]) for at in rows.lowest(_SAMPLE) for each in rows.sequences(at)}
@@ -42,14 +42,14 @@ def check_end_tokens(model: Any, rows: TokenRows, tokenizer: Path) -> None:
 
 
 def is_untrained(weight: torch.Tensor, token: int, initial_spread: float) -> bool:
-    """Such a row is zero, or the mean that a resize gave it, or as it was drawn, or has only ever
-    been pushed the same way as other unused rows. Where all rows are random, none stands out."""
+    """Whether the token's row looks untrained: zero, the mean (from a resize), still as it was
+    initialized, or a near copy of other unused rows. If all rows are random, none counts."""
     picked = np.linspace(0, len(weight) - 1, min(len(weight), _SAMPLE)).astype(int)
     sample, row = weight[picked].float(), weight[token].float()
     centre, lengths = sample.mean(0), sample.norm(dim=1)
     usual_distance = (sample - centre).norm(dim=1).median()
     from_zero, from_mean = row.norm() / lengths.median(), (row - centre).norm() / usual_distance
-    if min(from_zero, from_mean) < _NEXT_TO_NOTHING:
+    if min(from_zero, from_mean) < _NEAR_ZERO:
         return True
 
     drawn, noise = initial_spread * len(row) ** 0.5, 4 / (2 * len(row)) ** 0.5
@@ -59,5 +59,5 @@ def is_untrained(weight: torch.Tensor, token: int, initial_spread: float) -> boo
         return True
 
     distances = torch.cat([(block.float() - row).norm(dim=1) for block in weight.split(_SAMPLE)])
-    twins = int((distances < _LIKE_A_TWIN * usual_distance).sum()) - 1
+    twins = int((distances < _NEAR_COPY * usual_distance).sum()) - 1
     return twins > 1  # One twin may be a deliberate copy of the end-of-text token's row.

@@ -1,4 +1,4 @@
-"""The forecast for a recipe, before it runs. Importable without torch."""
+"""Forecasting a recipe's memory before it runs, and describing that. Importable without torch."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +15,7 @@ from sft_core.store.models import ModelPin
 from sft_core.text.token_rows import TokenRows
 from sft_core.training.job import execution_for, memory_setup, settings_for
 
-# For a recipe without `data.max_length`, whose model may take a million.
+# For a recipe without `data.max_length`, whose model may accept a million tokens.
 _ASSUMED_TOKENS = 4096
 
 
@@ -35,7 +35,7 @@ def forecast_for(home: Home, recipe: Recipe, model: ModelPin, found: Survey, row
 
 
 def longest_allowed(recipe: Recipe, found: Survey) -> Row:
-    """What stands for the longest row until the rows have been tokenized."""
+    """The longest row that the recipe allows. It is assumed until the rows have been tokenized."""
     tokens = recipe.data.max_length or _ASSUMED_TOKENS
     is_classifier = recipe.data.verdict or recipe.data.train_on == "choice"
     return Row(tokens=min(tokens, found.longest or tokens), labelled=0 if is_classifier else 1)
@@ -44,7 +44,7 @@ def longest_allowed(recipe: Recipe, found: Survey) -> Row:
 def planned_memory(
     home: Home, recipe: Recipe, model: ModelPin, rows: Path | None
 ) -> Forecast | None:
-    """It stores nothing. `rows` are the tokenized ones, if the store has them."""
+    """The forecast for `sft plan`, which stores nothing. `rows` are the tokenized rows, if any."""
     with TemporaryDirectory() as scratch:
         found = surveyed(home, recipe, model, lambda w: w.find(home) or w.do(Home(Path(scratch))))
     if not found:

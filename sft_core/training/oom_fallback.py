@@ -1,4 +1,4 @@
-"""What a training has given up since it ran out of memory. The batch size is never part of it."""
+"""How the next attempt saves memory after training ran out of it. The batch size never changes."""
 
 from pathlib import Path
 from typing import NoReturn, Self
@@ -22,7 +22,7 @@ class OomFallback(Document):
         return cls.load(work / _FILE) if (work / _FILE).exists() else cls()
 
     def escalate(self, work: Path, tokens: int, sequences: int, may_checkpoint: bool) -> NoReturn:
-        """A micro-batch of this size did not fit. Note the next remedy, and end the attempt."""
+        """Save the next remedy for a micro-batch that did not fit, and end this attempt."""
         if may_checkpoint:
             more, remedy = self.but(checkpointing=True), "checkpoints its activations"
         elif sequences > 1:

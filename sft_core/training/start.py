@@ -1,4 +1,4 @@
-"""`train.init_from`: the model that a training goes on from, pinned and then copied."""
+"""Pinning and copying the model that training continues from, which `train.init_from` names."""
 
 import logging
 import shutil
@@ -44,14 +44,14 @@ def start_work(model: ModelPin) -> Work:
 
 
 def fetch_start(model: ModelPin, output: Path) -> Figures:
-    """A copy, which neither `sft gc` nor its owner can take from under a retry."""
+    """Copy the model, so that a retry still has it if `sft gc` or its owner has deleted it."""
     source = fetch_files(_KEY, model, _FILES)
     if is_gone(model):
         raise BadInput(f"{_KEY}: {model.name} is missing.")
     if not any(source.glob("*.safetensors")):
         raise BadInput(f"{_KEY}: {model.name} has no weights in safetensors format.")
     (output / "start").mkdir()
-    # Beside a model of ours lie the lists of what it has seen, which the gate must know.
+    # Next to a model that sft trained are lists of the rows it has seen, which the gate needs.
     seen = (*source.parent.glob(GROUPS), *source.parent.glob(ROW_IDS))
     for file in {*seen, *(file for pattern in _FILES for file in source.glob(pattern))}:
         shutil.copyfile(file, output / "start" / file.name)

@@ -1,4 +1,4 @@
-"""What happens around the steps: progress, checkpoints, the best weights, and stopping on NaN."""
+"""A Trainer callback that logs progress, checkpoints, keeps the best weights and stops on NaN."""
 
 import logging
 import math
@@ -80,7 +80,7 @@ class Supervisor(TrainerCallback):
         if args.should_save:
             step, totals = state.global_step, self._trainer.totals
             checkpoints.finish(self._work, step, self._layout, totals, self._text_only)
-        distributed.barrier()  # Or another rank could start the next, and have it swept away.
+        distributed.barrier()  # Or `finish` could delete the next one, begun by another rank.
         self._saved = time.monotonic()
         heartbeat()
 

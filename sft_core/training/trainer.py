@@ -1,4 +1,7 @@
-"""TRL's `SFTTrainer`, taking each optimizer step as a few trees in place of padded batches."""
+"""TRL's `SFTTrainer`, changed to split each optimizer step into micro-batches that fit in memory.
+
+A step runs in waves. In each wave, every rank takes one micro-batch forward and backward.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -22,14 +25,14 @@ from sft_core.model.out_of_memory import is_out_of_memory
 from sft_core.model.paths import ModelPath
 from sft_core.model.self_check import choose_path, probe
 from sft_core.text.token_rows import TokenRows, Tokens
-from sft_core.training.batching import Batch, Schedule, deal, longest_sequence
+from sft_core.training.batching import Batch, Schedule, longest_sequence, split_step
 from sft_core.training.budgeting import agreed_budget
 from sft_core.training.checkpoints import Totals
 from sft_core.training.eight_bit import split_groups
 from sft_core.training.job import Job
 from sft_core.training.oom_fallback import OomFallback
 
-# The most held-out examples to deal at once.
+# The most held-out examples to split into micro-batches at once.
 _EVAL_BATCH = 64
 
 
@@ -61,11 +64,11 @@ class Trainer(SFTTrainer):
         self._fallback = OomFallback.of(job.work)
         is_lora = isinstance(self.model, PeftModel)
         self._base = self.model.get_base_model() if is_lora else self.model
-        # What a rank with nothing to do runs, at no weight, to keep step with the others.
+        # What a rank with nothing to do runs, with weight 0, to stay in step with the others.
         self._filler = [Tokens.spanning(probe(rows, 2), [(1, 2)])]
 
     def prepare_path(self) -> None:
-        """Call once DeepSpeed has the model: under ZeRO-3 it cannot run before."""
+        """Choose the path and the memory budget. Under ZeRO-3, DeepSpeed must have the model."""
         longest = max(rows.longest for rows in (self.rows, self.holdout) if rows)
         wanted = self.job.execution.runtime.share_prefixes
         self.path, self.plain_because = choose_path(self._base, self.rows, longest, wanted)
@@ -87,7 +90,7 @@ class Trainer(SFTTrainer):
         return optimizer
 
     def get_train_dataloader(self) -> list[dict[str, Any]]:
-        """One blank for each step. `training_step` finds its examples by the step's number."""
+        """An empty batch for each step. `training_step` finds the examples by step number."""
         return [{}] * self.args.max_steps
 
     def training_step(self, model: Any, *_: Any, **__: Any) -> torch.Tensor:
@@ -104,10 +107,10 @@ class Trainer(SFTTrainer):
             self.estimated_bytes = max(self.estimated_bytes, *needs)
             self.accelerator.sync_gradients = wave is waves[-1]
             # DeepSpeed averages over the ranks. With this weight that makes the mean over all the
-            # labels of the step, however they were dealt.
+            # labels of the step, however they were split.
             batch = _MicroBatch(own or self._filler, len(wave) / labels if own else 0)
             may_checkpoint = not checkpointed and self.budget.setup.checkpointing is None
-            with self._passing(batch.sequences, may_checkpoint):
+            with self._watching(batch.sequences, may_checkpoint):
                 losses.append(super().training_step(model, {"batch": batch}))
 
         started, self._clock = self._clock, time.perf_counter()
@@ -131,7 +134,7 @@ class Trainer(SFTTrainer):
         for start in range(0, len(examples), _EVAL_BATCH):
             for wave in self._waves(self.holdout, examples[start : start + _EVAL_BATCH]):
                 own = wave[self.args.process_index]
-                with self._passing(own or self._filler, may_checkpoint=False):
+                with self._watching(own or self._filler, may_checkpoint=False):
                     by_sequence = self.path.losses(own or self._filler)
                 for losses in by_sequence[: len(own)]:
                     sums += torch.tensor([float(losses.sum()), len(losses)])
@@ -149,7 +152,7 @@ class Trainer(SFTTrainer):
         super().log(logs, start_time)
 
     def get_decay_parameter_names(self, model: Any) -> list[str]:
-        """By shape, since no list of names covers every model's norms."""
+        """Decay only matrices, picked by shape since no list of names covers all models' norms."""
         return [name for name, each in model.named_parameters() if len(shape_of(each)) > 1]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -167,11 +170,11 @@ class Trainer(SFTTrainer):
             self.processing_class.save_pretrained(output_dir)
 
     def create_model_card(self, *_: Any, **__: Any) -> None:
-        """The publish step writes ours."""
+        """Write no model card here: the publish step writes it."""
 
     @contextmanager
-    def _passing(self, batch: Batch, may_checkpoint: bool) -> Iterator[None]:
-        """One pass through the model: a sign of progress, or the place where memory runs out."""
+    def _watching(self, batch: Batch, may_checkpoint: bool) -> Iterator[None]:
+        """Wrap one pass: send a heartbeat after it, or end the attempt if memory runs out."""
         try:
             yield
         except Exception as error:
@@ -188,7 +191,7 @@ class Trainer(SFTTrainer):
         ]
         most = self.job.execution.runtime.micro_batch_size
         ranks, holds = self.args.world_size, self.budget.holds_batch
-        return deal(groups, ranks, self.path.cost, self.max_tokens, most, holds)
+        return split_step(groups, ranks, self.path.cost, self.max_tokens, most, holds)
 
     def _checkpoint_activations(self, wanted: bool) -> None:
         self.checkpointed_passes += wanted

@@ -1,4 +1,4 @@
-"""Training as cached work: its key, and finding a stored training that makes it needless."""
+"""Training as cached work: its cache key, and finding an equivalent training that is stored."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ def train_work(
     home: Home, recipe: Recipe, base: ModelPin, weights: Part, tokenizer: Part, tokens: Output
 ) -> Work:
     """A training that starts from the base model."""
-    # The ids say all that the tokenizer did, and held-out rows matter only if they pick the best.
+    # The key needs no tokenizer, as the rows are ids, and held-out rows only for `keep_best`.
     keyed, unkeyed = {"rows": tokens.part("train"), "weights": weights}, {"tokenizer": tokenizer}
     (keyed if recipe.train.keep_best else unkeyed)["holdout"] = tokens.part("holdout")
     how: dict[str, Any] = {name: part.path for name, part in unkeyed.items()}
@@ -25,10 +25,8 @@ def train_work(
 
 
 def continuing(home: Home, work: Work, start: Part | None, lineage: Lineage | None) -> Work:
-    """The same training from `start`, under the key of any that has already begun.
-
-    `lineage` is that of `start`, if it is the champion.
-    """
+    """The same training, but from the model `start`. It takes over an equivalent one's cache key if
+    that has already begun. `lineage` says how `start` was trained, if it is the champion."""
     equivalents = _equivalents(home, work)
 
     def starting_from(start: Part | None) -> Work:
@@ -55,8 +53,8 @@ def lineage_of(trained: Output) -> Lineage:
 
 
 def _equivalents(home: Home, work: Work) -> list[Work]:
-    """The first release had all of `train.deepspeed` in the key, even what cannot change the
-    weights. So the same training may be stored under any of these keys."""
+    """The same training under each cache key that it may be stored under. The first release had
+    all of `train.deepspeed` in the key, even what cannot change the weights."""
     stored = (Manifest.at(file) for file in home.root.glob(f"outputs/train/*/{MANIFEST}"))
     whole = work.how["execution"].deepspeed
     configs = [affecting_weights(whole), whole]

@@ -42,7 +42,7 @@ _PEER_TIMEOUT = timedelta(days=1)
 
 def join_ranks(cuda: bool) -> None:
     if not cuda:
-        # Or DeepSpeed spends two minutes compiling an op that then leaks shared memory.
+        # Otherwise DeepSpeed spends two minutes compiling an op that then leaks shared memory.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     backend = "nccl" if cuda else "gloo"
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=_PEER_TIMEOUT)

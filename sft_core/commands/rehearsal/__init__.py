@@ -1,1 +1,1 @@
-"""`sft doctor --train`: a short training on random weights, which proves a host for a recipe."""
+"""`sft doctor --train`: a rehearsal, which tests a host by training briefly on random weights."""

@@ -1,4 +1,4 @@
-"""What a rehearsal's figures say about the host."""
+"""Turning the measurements of `sft doctor --train` into checks that pass, warn or fail."""
 
 import math
 
@@ -10,8 +10,8 @@ from sft_core.store.outputs import Figures
 
 # How far a step's loss or gradient norm may differ by rounding alone.
 _ROUNDING: dict[Precision, float] = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 5e-2}
-# What the budget keeps free beside its estimate is about this share of a small card.
-_ESTIMATE_MAY_LACK = 0.1
+# How far memory use may exceed the estimate: about the share of a small GPU that is kept free.
+_ESTIMATE_TOLERANCE = 0.1
 
 REPORT_IT = "Please report this, with the output of `sft doctor --train --json`."
 
@@ -21,7 +21,7 @@ class Step(Frozen):
     grad_norm: float
     tokens: int
     seconds: float
-    """Both from the start of the training."""
+    """`tokens` and `seconds` are totals since the start of the training."""
 
 
 class Training(Frozen):
@@ -46,7 +46,7 @@ def memory(trained: Training, is_gpu: bool) -> Check:
     found = f"{measured / 1e9:.2f} GB measured, {estimated / 1e9:.2f} GB estimated"
     if not is_gpu:
         found += ". On a CPU the measure is the growth of the whole process"
-    elif measured > (1 + _ESTIMATE_MAY_LACK) * estimated:
+    elif measured > (1 + _ESTIMATE_TOLERANCE) * estimated:
         remedy = f"A run may have to fall back to smaller micro-batches. {REPORT_IT}"
         return Check(name="memory", status="warning", found=found, remedy=remedy)
     return Check(name="memory", status="ok", found=found)
@@ -75,7 +75,7 @@ def resume(whole: Training, resumed: Training, step: int, same_bytes: bool) -> C
 
 
 def _compared(first: Training, second: Training) -> tuple[float, bool]:
-    """The largest relative difference over the steps that both took."""
+    """The largest relative difference in the steps that both took, and whether it is rounding."""
     differences = [
         abs(ours - theirs) / max(abs(theirs), 1e-12)
         for one, other in zip(first.steps, second.steps, strict=False)

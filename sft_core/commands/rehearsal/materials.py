@@ -1,4 +1,4 @@
-"""What a rehearsal trains: a model's config, and rows of random tokens."""
+"""The inputs of `sft doctor --train`: a model's config, and rows of random tokens."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ from sft_core.training.batching import Schedule
 TOKENS = 256
 """How many different ids the rows use."""
 
-# As graded solutions are: four to a question, which is about a third of each.
+# The rows imitate graded solutions: four share each question, and each ends in a short verdict.
 _GROUP, _USUAL_LENGTH, _VERDICT = 4, 256, 8
 
 _FOR_A_GPU = {"hidden_size": 896, "num_attention_heads": 14, "num_hidden_layers": 24}
@@ -34,7 +34,7 @@ class RandomModelJob(Frozen):
 
 
 def write_small_config(folder: Path, for_gpu: bool) -> Path:
-    """For a rehearsal without a recipe, which then needs no network. On a GPU it is a 0.6B."""
+    """Write the config to use without a recipe, so no network is needed. For a GPU it is a 0.6B."""
     config = {"model_type": "qwen2", "num_key_value_heads": 2}
     config |= _FOR_A_GPU if for_gpu else _FOR_A_CPU
     folder.mkdir()
@@ -43,7 +43,7 @@ def write_small_config(folder: Path, for_gpu: bool) -> Path:
 
 
 def write_training_rows(folder: Path, longest: Row, steps: int, batch_size: int, seed: int) -> None:
-    """One epoch of that many steps. The last has the longest row that the recipe allows."""
+    """Write one epoch of that many steps. The last step has the longest row that is allowed."""
     groups = np.arange(steps * batch_size, dtype=np.uint64) // _GROUP
     long_one = Schedule(groups, batch_size, seed).examples(steps - 1)[0]
     write_rows(folder, len(groups), longest, long_one, with_choices=False)

@@ -37,7 +37,7 @@ def write(job: RandomModelJob) -> Figures:
 
 
 def _plain(config: dict[str, Any]) -> dict[str, Any]:
-    """Without dropout, under which no two paths agree, and as weights that are not quantized."""
+    """The config without quantization, and without dropout, which would make the paths differ."""
     return {
         key: _plain(value) if isinstance(value, dict) else 0.0 if _is_dropout(key, value) else value
         for key, value in config.items()
@@ -50,7 +50,7 @@ def _is_dropout(key: str, value: object) -> bool:
 
 
 def _random_tensors(model: Any) -> _Tensors:
-    """A module at a time, so that a model larger than this host's memory can be written."""
+    """Random weights, made a module at a time, so the model may be larger than the CPU's memory."""
     torch.manual_seed(0)
     count = sum(each.numel() for each in model.parameters())
     pool = torch.randn(min(_POOL, count)).to(model.dtype)
@@ -64,7 +64,7 @@ def _random_tensors(model: Any) -> _Tensors:
             module.to_empty(device="cpu", recurse=False)
             tensors = {name: getattr(module, name.rpartition(".")[2]).zero_() for name in names}
             if all(each.dim() < 2 for each in tensors.values()):
-                model._init_weights(module)  # Norms differ in what leaves their input as it is.
+                model._init_weights(module)  # A norm's neutral weight is 1 or 0, by the model.
             for tensor in (each for each in tensors.values() if each.dim() > 1):
                 # At this scale attention is far from uniform, so a wrong mask shows.
                 drawn = pool.roll(int(torch.randint(len(pool), ()))) * tensor.shape[-1] ** -0.5
@@ -77,14 +77,14 @@ def _random_tensors(model: Any) -> _Tensors:
 
 def _save(tensors: _Tensors, folder: Path) -> None:
     files: dict[str, str] = {}
-    while shard := dict(_up_to(_SHARD_BYTES, tensors)):
+    while shard := dict(_take_bytes(_SHARD_BYTES, tensors)):
         save_file(shard, folder / (name := f"model-{len(files)}.safetensors"))
         files |= dict.fromkeys(shard, name)
     index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-def _up_to(size: int, tensors: _Tensors) -> _Tensors:
+def _take_bytes(size: int, tensors: _Tensors) -> _Tensors:
     while size > 0 and (named := next(tensors, None)):
         size -= named[1].nbytes
         yield named

@@ -1,4 +1,4 @@
-"""A rehearsal from start to end, and all that a bug report needs beside its findings."""
+"""Running `sft doctor --train`, and collecting its checks with all else that a bug report needs."""
 
 import platform
 import shutil
@@ -29,7 +29,7 @@ _LIBRARIES = (
 class Report(Frozen):
     checks: tuple[Check, ...]
     settings: dict[str, Any]
-    """The recipe's `model`, `lora` and `train`. Nothing is told of its data."""
+    """The recipe's `model`, `lora` and `train`. Its data settings are left out."""
     figures: Figures
     host: dict[str, Any]
     versions: dict[str, str]
@@ -38,7 +38,7 @@ class Report(Frozen):
 
 
 def rehearse(home: Home, request: Request, on_small_model: bool) -> Report:
-    """With `on_small_model`, a small config of our own takes the place of the recipe's model."""
+    """Run the rehearsal. With `on_small_model`, a small built-in config replaces the model."""
     with _scratch(home) as folder:
         if on_small_model:
             config = write_small_config(folder / "config", for_gpu=bool(gpus()))
@@ -57,7 +57,7 @@ def rehearse(home: Home, request: Request, on_small_model: bool) -> Report:
 
 @contextmanager
 def _scratch(home: Home) -> Iterator[Path]:
-    """In the store, which every node sees. Only logs that a message names are left for `sft gc`."""
+    """A temporary folder in SFT_HOME, which all nodes see. Failed workers' logs outlast it."""
     home.work("").mkdir(parents=True, exist_ok=True)
     folder = Path(mkdtemp(prefix="rehearsal-", dir=home.work("")))
     try:

@@ -1,4 +1,4 @@
-"""The rehearsal itself. It runs the steps' own functions, and leaves nothing in the store."""
+"""The stages of `sft doctor --train`. They call the pipeline's own code, and cache nothing."""
 
 import json
 import logging
@@ -43,7 +43,7 @@ class Rehearsal:
         """What was measured, by stage."""
 
     def checks(self) -> Iterator[Check]:
-        """A stage that fails ends it, since each stands on those before."""
+        """Run the stages in order. An error ends them, since each needs the ones before it."""
         stages: dict[str, Callable[[], list[Check]]] = {
             "fit": self._fit,
             "training": self._training,
@@ -142,7 +142,7 @@ class Rehearsal:
         materials.write_rows(holdout, _HELD_OUT, self._longest, long_one=-1, with_choices=True)
 
     def _train(self, recipe: Recipe, name: str) -> Training:
-        """A second training of the same name finds the first one's checkpoint."""
+        """Train in the folder `name`. A second training there resumes from the checkpoint."""
         shutil.rmtree(output := self._folder / name / "output", ignore_errors=True)
         output.mkdir(parents=True)
         inputs = {each: self._folder / each for each in ("rows", "holdout", "weights", "tokenizer")}
@@ -168,7 +168,7 @@ class Rehearsal:
 
 
 def _shortened(recipe: Recipe, home: Home) -> Recipe:
-    """The recipe's model, adapter and layout, for a few steps that can be compared."""
+    """The recipe, cut to a few steps without dropout, so that two trainings can be compared."""
     runtime, train = runtime_for(home, recipe, training=True), recipe.train
     steady = {"lr_scheduler_type": "constant", "warmup_steps": 0, "logging_steps": 1}
     return recipe.but(

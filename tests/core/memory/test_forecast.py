@@ -20,7 +20,7 @@ from sft_core.model.paths import TreePath
 from sft_core.pipeline import preflight
 from sft_core.text.token_rows import TokenRows
 from sft_core.training import job
-from sft_core.training.batching import deal
+from sft_core.training.batching import split_step
 from sft_core.training.job import execution_for, memory_setup, settings_for
 from sft_core.training.memory_plan import describe, forecast_for
 from tests.support import cuda
@@ -71,14 +71,14 @@ def seven_b(home, tmp_path, config_folder, surveyed):
     return SevenB()
 
 
-def dealt(budget, groups):
+def micro_batches(budget, groups):
     most = budget.capacity(budget.always_checkpoints)
-    waves = deal(groups, 1, TreePath.cost, most, None, budget.holds_batch)
+    waves = split_step(groups, 1, TreePath.cost, most, None, budget.holds_batch)
     return [batch for [batch] in waves]
 
 
 def assert_groups_stay_whole(budget, groups):
-    batches = dealt(budget, groups)
+    batches = micro_batches(budget, groups)
     places = {id(row): place for place, batch in enumerate(batches) for row in batch}
 
     assert all(len({places[id(row)] for row in group}) == 1 for group in groups)
@@ -115,7 +115,7 @@ def test_a_long_prefix_with_many_tails_is_split_where_its_keys_would_not_fit(sev
     budget, group = seven_b.budget(cuda.H100), rows(4000, 40, 128)
     assert TreePath.cost(group) < budget.capacity(False) and not budget.always_checkpoints
 
-    assert len(batches := dealt(budget, [group])) > 1
+    assert len(batches := micro_batches(budget, [group])) > 1
     assert all(budget.holds(Shape.of("tree", batch), False) for batch in batches)
 
 
@@ -127,7 +127,7 @@ def test_a_long_prefix_with_many_tails_is_split_where_its_keys_would_not_fit(sev
         (cuda.A100, "fits", True),
         (cuda.H100, "fits", False),
         (cuda.DIVIDED, "too-large", True),  # It may be given the slice of 10 GB.
-        (cuda.Card("NVIDIA GB10", "[N/A]", "12.1"), "unknown", None),
+        (cuda.Card("NVIDIA GB10", None, "12.1"), "unknown", None),
     ],
     ids=lambda each: getattr(each, "name", ""),
 )

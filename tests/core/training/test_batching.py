@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.text.token_rows import Tokens
-from sft_core.training.batching import Schedule, deal
+from sft_core.training.batching import Schedule, split_step
 from tests.support.rows import random_tree
 
 GROUPS = np.repeat(np.arange(10, dtype=np.uint64), 3)
@@ -40,9 +40,9 @@ def test_a_huge_group_is_spread_over_the_epoch():
     most=st.none() | st.integers(1, 5),
     cost=st.sampled_from([TreePath.cost, PlainPath.cost]),
 )
-def test_a_deal_gives_out_every_sequence_once_within_the_limits(seeds, ranks, tokens, most, cost):
+def test_a_split_step_has_every_sequence_once_within_the_limits(seeds, ranks, tokens, most, cost):
     groups = list(map(random_tree, seeds))
-    waves = deal(groups, ranks, cost, tokens, most)
+    waves = split_step(groups, ranks, cost, tokens, most)
     batches = [batch for wave in waves for batch in wave]
 
     assert sorted(id(each) for batch in batches for each in batch) == sorted(
@@ -64,7 +64,7 @@ def test_ranks_get_even_tokens_and_groups_stay_whole():
             question + random.randint(999, size=random.randint(50, 900)).tolist() for _ in range(2)
         ]
         groups.append([Tokens.spanning(ids, [(len(ids) - 1, len(ids))]) for ids in rows])
-    [wave] = deal(groups, 8, TreePath.cost, 16384, None)
+    [wave] = split_step(groups, 8, TreePath.cost, 16384, None)
     loads = list(map(TreePath.cost, wave))
 
     assert max(loads) / np.mean(loads) < 1.05
