@@ -74,7 +74,7 @@ class Run:
         """The outputs of the current step, in order."""
         self.notes: dict[str, Any] = {}
         """The fields that the current step has set with `note`."""
-        self._setup_error: BaseException | None = None
+        self.refusal: BaseException | None = None
         """An error from setting the run up. The first step raises it."""
         ui, served = get_current_settings().ui_url, SERVED in os.environ and flow_run.deployment_id
         self.record = RunRecord(
@@ -120,8 +120,8 @@ class Run:
 
     def perform(self, step: Step[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the step as a Prefect task. This is what calling a step in a flow does."""
-        if self._setup_error:
-            raise self._setup_error
+        if self.refusal:
+            raise self.refusal
         result = perform(self, step, *args, **kwargs)
         if step.name == self.until:
             raise _EndEarly
@@ -177,7 +177,7 @@ class Run:
             try:
                 self._begin()
             except Exception as error:
-                self._setup_error = error
+                self.refusal = error
             try:
                 with stoppable(self._flow_run):
                     yield
