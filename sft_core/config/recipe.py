@@ -222,8 +222,8 @@ def _with_absolute_paths(layer: Layer, folder: Path) -> Layer:
     for keys in (*_SOURCE_KEYS, *_OTHER_PATH_KEYS, *((*source, "path") for source in sources)):
         if (value := _get(layer, keys)) is not None:
             # A split's name is not a path, even if a folder called `train` exists here.
-            is_split_name = "splits" in keys and str(value).isidentifier()
-            is_keyword = is_split_name or ("init_from" in keys and value == CHAMPION)
+            is_split_name = keys in _SPLIT_KEYS and str(value).isidentifier()
+            is_keyword = is_split_name or (keys == ("train", "init_from") and value == CHAMPION)
             layer = layer if is_keyword else merge(layer, nest(keys, absolute(value)))
     return layer
 

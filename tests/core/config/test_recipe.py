@@ -198,3 +198,12 @@ def test_the_settings_reference_is_current():
     assert (Path(__file__).parents[3] / "docs/settings.md").read_text() == settings_reference(), (
         "run `make docs`"
     )
+
+
+@pytest.mark.parametrize("name", ["splits", "init_from"])
+def test_a_set_may_have_the_name_of_a_setting(tmp_path, name):
+    (tmp_path / "champion").mkdir()
+    (tmp_path / "a.yaml").write_text(f"extends: chat\nvalidation: {{sets: {{{name}: champion}}}}")
+    [found] = resolved(tmp_path / "a.yaml").recipe.validation.sets.values()
+
+    assert found.path == (str(tmp_path / "champion"),)
