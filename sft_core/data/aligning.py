@@ -1,7 +1,7 @@
-"""The held-out rows as an earlier model's recipe reads them.
+"""Matches this run's held-out rows with the same rows as an earlier model's recipe reads them.
 
 A champion may have had another prompt, with other columns, and another `data.group_by`. So the data
-is read once more under its settings, and matched to tonight's rows by file and row.
+is read once more under its settings, and matched to this run's rows by file and row.
 """
 
 from pathlib import Path
@@ -22,16 +22,16 @@ def align_work(held_out: Part, reread: Part) -> Work:
 
 
 def align(_settings: Frozen, output: Path, held_out: Path, reread: Path) -> Figures:
-    """Writes the rows with tonight's ids and groups but the other reading's text, and beside them
-    the ids and groups of that reading."""
-    tonight = {(row.source, row.row): row for row in read_rows(held_out)}
+    """Write the held-out rows with this run's ids and groups, but the text from `reread`.
+    `OWN_HASHES` maps each id to the id and group that the row has in `reread`."""
+    by_place = {(row.source, row.row): row for row in read_rows(held_out)}
     hashes = []
     with TableWriter(output / HOLDOUT) as writer:
         for side in SPLITS:
-            for own in read_rows(reread / f"{side}.parquet"):
-                if row := tonight.get((own.source, own.row)):
-                    writer.add(row._replace(body=own.body))
-                    hashes.append((row.id, own.id, own.group))
+            for earlier in read_rows(reread / f"{side}.parquet"):
+                if row := by_place.get((earlier.source, earlier.row)):
+                    writer.add(row._replace(body=earlier.body))
+                    hashes.append((row.id, earlier.id, earlier.group))
     table = pd.DataFrame(hashes, columns=["id", "own_id", "own_group"], dtype="uint64")
     table.to_parquet(output / OWN_HASHES)
     return {"rows": len(hashes)}

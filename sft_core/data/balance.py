@@ -1,7 +1,7 @@
 """The balance step: drop repeats, split by group, undersample.
 
-Every choice is made by hash, never by position or chance, so a row keeps its side and its place
-in the queue as the data grows. Only the hashes are held in memory.
+Every choice is made by hash, never by position or chance, so a row keeps its split (its `side`)
+and its rank in the sampling order as the data grows. Only the hashes are held in memory.
 """
 
 from collections.abc import Sequence
@@ -61,20 +61,21 @@ def balance(settings: BalanceSettings, output: Path, rows: Path, files: Sequence
 
 
 def decide(settings: BalanceSettings, keys: pd.DataFrame) -> pd.Series:
-    """Each row's fate: `train`, `holdout`, or why neither. It starts as the source's split."""
+    """Each row's fate: `train`, `holdout`, or why it is dropped. It starts as its file's side."""
     keys = keys.copy()
     _check_labels(settings, keys)
-    own_holdout = keys.fate == "holdout"
-    if own_holdout.any():
-        held = keys[own_holdout]
+    in_given_holdout = keys.fate == "holdout"
+    if in_given_holdout.any():
+        held = keys[in_given_holdout]
         overlaps = keys.group.isin(held.group) | keys.id.isin(held.id)
-        keys.loc[~own_holdout & overlaps, "fate"] = "leak"
+        keys.loc[~in_given_holdout & overlaps, "fate"] = "leak"
     else:
         keys.loc[keys.group < np.uint64(settings.holdout * 2**64), "fate"] = "holdout"
 
-    live = keys[keys.fate != "leak"].sort_values("group", kind="stable")
-    keys.loc[live.index[live.duplicated(["id", "label"])], "fate"] = "repeats"
-    keys.loc[live.index[live.groupby("id").label.transform("nunique") > 1], "fate"] = "conflict"
+    remaining = keys[keys.fate != "leak"].sort_values("group", kind="stable")
+    keys.loc[remaining.index[remaining.duplicated(["id", "label"])], "fate"] = "repeats"
+    has_conflict = remaining.groupby("id").label.transform("nunique") > 1
+    keys.loc[remaining.index[has_conflict], "fate"] = "conflict"
 
     for side in SPLITS:
         check_side(side, keys.label[keys.fate == side].value_counts().to_dict())
@@ -91,13 +92,13 @@ def decide(settings: BalanceSettings, keys: pd.DataFrame) -> pd.Series:
 
 
 def check_side(side: str, by_label: dict[int, int]) -> None:
-    """Refuse a split that could not be learnt from, or judged on."""
-    more = "Add rows, or " + ("raise" if side == "holdout" else "lower") + " data.holdout."
+    """Refuse a split that is empty, or that has only one class."""
+    advice = "Add rows, or " + ("raise" if side == "holdout" else "lower") + " data.holdout."
     name = "held-out" if side == "holdout" else "training"
     if not by_label:
-        raise BadInput(f"No {name} rows are left: the {side} split came out empty. {more}")
+        raise BadInput(f"No {name} rows are left: the {side} split came out empty. {advice}")
     if len(by_label) == 1 and NO_LABEL not in by_label:
-        raise BadInput(f"The {name} rows are all of one class, label {min(by_label)}. {more}")
+        raise BadInput(f"The {name} rows are all of one class, label {min(by_label)}. {advice}")
 
 
 def _check_labels(settings: BalanceSettings, keys: pd.DataFrame) -> None:

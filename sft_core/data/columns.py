@@ -1,5 +1,5 @@
-"""The columns that `validation.slice_by` names. They lie beside the rows and not in them, so that
-naming another tokenizes and trains nothing again."""
+"""Stores the columns that `validation.slice_by` names. They have a file of their own, apart from
+the rows, so that naming another column does not repeat tokenizing or training."""
 
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,10 @@ class KeptColumns:
         self._found: set[str] = set()
         self._values: dict[tuple[int, int], list[str]] = {}
 
-    def add(self, source: int, row: int, record: dict[str, Any]) -> None:
+    def add(self, file_index: int, row: int, record: dict[str, Any]) -> None:
         cells = {plain_name(name): value for name, value in record.items()}
         self._found.update(cells)
-        self._values[source, row] = [_text(cells.get(plain_name(name))) for name in self._names]
+        self._values[file_index, row] = [_text(cells.get(plain_name(name))) for name in self._names]
 
     def save(self, path: Path) -> None:
         for name in self._names:
@@ -38,7 +38,7 @@ class KeptColumns:
 
 
 def columns_of(columns: Path, table: Path) -> pd.DataFrame:
-    """For the rows of that table, by their ids."""
+    """The stored columns for the rows of `table`, indexed by row id."""
     rows = pd.read_parquet(table, columns=["source", "row", "id"])
     places = pd.MultiIndex.from_frame(rows[["source", "row"]])
     return pd.read_parquet(columns).loc[places].set_axis(rows.id)

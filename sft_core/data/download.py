@@ -1,4 +1,4 @@
-"""Reading a source: every pinned file, turned into rows of one form and stored as Parquet."""
+"""The download step: reads every pinned file of a source, and stores its rows as Parquet."""
 
 from functools import partial
 from pathlib import Path
@@ -14,16 +14,16 @@ from sft_core.data.source import Source
 from sft_core.data.tables import HOLDOUT, SetAside, TableWriter, count_rows, read_rows
 from sft_core.store.outputs import Figures, Part, Work
 
-READERS = ("pyarrow", "datasets", "pydantic")
+READER_LIBRARIES = ("pyarrow", "datasets", "pydantic")
 
 
 def data_version(*libraries: str) -> str:
-    """The version of work that this package does with these libraries."""
+    """A step's version, for its cache key: a hash of this package and the libraries' versions."""
     return source_version(("data/**/*.py",), libraries)
 
 
 def download_work(source: Source, step: str = "download") -> Work:
-    return Work(step, data_version(*READERS), download, source)
+    return Work(step, data_version(*READER_LIBRARIES), download, source)
 
 
 def named_set_work(source: Source, rows: Part) -> Work:

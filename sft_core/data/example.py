@@ -1,4 +1,4 @@
-"""The one form that every row takes, whatever format it came in."""
+"""`Example`: the one form that every row is converted to, whatever format it came in."""
 
 import json
 from typing import Any, Literal
@@ -17,7 +17,7 @@ class Example(Frozen):
     """Ends with an assistant's turn. A graded row has none until its prompt is rendered."""
     tools: list[dict[str, Any]] | None = None
     fields: dict[str, Any] = {}
-    """A graded row's roles and columns, for the prompt template."""
+    """The prompt template's variables, for a graded row: its question, solution and the like."""
     choices: list[str] = []
     """How the answer begins under each label."""
     label: int | None = None
@@ -30,8 +30,8 @@ class Example(Frozen):
         return self.but(group="").model_dump_json(exclude_defaults=True)
 
     def identity(self) -> int:
-        """A hash of what the row teaches; for a labelled row, of its input alone. It is among the
-        bytes that training reads, so any change to it costs every user a retraining."""
+        """The row's id: a hash of its content or, if it has a label, of its input alone. Training
+        is keyed by bytes that include it, so any change to it costs every user a retraining."""
         messages = [
             {key: value for key, value in with_think_tags(message).items() if key != "loss"}
             for message in self.messages
@@ -65,5 +65,5 @@ def is_context_only(message: Message) -> bool:
 
 
 def stable_hash(value: object) -> int:
-    """The split rests on this: changing it would move held-out rows into training."""
+    """The hash that decides the split. Changing it would move held-out rows into training."""
     return xxhash.xxh3_64_intdigest(json.dumps(value, sort_keys=True).encode(), seed=42)

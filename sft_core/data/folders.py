@@ -1,4 +1,4 @@
-"""The data files at a location, and the split that each one's name gives it."""
+"""Lists the data files at a path, glob or URL, and infers each one's split from its name."""
 
 import glob
 import re
@@ -35,17 +35,17 @@ def files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
     if not splits:
         raise BadInput(f"data.path: there is no JSON, CSV, Parquet or Arrow file at {location}.")
 
-    # Beside files that have no split's name, `train_extra` is just more of the same.
-    has_rest = "train" in splits.values()
+    # If there is a `train` split, shards of a split such as `train_extra` belong to it too.
+    has_train = "train" in splits.values()
     by_split: dict[str, list[str]] = {}
     for file, split in splits.items():
-        is_more = has_rest and _SHARD.fullmatch(Path(file).name) and "train" in split.split("_")
-        by_split.setdefault("train" if is_more else split, []).append(file)
+        is_extra = has_train and _SHARD.fullmatch(Path(file).name) and "train" in split.split("_")
+        by_split.setdefault("train" if is_extra else split, []).append(file)
     return by_split
 
 
 def _kind_of(system: Any, path: str) -> str | None:
-    """Not by `isfile`, which takes any fault for a no."""
+    """`file`, `directory`, or None if missing. fsspec's `isfile` would hide errors as False."""
     if web.is_http(path):
         is_pattern = re.search(r"[*\[]", path.partition("?")[0])
         return "file" if not is_pattern or system.exists(path, strict=True) else None
@@ -64,12 +64,12 @@ def _under(system: Any, match: str) -> list[str]:
     return [match] if is_link_to_file else system.find(match)
 
 
-def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Unlike fsspec, this follows a link to a folder."""
+def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Every visible file under `path`. Unlike fsspec, this follows links to folders."""
     if path.is_dir():
-        if (real := path.resolve()) not in above:
+        if (real := path.resolve()) not in ancestors:
             for child in filter(lambda each: _is_visible(each.name), path.iterdir()):
-                yield from _walk(child, (*above, real))
+                yield from _walk(child, (*ancestors, real))
     elif path.is_file():
         yield str(path)
     elif path.is_symlink() and (not path.suffix or format_of(path.name)):
@@ -78,14 +78,14 @@ def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
 
 def _is_data(path: PurePosixPath, any_ending: bool) -> bool:
     # `datasets` leaves cache-*.arrow beside what it saved, with the same rows in them.
-    is_own = path.name in _SAVED_BY_DATASETS or path.match("cache-*.arrow")
+    is_byproduct = path.name in _SAVED_BY_DATASETS or path.match("cache-*.arrow")
     is_prose = path.stem.upper() in ("README", "LICENSE")
     readable = format_of(path.name) is not None or (any_ending and not is_prose)
-    return readable and not is_own and all(map(_is_visible, path.parts))
+    return readable and not is_byproduct and all(map(_is_visible, path.parts))
 
 
 def _is_visible(path: str) -> bool:
-    """Not a hidden file, a Spark marker or an Office lock."""
+    """False for a hidden file, a Spark marker such as `_SUCCESS`, or an Office lock file."""
     return not PurePosixPath(path).name.startswith((".", "_", "~$"))
 
 

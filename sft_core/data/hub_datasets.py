@@ -18,9 +18,9 @@ def files_by_split(repo_id: str, commit: str, config: str | None) -> dict[str, l
     import datasets
 
     datasets.config.USE_PARQUET_EXPORT = False  # It would ask the viewer for sizes we never use.
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would tell a counter the dataset's name.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report the dataset's name.
     try:
-        # After any error it turns to whatever version it has cached, so it is given no cache.
+        # After any error `datasets` falls back to any cached version, so it gets an empty cache.
         with TemporaryDirectory() as empty, hub.reading("data.path", repo_id):
             builder = datasets.load_dataset_builder(
                 repo_id, config, revision=commit, cache_dir=empty

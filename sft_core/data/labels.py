@@ -1,7 +1,7 @@
-"""Judging a label column whole.
+"""Checks of a whole label column, for mistakes that no single row can show.
 
-Among the positions of first errors, or among scores, a 0 and a 1 look like verdicts and are not.
-No one row can show that. So the first row that raises a doubt has the whole column counted.
+In a column of scores, or of the positions of first errors, 0 and 1 look like verdicts (wrong and
+right) but are not. So the first suspicious row triggers a pass over the whole column.
 """
 
 import shlex
@@ -13,13 +13,13 @@ from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.example import Example
 from sft_core.data.formats.cells import NotALabel, label_text, truth_of
 
-# The share of rows that may hold one stray number, or several, and still be slips.
-_SLIPS_OF_ONE_KIND, _SLIPS_OF_SEVERAL = 0.05, 0.01
+# The share of rows whose label may be a stray number: the same one in all, or several.
+_TOLERATED_IF_SAME, _TOLERATED_IF_VARIED = 0.05, 0.01
 _SHOWN = 6
 
 
 def check_verdicts(file: str, column: str, records: Iterable[dict], read: Callable) -> None:
-    """Refuse a column in which numbers that are no labels are too common to be slips."""
+    """Refuse a column in which `read` finds too many stray numbers for them to be typos."""
     rows, strays = 0, Counter[float]()
     for record in records:
         try:
@@ -30,9 +30,9 @@ def check_verdicts(file: str, column: str, records: Iterable[dict], read: Callab
         except Unusable:
             continue
         rows += 1
-    slips = rows * (_SLIPS_OF_ONE_KIND if len(strays) == 1 else _SLIPS_OF_SEVERAL)
+    tolerated = rows * (_TOLERATED_IF_SAME if len(strays) == 1 else _TOLERATED_IF_VARIED)
     # A lone -1 is enough: it is how a column of positions marks a solution with no error.
-    if rows > 1 and strays.total() > slips and (strays.total() > 1 or -1 in strays):
+    if rows > 1 and strays.total() > tolerated and (strays.total() > 1 or -1 in strays):
         values = ", ".join(f"{number:g}" for number, _ in strays.most_common(_SHOWN))
         raise BadInput(
             f"{file}: the label column {column!r} holds positions or scores, not verdicts. In "
@@ -44,8 +44,8 @@ def check_verdicts(file: str, column: str, records: Iterable[dict], read: Callab
 
 
 def marks_as_bad(label: Any, example: Example) -> bool:
-    """Whether this may be KTO's mark of an answer that should not be imitated. A label that the
-    answer itself spells out, as in `No, it is not`, is the row's class."""
+    """Whether the label may mark the answer as one not to imitate, as in a KTO preference dataset.
+    If the answer agrees with the label, as in `No, it is not`, the label is just its class."""
     if isinstance(label, list | dict | bytes) or truth_of(label_text(label)) != 0:
         return False
     first_word = "".join(example.messages[-1]["content"].split()[:1])
@@ -53,23 +53,23 @@ def marks_as_bad(label: Any, example: Example) -> bool:
 
 
 def check_not_kto(file: str, column: str, labels: Iterable[Any]) -> None:
-    """Refuse a column of nothing but true and false beside answers that would all be trained."""
-    spelled: dict[int, set[str]] = {0: set(), 1: set()}
+    """Refuse a column of only true and false, since answers marked false would be trained too."""
+    spellings: dict[int, set[str]] = {0: set(), 1: set()}
     for label in labels:
         text = "?" if isinstance(label, list | dict | bytes) else label_text(label).strip()
         if (truth := truth_of(text)) is not None:
-            spelled[truth].add(text)
+            spellings[truth].add(text)
         elif text:
             return
 
-    def keeping(values: set[str]) -> str:
+    def filter_option(values: set[str]) -> str:
         listed = ",".join(sorted(values))
         value = listed if len(values) == 1 else f"[{listed}]"
         return "--set " + shlex.quote(f"data.where.{column}={value}")
 
-    good = spelled[1] or {"true"}
+    good = spellings[1] or {"true"}
     raise BadInput(
         f"{file}: the column {column!r} marks some answers as bad, as in a KTO dataset, and they "
-        f"would be trained too. To train on the good ones: {keeping(good)}\n"
-        f"If the column means something else, keep every row: {keeping(good | spelled[0])}"
+        f"would be trained too. To train on the good ones: {filter_option(good)}\n"
+        f"If the column means something else, keep every row: {filter_option(good | spellings[0])}"
     )

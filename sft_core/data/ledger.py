@@ -1,4 +1,4 @@
-"""The account that each data step keeps of its rows: none leaves without being counted."""
+"""Counts what becomes of each row in a data step, and lists the rows that are set aside."""
 
 import json
 from collections import Counter, defaultdict
@@ -27,10 +27,11 @@ class Ledger(ExitStack):
         self._reasons: Counter[str] = Counter()
 
     def count(self, fate: str, label: int) -> None:
+        """Count a row under its fate: what became of it, such as `train` or `repeats`."""
         self._fates[fate][str(label) if label >= 0 else "none"] += 1
 
     def reject(self, row: Row | SetAside, reason: str, *, is_fault: bool = True) -> None:
-        """Set a row aside. Only a fault counts towards `data.max_rejected`."""
+        """Leave a row out, and log why. Only a fault counts towards `data.max_rejected`."""
         self.count("rejected", row.label)
         self._faults[str(row.source)] += is_fault
         self._reasons[kind_of(reason)] += 1
@@ -49,7 +50,7 @@ class Ledger(ExitStack):
 
 
 def kind_of(reason: str) -> str:
-    """A reason is written as its kind, a colon, and what is particular to the row."""
+    """The general part of a rejection reason. Details of the row follow the first colon."""
     return reason.partition(": ")[0]
 
 
@@ -60,7 +61,7 @@ def place(file: str, row: int, line: int | None) -> str:
 def check_rejected(outputs: Sequence[Output], limit: float | None) -> None:
     """Fail if the steps so far, download first, set aside too much of any one file.
 
-    This stands outside the steps, so that raising the limit repeats no work.
+    This check runs outside the cached steps, so that raising the limit repeats no work.
     """
     if limit is None:
         return
@@ -68,14 +69,14 @@ def check_rejected(outputs: Sequence[Output], limit: float | None) -> None:
     by_file: Counter[str] = Counter()
     for output in outputs:
         by_file.update(output.figures["rejected_by_file"])
-    is_sound = by_file.total() <= limit * sum(file["rows"] for file in files)
-    for source, file in enumerate(files):
-        faults = by_file[str(source)]
-        # In a small file one slip is a large share, and does not show that the file is broken.
-        is_slip = is_sound and faults == 1
-        if faults <= limit * file["rows"] or is_slip:
+    is_total_within_limit = by_file.total() <= limit * sum(file["rows"] for file in files)
+    for index, file in enumerate(files):
+        faults = by_file[str(index)]
+        # In a small file one bad row is a large share, and does not show that the file is broken.
+        is_isolated = is_total_within_limit and faults == 1
+        if faults <= limit * file["rows"] or is_isolated:
             continue
-        entries = (entry for entry in _rejections(outputs) if entry["source"] == source)
+        entries = (entry for entry in _rejections(outputs) if entry["source"] == index)
         shown = [
             f"  {place(file['name'], entry['row'], entry['line'])}: {entry['reason']}"
             for entry in islice(entries, _SHOWN)
@@ -84,7 +85,7 @@ def check_rejected(outputs: Sequence[Output], limit: float | None) -> None:
             f"{faults:,} of the {file['rows']:,} rows of {file['name']} cannot be used, which is "
             f"more than data.max_rejected ({limit:.0%}) allows:\n" + "\n".join(shown) + "\n"
             f"They are listed in {outputs[-1].folder / REJECTED}. "
-            "Mend them, or raise data.max_rejected to train on the rest."
+            "Fix them, or raise data.max_rejected to train on the rest."
         )
 
 

@@ -1,4 +1,4 @@
-"""From `data.path` and `data.splits` to exact versions of files, each with its part to play."""
+"""Pins the data: records the exact version and the split of each file, and fetches it later."""
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -59,20 +59,16 @@ def pin_sources(settings: DataSettings) -> tuple[Pin, ...]:
 
 
 def choose_splits(
-    source: str, by_split: dict[str, list[str]], names: Splits
+    location: str, by_split: dict[str, list[str]], names: Splits
 ) -> list[tuple[str, Side]]:
+    has = f"{location} has the splits {', '.join(by_split)}."
     for key, name in names:
         if name and name not in by_split:
-            raise BadInput(
-                f"data.splits.{key} is {name!r}, but {source} has the splits {', '.join(by_split)}."
-            )
+            raise BadInput(f"data.splits.{key} is {name!r}, but {has}")
     likely = [name for name in by_split if "train" in name.split("_")] or list(by_split)
     train = names.train or (likely[0] if len(likely) == 1 else "train")
     if train not in by_split:
-        raise BadInput(
-            f"{source} has the splits {', '.join(by_split)}. "
-            f"Say which to train on: --set data.splits.train={likely[0]}"
-        )
+        raise BadInput(f"{has} Say which to train on: --set data.splits.train={likely[0]}")
     if train == names.validation:
         raise BadInput(f"data.splits: {train!r} cannot be both trained on and held out.")
     usual = [name for name in ("validation", "valid", "val", "dev") if name != train]
@@ -82,7 +78,7 @@ def choose_splits(
 
 
 def fetch(pins: Sequence[Pin], scratch: Path) -> Iterator[PinnedFile]:
-    """Each path is valid until the next file is asked for."""
+    """Yield a local copy of each pinned file. It is valid until the next file is asked for."""
     for pin in pins:
         if isinstance(pin, FilePin):
             with _pinned_copy(pin, scratch) as path:
@@ -115,7 +111,7 @@ def _pin(location: str, side: Side) -> FilePin:
 
 @contextmanager
 def _pinned_copy(pin: FilePin, scratch: Path) -> Iterator[Path]:
-    """The bytes that were pinned, however the file has grown since."""
+    """A temporary copy of the bytes that were pinned, without any that were appended since."""
     with NamedTemporaryFile(dir=scratch) as copy:
         digest = xxhash.xxh3_128()
         with closing(_blocks(pin.location)) as blocks:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sft_core.base.errors import BadInput, Unusable, listing
-from sft_core.data.download import READERS, data_version
+from sft_core.data.download import READER_LIBRARIES, data_version
 from sft_core.data.example import stable_hash
 from sft_core.data.formats.cells import Cells, plain_name
 from sft_core.data.ledger import Ledger
@@ -15,11 +15,11 @@ from sft_core.data.source import Source
 from sft_core.data.tables import SetAside
 from sft_core.store.outputs import Figures, Work
 
-_USUAL = {"question": ("question", "problem"), "answer": ("answer",)}
+_DEFAULT_COLUMNS = {"question": ("question", "problem"), "answer": ("answer",)}
 
 
 def problems_work(source: Source) -> Work:
-    return Work("problems", data_version(*READERS), read_problems, source)
+    return Work("problems", data_version(*READER_LIBRARIES), read_problems, source)
 
 
 def read_problems(source: Source, output: Path) -> Figures:
@@ -27,7 +27,7 @@ def read_problems(source: Source, output: Path) -> Figures:
     files, by_side = [], {"train": dict[str, str](), "holdout": dict[str, str]()}
 
     def is_header(found: Collection[str]) -> bool:
-        return len(_columns(source, found)) == len(_USUAL)
+        return len(_columns(source, found)) == len(_DEFAULT_COLUMNS)
 
     with Ledger(output, names) as ledger:
         for index, (name, path, side) in enumerate(fetch(source.pins, output)):
@@ -54,7 +54,7 @@ def _problem(source: Source, record: dict | Unusable) -> tuple[str, str]:
     if isinstance(record, Unusable):
         raise record
     columns = _columns(source, record)
-    for role in _USUAL.keys() - columns:
+    for role in _DEFAULT_COLUMNS.keys() - columns:
         raise Unusable(
             f"there is no {role}: the columns are {listing(record)}, "
             f"and validation.reasoning.columns.{role} can name one"
@@ -66,5 +66,5 @@ def _problem(source: Source, record: dict | Unusable) -> tuple[str, str]:
 
 def _columns(source: Source, found: Collection[str]) -> dict[str, str]:
     present = set(map(plain_name, found))
-    wanted = _USUAL | {role: (plain_name(name),) for role, name in source.columns.items()}
+    wanted = _DEFAULT_COLUMNS | {role: (plain_name(name),) for role, name in source.columns.items()}
     return {role: name for role, names in wanted.items() for name in names[::-1] if name in present}

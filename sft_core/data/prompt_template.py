@@ -1,7 +1,7 @@
 """`data.prompt_template`: the Jinja that makes a graded solution's prompt, within stated limits.
 
 Jinja's sandbox bounds neither time nor memory. A template that only fills in variables cannot need
-much of either, and is rendered here. Any other runs in a process that the kernel holds to them.
+much of either, and is rendered here. Any other runs in a subprocess with resource limits.
 """
 
 import atexit
@@ -18,10 +18,10 @@ from jinja2 import TemplateSyntaxError, nodes
 
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.data import prompt_worker
-from sft_core.data.prompt_worker import JINJA, MAX_BYTES, MAX_CHARACTERS, MAX_SECONDS, answer
+from sft_core.data.prompt_worker import JINJA, MAX_BYTES, MAX_CHARACTERS, MAX_SECONDS, evaluate
 
 _PLAIN = (nodes.Output, nodes.TemplateData, nodes.Name)
-_LIMITS = (
+_OVER_LIMIT_MESSAGE = (
     f"data.prompt_template may take {MAX_SECONDS} seconds and {MAX_BYTES >> 20} MB for a row, and "
     f"write {MAX_CHARACTERS:,} characters. This one needs more."
 )
@@ -29,9 +29,9 @@ _LIMITS = (
 
 @cache
 def variables_of(template: str) -> tuple[str, ...]:
-    """It is tried on a made-up row too, so that one that never ends is refused before any work."""
+    """The template's variables. It also renders a dummy row, to refuse an endless loop early."""
     try:
-        names = _ask(template, None)
+        names = _evaluate(template, None)
     except Unusable as error:
         raise BadInput(f"data.prompt_template cannot be used: {error}") from None
     if not names:
@@ -40,22 +40,22 @@ def variables_of(template: str) -> tuple[str, ...]:
             "Write {{ question }} and {{ solution }}, with two braces, where they belong."
         )
     with suppress(Unusable):
-        _ask(template, dict.fromkeys(names, "1"))
+        _evaluate(template, dict.fromkeys(names, "1"))
     return tuple(names)
 
 
 def render_prompt(template: str, fields: Mapping[str, Any]) -> str:
-    """The fields are values, never source, so braces in a row stay text."""
+    """Fill in the template. Fields are never parsed as Jinja, so braces in a row stay text."""
     try:
-        return _ask(template, dict(fields))
+        return _evaluate(template, dict(fields))
     except Unusable as error:
         raise Unusable(f"data.prompt_template fails on this row: {error}") from None
 
 
-def _ask(template: str, fields: dict[str, Any] | None) -> Any:
-    outcome, value = (answer if _is_plain(template) else _WORKER.answer)(template, fields)
+def _evaluate(template: str, fields: dict[str, Any] | None) -> Any:
+    outcome, value = (evaluate if _is_plain(template) else _WORKER.evaluate)(template, fields)
     if outcome == "over":
-        raise BadInput(_LIMITS)
+        raise BadInput(_OVER_LIMIT_MESSAGE)
     if outcome == "failed":
         raise Unusable(value)
     return value
@@ -72,15 +72,15 @@ def _is_plain(template: str) -> bool:
 
 
 class _Worker:
-    """It ends when its input closes, and so with this process."""
+    """The `prompt_worker` subprocess. It exits when its stdin closes, and so with this process."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         atexit.register(self._stop)
 
-    def answer(self, template: str, fields: dict[str, Any] | None) -> tuple[str, Any]:
-        with self._turn:
+    def evaluate(self, template: str, fields: dict[str, Any] | None) -> tuple[str, Any]:
+        with self._lock:
             self._process = process = self._process or subprocess.Popen(
                 [sys.executable, "-P", prompt_worker.__file__],
                 stdin=subprocess.PIPE,

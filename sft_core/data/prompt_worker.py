@@ -22,9 +22,9 @@ JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
 _compiled = cache(JINJA.from_string)
 
 
-def answer(template: str, fields: dict[str, Any] | None) -> tuple[str, Any]:
-    """The prompt or, with no fields, the template's variables. To find those Jinja works out every
-    constant, so that needs the limits too."""
+def evaluate(template: str, fields: dict[str, Any] | None) -> tuple[str, Any]:
+    """A status (`done`, `over` a limit, or `failed`) and the prompt or, without fields, the
+    template's variables. Jinja evaluates constants to find those, so it needs the limits too."""
     try:
         if fields is None:
             return "done", sorted(meta.find_undeclared_variables(JINJA.parse(template)))
@@ -43,6 +43,6 @@ def answer(template: str, fields: dict[str, Any] | None) -> tuple[str, Any]:
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES, MAX_BYTES))
     for line in sys.stdin:
-        # It counts this process's own time, and kills it even inside one long multiplication.
+        # The timer counts CPU time, and kills this process even inside one long multiplication.
         signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
-        print(json.dumps(answer(*json.loads(line))), flush=True)
+        print(json.dumps(evaluate(*json.loads(line))), flush=True)

@@ -1,4 +1,4 @@
-"""From one file's records to examples, each with its place or the reason that it has none."""
+"""Reads one file: each record becomes a `Row`, or a `SetAside` that says why it is unusable."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -22,7 +22,7 @@ _KTO_COLUMNS = {"label", "kto_tag"}
 
 
 class Unanswered(NamedTuple):
-    """For rows that a model is to answer: the roles that they lack, and a stand-in answer."""
+    """Describes rows that a model is to answer: the roles they lack, and a placeholder answer."""
 
     roles: tuple[str, ...]
     answer: str
@@ -37,16 +37,16 @@ class FileRows:
         self._source, self.index = source, index
         self.name, self._path, self.side = pinned
         self.observe: Callable[[int, dict[str, Any]], None] | None = None
-        """Is called with each record, and its row number."""
+        """A callback that gets each row's number and its record."""
         self._answer = unanswered.answer if unanswered else None
         self._named = source.columns
         self._lacking = [self._named.get(r, r) for r in unanswered.roles] if unanswered else []
         self._found: dict[str, None] = {}
-        self._judged: set[str] = set()
+        self._checked: set[str] = set()
 
     @property
     def unused_columns(self) -> list[str]:
-        """Those that have had no say in any row that was read so far."""
+        """The columns that no row read so far has made use of."""
         return [name for name in self._found if plain_name(name) not in self._reader.used]
 
     def __iter__(self) -> Iterator[Row | SetAside]:
@@ -96,11 +96,11 @@ class FileRows:
             is_nested = all(isinstance(each, dict | list) for each in values) and not is_turns
             nested = (
                 f"{self.name} has the columns {listing(found)}, which all hold lists or objects. "
-                "If the rows lie inside those, save them as JSON Lines, with one flat object on "
+                "If the rows are inside those, save them as JSON Lines, with one flat object on "
                 "each line. Else name each role's column with data.columns."
             )
             message = nested if is_nested and not self._named else str(error)
-            if len(sample) == 1:  # One object, such as statistics that lie beside the data.
+            if len(sample) == 1:  # One object, such as a file of statistics next to the data.
                 message = sidecars.advice(self._source.pins, self.name) or message
             raise BadInput(message) from None
 
@@ -110,20 +110,21 @@ class FileRows:
         try:
             example = reader.read(row, self._answer)
         except NotALabel as stray:
-            if stray.number is not None and (column := reader.columns["label"]) not in self._judged:
-                self._judged.add(column)
+            column = reader.columns["label"]
+            if stray.number is not None and column not in self._checked:
+                self._checked.add(column)
                 labels.check_verdicts(self.name, column, self._kept_rows(), reader.read)
             raise
         if example.label is None and not self._answer:
-            for column in row.keys() & (_KTO_COLUMNS - reader.used - self._judged):
+            for column in row.keys() & (_KTO_COLUMNS - reader.used - self._checked):
                 if labels.marks_as_bad(row[column], example):
-                    self._judged.add(column)
+                    self._checked.add(column)
                     values = (each.get(column) for each in self._kept_rows())
                     labels.check_not_kto(self.name, column, values)
         return example
 
     def _kept_rows(self) -> Iterator[dict[str, Any]]:
-        """The whole file once more."""
+        """A second pass over the whole file: the records that pass `data.where`."""
         for _, cells in self._records():
             with suppress(Unusable):
                 if isinstance(cells, dict):
@@ -131,7 +132,7 @@ class FileRows:
 
 
 def files_of(source: Source, scratch: Path) -> Iterator[FileRows]:
-    """Each file can be read until the next is asked for."""
+    """The source's files. Each can be read only until the next is asked for."""
     for index, pinned in enumerate(fetch(source.pins, scratch)):
         yield FileRows(source, pinned, index)
 
@@ -140,10 +141,10 @@ def group_of(text: str) -> int:
     return stable_hash(" ".join(text.split()))
 
 
-def _as_row(example: Example, source: int, number: int, line: int) -> Row:
+def _as_row(example: Example, file_index: int, number: int, line: int) -> Row:
     try:
         body = example.as_json()
     except ValueError:
         raise Unusable("the row holds a broken character, or bytes that are not text") from None
     label = NO_LABEL if example.label is None else example.label
-    return Row(source, number, line, example.identity(), group_of(example.group), label, body)
+    return Row(file_index, number, line, example.identity(), group_of(example.group), label, body)

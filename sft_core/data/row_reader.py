@@ -1,4 +1,4 @@
-"""From one record of a file to an example, under the recipe's `data` source."""
+"""Turns one record of a file into an `Example`, as the settings of its `Source` say."""
 
 import re
 from typing import Any
@@ -40,7 +40,7 @@ class RowReader:
         variables = source.prompt_variables if self._format.read is read_graded else ()
         self._variables = {name: column_for("data.prompt_template", name) for name in variables}
         self.used = {*self.where, *filter(None, (*self._group_by, *self._variables.values()))}
-        """The plain names of the columns that have had a say in any row so far."""
+        """The plain names of the columns that any row so far has made use of."""
 
     def kept(self, record: dict[str, Any]) -> dict[str, Any]:
         """The record under its columns' plain names, if it passes `data.where`."""
@@ -76,7 +76,7 @@ class RowReader:
         values = [as_text(row.get(str(name)), "group") for name in self._group_by]
         if any(value.strip() for value in values):
             return example.but(group="\0".join(values))
-        if self._source.for_earlier_model:  # Which set the row aside, and so never saw it.
+        if self._source.for_earlier_model:  # That model's run set the row aside, so never saw it.
             return example
         raise Unusable("the column of data.group_by is empty")
 
@@ -116,7 +116,7 @@ def _with_verdict(example: Example) -> Example:
 
 
 def _without_thinking(solution: str) -> str:
-    """R1's output has only the closing tag, since its prompt holds the opening one."""
+    """What follows the think block. R1 writes only `</think>`: its prompt has the opening tag."""
     _, closed, answer = solution.rpartition("</think>")
     if "<think>" in answer or not answer.strip():
         raise Unusable("the solution is all thinking, which data.strip_thinking removes")
@@ -124,6 +124,6 @@ def _without_thinking(solution: str) -> str:
 
 
 def _comparable(value: Any) -> str:
-    """`1` in a recipe matches both the number in JSON and the text in a CSV."""
+    """A value as text, so that `1` in a recipe matches a JSON number and a CSV cell alike."""
     text = str(value) if isinstance(value, list | dict) else as_text(value, "value").strip()
     return text.lower() if text.lower() in ("true", "false") else text

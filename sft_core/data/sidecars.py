@@ -1,4 +1,4 @@
-"""Advice for a folder that holds, beside its data, a file that is no data."""
+"""The error message for a sidecar: a file in a data folder, such as statistics, with no rows."""
 
 import glob
 import os
@@ -11,22 +11,22 @@ from sft_core.data.tables import SPLITS
 
 
 def advice(pins: Sequence[Pin], name: str) -> str | None:
-    """If one of several files holds no rows, say how to leave it out, and not how to train it."""
+    """Say how to leave out the file `name`, or return None if it is the only file."""
     others = [pin for pin in pins if isinstance(pin, FilePin) and pin.location != name]
     if not others:
         return None
-    ways = [f"Rename it to _{PurePosixPath(name).name}, and it is passed over"]
+    ways = [f"Rename it to _{PurePosixPath(name).name}, and it is skipped"]
     train, held_out = ([pin.location for pin in others if pin.side == side] for side in SPLITS)
     if (pattern := _glob_for(train, spare=held_out)) and (own := _glob_for(held_out)):
         split = shlex.quote(f"data.splits.validation={own}")
         ways.append(f"Or leave it out: --data {shlex.quote(pattern)} --set {split}")
     elif pattern and not held_out:
         ways.append(f"Or leave it out: --data {shlex.quote(pattern)}")
-    return f"{name} lies among the data, but holds no rows. {'. '.join(ways)}"
+    return f"{name} is among the data files, but holds no rows. {'. '.join(ways)}"
 
 
 def _glob_for(files: list[str], spare: Sequence[str] = ()) -> str | None:
-    """One that matches these files, and at most the spare ones besides."""
+    """A glob that matches all of `files`, and nothing else except perhaps some of `spare`."""
     if not files:
         return None
     folder = glob.escape(os.path.commonpath([str(PurePosixPath(file).parent) for file in files]))

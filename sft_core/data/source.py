@@ -35,7 +35,7 @@ class Source(Frozen, serialize_by_alias=True):
     max_rows: int | None = None
     """The most reasoning problems to keep."""
     for_earlier_model: Literal[True] | None = None
-    """An earlier model's prompt or grouping may name a column that the files no longer have."""
+    """Set when rereading for an earlier model, whose recipe may name columns that are now gone."""
 
     @classmethod
     def of(cls, data: DataSettings, pins: tuple[Pin, ...] = ()) -> Self:

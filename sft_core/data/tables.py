@@ -18,12 +18,12 @@ _BLOCK_CHARACTERS = 4 << 20
 
 class Row(NamedTuple):
     source: int
-    """An index into the run's files. Names stay out, so that a renamed file changes no digest."""
+    """The index of the row's file. Its name is not stored, so renaming it changes no digest."""
     row: int
     line: int
     """0 where the file has no lines."""
     id: int
-    """A hash of all that the row teaches. For a labelled row, of its input alone."""
+    """A hash of the row's content or, if it has a label, of its input alone."""
     group: int
     label: int
     body: str

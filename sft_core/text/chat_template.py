@@ -11,7 +11,7 @@ from sft_core.text.profile import Profile
 
 Tools = list[dict[str, Any]] | None
 
-# Some templates write today's date. The same row must give the same ids on every night.
+# Some templates write today's date. The same row must give the same ids on any date.
 TODAY = datetime(2025, 1, 1)
 
 
@@ -23,7 +23,7 @@ class ChatTemplate:
         self.name = f"the chat template of {model_name}"
         source = profile.chat_template or ""
         self.code = re.sub(r"\{#.*?#\}", "", source, flags=re.DOTALL)
-        """Its source, without the comments."""
+        """The template's source, without its comments."""
         switch = re.search(r"enable_thinking|(?<![\w.])thinking(?= is (not )?defined)", self.code)
         self.thinking_switch = switch and switch[0]
         """The option that turns thinking on, if it has one."""

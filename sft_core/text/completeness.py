@@ -1,8 +1,8 @@
-"""Whether a template has a place for all that a row holds.
+"""Checks that a chat template renders every part of a row.
 
-Templates drop what they do not expect, and say nothing. Looking for the row's own text would miss
-that, since "4" or a tool's name may stand anywhere. So each piece is replaced by a mark of its own,
-and the marks are looked for. The answer then holds for every row of that shape.
+Templates silently drop what they do not expect. Searching the output for the row's own text would
+miss that, since "4" or a tool's name may occur anywhere. So each part is replaced by a unique mark,
+and the marks are searched for. The result is cached for all rows with the same structure (`shape`).
 """
 
 import json
@@ -17,7 +17,7 @@ from sft_core.text.turns import THINKING_ADVICE, TurnWriter
 
 FOLD_ADVICE = "(--set data.fold_system=true folds it into the next turn)"
 
-_LOSSES = {
+_OMISSIONS = {
     "tool definition": "has no place for tools",
     "call": "has no place for tool calls",
     "further call": "writes only one tool call in a turn",
@@ -31,28 +31,28 @@ _LOSSES = {
 def check_complete(
     writer: TurnWriter, messages: list[Message], tools: Tools, trained: list[int]
 ) -> None:
-    """`trained` has the places of the turns that the model is to write."""
+    """Raise `Unusable` if the template drops a part. `trained` indexes the turns to train on."""
     marked = [_marked(message, index) for index, message in enumerate(messages)]
     named = [
         tool | {"function": tool["function"] | {"name": _mark("tool definition", index)}}
         for index, tool in enumerate(tools or ())
     ]
-    if reason := _loss(writer, json.dumps([marked, named, trained])):
+    if reason := _omission(writer, json.dumps([marked, named, trained])):
         raise Unusable(reason)
 
 
 @lru_cache(maxsize=256)
-def _loss(writer: TurnWriter, shape: str) -> str | None:
+def _omission(writer: TurnWriter, shape: str) -> str | None:
     messages, tools, trained = json.loads(shape)
     shown = ""
     try:
         for index in trained:
             history, turn = messages[:index], messages[index]
             prompt = writer.prompt(history, tools or None)
-            standing = [each for each in history if each["role"] == "system"]
-            _find(writer, [*tools, *standing], prompt)
+            system_turns = [each for each in history if each["role"] == "system"]
+            _require_marks(writer, [*tools, *system_turns], prompt)
             shown += prompt + _response(writer, prompt, history, turn, tools or None)
-        _find(writer, messages, shown)
+        _require_marks(writer, messages, shown)
     except Unusable as reason:
         return str(reason)
     return None
@@ -71,16 +71,16 @@ def _response(
             name = writer.template.name
             raise Unusable(f"{name} has no place for text or reasoning beside a call") from None
         raise
-    _find(writer, [turn], response)
+    _require_marks(writer, [turn], response)
     return response
 
 
-def _find(writer: TurnWriter, pieces: list[dict[str, Any]], text: str) -> None:
+def _require_marks(writer: TurnWriter, pieces: list[dict[str, Any]], text: str) -> None:
     marks = [word for word in json.dumps(pieces).split('"') if word.startswith("Q7x")]
-    for kind, loss in _LOSSES.items():
+    for kind, problem in _OMISSIONS.items():
         prefix = _mark(kind, 0).partition("_")[0] + "_"
         if any(mark.startswith(prefix) and mark not in text for mark in marks):
-            raise Unusable(f"{writer.template.name} {loss}")
+            raise Unusable(f"{writer.template.name} {problem}")
 
 
 def _marked(message: Message, index: int) -> Message:

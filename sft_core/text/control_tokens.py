@@ -32,7 +32,7 @@ class ControlTokens:
             response = trimmed.removesuffix(ending)
         return response
 
-    def refuse(self, example: Example, messages: list[Message], choices: list[str]) -> None:
+    def check_absent(self, example: Example, messages: list[Message], choices: list[str]) -> None:
         texts = [message["content"] for message in messages] + choices
         structures = [message for message in messages if len(message) > 2] + (example.tools or [])
         structures += [example.template_options] if example.template_options else []

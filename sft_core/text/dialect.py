@@ -1,4 +1,4 @@
-"""The form in which one chat template wants its messages, found by trying each form on it."""
+"""A chat template's dialect: the form of messages that it expects, found by trying each form."""
 
 import json
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ class Dialect:
     content_as_parts: bool = False
     arguments_as_text: bool = False
     calls_need_content: bool = False
-    """Whether a turn that only calls a tool must have an empty text, and not none."""
+    """Whether a turn that only calls a tool needs an empty `content`, rather than no such key."""
     reasoning_field: str | None = None
     """The key from which the template takes a turn's reasoning."""
     takes_think_tags: bool = True
@@ -32,18 +32,18 @@ class Dialect:
         plain, parts = cls(), cls(content_as_parts=True)
         dialect = plain if probes.ANSWER in shown(plain, probes.ANSWERED) else parts
         if probes.ANSWER not in shown(dialect, probes.ANSWERED):
-            raise _useless(template)
+            raise _unusable_template(template)
 
         def after_call(dialect: Dialect) -> str | None:
             text = shown(dialect, probes.CALLED, probes.TOOLS)
             before, called, after = text.rpartition(probes.ARGUMENT)
-            return after if called and "{'x'" not in before else None  # That is Python, not JSON.
+            return after if called and "{'x'" not in before else None  # A Python repr, not JSON.
 
         for as_text in (False, True):
             trial = replace(dialect, arguments_as_text=as_text)
             bare, empty = after_call(trial), after_call(replace(trial, calls_need_content=True))
             if (bare, empty) != (None, None):
-                # Without a text some raise, and some forget to close the turn.
+                # Without `content`, some templates raise, and some do not close the turn.
                 dialect = replace(trial, calls_need_content=empty not in (None, bare))
                 break
 
@@ -58,19 +58,19 @@ class Dialect:
         if CLOSE_THINK in template.code or OPEN_THINK in template.code:
             blocks = shown(dialect, with_think_tags(probes.ANSWERED | thought)).count(CLOSE_THINK)
             return replace(dialect, takes_think_tags=blocks == 1 or not dialect.reasoning_field)
-        # A model that thinks in other marks would show the tags to its user.
+        # A model that marks its reasoning in another way would show think tags to its user.
         thinks = dialect.reasoning_field or template.thinking_switch
         return replace(dialect, takes_think_tags=not thinks)
 
     def probe(self, template: ChatTemplate, *turns: Message, tools: Tools = None) -> str:
         """What the template writes for a made-up question and these turns; empty if it raises."""
         try:
-            return template.render(list(map(self.spoken, (probes.ASKED, *turns))), tools)
+            return template.render(list(map(self.adapt, (probes.ASKED, *turns))), tools)
         except Unusable:
             return ""
 
-    def spoken(self, message: Message) -> Message:
-        """The turn as the template is to be given it."""
+    def adapt(self, message: Message) -> Message:
+        """Convert a turn to the form that the template expects."""
         if message["role"] == "assistant":
             message = self._with_reasoning(message)
         if calls := message.get("tool_calls"):
@@ -95,7 +95,7 @@ class Dialect:
         return call | {"function": call["function"] | {"arguments": text}}
 
 
-def _useless(template: ChatTemplate) -> BadInput:
+def _unusable_template(template: ChatTemplate) -> BadInput:
     try:
         template.render([probes.ASKED, probes.ANSWERED])
     except Unusable as reason:

@@ -32,6 +32,8 @@ class TokenizeSettings(Frozen):
 
 
 class Masked(NamedTuple):
+    """A sequence of token ids, and the spans of it that carry the loss."""
+
     ids: Ids
     spans: list[Span]
 
@@ -43,17 +45,19 @@ class Masked(NamedTuple):
         return labels
 
 
-class _Chained(NamedTuple):
+class _Segment(NamedTuple):
     sequence: Masked
     passage: Passage
     response: Span
-    """The last one in it, as a span of the passage's text."""
+    """The last response in the sequence, as a span of the passage's text."""
 
 
 class Encoded(NamedTuple):
+    """One tokenized row. `choices` has the ids that follow the prompt under each label."""
+
     sequences: list[Masked]
     prompt_length: int
-    """Of the last sequence's last turn."""
+    """The number of tokens before the last response in the last sequence."""
     choices: list[Ids]
     was_cut: bool
 
@@ -62,7 +66,7 @@ EncodedRow = tuple[Row | SetAside, Encoded | Unusable]
 
 
 class OverLong(Unusable):
-    """Counted apart from other rejections: the row is sound, and only a limit is in its way."""
+    """A row is over the length limit. It is valid, so it is counted apart from rejected rows."""
 
 
 class Encoder:
@@ -74,7 +78,7 @@ class Encoder:
         self.limit = min(filter(None, limits), default=None)
         # SentencePiece puts a space before a text's first word, which a response is not.
         self._newline, word, both = self._encode(["\n", "a", "\na"])
-        self._marks_start = both != self._newline + word
+        self._adds_space = both != self._newline + word
 
     def encode(self, rows: Sequence[Rendered], labels: Sequence[int]) -> list[Encoded | Unusable]:
         turns = [(p.text, span) for row in rows for p in row.passages for span in p.responses]
@@ -85,17 +89,17 @@ class Encoder:
         )
         results: list[Encoded | Unusable] = []
         for row, label in zip(rows, labels, strict=True):
-            chains: list[_Chained] = []
+            segments: list[_Segment] = []
             for passage in row.passages:
-                chains += self._chain(passage, prompts, answers, row.templated)
+                segments += self._segments(passage, prompts, answers, row.templated)
             try:
-                results.append(self._mask(chains, [answers[c] for c in row.choices], row, label))
+                results.append(self._mask(segments, [answers[c] for c in row.choices], row, label))
             except Unusable as reason:
                 results.append(reason)
         return results
 
     def encode_rows(self, rows: Sequence[Row | SetAside]) -> list[EncodedRow]:
-        """For rows that the template step has rendered, or has set aside."""
+        """Encode the template step's rows. One that it set aside gives an `Unusable`."""
         usable = [row for row in rows if isinstance(row, Row)]
         rendered = [Rendered.model_validate_json(row.body) for row in usable]
         encoded = iter(self.encode(rendered, [row.label for row in usable]))
@@ -109,7 +113,7 @@ class Encoder:
     def _continuations(self, texts: list[str]) -> dict[str, Ids]:
         """The ids of each distinct text where it follows other text."""
         texts = list(dict.fromkeys(texts))
-        if not self._marks_start:
+        if not self._adds_space:
             return dict(zip(texts, self._encode(texts), strict=True))
         skip = len(self._newline)
         return {
@@ -117,36 +121,36 @@ class Encoder:
             for text, ids in zip(texts, self._encode(["\n" + text for text in texts]), strict=True)
         }
 
-    def _chain(
+    def _segments(
         self, passage: Passage, prompts: Iterable[Ids], answers: dict[str, Ids], templated: bool
-    ) -> list[_Chained]:
-        """Turns share a sequence for as long as each prompt's ids continue the turn before."""
+    ) -> list[_Segment]:
+        """Split a passage into sequences: a new one starts if a prompt does not extend the last."""
         first = [] if templated else list(self._profile.first_ids)
-        chains: list[_Chained] = []
+        segments: list[_Segment] = []
         for (start, end), prompt in zip(passage.responses, prompts, strict=False):
             if prompt[: len(first)] != first:
                 prompt = first + prompt
-            before = chains[-1].sequence.ids if chains else None
+            before = segments[-1].sequence.ids if segments else None
             continues = before and prompt[: len(before)] == before
-            earlier = chains.pop().sequence.spans if continues else []
+            earlier = segments.pop().sequence.spans if continues else []
             text = passage.text[start:end]
             ids = prompt + (answers[text] if start else self._opening(text, first))
             sequence = Masked(ids, [*earlier, (len(prompt), len(ids))])
-            chains.append(_Chained(sequence, passage, (start, end)))
-        return chains
+            segments.append(_Segment(sequence, passage, (start, end)))
+        return segments
 
     def _opening(self, text: str, first: Ids) -> Ids:
-        """The ids of a text that follows nothing but `first`."""
+        """The ids of a text that starts a sequence, without the leading ids (`first`, a BOS)."""
         [ids] = self._encode([text])
         return ids[len(first) :] if ids[: len(first)] == first else ids
 
     def _without_excluded(self, sequence: Masked, passage: Passage, response: Span) -> Masked:
-        """A token goes with its last character, since it may begin with the space before a word."""
+        """Take the loss off tokens that end in excluded text. (One may start with a space.)"""
         if not passage.excluded:
             return sequence
         start, end = response
         ends = self._token_ends(passage.text[:start])
-        lead = "\n" * self._marks_start
+        lead = "\n" * self._adds_space
         answer = self._token_ends(lead + passage.text[start:end])[len(ends) - len(sequence.ids) :]
         ends += [start + each - len(lead) for each in answer]
         is_excluded = bytearray(end + 1)
@@ -160,24 +164,24 @@ class Encoder:
         return Masked(sequence.ids, [(run[0], run[-1] + 1) for run in runs])
 
     def _token_ends(self, text: str) -> list[int]:
-        """An added token may swallow the white space after it, which is no part of its own."""
+        """Each token's end in `text`, without any white space that an added token swallows."""
         offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
         return [start + len(text[start:end].rstrip() or text[start:end]) for start, end in offsets]
 
     def _mask(
-        self, chains: list[_Chained], choices: list[Ids], row: Rendered, label: int
+        self, segments: list[_Segment], choices: list[Ids], row: Rendered, label: int
     ) -> Encoded:
-        sequences = [chained.sequence for chained in chains]
+        sequences = [segment.sequence for segment in segments]
         ids, spans = sequences[-1]
         prompt_length = spans[-1][0]
-        is_plain_text = chains[-1].response[0] == 0
+        is_plain_text = segments[-1].response[0] == 0
         if not (prompt_length or is_plain_text):
             raise Unusable("the prompt has no tokens")
         if self._settings.train_on == "all" or is_plain_text:
             sequences[-1] = Masked(ids, [(0, len(ids))])
         sequences = [
-            self._without_excluded(sequence, chained.passage, chained.response)
-            for sequence, chained in zip(sequences, chains, strict=True)
+            self._without_excluded(sequence, segment.passage, segment.response)
+            for sequence, segment in zip(sequences, segments, strict=True)
         ]
         if self._settings.train_on == "choice":
             if not choices:

@@ -1,4 +1,4 @@
-"""The stretches of a rendered conversation that are to carry no loss.
+"""Finds the character spans of a rendered conversation that are to carry no loss.
 
 In training those are the turns that the row marks as context only. When models are compared they
 are also the template's own text: a long constant preamble is easy to predict, and would win.
@@ -23,7 +23,7 @@ _MARK = re.compile("\ue000([0-9]+)\ue001")
 def context_only(
     writer: TurnWriter, history: Sequence[Message], tools: Tools, prompt: str
 ) -> list[Span]:
-    """Where such turns lie in the prompt, or all of it if that cannot be told."""
+    """The spans of the prompt's context-only turns, or the whole prompt if they cannot be found."""
     texts, spans = _texts(writer, history, tools, prompt), []
     for index, turn in enumerate(history):
         if not is_context_only(turn):
@@ -33,7 +33,7 @@ def context_only(
                 return [(0, len(prompt))]
             spans += [texts[index]] if index in texts else []
             continue
-        # Its reasoning, calls and end token lie between the texts of its neighbours.
+        # Its reasoning, calls and end token are between the texts of its neighbours.
         start = max((end for at, (_, end) in texts.items() if at < index), default=0)
         end = min((start for at, (start, _) in texts.items() if at > index), default=len(prompt))
         if not texts or start >= end:
@@ -43,7 +43,7 @@ def context_only(
                 own_prompt = writer.prompt(history[:index], tools)
                 start = max(start, len(commonprefix([own_prompt, prompt[:end]])))
         if history[index + 1 :] and history[index + 1]["role"] != "assistant":
-            end = writer.ends.first_in(prompt, _text_end(turn, prompt, start, end), end)
+            end = writer.ends.after_first_stop(prompt, _text_end(turn, prompt, start, end), end)
         spans.append((start, end))
     return spans
 
@@ -51,13 +51,13 @@ def context_only(
 def texts_of_others(
     writer: TurnWriter, history: Sequence[Message], tools: Tools, prompt: str
 ) -> list[Span]:
-    """Where the prompt holds what the system, the user and the tools said."""
+    """The spans of the prompt that hold the text of system, user and tool turns."""
     texts = _texts(writer, history, tools, prompt)
     return [span for index, span in texts.items() if not is_context_only(history[index])]
 
 
 def texts_of_turn(writer: TurnWriter, turn: Message, text: str, response: Span) -> list[Span]:
-    """Where a response holds the row's reasoning, its text, its calls and the end token."""
+    """The spans of a response that hold the turn's reasoning, text, tool calls and end token."""
     start, end = response
     ending = writer.ends.of_call if "tool_calls" in turn else writer.ends.of_answer
     end_token = end - len(ending) if text.endswith(ending, start, end) else end
@@ -87,7 +87,7 @@ def outside(spans: Iterable[Span], length: int) -> list[Span]:
 def _texts(
     writer: TurnWriter, history: Sequence[Message], tools: Tools, prompt: str
 ) -> dict[int, Span]:
-    """The place of each turn's text but an assistant's, by rendering them between marks."""
+    """The span of each non-assistant turn's text, by index. Found by rendering it between marks."""
     marked = [
         turn if turn["role"] == "assistant" else _between_marks(turn, index)
         for index, turn in enumerate(history)
@@ -107,7 +107,7 @@ def _texts(
 
 
 def _between_marks(turn: Message, index: int) -> Message:
-    """The marks go inside any white space, which the template may trim."""
+    """The turn with a mark at each end of its text, inside any white space that may be trimmed."""
     text, mark = turn["content"], f"\ue000{index}\ue001"
     if not (core := text.strip()):
         return turn
@@ -115,7 +115,7 @@ def _between_marks(turn: Message, index: int) -> Message:
 
 
 def _text_end(turn: Message, prompt: str, start: int, end: int) -> int:
-    """No stop token before this place is the turn's own."""
+    """Where the turn's text, or its last call's name, ends. Its stop token comes after that."""
     said = thought_and_text(turn)[1].strip()
     calls = turn.get("tool_calls")
     last = calls[-1]["function"]["name"] if calls else said

@@ -1,4 +1,4 @@
-"""Made-up turns, by which a template is asked how it behaves. No template writes their words."""
+"""Dummy turns that are rendered to learn how a chat template behaves. Their texts are unique."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What the text steps need to know of a tokenizer, noted once so that they never import torch."""
+"""The facts about a tokenizer that the text steps need, saved so that they never import torch."""
 
 import json
 from pathlib import Path
@@ -25,14 +25,14 @@ class Profile(Document):
     """What the tokenizer puts before a text by itself: a BOS, or nothing."""
     max_length: int | None
     stop_tokens: tuple[str, ...] = Field(default=(), exclude=True)
-    """Those of the model's generation config, which lies beside the profile."""
+    """The stop tokens in the model's generation config, which is in the profile's folder."""
 
     @classmethod
     def of(cls, tokenizer: Any, max_length: int | None) -> Self:
         templates = tokenizer.chat_template
         templates = templates if isinstance(templates, dict) else {"default": templates}
         added = tokenizer.added_tokens_decoder.values()
-        bare, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+        bare, with_special = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
         named = tokenizer.special_tokens_map
         special = {*tokenizer.all_special_tokens, *(each.content for each in added if each.special)}
         return cls(
@@ -41,7 +41,7 @@ class Profile(Document):
             named_tokens={name: token for name, token in named.items() if isinstance(token, str)},
             special_tokens=tuple(sorted(special)),
             added_tokens=tuple(sorted(token.content for token in added)),
-            first_ids=tuple(dressed[: dressed.index(bare[0])]) if bare else (),
+            first_ids=tuple(with_special[: with_special.index(bare[0])]) if bare else (),
             max_length=max_length,
         )
 
@@ -59,7 +59,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 
 def _stop_tokens(folder: Path) -> tuple[str, ...]:
-    """A config that nobody filled in may name an ordinary token, such as `#`. That is no stop."""
+    """The config's EOS tokens, if they are added tokens: a default id may mean one such as `#`."""
     if not (folder / GENERATION_CONFIG).exists():
         return ()
     ids = json.loads((folder / GENERATION_CONFIG).read_bytes()).get("eos_token_id")

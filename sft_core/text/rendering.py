@@ -49,16 +49,18 @@ class TemplateSettings(Frozen):
 
 
 class Passage(Frozen):
+    """A rendered text, with the character spans of the responses in it."""
+
     text: str
     responses: list[Span]
-    """The text before each one is exactly the prompt that it gets at inference."""
+    """The text before each response is exactly the prompt that it gets at inference."""
     excluded: list[Span] = []
-    """What carries no loss, whatever `data.train_on` says."""
+    """Spans that carry no loss, whatever `data.train_on` says."""
 
 
 class Rendered(Frozen):
     passages: list[Passage]
-    """One, unless the template rewrites a turn once another follows it."""
+    """There is only one, unless the template rewrites a turn once another follows it."""
     choices: list[str] = []
     """What follows the last prompt under each label."""
     templated: bool
@@ -80,13 +82,13 @@ class Renderer:
             choices = verdicts_of(self._settings.responses)
         messages = list(map(self._without_ending, messages))
         if not self._settings.allow_control_tokens:
-            self._control.refuse(example, messages, choices)
+            self._control.check_absent(example, messages, choices)
 
         templated = bool(self._profile.chat_template) and example.kind not in UNTEMPLATED_KINDS
         if templated:
             passages = self._templated(example, messages)
         else:
-            passages = [self._joined(example, messages)]
+            passages = [self._untemplated(example, messages)]
         if example.label is not None:
             # Whatever the template puts before the verdict, it would put before the other one.
             response = passages[-1].text[passages[-1].responses[-1][0] :]
@@ -116,7 +118,7 @@ class Renderer:
             raise Unusable("the response is empty")
         return message
 
-    def _joined(self, example: Example, messages: list[Message]) -> Passage:
+    def _untemplated(self, example: Example, messages: list[Message]) -> Passage:
         if example.kind == "conversation":
             raise BadInput(
                 f"The rows are conversations, but {self._model_name} has no chat template. "
@@ -185,7 +187,7 @@ def warn_of_unread_options(settings: TemplateSettings, profile: Profile) -> None
 
 
 def _trained_turns(example: Example, messages: list[Message]) -> list[int]:
-    """A greeting that opens the conversation answers nothing, so it is only context."""
+    """The indexes of the assistant turns to train on. An opening greeting is only context."""
     trained = [
         index
         for index, turn in enumerate(messages)
@@ -199,7 +201,7 @@ def _trained_turns(example: Example, messages: list[Message]) -> list[int]:
 
 
 def _folded(messages: list[Message]) -> list[Message]:
-    """Each system turn as the start of the user's next, or else as a user's turn of its own."""
+    """Merge each system turn into the user turn after it, or else make it a user turn."""
     folded: list[Message] = []
     follows_system = False
     for message in messages:
@@ -214,7 +216,7 @@ def _folded(messages: list[Message]) -> list[Message]:
 def _without_context(
     writer: TurnWriter, passages: list[Passage], history: list[Message], tools: Tools
 ) -> list[Passage]:
-    """Only in the last passage is anything but a response ever trained."""
+    """Exclude context-only turns from the last passage, the only one whose prompt is trained."""
     if not any(map(is_context_only, history)):
         return passages
     *earlier, last = passages
@@ -230,7 +232,7 @@ def _without_template_text(
     tools: Tools,
     trained: list[int],
 ) -> list[Passage]:
-    """Each of the row's texts then counts once, however many passages the template makes of it."""
+    """Exclude all but the row's own texts. Each counts once, however many passages repeat it."""
     turns, bare = (messages[index] for index in trained), []
     for passage in passages:
         text, kept = passage.text, []

@@ -32,7 +32,7 @@ def data_report(outputs: Sequence[Output], tokenizer: Path) -> str:
     labels = sorted({label for by_label in counts for label in by_label})
     header = ["Step", "Rows", "All"]
     header += ["No label" if each == "none" else f"Label {each}" for each in labels]
-    sections = ["## Rows", markdown.table(header, _flows(outputs, labels))]
+    sections = ["## Rows", markdown.table(header, _row_counts(outputs, labels))]
     reasons = [
         (output.manifest.key.step, markdown.code(reason), f"{count:,}")
         for output in outputs
@@ -52,7 +52,7 @@ def data_report(outputs: Sequence[Output], tokenizer: Path) -> str:
     return "\n\n".join(sections)
 
 
-def _flows(outputs: Sequence[Output], labels: list[str]) -> Iterator[list[str]]:
+def _row_counts(outputs: Sequence[Output], labels: list[str]) -> Iterator[list[str]]:
     for output in outputs:
         for fate, name in _FATES.items():
             if by_label := output.figures["by_label"].get(fate):

@@ -33,7 +33,7 @@ def template_work(recipe: Recipe, table: Table, tokenizer: Part, to_score: bool 
 def template_stream(
     recipe: Recipe, tokenizer: Path, rows: Iterable[Row | SetAside]
 ) -> Iterator[Row | SetAside]:
-    """The same work row by row, with nothing stored."""
+    """Render rows one by one, as the template step does, but store nothing."""
     settings, profile = TemplateSettings.of(recipe), Profile.read(tokenizer)
     warn_of_unread_options(settings, profile)
     return map(Renderer(settings, profile, recipe.model.template_name).render_row, rows)

@@ -1,6 +1,6 @@
 """Tokenized rows on disk: four flat arrays, memory-mapped by whoever reads them.
 
-There is no label array: a label is the id at its place, so spans say all. There are no file names
+There is no label array: each label is its token's own id, so spans suffice. There are no file names
 or row numbers either, so the same examples give the same bytes, and are not trained on twice.
 """
 

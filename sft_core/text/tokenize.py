@@ -33,7 +33,7 @@ def tokenize_work(recipe: Recipe, rendered: Table, tokenizer: Part) -> Work:
 def tokenize_stream(
     recipe: Recipe, tokenizer: Path, rows: Iterator[Row | SetAside]
 ) -> Iterator[EncodedRow]:
-    """The same work row by row, with nothing stored."""
+    """Encode rows as they come, as the tokenize step does, but store nothing."""
     encoder = Encoder(TokenizeSettings.of(recipe.data), tokenizer)
     while block := list(islice(rows, _STREAMED_BLOCK)):
         yield from encoder.encode_rows(block)
@@ -71,7 +71,7 @@ def tokenize(
 
 
 def _encoded(encoder: Encoder, table: Path) -> Iterator[EncodedRow]:
-    """Two blocks are in flight, so the tokenizer's threads work while Python sorts out the last."""
+    """Encode a table two blocks at a time, so the tokenizer's threads work while Python does."""
     with ThreadPoolExecutor(2) as pool:
         pending = []
         for block in read_blocks(table):
@@ -94,7 +94,7 @@ def histogram(lengths: Counter[int], bins: int = 10) -> dict[str, int]:
 
 
 def check_tokenized(figures: Figures) -> None:
-    """Like `check_rejected`, this judges the step's figures, and so also runs when it is cached."""
+    """Fail or warn if rows were too long. It reads the step's figures, so works on a cache hit."""
     too_long, kept = figures.get("too_long", 0), sum(figures.get(side, 0) for side in SPLITS)
     if too_long:
         message = f"{too_long:,} of {too_long + kept:,} rows are over {figures['limit']:,} tokens"

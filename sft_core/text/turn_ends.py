@@ -1,4 +1,4 @@
-"""Where an assistant's turn ends: at the first token that would stop the model."""
+"""Finds the token that ends an assistant's answer, tool call or verdict (a Yes or No answer)."""
 
 import json
 import re
@@ -13,20 +13,20 @@ from sft_core.text.profile import Profile
 class TurnEnds:
     def __init__(self, template: ChatTemplate, dialect: Dialect, profile: Profile) -> None:
         def after(word: str, *turns: Message, tools: Tools = None) -> str:
-            """What stands between that word and the next turn's text, or the end."""
+            """What the template writes from `word` to the next turn's text, or to the end."""
             text = dialect.probe(template, *turns, tools=tools)
             return text.rpartition(word)[2].partition(probes.QUESTION)[0] if word in text else ""
 
         eos = profile.named_tokens["eos_token"]
         declared = (eos, *profile.stop_tokens)
         self._trailer = after(probes.ANSWER, probes.ANSWERED)
-        self._closer = _first(profile.added_tokens, self._trailer)
+        self._closer = _earliest(profile.added_tokens, self._trailer)
         # A base model may not know its template's closer, which the export then adds to its stops.
         # GLM's template closes no turn: the model stops by opening the next.
         self.of_answer = (
-            _first(declared, self._trailer)
+            _earliest(declared, self._trailer)
             or self._closer
-            or _first(declared, after(probes.ANSWER, probes.ANSWERED, probes.ASKED))
+            or _earliest(declared, after(probes.ANSWER, probes.ANSWERED, probes.ASKED))
             or eos
         )
         self.of_verdict = self._closer or eos
@@ -35,9 +35,9 @@ class TurnEnds:
         call = after(probes.ARGUMENT, probes.CALLED, tools=tools)
         closing = [token for token in profile.special_tokens if call.rstrip().endswith(token)]
         self.of_call = (
-            _first(known, call)
-            or _first(known, after(probes.ARGUMENT, probes.CALLED, probes.RETURNED, tools=tools))
-            or _first(tuple(closing), call)
+            _earliest(known, call)
+            or _earliest(known, after(probes.ARGUMENT, probes.CALLED, probes.RETURNED, tools=tools))
+            or _earliest(tuple(closing), call)
             or self.of_answer
         )
         self._stop = re.compile("|".join(map(re.escape, {*known, self.of_call})))
@@ -52,18 +52,18 @@ class TurnEnds:
         return written.removesuffix(self._trailer) + end
 
     def finished_verdict(self, written: str) -> str:
-        """Only a verdict's first word is ever read. So it ends at the first token that the template
-        puts after it, and a model's list of stop tokens has no say in a verifier's ids."""
+        """The verdict, up to the template's closing token. Only its first word is ever read, so
+        the model's stop tokens are ignored, and cannot change the ids that a verifier trains on."""
         if self._closer and self._closer in written:
             return written.rpartition(self._closer)[0] + self._closer
         return written.removesuffix(self._trailer) + self.of_verdict
 
-    def first_in(self, text: str, start: int, end: int) -> int:
-        """The place just after the first stop token in that stretch, or else its end."""
+    def after_first_stop(self, text: str, start: int, end: int) -> int:
+        """The position just after the first stop token in `text[start:end]`, or else `end`."""
         stop = self._stop.search(text, start, end)
         return stop.end() if stop else end
 
 
-def _first(tokens: tuple[str, ...], text: str) -> str:
+def _earliest(tokens: tuple[str, ...], text: str) -> str:
     found = [token for token in tokens if token.strip() and token in text]
     return min(found, key=lambda token: (text.index(token), -len(token)), default="")

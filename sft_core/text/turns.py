@@ -1,7 +1,7 @@
-"""An assistant's turn as inference has it: the generation prompt, and what the model should write.
+"""Splits an assistant's turn as at inference: the generation prompt, and the model's response.
 
-The template decides what that is, as it alone knows its think block, channels and tool calls. Where
-the finished turn that it writes does not continue its own generation prompt, the prompt wins.
+The chat template renders both, as it alone knows its think block, channels and tool calls. If the
+finished turn that it writes does not start with its own generation prompt, the prompt is kept.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from sft_core.text.turn_ends import TurnEnds
 
 THINKING_ADVICE = "may make room for it"
 
-_STAND_IN = "Q7xTextx7Q"
+_PLACEHOLDER = "Q7xTextx7Q"
 _R1_CLOSING = f"\n{CLOSE_THINK}\n\n"
 
 
@@ -34,7 +34,7 @@ class TurnWriter:
         self._closing = between if CLOSE_THINK in between else _R1_CLOSING
 
     def prompt(self, history: Sequence[Message], tools: Tools) -> str:
-        messages = list(map(self._dialect.spoken, history))
+        messages = list(map(self._dialect.adapt, history))
         return self.template.render(messages, tools, add_generation_prompt=True)
 
     def response(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
@@ -51,43 +51,43 @@ class TurnWriter:
             if CLOSE_THINK not in text:
                 raise
             written = ""
-        if self._dialect.takes_think_tags and not _holds(written, thought, text):
+        if self._dialect.takes_think_tags and not _contains(written, thought, text):
             # R1's template deletes thinking, and Qwen3's cuts a text that only speaks of the tags.
             if self._dialect.reasoning_field and thought:
-                written = self._written(prompt, history, _standing_in(turn, thought), tools)
-                written = written.replace(_STAND_IN, text)
+                written = self._written(prompt, history, _with_placeholder(turn, thought), tools)
+                written = written.replace(_PLACEHOLDER, text)
             elif thought or CLOSE_THINK in text:
                 written = self._spliced(prompt, history, turn, tools)
-        if not _holds(written, thought):
+        if not _contains(written, thought):
             raise self._no_room()
-        if not _holds(written, text):
+        if not _contains(written, text):
             raise Unusable(f"{self.template.name} leaves out or changes an assistant's text")
         return self.ends.finished(written, turn)
 
     def verdict(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
-        """As `response`, but first in an open think block, which is how VeriThinker trains it."""
+        """A Yes or No response. It goes inside an open think block, as VeriThinker trains it."""
         text = turn["content"]
         if thinking.is_open(prompt):
             return (
                 text if CLOSE_THINK in text else f"{text}\n{CLOSE_THINK}"
             ) + self.ends.of_verdict
-        stand_in = CLOSE_THINK in text
-        whole = self._whole([*history, _standing_in(turn) if stand_in else turn], tools)
+        has_tag = CLOSE_THINK in text
+        whole = self._render([*history, _with_placeholder(turn) if has_tag else turn], tools)
         if not whole.startswith(prompt):
             return text + self.ends.of_verdict
-        return self.ends.finished_verdict(whole[len(prompt) :]).replace(_STAND_IN, text)
+        return self.ends.finished_verdict(whole[len(prompt) :]).replace(_PLACEHOLDER, text)
 
-    def _whole(self, messages: Sequence[Message], tools: Tools) -> str:
-        return self.template.render(list(map(self._dialect.spoken, messages)), tools)
+    def _render(self, messages: Sequence[Message], tools: Tools) -> str:
+        return self.template.render(list(map(self._dialect.adapt, messages)), tools)
 
     def _written(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
         """The finished turn, and whatever the template puts after it, as it follows the prompt."""
-        whole = self._whole([*history, turn], tools)
+        whole = self._render([*history, turn], tools)
         if not whole.startswith(prompt):
-            # Earlier turns may be written otherwise once this one is there, so look past them.
+            # Earlier turns may be rendered differently once this one is there, so look past them.
             history = [*history[:-1], history[-1] | {"content": probes.QUESTION}]
             prompt = self.prompt(history, tools).rpartition(probes.QUESTION)[2]
-            whole = self._whole([*history, turn], tools).rpartition(probes.QUESTION)[2]
+            whole = self._render([*history, turn], tools).rpartition(probes.QUESTION)[2]
 
         if whole.startswith(prompt):
             return whole[len(prompt) :]
@@ -96,7 +96,7 @@ class TurnWriter:
         # The prompt holds more than the turn's header, such as an empty thought.
         if thought_and_text(turn)[0].strip():
             raise self._no_room()
-        plain = self._whole([*history, probes.ANSWERED], tools).rpartition(probes.QUESTION)[2]
+        plain = self._render([*history, probes.ANSWERED], tools).rpartition(probes.QUESTION)[2]
         header = plain.partition(probes.ANSWER)[0]
         if prompt.rstrip() == header.rstrip():
             header = commonprefix([prompt, header])
@@ -114,12 +114,12 @@ class TurnWriter:
         return turn if CLOSE_THINK in turn and OPEN_THINK not in turn else self._closing + turn
 
     def _spliced(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
-        """The row's text put where the template puts a text that it leaves alone."""
-        written = self._written(prompt, history, _standing_in(turn), tools)
+        """Render a placeholder, which the template leaves alone, and swap in the turn's text."""
+        written = self._written(prompt, history, _with_placeholder(turn), tools)
         text = with_think_tags(turn)["content"]
         if thinking.is_open(prompt) and thought_and_text(turn)[0]:
-            return thinking.without_opening(text) + written.partition(_STAND_IN)[2]
-        return written.replace(_STAND_IN, text)
+            return thinking.without_opening(text) + written.partition(_PLACEHOLDER)[2]
+        return written.replace(_PLACEHOLDER, text)
 
     def _no_room(self) -> Unusable:
         reason = f"{self.template.name} has no place for reasoning"
@@ -132,13 +132,13 @@ class TurnWriter:
         return Unusable(f"{name} writes a turn that does not follow from its generation prompt")
 
 
-def _standing_in(turn: Message, thought: str = "") -> Message:
+def _with_placeholder(turn: Message, thought: str = "") -> Message:
     rest = {key: value for key, value in turn.items() if key != "reasoning"}
-    return rest | {"content": _STAND_IN} | ({"reasoning": thought} if thought else {})
+    return rest | {"content": _PLACEHOLDER} | ({"reasoning": thought} if thought else {})
 
 
-def _holds(written: str, *texts: str) -> bool:
-    """Templates trim texts, and some indent them."""
+def _contains(written: str, *texts: str) -> bool:
+    """Whether `written` has all the texts, ignoring white space, which templates may change."""
     return all(
         text.strip() in written or "".join(text.split()) in "".join(written.split())
         for text in texts

@@ -1,4 +1,7 @@
-"""Row formats, recognized from the columns. A new one is a reader and a line in `FORMATS`."""
+"""Row formats, recognized from the columns. A new one is a reader and a line in `FORMATS`.
+
+A role is a part of a format, such as `prompt`. `data.columns` (here `named`) maps roles to columns.
+"""
 
 import shlex
 from collections.abc import Callable, Collection, Mapping
@@ -19,10 +22,11 @@ class RowFormat:
     read: Callable[[Cells], Example]
     needs: tuple[str, ...]
     takes: tuple[str, ...] = ()
+    """Its optional roles; `needs` has the required ones."""
     rank: int = 0
     """Where several fit, the lowest wins: Alpaca, for one, has a `text` beside its own columns."""
     not_beside: tuple[str, ...] = ()
-    """Columns that show it to be only a part of the row, unless the user has named its roles."""
+    """Columns that rule this format out, as it would ignore them, unless `data.columns` is set."""
 
     def __str__(self) -> str:
         return "/".join(self.needs)

@@ -26,7 +26,7 @@ class NotALabel(Unusable):
 
 @lru_cache(maxsize=1024)
 def plain_name(column: str) -> str:
-    """`Problem ID`, ` problem_id` and `PROBLEM-ID` are one column."""
+    """A column's normalized name: `Problem ID` and `PROBLEM-ID` both become `problem_id`."""
     return re.sub(r"[\s_-]+", "_", column.strip().casefold())
 
 
@@ -66,8 +66,9 @@ def truth_of(text: str) -> int | None:
 
 
 def label_text(value: Any) -> str:
-    """`datasets` sorts the names of a `ClassLabel`, so `correct` is 0. Where they are verdicts,
-    they decide. Of two names, one that is a verdict makes the other its opposite."""
+    """A label as text. `datasets` sorts a `ClassLabel`'s names, so `correct` is 0: names that mean
+    true or false therefore win over the index. If one of two names does, the other is its opposite.
+    """
     if not isinstance(value, ClassIndex):
         return as_text(value, "label")
     truths = list(map(truth_of, value.names))
@@ -81,13 +82,13 @@ def label_text(value: Any) -> str:
 @dataclass(frozen=True)
 class Cells:
     by_column: Mapping[str, Any]
-    """Under their plain names."""
+    """The cells, by their columns' normalized names (`plain_name`)."""
     columns: Mapping[str, str]
     """The plain name of each role's column."""
     answer: str | None = None
     """Stands in for the response, and 0 for the label, in a row that is yet to be answered."""
     used: set[str] = field(default_factory=set)
-    """Gathers the columns that were read."""
+    """Collects the columns that `get` has read. `peek` does not add to it."""
 
     def get(self, role: str) -> Any:
         self.used.add(self.columns.get(role, ""))

@@ -31,7 +31,7 @@ def conversation_of(turns: Sequence[Any], cells: Cells) -> Example:
 
 
 def answer_of(cells: Cells, role: str) -> list[Message]:
-    """An answer may be a text, a turn, or a list of turns."""
+    """The answer in that role's column, as messages. It may be a text, a turn or a list."""
     answer = cells.get(role)
     if isinstance(answer, list) or (isinstance(answer, dict) and answer.keys() & {"role", "from"}):
         return _messages(answer if isinstance(answer, list) else [answer])
@@ -39,7 +39,7 @@ def answer_of(cells: Cells, role: str) -> list[Message]:
 
 
 def continued(asked: list[Message], answer: list[Message]) -> list[Message]:
-    """A preference set often repeats the prompt at the start of each answer."""
+    """Join a prompt and its answer, which in a preference set often repeats the prompt."""
 
     def said(messages: list[Message]) -> list[tuple[str, str]]:
         return [(m["role"], m["content"].strip()) for m in messages if m["role"] != "system"]
@@ -57,7 +57,7 @@ def continued(asked: list[Message], answer: list[Message]) -> list[Message]:
 
 
 def history_of(cells: Cells) -> list[Any]:
-    """Earlier exchanges, as pairs or as turns. Prose under that name is some other history."""
+    """The turns in the `history` column, given as pairs or as turns. Prose there is ignored."""
     if isinstance(history := cells.peek("history"), str) and not history.lstrip().startswith("["):
         return []
     turns: list[Any] = []
@@ -97,7 +97,7 @@ def _example(messages: list[Message], cells: Cells) -> Example:
 
 
 def _answered(messages: list[Message]) -> list[Message]:
-    """Nothing is learnt from a question that was never answered."""
+    """The messages up to the last assistant turn. Nothing after it would be trained."""
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     return messages[: answers[-1] + 1] if answers else []
 

@@ -39,7 +39,7 @@ def read_alpaca(cells: Cells, answer: str = "output") -> Example:
 
 
 def read_chosen(cells: Cells) -> Example:
-    """`rejected` is what the model should not write, so supervised training has no use for it."""
+    """Read a preference pair's `chosen` answer. Supervised training has no use for `rejected`."""
     if cells.peek("prompt") is not None:
         return read_pair(cells, "chosen")
     if cells.peek("instruction") is not None:

@@ -25,7 +25,7 @@ def read_statement(cells: Cells) -> Example:
 
 
 def _index_of(label: str, choices: list[str]) -> int:
-    """A number is a position. A word is a choice, or the one of two that means the same."""
+    """The choice that a label names: by index, by its text or, if there are two, as true/false."""
     if re.fullmatch(r"[0-9]{1,4}(\.0)?", label) and int(float(label)) < len(choices):
         return int(float(label))
     words = [choice.strip() for choice in choices]

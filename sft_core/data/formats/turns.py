@@ -30,7 +30,7 @@ _UNSUPPORTED_KEYS = (
 def messages_of(turns: list[Any]) -> list[Message]:
     messages: list[Message] = []
     for entry in turns:
-        for turn in _unpaired(_object(entry, "turn")):
+        for turn in _split_exchange(_object(entry, "turn")):
             message = _message(turn)
             # ms-swift gives each call a turn of its own, after the text that goes with it.
             if _speaker(turn) == "tool_call" and messages and messages[-1]["role"] == "assistant":
@@ -41,7 +41,7 @@ def messages_of(turns: list[Any]) -> list[Message]:
 
 
 def tool_of(entry: Any, what: str = "tool") -> dict[str, Any]:
-    """Templates expect `{"type": "function", "function": {...}}`; ShareGPT has the inside alone."""
+    """A tool as `{"type": "function", "function": {...}}`. ShareGPT has only the inner object."""
     entry = _object(entry, what)
     wrapped = {"type": "function"} | (entry if "function" in entry else {"function": entry})
     function = wrapped["function"]
@@ -50,8 +50,8 @@ def tool_of(entry: Any, what: str = "tool") -> dict[str, Any]:
     return wrapped
 
 
-def _unpaired(turn: dict[str, Any]) -> list[dict[str, Any]]:
-    """`{"human": …, "assistant": …}` is a whole exchange."""
+def _split_exchange(turn: dict[str, Any]) -> list[dict[str, Any]]:
+    """Split an entry such as `{"human": …, "assistant": …}` into one turn for each speaker."""
     turn = {str(key).strip().casefold(): value for key, value in turn.items()}
     if turn.keys() & {"role", "from"} or not turn.keys() <= _ROLES.keys():
         return [turn]
@@ -88,9 +88,9 @@ def _message(turn: dict[str, Any]) -> Message:
     elif role == "assistant" and not (text.strip() or thought):
         raise Unusable("an assistant turn is empty")
     if _carries_no_loss(turn, role):
-        # Many files flag every user turn. Kept apart, that stays out of the row's identity.
-        is_own = role == "assistant" or turn.get("weight") == 0
-        message |= {"weight": 0} if is_own else {"loss": False}
+        # Many files flag every user turn. The row's id ignores `loss`, but includes `weight`.
+        is_weight = role == "assistant" or turn.get("weight") == 0
+        message |= {"weight": 0} if is_weight else {"loss": False}
     return message | {key: turn[key] for key in ("name", "tool_call_id") if turn.get(key)}
 
 
@@ -104,7 +104,7 @@ def _carries_no_loss(turn: dict[str, Any], role: str) -> bool:
 
 
 def _content(content: Any, role: str) -> tuple[str, str]:
-    """The reasoning and the text."""
+    """Split a turn's content into its reasoning and its text."""
     is_parts = isinstance(content, list) and all(
         isinstance(part, dict) and "type" in part for part in content
     )

@@ -43,11 +43,11 @@ def _records(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[R
             for column, names in classes.items():
                 if isinstance(row.get(column), int) and 0 <= row[column] < len(names):
                     row[column] = ClassIndex(row[column], names)
-            yield Record(0, within_limits({name: _own_keys(cell) for name, cell in row.items()}))
+            yield Record(0, within_limits({key: _without_nulls(cell) for key, cell in row.items()}))
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """`datasets` stores a `ClassLabel` as integers, and its names beside the schema."""
+    """The class names of each `ClassLabel` column, which `datasets` puts in the metadata."""
     notes = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     return {
         column: feature["names"]
@@ -56,8 +56,8 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
     }
 
 
-def _own_keys(value: Any) -> Any:
-    """Arrow gives each struct every key that any row has, as null. Take those out again."""
+def _without_nulls(value: Any) -> Any:
+    """Drop null keys, since Arrow gives each struct every key that any row has."""
     if isinstance(value, dict):
-        return {key: _own_keys(item) for key, item in value.items() if item is not None}
-    return [_own_keys(item) for item in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

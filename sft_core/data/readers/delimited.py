@@ -18,32 +18,31 @@ from sft_core.data.readers.records import (
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _HEADER_WITHIN_CHARACTERS = 1 << 20
-# A quote takes two characters to write.
+# A row takes more characters in the file than in memory, since CSV doubles each quote.
 _MAX_ROW_TEXT = 3 * MAX_ROW_CHARACTERS
 
 
 class _Lines:
-    """A file's lines, for as long as those of one row stay within the limit."""
+    """Iterates over a file's lines, and raises if those of one row exceed the size limit."""
 
     def __init__(self, text: TextIO, name: str) -> None:
         self._text, self._name, self._count = text, name, 0
-        self.of_this_row = 0
-        """Characters."""
+        self.row_length = 0
 
     def __iter__(self) -> Iterator[str]:
         while line := self._text.readline(_MAX_ROW_TEXT + 1):
             self._count += 1
-            self.of_this_row += len(line)
-            if self.of_this_row > _MAX_ROW_TEXT:
+            self.row_length += len(line)
+            if self.row_length > _MAX_ROW_TEXT:
                 raise BadInput(f"{self._name}, line {self._count}: {TOO_LARGE}.")
             yield line
 
     def top(self) -> list[str]:
-        """Those among which the header must be."""
+        """The first lines of the file, in which the header is looked for."""
         lines = []
         for line in self:
             lines.append(line)
-            if len(lines) == _HEADER_WITHIN_LINES or self.of_this_row > _HEADER_WITHIN_CHARACTERS:
+            if len(lines) == _HEADER_WITHIN_LINES or self.row_length > _HEADER_WITHIN_CHARACTERS:
                 break
         return lines
 
@@ -56,7 +55,7 @@ def read_delimited(file: OpenFile) -> Iterator[Record]:
         separator, header, header_line = _find_header(top, file)
         rows = csv.reader(chain(top[header_line:], lines), delimiter=separator, strict=True)
         while True:
-            line, lines.of_this_row = header_line + rows.line_num + 1, 0
+            line, lines.row_length = header_line + rows.line_num + 1, 0
             try:
                 cells = next(rows)
             except StopIteration:

@@ -22,7 +22,7 @@ def read_json_lines(file: OpenFile) -> Iterator[Record]:
     with file.text() as text:
         first_line = file.stream.read(4096).lstrip(b"\xef\xbb\xbf \r\n").split(b"\n")[0].strip()
         text.seek(0)
-        # Objects that were written with an indent lie over many lines each.
+        # Objects that were written with an indent span many lines each.
         yield from _documents(text, file) if first_line in (b"{", b"[") else _lines(text)
 
 

@@ -10,12 +10,12 @@ from sft_core.data.readers.records import JSON, MAX_ROW_TEXT, TOO_DEEP
 
 _BLOCK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")
-# A value that the end of a block cuts short, such as `-Infinit`, fails this close to that end.
+# An error this close to the buffer's end may only mean that a value is cut off, as in `-Infinit`.
 _LONGEST_WORD = 12
 
 
 class TooLarge(BadInput):
-    pass
+    """One JSON value is longer than `MAX_ROW_TEXT`."""
 
 
 class JsonStream:

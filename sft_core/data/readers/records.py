@@ -1,4 +1,4 @@
-"""What every reader takes and gives, and the limits that all of them keep."""
+"""The input and output types of every file reader, and the limits on a row's size and depth."""
 
 import codecs
 import json
@@ -29,7 +29,7 @@ class OpenFile:
     is_header: Callable[[Sequence[str]], bool]
     """Whether rows with these columns could be used."""
     may_be_header: Callable[[Sequence[str]], bool]
-    """The same, by a name such as `text`, which may as well be a cell or a wrapper's key."""
+    """A weaker test that also accepts a name such as `text`, which could be a cell or a key."""
 
     @contextmanager
     def text(self) -> Iterator[TextIOWrapper]:
@@ -49,7 +49,7 @@ class Record(NamedTuple):
     cells: dict[str, Any] | Unusable
 
 
-class Written(float):
+class ExactFloat(float):
     """A JSON number that remembers its characters, so that 1.10 reaches the model as 1.10."""
 
     def __init__(self, text: str) -> None:
@@ -74,7 +74,7 @@ class ClassIndex(int):
         return self.names[self]
 
 
-JSON = json.JSONDecoder(parse_float=Written)
+JSON = json.JSONDecoder(parse_float=ExactFloat)
 
 
 def parse_json(text: str) -> Any:

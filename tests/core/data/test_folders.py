@@ -67,7 +67,7 @@ def test_a_name_that_is_not_utf8_is_shown(tmp_path):
 def test_the_options_that_leave_out_a_sidecar_keep_the_splits(home, model_folder, tmp_path):
     lay_out(tmp_path, "train.jsonl", "val.jsonl")
     (tmp_path / "stats.json").write_text('{"kept": 2, "dropped": 0}')
-    with pytest.raises(BadInput, match=r"stats\.json lies among the data") as caught:
+    with pytest.raises(BadInput, match=r"stats\.json is among the data files") as caught:
         previewed(home, recipe_of("cot-verify", model_folder(), tmp_path))
     _, pattern, _, assignment = shlex.split(str(caught.value).partition("leave it out: ")[2])
     recipe = recipe_of("cot-verify", model_folder(), pattern, **parse_assignments([assignment]))
