@@ -13,7 +13,7 @@ from deployments import server as servers
 from deployments.server import Server
 from sft_core.base.errors import BadInput, Failure
 from sft_core.host.processes import free_port
-from sft_core.store.home import Home
+from sft_core.store import Home
 
 log = logging.getLogger("sft_core.server")
 

@@ -15,7 +15,7 @@ from sft_core.base.errors import BadInput
 from sft_core.config.cron import spelled_out
 from sft_core.config.recipe import Resolved
 from sft_core.operations.schedules import save_schedules
-from sft_core.store.home import Home
+from sft_core.store import Home
 
 
 def deployment_for(recipe: str, resolved: Resolved, **options: Any) -> RunnerDeployment:

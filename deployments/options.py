@@ -9,7 +9,7 @@ import typer
 
 if TYPE_CHECKING:
     from sft_core.config.recipe import Request
-    from sft_core.store.home import Home
+    from sft_core.store import Home
 
 Demo = Annotated[bool, typer.Option("--demo", help="Use the recipe's small size, for a CPU.")]
 RepoId = Annotated[str | None, typer.Option(metavar="ID", help="The Hub repository to publish to.")]
@@ -23,7 +23,7 @@ RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a pref
 
 
 def default_home() -> "Home":
-    from sft_core.store.home import Home  # Not at the top, where it would slow `--help` down.
+    from sft_core.store import Home  # Not at the top, where it would slow `--help` down.
 
     return Home.default()
 

@@ -13,7 +13,7 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.states import AwaitingRetry, Cancelled, Crashed, Failed
 
 from sft_core.operations.notify import send_message
-from sft_core.store.home import Home
+from sft_core.store import Home
 from sft_core.store.runs import RunRecord, all_runs, read_run, run_lock
 from tasks.interruptions import close_dead_runs, set_state, state_of
 

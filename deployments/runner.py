@@ -14,7 +14,7 @@ from deployments.resuming import Resumer
 from deployments.serving import deployable
 from deployments.terminal import print_error, show_progress
 from sft_core.base.errors import Failure
-from sft_core.store.home import Home
+from sft_core.store import Home
 from tasks.run import SERVED
 
 

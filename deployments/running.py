@@ -14,7 +14,7 @@ from sft_core.config.recipe import Request, start_folder
 from sft_core.config.steps import STEPS, reaches
 from sft_core.pipeline import preflight
 from sft_core.pipeline.resolving import resolve_in
-from sft_core.store.home import Home
+from sft_core.store import Home
 from sft_core.store.runs import RunRecord, find_run, read_run
 
 log = logging.getLogger("sft_core.run")

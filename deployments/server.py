@@ -20,7 +20,7 @@ import httpx
 from sft_core.base.documents import Document
 from sft_core.base.errors import BadInput, Failure
 from sft_core.host.processes import guarded, last_lines
-from sft_core.store.home import Home
+from sft_core.store import Home
 
 SERVING = "serve"
 """The lock that `sft serve` holds for as long as it runs."""

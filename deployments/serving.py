@@ -17,7 +17,7 @@ from sft_core.config.recipe import Request, Resolved, built_in_names, find_recip
 from sft_core.host.processes import guarded
 from sft_core.operations.schedules import save_schedules
 from sft_core.pipeline.resolving import resolve_in
-from sft_core.store.home import Home
+from sft_core.store import Home
 
 log = logging.getLogger("sft_core.serve")
 

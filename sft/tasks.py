@@ -20,8 +20,7 @@ from sft_core.pipeline.steps.template import template
 from sft_core.pipeline.steps.tokenize import tokenize
 from sft_core.pipeline.steps.train import train
 from sft_core.pipeline.steps.validate import validate
-from sft_core.store.home import Home
-from sft_core.store.outputs import Output, Work
+from sft_core.store import Home, Output, Work
 from tasks.run import Run
 
 __all__ = [

@@ -13,7 +13,7 @@ from prefect.artifacts import (
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.runtime import flow_run
 
-from sft_core.pipeline.context import Artifact
+from sft_core.pipeline.step import Artifact
 from tasks.server_errors import ignoring_server_errors
 
 DECISIONS = ("promoted", "unchanged", "would-be-promoted", "not-promoted")

@@ -12,7 +12,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Crashed, State
 
 from sft_core.operations.notify import send_message
-from sft_core.store.home import Home
+from sft_core.store import Home
 from sft_core.store.runs import all_runs, read_run, run_lock
 from tasks.server_errors import ignoring_server_errors
 

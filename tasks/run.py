@@ -25,13 +25,12 @@ from sft_core.config.setting_changes import differences
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import StepName, reaches
 from sft_core.operations.notify import send_message
-from sft_core.pipeline.context import Artifact
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.resolving import resolve_in
-from sft_core.pipeline.step import Step
+from sft_core.pipeline.step import Artifact, Step
+from sft_core.store import Home, Output, Work
 from sft_core.store.gc import collect_garbage
-from sft_core.store.home import GC_LOCK, Home
-from sft_core.store.outputs import Output, Work
+from sft_core.store.home import GC_LOCK
 from sft_core.store.runs import RunKeys, RunRecord, all_runs, find_run, run_lock, summarized
 from tasks import artifacts, interruptions
 from tasks.performing import perform

@@ -9,7 +9,7 @@ from prefect.settings import get_current_settings
 
 from deployments.web.pages import with_pages
 from deployments.web.runs import run_routes
-from sft_core.store.home import Home
+from sft_core.store import Home
 
 
 def main(home: Home, port: int) -> None:

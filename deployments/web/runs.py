@@ -7,7 +7,7 @@ from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse
 
 from sft_core.base.frozen import Frozen
-from sft_core.store.home import Home
+from sft_core.store import Home
 from sft_core.store.runs import RunRecord, read_run
 
 

@@ -16,7 +16,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.settings.operations import WEBHOOK_VARIABLE
 from sft_core.host.hardware import AMPERE, cpu_precision, gpus
 from sft_core.remote import hub
-from sft_core.store.home import Home
+from sft_core.store import Home
 
 _NEW_TOKEN = "Set HF_TOKEN to a token that may write, or run `hf auth login`."
 _CUDA_TORCH = "Install a torch for this driver's CUDA: https://pytorch.org/get-started/locally"

@@ -23,10 +23,10 @@ from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.release.publish import Publisher, Release
 from sft_core.release.usage import MAX_NEW_TOKENS
+from sft_core.store import Do, Home, Output, Work
 from sft_core.store.champions import read_champions
-from sft_core.store.home import GC_LOCK, Home
+from sft_core.store.home import GC_LOCK
 from sft_core.store.models import Model
-from sft_core.store.outputs import Do, Output, Work
 from sft_core.store.runs import Against, Decision, Metrics, RunRecord, Slice, find_run
 
 
@@ -136,7 +136,7 @@ def _validation_of(home: Home, record: RunRecord) -> Validation:
     if not (file := home.runs / record.id / VALIDATION).exists():
         raise BadInput(f"Run {record.id[:8]} did not get as far as validating a model.")
     validation = Validation.load(file)
-    model = validation.candidate.within(home)
+    model = validation.candidate.relocated(home)
     for part in (model.tokenizer, model.trained):
         if part and not Output.at(part.path.parent):
             fate = (
@@ -144,5 +144,5 @@ def _validation_of(home: Home, record: RunRecord) -> Validation:
             )
             raise Failure(f"The model of run {record.id[:8]}, in {part.path}, is {fate}.")
     return validation.but(
-        candidate=model, report=validation.report and home.here(validation.report)
+        candidate=model, report=validation.report and home.relocated(validation.report)
     )

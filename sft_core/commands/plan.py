@@ -5,8 +5,7 @@ from sft_core.config.recipe import Resolved
 from sft_core.config.steps import STEPS
 from sft_core.memory.forecast import Forecast
 from sft_core.pipeline.planner import PlannedStep, Planner
-from sft_core.store.home import Home
-from sft_core.store.outputs import NOTHING
+from sft_core.store import NOTHING, Home
 from sft_core.training.memory_plan import planned_memory
 
 

@@ -20,7 +20,7 @@ from sft_core.inference.pool import EnginePool
 from sft_core.inference.scoring import ScoreJob, score
 from sft_core.model.spec import ModelSpec
 from sft_core.pipeline.direct_run import streamed
-from sft_core.store.home import Home
+from sft_core.store import Home
 from sft_core.store.models import Model
 from sft_core.text.rendering import verdicts_of
 from sft_core.text.token_rows import TokenRows, TokenWriter
@@ -37,10 +37,10 @@ def predict_file(
         raise BadInput(f"There is no file {file}.")
     if best and (not model.form.labelled or model.form.kind == "statement"):
         raise BadInput("Only a verifier can pick the best solution.")
-    recipe = model.under(now).but(data=_for_answering(model, now.data))
+    recipe = model.scoring_recipe(now).but(data=_for_answering(model, now.data))
     rows = FileRows(Source.of(recipe.data), (str(file), file, "train"), 0, _missing_answer(model))
     records: dict[int, Any] = {}
-    rows.observe = records.__setitem__ if best else None
+    rows.on_record = records.__setitem__ if best else None
     found: dict[int, Prediction] = {}
     words, groups = {}, {}
 

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tokenizers import Tokenizer
-
 from sft_core.base.errors import BadInput, Unusable, file_listing
 from sft_core.config.settings import Recipe
 from sft_core.data.formats.cells import plain_name
@@ -15,8 +13,9 @@ from sft_core.data.tables import Row, SetAside
 from sft_core.model.files import tokenizer_work
 from sft_core.pipeline import pins
 from sft_core.pipeline.direct_run import streamed
-from sft_core.store.home import Home
+from sft_core.store import Home
 from sft_core.text.encoding import Masked
+from sft_core.text.profile import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Preview:
         self._recipe, self._source = recipe, pinned.data_source(recipe)
         work = tokenizer_work(recipe.model, pinned.model, pinned.chat_template)
         self._folder = work.do(home).folder / "tokenizer"
-        self.tokenizer = Tokenizer.from_file(str(self._folder / "tokenizer.json"))
+        self.tokenizer = load_tokenizer(self._folder)
         self._files: list[FileRows] = []
 
     @property

@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 from sft_core.base.frozen import Frozen
 from sft_core.operations.progress import stalled_since
 from sft_core.operations.schedules import ScheduledRecipe, read_schedules
+from sft_core.store import Home
 from sft_core.store.champions import read_champions
-from sft_core.store.home import Home
 from sft_core.store.runs import Metrics, Published, RunRecord, all_runs
 
 GRACE = timedelta(minutes=10)

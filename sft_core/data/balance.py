@@ -19,7 +19,7 @@ from sft_core.data.download import data_version
 from sft_core.data.ledger import Ledger
 from sft_core.data.source import Table
 from sft_core.data.tables import NO_LABEL, SPLITS, TableWriter, read_rows
-from sft_core.store.outputs import Figures, Work
+from sft_core.store import Figures, Work
 
 
 class BalanceSettings(Frozen):

@@ -12,7 +12,7 @@ from sft_core.data.reading import files_of
 from sft_core.data.row_reader import FILTERED
 from sft_core.data.source import Source
 from sft_core.data.tables import HOLDOUT, SetAside, TableWriter, count_rows, read_rows
-from sft_core.store.outputs import Figures, Part, Work
+from sft_core.store import Figures, Part, Work
 
 READER_LIBRARIES = ("pyarrow", "datasets", "pydantic")
 
@@ -42,7 +42,7 @@ def download(source: Source, output: Path) -> Figures:
         for file in files_of(source, output):
             names.append(file.name)
             count = 0
-            file.observe = partial(kept.add, file.index) if source.kept_columns else None
+            file.on_record = partial(kept.add, file.index) if source.kept_columns else None
             for row in file:
                 if not isinstance(row, SetAside):
                     (train if file.side == "train" else holdout).add(row)

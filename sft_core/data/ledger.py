@@ -10,7 +10,7 @@ from typing import Any
 
 from sft_core.base.errors import BadInput
 from sft_core.data.tables import Row, SetAside
-from sft_core.store.outputs import Figures, Output
+from sft_core.store import Figures, Output
 
 REJECTED = "rejected.jsonl"
 _SHOWN = 5

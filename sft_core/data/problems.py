@@ -13,7 +13,7 @@ from sft_core.data.pinning import fetch
 from sft_core.data.readers import read_records
 from sft_core.data.source import Source
 from sft_core.data.tables import SetAside
-from sft_core.store.outputs import Figures, Work
+from sft_core.store import Figures, Work
 
 _DEFAULT_COLUMNS = {"question": ("question", "problem"), "answer": ("answer",)}
 

@@ -36,7 +36,7 @@ class FileRows:
     ) -> None:
         self._source, self.index = source, index
         self.name, self._path, self.side = pinned
-        self.observe: Callable[[int, dict[str, Any]], None] | None = None
+        self.on_record: Callable[[int, dict[str, Any]], None] | None = None
         """A callback that gets each row's number and its record."""
         self._answer = unanswered.answer if unanswered else None
         self._named = source.columns
@@ -59,8 +59,8 @@ class FileRows:
                 if isinstance(cells, Unusable):
                     raise cells
                 self._found.update(dict.fromkeys(cells))
-                if self.observe:
-                    self.observe(number, cells)
+                if self.on_record:
+                    self.on_record(number, cells)
                 yield _as_row(self._example(cells), self.index, number, line)
             except Unusable as reason:
                 yield SetAside(self.index, number, line, str(reason))

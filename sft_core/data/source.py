@@ -9,7 +9,7 @@ from sft_core.config.settings import DataSettings
 from sft_core.config.settings.data import FileFormat
 from sft_core.data.pinning import Pin
 from sft_core.data.prompt_template import variables_of
-from sft_core.store.outputs import Part
+from sft_core.store import Part
 
 
 class Source(Frozen, serialize_by_alias=True):

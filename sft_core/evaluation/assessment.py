@@ -17,8 +17,8 @@ from sft_core.evaluation.sample_size import is_capped
 from sft_core.evaluation.slices import slices_of
 from sft_core.inference.grading import grade_work
 from sft_core.model.champions import with_base
+from sft_core.store import Output, Part
 from sft_core.store.models import Model, ModelRecord
-from sft_core.store.outputs import Output, Part
 from sft_core.store.runs import Against, Metrics, Slice
 
 log = logging.getLogger(__name__)

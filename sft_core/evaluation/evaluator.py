@@ -14,9 +14,8 @@ from sft_core.inference.generation import Sampling
 from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
 from sft_core.model.spec import ModelSpec
-from sft_core.store.home import Home
+from sft_core.store import Do, Home, Output, Part, Work
 from sft_core.store.models import Model
-from sft_core.store.outputs import Do, Output, Part, Work
 from sft_core.text.template import template_work
 from sft_core.text.tokenize import tokenize_work
 
@@ -51,7 +50,9 @@ class Evaluator:
     def tokens(self, model: Model, table: Table) -> Part:
         """The table's rows as this model reads them."""
         own_table = as_read_by(model, table, self.do)
-        return self.tokenized(model.under(self.recipe), model.tokenizer, own_table, model.id)
+        return self.tokenized(
+            model.scoring_recipe(self.recipe), model.tokenizer, own_table, model.id
+        )
 
     def tokenized(self, recipe: Recipe, tokenizer: Part, table: Table, model_id: str = "") -> Part:
         """The same for any model with this recipe and tokenizer, such as one not yet trained."""
@@ -106,4 +107,4 @@ class Evaluator:
         return self.do(work).part(solving.SOLUTIONS)
 
     def _spec(self, model: Model) -> ModelSpec:
-        return ModelSpec.of(self.home, model.under(self.recipe), model)
+        return ModelSpec.of(self.home, model.scoring_recipe(self.recipe), model)

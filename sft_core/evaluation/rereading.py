@@ -5,21 +5,25 @@ is then read again under its settings, to give it its own prompt and to tell wha
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from sft_core.base.digests import source_version
 from sft_core.base.errors import Failure
+from sft_core.base.frozen import Frozen
 from sft_core.config.settings import DataSettings
-from sft_core.data.aligning import OWN_HASHES, align_work
 from sft_core.data.download import download_work
 from sft_core.data.prompt_template import variables_of
 from sft_core.data.reading import group_of
 from sft_core.data.row_reader import UNKNOWN_GROUP
 from sft_core.data.source import Table
-from sft_core.data.tables import HOLDOUT
+from sft_core.data.tables import HOLDOUT, SPLITS, TableWriter, read_rows
+from sft_core.store import Do, Figures, Output, Work
 from sft_core.store.models import Model
-from sft_core.store.outputs import Do, Output
+
+_OWN_HASHES = "own_hashes.parquet"
 
 
 def as_read_by(model: Model, table: Table, do: Do) -> Table:
@@ -43,7 +47,7 @@ def trained_on(
     for group_by in dict.fromkeys(each.group_by for each in (own, *inherited)):
         if group_by == table.source.group_by and _keeps_same_text(own, table):
             continue
-        hashes = pd.read_parquet(_reread(table, own, group_by, do).folder / OWN_HASHES)
+        hashes = pd.read_parquet(_reread(table, own, group_by, do).folder / _OWN_HASHES)
         was_seen = hashes.own_group.isin(groups) | hashes.own_id.isin(ids)
         if group_by == own.group_by and not len(ids):
             was_seen |= _of_unknown_group(model, hashes.own_group)
@@ -59,7 +63,25 @@ def _reread(table: Table, own: DataSettings, group_by: tuple[str, ...], do: Do) 
         kept_columns=(),
         for_earlier_model=True,
     )
-    return do(align_work(table.rows, do(download_work(source, "reread")).part("rows")))
+    inputs = {"held_out": table.rows, "reread": do(download_work(source, "reread")).part("rows")}
+    version = source_version(("evaluation/rereading.py", "data/tables.py"), ("pyarrow",))
+    return do(Work("align", version, _align, Frozen(), inputs))
+
+
+def _align(_settings: Frozen, output: Path, held_out: Path, reread: Path) -> Figures:
+    """Write the held-out rows with this run's ids and groups, but the text from `reread`.
+    `_OWN_HASHES` maps each id to the id and group that the row has in `reread`."""
+    by_place = {(row.source, row.row): row for row in read_rows(held_out)}
+    hashes = []
+    with TableWriter(output / HOLDOUT) as writer:
+        for side in SPLITS:
+            for earlier in read_rows(reread / f"{side}.parquet"):
+                if row := by_place.get((earlier.source, earlier.row)):
+                    writer.add(row._replace(body=earlier.body))
+                    hashes.append((row.id, earlier.id, earlier.group))
+    table = pd.DataFrame(hashes, columns=["id", "own_id", "own_group"], dtype="uint64")
+    table.to_parquet(output / _OWN_HASHES)
+    return {"rows": len(hashes)}
 
 
 def _keeps_same_text(own: DataSettings, table: Table) -> bool:

@@ -11,7 +11,8 @@ from sft_core.base.errors import BadInput, excerpt
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import TrainSettings
 from sft_core.host.hardware import chosen_gpus, gpus
-from sft_core.store.home import Home, waiting
+from sft_core.store import Home
+from sft_core.store.home import waiting
 
 _HOST_LINE = re.compile(r"(\w[\w.@:-]*)\s+slots=([1-9]\d*)")
 

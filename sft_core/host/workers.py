@@ -24,7 +24,8 @@ from pydantic import TypeAdapter
 from sft_core.base import errors
 from sft_core.base.frozen import Frozen
 from sft_core.host.processes import guarded, last_lines
-from sft_core.store.outputs import FAILED_LOGS, Figures
+from sft_core.store import Figures
+from sft_core.store.outputs import FAILED_LOGS
 
 log = logging.getLogger(__name__)
 

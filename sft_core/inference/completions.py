@@ -7,21 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from tokenizers import Tokenizer
 
 from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE
 from sft_core.inference.generation import Completion, GenerationJob, save_finished
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault
-from sft_core.text.profile import Profile
+from sft_core.text.profile import Profile, load_tokenizer
 
 
 class CompletionClient:
     def __init__(self, job: GenerationJob, client: httpx.Client, folder: Path) -> None:
         self._job, self._client, self._model = job, client, str(folder)
         self._profile = Profile.read(job.model.tokenizer)
-        self._tokenizer = Tokenizer.from_file(str(job.model.tokenizer / "tokenizer.json"))
+        self._tokenizer = load_tokenizer(job.model.tokenizer)
         self._stopping = threading.Event()
 
     def complete_all(self, indices: Sequence[int], at_once: int) -> None:
@@ -40,10 +39,10 @@ class CompletionClient:
     def _complete(self, index: int) -> None:
         response = self._post(request := self._request(index))
         # A server that is merely busy gets just this request again, while the others go on.
-        for pause in policy.pauses():
+        for pause in policy.retry_delays():
             if response.status_code != 429:
                 break
-            asked = min(policy.asked_to_wait(response.headers), policy.RATE_WINDOW_SECONDS)
+            asked = min(policy.retry_after(response.headers), policy.RATE_WINDOW_SECONDS)
             if self._stopping.wait(max(pause, asked)):
                 return
             response = self._post(request)

@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
 
 from sft_core.base.errors import Failure
 from sft_core.host.workers import heartbeat
@@ -23,8 +22,8 @@ from sft_core.model.out_of_memory import in_halves
 from sft_core.model.paths import ModelPath, PlainPath, input_device
 from sft_core.model.self_check import choose_path
 from sft_core.model.spec import ROUNDING, ModelSpec, Split
-from sft_core.store.outputs import Figures
-from sft_core.text.profile import GENERATION_CONFIG
+from sft_core.store import Figures
+from sft_core.text.profile import GENERATION_CONFIG, load_tokenizer
 from sft_core.text.token_rows import TokenRows
 
 _PROBE = "A train goes 60 km in 1.5 hours, so its speed is 60 / 1.5 = 40 km/h. Is that right?"
@@ -102,6 +101,6 @@ class Engine:
 
     @torch.no_grad()
     def _probe_logits(self) -> torch.Tensor:
-        ids = Tokenizer.from_file(str(self._spec.tokenizer / "tokenizer.json")).encode(_PROBE).ids
+        ids = load_tokenizer(self._spec.tokenizer).encode(_PROBE).ids
         output = self._model(input_ids=torch.tensor([ids], device=input_device(self._model)))
         return (output.logits.float() - output.logits.float().mean(-1, keepdim=True)).cpu()

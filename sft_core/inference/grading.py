@@ -6,7 +6,7 @@ from pathlib import Path
 from sft_core.base.digests import source_version
 from sft_core.base.frozen import Frozen
 from sft_core.host.workers import Worker, run_workers
-from sft_core.store.outputs import Figures, Part, Work
+from sft_core.store import Figures, Part, Work
 
 
 class GradingJob(Frozen):

@@ -9,7 +9,7 @@ from math_verify.errors import TimeoutException
 
 from sft_core.host.workers import serve_job
 from sft_core.inference.grading import GradingJob
-from sft_core.store.outputs import Figures
+from sft_core.store import Figures
 
 # Two dollar signs delimit a formula. One alone, or one behind a backslash, is money.
 _DELIMITED = re.compile(r"(?<!\\)\$.+(?<!\\)\$|\\boxed|\\\(|\\\[", re.DOTALL)

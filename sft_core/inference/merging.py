@@ -4,8 +4,8 @@ from pathlib import Path
 
 from sft_core.inference.pool import EngineJob, EnginePool
 from sft_core.model.spec import ModelSpec, Numerics
+from sft_core.store import Do, Figures, Part, Work
 from sft_core.store.models import Model
-from sft_core.store.outputs import Do, Figures, Part, Work
 
 _VERSION = "1"
 

@@ -11,7 +11,7 @@ from sft_core.host.hardware import seeing_only, threads_for
 from sft_core.host.workers import RunningWorker, Worker, await_results
 from sft_core.inference.placement import place
 from sft_core.model.spec import ModelSpec, Split
-from sft_core.store.outputs import Figures
+from sft_core.store import Figures
 
 log = logging.getLogger(__name__)
 

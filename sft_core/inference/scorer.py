@@ -14,6 +14,7 @@ from sft_core.memory.budget import CPU, GPU
 from sft_core.model.out_of_memory import in_halves
 from sft_core.model.paths import ModelPath
 from sft_core.model.spec import ModelSpec
+from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ _SECONDS_BETWEEN_REPORTS = 20
 def score_examples(
     path: ModelPath, spec: ModelSpec, rows: TokenRows, examples: list[int], name: str | None
 ) -> pd.DataFrame:
-    tokenizer = Tokenizer.from_file(str(spec.tokenizer / "tokenizer.json"))
+    tokenizer = load_tokenizer(spec.tokenizer)
     scores: list[dict[str, Any]] = []
     reported = time.monotonic()
     for batch in _batches(path, rows, examples, spec.runtime.micro_batch_size):

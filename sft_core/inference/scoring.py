@@ -8,7 +8,7 @@ import pandas as pd
 from sft_core.base.frozen import Frozen
 from sft_core.inference.pool import EngineJob, EnginePool
 from sft_core.model.spec import ModelSpec, Numerics
-from sft_core.store.outputs import Figures
+from sft_core.store import Figures
 
 # Raise this when the same model and rows would get other scores.
 VERSION = "1"

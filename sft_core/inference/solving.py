@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 from pydantic import JsonValue
-from tokenizers import Tokenizer
 
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings.validation import ReasoningSettings
@@ -12,8 +11,8 @@ from sft_core.inference.endpoint import generate_by_server
 from sft_core.inference.generation import GenerationJob, Sampling, generate
 from sft_core.inference.pool import EnginePool
 from sft_core.model.spec import ModelSpec, Numerics
-from sft_core.store.outputs import Figures
-from sft_core.text.profile import Profile
+from sft_core.store import Figures
+from sft_core.text.profile import Profile, load_tokenizer
 from sft_core.text.turns import TurnWriter
 
 # Raise one of these when the same model and problems would be asked in another way.
@@ -42,8 +41,7 @@ def solve(
     **_weights: Path,
 ) -> Figures:
     profile = Profile.read(model.tokenizer)
-    tokenizer = Tokenizer.from_file(str(model.tokenizer / "tokenizer.json"))
-    tokenizer.no_truncation()
+    tokenizer = load_tokenizer(model.tokenizer)
     texts = [question + settings.instruction for question in json.loads(questions.read_bytes())]
     if profile.chat_template:
         template = TurnWriter(profile, "the model", settings.template_options or {})

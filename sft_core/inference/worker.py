@@ -10,7 +10,7 @@ from sft_core.inference.engine import Engine
 from sft_core.inference.generation import GenerationJob, finished, save_finished
 from sft_core.inference.merging import MergeJob
 from sft_core.inference.scoring import ScoreJob
-from sft_core.store.outputs import Figures
+from sft_core.store import Figures
 from sft_core.text.token_rows import TokenRows
 
 log = logging.getLogger("sft_core.inference.worker")

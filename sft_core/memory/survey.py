@@ -13,9 +13,8 @@ from sft_core.host.workers import Worker, run_workers
 from sft_core.memory.footprint import Footprint
 from sft_core.model.files import config_files
 from sft_core.model.spec import numerics_for, runtime_for
-from sft_core.store.home import Home
+from sft_core.store import Do, Figures, Home, Work
 from sft_core.store.models import ModelPin
-from sft_core.store.outputs import Do, Figures, Work
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +64,7 @@ def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
     return Work("survey", code, _survey, settings, how={"folder": files[0].parent})
 
 
-def surveyed(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> Survey | None:
+def try_survey(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> Survey | None:
     """Run the survey. None if the model cannot be built without weights; it may still train."""
     work = survey(home, recipe, model)
     try:

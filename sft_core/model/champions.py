@@ -5,11 +5,11 @@ from pathlib import Path
 from sft_core.base.errors import Failure
 from sft_core.config.settings import ModelSettings
 from sft_core.model.files import is_gone, pin_model, weights_work
+from sft_core.store import UNBUILT, Do, Home, Part
 from sft_core.store.champions import Champion, champion_folder
 from sft_core.store.contents import is_intact
-from sft_core.store.home import Home
 from sft_core.store.models import WEIGHT_FILES, Model
-from sft_core.store.outputs import UNBUILT, Do, Part, part_of
+from sft_core.store.outputs import part_of
 
 
 def load_champion(

@@ -13,8 +13,8 @@ from sft_core.base.frozen import Frozen
 from sft_core.base.locations import is_hub_id
 from sft_core.config.settings import ModelSettings
 from sft_core.remote import hub
+from sft_core.store import Figures, Work
 from sft_core.store.models import ModelPin
-from sft_core.store.outputs import Figures, Work
 from sft_core.text.profile import PROFILE, Profile
 
 _TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")

@@ -19,7 +19,7 @@ def add_tokenizer(folder: Path, tokenizer: Path) -> None:
     write_json(folder / GENERATION_CONFIG, generation_config(tokenizer))
 
 
-def name_the_base(adapter: Path, base: ModelPin) -> None:
+def record_base_model(adapter: Path, base: ModelPin) -> None:
     """Write the base model's real name into an adapter's config, where PEFT put a cache folder."""
     config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
     config["base_model_name_or_path"] = base.name

@@ -8,7 +8,7 @@ from sft_core.config.settings import Recipe
 from sft_core.config.settings.model import Attention, Precision
 from sft_core.host.devices import Node, this_host, training_nodes
 from sft_core.host.hardware import Device, precision_for, weakest_device
-from sft_core.store.home import Home
+from sft_core.store import Home
 from sft_core.store.models import Model
 
 PathName = Literal["tree", "plain"]

@@ -17,7 +17,7 @@ from sft_core.base.errors import BadInput
 from sft_core.config.settings.operations import WEBHOOK_VARIABLE
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault
-from sft_core.store.home import Home
+from sft_core.store import Home
 from sft_core.store.runs import RunRecord, all_runs
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ def _post(url: str, body: bytes) -> Fault | str | None:
     """Post with retries, and return what went wrong, if anything. A 429 gets every retry."""
     if not url.startswith(("https://", "http://")):
         return "it is not an http or https URL"
-    for tries, pause in enumerate(policy.pauses(), start=1):
+    for tries, pause in enumerate(policy.retry_delays(), start=1):
         fault = _send(url, body)
         if not fault or not fault.is_retryable or (fault.status != 429 and tries >= _TRIES):
             return fault

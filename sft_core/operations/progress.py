@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from sft_core.host.activity import Activity
-from sft_core.store.home import Home
+from sft_core.store import Home
 from sft_core.store.runs import RunKeys, RunRecord
 
 _SECONDS_BETWEEN_LOOKS = 30

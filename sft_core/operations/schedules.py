@@ -9,7 +9,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.config import cron
 from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Schedule
-from sft_core.store.home import Home
+from sft_core.store import Home
 
 
 class ScheduledRecipe(Frozen):

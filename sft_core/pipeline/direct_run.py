@@ -10,8 +10,7 @@ from sft_core.config.steps import STEPS, StepName, reaches
 from sft_core.data.tables import Row, SetAside
 from sft_core.pipeline.pins import pin_all
 from sft_core.pipeline.step import Step, declared
-from sft_core.store.home import Home
-from sft_core.store.outputs import Do, Output, Work
+from sft_core.store import Do, Home, Output, Work
 from sft_core.text.encoding import EncodedRow
 
 

@@ -15,7 +15,7 @@ from sft_core.config.settings.validation import ScoredSource
 from sft_core.data.pinning import HubPin, Pin, pin_sources
 from sft_core.data.source import Source
 from sft_core.model.files import pin_model, read_chat_template
-from sft_core.store.home import Home
+from sft_core.store import Home
 from sft_core.store.long_lists import LONG, load_list, store_list
 from sft_core.store.models import ModelPin, Start
 from sft_core.training.start import pin_start
@@ -83,7 +83,7 @@ class Pins(Document):
         except (OSError, ValueError, KeyError):
             return None
         if start := fields["start"]:
-            start["model"]["name"] = str(home.here(Path(start["model"]["name"])))
+            start["model"]["name"] = str(home.relocated(Path(start["model"]["name"])))
         return cls.model_validate(fields | {"format": 1})
 
 

@@ -10,8 +10,8 @@ from sft_core.config.recipe import Resolved, known_keys
 from sft_core.config.setting_changes import changed_keys, in_words
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.step import Step
-from sft_core.store.home import Home
-from sft_core.store.outputs import NOTHING, UNBUILT, KeyParts, Output, Work
+from sft_core.store import NOTHING, UNBUILT, Home, Output, Work
+from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys, all_runs, summarized
 
 Status = Literal["cached", "run", "depends", "skipped"]

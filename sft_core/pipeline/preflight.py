@@ -11,11 +11,10 @@ from sft_core.config.settings import Recipe
 from sft_core.host.devices import training_nodes
 from sft_core.host.hardware import AMPERE, Device, chosen_gpus, gpus, precision_for
 from sft_core.memory.forecast import Row
-from sft_core.memory.survey import surveyed
+from sft_core.memory.survey import try_survey
 from sft_core.model.spec import runtime_for
-from sft_core.store.home import Home
+from sft_core.store import Do, Home
 from sft_core.store.models import ModelPin
-from sft_core.store.outputs import Do
 from sft_core.training.memory_plan import forecast_for, longest_allowed
 
 _TRY_DEMO = "Add --demo (as a deployment parameter, demo=true) to run a small size on this machine."
@@ -44,7 +43,7 @@ def check_room(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> None:
         raise Failure(f"Only {free >> 20} MB are free under {home.root}. {MAKE_ROOM}")
     if _is_small_and_local(model, runtime_for(home, recipe, training=True).device):
         return
-    found = surveyed(home, recipe, model, do)
+    found = try_survey(home, recipe, model, do)
     if found and forecast_for(home, recipe, model, found, Row(tokens=1)).verdict == "too-large":
         # The remedies have to be enough for the rows too.
         refusal = forecast_for(home, recipe, model, found, longest_allowed(recipe, found))

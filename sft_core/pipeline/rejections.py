@@ -4,8 +4,8 @@ import logging
 
 from sft_core.config.steps import STEPS
 from sft_core.data.ledger import REJECTED, check_rejected
-from sft_core.pipeline.context import Run
-from sft_core.store.outputs import Output
+from sft_core.pipeline.step import Run
+from sft_core.store import Output
 
 log = logging.getLogger(__name__)
 

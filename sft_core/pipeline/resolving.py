@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sft_core.base.locations import moved
 from sft_core.config.recipe import Request, Resolved, resolve, start_folder, trial_track
-from sft_core.store.home import Home
+from sft_core.store import Home
 from sft_core.store.runs import all_runs
 
 

@@ -3,17 +3,58 @@
 from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
 from importlib import import_module
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from pathlib import Path
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, TypeVar
 
+from sft_core.config.recipe import Resolved
+from sft_core.config.settings import Recipe
+from sft_core.config.steps import StepName
 from sft_core.remote import policy
+from sft_core.store import Home, Output, Work
+from sft_core.store.runs import RunRecord
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
-NETWORK = policy.pauses()
+NETWORK = policy.retry_delays()
 WORKER = (5, 30)
 """The seconds before each retry, for a step that calls another host, or that starts a worker."""
+
+
+Artifact = Literal[
+    "data-report", "training", "training-report", "validation-report", "validation-plots"
+]
+
+
+class Context(Protocol):
+    """The first argument of a step's work. A run is one, and so is `sft plan`'s planner."""
+
+    home: Home
+
+    @property
+    def resolved(self) -> Resolved: ...
+    @property
+    def recipe(self) -> Recipe: ...
+    def reaches(self, step: StepName) -> bool: ...
+    def do(self, work: Work) -> Output: ...
+
+
+class Run(Context, Protocol):
+    """What only a real run has. `tasks.run.Run` is the one implementation, and documents it."""
+
+    id: str
+    folder: Path
+    record: RunRecord
+    move: tuple[Path, Path] | None
+    done: list[Output]
+    latest: dict[str, Output]
+
+    def do_ahead(self, work: Work) -> Output: ...
+    def claim(self, key: str) -> None: ...
+    def note(self, **fields: Any) -> None: ...
+    def update(self, **fields: Any) -> None: ...
+    def show(self, key: Artifact, description: str, markdown: str = "") -> None: ...
 
 
 class Step(Generic[Arguments, Result]):

@@ -17,8 +17,8 @@ from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.planner import PlannedStep
 from sft_core.pipeline.step import declared
-from sft_core.store.home import Home
-from sft_core.store.outputs import NOTHING, UNBUILT, KeyParts, Output, Work
+from sft_core.store import NOTHING, UNBUILT, Home, Output, Work
+from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys, all_runs, summarized
 from sft_core.text.template import template_work
 

@@ -11,7 +11,7 @@ report.html     the evidence on which it was promoted
 import shutil
 from pathlib import Path
 
-from sft_core.model.folder import MARKER, add_tokenizer, name_the_base, write_json
+from sft_core.model.folder import MARKER, add_tokenizer, record_base_model, write_json
 from sft_core.release.remote_code import CONFIGS, without_missing_code
 from sft_core.store.models import GROUPS, ROW_IDS, Model
 
@@ -25,7 +25,7 @@ def export(folder: Path, model: Model) -> None:
     for file in (model.folder.parent / GROUPS, *model.folder.parent.glob(ROW_IDS)):
         shutil.copy(file, folder)
     if model.is_adapter:
-        name_the_base(folder / "model", model.base)
+        record_base_model(folder / "model", model.base)
     files = {file.name: file for file in (folder / "model").iterdir()}
     for name in files.keys() & CONFIGS:
         files[name].write_bytes(without_missing_code(files[name], files))

@@ -2,19 +2,17 @@
 
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.evaluation.validation import ReferenceLosses
 from sft_core.inference.pool import EnginePool
 from sft_core.inference.scoring import ScoreJob, score
 from sft_core.model.spec import ROUNDING, ModelSpec
+from sft_core.store import Figures, Part, Work
 from sft_core.store.models import Model
-from sft_core.store.outputs import Figures, Part, Work
 from sft_core.text.encoding import Encoded, Masked
 from sft_core.text.endings import end_ids
-from sft_core.text.profile import Profile
+from sft_core.text.profile import Profile, load_tokenizer
 from sft_core.text.token_rows import TokenWriter
 
 REFERENCE_LOSSES = "witnesses.json"
@@ -56,8 +54,7 @@ def _check_tokenizer(spec: ModelSpec, exported: Path, known: ReferenceLosses) ->
 
     trust = spec.runtime.trust_remote_code
     loaded = AutoTokenizer.from_pretrained(exported, trust_remote_code=trust)
-    own = Tokenizer.from_file(str(spec.tokenizer / "tokenizer.json"))
-    own.no_truncation()
+    own = load_tokenizer(spec.tokenizer)
     for row in known.rows:
         text = own.decode(row.ids[-1], skip_special_tokens=False)
         bare = {"add_special_tokens": False}

@@ -25,7 +25,7 @@ from sft_core.release.card import kept_metadata
 from sft_core.release.export import CARD
 from sft_core.remote import xet
 from sft_core.remote.hub import writing
-from sft_core.store.home import Home
+from sft_core.store import Home
 
 # Such a file, left over from an earlier model, would change how the new one loads.
 _MODEL_FILE_ENDINGS = (

@@ -17,7 +17,7 @@ from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.evaluation.gate import becomes_anchor
-from sft_core.evaluation.report.headline import as_promoted
+from sft_core.evaluation.report.summary import as_promoted
 from sft_core.evaluation.validation import Validation
 from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
@@ -28,6 +28,7 @@ from sft_core.release.card import model_card
 from sft_core.release.export import CARD, export
 from sft_core.release.export_check import REFERENCE_LOSSES, export_check_work
 from sft_core.release.remote_code import without_missing_code
+from sft_core.store import Do, Home
 from sft_core.store.champions import (
     Champion,
     Champions,
@@ -37,8 +38,7 @@ from sft_core.store.champions import (
     read_champions,
 )
 from sft_core.store.contents import Contents, is_intact, list_contents
-from sft_core.store.home import Home
-from sft_core.store.outputs import Do, part_of
+from sft_core.store.outputs import part_of
 from sft_core.store.runs import REPORT, Published
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class Publisher:
             if published:
                 champion = champion.but(published=published)
             if published and champion.recipe.publish != recipe.publish:
-                champion = champion.but_with("publish", recipe.publish)
+                champion = champion.with_section("publish", recipe.publish)
             if champion != before:
                 champions.with_champion(champion).save(champions_file(self.home, self.track))
         return self._outcome(champion, published, changed=champion != before)
@@ -195,7 +195,7 @@ class Publisher:
         if not (check or merges):
             return files
         model = load_champion(self.home, self.track, champion, self.do, recipe.model)
-        spec = ModelSpec.of(self.home, model.under(recipe), model)
+        spec = ModelSpec.of(self.home, model.scoring_recipe(recipe), model)
         with EnginePool() as engines:
             if check:
                 parts = (part_of(folder, champion.files, n) for n in ("model", REFERENCE_LOSSES))

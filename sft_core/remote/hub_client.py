@@ -67,7 +67,7 @@ def _would_be_retried_without_end(response: httpx2.Response) -> bool:
     """Whether the library would sleep past a rate window, or retry a conflict with no limit."""
     limit = parse_ratelimit_headers(response.headers)
     reset = limit.reset_in_seconds if limit and not limit.remaining else 0
-    is_long = max(reset, policy.asked_to_wait(response.headers)) > policy.RATE_WINDOW_SECONDS
+    is_long = max(reset, policy.retry_after(response.headers)) > policy.RATE_WINDOW_SECONDS
     return is_long or (response.status_code == 409 and "conflicting operation" in response.text)
 
 

@@ -22,12 +22,12 @@ def timeout() -> float:
     return max(_seconds("SFT_TIMEOUT_SECONDS", str(default)))
 
 
-def patience() -> float:
+def long_timeout() -> float:
     """The longer timeout, in seconds, for a call that shows no progress until it has finished."""
     return 5 * timeout()
 
 
-def pauses() -> tuple[float, ...]:
+def retry_delays() -> tuple[float, ...]:
     """The seconds to wait before each retry. By default, the last is a whole rate-limit window."""
     return _seconds("SFT_RETRY_SECONDS", f"2,10,30,120,{RATE_WINDOW_SECONDS}")
 
@@ -54,7 +54,7 @@ class Fault:
         return ": ".join(filter(None, (f"HTTP {self.status}" if self.status else "", reason)))
 
 
-def asked_to_wait(headers: Mapping[str, str]) -> int:
+def retry_after(headers: Mapping[str, str]) -> int:
     """The seconds of a `Retry-After`, or 0."""
     return int(seconds) if (seconds := headers.get("Retry-After", "").strip()).isdecimal() else 0
 

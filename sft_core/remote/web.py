@@ -78,7 +78,7 @@ def _hub_errors_explained(location: str) -> AbstractContextManager[None]:
 
 def _with_timeout(call: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
     """Call in a thread, which is abandoned if it hangs. Backends have no common timeout option."""
-    seconds = policy.patience()
+    seconds = policy.long_timeout()
     future: Future[Result] = Future()
 
     def run() -> None:

@@ -37,7 +37,7 @@ def uploading(repo_id: str) -> Iterator[None]:
     activity, finished, gave_up = Activity(), threading.Event(), threading.Event()
 
     def watch() -> None:
-        while not finished.wait(policy.patience()):
+        while not finished.wait(policy.long_timeout()):
             if not activity.has_moved():
                 gave_up.set()
                 abort_xet_session()
@@ -47,7 +47,7 @@ def uploading(repo_id: str) -> Iterator[None]:
         yield
     except (RuntimeError, OSError) as error:
         if gave_up.is_set() and "cancelled" in str(error):
-            raise TimeoutError(f"the upload stood still for {policy.patience():g} s") from None
+            raise TimeoutError(f"the upload stood still for {policy.long_timeout():g} s") from None
         fault = fault_in(error)
         if isinstance(fault, Fault) and not fault.is_retryable and "xet-write-token" in str(error):
             url = f"{constants.ENDPOINT}/api/models/{repo_id}/xet-write-token/main"

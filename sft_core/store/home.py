@@ -53,7 +53,7 @@ class Home:
     def prefect(self) -> Path:
         return self.root / "prefect"
 
-    def here(self, stored: Path) -> Path:
+    def relocated(self, stored: Path) -> Path:
         """Map a stored path into this home, in case the home has been moved or copied since."""
         return self.root / found[1] if (found := _PATH_IN_HOME.fullmatch(str(stored))) else stored
 

@@ -72,7 +72,7 @@ class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
         """The fields of `ModelRecord` alone, for building a `Champion` from a `Model` or back."""
         return {name: getattr(self, name) for name in ModelRecord.model_fields}
 
-    def but_with(self, section: str, settings: BaseModel) -> Self:
+    def with_section(self, section: str, settings: BaseModel) -> Self:
         sections = self.stored_recipe.root | {section: settings.model_dump(mode="json")}
         return self.but(stored_recipe=StoredRecipe(sections))
 
@@ -108,14 +108,14 @@ class Model(ModelRecord):
         is_saved = self.trained and (self.folder.parent / ROW_IDS).exists()
         return np.load(self.folder.parent / ROW_IDS) if is_saved else np.array([], np.uint64)
 
-    def within(self, home: Home) -> Self:
+    def relocated(self, home: Home) -> Self:
         parts = {"tokenizer": self.tokenizer, "weights": self.weights, "trained": self.trained}
-        return self.but(**{n: p and p.but(path=home.here(p.path)) for n, p in parts.items()})
+        return self.but(**{n: p and p.but(path=home.relocated(p.path)) for n, p in parts.items()})
 
     def untrained(self) -> Self:
         return self.but(id=self.weights.digest, trained=None, lineage=None)
 
-    def under(self, now: Recipe) -> Recipe:
+    def scoring_recipe(self, now: Recipe) -> Recipe:
         """The recipe to score this model with: `now`, but with the model's own prompt and dtype.
         `now` still decides which tokens are scored, or models' losses would not be comparable."""
         scored = {key: getattr(now.data, key) for key in ("train_on", "max_length", "too_long")}

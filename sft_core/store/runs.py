@@ -177,11 +177,15 @@ class RunRecord(Document):
             fields["error"] = redacted(error)
         return over.but(state=state, exit_status=exit_status, gate=over.decision, **fields)
 
-    def within(self, home: Home) -> Self:
+    def relocated(self, home: Home) -> Self:
         """The same record with its paths mapped into `home`, in case the home has moved."""
-        steps = (step.but(output=step.output and home.here(step.output)) for step in self.steps)
+        steps = (
+            step.but(output=step.output and home.relocated(step.output)) for step in self.steps
+        )
         paths = {"model": self.model, "report": self.report}
-        return self.but(steps=tuple(steps), **{n: p and home.here(p) for n, p in paths.items()})
+        return self.but(
+            steps=tuple(steps), **{n: p and home.relocated(p) for n, p in paths.items()}
+        )
 
     def store(self, home: Home) -> None:
         keep_originals(home.root, self.request)  # A resumed run starts from it.
@@ -222,7 +226,7 @@ def read_run(home: Home, run_id: str) -> RunRecord:
     if record.state != "running":
         return record
     with home.lock_if_free(run_lock(run_id), shared=True) as is_dead:
-        record = RunRecord.load(path).within(home)  # It may have ended well in the meantime.
+        record = RunRecord.load(path).relocated(home)  # It may have ended well in the meantime.
     if is_dead and record.state == "running":
         error = "The run's process died."
         return record.ending("failed", 1, error=error, interrupted="crashed", ended=None)
@@ -252,7 +256,7 @@ def find_run(home: Home, prefix: str) -> RunRecord:
 # `sft serve` looks at every record every few seconds.
 @lru_cache(maxsize=10_000)
 def _load(home: Home, path: Path, _stamp: str) -> RunRecord:
-    return RunRecord.load(path).within(home)
+    return RunRecord.load(path).relocated(home)
 
 
 _warn_once = cache(log.warning)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sft_core.base import markdown
-from sft_core.store.outputs import Output
+from sft_core.store import Output
 from sft_core.text.display import CLOSE, OPEN, bars, marked, stretches
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows

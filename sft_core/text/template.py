@@ -14,7 +14,7 @@ from sft_core.data.source import Table
 from sft_core.data.tables import Row, SetAside, TableWriter, count_rows, read_blocks
 from sft_core.host.hardware import cores
 from sft_core.host.processes import die_with
-from sft_core.store.outputs import Figures, Part, Work
+from sft_core.store import Figures, Part, Work
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Renderer, TemplateSettings, warn_of_unread_options
 

@@ -14,7 +14,7 @@ from sft_core.data.balance import check_side
 from sft_core.data.ledger import Ledger
 from sft_core.data.source import Table
 from sft_core.data.tables import NO_LABEL, SPLITS, Row, SetAside, read_blocks
-from sft_core.store.outputs import Figures, Part, Work
+from sft_core.store import Figures, Part, Work
 from sft_core.text.encoding import EncodedRow, Encoder, OverLong, TokenizeSettings
 from sft_core.text.token_rows import TokenWriter
 

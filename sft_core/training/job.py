@@ -11,7 +11,7 @@ from sft_core.config.trainer_arguments import NOT_IN_KEY, affecting_weights
 from sft_core.host.hardware import Device, host_memory
 from sft_core.memory.budget import BUCKET, Setup
 from sft_core.model.spec import Numerics, Runtime, numerics_for, runtime_for
-from sft_core.store.home import Home
+from sft_core.store import Home
 from sft_core.store.models import ModelPin
 
 # Raise this when the same settings and rows would give other weights. It costs users a retraining.

@@ -13,7 +13,7 @@ from sft_core.host.devices import Node, reserved
 from sft_core.host.hardware import cuda_name, threads_for
 from sft_core.host.processes import free_port
 from sft_core.host.workers import Worker, run_workers
-from sft_core.store.outputs import Figures
+from sft_core.store import Figures
 from sft_core.training import checkpoints
 from sft_core.training.job import ExecutionSettings, Job, TrainingSettings
 from sft_core.training.oom_fallback import OomFallback

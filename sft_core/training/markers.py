@@ -10,10 +10,10 @@ from typing import Any
 import deepspeed
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 
 from sft_core.base.errors import BadInput
 from sft_core.text.endings import end_ids
+from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
 
 _SAMPLE = 4096
@@ -32,7 +32,7 @@ def check_end_tokens(model: Any, rows: TokenRows, tokenizer: Path) -> None:
     with deepspeed.zero.GatheredParameters([weight]):
         untrained = [each for each in used if is_untrained(weight.detach(), each, spread)]
     if untrained:
-        token = Tokenizer.from_file(str(tokenizer / "tokenizer.json")).id_to_token(untrained[0])
+        token = load_tokenizer(tokenizer).id_to_token(untrained[0])
         raise BadInput(
             f"model.name: the model was never trained on {token}, which ends each turn, and a LoRA "
             "cannot teach it that token, so it would never stop writing. Train every weight "

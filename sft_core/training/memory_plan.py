@@ -9,8 +9,8 @@ from sft_core.config.settings import Recipe
 from sft_core.host.hardware import chosen_gpus
 from sft_core.memory.budget import Budget
 from sft_core.memory.forecast import Forecast, Remedy, Row, forecast, gigabytes
-from sft_core.memory.survey import Survey, surveyed
-from sft_core.store.home import Home
+from sft_core.memory.survey import Survey, try_survey
+from sft_core.store import Home
 from sft_core.store.models import ModelPin
 from sft_core.text.token_rows import TokenRows
 from sft_core.training.job import execution_for, memory_setup, settings_for
@@ -46,7 +46,7 @@ def planned_memory(
 ) -> Forecast | None:
     """The forecast for `sft plan`, which stores nothing. `rows` are the tokenized rows, if any."""
     with TemporaryDirectory() as scratch:
-        found = surveyed(home, recipe, model, lambda w: w.find(home) or w.do(Home(Path(scratch))))
+        found = try_survey(home, recipe, model, lambda w: w.find(home) or w.do(Home(Path(scratch))))
     if not found:
         return None
     row = longest_allowed(recipe, found)

@@ -3,7 +3,7 @@
 import json
 
 from sft_core.base import markdown
-from sft_core.store.outputs import Output
+from sft_core.store import Output
 
 _LOSS_ROWS = 20
 

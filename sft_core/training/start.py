@@ -9,10 +9,9 @@ from sft_core.base.errors import BadInput
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.train import CHAMPION
 from sft_core.model.files import fetch_files, is_gone, pin_files, weights_digest
+from sft_core.store import Figures, Home, Work
 from sft_core.store.champions import champion_folder, read_champions
-from sft_core.store.home import Home
 from sft_core.store.models import GROUPS, ROW_IDS, ModelPin, Start
-from sft_core.store.outputs import Figures, Work
 
 log = logging.getLogger(__name__)
 

@@ -70,7 +70,7 @@ class Supervisor(TrainerCallback):
         left = timedelta(seconds=round(totals.seconds / step * (state.max_steps - step)))
         log.info(
             f"step {step}/{state.max_steps}  loss {logs['loss']:.4f}  "
-            f"rate {logs['learning_rate']:.2e}  {totals.tokens / totals.seconds:,.0f} tokens/s  "
+            f"lr {logs['learning_rate']:.2e}  {totals.tokens / totals.seconds:,.0f} tokens/s  "
             f"{left} left",
             extra={"progress": step / state.max_steps},
         )

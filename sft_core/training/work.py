@@ -6,9 +6,9 @@ from typing import Any
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
 from sft_core.config.trainer_arguments import affecting_weights
-from sft_core.store.home import Home
+from sft_core.store import UNBUILT, Home, Output, Part, Work
 from sft_core.store.models import Lineage, ModelPin
-from sft_core.store.outputs import MANIFEST, UNBUILT, Manifest, Output, Part, Work
+from sft_core.store.outputs import MANIFEST, Manifest
 from sft_core.training import job, launcher
 
 

@@ -14,13 +14,13 @@ from transformers import AutoTokenizer, PrinterCallback
 from sft_core.base.errors import BadInput, Failure
 from sft_core.host.workers import serve_job
 from sft_core.memory.measuring import count_weights
-from sft_core.model.folder import name_the_base
+from sft_core.model.folder import record_base_model
 from sft_core.model.layers import parameter_count, trainable
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.lora import Targets
 from sft_core.model.out_of_memory import is_out_of_memory
+from sft_core.store import Figures
 from sft_core.store.models import GROUPS, ROW_IDS
-from sft_core.store.outputs import Figures
 from sft_core.text.token_rows import TokenRows
 from sft_core.training import checkpoints
 from sft_core.training.adapters import check_adapter_moved, load_adapter
@@ -148,7 +148,7 @@ def _finish_output(job: Job, rows: TokenRows, history: list[dict[str, float]]) -
         (model / clutter).unlink(missing_ok=True)
     if job.settings.lora:
         check_adapter_moved(model)
-        name_the_base(model, job.execution.base)
+        record_base_model(model, job.execution.base)
     # So that the gate can leave out whatever a model was trained on, if the split ever moves.
     for file, column in ((GROUPS, "group"), (ROW_IDS, "id")):
         earlier = map(np.load, job.start.glob(file)) if job.start else ()

@@ -100,7 +100,7 @@ def _answer(into, value):
 
 
 @contextmanager
-def host_with(_folder, *cards, visible=None):
+def host_with(*cards, visible=None):
     """A driver that has these, and a torch that says that it was built for CUDA."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pynvml, "nvmlLib", Driver(cards))

@@ -6,7 +6,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.commands.doctor import Check
 from sft_core.config.settings.model import Precision
 from sft_core.memory.forecast import Forecast, gigabytes
-from sft_core.store.outputs import Figures
+from sft_core.store import Figures
 
 # How far a step's loss or gradient norm may differ by rounding alone.
 _ROUNDING: dict[Precision, float] = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 5e-2}

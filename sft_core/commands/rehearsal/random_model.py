@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from sft_core.commands.rehearsal.materials import TOKENS, RandomModelJob
 from sft_core.host.workers import heartbeat, serve_job
 from sft_core.memory.skeleton import skeleton
-from sft_core.store.outputs import Figures
+from sft_core.store import Figures
 from sft_core.text.profile import PROFILE, Profile
 
 _Tensors = Iterator[tuple[str, torch.Tensor]]

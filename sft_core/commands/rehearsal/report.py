@@ -17,8 +17,8 @@ from sft_core.config.recipe import Request
 from sft_core.host.hardware import cores, driver_version, gpus, host_memory
 from sft_core.host.processes import last_lines
 from sft_core.pipeline.resolving import resolve_in
-from sft_core.store.home import Home
-from sft_core.store.outputs import FAILED_LOGS, Figures
+from sft_core.store import Figures, Home
+from sft_core.store.outputs import FAILED_LOGS
 
 _LIBRARIES = (
     *("sft", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed", "bitsandbytes"),

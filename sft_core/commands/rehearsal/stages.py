@@ -23,8 +23,7 @@ from sft_core.memory.survey import Survey, survey
 from sft_core.model.files import config_files, pin_model
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.pipeline.preflight import check_machine
-from sft_core.store.home import Home
-from sft_core.store.outputs import Figures
+from sft_core.store import Figures, Home
 from sft_core.training import launcher
 from sft_core.training.job import execution_for, settings_for
 from sft_core.training.memory_plan import forecast_for, longest_allowed
@@ -67,8 +66,8 @@ class Rehearsal:
         check_machine(self._recipe)
         self._model = pin_model(self._recipe.model)
         self._recipe = _shortened(self._recipe, self._home)
-        surveyed = survey(self._home, self._recipe, self._model).do(Home(self._folder))
-        found = Survey(**surveyed.figures)
+        try_survey = survey(self._home, self._recipe, self._model).do(Home(self._folder))
+        found = Survey(**try_survey.figures)
         self._longest = longest_allowed(self._recipe, found)
         expected = forecast_for(self._home, self._recipe, self._model, found, self._longest)
         self.figures["forecast"] = expected.model_dump(mode="json")

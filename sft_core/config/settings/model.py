@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator
 
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings.types import Name, Names, Number, Positive, Whole, unless_null
+from sft_core.config.settings.types import Name, Names, Number, Positive, Whole, without_nulls
 
 Precision = Literal["float32", "bfloat16", "float16"]
 Attention = Literal["auto", "sdpa", "eager", "flash_attention_2"]
@@ -26,7 +26,7 @@ class ModelSettings(Frozen):
     """A Jinja file to use in place of the model's own chat template."""
     template_options: Annotated[
         dict[str, JsonValue],
-        BeforeValidator(unless_null),
+        BeforeValidator(without_nulls),
         AfterValidator(checked_template_options),
     ] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""

@@ -15,7 +15,7 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
-def unless_null(entries: Any) -> Any:
+def without_nulls(entries: Any) -> Any:
     if not isinstance(entries, dict):
         return {} if entries is None else entries
     return {key: value for key, value in entries.items() if value is not None}
@@ -57,5 +57,5 @@ Values = Annotated[tuple[JsonValue, ...], BeforeValidator(listed)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 Limits = Annotated[
     dict[str, Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]],
-    BeforeValidator(lambda limits: unless_null(_with_dotted_keys(limits))),
+    BeforeValidator(lambda limits: without_nulls(_with_dotted_keys(limits))),
 ]

@@ -15,7 +15,7 @@ from sft_core.config.settings.types import (
     Positive,
     Values,
     listed,
-    unless_null,
+    without_nulls,
 )
 
 
@@ -90,7 +90,7 @@ class ValidationSettings(Frozen):
     """The columns to break metrics down by. `{column: A, label: B}` takes its labels from B."""
     sets: Annotated[
         dict[Annotated[Name, Field(pattern=r"^\w[\w-]*$")], SetSettings],
-        BeforeValidator(unless_null),
+        BeforeValidator(without_nulls),
     ] = {}
     """Extra evaluation sets by name. Each is a path, or settings such as `path` and `split`."""
     reasoning: ReasoningSettings | None = None

@@ -11,11 +11,10 @@ from sft_core.evaluation.metrics import is_labelled
 from sft_core.evaluation.report import summary, tables
 from sft_core.evaluation.report.changes import Change, changes_of
 from sft_core.evaluation.report.follow_ups import follow_ups
-from sft_core.evaluation.report.headline import headline
 from sft_core.evaluation.report.plots import Night, Plot, plots
+from sft_core.evaluation.report.summary import headline
 from sft_core.evaluation.validation import Validation
-from sft_core.store.home import Home
-from sft_core.store.outputs import Output
+from sft_core.store import Home, Output
 from sft_core.store.runs import RunRecord, all_runs
 from sft_core.text.rendering import verdicts_of
 from sft_core.training.report import history_of

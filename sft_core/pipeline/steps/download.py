@@ -8,11 +8,10 @@ from sft_core.data.source import Source, Table
 from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.assessment import Suite
 from sft_core.model.files import tokenizer_work, weights_work
-from sft_core.pipeline.context import Context, Run
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.rejections import warn_of_rejections
-from sft_core.pipeline.step import NETWORK, step
-from sft_core.store.outputs import NOTHING, UNBUILT, Output, Part, Work
+from sft_core.pipeline.step import NETWORK, Context, Run, step
+from sft_core.store import NOTHING, UNBUILT, Output, Part, Work
 from sft_core.training.start import start_work
 
 

@@ -1,9 +1,8 @@
 """The task that comes before the steps. It has no output in the store, and no line in the plan."""
 
 from sft_core.pipeline import preflight
-from sft_core.pipeline.context import Run
 from sft_core.pipeline.pins import PINS, Pins, pin_all, saved_pins
-from sft_core.pipeline.step import NETWORK, step
+from sft_core.pipeline.step import NETWORK, Run, step
 from sft_core.release.hub import open_repository
 
 

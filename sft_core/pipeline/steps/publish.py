@@ -2,16 +2,15 @@
 
 import logging
 
-from sft_core.evaluation.report.headline import as_promoted
+from sft_core.evaluation.report.summary import as_promoted
 from sft_core.evaluation.validation import Validation
-from sft_core.pipeline.context import Run
 from sft_core.pipeline.planner import Planner
-from sft_core.pipeline.step import NETWORK, step
+from sft_core.pipeline.step import NETWORK, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.steps.validate import validate
 from sft_core.release.publish import ChampionMoved, Publisher
+from sft_core.store import Output
 from sft_core.store.champions import read_champions
-from sft_core.store.outputs import Output
 from sft_core.store.runs import REPORT
 
 log = logging.getLogger(__name__)

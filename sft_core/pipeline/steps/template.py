@@ -1,10 +1,9 @@
 """The template step."""
 
-from sft_core.pipeline.context import Context, Run
 from sft_core.pipeline.rejections import check_rejections
-from sft_core.pipeline.step import step
+from sft_core.pipeline.step import Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
-from sft_core.store.outputs import Output
+from sft_core.store import Output
 from sft_core.text.template import template_stream, template_work
 
 

@@ -7,12 +7,11 @@ from sft_core.base.errors import BadInput
 from sft_core.data.source import Table
 from sft_core.evaluation.evaluator import Evaluator, Unreadable
 from sft_core.model.champions import load_champion
-from sft_core.pipeline.context import Context, Run
 from sft_core.pipeline.rejections import check_rejections
-from sft_core.pipeline.step import step
+from sft_core.pipeline.step import Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
+from sft_core.store import Output, Part
 from sft_core.store.champions import held_champions
-from sft_core.store.outputs import Output, Part
 from sft_core.text.report import data_report
 from sft_core.text.tokenize import check_tokenized, tokenize_stream, tokenize_work
 

@@ -1,11 +1,10 @@
 """The train step."""
 
-from sft_core.pipeline.context import Context, Run
 from sft_core.pipeline.planner import Planner
-from sft_core.pipeline.step import WORKER, step
+from sft_core.pipeline.step import WORKER, Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.upgrading import upgrade_effect
-from sft_core.store.outputs import NOTHING, Output
+from sft_core.store import NOTHING, Output
 from sft_core.training.report import training_report
 from sft_core.training.work import continuing, train_work
 

@@ -13,14 +13,13 @@ from sft_core.evaluation.comparison import compare
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
 from sft_core.model.spec import numerics_for
-from sft_core.pipeline.context import Context, Run
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.planner import Planner, Status, Unscored
-from sft_core.pipeline.step import WORKER, step
+from sft_core.pipeline.step import WORKER, Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
+from sft_core.store import Output
 from sft_core.store.champions import champion_folder
 from sft_core.store.models import WEIGHT_FILES, Model, RowForm
-from sft_core.store.outputs import Output
 from sft_core.store.runs import REPORT, Decision
 from sft_core.store.stored_recipe import StoredRecipe
 from sft_core.training.work import lineage_of

@@ -11,7 +11,7 @@ from tests.support import cuda
 
 @pytest.fixture(autouse=True)
 def four_gpus(tmp_path):
-    with cuda.host_with(tmp_path, *[cuda.H100] * 4):
+    with cuda.host_with(*[cuda.H100] * 4):
         yield
 
 

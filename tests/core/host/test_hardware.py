@@ -56,7 +56,7 @@ def recipe(**overrides):
 def test_only_the_chosen_devices_count(
     home, tmp_path, cards, visible, train, slots, processes, dtype, gigabytes
 ):
-    with host_with(tmp_path, *cards, visible=visible):
+    with host_with(*cards, visible=visible):
         runtime, precision = runtime_for(home, own := recipe(train=train)), precision_for(own)
     [node] = runtime.nodes
 
@@ -66,12 +66,12 @@ def test_only_the_chosen_devices_count(
 
 @pytest.mark.parametrize("visible", ["", "-1"])
 def test_an_empty_list_of_visible_devices_means_the_cpu(tmp_path, visible):
-    with host_with(tmp_path, H100, visible=visible):
+    with host_with(H100, visible=visible):
         assert gpus() == ()
 
 
 def test_workers_are_given_a_mig_slice_by_its_id(tmp_path):
-    with host_with(tmp_path, H100, DIVIDED, visible=slice_id(1, 1)):
+    with host_with(H100, DIVIDED, visible=slice_id(1, 1)):
         node = this_host(recipe().train)
         [launcher], scorer = launchers([node], True, Frozen()), seeing_only(list(node.slots))
     [world] = (each for each in launcher.arguments if each.startswith("--world_info="))
@@ -92,16 +92,16 @@ def test_workers_are_given_a_mig_slice_by_its_id(tmp_path):
     ],
 )
 def test_what_the_card_cannot_do_is_refused_at_once(tmp_path, card, overrides, message):
-    with host_with(tmp_path, card), pytest.raises(BadInput, match=message):
+    with host_with(card), pytest.raises(BadInput, match=message):
         check_machine(recipe(**overrides))
 
 
 def test_without_a_driver_there_is_no_gpu_and_one_that_hangs_is_named(tmp_path, monkeypatch):
-    with host_with(tmp_path):
+    with host_with():
         assert (gpus(), hardware.driver_version()) == ((), None)
-    with host_with(tmp_path, H100):
+    with host_with(H100):
         assert hardware.driver_version() == "580.65.06"
     monkeypatch.setattr(hardware, "_ANSWER_SECONDS", 0.1)
     monkeypatch.setattr(Driver, "nvmlInitWithFlags", lambda *_: time.sleep(2) or 1)
-    with host_with(tmp_path, H100), pytest.raises(Failure, match="has hung"):
+    with host_with(H100), pytest.raises(Failure, match="has hung"):
         gpus()

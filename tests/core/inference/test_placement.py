@@ -168,7 +168,7 @@ def test_each_replica_gets_as_many_gpus_as_it_needs(
     (tmp_path / "config.json").write_text(json.dumps({"dtype": "bfloat16"}))
     with (tmp_path / "pytorch_model.bin").open("wb") as sparse:
         sparse.truncate(round(2e9 * billions))
-    with cuda.host_with(tmp_path, *cards):
+    with cuda.host_with(*cards):
         recipe = recipe_of("cot-verify", tmp_path, "rows.jsonl", model={"quantize": quantize})
         how = {"numerics": numerics_for(recipe), "runtime": runtime_for(home, recipe)}
         spec = ModelSpec(weights=tmp_path, tokenizer=tmp_path, **how)

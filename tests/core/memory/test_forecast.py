@@ -47,23 +47,23 @@ def survey_in_process(monkeypatch, surveyed_job):
 
 
 @pytest.fixture
-def seven_b(home, tmp_path, config_folder, surveyed):
-    """The forecast on these cards. What a pass saves is surveyed once, on a 4090."""
+def seven_b(home, tmp_path, config_folder, try_survey):
+    """The forecast on these cards. What a pass saves is try_survey once, on a 4090."""
 
     def recipe(**overrides):
         return recipe_of("cot-verify", config_folder("7b"), "rows.jsonl", **overrides)
 
-    with cuda.host_with(tmp_path, cuda.RTX_4090):
-        found = surveyed(recipe())
+    with cuda.host_with(cuda.RTX_4090):
+        found = try_survey(recipe())
 
     class SevenB:
         def forecast(self, *cards, tokens=5000, **overrides):
-            with cuda.host_with(tmp_path, *cards):
+            with cuda.host_with(*cards):
                 own = recipe(**overrides)
                 return forecast_for(home, own, pin_model(own.model), found, Row(tokens=tokens))
 
         def budget(self, *cards):
-            with cuda.host_with(tmp_path, *cards):
+            with cuda.host_with(*cards):
                 execution = execution_for(home, recipe(), pin_model(recipe().model))
                 setup = memory_setup(settings_for(recipe()), execution, execution.runtime.device)
                 return Budget(found.footprint, setup)
@@ -222,7 +222,7 @@ def test_what_cannot_train_is_refused_from_its_config_alone(
     monkeypatch.setattr(preflight, "is_hub_id", lambda name: True)
     recipe = recipe_of("cot-verify", tmp_path / "model", "rows.jsonl")
 
-    with cuda.host_with(tmp_path, cuda.T4), pytest.raises(BadInput, match=message):
+    with cuda.host_with(cuda.T4), pytest.raises(BadInput, match=message):
         preflight.check_room(home, recipe, pin_model(recipe.model), lambda w: w.do(home))
 
 
@@ -247,7 +247,7 @@ def test_plan_says_that_the_7b_does_not_fit_a_t4_and_what_would(
     monkeypatch.setenv("SFT_HOME", str(tmp_path / "home"))
     data = write_jsonl(tmp_path / "rows.jsonl", graded(40))
     arguments = ["plan", "cot-verify", "--model", str(config_folder("7b")), "--data", str(data)]
-    with cuda.host_with(tmp_path, cuda.T4):
+    with cuda.host_with(cuda.T4):
         result = CliRunner().invoke(training.app, [*arguments, "--json"], catch_exceptions=False)
     memory = json.loads(result.stdout)["memory"]
 

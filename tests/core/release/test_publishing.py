@@ -69,11 +69,11 @@ def test_an_upload_that_fails_is_worth_a_retry_which_leaves_one_commit(
 
 
 def test_the_request_for_which_xet_has_no_timeout_is_given_up(own_hub, upload, monkeypatch):
-    monkeypatch.setattr("sft_core.remote.policy.patience", lambda: 0.5)
+    monkeypatch.setattr("sft_core.remote.policy.long_timeout", lambda: 0.5)
     own_hub.faults["shard"] = ["stalled"]
     with pytest.raises(Unavailable, match="stood still"):
         upload()
-    monkeypatch.setattr("sft_core.remote.policy.patience", lambda: 600)
+    monkeypatch.setattr("sft_core.remote.policy.long_timeout", lambda: 600)
 
     assert upload() == own_hub.model(REPO).sha()
 

@@ -5,7 +5,7 @@ from sft_core.remote import policy
 
 
 def test_the_last_pause_alone_outlasts_the_hubs_rate_window():
-    assert policy.pauses()[-1] >= 5 * 60
+    assert policy.retry_delays()[-1] >= 5 * 60
 
 
 def test_a_longer_timeout_that_was_set_for_the_hubs_client_is_not_cut_short(monkeypatch):
