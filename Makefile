@@ -50,4 +50,4 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.pipeline $(if $(GRADED),--graded $(GRADED))
 
 docs: $(INSTALLED)
-	$(BIN)/python -m sft_core.config.reference > docs/settings.md
+	$(BIN)/python docs/settings_reference.py > docs/settings.md
