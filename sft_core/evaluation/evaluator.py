@@ -68,15 +68,8 @@ class Evaluator:
     def scores(self, model: Model, tokens: Part, name: str = "the model") -> pd.DataFrame:
         """A row for each example, with its group. `name` is for progress messages."""
         spec, max_rows = self._spec(model), self.recipe.validation.max_rows
-        work = Work(
-            "score",
-            scoring.VERSION,
-            scoring.score_to_file,
-            scoring.ScoreSettings(model=spec.numerics, max_rows=max_rows),
-            inputs={"rows": tokens, **model.parts},
-            how={"engines": self.engines, "model": spec, "name": name},
-            before_waiting=self.engines.close,
-        )
+        job = scoring.ScoreJob(model=spec, rows=tokens.path, max_rows=max_rows, name=name)
+        work = scoring.score_work(self.engines, job, {"rows": tokens, **model.parts})
         return scoring.read_scores(self.do(work).folder)
 
     def solutions(self, model: Model, problems: Output) -> Part:

@@ -20,7 +20,7 @@ class EngineJob(Frozen):
     """What every job for an engine has. The pool fills in the last three fields."""
 
     model: ModelSpec
-    work: Path
+    work: Path = Path()
     """A folder that outlasts a failed attempt, for partial results and logs."""
     replica: int = 0
     replicas: int = 1

@@ -8,10 +8,7 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from sft_core.host.workers import heartbeat
-from sft_core.inference.generation import (
-    Completion,
-    Sampling,
-)
+from sft_core.inference.generation import Completion, Sampling
 from sft_core.model.paths import input_device
 from sft_core.model.spec import ModelSpec
 from sft_core.text.endings import end_ids

@@ -7,8 +7,8 @@ import pandas as pd
 
 from sft_core.base.frozen import Frozen
 from sft_core.inference.pool import EngineJob, EnginePool
-from sft_core.model.spec import ModelSpec, Numerics
-from sft_core.store import Figures
+from sft_core.model.spec import Numerics
+from sft_core.store import Figures, Part, Work
 
 # Raise this when the same model and rows would get other scores.
 VERSION = "1"
@@ -44,22 +44,16 @@ def score(
     return scores.set_index("id"), figures | {"rows": len(scores)}
 
 
-def score_to_file(
-    settings: ScoreSettings,
-    output: Path,
-    rows: Path,
-    engines: EnginePool,
-    model: ModelSpec,
-    name: str,
-    **_weights: Path,
-) -> Figures:
-    """The function of cached work. The weights are in its key, and are loaded through `model`."""
-    job = ScoreJob(
-        model=model, work=output.parent, rows=rows, max_rows=settings.max_rows, name=name
-    )
-    scores, figures = score(engines, job)
-    scores.reset_index().to_parquet(output / SCORES, index=False)
-    return figures
+def score_work(engines: EnginePool, job: ScoreJob, inputs: dict[str, Part]) -> Work:
+    """`inputs` are the job's rows and weights, which make up the cache key."""
+
+    def save_scores(_settings: ScoreSettings, output: Path, **_inputs: Path) -> Figures:
+        scores, figures = score(engines, job.but(work=output.parent))
+        scores.reset_index().to_parquet(output / SCORES, index=False)
+        return figures
+
+    settings = ScoreSettings(model=job.model.numerics, max_rows=job.max_rows)
+    return Work("score", VERSION, save_scores, settings, inputs, before_waiting=engines.close)
 
 
 def read_scores(output: Path) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from sft_core.base.locations import is_hub_id
@@ -10,6 +11,8 @@ from sft_core.text.endings import generation_config
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE
 
 ADAPTER_CONFIG = "adapter_config.json"
+CONFIGS = ("config.json", "tokenizer_config.json")
+"""The files that may have an `auto_map`, which names the code that `trust_remote_code` runs."""
 MARKER = "sft.json"
 """In an exported folder, the file that holds the model's id."""
 
@@ -26,6 +29,26 @@ def record_base_model(adapter: Path, base: ModelPin) -> None:
     config["revision"] = base.revision if is_hub_id(base.name) else None
     config["target_modules"] = sorted(config["target_modules"])
     write_json(adapter / ADAPTER_CONFIG, config)
+
+
+def without_missing_code(config: Path, files: Collection[str]) -> bytes:
+    """The config, without the entries of `auto_map` whose Python files are not among `files`.
+
+    transformers saves the code that it has run. Where it ran its own classes, it still copies the
+    base model's map, and loading with `trust_remote_code` then fails.
+    """
+    fields = json.loads(config.read_bytes())
+    if not isinstance(classes := fields.pop("auto_map", None), dict):
+        return config.read_bytes()
+    if kept := {name: each for name, each in classes.items() if _is_there(each, files)}:
+        fields["auto_map"] = kept
+    return (json.dumps(fields, indent=2) + "\n").encode()
+
+
+def _is_there(reference: str | list[str | None], files: Collection[str]) -> bool:
+    """`module.Class`, or `owner/repo--module.Class`; for a tokenizer, a slow and a fast one."""
+    names = [reference] if isinstance(reference, str) else filter(None, reference)
+    return all("--" in name or f"{name.rpartition('.')[0]}.py" in files for name in names)
 
 
 def write_json(path: Path, value: object) -> None:

@@ -11,8 +11,14 @@ report.html     the evidence on which it was promoted
 import shutil
 from pathlib import Path
 
-from sft_core.model.folder import MARKER, add_tokenizer, record_base_model, write_json
-from sft_core.release.remote_code import CONFIGS, without_missing_code
+from sft_core.model.folder import (
+    CONFIGS,
+    MARKER,
+    add_tokenizer,
+    record_base_model,
+    without_missing_code,
+    write_json,
+)
 from sft_core.store.models import GROUPS, ROW_IDS, Model
 
 CARD = "README.md"

@@ -6,8 +6,7 @@ written last, so a failure leaves the champion as it was.
 
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -22,21 +21,14 @@ from sft_core.evaluation.validation import Validation
 from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
 from sft_core.model.champions import load_champion
+from sft_core.model.folder import without_missing_code
 from sft_core.model.spec import ModelSpec
 from sft_core.release import hub
 from sft_core.release.card import model_card
 from sft_core.release.export import CARD, export
 from sft_core.release.export_check import REFERENCE_LOSSES, export_check_work
-from sft_core.release.remote_code import without_missing_code
 from sft_core.store import Do, Home
-from sft_core.store.champions import (
-    Champion,
-    Champions,
-    champion_folder,
-    champion_lock,
-    champions_file,
-    read_champions,
-)
+from sft_core.store.champions import Champion, Champions, champion_folder, locked_champions
 from sft_core.store.contents import Contents, is_intact, list_contents
 from sft_core.store.outputs import part_of
 from sft_core.store.runs import REPORT, Published
@@ -67,7 +59,7 @@ class Publisher:
 
     def promote(self, run_id: str, validation: Validation) -> Release:
         candidate, recipe = validation.candidate, self.recipe
-        with self._locked_champions() as champions:
+        with locked_champions(self.home, self.track) as champions:
             before = champions.current
             if before and before.id == candidate.id:
                 champion = before.but(files=self._exported(champions, validation))
@@ -79,11 +71,11 @@ class Publisher:
             if published and champion.recipe.publish != recipe.publish:
                 champion = champion.with_section("publish", recipe.publish)
             if champion != before:
-                champions.with_champion(champion).save(champions_file(self.home, self.track))
+                champions.with_champion(champion).store(self.home, self.track)
         return self._outcome(champion, published, changed=champion != before)
 
     def roll_back(self) -> Release:
-        with self._locked_champions() as champions:
+        with locked_champions(self.home, self.track) as champions:
             if len(champions.history) < 2:
                 count = "only one champion" if champions.history else "no champion"
                 raise BadInput(f"{self.track} has had {count}, so there is none to go back to.")
@@ -100,7 +92,7 @@ class Publisher:
             restored = restored.but(published=published or restored.published)
             champions.but(
                 history=(*older, restored), rolled_back=(*champions.rolled_back, withdrawn.id)
-            ).save(champions_file(self.home, self.track))
+            ).store(self.home, self.track)
         return self._outcome(restored, published, changed=True)
 
     def _outcome(self, champion: Champion, published: Published | None, changed: bool) -> Release:
@@ -112,11 +104,6 @@ class Publisher:
             published=published,
             changed=changed,
         )
-
-    @contextmanager
-    def _locked_champions(self) -> Iterator[Champions]:
-        with self.home.lock(champion_lock(self.track), f"another run to publish {self.track}"):
-            yield read_champions(self.home, self.track)
 
     def _new_champion(self, champions: Champions, run_id: str, validation: Validation) -> Champion:
         candidate, decision, before = validation.candidate, validation.decision, champions.current

@@ -85,6 +85,9 @@ class Champions(Document):
             promotions=max(self.promotions, champion.number),
         )
 
+    def store(self, home: Home, track: str) -> None:
+        self.save(champions_file(home, track))
+
 
 def champions_file(home: Home, track: str) -> Path:
     return home.champions(track) / "champions.json"
@@ -127,3 +130,10 @@ def held_champions(home: Home, track: str) -> Iterator[Champions]:
             if read_champions(home, track).reference_ids == champions.reference_ids:
                 yield champions
                 return
+
+
+@contextmanager
+def locked_champions(home: Home, track: str) -> Iterator[Champions]:
+    """Read the champions in order to change them. No other run can until the block ends."""
+    with home.lock(champion_lock(track), f"another run to publish {track}"):
+        yield read_champions(home, track)

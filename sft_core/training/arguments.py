@@ -83,4 +83,4 @@ def deepspeed_config(job: Job) -> dict[str, Any]:
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # Offloading then needs no compiler.
     }
-    return merge(config, job.execution.deepspeed)
+    return merge(config, job.execution.train.deepspeed)

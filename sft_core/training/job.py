@@ -50,11 +50,6 @@ class ExecutionSettings(Frozen):
     """The recipe's section. Read whatever decides the weights from `TrainingSettings` instead."""
     eval_rows: int | None
 
-    @property
-    def deepspeed(self) -> dict[str, JsonValue]:
-        """All of `train.deepspeed`. The cache key has only the part that may change the weights."""
-        return self.train.deepspeed
-
 
 class Job(Frozen):
     settings: TrainingSettings
@@ -94,7 +89,7 @@ def execution_for(home: Home, recipe: Recipe, base: ModelPin) -> ExecutionSettin
 
 def memory_setup(settings: TrainingSettings, execution: ExecutionSettings, device: Device) -> Setup:
     """The settings that decide memory use. `train.deepspeed` and `train.extra` take precedence."""
-    own: Any = execution.deepspeed.get("zero_optimization") or {}
+    own: Any = execution.train.deepspeed.get("zero_optimization") or {}
     stage, bucket = own.get("stage", execution.train.zero_stage), own.get("reduce_bucket_size")
     optimizer = str(settings.extra.get("optim", "8bit" if settings.adam_8bit else ""))
     checkpointing = execution.train.extra.get("activation_checkpointing")

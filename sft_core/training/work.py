@@ -56,7 +56,7 @@ def _equivalents(home: Home, work: Work) -> list[Work]:
     """The same training under each cache key that it may be stored under. The first release had
     all of `train.deepspeed` in the key, even what cannot change the weights."""
     stored = (Manifest.at(file) for file in home.root.glob(f"outputs/train/*/{MANIFEST}"))
-    whole = work.how["execution"].deepspeed
+    whole = work.how["execution"].train.deepspeed
     configs = [affecting_weights(whole), whole]
     configs += [each.key.settings.get("deepspeed", {}) for each in stored if each]
     alike = {digest_of(each): each for each in configs if affecting_weights(each) == configs[0]}

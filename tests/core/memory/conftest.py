@@ -21,7 +21,7 @@ def surveyed_job():
 
 
 @pytest.fixture(scope="session")
-def try_survey(home, surveyed_job):
+def surveyed(home, surveyed_job):
     def of(recipe):
         work = survey(home, recipe, pin_model(recipe.model))
         return surveyed_job(SurveyJob(settings=work.settings, **work.how))

@@ -64,11 +64,11 @@ def really(recipe, budget, sequences, checkpointing):
     ],
 )
 def test_the_estimate_is_within_a_tenth_of_what_autograd_saves(
-    home, tmp_path, config_folder, try_survey, name, model, sequences, path, checkpointing
+    home, tmp_path, config_folder, surveyed, name, model, sequences, path, checkpointing
 ):
     with cuda.host_with(cuda.RTX_4090):
         recipe = recipe_of(name, config_folder(model), "rows.jsonl")
-        budget = budget_of(home, recipe, try_survey(recipe).footprint)
+        budget = budget_of(home, recipe, surveyed(recipe).footprint)
     saved, peak = really(recipe, budget, sequences, checkpointing)
     shape = Shape.of(budget.path, sequences)
     estimate = budget.footprint.activations.saved(shape, checkpointing)

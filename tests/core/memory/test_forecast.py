@@ -47,14 +47,14 @@ def survey_in_process(monkeypatch, surveyed_job):
 
 
 @pytest.fixture
-def seven_b(home, tmp_path, config_folder, try_survey):
-    """The forecast on these cards. What a pass saves is try_survey once, on a 4090."""
+def seven_b(home, tmp_path, config_folder, surveyed):
+    """The forecast on these cards. What a pass saves is surveyed once, on a 4090."""
 
     def recipe(**overrides):
         return recipe_of("cot-verify", config_folder("7b"), "rows.jsonl", **overrides)
 
     with cuda.host_with(cuda.RTX_4090):
-        found = try_survey(recipe())
+        found = surveyed(recipe())
 
     class SevenB:
         def forecast(self, *cards, tokens=5000, **overrides):

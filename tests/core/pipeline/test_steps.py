@@ -89,7 +89,9 @@ def test_a_training_whose_key_holds_its_bucket_size_is_still_found(prepare):
     for size in (123, 456):
         now = prepare("train.seed=7", f"{bucket}={size}").train
         assert now.key == released.key != work.key
-        assert now.how["execution"].deepspeed == {"zero_optimization": {"reduce_bucket_size": size}}
+        assert now.how["execution"].train.deepspeed == {
+            "zero_optimization": {"reduce_bucket_size": size}
+        }
 
 
 def test_slicing_by_a_column_reads_the_rows_again_and_no_more(prepare):
