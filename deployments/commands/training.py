@@ -41,7 +41,7 @@ def resume(run: RunId, as_json: Json = False) -> None:
 def plan(request: "Request", as_json: Json = False) -> None:
     """Show which steps would run and why, and the memory needed."""
     from deployments import terminal
-    from sft_core.commands.plan import plan
+    from sft_core.pipeline.plan import plan
     from sft_core.pipeline.resolving import resolve_in
     from sft_core.training.memory_plan import describe
 

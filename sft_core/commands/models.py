@@ -94,10 +94,10 @@ def promote(run: str, repo_id: str | None) -> Release:
                 raise BadInput(f"--repo-id should be OWNER/NAME, not {repo_id!r}.") from None
             recipe = recipe.but(publish=publish)
         reason = f"Promoted by hand. The gate said: {decision.reason}"
-        forced = validation.but(
-            decision=decision.but(promoted=True, verdict="forced", reason=reason)
-        )
-        release = Publisher(home, record.line or recipe.name, recipe, do).promote(record.id, forced)
+        forced = decision.but(promoted=True, verdict="forced", reason=reason)
+        validation = validation.but(decision=forced)
+        publisher = Publisher(home, record.line or recipe.name, recipe, do)
+        release = publisher.promote(record.id, validation)
     if release.published and record.state != "running":
         record.but(published=release.published).store(home)
     return release
@@ -143,6 +143,5 @@ def _validation_of(home: Home, record: RunRecord) -> Validation:
                 "damaged" if part.path.exists() else "missing. `sft gc` keeps only keep.runs runs"
             )
             raise Failure(f"The model of run {record.id[:8]}, in {part.path}, is {fate}.")
-    return validation.but(
-        candidate=model, report=validation.report and home.relocated(validation.report)
-    )
+    report = validation.report and home.relocated(validation.report)
+    return validation.but(candidate=model, report=report)

@@ -23,6 +23,8 @@ from sft_core.store.runs import Against, Metrics, Slice
 
 log = logging.getLogger(__name__)
 
+_HELD_OUT = ""  # The held-out rows among the named sets, none of which can have this name.
+
 
 @dataclass(frozen=True)
 class Suite:
@@ -64,27 +66,28 @@ def assess(
     references: Mapping[Against, Model],
     history: Sequence[ModelRecord] = (),
 ) -> Assessment:
-    """`history` has the earlier champions, from which one of these models may have continued."""
+    """The named sets are scored only by the model and its first reference. `history` has the
+    earlier champions, from which one of these models may have continued training."""
     recipe, do, held_out = evaluator.recipe, evaluator.do, suite.held_out
-    models = dict([("candidate", model), *references.items()])
+    models, first = dict([("candidate", model), *references.items()]), next(iter(references))
     earlier = [each.recipe.data for each in history]
-    # All is tokenized before a device is taken, and each model is then loaded once. The sets are
-    # scored by the model and its first reference only.
-    tables = [held_out, *suite.sets.values()]
-    tokens = [
-        [evaluator.tokens(each, table) for table in (tables if place < 2 else tables[:1])]
-        for place, each in enumerate(models.values())
-    ]
-    with evaluator:
-        scores = [
-            [evaluator.scores(each, rows, f"the {name}") for rows in own]
-            for (name, each), own in zip(models.items(), tokens, strict=True)
-        ]
+    # Everything is tokenized before a device is taken, and in an order that loads each model once.
+    tokens = {
+        (who, name): evaluator.tokens(each, table)
+        for who, each in models.items()
+        for name, table in {_HELD_OUT: held_out, **suite.sets}.items()
+        if name == _HELD_OUT or who in ("candidate", first)
+    }
+    with evaluator.engines:
+        scores = {
+            (who, name): evaluator.scores(models[who], rows, f"the {who}")
+            for (who, name), rows in tokens.items()
+        }
         if suite.problems:
             solvers = model, base_of(evaluator, suite, model)
             solutions = [evaluator.solutions(each, suite.problems) for each in solvers]
 
-    common = _common_rows([own[0] for own in scores])
+    common = _common_rows([scores[who, _HELD_OUT] for who in models])
     seen = [trained_on(each, held_out, common[0], earlier, do) for each in models.values()]
     unseen = ~pd.concat(seen, axis=1).any(axis=1)
     if not unseen.any():
@@ -94,8 +97,8 @@ def assess(
         )
     ours, *theirs = (table[unseen] for table in common)
     metrics, reference = metrics_of(ours), metrics_of(theirs[0])
-    for place, (name, table) in enumerate(suite.sets.items(), start=1):
-        own, other = _common_rows([scores[0][place], scores[1][place]])
+    for name, table in suite.sets.items():
+        own, other = _common_rows([scores["candidate", name], scores[first, name]])
         if overlap := int(trained_on(model, table, own, earlier, do).sum()):
             log.warning("%d rows of the set %s share a group with training rows", overlap, name)
         metrics |= _prefixed(f"{name}.", metrics_of(own) | {"rows": len(own), "overlap": overlap})
@@ -110,7 +113,7 @@ def assess(
         slices = tuple(slices_of(slice_by, columns, ours, theirs[0]))
     return Assessment(
         table=held_out.rows.path,
-        tokens=tokens[0][0].path,
+        tokens=tokens["candidate", _HELD_OUT].path,
         scores=ours,
         references=dict(zip(references, theirs, strict=True)),
         left_out=int((~unseen).sum()),

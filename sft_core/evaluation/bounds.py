@@ -63,9 +63,8 @@ class Estimate:
         # A row of a rare class weighs more, and so does the group that an unseen fault might hit.
         heaviest = (np.bincount(classes, np.bincount(groups, weights)[groups]) / sizes).max()
         value = means.mean()
-        return cls(
-            value + by_group, value + heaviest * (least - value), value + heaviest * (1 - value)
-        )
+        worst, best = value + heaviest * (least - value), value + heaviest * (1 - value)
+        return cls(value + by_group, worst, best)
 
     @classmethod
     def of_relative_fall(cls, ours: pd.DataFrame, theirs: pd.DataFrame) -> Self:

@@ -1,7 +1,6 @@
 """`Evaluator`: from a model and rows to scores, each piece as cached work."""
 
 from dataclasses import dataclass, field
-from typing import Self
 
 import pandas as pd
 
@@ -9,12 +8,12 @@ from sft_core.base.errors import Failure, file_listing
 from sft_core.config.settings import Recipe
 from sft_core.data.source import Table
 from sft_core.evaluation.rereading import as_read_by
-from sft_core.inference import scoring, solving
-from sft_core.inference.generation import Sampling
+from sft_core.inference import scoring
 from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
+from sft_core.inference.solving import SOLUTIONS, solve_work
 from sft_core.model.spec import ModelSpec
-from sft_core.store import Do, Home, Output, Part, Work
+from sft_core.store import Do, Home, Output, Part
 from sft_core.store.models import Model
 from sft_core.text.template import template_work
 from sft_core.text.tokenize import tokenize_work
@@ -33,7 +32,7 @@ class Unreadable(Failure):
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Use it in a `with` block: a model stays loaded for the next call until the block ends."""
+    """Call it inside `with evaluator.engines`. A model stays loaded until that block ends."""
 
     home: Home
     recipe: Recipe
@@ -41,18 +40,10 @@ class Evaluator:
     do: Do
     engines: EnginePool = field(default_factory=EnginePool)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.engines.close()
-
     def tokens(self, model: Model, table: Table) -> Part:
         """The table's rows as this model reads them."""
-        own_table = as_read_by(model, table, self.do)
-        return self.tokenized(
-            model.scoring_recipe(self.recipe), model.tokenizer, own_table, model.id
-        )
+        recipe, own_table = model.scoring_recipe(self.recipe), as_read_by(model, table, self.do)
+        return self.tokenized(recipe, model.tokenizer, own_table, model.id)
 
     def tokenized(self, recipe: Recipe, tokenizer: Part, table: Table, model_id: str = "") -> Part:
         """The same for any model with this recipe and tokenizer, such as one not yet trained."""
@@ -75,29 +66,12 @@ class Evaluator:
     def solutions(self, model: Model, problems: Output) -> Part:
         """What the model writes for the problems of `validation.reasoning`."""
         spec, parts, reasoning = self._spec(model), model.parts, self.recipe.validation.reasoning
-        assert reasoning
-        if served := bool(reasoning.serve or reasoning.endpoint):
+        if reasoning and (reasoning.serve or reasoning.endpoint):  # A server needs whole weights.
             parts = {"weights": merged(self.engines, model, spec, self.do)}
             spec = spec.but(weights=parts["weights"].path, adapter=None)
-        settings = solving.SolveSettings(
-            model=spec.numerics,
-            sampling=Sampling.of(reasoning),
-            instruction=reasoning.instruction,
-            samples=reasoning.samples,
-            served=served,
-            serve=reasoning.serve,
-            template_options=model.recipe.model.template_options or None,
-        )
-        work = Work(
-            "solve",
-            solving.SERVED_VERSION if served else solving.VERSION,
-            solving.solve,
-            settings,
-            {"questions": problems.part("questions.json"), "tokenizer": model.tokenizer, **parts},
-            how={"engines": self.engines, "model": spec, "reasoning": reasoning},
-            before_waiting=self.engines.close,
-        )
-        return self.do(work).part(solving.SOLUTIONS)
+        inputs = {"questions": problems.part("questions.json"), "tokenizer": model.tokenizer}
+        work = solve_work(self.engines, spec, model.scoring_recipe(self.recipe), inputs | parts)
+        return self.do(work).part(SOLUTIONS)
 
     def _spec(self, model: Model) -> ModelSpec:
         return ModelSpec.of(self.home, model.scoring_recipe(self.recipe), model)

@@ -35,9 +35,8 @@ class ReferenceLosses(Document):
         place = {identity: index for index, identity in enumerate(rows.examples["id"].tolist())}
         for identity, loss in scores.loss[:_REFERENCE_ROWS].items():
             sequences = rows.sequences(place[identity])
-            ids, targets = (
-                [each.tolist() for each in part] for part in zip(*sequences, strict=True)
-            )
+            ids = [each.ids.tolist() for each in sequences]
+            targets = [each.targets.tolist() for each in sequences]
             chosen.append(ReferenceLoss(ids=ids, targets=targets, loss=loss))
         return cls(numerics=numerics, rows=tuple(chosen))
 

@@ -140,14 +140,12 @@ def _ask_driver() -> list[Gpu]:
         handles = list(map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())))
     except nvml.NVMLError:  # There is no driver, or none that works.
         return []
-    found, slice_numbers = [], count(len(handles))
+    found, numbers = [], count(len(handles))  # Slices are numbered after the last GPU.
     for index, handle in enumerate(handles):
         major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
         card = _gpu(handle, index, major + minor / 10)
-        slices = [
-            _gpu(each, next(slice_numbers), card.capability, card) for each in _slices(handle)
-        ]
-        found += slices or [card]
+        slices = _slices(handle)
+        found += [_gpu(one, next(numbers), card.capability, card) for one in slices] or [card]
     return found
 
 

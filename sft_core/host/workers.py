@@ -66,11 +66,7 @@ class RunningWorker(ExitStack):
         (events := folder / "events.jsonl").touch()
         self._events, self._partial_line = self.enter_context(events.open("rb")), b""
         self.send(worker.job)
-        variables = {
-            **_ENVIRONMENT,
-            _HEARTBEAT_VARIABLE: str(self._heartbeat),
-            **worker.environment,
-        }
+        variables = _ENVIRONMENT | {_HEARTBEAT_VARIABLE: str(self._heartbeat), **worker.environment}
         command = [sys.executable, *worker.arguments, str(folder)]
         self.process = self.enter_context(guarded(command, variables, self.log, host=worker.host))
 

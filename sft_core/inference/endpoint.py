@@ -20,7 +20,7 @@ from sft_core.host.devices import reserved
 from sft_core.host.hardware import seeing_only
 from sft_core.host.processes import free_port, guarded, last_lines
 from sft_core.inference.completions import CompletionClient
-from sft_core.inference.generation import Completion, GenerationJob, finished, in_order
+from sft_core.inference.generation import Completion, GenerationJob, finished
 from sft_core.model.folder import add_tokenizer
 from sft_core.remote import policy
 from sft_core.text.endings import end_ids
@@ -38,7 +38,7 @@ _PLAIN_SAMPLING = {"do_sample": True, "top_k": 0, "repetition_penalty": 1.0}
 def generate_by_server(job: GenerationJob, settings: ReasoningSettings) -> list[Completion]:
     folder, done = _whole_model(job), finished(job.work)
     key = os.environ.get(ENDPOINT_KEY_VARIABLE, "").strip()
-    at_once = _AT_ONCE_ON_A_DEVICE * job.model.runtime.processes
+    at_once, timeout = _AT_ONCE_ON_A_DEVICE * job.model.runtime.processes, policy.timeout()
     redact_logs("httpx")
     with (
         nullcontext(revealed(settings.endpoint))
@@ -48,16 +48,14 @@ def generate_by_server(job: GenerationJob, settings: ReasoningSettings) -> list[
             base_url=address.partition("?")[0].rstrip("/").removesuffix("/v1"),
             params=address.partition("?")[2],
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(
-                policy.timeout(), read=_TIMEOUTS_FOR_AN_ANSWER * policy.timeout()
-            ),
+            timeout=httpx.Timeout(timeout, read=_TIMEOUTS_FOR_AN_ANSWER * timeout),
             limits=httpx.Limits(max_connections=at_once),
             trust_env=bool(settings.endpoint),
         ) as client,
     ):
         indices = [index for index in range(len(job.prompts)) if index not in done]
         CompletionClient(job, client, folder).complete_all(indices, at_once)
-    return in_order(job.work)
+    return list(finished(job.work).values())
 
 
 def _whole_model(job: GenerationJob) -> Path:
@@ -85,9 +83,8 @@ def _server(job: GenerationJob, settings: ReasoningSettings, folder: Path) -> It
             url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
             while not _is_up(url):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise Failure(
-                        f"validation.reasoning.serve started no server:\n{last_lines(log_file)}"
-                    )
+                    logged = last_lines(log_file)
+                    raise Failure(f"validation.reasoning.serve started no server:\n{logged}")
                 time.sleep(0.5)
             yield url
 

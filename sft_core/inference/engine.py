@@ -16,8 +16,13 @@ from sft_core.host.workers import heartbeat
 from sft_core.inference.generation import Completion, Sampling
 from sft_core.inference.sampler import complete
 from sft_core.inference.scorer import score_examples
-from sft_core.model.adapter_swap import adapted_layers, add_adapter, remove_adapter
-from sft_core.model.loading import check_vocabulary, load_for_inference
+from sft_core.model.loading import (
+    adapted_layers,
+    add_adapter,
+    check_vocabulary,
+    load_for_inference,
+    remove_adapter,
+)
 from sft_core.model.out_of_memory import in_halves
 from sft_core.model.paths import ModelPath, PlainPath, input_device
 from sft_core.model.self_check import choose_path

@@ -3,10 +3,8 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
 
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings.validation import ReasoningSettings
 from sft_core.inference.pool import EngineJob, EnginePool
 
 
@@ -15,12 +13,6 @@ class Sampling(Frozen):
     temperature: float = 0
     top_p: float = 1
     stop: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, own: ReasoningSettings) -> Self:
-        return cls(
-            max_tokens=own.max_tokens, temperature=own.temperature, top_p=own.top_p, stop=own.stop
-        )
 
 
 class Completion(Frozen):
@@ -38,7 +30,7 @@ class GenerationJob(EngineJob):
 def generate(engines: EnginePool, job: GenerationJob) -> list[Completion]:
     if len(finished(job.work)) < len(job.prompts):
         engines.run(job, max_replicas=len(job.prompts))
-    return in_order(job.work)
+    return list(finished(job.work).values())
 
 
 def save_finished(work: Path, completions: Iterable[Completion]) -> None:
@@ -50,9 +42,7 @@ def save_finished(work: Path, completions: Iterable[Completion]) -> None:
 
 
 def finished(work: Path) -> dict[int, Completion]:
+    """The completions that have been saved so far, in the order of their prompts."""
     batches = (json.loads(file.read_bytes()) for file in work.glob("completions-*.json"))
-    return {each["index"]: Completion(**each) for batch in batches for each in batch}
-
-
-def in_order(work: Path) -> list[Completion]:
-    return [completion for _, completion in sorted(finished(work).items())]
+    saved = {each["index"]: Completion(**each) for batch in batches for each in batch}
+    return dict(sorted(saved.items()))

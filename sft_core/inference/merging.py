@@ -18,13 +18,12 @@ def merged(engines: EnginePool, model: Model, spec: ModelSpec, do: Do) -> Part:
     """A folder with a config and the model's whole weights, but no tokenizer."""
     if not model.is_adapter:
         return model.parts["weights"]
+    numerics = spec.numerics.but(quantize=None)  # Four bits would round the update away.
+    unquantized = spec.but(numerics=numerics)
 
-    def merge(numerics: Numerics, output: Path, **_weights: Path) -> Figures:
-        job = MergeJob(
-            model=spec.but(numerics=numerics), work=output.parent, output=output / "model"
-        )
+    def merge(_settings: Numerics, output: Path, **_weights: Path) -> Figures:
+        job = MergeJob(model=unquantized, work=output.parent, output=output / "model")
         return engines.run(job, max_replicas=1)
 
-    numerics = spec.numerics.but(quantize=None)  # Four bits would round the update away.
     work = Work("merge", _VERSION, merge, numerics, model.parts, before_waiting=engines.close)
     return do(work).part("model")

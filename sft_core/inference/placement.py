@@ -21,29 +21,24 @@ def place(model: ModelSpec, most: int) -> tuple[int, Split | None]:
     room = round(model.runtime.device.memory * _FOR_WEIGHTS)
     count = _parameters(model.weights)
     size = bytes_of_weights(count, count, model.numerics)
-    size += sum(file.stat().st_size for file in _safetensors(model.adapter)) if model.adapter else 0
+    if model.adapter:
+        size += sum(file.stat().st_size for file in model.adapter.glob("*.safetensors"))
     # Quantized weights cannot be offloaded, and were trained whole on one device.
     if size <= room or not room or model.numerics.quantize:
         return 1, None
     devices = min(most, math.ceil(size / room))
-    if model.runtime.cuda:
-        replicas = most // devices
-        rooms = (room,) * devices, round(host_memory() * _FOR_OFFLOAD / replicas)
-    else:
-        rooms = (), room * devices
-    return devices, Split(gpus=rooms[0], cpu=rooms[1])
+    if not model.runtime.cuda:
+        return devices, Split(gpus=(), cpu=room * devices)
+    offloaded = round(host_memory() * _FOR_OFFLOAD / (most // devices))
+    return devices, Split(gpus=(room,) * devices, cpu=offloaded)
 
 
 def _parameters(folder: Path) -> int:
     count = 0
-    for file in _safetensors(folder):
+    for file in folder.glob("*.safetensors"):
         with safe_open(file, "numpy") as tensors:
             names = tensors.keys()
             count += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
     config = json.loads((folder / "config.json").read_bytes())
     width = 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
     return count or sum(file.stat().st_size for file in folder.glob("*.bin")) // width
-
-
-def _safetensors(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.safetensors"))

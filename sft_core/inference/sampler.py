@@ -51,11 +51,8 @@ def complete(
         text = tokenizer.decode(tokens[:length], clean_up_tokenization_spaces=False)
         stopped = any(stop in text for stop in sampling.stop)
         ended = length < len(tokens) and not stopped  # What follows a stop is only padding.
-        completions.append(
-            Completion(
-                index=index, text=text, tokens=length + ended, cut_off=not (ended or stopped)
-            )
-        )
+        count, cut_off = length + ended, not (ended or stopped)
+        completions.append(Completion(index=index, text=text, tokens=count, cut_off=cut_off))
     return completions
 
 

@@ -59,9 +59,8 @@ def _score_batch(
     path: ModelPath, rows: TokenRows, batch: list[int], tokenizer: Tokenizer
 ) -> Iterator[dict[str, Any]]:
     parts = [(rows.sequences(example), rows.choices(example)) for example in batch]
-    sums = [
-        float(each.sum()) for each in path.losses([s for own, rest in parts for s in own + rest])
-    ]
+    every_sequence = [each for sequences, choices in parts for each in sequences + choices]
+    sums = [float(each.sum()) for each in path.losses(every_sequence)]
     if not np.isfinite(sums).all():
         raise Failure("The model gives a loss that is not a number. Try a wider model.dtype.")
     losses = iter(sums)

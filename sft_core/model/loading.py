@@ -1,5 +1,6 @@
 """Loading a model with transformers, in a worker process."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,11 +8,16 @@ from tempfile import mkdtemp
 from typing import Any
 
 import torch
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils import is_flash_attn_2_available
 
 from sft_core.base.errors import BadInput
 from sft_core.model import kernels
+from sft_core.model.layers import execution_device
 from sft_core.model.spec import ModelSpec, Numerics, Runtime, Split
 from sft_core.text.token_rows import TokenRows
 
@@ -66,6 +72,35 @@ def load_for_inference(spec: ModelSpec, split: Split | None) -> Any:
         on_disk = mkdtemp(dir=split.folder)
         placement = {"device_map": "auto", "max_memory": limits, "offload_folder": on_disk}
     return load_model(spec.weights, spec.numerics, spec.runtime, **placement).eval()
+
+
+def add_adapter(model: Any, adapter: Path) -> None:
+    """Add the adapter in place: PEFT wraps each adapted layer of `model` itself."""
+    # If PEFT saw that the model is offloaded, it would place it anew and write a copy of its files.
+    device_map = vars(model).pop("hf_device_map", None)
+    with warnings.catch_warnings():
+        # PEFT leaves the adapter of an offloaded layer on the `meta` device, which is fixed below.
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+        PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False).eval()
+    if not device_map:
+        return
+    model.hf_device_map = device_map
+    saved = load_file(adapter / SAFETENSORS_WEIGHTS_NAME)
+    for name, layer in adapted_layers(model).items():
+        place = execution_device(layer.get_base_layer()), model.dtype
+        for half in ("lora_A", "lora_B"):
+            weight = saved[f"base_model.model.{name}.{half}.weight"].to(*place)
+            getattr(layer, half)["default"].weight = torch.nn.Parameter(weight, False)
+
+
+def remove_adapter(model: Any) -> None:
+    for name, layer in adapted_layers(model).items():
+        model.set_submodule(name, layer.get_base_layer())
+    vars(model).pop("peft_config", None)
+
+
+def adapted_layers(model: Any) -> dict[str, Any]:
+    return {name: each for name, each in model.named_modules() if isinstance(each, LoraLayer)}
 
 
 def check_vocabulary(model: Any, rows: TokenRows) -> None:

@@ -10,7 +10,7 @@ from sft_core.config.steps import STEPS, StepName, reaches
 from sft_core.data.tables import Row, SetAside
 from sft_core.pipeline.pins import pin_all
 from sft_core.pipeline.step import Step, declared
-from sft_core.store import Do, Home, Output, Work
+from sft_core.store import Do, Home
 from sft_core.text.encoding import EncodedRow
 
 
@@ -22,7 +22,7 @@ class DirectRun:
         self, home: Home, resolved: Resolved, do: Do, until: str | None = None, **results: Any
     ) -> None:
         self.home, self.resolved, self.recipe = home, resolved, resolved.recipe
-        self._do, self._until = do, until
+        self.do, self._until = do, until
         self._results = results | {"pin": results.get("pin") or pin_all(home, resolved)}
 
     def __getitem__(self, name: str) -> Any:
@@ -36,9 +36,6 @@ class DirectRun:
 
     def reaches(self, step: StepName) -> bool:
         return reaches(self._until, step)
-
-    def do(self, work: Work) -> Output:
-        return self._do(work)
 
 
 def streamed(

@@ -61,9 +61,8 @@ class Pins(Document):
     def problem_source(self, recipe: Recipe) -> Source | None:
         if not (reasoning := recipe.validation.reasoning):
             return None
-        return _source(recipe, reasoning, self.problems).but(
-            max_rows=reasoning.max_rows, prompt_variables=()
-        )
+        source = _source(recipe, reasoning, self.problems)
+        return source.but(max_rows=reasoning.max_rows, prompt_variables=())
 
     def store(self, home: Home, file: Path) -> None:
         fields = self.model_dump(mode="json")
@@ -120,9 +119,7 @@ def saved_pins(
     if not (pins := Pins.stored(home, file)):
         return None
     if move and pins.asked_for == digest_of(moved(_pinned_settings(recipe), *move[::-1])):
-        return Pins(
-            **moved(pins.model_dump(mode="json"), *move) | {"asked_for": _asked_for(recipe)}
-        )
+        return Pins(**moved(pins.model_dump(mode="json"), *move)).but(asked_for=_asked_for(recipe))
     return pins if pins.asked_for == _asked_for(recipe) else None
 
 

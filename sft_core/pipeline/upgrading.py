@@ -15,7 +15,7 @@ from sft_core.data.source import Table
 from sft_core.model.files import weights_digest
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.pins import Pins
-from sft_core.pipeline.planner import PlannedStep
+from sft_core.pipeline.plan import PlannedStep
 from sft_core.pipeline.step import declared
 from sft_core.store import NOTHING, UNBUILT, Home, Output, Work
 from sft_core.store.outputs import KeyParts

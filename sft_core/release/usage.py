@@ -77,10 +77,9 @@ def _choices(model: ModelRecord, tokenizer: Path) -> dict[str, list[int]]:
     )
     renderer = Renderer(TemplateSettings.of(model.recipe), Profile.read(tokenizer), model.base.name)
     settings = TokenizeSettings.of(data).but(max_length=None)
-    [encoded] = Encoder(settings, tokenizer).encode([renderer.render(example)], [0])
+    rendered = [renderer.render(example)]
+    [encoded] = Encoder(settings, tokenizer).encode(rendered, [0])
     if isinstance(encoded, Unusable):  # The default choices, which these rows did not use.
-        [encoded] = Encoder(settings.but(train_on="response"), tokenizer).encode(
-            [renderer.render(example)], [0]
-        )
+        [encoded] = Encoder(settings.but(train_on="response"), tokenizer).encode(rendered, [0])
     assert not isinstance(encoded, Unusable)
     return {word.strip(): ids for word, ids in zip(words, encoded.choices, strict=True)}

@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 from pathlib import Path
 
 from sft_core.base.digests import source_version
@@ -20,8 +19,6 @@ from sft_core.text.token_rows import TokenWriter
 
 log = logging.getLogger(__name__)
 
-_STREAMED_BLOCK = 64
-
 
 def tokenize_work(recipe: Recipe, rendered: Table, tokenizer: Part) -> Work:
     version = source_version(("text/*.py", "data/*.py"), ("tokenizers",))
@@ -35,8 +32,7 @@ def tokenize_stream(
 ) -> Iterator[EncodedRow]:
     """Encode rows as they come, as the tokenize step does, but store nothing."""
     encoder = Encoder(TokenizeSettings.of(recipe.data), tokenizer)
-    while block := list(islice(rows, _STREAMED_BLOCK)):
-        yield from encoder.encode_rows(block)
+    return (encoder.encode_rows([row])[0] for row in rows)
 
 
 def tokenize(

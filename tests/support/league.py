@@ -64,7 +64,7 @@ class League:
         return replace(work, version=str(uuid4()), function=pretend).do(self.home)
 
     def validate(self, prepared, trained):
-        return judged(prepared, prepared["download"], prepared["balance"], trained)
+        return judged(prepared, prepared.do, prepared["download"], prepared["balance"], trained)
 
     def night(self, accuracy, **settings):
         prepared = self.prepare(**settings)

@@ -30,7 +30,8 @@ def changes_of(ours: pd.DataFrame, theirs: pd.DataFrame, table: Path) -> dict[st
         "better": gain[sign.loc[gain.index] > 0][::-1],
         "worse": gain[sign.loc[gain.index] < 0],
     }
-    wanted = {identity for side in sides.values() for identity in side.index[:_SHOWN].tolist()}
+    shown = {f"Rows that got {n}: {len(s):,}": s.index[:_SHOWN].tolist() for n, s in sides.items()}
+    wanted = set().union(*shown.values())
     rows = {row.id: row for row in read_rows(table) if row.id in wanted}
 
     def change(row: Row) -> Change:
@@ -38,12 +39,7 @@ def changes_of(ours: pd.DataFrame, theirs: pd.DataFrame, table: Path) -> dict[st
         span = f"{abs(before.loc[row.id]):.3f} → {abs(now.loc[row.id]):.3f}"
         return Change(f"Row {row.row:,}: {what} {span}", _text(row))
 
-    return {
-        f"Rows that got {name}: {len(side):,}": [
-            change(rows[each]) for each in side.index[:_SHOWN].tolist()
-        ]
-        for name, side in sides.items()
-    }
+    return {title: [change(rows[each]) for each in ids] for title, ids in shown.items()}
 
 
 def _quality(scores: pd.DataFrame) -> pd.Series:

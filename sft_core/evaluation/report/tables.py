@@ -45,10 +45,8 @@ def gate_table(decision: Decision) -> Table:
     show, rows = gain_style(decision.metric), []
     for each in decision.comparisons:
         found = f"{show(each.gain)}, lower bound {show(each.bound)}"
-        holds = each.bound > each.needed
-        rows.append(
-            (f"Gain over the {each.against}", found, f"bound above {show(each.needed)}", holds)
-        )
+        needed = f"bound above {show(each.needed)}"
+        rows.append((f"Gain over the {each.against}", found, needed, each.bound > each.needed))
     for limit in decision.limits:
         needed = f"at {'least' if limit.kind == 'min' else 'most'} {limit.limit:g}"
         rows.append((UserText(limit.metric), number(limit.value), needed, limit.holds))
@@ -89,9 +87,8 @@ def slice_tables(slices: Sequence[Slice], metric: str, against: str) -> Iterator
             if (each.column, each.label) == (column, label)
         ]
         what = (column or "all") + (f", against {label}" if label else "")
-        yield Table(
-            f"{_title(metric)} by slice", (UserText(what), "Rows", "This model", against), rows
-        )
+        header = (UserText(what), "Rows", "This model", against)
+        yield Table(f"{_title(metric)} by slice", header, rows)
 
 
 def _reasoning_table(found: Metrics) -> Table:

@@ -4,7 +4,7 @@ import logging
 
 from sft_core.evaluation.report.summary import as_promoted
 from sft_core.evaluation.validation import Validation
-from sft_core.pipeline.planner import Planner
+from sft_core.pipeline.plan import Planner
 from sft_core.pipeline.step import NETWORK, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.steps.validate import validate

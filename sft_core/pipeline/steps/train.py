@@ -1,6 +1,6 @@
 """The train step."""
 
-from sft_core.pipeline.planner import Planner
+from sft_core.pipeline.plan import Planner
 from sft_core.pipeline.step import WORKER, Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.upgrading import upgrade_effect

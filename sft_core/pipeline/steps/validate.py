@@ -13,11 +13,10 @@ from sft_core.evaluation.comparison import compare
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
 from sft_core.model.spec import numerics_for
-from sft_core.pipeline.direct_run import DirectRun
-from sft_core.pipeline.planner import Planner, Status, Unscored
+from sft_core.pipeline.plan import Planner, Status, Unscored
 from sft_core.pipeline.step import WORKER, Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
-from sft_core.store import Output
+from sft_core.store import Do, Output
 from sft_core.store.champions import champion_folder
 from sft_core.store.models import WEIGHT_FILES, Model, RowForm
 from sft_core.store.runs import REPORT, Decision
@@ -30,7 +29,7 @@ log = logging.getLogger(__name__)
 @step(WORKER, needs=["download", "balance", "train"])
 def validate(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> Validation:
     """Score the candidate and its references on the same rows, and ask the gate."""
-    validation, found = judged(run, inputs, examples, trained)
+    validation, found = judged(run, run.do, inputs, examples, trained)
     validation = validation.but(report=_write_report(run, validation, found, trained))
     log.info("%s", validation.decision.as_pending().reason)
     validation.save(run.folder / VALIDATION)
@@ -63,10 +62,7 @@ def _plan(
         planner.note(status, "scores the model, if it is new")
         return None
     try:
-        with_scores = DirectRun(
-            planner.home, planner.resolved, planner.find_or_stop, pin=inputs.pins
-        )
-        decision = judged(with_scores, inputs, examples, trained)[0].decision
+        decision = judged(planner, planner.find_or_stop, inputs, examples, trained)[0].decision
     except Unscored:
         return None
     planner.note("cached")
@@ -74,13 +70,14 @@ def _plan(
 
 
 def judged(
-    run: Context, inputs: Downloaded, examples: Output, trained: Output
+    run: Context, do: Do, inputs: Downloaded, examples: Output, trained: Output
 ) -> tuple[Validation, Assessment | None]:
     model = candidate(run.recipe, inputs, examples, trained)
-    evaluator, suite = Evaluator(run.home, run.recipe, run.do), inputs.suite(examples)
+    evaluator, suite = Evaluator(run.home, run.recipe, do), inputs.suite(examples)
     outcome = compare(evaluator, suite, run.resolved.track, model, inputs.pins.start)
     champion, found = outcome.champions.current, outcome.assessment
     metrics = found.metrics if found else champion.metrics if champion else {}
+    losses = found and ReferenceLosses.of(numerics_for(run.recipe), found.scores, found.tokens)
     return Validation(
         candidate=model,
         against=champion.id if champion else None,
@@ -88,9 +85,7 @@ def judged(
         metrics=metrics,
         reference=found.reference if found else metrics,
         slices=found.slices if found else (),
-        witnesses=ReferenceLosses.of(numerics_for(run.recipe), found.scores, found.tokens)
-        if found
-        else None,
+        witnesses=losses or None,
     ), found
 
 

@@ -112,7 +112,7 @@ def test_another_serve_command_solves_the_problems_again(prepare, tmp_path):
 
 def solved(prepared):
     problems = prepared.inputs.problems
-    with Evaluator(prepared.home, prepared.recipe, prepared.do) as evaluator:
+    with (evaluator := Evaluator(prepared.home, prepared.recipe, prepared.do)).engines:
         solutions = evaluator.solutions(prepared.base, problems)
     graded = prepared.do(grade_work(solutions, problems.part("answers.json"))).figures
     found = reasoning_metrics(graded, graded)

@@ -62,7 +62,7 @@ def everything(home, folder, prepared, model):
         outputs.append(work.do(store))
         return outputs[-1]
 
-    with Evaluator(home, recipe, do) as evaluator:
+    with (evaluator := Evaluator(home, recipe, do)).engines:
         engines, scores = evaluator.engines, evaluator.scores(model, holdout)
         evaluator.scores(model.untrained(), holdout)  # So that the adapter comes off, and on again.
         written = generate(

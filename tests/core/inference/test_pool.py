@@ -82,7 +82,7 @@ def test_a_lora_its_champion_and_its_anchor_are_scored_on_three_tables_with_one_
     anchor, champion, candidate = (trained(plain, *each) for each in shapes.items())
     with engines_in_process():
         for each in (anchor, champion):
-            validation, _ = judged(plain, plain.inputs, plain.balance, each)
+            validation, _ = judged(plain, plain.do, plain.inputs, plain.balance, each)
             forced = validation.but(decision=validation.decision.but(verdict="forced"))
             Publisher(home, track, plain.recipe, plain.do).promote("run", forced)
     first, second = (champions := read_champions(home, track)).history
@@ -101,7 +101,7 @@ def test_a_lora_its_champion_and_its_anchor_are_scored_on_three_tables_with_one_
     }
     prepared = prepare(sets=sets, max_rows=999)  # With another limit, no score is cached.
     before = len(list(home.root.glob("outputs/score/*")))
-    _, found = judged(prepared, prepared.inputs, prepared.balance, candidate)
+    _, found = judged(prepared, prepared.do, prepared.inputs, prepared.balance, candidate)
 
     assert len(list(home.root.glob("outputs/score/*"))) - before == 3 + 2 + 2
     assert (len(starts), loads.read_text().splitlines()) == (1, [str(prepared.inputs.weights.path)])
@@ -112,7 +112,7 @@ def test_a_lora_its_champion_and_its_anchor_are_scored_on_three_tables_with_one_
         assert scores.loss.tolist() == pytest.approx(expected, rel=1e-5)
     assert not list(home.work("").iterdir())
 
-    judged(prepared, prepared.inputs, prepared.balance, candidate)
+    judged(prepared, prepared.do, prepared.inputs, prepared.balance, candidate)
     assert len(starts) == 1
 
 
@@ -135,7 +135,7 @@ def test_a_run_gives_up_its_devices_while_it_waits_for_work_that_may_need_them(p
         return work.do(home)
 
     def score_both():
-        with engines_in_process(), Evaluator(home, prepared.recipe, do) as evaluator:
+        with engines_in_process(), (evaluator := Evaluator(home, prepared.recipe, do)).engines:
             for each in (model, prepared.base):
                 evaluator.scores(each, tokens)
 

@@ -20,7 +20,7 @@ def test_workers_that_share_the_rows_give_each_rows_own_scores(home, model_folde
     data = write_jsonl(tmp_path / "rows.jsonl", graded(40))
     prepared = Prepared(home, recipe_of("cot-verify", model_folder(), data, **settings), True)
     holdout, outputs = prepared.tokenize.part("holdout"), prepared.done
-    with Evaluator(home, prepared.recipe, prepared.do) as evaluator:
+    with (evaluator := Evaluator(home, prepared.recipe, prepared.do)).engines:
         scores = evaluator.scores(prepared.base, holdout)
 
     model, rows = AutoModelForCausalLM.from_pretrained(model_folder()), TokenRows(holdout.path)

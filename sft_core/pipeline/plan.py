@@ -1,4 +1,4 @@
-"""`Planner`: says of each step whether it would run, and why, by looking in the store."""
+"""`sft plan`: which steps would run and why, found by looking in the store. It stores nothing."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -8,11 +8,14 @@ from pydantic import computed_field
 from sft_core.base.frozen import Frozen
 from sft_core.config.recipe import Resolved, known_keys
 from sft_core.config.setting_changes import changed_keys, in_words
+from sft_core.config.steps import STEPS
+from sft_core.memory.forecast import Forecast
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.step import Step
 from sft_core.store import NOTHING, UNBUILT, Home, Output, Work
 from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys, all_runs, summarized
+from sft_core.training.memory_plan import planned_memory
 
 Status = Literal["cached", "run", "depends", "skipped"]
 
@@ -104,6 +107,22 @@ class Planner(DirectRun):
                 yield f"{_INPUT_NAMES.get(name, f'the {name}')} changed"
 
 
+class Plan(Frozen):
+    recipe: str
+    steps: tuple[PlannedStep, ...]
+    memory: Forecast | None
+    """None where training is cached, or the model cannot be built without its weights."""
+
+
+def plan(home: Home, resolved: Resolved) -> Plan:
+    planner, memory = Planner(home, resolved), None
+    results = {name: planner[name] for name in STEPS}
+    if not planner.steps["train"].cached:
+        rows = None if results["tokenize"] is NOTHING else results["tokenize"].folder / "train"
+        memory = planned_memory(home, resolved.recipe, planner["pin"].model, rows)
+    return Plan(recipe=resolved.recipe.name, steps=tuple(planner.steps.values()), memory=memory)
+
+
 def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
     """For each kind of work, its key in the last run of this track, or else of this recipe."""
     runs = [run for run in all_runs(home) if run.recipe == resolved.recipe.name]
@@ -119,7 +138,5 @@ def _changed(step: str, key: str, old: Any, new: Any) -> str:
         return f"{_KEY_NAMES[key]} changed"
     section = {"train": "train", "score": "validation", "tokenizer": "model", "weights": "model"}
     full = f"{'model' if key.startswith('template_options') else section.get(step, 'data')}.{key}"
-    is_key = any(
-        full == known or full.startswith(f"{known}.") for known in known_keys() if "." in known
-    )
+    is_key = any(f"{full}.".startswith(f"{known}.") for known in known_keys() if "." in known)
     return in_words(full if is_key else key, old, new)
