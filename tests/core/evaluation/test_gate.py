@@ -14,7 +14,7 @@ def judge(settings, ours, theirs, has_champion):
     return gate.judge(settings, ours, {against: theirs}, metrics_of(ours))
 
 
-def reference_ids(groups, only_ours, only_theirs, **options):
+def two_models(groups, only_ours, only_theirs, **options):
     """Right on the same groups, but for these."""
     ours, theirs = np.ones(groups, bool), np.ones(groups, bool)
     theirs[:only_ours], ours[groups - only_theirs :] = False, False
@@ -35,14 +35,14 @@ def reference_ids(groups, only_ours, only_theirs, **options):
 def test_the_base_must_be_beaten_and_a_champion_matched(
     only_ours, only_theirs, has_champion, verdict
 ):
-    decision = judge(GateSettings(), *reference_ids(1002, only_ours, only_theirs), has_champion)
+    decision = judge(GateSettings(), *two_models(1002, only_ours, only_theirs), has_champion)
 
     assert decision.reason.startswith(verdict) and decision.promoted == (verdict == "Promoted")
     assert decision.gain == pytest.approx((only_ours - only_theirs) / 1002)
 
 
 def test_the_bound_is_that_of_the_normal_approximation():
-    decision = judge(GateSettings(), *reference_ids(1002, 90, 30), has_champion=False)
+    decision = judge(GateSettings(), *two_models(1002, 90, 30), has_champion=False)
     variance = 120 / 1002 - (60 / 1002) ** 2
     error = np.sqrt(variance / 334 + variance / 668) / 2
 
@@ -51,7 +51,7 @@ def test_the_bound_is_that_of_the_normal_approximation():
 
 def test_more_rows_in_the_same_groups_make_nothing_surer():
     single, tenfold = (
-        judge(GateSettings(), *reference_ids(99, 9, 6, rows_per_group=n), False) for n in (1, 10)
+        judge(GateSettings(), *two_models(99, 9, 6, rows_per_group=n), False) for n in (1, 10)
     )
 
     assert single.bound == pytest.approx(tenfold.bound)
@@ -71,7 +71,7 @@ def test_a_tie_needs_135_groups_and_the_refusal_says_what_to_do(rows):
 
 
 def test_too_few_groups_promote_nothing():
-    decision = judge(GateSettings(), *reference_ids(29, 20, 0), has_champion=False)
+    decision = judge(GateSettings(), *two_models(29, 20, 0), has_champion=False)
 
     assert not decision.promoted and "gate.min_groups" in decision.reason
 
@@ -103,7 +103,7 @@ def test_four_points_worse_hardly_ever_ships_and_two_better_nearly_always(gain, 
 
 
 @pytest.mark.parametrize(("anchored", "least", "most"), [(True, 0, 0.02), (False, 0.05, 0.2)])
-def test_a_slow_decline_is_stopped_by_the_anchor_and_by_nothing_else(made_absolute, least, most):
+def test_a_slow_decline_is_stopped_by_the_anchor_and_by_nothing_else(anchored, least, most):
     """Each night's candidate is a tenth of a point worse than the champion."""
     random = np.random.RandomState(0)
     difficulty = random.rand(1000)
@@ -119,7 +119,7 @@ def test_a_slow_decline_is_stopped_by_the_anchor_and_by_nothing_else(made_absolu
     for _ in range(200):
         candidate = model(shipped - 0.001)
         disagreements.append(np.mean(correct(candidate) != correct(champion)))
-        references = {"champion": champion} | ({"anchor": anchor} if made_absolute else {})
+        references = {"champion": champion} | ({"anchor": anchor} if anchored else {})
         if (decision := gate.judge(GateSettings(), candidate, references, {})).promoted:
             champion, shipped = candidate, shipped - 0.001
             anchor = candidate if gate.becomes_anchor(decision) else anchor
@@ -138,6 +138,6 @@ def test_a_slow_decline_is_stopped_by_the_anchor_and_by_nothing_else(made_absolu
     ],
 )
 def test_the_limits_must_hold_too(limits, reason):
-    decision = judge(GateSettings(**limits), *reference_ids(1002, 90, 30), has_champion=True)
+    decision = judge(GateSettings(**limits), *two_models(1002, 90, 30), has_champion=True)
 
     assert decision.reason.startswith(reason)
