@@ -85,7 +85,7 @@ class _Summary:
         say(f"The loss falls on what is between {OPEN} and {CLOSE}.\n")
         say(f"{which}: {self.rows - rejected:,} usable, {rejected:,} set aside")
         for reason, count in self._reasons.most_common():
-            say(f"  {count:,}, the first at {self._examples[reason]}")
+            say(f"  {count:,} {'row' if count == 1 else 'rows'}, as at {self._examples[reason]}")
         if labels := sorted(self._labels.items()):
             say("Classes: " + ", ".join(f"{count:,} of label {label}" for label, count in labels))
         if tokens := sum(length * count for length, count in self._lengths.items()):

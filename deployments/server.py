@@ -17,8 +17,8 @@ from urllib.parse import quote
 
 import httpx
 
-from sft_core.base.documents import Document
 from sft_core.base.errors import BadInput, Failure
+from sft_core.base.frozen import Document
 from sft_core.host.processes import guarded, last_lines
 from sft_core.store import Home
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from sft_core.pipeline.plan import PlannedStep
     from sft_core.release.publish import Release
     from sft_core.store.gc import Garbage
-    from sft_core.store.runs import Metrics, Published, RunRecord, Slice
+    from sft_core.store.runs import Metrics, Published, RunRecord
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -76,7 +76,9 @@ def print_record(record: "RunRecord") -> None:
         steps.append((record.step, _state(record.outcome), record.waiting or ""))
     _print_table(("step", "status", "seconds"), steps)
     if (decision := record.decision) and record.metrics and record.reference:
-        _print_metrics(record.metrics, record.reference, record.slices, decision.metric)
+        is_compared = decision.comparisons and decision.verdict != "unchanged"
+        against = decision.comparisons[0].against if is_compared else "reference"
+        _print_metrics(record, decision.metric, against)
         say(decision.reason)
     for name, value in (("Model", record.model), ("Report", record.report)):
         if value:
@@ -88,7 +90,7 @@ def print_record(record: "RunRecord") -> None:
 
 def print_evaluation(found: "Evaluation") -> None:
     say(f"{found.model}, beside the {found.against}\n")
-    _print_metrics(found.metrics, found.reference, found.slices, found.gate.metric)
+    _print_metrics(found, found.gate.metric, found.against)
     say(found.gate.reason)
 
 
@@ -156,20 +158,19 @@ def print_plan(steps: Sequence["PlannedStep"]) -> None:
     _print_table(("step", "status", "why"), rows)
 
 
-def _print_metrics(
-    metrics: "Metrics", reference: "Metrics", slices: Sequence["Slice"], gated: str
-) -> None:
+def _print_metrics(found: "RunRecord | Evaluation", gated: str, against: str) -> None:
+    metrics, reference = found.metrics or {}, found.reference or {}
     rows = [
         (name, value, reference.get(name, metrics.get(name.replace(".", ".base_"))))
         for name, value in metrics.items()
         if name.rpartition(".")[2] in _HEADLINES
     ]
-    for each in slices:
+    for each in found.slices:
         what = f"{each.column}={each.value}" if each.column else "all"
         name = f"{gated}, {what}" + (f", against {each.label}" if each.label else "")
         rows.append((name, each.metrics[gated], each.reference[gated]))
     cells = [(plain(name), f"{ours:.4g}", f"{theirs:.4g}") for name, ours, theirs in rows]
-    _print_table(("held out", "model", "reference"), cells)
+    _print_table(("held out", "this model", against), cells)
 
 
 def _print_published(published: "Published | None") -> None:

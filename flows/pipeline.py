@@ -41,19 +41,19 @@ def sft(
         overrides: Settings as JSON, such as {"train": {"epochs": 1}} or {"train.epochs": 1}.
         until: Stop after this step.
         resumes: The id of an earlier run, whose exact data and base model this run reuses.
-        settings: Settings as --set takes them, one on each line, such as train.epochs=1.
+        settings: Settings such as train.epochs=1, one on each line. They win over overrides.
     """
     request = Request(
         recipe=recipe, demo=demo, model=model, data=data, repo_id=repo_id, overrides=overrides
     )
     run = Run(request, until, resumes, settings)
     with run.recorded():
-        pins = tasks.pin(run)
+        pins = tasks.pin(run)  # Records the exact versions of the data and the base model.
         inputs = tasks.download(run, pins)
-        examples = tasks.balance(run, inputs)
+        examples = tasks.balance(run, inputs)  # Also drops repeats, and holds rows out.
         text = tasks.template(run, inputs, examples)
         tokens = tasks.tokenize(run, inputs, text)
         trained = tasks.train(run, inputs, tokens)
         validation = tasks.validate(run, inputs, examples, trained)
-        tasks.publish(run, inputs, examples, trained, validation)
+        tasks.publish(run, inputs, examples, trained, validation)  # Only if the gate allows.
     return run.state

@@ -3,10 +3,10 @@
 from typing import Any
 
 from sft_core.config.steps import STEPS
-from sft_core.pipeline.step import Step, declared
+from sft_core.pipeline.step import Step, built_in_step
 
 
 def __getattr__(name: str) -> Step[..., Any]:
     if name not in ("pin", *STEPS):
         raise AttributeError(f"There is no step {name!r}. The steps are {STEPS}.")
-    return declared(name)
+    return built_in_step(name)

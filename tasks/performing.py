@@ -16,7 +16,7 @@ from prefect.states import Completed, Failed, State
 
 from sft_core.base.errors import BadInput, Failure, Transient, Unavailable, explained
 from sft_core.operations.progress import showing_progress
-from sft_core.pipeline.step import NETWORK, Step
+from sft_core.pipeline.step import NETWORK_RETRIES, Step
 from sft_core.store import Figures
 from sft_core.store.long_lists import LONG
 from sft_core.store.runs import StepRecord
@@ -49,9 +49,9 @@ def _as_task(run: "Run", step: Step[..., Any], /, *args: Any, **kwargs: Any) -> 
     """Run the step, and return the task's final state with the step's result or exception.
 
     Only a `Transient` error is retried. If a remote host is `Unavailable`, any step gets as many
-    retries as `NETWORK` has, even if the step itself asks for fewer.
+    retries as `NETWORK_RETRIES` has, even if the step itself asks for fewer.
     """
-    delays = [*step.retry_after, *NETWORK[len(step.retry_after) :]]
+    delays = [*step.retry_after, *NETWORK_RETRIES[len(step.retry_after) :]]
     results: list[Any] = []
 
     def is_retryable(_task: object, task_run: TaskRun, state: State) -> bool:

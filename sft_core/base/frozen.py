@@ -1,8 +1,15 @@
-"""The base of every object that is stored, hashed or sent to another process."""
+"""The bases of every object that is hashed, sent to another process, or stored as a JSON file."""
 
-from typing import Any, Self
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar, Self
+from uuid import uuid4
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from sft_core.base.errors import Failure
 
 
 class Frozen(BaseModel):
@@ -18,3 +25,45 @@ class Frozen(BaseModel):
     def but(self, **changes: Any) -> Self:
         """A copy with these fields changed. They are not validated again."""
         return self.model_copy(update=changes)
+
+
+class Document(Frozen):
+    """A JSON file with a format version, which is replaced whole or not at all."""
+
+    format: int = 1
+    NEWEST: ClassVar[int] = 1
+    """The highest format that this version reads."""
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid4().hex}")
+        try:
+            with draft.open("wb") as file:
+                file.write(self.model_dump_json(indent=1, exclude_computed_fields=True).encode())
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Raises `ValueError` for a damaged document, and `Failure` for one from a newer sft."""
+        fields = json.loads(path.read_bytes())
+        newer = Failure(f"{path} was written by a newer sft. Upgrade to read it.")
+        number = fields.get("format") if isinstance(fields, dict) else None
+        if isinstance(number, int) and number > cls.NEWEST:
+            raise newer
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            if all(each["type"] == "extra_forbidden" for each in error.errors()):
+                raise newer from None
+            raise
+
+    @classmethod
+    def at(cls, path: Path) -> Self | None:
+        """Load the document, or return None if it is missing or damaged."""
+        with suppress(OSError, ValueError):
+            return cls.load(path)
+        return None

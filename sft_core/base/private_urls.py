@@ -12,7 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from sft_core.base.documents import Document
+from sft_core.base.frozen import Document
 from sft_core.base.locations import home_folder, map_strings
 from sft_core.base.redaction import LOGINS, PLACEHOLDER, QUERIES, hide
 

@@ -55,15 +55,16 @@ def evaluate(request: Request, run: str | None) -> Evaluation:
         if not found:
             base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
             found = assess(evaluator, suite, model, base, outcome.champions.history)
-            beside = judge(recipe.gate, found.scores, found.references, found.metrics, found.capped)
+            scores = found.scores, found.reference_scores
+            beside = judge(recipe.gate, *scores, found.metrics, found.capped)
             reason = f"{ALREADY} Beside its base, {beside.reason.partition(': ')[2]}"
             decision = (decision if run else beside).but(reason=reason)
     return Evaluation(
         recipe=recipe.name,
         model=model.folder,
-        against=next(iter(found.references)),
+        against=next(iter(found.reference_scores)),
         metrics=found.metrics,
-        reference=found.reference,
+        reference=found.reference_metrics,
         slices=found.slices,
         gate=decision,
     )
@@ -139,9 +140,8 @@ def _validation_of(home: Home, record: RunRecord) -> Validation:
     model = validation.candidate.relocated(home)
     for part in (model.tokenizer, model.trained):
         if part and not Output.at(part.path.parent):
-            fate = (
-                "damaged" if part.path.exists() else "missing. `sft gc` keeps only keep.runs runs"
-            )
+            missing = "missing. `sft gc` keeps only keep.runs runs"
+            fate = "damaged" if part.path.exists() else missing
             raise Failure(f"The model of run {record.id[:8]}, in {part.path}, is {fate}.")
     report = validation.report and home.relocated(validation.report)
     return validation.but(candidate=model, report=report)

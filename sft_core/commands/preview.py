@@ -1,9 +1,9 @@
 """Rows as the model sees them, through the same code as a run, with nothing dropped or split."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from sft_core.base.errors import BadInput, Unusable, file_listing
 from sft_core.config.settings import Recipe
@@ -18,8 +18,7 @@ from sft_core.text.encoding import Masked
 from sft_core.text.profile import load_tokenizer
 
 
-@dataclass(frozen=True)
-class Previewed:
+class Previewed(NamedTuple):
     file: str
     row: int
     line: int

@@ -15,8 +15,8 @@ from sft_core.store import Part
 class Source(Frozen, serialize_by_alias=True):
     """Exact versions of some files, and every setting that decides how their rows are read.
 
-    The training data, each named set and the reasoning problems are all sources. A source is also
-    the cache key of its own reading.
+    The training data, each evaluation set and the reasoning problems are all sources. A source is
+    also the cache key for reading its rows. Most fields are the recipe's `data` keys of that name.
     """
 
     pins: tuple[Pin, ...] = Field(serialization_alias="sources")
@@ -25,13 +25,13 @@ class Source(Frozen, serialize_by_alias=True):
     columns: dict[str, str]
     where: dict[str, tuple[JsonValue, ...]]
     group_by: tuple[str, ...]
-    verdict: bool
+    verdict: bool  # Each response starts with Yes or No, which becomes the label.
     strip_thinking: bool
     prompt_variables: tuple[str, ...]
     kept_columns: tuple[str, ...] = ()
     """Columns to store beside the rows, for `validation.slice_by`."""
     split: str | None = None
-    """The split to score, if one is named. Its files are pinned as the side `train`."""
+    """The split to score, if one is named. Its rows are stored as `train`, but only scored."""
     max_rows: int | None = None
     """The most reasoning problems to keep."""
     for_earlier_model: Literal[True] | None = None

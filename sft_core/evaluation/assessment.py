@@ -11,9 +11,9 @@ from sft_core.base.errors import Failure
 from sft_core.data.columns import columns_of
 from sft_core.data.source import Table
 from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.gate import is_capped
 from sft_core.evaluation.metrics import metrics_of
 from sft_core.evaluation.rereading import trained_on
-from sft_core.evaluation.sample_size import is_capped
 from sft_core.evaluation.slices import slices_of
 from sft_core.inference.grading import grade_work
 from sft_core.model.champions import with_base
@@ -35,8 +35,8 @@ class Suite:
     """The held-out rows' values in the columns of `validation.slice_by`."""
     sets: Mapping[str, Table]
     problems: Output | None
-    weights: Part
-    """Those of this run's base model, which an earlier adapter probably shares."""
+    base_weights: Part
+    """This run's, which an earlier adapter probably shares."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,14 @@ class Assessment:
     tokens: Path
     """The same, as the model reads them."""
     scores: pd.DataFrame
-    references: dict[Against, pd.DataFrame]
+    reference_scores: dict[Against, pd.DataFrame]
     left_out: int
     """Held-out rows that were not used, because one of the models was trained on them."""
     capped: bool
     """Whether `validation.max_rows` left some unscored."""
     metrics: Metrics
-    reference: Metrics
-    """The metrics of the first reference."""
+    reference_metrics: Metrics
+    """Those of the first reference: the champion, or else the base model."""
     slices: tuple[Slice, ...]
 
 
@@ -87,18 +87,18 @@ def assess(
             solvers = model, base_of(evaluator, suite, model)
             solutions = [evaluator.solutions(each, suite.problems) for each in solvers]
 
-    common = _common_rows([scores[who, _HELD_OUT] for who in models])
+    common = _common_rows("the held-out data", [scores[who, _HELD_OUT] for who in models])
     seen = [trained_on(each, held_out, common[0], earlier, do) for each in models.values()]
     unseen = ~pd.concat(seen, axis=1).any(axis=1)
     if not unseen.any():
         raise Failure(
             "The models were trained on every held-out row, so they cannot be compared. "
-            "Restore the split, or give the recipe another name."
+            "Undo the change to the split, or rename the recipe to start with no champion."
         )
     ours, *theirs = (table[unseen] for table in common)
     metrics, reference = metrics_of(ours), metrics_of(theirs[0])
     for name, table in suite.sets.items():
-        own, other = _common_rows([scores["candidate", name], scores[first, name]])
+        own, other = _common_rows(f"set {name}", [scores["candidate", name], scores[first, name]])
         if overlap := int(trained_on(model, table, own, earlier, do).sum()):
             log.warning("%d rows of the set %s share a group with training rows", overlap, name)
         metrics |= _prefixed(f"{name}.", metrics_of(own) | {"rows": len(own), "overlap": overlap})
@@ -115,18 +115,18 @@ def assess(
         table=held_out.rows.path,
         tokens=tokens["candidate", _HELD_OUT].path,
         scores=ours,
-        references=dict(zip(references, theirs, strict=True)),
+        reference_scores=dict(zip(references, theirs, strict=True)),
         left_out=int((~unseen).sum()),
         capped=is_capped(recipe, held_out.rows.path),
         metrics=metrics,
-        reference=reference,
+        reference_metrics=reference,
         slices=slices,
     )
 
 
 def base_of(evaluator: Evaluator, suite: Suite, model: Model) -> Model:
     """The model before its training. For a full fine-tune, that may have to be fetched again."""
-    return with_base(model, evaluator.do, suite.weights).untrained()
+    return with_base(model, evaluator.do, suite.base_weights).untrained()
 
 
 def reasoning_metrics(ours: Metrics, base: Metrics) -> Metrics:
@@ -137,13 +137,13 @@ def reasoning_metrics(ours: Metrics, base: Metrics) -> Metrics:
     }  # fmt: skip
 
 
-def _common_rows(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
+def _common_rows(what: str, tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
     """A row may be too long for one model's tokenizer and not for another's."""
     ids = tables[0].index
     for table in tables[1:]:
         ids = ids[ids.isin(table.index)]
     if ids.empty:
-        raise Failure("There is no held-out row that all the models can read.")
+        raise Failure(f"There is no row of {what} that all the models can read.")
     return [table.loc[ids] for table in tables]
 
 

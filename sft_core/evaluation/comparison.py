@@ -36,7 +36,7 @@ def compare(
                 unchanged = champion.decision.but(verdict="unchanged", reason=ALREADY)
                 return Outcome(champions, unchanged, None)
             references = {
-                name: load_champion(home, track, each, evaluator.do, suite.weights)
+                name: load_champion(home, track, each, evaluator.do, suite.base_weights)
                 for name, each in zip(names, champions.references, strict=False)
             } or {"base model": base_of(evaluator, suite, model)}
             found = assess(evaluator, suite, model, references, champions.history)
@@ -44,7 +44,7 @@ def compare(
         if latest.reference_ids == champions.reference_ids:
             break
     gate = evaluator.recipe.gate
-    decision = judge(gate, found.scores, found.references, found.metrics, found.capped)
+    decision = judge(gate, found.scores, found.reference_scores, found.metrics, found.capped)
     if withdrawn := _withdrawn(latest, model, start):
         reason = f"Rolled back: someone withdrew {withdrawn}, and only `sft promote` restores it."
         decision = decision.but(promoted=False, verdict="rolled-back", reason=reason)

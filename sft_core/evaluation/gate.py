@@ -4,19 +4,24 @@ The champion is the model in use. The anchor is the last champion that was clear
 anchor before it. A candidate must be within `gate.tolerance` of both, so losses cannot add up.
 """
 
+import logging
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sft_core.config.settings import GateSettings
+from sft_core.config.settings import GateSettings, Recipe
+from sft_core.data.tables import count_rows
 from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.limits import check_limits
 from sft_core.evaluation.metrics import is_labelled
 from sft_core.evaluation.metrics.accuracy import correct
 from sft_core.store.runs import Against, Comparison, Decision, Limit, Metrics, Verdict
+
+log = logging.getLogger(__name__)
 
 
 def judge(
@@ -82,6 +87,25 @@ def way_to_more_groups(capped: bool) -> str:
     if capped:
         return "raise validation.max_rows, which leaves some held-out rows unscored"
     return "add data, or raise data.holdout"
+
+
+def is_capped(recipe: Recipe, held_out: Path) -> bool:
+    most = recipe.validation.max_rows
+    return most is not None and most < count_rows(held_out)
+
+
+def warn_of_few_groups(recipe: Recipe, held_out: Path) -> None:
+    """Say before any training if the gate will have too few groups."""
+    hashes = pd.read_parquet(held_out, columns=["group"]).group
+    groups = hashes.sort_values().iloc[: recipe.validation.max_rows].nunique()  # As scoring picks.
+    if groups < recipe.gate.min_groups:
+        need = f"gate.min_groups asks for {recipe.gate.min_groups}"
+    elif groups < (least := groups_for_a_tie(recipe.gate.tolerance) or 0):
+        need = f"a model that only equals the champion needs about {least}"
+    else:
+        return
+    advice = way_to_more_groups(is_capped(recipe, held_out))
+    log.warning("The gate will judge on %d groups, and %s. For more, %s", groups, need, advice)
 
 
 def _gain(candidate: pd.DataFrame, reference: pd.DataFrame) -> Estimate:

@@ -5,8 +5,7 @@ from typing import Self
 
 import pandas as pd
 
-from sft_core.base.documents import Document
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Document, Frozen
 from sft_core.model.spec import Numerics
 from sft_core.store.models import Model
 from sft_core.store.runs import Decision, Metrics, Slice
@@ -24,7 +23,7 @@ class ReferenceLoss(Frozen):
 
 
 class ReferenceLosses(Document):
-    """A few held-out rows with the losses that validation found. An export must give the same."""
+    """The candidate's losses on a few held-out rows, which its export must reproduce."""
 
     numerics: Numerics
     rows: tuple[ReferenceLoss, ...]

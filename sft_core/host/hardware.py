@@ -95,7 +95,7 @@ def cuda_name(slot: int) -> str:
     return next((gpu.uuid for gpu in gpus() if gpu.index == slot and gpu.slice_of), str(slot))
 
 
-def seeing_only(slots: list[int]) -> dict[str, str]:
+def visible_gpus_env(slots: list[int]) -> dict[str, str]:
     """The environment of a process that may use just these GPUs."""
     names = ",".join(map(cuda_name, slots))
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": names}

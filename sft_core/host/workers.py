@@ -152,7 +152,8 @@ def serve_job(kind: Any, work: Callable[[Any], Figures], resident: bool = False)
                 time.sleep(0.02)
     except Exception as error:
         try:
-            _write(folder / f"error-{time.time_ns()}-{rank}.json", json.dumps(_describe(error)))
+            described = [type(error).__name__, str(error), isinstance(error, errors.Failure)]
+            _write(folder / f"error-{time.time_ns()}-{rank}.json", json.dumps(described))
             traceback.print_exc()
         finally:
             os._exit(1)  # A clean exit would wait for the other ranks.
@@ -192,12 +193,6 @@ def _write(path: Path, text: str) -> None:
     path.with_suffix(".part").replace(path)
 
 
-def _describe(error: Exception) -> tuple[str, str]:
-    if isinstance(error, errors.Failure):
-        return type(error).__name__, str(error)
-    return "Transient", f"{type(error).__name__}: {error}"
-
-
 def _failure(dead: RunningWorker, workers: Sequence[RunningWorker], work: Path) -> errors.Failure:
     """The first error is the cause: the ranks that fail after it only lost a peer."""
     # Each library words a full disk in its own way, and then the error cannot be written either.
@@ -205,7 +200,9 @@ def _failure(dead: RunningWorker, workers: Sequence[RunningWorker], work: Path) 
         return errors.Failure(f"No space is left for {work}. {errors.MAKE_ROOM}")
     reports = [file for worker in workers for file in worker.folder.glob("error-*.json")]
     if first := min(reports, key=lambda file: file.name, default=None):
-        kind, message = json.loads(first.read_bytes())
+        kind, message, is_ours = json.loads(first.read_bytes())
+        if not is_ours:  # Any other exception is a crash, which is retried.
+            kind, message = "Transient", f"{kind}: {message}"
         if kind == "Transient":
             message += f"\nThe worker's log is {_keep_log(first.parent / 'worker.log', work)}"
         return getattr(errors, kind)(message)

@@ -76,9 +76,8 @@ class CompletionClient:
         if fault.is_retryable:
             return Unavailable(f"validation.reasoning: the server is not available ({fault}).")
         advice = f" Put its key in {ENDPOINT_KEY_VARIABLE}." if fault.status in (401, 403) else ""
-        return Failure(
-            f"validation.reasoning: the server refused to run {self._model} ({fault}).{advice}"
-        )
+        refused = f"validation.reasoning: the server refused to run {self._model} ({fault})."
+        return Failure(refused + advice)
 
     def _completion(self, index: int, response: httpx.Response) -> Completion:
         try:

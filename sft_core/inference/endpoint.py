@@ -17,7 +17,7 @@ from sft_core.base.private_urls import revealed
 from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE, redact_logs
 from sft_core.config.settings.validation import ReasoningSettings
 from sft_core.host.devices import reserved
-from sft_core.host.hardware import seeing_only
+from sft_core.host.hardware import visible_gpus_env
 from sft_core.host.processes import free_port, guarded, last_lines
 from sft_core.inference.completions import CompletionClient
 from sft_core.inference.generation import Completion, GenerationJob, finished
@@ -78,7 +78,7 @@ def _server(job: GenerationJob, settings: ReasoningSettings, folder: Path) -> It
         command = [word.replace(f"{{{name}}}", str(value)) for word in command]
     path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
     with reserved(runtime.home, runtime.nodes) as [node]:
-        environment = seeing_only(list(node.slots) if runtime.cuda else []) | {"PATH": path}
+        environment = visible_gpus_env(list(node.slots) if runtime.cuda else []) | {"PATH": path}
         with guarded(command, environment, log_file) as process:
             url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
             while not _is_up(url):

@@ -23,10 +23,10 @@ from sft_core.model.loading import (
     load_for_inference,
     remove_adapter,
 )
-from sft_core.model.out_of_memory import in_halves
+from sft_core.model.out_of_memory import halving_on_oom
 from sft_core.model.paths import ModelPath, PlainPath, input_device
 from sft_core.model.self_check import choose_path
-from sft_core.model.spec import ROUNDING, ModelSpec, Split
+from sft_core.model.spec import ROUNDING, DeviceMap, ModelSpec
 from sft_core.store import Figures
 from sft_core.text.profile import GENERATION_CONFIG, load_tokenizer
 from sft_core.text.token_rows import TokenRows
@@ -42,14 +42,14 @@ class Engine:
     _model: Any = None
     _spec: ModelSpec
 
-    def use(self, spec: ModelSpec, split: Split | None = None) -> None:
-        """Make this the model that the other methods use, loading only what is new. `split` says
-        where to put a model that is too large for one device."""
-        if self._model is None or spec.base != self._spec.base:
+    def use(self, spec: ModelSpec, device_map: DeviceMap | None = None) -> None:
+        """Make this the model that the other methods use, loading only what is new. `device_map`
+        says where to put a model that is too large for one device."""
+        if self._model is None or spec.load_key != self._spec.load_key:
             self._model = None
             gc.collect()  # An offloaded model's hooks refer to one another, and keep it in memory.
-            self._model = load_for_inference(spec, split)
-            self._spec, self._split = spec.but(adapter=None), split
+            self._model = load_for_inference(spec, device_map)
+            self._spec, self._device_map = spec.but(adapter=None), device_map
         if spec.adapter != self._spec.adapter:
             remove_adapter(self._model)
             if spec.adapter:
@@ -59,22 +59,22 @@ class Engine:
     def score(
         self, rows: TokenRows, examples: list[int], name: str | None, plain: bool = False
     ) -> tuple[pd.DataFrame, Figures]:
-        """The scores of these examples, and which path computed them. Progress is logged if the
-        model has a `name`. With `plain`, the fast path is not tried."""
+        """Score these examples. It computes shared prefixes once (the fast path), unless `plain`
+        asks for transformers' own forward pass. Progress is logged if the model has a `name`."""
         check_vocabulary(self._model, rows)
         path: ModelPath = PlainPath(self._model)
-        because = None
+        fallback_reason = None
         if not plain:
             wanted = self._spec.runtime.share_prefixes
-            path, because = choose_path(self._model, rows, rows.longest, wanted)
+            path, fallback_reason = choose_path(self._model, rows, rows.longest, wanted)
         with closing(path):
             scores = score_examples(path, self._spec, rows, examples, name)
-        return scores, {"path": path.name, "plain_because": because}
+        return scores, {"path": path.name, "plain_because": fallback_reason}
 
     def generate(self, prompts: dict[int, list[int]], sampling: Sampling) -> list[Completion]:
         """One batch of prompts, by index. The first index seeds the sampling."""
         sample = partial(complete, self._model, self._spec, sampling)
-        return in_halves(sample, list(prompts.items()))
+        return halving_on_oom(sample, list(prompts.items()))
 
     def merge(self, output: Path) -> float:
         """Save the model with its adapter merged in, and load what was saved. Returns how much
@@ -82,13 +82,13 @@ class Engine:
         spec, expected = self._spec, self._probe_logits()
         self._merge_layers()
         self._model.save_pretrained(output, max_shard_size=_SHARD_SIZE)
-        (output / GENERATION_CONFIG).unlink(missing_ok=True)  # The export has the one to use.
-        self.use(spec.but(weights=output, adapter=None), self._split)
+        (output / GENERATION_CONFIG).unlink(missing_ok=True)  # `export` writes its own.
+        self.use(spec.but(weights=output, adapter=None), self._device_map)
         difference = float((self._probe_logits() - expected).norm() / expected.norm())
         if not difference <= ROUNDING[spec.numerics.dtype]:
             raise Failure(
                 f"Once merged, the model's logits differ by {difference:.1%}. Publish the adapter "
-                "(publish.merge=false), or merge in a wider model.dtype."
+                "(publish.merge=false), or merge with model.dtype=float32."
             )
         return difference
 
@@ -97,8 +97,8 @@ class Engine:
         for name, layer in adapted_layers(self._model).items():
             with align_module_device(base := layer.get_base_layer()):
                 layer.merge(safe_merge=True)
-                if self._split and has_offloaded_params(base):
-                    file = self._split.folder / f"{name}.safetensors"
+                if self._device_map and has_offloaded_params(base):
+                    file = self._device_map.folder / f"{name}.safetensors"
                     save_file({k: each.contiguous() for k, each in base.state_dict().items()}, file)
                     base._hf_hook.weights_map = load_file(file)  # Mapped, and read when used.
             heartbeat()

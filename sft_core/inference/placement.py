@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from sft_core.host.hardware import host_memory
-from sft_core.model.spec import ModelSpec, Split, bytes_of_weights
+from sft_core.model.spec import DeviceMap, ModelSpec, bytes_of_weights
 
 # The rest of a device is for activations and for the keys and values of generation.
 _FOR_WEIGHTS = 0.8
@@ -15,7 +15,7 @@ _FOR_WEIGHTS = 0.8
 _FOR_OFFLOAD = 0.6
 
 
-def place(model: ModelSpec, most: int) -> tuple[int, Split | None]:
+def place(model: ModelSpec, most: int) -> tuple[int, DeviceMap | None]:
     """How many devices one replica takes, up to `most`, and how it is split if it does not fit on
     one. What the devices cannot hold is offloaded to the CPU, and then to disk."""
     room = round(model.runtime.device.memory * _FOR_WEIGHTS)
@@ -28,9 +28,9 @@ def place(model: ModelSpec, most: int) -> tuple[int, Split | None]:
         return 1, None
     devices = min(most, math.ceil(size / room))
     if not model.runtime.cuda:
-        return devices, Split(gpus=(), cpu=room * devices)
+        return devices, DeviceMap(gpus=(), cpu=room * devices)
     offloaded = round(host_memory() * _FOR_OFFLOAD / (most // devices))
-    return devices, Split(gpus=(room,) * devices, cpu=offloaded)
+    return devices, DeviceMap(gpus=(room,) * devices, cpu=offloaded)
 
 
 def _parameters(folder: Path) -> int:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from sft_core.base.frozen import Frozen
 from sft_core.host.devices import reserved
-from sft_core.host.hardware import seeing_only, threads_for
+from sft_core.host.hardware import threads_for, visible_gpus_env
 from sft_core.host.workers import RunningWorker, Worker, await_results
 from sft_core.inference.placement import place
-from sft_core.model.spec import ModelSpec, Split
+from sft_core.model.spec import DeviceMap, ModelSpec
 from sft_core.store import Figures
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class EngineJob(Frozen):
     """A folder that outlasts a failed attempt, for partial results and logs."""
     replica: int = 0
     replicas: int = 1
-    split: Split | None = None
+    device_map: DeviceMap | None = None
 
 
 class EnginePool(ExitStack):
@@ -44,7 +44,7 @@ class EnginePool(ExitStack):
             if self._can_take(job, max_replicas):
                 workers = self._workers[:max_replicas]
                 for replica, worker in enumerate(workers):
-                    worker.send(job.but(replica=replica, replicas=len(workers), split=self._split))
+                    worker.send(self._share(job, replica, len(workers)))
             else:
                 workers = self._start(job, max_replicas)
             return await_results(workers, job.work, job.model.runtime.stall_minutes)[0]
@@ -52,8 +52,11 @@ class EnginePool(ExitStack):
             self.close()
             raise
 
+    def _share(self, job: EngineJob, replica: int, replicas: int) -> EngineJob:
+        return job.but(replica=replica, replicas=replicas, device_map=self._device_map)
+
     def _can_take(self, job: EngineJob, max_replicas: int | None) -> bool:
-        if not self._workers or job.model.base != self._base:
+        if not self._workers or job.model.load_key != self._load_key:
             return False
         return len(self._workers) >= min(self._capacity, max_replicas or self._capacity)
 
@@ -61,25 +64,24 @@ class EnginePool(ExitStack):
         self.close()
         self.callback(self._workers.clear)
         runtime, [node] = job.model.runtime, job.model.runtime.nodes
-        devices, split = place(job.model, node.processes)
-        self._base, self._capacity = job.model.base, node.processes // devices
+        per_replica, device_map = place(job.model, node.processes)
+        self._load_key, self._capacity = job.model.load_key, node.processes // per_replica
         replicas = min(self._capacity, max_replicas or self._capacity)
-        if split:
-            log.info("The model is too large for one device, so it is split over what there is")
-        wanted = [node.but(processes=replicas * devices)]
+        if device_map:
+            log.info(
+                "The model does not fit on one device, so it is spread over GPUs, RAM and disk"
+            )
+        wanted = [node.but(processes=replicas * per_replica)]
         [ours] = self.enter_context(reserved(runtime.home, wanted))
         # Named after a lock that we hold, the folder is ours alone and safe from `sft gc`.
         folder = runtime.home.work(ours.lock(ours.slots[0]))
         shutil.rmtree(folder, ignore_errors=True)
         self.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._split = split and split.but(folder=folder)
+        self._device_map = device_map and device_map.but(folder=folder)
         for replica in range(replicas):
-            slots = list(ours.slots[replica * devices :][:devices]) if runtime.cuda else []
-            worker = Worker(
-                ["-m", "sft_core.inference.worker"],
-                job.but(replica=replica, replicas=replicas, split=self._split),
-                threads_for(replicas) | seeing_only(slots),
-                resident=True,
-            )
+            slots = list(ours.slots[replica * per_replica :][:per_replica]) if runtime.cuda else []
+            share = self._share(job, replica, replicas)
+            environment = threads_for(replicas) | visible_gpus_env(slots)
+            worker = Worker(["-m", "sft_core.inference.worker"], share, environment, resident=True)
             self._workers.append(self.enter_context(RunningWorker(worker, folder / str(replica))))
         return self._workers

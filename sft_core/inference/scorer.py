@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from tokenizers import Tokenizer
 
 from sft_core.base.errors import Failure
 from sft_core.memory.budget import CPU, GPU
-from sft_core.model.out_of_memory import in_halves
+from sft_core.model.out_of_memory import halving_on_oom
 from sft_core.model.paths import ModelPath
 from sft_core.model.spec import ModelSpec
 from sft_core.text.profile import load_tokenizer
@@ -25,12 +26,13 @@ _SECONDS_BETWEEN_REPORTS = 20
 def score_examples(
     path: ModelPath, spec: ModelSpec, rows: TokenRows, examples: list[int], name: str | None
 ) -> pd.DataFrame:
-    tokenizer = load_tokenizer(spec.tokenizer)
+    score_batch = partial(_score_batch, path, rows, load_tokenizer(spec.tokenizer))
     scores: list[dict[str, Any]] = []
-    reported = time.monotonic()
+    started = reported = time.monotonic()
     for batch in _batches(path, rows, examples, spec.runtime.micro_batch_size):
-        scores += in_halves(lambda part: list(_score_batch(path, rows, part, tokenizer)), batch)
-        if name and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+        scores += halving_on_oom(score_batch, batch)
+        is_last = len(scores) == len(examples) and reported > started
+        if name and (is_last or time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS):
             log.info("Scoring %s: %.0f%%", name, 100 * len(scores) / len(examples))
             reported = time.monotonic()
     return pd.DataFrame(scores).astype({"id": "uint64", "group": "uint64"} if scores else {})
@@ -56,7 +58,7 @@ def _batches(
 
 
 def _score_batch(
-    path: ModelPath, rows: TokenRows, batch: list[int], tokenizer: Tokenizer
+    path: ModelPath, rows: TokenRows, tokenizer: Tokenizer, batch: list[int]
 ) -> Iterator[dict[str, Any]]:
     parts = [(rows.sequences(example), rows.choices(example)) for example in batch]
     every_sequence = [each for sequences, choices in parts for each in sequences + choices]

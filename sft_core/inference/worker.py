@@ -20,7 +20,7 @@ _GENERATION_BATCH = 16
 
 
 def do_job(engine: Engine, job: Job) -> Figures:
-    engine.use(job.model, job.split)
+    engine.use(job.model, job.device_map)
     if isinstance(job, ScoreJob):
         return _score(engine, job)
     if isinstance(job, GenerationJob):
@@ -30,7 +30,7 @@ def do_job(engine: Engine, job: Job) -> Figures:
 
 def _score(engine: Engine, job: ScoreJob) -> Figures:
     rows = TokenRows(job.rows)
-    examples = np.array_split(rows.lowest(job.max_rows), job.replicas)[job.replica].tolist()
+    examples = np.array_split(rows.stable_sample(job.max_rows), job.replicas)[job.replica].tolist()
     scores, figures = engine.score(rows, examples, None if job.replica else job.name, job.plain)
     if examples:
         scores.to_parquet(job.work / "shares" / f"{job.replica}.parquet")

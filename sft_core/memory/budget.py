@@ -129,7 +129,7 @@ class Budget:
             return self.setup.checkpointing
         return self.capacity(False) < min(self._tuning.least_tokens, self.capacity(True))
 
-    def checkpoints(self, shape: Shape) -> bool:
+    def needs_recompute(self, shape: Shape) -> bool:
         may_choose = self.setup.checkpointing is None
         return self.always_checkpoints or (may_choose and not self.holds(shape, False))
 

@@ -61,7 +61,7 @@ class Activations(Frozen):
         return shape.bytes_at(self.checkpointed if checkpointing else self.everything)
 
 
-class Weights(Frozen):
+class ParameterCounts(Frozen):
     """Counts of the base model's parameters."""
 
     total: int
@@ -78,6 +78,6 @@ class Weights(Frozen):
 
 
 class Footprint(Frozen):
-    weights: Weights
+    weights: ParameterCounts
     activations: Activations | None
     """None for a model that cannot run without its real weights."""

@@ -100,7 +100,7 @@ class Forecast(Frozen):
 
 def forecast(budget: Budget, row: Row) -> Forecast:
     shape, memory = row.shape(budget.path), budget.setup.device.memory
-    checkpointing = budget.checkpoints(shape)
+    checkpointing = budget.needs_recompute(shape)
     need = budget.need(shape, checkpointing)
     verdict: Verdict = "fits"
     if not memory:
@@ -134,7 +134,7 @@ def gigabytes(size: float) -> str:
 
 def _needed(budget: Budget, row: Row) -> int:
     shape = row.shape(budget.path)
-    return budget.need(shape, budget.checkpoints(shape)).total
+    return budget.need(shape, budget.needs_recompute(shape)).total
 
 
 def _fits(budget: Budget, row: Row) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sft_core.memory.footprint import Activations, Shape, Weights
+from sft_core.memory.footprint import Activations, ParameterCounts, Shape
 from sft_core.model.layers import blocks, linear_layers, parameter_count, shape_of
 from sft_core.model.paths import ModelPath
 from sft_core.text.token_rows import Tokens
@@ -19,12 +19,12 @@ from sft_core.text.token_rows import Tokens
 _UNIT = {"tree": 32, "plain": 64}
 
 
-def count_weights(model: Any, adapted: list[str]) -> Weights:
+def count_weights(model: Any, adapted: list[str]) -> ParameterCounts:
     """Count a model's parameters before it has an adapter. `adapted` names the LoRA's layers."""
     shapes = {name: shape_of(layer.weight) for name, layer in linear_layers(model).items()}
     tables = [model.get_input_embeddings(), model.get_output_embeddings()]
     stored = getattr(model.config, "quantization_config", None)
-    return Weights(
+    return ParameterCounts(
         total=parameter_count(*model.parameters()),
         linear=sum(rows * columns for rows, columns in shapes.values()),
         stored_bits=stored and _bits(stored if isinstance(stored, dict) else stored.to_dict()),

@@ -8,7 +8,7 @@ from sft_core.base.errors import Transient
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import LoraSettings, Recipe
 from sft_core.config.settings.model import Attention, Precision
-from sft_core.host.hardware import seeing_only
+from sft_core.host.hardware import visible_gpus_env
 from sft_core.host.workers import Worker, run_workers
 from sft_core.memory.footprint import Footprint
 from sft_core.model.files import config_files
@@ -77,5 +77,5 @@ def try_survey(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> Survey | 
 
 def _survey(settings: SurveySettings, output: Path, folder: Path) -> Figures:
     job = SurveyJob(settings=settings, folder=folder)
-    worker = Worker(["-m", "sft_core.memory.survey_worker"], job, seeing_only([]))
+    worker = Worker(["-m", "sft_core.memory.survey_worker"], job, visible_gpus_env([]))
     return run_workers([worker], output.parent)[0]

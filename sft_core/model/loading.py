@@ -18,7 +18,7 @@ from transformers.utils import is_flash_attn_2_available
 from sft_core.base.errors import BadInput
 from sft_core.model import kernels
 from sft_core.model.layers import execution_device
-from sft_core.model.spec import ModelSpec, Numerics, Runtime, Split
+from sft_core.model.spec import DeviceMap, ModelSpec, Numerics, Runtime
 from sft_core.text.token_rows import TokenRows
 
 
@@ -64,12 +64,12 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
     return config
 
 
-def load_for_inference(spec: ModelSpec, split: Split | None) -> Any:
+def load_for_inference(spec: ModelSpec, device_map: DeviceMap | None) -> Any:
     """Load the weights, without any adapter, onto one device or as `split` spreads them."""
     placement: dict[str, Any] = {"device_map": {"": "cuda" if spec.runtime.cuda else "cpu"}}
-    if split:
-        limits = dict([*enumerate(split.gpus), ("cpu", split.cpu)])
-        on_disk = mkdtemp(dir=split.folder)
+    if device_map:
+        limits = dict([*enumerate(device_map.gpus), ("cpu", device_map.cpu)])
+        on_disk = mkdtemp(dir=device_map.folder)
         placement = {"device_map": "auto", "max_memory": limits, "offload_folder": on_disk}
     return load_model(spec.weights, spec.numerics, spec.runtime, **placement).eval()
 

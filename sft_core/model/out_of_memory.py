@@ -1,6 +1,6 @@
 """Recognizing an out-of-memory error, and retrying inference on smaller batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
@@ -9,7 +9,7 @@ from sft_core.base.errors import Failure
 from sft_core.host.workers import heartbeat
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Out = TypeVar("Out")
 
 # Torch raises OutOfMemoryError only on a GPU, and CUDA's libraries have messages of their own.
 _SIGNS = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
@@ -20,10 +20,10 @@ def is_out_of_memory(error: Exception) -> bool:
     return by_words or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def in_halves(compute: Callable[[list[Item]], list[Result]], batch: list[Item]) -> list[Result]:
+def halving_on_oom(run: Callable[[list[Item]], Iterable[Out]], batch: list[Item]) -> list[Out]:
     """Call `compute`, halving the batch whenever memory runs out. Only for stateless work."""
     try:
-        results = compute(batch)
+        results = list(run(batch))
         heartbeat()
         return results
     except Exception as error:
@@ -36,4 +36,4 @@ def in_halves(compute: Callable[[list[Item]], list[Result]], batch: list[Item]) 
             ) from None
     # Outside the handler, whose traceback holds on to the tensors.
     middle = len(batch) // 2
-    return in_halves(compute, batch[:middle]) + in_halves(compute, batch[middle:])
+    return halving_on_oom(run, batch[:middle]) + halving_on_oom(run, batch[middle:])

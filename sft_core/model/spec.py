@@ -55,7 +55,7 @@ class Runtime(Frozen):
         return sum(node.processes for node in self.nodes)
 
 
-class Split(Frozen):
+class DeviceMap(Frozen):
     """How to spread a model that is too large for one device over GPUs, CPU memory and disk."""
 
     gpus: tuple[int, ...]
@@ -85,7 +85,7 @@ class ModelSpec(Frozen):
         )
 
     @property
-    def base(self) -> tuple[Path, Numerics, Runtime]:
+    def load_key(self) -> tuple[Path, Numerics, Runtime]:
         """Models for which this is equal can share one load of their weights."""
         return self.weights, self.numerics, self.runtime
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from sft_core.base.documents import Document
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Document, Frozen
 from sft_core.config import cron
 from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Schedule

@@ -9,7 +9,7 @@ from sft_core.config.settings import Recipe
 from sft_core.config.steps import STEPS, StepName, reaches
 from sft_core.data.tables import Row, SetAside
 from sft_core.pipeline.pins import pin_all
-from sft_core.pipeline.step import Step, declared
+from sft_core.pipeline.step import Step, built_in_step
 from sft_core.store import Do, Home
 from sft_core.text.encoding import EncodedRow
 
@@ -27,7 +27,7 @@ class DirectRun:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._results:
-            step = declared(name)
+            step = built_in_step(name)
             self._results[name] = self.perform(step, *(self[each] for each in step.needs))
         return self._results[name]
 
@@ -43,7 +43,7 @@ def streamed(
 ) -> Iterator[EncodedRow]:
     """The rows as the model sees them: through each step that declares a preview."""
     stream: Any = rows
-    for step in map(declared, STEPS[: STEPS.index("train")]):
+    for step in map(built_in_step, STEPS[: STEPS.index("train")]):
         if step.preview:
             stream = step.preview(recipe, tokenizer, stream)
     return stream

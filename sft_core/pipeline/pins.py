@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import Field
 
 from sft_core.base.digests import digest_of
-from sft_core.base.documents import Document
 from sft_core.base.errors import BadInput
+from sft_core.base.frozen import Document
 from sft_core.base.locations import moved
 from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Recipe

@@ -17,8 +17,8 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
-NETWORK = policy.retry_delays()
-WORKER = (5, 30)
+NETWORK_RETRIES = policy.retry_delays()
+WORKER_RETRIES = (5, 30)
 """The seconds before each retry, for a step that calls another host, or that starts a worker."""
 
 
@@ -41,24 +41,24 @@ class Context(Protocol):
 
 
 class Run(Context, Protocol):
-    """What only a real run has. `tasks.run.Run` is the one implementation, and documents it."""
+    """What only a real run has. `tasks.run.Run` is the one implementation."""
 
     id: str
     folder: Path
     record: RunRecord
-    move: tuple[Path, Path] | None
-    done: list[Output]
-    latest: dict[str, Output]
+    move: tuple[Path, Path] | None  # The project's old and new folder, if it has moved.
+    done: list[Output]  # The outputs of the current step.
+    latest: dict[str, Output]  # For each kind of work, the first output of the last step to do it.
 
-    def do_ahead(self, work: Work) -> Output: ...
-    def claim(self, key: str) -> None: ...
-    def note(self, **fields: Any) -> None: ...
-    def update(self, **fields: Any) -> None: ...
-    def show(self, key: Artifact, description: str, markdown: str = "") -> None: ...
+    def do_ahead(self, work: Work) -> Output: ...  # Do a later step's work now.
+    def claim(self, key: str) -> None: ...  # Keep that output or champion from `sft gc`.
+    def note(self, **fields: Any) -> None: ...  # Set fields of the current step's record.
+    def update(self, **fields: Any) -> None: ...  # Set fields of the run's record.
+    def show(self, key: Artifact, description: str, markdown: str = "") -> None: ...  # In the UI.
 
 
 class Step(Generic[Arguments, Result]):
-    """Calling it in a flow runs it as a Prefect task."""
+    """A declared step. Calling it in a flow runs it as a Prefect task."""
 
     def __init__(
         self,
@@ -99,12 +99,12 @@ def step(
 ) -> Callable[[Callable[Concatenate[Any, Arguments], Result]], Step[Arguments, Result]]:
     """Declares a function of a run as a step, under the function's name.
 
-    `needs` names the steps whose results it takes, in the order of its arguments. A fault that may
-    pass, such as a crashed worker, is retried after each of the seconds in `retry_after`.
+    `needs` names the steps whose results it takes, in the order of its arguments. A transient
+    fault, such as a crashed worker, is retried after each of the seconds in `retry_after`.
     """
     return partial(Step, needs=needs, retry_after=retry_after)
 
 
-def declared(name: str) -> Step[..., Any]:
+def built_in_step(name: str) -> Step[..., Any]:
     """The built-in step of that name."""
     return getattr(import_module(f"sft_core.pipeline.steps.{name}"), name)

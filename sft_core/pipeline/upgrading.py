@@ -16,7 +16,7 @@ from sft_core.model.files import weights_digest
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.plan import PlannedStep
-from sft_core.pipeline.step import declared
+from sft_core.pipeline.step import built_in_step
 from sft_core.store import NOTHING, UNBUILT, Home, Output, Work
 from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys, all_runs, summarized
@@ -68,7 +68,7 @@ def upgrade_effect(home: Home, resolved: Resolved, pins: Pins) -> PlannedStep | 
             return None
         inputs = inputs.but(weights=UNBUILT.but(digest=digest), start=pins.start and UNBUILT)
         lookup = DirectRun(home, resolved, lambda work: work.find(home) or NOTHING, pin=pins)
-        if lookup.perform(declared("train"), inputs, tokens) is NOTHING:
+        if lookup.perform(built_in_step("train"), inputs, tokens) is NOTHING:
             return None
         return PlannedStep(name="train", status="cached")
 

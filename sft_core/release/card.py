@@ -15,17 +15,11 @@ from sft_core.evaluation.report.summary import decision_summary
 from sft_core.release.usage import usage_example
 from sft_core.store.champions import Champion
 
+_DATA_SETTINGS = {"train_on", "balance", "holdout", "max_length", "too_long"}
+_DATA_SETTINGS |= {"strip_thinking", "fold_system"}
 _SETTINGS = {
     "model": {"dtype", "quantize", "template_options"},
-    "data": {
-        "train_on",
-        "balance",
-        "holdout",
-        "max_length",
-        "too_long",
-        "strip_thinking",
-        "fold_system",
-    },
+    "data": _DATA_SETTINGS,
     "lora": True,
     "train": {"epochs", "max_steps", "batch_size", "learning_rate", "seed", "extra"},
     "gate": True,
@@ -52,9 +46,8 @@ def model_card(
         "tags": ["sft", "trl", *(["lora"] if recipe.lora.rank else []), *own_tags],
     }
     metadata = ModelCardData(**kept_metadata(on_hub, publish.license) | ours)
-    sources = [
-        ("Base model", base.name, base.revision if is_hub_id(base.name) else champion.base_digest)
-    ]
+    revision = base.revision if is_hub_id(base.name) else champion.base_digest
+    sources = [("Base model", base.name, revision)]
     sources += [("Data", *each) for each in champion.data.items()][:_MOST_SOURCES]
     rows = [(role, _shown(name), markdown.code(revision)) for role, name, revision in sources]
     if (more := len(champion.data) - _MOST_SOURCES) > 0:

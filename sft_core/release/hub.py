@@ -8,15 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import (
-    CommitOperationAdd,
-    CommitOperationDelete,
-    HfApi,
-    ModelCard,
-    ModelCardData,
-    metadata_load,
-)
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCardData
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
+from huggingface_hub.repocard import ModelCard, metadata_load
 from yaml import YAMLError
 
 from sft_core.base.errors import BadInput, file_listing

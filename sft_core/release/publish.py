@@ -1,7 +1,7 @@
 """Promoting a model to champion (the model in use), and rolling back to the one before.
 
-Both are safe to retry: they do only what an earlier attempt left undone. The list of champions is
-written last, so a failure leaves the champion as it was.
+Both are safe to retry: they do only what an earlier attempt left undone. The upload comes first
+and the local list of champions last, so after a failure the Hub may be ahead until the retry.
 """
 
 import logging
@@ -41,7 +41,7 @@ class ChampionMoved(Failure):
 
 
 class Release(Frozen):
-    line: str
+    line: str  # The track.
     tag: str
     run: str
     """The run that trained the champion."""
@@ -62,10 +62,10 @@ class Publisher:
         with locked_champions(self.home, self.track) as champions:
             before = champions.current
             if before and before.id == candidate.id:
-                champion = before.but(files=self._exported(champions, validation))
+                champion = before.but(files=self._ensure_exported(champions, validation))
             else:
                 champion = self._new_champion(champions, run_id, validation)
-            published = self._upload(champion, recipe, f"Promote run {run_id}", is_new=True)
+            published = self._upload(champion, recipe, f"Promote run {run_id}", is_promotion=True)
             if published:
                 champion = champion.but(published=published)
             if published and champion.recipe.publish != recipe.publish:
@@ -88,11 +88,12 @@ class Publisher:
             recipe = self.recipe
             if not recipe.publish.repo_id and withdrawn.published:
                 recipe = recipe.but(publish=withdrawn.recipe.publish)
-            published = self._upload(restored, recipe, f"Roll back to {restored.tag}", is_new=False)
+            message = f"Roll back to {restored.tag}"
+            published = self._upload(restored, recipe, message, is_promotion=False)
             restored = restored.but(published=published or restored.published)
-            champions.but(
-                history=(*older, restored), rolled_back=(*champions.rolled_back, withdrawn.id)
-            ).store(self.home, self.track)
+            # A model that was promoted twice may have been withdrawn, and now be restored.
+            out = tuple(one for one in (*champions.rolled_back, withdrawn.id) if one != restored.id)
+            champions.but(history=(*older, restored), rolled_back=out).store(self.home, self.track)
         return self._outcome(restored, published, changed=True)
 
     def _outcome(self, champion: Champion, published: Published | None, changed: bool) -> Release:
@@ -118,13 +119,13 @@ class Publisher:
             number=max(champions.promotions, len(champions.history)) + 1,
             anchor=anchor.id if anchor else None,
             base_digest=candidate.weights.digest,
-            files=self._exported(champions, validation),
+            files=self._ensure_exported(champions, validation),
             metrics=validation.metrics,
             reference=validation.reference,
             decision=decision,
         )
 
-    def _exported(self, champions: Champions, validation: Validation) -> Contents:
+    def _ensure_exported(self, champions: Champions, validation: Validation) -> Contents:
         folder = champion_folder(self.home, self.track, validation.candidate.id)
         known = champions.find(validation.candidate.id)
         if known and is_intact(folder, known.files):
@@ -132,7 +133,7 @@ class Publisher:
         # Never delete `folder` first: if the list of champions was lost, it is the only copy.
         shutil.rmtree(draft := folder.with_name(".draft"), ignore_errors=True)
         export(draft, validation.candidate)
-        if validation.witnesses:
+        if validation.witnesses:  # The losses that the export must reproduce.
             validation.witnesses.save(draft / REFERENCE_LOSSES)
         if validation.report and validation.report.exists():
             page = as_promoted(validation.report.read_text(encoding="utf-8"))
@@ -145,7 +146,7 @@ class Publisher:
         return {name: each.but(stamp=stamp(folder / name)) for name, each in files.items()}
 
     def _upload(
-        self, champion: Champion, recipe: Recipe, message: str, is_new: bool
+        self, champion: Champion, recipe: Recipe, message: str, is_promotion: bool
     ) -> Published | None:
         """Write the model card and, if the recipe names a repository, bring that up to date."""
         folder, settings = self._folder(champion), recipe.publish
@@ -165,11 +166,11 @@ class Publisher:
         as_adapter = champion.recipe.lora.rank > 0 and not merges
         # An earlier attempt may have made the commit, and died before the Hub answered.
         if not (commit := repository.commit_holding(champion.id, as_adapter, settings.license)):
-            files = self._files_to_upload(champion, recipe, merges, check=is_new)
+            files = self._files_to_upload(champion, recipe, merges, check=is_promotion)
             commit = hub.upload(self.home, repository, files, champion.id, message)
         published = Published(repo_id=repository.repo_id, commit=commit, tag=champion.tag)
         if published != champion.published:
-            hub.tag(repository.repo_id, commit, champion.tag, move=is_new)
+            hub.tag(repository.repo_id, commit, champion.tag, move=is_promotion)
         log.info("%s holds this model, as %s, at %s", repository.repo_id, champion.tag, commit)
         return published
 

@@ -7,8 +7,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Self
 
-from sft_core.base.documents import Document
 from sft_core.base.errors import Failure
+from sft_core.base.frozen import Document
 from sft_core.store.contents import Contents
 from sft_core.store.home import Home
 from sft_core.store.models import ModelRecord

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sft_core.base.digests import digest_of
-from sft_core.base.documents import Document
+from sft_core.base.frozen import Document
 
 LONG = 100
 """A list with more entries than this is stored in chunks."""

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from sft_core.base.digests import digest_of
-from sft_core.base.documents import Document
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Document, Frozen
 from sft_core.store.contents import Contents, is_intact, list_contents
 from sft_core.store.home import Home
 
 log = logging.getLogger(__name__)
 
-Figures = dict[str, Any]
+Figures = dict[str, Any]  # Statistics that a piece of work reports, as JSON.
 
 MANIFEST = "manifest.json"
 FAILED_LOGS = "logs"
@@ -64,6 +63,7 @@ class Output(Frozen):
         return self.manifest.figures
 
     def part(self, name: str, only: str = "*") -> Part:
+        """A file or folder in the output. Its digest covers the files that match the glob."""
         return UNBUILT if self is NOTHING else part_of(self.folder, self.manifest.files, name, only)
 
     @classmethod
@@ -93,11 +93,11 @@ def part_of(folder: Path, contents: Contents, name: str, only: str = "*") -> Par
 
 @dataclass(frozen=True)
 class Work:
-    """A cacheable call of `function(settings, output_folder, **inputs, **how)`, which `do` makes.
+    """A cacheable call of `function(settings, output_folder, **inputs, **how)`. Run it with `do`.
 
-    The cache key is a hash of `step`, `version`, `settings` and the inputs' digests. It omits
-    `how`, which is for arguments that do not change the result. The function may keep checkpoints
-    in the output folder's parent, which survives a failed attempt.
+    The cache key is a hash of `step` (the kind of work, such as `score`), `version`, `settings` and
+    the inputs' digests. `how` has the arguments that do not change the result, and is not in it.
+    The function may keep checkpoints in the output folder's parent, which survives a failure.
     """
 
     step: str
@@ -106,7 +106,7 @@ class Work:
     settings: Frozen
     inputs: Mapping[str, Part] = field(default_factory=dict)
     how: Mapping[str, Any] = field(default_factory=dict)
-    before_waiting: Callable[[], object] = bool
+    before_waiting: Callable[[], object] = lambda: None
     """Called before waiting for another run that is doing the same work, to free what it needs."""
 
     @property
@@ -143,10 +143,10 @@ class Work:
             log.warning("The stored output of %s is damaged, and is built again", self.step)
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
+        libraries = {library: version(library) for library in _LIBRARIES}
         try:
             paths = {name: part.path for name, part in self.inputs.items()}
             figures = self.function(self.settings, scratch, **paths, **self.how)
-            libraries = {library: version(library) for library in _LIBRARIES}
             key, files = self.key_parts, list_contents(scratch)
             manifest = Manifest(key=key, libraries=libraries, files=files, figures=figures)
             manifest.save(scratch / MANIFEST)

@@ -10,9 +10,8 @@ from typing import Any, Literal, Self
 from pydantic import ValidationInfo, computed_field, field_validator
 
 from sft_core.base.digests import digest_of, stamp
-from sft_core.base.documents import Document
 from sft_core.base.errors import BadInput
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Document, Frozen
 from sft_core.base.private_urls import concealed, keep_originals, with_sources_concealed
 from sft_core.base.redaction import redacted
 from sft_core.config.steps import STEPS
@@ -179,13 +178,9 @@ class RunRecord(Document):
 
     def relocated(self, home: Home) -> Self:
         """The same record with its paths mapped into `home`, in case the home has moved."""
-        steps = (
-            step.but(output=step.output and home.relocated(step.output)) for step in self.steps
-        )
-        paths = {"model": self.model, "report": self.report}
-        return self.but(
-            steps=tuple(steps), **{n: p and home.relocated(p) for n, p in paths.items()}
-        )
+        steps = (one.but(output=one.output and home.relocated(one.output)) for one in self.steps)
+        model, report = (path and home.relocated(path) for path in (self.model, self.report))
+        return self.but(steps=tuple(steps), model=model, report=report)
 
     def store(self, home: Home) -> None:
         keep_originals(home.root, self.request)  # A resumed run starts from it.

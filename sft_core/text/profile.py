@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import Field
 from tokenizers import Tokenizer
 
-from sft_core.base.documents import Document
+from sft_core.base.frozen import Document
 
 PROFILE = "sft_profile.json"
 GENERATION_CONFIG = "generation_config.json"

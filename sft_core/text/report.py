@@ -62,7 +62,7 @@ def _row_counts(outputs: Sequence[Output], labels: list[str]) -> Iterator[list[s
 
 def _examples(folder: Path, tokenizer_folder: Path) -> Iterator[str]:
     rows, tokenizer = TokenRows(folder), load_tokenizer(tokenizer_folder)
-    for example in rows.lowest(_EXAMPLES):
+    for example in rows.stable_sample(_EXAMPLES):
         ids, targets = rows.sequences(int(example))[-1]
         trained = np.isin(range(len(ids)), targets).tolist()
         text = marked(stretches(tokenizer, ids.tolist(), trained))

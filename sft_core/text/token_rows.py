@@ -100,7 +100,7 @@ class TokenRows:
         start, _, first_span, spans = self._sequences[first + count - 1]
         return self.ids[start : start + self._spans[first_span + spans - 1, 0]].tolist()
 
-    def lowest(self, count: int | None) -> NDArray[np.intp]:
+    def stable_sample(self, count: int | None) -> NDArray[np.intp]:
         """The examples with the lowest hashes, group by group: a stable choice as data grows."""
         return np.lexsort((self.examples["id"], self.examples["group"]))[:count]
 

@@ -68,9 +68,8 @@ class TurnWriter:
         """A Yes or No response. It goes inside an open think block, as VeriThinker trains it."""
         text = turn["content"]
         if thinking.is_open(prompt):
-            return (
-                text if CLOSE_THINK in text else f"{text}\n{CLOSE_THINK}"
-            ) + self.ends.of_verdict
+            closed = text if CLOSE_THINK in text else f"{text}\n{CLOSE_THINK}"
+            return closed + self.ends.of_verdict
         has_tag = CLOSE_THINK in text
         whole = self._render([*history, _with_placeholder(turn) if has_tag else turn], tools)
         if not whole.startswith(prompt):

@@ -8,7 +8,7 @@ import torch.distributed as distributed
 
 from sft_core.host.hardware import Device
 from sft_core.memory.budget import Budget
-from sft_core.memory.footprint import Footprint, Weights
+from sft_core.memory.footprint import Footprint, ParameterCounts
 from sft_core.memory.measuring import measure_activations
 from sft_core.model import kernels
 from sft_core.model.paths import ModelPath
@@ -16,7 +16,7 @@ from sft_core.training.job import Job, memory_setup
 from sft_core.training.oom_fallback import OomFallback
 
 
-def agreed_budget(job: Job, weights: Weights, path: ModelPath, fallback: OomFallback) -> Budget:
+def agreed_budget(job: Job, counts: ParameterCounts, path: ModelPath, oom: OomFallback) -> Budget:
     """The budget of the rank with the least memory: all ranks must split a step the same way."""
     device = job.execution.runtime.device
     if path.device.type == "cuda":  # Another node's GPUs may differ from the launching host's.
@@ -24,8 +24,8 @@ def agreed_budget(job: Job, weights: Weights, path: ModelPath, fallback: OomFall
         capability = kernels.capability(path.device)
         device = Device(name=gpu.name, memory=gpu.total_memory, capability=capability)
     setup = memory_setup(job.settings, job.execution, device)
-    footprint = Footprint(weights=weights, activations=measure_activations(path))
-    own = Budget(footprint, setup.but(checkpointing=True) if fallback.checkpointing else setup)
+    footprint = Footprint(weights=counts, activations=measure_activations(path))
+    own = Budget(footprint, setup.but(checkpointing=True) if oom.checkpointing else setup)
     budgets = [own] * distributed.get_world_size()
     distributed.all_gather_object(budgets, own)
     return min(budgets, key=lambda each: (each.capacity(False), each.usable))

@@ -8,9 +8,8 @@ import logging
 import shutil
 from pathlib import Path
 
-from sft_core.base.documents import Document
 from sft_core.base.errors import MAKE_ROOM, BadInput, Failure
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Document, Frozen
 from sft_core.store.contents import Contents, is_intact, list_contents
 
 log = logging.getLogger(__name__)

@@ -26,7 +26,8 @@ def check_end_tokens(model: Any, rows: TokenRows, tokenizer: Path) -> None:
     if (rows.examples["label"] >= 0).any():  # A classifier never has to stop writing.
         return
     weight = model.get_output_embeddings().weight
-    last_ids = {int(each.ids[-1]) for at in rows.lowest(_SAMPLE) for each in rows.sequences(at)}
+    sample = rows.stable_sample(_SAMPLE)
+    last_ids = {int(each.ids[-1]) for example in sample for each in rows.sequences(example)}
     used = [each for each in end_ids(tokenizer) if each in last_ids]
     spread = getattr(model.config.get_text_config(), "initializer_range", 0.02)
     with deepspeed.zero.GatheredParameters([weight]):

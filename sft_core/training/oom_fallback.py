@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NoReturn, Self
 
-from sft_core.base.documents import Document
 from sft_core.base.errors import Failure, Transient
+from sft_core.base.frozen import Document
 
 ADVICE = (
     "Try train.zero_stage=3, train.offload=true, model.quantize=4bit, a lower lora.rank or "

@@ -18,7 +18,7 @@ from peft import PeftModel
 from trl import SFTTrainer
 
 from sft_core.host.workers import heartbeat
-from sft_core.memory.footprint import Shape, Weights
+from sft_core.memory.footprint import ParameterCounts, Shape
 from sft_core.memory.forecast import Row, forecast
 from sft_core.model.layers import shape_of, trainable
 from sft_core.model.out_of_memory import is_out_of_memory
@@ -43,12 +43,12 @@ class _MicroBatch:
 
 
 class Trainer(SFTTrainer):
-    path: ModelPath
+    path: ModelPath  # The forward pass: with shared prefixes (fast), or transformers' own (plain).
     control: Any
     step_loss: torch.Tensor
 
     def __init__(
-        self, job: Job, rows: TokenRows, schedule: Schedule, weights: Weights, **options: Any
+        self, job: Job, rows: TokenRows, schedule: Schedule, counts: ParameterCounts, **options: Any
     ) -> None:
         # The rows are memory-mapped and scheduled by us; TRL only needs to see that there are some.
         nominal = Dataset.from_dict({"example": [0]})
@@ -59,8 +59,8 @@ class Trainer(SFTTrainer):
         self.totals = Totals()
         self.checkpointed_passes = 0
         self.estimated_bytes = 0
-        """The budget's figure for the largest pass so far."""
-        self._weights = weights
+        """The estimated peak memory of the largest pass so far."""
+        self._counts = counts
         self._fallback = OomFallback.of(job.work)
         is_lora = isinstance(self.model, PeftModel)
         self._base = self.model.get_base_model() if is_lora else self.model
@@ -68,11 +68,11 @@ class Trainer(SFTTrainer):
         self._filler = [Tokens.spanning(probe(rows, 2), [(1, 2)])]
 
     def prepare_path(self) -> None:
-        """Choose the path and the memory budget. Under ZeRO-3, DeepSpeed must have the model."""
+        """Choose the forward pass and the memory budget. Call it once DeepSpeed has the model."""
         longest = max(rows.longest for rows in (self.rows, self.holdout) if rows)
         wanted = self.job.execution.runtime.share_prefixes
         self.path, self.plain_because = choose_path(self._base, self.rows, longest, wanted)
-        self.budget = agreed_budget(self.job, self._weights, self.path, self._fallback)
+        self.budget = agreed_budget(self.job, self._counts, self.path, self._fallback)
         self.path.call = self.model_wrapped
         row = Row.of(longest_sequence(self.rows, self.schedule, self.args.max_steps))
         forecast(self.budget, row).enforce()
@@ -82,7 +82,7 @@ class Trainer(SFTTrainer):
 
     def create_optimizer(self, *args: Any, **options: Any) -> Any:
         optimizer = super().create_optimizer(*args, **options)
-        # Stage 3 makes groups of its own, of a billion at most.
+        # 8-bit optimizers limit the size of a parameter group. ZeRO-3 already splits its groups.
         stage = self.accelerator.state.deepspeed_plugin.zero_stage
         if type(optimizer).__module__.startswith("bitsandbytes") and stage < 3:
             shards = self.args.world_size if stage else 1
@@ -102,7 +102,8 @@ class Trainer(SFTTrainer):
             shapes = [Shape.of(self.path.name, batch) for batch in wave]
             own = wave[self.args.process_index]
             computed += sum(shape.tokens for shape in shapes)
-            self._checkpoint_activations(checkpointed := any(map(self.budget.checkpoints, shapes)))
+            checkpointed = any(map(self.budget.needs_recompute, shapes))
+            self._checkpoint_activations(checkpointed)
             needs = (self.budget.need(shape, checkpointed).total for shape in shapes)
             self.estimated_bytes = max(self.estimated_bytes, *needs)
             self.accelerator.sync_gradients = wave is waves[-1]
@@ -129,7 +130,7 @@ class Trainer(SFTTrainer):
         """The held-out loss, as a mean over tokens, which Trainer's mean over batches is not."""
         assert self.holdout
         self.model_wrapped.eval()
-        examples = self.holdout.lowest(self.job.execution.eval_rows).tolist()
+        examples = self.holdout.stable_sample(self.job.execution.eval_rows).tolist()
         sums = torch.zeros(2, dtype=torch.float64)
         for start in range(0, len(examples), _EVAL_BATCH):
             for wave in self._waves(self.holdout, examples[start : start + _EVAL_BATCH]):

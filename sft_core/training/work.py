@@ -32,10 +32,10 @@ def continuing(home: Home, work: Work, start: Part | None, lineage: Lineage | No
     def starting_from(start: Part | None) -> Work:
         inputs = {**work.inputs, "start": start} if start else work.inputs
         works = [replace(each, inputs=inputs) for each in equivalents]
-        begun = (
-            w for w in works if home.output(w.step, w.key).exists() or home.work(w.key).exists()
-        )
-        return next(begun, works[0])
+        for each in works:
+            if home.output(each.step, each.key).exists() or home.work(each.key).exists():
+                return each
+        return works[0]
 
     # A champion is not trained again on the very rows and settings that made it.
     if start and lineage and lineage.key_without_start in [each.key for each in equivalents]:

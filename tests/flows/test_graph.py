@@ -10,7 +10,7 @@ import pytest
 
 from flows import pipeline
 from sft_core.config.steps import STEPS
-from sft_core.pipeline.step import declared
+from sft_core.pipeline.step import built_in_step
 from tests.support.commands import User
 from tests.support.pipeline import ROOT
 from tests.support.rows import graded, write_jsonl
@@ -34,7 +34,7 @@ def test_the_flow_calls_the_registered_steps_in_order_each_with_what_it_needs(mo
     monkeypatch.setattr(pipeline, "Run", Listener)
     pipeline.sft.fn()
 
-    assert Listener.calls == [(name, tuple(declared(name).needs)) for name in ("pin", *STEPS)]
+    assert Listener.calls == [(name, tuple(built_in_step(name).needs)) for name in ("pin", *STEPS)]
 
 
 def test_every_declared_step_is_registered():

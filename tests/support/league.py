@@ -15,7 +15,7 @@ import pandas as pd
 from sft_core.config.recipe import Request, merge, resolve
 from sft_core.inference.scoring import SCORES
 from sft_core.pipeline.direct_run import DirectRun
-from sft_core.pipeline.steps.validate import judged
+from sft_core.pipeline.steps.validate import score_and_decide
 from sft_core.release.publish import Publisher
 from sft_core.store.champions import read_champions
 from sft_core.store.home import Home
@@ -64,7 +64,9 @@ class League:
         return replace(work, version=str(uuid4()), function=pretend).do(self.home)
 
     def validate(self, prepared, trained):
-        return judged(prepared, prepared.do, prepared["download"], prepared["balance"], trained)
+        return score_and_decide(
+            prepared, prepared.do, prepared["download"], prepared["balance"], trained
+        )
 
     def night(self, accuracy, **settings):
         prepared = self.prepare(**settings)
@@ -89,7 +91,7 @@ class League:
 def _score(settings, output, rows, adapter=None, **_):
     accuracy = json.loads((adapter / WEIGHTS).read_text())[0] if adapter else 0.5
     tokens = TokenRows(rows)
-    table = pd.DataFrame(tokens.examples[tokens.lowest(settings.max_rows)])[
+    table = pd.DataFrame(tokens.examples[tokens.stable_sample(settings.max_rows)])[
         ["id", "group", "label"]
     ]
     is_right = table.group.rank(method="dense", pct=True) <= accuracy

@@ -20,10 +20,8 @@ from sft_core.pipeline.resolving import resolve_in
 from sft_core.store import Figures, Home
 from sft_core.store.outputs import FAILED_LOGS
 
-_LIBRARIES = (
-    *("sft", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed", "bitsandbytes"),
-    "flash-attn",
-)
+_LIBRARIES = ("sft", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed")
+_KERNELS = ("bitsandbytes", "flash-attn")
 
 
 class Report(Frozen):
@@ -87,6 +85,6 @@ def _host() -> dict[str, Any]:
 
 
 def _versions() -> Iterator[tuple[str, str]]:
-    for library in _LIBRARIES:
+    for library in (*_LIBRARIES, *_KERNELS):
         with suppress(PackageNotFoundError):
             yield library, version(library)

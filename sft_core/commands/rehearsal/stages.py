@@ -14,7 +14,7 @@ from sft_core.commands.rehearsal import findings, materials
 from sft_core.commands.rehearsal.findings import Step, Training
 from sft_core.config.recipe import merge
 from sft_core.config.settings import Recipe
-from sft_core.host.hardware import gpus, seeing_only
+from sft_core.host.hardware import gpus, visible_gpus_env
 from sft_core.host.workers import Worker, run_workers
 from sft_core.inference.generation import GenerationJob, Sampling, generate
 from sft_core.inference.pool import EnginePool
@@ -134,7 +134,7 @@ class Rehearsal:
             weights=self._weights,
             tokenizer=self._tokenizer,
         )
-        worker = Worker(["-m", "sft_core.commands.rehearsal.random_model"], job, seeing_only([]))
+        worker = Worker(["-m", f"{__package__}.random_model"], job, visible_gpus_env([]))
         run_workers([worker], self._folder / "random")
         rows, holdout = self._folder / "rows", self._folder / "holdout"
         materials.write_training_rows(rows, self._longest, _STEPS, train.batch_size, train.seed)

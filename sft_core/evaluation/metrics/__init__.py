@@ -19,6 +19,5 @@ def is_labelled(scores: pd.DataFrame) -> bool:
 
 def metrics_of(scores: pd.DataFrame) -> Metrics:
     modules = (*FOR_LABELLED_ROWS, *FOR_ALL_ROWS) if is_labelled(scores) else FOR_ALL_ROWS
-    return {
-        name: float(value) for module in modules for name, value in module.measure(scores).items()
-    }
+    measured = (module.measure(scores) for module in modules)
+    return {name: float(value) for metrics in measured for name, value in metrics.items()}

@@ -35,7 +35,7 @@ def changes_of(ours: pd.DataFrame, theirs: pd.DataFrame, table: Path) -> dict[st
     rows = {row.id: row for row in read_rows(table) if row.id in wanted}
 
     def change(row: Row) -> Change:
-        what = f"label {row.label}, its probability" if row.label >= 0 else "loss per byte"
+        what = f"probability of the true label ({row.label})" if row.label >= 0 else "loss per byte"
         span = f"{abs(before.loc[row.id]):.3f} → {abs(now.loc[row.id]):.3f}"
         return Change(f"Row {row.row:,}: {what} {span}", _text(row))
 

@@ -52,11 +52,11 @@ class Report:
             )
         )
 
-    def markdown(self, goes_on: bool) -> str:
-        """For the Prefect UI. `goes_on` says whether the run will go on to publish."""
+    def markdown(self, will_publish: bool) -> str:
+        """For the Prefect UI. `will_publish` says whether the run will go on to publish."""
         found = self.validation
         decision = found.decision.as_pending()
-        if goes_on and decision.promoted:
+        if will_publish and decision.promoted:
             reason = found.decision.reason.replace("Promoted:", "Promoted once it is published:", 1)
             decision = decision.but(reason=reason)
         return "\n\n".join((
@@ -68,17 +68,15 @@ class Report:
 
     def plots_in_markdown(self) -> str:
         """As HTML tags, since Markdown's own images cannot be told to fill the column."""
-        tags = (
-            f'<img src="{each.url}" alt="{each.description}" width="560">' for each in self.plots
-        )
-        return "\n\n".join(tags)
+        tag = '<img src="{0.url}" alt="{0.description}" width="560">'
+        return "\n\n".join(map(tag.format, self.plots))
 
 
 def gather(
     home: Home, record: RunRecord, validation: Validation, found: Assessment, trained: Output
 ) -> Report:
     decision, model = validation.decision, validation.candidate
-    against, theirs = tables.reference_name(decision), next(iter(found.references.values()))
+    against, theirs = tables.reference_name(decision), next(iter(found.reference_scores.values()))
     details = list(tables.slice_tables(validation.slices, decision.metric, against))
     if is_labelled(found.scores):
         is_graded = model.form.kind == "graded"

@@ -12,9 +12,9 @@ from sft_core.store.runs import Decision, Metrics, Slice
 _TITLES = {
     "accuracy": "Balanced accuracy",
     "auroc": "AUROC",
-    "best_of_n": "Best of N",
-    "random_pick": "A random pick",
-    "oracle": "An oracle's pick",
+    "best_of_n": "Right, if the model picks one solution per question",
+    "random_pick": "Right, if one is picked at random",
+    "oracle": "Right, if the best is always picked",
     "brier": "Brier score",
     "overlap": "Rows whose group was trained on",
 }

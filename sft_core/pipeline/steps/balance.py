@@ -2,8 +2,8 @@
 
 from sft_core.data.balance import balance_work
 from sft_core.data.tables import HOLDOUT
+from sft_core.evaluation.gate import warn_of_few_groups
 from sft_core.evaluation.limits import check_names
-from sft_core.evaluation.sample_size import warn_of_few_groups
 from sft_core.pipeline.rejections import check_rejections
 from sft_core.pipeline.step import Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded

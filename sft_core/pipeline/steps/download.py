@@ -10,7 +10,7 @@ from sft_core.evaluation.assessment import Suite
 from sft_core.model.files import tokenizer_work, weights_work
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.rejections import warn_of_rejections
-from sft_core.pipeline.step import NETWORK, Context, Run, step
+from sft_core.pipeline.step import NETWORK_RETRIES, Context, Run, step
 from sft_core.store import NOTHING, UNBUILT, Output, Part, Work
 from sft_core.training.start import start_work
 
@@ -35,7 +35,7 @@ class Downloaded(Table):
         return Suite(held_out, columns, self.sets, self.problems, self.weights)
 
 
-@step(NETWORK, needs=["pin"])
+@step(NETWORK_RETRIES, needs=["pin"])
 def download(run: Context, pinned: Pins) -> Downloaded:
     """Read the rows first and fetch the weights last, so that bad data costs no large download."""
     recipe, source = run.recipe, pinned.data_source(run.recipe)

@@ -2,11 +2,11 @@
 
 from sft_core.pipeline import preflight
 from sft_core.pipeline.pins import PINS, Pins, pin_all, saved_pins
-from sft_core.pipeline.step import NETWORK, Run, step
+from sft_core.pipeline.step import NETWORK_RETRIES, Run, step
 from sft_core.release.hub import open_repository
 
 
-@step(NETWORK)
+@step(NETWORK_RETRIES)
 def pin(run: Run) -> Pins:
     """Resolve the data and the model to exact versions, and check what would fail hours later."""
     recipe, file = run.recipe, run.folder / PINS

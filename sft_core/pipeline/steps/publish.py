@@ -5,7 +5,7 @@ import logging
 from sft_core.evaluation.report.summary import as_promoted
 from sft_core.evaluation.validation import Validation
 from sft_core.pipeline.plan import Planner
-from sft_core.pipeline.step import NETWORK, Run, step
+from sft_core.pipeline.step import NETWORK_RETRIES, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.steps.validate import validate
 from sft_core.release.publish import ChampionMoved, Publisher
@@ -16,7 +16,7 @@ from sft_core.store.runs import REPORT
 log = logging.getLogger(__name__)
 
 
-@step(NETWORK, needs=["download", "balance", "train", "validate"])
+@step(NETWORK_RETRIES, needs=["download", "balance", "train", "validate"])
 def publish(
     run: Run, inputs: Downloaded, examples: Output, trained: Output, validation: Validation
 ) -> None:

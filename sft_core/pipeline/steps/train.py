@@ -1,7 +1,7 @@
 """The train step."""
 
 from sft_core.pipeline.plan import Planner
-from sft_core.pipeline.step import WORKER, Context, Run, step
+from sft_core.pipeline.step import WORKER_RETRIES, Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.upgrading import upgrade_effect
 from sft_core.store import NOTHING, Output
@@ -9,7 +9,7 @@ from sft_core.training.report import training_report
 from sft_core.training.work import continuing, train_work
 
 
-@step(WORKER, needs=["download", "tokenize"])
+@step(WORKER_RETRIES, needs=["download", "tokenize"])
 def train(run: Context, inputs: Downloaded, tokens: Output) -> Output:
     """Train under DeepSpeed, from the last complete checkpoint if there is one."""
     base, start = inputs.pins.model, inputs.pins.start

@@ -14,7 +14,7 @@ from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
 from sft_core.model.spec import numerics_for
 from sft_core.pipeline.plan import Planner, Status, Unscored
-from sft_core.pipeline.step import WORKER, Context, Run, step
+from sft_core.pipeline.step import WORKER_RETRIES, Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.store import Do, Output
 from sft_core.store.champions import champion_folder
@@ -26,12 +26,12 @@ from sft_core.training.work import lineage_of
 log = logging.getLogger(__name__)
 
 
-@step(WORKER, needs=["download", "balance", "train"])
+@step(WORKER_RETRIES, needs=["download", "balance", "train"])
 def validate(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> Validation:
-    """Score the candidate and its references on the same rows, and ask the gate."""
-    validation, found = judged(run, run.do, inputs, examples, trained)
-    validation = validation.but(report=_write_report(run, validation, found, trained))
-    log.info("%s", validation.decision.as_pending().reason)
+    """Score the new model and the champion (or base model), and decide whether to promote it."""
+    validation, scored = score_and_decide(run, run.do, inputs, examples, trained)
+    validation = validation.but(report=_write_report(run, validation, scored, trained))
+    log.info("%s", validation.decision.reason.replace("Promoted:", "Passed the gate:", 1))
     validation.save(run.folder / VALIDATION)
     run.update(
         gate=validation.decision,
@@ -45,11 +45,11 @@ def validate(run: Run, inputs: Downloaded, examples: Output, trained: Output) ->
 
 @validate.checks
 def _note_scoring(run: Run, *_: object, **__: object) -> None:
-    """Only a model's work makes this step count as having run, and not preparing its rows."""
-    scored = [each for each in run.done if each.manifest.key.step in ("score", "solve")]
-    run.note(status="cached" if all(each.cached for each in scored) else "ran")
-    if scored:
-        run.note(output=scored[0].folder, figures=scored[0].figures)
+    """Report the step as `ran` only if a model did work, not if rows were merely tokenized."""
+    outputs = [each for each in run.done if each.manifest.key.step in ("score", "solve")]
+    run.note(status="cached" if all(each.cached for each in outputs) else "ran")
+    if outputs:
+        run.note(output=outputs[0].folder, figures=outputs[0].figures)
 
 
 @validate.plans
@@ -62,38 +62,39 @@ def _plan(
         planner.note(status, "scores the model, if it is new")
         return None
     try:
-        decision = judged(planner, planner.find_or_stop, inputs, examples, trained)[0].decision
+        validation, _ = score_and_decide(planner, planner.find_or_stop, inputs, examples, trained)
     except Unscored:
         return None
     planner.note("cached")
-    return decision
+    return validation.decision
 
 
-def judged(
+def score_and_decide(
     run: Context, do: Do, inputs: Downloaded, examples: Output, trained: Output
 ) -> tuple[Validation, Assessment | None]:
     model = candidate(run.recipe, inputs, examples, trained)
     evaluator, suite = Evaluator(run.home, run.recipe, do), inputs.suite(examples)
-    outcome = compare(evaluator, suite, run.resolved.track, model, inputs.pins.start)
-    champion, found = outcome.champions.current, outcome.assessment
-    metrics = found.metrics if found else champion.metrics if champion else {}
-    losses = found and ReferenceLosses.of(numerics_for(run.recipe), found.scores, found.tokens)
+    init_from = inputs.pins.start
+    outcome = compare(evaluator, suite, run.resolved.track, model, init_from)
+    champion, scored = outcome.champions.current, outcome.assessment
+    metrics = scored.metrics if scored else champion.metrics if champion else {}
+    losses = scored and ReferenceLosses.of(numerics_for(run.recipe), scored.scores, scored.tokens)
     return Validation(
         candidate=model,
         against=champion.id if champion else None,
         decision=outcome.decision,
         metrics=metrics,
-        reference=found.reference if found else metrics,
-        slices=found.slices if found else (),
-        witnesses=losses or None,
-    ), found
+        reference=scored.reference_metrics if scored else metrics,
+        slices=scored.slices if scored else (),
+        witnesses=losses or None,  # For the check of the export.
+    ), scored
 
 
 def candidate(recipe: Recipe, inputs: Downloaded, examples: Output, trained: Output) -> Model:
     """The model that this run has trained."""
     weights = trained.part("model", WEIGHT_FILES)
     example = Example.model_validate_json(next(read_rows(examples.folder / HOLDOUT)).body)
-    verdicts = tuple(example.choices) if example.kind != "statement" else ()
+    verdicts = tuple(example.choices) if example.kind != "statement" else ()  # Yes/No words.
     return Model(
         id=digest_of([weights.digest, inputs.weights.digest]),
         recipe=StoredRecipe.of(recipe),
@@ -108,15 +109,16 @@ def candidate(recipe: Recipe, inputs: Downloaded, examples: Output, trained: Out
 
 
 def _write_report(
-    run: Run, validation: Validation, found: Assessment | None, trained: Output
+    run: Run, validation: Validation, scored: Assessment | None, trained: Output
 ) -> Path:
-    if found:
+    if scored:
         from sft_core.evaluation.report.page import gather  # matplotlib takes a second to load.
 
-        file, report = run.folder / REPORT, gather(run.home, run.record, validation, found, trained)
+        report = gather(run.home, run.record, validation, scored, trained)
+        file = run.folder / REPORT
         file.write_text(report.html(), encoding="utf-8")
         run.show("validation-plots", "Loss, calibration and past runs", report.plots_in_markdown())
-        text = report.markdown(goes_on=run.reaches("publish"))
+        text = report.markdown(will_publish=run.reaches("publish"))
     else:
         file = champion_folder(run.home, run.resolved.track, validation.candidate.id) / REPORT
         text = f"**{validation.decision.reason}** Nothing was scored."

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from sft_core.base.errors import Failure
-from sft_core.evaluation.sample_size import warn_of_few_groups
+from sft_core.evaluation.gate import warn_of_few_groups
 from sft_core.store.champions import champion_folder
 from sft_core.store.gc import collect_garbage
 from sft_core.text.token_rows import TokenRows
@@ -127,3 +127,13 @@ def test_a_model_that_went_on_from_a_withdrawn_one_is_refused(league):
     league.publisher.roll_back()
     decision = league.validate(prepared, trained)[0].decision
     assert decision.verdict == "rolled-back" and "went on from" in decision.reason
+
+
+def test_a_champion_that_a_rollback_restores_no_longer_counts_as_withdrawn(league):
+    first, second = league.night(0.7), league.night(0.8)
+    league.publisher.promote("run", first.but(decision=first.decision.but(verdict="forced")))
+    league.publisher.roll_back()
+    league.publisher.roll_back()
+
+    assert league.champions.current.id == first.candidate.id
+    assert league.champions.rolled_back == (second.candidate.id,)

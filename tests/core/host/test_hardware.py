@@ -10,7 +10,7 @@ from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Frozen
 from sft_core.host import hardware
 from sft_core.host.devices import this_host
-from sft_core.host.hardware import gpus, precision_for, seeing_only
+from sft_core.host.hardware import gpus, precision_for, visible_gpus_env
 from sft_core.model.spec import runtime_for
 from sft_core.pipeline.preflight import check_machine
 from sft_core.training.launcher import launchers
@@ -73,7 +73,7 @@ def test_an_empty_list_of_visible_devices_means_the_cpu(tmp_path, visible):
 def test_workers_are_given_a_mig_slice_by_its_id(tmp_path):
     with host_with(H100, DIVIDED, visible=slice_id(1, 1)):
         node = this_host(recipe().train)
-        [launcher], scorer = launchers([node], True, Frozen()), seeing_only(list(node.slots))
+        [launcher], scorer = launchers([node], True, Frozen()), visible_gpus_env(list(node.slots))
     [world] = (each for each in launcher.arguments if each.startswith("--world_info="))
 
     assert json.loads(base64.urlsafe_b64decode(world.partition("=")[2])) == {

@@ -181,4 +181,6 @@ def test_each_replica_gets_as_many_gpus_as_it_needs(
     assert [(e.job.replica, e.job.replicas) for e in started] == [
         (n, len(seen)) for n in range(len(seen))
     ]
-    assert all(len(e.job.split.gpus) == gpus if gpus > 1 else not e.job.split for e in started)
+    assert all(
+        len(e.job.device_map.gpus) == gpus if gpus > 1 else not e.job.device_map for e in started
+    )

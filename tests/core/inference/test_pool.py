@@ -13,7 +13,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.host.devices import reserved, this_host
 from sft_core.inference import pool
-from sft_core.pipeline.steps.validate import judged
+from sft_core.pipeline.steps.validate import score_and_decide
 from sft_core.release.publish import Publisher
 from sft_core.store.champions import champions_file, read_champions
 from sft_core.store.home import Home
@@ -82,7 +82,7 @@ def test_a_lora_its_champion_and_its_anchor_are_scored_on_three_tables_with_one_
     anchor, champion, candidate = (trained(plain, *each) for each in shapes.items())
     with engines_in_process():
         for each in (anchor, champion):
-            validation, _ = judged(plain, plain.do, plain.inputs, plain.balance, each)
+            validation, _ = score_and_decide(plain, plain.do, plain.inputs, plain.balance, each)
             forced = validation.but(decision=validation.decision.but(verdict="forced"))
             Publisher(home, track, plain.recipe, plain.do).promote("run", forced)
     first, second = (champions := read_champions(home, track)).history
@@ -101,18 +101,21 @@ def test_a_lora_its_champion_and_its_anchor_are_scored_on_three_tables_with_one_
     }
     prepared = prepare(sets=sets, max_rows=999)  # With another limit, no score is cached.
     before = len(list(home.root.glob("outputs/score/*")))
-    _, found = judged(prepared, prepared.do, prepared.inputs, prepared.balance, candidate)
+    _, found = score_and_decide(prepared, prepared.do, prepared.inputs, prepared.balance, candidate)
 
     assert len(list(home.root.glob("outputs/score/*"))) - before == 3 + 2 + 2
     assert (len(starts), loads.read_text().splitlines()) == (1, [str(prepared.inputs.weights.path)])
-    assert list(found.references) == ["champion", "anchor"] and "b.accuracy" in found.reference
-    tables = (found.scores, *found.references.values())
+    assert (
+        list(found.reference_scores) == ["champion", "anchor"]
+        and "b.accuracy" in found.reference_metrics
+    )
+    tables = (found.scores, *found.reference_scores.values())
     for scores, adapter in zip(tables, (candidate, champion, anchor), strict=True):
         expected = peft_losses(prepared, adapter, scores.index)
         assert scores.loss.tolist() == pytest.approx(expected, rel=1e-5)
     assert not list(home.work("").iterdir())
 
-    judged(prepared, prepared.do, prepared.inputs, prepared.balance, candidate)
+    score_and_decide(prepared, prepared.do, prepared.inputs, prepared.balance, candidate)
     assert len(starts) == 1
 
 

@@ -25,7 +25,7 @@ def test_workers_that_share_the_rows_give_each_rows_own_scores(home, model_folde
 
     model, rows = AutoModelForCausalLM.from_pretrained(model_folder()), TokenRows(holdout.path)
     assert (outputs["score"].figures["path"], len(scores)) == ("tree", 21)
-    for example in rows.lowest(21):
+    for example in rows.stable_sample(21):
         got = scores.loc[rows.examples["id"][example]]
         with torch.no_grad():
             loss, *choices = (

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from sft_core.base.errors import Failure
 from sft_core.release.publish import Publisher
-from sft_core.store import gc as gc
+from sft_core.store import gc
 from sft_core.store.champions import champion_folder, champions_file
 from sft_core.store.home import Home
 from tests.support.league import WEIGHTS, League
