@@ -268,9 +268,8 @@ def test_in_the_artifacts_text_stays_text_and_the_plots_can_be_read(user, ui, pr
 
     ui.open(f"artifacts/artifact/{artifacts['validation-report']}")
     slices = ui.page.locator("table").last.locator("tbody tr")
-    expect(slices).to_have_count(len(TOPICS))
-    assert sorted(slices.locator("td:first-child").all_inner_texts()) == TOPICS
-    assert all(map(str.isdigit, slices.locator("td:nth-child(2)").all_inner_texts()))
+    expect(slices.locator("td:first-child")).to_have_text(TOPICS)
+    expect(slices.locator("td:nth-child(2)")).to_have_text([re.compile(r"^\d+$")] * len(TOPICS))
     ui.page.get_by_role("link", name="Open the full report").click()
     expect(ui.page.get_by_role("heading", level=1)).to_have_text("Promoted")
 
