@@ -56,6 +56,7 @@ class Planner(DirectRun):
         self.steps: dict[str, PlannedStep] = {}
         self.has_missing_work = False
         self._last = _last_keys(home, resolved)
+        self._first: dict[str, Work] = {}
 
     def perform(self, step: Step[..., Any], *arguments: Any) -> Any:
         self._step = step.name
@@ -73,17 +74,25 @@ class Planner(DirectRun):
         )
 
     def find_or_stop(self, work: Work) -> Output:
+        is_comparable = self._is_first(work) and work.step in ("score", "solve")
         if found := work.find(self.home):
             return found
-        reasons = list(self._reasons(work)) if work.step in ("score", "solve") else []
+        reasons = list(self._reasons(work)) if is_comparable else []
         self.note("run", *reasons or ["there are rows that a model has not scored"])
         raise Unscored
 
+    def _is_first(self, work: Work) -> bool:
+        """A run records only its first key of each kind of work, so only that can be compared."""
+        return self._first.setdefault(work.step, work) is work
+
     def _find(self, work: Work) -> Output:
+        is_for_validation = not self._is_first(work) or work.step in ("set", "problems")
         if found := None if UNBUILT in work.inputs.values() else work.find(self.home):
             self.note("cached")
             return found
-        if reasons := list(self._reasons(work)):
+        if is_for_validation and self._step == "download":
+            self.note("run", "there are rows of validation.sets or validation.reasoning to read")
+        elif reasons := list(self._reasons(work)):
             self.note("run", *reasons)
         else:
             self.note("depends", "runs if the steps before it give something new")

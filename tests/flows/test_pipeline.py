@@ -227,6 +227,17 @@ def test_an_edit_that_keeps_size_and_time_is_noticed_and_a_rename_costs_nothing(
     assert ran(user.json(*options)) == ["download", "balance", "template", "tokenize"]
 
 
+def test_the_plan_does_not_blame_the_training_data_for_a_new_set(user, first):
+    write_jsonl(user.folder / "hard.jsonl", graded(5))
+    plan = planned(user, "--set", "validation.sets.hard=hard.jsonl")
+
+    assert plan["download"] == (
+        "run",
+        "there are rows of validation.sets or validation.reasoning to read",
+    )
+    assert plan["train"] == ("cached",)
+
+
 def test_bad_data_fails_at_once_with_its_file_and_row(user):
     rows = graded(10)
     rows[2]["label"] = rows[4]["label"] = "maybe"
