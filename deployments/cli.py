@@ -19,24 +19,16 @@ for group in (training, models, hosting):
     app.add_typer(group.app)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+@app.callback(invoke_without_command=True)
+def _before_each(
+    wants_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Supervised fine-tuning as a cached, retryable pipeline."""
+    if wants_version:
         from importlib.metadata import version
 
         print(f"sft {version('sft')}")
         raise typer.Exit
-
-
-@app.callback()
-def _before_each(
-    _version: Annotated[
-        bool,
-        typer.Option(
-            "--version", help="Print the version.", callback=_print_version, is_eager=True
-        ),
-    ] = False,
-) -> None:
-    """Supervised fine-tuning as a cached, retryable pipeline."""
     from deployments.terminal import show_progress
 
     show_progress()

@@ -19,6 +19,7 @@ import httpx
 
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Document
+from sft_core.base.locations import write_atomically
 from sft_core.host.processes import guarded, last_lines
 from sft_core.store import Home
 
@@ -143,8 +144,5 @@ def _login(home: Home) -> str:
     with home.lock("password"):
         if not file.exists():
             home.prefect.mkdir(mode=0o700, exist_ok=True)
-            draft = file.with_suffix(".new")
-            draft.touch(mode=0o600)
-            draft.write_text(f"sft:{secrets.token_urlsafe(24)}\n")
-            draft.replace(file)
+            write_atomically(file, f"sft:{secrets.token_urlsafe(24)}\n", mode=0o600)
     return file.read_text().strip()

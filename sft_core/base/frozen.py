@@ -1,15 +1,14 @@
 """The bases of every object that is hashed, sent to another process, or stored as a JSON file."""
 
 import json
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
-from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from sft_core.base.errors import Failure
+from sft_core.base.locations import write_atomically
 
 
 class Frozen(BaseModel):
@@ -36,15 +35,7 @@ class Document(Frozen):
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid4().hex}")
-        try:
-            with draft.open("wb") as file:
-                file.write(self.model_dump_json(indent=1, exclude_computed_fields=True).encode())
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(path, self.model_dump_json(indent=1, exclude_computed_fields=True))
 
     @classmethod
     def load(cls, path: Path) -> Self:

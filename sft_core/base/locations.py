@@ -1,10 +1,11 @@
-"""Telling a path from a Hub id, a URL or the name of built-in data."""
+"""Paths: telling one from a Hub id, a URL or built-in data, moving one, and writing to one."""
 
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from platformdirs import user_data_path
 
@@ -41,6 +42,20 @@ def made_absolute(location: str, folder: Path) -> str:
     check_name(path)
     on_hub = is_hub_id(location) and not _FILE_ENDING.search(location)
     return location if on_hub and not Path(path).exists() else path
+
+
+def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
+    """A reader sees the old file or the whole new one, even after a power cut."""
+    draft = path.with_name(f".{uuid4().hex}")
+    try:
+        draft.touch(mode)
+        with draft.open("wb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def home_folder() -> Path:

@@ -80,6 +80,7 @@ def _status(
     failed = last is not None and last.state == "failed" and bool(matters)
     settings = next((run.settings for run in runs if run.settings), None)
     champion = read_champions(home, track).current
+    shown = ChampionStatus.model_validate(champion, from_attributes=True) if champion else None
     stalls = (
         Stall(run=run.id, step=run.step, since=since)
         for run in runs
@@ -90,9 +91,7 @@ def _status(
         recipe=recipe,
         line=track,
         sources=(settings["model"]["name"], *settings["data"]["path"]) if settings else (),
-        champion=ChampionStatus.model_validate(champion, from_attributes=True)
-        if champion
-        else None,
+        champion=shown,
         last_run=LastRun.model_validate(last, from_attributes=True) if last else None,
         next_run=due if overdue or not expected else expected.next_after(now),
         overdue=overdue,

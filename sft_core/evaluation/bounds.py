@@ -6,6 +6,7 @@ the variance under the hypothesis that it tests, which allows for bad groups tha
 With one row in a group it is Tango's test for paired proportions, and for one model Wilson's.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Self
 
@@ -44,13 +45,9 @@ class Estimate:
 
     def groups_to_exceed(self, needed: float) -> int | None:
         """How many groups like these would bring the lower bound above `needed`."""
-        low, high = 1, _MOST_GROUPS
-        if self.lower(groups=high) <= needed:
-            return None
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (low, middle) if self.lower(groups=middle) > needed else (middle + 1, high)
-        return low
+        counts = range(1, _MOST_GROUPS + 1)
+        first = bisect_right(counts, needed, key=lambda groups: self.lower(groups=groups))
+        return counts[first] if first < len(counts) else None
 
     @classmethod
     def of_balanced_mean(cls, scores: pd.DataFrame, values: pd.Series, least: float) -> Self:

@@ -1,6 +1,5 @@
 """What this machine can train on, found without the seconds that importing torch takes."""
 
-import multiprocessing
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +7,6 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from itertools import count
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe, TrainSettings
 from sft_core.config.settings.model import Precision
+from sft_core.host.threads import call_within
 
 AMPERE = 8.0
 """The compute capability from which a GPU has bfloat16 and runs FlashAttention."""
@@ -57,11 +56,10 @@ def gpus() -> tuple[Gpu, ...]:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves, provided that torch was built for them."""
     if version("torch").endswith("+cpu"):
         return ()
-    with ThreadPool(1) as pool:  # A call into a driver that has hung never returns.
-        try:
-            found = pool.apply_async(_ask_driver).get(_ANSWER_SECONDS)
-        except multiprocessing.TimeoutError:
-            raise Failure("NVIDIA's driver does not answer. It, or a GPU, has hung.") from None
+    try:
+        found = call_within(_ANSWER_SECONDS, _ask_driver)
+    except TimeoutError:
+        raise Failure("NVIDIA's driver does not answer. It, or a GPU, has hung.") from None
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return tuple(found)
     names = filter(None, map(str.strip, visible.split(",")))

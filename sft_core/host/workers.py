@@ -23,6 +23,7 @@ from pydantic import TypeAdapter
 
 from sft_core.base import errors
 from sft_core.base.frozen import Frozen
+from sft_core.base.locations import write_atomically
 from sft_core.host.processes import guarded, last_lines
 from sft_core.store import Figures
 from sft_core.store.outputs import FAILED_LOGS
@@ -75,7 +76,7 @@ class RunningWorker(ExitStack):
             file.unlink(missing_ok=True)
         # The heartbeat's time is another host's, so it is only ever compared with itself.
         self._last_heartbeat, self._heard = 0, time.monotonic()
-        _write(self.folder / "job.json", job.model_dump_json())
+        write_atomically(self.folder / "job.json", job.model_dump_json())
 
     def has_stopped(self) -> bool:
         """Whether it has finished its job or died. Logs what it has logged since the last call."""
@@ -145,7 +146,7 @@ def serve_job(kind: Any, work: Callable[[Any], Figures], resident: bool = False)
             if resident:
                 job.unlink()
             if os.environ.get("LOCAL_RANK", "0") == "0":
-                _write(folder / "result.json", json.dumps(result))
+                write_atomically(folder / "result.json", json.dumps(result))
             if not resident:
                 break
             while not job.exists():
@@ -153,7 +154,7 @@ def serve_job(kind: Any, work: Callable[[Any], Figures], resident: bool = False)
     except Exception as error:
         try:
             described = [type(error).__name__, str(error), isinstance(error, errors.Failure)]
-            _write(folder / f"error-{time.time_ns()}-{rank}.json", json.dumps(described))
+            write_atomically(folder / f"error-{time.time_ns()}-{rank}.json", json.dumps(described))
             traceback.print_exc()
         finally:
             os._exit(1)  # A clean exit would wait for the other ranks.
@@ -186,11 +187,6 @@ def _heartbeat_while_files_move() -> None:
 class _EventWriter(logging.FileHandler):
     def format(self, record: logging.LogRecord) -> str:
         return json.dumps([record.levelno, record.getMessage(), getattr(record, "progress", None)])
-
-
-def _write(path: Path, text: str) -> None:
-    path.with_suffix(".part").write_bytes(text.encode())
-    path.with_suffix(".part").replace(path)
 
 
 def _failure(dead: RunningWorker, workers: Sequence[RunningWorker], work: Path) -> errors.Failure:

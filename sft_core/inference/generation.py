@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sft_core.base.frozen import Frozen
+from sft_core.base.locations import write_atomically
 from sft_core.inference.pool import EngineJob, EnginePool
 
 
@@ -36,9 +37,7 @@ def generate(engines: EnginePool, job: GenerationJob) -> list[Completion]:
 def save_finished(work: Path, completions: Iterable[Completion]) -> None:
     """Save a finished batch, so that a retry does not generate it again."""
     batch = [each.model_dump() for each in completions]
-    draft = work / f"completions-{batch[0]['index']}.part"
-    draft.write_text(json.dumps(batch))
-    draft.replace(draft.with_suffix(".json"))
+    write_atomically(work / f"completions-{batch[0]['index']}.json", json.dumps(batch))
 
 
 def finished(work: Path) -> dict[int, Completion]:

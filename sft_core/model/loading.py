@@ -65,7 +65,7 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def load_for_inference(spec: ModelSpec, device_map: DeviceMap | None) -> Any:
-    """Load the weights, without any adapter, onto one device or as `split` spreads them."""
+    """Load the weights, without any adapter, onto one device or as `device_map` says."""
     placement: dict[str, Any] = {"device_map": {"": "cuda" if spec.runtime.cuda else "cpu"}}
     if device_map:
         limits = dict([*enumerate(device_map.gpus), ("cpu", device_map.cpu)])

@@ -21,7 +21,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def halving_on_oom(run: Callable[[list[Item]], Iterable[Out]], batch: list[Item]) -> list[Out]:
-    """Call `compute`, halving the batch whenever memory runs out. Only for stateless work."""
+    """Call `run`, halving the batch whenever memory runs out. Only for stateless work."""
     try:
         results = list(run(batch))
         heartbeat()

@@ -1,12 +1,11 @@
 """Stall detection. A run's process touches a heartbeat file, and `sft status` reads its age."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from sft_core.host.activity import Activity
+from sft_core.host.threads import every
 from sft_core.store import Home
 from sft_core.store.runs import RunKeys, RunRecord
 
@@ -16,26 +15,16 @@ _SHORTEST_STALL = timedelta(minutes=30)
 _TIME_TO_RECOVER = timedelta(minutes=10)
 
 
-@contextmanager
-def showing_progress(home: Home, run_id: str) -> Iterator[None]:
+def showing_progress(home: Home, run_id: str) -> AbstractContextManager[None]:
     """Touch the run's heartbeat now, and for as long as this process does I/O or computes."""
-    activity, finished = Activity(), threading.Event()
 
     def touch() -> None:
         with suppress(OSError):
             _heartbeat(home, run_id).touch()
 
-    def watch() -> None:
-        while not finished.wait(_SECONDS_BETWEEN_LOOKS):
-            if activity.has_moved():
-                touch()
-
     touch()
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        finished.set()
+    activity = Activity()
+    return every(_SECONDS_BETWEEN_LOOKS, lambda: touch() if activity.has_moved() else None)
 
 
 def stalled_since(home: Home, run: RunRecord, now: datetime) -> datetime | None:

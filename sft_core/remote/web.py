@@ -1,8 +1,6 @@
 """Data at a path or a URL, through fsspec. HTTP is read as a stream, with one plain GET."""
 
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -12,6 +10,7 @@ from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.base.locations import is_url
 from sft_core.base.private_urls import revealed
 from sft_core.host.activity import note_bytes
+from sft_core.host.threads import call_within
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault, causes
 
@@ -52,8 +51,9 @@ def reach(location: str, call: Callable[..., Result], *arguments: Any) -> Result
     """Make a call that touches `location`, with a timeout, and raise a `Failure` if it fails."""
     try:
         with _hub_errors_explained(location):
-            may_hang = is_url(location) and not is_http(location)
-            return _with_timeout(call, arguments) if may_hang else call(*arguments)
+            if is_url(location) and not is_http(location):  # Backends share no timeout option.
+                return call_within(policy.long_timeout(), call, *arguments)
+            return call(*arguments)
     except Failure:
         raise
     except Exception as error:  # Each backend has its own exception types.
@@ -74,24 +74,6 @@ def _hub_errors_explained(location: str) -> AbstractContextManager[None]:
     from sft_core.remote import hub
 
     return hub.reading("data.path", location)
-
-
-def _with_timeout(call: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
-    """Call in a thread, which is abandoned if it hangs. Backends have no common timeout option."""
-    seconds = policy.long_timeout()
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-
-    (thread := threading.Thread(target=run, daemon=True)).start()
-    thread.join(seconds)
-    if not future.done():
-        raise TimeoutError(f"no answer in {seconds:g} s")
-    return future.result()
 
 
 def _as_failure(location: str, error: Exception) -> Failure:

@@ -11,6 +11,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from huggingface_hub.utils._xet import abort_xet_session
 
 from sft_core.host.activity import Activity
+from sft_core.host.threads import every
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault
 
@@ -34,17 +35,16 @@ def fault_in(error: BaseException) -> Fault | OSError | None:
 def uploading(repo_id: str) -> Iterator[None]:
     """Abort an upload that stalls, because Xet has no timeout on its last request. If the Hub
     refuses a write token, ask for one again to get the reason, which Xet drops."""
-    activity, finished, gave_up = Activity(), threading.Event(), threading.Event()
+    activity, gave_up = Activity(), threading.Event()
 
-    def watch() -> None:
-        while not finished.wait(policy.long_timeout()):
-            if not activity.has_moved():
-                gave_up.set()
-                abort_xet_session()
+    def abort_if_stalled() -> None:
+        if not activity.has_moved():
+            gave_up.set()
+            abort_xet_session()
 
-    threading.Thread(target=watch, daemon=True).start()
     try:
-        yield
+        with every(policy.long_timeout(), abort_if_stalled):
+            yield
     except (RuntimeError, OSError) as error:
         if gave_up.is_set() and "cancelled" in str(error):
             raise TimeoutError(f"the upload stood still for {policy.long_timeout():g} s") from None
@@ -53,5 +53,3 @@ def uploading(repo_id: str) -> Iterator[None]:
             url = f"{constants.ENDPOINT}/api/models/{repo_id}/xet-write-token/main"
             hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))
         raise
-    finally:
-        finished.set()

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field
 
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
@@ -58,11 +58,6 @@ class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
     """The revision of each source."""
     form: RowForm = RowForm()
     lineage: Lineage | None = None
-
-    @field_validator("stored_recipe", mode="before")
-    @classmethod
-    def _from_settings(cls, recipe: Any) -> Any:
-        return StoredRecipe.of(recipe) if isinstance(recipe, Recipe) else recipe
 
     @property
     def recipe(self) -> Recipe:

@@ -27,6 +27,10 @@ def marked(runs: Sequence[tuple[str, bool]]) -> str:
     return "".join(f"{OPEN}{text}{CLOSE}" if trained else text for text, trained in runs)
 
 
+def without_middle(text: str, at_each_end: int, gap: str = " […] ") -> str:
+    return text if len(text) <= 2 * at_each_end else text[:at_each_end] + gap + text[-at_each_end:]
+
+
 def bars(counts: dict[str, int], width: int = 30) -> str:
     most, margin = max(counts.values(), default=0), max(map(len, counts), default=0)
     return "\n".join(

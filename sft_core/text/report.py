@@ -7,7 +7,7 @@ import numpy as np
 
 from sft_core.base import markdown
 from sft_core.store import Output
-from sft_core.text.display import CLOSE, OPEN, bars, marked, stretches
+from sft_core.text.display import CLOSE, OPEN, bars, marked, stretches, without_middle
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
 
@@ -23,7 +23,6 @@ _FATES = {
     "too_long": "too long",
 }
 _EXAMPLES = 3
-_CHARACTERS_AT_EACH_END = 800
 
 
 def data_report(outputs: Sequence[Output], tokenizer: Path) -> str:
@@ -66,5 +65,4 @@ def _examples(folder: Path, tokenizer_folder: Path) -> Iterator[str]:
         ids, targets = rows.sequences(int(example))[-1]
         trained = np.isin(range(len(ids)), targets).tolist()
         text = marked(stretches(tokenizer, ids.tolist(), trained))
-        ends = _CHARACTERS_AT_EACH_END
-        yield text if len(text) < 2 * ends else f"{text[:ends]}\n[…]\n{text[-ends:]}"
+        yield without_middle(text, 800, gap="\n[…]\n")

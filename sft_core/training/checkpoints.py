@@ -77,10 +77,7 @@ def check_disk(work: Path, trained_parameters: int, saves: bool) -> None:
 def newest_intact(work: Path, layout: Layout) -> Seal | None:
     for step in _steps(work):
         folder = folder_of(work, step)
-        try:
-            found = Seal.load(folder / _SEAL)
-        except (OSError, ValueError):
-            found = None
+        found = Seal.at(folder / _SEAL)
         if found is None or not is_intact(folder, found.files):
             log.warning("%s is incomplete or damaged, so it is skipped", folder.name)
             continue

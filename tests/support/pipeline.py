@@ -8,6 +8,7 @@ from sft_core.config.recipe import Request, Resolved, resolve
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.steps.validate import candidate
 from sft_core.store.models import Model
+from sft_core.store.stored_recipe import StoredRecipe
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,7 +46,7 @@ class Prepared(DirectRun):
     def base(self):
         inputs = self.inputs
         parts = {"tokenizer": inputs.tokenizer, "weights": inputs.weights, "trained": None}
-        return Model(id="", recipe=self.recipe, base=inputs.pins.model, **parts)
+        return Model(id="", recipe=StoredRecipe.of(self.recipe), base=inputs.pins.model, **parts)
 
     def candidate(self, trained):
         return candidate(self.recipe, self.inputs, self.balance, trained)

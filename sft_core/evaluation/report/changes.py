@@ -10,9 +10,9 @@ from sft_core.data.tables import Row, read_rows
 from sft_core.evaluation.metrics import is_labelled
 from sft_core.evaluation.metrics.accuracy import correct
 from sft_core.evaluation.metrics.calibration import probabilities
+from sft_core.text.display import without_middle
 
 _SHOWN = 5
-_CHARACTERS_AT_EACH_END = 600
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,4 @@ def _text(row: Row) -> str:
         *example.fields.items(),
         *((each["role"], each["content"]) for each in map(with_think_tags, example.messages)),
     ]
-    return "\n\n".join(f"{name}: {_shortened(str(text))}" for name, text in parts)
-
-
-def _shortened(text: str, end: int = _CHARACTERS_AT_EACH_END) -> str:
-    return text if len(text) <= 2 * end else f"{text[:end]} […] {text[-end:]}"
+    return "\n\n".join(f"{name}: {without_middle(str(text), 600)}" for name, text in parts)

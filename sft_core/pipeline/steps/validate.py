@@ -112,9 +112,9 @@ def _write_report(
     run: Run, validation: Validation, scored: Assessment | None, trained: Output
 ) -> Path:
     if scored:
-        from sft_core.evaluation.report.page import gather  # matplotlib takes a second to load.
+        from sft_core.evaluation.report.page import Report  # matplotlib takes a second to load.
 
-        report = gather(run.home, run.record, validation, scored, trained)
+        report = Report(run.home, run.record, validation, scored, trained)
         file = run.folder / REPORT
         file.write_text(report.html(), encoding="utf-8")
         run.show("validation-plots", "Loss, calibration and past runs", report.plots_in_markdown())

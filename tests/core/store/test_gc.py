@@ -9,6 +9,7 @@ from sft_core.store.gc import collect_garbage
 from sft_core.store.home import Home
 from sft_core.store.models import ModelPin
 from sft_core.store.runs import Decision, RunKeys, RunRecord, StepRecord, run_lock
+from sft_core.store.stored_recipe import StoredRecipe
 
 
 class Store:
@@ -33,7 +34,7 @@ class Store:
 
     def crown(self, *anchors, run):
         common = {
-            "recipe": resolve(Request(recipe="chat")).recipe,
+            "recipe": StoredRecipe.of(resolve(Request(recipe="chat")).recipe),
             "base": ModelPin(name="base", revision=""),
             "promoted": datetime.now(UTC),
             "decision": Decision(promoted=True, reason="", metric="", groups=0),

@@ -13,6 +13,7 @@ from sft_core.config.recipe import merge
 from sft_core.data.example import Example
 from sft_core.release.usage import usage_example
 from sft_core.store.models import ModelPin, ModelRecord, RowForm
+from sft_core.store.stored_recipe import StoredRecipe
 from sft_core.text.display import marked, stretches
 from sft_core.text.encoding import Encoder, TokenizeSettings
 from sft_core.text.endings import end_ids
@@ -198,7 +199,7 @@ def test_the_card_builds_the_trained_prompt_with_its_date_and_options(shown, tmp
     tokenizer, model = save_tokenizer(template, tmp_path), {"template_options": NO_THINKING}
     recipe = recipe_of("chat", tmp_path, "a.jsonl", model=model)
     form, base = RowForm(kind="pair", labelled=False), ModelPin(name="base", revision="")
-    origin = ModelRecord(id="", recipe=recipe, base=base, form=form)
+    origin = ModelRecord(id="", recipe=StoredRecipe.of(recipe), base=base, form=form)
     code = usage_example(origin, tmp_path, "repo", is_adapter=False)
     names = {"tokenizer": tokenizer}
     exec(code[code.index("row = ") : code.index("ids = ")], names)
