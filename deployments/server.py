@@ -10,7 +10,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
@@ -51,10 +51,9 @@ class Server:
         """Whether the server answers and accepts our password."""
         user, _, password = self.login.partition(":")
         url = f"{self.url}/api/admin/version"
-        try:
+        with suppress(httpx.TransportError):
             return httpx.get(url, auth=(user, password), trust_env=False).is_success
-        except httpx.TransportError:
-            return False
+        return False
 
 
 class Address(Document):
@@ -67,11 +66,9 @@ def ui_of(url: str) -> str:
 
 
 def _served(home: Home) -> Server | None:
-    try:
-        server = Server(Address.load(address_file(home)).url, _login(home))
-    except FileNotFoundError:
-        return None
-    return server if server.is_up() else None
+    address = Address.at(address_file(home))
+    server = Server(address.url, _login(home)) if address else None
+    return server if server and server.is_up() else None
 
 
 def await_served(home: Home) -> Server:
@@ -132,10 +129,9 @@ def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[Server]:
 
 
 def _inode(file: Path) -> int | None:
-    try:
+    with suppress(FileNotFoundError):
         return file.stat().st_ino
-    except FileNotFoundError:
-        return None
+    return None
 
 
 def _login(home: Home) -> str:

@@ -1,8 +1,8 @@
 """Comparing a model with the champion and the anchor, for `sft run` and `sft eval` alike."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from sft_core.evaluation.assessment import Assessment, Suite, assess, base_of
 from sft_core.evaluation.evaluator import Evaluator
@@ -16,8 +16,7 @@ from sft_core.store.runs import Against, Decision
 ALREADY = "This model already is the champion."
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     champions: Champions
     decision: Decision
     assessment: Assessment | None

@@ -61,7 +61,7 @@ class Evaluator:
         spec, max_rows = self._spec(model), self.recipe.validation.max_rows
         job = scoring.ScoreJob(model=spec, rows=tokens.path, max_rows=max_rows, name=name)
         work = scoring.score_work(self.engines, job, {"rows": tokens, **model.parts})
-        return scoring.read_scores(self.do(work).folder)
+        return pd.read_parquet(self.do(work).folder / scoring.SCORES).set_index("id")
 
     def solutions(self, model: Model, problems: Output) -> Part:
         """What the model writes for the problems of `validation.reasoning`."""

@@ -54,7 +54,3 @@ def score_work(engines: EnginePool, job: ScoreJob, inputs: dict[str, Part]) -> W
 
     settings = ScoreSettings(model=job.model.numerics, max_rows=job.max_rows)
     return Work("score", VERSION, save_scores, settings, inputs, before_waiting=engines.close)
-
-
-def read_scores(output: Path) -> pd.DataFrame:
-    return pd.read_parquet(output / SCORES).set_index("id")

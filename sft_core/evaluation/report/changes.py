@@ -1,7 +1,7 @@
 """The held-out rows on which the candidate gained most, and lost most."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -15,8 +15,7 @@ from sft_core.text.display import without_middle
 _SHOWN = 5
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     summary: str
     text: str
 

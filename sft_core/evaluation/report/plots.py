@@ -3,8 +3,8 @@
 import base64
 import io
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 import matplotlib
 import pandas as pd
@@ -31,15 +31,13 @@ _STYLE = {
 }
 
 
-@dataclass(frozen=True)
-class Night:
+class Night(NamedTuple):
     started: datetime
     value: float
     promoted: bool
 
 
-@dataclass(frozen=True)
-class Plot:
+class Plot(NamedTuple):
     description: str
     url: str
     """An SVG, as a data URL."""

@@ -1,7 +1,7 @@
 """The report's tables as plain text, which the HTML page and the Markdown each format."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -24,8 +24,7 @@ class UserText(str):
     """Text that a user wrote, which must be shown as it is."""
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]

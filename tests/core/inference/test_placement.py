@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -19,7 +20,7 @@ from sft_core.inference import pool
 from sft_core.inference.generation import GenerationJob, Sampling, generate
 from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
-from sft_core.inference.scoring import read_scores
+from sft_core.inference.scoring import SCORES
 from sft_core.model import loading
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.release.export import export
@@ -76,7 +77,7 @@ def everything(home, folder, prepared, model):
         whole = merged(engines, model, spec, do).path
     return SimpleNamespace(
         path=outputs[0].figures["path"],
-        base_losses=read_scores(outputs[1].folder).loss.to_numpy(),
+        base_losses=pd.read_parquet(outputs[1].folder / SCORES).loss.to_numpy(),
         scores=np.column_stack([scores.loss, np.stack(scores.choices)]),
         written=written,
         merged=AutoModelForCausalLM.from_pretrained(whole).state_dict(),
