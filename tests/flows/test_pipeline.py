@@ -205,6 +205,7 @@ def test_a_new_learning_rate_reruns_train_onwards_and_a_worse_model_is_refused(u
     assert [champion["run"] for champion in champions["history"]] == [first["id"]]
 
 
+@pytest.mark.slow
 def test_a_deleted_or_damaged_output_is_rebuilt_alone(user, first):
     shutil.rmtree(output_of(first, "balance"))
     with (output_of(first, "tokenize") / "train/ids").open("r+b") as ids:

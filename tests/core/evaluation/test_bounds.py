@@ -11,7 +11,7 @@ from scipy.stats import binomtest, norm, t
 from sft_core.evaluation.bounds import Estimate
 
 TOLERANCE, TRIALS = 0.02, 1000
-SIZES = (30, 100, *(pytest.param(size, marks=pytest.mark.slow) for size in (300, 1000)))
+SIZES = (30, *(pytest.param(size, marks=pytest.mark.slow) for size in (100, 300, 1000)))
 # The true gain → the share of trials in which such a model may be promoted.
 ALLOWED = {-0.05: 0.025, -TOLERANCE: 0.08}
 
