@@ -7,10 +7,11 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from deployments.terminal import err, out, plain, print_json, say
+from deployments.terminal import err, out, plain, print_json, print_table, say
 from sft_core.base.errors import listing
 from sft_core.commands.preview import Preview, Previewed
 from sft_core.data.ledger import kind_of, place
+from sft_core.data.summary_tables import labels_in_words
 from sft_core.text.display import CLOSE, OPEN, bars, stretches
 from sft_core.text.encoding import Masked
 from sft_core.text.tokenize import histogram
@@ -24,32 +25,72 @@ def print_json_lines(preview: Preview, rows: int | None) -> None:
         text = preview.tokenizer.decode(sequence.ids, skip_special_tokens=False)
         return {"text": text, "input_ids": sequence.ids, "labels": sequence.labels}
 
-    for number, row in enumerate(islice(preview, rows), start=1):
+    every_row = ((source, row) for source in preview.sources for row in preview.rows_of(source))
+    for number, (source, row) in enumerate(islice(every_row, rows), start=1):
+        line = {"row": number} | ({"source": source.name} if source.section else {})
         if row.rejected:
-            print_json({"row": number, "rejected": row.rejected}, indent=None)
+            print_json(line | {"rejected": row.rejected}, indent=None)
             continue
         *earlier, last = map(as_json, row.sequences)
-        print_json({"row": number} | last | ({"earlier": earlier} if earlier else {}), indent=None)
+        print_json(line | last | ({"earlier": earlier} if earlier else {}), indent=None)
     _print_unused_columns(preview, err)
 
 
 def print_rows(preview: Preview, rows: int | None) -> None:
-    summary, limit = _Summary(), None if rows is None else max(rows, _SUMMARY_ROWS)
-    for row in islice(preview, limit):
-        summary.add(row)
-        if rows is None or summary.rows <= rows:
-            _print_row(preview, row)
-    summary.print(is_all=summary.rows != limit)
+    """Print that many rows of each source, and then a summary of each."""
+    limit = None if rows is None else max(rows, _SUMMARY_ROWS)
+    summaries = {source.name: _Summary(limit) for source in preview.sources}
+    for source, summary in zip(preview.sources, summaries.values(), strict=True):
+        for row in islice(preview.rows_of(source), limit):
+            summary.add(row)
+            if rows is None or summary.rows <= rows:
+                _print_row(preview, row, f"{source.name}: " if source.section else "")
+    say(f"The loss falls on what is between {OPEN} and {CLOSE}.\n")
+    for name, summary in summaries.items():
+        if preview.recipe.data.sources:
+            say(f"── {name}", "bold")
+        summary.print()
+    if preview.recipe.data.sources:
+        _print_mix(preview, summaries)
     _print_unused_columns(preview, out)
 
 
+def _print_mix(preview: Preview, summaries: dict[str, "_Summary"]) -> None:
+    sources = preview.recipe.data.sources
+    trained = {
+        name: summary.trained_tokens(sources[name].weight, sources[name].max_rows)
+        for name, summary in summaries.items()
+    }
+    total = None if None in trained.values() else sum(filter(None, trained.values()))
+    rows = [
+        (
+            plain(name),
+            f"{sources[name].weight:g}",
+            f"{summary.rows:,}" + "+" * (not summary.is_all),
+            f"{summary.rows - summary.usable:,}",
+            labels_in_words(summary.labels),
+            f"{summary.tokens:,}",
+            f"{(trained[name] or 0) / total:.1%}" if total else "?",
+        )
+        for name, summary in summaries.items()
+    ]
+    say("")
+    print_table(("source", "weight", "rows", "left out", "labels", "tokens", "of the loss"), rows)
+    if total is None:
+        say("For each source's share of the loss, add --rows all, or see a run's data report.")
+    else:
+        say("The shares of the loss are those before the split and any balancing.")
+
+
 def _print_unused_columns(preview: Preview, console: Console) -> None:
-    if unused := preview.unused_columns:
-        say(f"Columns not used: {listing(unused)}", "yellow", console)
+    for source in preview.sources:
+        if unused := preview.unused_columns(source):
+            of = f" of {source.name}" if source.section else ""
+            say(f"Columns{of} not used: {listing(unused)}", "yellow", console)
 
 
-def _print_row(preview: Preview, row: Previewed) -> None:
-    say(f"── {place(row.file, row.row, row.line)}", "bold")
+def _print_row(preview: Preview, row: Previewed, source: str) -> None:
+    say(f"── {source}{place(row.file, row.row, row.line)}", "bold")
     if row.rejected:
         say(f"Set aside: {row.rejected}\n", "red")
     for sequence in row.sequences:
@@ -60,35 +101,46 @@ def _print_row(preview: Preview, row: Previewed) -> None:
 
 
 class _Summary:
-    def __init__(self) -> None:
-        self.rows = self._trained = 0
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self.rows = self.usable = self.tokens = self._trained = 0
+        self.labels: Counter[str] = Counter()
         self._lengths: Counter[int] = Counter()
-        self._labels: Counter[int] = Counter()
         self._reasons: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
+    @property
+    def is_all(self) -> bool:
+        return self.rows != self._limit
+
     def add(self, row: Previewed) -> None:
         self.rows += 1
+        self.usable += not row.rejected
         if row.rejected:
             self._reasons[reason := kind_of(row.rejected)] += 1
             example = f"{place(row.file, row.row, row.line)}: {row.rejected}"
             self._examples.setdefault(reason, example)
         elif row.label >= 0:
-            self._labels[row.label] += 1
+            self.labels[str(row.label)] += 1
         for ids, spans in row.sequences:
             self._lengths[len(ids)] += 1
+            self.tokens += len(ids)
             self._trained += sum(end - start for start, end in spans)
 
-    def print(self, is_all: bool) -> None:
-        rejected = self._reasons.total()
-        which = f"{'All' if is_all else 'The first'} {self.rows:,} rows"
-        say(f"The loss falls on what is between {OPEN} and {CLOSE}.\n")
-        say(f"{which}: {self.rows - rejected:,} usable, {rejected:,} set aside")
+    def trained_tokens(self, weight: float, max_rows: int | None) -> float | None:
+        """About how many an epoch has, or None if that depends on rows that were not read."""
+        if max_rows and max_rows <= self.usable:
+            return weight * self._trained * max_rows / self.usable
+        return weight * self._trained if self.is_all else None
+
+    def print(self) -> None:
+        which = f"{'All' if self.is_all else 'The first'} {self.rows:,} rows"
+        say(f"{which}: {self.usable:,} usable, {self.rows - self.usable:,} set aside")
         for reason, count in self._reasons.most_common():
             say(f"  {count:,} {'row' if count == 1 else 'rows'}, as at {self._examples[reason]}")
-        if labels := sorted(self._labels.items()):
+        if labels := sorted(self.labels.items(), key=lambda each: int(each[0])):
             say("Classes: " + ", ".join(f"{count:,} of label {label}" for label, count in labels))
-        if tokens := sum(length * count for length, count in self._lengths.items()):
-            say(f"Tokens: {tokens:,}, of which {self._trained / tokens:.1%} are trained")
+        if self.tokens:
+            say(f"Tokens: {self.tokens:,}, of which {self._trained / self.tokens:.1%} are trained")
             say(f"Lengths: {min(self._lengths):,} to {max(self._lengths):,}")
             say(bars(histogram(self._lengths)))

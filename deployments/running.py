@@ -31,7 +31,7 @@ def run_here(
         raise BadInput(f"There is no step {until!r}. The steps are {', '.join(STEPS)}.")
     if reaches(until, "train"):
         preflight.check_machine(recipe)
-    log.info("%s: %s on %s", recipe.name, recipe.model.name, ", ".join(recipe.data.path))
+    log.info("%s: %s on %s", recipe.name, recipe.model.name, ", ".join(recipe.data.locations))
 
     from deployments.connection import any_server
     from flows.pipeline import sft

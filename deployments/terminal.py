@@ -74,12 +74,14 @@ def print_record(record: "RunRecord") -> None:
     steps = [(step.name, _state(step.status), f"{step.seconds:.1f}") for step in record.steps]
     if record.step:
         steps.append((record.step, _state(record.outcome), record.waiting or ""))
-    _print_table(("step", "status", "seconds"), steps)
+    print_table(("step", "status", "seconds"), steps)
     if (decision := record.decision) and record.metrics and record.reference:
         is_compared = decision.comparisons and decision.verdict != "unchanged"
         against = decision.comparisons[0].against if is_compared else "reference"
         _print_metrics(record, decision.metric, against)
         say(decision.reason)
+    if record.data and record.data.changes:
+        say(f"Since the champion's data: {' '.join(record.data.changes)}")
     for name, value in (("Model", record.model), ("Report", record.report)):
         if value:
             say(f"{name}: {value}" + ("" if value.exists() else " (missing: see keep.runs)"))
@@ -106,7 +108,7 @@ def print_records(records: Sequence["RunRecord"]) -> None:
         (run.id[:8], _when(run.started), run.recipe, _state(run.outcome), _headline(run.metrics))
         for run in records
     ]
-    _print_table(("id", "started", "recipe", "outcome", "result"), rows)
+    print_table(("id", "started", "recipe", "outcome", "result"), rows)
 
 
 def print_statuses(statuses: Sequence["Status"]) -> None:
@@ -150,12 +152,12 @@ def print_checks(checks: Sequence["Check"]) -> None:
         (each.name, _state(each.status), plain("\n".join(filter(None, (each.found, each.remedy)))))
         for each in checks
     ]
-    _print_table(("check", "status", "found"), rows)
+    print_table(("check", "status", "found"), rows)
 
 
 def print_plan(steps: Sequence["PlannedStep"]) -> None:
     rows = [(step.name, _state(step.status), plain("\n".join(step.reasons))) for step in steps]
-    _print_table(("step", "status", "why"), rows)
+    print_table(("step", "status", "why"), rows)
 
 
 def _print_metrics(found: "RunRecord | Evaluation", gated: str, against: str) -> None:
@@ -167,10 +169,11 @@ def _print_metrics(found: "RunRecord | Evaluation", gated: str, against: str) ->
     ]
     for each in found.slices:
         what = f"{each.column}={each.value}" if each.column else "all"
-        name = f"{gated}, {what}" + (f", against {each.label}" if each.label else "")
-        rows.append((name, each.metrics[gated], each.reference[gated]))
+        metric = gated if gated in each.metrics else "loss_per_byte"  # A source without labels.
+        name = f"{metric}, {what}" + (f", against {each.label}" if each.label else "")
+        rows.append((name, each.metrics[metric], each.reference[metric]))
     cells = [(plain(name), f"{ours:.4g}", f"{theirs:.4g}") for name, ours, theirs in rows]
-    _print_table(("held out", "this model", against), cells)
+    print_table(("held out", "this model", against), cells)
 
 
 def _print_published(published: "Published | None") -> None:
@@ -190,7 +193,7 @@ def _state(name: str) -> Text:
     return Text(name.replace("would-be-", "would be "), _STYLES[name])
 
 
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
     table = Table(*header, box=None, padding=(0, 2, 0, 0), header_style="dim")
     for row in rows:
         table.add_row(*row)

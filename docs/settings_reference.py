@@ -37,6 +37,15 @@ def _rows(section: dict[str, Any], types: dict[str, Any], prefix: str) -> Iterat
             continue
         default = f"`{json.dumps(field['default'])}`" if "default" in field else "required"
         yield [f"`{prefix}{name}`", _takes(kind), default, field["description"]]
+        if entry := _entry_type(kind):
+            yield from _rows(types[entry], types, f"{prefix}{name}.NAME.")
+
+
+def _entry_type(kind: dict[str, Any]) -> str | None:
+    """The name of the type of a mapping's values, if they are settings themselves."""
+    for entry in kind.get("patternProperties", {}).values():
+        return entry["$ref"].rpartition("/")[2]
+    return None
 
 
 def _takes(kind: dict[str, Any]) -> str:

@@ -54,12 +54,12 @@ def predict(
 ) -> list[dict[str, Any]]:
     """Return the champion's answer for each row of a file or list. Each call loads the model."""
     from sft_core.commands import models
-    from sft_core.config.recipe import merge
+    from sft_core.config.layers import merge
 
     request = _request(recipe, options)
     if isinstance(rows, str | PathLike):
         return models.predict(request, run, Path(rows), best, max_new_tokens)
-    json_lines = {"data": {"format": "jsonl", "encoding": "utf-8"}}
+    json_lines = {"data": {"format": "jsonl", "encoding": "utf-8", "records": None}}
     request = request.but(overrides=merge(request.overrides or {}, json_lines))
     with TemporaryDirectory() as scratch:
         file = Path(scratch, "rows.jsonl")

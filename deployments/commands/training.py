@@ -1,5 +1,7 @@
 """The commands that start a run, or look at one."""
 
+import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,6 +15,27 @@ if TYPE_CHECKING:
     from sft_core.store.runs import RunRecord
 
 app = typer.Typer()
+
+
+@app.command()
+def init(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Files, folders or URLs.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="RECIPE.yaml", help="By default, named after the data.")
+    ] = None,
+    plain: Annotated[bool, typer.Option("--plain", help="The rows have no label.")] = False,
+    encoding: Annotated[str, typer.Option(help="The encoding of text files.")] = "utf-8",
+    sheet: Annotated[str | None, typer.Option(help="The sheet to read, in a workbook.")] = None,
+) -> None:
+    """Look at data files, and write a recipe for them."""
+    from deployments.terminal import say
+    from sft_core.commands.init import write_recipe
+    from sft_core.config.recipe import FILL_IN
+
+    recipe = write_recipe(files, out, plain, encoding, sheet)
+    say(text := recipe.read_text(encoding="utf-8"))
+    first = f"Replace each {FILL_IN} in it, and then look" if FILL_IN in text else "Look"
+    say(f"Wrote {recipe}. {first} at its rows: sft preview {shlex.quote(str(recipe))}", "bold")
 
 
 @app.command()

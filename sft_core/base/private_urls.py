@@ -36,9 +36,9 @@ def revealed(value: Any) -> Any:
 def with_sources_concealed(settings: dict[str, Any]) -> dict[str, Any]:
     """A recipe's settings, with its data and endpoint URLs concealed, but not those in prompts."""
     settings = deepcopy(settings)
-    validation = settings.get("validation", {})
-    sources = (settings.get("data"), validation.get("reasoning"))
-    for source in filter(None, (*sources, *validation.get("sets", {}).values())):
+    data, validation = settings.get("data") or {}, settings.get("validation", {})
+    named = (*data.get("sources", {}).values(), *validation.get("sets", {}).values())
+    for source in filter(None, (data, validation.get("reasoning"), *named)):
         for key in source.keys() & {"path", "splits", "split", "endpoint"}:
             source[key] = concealed(source[key])
     return settings

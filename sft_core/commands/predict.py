@@ -11,6 +11,7 @@ import numpy as np
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.config.settings import DataSettings, Recipe
 from sft_core.data.example import Example
+from sft_core.data.pinning import PinnedFile
 from sft_core.data.reading import FileRows, Unanswered
 from sft_core.data.source import Source
 from sft_core.data.tables import Row, SetAside
@@ -38,7 +39,8 @@ def predict_file(
     if best and (not model.form.labelled or model.form.kind == "statement"):
         raise BadInput("Only a verifier can pick the best solution.")
     recipe = model.scoring_recipe(now).but(data=_for_answering(model, now.data))
-    rows = FileRows(Source.of(recipe.data), (str(file), file, "train"), 0, _missing_answer(model))
+    pinned: PinnedFile = (str(file), file, "train")
+    rows = FileRows(Source.of(recipe.data), pinned, 0, unanswered=_missing_answer(model))
     records: dict[int, Any] = {}
     rows.on_record = records.__setitem__ if best else None
     found: dict[int, Prediction] = {}
@@ -77,7 +79,11 @@ def _for_answering(model: Model, now: DataSettings) -> DataSettings:
     return own.but(
         format=now.format,
         encoding=now.encoding,
+        path=now.path,
+        config=now.config,
+        records=now.records,
         columns=now.columns,
+        label=None,
         train_on="choice" if own.train_on == "choice" else "response",
         where={},
         group_by=(),

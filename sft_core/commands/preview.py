@@ -1,14 +1,21 @@
 """Rows as the model sees them, through the same code as a run, with nothing dropped or split."""
 
 from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from sft_core.base.errors import BadInput, Unusable, file_listing
+from tokenizers import Tokenizer
+
+from sft_core.base.errors import Unusable
 from sft_core.config.settings import Recipe
 from sft_core.data.formats.cells import plain_name
-from sft_core.data.reading import FileRows, files_of
+from sft_core.data.pinning import fetch
+from sft_core.data.reading import FileRows, no_rows
+from sft_core.data.row_reader import FILTERED
+from sft_core.data.source import Source, errors_under, under
 from sft_core.data.tables import Row, SetAside
 from sft_core.model.files import tokenizer_work
 from sft_core.pipeline import pins
@@ -29,35 +36,47 @@ class Previewed(NamedTuple):
 
 class Preview:
     def __init__(self, home: Home, recipe: Recipe) -> None:
-        pinned = pins.pin(recipe)
-        self._recipe, self._source = recipe, pinned.data_source(recipe)
-        work = tokenizer_work(recipe.model, pinned.model, pinned.chat_template)
-        self._folder = work.do(home).folder / "tokenizer"
-        self.tokenizer = load_tokenizer(self._folder)
-        self._files: list[FileRows] = []
+        self._home, self.recipe, self._pins = home, recipe, pins.pin(recipe)
+        self.sources = self._pins.data_source(recipe).members
+        self._files: dict[str, list[FileRows]] = {}
 
-    @property
-    def unused_columns(self) -> list[str]:
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._tokenizer_folder)
+
+    def unused_columns(self, source: Source) -> list[str]:
         """The columns that no row read so far has used, and that no slice names."""
-        sliced = set(map(plain_name, self._source.kept_columns))
-        unused = dict.fromkeys(name for file in self._files for name in file.unused_columns)
+        sliced, files = set(map(plain_name, source.kept_columns)), self._files.get(source.name, [])
+        unused = dict.fromkeys(name for file in files for name in file.unused_columns)
         return [name for name in unused if plain_name(name) not in sliced]
 
     def __iter__(self) -> Iterator[Previewed]:
-        row = None
-        for row, result in streamed(self._recipe, self._folder, self._rows()):
-            place = (self._files[row.source].name, row.row, row.line, row.label)
+        return chain.from_iterable(map(self.rows_of, self.sources))
+
+    def rows_of(self, source: Source) -> Iterator[Previewed]:
+        rows = self._read(source)
+        rows = chain([next(rows)], rows)  # Data that cannot be read costs no download.
+        for row, result in streamed(self.recipe, self._tokenizer_folder, rows):
+            place = (self._files[source.name][row.source].name, row.row, row.line, row.label)
             if isinstance(result, Unusable):
-                yield Previewed(*place, rejected=str(result))
+                yield Previewed(*place, rejected=under(source.section, str(result)))
             else:
                 yield Previewed(*place, tuple(result.sequences))
-        if row is None:
-            names = [file.name for file in self._files]
-            raise BadInput(f"data.path: there are no rows in {file_listing(names)}.")
 
-    def _rows(self) -> Iterator[Row | SetAside]:
-        self._files = []
-        with TemporaryDirectory() as scratch:
-            for file in files_of(self._source, Path(scratch)):
-                self._files.append(file)
-                yield from file
+    @cached_property
+    def _tokenizer_folder(self) -> Path:
+        work = tokenizer_work(self.recipe.model, self._pins.model, self._pins.chat_template)
+        return work.do(self._home).folder / "tokenizer"
+
+    def _read(self, source: Source) -> Iterator[Row | SetAside]:
+        files = self._files[source.name] = []
+        has_rows = has_kept_rows = False
+        with TemporaryDirectory() as scratch, errors_under(source.section):
+            for index, pinned in enumerate(fetch(source.pins, Path(scratch))):
+                files.append(FileRows(source, pinned, index))
+                for row in files[-1]:
+                    has_rows = True
+                    has_kept_rows |= isinstance(row, Row) or row.reason != FILTERED
+                    yield row
+            if not (has_kept_rows if source.section else has_rows):
+                raise no_rows(source, {file.name: file.sample for file in files})

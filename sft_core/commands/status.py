@@ -1,6 +1,7 @@
 """`sft status`: each recipe's champion, last outcome and next run. It needs no server."""
 
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from sft_core.base.frozen import Frozen
 from sft_core.operations.progress import stalled_since
@@ -51,6 +52,11 @@ class Status(Frozen):
     healthy: bool
 
 
+def _sources(settings: dict[str, Any]) -> tuple[str, ...]:
+    sources = (settings["data"], *settings["data"].get("sources", {}).values())
+    return (settings["model"]["name"], *(path for each in sources for path in each["path"]))
+
+
 def statuses(home: Home, now: datetime | None = None) -> list[Status]:
     records = all_runs(home)
     expected = {each.line: each for each in read_schedules(home)}
@@ -90,7 +96,7 @@ def _status(
     return Status(
         recipe=recipe,
         line=track,
-        sources=(settings["model"]["name"], *settings["data"]["path"]) if settings else (),
+        sources=_sources(settings) if settings else (),
         champion=shown,
         last_run=LastRun.model_validate(last, from_attributes=True) if last else None,
         next_run=due if overdue or not expected else expected.next_after(now),

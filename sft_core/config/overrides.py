@@ -4,7 +4,8 @@ import shlex
 from functools import reduce
 
 from sft_core.base.errors import BadInput, excerpt
-from sft_core.config.recipe import Layer, Request, merge, nest, parse_assignments
+from sft_core.config.layers import Layer, merge, nest
+from sft_core.config.recipe import Request, parse_assignments
 
 
 def with_settings(request: Request, typed: str = "") -> Request:

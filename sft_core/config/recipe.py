@@ -5,7 +5,7 @@ each followed by its `demo` section on a demo run, and then the run's own option
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -17,22 +17,28 @@ from ruamel.yaml import YAMLError
 from sft_core.base.digests import digest_of
 from sft_core.base.errors import BadInput, did_you_mean, excerpt
 from sft_core.base.frozen import Frozen
-from sft_core.base.locations import check_name, made_absolute
+from sft_core.base.locations import check_name
 from sft_core.base.private_urls import concealed, revealed, with_sources_concealed
 from sft_core.config.bounded_yaml import MAX_BYTES, MAX_DEPTH, OverLimit, load_yaml
 from sft_core.config.cron import spelled_out
-from sft_core.config.settings import Recipe
+from sft_core.config.layers import (
+    Layer,
+    merge,
+    nest,
+    overlay,
+    sources_of,
+    value_at,
+    with_absolute_paths,
+)
+from sft_core.config.setting_changes import changed_keys
+from sft_core.config.settings import DataSettings, Recipe
+from sft_core.config.settings.data import NamedSource
 from sft_core.config.settings.train import CHAMPION
-
-Layer = dict[str, Any]
 
 BUILT_IN = Path(__file__).parent / "recipes"
 
-_SPLIT_KEYS = (("data", "splits", "train"), ("data", "splits", "validation"))
-_SOURCE_KEYS = (("model", "name"), ("data", "path"), *_SPLIT_KEYS)
-_OTHER_PATH_KEYS = (("model", "chat_template"), ("train", "init_from"), ("train", "hostfile"))
-# A revision or a split belongs to one source, so it is dropped when a later layer names another.
-_RESET_BY = {("model", "name"): ("revision",), ("data", "path"): ("revision", "config", "splits")}
+FILL_IN = "FILL_IN"
+"""What `sft init` writes as the value of a setting that only the user can know."""
 
 
 class Request(Frozen):
@@ -88,13 +94,13 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
     folder = folder or start_folder()
     file = find_recipe(request.recipe, folder)
     own = _with_ancestors(file, request.demo, ())
-    options = _with_absolute_paths(revealed(_options(request)), folder)
-    settings = _overlay(own, options)
+    options = with_absolute_paths(revealed(_options(request)), folder)
+    settings = overlay(own, options)
 
-    sources = _sources(settings)
+    sources = sources_of(settings)
     check_name(str(file))
-    trial = request.demo or str(sources) != str(_sources(own))
-    if trial and not _get(options, ("publish", "repo_id")):
+    trial = request.demo or str(sources) != str(sources_of(own))
+    if trial and not value_at(options, ("publish", "repo_id")):
         settings = merge(settings, {"publish": {"repo_id": None}})
 
     recipe = _without_secrets(_validate(settings))
@@ -138,18 +144,6 @@ def parse_assignments(assignments: list[str]) -> Layer:
     return reduce(merge, layers, {})
 
 
-def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Layer:
-    merged = dict(base)
-    for key, value in over.items():
-        both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        merged[key] = merge(base[key], value) if both else value
-    return merged
-
-
-def nest(keys: Sequence[str], value: Any) -> Layer:
-    return reduce(lambda inner, key: {key: inner}, reversed(keys), value)
-
-
 def _with_ancestors(file: Path, demo: bool, children: tuple[Path, ...]) -> Layer:
     if file in children:
         raise BadInput(f"extends goes in a circle: {' → '.join(map(str, (*children, file)))}.")
@@ -165,13 +159,13 @@ def _with_ancestors(file: Path, demo: bool, children: tuple[Path, ...]) -> Layer
         parent_file = find_recipe(str(parent_name), file.parent)
         parent = _with_ancestors(parent_file, demo, (*children, file))
         parent = merge(parent, {"schedule": None, "publish": {"repo_id": None}})
-    settings = _overlay(parent, {"name": file.stem} | _with_absolute_paths(own, file.parent))
+    settings = overlay(parent, {"name": file.stem} | with_absolute_paths(own, file.parent))
     if not demo:
         return settings
-    if _get(parent, ("model", "name")) and _get(own, ("model", "name")):
+    if value_at(parent, ("model", "name")) and value_at(own, ("model", "name")):
         # A demo keeps this file's data and settings, but runs on the parent's small model.
         settings["model"] = parent["model"]
-    return _overlay(settings, _with_absolute_paths(demo_settings, file.parent))
+    return overlay(settings, with_absolute_paths(demo_settings, file.parent))
 
 
 def _read(file: Path) -> Layer:
@@ -198,52 +192,19 @@ def _options(request: Request) -> Layer:
     return reduce(merge, layers, request.overrides or {})
 
 
-def _overlay(base: Layer, over: Layer) -> Layer:
-    for (section, key), dependents in _RESET_BY.items():
-        old, new = _get(base, (section, key)), _get(over, (section, key))
-        if old and new and old != new:
-            kept = {name: value for name, value in base[section].items() if name not in dependents}
-            base = base | {section: kept}
-    return merge(base, over)
-
-
-def _with_absolute_paths(layer: Layer, folder: Path) -> Layer:
-    def absolute(value: Any) -> Any:
-        if isinstance(value, list):
-            return [absolute(item) for item in value]
-        return made_absolute(value, folder) if isinstance(value, str) and value else value
-
-    sets = _get(layer, ("validation", "sets"))
-    sources: list[tuple[str, ...]] = [("validation", "reasoning")]
-    sources += [("validation", "sets", name) for name in (sets if isinstance(sets, dict) else ())]
-    for keys in sources:  # Expand a bare path, so that a later layer can merge settings into it.
-        if isinstance(path := _get(layer, keys), str | list):
-            layer = merge(layer, nest(keys, {"path": path}))
-    for keys in (*_SOURCE_KEYS, *_OTHER_PATH_KEYS, *((*source, "path") for source in sources)):
-        if (value := _get(layer, keys)) is not None:
-            # A split's name is not a path, even if a folder called `train` exists here.
-            is_split_name = keys in _SPLIT_KEYS and str(value).isidentifier()
-            is_keyword = is_split_name or (keys == ("train", "init_from") and value == CHAMPION)
-            layer = layer if is_keyword else merge(layer, nest(keys, absolute(value)))
-    return layer
-
-
-def _sources(settings: Layer) -> list[Any]:
-    return [_get(settings, keys) for keys in (*_SOURCE_KEYS, ("data", "config"))]
-
-
-def _get(layer: Any, keys: tuple[str, ...]) -> Any:
-    for key in keys:
-        layer = layer.get(key) if isinstance(layer, dict) else None
-    return layer
-
-
 def _validate(settings: Layer) -> Recipe:
+    for key, _, value in changed_keys({}, {"data": settings.get("data")}):
+        if value == FILL_IN:
+            raise BadInput(
+                f"{key} is still {FILL_IN}, as `sft init` left it. The comment above that line of "
+                "the recipe shows the values in the file, and says what to write."
+            )
     try:
         recipe = Recipe.model_validate(settings)
     except ValidationError as error:
         problems = dict(map(_explain, error.errors()))
         raise BadInput("\n".join(problems.values())) from None
+    _check_data(recipe.data)
     if recipe.train.keep_best and not recipe.train.eval_steps:
         raise BadInput("train.keep_best needs train.eval_steps, to know which is the best.")
     if recipe.model.quantize and not recipe.lora.rank:
@@ -264,6 +225,21 @@ def _validate(settings: Layer) -> Recipe:
     return recipe
 
 
+def _check_data(data: DataSettings) -> None:
+    if not data.locations:
+        raise BadInput(
+            "data.path is missing. Set it or data.sources, or start the recipe with "
+            "`extends: cot-verify`."
+        )
+    if not data.sources:
+        return
+    for key in ("revision", "config", "splits"):
+        if getattr(data, key) != DataSettings.model_fields[key].default:
+            raise BadInput(f"data.{key} belongs to one source. Move it to data.sources.NAME.{key}.")
+    if not any(source.weight for source in data.sources.values()):
+        raise BadInput("data.sources: every weight is 0, so there is nothing to train on.")
+
+
 def _without_secrets(recipe: Recipe) -> Recipe:
     settings = recipe.model_dump(mode="json")
     hidden = with_sources_concealed(settings)
@@ -275,10 +251,14 @@ def _explain(error: ErrorDetails) -> tuple[str, str]:
     key = ".".join(str(part) for part in error["loc"] if "[" not in str(part))
     if error["type"] == "extra_forbidden":
         known = [*known_keys(), "extends"]
+        if error["loc"][:2] == ("data", "sources"):
+            known = list(known_keys(NamedSource, f"data.sources.{error['loc'][2]}."))
         misplaced = [name for name in known if name.endswith(f".{error['loc'][-1]}")]
         return key, f"{key} is not a setting. {did_you_mean(key, misplaced or known)}"
     if key == "notify.webhook_env":  # Without the value, which may well be the secret URL.
         return key, f"{key} takes the name of the environment variable that holds the URL."
+    if error["type"] == "missing" and key.startswith("data.sources."):
+        return key, f"{key} is missing."
     if error["type"] == "missing":
         return key, f"{key} is missing. Set it, or start the recipe with `extends: cot-verify`."
     if error["type"] == "model_type":

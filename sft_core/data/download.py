@@ -1,20 +1,72 @@
-"""The download step: reads every pinned file of a source, and stores its rows as Parquet."""
+"""The download step: reads every pinned file of a source, and stores its rows as Parquet.
 
-from functools import partial
+A file that an earlier output has read, with the same settings, is copied from that output.
+"""
+
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
-from sft_core.base.digests import source_version
-from sft_core.base.errors import BadInput, file_listing
+import numpy as np
+
+from sft_core.base.digests import digest_of, source_version
+from sft_core.base.frozen import Document, Frozen
 from sft_core.data.columns import COLUMNS, KeptColumns
-from sft_core.data.ledger import Ledger
+from sft_core.data.ledger import REJECTED, Ledger
+from sft_core.data.pinning import DataFile, Side, list_files
+from sft_core.data.readers import format_of
 from sft_core.data.readers.records import UNFINISHED
-from sft_core.data.reading import files_of
+from sft_core.data.reading import FileRows, no_rows
 from sft_core.data.row_reader import FILTERED
-from sft_core.data.source import Source
-from sft_core.data.tables import HOLDOUT, SetAside, TableWriter, count_rows, read_rows
+from sft_core.data.source import Mix, Source, errors_under
+from sft_core.data.tables import (
+    HOLDOUT,
+    NO_LABEL,
+    SPLITS,
+    SetAside,
+    TableReader,
+    TableWriter,
+    count_rows,
+    read_rows,
+    with_column,
+)
 from sft_core.store import Figures, Part, Work
 
-READER_LIBRARIES = ("pyarrow", "datasets", "pydantic")
+log = logging.getLogger(__name__)
+
+READER_LIBRARIES = ("pyarrow", "datasets", "pydantic", "jinja2", "jmespath", "openpyxl")
+
+_INDEX = "files.json"
+_NO_BEARING_ON_ROWS = {"pins", "section", "split"}
+
+
+class _Extent(Frozen):
+    """Where one file's rows are in an output. Each pair is a start and an end."""
+
+    key: str
+    """A digest of the file's content, and of all that decides how it is read."""
+    side: Side
+    rows: tuple[int, int]
+    kept_columns: tuple[int, int]
+    rejected: tuple[int, int]
+    """In bytes of the list of rejected rows."""
+    filtered: int
+    columns: tuple[str, ...]
+    sample: str
+    """Its first record, for error messages."""
+
+
+class _Index(Document):
+    files: tuple[_Extent, ...]
+
+
+class _Stored(NamedTuple):
+    folder: Path
+    extent: _Extent
 
 
 def data_version(*libraries: str) -> str:
@@ -22,8 +74,9 @@ def data_version(*libraries: str) -> str:
     return source_version(("data/**/*.py",), libraries)
 
 
-def download_work(source: Source, step: str = "download") -> Work:
-    return Work(step, data_version(*READER_LIBRARIES), download, source)
+def download_work(source: Source | Mix, step: str = "download") -> Work:
+    version = data_version(*READER_LIBRARIES)
+    return Work(step, version, download, source, builds_on=lambda _earlier, _now: True)
 
 
 def named_set_work(source: Source, rows: Part) -> Work:
@@ -31,34 +84,106 @@ def named_set_work(source: Source, rows: Part) -> Work:
     return Work("set", data_version("pyarrow"), _without_repeats, source, {"rows": rows})
 
 
-def download(source: Source, output: Path) -> Figures:
-    names: list[str] = []
-    files, kept = [], KeptColumns(source.kept_columns)
-    with (
-        Ledger(output, names) as ledger,
-        TableWriter(output / "rows/train.parquet") as train,
-        TableWriter(output / HOLDOUT) as holdout,
-    ):
-        for file in files_of(source, output):
-            names.append(file.name)
-            count = 0
-            file.on_record = partial(kept.add, file.index) if source.kept_columns else None
-            for row in file:
-                if not isinstance(row, SetAside):
-                    (train if file.side == "train" else holdout).add(row)
-                    ledger.count("rows", row.label)
-                elif row.reason == FILTERED:
-                    ledger.count("filtered", row.label)
-                    continue
-                else:
-                    ledger.reject(row, row.reason, is_fault=row.reason != UNFINISHED)
-                count += 1
-            files.append({"name": file.name, "rows": count, "side": file.side})
-    if not {"rows", "rejected"} & ledger.figures.keys():
-        passing = " that pass data.where" if source.where else ""
-        raise BadInput(f"data.path: there are no rows{passing} in {file_listing(names)}.")
-    kept.save(output / COLUMNS)
-    return ledger.figures | {"files": files}
+def download(mix: Source | Mix, output: Path, earlier: Sequence[Path] = ()) -> Figures:
+    stored = {
+        extent.key: _Stored(folder, extent)
+        for folder in reversed(earlier)
+        for extent in _Index.load(folder / _INDEX).files
+    }
+    with _Download(output, mix.members[0].kept_columns, stored) as done:
+        for member, source in enumerate(mix.members):
+            with errors_under(source.section):
+                done.add_source(source, member)
+    done.kept.check_found(name for extent in done.extents for name in extent.columns)
+    _Index(files=tuple(done.extents)).save(output / _INDEX)
+    if copied := sum(extent.key in stored for extent in done.extents):
+        log.info(f"{copied:,} of {len(done.extents):,} files were read before, and are reused")
+    return done.ledger.figures | {"files": done.files}
+
+
+class _Download(ExitStack):
+    def __init__(self, output: Path, kept: tuple[str, ...], stored: dict[str, _Stored]) -> None:
+        super().__init__()
+        self._output, self._stored, self._reader = output, stored, cache(TableReader)
+        self._names: list[str] = []
+        self.files: list[Figures] = []
+        self.extents: list[_Extent] = []
+        self.ledger = self.enter_context(Ledger(output, self._names))
+        self.kept = self.enter_context(KeptColumns(kept, output / COLUMNS))
+        self._tables = {
+            side: self.enter_context(TableWriter(output / f"rows/{side}.parquet"))
+            for side in SPLITS
+        }
+
+    def add_source(self, source: Source, member: int) -> None:
+        first, settings = len(self.files), source.model_dump(exclude=_NO_BEARING_ON_ROWS)
+        for file in list_files(source.pins, self._output):
+            key = digest_of([file.digest, format_of(file.name), settings])
+            self._add_file(source, member, file, key)
+        if not any(file["rows"] for file in self.files[first:]):
+            samples = (extent.sample for extent in self.extents[first:])
+            raise no_rows(source, dict(zip(self._names[first:], samples, strict=True)))
+
+    def _add_file(self, source: Source, member: int, file: DataFile, key: str) -> None:
+        index, table, ledger = len(self.files), self._tables[file.side], self.ledger
+        self._names.append(file.name)
+        rows, kept, rejected = table.count, self.kept.count, ledger.bytes_written
+        set_aside, filtered = ledger.total("rejected"), ledger.total("filtered")
+        if stored := self._stored.get(key):
+            columns, sample = self._copy(stored, table, index, member)
+        else:
+            with file.local_copy() as path:
+                columns, sample = self._read(FileRows(source, file.at(path), index, member), table)
+        extent = _Extent(
+            key=key,
+            side=file.side,
+            rows=(rows, table.count),
+            kept_columns=(kept, self.kept.count),
+            rejected=(rejected, ledger.bytes_written),
+            filtered=ledger.total("filtered") - filtered,
+            columns=columns,
+            sample=sample,
+        )
+        self.extents.append(extent)
+        count = table.count - rows + ledger.total("rejected") - set_aside
+        section = {"section": source.section} if source.section else {}
+        self.files.append({"name": file.name, "rows": count, "side": file.side} | section)
+
+    def _read(self, file: FileRows, table: TableWriter) -> tuple[tuple[str, ...], str]:
+        file.on_record = partial(self.kept.add, file.index)
+        for row in file:
+            if not isinstance(row, SetAside):
+                table.add(row)
+                self.ledger.count("rows", row)
+            elif row.reason == FILTERED:
+                self.ledger.count("filtered", row)
+            else:
+                self._reject(row)
+        return self.kept.relevant(file.columns), file.sample
+
+    def _copy(
+        self, stored: _Stored, table: TableWriter, index: int, member: int
+    ) -> tuple[tuple[str, ...], str]:
+        folder, extent = stored
+        rows = self._reader(folder / f"rows/{extent.side}.parquet")
+        for block in rows.take(np.arange(*extent.rows)):
+            block = with_column(with_column(block, "source", index), "member", member)
+            table.extend(block)
+            self.ledger.count_block("rows", block)
+        if len(positions := np.arange(*extent.kept_columns)):
+            for block in self._reader(folder / COLUMNS).take(positions):
+                self.kept.extend(index, block)
+        with (folder / REJECTED).open("rb") as lines:
+            lines.seek(extent.rejected[0])
+            while lines.tell() < extent.rejected[1]:
+                entry = json.loads(lines.readline())
+                place = (index, entry["row"], entry["line"] or 0)
+                self._reject(SetAside(*place, entry["reason"], member=member))
+        self.ledger.count_many("filtered", member, NO_LABEL, extent.filtered)
+        return extent.columns, extent.sample
+
+    def _reject(self, row: SetAside) -> None:
+        self.ledger.reject(row, row.reason, is_fault=row.reason != UNFINISHED)
 
 
 def _without_repeats(source: Source, output: Path, rows: Path) -> Figures:

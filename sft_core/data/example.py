@@ -10,6 +10,9 @@ from sft_core.base.frozen import Frozen
 Message = dict[str, Any]
 """An OpenAI-style turn: `role`, `content`, and perhaps `reasoning` and `tool_calls`."""
 
+SOLUTION_HEADING = "## Proposed Solution:"
+_QUESTION_HEADING = "## Question:"
+
 
 class Example(Frozen):
     kind: Literal["pair", "instruction", "conversation", "graded", "statement", "text"]
@@ -29,6 +32,9 @@ class Example(Frozen):
     def as_json(self) -> str:
         return self.but(group="").model_dump_json(exclude_defaults=True)
 
+    def question(self) -> str:
+        return question_in(self.fields, self.messages)
+
     def identity(self) -> int:
         """The row's id: a hash of its content or, if it has a label, of its input alone. Training
         is keyed by bytes that include it, so any change to it costs every user a retraining."""
@@ -40,6 +46,20 @@ class Example(Frozen):
             return stable_hash(self.but(messages=messages, template_options={}).as_json())
         choices = self.choices if self.kind == "statement" else None
         return stable_hash([messages[:-1], self.fields, choices])
+
+
+def question_in(fields: dict[str, Any], messages: list[Message]) -> str:
+    """What a row asks: a graded row's question, else what the user says, else its whole text.
+    From a finished verifier prompt, such as VeriThinker's, it is the part under its heading."""
+    if not messages:
+        return fields["question"]
+    asked = "\n".join(each["content"] for each in messages if each["role"] == "user")
+    before = asked.rpartition(SOLUTION_HEADING)[0]
+    return before.partition(_QUESTION_HEADING)[2] or before or asked or messages[-1]["content"]
+
+
+def question_hash(question: str) -> int:
+    return xxhash.xxh3_64_intdigest(" ".join(question.split()).encode())
 
 
 def exchange(prompt: str, response: str, system: str = "") -> list[Message]:

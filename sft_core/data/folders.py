@@ -1,17 +1,20 @@
 """Lists the data files at a path, glob or URL, and infers each one's split from its name."""
 
 import glob
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from sft_core.base.errors import BadInput
+from sft_core.base.errors import BadInput, file_listing
 from sft_core.base.locations import is_url
 from sft_core.base.private_urls import concealed
 from sft_core.data.readers import format_of
 from sft_core.remote import web
+
+log = logging.getLogger(__name__)
 
 _SPLIT_WORDS = "train|validation|valid|val|dev|test"
 _SPLIT_NAME = re.compile(rf"({_SPLIT_WORDS})(-\d+-of-\d+.*)?", re.IGNORECASE)
@@ -26,14 +29,20 @@ def files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
     if kind != "directory" and not glob.has_magic(path):
         raise FileNotFoundError
     splits: dict[str, str] = {}
+    workbooks: dict[str, str] = {}
     for match in sorted([path] if kind == "directory" else _matches(system, path)):
         for file in sorted(_under(system, match) if is_url(location) else _walk(Path(match))):
             inside = PurePosixPath(file.removeprefix(match.rstrip("/")).lstrip("/"))
             if _is_data(inside, any_ending) if inside.name else _is_visible(file):
                 name = concealed(system.unstrip_protocol(file)) if is_url(location) else file
-                splits[name] = _split_of(inside)
-    if not splits:
-        raise BadInput(f"data.path: there is no JSON, CSV, Parquet or Arrow file at {location}.")
+                is_workbook = inside.name and not any_ending and format_of(inside.name) == "xlsx"
+                (workbooks if is_workbook else splits)[name] = _split_of(inside)
+    # Beside other data, a workbook is usually what that was exported from, or notes on it.
+    if splits and workbooks:
+        log.warning("Not read, since other data is there too: %s", file_listing(list(workbooks)))
+    if not (splits := splits or workbooks):
+        kinds = "JSON, CSV, Parquet, Arrow or Excel"
+        raise BadInput(f"data.path: there is no {kinds} file at {location}.")
 
     # If there is a `train` split, shards of a split such as `train_extra` belong to it too.
     has_train = "train" in splits.values()

@@ -37,9 +37,10 @@ def check_verdicts(file: str, column: str, records: Iterable[dict], read: Callab
         raise BadInput(
             f"{file}: the label column {column!r} holds positions or scores, not verdicts. In "
             f"{strays.total():,} of {rows:,} rows it is a number such as {values}, so its 0 and 1 "
-            "cannot be read as labels either. Save a column of true and false, and name it with "
-            "data.columns.label. If 0 and 1 do mean wrong and right, keep just those rows: "
-            f"--set {shlex.quote(f'data.where.{column}=[0,1]')}"
+            "cannot be read as labels either. Say which rows are right with an expression, such as "
+            f"--set {shlex.quote(f'data.label={column} == -1')}, or name a column of true and "
+            "false with data.columns.label. If 0 and 1 do mean wrong and right, keep just those "
+            f"rows: --set {shlex.quote(f'data.where.{column}=[0,1]')}"
         )
 
 

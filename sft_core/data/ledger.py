@@ -8,11 +8,31 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from sft_core.base.errors import BadInput
+from sft_core.data.source import under
 from sft_core.data.tables import Row, SetAside
 from sft_core.store import Figures, Output
 
 REJECTED = "rejected.jsonl"
+FATES = {
+    "rows": "read",
+    "train": "to training",
+    "holdout": "to validation",
+    "filtered": "left out by data.where",
+    "rejected": "set aside",
+    "conflict": "with two labels",
+    "leak": "in a group of the validation split",
+    "repeats": "repeats",
+    "contaminated": "left out by data.decontaminate",
+    "weighted_out": "left out by their weight",
+    "undersampled": "undersampled",
+    "over_max_rows": "past max_rows",
+    "too_long": "too long",
+}
+"""What can become of a row, and how reports say it."""
+
 _SHOWN = 5
 
 
@@ -20,33 +40,61 @@ class Ledger(ExitStack):
     def __init__(self, output: Path, files: Sequence[str]) -> None:
         super().__init__()
         self._files = files
-        self._rejected = (output / REJECTED).open("w", encoding="utf-8", errors="backslashreplace")
-        self.enter_context(self._rejected)
-        self._fates: dict[str, Counter[str]] = defaultdict(Counter)
+        self._rejected = self.enter_context((output / REJECTED).open("wb"))
+        self._fates: dict[str, Counter[tuple[int, int]]] = defaultdict(Counter)
         self._faults: Counter[str] = Counter()
         self._reasons: Counter[str] = Counter()
 
-    def count(self, fate: str, label: int) -> None:
+    def count(self, fate: str, row: Row | SetAside) -> None:
         """Count a row under its fate: what became of it, such as `train` or `repeats`."""
-        self._fates[fate][str(label) if label >= 0 else "none"] += 1
+        self._fates[fate][row.member, row.label] += 1
+
+    def count_many(self, fate: str, member: int, label: int, rows: int) -> None:
+        if rows:
+            self._fates[fate][member, label] += rows
+
+    def count_block(self, fate: str, block: pa.Table) -> None:
+        if len(block):
+            members, labels = block["member"].to_pylist(), block["label"].to_pylist()
+            self._fates[fate].update(zip(members, labels, strict=True))
+
+    def total(self, fate: str) -> int:
+        return self._fates[fate].total() if fate in self._fates else 0
+
+    @property
+    def bytes_written(self) -> int:
+        return self._rejected.tell()
 
     def reject(self, row: Row | SetAside, reason: str, *, is_fault: bool = True) -> None:
         """Leave a row out, and log why. Only a fault counts towards `data.max_rejected`."""
-        self.count("rejected", row.label)
+        self.count("rejected", row)
         self._faults[str(row.source)] += is_fault
         self._reasons[kind_of(reason)] += 1
         entry = {"file": self._files[row.source], "row": row.row, "reason": reason}
         place = {"line": row.line or None, "source": row.source}
-        self._rejected.write(json.dumps(entry | place, ensure_ascii=False) + "\n")
+        line = json.dumps(entry | place, ensure_ascii=False) + "\n"
+        self._rejected.write(line.encode(errors="backslashreplace"))
 
     @property
     def figures(self) -> Figures:
+        """`by_source` has the same as `by_label`, under each source's index in the mix."""
+        by_label: dict[str, Counter[str]] = defaultdict(Counter)
+        by_source: dict[str, dict[str, dict[str, int]]] = defaultdict(dict)
+        for fate, counts in sorted(self._fates.items()):
+            for (member, label), rows in sorted(counts.items()):
+                by_label[fate][label_key(label)] += rows
+                by_source[str(member)].setdefault(fate, {})[label_key(label)] = rows
         return {
-            **{fate: counts.total() for fate, counts in self._fates.items()},
-            "by_label": {fate: dict(sorted(by.items())) for fate, by in self._fates.items()},
+            **{fate: counts.total() for fate, counts in by_label.items()},
+            "by_label": {fate: dict(sorted(by.items())) for fate, by in by_label.items()},
+            "by_source": dict(by_source),
             "rejected_by_file": dict(+self._faults),
             "reasons": dict(self._reasons.most_common(20)),
         }
+
+
+def label_key(label: int) -> str:
+    return str(label) if label >= 0 else "none"
 
 
 def kind_of(reason: str) -> str:
@@ -77,11 +125,13 @@ def check_rejected(outputs: Sequence[Output], limit: float | None) -> None:
         if faults <= limit * file["rows"] or is_isolated:
             continue
         entries = (entry for entry in _rejections(outputs) if entry["source"] == index)
+        section = file.get("section")
         shown = [
-            f"  {place(file['name'], entry['row'], entry['line'])}: {entry['reason']}"
-            for entry in islice(entries, _SHOWN)
+            f"  {place(file['name'], each['row'], each['line'])}: {under(section, each['reason'])}"
+            for each in islice(entries, _SHOWN)
         ]
         raise BadInput(
+            f"{f'{section}: ' if section else ''}"
             f"{faults:,} of the {file['rows']:,} rows of {file['name']} cannot be used, which is "
             f"more than data.max_rejected ({limit:.0%}) allows:\n" + "\n".join(shown) + "\n"
             f"They are listed in {outputs[-1].folder / REJECTED}. "

@@ -1,13 +1,15 @@
 """Pins the data: records the exact version and the split of each file, and fetches it later."""
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import xxhash
 
+from sft_core.base.digests import file_digest
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import DEMO_PREFIX, check_name, is_hub_id, is_url
@@ -36,6 +38,16 @@ class HubPin(Frozen):
 Pin = FilePin | HubPin
 PinnedFile = tuple[str, Path, Side]
 """A file's name, a local path that has its pinned bytes, and its side of the split."""
+
+
+class DataFile(NamedTuple):
+    name: str
+    side: Side
+    digest: str
+    local_copy: Callable[[], AbstractContextManager[Path]]
+
+    def at(self, path: Path) -> PinnedFile:
+        return self.name, path, self.side
 
 
 def pin_sources(settings: DataSettings) -> tuple[Pin, ...]:
@@ -77,17 +89,24 @@ def choose_splits(
     return [(file, side) for split, side in sides.items() for file in by_split.get(split, [])]
 
 
-def fetch(pins: Sequence[Pin], scratch: Path) -> Iterator[PinnedFile]:
-    """Yield a local copy of each pinned file. It is valid until the next file is asked for."""
+def list_files(pins: Sequence[Pin], scratch: Path) -> Iterator[DataFile]:
+    """A Hub dataset's shards are known by their content too, so they outlast a new commit."""
     for pin in pins:
         if isinstance(pin, FilePin):
-            with _pinned_copy(pin, scratch) as path:
-                yield pin.location, path, pin.side
+            yield DataFile(pin.location, pin.side, pin.digest, partial(_pinned_copy, pin, scratch))
             continue
         by_split = hub_datasets.files_by_split(pin.location, pin.commit, pin.config)
         for file, side in choose_splits(pin.location, by_split, pin.splits):
             path = hub_datasets.download(pin.location, pin.commit, file)
-            yield f"{pin.location}/{file}", path, side
+            name = f"{pin.location}/{file}"
+            yield DataFile(name, side, file_digest(path), partial(_in_place, path))
+
+
+def fetch(pins: Sequence[Pin], scratch: Path) -> Iterator[PinnedFile]:
+    """Yield a local copy of each pinned file. It is valid until the next file is asked for."""
+    for file in list_files(pins, scratch):
+        with file.local_copy() as path:
+            yield file.at(path)
 
 
 def _is_path(split: str) -> bool:
@@ -107,6 +126,11 @@ def _pin(location: str, side: Side) -> FilePin:
         digest.update(block)
         size += len(block)
     return FilePin(location=location, size=size, digest=digest.hexdigest(), side=side)
+
+
+@contextmanager
+def _in_place(path: Path) -> Iterator[Path]:
+    yield path
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from sft_core.data.download import READER_LIBRARIES, data_version
 from sft_core.data.example import stable_hash
 from sft_core.data.formats.cells import Cells, plain_name
 from sft_core.data.ledger import Ledger
+from sft_core.data.nesting import DottedColumns
 from sft_core.data.pinning import fetch
 from sft_core.data.readers import read_records
-from sft_core.data.source import Source
+from sft_core.data.source import Source, errors_under
 from sft_core.data.tables import SetAside
 from sft_core.store import Figures, Work
 
@@ -23,20 +24,34 @@ def problems_work(source: Source) -> Work:
 
 
 def read_problems(source: Source, output: Path) -> Figures:
+    with errors_under(source.section):
+        return _read_problems(source, output)
+
+
+def _read_problems(source: Source, output: Path) -> Figures:
+    dotted = DottedColumns(source.columns.values())
     names: list[str] = []
     files, by_side = [], {"train": dict[str, str](), "holdout": dict[str, str]()}
 
     def is_header(found: Collection[str]) -> bool:
-        return len(_columns(source, found)) == len(_DEFAULT_COLUMNS)
+        return len(_columns(source, [*found, *dotted.possible_in(found)])) == len(_DEFAULT_COLUMNS)
 
     with Ledger(output, names) as ledger:
         for index, (name, path, side) in enumerate(fetch(source.pins, output)):
             names.append(name)
-            records = read_records(path, name, source.format, source.encoding, is_header)
+            records = read_records(
+                path,
+                name,
+                source.format,
+                source.encoding,
+                is_header,
+                records=source.records,
+                sheet=source.sheet,
+            )
             number = 0
             for number, (line, record) in enumerate(records, start=1):
                 try:
-                    question, answer = _problem(source, record)
+                    question, answer = _problem(source, dotted, record)
                     by_side[side][question] = answer
                 except Unusable as reason:
                     ledger.reject(SetAside(index, number, line, ""), str(reason))
@@ -50,10 +65,10 @@ def read_problems(source: Source, output: Path) -> Figures:
     return ledger.figures | {"files": files, "problems": len(questions)}
 
 
-def _problem(source: Source, record: dict | Unusable) -> tuple[str, str]:
+def _problem(source: Source, dotted: DottedColumns, record: dict | Unusable) -> tuple[str, str]:
     if isinstance(record, Unusable):
         raise record
-    columns = _columns(source, record)
+    columns = _columns(source, record := dotted.added_to(record))
     for role in _DEFAULT_COLUMNS.keys() - columns:
         raise Unusable(
             f"there is no {role}: the columns are {listing(record)}, "

@@ -1,19 +1,22 @@
 """Reads one file: each record becomes a `Row`, or a `SetAside` that says why it is unusable."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from sft_core.base.errors import BadInput, Unusable, listing
+from sft_core.base.errors import BadInput, Unusable, excerpt, file_listing, listing
 from sft_core.data import formats, labels, sidecars
-from sft_core.data.example import Example, stable_hash
+from sft_core.data.example import Example, question_hash, stable_hash
+from sft_core.data.expressions.jmes import outline
 from sft_core.data.formats.cells import NotALabel, plain_name
-from sft_core.data.pinning import PinnedFile, fetch
+from sft_core.data.label_expression import BadExpression, NoLabel
+from sft_core.data.ledger import place
+from sft_core.data.nesting import DottedColumns
+from sft_core.data.pinning import PinnedFile
 from sft_core.data.readers import read_records
 from sft_core.data.readers.records import Record
-from sft_core.data.row_reader import RowReader
+from sft_core.data.row_reader import COMPUTED_LABEL, RowReader, named_columns
 from sft_core.data.source import Source
 from sft_core.data.tables import NO_LABEL, Row, SetAside
 
@@ -32,51 +35,73 @@ class FileRows:
     """The rows of one file. They count from 1, and neither blank lines nor a header count."""
 
     def __init__(
-        self, source: Source, pinned: PinnedFile, index: int, unanswered: Unanswered | None = None
+        self,
+        source: Source,
+        pinned: PinnedFile,
+        index: int,
+        member: int = 0,
+        unanswered: Unanswered | None = None,
     ) -> None:
-        self._source, self.index = source, index
+        self.source, self.index, self._member = source, index, member
         self.name, self._path, self.side = pinned
         self.on_record: Callable[[int, dict[str, Any]], None] | None = None
         """A callback that gets each row's number and its record."""
         self._answer = unanswered.answer if unanswered else None
-        self._named = source.columns
+        self.sample = ""
+        """The first record, shortened for a message."""
+        self._named = named_columns(source)
+        self._dotted = DottedColumns(
+            (*source.columns.values(), *source.where, *source.group_by, *source.kept_columns)
+        )
         self._lacking = [self._named.get(r, r) for r in unanswered.roles] if unanswered else []
-        self._found: dict[str, None] = {}
+        self.columns: dict[str, None] = {}
+        """Those of the rows that have been read so far."""
         self._checked: set[str] = set()
 
     @property
     def unused_columns(self) -> list[str]:
         """The columns that no row read so far has made use of."""
-        return [name for name in self._found if plain_name(name) not in self._reader.used]
+        used = self._reader.used | self._dotted.roots if self.columns else set()
+        return [name for name in self.columns if plain_name(name) not in used]
 
     def __iter__(self) -> Iterator[Row | SetAside]:
         records = self._records()
         if not (sample := list(islice(records, _SAMPLE_ROWS))):
             return
-        self._reader = self._reader_for(sample)
+        try:
+            self._reader = self._reader_for(sample)
+            if self.source.label:
+                self._check_label(sample)
+        except BadExpression as error:
+            raise BadInput(f"{error} The first row of {self.name} is {self.sample}") from None
         for number, (line, cells) in enumerate(chain(sample, records), start=1):
             try:
                 if isinstance(cells, Unusable):
                     raise cells
-                self._found.update(dict.fromkeys(cells))
+                self.columns.update(dict.fromkeys(cells))
                 if self.on_record:
                     self.on_record(number, cells)
-                yield _as_row(self._example(cells), self.index, number, line)
+                yield self._as_row(self._example(cells), number, line)
             except Unusable as reason:
-                yield SetAside(self.index, number, line, str(reason))
+                yield SetAside(self.index, number, line, str(reason), member=self._member)
 
     def _records(self) -> Iterator[Record]:
         def fits(columns: Sequence[str]) -> list[formats.RowFormat]:
-            return [each for each, _ in formats.fitting([*columns, *self._lacking], self._named)]
+            more = (*self._lacking, *self._dotted.possible_in(columns), COMPUTED_LABEL)
+            return [each for each, _ in formats.fitting([*columns, *more], self._named)]
 
-        return read_records(
+        records = read_records(
             self._path,
             self.name,
-            self._source.format,
-            self._source.encoding,
+            self.source.format,
+            self.source.encoding,
             is_header=lambda columns: any(self._named or not each.rank for each in fits(columns)),
             may_be_header=lambda columns: bool(fits(columns)),
+            records=self.source.records,
+            sheet=self.source.sheet,
         )
+        for line, cells in records:
+            yield Record(line, self._dotted.added_to(cells) if isinstance(cells, dict) else cells)
 
     def _reader_for(self, sample: list[Record]) -> RowReader:
         found = {key: None for _, cells in sample if isinstance(cells, dict) for key in cells}
@@ -86,23 +111,63 @@ class FileRows:
                 "the file is not what its name says, such as one JSON array, set data.format."
             )
         columns = list(found | dict.fromkeys(self._lacking))
+        first = next(cells for _, cells in sample if isinstance(cells, dict) and cells)
+        self.sample = outline(first)
         try:
-            return RowReader(self._source, self.name, columns)
+            return RowReader(self.source, self.name, columns)
         except BadInput as error:
-            if formats.fitting(columns, self._named):
+            if formats.fitting([*columns, COMPUTED_LABEL], self._named):
                 raise
             values = [each for _, row in sample if isinstance(row, dict) for each in row.values()]
             is_turns = len(found) == 1 and isinstance(values[0], list)
             is_nested = all(isinstance(each, dict | list) for each in values) and not is_turns
             nested = (
                 f"{self.name} has the columns {listing(found)}, which all hold lists or objects. "
-                "If the rows are inside those, save them as JSON Lines, with one flat object on "
-                "each line. Else name each role's column with data.columns."
+                "If the rows are inside those, say where with data.records, such as '*[]'. Else "
+                "name each role's column with data.columns, where a dotted path such as item.text "
+                "goes into an object. `sft init` writes a recipe with either."
             )
             message = nested if is_nested and not self._named else str(error)
+            if self._named and any(isinstance(each, dict | list) for each in values):
+                message += f" Its first row is {self.sample}"
             if len(sample) == 1:  # One object, such as a file of statistics next to the data.
-                message = sidecars.advice(self._source.pins, self.name) or message
+                message = sidecars.advice(self.source.pins, self.name) or message
             raise BadInput(message) from None
+
+    def _check_label(self, sample: list[Record]) -> None:
+        """Refuse an expression that fails on several rows at the start, and works on none."""
+        faults = []
+        for number, (line, cells) in enumerate(sample, start=1):
+            if isinstance(cells, Unusable):
+                continue
+            try:
+                self._reader.read(self._reader.kept(cells))
+                return
+            except (NoLabel, NotALabel) as fault:
+                faults.append(f"{place(self.name, number, line)}, {fault}. It is {outline(cells)}")
+            except Unusable:
+                continue
+        if len(faults) > 1:
+            raise BadInput(
+                f"data.label, {excerpt(self.source.label)}, gives no label. At {faults[0]}"
+            )
+
+    def _as_row(self, example: Example, number: int, line: int) -> Row:
+        try:
+            body = example.as_json()
+        except ValueError:
+            raise Unusable("the row holds a broken character, or bytes that are not text") from None
+        return Row(
+            source=self.index,
+            row=number,
+            line=line,
+            id=example.identity(),
+            group=group_of(example.group),
+            label=NO_LABEL if example.label is None else example.label,
+            body=body,
+            question=question_hash(example.question()),
+            member=self._member,
+        )
 
     def _example(self, record: dict[str, Any]) -> Example:
         reader = self._reader
@@ -131,20 +196,17 @@ class FileRows:
                     yield self._reader.kept(cells)
 
 
-def files_of(source: Source, scratch: Path) -> Iterator[FileRows]:
-    """The source's files. Each can be read only until the next is asked for."""
-    for index, pinned in enumerate(fetch(source.pins, scratch)):
-        yield FileRows(source, pinned, index)
+def no_rows(source: Source, samples: Mapping[str, str]) -> BadInput:
+    """The error for a source that is empty. `samples` has each file's first record, if any."""
+    passing, first = (
+        " that pass data.where" * bool(source.where),
+        next(filter(None, samples.values()), ""),
+    )
+    return BadInput(
+        f"data.path: there are no rows{passing} in {file_listing(list(samples))}."
+        + (first and f" The first row is {first}")
+    )
 
 
 def group_of(text: str) -> int:
     return stable_hash(" ".join(text.split()))
-
-
-def _as_row(example: Example, file_index: int, number: int, line: int) -> Row:
-    try:
-        body = example.as_json()
-    except ValueError:
-        raise Unusable("the row holds a broken character, or bytes that are not text") from None
-    label = NO_LABEL if example.label is None else example.label
-    return Row(file_index, number, line, example.identity(), group_of(example.group), label, body)

@@ -9,20 +9,30 @@ from sft_core.data import formats
 from sft_core.data.example import Example, with_think_tags
 from sft_core.data.formats.cells import Cells, as_structure, as_text, plain_name
 from sft_core.data.formats.graded import read_graded
+from sft_core.data.label_expression import LabelExpression
 from sft_core.data.source import Source
+from sft_core.data.values import Unshown
 
 FILTERED = "left out by data.where"
 UNKNOWN_GROUP = "\0unknown"
+COMPUTED_LABEL = "data.label"
+"""The name of the column that a row is given, with the value of that expression."""
 
-_VERDICT = re.compile(r"\s*([*_\"']*)(yes|no)\b", re.IGNORECASE)
+VERDICT = re.compile(r"\s*([*_\"']*)(yes|no)\b", re.IGNORECASE)
 _OPTIONS = "chat_template_kwargs"
 _MEDIA = ("images", "videos", "audios")
+
+
+def named_columns(source: Source) -> dict[str, str]:
+    """The column of each role that the recipe has named."""
+    return source.columns | ({"label": COMPUTED_LABEL} if source.label else {})
 
 
 class RowReader:
     def __init__(self, source: Source, file: str, found: list[str]) -> None:
         self._source = source
-        self._format, self.columns = formats.recognize(file, found, source.columns)
+        computed = [COMPUTED_LABEL] if source.label else []
+        self._format, self.columns = formats.recognize(file, found, named_columns(source), computed)
         present = set(map(plain_name, found))
 
         def column_for(key: str, name: str) -> str | None:
@@ -41,6 +51,10 @@ class RowReader:
         self._variables = {name: column_for("data.prompt_template", name) for name in variables}
         self.used = {*self.where, *filter(None, (*self._group_by, *self._variables.values()))}
         """The plain names of the columns that any row so far has made use of."""
+        self._label = None
+        if source.label:
+            self._label = LabelExpression(source.label, found, self.columns | source.columns)
+            self.used.update(self._label.columns.values())
 
     def kept(self, record: dict[str, Any]) -> dict[str, Any]:
         """The record under its columns' plain names, if it passes `data.where`."""
@@ -57,6 +71,8 @@ class RowReader:
         return row
 
     def read(self, row: dict[str, Any], answer: str | None = None) -> Example:
+        if self._label:
+            row = row | {COMPUTED_LABEL: self._label(row)}
         example = self._format.read(Cells(row, self.columns, answer, self.used))
         if example.kind == "graded":
             example = example.but(fields=self._fields(example, row))
@@ -102,10 +118,10 @@ def _template_options(cell: Any) -> dict[str, Any]:
 
 def _with_verdict(example: Example) -> Example:
     response = with_think_tags(example.messages[-1])["content"]
-    if example.kind == "text" or not (match := _VERDICT.match(response)):
+    if example.kind == "text" or not (match := VERDICT.match(response)):
         raise Unusable(
             f"the response does not start with Yes or No: {excerpt(response, 40)} "
-            "(for free text, use the chat recipe)"
+            "(for free text, use the chat recipe, or set data.verdict to false)"
         )
     markup, word = match.groups()
     spell = str.upper if word.isupper() else str.lower if word.islower() else str.capitalize
@@ -125,5 +141,7 @@ def _without_thinking(solution: str) -> str:
 
 def _comparable(value: Any) -> str:
     """A value as text, so that `1` in a recipe matches a JSON number and a CSV cell alike."""
-    text = str(value) if isinstance(value, list | dict) else as_text(value, "value").strip()
+    text = (
+        str(value) if isinstance(value, list | dict | Unshown) else as_text(value, "value").strip()
+    )
     return text.lower() if text.lower() in ("true", "false") else text

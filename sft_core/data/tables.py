@@ -1,19 +1,24 @@
 """The Parquet tables that carry rows from one step to the next, a block at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 NO_LABEL = -1
 SPLITS = ("train", "holdout")
 HOLDOUT = "rows/holdout.parquet"
 
 _BLOCK_ROWS = 4096
-_BLOCK_CHARACTERS = 4 << 20
+_BLOCK_BYTES = 4 << 20
+_BLOCKS_HELD = 4
 
 
 class Row(NamedTuple):
@@ -28,6 +33,12 @@ class Row(NamedTuple):
     label: int
     body: str
     """An `Example` or, after the template step, a `Rendered`, as JSON."""
+    question: int = 0
+    """A hash of what the row asks, which is the same whatever the row's format."""
+    member: int = 0
+    """The index of the row's source in `data.sources`."""
+    times: int = 1
+    """How often the row is seen in an epoch."""
 
 
 class SetAside(NamedTuple):
@@ -38,39 +49,124 @@ class SetAside(NamedTuple):
     line: int
     reason: str
     label: int = NO_LABEL
+    member: int = 0
 
 
-_TYPES = (pa.int32(), pa.int64(), pa.int64(), pa.uint64(), pa.uint64(), pa.int32(), pa.string())
+_TYPES = (
+    "int32",
+    "int64",
+    "int64",
+    "uint64",
+    "uint64",
+    "int32",
+    "string",
+    "uint64",
+    "int32",
+    "int32",
+)
 SCHEMA = pa.schema(zip(Row._fields, _TYPES, strict=True))
 _PARQUET_OPTIONS = {"compression": "lz4", "use_dictionary": False, "write_statistics": False}
 
 
 class TableWriter(ExitStack):
-    def __init__(self, path: Path) -> None:
+    """The file's bytes depend only on the rows, not on whether they came singly or in tables."""
+
+    def __init__(self, path: Path, schema: pa.Schema = SCHEMA) -> None:
         super().__init__()
         path.parent.mkdir(exist_ok=True)
-        self._file = self.enter_context(pq.ParquetWriter(path, SCHEMA, **_PARQUET_OPTIONS))
-        self.callback(self._flush)
-        self._block: list[Row] = []
-        self._characters = 0
+        self._file = self.enter_context(pq.ParquetWriter(path, schema, **_PARQUET_OPTIONS))
+        self.callback(self._finish)
+        self._schema = schema
+        self._texts = [index for index, kind in enumerate(schema.types) if kind == pa.string()]
+        self._rows: list[Sequence[Any]] = []
+        self._tables: list[pa.Table] = []
+        self._unwritten = self._size = self.count = 0
 
-    def add(self, row: Row) -> None:
-        self._block.append(row)
-        self._characters += len(row.body)
-        if len(self._block) >= _BLOCK_ROWS or self._characters >= _BLOCK_CHARACTERS:
-            self._flush()
+    def add(self, row: Sequence[Any]) -> None:
+        self._rows.append(row)
+        self._added(1, sum(len(row[index]) for index in self._texts))
 
-    def _flush(self) -> None:
-        if self._block:
-            self._file.write_table(pa.table(list(zip(*self._block, strict=True)), schema=SCHEMA))
-        self._block, self._characters = [], 0
+    def extend(self, table: pa.Table) -> None:
+        self._gather_rows()
+        self._tables.append(table.select(self._schema.names).cast(self._schema))
+        self._added(len(table), table.nbytes)
+
+    def _added(self, rows: int, size: int) -> None:
+        self.count += rows
+        self._unwritten += rows
+        self._size += size
+        if self._unwritten >= 2 * _BLOCK_ROWS or self._size >= 2 * _BLOCK_BYTES:
+            self._write_whole_blocks()
+
+    def _gather_rows(self) -> None:
+        if self._rows:
+            self._tables.append(pa.table(list(zip(*self._rows, strict=True)), schema=self._schema))
+            self._rows = []
+
+    def _write_whole_blocks(self) -> None:
+        self._gather_rows()
+        rest = pa.concat_tables([self._schema.empty_table(), *self._tables])
+        while True:
+            sizes = sum(pc.binary_length(rest[:_BLOCK_ROWS][i]).to_numpy() for i in self._texts)
+            rows = min(int(np.searchsorted(np.cumsum(sizes), _BLOCK_BYTES)) + 1, _BLOCK_ROWS)
+            if rows > len(rest):
+                break
+            self._file.write_table(rest[:rows].combine_chunks())
+            rest = rest[rows:]
+        self._tables, self._unwritten, self._size = [rest], len(rest), rest.nbytes
+
+    def _finish(self) -> None:
+        self._write_whole_blocks()
+        if self._unwritten:
+            self._file.write_table(self._tables[0].combine_chunks())
 
 
-def read_blocks(path: Path) -> Iterator[list[Row]]:
+class TableReader:
+    """Rows by position. It is quick as long as the positions mostly rise."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._metadata = path, pq.read_metadata(path)
+        blocks = map(self._metadata.row_group, range(self._metadata.num_row_groups))
+        self._starts = np.cumsum([0, *(block.num_rows for block in blocks)])
+        self._block = lru_cache(maxsize=_BLOCKS_HELD)(self._read_block)
+
+    def take(self, positions: NDArray[np.integer]) -> Iterator[pa.Table]:
+        """The rows in that order, as a table for each stretch of them that lies in one block."""
+        blocks = np.searchsorted(self._starts, positions, side="right") - 1
+        for run in runs(blocks[1:] != blocks[:-1], len(positions)):
+            block = int(blocks[run.start])
+            yield self._block(block).take(positions[run] - self._starts[block])
+
+    def _read_block(self, index: int) -> pa.Table:
+        with pq.ParquetFile(self._path, metadata=self._metadata) as file:
+            return file.read_row_group(index, use_threads=False)
+
+
+def runs(breaks: NDArray[np.bool_], length: int) -> list[slice]:
+    """Cut `range(length)` into slices, after each position at which `breaks` is true."""
+    ends = [*(np.flatnonzero(breaks) + 1).tolist(), length] if length else []
+    return list(map(slice, [0, *ends], ends))
+
+
+def read_blocks(path: Path) -> Iterator[tuple[slice, pa.Table]]:
+    """Each block of a table, after the positions of its rows."""
     with pq.ParquetFile(path) as file:
+        start = 0
         for index in range(file.num_row_groups):
-            columns = file.read_row_group(index, use_threads=False).to_pydict().values()
-            yield list(map(Row._make, zip(*columns, strict=True)))
+            block = file.read_row_group(index, use_threads=False)
+            yield slice(start, start := start + len(block)), block
+
+
+def rows_in(block: pa.Table) -> list[Row]:
+    columns = block.select(Row._fields).to_pydict().values()
+    return list(map(Row._make, zip(*columns, strict=True)))
+
+
+def with_column(block: pa.Table, name: str, values: Any) -> pa.Table:
+    """The block with other values in a column: one for each row, or a number for all."""
+    index = block.schema.get_field_index(name)
+    values = np.full(len(block), values) if isinstance(values, int) else values
+    return block.set_column(index, name, pa.array(values, block.schema.types[index]))
 
 
 def count_rows(path: Path) -> int:
@@ -78,4 +174,4 @@ def count_rows(path: Path) -> int:
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    return (row for block in read_blocks(path) for row in block)
+    return (row for _, block in read_blocks(path) for row in rows_in(block))

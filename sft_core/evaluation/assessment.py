@@ -12,9 +12,9 @@ from sft_core.data.columns import columns_of
 from sft_core.data.source import Table
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import is_capped
-from sft_core.evaluation.metrics import metrics_of
+from sft_core.evaluation.metrics import judged_rows, metrics_of
 from sft_core.evaluation.rereading import trained_on
-from sft_core.evaluation.slices import slices_of
+from sft_core.evaluation.slices import slices_by_source, slices_of
 from sft_core.inference.grading import grade_work
 from sft_core.model.champions import with_base
 from sft_core.store import Output, Part
@@ -48,6 +48,7 @@ class Assessment:
     tokens: Path
     """The same, as the model reads them."""
     scores: pd.DataFrame
+    """Of the rows that the gate judges on. So are `reference_scores`."""
     reference_scores: dict[Against, pd.DataFrame]
     left_out: int
     """Held-out rows that were not used, because one of the models was trained on them."""
@@ -107,10 +108,11 @@ def assess(
         answers = suite.problems.part("answers.json")
         graded = (do(grade_work(each, answers)).figures for each in solutions)
         metrics |= _prefixed("reasoning.", reasoning_metrics(*graded))
-    slices: tuple[Slice, ...] = ()
+    slices = tuple(slices_by_source(held_out, ours, theirs[0])) if recipe.data.sources else ()
+    ours, theirs = judged_rows(ours), list(map(judged_rows, theirs))
     if slice_by := recipe.validation.slice_by:
         columns = columns_of(suite.columns, held_out.rows.path)
-        slices = tuple(slices_of(slice_by, columns, ours, theirs[0]))
+        slices += tuple(slices_of(slice_by, columns, ours, theirs[0]))
     return Assessment(
         table=held_out.rows.path,
         tokens=tokens["candidate", _HELD_OUT].path,

@@ -14,10 +14,9 @@ import numpy as np
 import pandas as pd
 
 from sft_core.config.settings import GateSettings, Recipe
-from sft_core.data.tables import count_rows
 from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.limits import check_limits
-from sft_core.evaluation.metrics import is_labelled
+from sft_core.evaluation.metrics import is_labelled, judged_rows
 from sft_core.evaluation.metrics.accuracy import correct
 from sft_core.store.runs import Against, Comparison, Decision, Limit, Metrics, Verdict
 
@@ -91,12 +90,14 @@ def way_to_more_groups(capped: bool) -> str:
 
 def is_capped(recipe: Recipe, held_out: Path) -> bool:
     most = recipe.validation.max_rows
-    return most is not None and most < count_rows(held_out)
+    return most is not None and most < len(
+        judged_rows(pd.read_parquet(held_out, columns=["label"]))
+    )
 
 
 def warn_of_few_groups(recipe: Recipe, held_out: Path) -> None:
     """Say before any training if the gate will have too few groups."""
-    hashes = pd.read_parquet(held_out, columns=["group"]).group
+    hashes = judged_rows(pd.read_parquet(held_out, columns=["group", "label"])).group
     groups = hashes.sort_values().iloc[: recipe.validation.max_rows].nunique()  # As scoring picks.
     if groups < recipe.gate.min_groups:
         need = f"gate.min_groups asks for {recipe.gate.min_groups}"

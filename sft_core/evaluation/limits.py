@@ -5,7 +5,7 @@ from typing import Literal
 
 from sft_core.base.errors import BadInput, did_you_mean
 from sft_core.config.settings import GateSettings, Recipe
-from sft_core.evaluation.metrics import FOR_ALL_ROWS, FOR_LABELLED_ROWS
+from sft_core.evaluation.metrics import FOR_ALL_ROWS, FOR_LABELLED_ROWS, PLAIN
 from sft_core.store.runs import Limit, Metrics
 
 REASONING = "reasoning"
@@ -15,11 +15,15 @@ REASONING_NAMES = (
 )
 
 
-def check_names(recipe: Recipe, labelled: bool = True) -> None:
-    if REASONING in recipe.validation.sets:
-        raise BadInput(f"validation.sets: the name {REASONING} is taken. Choose another.")
+def check_names(recipe: Recipe, labelled: bool = True, plain: bool = True) -> None:
+    """`labelled` and `plain` say whether there may be held-out rows with a label, and without."""
+    for name in (REASONING, PLAIN) if recipe.data.sources else (REASONING,):
+        if name in recipe.validation.sets:
+            raise BadInput(f"validation.sets: the name {name} is taken. Choose another.")
     every = [name for module in (*FOR_LABELLED_ROWS, *FOR_ALL_ROWS) for name in module.NAMES]
     known = list(every) if labelled else [name for each in FOR_ALL_ROWS for name in each.NAMES]
+    if recipe.data.sources and labelled and plain:
+        known += [f"{PLAIN}.{name}" for each in FOR_ALL_ROWS for name in each.NAMES]
     known += [f"{prefix}.{name}" for prefix in recipe.validation.sets for name in every]
     known += [f"{REASONING}.{name}" for name in REASONING_NAMES if recipe.validation.reasoning]
     for kind, limits in (("min", recipe.gate.min), ("max", recipe.gate.max)):

@@ -15,7 +15,7 @@ from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import DataSettings
 from sft_core.data.download import download_work
-from sft_core.data.prompt_template import variables_of
+from sft_core.data.expressions.prompt_template import variables_of
 from sft_core.data.reading import group_of
 from sft_core.data.row_reader import UNKNOWN_GROUP
 from sft_core.data.source import Table
@@ -45,7 +45,7 @@ def trained_on(
         return seen
     inherited = earlier if model.lineage and model.lineage.start else ()
     for group_by in dict.fromkeys(each.group_by for each in (own, *inherited)):
-        if group_by == table.source.group_by and _keeps_same_text(own, table):
+        if group_by == table.source.members[0].group_by and _keeps_same_text(own, table):
             continue
         hashes = pd.read_parquet(_reread(table, own, group_by, do).folder / _OWN_HASHES)
         was_seen = hashes.own_group.isin(groups) | hashes.own_id.isin(ids)
@@ -56,7 +56,7 @@ def trained_on(
 
 
 def _reread(table: Table, own: DataSettings, group_by: tuple[str, ...], do: Do) -> Output:
-    source = table.source.but(
+    source = table.source.each_but(
         prompt_variables=variables_of(own.prompt_template),
         strip_thinking=own.strip_thinking,
         group_by=group_by,
@@ -86,9 +86,10 @@ def _align(_settings: Frozen, output: Path, held_out: Path, reread: Path) -> Fig
 
 def _keeps_same_text(own: DataSettings, table: Table) -> bool:
     """Whether a graded row would have the fields that it has in the table."""
-    other_variables = {*variables_of(own.prompt_template)} ^ {*table.source.prompt_variables}
+    source = table.source.members[0]
+    other_variables = {*variables_of(own.prompt_template)} ^ {*source.prompt_variables}
     same_columns = other_variables <= {"question", "solution"}
-    return same_columns and own.strip_thinking == table.source.strip_thinking
+    return same_columns and own.strip_thinking == source.strip_thinking
 
 
 def _of_unknown_group(model: Model, groups: pd.Series) -> pd.Series:

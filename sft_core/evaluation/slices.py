@@ -1,4 +1,4 @@
-"""`validation.slice_by`: the metrics for each value of a column, perhaps against other labels."""
+"""The metrics for each source, and for each value of a column of `validation.slice_by`."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,10 +6,27 @@ import pandas as pd
 
 from sft_core.config.settings.validation import Slicing
 from sft_core.data.formats.cells import truth_of
+from sft_core.data.source import Table
 from sft_core.evaluation.metrics import is_labelled, metrics_of
 from sft_core.store.runs import Slice
 
+BY_SOURCE = "data.sources"
+"""What stands for the column in a slice that is one source."""
+
 _MOST_VALUES = 20
+
+
+def slices_by_source(held_out: Table, ours: pd.DataFrame, theirs: pd.DataFrame) -> Iterator[Slice]:
+    members = pd.read_parquet(held_out.rows.path, columns=["id", "member"]).set_index("id").member
+    for member, rows in ours.groupby(members.loc[ours.index]):
+        yield Slice(
+            column=BY_SOURCE,
+            label=None,
+            value=held_out.source.members[member].name,
+            rows=len(rows),
+            metrics=metrics_of(rows),
+            reference=metrics_of(theirs.loc[rows.index]),
+        )
 
 
 def slices_of(

@@ -50,6 +50,9 @@ def message(record: RunRecord) -> dict[str, object]:
         lines.append(f"```{detail}```")
     elif record.gate:
         lines.append(_escaped(record.gate.reason))
+    if record.data and record.data.changes:
+        changes = " ".join(record.data.changes)[:_LONGEST_DETAIL]
+        lines.append(f"Since the champion's data: {_escaped(changes)}")
     if record.skipped_for:
         lines.append(f"Run {record.skipped_for[:8]} is still going.")
     if record.interrupted == "crashed":
@@ -59,7 +62,9 @@ def message(record: RunRecord) -> dict[str, object]:
         lines.append(f"Published to {record.published.repo_id}.")
     link = f"<{record.url}|Open the run> or " if record.url else ""
     lines.append(f"{link}`sft show {record.id[:8]}`")
-    fields = record.model_dump(mode="json", include={"id", "recipe", "state", "url", "metrics"})
+    fields = record.model_dump(
+        mode="json", include={"id", "recipe", "state", "url", "metrics", "data"}
+    )
     return {"text": "\n".join(lines), "run": fields | {"outcome": record.outcome}}
 
 

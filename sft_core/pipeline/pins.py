@@ -6,14 +6,14 @@ from typing import Any
 from pydantic import Field
 
 from sft_core.base.digests import digest_of
-from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Document
 from sft_core.base.locations import moved
 from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Recipe
+from sft_core.config.settings.data import NamedSource
 from sft_core.config.settings.validation import ScoredSource
 from sft_core.data.pinning import HubPin, Pin, pin_sources
-from sft_core.data.source import Source
+from sft_core.data.source import Mix, Source, errors_under
 from sft_core.model.files import pin_model, read_chat_template
 from sft_core.store import Home
 from sft_core.store.long_lists import LONG, load_list, store_list
@@ -31,6 +31,8 @@ class Pins(Document):
     asked_for: str
     """A digest of the settings that were resolved. If they change, the run pins again."""
     data: tuple[Pin, ...]
+    sources: dict[str, tuple[Pin, ...]] = Field(default={}, exclude_if=lambda sources: not sources)
+    """Those of `data.sources`, in which case `data` is empty."""
     model: ModelPin
     chat_template: str | None
     start: Start | None = None
@@ -44,24 +46,33 @@ class Pins(Document):
         """The version of each data file. Past the first few, one digest stands for the rest."""
         revisions = [
             (each.location, each.commit if isinstance(each, HubPin) else each.digest)
-            for each in self.data
+            for pins in (self.data, *self.sources.values())
+            for each in pins
         ]
         named, rest = revisions[:_NAMED_SOURCES], revisions[_NAMED_SOURCES:]
         return dict(named) | ({f"{len(rest):,} more files": digest_of(rest)} if rest else {})
 
-    def data_source(self, recipe: Recipe) -> Source:
+    def data_source(self, recipe: Recipe) -> Source | Mix:
         named = (name for each in recipe.validation.slice_by for name in (each.column, each.label))
         kept = tuple(sorted(set(filter(None, named))))
-        return Source.of(recipe.data, self.data).but(kept_columns=kept)
+        members = tuple(
+            Source.of(each.in_place_of(recipe.data), self.sources[name], f"data.sources.{name}")
+            for name, each in recipe.data.sources.items()
+        )
+        source = Mix(members=members) if members else Source.of(recipe.data, self.data)
+        return source.each_but(kept_columns=kept)
 
     def set_sources(self, recipe: Recipe) -> dict[str, Source]:
         sets = recipe.validation.sets
-        return {name: _source(recipe, sets[name], pins) for name, pins in self.sets.items()}
+        return {
+            name: _source(recipe, f"sets.{name}", sets[name], pins)
+            for name, pins in self.sets.items()
+        }
 
     def problem_source(self, recipe: Recipe) -> Source | None:
         if not (reasoning := recipe.validation.reasoning):
             return None
-        source = _source(recipe, reasoning, self.problems)
+        source = _source(recipe, "reasoning", reasoning, self.problems)
         return source.but(max_rows=reasoning.max_rows, prompt_variables=())
 
     def store(self, home: Home, file: Path) -> None:
@@ -87,8 +98,12 @@ class Pins(Document):
 
 
 def _file_lists(fields: dict[str, Any]) -> dict[str, list[Any]]:
-    sets = {f"sets.{name}": files for name, files in fields["sets"].items()}
-    return {"data": fields["data"], "problems": fields["problems"], **sets}
+    named = {
+        f"{kind}.{name}": files
+        for kind in ("sets", "sources")
+        for name, files in fields.get(kind, {}).items()
+    }
+    return {"data": fields["data"], "problems": fields["problems"], **named}
 
 
 def pin(recipe: Recipe) -> Pins:
@@ -96,6 +111,10 @@ def pin(recipe: Recipe) -> Pins:
     return Pins(
         asked_for=_asked_for(recipe),
         data=pin_sources(recipe.data),
+        sources={
+            name: _pin_source(recipe, f"data.sources.{name}", each)
+            for name, each in recipe.data.sources.items()
+        },
         chat_template=read_chat_template(recipe.model),
         model=pin_model(recipe.model),
     )
@@ -106,8 +125,11 @@ def pin_all(home: Home, resolved: Resolved) -> Pins:
     sets, reasoning = recipe.validation.sets, recipe.validation.reasoning
     return pins.but(
         start=pin_start(home, resolved.track, recipe, pins.model),
-        sets={name: _pin_source(recipe, f"sets.{name}", each) for name, each in sets.items()},
-        problems=_pin_source(recipe, "reasoning", reasoning) if reasoning else (),
+        sets={
+            name: _pin_source(recipe, f"validation.sets.{name}", each)
+            for name, each in sets.items()
+        },
+        problems=_pin_source(recipe, "validation.reasoning", reasoning) if reasoning else (),
     )
 
 
@@ -123,18 +145,16 @@ def saved_pins(
     return pins if pins.asked_for == _asked_for(recipe) else None
 
 
-def _source(recipe: Recipe, settings: ScoredSource, pins: tuple[Pin, ...]) -> Source:
-    return Source.of(settings.in_place_of(recipe.data), pins).but(split=settings.split)
+def _source(recipe: Recipe, key: str, settings: ScoredSource, pins: tuple[Pin, ...]) -> Source:
+    source = Source.of(settings.in_place_of(recipe.data), pins, f"validation.{key}")
+    return source.but(split=settings.split)
 
 
-def _pin_source(recipe: Recipe, key: str, source: ScoredSource) -> tuple[Pin, ...]:
-    try:
+def _pin_source(
+    recipe: Recipe, section: str, source: ScoredSource | NamedSource
+) -> tuple[Pin, ...]:
+    with errors_under(section):
         return pin_sources(source.in_place_of(recipe.data))
-    except BadInput as error:
-        message = str(error).replace("data.splits.train", "data.split")
-        for name in ScoredSource.model_fields:
-            message = message.replace(f"data.{name}", f"validation.{key}.{name}")
-        raise BadInput(message) from None
 
 
 def _asked_for(recipe: Recipe) -> str:
@@ -142,10 +162,14 @@ def _asked_for(recipe: Recipe) -> str:
 
 
 def _pinned_settings(recipe: Recipe) -> dict[str, Any]:
-    source = set(ScoredSource.model_fields)
+    location = {"path", "revision", "config", "format"}
+    source = location | {"encoding", "split"}
+    data: dict[str, Any] = dict.fromkeys((*location, "splits"), True)
+    if recipe.data.sources:
+        data["sources"] = {"__all__": location | {"splits"}}
     sections = {
         "model": {"name", "revision", "chat_template"},
-        "data": {"path", "revision", "config", "splits", "format"},
+        "data": data,
         "train": {"init_from"},
         "validation": {"sets": {"__all__": source}, "reasoning": source},
     }

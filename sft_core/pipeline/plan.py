@@ -1,5 +1,6 @@
 """`sft plan`: which steps would run and why, found by looking in the store. It stores nothing."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ from pydantic import computed_field
 from sft_core.base.frozen import Frozen
 from sft_core.config.recipe import Resolved, known_keys
 from sft_core.config.setting_changes import changed_keys, in_words
+from sft_core.config.settings.data import NamedSource
 from sft_core.config.steps import STEPS
 from sft_core.memory.forecast import Forecast
 from sft_core.pipeline.direct_run import DirectRun
@@ -21,6 +23,7 @@ Status = Literal["cached", "run", "depends", "skipped"]
 
 _INPUT_NAMES = {
     "holdout": "the held-out rows",
+    "overlap": "the overlap with what the model is measured on",
     "adapter": "the model",
     "start": "the model of train.init_from",
 }
@@ -29,6 +32,10 @@ _KEY_NAMES = {
     "sources.names": "the names of the data's files",
     "prompt_variables": "the columns of data.prompt_template",
     "kept_columns": "validation.slice_by",
+    "sheet": "data.config",
+    "order": "the list of data.sources",
+    "shares": "a weight or max_rows of data.sources",
+    "is_mix": "data.sources",
 }
 
 
@@ -87,10 +94,13 @@ class Planner(DirectRun):
 
     def _find(self, work: Work) -> Output:
         is_for_validation = not self._is_first(work) or work.step in ("set", "problems")
+        is_overlap = work.step == "overlap"
         if found := None if UNBUILT in work.inputs.values() else work.find(self.home):
             self.note("cached")
             return found
-        if is_for_validation and self._step == "download":
+        if is_overlap:
+            self.note("run", "the overlap with what the model is measured on has to be counted")
+        elif is_for_validation and self._step == "download":
             self.note("run", "there are rows of validation.sets or validation.reasoning to read")
         elif reasons := list(self._reasons(work)):
             self.note("run", *reasons)
@@ -108,7 +118,12 @@ class Planner(DirectRun):
             yield "its output is missing or damaged"
         if now.version != last.version:
             yield "its code or a library changed"
-        for key, old, new in changed_keys(last.settings, now.settings):
+        changes = changed_keys(last.settings, now.settings)
+        if any(
+            key == "order" for key, _, _ in changes
+        ):  # Each key of a new source would be listed.
+            changes = [("order", None, True)]
+        for key, old, new in changes:
             if new or old is not None or now.version == last.version:  # Not just an added key.
                 yield _changed(work.step, key, old, new)
         for name, digest in now.inputs.items():
@@ -143,6 +158,12 @@ def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
 
 def _changed(step: str, key: str, old: Any, new: Any) -> str:
     """In words, with the recipe's own name for the setting where it has one."""
+    if own := re.fullmatch(r"data\.sources\.([\w-]+)\.(.+)", key):
+        if own[2].startswith("sources."):
+            return f"{_KEY_NAMES[own[2]].replace('the data', f'the source {own[1]}')} changed"
+        if own[2].partition(".")[0] in NamedSource.model_fields:
+            return in_words(key, old, new)
+        key = own[2]
     if key in _KEY_NAMES:
         return f"{_KEY_NAMES[key]} changed"
     section = {"train": "train", "score": "validation", "tokenizer": "model", "weights": "model"}

@@ -44,8 +44,12 @@ def upgrade_effect(home: Home, resolved: Resolved, pins: Pins) -> PlannedStep | 
     if not last or all(work.version == last[work.step].version for work in now):
         return None
 
+    first: dict[str, Work] = {}
+
     def do_in_scratch(work: Work) -> Output:
-        if not _has_same_settings(last[work.step], work.key_parts):
+        # A run records the first key of each kind, which for a download is the training data's.
+        is_recorded = work.step in _TEXT_STEPS and first.setdefault(work.step, work) is work
+        if is_recorded and not _has_same_settings(last[work.step], work.key_parts):
             raise _OtherCause
         return work.find(home) or work.do(Home(Path(scratch)))
 
@@ -75,4 +79,4 @@ def upgrade_effect(home: Home, resolved: Resolved, pins: Pins) -> PlannedStep | 
 
 def _has_same_settings(last: KeyParts, now: KeyParts) -> bool:
     changes = changed_keys(summarized(last).settings, summarized(now).settings)
-    return all(key in _KEYS_THAT_A_MOVE_CHANGES for key, _, _ in changes)
+    return all(key.endswith(_KEYS_THAT_A_MOVE_CHANGES) for key, _, _ in changes)

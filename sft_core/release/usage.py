@@ -7,8 +7,8 @@ from jinja2 import Environment
 
 from sft_core.base.errors import Unusable
 from sft_core.data.example import Example, exchange
+from sft_core.data.expressions.prompt_template import variables_of
 from sft_core.data.formats.statements import DEFAULT_CHOICES
-from sft_core.data.prompt_template import variables_of
 from sft_core.host.hardware import precision_for
 from sft_core.store.models import ModelRecord
 from sft_core.text.chat_template import TODAY

@@ -113,6 +113,7 @@ class Model(ModelRecord):
     def scoring_recipe(self, now: Recipe) -> Recipe:
         """The recipe to score this model with: `now`, but with the model's own prompt and dtype.
         `now` still decides which tokens are scored, or models' losses would not be comparable."""
-        scored = {key: getattr(now.data, key) for key in ("train_on", "max_length", "too_long")}
+        keys = ("train_on", "max_length", "too_long", "sources")
+        scored = {key: getattr(now.data, key) for key in keys}
         own = self.recipe
         return now.but(model=own.model, lora=own.lora, data=own.data.but(**scored))

@@ -2,7 +2,8 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from importlib.metadata import version
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from sft_core.base.digests import digest_of
+from sft_core.base.errors import Failure
 from sft_core.base.frozen import Document, Frozen
 from sft_core.store.contents import Contents, is_intact, list_contents
 from sft_core.store.home import Home
@@ -20,6 +22,7 @@ Figures = dict[str, Any]  # Statistics that a piece of work reports, as JSON.
 
 MANIFEST = "manifest.json"
 FAILED_LOGS = "logs"
+_MOST_EARLIER = 100
 _LIBRARIES = ("sft", "torch", "transformers", "tokenizers", "trl", "peft", "deepspeed", "pyarrow")
 
 
@@ -108,6 +111,9 @@ class Work:
     how: Mapping[str, Any] = field(default_factory=dict)
     before_waiting: Callable[[], object] = lambda: None
     """Called before waiting for another run that is doing the same work, to free what it needs."""
+    builds_on: Callable[[KeyParts, KeyParts], bool] | None = None
+    """Given an earlier output's key and this work's, whether parts of that output can be reused.
+    The function then gets the folders of those outputs as `earlier`, newest first."""
 
     @property
     def key_parts(self) -> KeyParts:
@@ -146,7 +152,9 @@ class Work:
         libraries = {library: version(library) for library in _LIBRARIES}
         try:
             paths = {name: part.path for name, part in self.inputs.items()}
-            figures = self.function(self.settings, scratch, **paths, **self.how)
+            with ExitStack() as held:
+                earlier = {"earlier": list(self._earlier(home, held))} if self.builds_on else {}
+                figures = self.function(self.settings, scratch, **paths, **self.how, **earlier)
             key, files = self.key_parts, list_contents(scratch)
             manifest = Manifest(key=key, libraries=libraries, files=files, figures=figures)
             manifest.save(scratch / MANIFEST)
@@ -160,6 +168,26 @@ class Work:
         scratch.rename(folder)
         _clear_work_folder(scratch.parent)
         return Output(folder=folder, manifest=Manifest.load(folder / MANIFEST), cached=False)
+
+    def _earlier(self, home: Home, held: ExitStack) -> Iterator[Path]:
+        """The intact outputs to build on. Their locks keep `sft gc` from deleting them."""
+        assert self.builds_on
+        now, found = self.key_parts, []
+        for file in home.output(self.step, "").glob(f"*/{MANIFEST}"):
+            with suppress(Failure, OSError):  # It is from a newer sft, or was just deleted.
+                key = (Manifest.at(file) or _EMPTY_MANIFEST).key
+                if key.version == now.version and self.builds_on(key, now):
+                    found.append((file.stat().st_mtime_ns, file.parent))
+        for _, folder in sorted(found, reverse=True)[:_MOST_EARLIER]:
+            if held.enter_context(home.lock_if_free(folder.name, shared=True)) and Output.at(
+                folder
+            ):
+                yield folder
+
+
+def same_but_for_rows(earlier: KeyParts, now: KeyParts) -> bool:
+    """For `Work.builds_on`, where each row's result depends on no other row."""
+    return earlier.but(inputs=earlier.inputs | {"rows": now.inputs["rows"]}) == now
 
 
 def _clear_work_folder(work: Path) -> None:

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import ValidationInfo, computed_field, field_validator
+from pydantic import Field, ValidationInfo, computed_field, field_validator
 
 from sft_core.base.digests import digest_of, stamp
 from sft_core.base.errors import BadInput
@@ -15,6 +15,7 @@ from sft_core.base.frozen import Document, Frozen
 from sft_core.base.private_urls import concealed, keep_originals, with_sources_concealed
 from sft_core.base.redaction import redacted
 from sft_core.config.steps import STEPS
+from sft_core.store.data_summary import DataSummary
 from sft_core.store.home import Home
 from sft_core.store.outputs import Figures, KeyParts
 
@@ -115,6 +116,7 @@ class RunRecord(Document):
     """The run's track: the series of runs that compete for one champion."""
     url: str | None = None
     steps: tuple[StepRecord, ...] = ()
+    data: DataSummary | None = Field(default=None, exclude_if=lambda data: data is None)
     model: Path | None = None
     metrics: Metrics | None = None
     reference: Metrics | None = None
@@ -203,11 +205,19 @@ class RunKeys(Document):
 
 def summarized(key: KeyParts) -> KeyParts:
     """Replace a key's list of files, which may be thousands long, with two digests of it."""
-    if not isinstance(sources := key.settings.get("sources"), list):
-        return key
+    settings = key.settings
+    if isinstance(members := settings.get("members"), list) and key.step in ("download", "reread"):
+        settings = {each["section"]: _with_digests(each) for each in members}
+        settings["order"] = list(settings)
+    return key.but(settings=_with_digests(settings))
+
+
+def _with_digests(source: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(sources := source.get("sources"), list):
+        return source
     names = digest_of([each["location"] for each in sources])
     content = digest_of([each | {"location": ""} for each in sources])
-    return key.but(settings=key.settings | {"sources": {"names": names, "content": content}})
+    return source | {"sources": {"names": names, "content": content}}
 
 
 def run_lock(run_id: str) -> str:

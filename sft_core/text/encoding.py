@@ -7,7 +7,7 @@ and the model would be trained on a prompt that it never gets at inference.
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from sft_core.base.errors import Unusable, excerpt
 from sft_core.base.frozen import Frozen
@@ -25,10 +25,17 @@ class TokenizeSettings(Frozen):
     train_on: TrainOn
     max_length: int | None
     too_long: TooLong
+    is_mix: Literal[True] | None = None
+    """With `choice`, a mix may also have rows without choices, whose responses are trained."""
 
     @classmethod
     def of(cls, data: DataSettings) -> Self:
-        return cls(train_on=data.train_on, max_length=data.max_length, too_long=data.too_long)
+        return cls(
+            train_on=data.train_on,
+            max_length=data.max_length,
+            too_long=data.too_long,
+            is_mix=True if data.sources and data.train_on == "choice" else None,
+        )
 
 
 class Masked(NamedTuple):
@@ -183,7 +190,7 @@ class Encoder:
             self._without_excluded(sequence, segment.passage, segment.response)
             for sequence, segment in zip(sequences, segments, strict=True)
         ]
-        if self._settings.train_on == "choice":
+        if self._settings.train_on == "choice" and (choices or not self._settings.is_mix):
             if not choices:
                 raise Unusable("the row has no choices, which data.train_on=choice needs")
             choices = [choice[:1] for choice in choices]

@@ -12,7 +12,7 @@ from sft_core.base.errors import BadInput, Unusable
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.data.example import Example, Message, exchange, is_context_only, with_think_tags
-from sft_core.data.prompt_template import render_prompt
+from sft_core.data.expressions.prompt_template import render_prompt
 from sft_core.data.tables import Row, SetAside
 from sft_core.text import exclusions
 from sft_core.text.chat_template import Tools
@@ -103,7 +103,7 @@ class Renderer:
         try:
             rendered = self.render(Example.model_validate_json(row.body))
         except Unusable as reason:
-            return SetAside(row.source, row.row, row.line, str(reason), row.label)
+            return SetAside(row.source, row.row, row.line, str(reason), row.label, row.member)
         return row._replace(body=rendered.model_dump_json())
 
     def _new_writer(self, row_options_json: str) -> TurnWriter:

@@ -6,32 +6,31 @@ from pathlib import Path
 import numpy as np
 
 from sft_core.base import markdown
+from sft_core.data.ledger import FATES
+from sft_core.data.summary_tables import summary_tables
 from sft_core.store import Output
+from sft_core.store.data_summary import DataSummary
 from sft_core.text.display import CLOSE, OPEN, bars, marked, stretches, without_middle
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
 
-_FATES = {
-    "rows": "read",
-    "train": "to training",
-    "holdout": "to validation",
-    "filtered": "left out by data.where",
-    "rejected": "set aside",
-    "repeats": "repeats",
-    "undersampled": "undersampled",
-    "over_max_rows": "past data.max_rows",
-    "too_long": "too long",
-}
 _EXAMPLES = 3
 
 
-def data_report(outputs: Sequence[Output], tokenizer: Path) -> str:
+def data_report(outputs: Sequence[Output], tokenizer: Path, summary: DataSummary) -> str:
     """`outputs` are those of the data steps, in order."""
     counts = [by_label for output in outputs for by_label in output.figures["by_label"].values()]
     labels = sorted({label for by_label in counts for label in by_label})
     header = ["Step", "Rows", "All"]
     header += ["No label" if each == "none" else f"Label {each}" for each in labels]
-    sections = ["## Rows", markdown.table(header, _row_counts(outputs, labels))]
+    sections = []
+    if summary.changes:
+        changes = "\n".join(f"- {markdown.escaped(each)}" for each in summary.changes)
+        sections += ["## Since the champion's data", changes]
+    for title, columns, rows in summary_tables(summary):
+        named = ([markdown.code(name), *cells] for name, *cells in rows)
+        sections += [f"## {title}", markdown.table(columns, named)]
+    sections += ["## Rows", markdown.table(header, _row_counts(outputs, labels))]
     reasons = [
         (output.manifest.key.step, markdown.code(reason), f"{count:,}")
         for output in outputs
@@ -53,7 +52,7 @@ def data_report(outputs: Sequence[Output], tokenizer: Path) -> str:
 
 def _row_counts(outputs: Sequence[Output], labels: list[str]) -> Iterator[list[str]]:
     for output in outputs:
-        for fate, name in _FATES.items():
+        for fate, name in FATES.items():
             if by_label := output.figures["by_label"].get(fate):
                 counts = [sum(by_label.values()), *(by_label.get(label, 0) for label in labels)]
                 yield [output.manifest.key.step, name, *(f"{count:,}" for count in counts)]

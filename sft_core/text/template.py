@@ -2,32 +2,43 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from functools import cache
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 from joblib import Parallel, delayed
 
 from sft_core.base.digests import source_version
 from sft_core.config.settings import Recipe
 from sft_core.data.ledger import Ledger
 from sft_core.data.source import Table
-from sft_core.data.tables import Row, SetAside, TableWriter, count_rows, read_blocks
+from sft_core.data.tables import (
+    Row,
+    SetAside,
+    TableReader,
+    TableWriter,
+    read_blocks,
+    with_column,
+)
 from sft_core.host.hardware import cores
 from sft_core.host.processes import die_with
 from sft_core.store import Figures, Part, Work
+from sft_core.store.outputs import same_but_for_rows
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Renderer, TemplateSettings, warn_of_unread_options
+from sft_core.text.reuse import NEW, Reuse
 
 # For fewer rows than this, a process does not repay the second that it takes to start.
 _ROWS_PER_PROCESS = 15_000
 
 
 def template_work(recipe: Recipe, table: Table, tokenizer: Part, to_score: bool = False) -> Work:
-    version = source_version(("text/*.py", "data/*.py"), ("pyarrow", "transformers", "jinja2"))
+    version = source_version(("text/*.py", "data/**/*.py"), ("pyarrow", "transformers", "jinja2"))
     settings = TemplateSettings.of(recipe).but(rows_text_only=to_score or None)
     inputs = {"rows": table.rows, "tokenizer": tokenizer}
     how = {"files": table.files, "model_name": recipe.model.template_name}
-    return Work("template", version, template, settings, inputs, how)
+    return Work("template", version, template, settings, inputs, how, builds_on=same_but_for_rows)
 
 
 def template_stream(
@@ -46,28 +57,53 @@ def template(
     tokenizer: Path,
     files: Sequence[str],
     model_name: str,
+    earlier: Sequence[Path] = (),
 ) -> Figures:
     profile = Profile.read(tokenizer)
     warn_of_unread_options(settings, profile)
     with Ledger(output, files) as ledger:
         for table in sorted(rows.glob("*.parquet")) if rows.is_dir() else [rows]:
-            processes = max(1, min(cores(), 16, count_rows(table) // _ROWS_PER_PROCESS))
+            reuse = Reuse(table, earlier, in_order=True)
+            processes = max(1, min(cores(), 16, reuse.new_rows // _ROWS_PER_PROCESS))
             orphans = {"initializer": die_with, "initargs": (os.getpid(),)} if processes > 1 else {}
-            blocks = Parallel(processes, return_as="generator", batch_size=1, **orphans)(
+            rendered = Parallel(processes, return_as="generator", batch_size=1, **orphans)(
                 delayed(_render)(block, settings, profile, model_name)
-                for block in read_blocks(table)
+                for block in reuse.new_rows_by_block()
             )
-            with TableWriter(output / "rows" / table.name) as writer:
-                for row in chain.from_iterable(blocks):
-                    if isinstance(row, SetAside):
-                        ledger.reject(row, row.reason)
-                    else:
-                        ledger.count(table.stem, row.label)
-                        writer.add(row)
+            stored = [folder / "rows" / table.name for folder in earlier]
+            _write(output, table, reuse, stored, rendered, ledger)
     return ledger.figures
+
+
+def _write(
+    output: Path,
+    table: Path,
+    reuse: Reuse,
+    stored: Sequence[Path],
+    rendered: Iterable[list[Row | SetAside]],
+    ledger: Ledger,
+) -> None:
+    """Write the table with each row's text: from `rendered` if the row is new, else as stored."""
+    reader, is_kept = cache(TableReader), np.ones(len(reuse.hashes), bool)
+    with TableWriter(output / "rows" / table.name) as writer:
+        for (places, block), new_rows in zip(read_blocks(table), rendered, strict=True):
+            outputs, bodies = reuse.outputs[places], np.empty(len(block), object)
+            for index in set(outputs.tolist()) - {NEW}:
+                found = reader(stored[index]).take(reuse.positions[places][outputs == index])
+                bodies[outputs == index] = pa.concat_tables(found)["body"].to_numpy()
+            for at, row in zip(np.flatnonzero(outputs == NEW), new_rows, strict=True):
+                if isinstance(row, SetAside):
+                    ledger.reject(row, row.reason)
+                    is_kept[places.start + at] = False
+                else:
+                    bodies[at] = row.body
+            block = with_column(block, "body", bodies).filter(is_kept[places])
+            ledger.count_block(table.stem, block)
+            writer.extend(block)
+    reuse.save(output, is_kept)
 
 
 def _render(
     block: list[Row], settings: TemplateSettings, profile: Profile, model_name: str
 ) -> list[Row | SetAside]:
-    return list(map(Renderer(settings, profile, model_name).render_row, block))
+    return list(map(Renderer(settings, profile, model_name).render_row, block)) if block else []

@@ -2,11 +2,13 @@
 
 There is no label array: each label is its token's own id, so spans suffice. There are no file names
 or row numbers either, so the same examples give the same bytes, and are not trained on twice.
+An example that an epoch sees several times is listed that often, and its ids are stored once.
 """
 
 from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -20,6 +22,7 @@ _EXAMPLE = np.dtype([
     ("first", "<i8"), ("sequences", "<i8"), ("choices", "<i8"),
 ])  # fmt: skip
 _SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i8"), ("first", "<i8"), ("spans", "<i8")])
+_ID_BYTES = 4
 _FILES = ("ids", "spans", "sequences", "examples")
 
 
@@ -64,10 +67,39 @@ class TokenWriter(ExitStack):
             self._spans += len(spans)
             self._sequences += 1
 
+    def copy(self, rows: "TokenRows", which: slice, ids: NDArray, groups: NDArray) -> None:
+        """Add a stretch of the distinct examples of `rows`, under new ids and groups."""
+        if not len(examples := rows.examples[rows.distinct[which]]):
+            return
+        first, last = examples["first"][0], examples[-1]
+        sequences = rows._sequences[
+            first : last["first"] + last["sequences"] + last["choices"]
+        ].copy()
+        start, first_span = sequences["start"][0], sequences["first"][0]
+        tokens, spans = int(sequences["length"].sum()), int(sequences["spans"].sum())
+        examples["id"], examples["group"] = ids, groups
+        examples["first"] += self._sequences - first
+        sequences["start"] += self._ids - start
+        sequences["first"] += self._spans - first_span
+        self._files["examples"].write(examples.tobytes())
+        self._files["sequences"].write(sequences.tobytes())
+        self._files["spans"].write(rows._spans[first_span:][:spans].tobytes())
+        with (rows.folder / "ids").open("rb") as file:  # A map would stay in memory.
+            file.seek(start * _ID_BYTES)
+            self._files["ids"].write(file.read(tokens * _ID_BYTES))
+        self._ids += tokens
+        self._spans += spans
+        self._sequences += len(sequences)
+
+
+def repeat_examples(folder: Path, times: NDArray[np.integer]) -> None:
+    if (times > 1).any():
+        np.fromfile(folder / "examples", _EXAMPLE).repeat(times).tofile(folder / "examples")
+
 
 class TokenRows:
     def __init__(self, folder: Path) -> None:
-        self.ids = np.memmap(folder / "ids", np.int32, mode="r")
+        self.folder = folder
         self.examples = np.fromfile(folder / "examples", _EXAMPLE)
         self._sequences = np.fromfile(folder / "sequences", _SEQUENCE)
         self._spans = np.fromfile(folder / "spans", np.int32).reshape(-1, 2)
@@ -75,13 +107,41 @@ class TokenRows:
     def __len__(self) -> int:
         return len(self.examples)
 
+    @cached_property
+    def ids(self) -> NDArray[np.int32]:
+        return np.memmap(self.folder / "ids", np.int32, mode="r")
+
+    @cached_property
+    def distinct(self) -> NDArray[np.intp]:
+        """The examples that are not a repeat of the one before."""
+        return np.flatnonzero(np.diff(self.examples["first"], prepend=-1))
+
+    @property
+    def groups_to_shuffle(self) -> NDArray[np.uint64]:
+        """A group's rows stay together in an epoch. Each repeat of it goes to another place."""
+        firsts = self.examples["first"]
+        repeat = np.arange(len(self)) - np.searchsorted(firsts, firsts)
+        return self.examples["group"] + repeat.astype(np.uint64)
+
+    def sizes(self) -> tuple[NDArray[np.int64], NDArray[np.intp], NDArray[np.int64]]:
+        """For each sequence that is not a choice: its length, its example's place among the
+        distinct ones, and its number of trained tokens."""
+        examples = self.examples[self.distinct]
+        owners = np.arange(len(examples)).repeat(examples["sequences"] + examples["choices"])
+        is_own = np.arange(len(owners)) < (examples["first"] + examples["sequences"])[owners]
+        sequences = self._sequences[is_own]
+        before = np.concatenate([[0], np.cumsum(self._spans[:, 1] - self._spans[:, 0])])
+        trained = before[sequences["first"] + sequences["spans"]] - before[sequences["first"]]
+        return sequences["length"], owners[is_own], trained
+
     @property
     def longest(self) -> int:
         return int(self._sequences["length"].max())
 
     def longest_of(self, examples: NDArray[np.intp]) -> Tokens:
         """The longest sequence of these examples."""
-        lengths = np.maximum.reduceat(self._sequences["length"], self.examples["first"])
+        firsts, repeats = np.unique(self.examples["first"], return_counts=True)
+        lengths = np.maximum.reduceat(self._sequences["length"], firsts).repeat(repeats)
         example = examples[lengths[examples].argmax()]
         return max(self.sequences(example), key=lambda sequence: len(sequence.ids))
 
@@ -101,8 +161,12 @@ class TokenRows:
         return self.ids[start : start + self._spans[first_span + spans - 1, 0]].tolist()
 
     def stable_sample(self, count: int | None) -> NDArray[np.intp]:
-        """The examples with the lowest hashes, group by group: a stable choice as data grows."""
-        return np.lexsort((self.examples["id"], self.examples["group"]))[:count]
+        """The examples with the lowest hashes, group by group: a stable choice as data grows.
+        It has up to `count` of those with a label, and then as many of those without."""
+        examples = self.examples[self.distinct]
+        order = np.lexsort((examples["id"], examples["group"]))
+        has_label = examples["label"][order] >= 0
+        return self.distinct[np.concatenate([order[has_label][:count], order[~has_label][:count]])]
 
     def _sequence(self, index: int) -> Tokens:
         start, length, first, count = self._sequences[index]

@@ -4,27 +4,40 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import islice
 from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from sft_core.base.digests import source_version
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.config.settings import Recipe
-from sft_core.data.balance import check_side
 from sft_core.data.ledger import Ledger
+from sft_core.data.selection import check_sides
 from sft_core.data.source import Table
 from sft_core.data.tables import NO_LABEL, SPLITS, Row, SetAside, read_blocks
 from sft_core.store import Figures, Part, Work
-from sft_core.text.encoding import EncodedRow, Encoder, OverLong, TokenizeSettings
-from sft_core.text.token_rows import TokenWriter
+from sft_core.store.outputs import same_but_for_rows
+from sft_core.text.encoding import Encoded, EncodedRow, Encoder, OverLong, TokenizeSettings
+from sft_core.text.reuse import NEW, Reuse
+from sft_core.text.token_rows import TokenRows, TokenWriter, repeat_examples
 
 log = logging.getLogger(__name__)
 
+_WHOLE, _CUT, _TOO_LONG, _REJECTED = range(4)
+_FATES = "fates.npy"
+
 
 def tokenize_work(recipe: Recipe, rendered: Table, tokenizer: Part) -> Work:
-    version = source_version(("text/*.py", "data/*.py"), ("tokenizers",))
+    version = source_version(("text/*.py", "data/**/*.py"), ("tokenizers",))
     settings = TokenizeSettings.of(recipe.data)
     inputs = {"rows": rendered.rows, "tokenizer": tokenizer}
-    return Work("tokenize", version, tokenize, settings, inputs, {"files": rendered.files})
+    how = {"files": rendered.files}
+    return Work("tokenize", version, tokenize, settings, inputs, how, builds_on=same_but_for_rows)
 
 
 def tokenize_stream(
@@ -36,41 +49,107 @@ def tokenize_stream(
 
 
 def tokenize(
-    settings: TokenizeSettings, output: Path, rows: Path, tokenizer: Path, files: Sequence[str]
+    settings: TokenizeSettings,
+    output: Path,
+    rows: Path,
+    tokenizer: Path,
+    files: Sequence[str],
+    earlier: Sequence[Path] = (),
 ) -> Figures:
-    encoder = Encoder(settings, tokenizer)
-    lengths: Counter[int] = Counter()
-    trained = cut = 0
+    encoder, tally = Encoder(settings, tokenizer), _Tally()
     with Ledger(output, files) as ledger:
         for table in sorted(rows.glob("*.parquet")):
-            side = table.stem
-            with TokenWriter(output / side, with_choices=side == "holdout") as writer:
-                for row, encoded in _encoded(encoder, table):
-                    if isinstance(encoded, OverLong):
-                        ledger.count("too_long", row.label)
-                    elif isinstance(encoded, Unusable):
-                        ledger.reject(row, str(encoded))
-                    elif isinstance(row, Row):
-                        ledger.count(side, row.label)
-                        writer.add(row.id, row.group, row.label, encoded)
-                        cut += encoded.was_cut
-                        for ids, spans in encoded.sequences:
-                            lengths[len(ids)] += 1
-                            trained += sum(end - start for start, end in spans)
-    return ledger.figures | {
-        "cut": cut,
-        "limit": encoder.limit,
-        "tokens": sum(length * count for length, count in lengths.items()),
-        "trained_tokens": trained,
-        "lengths": histogram(lengths),
-    }
+            fates = _write(output, table, encoder, earlier, ledger)
+            keys = pq.read_table(table, columns=["member", "label", "times"])
+            kept = keys.filter(fates <= _CUT)
+            ledger.count_block("too_long", keys.filter(fates == _TOO_LONG))
+            ledger.count_block(table.stem, kept)
+            repeat_examples(output / table.stem, kept["times"].to_numpy())
+            tally.add(table.stem, TokenRows(output / table.stem), kept, fates)
+    return ledger.figures | {"limit": encoder.limit} | tally.figures
 
 
-def _encoded(encoder: Encoder, table: Path) -> Iterator[EncodedRow]:
-    """Encode a table two blocks at a time, so the tokenizer's threads work while Python does."""
+def _write(
+    output: Path, table: Path, encoder: Encoder, earlier: Sequence[Path], ledger: Ledger
+) -> NDArray[np.int8]:
+    """Encode the table's new rows, and copy the ids of the others. Returns each row's fate."""
+    side, reuse = table.stem, Reuse(table, earlier)
+    stored = cache(lambda index: _Stored(earlier[index], side))
+    fates, encoded = np.empty(len(reuse.hashes), np.int8), _encoded(encoder, reuse)
+    with TokenWriter(output / side, with_choices=side == "holdout") as writer:
+        for places, block in read_blocks(table):
+            ids, groups = block["id"].to_numpy(), block["group"].to_numpy()
+            for run, index, start in reuse.stretches(places):
+                if index == NEW:
+                    rows = islice(encoded, run.stop - run.start)
+                    fates[places][run] = [_add(writer, ledger, *each) for each in rows]
+                else:
+                    fates[places][run] = stored(index).copy(writer, start, ids[run], groups[run])
+    reuse.save(output, fates != _REJECTED)
+    np.save(output / f"{side}.{_FATES}", fates[fates != _REJECTED])
+    return fates
+
+
+def _add(
+    writer: TokenWriter, ledger: Ledger, row: Row | SetAside, encoded: Encoded | Unusable
+) -> int:
+    if isinstance(encoded, OverLong):
+        return _TOO_LONG
+    if isinstance(encoded, Unusable):
+        ledger.reject(row, str(encoded))
+        return _REJECTED
+    assert isinstance(row, Row)
+    writer.add(row.id, row.group, row.label, encoded)
+    return _CUT if encoded.was_cut else _WHOLE
+
+
+class _Stored:
+    """One side of an earlier output. It remembers the rows that were too long, but has no ids."""
+
+    def __init__(self, folder: Path, side: str) -> None:
+        self._rows, self._fates = TokenRows(folder / side), np.load(folder / f"{side}.{_FATES}")
+        self._examples_before = np.concatenate([[0], np.cumsum(self._fates <= _CUT)])
+
+    def copy(self, writer: TokenWriter, start: int, ids: NDArray, groups: NDArray) -> NDArray:
+        fates = self._fates[start : start + len(ids)]
+        examples = slice(*self._examples_before[[start, start + len(ids)]])
+        writer.copy(self._rows, examples, ids[fates <= _CUT], groups[fates <= _CUT])
+        return fates
+
+
+class _Tally:
+    """The step's figures. Tokens count as often as an epoch sees them, and lengths count once."""
+
+    def __init__(self) -> None:
+        self._lengths: Counter[int] = Counter()
+        self._totals = {"cut": 0, "tokens": 0, "trained_tokens": 0}
+        self._epoch: dict[str, Figures] = {}
+
+    def add(self, side: str, rows: TokenRows, keys: pa.Table, fates: NDArray[np.int8]) -> None:
+        times, members = keys["times"].to_numpy(), keys["member"].to_numpy()
+        lengths, owners, trained = rows.sizes()
+        self._lengths.update(lengths.tolist())
+        self._totals["cut"] += int((fates == _CUT).sum())
+        for member in np.unique(members).tolist():
+            own = np.where(members == member, times, 0).astype(np.int64)
+            counts = {
+                "tokens": int(lengths @ own[owners]),
+                "trained_tokens": int(trained @ own[owners]),
+            }
+            self._totals |= {name: self._totals[name] + count for name, count in counts.items()}
+            if side == "train":
+                self._epoch[str(member)] = {"seen": int(own.sum())} | counts
+
+    @property
+    def figures(self) -> Figures:
+        return self._totals | {"lengths": histogram(self._lengths), "epoch": self._epoch}
+
+
+def _encoded(encoder: Encoder, reuse: Reuse) -> Iterator[EncodedRow]:
+    """Encode new rows two blocks at a time, so the tokenizer's threads work while Python does."""
     with ThreadPoolExecutor(2) as pool:
         pending = []
-        for block in read_blocks(table):
+        for block in filter(None, reuse.new_rows_by_block()):
             pending.append(pool.submit(encoder.encode_rows, block))
             if len(pending) == 2:
                 yield from pending.pop(0).result()
@@ -99,6 +178,5 @@ def check_tokenized(figures: Figures) -> None:
         log.warning("%s, and are left out (data.max_length)", message)
     if figures["cut"]:
         log.warning("%s rows are cut to %s tokens", f"{figures['cut']:,}", figures["limit"])
-    for side in SPLITS:
-        counts = figures["by_label"].get(side, {})
-        check_side(side, {NO_LABEL if key == "none" else int(key): n for key, n in counts.items()})
+    labels = {side: figures["by_label"].get(side, {}) for side in SPLITS}
+    check_sides({s: {NO_LABEL if k == "none" else int(k) for k in labels[s]} for s in SPLITS})

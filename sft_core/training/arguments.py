@@ -8,7 +8,7 @@ import torch
 from trl import SFTConfig
 
 from sft_core.base.errors import BadInput, did_you_mean
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from sft_core.memory.budget import BUCKET
 from sft_core.training.job import Job
 

@@ -23,10 +23,11 @@ _NEAR_COPY = 0.1
 
 
 def check_end_tokens(model: Any, rows: TokenRows, tokenizer: Path) -> None:
-    if (rows.examples["label"] >= 0).any():  # A classifier never has to stop writing.
+    # A classifier never has to stop writing.
+    sample = [each for each in rows.stable_sample(_SAMPLE) if rows.examples["label"][each] < 0]
+    if not sample:
         return
     weight = model.get_output_embeddings().weight
-    sample = rows.stable_sample(_SAMPLE)
     last_ids = {int(each.ids[-1]) for example in sample for each in rows.sequences(example)}
     used = [each for each in end_ids(tokenizer) if each in last_ids]
     spread = getattr(model.config.get_text_config(), "initializer_range", 0.02)

@@ -68,7 +68,7 @@ def _train(job: Job) -> Figures:
     resumed = checkpoints.newest_intact(job.work, layout)
 
     rows = TokenRows(job.rows)
-    schedule = Schedule(rows.examples["group"], settings.batch_size, settings.seed)
+    schedule = Schedule(rows.groups_to_shuffle, settings.batch_size, settings.seed)
     steps = settings.max_steps or math.ceil((settings.epochs or 1) * schedule.steps_per_epoch)
     arguments = sft_config(job, steps)  # Before the model, which ZeRO-3 shards as it loads.
     memory = PeakMemory(runtime.cuda)

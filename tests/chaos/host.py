@@ -10,7 +10,7 @@ from itertools import count
 import httpx
 import psutil
 
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from tests.support.commands import QUICK, User, wait_for
 from tests.support.rows import graded, write_jsonl
 

@@ -13,7 +13,7 @@ from itertools import count
 
 import pandas as pd
 
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from tests.support.commands import QUICK, User
 from tests.support.hub import IMPATIENT_XET, Hub
 from tests.support.rows import graded

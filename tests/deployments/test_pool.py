@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from sft_core.config.steps import STEPS
 from sft_core.host.processes import free_port
 from tests.support.commands import QUICK, User, ran, wait_for

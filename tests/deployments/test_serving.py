@@ -13,7 +13,7 @@ from peft import AutoPeftModelForCausalLM
 from playwright.sync_api import expect
 from transformers import AutoTokenizer, GenerationConfig
 
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from sft_core.store.home import Home
 from sft_core.store.runs import read_run
 from tests.support.browser import PHONE, Ui, logged_in

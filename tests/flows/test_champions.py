@@ -16,7 +16,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import sft
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from sft_core.store.champions import champion_lock, read_champions
 from sft_core.store.home import Home
 from tests.support.commands import QUICK, User, ran, wait_for

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from sft_core.config.settings import TrainSettings
 from sft_core.host.devices import reserved, this_host
 from sft_core.store.home import Home

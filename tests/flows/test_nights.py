@@ -1,6 +1,6 @@
 import pytest
 
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from tests.support.commands import QUICK, User, ran
 from tests.support.rows import graded, write_jsonl
 

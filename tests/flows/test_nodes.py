@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from sft_core.host.hardware import gpus
 from sft_core.host.processes import free_port
 from tests.support.commands import QUICK, User, wait_for

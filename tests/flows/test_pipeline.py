@@ -14,7 +14,7 @@ from peft import PeftModel
 from sklearn.metrics import balanced_accuracy_score
 from transformers import AutoModelForCausalLM
 
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from sft_core.config.steps import STEPS
 from sft_core.text.token_rows import TokenRows
 from tests.support.commands import QUICK, User, ran, statuses, wait_for

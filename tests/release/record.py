@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 sys.path.append(str(Path(__file__).parents[2]))
 
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from sft_core.store.home import Home
 from tests.release.interface import interface
 from tests.release.project import LONG, RECORDED, TRAININGS, TRIAL, WRITTEN_IN, training_key

@@ -12,7 +12,8 @@ from uuid import uuid4
 import numpy as np
 import pandas as pd
 
-from sft_core.config.recipe import Request, merge, resolve
+from sft_core.config.layers import merge
+from sft_core.config.recipe import Request, resolve
 from sft_core.inference.scoring import SCORES
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.steps.validate import score_and_decide

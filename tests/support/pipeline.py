@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 from sft_core.commands.preview import Preview
+from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, Resolved, resolve
+from sft_core.data.summary import summary_of
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.steps.validate import candidate
 from sft_core.store.models import Model
@@ -16,6 +18,14 @@ ROOT = Path(__file__).parents[2]
 def recipe_of(name, model, data, /, **overrides):
     data = [str(each) for each in data] if isinstance(data, list) else str(data)
     return resolve(Request(recipe=name, model=str(model), data=data, overrides=overrides)).recipe
+
+
+def mix_of(name, model, sources, /, **overrides):
+    """A recipe with `data.sources`, whose paths may be `Path`s."""
+    overrides = merge(
+        {"data": {"sources": json.loads(json.dumps(sources, default=str))}}, overrides
+    )
+    return resolve(Request(recipe=name, model=str(model), overrides=overrides)).recipe
 
 
 def previewed(home, recipe):
@@ -37,6 +47,11 @@ class Prepared(DirectRun):
         output = work.do(self.home)
         self.done.setdefault(work.step, output)
         return output
+
+    @property
+    def summary(self):
+        figures = [output.figures for output in self.outputs]
+        return summary_of(self.recipe.data, self.inputs.source, figures)
 
     @property
     def train(self):

@@ -12,7 +12,7 @@ from sft_core.base.errors import Failure, explained
 from sft_core.commands.doctor import Check
 from sft_core.commands.rehearsal import findings, materials
 from sft_core.commands.rehearsal.findings import Step, Training
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from sft_core.config.settings import Recipe
 from sft_core.host.hardware import gpus, visible_gpus_env
 from sft_core.host.workers import Worker, run_workers

@@ -1,17 +1,28 @@
 """The `data` section of a recipe."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings.types import Count, Encoding, Name, Names, Number, Values, listed
+from sft_core.config.settings.types import (
+    Count,
+    Encoding,
+    Expression,
+    Identifier,
+    Name,
+    Names,
+    Number,
+    Values,
+    listed,
+    without_nulls,
+)
 
 Role = Literal[
     "prompt", "response", "question", "solution", "label", "statement", "choices", "messages",
     "tools", "text",
 ]  # fmt: skip
-FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx"]
 Balance = Literal["none", "train", "both"]
 TrainOn = Literal["all", "response", "choice"]
 TooLong = Literal["drop", "cut"]
@@ -44,17 +55,73 @@ class SourceSettings(Frozen):
     revision: Name | None = None
     """The branch, tag or commit to read, for a Hub dataset."""
     config: Name | None = None
-    """The configuration (subset) to read, for a Hub dataset."""
+    """The configuration (subset) to read, for a Hub dataset, or the sheet, for a workbook."""
     format: FileFormat | None = None
     """The format of the files. By default, it is inferred from their names."""
     encoding: Encoding = "utf-8"
     """The character encoding of text files."""
+    records: Name | None = None
+    """A JMESPath expression that finds the rows in nested JSON, such as `*[]`."""
+
+
+class PathOrSettings(SourceSettings):
+    """A source that may be written as its path alone."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _just_the_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | list) else value
+
+
+class RowSettings(Frozen):
+    """What the columns of a named source or set mean, where that differs from `data`."""
+
+    columns: dict[Role, Name] | None = None
+    """Maps a role to the column that holds it here. By default, `data.columns` and `data.label`."""
+    label: Expression | None = None
+    """A Jinja expression that gives the label of each of these rows."""
+    verdict: bool | None = None
+    """Whether these responses start with Yes or No. By default, `data.verdict`."""
+
+    def meanings(self, data: "DataSettings") -> dict[str, Any]:
+        is_like_data = self.columns is None
+        return {
+            "columns": data.columns if is_like_data else self.columns,
+            "label": self.label or (data.label if is_like_data else None),
+            "verdict": data.verdict if self.verdict is None else self.verdict,
+        }
+
+
+class NamedSource(RowSettings, PathOrSettings):
+    """One of `data.sources`."""
+
+    encoding: Encoding | None = None  # type: ignore[assignment]
+    """The character encoding of text files. By default, `data.encoding`."""
+    splits: Splits = Splits()
+    where: dict[Name, Values] | None = None
+    """A filter on this source's rows. By default, `data.where`."""
+    max_rows: Count | None = None
+    """The maximum number of this source's rows to train on, before `weight` applies."""
+    weight: Annotated[Number, Field(le=1000)] = 1
+    """How often each of its training rows is seen in an epoch. 0.5 is a stable half of them."""
+
+    def in_place_of(self, data: "DataSettings") -> "DataSettings":
+        """The `data` section as it would be if its path named this source."""
+        keys = (*SourceSettings.model_fields, "splits", "where")
+        own = {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
+        return data.but(**own, **self.meanings(data), sources={})
 
 
 class DataSettings(SourceSettings):
+    path: Names = ()
+    """The rows to read: a Hub dataset, file, folder, glob or fsspec URL, or a list of them."""
+    sources: Annotated[dict[Identifier, NamedSource], BeforeValidator(without_nulls)] = {}
+    """Several sources by name, in place of `path`. Each is a path, or settings of its own."""
     splits: Splits = Splits()
     columns: dict[Role, Name] = {}
     """Maps a role to the column that holds it, if their names differ: `{prompt: instruction}`."""
+    label: Expression | None = None
+    """A Jinja expression over a row's columns that gives its label: `first_error == -1`."""
     where: dict[Name, Values] = {}
     """Keep only the rows in which each named column has one of the listed values."""
     verdict: bool = False
@@ -88,6 +155,13 @@ class DataSettings(SourceSettings):
     """The run fails if more than this share of any one file's rows is set aside as unusable."""
     max_rows: Count | None = None
     """The maximum number of rows to train on."""
+    decontaminate: bool = False
+    """Leave out training rows whose question is in a validation set or a reasoning problem."""
+
+    @property
+    def locations(self) -> tuple[str, ...]:
+        """Every path, URL and Hub dataset that the rows come from."""
+        return (*self.path, *(path for each in self.sources.values() for path in each.path))
 
     @field_validator("responses")
     @classmethod

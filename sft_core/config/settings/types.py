@@ -52,6 +52,11 @@ Devices = Annotated[
 ]
 Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(listed)]
+Identifier = Annotated[Name, Field(pattern=r"^\w[\w-]*$")]
+# YAML reads the constant expression `true` as a boolean.
+Expression = Annotated[
+    Name, BeforeValidator(lambda text: str(text) if type(text) is bool else text)
+]
 Values = Annotated[tuple[JsonValue, ...], BeforeValidator(listed)]
 
 Encoding = Annotated[str, AfterValidator(_known_encoding)]

@@ -5,9 +5,16 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings.data import DataSettings, Role, SourceSettings, Splits
+from sft_core.config.settings.data import (
+    DataSettings,
+    PathOrSettings,
+    RowSettings,
+    SourceSettings,
+    Splits,
+)
 from sft_core.config.settings.types import (
     Count,
+    Identifier,
     Limits,
     Name,
     Names,
@@ -29,32 +36,24 @@ class Slicing(Frozen):
         return value if isinstance(value, dict | cls) else {"column": value}
 
 
-class ScoredSource(SourceSettings):
+class ScoredSource(PathOrSettings):
     """Rows that a model is measured on, and never trained on."""
 
     split: Name | None = None
     """The split to read. By default, the validation split, or else the source's only split."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _just_the_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str | list) else value
-
     def in_place_of(self, data: DataSettings) -> DataSettings:
         """The `data` section as it would be if it named these rows."""
         location = {name: getattr(self, name) for name in SourceSettings.model_fields}
-        return data.but(**location, splits=Splits(train=self.split), where={})
+        return data.but(**location, splits=Splits(train=self.split), where={}, sources={})
 
 
-class SetSettings(ScoredSource):
-    columns: dict[Role, Name] | None = None
-    """Maps a role to the column that holds it in this set. By default, `data.columns`."""
+class SetSettings(RowSettings, ScoredSource):
     where: dict[Name, Values] = {}
     """A filter on this set's rows, written like `data.where`, which does not apply to a set."""
 
     def in_place_of(self, data: DataSettings) -> DataSettings:
-        columns = data.columns if self.columns is None else self.columns
-        return super().in_place_of(data).but(columns=columns, where=self.where)
+        return super().in_place_of(data).but(**self.meanings(data), where=self.where)
 
 
 class ReasoningSettings(ScoredSource):
@@ -88,10 +87,7 @@ class ValidationSettings(Frozen):
     """The maximum number of rows to score, in the held-out split and in each named set."""
     slice_by: Annotated[tuple[Slicing, ...], BeforeValidator(lambda by: listed(by or []))] = ()
     """The columns to break metrics down by. `{column: A, label: B}` takes its labels from B."""
-    sets: Annotated[
-        dict[Annotated[Name, Field(pattern=r"^\w[\w-]*$")], SetSettings],
-        BeforeValidator(without_nulls),
-    ] = {}
+    sets: Annotated[dict[Identifier, SetSettings], BeforeValidator(without_nulls)] = {}
     """Extra evaluation sets by name. Each is a path, or settings such as `path` and `split`."""
     reasoning: ReasoningSettings | None = None
 

@@ -66,12 +66,14 @@ def fitting(
 
 
 def recognize(
-    file: str, found: Collection[str], named: Mapping[str, str]
+    file: str, own: Collection[str], named: Mapping[str, str], computed: Collection[str] = ()
 ) -> tuple[RowFormat, dict[str, str]]:
+    """The one format that fits a file's own columns, and those that are `computed` for it."""
+    found = [*own, *computed]
     fits = fitting(found, named)
     if len(fits) == 1:
         return fits[0]
-    has = f"{file} has the columns {listing(found)}."
+    has = f"{file} has the columns {listing(own)}."
     if fits:
         choices = [
             f"{_set(row_format.needs[0], columns[row_format.needs[0]])} for {row_format}"
@@ -83,7 +85,8 @@ def recognize(
             raise BadInput(f"data.columns.{role} is {column!r}, but {has}")
     known = ", ".join(map(str, FORMATS))
     if not _allowed(named):
-        raise BadInput(f"data.columns names roles of different formats: {known}.")
+        keys = " with ".join(("data.columns", *computed))
+        raise BadInput(f"{keys} names roles of different formats: {known}.")
     raise BadInput(
         f"{has} A row needs one of: {known}. "
         f"Say which column plays which role, for example: {_suggestion(found, named)}"

@@ -10,7 +10,8 @@ from functools import lru_cache
 from typing import Any
 
 from sft_core.base.errors import Unusable, excerpt
-from sft_core.data.readers.records import ClassIndex, parse_json, within_limits
+from sft_core.data.readers.records import parse_json, within_limits
+from sft_core.data.values import ClassIndex, Unshown
 
 _TRUTH = {
     **dict.fromkeys(("false", "0", "0.0", "no", "incorrect", "wrong"), 0),
@@ -32,13 +33,15 @@ def plain_name(column: str) -> str:
 
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
-        return value
+        return str(value)
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float | Decimal | date | time) and value == value:
         return str(value)
     if value is None or isinstance(value, float):
         return ""
+    if isinstance(value, Unshown):
+        raise Unusable(f"the {what} cannot be read as the workbook shows it: it is {value!r}")
     raise Unusable(f"the {what} is not text: {excerpt(value)}")
 
 

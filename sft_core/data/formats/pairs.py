@@ -1,6 +1,6 @@
 """One prompt and one response: `prompt`/`response`, Alpaca, and the winner of a preference pair."""
 
-from sft_core.data.example import Example, exchange
+from sft_core.data.example import SOLUTION_HEADING, Example, exchange
 from sft_core.data.formats.cells import Cells
 from sft_core.data.formats.conversations import (
     answer_of,
@@ -10,8 +10,6 @@ from sft_core.data.formats.conversations import (
     tools_of,
 )
 from sft_core.data.formats.turns import messages_of
-
-SOLUTION_HEADING = "## Proposed Solution:"
 
 
 def read_pair(cells: Cells, answer: str = "response") -> Example:

@@ -12,6 +12,7 @@ from sft_core.data.readers.columnar import read_arrow, read_parquet
 from sft_core.data.readers.delimited import read_delimited
 from sft_core.data.readers.json_files import read_json, read_json_lines
 from sft_core.data.readers.records import OpenFile, Record
+from sft_core.data.readers.workbooks import read_workbook
 
 READERS: dict[str, Callable[[OpenFile], Iterator[Record]]] = {
     "jsonl": read_json_lines,
@@ -21,6 +22,7 @@ READERS: dict[str, Callable[[OpenFile], Iterator[Record]]] = {
     "tsv": read_delimited,
     "parquet": read_parquet,
     "arrow": read_arrow,
+    "xlsx": read_workbook,
 }
 
 
@@ -37,6 +39,8 @@ def read_records(
     encoding: str,
     is_header: Callable[[Sequence[str]], bool],
     may_be_header: Callable[[Sequence[str]], bool] = lambda _: False,
+    records: str | None = None,
+    sheet: str | None = None,
 ) -> Iterator[Record]:
     """Read the file at `path`, which the user knows as `name`."""
     file_format = file_format or format_of(name)
@@ -45,12 +49,14 @@ def read_records(
             f"The name of {name} does not tell its format. Save it as one of "
             f"{', '.join(READERS)}, or say which it is: --set data.format=csv"
         )
+    if records and READERS[file_format] not in (read_json, read_json_lines):
+        raise BadInput(f"data.records finds rows in JSON, but {name} is {file_format}.")
     compression = infer_compression(_file_name(name).name)
     try:
         if compression == "zip" and len(zipfile.ZipFile(path).namelist()) != 1:
             raise BadInput(f"{name} should hold one file. Unpack it, and name the folder.")
         with fsspec.filesystem("file").open(path, compression=compression) as stream:
-            file = OpenFile(name, stream, encoding, is_header, may_be_header)
+            file = OpenFile(name, stream, encoding, is_header, may_be_header, records, sheet)
             yield from READERS[file_format](file)
     except BadInput:
         raise

@@ -11,11 +11,11 @@ from sft_core.base.errors import BadInput
 from sft_core.data.readers.records import (
     MAX_ROW_TEXT,
     TOO_LARGE,
-    ClassIndex,
     OpenFile,
     Record,
     within_limits,
 )
+from sft_core.data.values import ClassIndex
 
 
 def read_parquet(file: OpenFile) -> Iterator[Record]:

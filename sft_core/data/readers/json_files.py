@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any, TextIO
 
 from sft_core.base.errors import BadInput, Unusable
+from sft_core.data.expressions.records import MAX_DOCUMENT_CHARACTERS, find_records
 from sft_core.data.readers.json_stream import JsonStream, TooLarge
 from sft_core.data.readers.records import (
     MAX_ROW_TEXT,
@@ -23,7 +24,12 @@ def read_json_lines(file: OpenFile) -> Iterator[Record]:
         first_line = file.stream.read(4096).lstrip(b"\xef\xbb\xbf \r\n").split(b"\n")[0].strip()
         text.seek(0)
         # Objects that were written with an indent span many lines each.
-        yield from _documents(text, file) if first_line in (b"{", b"[") else _lines(text)
+        if first_line in (b"{", b"["):
+            yield from _documents(text, file)
+        elif file.records:
+            yield from _found_in_lines(text, file.records)
+        else:
+            yield from _lines(text)
 
 
 def read_json(file: OpenFile) -> Iterator[Record]:
@@ -32,6 +38,9 @@ def read_json(file: OpenFile) -> Iterator[Record]:
 
 
 def _documents(text: TextIO, file: OpenFile) -> Iterator[Record]:
+    if file.records:
+        yield from _found_in_file(text, file, file.records)
+        return
     stream = JsonStream(text, file.name)
     if stream.peek() == "{":
         first_line = stream.line
@@ -47,6 +56,31 @@ def _documents(text: TextIO, file: OpenFile) -> Iterator[Record]:
         yield from _records([document] if stream.peek() else _rows_of(document, file))
     while following := stream.peek():
         yield from _records(stream.items() if following == "[" else [stream.value()])
+
+
+def _found_in_file(text: TextIO, file: OpenFile, expression: str) -> Iterator[Record]:
+    document = text.read(MAX_DOCUMENT_CHARACTERS + 1)
+    if len(document) > MAX_DOCUMENT_CHARACTERS:
+        raise BadInput(
+            f"data.records needs all of {file.name} in memory, and it has over "
+            f"{MAX_DOCUMENT_CHARACTERS:,} characters. Split it, or save it as JSON Lines."
+        )
+    try:
+        return _records(find_records(expression, document))
+    except Unusable as reason:
+        raise BadInput(f"{file.name}: {reason}") from None
+
+
+def _found_in_lines(text: TextIO, expression: str) -> Iterator[Record]:
+    for number, line in _line_texts(text):
+        try:
+            if isinstance(line, Unusable):
+                raise line
+            _parsed(line)  # So that a broken line is told from an expression that fails.
+            rows = find_records(expression, line.removeprefix("\ufeff"))
+            yield from (Record(number, within_limits(row)) for row in rows)
+        except Unusable as reason:
+            yield Record(number, reason)
 
 
 def _records(rows: Any) -> Iterator[Record]:
@@ -99,32 +133,39 @@ def _wrapped(stream: JsonStream, file: OpenFile) -> Iterator[Any]:
 
 
 def _lines(text: TextIO) -> Iterator[Record]:
+    for number, line in _line_texts(text):
+        try:
+            cells = line if isinstance(line, Unusable) else within_limits(_parsed(line))
+        except Unusable as reason:
+            cells = reason
+        yield Record(number, cells)
+
+
+def _line_texts(text: TextIO) -> Iterator[tuple[int, str | Unusable]]:
     for number in count(1):
         try:
             line = text.readline(MAX_ROW_TEXT)
         except UnicodeDecodeError as error:
             if error.reason != "unexpected end of data":
                 raise
-            yield Record(number, Unusable(UNFINISHED))
+            yield number, Unusable(UNFINISHED)
             return
         if not line:
             return
         if len(line) == MAX_ROW_TEXT:
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_ROW_TEXT)
-            yield Record(number, Unusable(TOO_LARGE))
+            yield number, Unusable(TOO_LARGE)
         elif not line.isspace():
-            yield Record(number, _parse_line(line))
+            yield number, line
 
 
-def _parse_line(line: str) -> dict[str, Any] | Unusable:
+def _parsed(line: str) -> Any:
     try:
         # Files that were joined with `cat` have a BOM where each one began.
-        return within_limits(parse_json(line.removeprefix("\ufeff")))
-    except Unusable as reason:
-        return reason
+        return parse_json(line.removeprefix("\ufeff"))
     except ValueError as error:
         if not line.endswith("\n"):
-            return Unusable(UNFINISHED)
+            raise Unusable(UNFINISHED) from None
         problem = error.msg if isinstance(error, json.JSONDecodeError) else error
-        return Unusable(f"the line is not JSON: {problem}")
+        raise Unusable(f"the line is not JSON: {problem}") from None

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from sft_core.base.errors import BadInput
-from sft_core.data.readers.records import JSON, MAX_ROW_TEXT, TOO_DEEP
+from sft_core.data.readers.records import MAX_ROW_TEXT, TOO_DEEP
+from sft_core.data.values import JSON
 
 _BLOCK = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")

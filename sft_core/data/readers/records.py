@@ -1,7 +1,6 @@
 """The input and output types of every file reader, and the limits on a row's size and depth."""
 
 import codecs
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from io import TextIOWrapper
 from typing import IO, Any, NamedTuple
 
 from sft_core.base.errors import BadInput, Unusable
+from sft_core.data.values import JSON
 
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_DEPTH = 64
@@ -30,6 +30,8 @@ class OpenFile:
     """Whether rows with these columns could be used."""
     may_be_header: Callable[[Sequence[str]], bool]
     """A weaker test that also accepts a name such as `text`, which could be a cell or a key."""
+    records: str | None = None
+    sheet: str | None = None
 
     @contextmanager
     def text(self) -> Iterator[TextIOWrapper]:
@@ -47,34 +49,6 @@ class OpenFile:
 class Record(NamedTuple):
     line: int
     cells: dict[str, Any] | Unusable
-
-
-class ExactFloat(float):
-    """A JSON number that remembers its characters, so that 1.10 reaches the model as 1.10."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    def __str__(self) -> str:
-        return self.text
-
-
-class ClassIndex(int):
-    """A cell of a `ClassLabel` column: a position in the column's list of names."""
-
-    names: Sequence[str]
-
-    def __new__(cls, index: int, names: Sequence[str]) -> "ClassIndex":
-        cell = super().__new__(cls, index)
-        cell.names = names
-        return cell
-
-    @property
-    def class_name(self) -> str:
-        return self.names[self]
-
-
-JSON = json.JSONDecoder(parse_float=ExactFloat)
 
 
 def parse_json(text: str) -> Any:

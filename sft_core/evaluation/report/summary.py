@@ -41,6 +41,11 @@ def in_markdown(shown: Iterable[Table]) -> str:
     )
 
 
+def data_changes_in_markdown(changes: Sequence[str]) -> list[str]:
+    listed = "\n".join(f"- {markdown.escaped(each)}" for each in changes)
+    return ["### Since the champion's data", listed] if changes else []
+
+
 def changes_in_markdown(title: str, changes: Sequence[Change]) -> str:
     shown = (f"{each.summary}\n\n{markdown.fenced(each.text)}" for each in changes)
     return "\n\n".join((f"### {title}", *shown))

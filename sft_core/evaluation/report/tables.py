@@ -5,8 +5,12 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from sft_core.data.summary_tables import summary_tables
 from sft_core.evaluation.gate import gain_style
+from sft_core.evaluation.metrics import PLAIN
 from sft_core.evaluation.metrics.accuracy import confusion
+from sft_core.evaluation.slices import BY_SOURCE
+from sft_core.store.data_summary import DataSummary
 from sft_core.store.runs import Decision, Metrics, Slice
 
 _TITLES = {
@@ -63,6 +67,8 @@ def metric_tables(metrics: Metrics, reference: Metrics, against: str) -> Iterato
         names = [name for name in ours if name not in ("accuracy_low", "accuracy_high")]
         rows = [(_title(name), _shown(name, ours), _shown(name, theirs)) for name in names]
         title = f"The set {prefix}" if prefix else "Held-out rows"
+        if prefix == PLAIN and "rows" not in ours:  # A set of that name would count its rows.
+            title = "Held-out rows without a label"
         yield Table(title, ("Metric", "This model", against), rows)
 
 
@@ -74,6 +80,9 @@ def confusion_table(scores: pd.DataFrame, names: Sequence[str]) -> Table:
 
 
 def slice_tables(slices: Sequence[Slice], metric: str, against: str) -> Iterator[Table]:
+    if sources := [each for each in slices if each.column == BY_SOURCE]:
+        yield _source_table(sources, against)
+    slices = [each for each in slices if each.column != BY_SOURCE]
     for column, label in dict.fromkeys((each.column, each.label) for each in slices):
         rows = [
             (
@@ -88,6 +97,22 @@ def slice_tables(slices: Sequence[Slice], metric: str, against: str) -> Iterator
         what = (column or "all") + (f", against {label}" if label else "")
         header = (UserText(what), "Rows", "This model", against)
         yield Table(f"{_title(metric)} by slice", header, rows)
+
+
+def data_tables(data: DataSummary) -> Iterator[Table]:
+    for title, header, rows in summary_tables(data):
+        yield Table(title, header, [(UserText(name), *cells) for name, *cells in rows])
+
+
+def _source_table(sources: Sequence[Slice], against: str) -> Table:
+    rows = []
+    for each in sources:
+        metric = "accuracy" if "accuracy" in each.metrics else "loss_per_byte"
+        figures = (_shown(metric, each.metrics), _shown(metric, each.reference))
+        rows.append((UserText(each.value), f"{each.rows:,}", _title(metric), *figures))
+    return Table(
+        "Held-out rows by source", ("Source", "Rows", "Metric", "This model", against), rows
+    )
 
 
 def _reasoning_table(found: Metrics) -> Table:

@@ -12,12 +12,13 @@ from sft_core.store import Output
 
 @step(needs=["download"])
 def balance(run: Context, inputs: Downloaded) -> Output:
-    """Drop repeats, split by group, and undersample."""
-    return run.do(balance_work(run.recipe.data, inputs))
+    """Drop repeats, split by group, apply the weights, and undersample."""
+    return run.do(balance_work(run.recipe.data, inputs, inputs.overlapping_questions))
 
 
 @balance.checks
 def _check(run: Run, examples: Output, inputs: Downloaded) -> None:
     check_rejections(run, examples)
     warn_of_few_groups(run.recipe, examples.folder / HOLDOUT)
-    check_names(run.recipe, labelled="none" not in examples.figures["by_label"]["holdout"])
+    labels = examples.figures["by_label"]["holdout"].keys()
+    check_names(run.recipe, labelled=bool(labels - {"none"}), plain="none" in labels)

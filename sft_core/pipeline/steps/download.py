@@ -1,12 +1,15 @@
 """The download step."""
 
+from sft_core.data.balance import check_mix
 from sft_core.data.columns import COLUMNS
 from sft_core.data.download import download_work, named_set_work
 from sft_core.data.ledger import check_rejected, file_names
+from sft_core.data.overlap import FOUND, overlap_work
 from sft_core.data.problems import problems_work
 from sft_core.data.source import Source, Table
 from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.assessment import Suite
+from sft_core.evaluation.limits import REASONING
 from sft_core.model.files import tokenizer_work, weights_work
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.rejections import warn_of_rejections
@@ -19,16 +22,22 @@ class Downloaded(Table):
     """The training data's rows, and everything else that the later steps read."""
 
     pins: Pins
-    tokenizer: Part
+    tokenizer: Part = UNBUILT
     weights: Part = UNBUILT
     start: Part | None = None
     """The model of `train.init_from`."""
     sets: dict[str, Table] = {}
     problems: Output | None = None
+    overlap: Output | None = None
+    """Which rows ask what the sets or the problems ask."""
 
     def table(self, rows: Part) -> Table:
         """What a later step has made of the rows."""
         return Table(source=self.source, rows=rows, files=self.files)
+
+    @property
+    def overlapping_questions(self) -> Part | None:
+        return self.overlap.part(FOUND) if self.overlap else None
 
     def suite(self, examples: Output) -> Suite:
         held_out, columns = self.table(examples.part(HOLDOUT)), self.rows.path.parent / COLUMNS
@@ -50,21 +59,28 @@ def download(run: Context, pinned: Pins) -> Downloaded:
         distinct = run.do(named_set_work(source, rows.part("rows")))
         return Table(source=source, rows=distinct.part(HOLDOUT), files=file_names(rows))
 
-    rows = read(download_work(source))
-    tokenizer = run.do(tokenizer_work(recipe.model, pinned.model, pinned.chat_template))
+    rows, problems = read(download_work(source)), pinned.problem_source(recipe)
     inputs = Downloaded(
         source=source,
         rows=rows.part("rows"),
         files=file_names(rows),
         pins=pinned,
-        tokenizer=tokenizer.part("tokenizer"),
+        sets={name: named_set(each) for name, each in pinned.set_sources(recipe).items()},
+        problems=read(problems_work(problems)) if problems else None,
     )
+    measured = {name: table.rows for name, table in inputs.sets.items()}
+    if inputs.problems:
+        measured[REASONING] = inputs.problems.part("questions.json")
+    if measured:
+        inputs = inputs.but(overlap=run.do(overlap_work(inputs, measured)))
+    if recipe.data.sources:
+        check_mix(recipe.data, inputs, inputs.overlapping_questions)
+
+    tokenizer = run.do(tokenizer_work(recipe.model, pinned.model, pinned.chat_template))
+    inputs, start = inputs.but(tokenizer=tokenizer.part("tokenizer")), pinned.start
     if not run.reaches("train"):
         return inputs
-    problems, start = pinned.problem_source(recipe), pinned.start
     return inputs.but(
-        sets={name: named_set(each) for name, each in pinned.set_sources(recipe).items()},
-        problems=problems and read(problems_work(problems)),
         start=start and run.do(start_work(start.model)).part("start"),
         weights=run.do(weights_work(pinned.model)).part("weights"),
     )

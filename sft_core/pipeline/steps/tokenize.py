@@ -7,6 +7,7 @@ from sft_core.base.errors import BadInput
 from sft_core.data.source import Table
 from sft_core.evaluation.evaluator import Evaluator, Unreadable
 from sft_core.model.champions import load_champion
+from sft_core.pipeline.data_checks import check_sources, summarize
 from sft_core.pipeline.rejections import check_rejections
 from sft_core.pipeline.step import Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
@@ -27,9 +28,13 @@ tokenize.previews(tokenize_stream)
 
 @tokenize.checks
 def _check(run: Run, tokens: Output, inputs: Downloaded, text: Output) -> None:
-    report = data_report(check_rejections(run, tokens), inputs.tokenizer.path)
+    outputs = check_rejections(run, tokens)
+    summary = summarize(run, inputs.source, inputs.overlap, outputs)
+    run.update(data=summary)
+    report = data_report(outputs, inputs.tokenizer.path, summary)
     run.show("data-report", "What became of the rows", report)
     check_tokenized(tokens.figures)
+    check_sources(summary, inputs.overlap)
     if inputs.sets and run.reaches("validate"):
         check_sets(Evaluator(run.home, run.recipe, run.do_ahead), run.resolved.track, inputs)
 

@@ -93,7 +93,7 @@ def score_and_decide(
 def candidate(recipe: Recipe, inputs: Downloaded, examples: Output, trained: Output) -> Model:
     """The model that this run has trained."""
     weights = trained.part("model", WEIGHT_FILES)
-    example = Example.model_validate_json(next(read_rows(examples.folder / HOLDOUT)).body)
+    example = _typical_example(examples.folder / HOLDOUT)
     verdicts = tuple(example.choices) if example.kind != "statement" else ()  # Yes/No words.
     return Model(
         id=digest_of([weights.digest, inputs.weights.digest]),
@@ -106,6 +106,15 @@ def candidate(recipe: Recipe, inputs: Downloaded, examples: Output, trained: Out
         weights=inputs.weights,
         trained=weights,
     )
+
+
+def _typical_example(held_out: Path) -> Example:
+    """In a mix, a graded solution stands for the model's task, or else any row with a label."""
+    firsts: dict[int, str] = {}
+    for row in read_rows(held_out):
+        firsts.setdefault(row.member, row.body)
+    examples = map(Example.model_validate_json, firsts.values())
+    return min(examples, key=lambda each: (each.kind != "graded", each.label is None))
 
 
 def _write_report(

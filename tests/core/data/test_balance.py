@@ -4,9 +4,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sft_core.base.errors import BadInput
-from sft_core.data.balance import BalanceSettings, decide
 from sft_core.data.example import stable_hash
 from sft_core.data.ledger import check_rejected
+from sft_core.data.selection import BalanceSettings, decide
 from sft_core.text.report import data_report
 from sft_core.text.tokenize import check_tokenized
 from tests.support.pipeline import Prepared, recipe_of, rejections
@@ -20,14 +20,14 @@ def keys(questions):
         for q in questions
         for s in range(3)
     ]
-    return pd.DataFrame(rows, columns=["id", "group", "label", "fate"]).astype(
-        {"id": "uint64", "group": "uint64"}
-    )
+    table = pd.DataFrame(rows, columns=["id", "group", "label", "fate"])
+    table = table.astype({"id": "uint64", "group": "uint64"})
+    return table.assign(question=table.group, member=0)
 
 
 def fates(table, holdout=0.3, balance="none", max_rows=None):
     decided = decide(BalanceSettings(holdout=holdout, balance=balance, max_rows=max_rows), table)
-    return table.assign(fate=decided).set_index("id").sort_index()
+    return decided.astype({"fate": str}).set_index("id").sort_index()
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_repeats_are_dropped_and_an_input_with_both_labels_is_reported(prepare):
     assert [(each["row"], each["reason"]) for each in rejections(prepared.balance)] == [
         (row, "the same input also appears with another label") for row in (3, 82)
     ]
-    report = data_report(prepared.outputs, prepared.inputs.tokenizer.path)
+    report = data_report(prepared.outputs, prepared.inputs.tokenizer.path, prepared.summary)
     assert (
         "| download | read | 82 | 41 | 41 |" in report
         and "| balance | repeats | 1 | 0 | 1 |" in report

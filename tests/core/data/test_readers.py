@@ -144,7 +144,7 @@ def test_a_wrapper_may_be_larger_than_any_row(tmp_path):
 def test_a_nested_file_gets_a_short_message(tmp_path):
     nested = {f"question-{number}": [{"Verdict": "correct"}] for number in range(2000)}
 
-    with pytest.raises(BadInput, match=r"(?s)and 1,980 more.*one flat object") as caught:
+    with pytest.raises(BadInput, match=r"(?s)and 1,980 more.*data.records") as caught:
         read(saved(tmp_path, "a.json", json.dumps(nested)))
     assert len(str(caught.value)) < 900
 
@@ -227,7 +227,7 @@ def test_a_bad_row_is_set_aside_and_its_neighbours_are_read(tmp_path, name, bad_
         ("a.jsonl.gz", gzip.compress(LINES)[:-12], "cannot be read as jsonl"),
         ("a.jsonl.zst", b"not zstd", "cannot be read as jsonl"),
         ("a.jsonl", json.dumps(RECORDS), "one JSON array, set data.format"),
-        ("a.xlsx", "PK", "data.format"),
+        ("a.ods", "PK", "data.format"),
     ],
 )
 def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, name, content, message):

@@ -9,7 +9,7 @@ from sft_core.config.settings import DataSettings
 from sft_core.data.download import download
 from sft_core.data.pinning import pin_sources
 from sft_core.data.source import Source
-from sft_core.data.tables import SPLITS, read_blocks
+from sft_core.data.tables import SPLITS, read_rows
 from tests.support.commands import User
 from tests.support.hub import Hub
 from tests.support.rows import write_jsonl
@@ -26,8 +26,7 @@ def prompts(output, pins=None, **settings):
     return [
         [
             json.loads(row.body)["messages"][0]["content"]
-            for block in read_blocks(output / f"rows/{side}.parquet")
-            for row in block
+            for row in read_rows(output / f"rows/{side}.parquet")
         ]
         for side in SPLITS
     ]

@@ -9,7 +9,8 @@ from typer.testing import CliRunner
 
 from deployments.commands import training
 from sft_core.base.errors import BadInput
-from sft_core.config.recipe import merge, parse_assignments
+from sft_core.config.layers import merge
+from sft_core.config.recipe import parse_assignments
 from sft_core.host.workers import run_workers
 from sft_core.memory import survey as surveying
 from sft_core.memory.budget import Budget

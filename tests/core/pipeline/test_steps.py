@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from sft_core.base.errors import BadInput
-from sft_core.config.recipe import merge, parse_assignments
+from sft_core.config.layers import merge
+from sft_core.config.recipe import parse_assignments
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from sft_core.base.errors import Unusable
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from sft_core.data.example import Example
 from sft_core.release.usage import usage_example
 from sft_core.store.models import ModelPin, ModelRecord, RowForm

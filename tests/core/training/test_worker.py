@@ -13,7 +13,7 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from sft_core.host.devices import Node
 from sft_core.host.hardware import gpus
 from sft_core.host.workers import run_workers

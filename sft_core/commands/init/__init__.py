@@ -1,0 +1,50 @@
+"""`sft init`: a first recipe for some data files."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from sft_core.base.errors import BadInput
+from sft_core.base.locations import made_absolute
+from sft_core.commands.init.drafting import recipe_text, slug
+from sft_core.commands.init.roles import reading_of
+from sft_core.commands.init.sampling import sample_of
+from sft_core.config.recipe import built_in_names
+from sft_core.config.settings import DataSettings
+
+
+def write_recipe(
+    files: Sequence[str], out: Path | None, plain: bool, encoding: str, sheet: str | None
+) -> Path:
+    """With `plain`, no column is taken for a possible label."""
+    locations = list(dict.fromkeys(made_absolute(file, Path.cwd()) for file in files))
+    names = _names(locations)
+    out = out or Path(f"{'my-' * (names[0] in built_in_names())}{names[0]}.yaml")
+    exists = BadInput(f"{out} exists, and is left as it is. Name another file with --out.")
+    if out.exists():
+        raise exists
+    try:
+        settings = [
+            DataSettings(path=(each,), encoding=encoding, config=sheet) for each in locations
+        ]
+    except ValueError:
+        raise BadInput(f"--encoding {encoding!r} is unknown. Try cp1252 or utf-16.") from None
+    readings = [reading_of(sample_of(each), plain) for each in settings]
+    text = recipe_text(dict(zip(names, readings, strict=True)), out.absolute())
+    out.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with out.open("x", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+    except FileExistsError:
+        raise exists from None
+    return out
+
+
+def _names(locations: Sequence[str]) -> list[str]:
+    names: list[str] = []
+    for location in locations:
+        name = stem = slug(PurePosixPath(location.partition("?")[0]).name.partition(".")[0])
+        number = 1
+        while name in names:
+            name = f"{stem}-{(number := number + 1)}"
+        names.append(name)
+    return names

@@ -1,0 +1,119 @@
+"""The text of a first recipe, with its comments."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from sft_core.base.errors import excerpt, listing
+from sft_core.commands.init.roles import Reading
+from sft_core.config.recipe import FILL_IN
+from sft_core.data.formats.cells import plain_name
+from sft_core.data.nesting import flattened
+
+_SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MOST_SHOWN = 8
+_PURPOSES = {
+    "cot-verify": "a verifier, which says whether a solution is right",
+    "quirky": "a classifier, which answers in one token",
+    "chat": "a model that learns to write the responses",
+}
+
+
+def recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
+    kinds = {each.kind for each in readings.values()}
+    parent = "quirky" if "statement" in kinds else "chat"
+    parent = "cot-verify" if kinds & {"graded", "verdict"} else parent
+    lines = [f"extends: {parent}  # It trains {_PURPOSES[parent]}."]
+    if slug(file.stem) != file.stem:
+        lines.append(f"name: {_yaml(slug(file.stem))}")
+    lines += ["", "model:", f"  name: {_SMALL_MODEL}  # It runs on a CPU. Put your own here."]
+    rows = (row for each in readings.values() for row in each.sample.rows)
+    if any(row.get("tools") not in (None, "", "[]", []) for row in rows):
+        lines.append(
+            "  # Some rows have tools. To train on those, name a model that can call tools."
+        )
+    lines += ["", "data:"]
+    if len(readings) > 1:
+        lines.append("  sources:")
+    for name, reading in readings.items():
+        own = list(_source(reading, file.parent, parent))
+        if len(readings) > 1:
+            weight = "weight: 1  # How often an epoch sees each of its rows."
+            own = [f"  {_yaml(name)}:", *(f"    {line}" for line in (*own, weight))]
+        lines += [f"  {line}" for line in own]
+    lines.append("  holdout: 0.1  # The share of questions to validate on.")
+    if parent == "chat":
+        lines.append("  train_on: response  # The prompts carry no loss.")
+    return "\n".join(lines) + "\n"
+
+
+def slug(name: str) -> str:
+    return re.sub(r"[^\w-]+", "-", name).strip("-") or "data"
+
+
+def _source(reading: Reading, folder: Path, parent: str) -> Iterator[str]:
+    settings, rows = reading.sample
+    [path] = settings.path
+    yield f"path: {_yaml(_from(folder, path))}"
+    for key in ("config", "encoding"):
+        if (value := getattr(settings, key)) not in (None, "utf-8"):
+            yield f"{key}: {_yaml(value)}"
+    if settings.records:
+        yield f"records: {_yaml(settings.records)}  # Where the rows are in the file (JMESPath)."
+    if FILL_IN in reading.columns.values():
+        yield f"# Replace each {FILL_IN} with the name of a column. The first row has:"
+        cells = list(flattened(rows[0]).items())[: 3 * _MOST_SHOWN]
+        yield from (f"#   {excerpt(name)}: {excerpt(cell)}" for name, cell in cells)
+    elif reading.unused:
+        yield f"# Not used: {listing(reading.unused, _MOST_SHOWN)}. Every response is trained on."
+    if reading.columns:
+        roles = ", ".join(f"{role}: {_yaml(name)}" for role, name in reading.columns.items())
+        yield f"columns: {{{roles}}}"
+    if reading.possible_labels is not None:
+        yield from _label(reading.possible_labels, len(rows), reading.kind)
+    if reading.kind == "plain" and parent == "cot-verify":
+        yield "verdict: false  # These rows have no label, and are trained as they are."
+
+
+def _label(possible: Mapping[str, Counter[str]], rows: int, kind: str) -> Iterator[str]:
+    what = "statement is true" if kind == "statement" else "solution is right"
+    yield f"# Replace {FILL_IN} with an expression that is true where the {what},"
+    yield f"# such as COLUMN == 'ok' or COLUMN == -1. In {rows:,} rows, these columns may tell:"
+    for name, values in list(possible.items())[:_MOST_SHOWN]:
+        shown = [
+            f"{_value(value)} ({count:,}×)" for value, count in values.most_common(_MOST_SHOWN)
+        ]
+        more = f" and {len(values) - _MOST_SHOWN:,} more" if len(values) > _MOST_SHOWN else ""
+        yield f"#   {_variable(name)}: {', '.join(shown)}{more}"
+    yield "# If the rows have no label, run `sft init` again with --plain."
+    yield f"label: {FILL_IN}"
+
+
+def _variable(column: str) -> str:
+    """How an expression refers to the column."""
+    first, *inner = column.split(".")
+    if plain_name(first).isidentifier() and all(key.isidentifier() for key in inner):
+        return ".".join((plain_name(first), *inner))
+    return "row" + "".join(f"[{key!r}]" for key in (first, *inner))
+
+
+def _value(text: str) -> str:
+    is_bare = re.fullmatch(r"-?[0-9.]+|true|false", text)
+    return text if is_bare else excerpt(text, 32) if text else "none"
+
+
+def _from(folder: Path, path: str) -> str:
+    """A local path as a recipe in `folder` names it: relative, if that is shorter."""
+    if not path.startswith("/"):
+        return path
+    relative = os.path.relpath(path, folder.resolve())
+    return min(f"./{relative}" if relative.startswith("~") else relative, path, key=len)
+
+
+def _yaml(text: str) -> str:
+    is_word = text.lower() in ("true", "false", "null")
+    is_plain = re.fullmatch(r"([A-Za-z_/]|\.\./)[\w./-]*", text) and not is_word
+    return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())

@@ -1,0 +1,100 @@
+"""What a file's columns are for, as far as that can be known from their names and values."""
+
+import re
+from collections import Counter
+from typing import Any, Literal, NamedTuple
+
+from sft_core.commands.init.sampling import Sample
+from sft_core.config.recipe import FILL_IN
+from sft_core.data import formats
+from sft_core.data.formats.cells import label_text, plain_name, truth_of
+from sft_core.data.nesting import flattened
+from sft_core.data.row_reader import VERDICT
+
+Kind = Literal["graded", "verdict", "statement", "plain"]
+
+# In order of preference.
+_ASKING = ("question", "problem", "prompt", "query", "instruction", "ask", "input")
+_ANSWERING = ("solution", "steps", "response", "completion", "reply", "output", "answer")
+_STATING = ("statement", "claim", "sentence", "text")
+_JUDGING = re.compile(
+    r"label|verdict|correct|grade\b|score|error|mistake|wrong|right|valid|rating|reward|judg|kto"
+)
+_LONGEST_LABEL = 30
+
+
+class Reading(NamedTuple):
+    sample: Sample
+    kind: Kind
+    columns: dict[str, str]
+    """The roles that the recipe has to name. A column that cannot be known is `FILL_IN`."""
+    possible_labels: dict[str, Counter[str]] | None = None
+    """If the user has to say what the label is: each column that may tell, with its values."""
+    unused: tuple[str, ...] = ()
+
+
+def reading_of(sample: Sample, plain: bool) -> Reading:
+    cells: dict[str, list[Any]] = {}
+    for row in map(flattened, sample.rows):
+        for name, cell in row.items():
+            cells.setdefault(name, []).append(cell)
+    own = dict.fromkeys(name for row in sample.rows for name in row)
+    fits = formats.fitting(own, {})
+    needs = fits[0][0].needs if len(fits) == 1 else ()
+    if needs not in ((), ("prompt", "response")) and "label" not in needs:
+        return Reading(sample, "plain", {})
+
+    asking, answering = _column(cells, _ASKING), _column(cells, _ANSWERING)
+    stating = None if asking and answering else _column(cells, _STATING)
+    others = [name for name in cells if name not in (asking, answering, stating)]
+    values = {name: _values(cells[name], len(sample.rows)) for name in others}
+    possible = {name: each for name, each in values.items() if not plain and _may_judge(name, each)}
+    if not possible:
+        is_verdict = answering and all(VERDICT.match(str(each)) for each in cells[answering])
+        columns = {"prompt": asking or FILL_IN, "response": answering or FILL_IN}
+        kind: Kind = "verdict" if is_verdict and not plain else "plain"
+        is_known = needs == ("prompt", "response")
+        return Reading(
+            sample, kind, {} if is_known else columns, unused=() if is_known else tuple(others)
+        )
+
+    kind = "statement" if stating and not answering else "graded"
+    columns = {"question": asking or FILL_IN, "solution": answering or FILL_IN}
+    columns = {"statement": stating} if kind == "statement" and stating else columns
+    # Only a column that is called `label`, and holds nothing but verdicts or choices, is no guess.
+    labels = next((each for name, each in possible.items() if plain_name(name) == "label"), None)
+    has_choices = kind == "statement" and "choices" in map(plain_name, own)
+    is_known = labels is not None and (has_choices or _are_verdicts(labels))
+    columns = {} if "label" in needs else columns
+    return Reading(sample, kind, columns, None if is_known else possible)
+
+
+def _column(cells: dict[str, list[Any]], names: tuple[str, ...]) -> str | None:
+    """The column that has the first of these names, or whose object has it: `question.text`."""
+    for wanted in names:
+        for place in (-1, 0):
+            found = [name for name in cells if plain_name(name.split(".")[place]) == wanted]
+            if len(found) == 1:
+                return found[0]
+    return None
+
+
+def _values(cells: list[Any], rows: int) -> Counter[str]:
+    texts = (
+        label_text(cell) if isinstance(cell, int | float | None) else str(cell) for cell in cells
+    )
+    return +(Counter(text.strip() for text in texts) + Counter({"": rows - len(cells)}))
+
+
+def _are_verdicts(values: Counter[str]) -> bool:
+    return all(truth_of(value) is not None for value in values if value) and any(values)
+
+
+def _may_judge(name: str, values: Counter[str]) -> bool:
+    if plain_name(name) == "label":
+        return True
+    if max(map(len, values)) > _LONGEST_LABEL:
+        return False
+    has_few_values = 2 <= len(values) <= 3 and values.total() >= 10
+    is_suspect = _JUDGING.search(plain_name(name)) or "-1" in values
+    return bool(is_suspect or has_few_values or (_are_verdicts(values) and values.total() > 2))

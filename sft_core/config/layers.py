@@ -1,0 +1,98 @@
+"""A layer is the settings of one recipe file, or a run's options, before they are validated."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from sft_core.base.errors import BadInput
+from sft_core.base.locations import made_absolute
+from sft_core.config.settings.train import CHAMPION
+
+Layer = dict[str, Any]
+Keys = tuple[str, ...]
+
+_PATH, _SOURCES = ("data", "path"), ("data", "sources")
+_SPLITS = (("splits", "train"), ("splits", "validation"))
+_PATH_KEYS = (("model", "name"), ("model", "chat_template"), ("train", "hostfile"))
+# These belong to one location, so they are dropped when a later layer names another.
+_OF_A_LOCATION = ("revision", "config", "splits")
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Layer:
+    merged = dict(base)
+    for key, value in over.items():
+        both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = merge(base[key], value) if both else value
+    return merged
+
+
+def nest(keys: Sequence[str], value: Any) -> Layer:
+    return reduce(lambda inner, key: {key: inner}, reversed(keys), value)
+
+
+def value_at(layer: Any, keys: Keys) -> Any:
+    for key in keys:
+        layer = layer.get(key) if isinstance(layer, dict) else None
+    return layer
+
+
+def overlay(base: Layer, over: Layer) -> Layer:
+    """Merge a later layer over an earlier one, less what the later one has made obsolete."""
+    if value_at(over, _PATH) and value_at(over, _SOURCES):
+        raise BadInput("data.path and data.sources are both set. Keep one of them.")
+    if value_at(over, _PATH):
+        base = _without(base, ("data",), ("sources",))
+    elif value_at(over, _SOURCES) and value_at(base, _PATH):
+        base = _without(base, ("data",), ("path", *_OF_A_LOCATION))
+    paths = ((*source, "path") for source in _named(over, _SOURCES))
+    for keys in (("model", "name"), _PATH, *paths):
+        old, new = value_at(base, keys), value_at(over, keys)
+        if old and new and old != new:
+            base = _without(base, keys[:-1], _OF_A_LOCATION)
+    return merge(base, over)
+
+
+def with_absolute_paths(layer: Layer, folder: Path) -> Layer:
+    def absolute(value: Any) -> Any:
+        if isinstance(value, list):
+            return [absolute(item) for item in value]
+        return made_absolute(value, folder) if isinstance(value, str) and value else value
+
+    trained = list(_named(layer, _SOURCES))
+    named = [*trained, ("validation", "reasoning"), *_named(layer, ("validation", "sets"))]
+    for keys in named:  # Expand a bare path, so that a later layer can merge settings into it.
+        if isinstance(path := value_at(layer, keys), str | list):
+            layer = merge(layer, nest(keys, {"path": path}))
+
+    paths: list[Keys] = [*_PATH_KEYS, _PATH, *((*source, "path") for source in named)]
+    splits = ((*source, *split) for source in (("data",), *trained) for split in _SPLITS)
+    # A split's name is not a path, even if a folder called `train` exists here.
+    paths += [keys for keys in splits if not str(value_at(layer, keys)).isidentifier()]
+    if value_at(layer, ("train", "init_from")) != CHAMPION:
+        paths.append(("train", "init_from"))
+    for keys in paths:
+        if (value := value_at(layer, keys)) is not None:
+            layer = merge(layer, nest(keys, absolute(value)))
+    return layer
+
+
+def sources_of(settings: Layer) -> list[Any]:
+    """The model and the data as they were written, which tell a trial from the recipe's own run."""
+    sections = (("data",), *_named(settings, _SOURCES))
+    keys = [(*section, *key) for section in sections for key in (("path",), *_SPLITS, ("config",))]
+    return [value_at(settings, each) for each in (("model", "name"), *keys)]
+
+
+def _named(layer: Layer, keys: Keys) -> Iterator[Keys]:
+    """The keys of each source or set under `keys`. A null removes one."""
+    if isinstance(entries := value_at(layer, keys), dict):
+        yield from ((*keys, name) for name, entry in entries.items() if entry is not None)
+
+
+def _without(layer: Layer, section: Keys, names: Keys) -> Layer:
+    if not section:
+        return {key: value for key, value in layer.items() if key not in names}
+    if not isinstance(inner := layer.get(section[0]), dict):
+        return layer
+    return layer | {section[0]: _without(inner, section[1:], names)}

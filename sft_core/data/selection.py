@@ -1,0 +1,166 @@
+"""Which rows are trained on and how often, which are held out, and which are dropped.
+
+Every choice is made by hash, never by position or chance, so a row keeps its split (its `side`)
+and its rank in the sampling order as the data grows. Only the hashes are held in memory.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from sft_core.base.errors import BadInput
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import DataSettings
+from sft_core.config.settings.data import Balance
+from sft_core.data.ledger import FATES
+from sft_core.data.tables import NO_LABEL, SPLITS
+
+# Undersampling keeps the lowest ids. Times this odd number, they are in an unrelated order.
+_ANOTHER_ORDER = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Share(Frozen):
+    """How much of one of `data.sources` to train on."""
+
+    name: str
+    weight: float = 1
+    max_rows: int | None = None
+
+
+class BalanceSettings(Frozen):
+    holdout: float
+    balance: Balance
+    max_rows: int | None
+    shares: tuple[Share, ...] | None = None
+
+    @classmethod
+    def of(cls, data: DataSettings) -> Self:
+        shares = tuple(
+            Share(name=name, weight=source.weight, max_rows=source.max_rows)
+            for name, source in data.sources.items()
+        )
+        return cls(
+            holdout=data.holdout,
+            balance=data.balance,
+            max_rows=data.max_rows,
+            shares=shares or None,
+        )
+
+
+def decide(
+    settings: BalanceSettings, keys: pd.DataFrame, contaminated: Collection[int] = ()
+) -> pd.DataFrame:
+    """The keys with each row's `fate`, and the `times` that it is seen in an epoch. The fate starts
+    as the side of the row's file, and ends as `train`, `holdout`, or why the row is dropped."""
+    shares = settings.shares or (Share(name="data"),)
+    weights = pd.Series(np.array([share.weight for share in shares])[keys.member], keys.index)
+    keys = keys.assign(fate=keys.fate.astype(pd.CategoricalDtype(list(FATES))), times=1)
+    _check_labels(settings, keys)
+    _split(keys, settings.holdout)
+    _drop_repeats(keys, weights)
+    keys.loc[(keys.fate == "train") & keys.question.isin(contaminated), "fate"] = "contaminated"
+    _check_sides(keys)
+
+    is_balanced = settings.balance != "none"
+    for member, share in enumerate(shares):
+        _cap(keys, keys.member == member, share.max_rows, is_balanced)
+    _weigh(keys, weights)
+    _check_sides(keys)
+    for side in {"none": (), "train": ("train",), "both": SPLITS}[settings.balance]:
+        _undersample(keys, side)
+    _cap(keys, True, settings.max_rows, is_balanced)
+    return keys
+
+
+def _split(keys: pd.DataFrame, holdout: float) -> None:
+    """A source that has a validation split keeps to it. The others are split by hash."""
+    given = keys[keys.fate == "holdout"]
+    for member, held in given.groupby("member"):
+        overlaps = keys.group.isin(held.group) | keys.id.isin(held.id)
+        keys.loc[(keys.member == member) & (keys.fate == "train") & overlaps, "fate"] = "leak"
+    is_picked = keys.group < np.uint64(holdout * 2**64)
+    keys.loc[is_picked & ~keys.member.isin(given.member.unique()), "fate"] = "holdout"
+    if keys.member.nunique() == 1:
+        return
+    # What one source holds out, all do. Each may have put the question in another group.
+    is_shared = keys.groupby("question").member.transform("nunique") > 1
+    while True:
+        held = keys.fate == "holdout"
+        follows = keys.group.isin(keys.group[held]) | keys.question.isin(
+            keys.question[held & is_shared]
+        )
+        if not (follows := follows & (keys.fate == "train")).any():
+            return
+        keys.loc[follows, "fate"] = "holdout"
+
+
+def _drop_repeats(keys: pd.DataFrame, weights: pd.Series) -> None:
+    """A row that several sources have stays in the one with the most weight, or else the first."""
+    order = np.lexsort((keys.group, keys.member, -weights))
+    remaining = keys[["id", "label"]].iloc[order[keys.fate.ne("leak").to_numpy()[order]]]
+    keys.loc[remaining.index[remaining.duplicated()], "fate"] = "repeats"
+    has_conflict = remaining.groupby("id").label.transform("nunique") > 1
+    keys.loc[remaining.index[has_conflict], "fate"] = "conflict"
+
+
+def _cap(keys: pd.DataFrame, among: pd.Series | bool, most: int | None, is_balanced: bool) -> None:
+    if not most:
+        return
+    rows = keys[(keys.fate == "train") & among].sort_values(["group", "id"])
+    if is_balanced:  # Take from each class in turn.
+        rows = rows.iloc[np.argsort(rows.groupby("label").cumcount().to_numpy(), kind="stable")]
+    keys.loc[rows.index[most:], "fate"] = "over_max_rows"
+
+
+def _weigh(keys: pd.DataFrame, weights: pd.Series) -> None:
+    """With a weight of 2.25, every row is seen twice, and a fixed quarter of them once more."""
+    fraction, whole = np.modf(weights)
+    draw = (keys.id.to_numpy() * _ANOTHER_ORDER >> np.uint64(11)) / 2**53
+    keys["times"] = (whole + (draw < fraction)).where(keys.fate == "train", 1).astype("int32")
+    keys.loc[keys.times == 0, "fate"] = "weighted_out"
+
+
+def _undersample(keys: pd.DataFrame, side: str) -> None:
+    """Until an epoch sees each label as often as the rarest. Rows without one all stay."""
+    rows = keys.loc[(keys.fate == side) & (keys.label != NO_LABEL), ["id", "label", "times"]]
+    rows = rows.sort_values("id")
+    times = rows.groupby("label").times
+    seen_before = times.cumsum() - rows.times
+    keys.loc[rows.index[seen_before >= times.sum().min()], "fate"] = "undersampled"
+
+
+def _check_sides(keys: pd.DataFrame) -> None:
+    check_sides({side: set(keys.label[keys.fate == side].unique()) for side in SPLITS})
+
+
+def check_sides(labels: Mapping[str, set[int]]) -> None:
+    """Refuse a split that is empty or has only one class, given the labels on each side."""
+    for side in SPLITS:
+        advice = "Add rows, or " + ("raise" if side == "holdout" else "lower") + " data.holdout."
+        name = "held-out" if side == "holdout" else "training"
+        if not labels[side]:
+            raise BadInput(f"No {name} rows are left: the {side} split came out empty. {advice}")
+        if len(classes := labels[side] - {NO_LABEL}) == 1:
+            raise BadInput(f"The {name} rows are all of one class, label {min(classes)}. {advice}")
+    if labels["holdout"] == {NO_LABEL} != labels["train"]:
+        raise BadInput(f"None of the rows that have a label is held out. {advice}")
+
+
+def _check_labels(settings: BalanceSettings, keys: pd.DataFrame) -> None:
+    kinds = keys.label.eq(NO_LABEL).groupby(keys.member).nunique()
+    for member in kinds.index[kinds > 1]:
+        key = f"data.sources.{settings.shares[member].name}" if settings.shares else "data.path"
+        raise BadInput(
+            f"{key} mixes rows that have a label with rows that have none. "
+            "To train on both kinds, name each in data.sources."
+        )
+    labels = set(keys.label.unique())
+    if labels == {NO_LABEL} and settings.balance != "none":
+        raise BadInput(
+            f"data.balance is {settings.balance}, but the rows have no labels. "
+            "Use the chat recipe, or --set data.balance=none"
+        )
+    if len(classes := labels - {NO_LABEL}) == 1:
+        raise BadInput(f"Only one class is present: every row has label {min(classes)}.")

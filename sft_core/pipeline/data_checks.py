@@ -1,0 +1,55 @@
+"""What a run notes and checks about its data as a whole, once every row is tokenized."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+from sft_core.base.errors import BadInput, Failure
+from sft_core.data.overlap import LISTING, overlaps_with
+from sft_core.data.source import Mix, Source
+from sft_core.data.summary import changes_since, summary_in, summary_of
+from sft_core.pipeline.step import Run
+from sft_core.store import Home, Output
+from sft_core.store.champions import read_champions
+from sft_core.store.data_summary import DataSummary
+from sft_core.store.runs import read_run
+
+log = logging.getLogger(__name__)
+
+
+def summarize(
+    run: Run, source: Source | Mix, overlap: Output | None, outputs: Sequence[Output]
+) -> DataSummary:
+    """`outputs` are those of the data steps, in order."""
+    summary = summary_of(run.recipe.data, source, [each.figures for each in outputs])
+    if overlap:
+        training_rows = run.latest["template"].folder / "rows/train.parquet"
+        summary = summary.but(overlap=tuple(overlaps_with(overlap, training_rows)))
+    if then := _champions_data(run.home, run.resolved.track):
+        summary = summary.but(changes=changes_since(then, summary))
+    return summary
+
+
+def check_sources(summary: DataSummary, overlap: Output | None) -> None:
+    for source in summary.sources:
+        if source.weight and not (source.train or source.holdout):
+            raise BadInput(
+                f"data.sources.{source.name} ends up with no rows: each is too long for "
+                "data.max_length, or is set aside. `sft preview` shows why."
+            )
+        if source.weight and not source.train:
+            log.warning("data.sources.%s has only held-out rows, and none to train on", source.name)
+    for each in summary.overlap:
+        if each.in_training and overlap:
+            log.warning(
+                f"{each.in_training:,} of the {each.questions:,} questions of {each.name} are in "
+                f"{each.training_rows:,} training rows. data.decontaminate leaves those out. "
+                f"They are listed in {overlap.folder / LISTING}"
+            )
+
+
+def _champions_data(home: Home, track: str) -> DataSummary | None:
+    with suppress(Failure, OSError, ValueError):  # A damaged file costs only the comparison here.
+        if champion := read_champions(home, track).current:
+            return summary_in(read_run(home, champion.run))
+    return None
