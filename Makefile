@@ -48,6 +48,7 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.training $(if $(GRADED),--graded $(GRADED))
 	$(BIN)/python -m benchmarks.pipeline $(if $(GRADED),--graded $(GRADED))
+	$(BIN)/python -m benchmarks.nights
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/settings_reference.py > docs/settings.md

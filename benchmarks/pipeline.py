@@ -7,27 +7,23 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
-import psutil
 import typer
 from tokenizers import Tokenizer
 
 from benchmarks import workloads
-from sft_core.data.tables import read_blocks
-from sft_core.host.processes import free_port
+from benchmarks.data_steps import SFT, run_data_steps, serving
+from sft_core.data.tables import read_blocks, rows_in
 from sft_core.store.home import Home
 from sft_core.text.rendering import Rendered
 
-_SFT = str(Path(sys.executable).parent / "sft")
 _EVERY_ROW = {"balance": "none"}
 
 
@@ -59,9 +55,9 @@ def text_steps(folder: Path, graded: Path, rounds: int, rows: int = 150_000) -> 
         text, _ = steps["template"].part("rows"), steps["tokenize"]
         ours = time.perf_counter() - started
         blocks = [
-            [Rendered.model_validate_json(row.body).passages[0].text for row in block]
+            [Rendered.model_validate_json(row.body).passages[0].text for row in rows_in(block)]
             for table in text.path.iterdir()
-            for block in read_blocks(table)
+            for _, block in read_blocks(table)
         ]
         limit = sum(_seconds(partial(bare.encode_batch_fast, block)) for block in blocks)
         done = sum(map(len, blocks))
@@ -76,25 +72,10 @@ def growth(folder: Path, rows: int = 340_000) -> None:
     times = []
     for size in (rows // 10, rows):
         data = workloads.write(folder / "long.jsonl", workloads.long_solutions(size))
-        options = ["--model", workloads.SMALL_MODEL, "--data", str(data), "--until", "tokenize"]
-        run = psutil.Popen(
-            [_SFT, "run", "cot-verify", *options, "--json"],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
-        peak = 0
-        while run.poll() is None:
-            with suppress(psutil.Error):
-                family = (run, *run.children(recursive=True))
-                peak = max(peak, sum(process.memory_info().rss for process in family))
-            time.sleep(0.2)
-        record = json.load(run.stdout)
-        times.append(sum(step["seconds"] for step in record["steps"]))
-        tokens = record["steps"][3]["figures"]["tokens"]
-        print(
-            f"data steps, {size:,} rows, {tokens:,} tokens: {times[-1]:.1f} s, {peak / 1e9:.2f} GB",
-            flush=True,
-        )
+        run = run_data_steps(data)
+        times.append(run.seconds)
+        tokens = run.steps[-1]["figures"]["tokens"]
+        print(f"data steps, {size:,} rows, {tokens:,} tokens: {run}", flush=True)
     print(f"ten times the rows take {times[1] / times[0]:.1f} times as long")
 
 
@@ -105,7 +86,7 @@ def start_up() -> None:
         ("a fully cached run", ["run", "cot-verify", "--demo", *short]),
         ("sft --help", ["--help"]),
     ):
-        call = partial(subprocess.run, [_SFT, *command], capture_output=True, text=True)
+        call = partial(subprocess.run, [SFT, *command], capture_output=True, text=True)
         if (first := call()).returncode not in (0, 3):
             raise SystemExit(first.stderr)
         times = [_seconds(call) for _ in range(5)]
@@ -130,18 +111,10 @@ def main(
         if parts == {"text"}:
             return
         os.environ["SFT_HOME"] = str(folder / "home")
-        os.environ.pop("PREFECT_API_URL", None)
-        server = subprocess.Popen(
-            [_SFT, "serve", "chat", "--port", str(free_port())], stdout=subprocess.DEVNULL
-        )
-        try:
-            subprocess.run([_SFT, "env"], capture_output=True, check=True)
+        with serving():
             start_up()  # It also fetches the tokenizer, whose fixed cost would flatter the growth.
             if "growth" in parts:
                 growth(folder)
-        finally:
-            server.terminate()
-            server.wait()
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from benchmarks import workloads
-from sft_core.config.recipe import merge
+from sft_core.config.layers import merge
 from sft_core.host.hardware import gpus, precision_for
 from sft_core.host.workers import Worker, run_workers
 from sft_core.store.home import Home

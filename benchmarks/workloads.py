@@ -33,6 +33,20 @@ def long_solutions(count: int) -> Iterator[dict[str, Any]]:
             yield {"question": question, "solution": solution, "label": label}
 
 
+def word_problems(count: int, per_question: int, seed: int = 0) -> Iterator[dict[str, Any]]:
+    """Graded solutions as long as GSM8K's: questions of 50 words, and 270 tokens a row."""
+    random = Random(seed)
+
+    def sentences(number: int) -> str:
+        parts = ((_text(random, 8), random.randint(2, 99), _text(random, 3)) for _ in range(number))
+        return " ".join(f"{start.capitalize()} {figure} {end}." for start, figure, end in parts)
+
+    for index in range(count):
+        if index % per_question == 0:
+            question = sentences(4) + " How many?"
+        yield {"question": question, "solution": sentences(8), "label": random.random() < 0.4}
+
+
 def conversations(count: int) -> Iterator[dict[str, Any]]:
     """Each has a system prompt of its own, so that not even that is shared."""
     random = Random(0)
