@@ -33,7 +33,10 @@ class Reuse:
                 self._take_from(index, np.load(folder / self._file), in_order)
         self.new_rows = int((self.outputs == NEW).sum())
         if reused := len(self.hashes) - self.new_rows:
-            log.info(f"{table.stem}: {reused:,} rows are reused, and {self.new_rows:,} are new")
+            side = "training" if table.stem == "train" else "held-out"
+            log.info(
+                f"{reused:,} of {len(self.hashes):,} {side} rows were done before, and are reused"
+            )
 
     def new_rows_by_block(self) -> Iterator[list[Row]]:
         for places, block in read_blocks(self._table):

@@ -31,7 +31,8 @@ class League:
     def __init__(self, folder, base, data, **settings):
         self.home, self.track, self.before_scoring = Home(folder / "home"), "mine", None
         self.notes_row_ids = True
-        own = {"model": {"name": str(base)}, "data": {"path": str(data), "holdout": 0.5}}
+        data = data if isinstance(data, dict) else {"path": str(data)}
+        own = {"model": {"name": str(base)}, "data": data | {"holdout": 0.5}}
         self._settings, self._file = merge(own, settings), folder / "mine.yaml"
 
     @property
@@ -96,6 +97,7 @@ def _score(settings, output, rows, adapter=None, **_):
         ["id", "group", "label"]
     ]
     is_right = table.group.rank(method="dense", pct=True) <= accuracy
-    choices = list(np.eye(2)[np.where(is_right, table.label, 1 - table.label)])
-    table.assign(choices=choices, loss=1.0, tokens=1, bytes=1).to_parquet(output / SCORES)
+    choices = list(np.eye(2)[np.where(is_right, table.label, 1 - table.label) % 2])
+    loss = np.where(table.label < 0, 2.0, 1.0)
+    table.assign(choices=choices, loss=loss, tokens=1, bytes=1).to_parquet(output / SCORES)
     return {}

@@ -30,20 +30,18 @@ class Sample(NamedTuple):
 
 def sample_of(settings: DataSettings) -> Sample:
     rows = _rows(settings)
-    if len(rows) == 1 and not formats.fitting(rows[0], {}) and _is_json(settings):
-        # A wrapper was taken for a row. `@` gives the whole document, which may be more than that.
-        [document] = _rows(settings.but(records="{all: @}"))[:1] or [{"all": rows[0]}]
-        found = [each for each in _nested(document["all"], "", _DEEPEST) if _has_texts(each[1])]
+    if not rows:
+        raise BadInput(f"There are no readable rows in {settings.path[0]}.")
+    may_wrap_rows = not formats.fitting(rows[0], {}) and (len(rows) == 1 or not _has_texts(rows))
+    if may_wrap_rows and format_of(settings.path[0]) == "json":
+        found = []
+        for row in _rows(settings.but(records="{document: @}"))[:1]:
+            start = "[]" if isinstance(row["document"], list) else ""
+            found = [each for each in _nested(row["document"], start) if _has_texts(each[1])]
         if found:
             expression, rows = max(found, key=lambda each: ("train" in each[0], len(each[1])))
             settings = settings.but(records=expression)
-    if not rows:
-        raise BadInput(f"There are no readable rows in {settings.path[0]}.")
     return Sample(settings, rows[:_ROWS])
-
-
-def _is_json(settings: DataSettings) -> bool:
-    return format_of(settings.path[0]) == "json"
 
 
 def _rows(settings: DataSettings) -> list[dict[str, Any]]:
@@ -65,7 +63,9 @@ def _rows(settings: DataSettings) -> list[dict[str, Any]]:
     return rows
 
 
-def _nested(document: Any, path: str, depth: int) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+def _nested(
+    document: Any, path: str, depth: int = _DEEPEST
+) -> Iterator[tuple[str, list[dict[str, Any]]]]:
     """Each JMESPath expression below `path` that gives a list of objects, with those objects."""
     found = jmespath.search(path, document) if path else document
     objects = [

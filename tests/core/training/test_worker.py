@@ -24,7 +24,7 @@ from sft_core.training.job import Job
 from sft_core.training.oom_fallback import OomFallback
 from tests.support.many_jobs import Jobs
 from tests.support.models import own_losses, save_model, tiny_gemma3, with_own_code
-from tests.support.pipeline import ROOT, Prepared, recipe_of
+from tests.support.pipeline import ROOT, Prepared, mix_of, recipe_of
 from tests.support.rows import graded, write_jsonl
 from tests.support.tokenizers import tokenizer_for
 
@@ -103,9 +103,8 @@ class Bench:
         for layer in (*layers, {"train": train}):
             overrides = merge(overrides, layer)
         model = model or self.model_folder(R1, "qwen2")
-        step = Prepared(
-            self.home, recipe_of(recipe, model, data or self.data, **overrides), True
-        ).train
+        build = mix_of if isinstance(data, dict) else recipe_of
+        step = Prepared(self.home, build(recipe, model, data or self.data, **overrides), True).train
         self.jobs[name] = Job(
             settings=step.settings,
             output=self.folder / name / "output",
@@ -148,6 +147,31 @@ def one(bench):
     bench.add("sgd", SGD)
     bench.add("whole", RESUMABLE)
     bench.add("resumed", RESUMABLE, work="whole")
+    worked = [{"prompt": f"hello {n}", "response": "world"} for n in range(8)]
+    mix = {
+        "once": {"path": bench.data, "max_rows": 4},
+        "thrice": {
+            "path": write_jsonl(bench.folder / "b.jsonl", graded(9, 50)),
+            "max_rows": 2,
+            "weight": 3,
+        },
+        "half": {
+            "path": write_jsonl(bench.folder / "c.jsonl", worked),
+            "verdict": False,
+            "weight": 0.5,
+        },
+    }
+    bench.add("mix", RESUMABLE, data=mix)
+    bench.add("mix-resumed", RESUMABLE, data=mix, work="mix")
+    bench.add(
+        "mix-plain",
+        RESUMABLE,
+        {"lora": {"dropout": 0}},
+        data=mix,
+        share_prefixes=False,
+        batch_size=16,
+    )
+    bench.add("mix-tree", RESUMABLE, {"lora": {"dropout": 0}}, data=mix, batch_size=16)
     bench.add("other-stage", RESUMABLE, work="whole", zero_stage=1)
     bench.add("tracked", report_to=list(filter(find_spec, TRACKERS)))
     bench.add("qlora", {"model": {"quantize": "4bit"}}, max_steps=8)
@@ -343,6 +367,20 @@ def test_a_run_resumed_in_its_second_epoch_ends_at_the_same_weights(one):
     assert one["resumed"].figures["resumed_from"] == 4
     assert one["resumed"].figures["tokens"] == one["whole"].figures["tokens"]
     assert_same_weights(one["whole"], one["resumed"])
+
+
+def test_a_weighted_mix_resumes_to_the_same_weights(one):
+    assert one["mix-resumed"].figures["resumed_from"] == 4
+    assert_same_weights(one["mix"], one["mix-resumed"])
+
+
+def test_a_row_that_a_step_has_three_times_counts_three_times_in_a_tree(one):
+    rows = TokenRows(one["mix-tree"].job.rows)
+
+    assert len(rows) - len(rows.distinct) == 4 and len(rows) <= 16
+    assert one["mix-tree"].history("loss") == pytest.approx(
+        one["mix-plain"].history("loss"), rel=1e-4
+    )
 
 
 @two_ranks

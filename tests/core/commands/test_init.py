@@ -1,0 +1,143 @@
+"""`sft init`, and then `sft preview`."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from deployments.previewing import print_json_lines, print_rows
+from sft_core.base.errors import BadInput
+from sft_core.commands.init import write_recipe
+from sft_core.commands.preview import Preview
+from sft_core.config.recipe import Request, resolve
+from tests.support.rows import graded, public_file, write_jsonl
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def init(*files, out=None, plain=False):
+    return write_recipe(list(map(str, files)), out and Path(out), plain, "utf-8", None)
+
+
+@pytest.fixture
+def preview(home, model_folder):
+    def run(recipe, *filled_in):
+        for value in filled_in:
+            recipe.write_text(recipe.read_text().replace(": FILL_IN", f": {value}", 1))
+        return Preview(home, resolve(Request(recipe=str(recipe), model=str(model_folder()))).recipe)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "has_labels"),
+    [
+        ("alpaca.json", False),
+        ("facts.csv", True),
+        ("gsm8k_graded.jsonl", True),
+        ("gsm8k_problems.jsonl", False),
+        ("prompt_completion.jsonl", False),
+        ("proofs.csv", False),
+        ("sharegpt.json", False),
+        ("tool_calls.json", False),
+    ],
+)
+def test_a_public_file_previews_at_once(preview, name, has_labels):
+    row = next(iter(preview(init(public_file(name)))))
+
+    assert row.label >= 0 if has_labels else row.label == -1
+    assert row.sequences or "too long" in row.rejected
+
+
+def test_positions_stop_at_the_marked_line_which_shows_them(preview):
+    recipe = init(public_file("mr_gsm8k.json"))
+
+    assert "#   label: -1 (693×), 0 (144×)" in recipe.read_text()
+    with pytest.raises(BadInput, match=r"data\.label is still FILL_IN"):
+        preview(recipe)
+    assert next(iter(preview(recipe, "label == -1"))).label in (0, 1)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"is_wrong": [True, False]},
+        {"label": [0, 2]},
+        {"Mark": ["A", "F"]},
+        {"at": [-1, 7]},
+        {"Error Step": [None, 3]},
+    ],
+)
+def test_a_label_is_never_guessed(tmp_path, preview, cells):
+    [(column, values)] = cells.items()
+    rows = [{"question": f"q{n}", "solution": "s", column: values[n % 2]} for n in range(12)]
+    file = write_jsonl(tmp_path / "rows.jsonl", rows)
+
+    assert "label: FILL_IN" in init(file).read_text()
+    assert {row.label for row in preview(init(file, out="plain.yaml", plain=True))} == {-1}
+
+
+def test_unknown_columns_are_marked_and_their_text_stays_in_the_comment(tmp_path, preview):
+    recipe = init(
+        write_jsonl(
+            tmp_path / "rows.jsonl", [{"a": "x\nmodel: evil\u2028y: z", "b\n": "hello"}] * 2
+        )
+    )
+
+    with pytest.raises(BadInput, match=r"data\.columns\.prompt is still FILL_IN"):
+        preview(recipe)
+    assert all(row.sequences for row in preview(recipe, "a", "b"))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "records"),
+    [
+        (lambda rows: {"q-1": rows[:2], "q-2": rows[2:]}, "*[]"),
+        (
+            lambda rows: {"meta": {"n": 1}, "the data": {"a": rows[:2], "b": rows[2:]}},
+            '"the data".*[]',
+        ),
+        (lambda rows: {"test": rows * 2, "train": rows}, "train[]"),
+        (lambda rows: {"v": 1, "sets": [{"rows": rows[:2]}, {"rows": rows[2:]}]}, "sets[].rows[]"),
+    ],
+)
+def test_nested_rows_are_found(tmp_path, preview, wrap, records):
+    (tmp_path / "rows.json").write_text(json.dumps(wrap(graded(3))))
+    shown = preview(init("rows.json"))
+
+    assert shown.recipe.data.records == records
+    assert [row.label for row in shown] == [1, 0] * 3
+
+
+def test_several_files_become_sources_that_the_preview_names(tmp_path, preview, capsys):
+    write_jsonl(tmp_path / "my data/rows.jsonl", graded(2))
+    pd.DataFrame({"Problem": ["hello"], "Answer": ["world"]}).to_excel(
+        tmp_path / "rows.xlsx", index=False
+    )
+    write_jsonl(tmp_path / "true.jsonl", [{"item": {"ask": "hello", "reply": "Yes"}}])
+    shown = preview(init("my data", "rows.xlsx", "true.jsonl", out="recipes/a (1).yaml"))
+    print_json_lines(shown, None)
+    lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    print_rows(shown, 1)
+    printed = capsys.readouterr().out
+
+    assert [(each["row"], each["source"]) for each in lines] == list(
+        enumerate(["my-data"] * 4 + ["rows", "true"], start=1)
+    )
+    assert [row.label for row in shown] == [1, 0, 1, 0, -1, 1]
+    trained = [sum(label >= 0 for label in each["labels"]) for each in lines]
+    assert f"{sum(trained[:4]) / sum(trained):.1%}" in printed.splitlines()[-5]
+
+
+def test_nothing_is_overwritten(tmp_path):
+    file = write_jsonl(tmp_path / "rows.jsonl", graded(2))
+    init(file).write_text("mine")
+
+    for out in (None, file):
+        with pytest.raises(BadInput, match="exists, and is left as it is"):
+            init(file, out=out)
+    assert (tmp_path / "rows.yaml").read_text() == "mine"

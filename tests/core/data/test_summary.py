@@ -1,0 +1,45 @@
+"""What has changed since the champion's data."""
+
+from sft_core.data.summary import changes_since
+from sft_core.operations.notify import message
+from sft_core.store.data_summary import DataSummary, SourceSummary
+from sft_core.store.runs import RunRecord
+
+
+def data(mean_tokens=100, **sources):
+    each = (
+        SourceSummary(name=name, rows=wrong + right, labels={"0": wrong, "1": right}, **dict(more))
+        for name, (wrong, right, *more) in sources.items()
+    )
+    return DataSummary(sources=tuple(each), mean_tokens=mean_tokens)
+
+
+def test_each_change_is_a_sentence():
+    then = data(grown=(500, 500), shrunk=(5, 5), edited=(5, 5, ("version", "a")), gone=(1, 0))
+    now = data(
+        120.5,
+        grown=(500, 1500, ("weight", 2)),
+        shrunk=(5, 4),
+        edited=(5, 5, ("version", "b")),
+        new=(2, 2),
+    )
+
+    assert changes_since(then, now) == (
+        "The source grown gained 1,000 rows (1,000 → 2,000).",
+        "The source grown has the weight 2, and had 1.",
+        "The source shrunk lost 1 row (10 → 9).",
+        "The source edited has as many rows as before, but its files have changed.",
+        "The source new is new, with 4 rows.",
+        "The source gone is gone, with its 1 row.",
+        "The share of label 1 went from 50.0% to 74.7% of the labelled rows.",
+        "The mean length went from 100.0 to 120.5 tokens.",
+    )
+    assert changes_since(then, then) == ("No source gained or lost rows.",)
+
+
+def test_the_webhook_says_what_changed():
+    changed = data(a=(1, 1)).but(changes=("The source a gained 1 row (1 → 2).",))
+    record = RunRecord(id="a", recipe="mine", started="2026-01-01T00:00Z", data=changed)
+
+    assert "Since the champion's data: The source a gained 1 row" in message(record)["text"]
+    assert message(record)["run"]["data"]["sources"][0]["rows"] == 2

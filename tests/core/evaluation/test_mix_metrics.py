@@ -1,0 +1,62 @@
+"""Validating a model that is trained on rows with a label and rows without."""
+
+import pytest
+
+from sft_core.base.errors import BadInput
+from sft_core.evaluation.limits import check_names
+from sft_core.evaluation.report import tables
+from sft_core.evaluation.report.summary import decision_summary, in_markdown
+from tests.support.league import League
+from tests.support.rows import graded, write_jsonl
+
+
+@pytest.fixture
+def league(tmp_path, model_folder):
+    worked = [{"prompt": f"hello {n}", "response": "world"} for n in range(100)]
+    sources = {
+        "worked": {"path": str(write_jsonl(tmp_path / "worked.jsonl", worked)), "verdict": False},
+        "graded": {"path": str(write_jsonl(tmp_path / "graded.jsonl", graded(100))), "weight": 2},
+    }
+    return League(tmp_path, model_folder(), {"sources": sources})
+
+
+def test_the_gate_judges_the_labelled_rows_and_the_others_have_their_own_metrics(league):
+    found = league.night(0.9, validation={"max_rows": 80})
+    by_source = {each.value: each for each in found.slices}
+
+    assert found.decision.promoted and (found.decision.metric, found.decision.groups) == (
+        "accuracy",
+        40,
+    )
+    assert (found.metrics["loss"], found.metrics["plain.loss"]) == (1, 2)
+    assert found.candidate.form.kind == "graded"
+    assert (
+        by_source["graded"].rows == 80
+        and by_source["graded"].metrics["accuracy"] == found.metrics["accuracy"]
+    )
+    assert by_source["worked"].rows > 30 and "accuracy" not in by_source["worked"].metrics
+    assert "Held-out rows without a label" in decision_summary(
+        found.decision, found.metrics, found.reference
+    )
+    shown = in_markdown(tables.slice_tables(found.slices, "accuracy", "Base"))
+    assert (
+        "| Loss per byte | 2.000 | 2.000 |" in shown
+        and "` graded ` | 80 | Balanced accuracy" in shown
+    )
+
+
+def test_a_limit_guards_the_rows_without_a_label(league):
+    assert league.night(0.9, gate={"max": {"plain.loss": 1.5}}).decision.verdict == "out-of-limits"
+    check_names(league.recipe)
+    with pytest.raises(BadInput, match=r"plain\.loss is not a metric"):
+        check_names(league.recipe, plain=False)
+
+
+def test_a_champion_with_another_prompt_reads_every_source_its_own_way(league):
+    league.night(0.9)
+    found = league.night(
+        0.9, data={"strip_thinking": True, "prompt_template": "{{ solution }}{{ question }}"}
+    )
+
+    assert found.against and league.found.left_out == 0
+    assert {each.value for each in found.slices} == {"worked", "graded"}
