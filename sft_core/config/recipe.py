@@ -196,8 +196,8 @@ def _validate(settings: Layer) -> Recipe:
     for key, _, value in changed_keys({}, {"data": settings.get("data")}):
         if value == FILL_IN:
             raise BadInput(
-                f"{key} is still {FILL_IN}, as `sft init` left it. The comment above that line of "
-                "the recipe shows the values in the file, and says what to write."
+                f"{key} is still {FILL_IN}, as `sft init` left it. The comment at that line of "
+                "the recipe shows what it saw in the file, and says what to write."
             )
     try:
         recipe = Recipe.model_validate(settings)

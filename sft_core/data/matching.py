@@ -2,18 +2,18 @@
 
 The rule is Tülu 3's: more than half of the question's words lie in 8-grams that the text has too.
 A short question has to match word for word. Two things are added. A problem with other numbers is
-another problem. And an instruction that many of the questions share is not part of any of them.
+another problem. And an instruction that most of the questions share is not part of any of them.
 """
 
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 N = 8
-_MOST_THAT_SHARE_A_PHRASE = 20
+# A question without numbers is looked up by its 8-grams, except those that more than this share.
+_RARE = 50
 
 Gram = tuple[str, ...]
 
@@ -33,79 +33,96 @@ _IN_DIGITS = (
     | {"half": "0.5", "twice": "2", "double": "2", "thrice": "3", "triple": "3"}
 )
 _PUNCTUATED_NUMBER = re.compile(r"\d[,.]\d")
+_NUMBERING = re.compile(r"\s*(question|problem|exercise|q)?\s*\d+[.):]\s", re.IGNORECASE)
 
 
-def words_of(text: str) -> list[str]:
+class Text:
     """Words, numbers and operators, whatever their case and punctuation. `Three` is `3`."""
-    text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
-    words = _WORD.findall(text)
-    if _PUNCTUATED_NUMBER.search(text):
-        words = [word if word.isalpha() else _plain_number(word) for word in words]
-    return list(map(_IN_DIGITS.get, words, words))
+
+    def __init__(self, text: str) -> None:
+        self.numbering = found[0] if (found := _NUMBERING.match(text)) else ""
+        text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
+        words = _WORD.findall(text)
+        if _PUNCTUATED_NUMBER.search(text):
+            words = [word if word.isalpha() else _plain_number(word) for word in words]
+        self.words: list[str] = list(map(_IN_DIGITS.get, words, words))
+
+    def grams(self) -> Iterator[Gram]:
+        return zip(*(self.words[start:] for start in range(N)), strict=False)
 
 
-class _Question(NamedTuple):
-    words: list[str]
-    own: set[int]
-    """The positions of the words that are in no stock phrase."""
+class _Question:
+    def __init__(self, index: int, text: Text, instruction: set[Gram]) -> None:
+        self.index, self._words, self.grams = index, text.words, list(text.grams())
+        shared = _covered(at for at, gram in enumerate(self.grams) if gram in instruction)
+        self._numbering = range(len(Text(text.numbering).words))
+        self._own = set(range(len(text.words))) - shared - set(self._numbering)
+        self.numbers = {self._words[at] for at in self._own if _is_number(self._words[at])}
+
+    def is_asked_in(self, text: Text, places: Mapping[Gram, int]) -> bool:
+        """`places` has the position of each of the text's 8-grams."""
+        starts = [at for at, gram in enumerate(self.grams) if gram in places]
+        covered = _covered(starts)
+        if len(self._own) < N:  # Too short to be reworded and still be told from others.
+            is_alike = self._own <= covered and 2 * len(covered) > len(self._words)
+        else:
+            is_alike = 2 * len(self._own & covered) > len(self._own)
+        if not is_alike:
+            return False
+        theirs = [places[self.grams[at]] for at in starts]
+        return self._has_same_numbers(text, text.words[min(theirs) : max(theirs) + N])
+
+    def _has_same_numbers(self, text: Text, passage: list[str]) -> bool:
+        """The text has each of the question's numbers, and its matching passage has no other.
+        They come in the same order or, if sentences were moved, each beside a word that it had."""
+        words, given = self._words, _numbers(text.words)
+        counted = self._own.union(self._numbering if text.numbering else ())
+        asked = [at for at in sorted(counted) if _is_number(words[at])]
+        has_all = Counter(words[at] for at in asked) <= Counter(given)
+        if not (has_all and Counter(_numbers(passage)) <= Counter(_numbers(words))):
+            return False
+        remaining, pairs = iter(given), set(pairwise(text.words))
+        if all(words[at] in remaining for at in asked):
+            return True
+        return all(pairs.intersection(pairwise(words[max(at - 1, 0) : at + 2])) for at in asked)
 
 
 class Benchmark:
     def __init__(self, questions: Sequence[str]) -> None:
-        texts = list(map(words_of, questions))
-        shares = Counter(gram for words in texts for gram in set(_grams(words)))
-        most = max(2, min(_MOST_THAT_SHARE_A_PHRASE, len(texts) // 2))
-        self._questions: list[_Question] = []
+        texts = list(map(Text, questions))
+        shares = Counter(gram for text in texts for gram in set(text.grams()))
+        instruction = {gram for gram, count in shares.items() if count > max(2, len(texts) / 2)}
+        self._grams = shares.keys() - instruction
         self._exact: dict[Gram, list[int]] = defaultdict(list)
-        self._places: dict[Gram, list[tuple[int, int]]] = defaultdict(list)
-        for index, words in enumerate(texts):
-            grams = list(enumerate(_grams(words)))
-            own = set(range(len(words))) - _covered(at for at, gram in grams if shares[gram] > most)
-            self._questions.append(_Question(words, own))
-            if words:
-                self._exact[tuple(words)].append(index)
-            for at, gram in grams:
-                if len(own) >= N and shares[gram] <= most:
-                    self._places[gram].append((index, at))
+        # Each question is listed under something that any text that asks it must have.
+        self._candidates: dict[str | Gram, list[_Question]] = defaultdict(list)
+        indexed = [_Question(index, text, instruction) for index, text in enumerate(texts)]
+        uses = Counter(number for question in indexed for number in question.numbers)
+        for question, text in zip(indexed, texts, strict=True):
+            if text.words:
+                self._exact[tuple(text.words)].append(question.index)
+            rarest_number = sorted(question.numbers, key=uses.__getitem__)[:1]
+            for key in rarest_number or {each for each in question.grams if shares[each] <= _RARE}:
+                self._candidates[key].append(question)
 
-    def asked_in(self, words: list[str]) -> set[int]:
+    def asked_in(self, text: Text) -> set[int]:
         """The indexes of the questions that a text asks."""
-        found = set(self._exact.get(tuple(words), ()))
-        if self._places.keys().isdisjoint(_grams(words)):
+        found = set(self._exact.get(tuple(text.words), ()))
+        if self._grams.isdisjoint(text.grams()):
             return found
-        shared: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        for ours, gram in enumerate(_grams(words)):
-            for index, theirs in self._places.get(gram, ()):
-                shared[index].append((ours, theirs))
-        for index, places in shared.items():
-            question = self._questions[index]
-            if 2 * len(question.own & _covered(at for _, at in places)) > len(question.own):
-                passage = words[places[0][0] : places[-1][0] + N]
-                if _has_same_numbers(question.words, words, passage):
-                    found.add(index)
-        return found
+        numbers = set(_numbers(text.words))
+        places = {gram: at for at, gram in enumerate(text.grams())}
+        keys = self._candidates.keys() & (*numbers, *places)
+        likely = {each for key in keys for each in self._candidates[key] if each.numbers <= numbers}
+        return found | {each.index for each in likely if each.is_asked_in(text, places)}
 
 
-def _has_same_numbers(question: list[str], text: list[str], passage: list[str]) -> bool:
-    """The text has each of the question's numbers, and the passage that is like it has no other.
-    They come in the same order or, if sentences were moved, each beside a word that it had."""
-    asked, given = _numbers(question), _numbers(text)
-    if not Counter(_numbers(passage)) <= Counter(asked) <= Counter(given):
-        return False
-    remaining = iter(given)
-    if all(number in remaining for number in asked):
-        return True
-    pairs = set(pairwise(text))
-    around = zip(["", *question], question, [*question[1:], ""], strict=False)
-    return all(
-        (before, word) in pairs or (word, after) in pairs
-        for before, word, after in around
-        if word[0].isdecimal()
-    )
+def _is_number(word: str) -> bool:
+    return word[0].isdecimal()
 
 
 def _numbers(words: list[str]) -> list[str]:
-    return [word for word in words if word[0].isdecimal()]
+    return list(filter(_is_number, words))
 
 
 def _plain_number(word: str) -> str:
@@ -114,9 +131,5 @@ def _plain_number(word: str) -> str:
     return word.rstrip("0").rstrip(".") if "." in word else word
 
 
-def _grams(words: list[str]) -> Iterator[Gram]:
-    return zip(*(words[start:] for start in range(N)), strict=False)
-
-
-def _covered(starts: Iterator[int]) -> set[int]:
+def _covered(starts: Iterable[int]) -> set[int]:
     return {at for start in starts for at in range(start, start + N)}

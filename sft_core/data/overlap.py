@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from sft_core.base.frozen import Frozen
 from sft_core.data.download import data_version
 from sft_core.data.example import question_in
-from sft_core.data.matching import Benchmark, words_of
+from sft_core.data.matching import Benchmark, Text
 from sft_core.data.source import Table
 from sft_core.data.tables import SPLITS, read_blocks, read_rows, rows_in
 from sft_core.store import Figures, Output, Part, Work
@@ -107,9 +107,9 @@ def _matches(
         for question, body in zip(
             *block.select(["question", "body"]).to_pydict().values(), strict=True
         ):
-            words = words_of(_question(body))
+            text = Text(_question(body))
             for name, benchmark in benchmarks.items():
-                yield from ((question, name, index) for index in benchmark.asked_in(words))
+                yield from ((question, name, index) for index in benchmark.asked_in(text))
 
 
 def _list(

@@ -1,6 +1,6 @@
 """Reads one file: each record becomes a `Row`, or a `SetAside` that says why it is unusable."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from sft_core.data import formats, labels, sidecars
 from sft_core.data.example import Example, question_hash, stable_hash
 from sft_core.data.expressions.jmes import outline
 from sft_core.data.formats.cells import NotALabel, plain_name
-from sft_core.data.label_expression import BadExpression, NoLabel
+from sft_core.data.label_expression import BadExpression, NoLabel, UnknownColumn
 from sft_core.data.ledger import place
 from sft_core.data.nesting import DottedColumns
 from sft_core.data.pinning import PinnedFile
@@ -69,8 +69,14 @@ class FileRows:
         if not (sample := list(islice(records, _SAMPLE_ROWS))):
             return
         try:
-            self._reader = self._reader_for(sample)
-            if self.source.label:
+            try:
+                self._reader = self._reader_for(sample)
+            except UnknownColumn:  # In JSON, a key may first appear far down the file.
+                self._reader = self._reader_for(sample, self._records())
+            if self._reader.label:
+                self._reader.label.learn_from(
+                    cells for _, cells in sample if isinstance(cells, dict)
+                )
                 self._check_label(sample)
         except BadExpression as error:
             raise BadInput(f"{error} The first row of {self.name} is {self.sample}") from None
@@ -103,8 +109,9 @@ class FileRows:
         for line, cells in records:
             yield Record(line, self._dotted.added_to(cells) if isinstance(cells, dict) else cells)
 
-    def _reader_for(self, sample: list[Record]) -> RowReader:
-        found = {key: None for _, cells in sample if isinstance(cells, dict) for key in cells}
+    def _reader_for(self, sample: list[Record], more: Iterable[Record] = ()) -> RowReader:
+        records = (cells for _, cells in chain(sample, more) if isinstance(cells, dict))
+        found = {key: None for cells in records for key in cells}
         if not found:
             raise BadInput(
                 f"{self.name} has no readable row. Row 1: {sample[0].cells or 'it is empty'}. If "

@@ -32,6 +32,12 @@ class RowReader:
     def __init__(self, source: Source, file: str, found: list[str]) -> None:
         self._source = source
         computed = [COMPUTED_LABEL] if source.label else []
+        if computed and not formats.fitting([*found, *computed], named_columns(source)):
+            for row_format, _ in formats.fitting(found, source.columns):
+                raise BadInput(
+                    f"data.label is set, but {file} has rows of {row_format}, which take no label. "
+                    "To grade them, name their question and solution in data.columns."
+                )
         self._format, self.columns = formats.recognize(file, found, named_columns(source), computed)
         present = set(map(plain_name, found))
 
@@ -51,10 +57,10 @@ class RowReader:
         self._variables = {name: column_for("data.prompt_template", name) for name in variables}
         self.used = {*self.where, *filter(None, (*self._group_by, *self._variables.values()))}
         """The plain names of the columns that any row so far has made use of."""
-        self._label = None
+        self.label = None
         if source.label:
-            self._label = LabelExpression(source.label, found, self.columns | source.columns)
-            self.used.update(self._label.columns.values())
+            self.label = LabelExpression(source.label, found, self.columns | source.columns)
+            self.used.update(self.label.columns.values())
 
     def kept(self, record: dict[str, Any]) -> dict[str, Any]:
         """The record under its columns' plain names, if it passes `data.where`."""
@@ -65,14 +71,16 @@ class RowReader:
                 if names.count(column) > 1:
                     raise Unusable(f"two columns have one name, but for case or spaces: {column}")
         for name, allowed in self.where.items():
-            cell = row.get(name)  # A `ClassLabel` matches by its number or by its name.
-            if allowed.isdisjoint(map(_comparable, (cell, getattr(cell, "class_name", cell)))):
+            # A `ClassLabel` also matches by its name, and a workbook's number by its value.
+            cell = row.get(name)
+            spellings = (cell, getattr(cell, "class_name", cell), getattr(cell, "value", cell))
+            if allowed.isdisjoint(map(_comparable, spellings)):
                 raise Unusable(FILTERED)
         return row
 
     def read(self, row: dict[str, Any], answer: str | None = None) -> Example:
-        if self._label:
-            row = row | {COMPUTED_LABEL: self._label(row)}
+        if self.label:
+            row = row | {COMPUTED_LABEL: self.label(row)}
         example = self._format.read(Cells(row, self.columns, answer, self.used))
         if example.kind == "graded":
             example = example.but(fields=self._fields(example, row))

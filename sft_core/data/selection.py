@@ -59,13 +59,17 @@ def decide(
     keys = keys.assign(fate=keys.fate.astype(pd.CategoricalDtype(list(FATES))), times=1)
     _check_labels(settings, keys)
     _split(keys, settings.holdout)
-    _drop_repeats(keys, weights)
+    _drop_repeats(keys)
     keys.loc[(keys.fate == "train") & keys.question.isin(contaminated), "fate"] = "contaminated"
     _check_sides(keys)
 
-    is_balanced = settings.balance != "none"
-    for member, share in enumerate(shares):
-        _cap(keys, keys.member == member, share.max_rows, is_balanced)
+    is_balanced, taken = settings.balance != "none", pd.Series(False, keys.index)
+    # A row that several sources have goes to the one with the most weight that has room for it.
+    for member in sorted(range(len(shares)), key=lambda member: -shares[member].weight):
+        is_own = (keys.member == member) & keys.fate.isin(SPLITS)
+        keys.loc[is_own & keys.id.isin(keys.id[taken]), "fate"] = "repeats"
+        _cap(keys, is_own, shares[member].max_rows, is_balanced)
+        taken |= is_own & keys.fate.isin(SPLITS)
     _weigh(keys, weights)
     _check_sides(keys)
     for side in {"none": (), "train": ("train",), "both": SPLITS}[settings.balance]:
@@ -80,12 +84,14 @@ def _split(keys: pd.DataFrame, holdout: float) -> None:
     for member, held in given.groupby("member"):
         overlaps = keys.group.isin(held.group) | keys.id.isin(held.id)
         keys.loc[(keys.member == member) & (keys.fate == "train") & overlaps, "fate"] = "leak"
-    is_picked = keys.group < np.uint64(holdout * 2**64)
-    keys.loc[is_picked & ~keys.member.isin(given.member.unique()), "fate"] = "holdout"
+    is_picked = (keys.group < np.uint64(holdout * 2**64)) & ~keys.member.isin(given.member.unique())
     if keys.member.nunique() == 1:
+        keys.loc[is_picked, "fate"] = "holdout"
         return
-    # What one source holds out, all do. Each may have put the question in another group.
-    is_shared = keys.groupby("question").member.transform("nunique") > 1
+    # Each source may put a question in another group. The first one's decides, and all follow.
+    members = keys.groupby("question").member
+    keys.loc[is_picked & (keys.member == members.transform("min")), "fate"] = "holdout"
+    is_shared = members.transform("nunique") > 1
     while True:
         held = keys.fate == "holdout"
         follows = keys.group.isin(keys.group[held]) | keys.question.isin(
@@ -96,11 +102,10 @@ def _split(keys: pd.DataFrame, holdout: float) -> None:
         keys.loc[follows, "fate"] = "holdout"
 
 
-def _drop_repeats(keys: pd.DataFrame, weights: pd.Series) -> None:
-    """A row that several sources have stays in the one with the most weight, or else the first."""
-    order = np.lexsort((keys.group, keys.member, -weights))
-    remaining = keys[["id", "label"]].iloc[order[keys.fate.ne("leak").to_numpy()[order]]]
-    keys.loc[remaining.index[remaining.duplicated()], "fate"] = "repeats"
+def _drop_repeats(keys: pd.DataFrame) -> None:
+    """Repeats within a source, and conflicts within the whole mix."""
+    remaining = keys[keys.fate != "leak"].sort_values("group", kind="stable")
+    keys.loc[remaining.index[remaining.duplicated(["id", "label", "member"])], "fate"] = "repeats"
     has_conflict = remaining.groupby("id").label.transform("nunique") > 1
     keys.loc[remaining.index[has_conflict], "fate"] = "conflict"
 
@@ -109,8 +114,12 @@ def _cap(keys: pd.DataFrame, among: pd.Series | bool, most: int | None, is_balan
     if not most:
         return
     rows = keys[(keys.fate == "train") & among].sort_values(["group", "id"])
-    if is_balanced:  # Take from each class in turn.
-        rows = rows.iloc[np.argsort(rows.groupby("label").cumcount().to_numpy(), kind="stable")]
+    if is_balanced and (has_label := rows.label != NO_LABEL).any():
+        # Take from each class in turn. Rows without a label keep their share.
+        times = rows.groupby("label").times
+        turn, totals = times.cumsum() - rows.times, times.transform("sum")
+        turn = turn.where(has_label, turn * totals[has_label].max() / totals)
+        rows = rows.iloc[np.argsort(turn.to_numpy(), kind="stable")]
     keys.loc[rows.index[most:], "fate"] = "over_max_rows"
 
 

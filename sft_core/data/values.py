@@ -1,10 +1,13 @@
-"""Cells that are more than their plain value, since they keep how their file wrote them."""
+"""Cells that keep how their file wrote them, and the words that spell true and false."""
 
 import json
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+_TRUTH = {
+    **dict.fromkeys(("false", "0", "0.0", "no", "incorrect", "wrong"), 0),
+    **dict.fromkeys(("true", "1", "1.0", "yes", "correct", "right"), 1),
+}
 
 
 class ExactFloat(float):
@@ -25,7 +28,7 @@ class ClassIndex(int):
 
     names: Sequence[str]
 
-    def __new__(cls, index: int, names: Sequence[str]) -> "ClassIndex":
+    def __new__(cls, index: int, names: Sequence[str] = ()) -> "ClassIndex":
         cell = super().__new__(cls, index)
         cell.names = names
         return cell
@@ -46,45 +49,16 @@ class Unshown:
         return self.why
 
 
-def _on_numbers(operation: Callable[[Any, Any], Any], name: str) -> Callable[[Any, Any], Any]:
-    def method(cell: "Spelled", other: Any) -> Any:
-        if type(other) is str:
-            return getattr(str(cell), f"__{name}__", lambda _: NotImplemented)(other)
-        return operation(cell.value, other.value if isinstance(other, Spelled) else other)
+class ShownNumber(str):
+    """A workbook's number, as the text that its cell shows."""
 
-    return method
+    value: float
 
-
-class Spelled(str):
-    """Text that spells a number, a truth or nothing. Beside a text it is that text, and in any
-    other comparison or sum it is its value."""
-
-    value: float | None
-    _truth: bool
-
-    def __new__(cls, text: str, value: float | None = None, truth: bool | None = None) -> "Spelled":
+    def __new__(cls, text: str, value: float = 0) -> "ShownNumber":
         cell = super().__new__(cls, text)
-        cell.value, cell._truth = value, bool(value) if truth is None else truth
+        cell.value = value
         return cell
 
-    def __eq__(self, other: object) -> bool:
-        return str(self) == str(other) if isinstance(other, str) else self.value == other
 
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __bool__(self) -> bool:
-        return self._truth
-
-    def __float__(self) -> float:
-        return float(self.value)  # type: ignore[arg-type]
-
-    __hash__ = str.__hash__
-    __lt__, __le__ = _on_numbers(operator.lt, "lt"), _on_numbers(operator.le, "le")
-    __gt__, __ge__ = _on_numbers(operator.gt, "gt"), _on_numbers(operator.ge, "ge")
-    __add__, __radd__ = _on_numbers(operator.add, "add"), _on_numbers(operator.add, "radd")
-    __mul__, __rmul__ = _on_numbers(operator.mul, "mul"), _on_numbers(operator.mul, "rmul")
-    __sub__, __mod__ = _on_numbers(operator.sub, "sub"), _on_numbers(operator.mod, "mod")
-    __truediv__ = _on_numbers(operator.truediv, "truediv")
-    __rsub__ = _on_numbers(lambda own, other: other - own, "rsub")
-    __rtruediv__ = _on_numbers(lambda own, other: other / own, "rtruediv")
+def truth_of(text: str) -> int | None:
+    return _TRUTH.get(text.strip().casefold())

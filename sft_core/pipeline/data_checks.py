@@ -39,6 +39,10 @@ def check_sources(summary: DataSummary, overlap: Output | None) -> None:
             )
         if source.weight and not source.train:
             log.warning("data.sources.%s has only held-out rows, and none to train on", source.name)
+        if len(summary.sources) > 1 and len(source.labels) == 1 and "none" not in source.labels:
+            log.warning(
+                "Every row of data.sources.%s has the label %s", source.name, *source.labels
+            )
     for each in summary.overlap:
         if each.in_training and overlap:
             log.warning(

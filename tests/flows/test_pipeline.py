@@ -239,6 +239,36 @@ def test_the_plan_does_not_blame_the_training_data_for_a_new_set(user, first):
     assert plan["train"] == ("cached",)
 
 
+def test_a_mix_says_what_changed_since_the_champions_data_and_counts_its_overlap(user, first):
+    write_jsonl(user.folder / "more.jsonl", graded(20, start=150)[::2])
+    write_jsonl(user.folder / "exam.jsonl", graded(30))
+    settings = json.loads((user.folder / "quick.yaml").read_text())
+    del settings["data"]["path"]
+    sources = {"data": "graded.jsonl", "more": {"path": "more.jsonl", "weight": 2}}
+    changed = {
+        "name": "quick",
+        "data": {"sources": sources},
+        "validation": {"sets": {"exam": "exam.jsonl"}},
+    }
+    result = user.sft(
+        "run", user.recipe("mixed", **merge(settings, changed)), "--until", "tokenize", "--json"
+    )
+    data = json.loads(result.stdout)["data"]
+
+    assert data["changes"][:2] == [
+        "The source more is new, with 20 rows.",
+        "The share of label 1 went from 50.0% to 53.1% of the labelled rows.",
+    ]
+    assert [(each["name"], each["rows"]) for each in data["sources"]] == [
+        ("data", 300),
+        ("more", 20),
+    ]
+    [overlap] = data["overlap"]
+    assert overlap["in_data"] == 30 > overlap["in_training"] > 0
+    assert f"{overlap['in_training']} of the 30 questions of exam" in result.stderr
+    assert "were done before, and are reused" in result.stderr
+
+
 def test_bad_data_fails_at_once_with_its_file_and_row(user):
     rows = graded(10)
     rows[2]["label"] = rows[4]["label"] = "maybe"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sft_core.base.errors import excerpt, listing
 from sft_core.commands.init.roles import Reading
+from sft_core.commands.init.sampling import SPLIT_NAMES
 from sft_core.config.recipe import FILL_IN
 from sft_core.data.formats.cells import plain_name
 from sft_core.data.nesting import flattened
@@ -42,6 +43,8 @@ def recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
         own = list(_source(reading, file.parent, parent))
         if len(readings) > 1:
             weight = "weight: 1  # How often an epoch sees each of its rows."
+            if not (SPLIT_NAMES - {"train"}).isdisjoint(re.split("[-_]", name.lower())):
+                weight = f"weight: {FILL_IN}  # Is it for testing? Then see validation.sets."
             own = [f"  {_yaml(name)}:", *(f"    {line}" for line in (*own, weight))]
         lines += [f"  {line}" for line in own]
     lines.append("  holdout: 0.1  # The share of questions to validate on.")
@@ -73,31 +76,33 @@ def _source(reading: Reading, folder: Path, parent: str) -> Iterator[str]:
         roles = ", ".join(f"{role}: {_yaml(name)}" for role, name in reading.columns.items())
         yield f"columns: {{{roles}}}"
     if reading.possible_labels is not None:
-        yield from _label(reading.possible_labels, len(rows), reading.kind)
+        yield from _label(reading, reading.possible_labels)
     if reading.kind == "plain" and parent == "cot-verify":
         yield "verdict: false  # These rows have no label, and are trained as they are."
 
 
-def _label(possible: Mapping[str, Counter[str]], rows: int, kind: str) -> Iterator[str]:
-    what = "statement is true" if kind == "statement" else "solution is right"
-    yield f"# Replace {FILL_IN} with an expression that is true where the {what},"
-    yield f"# such as COLUMN == 'ok' or COLUMN == -1. In {rows:,} rows, these columns may tell:"
+def _label(reading: Reading, possible: Mapping[str, Counter[str]]) -> Iterator[str]:
+    rows = reading.sample.rows
+    what = "statement is true" if reading.kind == "statement" else "solution is right"
+    key, value, example = "label", f"an expression that is true where the {what}", "COLUMN == -1"
+    if reading.kind == "plain":
+        key, value, example = "where", "a filter for the rows to learn from", "{COLUMN: [true]}"
+    yield f"# Replace {FILL_IN} with {value},"
+    yield f"# such as {example}. In {len(rows):,} rows, these columns may tell:"
     for name, values in list(possible.items())[:_MOST_SHOWN]:
-        shown = [
-            f"{_value(value)} ({count:,}×)" for value, count in values.most_common(_MOST_SHOWN)
-        ]
+        shown = [f"{_value(each)} ({count:,}×)" for each, count in values.most_common(_MOST_SHOWN)]
         more = f" and {len(values) - _MOST_SHOWN:,} more" if len(values) > _MOST_SHOWN else ""
-        yield f"#   {_variable(name)}: {', '.join(shown)}{more}"
+        path = [name] if any(name in row for row in rows) else name.split(".")
+        yield f"#   {_variable(*path) if key == 'label' else excerpt(name)}: {', '.join(shown)}{more}"
     yield "# If the rows have no label, run `sft init` again with --plain."
-    yield f"label: {FILL_IN}"
+    yield f"{key}: {FILL_IN}"
 
 
-def _variable(column: str) -> str:
-    """How an expression refers to the column."""
-    first, *inner = column.split(".")
-    if plain_name(first).isidentifier() and all(key.isidentifier() for key in inner):
-        return ".".join((plain_name(first), *inner))
-    return "row" + "".join(f"[{key!r}]" for key in (first, *inner))
+def _variable(column: str, *keys: str) -> str:
+    """How an expression refers to a column, or to what is inside it."""
+    if plain_name(column).isidentifier() and all(key.isidentifier() for key in keys):
+        return ".".join((plain_name(column), *keys))
+    return "row" + "".join(f"[{key!r}]" for key in (column, *keys))
 
 
 def _value(text: str) -> str:

@@ -29,7 +29,7 @@ class Reading(NamedTuple):
     columns: dict[str, str]
     """The roles that the recipe has to name. A column that cannot be known is `FILL_IN`."""
     possible_labels: dict[str, Counter[str]] | None = None
-    """If the user has to say what the label is: each column that may tell, with its values."""
+    """If the user has to say which rows are right: each column that may tell, with its values."""
     unused: tuple[str, ...] = ()
 
 
@@ -42,7 +42,10 @@ def reading_of(sample: Sample, plain: bool) -> Reading:
     fits = formats.fitting(own, {})
     needs = fits[0][0].needs if len(fits) == 1 else ()
     if needs not in ((), ("prompt", "response")) and "label" not in needs:
-        return Reading(sample, "plain", {})
+        unread = [name for name in cells if plain_name(name) not in fits[0][1].values()]
+        values = {name: _values(cells[name], len(sample.rows)) for name in unread}
+        telling = {n: each for n, each in values.items() if _JUDGING.search(plain_name(n))}
+        return Reading(sample, "plain", {}, None if plain else telling or None)
 
     asking, answering = _column(cells, _ASKING), _column(cells, _ANSWERING)
     stating = None if asking and answering else _column(cells, _STATING)
@@ -59,6 +62,12 @@ def reading_of(sample: Sample, plain: bool) -> Reading:
         )
 
     kind = "statement" if stating and not answering else "graded"
+    if (
+        answering
+        and plain_name(answering).endswith("answer")
+        and _has_longer(cells, answering, others)
+    ):
+        answering = None  # It may well be the right answer, and the other column the model's.
     columns = {"question": asking or FILL_IN, "solution": answering or FILL_IN}
     columns = {"statement": stating} if kind == "statement" and stating else columns
     # Only a column that is called `label`, and holds nothing but verdicts or choices, is no guess.
@@ -79,6 +88,13 @@ def _column(cells: dict[str, list[Any]], names: tuple[str, ...]) -> str | None:
     return None
 
 
+def _has_longer(cells: dict[str, list[Any]], column: str, others: list[str]) -> bool:
+    size = {name: sum(len(str(cell)) for cell in cells[name]) for name in (column, *others)}
+    return any(
+        isinstance(cells[name][0], str | list) and size[name] > size[column] for name in others
+    )
+
+
 def _values(cells: list[Any], rows: int) -> Counter[str]:
     texts = (
         label_text(cell) if isinstance(cell, int | float | None) else str(cell) for cell in cells
@@ -91,7 +107,7 @@ def _are_verdicts(values: Counter[str]) -> bool:
 
 
 def _may_judge(name: str, values: Counter[str]) -> bool:
-    if plain_name(name) == "label":
+    if "label" in plain_name(name):
         return True
     if max(map(len, values)) > _LONGEST_LABEL:
         return False

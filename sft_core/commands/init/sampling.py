@@ -19,7 +19,7 @@ from sft_core.data.source import Source
 
 _ROWS = 10_000
 _DEEPEST = 4
-_SPLIT_NAMES = {"train", "validation", "valid", "val", "dev", "test"}
+SPLIT_NAMES = {"train", "validation", "valid", "val", "dev", "test"}
 
 
 class Sample(NamedTuple):
@@ -39,7 +39,9 @@ def sample_of(settings: DataSettings) -> Sample:
             start = "[]" if isinstance(row["document"], list) else ""
             found = [each for each in _nested(row["document"], start) if _has_texts(each[1])]
         if found:
-            expression, rows = max(found, key=lambda each: ("train" in each[0], len(each[1])))
+            expression, rows = max(
+                found, key=lambda each: ("train" in each[0].lower(), len(each[1]))
+            )
             settings = settings.but(records=expression)
     return Sample(settings, rows[:_ROWS])
 
@@ -78,7 +80,7 @@ def _nested(
     first, start = objects[0], f"{path}." if path else ""
     inner = {key: value for key, value in first.items() if isinstance(value, dict | list)}
     steps = [_step(key, value) for key, value in islice(inner.items(), 20)]
-    if len(inner) == len(first) > 1 and _SPLIT_NAMES.isdisjoint(first):  # Its keys may be ids.
+    if len(inner) == len(first) > 1 and SPLIT_NAMES.isdisjoint(map(str.lower, first)):  # Ids.
         steps.insert(0, "*[]")
     for step in steps if depth else ():
         yield from _nested(document, start + step, depth - 1)

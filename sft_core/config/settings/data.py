@@ -87,7 +87,7 @@ class RowSettings(Frozen):
         is_like_data = self.columns is None
         return {
             "columns": data.columns if is_like_data else self.columns,
-            "label": self.label or (data.label if is_like_data else None),
+            "label": self.label or (data.label if is_like_data and self.verdict is None else None),
             "verdict": data.verdict if self.verdict is None else self.verdict,
         }
 

@@ -1,6 +1,5 @@
 """The calls into Jinja. It evaluates constants as it parses, so even that needs the limits."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 from jinja2 import StrictUndefined, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from sft_core.data.expressions.operands import Cell, Expects, operand
 from sft_core.data.expressions.sandbox import OverLimit
-from sft_core.data.values import Spelled
 
 MAX_CHARACTERS = 8_000_000
 
@@ -30,17 +29,24 @@ def render(template: str, fields: dict[str, Any]) -> str:
     return "".join(pieces)
 
 
-def _on_the_value(test: Any) -> Callable[[Any], bool]:
-    def on_the_value(cell: Any) -> bool:
+class _Labels(ImmutableSandboxedEnvironment):
+    def getattr(self, owner: Any, name: str) -> Any:
+        """A row's own key comes first, even if it is called `items` or `values`."""
+        is_key = isinstance(owner, dict) and name in owner
+        return owner[name] if is_key else super().getattr(owner, name)
+
+
+def _on_the_value(test: Any) -> Callable[..., bool]:
+    def on_the_value(cell: Any, *arguments: Any) -> bool:
         if isinstance(cell, StrictUndefined):
             str(cell)  # Raises, since a misspelt key would otherwise pass as "not none".
-        return test(cell.value if isinstance(cell, Spelled) else cell)
+        return test(cell.value if isinstance(cell, Cell) else cell, *arguments)
 
     return on_the_value
 
 
-_LABELS = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
-for _name in ("none", "true", "false", "boolean", "integer", "float", "number"):
+_LABELS = _Labels(undefined=StrictUndefined)
+for _name in ("none", "true", "false", "boolean", "integer", "float", "number", "sameas"):
     _LABELS.tests[_name] = _on_the_value(_LABELS.tests[_name])
 
 
@@ -49,19 +55,25 @@ def _expression(text: str) -> Callable[[dict[str, Any]], Any]:
     return _LABELS.compile_expression(text, undefined_to_none=False)
 
 
-def expression_variables(expression: str) -> dict[str, bool]:
-    """Each variable, and whether the expression has no use for it when it is empty: it only
-    compares it, and never with `none` or an empty text."""
+def expression_variables(expression: str) -> dict[str, Expects]:
     _expression(expression)
     tree = _LABELS.parse("{{ " + expression + " }}")
-    uses = Counter(node.name for node in tree.find_all(nodes.Name))
-    operands = (node.expr for node in tree.find_all((nodes.Compare, nodes.Operand)))  # type: ignore[attr-defined]
-    compared = Counter(each.name for each in operands if isinstance(each, nodes.Name))
-    has_empty = any(node.value in (None, "") for node in tree.find_all(nodes.Const))
-    return {name: compared[name] == uses[name] and not has_empty for name in uses}
+    beside: dict[str, list[Any]] = {node.name: [] for node in tree.find_all(nodes.Name)}
+    for node in tree.find_all((nodes.Compare, nodes.Test)):
+        keys = {id(each.arg) for each in node.find_all(nodes.Getitem)}
+        constants = [each.value for each in node.find_all(nodes.Const) if id(each) not in keys]
+        for variable in node.find_all(nodes.Name):
+            beside[variable.name] += [None] if getattr(node, "name", "") == "none" else constants
+    return {
+        name: Expects(
+            none=None in constants or "" in constants,
+            words=any(each and isinstance(each, str) for each in constants),
+        )
+        for name, constants in beside.items()
+    }
 
 
-def label(expression: str, variables: dict[str, Any]) -> str:
+def label(expression: str, cells: dict[str, Any], expects: dict[str, Expects]) -> str:
     """The expression's value, as the text that a label column would have."""
-    value = _expression(expression)(variables)
+    value = _expression(expression)({name: operand(cells[name], expects[name]) for name in cells})
     return "" if value is None else str(value)[:1000]

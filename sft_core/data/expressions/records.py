@@ -9,6 +9,10 @@ from sft_core.data.expressions.sandbox import FOR_A_ROW, Failed, Limits, OverLim
 MAX_DOCUMENT_CHARACTERS = 200_000_000
 
 
+class EmptyList(Unusable):
+    """The expression gives `[]`. For one line of many, that is no fault."""
+
+
 def find_records(expression: str, text: str) -> list[Any]:
     """The rows in one JSON document. Raises `Unusable` if the expression finds none."""
     millions = len(text) // 1_000_000
@@ -24,7 +28,7 @@ def find_records(expression: str, text: str) -> list[Any]:
     if not any(isinstance(row, dict) for row in rows):
         gives = jmes.outline(found, depth=2) if found else "nothing"
         hint = " (add [] to flatten it)" if rows and isinstance(rows[0], list) else ""
-        raise Unusable(
+        raise (EmptyList if found == [] else Unusable)(
             f"data.records finds no rows: {excerpt(expression)} gives {gives}{hint} in {outline}"
         )
     return rows

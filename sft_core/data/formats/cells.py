@@ -11,12 +11,7 @@ from typing import Any
 
 from sft_core.base.errors import Unusable, excerpt
 from sft_core.data.readers.records import parse_json, within_limits
-from sft_core.data.values import ClassIndex, Unshown
-
-_TRUTH = {
-    **dict.fromkeys(("false", "0", "0.0", "no", "incorrect", "wrong"), 0),
-    **dict.fromkeys(("true", "1", "1.0", "yes", "correct", "right"), 1),
-}
+from sft_core.data.values import ClassIndex, Unshown, truth_of
 
 
 class NotALabel(Unusable):
@@ -33,7 +28,7 @@ def plain_name(column: str) -> str:
 
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
-        return str(value)
+        return value
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float | Decimal | date | time) and value == value:
@@ -62,10 +57,6 @@ def as_structure(value: Any, what: str) -> Any:
     if isinstance(fault := within_limits({what: parsed}), Unusable):
         raise fault
     return parsed
-
-
-def truth_of(text: str) -> int | None:
-    return _TRUTH.get(text.strip().casefold())
 
 
 def label_text(value: Any) -> str:

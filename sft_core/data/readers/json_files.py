@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 from typing import Any, TextIO
 
 from sft_core.base.errors import BadInput, Unusable
-from sft_core.data.expressions.records import MAX_DOCUMENT_CHARACTERS, find_records
+from sft_core.data.expressions.records import MAX_DOCUMENT_CHARACTERS, EmptyList, find_records
 from sft_core.data.readers.json_stream import JsonStream, TooLarge
 from sft_core.data.readers.records import (
     MAX_ROW_TEXT,
@@ -18,6 +19,8 @@ from sft_core.data.readers.records import (
     within_limits,
 )
 
+_LINES_TO_FIND_A_ROW = 100
+
 
 def read_json_lines(file: OpenFile) -> Iterator[Record]:
     with file.text() as text:
@@ -27,7 +30,7 @@ def read_json_lines(file: OpenFile) -> Iterator[Record]:
         if first_line in (b"{", b"["):
             yield from _documents(text, file)
         elif file.records:
-            yield from _found_in_lines(text, file.records)
+            yield from _found_in_lines(text, file, file.records)
         else:
             yield from _lines(text)
 
@@ -65,22 +68,38 @@ def _found_in_file(text: TextIO, file: OpenFile, expression: str) -> Iterator[Re
             f"data.records needs all of {file.name} in memory, and it has over "
             f"{MAX_DOCUMENT_CHARACTERS:,} characters. Split it, or save it as JSON Lines."
         )
+    first_line, _, rest = document.partition("\n")
+    with suppress(Unusable):  # `Dataset.to_json` writes JSON Lines under the ending .json.
+        if rest.strip() and _parsed(first_line):
+            text.seek(0)
+            return _found_in_lines(text, file, expression)
     try:
         return _records(find_records(expression, document))
     except Unusable as reason:
         raise BadInput(f"{file.name}: {reason}") from None
 
 
-def _found_in_lines(text: TextIO, expression: str) -> Iterator[Record]:
+def _found_in_lines(text: TextIO, file: OpenFile, expression: str) -> Iterator[Record]:
+    faults: list[Record] = []
+    first_fault, has_rows = None, False
     for number, line in _line_texts(text):
         try:
             if isinstance(line, Unusable):
                 raise line
             _parsed(line)  # So that a broken line is told from an expression that fails.
             rows = find_records(expression, line.removeprefix("\ufeff"))
-            yield from (Record(number, within_limits(row)) for row in rows)
         except Unusable as reason:
-            yield Record(number, reason)
+            first_fault = first_fault or f"{file.name}, line {number}: {reason}"
+            faults += [] if isinstance(reason, EmptyList) else [Record(number, reason)]
+            if not has_rows and len(faults) > _LINES_TO_FIND_A_ROW:
+                break
+        else:
+            yield from faults
+            yield from (Record(number, within_limits(row)) for row in rows)
+            faults, has_rows = [], True
+    if first_fault and not has_rows:
+        raise BadInput(first_fault)
+    yield from faults
 
 
 def _records(rows: Any) -> Iterator[Record]:

@@ -1,5 +1,6 @@
 """Excel workbooks. A cell is the text that it shows, as it would be in a CSV saved from Excel."""
 
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -10,10 +11,11 @@ from sft_core.base.errors import BadInput, listing
 from sft_core.data.readers.headers import HEADER_WITHIN_LINES, Header, is_empty, likeliest_header
 from sft_core.data.readers.number_formats import shown_date, shown_number
 from sft_core.data.readers.records import OpenFile, Record
-from sft_core.data.values import Spelled, Unshown
+from sft_core.data.values import ShownNumber, Unshown
 
 # A workbook keeps all its texts in one part, which has to be held in memory.
 MAX_PART_BYTES = 1 << 30
+_ESCAPE = re.compile("_x(00[01][0-9A-F])_")  # How a workbook stores a control character.
 
 
 def read_workbook(file: OpenFile) -> Iterator[Record]:
@@ -81,11 +83,15 @@ def _shown(cell: Any, written: Any) -> str | Unshown:
     if cell.data_type == "e":
         return Unshown(f"the error {value}")
     if isinstance(value, str):
-        return value.replace("_x000D_", "\r").replace("\r\n", "\n").replace("\r", "\n")
+        return (
+            _ESCAPE.sub(lambda found: chr(int(found[1], 16)), value)
+            .replace("\r\n", "\n")
+            .replace("\r", "\n")
+        )
     if isinstance(value, bool):
         return str(value).upper()
     is_number, style = isinstance(value, int | float), cell.number_format
     if (text := (shown_number if is_number else shown_date)(value, style)) is None:
         why = f"{value} in the format {style!r}; give the cell a fixed format, or make it text"
         return Unshown(why, value if is_number else None)
-    return Spelled(text, value) if is_number else text
+    return ShownNumber(text, value) if is_number else text

@@ -81,6 +81,29 @@ def test_a_label_is_never_guessed(tmp_path, preview, cells):
     assert {row.label for row in preview(init(file, out="plain.yaml", plain=True))} == {-1}
 
 
+@pytest.mark.parametrize(
+    ("row", "marked"),
+    [
+        (
+            {"question": "q", "answer": "7", "generation": "So it is 8", "label": False},
+            "solution: FILL_IN",
+        ),
+        ({"instruction": "q", "output": "8", "is_correct": False}, "where: FILL_IN"),
+        ({"question": "q", "steps": ["a"], "step_labels": [True] * 9}, "label: FILL_IN"),
+        ({"question": "q", "solution": "s", "Is it O.K.": "no"}, "row['Is it O.K.']: 'no'"),
+    ],
+)
+def test_what_might_train_on_the_wrong_thing_is_marked(tmp_path, row, marked):
+    assert marked in init(write_jsonl(tmp_path / "rows.jsonl", [row] * 3)).read_text()
+
+
+def test_a_test_file_is_not_trained_on_unasked(tmp_path, preview):
+    files = [write_jsonl(tmp_path / f"{name}.jsonl", graded(2)) for name in ("train", "gsm_test")]
+
+    with pytest.raises(BadInput, match=r"data\.sources\.gsm_test\.weight is still FILL_IN"):
+        preview(init(*files))
+
+
 def test_unknown_columns_are_marked_and_their_text_stays_in_the_comment(tmp_path, preview):
     recipe = init(
         write_jsonl(
@@ -101,7 +124,7 @@ def test_unknown_columns_are_marked_and_their_text_stays_in_the_comment(tmp_path
             lambda rows: {"meta": {"n": 1}, "the data": {"a": rows[:2], "b": rows[2:]}},
             '"the data".*[]',
         ),
-        (lambda rows: {"test": rows * 2, "train": rows}, "train[]"),
+        (lambda rows: {"Test": rows * 2, "Train": rows}, "Train[]"),
         (lambda rows: {"v": 1, "sets": [{"rows": rows[:2]}, {"rows": rows[2:]}]}, "sets[].rows[]"),
     ],
 )

@@ -18,6 +18,11 @@ CELLS = {
     "score": [0.9, 0.5, 0.05, 10.0],
     "flawed": [False, True, False, True],
     "grade": ["ok", "bad", "1", "ok"],
+    "gold": [0.9, 5, 0.05, 10],
+    "whole": [1, 5, 0, 10],
+    "note": [None, "a slip", "", "late"],
+    "checked": [True, None, False, True],
+    "typed": ["−1", "TBD", "N/A", "2"],
 }
 
 
@@ -53,14 +58,58 @@ def test_an_expression_means_the_same_in_every_file_format(file):
         "grade in ['ok', '1']": [1, 0, 1, 1],
         "grade.upper().startswith('O')": [1, 0, 0, 1],
         "true": [1, 1, 1, 1],
+        "score == gold and score == whole": [0, 0, 0, 1],
+        "first_error | abs == 1 and -first_error | round > 0": [1, 0, 0, 0],
+        "not note": [1, 0, 1, 0],
+        "note | default('') == ''": [1, 0, 1, 0],
+        "typed is none": [0, 0, 1, 0],
+        "typed in [-1, 'N/A']": [1, 0, 1, 0],
     }.items():
         assert labels(read(file, label=expression)) == expected, expression
 
 
-def test_an_empty_cell_is_not_taken_for_one_that_differs(file):
-    empty = "data.label compares a cell that is empty: slip"
+def test_a_cell_that_is_empty_or_of_another_kind_is_not_taken_for_one_that_differs(file):
+    for expression, expected in {
+        "slip == 0": [None, 1, None, 0],
+        "row['slip'] != 0": [None, 0, None, 1],
+        "slip | int < 2": [None, 1, None, 0],
+        "slip == 0 and note is not none": [None, 1, None, 0],
+        "note | lower == 'late'": [None, 0, None, 1],
+        "not checked": [0, None, 1, 0],
+        "typed == -1": [1, None, None, 0],
+        "typed | int < 0": [1, None, None, 0],
+    }.items():
+        found = [
+            None if isinstance(each, str) else each.label for each in read(file, label=expression)
+        ]
+        assert found == expected, expression
+    with pytest.raises(BadInput, match="is not to be compared with -1"):
+        read(file, label="flawed == -1")
 
-    assert labels(read(file, label="slip == 0")) == [empty, 1, empty, 0]
+
+def test_a_list_or_an_object_in_a_csv_is_one(tmp_path):
+    cells = {"errors": [[], [2]], "meta": [{"index": -1, "items": 1}, {"index": 2, "items": 0}]}
+    pd.DataFrame({"question": "q", "solution": "s", **cells}).to_csv(tmp_path / "a.csv")
+
+    for expression in ("not errors", "errors == []", "meta.index == -1", "meta.items == 1"):
+        assert labels(read(tmp_path / "a.csv", label=expression)) == [1, 0], expression
+
+
+def test_a_key_or_a_grade_may_first_appear_far_down_the_file(tmp_path):
+    rows = [{"question": "q", "solution": "s"}] * 250 + [
+        {"question": "q", "solution": "s", "slip": 1}
+    ]
+    file = write_jsonl(tmp_path / "a.jsonl", rows)
+
+    assert labels(read(file, label="slip is none")) == [1] * 250 + [0]
+    assert labels(read(file, label="slip == 1"))[-1] == 1
+
+
+def test_rows_that_take_no_label_say_so(tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "p", "response": "r", "ok": 1}])
+
+    with pytest.raises(BadInput, match="prompt/response, which take no label"):
+        read(file, label="ok")
 
 
 def test_a_class_label_is_its_name_and_its_number(tmp_path):
@@ -89,7 +138,7 @@ def test_a_row_on_which_the_expression_fails_is_set_aside_alone(tmp_path):
         ("error.startswith('a')", "gives no label.*row 1"),
         ("question", "neither true nor false"),
         ("question.__class__.__mro__", "unsafe"),
-        ("question * 10 ** 10", "2 seconds and 512 MB"),
+        ("question.strip() * 10 ** 10", "2 seconds and 512 MB"),
         ("error ** (9 ** 9) > 0", "2 seconds and 512 MB"),
     ],
 )
@@ -124,9 +173,12 @@ def test_records_finds_rows_and_leaves_their_numbers_as_written(tmp_path):
     assert texts(read(file, records="y[?abs(response) > `2`]")) == [("b", "-2.50")]
 
 
-def test_in_json_lines_records_applies_to_each_line(tmp_path):
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_in_json_lines_records_applies_to_each_line(tmp_path, name):
     pairs = [{"prompt": text, "response": "r"} for text in "ab"]
-    file = write_jsonl(tmp_path / "a.jsonl", [{"rows": pairs}, {"other": 1}, {"rows": pairs[:1]}])
+    file = write_jsonl(
+        tmp_path / name, [{"rows": pairs}, {"other": 1}, {"rows": []}, {"rows": pairs[:1]}]
+    )
     a, b, missing, again = texts(read(file, records="rows"))
 
     assert (a, b, again) == (("a", "r"), ("b", "r"), ("a", "r")) and "finds no rows" in missing

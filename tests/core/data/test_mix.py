@@ -112,7 +112,7 @@ def test_an_epoch_sees_each_source_as_often_as_its_weight_says(prepare):
     ]
 
 
-def decided(questions_by_source, weights, balance="none", **share):
+def decided(questions_by_source, weights, balance="none", most=None, **share):
     """Three solutions to each question, of which one is right."""
     rows = [
         (stable_hash([m, q, s]), stable_hash([m, q]), stable_hash(q), m, int(s == 0), "train")
@@ -123,7 +123,7 @@ def decided(questions_by_source, weights, balance="none", **share):
     keys = pd.DataFrame(rows, columns=["id", "group", "question", "member", "label", "fate"])
     keys = keys.astype(dict.fromkeys(["id", "group", "question"], "uint64"))
     shares = tuple(Share(name="s", weight=weight, **share) for weight in weights)
-    return decide(BalanceSettings(holdout=0.2, balance=balance, max_rows=None, shares=shares), keys)
+    return decide(BalanceSettings(holdout=0.2, balance=balance, max_rows=most, shares=shares), keys)
 
 
 @settings(max_examples=15)
@@ -145,6 +145,34 @@ def test_balancing_evens_out_the_labels_that_an_epoch_sees(weights):
 
     assert abs(seen[0] - seen[1]) < 3 and (sides == 1).all()
     assert set(keys.label[keys.fate == "undersampled"]) == {0}
+
+
+def test_a_source_that_is_added_moves_no_question_to_the_other_side():
+    alone, beside = decided([range(200)], [1]), decided([range(200), range(200)], [1, 1])
+
+    assert beside.fate.tolist() == alone.fate.tolist() * 2
+
+
+def test_the_overall_limit_keeps_the_labels_even(prepare):
+    right, wrong = graded(100)[::2], graded(300)[1::2]
+    sources = {
+        "right": {"rows": right, "weight": 3},
+        "wrong": {"rows": wrong},
+        "worked": {"rows": worked(30), "verdict": False},
+    }
+    seen = [each.seen for each in prepare(sources, balance="train", max_rows=90).summary.sources]
+
+    assert abs(seen[0] - seen[1]) <= 3 and 4 <= seen[2] <= 9
+
+
+def test_a_row_for_which_the_heavier_source_has_no_room_stays_in_the_other(prepare):
+    def sources(**stressed):
+        return {"all": {"rows": graded(40)}, "some": {"rows": graded(20), "weight": 2, **stressed}}
+
+    whole, capped = (prepare(each).summary.sources for each in (sources(), sources(max_rows=5)))
+
+    assert capped[1].train == 5
+    assert sum(each.train for each in capped) == sum(each.train for each in whole)
 
 
 def test_a_sources_limit_counts_its_rows_before_their_weight():

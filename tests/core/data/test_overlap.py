@@ -2,11 +2,12 @@
 
 import json
 import re
+from itertools import product
 from random import Random
 
 import pytest
 
-from sft_core.data.matching import Benchmark, words_of
+from sft_core.data.matching import Benchmark, Text
 from sft_core.data.overlap import LISTING, overlaps_with
 from sft_core.data.tables import read_rows
 from sft_core.store import Home
@@ -22,7 +23,7 @@ FIRST, SECOND, THIRD = re.split(r"(?<=\.) ", BAKER)
 
 
 def found(questions, text):
-    return Benchmark(questions).asked_in(words_of(text))
+    return Benchmark(questions).asked_in(Text(text))
 
 
 @pytest.mark.parametrize(
@@ -74,19 +75,45 @@ def test_an_instruction_that_the_questions_share_matches_nothing():
     assert not found(questions, instruction + "the soup was hot")
 
 
+@pytest.mark.parametrize(
+    "wrapper", ["{1} Round your final answer to two decimal places, on one line.", "{0}. {1}"]
+)
+def test_numbers_in_a_sets_instruction_or_numbering_are_not_part_of_a_question(wrapper):
+    others = [f"Name a {thing}." for thing in ("bird", "fish", "tree")]
+    questions = [wrapper.format(*each) for each in enumerate([*others, BAKER], start=7)]
+
+    assert found(questions, BAKER) == {3}
+    assert not found(questions, BAKER.replace(" 4 ", " 5 "))
+
+
+def test_among_questions_from_one_template_only_the_one_with_the_same_numbers_is_found():
+    template = (
+        "A farmer keeps {} hens in the barn behind the old house on the hill, and buys {} more at "
+        "the market. Later she sells {} to a friend from the village. How many hens are left?"
+    )
+    numbers = list(product(range(20, 30), range(30, 40), range(2, 12)))
+    benchmark = Benchmark([template.format(*each) for each in numbers[::2]])
+
+    for index, each in enumerate(numbers[:200]):
+        text = Text(
+            template.format(*each).replace("A farmer", "Ann").replace("left", "still there")
+        )
+        assert benchmark.asked_in(text) == (set() if index % 2 else {index // 2})
+
+
 def test_on_gsm8k_rewordings_are_found_and_other_numbers_are_not():
     lines = public_file("gsm8k_graded.jsonl").read_bytes().splitlines()
     questions = list(dict.fromkeys(json.loads(line)["question"] for line in lines))
     benchmark, random = Benchmark(questions), Random(0)
     reworded, renumbered = [], []
     for index, question in enumerate(questions):
-        assert benchmark.asked_in(words_of(question)) == {index}
+        assert benchmark.asked_in(Text(question)) == {index}
         other = re.sub(r"^[A-Z][a-z]+", "Sam", question).replace("How many", "What number of")
-        reworded.append(index in benchmark.asked_in(words_of(f"Solve this: {other} Explain.")))
+        reworded.append(index in benchmark.asked_in(Text(f"Solve this: {other} Explain.")))
         if numbers := list(re.finditer(r"\d+", question)):
             number = random.choice(numbers)
             other = f"{question[: number.start()]}{int(number[0]) + 1}{question[number.end() :]}"
-            renumbered.append(index in benchmark.asked_in(words_of(other)))
+            renumbered.append(index in benchmark.asked_in(Text(other)))
 
     print(sum(reworded), len(reworded), sum(renumbered), len(renumbered))
     assert sum(reworded) > 0.95 * len(questions) and not any(renumbered)
@@ -152,7 +179,7 @@ def test_only_new_questions_are_compared(prepare, tmp_path, monkeypatch):
     prepare(ROWS[4:], home=Home(tmp_path / "home"))
     fresh, compared = prepare(ROWS, home=Home(tmp_path / "fresh")), []
     monkeypatch.setattr(
-        "sft_core.data.overlap.words_of", lambda text: compared.append(text) or words_of(text)
+        "sft_core.data.overlap.Text", lambda text: compared.append(text) or Text(text)
     )
     grown = prepare(ROWS, home=Home(tmp_path / "home"))
 

@@ -1,6 +1,6 @@
 """What has changed since the champion's data."""
 
-from sft_core.data.summary import changes_since
+from sft_core.data.summary import changes_since, summary_in
 from sft_core.operations.notify import message
 from sft_core.store.data_summary import DataSummary, SourceSummary
 from sft_core.store.runs import RunRecord
@@ -35,6 +35,15 @@ def test_each_change_is_a_sentence():
         "The mean length went from 100.0 to 120.5 tokens.",
     )
     assert changes_since(then, then) == ("No source gained or lost rows.",)
+
+
+def test_a_champion_whose_run_stored_no_summary_is_compared_by_its_steps_figures():
+    read = {"rows": 10, "rejected": 1, "by_label": {"rows": {"0": 5, "1": 5}}}
+    figures = {"download": read, "tokenize": {"train": 6, "holdout": 2, "tokens": 800}}
+    steps = [{"name": name, "status": "ran", "figures": each} for name, each in figures.items()]
+    then = summary_in(RunRecord(id="a", recipe="mine", started="2026-01-01T00:00Z", steps=steps))
+
+    assert changes_since(then, data(data=(6, 6))) == ("The data gained 1 row (11 → 12).",)
 
 
 def test_the_webhook_says_what_changed():

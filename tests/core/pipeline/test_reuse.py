@@ -200,7 +200,7 @@ def test_any_series_of_changes_gives_the_bytes_of_a_fresh_run(
             "max_rejected": None,
             "prompt_template": "{{ question }}{{ solution }}",
             "responses": ["No", "Yes"],
-            "max_length": 84,
+            "max_length": 80,
             "too_long": "cut",
         }
         recipe = mix_of(
