@@ -95,15 +95,19 @@ class Benchmark:
         self._grams = shares.keys() - instruction
         self._exact: dict[Gram, list[int]] = defaultdict(list)
         # Each question is listed under something that any text that asks it must have.
-        self._candidates: dict[str | Gram, list[_Question]] = defaultdict(list)
+        self._by_number: dict[str, list[_Question]] = defaultdict(list)
+        self._by_gram: dict[Gram, list[_Question]] = defaultdict(list)
         indexed = [_Question(index, text, instruction) for index, text in enumerate(texts)]
         uses = Counter(number for question in indexed for number in question.numbers)
         for question, text in zip(indexed, texts, strict=True):
             if text.words:
                 self._exact[tuple(text.words)].append(question.index)
-            rarest_number = sorted(question.numbers, key=uses.__getitem__)[:1]
-            for key in rarest_number or {each for each in question.grams if shares[each] <= _RARE}:
-                self._candidates[key].append(question)
+            if question.numbers:
+                self._by_number[min(question.numbers, key=uses.__getitem__)].append(question)
+                continue
+            for gram in question.grams:
+                if shares[gram] <= _RARE:
+                    self._by_gram[gram].append(question)
 
     def asked_in(self, text: Text) -> set[int]:
         """The indexes of the questions that a text asks."""
@@ -111,9 +115,11 @@ class Benchmark:
         if self._grams.isdisjoint(text.grams()):
             return found
         numbers = set(_numbers(text.words))
-        places = {gram: at for at, gram in enumerate(text.grams())}
-        keys = self._candidates.keys() & (*numbers, *places)
-        likely = {each for key in keys for each in self._candidates[key] if each.numbers <= numbers}
+        listed = (self._by_number.get(number, ()) for number in numbers)
+        likely = {each for questions in listed for each in questions if each.numbers <= numbers}
+        for gram in self._by_gram.keys() & text.grams() if self._by_gram else ():
+            likely.update(self._by_gram[gram])
+        places = {gram: at for at, gram in enumerate(text.grams())} if likely else {}
         return found | {each.index for each in likely if each.is_asked_in(text, places)}
 
 
@@ -122,7 +128,7 @@ def _is_number(word: str) -> bool:
 
 
 def _numbers(words: list[str]) -> list[str]:
-    return list(filter(_is_number, words))
+    return [word for word in words if word[0].isdecimal()]  # As `_is_number`, without the calls.
 
 
 def _plain_number(word: str) -> str:

@@ -44,7 +44,7 @@ def recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
         if len(readings) > 1:
             weight = "weight: 1  # How often an epoch sees each of its rows."
             if not (SPLIT_NAMES - {"train"}).isdisjoint(re.split("[-_]", name.lower())):
-                weight = f"weight: {FILL_IN}  # Is it for testing? Then see validation.sets."
+                weight = f"weight: {FILL_IN}  # Test files go in validation.sets."
             own = [f"  {_yaml(name)}:", *(f"    {line}" for line in (*own, weight))]
         lines += [f"  {line}" for line in own]
     lines.append("  holdout: 0.1  # The share of questions to validate on.")
