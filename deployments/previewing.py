@@ -11,7 +11,6 @@ from deployments.terminal import err, out, plain, print_json, print_table, say
 from sft_core.base.errors import listing
 from sft_core.commands.preview import Preview, Previewed
 from sft_core.data.ledger import kind_of, place
-from sft_core.data.summary_tables import labels_in_words
 from sft_core.text.display import CLOSE, OPEN, bars, stretches
 from sft_core.text.encoding import Masked
 from sft_core.text.tokenize import histogram
@@ -68,7 +67,7 @@ def _print_mix(preview: Preview, summaries: dict[str, "_Summary"]) -> None:
             f"{sources[name].weight:g}",
             f"{summary.rows:,}" + "+" * (not summary.is_all),
             f"{summary.rows - summary.usable:,}",
-            labels_in_words(summary.labels),
+            "; ".join(f"{label}: {n:,}" for label, n in sorted(summary.labels.items())) or "none",
             f"{summary.tokens:,}",
             f"{(trained[name] or 0) / total:.1%}" if total else "?",
         )

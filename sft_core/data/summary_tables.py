@@ -1,6 +1,6 @@
 """The tables of a `DataSummary`, as plain text, for the data report and the validation report."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from sft_core.store.data_summary import DataSummary
 
@@ -9,32 +9,30 @@ TextTable = tuple[str, Sequence[str], Sequence[Sequence[str]]]
 
 
 def summary_tables(data: DataSummary) -> Iterator[TextTable]:
-    trained = max(sum(each.trained_tokens for each in data.sources), 1)
-    header = (
-        "Source", "Weight", "Rows", "Labels", "Set aside", "Held out", "Trained on",
-        "Rows in an epoch", "Tokens in an epoch", "Share of the loss",
-    )  # fmt: skip
-    sources = [
-        (
-            *(each.name, f"{each.weight:g}", f"{each.rows:,}", labels_in_words(each.labels)),
-            *_counts(each.set_aside, each.holdout, each.train, each.seen, each.tokens),
-            f"{each.trained_tokens / trained:.1%}",
-        )
-        for each in data.sources
+    """Several narrow tables, which fit a phone's screen."""
+    sources = data.sources
+    rows = [(s.name, *_counts(s.rows, s.set_aside, s.holdout, s.train)) for s in sources]
+    yield "Rows by source", ("Source", "Read", "Set aside", "Held out", "Trained on"), rows
+
+    labels = sorted({label for source in sources for label in source.labels})
+    if labels != ["none"]:
+        rows = [(s.name, *_counts(*(s.labels.get(each, 0) for each in labels))) for s in sources]
+        yield "Labels as read", ("Source", *map(label_title, labels)), rows
+
+    trained = max(sum(source.trained_tokens for source in sources), 1)
+    rows = [
+        (s.name, f"{s.weight:g}", *_counts(s.seen, s.tokens), f"{s.trained_tokens / trained:.1%}")
+        for s in sources
     ]
-    yield "Sources", header, sources
-    overlaps = [
-        (each.name, *_counts(each.questions, each.in_data, each.in_training, each.training_rows))
-        for each in data.overlap
-    ]
-    if overlaps:
-        columns = ("Set", "Questions", "Also in the data", "Trained on", "Training rows with them")
-        yield "Overlap with what the model is measured on", columns, overlaps
+    yield "One epoch", ("Source", "Weight", "Rows", "Tokens", "Share of the loss"), rows
+
+    if data.overlap:
+        rows = [(o.name, *_counts(o.questions, o.in_data, o.in_training)) for o in data.overlap]
+        yield "Overlap with the data", ("Set", "Questions", "Also in the data", "Trained on"), rows
 
 
-def labels_in_words(labels: Mapping[str, int]) -> str:
-    shown = (f"{label}: {count:,}" for label, count in sorted(labels.items()) if label != "none")
-    return "; ".join(shown) or "none"
+def label_title(label: str) -> str:
+    return "No label" if label == "none" else f"Label {label}"
 
 
 def _counts(*counts: int) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sft_core.base import markdown
 from sft_core.data.ledger import FATES
-from sft_core.data.summary_tables import summary_tables
+from sft_core.data.summary_tables import label_title, summary_tables
 from sft_core.store import Output
 from sft_core.store.data_summary import DataSummary
 from sft_core.text.display import CLOSE, OPEN, bars, marked, stretches, without_middle
@@ -22,7 +22,7 @@ def data_report(outputs: Sequence[Output], tokenizer: Path, summary: DataSummary
     counts = [by_label for output in outputs for by_label in output.figures["by_label"].values()]
     labels = sorted({label for by_label in counts for label in by_label})
     header = ["Step", "Rows", "All"]
-    header += ["No label" if each == "none" else f"Label {each}" for each in labels]
+    header += map(label_title, labels)
     sections = []
     if summary.changes:
         changes = "\n".join(f"- {markdown.escaped(each)}" for each in summary.changes)
@@ -30,7 +30,7 @@ def data_report(outputs: Sequence[Output], tokenizer: Path, summary: DataSummary
     for title, columns, rows in summary_tables(summary):
         named = ([markdown.code(name), *cells] for name, *cells in rows)
         sections += [f"## {title}", markdown.table(columns, named)]
-    sections += ["## Rows", markdown.table(header, _row_counts(outputs, labels))]
+    sections += ["## Rows by step", markdown.table(header, _row_counts(outputs, labels))]
     reasons = [
         (output.manifest.key.step, markdown.code(reason), f"{count:,}")
         for output in outputs

@@ -93,7 +93,8 @@ def _label(reading: Reading, possible: Mapping[str, Counter[str]]) -> Iterator[s
         shown = [f"{_value(each)} ({count:,}×)" for each, count in values.most_common(_MOST_SHOWN)]
         more = f" and {len(values) - _MOST_SHOWN:,} more" if len(values) > _MOST_SHOWN else ""
         path = [name] if any(name in row for row in rows) else name.split(".")
-        yield f"#   {_variable(*path) if key == 'label' else excerpt(name)}: {', '.join(shown)}{more}"
+        called = _variable(*path) if key == "label" else excerpt(name)
+        yield f"#   {called}: {', '.join(shown)}{more}"
     yield "# If the rows have no label, run `sft init` again with --plain."
     yield f"{key}: {FILL_IN}"
 

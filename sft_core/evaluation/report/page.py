@@ -41,7 +41,7 @@ class Report:
         nights = [*_earlier_nights(home, run, decision.metric), tonight][-_NIGHTS:]
         self.plots = plots(history_of(trained), ours, theirs, self.against, nights)
         self.changes = changes_of(ours, theirs, found.table)
-        self.data = list(tables.data_tables(run.data)) if run.data else []
+        self.details += tables.data_tables(run.data) if run.data else ()
         self.data_changes = run.data.changes if run.data else ()
         self.commands = follow_ups(run.but(gate=decision))
 
@@ -69,7 +69,7 @@ class Report:
         return "\n\n".join((
             summary.decision_summary(decision, found.metrics, found.reference),
             *summary.data_changes_in_markdown(self.data_changes),
-            summary.in_markdown([*self.details, *self.data]),
+            summary.in_markdown(self.details),
             *(summary.changes_in_markdown(*each) for each in self.changes.items()),
             *(f"{purpose}: {markdown.code(line)}" for purpose, line in self.commands.items()),
         ))  # fmt: skip

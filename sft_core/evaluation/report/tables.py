@@ -80,20 +80,10 @@ def confusion_table(scores: pd.DataFrame, names: Sequence[str]) -> Table:
 
 
 def slice_tables(slices: Sequence[Slice], metric: str, against: str) -> Iterator[Table]:
-    if sources := [each for each in slices if each.column == BY_SOURCE]:
-        yield _source_table(sources, against)
+    yield from _source_tables([each for each in slices if each.column == BY_SOURCE], against)
     slices = [each for each in slices if each.column != BY_SOURCE]
     for column, label in dict.fromkeys((each.column, each.label) for each in slices):
-        rows = [
-            (
-                UserText(each.value),
-                f"{each.rows:,}",
-                _shown(metric, each.metrics),
-                _shown(metric, each.reference),
-            )
-            for each in slices
-            if (each.column, each.label) == (column, label)
-        ]
+        rows = [_slice_row(s, metric) for s in slices if (s.column, s.label) == (column, label)]
         what = (column or "all") + (f", against {label}" if label else "")
         header = (UserText(what), "Rows", "This model", against)
         yield Table(f"{_title(metric)} by slice", header, rows)
@@ -104,15 +94,17 @@ def data_tables(data: DataSummary) -> Iterator[Table]:
         yield Table(title, header, [(UserText(name), *cells) for name, *cells in rows])
 
 
-def _source_table(sources: Sequence[Slice], against: str) -> Table:
-    rows = []
-    for each in sources:
-        metric = "accuracy" if "accuracy" in each.metrics else "loss_per_byte"
-        figures = (_shown(metric, each.metrics), _shown(metric, each.reference))
-        rows.append((UserText(each.value), f"{each.rows:,}", _title(metric), *figures))
-    return Table(
-        "Held-out rows by source", ("Source", "Rows", "Metric", "This model", against), rows
-    )
+def _source_tables(slices: Sequence[Slice], against: str) -> Iterator[Table]:
+    for metric, has_labels in (("accuracy", True), ("loss_per_byte", False)):
+        own = [each for each in slices if ("accuracy" in each.metrics) == has_labels]
+        if rows := [_slice_row(each, metric) for each in own]:
+            header = ("Source", "Rows", "This model", against)
+            yield Table(f"{_title(metric)} by source", header, rows)
+
+
+def _slice_row(each: Slice, metric: str) -> Sequence[str]:
+    figures = (_shown(metric, each.metrics), _shown(metric, each.reference))
+    return UserText(each.value), f"{each.rows:,}", *figures
 
 
 def _reasoning_table(found: Metrics) -> Table:

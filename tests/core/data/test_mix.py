@@ -16,6 +16,7 @@ from sft_core.data.selection import BalanceSettings, Share, decide
 from sft_core.data.tables import SPLITS, read_rows
 from sft_core.store import Home
 from sft_core.text.profile import load_tokenizer
+from sft_core.text.report import data_report
 from sft_core.text.token_rows import TokenRows
 from sft_core.training.batching import Schedule
 from tests.support.pipeline import Prepared, mix_of, rejections
@@ -110,6 +111,9 @@ def test_an_epoch_sees_each_source_as_often_as_its_weight_says(prepare):
     assert [each.trained_tokens for each in prepared.summary.sources] == [
         targets[m] for m in range(3)
     ]
+    report = data_report(prepared.outputs, prepared.inputs.tokenizer.path, prepared.summary)
+    [line] = [each for each in report.splitlines() if each.startswith("| ` thrice ` | 3 |")]
+    assert f"| {sum(thrice):,} |" in line and line.endswith(f"{targets[1] / targets.total():.1%} |")
 
 
 def decided(questions_by_source, weights, balance="none", most=None, **share):

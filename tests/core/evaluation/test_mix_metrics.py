@@ -39,9 +39,9 @@ def test_the_gate_judges_the_labelled_rows_and_the_others_have_their_own_metrics
         found.decision, found.metrics, found.reference
     )
     shown = in_markdown(tables.slice_tables(found.slices, "accuracy", "Base"))
+    accuracy, loss = shown.split("### Loss per byte by source")
     assert (
-        "| Loss per byte | 2.000 | 2.000 |" in shown
-        and "` graded ` | 80 | Balanced accuracy" in shown
+        "` graded ` | 80 |" in accuracy and "` worked ` |" in loss and "| 2.000 | 2.000 |" in loss
     )
 
 
