@@ -94,12 +94,12 @@ class Planner(DirectRun):
 
     def _find(self, work: Work) -> Output:
         is_for_validation = not self._is_first(work) or work.step in ("set", "problems")
-        is_overlap = work.step == "overlap"
         if found := None if UNBUILT in work.inputs.values() else work.find(self.home):
             self.note("cached")
             return found
-        if is_overlap:
-            self.note("run", "the overlap with what the model is measured on has to be counted")
+        if work.step == "overlap":
+            if not self.has_missing_work:  # Else it only follows from what has been noted.
+                self.note("run", "the overlap with what the model is measured on is to be counted")
         elif is_for_validation and self._step == "download":
             self.note("run", "there are rows of validation.sets or validation.reasoning to read")
         elif reasons := list(self._reasons(work)):

@@ -253,7 +253,8 @@ def test_on_a_phone_the_decision_is_on_the_first_screen_and_opens_a_legible_repo
 
     expect(ui.page.get_by_role("heading", level=1)).to_have_text("Promoted")
     assert ui.page.url.startswith(ui.url)
-    assert sorted(ui.page.locator("table").last.locator("td.theirs").all_inner_texts()) == TOPICS
+    slices = ui.page.locator("section", has_text="by slice")
+    assert sorted(slices.locator("td.theirs").all_inner_texts()) == TOPICS
     assert ui.page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
     assert ui.broken_words("th, td:not(.theirs)") == []
     assert len(labels := ui.smallest_labels()) == 3 and min(labels) >= 12

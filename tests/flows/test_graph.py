@@ -59,6 +59,7 @@ def extended(tmp_path):
     return User(tmp_path, PYTHONPATH=str(tmp_path / "source"))
 
 
+@pytest.mark.slow
 def test_a_new_step_is_one_file_one_registration_and_one_line_in_the_flow(extended, model_folder):
     data = write_jsonl(extended.folder / "rows.jsonl", graded(200))
     options = ("cot-verify", "--model", str(model_folder()), "--data", str(data))
