@@ -70,6 +70,12 @@ def test_a_source_falls_back_on_the_keys_of_data(resolved):
     assert (b.columns, b.label, b.where, b.encoding) == ({"statement": "s"}, None, {}, "utf-8")
 
 
+def test_a_source_or_a_column_may_be_named_by_a_number(resolved):
+    data = resolved("data.sources={2024: {path: c.csv, where: {1: x}}}").recipe.data
+
+    assert data.sources["2024"].where == {"1": ("x",)}
+
+
 def test_a_signature_in_a_sources_url_is_concealed(resolved):
     recipe = resolved(data={"sources": {"a": "https://example.org/a.csv?sig=SECRET"}}).recipe
 
