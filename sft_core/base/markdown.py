@@ -24,6 +24,10 @@ def escaped(text: str) -> str:
     return re.sub(r"(`[^`]*`)|([\\*_~<>\[\]&])", lambda found: found[1] or f"\\{found[2]}", text)
 
 
+def bullets(sentences: Iterable[str]) -> str:
+    return "\n".join(f"- {escaped(each)}" for each in sentences)
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(

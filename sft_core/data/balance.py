@@ -15,7 +15,15 @@ from sft_core.data.example import Example
 from sft_core.data.ledger import FATES, Ledger, place
 from sft_core.data.selection import BalanceSettings, decide
 from sft_core.data.source import Table
-from sft_core.data.tables import SPLITS, TableWriter, read_blocks, read_rows, rows_in, with_column
+from sft_core.data.tables import (
+    SPLITS,
+    TableWriter,
+    both_sides,
+    read_blocks,
+    read_rows,
+    rows_in,
+    with_column,
+)
 from sft_core.store import UNBUILT, Figures, Part, Work
 
 _KEYS = ["id", "group", "label", "question", "member"]
@@ -44,14 +52,14 @@ def balance(
     files: Sequence[str],
     overlap: Path | None = None,
 ) -> Figures:
-    keys, start = _decided(settings, rows, files, overlap), 0
+    keys = _decided(settings, rows, files, overlap)
     with (
         Ledger(output, files) as ledger,
         TableWriter(output / "rows/train.parquet") as train,
         TableWriter(output / "rows/holdout.parquet") as holdout,
     ):
-        for _, block in (each for side in SPLITS for each in read_blocks(rows / f"{side}.parquet")):
-            decided = keys[start : (start := start + len(block))]
+        for places, block in read_blocks(*both_sides(rows)):
+            decided = keys[places]
             block = with_column(block, "times", decided.times.to_numpy())
             for fate, writer in (("train", train), ("holdout", holdout)):
                 writer.extend(block.filter(pa.array(decided.fate == fate)))
@@ -94,7 +102,7 @@ def _decided(
 
 
 def _first_row(rows: Path, files: Sequence[str], member: int) -> str:
-    for row in (row for side in SPLITS for row in read_rows(rows / f"{side}.parquet")):
+    for row in read_rows(*both_sides(rows)):
         if row.member == member:
             question = excerpt(Example.model_validate_json(row.body).question())
             return f"Its first is {place(files[row.source], row.row, row.line)}: {question}. "

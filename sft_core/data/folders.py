@@ -16,8 +16,8 @@ from sft_core.remote import web
 
 log = logging.getLogger(__name__)
 
-_SPLIT_WORDS = "train|validation|valid|val|dev|test"
-_SPLIT_NAME = re.compile(rf"({_SPLIT_WORDS})(-\d+-of-\d+.*)?", re.IGNORECASE)
+SPLIT_WORDS = ("train", "validation", "valid", "val", "dev", "test")
+_SPLIT_NAME = re.compile(rf"({'|'.join(SPLIT_WORDS)})(-\d+-of-\d+.*)?", re.IGNORECASE)
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
 _SAVED_BY_DATASETS = {"state.json", "dataset_info.json", "dataset_dict.json"}
 
@@ -107,6 +107,6 @@ def _split_of(path: PurePosixPath) -> str:
     # `push_to_hub` writes data/SPLIT-00000-of-00001.parquet. Elsewhere, a shard's name may be any.
     shard = _SHARD.fullmatch(path.name)
     words = set(shard[1].lower().split("_")) if shard else set()
-    if shard and (path.parent.name == "data" or words & set(_SPLIT_WORDS.split("|"))):
+    if shard and (path.parent.name == "data" or words & set(SPLIT_WORDS)):
         return shard[1]
     return "train"

@@ -14,7 +14,7 @@ from sft_core.data.download import data_version
 from sft_core.data.example import question_in
 from sft_core.data.matching import Benchmark, Text
 from sft_core.data.source import Table
-from sft_core.data.tables import SPLITS, read_blocks, read_rows, rows_in
+from sft_core.data.tables import both_sides, read_blocks, read_rows, rows_in
 from sft_core.store import Figures, Output, Part, Work
 from sft_core.store.data_summary import Overlap
 from sft_core.store.outputs import same_but_for_rows
@@ -44,7 +44,7 @@ def overlap(
     **measured: Path,
 ) -> Figures:
     sets = {name.removeprefix(_PREFIX): _questions(path) for name, path in sorted(measured.items())}
-    tables = [rows / f"{side}.parquet" for side in SPLITS]
+    tables = both_sides(rows)
     hashes = np.concatenate(
         [pd.read_parquet(each, columns=["question"]).question for each in tables]
     )
@@ -94,9 +94,8 @@ def _question(body: str) -> str:
 
 
 def _where(tables: Sequence[Path], wanted: np.ndarray) -> Iterator[pa.Table]:
-    start = 0
-    for _, block in (each for table in tables for each in read_blocks(table) if wanted.any()):
-        yield block.filter(wanted[start : (start := start + len(block))])
+    if wanted.any():
+        yield from (block.filter(wanted[places]) for places, block in read_blocks(*tables))
 
 
 def _matches(

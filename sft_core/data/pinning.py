@@ -50,6 +50,10 @@ class DataFile(NamedTuple):
         return self.name, path, self.side
 
 
+def revision_of(pin: Pin) -> str:
+    return pin.commit if isinstance(pin, HubPin) else pin.digest
+
+
 def pin_sources(settings: DataSettings) -> tuple[Pin, ...]:
     paths = {key: value for key, value in settings.splits if value and _is_path(value)}
     names = settings.splits.but(**dict.fromkeys(paths))

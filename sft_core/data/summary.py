@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import DataSettings
-from sft_core.data.pinning import HubPin
+from sft_core.data.pinning import revision_of
 from sft_core.data.source import Mix, Source
 from sft_core.store import Figures
 from sft_core.store.data_summary import DataSummary, SourceSummary
@@ -18,7 +18,7 @@ def summary_of(data: DataSettings, mix: Source | Mix, steps: Sequence[Figures]) 
     for index, source in enumerate(mix.members):
         fates = [figures.get("by_source", {}).get(str(index), {}) for figures in steps]
         counts = [Counter({fate: sum(by.values()) for fate, by in each.items()}) for each in fates]
-        versions = [pin.commit if isinstance(pin, HubPin) else pin.digest for pin in source.pins]
+        versions = list(map(revision_of, source.pins))
         summary = SourceSummary(
             name=source.name,
             version=digest_of(versions),

@@ -148,13 +148,19 @@ def runs(breaks: NDArray[np.bool_], length: int) -> list[slice]:
     return list(map(slice, [0, *ends], ends))
 
 
-def read_blocks(path: Path) -> Iterator[tuple[slice, pa.Table]]:
-    """Each block of a table, after the positions of its rows."""
-    with pq.ParquetFile(path) as file:
-        start = 0
-        for index in range(file.num_row_groups):
-            block = file.read_row_group(index, use_threads=False)
-            yield slice(start, start := start + len(block)), block
+def read_blocks(*paths: Path) -> Iterator[tuple[slice, pa.Table]]:
+    """Each block, after the positions of its rows. Several tables are read as one."""
+    start = 0
+    for path in paths:
+        with pq.ParquetFile(path) as file:
+            for index in range(file.num_row_groups):
+                block = file.read_row_group(index, use_threads=False)
+                yield slice(start, start := start + len(block)), block
+
+
+def both_sides(rows: Path) -> list[Path]:
+    """The tables in a step's folder of rows, in the order of `SPLITS`."""
+    return [rows / f"{side}.parquet" for side in SPLITS]
 
 
 def rows_in(block: pa.Table) -> list[Row]:
@@ -173,5 +179,5 @@ def count_rows(path: Path) -> int:
     return pq.read_metadata(path).num_rows
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    return (row for _, block in read_blocks(path) for row in rows_in(block))
+def read_rows(*paths: Path) -> Iterator[Row]:
+    return (row for _, block in read_blocks(*paths) for row in rows_in(block))

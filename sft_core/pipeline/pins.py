@@ -12,7 +12,7 @@ from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import NamedSource
 from sft_core.config.settings.validation import ScoredSource
-from sft_core.data.pinning import HubPin, Pin, pin_sources
+from sft_core.data.pinning import Pin, pin_sources, revision_of
 from sft_core.data.source import Mix, Source, errors_under
 from sft_core.model.files import pin_model, read_chat_template
 from sft_core.store import Home
@@ -45,7 +45,7 @@ class Pins(Document):
     def data_revisions(self) -> dict[str, str]:
         """The version of each data file. Past the first few, one digest stands for the rest."""
         revisions = [
-            (each.location, each.commit if isinstance(each, HubPin) else each.digest)
+            (each.location, revision_of(each))
             for pins in (self.data, *self.sources.values())
             for each in pins
         ]

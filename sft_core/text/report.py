@@ -25,8 +25,7 @@ def data_report(outputs: Sequence[Output], tokenizer: Path, summary: DataSummary
     header += map(label_title, labels)
     sections = []
     if summary.changes:
-        changes = "\n".join(f"- {markdown.escaped(each)}" for each in summary.changes)
-        sections += ["## Since the champion's data", changes]
+        sections += ["## Since the champion's data", markdown.bullets(summary.changes)]
     for title, columns, rows in summary_tables(summary):
         named = ([markdown.code(name), *cells] for name, *cells in rows)
         sections += [f"## {title}", markdown.table(columns, named)]

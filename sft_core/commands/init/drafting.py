@@ -9,8 +9,8 @@ from pathlib import Path
 
 from sft_core.base.errors import excerpt, listing
 from sft_core.commands.init.roles import Reading
-from sft_core.commands.init.sampling import SPLIT_NAMES
 from sft_core.config.recipe import FILL_IN
+from sft_core.data.folders import SPLIT_WORDS
 from sft_core.data.formats.cells import plain_name
 from sft_core.data.nesting import flattened
 
@@ -43,7 +43,7 @@ def recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
         own = list(_source(reading, file.parent, parent))
         if len(readings) > 1:
             weight = "weight: 1  # How often an epoch sees each of its rows."
-            if not (SPLIT_NAMES - {"train"}).isdisjoint(re.split("[-_]", name.lower())):
+            if not (set(SPLIT_WORDS) - {"train"}).isdisjoint(re.split("[-_]", name.lower())):
                 weight = f"weight: {FILL_IN}  # Test files go in validation.sets."
             own = [f"  {_yaml(name)}:", *(f"    {line}" for line in (*own, weight))]
         lines += [f"  {line}" for line in own]

@@ -12,6 +12,7 @@ import jmespath
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import DataSettings
 from sft_core.data import formats
+from sft_core.data.folders import SPLIT_WORDS
 from sft_core.data.nesting import flattened
 from sft_core.data.pinning import fetch, pin_sources
 from sft_core.data.readers import format_of, read_records
@@ -19,7 +20,6 @@ from sft_core.data.source import Source
 
 _ROWS = 10_000
 _DEEPEST = 4
-SPLIT_NAMES = {"train", "validation", "valid", "val", "dev", "test"}
 
 
 class Sample(NamedTuple):
@@ -80,7 +80,7 @@ def _nested(
     first, start = objects[0], f"{path}." if path else ""
     inner = {key: value for key, value in first.items() if isinstance(value, dict | list)}
     steps = [_step(key, value) for key, value in islice(inner.items(), 20)]
-    if len(inner) == len(first) > 1 and SPLIT_NAMES.isdisjoint(map(str.lower, first)):  # Ids.
+    if len(inner) == len(first) > 1 and set(map(str.lower, first)).isdisjoint(SPLIT_WORDS):  # Ids.
         steps.insert(0, "*[]")
     for step in steps if depth else ():
         yield from _nested(document, start + step, depth - 1)

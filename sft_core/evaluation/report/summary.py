@@ -42,8 +42,7 @@ def in_markdown(shown: Iterable[Table]) -> str:
 
 
 def data_changes_in_markdown(changes: Sequence[str]) -> list[str]:
-    listed = "\n".join(f"- {markdown.escaped(each)}" for each in changes)
-    return ["### Since the champion's data", listed] if changes else []
+    return ["### Since the champion's data", markdown.bullets(changes)] if changes else []
 
 
 def changes_in_markdown(title: str, changes: Sequence[Change]) -> str:
