@@ -6,7 +6,7 @@ dictionary of settings.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from os import PathLike, fspath
 from pathlib import Path
@@ -19,10 +19,11 @@ from sft_core.base.errors import BadInput, Failure
 if TYPE_CHECKING:
     from sft_core.commands.models import Evaluation
     from sft_core.config.recipe import Request
+    from sft_core.loaded.model import LoadedModel
     from sft_core.release.publish import Release
     from sft_core.store.runs import RunRecord
 
-__all__ = ["BadInput", "Failure", "evaluate", "predict", "promote", "rollback", "run"]
+__all__ = ["BadInput", "Failure", "evaluate", "load", "predict", "promote", "rollback", "run"]
 __version__ = version("sft")
 
 Recipe = str | PathLike[str]
@@ -48,23 +49,50 @@ def predict(
     rows: str | PathLike[str] | Iterable[Mapping[str, Any]],
     *,
     run: str | None = None,
+    tag: str | None = None,
     best: bool = False,
+    vote: bool = False,
     max_new_tokens: int | None = None,
     **options: Any,
 ) -> list[dict[str, Any]]:
-    """Return the champion's answer for each row of a file or list. Each call loads the model."""
-    from sft_core.commands import models
+    """Return the champion's answer for each row of a file or list. Each call loads the model,
+    so use `load` for many calls."""
+    from sft_core.commands.predict import predict_file
     from sft_core.config.layers import merge
+    from sft_core.loaded.locating import Locator
 
     request = _request(recipe, options)
     if isinstance(rows, str | PathLike):
-        return models.predict(request, run, Path(rows), best, max_new_tokens)
+        return predict_file(Locator(request, tag, run), Path(rows), best, vote, max_new_tokens)
     json_lines = {"data": {"format": "jsonl", "encoding": "utf-8", "records": None}}
     request = request.but(overrides=merge(request.overrides or {}, json_lines))
     with TemporaryDirectory() as scratch:
         file = Path(scratch, "rows.jsonl")
         file.write_text("".join(json.dumps(dict(row)) + "\n" for row in rows))
-        return models.predict(request, run, file, best, max_new_tokens)
+        return predict_file(Locator(request, tag, run), file, best, vote, max_new_tokens)
+
+
+def load(
+    source: Recipe,
+    tag: str | None = None,
+    *,
+    run: str | None = None,
+    recipe: Recipe | None = None,
+    devices: Sequence[int] | None = None,
+    **options: Any,
+) -> "LoadedModel":
+    """Load a model, to call its `predict` or `reward` many times.
+
+    `source` is a recipe, which gives its champion, or the model of a `tag` or a `run`. It may also
+    be a published repository or an exported folder; one from the first release needs its `recipe`.
+    `devices` are the GPUs that each get a copy. By default, there is one copy.
+    """
+    from sft_core.loaded.locating import Locator
+    from sft_core.loaded.model import LoadedModel
+    from sft_core.loaded.resident import Resident
+
+    locator = Locator(_request(source, options), tag, run, fspath(recipe) if recipe else None)
+    return LoadedModel(Resident(locator, "library", devices))
 
 
 def promote(run: str, *, repo_id: str | None = None) -> "Release":

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from deployments.model_server.limits import Limits
 from deployments.options import Json, RepoId, RunId, takes_recipe
 
 if TYPE_CHECKING:
@@ -14,6 +15,17 @@ app = typer.Typer()
 
 OfRun = Annotated[
     str | None, typer.Option("--run", metavar="RUN", help="Use this run's model instead.")
+]
+Tag = Annotated[
+    str | None, typer.Option("--tag", metavar="TAG", help="Use the model with this tag instead.")
+]
+TrainedBy = Annotated[
+    str | None,
+    typer.Option(
+        "--recipe",
+        metavar="RECIPE",
+        help="With a repository or folder from the first release: the recipe that trained it.",
+    ),
 ]
 
 
@@ -33,20 +45,67 @@ def predict(
     request: "Request",
     file: Annotated[Path, typer.Option("--input", metavar="FILE", help="Rows without labels.")],
     run: OfRun = None,
+    tag: Tag = None,
+    trained_by: TrainedBy = None,
     best: Annotated[
         bool, typer.Option("--best", help="Print only the best solution to each question.")
+    ] = False,
+    vote: Annotated[
+        bool, typer.Option("--vote", help="As --best, by a weighted vote over final answers.")
     ] = False,
     max_new_tokens: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="For a chat model. By default 256.")
     ] = None,
     _as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> None:
-    """Print the champion's answer for each row, as JSON lines."""
-    from deployments import terminal
-    from sft_core.commands import models
+    """Print the champion's answer for each row, as JSON lines.
 
-    for prediction in models.predict(request, run, file, best, max_new_tokens):
+    RECIPE may also be a published repository or an exported folder.
+    """
+    from deployments import terminal
+    from sft_core.commands.predict import predict_file
+    from sft_core.loaded.locating import Locator
+
+    locator = Locator(request, tag, run, trained_by)
+    for prediction in predict_file(locator, file, best, vote, max_new_tokens):
         terminal.print_json(prediction, indent=None)
+
+
+@app.command("serve-model")
+@takes_recipe
+def serve_model(
+    request: "Request",
+    run: OfRun = None,
+    tag: Tag = None,
+    trained_by: TrainedBy = None,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a key in SFT_MODEL_KEY.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    devices: Annotated[
+        list[int] | None,
+        typer.Option("--device", metavar="N", help="A GPU to use. Repeatable. By default, all."),
+    ] = None,
+    max_body_mb: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The largest request, in MiB.")
+    ] = Limits.body_bytes >> 20,
+    max_rows: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The most rows in a request.")
+    ] = Limits.rows,
+    max_queue: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The most rows in all unanswered requests.")
+    ] = Limits.queued_rows,
+) -> None:
+    """Answer rows and give rewards over HTTP.
+
+    Without --tag or --run, it follows promotions and rollbacks. RECIPE may also be a published
+    repository or an exported folder.
+    """
+    from deployments.model_server.running import serve_model
+    from sft_core.loaded.locating import Locator
+
+    limits = Limits(body_bytes=max_body_mb << 20, rows=max_rows, queued_rows=max_queue)
+    serve_model(Locator(request, tag, run, trained_by), host, port, devices or None, limits)
 
 
 @app.command()

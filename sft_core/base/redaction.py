@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 ENDPOINT_KEY_VARIABLE = "SFT_ENDPOINT_KEY"
+MODEL_KEY_VARIABLE = "SFT_MODEL_KEY"
 PLACEHOLDER = re.compile(r"hidden-[0-9a-f]{12}")
 """Stands for a URL's login or query. `base.private_urls` makes them, and can restore them."""
 
@@ -20,7 +21,7 @@ _SHORTEST_KEY = 8
 
 def redacted(text: str) -> str:
     """The text, with tokens and every URL's login and query replaced by an ellipsis."""
-    for variable in ("HF_TOKEN", ENDPOINT_KEY_VARIABLE):
+    for variable in ("HF_TOKEN", ENDPOINT_KEY_VARIABLE, MODEL_KEY_VARIABLE):
         if len(key := os.environ.get(variable, "").strip()) >= _SHORTEST_KEY:
             text = text.replace(key, "…")
     text = _HUB_TOKEN.sub("…", text)

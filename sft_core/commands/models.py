@@ -1,33 +1,29 @@
-"""The commands that take a trained model: `sft eval`, `predict`, `promote` and `rollback`."""
+"""The commands that take a trained model: `sft eval`, `promote` and `rollback`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from sft_core.base.errors import BadInput, Failure
+from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import moved
-from sft_core.commands.predict import Prediction, predict_file
-from sft_core.config.recipe import Request, Resolved, start_folder
+from sft_core.config.recipe import Request, start_folder
 from sft_core.config.settings import PublishSettings
 from sft_core.evaluation.assessment import assess, base_of
 from sft_core.evaluation.comparison import ALREADY, compare
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import judge
-from sft_core.evaluation.validation import VALIDATION, Validation
-from sft_core.model.champions import load_champion, with_base
+from sft_core.loaded.locating import chosen_model, validation_of
 from sft_core.model.files import is_gone
 from sft_core.pipeline import pins
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.release.publish import Publisher, Release
-from sft_core.release.usage import MAX_NEW_TOKENS
-from sft_core.store import Do, Home, Output, Work
-from sft_core.store.champions import read_champions, tracks_with_champions
+from sft_core.store import Do, Home, Work
 from sft_core.store.home import GC_LOCK
 from sft_core.store.models import Model
-from sft_core.store.runs import Against, Decision, Metrics, RunRecord, Slice, find_run
+from sft_core.store.runs import Against, Decision, Metrics, Slice, find_run
 
 
 class Evaluation(Frozen):
@@ -46,7 +42,7 @@ def evaluate(request: Request, run: str | None) -> Evaluation:
     run's model with the champion, as the validate step would."""
     with _without_gc() as (home, do):
         resolved = resolve_in(home, request)
-        recipe, model = resolved.recipe, _chosen(home, resolved, run, do)
+        recipe, model = resolved.recipe, chosen_model(home, resolved, run, do)
         steps = DirectRun(home, resolved, do, pin=pins.pin_all(home, resolved).but(start=None))
         evaluator, suite = Evaluator(home, recipe, do), steps["grade"].suite(steps["balance"])
         pinned = run and pins.Pins.stored(home, home.runs / find_run(home, run).id / pins.PINS)
@@ -69,20 +65,11 @@ def evaluate(request: Request, run: str | None) -> Evaluation:
     )
 
 
-def predict(
-    request: Request, run: str | None, file: Path, best: bool, max_new_tokens: int | None
-) -> list[Prediction]:
-    with _without_gc() as (home, do):
-        resolved, max_new_tokens = resolve_in(home, request), max_new_tokens or MAX_NEW_TOKENS
-        model = _chosen(home, resolved, run, do)
-        return predict_file(home, resolved.recipe, model, file, best, max_new_tokens)
-
-
 def promote(run: str, repo_id: str | None) -> Release:
     """Make a run's model the champion, whatever the gate said."""
     with _without_gc() as (home, do):
         record = find_run(home, run)
-        validation = _validation_of(home, record)
+        validation = validation_of(home, record)
         recipe, decision = validation.candidate.recipe, validation.decision.as_pending()
         if is_gone(validation.candidate.base) and record.folder:  # The project may have moved.
             name = moved(recipe.model.name, record.folder, start_folder())
@@ -115,32 +102,3 @@ def _without_gc() -> Iterator[tuple[Home, Do]]:
     home = Home.default()
     with home.lock(GC_LOCK, shared=True):
         yield home, partial(Work.do, home=home)
-
-
-def _chosen(home: Home, resolved: Resolved, run: str | None, do: Do) -> Model:
-    """That run's model, or else the champion."""
-    if run:
-        model = _validation_of(home, find_run(home, run)).candidate
-        return with_base(model, do, resolved.recipe.model) if model.is_adapter else model
-    if champion := read_champions(home, resolved.track).current:
-        return load_champion(home, resolved.track, champion, do, resolved.recipe.model)
-    tracks = tracks_with_champions(home)
-    others = f" There are champions for {', '.join(tracks)}." if tracks else ""
-    raise BadInput(
-        f"{resolved.track} has no champion.{others} Give the --demo, --model and --data that it "
-        "was trained with, or name a run with --run."
-    )
-
-
-def _validation_of(home: Home, record: RunRecord) -> Validation:
-    if not (file := home.runs / record.id / VALIDATION).exists():
-        raise BadInput(f"Run {record.id[:8]} did not get as far as validating a model.")
-    validation = Validation.load(file)
-    model = validation.candidate.relocated(home)
-    for part in (model.tokenizer, model.trained):
-        if part and not Output.at(part.path.parent):
-            missing = "missing. `sft gc` keeps only keep.runs runs"
-            fate = "damaged" if part.path.exists() else missing
-            raise Failure(f"The model of run {record.id[:8]}, in {part.path}, is {fate}.")
-    report = validation.report and home.relocated(validation.report)
-    return validation.but(candidate=model, report=report)

@@ -109,6 +109,12 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
     return Resolved(recipe=recipe, demo=request.demo, track=track, sources=tuple(sources))
 
 
+def with_options(settings: Layer, request: Request, folder: Path) -> Recipe:
+    """Settings that come from no recipe file, with the request's options on top."""
+    options = with_absolute_paths(revealed(_options(request)), folder)
+    return _without_secrets(_validate(overlay(settings, options)))
+
+
 def trial_track(name: str, demo: bool, sources: list[Any]) -> str:
     return f"{name}-{'demo' if demo else 'trial'}-{digest_of(list(map(str, sources)))[:8]}"
 

@@ -11,7 +11,7 @@ Message = dict[str, Any]
 """An OpenAI-style turn: `role`, `content`, and perhaps `reasoning` and `tool_calls`."""
 
 SOLUTION_HEADING = "## Proposed Solution:"
-_QUESTION_HEADING = "## Question:"
+QUESTION_HEADING = "## Question:"
 
 
 class Example(Frozen):
@@ -57,7 +57,7 @@ def question_in(fields: dict[str, Any], messages: list[Message]) -> str:
         return fields["question"]
     asked = "\n".join(each["content"] for each in messages if each["role"] == "user")
     before = asked.rpartition(SOLUTION_HEADING)[0]
-    return before.partition(_QUESTION_HEADING)[2] or before or asked or messages[-1]["content"]
+    return before.partition(QUESTION_HEADING)[2] or before or asked or messages[-1]["content"]
 
 
 def question_hash(question: str) -> int:

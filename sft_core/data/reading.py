@@ -30,6 +30,9 @@ class Unanswered(NamedTuple):
     roles: tuple[str, ...]
     answer: str
 
+    def columns(self, source: Source) -> list[str]:
+        return [named_columns(source).get(role, role) for role in self.roles]
+
 
 class FileRows:
     """The rows of one file. They count from 1, and neither blank lines nor a header count."""
@@ -53,7 +56,7 @@ class FileRows:
         self._dotted = DottedColumns(
             (*source.columns.values(), *source.where, *source.group_by, *source.kept_columns)
         )
-        self._lacking = [self._named.get(r, r) for r in unanswered.roles] if unanswered else []
+        self._lacking = unanswered.columns(source) if unanswered else []
         self.columns: dict[str, None] = {}
         """Those of the rows that have been read so far."""
         self._checked: set[str] = set()
@@ -160,10 +163,7 @@ class FileRows:
             )
 
     def _as_row(self, example: Example, number: int, line: int) -> Row:
-        try:
-            body = example.as_json()
-        except ValueError:
-            raise Unusable("the row holds a broken character, or bytes that are not text") from None
+        body = body_of(example)
         return Row(
             source=self.index,
             row=number,
@@ -213,6 +213,13 @@ def no_rows(source: Source, samples: Mapping[str, str]) -> BadInput:
         f"data.path: there are no rows{passing} in {file_listing(list(samples))}."
         + (first and f" The first row is {first}")
     )
+
+
+def body_of(example: Example) -> str:
+    try:
+        return example.as_json()
+    except ValueError:
+        raise Unusable("the row holds a broken character, or bytes that are not text") from None
 
 
 def group_of(text: str) -> int:

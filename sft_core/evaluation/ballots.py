@@ -47,7 +47,7 @@ def _find_answers(_settings: Frozen, output: Path, rows: Path) -> Figures:
     for row in read_rows(rows):
         example = Example.model_validate_json(row.body)
         has_column |= bool(example.final_answer)
-        answer = _answer_of(example) if row.label >= 0 else None
+        answer = answer_of(example) if row.label >= 0 else None
         found.append((row.id, row.question, row.copies, answer, row.label))
         spellings[row.question].update([answer] if answer else [])
     with Grader() as grader:
@@ -71,7 +71,8 @@ def _find_answers(_settings: Frozen, output: Path, rows: Path) -> Figures:
     }
 
 
-def _answer_of(example: Example) -> str | None:
+def answer_of(example: Example) -> str | None:
+    """The final answer that a solution votes for, in its standard spelling."""
     if example.final_answer:
         return standard(example.final_answer)
     if example.kind == "graded":

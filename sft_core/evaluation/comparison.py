@@ -8,8 +8,8 @@ from sft_core.evaluation.assessment import Assessment, Suite, assess, base_of
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import judge
 from sft_core.model.champions import load_champion
-from sft_core.model.folder import MARKER
 from sft_core.store.champions import Champions, held_champions, read_champions
+from sft_core.store.marker import MARKER
 from sft_core.store.models import Model, Start
 from sft_core.store.runs import Against, Decision
 

@@ -16,7 +16,9 @@ import threading
 def main(grace_seconds: float, silence_seconds: float | None, command: list[str]) -> None:
     if os.getpgrp() != os.getpid():
         os.setpgrp()
-    child, orphaned = subprocess.Popen(command, stdin=subprocess.DEVNULL), threading.Event()
+    # The guard has no files open but those that its parent meant for the command.
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, close_fds=False)
+    orphaned = threading.Event()
 
     def stop_when_orphaned() -> None:
         while select.select([0], [], [], silence_seconds)[0] and os.read(0, 1024):

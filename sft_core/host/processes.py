@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
@@ -29,6 +29,7 @@ def guarded(
     log_file: Path | None = None,
     grace_seconds: float = 0,
     host: str | None = None,
+    pass_fds: Sequence[int] = (),
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run the command under `guard.py`, in the log's folder, and kill it when the block ends."""
     silence = _SILENCE_SECONDS if host else 0
@@ -46,6 +47,7 @@ def guarded(
             stdout=log,
             stderr=log,
             start_new_session=True,
+            pass_fds=pass_fds,
         )
     assert process.stdin
     if host:

@@ -30,14 +30,14 @@ from sft_core.store.outputs import FAILED_LOGS
 
 log = logging.getLogger(__name__)
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-_HEARTBEAT_VARIABLE = "SFT_BEAT_FILE"
+HEARTBEAT_VARIABLE = "SFT_BEAT_FILE"
 # Until its first heartbeat a worker is loading, for which it gets at least this long.
-_LOADING_MINUTES = 15
+LOADING_MINUTES = 15
 _FULL_BELOW_BYTES = 1 << 20
 _BYTES_FOR_A_HEARTBEAT = 1 << 28
 
@@ -67,7 +67,7 @@ class RunningWorker(ExitStack):
         (events := folder / "events.jsonl").touch()
         self._events, self._partial_line = self.enter_context(events.open("rb")), b""
         self.send(worker.job)
-        variables = _ENVIRONMENT | {_HEARTBEAT_VARIABLE: str(self._heartbeat), **worker.environment}
+        variables = ENVIRONMENT | {HEARTBEAT_VARIABLE: str(self._heartbeat), **worker.environment}
         command = [sys.executable, *worker.arguments, str(folder)]
         self.process = self.enter_context(guarded(command, variables, self.log, host=worker.host))
 
@@ -94,7 +94,7 @@ class RunningWorker(ExitStack):
                 os.utime(work)
         if stall_minutes is None:
             return
-        allowed = stall_minutes if latest else max(stall_minutes, _LOADING_MINUTES)
+        allowed = stall_minutes if latest else max(stall_minutes, LOADING_MINUTES)
         if time.monotonic() - self._heard > 60 * allowed:
             raise errors.Transient(
                 f"The worker made no progress for {allowed:g} minutes (train.stall_minutes), "
@@ -138,7 +138,7 @@ def serve_job(kind: Any, work: Callable[[Any], Figures], resident: bool = False)
         core = logging.getLogger("sft_core")
         core.addHandler(_EventWriter(folder / "events.jsonl"))
         core.setLevel(logging.INFO)
-    threading.Thread(target=_heartbeat_while_files_move, daemon=True).start()
+    threading.Thread(target=heartbeat_while_files_move, daemon=True).start()
     job = folder / "job.json"
     try:
         while True:
@@ -163,11 +163,11 @@ def serve_job(kind: Any, work: Callable[[Any], Figures], resident: bool = False)
 
 def heartbeat() -> None:
     """Called in a worker, to say that it is making progress."""
-    if file := os.environ.get(_HEARTBEAT_VARIABLE):
+    if file := os.environ.get(HEARTBEAT_VARIABLE):
         Path(file).touch()
 
 
-def _heartbeat_while_files_move() -> None:
+def heartbeat_while_files_move() -> None:
     """Loading, saving or hashing a large model may take longer than a stall is allowed to."""
 
     def bytes_moved() -> int:

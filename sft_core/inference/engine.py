@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from sft_core.base.errors import Failure
 from sft_core.host.workers import heartbeat
 from sft_core.inference.generation import Prompt, Sampling
+from sft_core.inference.judge import Judge
 from sft_core.inference.sampler import Sampler
 from sft_core.inference.scorer import score_examples
 from sft_core.model.loading import (
@@ -41,10 +43,12 @@ class Engine:
 
     _model: Any = None
     _spec: ModelSpec
+    _judge: Judge | None = None
 
     def use(self, spec: ModelSpec, device_map: DeviceMap | None = None) -> None:
         """Make this the model that the other methods use, loading only what is new. `device_map`
         says where to put a model that is too large for one device."""
+        self._judge = None
         if self._model is None or spec.load_key != self._spec.load_key:
             self._model = None
             gc.collect()  # An offloaded model's hooks refer to one another, and keep it in memory.
@@ -61,15 +65,25 @@ class Engine:
     ) -> tuple[pd.DataFrame, Figures]:
         """Score these examples. It computes shared prefixes once (the fast path), unless `plain`
         asks for transformers' own forward pass. Progress is logged if the model has a `name`."""
-        check_vocabulary(self._model, rows)
+        self.check_vocabulary(rows.ids)
         path: ModelPath = PlainPath(self._model)
         fallback_reason = None
         if not plain:
             wanted = self._spec.runtime.share_prefixes
-            path, fallback_reason = choose_path(self._model, rows, rows.longest, wanted)
+            path, fallback_reason = choose_path(self._model, rows.ids, rows.longest, wanted)
         with closing(path):
             scores = score_examples(path, self._spec, rows, examples, name)
         return scores, {"path": path.name, "plain_because": fallback_reason}
+
+    @property
+    def judge(self) -> Judge:
+        """For verdicts on rows that are in memory. Its self-check runs once for each `use`."""
+        if self._judge is None:
+            self._judge = Judge(self._model, self._spec.runtime, np.array(self._probe_ids()))
+        return self._judge
+
+    def check_vocabulary(self, ids: np.ndarray) -> None:
+        check_vocabulary(self._model, ids)
 
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, save: Callable[[list[Sample]], None]
@@ -105,8 +119,11 @@ class Engine:
             heartbeat()
         remove_adapter(self._model)
 
+    def _probe_ids(self) -> list[int]:
+        return load_tokenizer(self._spec.tokenizer).encode(_PROBE).ids
+
     @torch.no_grad()
     def _probe_logits(self) -> torch.Tensor:
-        ids = load_tokenizer(self._spec.tokenizer).encode(_PROBE).ids
-        output = self._model(input_ids=torch.tensor([ids], device=input_device(self._model)))
+        ids = torch.tensor([self._probe_ids()], device=input_device(self._model))
+        output = self._model(input_ids=ids)
         return (output.logits.float() - output.logits.float().mean(-1, keepdim=True)).cpu()

@@ -9,6 +9,8 @@ from safetensors import safe_open
 from sft_core.host.hardware import host_memory
 from sft_core.model.spec import DeviceMap, ModelSpec, bytes_of_weights
 
+SPREAD_OUT = "The model does not fit on one device, so it is spread over GPUs, RAM and disk"
+
 # The rest of a device is for activations and for the keys and values of generation.
 _FOR_WEIGHTS = 0.8
 # Of the CPU's memory, for the weights that the GPUs cannot hold.

@@ -9,7 +9,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.host.devices import reserved
 from sft_core.host.hardware import threads_for, visible_gpus_env
 from sft_core.host.workers import RunningWorker, Worker, await_results
-from sft_core.inference.placement import place
+from sft_core.inference.placement import SPREAD_OUT, place
 from sft_core.model.spec import DeviceMap, ModelSpec
 from sft_core.store import Figures
 
@@ -68,9 +68,7 @@ class EnginePool(ExitStack):
         self._load_key, self._capacity = job.model.load_key, node.processes // per_replica
         replicas = min(self._capacity, max_replicas or self._capacity)
         if device_map:
-            log.info(
-                "The model does not fit on one device, so it is spread over GPUs, RAM and disk"
-            )
+            log.info(SPREAD_OUT)
         wanted = [node.but(processes=replicas * per_replica)]
         [ours] = self.enter_context(reserved(runtime.home, wanted))
         # Named after a lock that we hold, the folder is ours alone and safe from `sft gc`.

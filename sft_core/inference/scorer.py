@@ -16,7 +16,7 @@ from sft_core.model.out_of_memory import halving_on_oom
 from sft_core.model.paths import ModelPath
 from sft_core.model.spec import ModelSpec
 from sft_core.text.profile import load_tokenizer
-from sft_core.text.token_rows import TokenRows
+from sft_core.text.token_rows import TokenRows, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +38,24 @@ def score_examples(
     return pd.DataFrame(scores).astype({"id": "uint64", "group": "uint64"} if scores else {})
 
 
+def summed_losses(path: ModelPath, sequences: list[Tokens], in_float32: bool) -> list[float]:
+    sums = [float(each.sum()) for each in path.losses(sequences, in_float32)]
+    if not np.isfinite(sums).all():
+        raise Failure("The model gives a loss that is not a number. Try a wider model.dtype.")
+    return sums
+
+
+def batch_tokens(path: ModelPath) -> int:
+    """How many positions to send through the model at once."""
+    # The plain path may hold logits for every position, which leaves room for fewer of them.
+    enough = (GPU if path.device.type == "cuda" else CPU).enough_tokens
+    return enough // (4 if path.name == "plain" else 1)
+
+
 def _batches(
     path: ModelPath, rows: TokenRows, examples: list[int], most: int | None
 ) -> Iterator[list[int]]:
-    # The plain path holds logits for every position, which leaves room for fewer of them.
-    enough = (GPU if path.device.type == "cuda" else CPU).enough_tokens
-    budget = enough // (4 if path.name == "plain" else 1)
+    budget = batch_tokens(path)
     batch: list[int] = []
     sequences = []
     for example in examples:
@@ -62,10 +74,8 @@ def _score_batch(
 ) -> Iterator[dict[str, Any]]:
     parts = [(rows.sequences(example), rows.choices(example)) for example in batch]
     every_sequence = [each for sequences, choices in parts for each in sequences + choices]
-    sums = [float(each.sum()) for each in path.losses(every_sequence)]
-    if not np.isfinite(sums).all():
-        raise Failure("The model gives a loss that is not a number. Try a wider model.dtype.")
-    losses = iter(sums)
+    has_verdicts = any(choices for _, choices in parts)
+    losses = iter(summed_losses(path, every_sequence, in_float32=has_verdicts))
     for example, (sequences, choices) in zip(rows.examples[batch], parts, strict=True):
         targets = [sequence.ids[sequence.targets].tolist() for sequence in sequences]
         yield {

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Literal
 
 import pandas as pd
 
@@ -18,6 +19,8 @@ SCORES = "scores.parquet"
 class ScoreSettings(Frozen):
     model: Numerics
     max_rows: int | None
+    verdicts: Literal["float32"] | None = None
+    """Set for a half-precision model, whose verdicts the first release scored in that precision."""
 
 
 class ScoreJob(EngineJob):
@@ -53,4 +56,6 @@ def score_work(engines: EnginePool, job: ScoreJob, inputs: dict[str, Part]) -> W
         return figures
 
     settings = ScoreSettings(model=job.model.numerics, max_rows=job.max_rows)
+    if job.model.numerics.dtype != "float32":
+        settings = settings.but(verdicts="float32")
     return Work("score", VERSION, save_scores, settings, inputs, before_waiting=engines.close)

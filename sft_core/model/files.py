@@ -99,15 +99,18 @@ def fetch_tokenizer(settings: TokenizerSettings, output: Path) -> Figures:
         raise BadInput(f"model.name: {name} needs a tokenizer.json and an end-of-text token.")
     tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
 
-    config = json.loads((source / "config.json").read_bytes())
-    config = config.get("text_config", config)
-    limit = config.get("max_position_embeddings") or config.get("n_positions")
     tokenizer.save_pretrained(output / "tokenizer")
     # This goes with the tokenizer, not the weights, so a new default temperature retrains nothing.
     for file in source.glob("generation_config.json"):
         shutil.copyfile(file, output / "tokenizer" / file.name)
-    Profile.of(tokenizer, limit).save(output / "tokenizer" / PROFILE)
+    Profile.of(tokenizer, context_length(source)).save(output / "tokenizer" / PROFILE)
     return {"vocabulary": len(tokenizer), "chat_template": bool(tokenizer.chat_template)}
+
+
+def context_length(folder: Path) -> int | None:
+    config = json.loads((folder / "config.json").read_bytes())
+    config = config.get("text_config", config)
+    return config.get("max_position_embeddings") or config.get("n_positions")
 
 
 def fetch_weights(model: ModelPin, output: Path) -> Figures:

@@ -13,8 +13,6 @@ from sft_core.text.profile import GENERATION_CONFIG, PROFILE
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIGS = ("config.json", "tokenizer_config.json")
 """The files that may have an `auto_map`, which names the code that `trust_remote_code` runs."""
-MARKER = "sft.json"
-"""In an exported folder, the file that holds the model's id."""
 
 
 def add_tokenizer(folder: Path, tokenizer: Path) -> None:

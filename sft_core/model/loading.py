@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
+import numpy as np
 import torch
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
@@ -19,7 +20,6 @@ from sft_core.base.errors import BadInput
 from sft_core.model import kernels
 from sft_core.model.layers import execution_device
 from sft_core.model.spec import DeviceMap, ModelSpec, Numerics, Runtime
-from sft_core.text.token_rows import TokenRows
 
 
 def load_model(folder: Path, numerics: Numerics, runtime: Runtime, **placement: Any) -> Any:
@@ -103,9 +103,9 @@ def adapted_layers(model: Any) -> dict[str, Any]:
     return {name: each for name, each in model.named_modules() if isinstance(each, LoraLayer)}
 
 
-def check_vocabulary(model: Any, rows: TokenRows) -> None:
+def check_vocabulary(model: Any, ids: np.ndarray) -> None:
     size = model.config.get_text_config().vocab_size
-    if (highest := int(rows.ids.max())) >= size:
+    if (highest := int(ids.max())) >= size:
         raise BadInput(
             f"model.name: the rows use token {highest}, but the model has only {size} embeddings. "
             "Resize and train the embeddings of added tokens first, or use a template without them."

@@ -3,8 +3,8 @@
 Shapes: T tokens, L labels, C labels of a chunk, D the hidden size, V the vocabulary.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,10 @@ def chunk_logits(device: torch.device) -> int:
     return CPU_CHUNK_LOGITS if kernels.capability(device) is None else GPU_CHUNK_LOGITS
 
 
-@contextmanager
-def returning_losses(layer: torch.nn.Linear, tree: Tree) -> Iterator[None]:
-    """Make the layer return each label's loss in place of logits; under autograd, their sum.
-
-    Replacing only its `forward` keeps the layer's hooks, by which ZeRO-3 gathers its weight.
-    """
+def returning_losses(
+    layer: torch.nn.Linear, tree: Tree, in_float32: bool = False
+) -> AbstractContextManager[None]:
+    """Make the layer return each label's loss in place of logits; under autograd, their sum."""
 
     def forward(hidden_1TD: Tensor) -> Tensor:
         labels = tree.label_places, tree.label_ids, tree.label_counts.astype(np.float32)
@@ -36,10 +34,28 @@ def returning_losses(layer: torch.nn.Linear, tree: Tree) -> Iterator[None]:
         if torch.is_grad_enabled():
             total = _SummedLoss.apply(hidden_LD, layer.weight, layer.bias, targets_L, counts_L)
             return total.view(1, 1, 1)
-        chunks = _log_probabilities(hidden_LD, layer.weight, layer.bias)
+        chunks = _log_probabilities(hidden_LD, layer.weight, layer.bias, in_float32)
         losses = [-each_CV.gather(1, targets_L[rows, None]) for rows, each_CV in chunks]
         return torch.cat(losses).unsqueeze(0)
 
+    return _with_forward(layer, forward)
+
+
+def returning_float32_logits(
+    layer: torch.nn.Linear, places: np.ndarray
+) -> AbstractContextManager[None]:
+    """Make the layer return float32 logits, for these places of the flattened batch alone."""
+
+    def forward(hidden_BTD: Tensor) -> Tensor:
+        hidden_LD = hidden_BTD.flatten(0, 1)[to_device(places, hidden_BTD.device)]
+        return _float32_logits(hidden_LD, layer.weight, layer.bias).unsqueeze(0)
+
+    return _with_forward(layer, forward)
+
+
+@contextmanager
+def _with_forward(layer: torch.nn.Linear, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Replacing only `forward` keeps the layer's hooks, by which ZeRO-3 gathers its weight."""
     # In a model that is split over devices, accelerate's own `forward` fetches the weight, and
     # then calls this one.
     name = "_old_forward" if hasattr(layer, "_hf_hook") else "forward"
@@ -51,13 +67,22 @@ def returning_losses(layer: torch.nn.Linear, tree: Tree) -> Iterator[None]:
         setattr(layer, name, own)
 
 
+def _float32_logits(hidden_LD: Tensor, weight_VD: Tensor, bias_V: Tensor | None) -> Tensor:
+    """In bfloat16, a logit between 16 and 32 is rounded to a step of 1/8, and verdicts tie. The
+    weight is widened a slice at a time, since all of it would take 2 GB for a 7B model."""
+    slices = weight_VD.split(max(1, chunk_logits(hidden_LD.device) // weight_VD.shape[1]))
+    logits_LV = torch.cat([linear(hidden_LD.float(), each.float()) for each in slices], dim=1)
+    return logits_LV if bias_V is None else logits_LV + bias_V
+
+
 def _log_probabilities(
-    hidden_LD: Tensor, weight_VD: Tensor, bias_V: Tensor | None
+    hidden_LD: Tensor, weight_VD: Tensor, bias_V: Tensor | None, in_float32: bool = False
 ) -> Iterator[tuple[slice, Tensor]]:
     step = max(1, chunk_logits(hidden_LD.device) // len(weight_VD))
+    logits_of = _float32_logits if in_float32 else linear
     for start in range(0, len(hidden_LD), step):
         rows = slice(start, start + step)
-        logits_CV = linear(hidden_LD[rows].to(weight_VD.dtype), weight_VD, bias_V)
+        logits_CV = logits_of(hidden_LD[rows].to(weight_VD.dtype), weight_VD, bias_V)
         yield rows, logits_CV.log_softmax(-1, dtype=torch.float32)
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from transformers import AttentionInterface
 from sft_core.model import attention
 from sft_core.model.attention import Segments, Unsupported, to_device
 from sft_core.model.layers import execution_device
-from sft_core.model.output_layer import returning_losses
+from sft_core.model.output_layer import returning_float32_logits, returning_losses
 from sft_core.model.spec import PathName
 from sft_core.model.tree import Tree, build_tree, inputs_of, tree_size
 from sft_core.text.token_rows import Tokens
@@ -42,8 +43,9 @@ class ModelPath(ABC):
         """The sum of the losses of all target tokens, ready for a backward pass."""
 
     @abstractmethod
-    def losses(self, sequences: Sequence[Tokens]) -> list[np.ndarray]:
-        """The loss of each target token, as one array for each sequence."""
+    def losses(self, sequences: Sequence[Tokens], in_float32: bool = False) -> list[np.ndarray]:
+        """The loss of each target token, as one array for each sequence. With `in_float32`, the
+        output layer runs in float32, whatever the model's precision."""
 
     def close(self) -> None:  # noqa: B027
         """Undo what the path has changed in the model."""
@@ -62,20 +64,29 @@ class PlainPath(ModelPath):
         return self._losses(sequences).sum()
 
     @torch.no_grad()
-    def losses(self, sequences: Sequence[Tokens]) -> list[np.ndarray]:
+    def losses(self, sequences: Sequence[Tokens], in_float32: bool = False) -> list[np.ndarray]:
         ends = np.cumsum([len(sequence.targets) for sequence in sequences])
-        return np.split(self._losses(sequences).cpu().numpy(), ends[:-1])
+        return np.split(self._losses(sequences, in_float32).cpu().numpy(), ends[:-1])
 
-    def _losses(self, sequences: Sequence[Tokens]) -> Tensor:
+    def _losses(self, sequences: Sequence[Tokens], in_float32: bool = False) -> Tensor:
         width = self.cost(sequences) // len(sequences)
-        ids = np.zeros((len(sequences), width), np.int64)
+        ids, rows = np.zeros((len(sequences), width), np.int64), np.arange(len(sequences))
         for row, inputs in enumerate(map(inputs_of, sequences)):
             ids[row, : len(inputs)] = inputs
-        places = [row * width + each.targets - 1 for row, each in enumerate(sequences)]
+        if not torch.is_grad_enabled():  # A row's choices differ only in what is predicted.
+            ids, rows = np.unique(ids, axis=0, return_inverse=True)
+        places = np.concatenate(
+            [row * width + each.targets - 1 for row, each in zip(rows.flat, sequences, strict=True)]
+        )
         targets = [each.ids[each.targets].astype(np.int64) for each in sequences]
 
-        logits = self.call(input_ids=to_device(ids, self.device), use_cache=False).logits
-        logits = logits.flatten(0, 1)[to_device(np.concatenate(places), logits.device)]
+        layer = self.model.get_output_embeddings()
+        widens = in_float32 and type(layer) is torch.nn.Linear
+        with returning_float32_logits(layer, places) if widens else nullcontext():
+            logits = self.call(input_ids=to_device(ids, self.device), use_cache=False).logits
+        logits = logits.flatten(0, 1)
+        if not widens or len(logits) != len(places):  # A model's own code may bypass the layer.
+            logits = logits[to_device(places, logits.device)]
         wanted = to_device(np.concatenate(targets), logits.device)
         return cross_entropy(logits.float(), wanted, reduction="none")
 
@@ -102,14 +113,14 @@ class TreePath(ModelPath):
         return self._forward(build_tree(sequences)).squeeze()
 
     @torch.no_grad()
-    def losses(self, sequences: Sequence[Tokens]) -> list[np.ndarray]:
+    def losses(self, sequences: Sequence[Tokens], in_float32: bool = False) -> list[np.ndarray]:
         tree = build_tree(sequences)
-        losses = self._forward(tree).flatten().float().cpu().numpy()
+        losses = self._forward(tree, in_float32).flatten().float().cpu().numpy()
         return [losses[labels] for labels in tree.labels_of]
 
-    def _forward(self, tree: Tree) -> Tensor:
+    def _forward(self, tree: Tree, in_float32: bool = False) -> Tensor:
         segments = Segments(tree)
-        with returning_losses(self.model.get_output_embeddings(), tree):
+        with returning_losses(self.model.get_output_embeddings(), tree, in_float32):
             output = self.call(
                 input_ids=to_device(tree.ids[None], self.device),
                 position_ids=to_device(tree.positions[None], self.device),

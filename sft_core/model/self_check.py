@@ -9,26 +9,27 @@ import numpy as np
 from sft_core.model.attention import Unsupported
 from sft_core.model.paths import ModelPath, PlainPath, TreePath
 from sft_core.model.spec import ROUNDING
-from sft_core.text.token_rows import TokenRows, Tokens
+from sft_core.text.token_rows import Tokens
 
 log = logging.getLogger(__name__)
 
 
 def choose_path(
-    model: Any, rows: TokenRows, longest: int, wanted: bool
+    model: Any, ids: np.ndarray, longest: int, wanted: bool
 ) -> tuple[ModelPath, str | None]:
-    """The path to use and, if it is the plain one, why. Leaves the model in evaluation mode."""
+    """The path to use and, if it is the plain one, why. `ids` are real text to try both on. Leaves
+    the model in evaluation mode."""
     model.eval()
-    reason = _why_not_tree(model, rows, longest) if wanted else "train.share_prefixes is off"
+    reason = _why_not_tree(model, ids, longest) if wanted else "train.share_prefixes is off"
     if reason:
         log.log(logging.WARNING if wanted else logging.INFO, "Using the plain path: %s", reason)
         return PlainPath(model), reason
     return TreePath(model), None
 
 
-def probe(rows: TokenRows, length: int) -> np.ndarray:
+def probe(ids: np.ndarray, length: int) -> np.ndarray:
     """The first tokens of the real rows, so that a test's losses are of a realistic size."""
-    return np.resize(rows.ids[:length], length)
+    return np.resize(ids[:length], length)
 
 
 def obstacle_in_config(model: Any, longest: int) -> str | None:
@@ -42,10 +43,10 @@ def obstacle_in_config(model: Any, longest: int) -> str | None:
     return None
 
 
-def _why_not_tree(model: Any, rows: TokenRows, longest: int) -> str | None:
+def _why_not_tree(model: Any, ids: np.ndarray, longest: int) -> str | None:
     if obstacle := obstacle_in_config(model, longest):
         return obstacle
-    text = probe(rows, min(48, max(longest, 12)))
+    text = probe(ids, min(48, max(longest, 12)))
     # The same shape of tree twice, with only the tokens of its other branches changed.
     first, second = _branching(text, shift=1), _branching(text, shift=2)
     expected = np.concatenate(PlainPath(model).losses(first))

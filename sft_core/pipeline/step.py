@@ -100,7 +100,7 @@ class Step(Generic[Arguments, Result]):
 
     def previews(self, preview: Hook) -> Hook:
         """Declares `preview(recipe, tokenizer, rows)`, which does the step's work on a stream of
-        rows and stores nothing. `sft preview` and `sft predict` chain these."""
+        rows and stores nothing. `sft preview` chains these."""
         self.preview = preview
         return preview
 

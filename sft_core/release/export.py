@@ -13,12 +13,11 @@ from pathlib import Path
 
 from sft_core.model.folder import (
     CONFIGS,
-    MARKER,
     add_tokenizer,
     record_base_model,
     without_missing_code,
-    write_json,
 )
+from sft_core.store.marker import MARKER, Marker
 from sft_core.store.models import GROUPS, ROW_IDS, Model
 
 CARD = "README.md"
@@ -35,4 +34,4 @@ def export(folder: Path, model: Model) -> None:
     files = {file.name: file for file in (folder / "model").iterdir()}
     for name in files.keys() & CONFIGS:
         files[name].write_bytes(without_missing_code(files[name], files))
-    write_json(folder / "model" / MARKER, {"format": 1, "model": model.id})
+    Marker.of(model).save(folder / "model" / MARKER)

@@ -14,12 +14,13 @@ from huggingface_hub.repocard import ModelCard, metadata_load
 from yaml import YAMLError
 
 from sft_core.base.errors import BadInput, file_listing
-from sft_core.model.folder import ADAPTER_CONFIG, MARKER
+from sft_core.model.folder import ADAPTER_CONFIG
 from sft_core.release.card import kept_metadata
 from sft_core.release.export import CARD
 from sft_core.remote import xet
 from sft_core.remote.hub import writing
 from sft_core.store import Home
+from sft_core.store.marker import MARKER
 
 # Such a file, left over from an earlier model, would change how the new one loads.
 _MODEL_FILES = (".safetensors", ".bin", ".gguf", ".safetensors.index.json", "config.json", ".jinja")

@@ -38,6 +38,18 @@ class Start(Frozen):
     """How it was trained, if it is the champion."""
 
 
+class PromptFrame(Frozen):
+    """The text around the question and the solution, in prompts that came ready-made."""
+
+    system: str
+    before: str
+    between: str
+    after: str
+
+    def around(self, question: str, solution: str) -> str:
+        return self.before + question + self.between + solution + self.after
+
+
 class RowForm(Frozen):
     """The format of the rows that a model was trained on."""
 
@@ -45,6 +57,12 @@ class RowForm(Frozen):
     labelled: bool = True
     verdicts: tuple[str, ...] = ()
     """How the rows spelled No and Yes, if they came with their own responses."""
+    frame: PromptFrame | None = Field(default=None, exclude_if=lambda frame: frame is None)
+    """What their prompts have in common, if they came with their own."""
+
+    @property
+    def is_verifier(self) -> bool:
+        return self.labelled and self.kind != "statement"
 
 
 class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):

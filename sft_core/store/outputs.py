@@ -109,7 +109,7 @@ class Work:
     settings: Frozen
     inputs: Mapping[str, Part] = field(default_factory=dict)
     how: Mapping[str, Any] = field(default_factory=dict)
-    before_waiting: Callable[[], object] = lambda: None
+    before_waiting: Callable[[], object] | None = None
     """Called before waiting for another run that is doing the same work, to free what it needs."""
     builds_on: Callable[[KeyParts, KeyParts], bool] | None = None
     """Given an earlier output's key and this work's, whether parts of that output can be reused.
@@ -141,7 +141,8 @@ class Work:
         with home.lock_if_free(self.key) as is_ours:
             if is_ours:
                 return self.find(home) or self._build(home)
-        self.before_waiting()
+        if self.before_waiting:
+            self.before_waiting()
         with home.lock(self.key, f"another run to finish the same {self.step} step"):
             return self.find(home) or self._build(home)
 

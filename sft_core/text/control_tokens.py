@@ -32,13 +32,16 @@ class ControlTokens:
             response = trimmed.removesuffix(ending)
         return response
 
+    def first_in(self, text: str) -> str | None:
+        return found[0] if (found := self._pattern.search(text)) else None
+
     def check_absent(self, example: Example, messages: list[Message], choices: list[str]) -> None:
         texts = [message["content"] for message in messages] + choices
         structures = [message for message in messages if len(message) > 2] + (example.tools or [])
         structures += [example.template_options] if example.template_options else []
         for text in (*texts, json.dumps(structures, ensure_ascii=False) if structures else ""):
-            if found := self._pattern.search(text):
+            if found := self.first_in(text):
                 raise Unusable(
-                    f"the text holds a control token: {found[0]} "
+                    f"the text holds a control token: {found} "
                     "(data.allow_control_tokens lets it through)"
                 )

@@ -65,13 +65,13 @@ class Trainer(SFTTrainer):
         is_lora = isinstance(self.model, PeftModel)
         self._base = self.model.get_base_model() if is_lora else self.model
         # What a rank with nothing to do runs, with weight 0, to stay in step with the others.
-        self._filler = [Tokens.spanning(probe(rows, 2), [(1, 2)])]
+        self._filler = [Tokens.spanning(probe(rows.ids, 2), [(1, 2)])]
 
     def prepare_path(self) -> None:
         """Choose the forward pass and the memory budget. Call it once DeepSpeed has the model."""
         longest = max(rows.longest for rows in (self.rows, self.holdout) if rows)
         wanted = self.job.execution.runtime.share_prefixes
-        self.path, self.plain_because = choose_path(self._base, self.rows, longest, wanted)
+        self.path, self.plain_because = choose_path(self._base, self.rows.ids, longest, wanted)
         self.budget = agreed_budget(self.job, self._counts, self.path, self._fallback)
         self.path.call = self.model_wrapped
         row = Row.of(longest_sequence(self.rows, self.schedule, self.args.max_steps))

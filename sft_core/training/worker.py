@@ -74,7 +74,7 @@ def _train(job: Job) -> Figures:
     memory = PeakMemory(runtime.cuda)
     whole_start = job.start if not settings.lora else None
     model = load_model(whole_start or job.weights, settings.model, runtime)
-    check_vocabulary(model, rows)
+    check_vocabulary(model, rows.ids)
     if settings.lora:
         check_end_tokens(model, rows, job.tokenizer)
     text_only = resumed.text_only if resumed else True

@@ -6,8 +6,8 @@ from pathlib import Path
 from sft_core.base import markdown
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
-from sft_core.data.example import Example
-from sft_core.data.tables import HOLDOUT, read_rows
+from sft_core.data.row_form import form_of
+from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.assessment import Assessment
 from sft_core.evaluation.comparison import compare
 from sft_core.evaluation.evaluator import Evaluator
@@ -18,7 +18,7 @@ from sft_core.pipeline.step import WORKER_RETRIES, Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.store import Do, Output
 from sft_core.store.champions import champion_folder
-from sft_core.store.models import WEIGHT_FILES, Model, RowForm
+from sft_core.store.models import WEIGHT_FILES, Model
 from sft_core.store.runs import REPORT, Decision
 from sft_core.store.stored_recipe import StoredRecipe
 from sft_core.training.work import lineage_of
@@ -94,28 +94,17 @@ def score_and_decide(
 def candidate(recipe: Recipe, inputs: Downloaded, examples: Output, trained: Output) -> Model:
     """The model that this run has trained."""
     weights = trained.part("model", WEIGHT_FILES)
-    example = _typical_example(examples.folder / HOLDOUT)
-    verdicts = tuple(example.choices) if example.kind != "statement" else ()  # Yes/No words.
     return Model(
         id=digest_of([weights.digest, inputs.weights.digest]),
         recipe=StoredRecipe.of(recipe),
         base=inputs.pins.model,
         data=inputs.pins.data_revisions,
-        form=RowForm(kind=example.kind, labelled=example.label is not None, verdicts=verdicts),
+        form=form_of(examples.folder / HOLDOUT),
         lineage=lineage_of(trained),
         tokenizer=inputs.tokenizer,
         weights=inputs.weights,
         trained=weights,
     )
-
-
-def _typical_example(held_out: Path) -> Example:
-    """In a mix, a graded solution stands for the model's task, or else any row with a label."""
-    firsts: dict[int, str] = {}
-    for row in read_rows(held_out):
-        firsts.setdefault(row.member, row.body)
-    examples = map(Example.model_validate_json, firsts.values())
-    return min(examples, key=lambda each: (each.kind != "graded", each.label is None))
 
 
 def _write_report(

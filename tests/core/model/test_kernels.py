@@ -15,7 +15,7 @@ from sft_core.model.lora import Targets
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.model.self_check import choose_path
 from sft_core.model.spec import numerics_for, runtime_for
-from tests.core.model.test_paths import ROWS, SHARING, distance, gradient, row_by_row
+from tests.core.model.test_paths import IDS, SHARING, distance, gradient, row_by_row
 from tests.support.cuda import reference_flash_kernels
 from tests.support.models import tiny_model
 from tests.support.pipeline import recipe_of
@@ -106,7 +106,7 @@ def test_a_training_step_on_cuda_fetches_nothing(
     recipe, model = loaded(home, name, tmp_path)
     if recipe.lora.rank:
         get_peft_model(model, Targets(recipe.lora, model).config())
-    path, _ = choose_path(model, ROWS, 100, wanted=True)
+    path, _ = choose_path(model, IDS, 100, wanted=True)
     optimizer, sequences = torch.optim.AdamW(model.train().parameters(), 1e-3), random_tree(3)
     (before := path.summed_loss(sequences)).backward()
     optimizer.step()

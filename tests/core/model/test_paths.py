@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -7,11 +5,12 @@ import torch
 from sft_core.model import attention, output_layer
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.model.self_check import choose_path
+from sft_core.text.token_rows import Tokens
 from tests.support.models import own_losses, tiny_model
 from tests.support.rows import random_tree
 
 SHARING = ("llama", "qwen2", "gpt_neox", "gpt2")
-ROWS = SimpleNamespace(ids=np.random.RandomState(0).randint(1, 64, size=100))
+IDS = np.random.RandomState(0).randint(1, 64, size=100)
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ("cpu", pytest.param("cuda", marks=needs_cuda))
@@ -91,7 +90,7 @@ def test_in_half_precision_the_tree_is_as_near_to_float32_as_the_plain_path(
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("architecture", SHARING)
 def test_the_self_check_passes_a_model_that_can_share(architecture, dtype):
-    path, reason = choose_path(tiny_model(architecture).to(dtype), ROWS, 100, wanted=True)
+    path, reason = choose_path(tiny_model(architecture).to(dtype), IDS, 100, wanted=True)
 
     assert (path.name, reason) == ("tree", None)
 
@@ -107,7 +106,7 @@ def test_the_self_check_passes_a_model_that_can_share(architecture, dtype):
     ],
 )
 def test_a_model_that_cannot_share_falls_back_and_is_exact(architecture, why):
-    path, reason = choose_path(tiny_model(architecture), ROWS, 100, wanted=True)
+    path, reason = choose_path(tiny_model(architecture), IDS, 100, wanted=True)
     sequences = random_tree(5)
     losses, _, _ = row_by_row(tiny_model(architecture), sequences)
 
@@ -116,7 +115,7 @@ def test_a_model_that_cannot_share_falls_back_and_is_exact(architecture, why):
 
 
 def test_a_sliding_window_that_holds_every_row_is_no_obstacle():
-    assert choose_path(tiny_model("mistral"), ROWS, 16, wanted=True)[1] is None
+    assert choose_path(tiny_model("mistral"), IDS, 16, wanted=True)[1] is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -126,11 +125,38 @@ def test_the_self_check_catches_a_leak_that_no_setting_announces(dtype):
         lambda _module, _inputs, output: output + 0.3 * output.cumsum(1)
     )
 
-    assert choose_path(model, ROWS, 100, wanted=True)[0].name == "plain"
+    assert choose_path(model, IDS, 100, wanted=True)[0].name == "plain"
 
 
 def test_share_prefixes_off_leaves_the_model_as_it_was():
-    path, reason = choose_path(tiny_model("llama"), ROWS, 100, wanted=False)
+    path, reason = choose_path(tiny_model("llama"), IDS, 100, wanted=False)
 
     assert (path.name, reason) == ("plain", "train.share_prefixes is off")
     assert path.model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind"),
+    [("llama", TreePath), ("llama", PlainPath), ("gemma2", PlainPath), ("granite", PlainPath)],
+)
+def test_verdicts_of_a_bfloat16_model_are_as_fine_as_its_output_layer_in_float32(
+    architecture, kind, monkeypatch
+):
+    monkeypatch.setattr(output_layer, "CPU_CHUNK_LOGITS", 500)
+    model = tiny_model(architecture, tie_word_embeddings=False)
+    model.lm_head.weight.data[1:3] = 20 * model.lm_head.weight[3] + model.lm_head.weight[1:3] / 9
+    model, prompts = model.bfloat16(), np.random.RandomState(0).randint(64, size=(40, 9))
+    prompts[:, 0] = range(40)
+    choices = [Tokens.spanning([*ids, last], [(9, 10)]) for ids in prompts for last in (1, 2)]
+    path, hidden = kind(model), []
+    model.model.norm.register_forward_hook(lambda *call: hidden.append(call[-1]))
+    coarse, fine = (np.diff(np.reshape(path.losses(choices, w), (-1, 2))) for w in (False, True))
+
+    # The model's own code after the output layer, on the very same hidden states in float32.
+    last = hidden[1].reshape(40, 9, -1)[:, -1].float()
+    model.model.norm.register_forward_hook(lambda *_: last[None])
+    path.close()
+    logits = model.float()(input_ids=torch.zeros(1, 40, dtype=torch.long)).logits[0].detach()
+    expected = (logits[:, 1] - logits[:, 2]).numpy()
+    assert fine.flatten() == pytest.approx(expected, abs=1e-4)
+    assert len(np.unique(coarse.round(5))) < 30 and len(np.unique(fine.round(5))) == 40

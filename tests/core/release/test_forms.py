@@ -1,15 +1,13 @@
 """A release in each form and for each kind of row, checked by plain transformers and PEFT."""
 
-import json
-
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+import sft
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
-from sft_core.commands.predict import predict_file
 from sft_core.evaluation.validation import ReferenceLoss, ReferenceLosses
 from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
@@ -105,8 +103,7 @@ def test_the_cards_example_answers_as_predict_does(home, adapted, tmp_path, reci
     names = {"print": (prints := []).append}
     exec(usage_example(model, model.tokenizer.path, str(tmp_path / "export/model"), True), names)
     [printed] = prints
-    (file := tmp_path / "asked.jsonl").write_text(json.dumps(names["row"]) + "\n")
-    [answer] = predict_file(home, model.recipe, model, file, False, 256)
+    [answer] = sft.predict(tmp_path / "export/model", [names["row"]])
 
     if recipe == "chat":
         assert answer["response"] == printed

@@ -1,0 +1,1 @@
+"""`sft serve-model`: one loaded model behind HTTP."""

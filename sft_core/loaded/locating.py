@@ -1,0 +1,184 @@
+"""Finding the model that a user names, and keeping `sft gc` away from it while it is in use."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from sft_core.base.digests import stamp
+from sft_core.base.errors import BadInput, Failure, listing
+from sft_core.base.locations import is_hub_id, made_absolute
+from sft_core.config.recipe import Request, Resolved, built_in_names, resolve, start_folder
+from sft_core.config.settings import Recipe
+from sft_core.evaluation.validation import VALIDATION, Validation
+from sft_core.host.child import call_in_child
+from sft_core.model.champions import load_champion, with_base
+from sft_core.pipeline.resolving import resolve_in
+from sft_core.store import Do, Home, Output, Work
+from sft_core.store.champions import (
+    Champion,
+    champion_folder,
+    champions_file,
+    model_lock,
+    read_champions,
+    tracks_with_champions,
+)
+from sft_core.store.home import GC_LOCK
+from sft_core.store.models import Model
+from sft_core.store.runs import RunRecord, find_run
+
+log = logging.getLogger(__name__)
+
+_YAML = (".yaml", ".yml")
+
+
+class Located(NamedTuple):
+    tag: str
+    model: Model
+    now: Recipe
+    """The recipe as it stands today, which may differ from the one that trained the model."""
+    home: Home
+
+
+class Locator:
+    """`request.recipe` is a recipe, an exported folder or a repository. For the last two, `recipe`
+    may name the one that trained it."""
+
+    def __init__(
+        self,
+        request: Request,
+        tag: str | None = None,
+        run: str | None = None,
+        recipe: str | None = None,
+    ) -> None:
+        self._request, self._tag, self._run, self._start = request, tag, run, start_folder()
+        self._home, self._resolved, source = Home.default(), None, request.recipe
+        location = made_absolute(source, self._start)
+        is_folder = Path(location).is_dir() and source not in built_in_names()
+        is_repository = is_hub_id(location) and "/" in source and not source.endswith(_YAML)
+        self._is_export = is_folder or is_repository
+        if tag and run:
+            raise BadInput("A tag and a run each name a model. Give one of them.")
+        if self._is_export and (run or (tag and not is_repository)):
+            raise BadInput(f"{source} holds one model, so it takes no {'run' if run else 'tag'}.")
+        if recipe and not self._is_export:
+            raise BadInput(f"{source} is no folder or repository, so it takes no second recipe.")
+        if not self._is_export:
+            self._resolved = resolve_in(self._home, request)
+        elif recipe:
+            self._resolved = resolve(request.but(recipe=recipe))
+
+    def version(self) -> str | None:
+        """A text that changes when `open` may give another model. None if it never will."""
+        if self._is_export or self._tag or self._run or not self._resolved:
+            return None
+        file = champions_file(self._home, self._resolved.track)
+        try:
+            return stamp(file)
+        except OSError:
+            return ""
+
+    @contextmanager
+    def open(self) -> Iterator[Located]:
+        with ExitStack() as held:
+            if self._is_export:
+                yield self._exported(self._request, self._tag, held)
+                return
+            assert self._resolved
+            with self._home.lock(GC_LOCK, shared=True):
+                located = self._stored(self._resolved, held)
+                for name in _locks_of(self._home, located.model):
+                    held.enter_context(self._home.lock(name, shared=True))
+            yield located
+
+    def _stored(self, resolved: Resolved, held: ExitStack) -> Located:
+        home, track = self._home, resolved.track
+        if self._run:
+            model = chosen_model(home, resolved, self._run, self._do)
+            return Located(f"run-{find_run(home, self._run).id[:8]}", model, resolved.recipe, home)
+        if self._tag and (folder := _withdrawn(home, track, self._tag)):
+            log.warning("%s was withdrawn by a rollback", self._tag)
+            found = self._exported(self._request.but(recipe=str(folder)), None, held)
+            return found._replace(tag=self._tag, home=home)
+        champion = _tagged(home, track, self._tag) if self._tag else current_champion(home, track)
+        model = load_champion(home, track, champion, self._do, resolved.recipe.model)
+        return Located(champion.tag, model, resolved.recipe, home)
+
+    def _exported(self, request: Request, revision: str | None, held: ExitStack) -> Located:
+        scratch = Home(Path(held.enter_context(TemporaryDirectory(prefix="sft-"))))
+        arguments = request, self._start, revision, self._resolved and self._resolved.recipe
+        model, now = call_in_child("sft_core.loaded.exports:fetch", *arguments, scratch)
+        if model.folder.resolve().is_relative_to(self._home.champions("")):
+            held.enter_context(self._home.lock(model_lock(model.id), shared=True))
+        home = self._home if self._home.root.is_dir() else scratch
+        return Located(revision or model.id[:8], model, now, home)
+
+    def _do(self, work: Work) -> Output:
+        """Fetching a base model configures the Hub's client, which is not ours to do here."""
+        return work.find(self._home) or call_in_child("sft_core.store:Work.do", work, self._home)
+
+
+def chosen_model(home: Home, resolved: Resolved, run: str | None, do: Do) -> Model:
+    """That run's model, or else the champion."""
+    if run:
+        model = validation_of(home, find_run(home, run)).candidate
+        return with_base(model, do, resolved.recipe.model) if model.is_adapter else model
+    champion = current_champion(home, resolved.track)
+    return load_champion(home, resolved.track, champion, do, resolved.recipe.model)
+
+
+def current_champion(home: Home, track: str) -> Champion:
+    if champion := read_champions(home, track).current:
+        return champion
+    tracks = tracks_with_champions(home)
+    others = f" There are champions for {', '.join(tracks)}." if tracks else ""
+    raise BadInput(
+        f"{track} has no champion.{others} Give the --demo, --model and --data that it "
+        "was trained with, or name a run with --run."
+    )
+
+
+def validation_of(home: Home, record: RunRecord) -> Validation:
+    if not (file := home.runs / record.id / VALIDATION).exists():
+        raise BadInput(f"Run {record.id[:8]} did not get as far as validating a model.")
+    validation = Validation.load(file)
+    model = validation.candidate.relocated(home)
+    for part in (model.tokenizer, model.trained):
+        if part and not Output.at(part.path.parent):
+            missing = "missing. `sft gc` keeps only keep.runs runs"
+            fate = "damaged" if part.path.exists() else missing
+            raise Failure(f"The model of run {record.id[:8]}, in {part.path}, is {fate}.")
+    report = validation.report and home.relocated(validation.report)
+    return validation.but(candidate=model, report=report)
+
+
+def _tagged(home: Home, track: str, tag: str) -> Champion:
+    current_champion(home, track)
+    history = read_champions(home, track).history[::-1]
+    for champion in history:
+        if tag in (champion.tag, f"v{champion.number}"):
+            if not champion_folder(home, track, champion.id).exists():
+                hint = f" It is also in {champion.published.repo_id}." if champion.published else ""
+                raise BadInput(f"{champion.tag} was deleted by `sft gc` (keep.champions).{hint}")
+            return champion
+    tags = listing([each.tag for each in history], most=10)
+    raise BadInput(f"{track} has no model with the tag {tag!r}. Its tags are {tags}.")
+
+
+def _withdrawn(home: Home, track: str, tag: str) -> Path | None:
+    """A job that has pinned a model must still get it after a rollback, which drops its record."""
+    champions, short_id = read_champions(home, track), tag.partition("-")[2]
+    if tag in (each.tag for each in champions.history):
+        return None
+    ids = (each for each in champions.rolled_back if each[:8] == short_id)
+    folders = (champion_folder(home, track, each) / "model" for each in ids)
+    return next(filter(Path.exists, folders), None)
+
+
+def _locks_of(home: Home, model: Model) -> set[str]:
+    """A cached output is locked by its key, which names its folder."""
+    folders = (part.path.parent for part in (model.tokenizer, *model.parts.values()))
+    keys = (folder.name for folder in folders if folder.is_relative_to(home.output("", "")))
+    return {model_lock(model.id), *keys}

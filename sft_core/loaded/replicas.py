@@ -1,0 +1,134 @@
+"""Copies of one model, each in a process on its own devices. One that dies is started again."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from sft_core.base.errors import Failure
+from sft_core.config.settings import Recipe
+from sft_core.host.child import Child, ChildDied
+from sft_core.host.devices import Node
+from sft_core.host.hardware import threads_for, visible_gpus_env
+from sft_core.host.workers import LOADING_MINUTES
+from sft_core.inference.placement import SPREAD_OUT, place
+from sft_core.loaded.queries import Answers, Query, isolating
+from sft_core.model.spec import DeviceMap, ModelSpec
+from sft_core.store.models import RowForm
+
+log = logging.getLogger(__name__)
+
+_ANSWERER = "sft_core.loaded.answering:ANSWERER"
+
+
+class Load(NamedTuple):
+    """A model's weights, and how it reads a row."""
+
+    spec: ModelSpec
+    recipe: Recipe
+    form: RowForm
+
+
+class Replica:
+    def __init__(self, environment: dict[str, str], device_map: DeviceMap | None) -> None:
+        self._environment, self._device_map = environment, device_map
+        self._child: Child | None = None
+        self._is_closed, self._lock = False, threading.Lock()
+
+    def start_loading(self, load: Load) -> None:
+        self._load = load
+        with self._lock:
+            if self._is_closed:
+                raise Failure("The model has been closed.")
+            self._child = child = self._child or Child(self._environment)
+        child.send(f"{_ANSWERER}.use", load.spec, self._device_map, load.recipe, load.form)
+
+    def finish_loading(self) -> None:
+        assert self._child
+        minutes = self._load.spec.runtime.stall_minutes
+        self._child.result(minutes and max(minutes, LOADING_MINUTES))
+
+    def answer(self, batch: Sequence[Query]) -> Answers:
+        """A row is rejected if the process dies on it alone, twice."""
+        return isolating(self._answer_or_retry, batch, ChildDied)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._stop()
+
+    def _answer_or_retry(self, batch: Sequence[Query]) -> Answers:
+        try:
+            return self._answer(batch)
+        except ChildDied:
+            if len(batch) > 1:
+                raise
+        return self._answer(batch)
+
+    def _answer(self, batch: Sequence[Query]) -> Answers:
+        child = self._child or self._restart()
+        try:
+            child.send(f"{_ANSWERER}.answer", batch)
+            return child.result(self._load.spec.runtime.stall_minutes)
+        except ChildDied as death:
+            self._stop()
+            if not self._is_closed:
+                log.warning("%s\nIt is started again.", death)
+            raise
+
+    def _restart(self) -> Child:
+        try:
+            self.start_loading(self._load)
+            self.finish_loading()
+        except Failure as failure:  # No row is to blame for this, so it must not be a `ChildDied`.
+            self._stop()
+            raise Failure(str(failure)) from None
+        assert self._child
+        return self._child
+
+    def _stop(self) -> None:
+        with self._lock:
+            if child := self._child:
+                self._child = None
+                child.close()
+
+
+class Replicas(ExitStack):
+    """As many as the node's devices hold, up to `most`."""
+
+    def __init__(self, node: Node, most: int | None) -> None:
+        super().__init__()
+        self._node, self._most = node, most
+        self._load_key: object = None
+        self.members: list[Replica] = []
+
+    def use(self, load: Load) -> None:
+        """Another adapter takes the place of the last. Other weights get new processes, since only
+        the end of a process surely frees a GPU's memory. After a failure, nothing is loaded."""
+        try:
+            if not self.members or load.spec.load_key != self._load_key:
+                self._make_members(load.spec)
+            for replica in self.members:
+                replica.start_loading(load)
+            for replica in self.members:
+                replica.finish_loading()
+        except BaseException:
+            self.close()
+            raise
+
+    def _make_members(self, spec: ModelSpec) -> None:
+        self.close()
+        self.callback(self.members.clear)
+        self._load_key = spec.load_key
+        each, device_map = place(spec, self._node.processes)
+        if device_map:
+            log.info(SPREAD_OUT)
+            folder = self.enter_context(TemporaryDirectory(prefix="sft-offload-"))
+            device_map = device_map.but(folder=Path(folder))
+        count = min(self._node.processes // each, self._most or self._node.processes)
+        for index in range(count):
+            slots = list(self._node.slots[index * each :][:each]) if spec.runtime.cuda else []
+            self.members.append(Replica(threads_for(count) | visible_gpus_env(slots), device_map))
+            self.callback(self.members[-1].close)
