@@ -50,6 +50,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.pipeline $(if $(GRADED),--graded $(GRADED))
 	$(BIN)/python -m benchmarks.nights
 	$(BIN)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.serving $(if $(GRADED),--graded $(GRADED))
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/settings_reference.py > docs/settings.md

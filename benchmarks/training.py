@@ -108,10 +108,10 @@ def compare(contest: Contest, workload: Workload, rounds: int) -> None:
 
     pairs = [(contest.ours(), contest.trl([best])) for _ in range(rounds)]
     ours, theirs = pairs[-1]
-    print(f"  TRL at its best   {_spread([trl['rates'][0] for _, trl in pairs], ',.0f')} tokens/s")
-    print(f"  sft               {_spread([sft['rate'] for sft, _ in pairs], ',.0f')} tokens/s")
+    print(f"  TRL at its best   {spread([trl['rates'][0] for _, trl in pairs], ',.0f')} tokens/s")
+    print(f"  sft               {spread([sft['rate'] for sft, _ in pairs], ',.0f')} tokens/s")
     ratios = [sft["rate"] / trl["rates"][0] for sft, trl in pairs]
-    print(f"  ratio             {_spread(ratios, '.2f')}")
+    print(f"  ratio             {spread(ratios, '.2f')}")
     print(
         f"  {ours['path']} path, {ours['dtype']}, sharing {ours['sharing_ratio']:.2f}", flush=True
     )
@@ -124,7 +124,7 @@ def compare(contest: Contest, workload: Workload, rounds: int) -> None:
     )
 
 
-def _spread(values: list[float], style: str) -> str:
+def spread(values: list[float], style: str) -> str:
     return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 

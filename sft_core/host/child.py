@@ -10,13 +10,11 @@ import sys
 import threading
 from contextlib import ExitStack
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from pkgutil import resolve_name
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from sft_core.base.errors import Failure, Transient, explained
-from sft_core.host.processes import guarded, last_lines
+from sft_core.host.processes import guarded, last_lines, scratch_folder
 from sft_core.host.workers import ENVIRONMENT, HEARTBEAT_VARIABLE, heartbeat_while_files_move
 
 log = logging.getLogger(__name__)
@@ -34,7 +32,7 @@ class Child(ExitStack):
 
     def __init__(self, environment: dict[str, str] | None = None) -> None:
         super().__init__()
-        folder = Path(self.enter_context(TemporaryDirectory(prefix="sft-")))
+        folder = self.enter_context(scratch_folder())
         self._log, self._heartbeat = folder / "child.log", folder / "beat"
         self._connection, theirs = Pipe()
         self.enter_context(self._connection)

@@ -2,13 +2,15 @@
 
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
@@ -52,15 +54,27 @@ def guarded(
     assert process.stdin
     if host:
         threading.Thread(target=_send_keepalives, args=[process.stdin], daemon=True).start()
-    try:
+    with unless_forked(lambda: _stop(process, grace_seconds)):
         yield process
+
+
+@contextmanager
+def unless_forked(clean_up: Callable[[], object]) -> Iterator[None]:
+    """Clean up after the block. A fork of this process, such as a data loader's, does not."""
+    owner = os.getpid()
+    try:
+        yield
     finally:
-        process.stdin.close()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(grace_seconds + 5)
-        with suppress(ProcessLookupError):  # Something is left only if the guard itself was hit.
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        if os.getpid() == owner:
+            clean_up()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A `TemporaryDirectory` would be deleted by the first fork to exit."""
+    folder = Path(tempfile.mkdtemp(prefix="sft-"))
+    with unless_forked(lambda: shutil.rmtree(folder, ignore_errors=True)):
+        yield folder
 
 
 def die_with(parent: int) -> None:
@@ -81,6 +95,16 @@ def free_port() -> int:
 
 def last_lines(log_file: Path, count: int = 12) -> str:
     return "\n".join(log_file.read_text(errors="replace").splitlines()[-count:])
+
+
+def _stop(process: subprocess.Popen[bytes], grace_seconds: float) -> None:
+    assert process.stdin
+    process.stdin.close()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(grace_seconds + 5)
+    with suppress(ProcessLookupError):  # Something is left only if the guard itself was hit.
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def _over_ssh(

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from sft_core.base.digests import stamp
@@ -14,6 +13,7 @@ from sft_core.config.recipe import Request, Resolved, built_in_names, resolve, s
 from sft_core.config.settings import Recipe
 from sft_core.evaluation.validation import VALIDATION, Validation
 from sft_core.host.child import call_in_child
+from sft_core.host.processes import scratch_folder
 from sft_core.model.champions import load_champion, with_base
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.store import Do, Home, Output, Work
@@ -107,7 +107,7 @@ class Locator:
         return Located(champion.tag, model, resolved.recipe, home)
 
     def _exported(self, request: Request, revision: str | None, held: ExitStack) -> Located:
-        scratch = Home(Path(held.enter_context(TemporaryDirectory(prefix="sft-"))))
+        scratch = Home(held.enter_context(scratch_folder()))
         arguments = request, self._start, revision, self._resolved and self._resolved.recipe
         model, now = call_in_child("sft_core.loaded.exports:fetch", *arguments, scratch)
         if model.folder.resolve().is_relative_to(self._home.champions("")):

@@ -1,14 +1,15 @@
 """`LoadedModel`: what `sft.load` returns."""
 
-import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import wait
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 from sft_core.base.errors import BadInput
+from sft_core.host.processes import unless_forked
 from sft_core.loaded.choosing import best_of_each
 from sft_core.loaded.queries import Asked, Prediction, numbered, with_max_new_tokens
 from sft_core.loaded.resident import Resident, Served
@@ -23,12 +24,10 @@ class LoadedModel:
 
     def __init__(self, resident: Resident) -> None:
         self._resident = resident
-        self._close = weakref.finalize(self, _close_if_ours, resident, os.getpid())
-        try:
+        with ExitStack() as held:
+            held.enter_context(unless_forked(resident.close))
             resident.load()
-        except BaseException:
-            self.close()
-            raise
+            self._close = weakref.finalize(self, held.pop_all().close)
 
     @property
     def tag(self) -> str:
@@ -106,9 +105,3 @@ def _awaited(resident: Resident, asked: list[Asked]) -> list[Prediction]:
         return order.result()
     finally:
         order.cancel()  # After Ctrl-C, the rest is not wanted.
-
-
-def _close_if_ours(resident: Resident, process: int) -> None:
-    """A forked process, such as a data loader's, must not end its parent's model when it exits."""
-    if os.getpid() == process:
-        resident.close()

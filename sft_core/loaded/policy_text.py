@@ -19,8 +19,9 @@ _SPECIAL = (
 )
 _OPENS_A_USER_TURN = re.compile(
     r"(?i:<[|｜]?(?:message_)?user(?:_token)?[|｜]?>)(?:<\|content_text\|>)?|\[INST\]"
-    rf"|{_SPECIAL}user(?:{_SPECIAL}|\n)|(?m:^|(?<=>))User: (?=(?s:.*?)<end_of_utterance>)"
+    rf"|{_SPECIAL}user(?:{_SPECIAL}|\n)"
 )
+_IN_IDEFICS = re.compile(r"(?:^|(?<=>))User: ", re.MULTILINE)
 _ENDS_A_TURN = re.compile(rf"(?!<s>|</s>){_SPECIAL}")
 _LEADING = re.compile(rf"(?:\s*{_SPECIAL})*")
 _AT_THE_END = re.compile(rf"{_SPECIAL}\s*\Z")
@@ -33,9 +34,11 @@ def question_of(prompt: Any) -> str:
     if not isinstance(prompt, str):
         asked = [turn["content"] for turn in _turns(prompt) if turn["role"] == "user"]
         return asked[-1] if asked else ""
-    if not (openers := list(_OPENS_A_USER_TURN.finditer(prompt))):
-        return _without_trailing(_without_leading(prompt))
-    return _ENDS_A_TURN.split(prompt[openers[-1].end() :], maxsplit=1)[0].strip()
+    opener = _IN_IDEFICS if "<end_of_utterance>" in prompt else _OPENS_A_USER_TURN
+    start = max((each.end() for each in opener.finditer(prompt)), default=0)
+    if start and (end := _ENDS_A_TURN.search(prompt, start)):
+        return prompt[start : end.start()].strip()
+    return _without_trailing(_without_leading(prompt))
 
 
 def solution_of(prompt: Any, completion: Any) -> str:

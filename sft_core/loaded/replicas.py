@@ -4,8 +4,6 @@ import logging
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from sft_core.base.errors import Failure
@@ -13,6 +11,7 @@ from sft_core.config.settings import Recipe
 from sft_core.host.child import Child, ChildDied
 from sft_core.host.devices import Node
 from sft_core.host.hardware import threads_for, visible_gpus_env
+from sft_core.host.processes import scratch_folder
 from sft_core.host.workers import LOADING_MINUTES
 from sft_core.inference.placement import SPREAD_OUT, place
 from sft_core.loaded.queries import Answers, Query, isolating
@@ -125,8 +124,7 @@ class Replicas(ExitStack):
         each, device_map = place(spec, self._node.processes)
         if device_map:
             log.info(SPREAD_OUT)
-            folder = self.enter_context(TemporaryDirectory(prefix="sft-offload-"))
-            device_map = device_map.but(folder=Path(folder))
+            device_map = device_map.but(folder=self.enter_context(scratch_folder()))
         count = min(self._node.processes // each, self._most or self._node.processes)
         for index in range(count):
             slots = list(self._node.slots[index * each :][:each]) if spec.runtime.cuda else []

@@ -76,7 +76,8 @@ class Rewarder:
             except Unusable as reason:
                 yield rejected(reason)
             else:
-                yield self._query(prompt, completion, dict.fromkeys(self._extras, labels[index]))
+                extras = dict.fromkeys(self._extras, labels[index]) if self._extras else {}
+                yield self._query(prompt, completion, extras)
 
     def rewards(self, predictions: Sequence[Prediction]) -> list[float]:
         """Never None, with which TRL would not count a bad completion against the policy."""

@@ -1,0 +1,189 @@
+"""The routes under uvicorn in this process, where a test can hold the model up or break it."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+import uvicorn
+
+from deployments.model_server.app import make_app
+from deployments.model_server.limits import Limits
+from deployments.model_server.metrics import Metrics
+from sft_core.base.errors import Failure
+from sft_core.config.recipe import Request
+from sft_core.loaded.locating import Locator
+from sft_core.loaded.replicas import Replica
+from sft_core.loaded.resident import Resident
+from tests.support.commands import wait_for
+from tests.support.loaded import children_in_process
+from tests.support.verifiers import Stable, worded
+
+KEY, ROW = "sésame:ouvre-toi", {"question": "Which?", "solution": "good"}
+LIMITS = Limits(body_bytes=2000, rows=4, queued_rows=6, queued_bytes=3000, body_seconds=1)
+JSON = {"Content-Type": "application/json"}
+
+
+@pytest.fixture(scope="module")
+def stable(tmp_path_factory, model_folder):
+    stable = Stable(tmp_path_factory.mktemp("limits"), model_folder(), worded(8))
+    stable.promote()
+    return stable
+
+
+@pytest.fixture(scope="module")
+def client(stable):
+    with pytest.MonkeyPatch.context() as patch, children_in_process():
+        patch.setenv("SFT_HOME", str(stable.home.root))
+        with (
+            Resident(Locator(Request(recipe=str(stable.file))), "server") as resident,
+            socket.create_server(("127.0.0.1", 0)) as listener,
+        ):
+            resident.load()
+            app = make_app(resident, Metrics(), KEY, LIMITS)
+            server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
+            (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            with httpx.Client(base_url=url, auth=("anyone", KEY), timeout=60) as client:
+                yield client
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture
+def held_up(monkeypatch):
+    """The model answers nothing until `gate` is set. `seen` has the rows that reached it."""
+    gate, real = threading.Event(), Replica.answer
+    gate.seen = []
+
+    def slow(replica, batch):
+        gate.seen += [query.body for query in batch]
+        assert gate.wait(60)
+        return real(replica, batch)
+
+    monkeypatch.setattr(Replica, "answer", slow)
+    yield gate
+    gate.set()
+
+
+def predict(client, *rows, **options):
+    return client.post("/v1/predict", json={"rows": rows}, **options)
+
+
+def await_queue(client, rows):
+    wait_for(lambda: f"sft_queued_rows {rows:.1f}" in client.get("/metrics").text, 30, 0.01)
+
+
+def test_every_route_but_health_needs_the_key(client):
+    for path in ("/v1/predict", "/get_reward", "/metrics", "/docs", "/openapi.json", "/health/"):
+        for header in ("", "Bearer", "Bearer wrong", "Basic %%", "Basic Og=="):
+            assert (
+                client.post(path, auth=None, headers={"Authorization": header}).status_code == 401
+            )
+
+    bearer = {"Authorization": f"Bearer {KEY}".encode()}
+    assert predict(client, ROW, auth=None, headers=bearer).status_code == 200
+    assert client.get("/health", auth=None).json()["model"].startswith("v")
+    paths = client.get("/openapi.json").json()["paths"]
+    assert set(paths) == {"/v1/predict", "/get_reward", "/health", "/metrics"}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "said"),
+    [
+        ("/v1/predict", {"rows": [ROW] * 5}, 413, "may have 4 rows, and this has 5"),
+        ("/v1/predict", {"rows": ["a" * 2000]}, 413, "2,000 bytes"),
+        ("/v1/predict", iter([b" " * 900] * 3), 413, "2,000 bytes"),
+        ("/v1/predict", {"rows": ROW}, 422, "body.rows"),
+        ("/v1/predict", {"row": [ROW]}, 422, "body.rows: Field required"),
+        ("/v1/predict", {"rows": [], "\ud800": float("nan")}, 422, "body"),
+        ("/v1/predict", {"rows": [ROW], "max_new_tokens": 10**6}, 422, "4096"),
+        ("/v1/predict", b'{"rows": [', 422, "JSON decode error"),
+        ("/v1/predict", b"[" * 1900, 400, "parsing"),
+        ("/v1/predict", b"\xff\xfe\xfd", 400, "parsing"),
+        ("/get_reward", {"query": ["a"], "prompts": []}, 422, "of one length"),
+        ("/get_reward", {"query": ["a"]}, 422, "body.prompts"),
+    ],
+)
+def test_a_bad_request_is_told_why(client, path, body, status, said):
+    reply = client.post(
+        path, content=json.dumps(body) if type(body) is dict else body, headers=JSON
+    )
+
+    assert (reply.status_code, said in reply.json()["detail"]) == (status, True), reply.text
+
+
+def test_bad_rows_are_rejected_alone_and_no_rows_are_no_fault(client):
+    rows = json.dumps({"rows": [None, ROW | {"solution": "\ud800"}, ROW, {"\ud800": float("nan")}]})
+    found = client.post("/v1/predict", content=rows, headers=JSON).json()["predictions"]
+
+    assert ["score" in each for each in found] == [False, False, True, False]
+    assert predict(client).json()["predictions"] == []
+    assert "Content-Type" in client.post("/v1/predict", content=rows).json()["detail"]
+
+
+def test_a_body_that_never_arrives_is_given_up_on(client):
+    with socket.create_connection((client.base_url.host, client.base_url.port), 30) as stalled:
+        stalled.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+
+        assert stalled.recv(100).startswith(b"HTTP/1.1 408")
+
+
+@pytest.mark.parametrize("rows", [[ROW] * 3, [ROW | {"solution": "good " * 250}]])
+def test_a_full_queue_refuses_more_and_answers_what_it_took(client, held_up, rows):
+    with ThreadPoolExecutor() as threads:
+        taken = [threads.submit(predict, client, *rows) for _ in range(2)]
+        await_queue(client, 2 * len(rows))
+        refused = predict(client, rows[0])
+        held_up.set()
+
+    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+    assert [each.result().status_code for each in taken] == [200, 200]
+    assert predict(client, *rows).status_code == 200
+
+
+def test_the_rows_of_a_client_that_has_left_are_not_computed(client, held_up):
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(predict, client, ROW)
+        wait_for(lambda: held_up.seen, 30, 0.01)
+        with pytest.raises(httpx.ReadTimeout):
+            predict(client, ROW | {"solution": "unwanted"}, timeout=0.3)
+        await_queue(client, 1)
+        held_up.set()
+
+    assert first.result().status_code == predict(client, ROW).status_code == 200
+    assert len(held_up.seen) == 2 and 'status="499"} 1.0' in client.get("/metrics").text
+
+
+def test_a_model_that_cannot_start_gives_503_and_no_reward(client, monkeypatch):
+    def broken(*_):
+        raise Failure("No device.")
+
+    monkeypatch.setattr(Replica, "answer", broken)
+    reply = client.post("/get_reward", json={"query": ["Which? good"], "prompts": ["Which?"]})
+
+    assert (reply.status_code, reply.json()) == (503, {"detail": "No device."})
+
+
+@pytest.mark.parametrize("fault", ["files", "loading"])
+def test_a_champion_that_does_not_load_leaves_the_last_in_place(client, stable, monkeypatch, fault):
+    before, real = predict(client, ROW).json(), Replica.finish_loading
+    release = stable.promote()
+
+    def failing(replica):
+        if replica._load.spec.adapter == release.folder:
+            raise Failure("It is damaged.")
+        real(replica)
+
+    if fault == "files":
+        (release.folder / "adapter_model.safetensors").write_bytes(b"")
+    else:
+        monkeypatch.setattr(Replica, "finish_loading", failing)
+
+    assert predict(client, ROW).json() == before
+    assert "is damaged" in client.get("/health").json()["behind"]
+    stable.publisher.roll_back()
+    assert predict(client, ROW).json() == before
+    assert client.get("/health").json() == {"model": before["model"], "replicas": 1, "behind": None}
