@@ -70,9 +70,9 @@ def unless_forked(clean_up: Callable[[], object]) -> Iterator[None]:
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """A `TemporaryDirectory` would be deleted by the first fork to exit."""
-    folder = Path(tempfile.mkdtemp(prefix="sft-"))
+    folder = Path(tempfile.mkdtemp(prefix="sft-", dir=parent))
     with unless_forked(lambda: shutil.rmtree(folder, ignore_errors=True)):
         yield folder
 

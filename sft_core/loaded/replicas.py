@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 from sft_core.base.errors import Failure
@@ -16,6 +17,7 @@ from sft_core.host.workers import LOADING_MINUTES
 from sft_core.inference.placement import SPREAD_OUT, place
 from sft_core.loaded.queries import Answers, Query, isolating
 from sft_core.model.spec import DeviceMap, ModelSpec
+from sft_core.store import Home
 from sft_core.store.models import RowForm
 
 log = logging.getLogger(__name__)
@@ -124,9 +126,16 @@ class Replicas(ExitStack):
         each, device_map = place(spec, self._node.processes)
         if device_map:
             log.info(SPREAD_OUT)
-            device_map = device_map.but(folder=self.enter_context(scratch_folder()))
+            device_map = device_map.but(folder=self._offload_folder(spec.runtime.home))
         count = min(self._node.processes // each, self._most or self._node.processes)
         for index in range(count):
             slots = list(self._node.slots[index * each :][:each]) if spec.runtime.cuda else []
             self.members.append(Replica(threads_for(count) | visible_gpus_env(slots), device_map))
             self.callback(self.members[-1].close)
+
+    def _offload_folder(self, home: Home) -> Path:
+        """Not in /tmp, which may be in memory. If we are killed, `sft gc` deletes it."""
+        (work := home.work("")).mkdir(parents=True, exist_ok=True)
+        folder = self.enter_context(scratch_folder(work))
+        self.enter_context(home.lock(folder.name))
+        return folder

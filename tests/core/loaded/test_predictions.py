@@ -245,3 +245,15 @@ def test_batches_hold_each_row_once_and_keep_to_the_budget(batches, seed):
         path = judge.TreePath if batches is judge._as_trees else judge.PlainPath
         assert len(batch) <= (most or 50)
         assert len(batch) == 1 or path.cost([cases[i].sequences()[0] for i in batch]) <= budget
+
+
+def test_a_model_that_is_partly_on_disk_gives_the_same_scores(new_stable, monkeypatch):
+    stable = new_stable()
+    stable.promote()
+    examples, expected = validated(stable)
+    monkeypatch.setattr("sft_core.host.hardware.host_memory", lambda: 120_000)
+    with sft.load(stable.file) as verifier:
+        found = verifier.predict(each.fields for each in examples)
+        [offloaded] = stable.home.work("").glob("sft-*")
+
+    assert scores_of(found) == pytest.approx(expected, abs=1e-4) and not offloaded.exists()

@@ -133,6 +133,7 @@ def test_the_command_the_library_the_server_and_validation_agree(server, user, s
 def test_loading_changes_nothing_in_the_caller_and_needs_no_home(user, stable, tmp_path):
     [folder] = stable.home.champions("mine").glob("*/model")
     elsewhere = User(user.folder, SFT_HOME=str(tmp_path / "none"))
+    elsewhere.home = tmp_path / "none"
     result = elsewhere.call("python", "-c", IN_A_TRAINER, folder)
 
     assert json.loads(result.stdout) == expected(stable) and "died" not in result.stderr
