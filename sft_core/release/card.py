@@ -53,13 +53,14 @@ def model_card(
     if (more := len(champion.data) - _MOST_SOURCES) > 0:
         rows.append(("Data", f"{more:,} more files", ""))
     settings = json.dumps(recipe.model_dump(include=_SETTINGS), indent=2, ensure_ascii=False)  # type: ignore[arg-type]
-    usage = usage_example(champion, tokenizer, publish.repo_id or ".", is_adapter)
+    usage = usage_example(champion, tokenizer, repo := publish.repo_id or ".", is_adapter)
     sections = (
         f"---\n{metadata.to_yaml()}\n---",
         f"# {markdown.code(recipe.name)}",
         f"{'A LoRA adapter for' if is_adapter else 'A fine-tune of'} {_shown(base.name)}. "
         f"This is {markdown.code(champion.tag)}.",
         f"## Use\n\n{markdown.fenced(usage, 'python')}",
+        f"With sft installed, {markdown.code(f'sft.load({repo!r})')} writes the prompts for you.",
         "## Evaluation",
         decision_summary(champion.decision, champion.metrics, champion.reference),
         "## Sources",

@@ -17,6 +17,7 @@ from sft_core.release.export_check import export_check_work
 from sft_core.release.usage import usage_example
 from sft_core.store.contents import list_contents
 from sft_core.store.outputs import Work, part_of
+from tests.support.loaded import children_in_process
 from tests.support.models import save_model
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl
@@ -35,10 +36,10 @@ ROWS = {
 def adapted(home, tmp_path):
     """A candidate whose adapter is random in place of trained, and the same model in memory."""
 
-    def build(recipe, rows, template, **config):
+    def build(recipe, rows, template, dtype="float32", **config):
         base = save_model(tmp_path / "base", "llama", tokenizer_for(template), **config)
         data = write_jsonl(tmp_path / "rows.jsonl", ROWS[rows])
-        settings = {"model": {"dtype": "float32"}, "lora": {"rank": 4}, "data": {"holdout": 0.3}}
+        settings = {"model": {"dtype": dtype}, "lora": {"rank": 4}, "data": {"holdout": 0.3}}
         prepared = Prepared(home, recipe_of(recipe, base, data, **settings), True)
         lora = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
         model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora).eval()
@@ -103,9 +104,21 @@ def test_the_cards_example_answers_as_predict_does(home, adapted, tmp_path, reci
     names = {"print": (prints := []).append}
     exec(usage_example(model, model.tokenizer.path, str(tmp_path / "export/model"), True), names)
     [printed] = prints
-    [answer] = sft.predict(tmp_path / "export/model", [names["row"]])
+    with children_in_process():
+        [answer] = sft.predict(tmp_path / "export/model", [names["row"]])
 
     if recipe == "chat":
         assert answer["response"] == printed
     else:
         assert answer["probabilities"] == pytest.approx(printed, rel=1e-3)
+
+
+def test_the_cards_example_takes_a_bfloat16_verdict_in_float32(adapted, tmp_path):
+    model, _ = adapted("cot-verify", "graded", "qwen2_5", "bfloat16")
+    names = {"print": (prints := []).append}
+    exec(usage_example(model, model.tokenizer.path, str(tmp_path / "export/model"), True), names)
+    with children_in_process():
+        [answer] = sft.predict(tmp_path / "export/model", [names["row"]])
+
+    assert names["model"](torch.tensor([[1]])).logits.dtype == torch.float32
+    assert [answer["probabilities"]] == [pytest.approx(each, abs=0.01) for each in prints]
