@@ -91,7 +91,9 @@ def load(
     from sft_core.loaded.model import LoadedModel
     from sft_core.loaded.resident import Resident
 
-    locator = Locator(_request(source, options), tag, run, fspath(recipe) if recipe else None)
+    locator = Locator(
+        _request(source, options), tag and str(tag), run, fspath(recipe) if recipe else None
+    )
     return LoadedModel(Resident(locator, "library", devices))
 
 

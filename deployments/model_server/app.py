@@ -107,10 +107,10 @@ def make_app(resident: Resident, metrics: Metrics, key: str | None, limits: Limi
         rewards = served.rewarder.rewards(predictions)
         return RewardReply(rewards=rewards, scores=rewards, model=served.tag)
 
-    @app.get("/health")
+    @app.get("/health", responses={503: _REFUSALS[503]})
     async def health() -> Health:
         """Which model is loaded. This needs no key."""
-        await desk.follow(_SECONDS_TO_FOLLOW)
+        await desk.check_health(_SECONDS_TO_FOLLOW)
         return Health(model=resident.served.tag, replicas=resident.replicas, behind=resident.behind)
 
     @app.get("/metrics", response_class=Response)

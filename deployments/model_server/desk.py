@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -23,6 +23,7 @@ class Desk:
         self.resident, self._limits, self._metrics = resident, limits, metrics
         # With one thread, no model is replaced between reading a request's rows and queueing them.
         self._thread, self._queued = ThreadPoolExecutor(1), 0
+        self._following = self._thread.submit(resident.follow)
         metrics.queued_rows.set_function(lambda: self._queued)
 
     async def answer(
@@ -50,10 +51,13 @@ class Desk:
             answering.cancel()
             leaving.cancel()
 
-    async def follow(self, seconds: float) -> None:
+    async def check_health(self, seconds: float) -> None:
         """Look for a new champion, but wait no longer than this for it to load."""
-        following = asyncio.wrap_future(self._thread.submit(self.resident.follow))
-        await asyncio.wait([following], timeout=seconds)
+        if self._following.done():
+            self._following = self._thread.submit(self.resident.follow)
+        await asyncio.to_thread(wait, [self._following], seconds)
+        if self.resident.fault:
+            raise HTTPException(503, self.resident.fault, RETRY_SOON)
 
     async def _answer(self, read: Reading) -> tuple[Served, list[Prediction]]:
         served, order = await asyncio.wrap_future(self._thread.submit(self._submit, read))

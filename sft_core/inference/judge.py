@@ -44,6 +44,7 @@ class Judge:
         self._most_rows = runtime.micro_batch_size
         self.positions = 0
         """How many have gone through the model."""
+        self.log_likelihoods([Case(probe, [[0]])])  # A broken model must fail now, not row by row.
 
     def log_likelihoods(self, cases: Sequence[Case]) -> list[np.ndarray]:
         """Of each case's choices. One that is longer than the model's window takes the plain path,

@@ -1,13 +1,15 @@
 """The model's own process: from queries to predictions, by the code that validation uses."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import groupby
 
 import numpy as np
 
 from sft_core.base.errors import Failure, Unusable
 from sft_core.config.settings import Recipe
-from sft_core.data.example import Example, exchange
+from sft_core.data.example import SOLUTION_HEADING, Example, exchange
 from sft_core.data.expressions.prompt_template import render_prompt
 from sft_core.evaluation.metrics.calibration import probabilities
 from sft_core.inference.engine import Engine
@@ -20,6 +22,17 @@ from sft_core.store.samples import Sample
 from sft_core.text.encoding import Encoded, Encoder, TokenizeSettings
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Rendered, Renderer, TemplateSettings, verdicts_of
+
+_warn_once = cache(logging.getLogger(__name__).warning)
+
+_NO_FRAME = (
+    "This model was trained on ready-made prompts, whose form is not known. A question and a "
+    "solution are put into data.prompt_template, so make that match them."
+)
+_NO_SOLUTION = (
+    f"A row's prompt has no `{SOLUTION_HEADING}`, unlike those that this model was trained on. "
+    "Give the row a `question` and a `solution` instead."
+)
 
 
 class Answerer:
@@ -86,11 +99,14 @@ class Answerer:
     def _as_trained(self, example: Example) -> Example:
         """A question and its solution, for a verifier that was trained on ready-made prompts."""
         fields, frame, verdicts = example.fields, self._form.frame, list(self._form.verdicts)
+        if frame and example.messages and SOLUTION_HEADING not in example.messages[-2]["content"]:
+            _warn_once(_NO_SOLUTION)
         if example.kind != "graded" or not verdicts:
             return example
         if frame:
             prompt = frame.around(fields["question"], fields["solution"])
         else:
+            _warn_once(_NO_FRAME)
             prompt = render_prompt(self._data.prompt_template, fields)
         messages = exchange(prompt, verdicts[0], frame.system if frame else "")
         return example.but(kind="pair", messages=messages, choices=verdicts, label=0)

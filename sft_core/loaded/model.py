@@ -8,6 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+import pandas as pd
+
 from sft_core.base.errors import BadInput
 from sft_core.host.processes import unless_forked
 from sft_core.loaded.choosing import best_of_each
@@ -81,7 +83,7 @@ def read_rows(served: Served, rows: Rows, picks: bool) -> tuple[list[Asked], lis
         return served.reader.of_file(Path(rows))
     if isinstance(rows, Mapping):
         raise BadInput("rows should be a list of dictionaries, even if there is only one.")
-    records = list(rows)
+    records = rows.to_dict("records") if isinstance(rows, pd.DataFrame) else list(rows)
     return list(served.reader.of_records(records)), records
 
 

@@ -8,7 +8,7 @@ import re
 from typing import Any
 from unicodedata import normalize
 
-from sft_core.base.errors import Unusable, excerpt
+from sft_core.base.errors import BadInput, Unusable, excerpt
 from sft_core.data.example import Message, with_think_tags
 from sft_core.data.formats.turns import messages_of
 from sft_core.text.thinking import CLOSE_THINK, OPEN_THINK, is_open
@@ -22,7 +22,11 @@ _OPENS_A_USER_TURN = re.compile(
     rf"|{_SPECIAL}user(?:{_SPECIAL}|\n)"
 )
 _IN_IDEFICS = re.compile(r"(?:^|(?<=>))User: ", re.MULTILINE)
-_ENDS_A_TURN = re.compile(rf"(?!<s>|</s>){_SPECIAL}")
+_GIVES_THE_TURN = re.compile(
+    rf"(?:{_SPECIAL}\s?){{0,3}}(?:\[/INST\]|{_SPECIAL}\n?(?:assistant|Assistant|model)\b"
+    r"|(?i:<[|｜]?(?:message_)?(?:assistant|model|chatbot)(?:_token)?[|｜]?>))"
+)
+_A_TOOL_RESULT = re.compile(r"\s?<tool_response>")  # Qwen writes one as a user's turn.
 _LEADING = re.compile(rf"(?:\s*{_SPECIAL})*")
 _AT_THE_END = re.compile(rf"{_SPECIAL}\s*\Z")
 _LONGEST_TOKEN = 64
@@ -35,8 +39,9 @@ def question_of(prompt: Any) -> str:
         asked = [turn["content"] for turn in _turns(prompt) if turn["role"] == "user"]
         return asked[-1] if asked else ""
     opener = _IN_IDEFICS if "<end_of_utterance>" in prompt else _OPENS_A_USER_TURN
-    start = max((each.end() for each in opener.finditer(prompt)), default=0)
-    if start and (end := _ENDS_A_TURN.search(prompt, start)):
+    starts = (each.end() for each in opener.finditer(prompt))
+    start = max((at for at in starts if not _A_TOOL_RESULT.match(prompt, at)), default=0)
+    if start and (end := _GIVES_THE_TURN.search(prompt, start)):
         return prompt[start : end.start()].strip()
     return _without_trailing(_without_leading(prompt))
 
@@ -46,7 +51,7 @@ def solution_of(prompt: Any, completion: Any) -> str:
     if isinstance(completion, str):
         text = answer = _without_trailing(completion)
     else:
-        turns = [turn for turn in _turns(completion) if turn["role"] == "assistant"]
+        turns = [turn for turn in _turns(completion or []) if turn["role"] == "assistant"]
         answer = _without_trailing(turns[-1]["content"]) if turns else ""
         texts = (with_think_tags(turn)["content"] for turn in turns)
         text = _without_trailing("\n\n".join(filter(None, texts)))
@@ -74,8 +79,8 @@ def completion_in(query: str, prompt: str) -> str:
 
 
 def _turns(messages: Any) -> list[Message]:
-    if not isinstance(messages, list | tuple):
-        raise Unusable(f"this is neither text nor a list of messages: {excerpt(messages)}")
+    if not (isinstance(messages, list | tuple) and all(isinstance(m, dict) for m in messages)):
+        raise BadInput(f"This is neither text nor a list of messages: {excerpt(messages)}")
     return messages_of(list(messages))
 
 

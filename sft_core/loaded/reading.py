@@ -25,7 +25,6 @@ _ROLES = {
     "instruction": ("instruction",),
     "pair": ("prompt",),
 }
-_WITHOUT_A_LABEL = Unanswered(("label", "final_answer"), "No")
 
 
 def answering_recipe(model: Model, now: Recipe) -> Recipe:
@@ -59,13 +58,7 @@ class QueryReader:
         self.source, self._form = Source.of(recipe.data), form
         self._dotted = DottedColumns(self.source.columns.values())
         self._reader_for = lru_cache(maxsize=64)(self._new_reader)
-        without_a_response = Unanswered(("response", "output"), (*form.verdicts, "No")[0])
-        self._shapes = [without_a_response, Unanswered((), "No")]
-        """What rows may lack. The model's own kind of row is first."""
-        if form.labelled:
-            self._shapes = [_WITHOUT_A_LABEL, without_a_response][: 1 + form.is_verifier]
-        if form.kind == "text" or form.verdicts:
-            self._shapes.reverse()
+        self._shapes = _shapes_for(form)
 
     def of_file(self, file: Path) -> tuple[list[Asked], list[Any]]:
         """Each row's query, and its record. Raises `BadInput` if the file has no usable format."""
@@ -110,10 +103,23 @@ class QueryReader:
         for source in (self.source, self.source.but(columns={})):
             for shape in self._shapes:
                 columns = list(dict.fromkeys([*keys, *shape.columns(source)]))
-                if formats.fitting(columns, source.columns):
+                if len(formats.fitting(columns, source.columns)) == 1:
                     return RowReader(source, "the row", columns), shape
         # With the missing columns added, the reader says which of them is empty.
-        shape = self._shapes[0]
-        lacking = shape._replace(roles=(*_ROLES[self._form.kind], *shape.roles))
+        shape, kind = self._shapes[0], "graded" if self._form.frame else self._form.kind
+        lacking = shape._replace(roles=(*_ROLES[kind], *shape.roles))
         columns = list(dict.fromkeys([*keys, *lacking.columns(self.source)]))
         return RowReader(self.source, "the row", columns), shape
+
+
+def _shapes_for(form: RowForm) -> list[Unanswered]:
+    """What this model's rows may lack, in the order to try. A question and a solution win over a
+    `prompt` where sft can write the model's prompt, as an RL dataset has a prompt of its own."""
+    answer = (*form.verdicts, "No")[0]
+    label = Unanswered(("label", "final_answer"), answer)
+    response, nothing = Unanswered(("response", "output"), answer), Unanswered((), answer)
+    if not form.labelled:
+        return [nothing, response] if form.kind == "text" else [response, nothing]
+    if not form.is_verifier:
+        return [label]
+    return [response, label] if form.verdicts and not form.frame else [label, response]

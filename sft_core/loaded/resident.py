@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 # About eight passes through the model, at four characters to a token.
 _ON_A_GPU, _ON_A_CPU = Pace(rows=1024, characters=1 << 19), Pace(rows=128, characters=1 << 16)
 _QUIET_SECONDS, _LONGEST_SECONDS = 0.01, 0.1
+_SECONDS_BETWEEN_STARTS = 3
 
 Use = Literal["command", "library", "server"]
 """Who holds the model. A command takes its turn on the devices, as a run does. A server does so for
@@ -66,6 +68,9 @@ class Resident(ExitStack):
         self._version, self._process = locator.version(), os.getpid()
         self.behind: str | None = None
         """Why the current champion is not the model that is loaded, if it is not."""
+        self.fault: str | None = None
+        """Why no model works, if none does."""
+        self._failed = 0.0
         self._files = self.enter_context(ExitStack())
         with ExitStack() as files:
             self.served = self._served(files.enter_context(locator.open()))
@@ -95,31 +100,43 @@ class Resident(ExitStack):
 
     def follow(self) -> None:
         """If another model has become the champion, finish the rows in hand, and load it. If it
-        does not load, the model in use stays until the champion changes again."""
-        if (version := self._locator.version()) == self._version:
-            return
-        self._version, self.behind = version, None
-        try:
-            with ExitStack() as files:
-                served = self._served(files.enter_context(self._locator.open()))
-                if served.tag != self.served.tag:
-                    self._replace(served)
-                    self._files.close()
-                    self._files.enter_context(files.pop_all())
-        except Failure as failure:
-            self.behind = str(failure)
-            log.warning("The champion does not load, so %s stays: %s", self.served.tag, failure)
+        does not load, the model in use stays until the champion changes again. Raises if there is
+        no working model."""
+        if self.fault and time.monotonic() - self._failed > _SECONDS_BETWEEN_STARTS:
+            self._version = None  # The champion may have failed for the same passing reason.
+            self._restart(self.served)
+        if not self.fault and (version := self._locator.version()) != self._version:
+            self._version, self.behind = version, None
+            try:
+                self._take_champion()
+            except (Failure, OSError) as error:
+                self.behind = str(error)
+                log.warning("The champion does not load, so %s stays: %s", self.served.tag, error)
+                if self.fault:
+                    self._restart(self.served)
+        if self.fault:
+            raise Failure(self.fault)
 
-    def _replace(self, served: Served) -> None:
+    def _take_champion(self) -> None:
+        with ExitStack() as files:
+            served = self._served(files.enter_context(self._locator.open()))
+            if served.tag == self.served.tag:
+                return
+            self._restart(served)
+            if self.fault:
+                raise Failure(self.fault)
+            log.info("Now serving %s, in place of %s", served.tag, self.served.tag)
+            self.served = served
+            self._files.close()
+            self._files.enter_context(files.pop_all())
+
+    def _restart(self, served: Served) -> None:
         self._batcher.drain()
         self._batcher.close()
         try:
-            self._batcher = self._start(served)
-        except Failure:
-            self._batcher = self._start(self.served)
-            raise
-        log.info("Now serving %s, in place of %s", served.tag, self.served.tag)
-        self.served = served
+            self._batcher, self.fault = self._start(served), None
+        except (Failure, OSError) as error:
+            self.fault, self._failed = str(error), time.monotonic()
 
     def _served(self, located: Located) -> Served:
         model, recipe = located.model, answering_recipe(located.model, located.now)
@@ -143,7 +160,11 @@ class Resident(ExitStack):
         return Batcher([partial(self._answer, each) for each in self._replicas.members], pace)
 
     def _answer(self, replica: Replica, batch: list[Query]) -> Answers:
-        answers = replica.answer(batch)
+        try:
+            answers = replica.answer(batch)
+        except Failure as failure:
+            self.fault, self._failed = str(failure), time.monotonic()
+            raise
         if self._on_batch:
             self._on_batch(answers)
         return answers

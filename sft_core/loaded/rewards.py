@@ -38,12 +38,6 @@ class Rewarder:
         self._control = ControlTokens(profile, profile.named_tokens["eos_token"])
         self._max_length = located.now.data.max_length
         self._warned: set[str] = set()
-        if model.form.verdicts and not model.form.frame:
-            log.warning(
-                "%s was trained on ready-made prompts, whose form is not known. A question and a "
-                "solution are put into data.prompt_template, so make that match them.",
-                located.tag,
-            )
 
     def of_completions(
         self, prompts: Sequence[Any], completions: Sequence[Any], columns: Mapping[str, Any]

@@ -41,6 +41,8 @@ def usage_example(model: ModelRecord, tokenizer: Path, repo: str, is_adapter: bo
     names = variables_of(recipe.data.prompt_template) if kind == "graded" else ()
     names = names or (kind if kind in UNTEMPLATED_KINDS else "prompt",)
     row = {name: _TEXTS.get(name, "...") for name in names}
+    if frame := model.form.frame:
+        row["prompt"] = frame.around(_TEXTS["question"], _TEXTS["solution"])
     # Whatever a user wrote goes in through `repr`, so it stays text.
     jinja = Environment(trim_blocks=True)
     jinja.filters["repr"] = repr

@@ -62,13 +62,34 @@ def test_a_query_that_lacks_its_prompt_is_refused(query):
         completion_in(query, "What is 2 + 2? ")
 
 
+def test_a_question_may_hold_what_looks_like_a_token():
+    prompt = "<|im_start|>user\nIs <|psi> <s>big</s>?<|im_end|>\n<|im_start|>assistant\n"
+
+    assert question_of(prompt) == "Is <|psi> <s>big</s>?"
+
+
+def test_a_tools_result_is_not_the_question(tmp_path):
+    call = {"type": "function", "function": {"name": "add", "arguments": {}}}
+    turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "tool_calls": [call]}]
+    turns.append({"role": "tool", "content": "4"})
+    options = {"tokenize": False, "add_generation_prompt": True}
+    prompt = save_tokenizer("qwen2_5", tmp_path).apply_chat_template(turns, **options)
+
+    assert question_of(prompt) == question_of(turns) == QUESTION
+
+
 def test_a_text_without_a_template_is_the_question():
-    for text in (QUESTION, "User: hello\nAssistant:", " Why? \n", "Is <s>it</s> a <user> tag?"):
+    for text in (
+        QUESTION,
+        "User: hello\nAssistant:",
+        " Why? \n",
+        "Is <s>it</s> in <user>a</user>?",
+    ):
         assert question_of(text) == question_of(f"<|begin_of_text|>{text}") == text
 
 
 def test_a_text_of_nothing_but_tokens_or_spaces_is_read_in_one_pass():
-    for filler in ("<|endoftext|>", " ", "<|", "User: ", "\nUser: "):
+    for filler in ("<|endoftext|>", " ", "<|", "User: ", "\nUser: ", "<|user|>"):
         text = filler * 200_000
         assert question_of(f"{text}a").endswith("a")
         assert solution_of("", f"a{text}").startswith("a")

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -83,8 +84,30 @@ def test_a_verifier_of_ready_made_prompts_gets_a_solution_inside_the_same_words(
     assert scores_of(sft.predict(stable.file, asked)) == expected
     with sft.load(stable.file) as verifier:
         assert verifier.reward(*zip(*(row.values() for row in asked), strict=True)) == expected
+        of_a_policy = pd.DataFrame(asked).assign(prompt="Solve it.")
+        assert scores_of(verifier.predict(of_a_policy)) == expected
         whole = unlabelled(ready_made(row | {"label": 0}) for row in asked)
         assert scores_of(verifier.predict(whole)) == expected
+
+
+def test_ready_made_prompts_of_no_known_form_are_warned_of(new_stable, caplog):
+    rows = [{"prompt": f"Is {n} odd?", "response": ("No", "Yes")[n % 2]} for n in range(40)]
+    stable = new_stable(rows)
+    stable.promote()
+    with sft.load(stable.file) as verifier:
+        verifier.predict([{"prompt": "Is 3 odd?"}])
+        assert "prompt_template" not in caplog.text
+        verifier.predict([{"question": "Is 3 odd?", "solution": "Yes"}])
+
+    assert "put into data.prompt_template" in caplog.text
+
+
+def test_a_model_that_gives_no_numbers_does_not_load(new_stable):
+    stable = new_stable()
+    run = stable.validate()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(sft.Failure, match="not a number"):
+        patch.setattr(torch.nn.functional, "silu", lambda values, **_: values * torch.nan)
+        sft.load(stable.file, run=run)
 
 
 def test_a_bfloat16_verifier_does_not_tie(new_stable):

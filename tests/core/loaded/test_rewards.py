@@ -151,5 +151,7 @@ def test_a_variable_of_the_template_comes_from_the_datasets_column(new_stable):
         assert rewards == [each["score"] for each in model.predict(rows)] and len(set(rewards)) == 2
         with pytest.raises(sft.BadInput, match="uses `reference`"):
             model.reward(["Which?"], ["good"])
+        with pytest.raises(sft.BadInput, match="neither text nor a list of messages"):
+            model.reward(["Which?"], [[5, 6]], reference=[4])
         with pytest.raises(sft.BadInput, match="1 prompts, but 2 completions"):
             model.reward(["Which?"], ["good", "bad"])

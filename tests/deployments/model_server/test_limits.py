@@ -157,14 +157,21 @@ def test_the_rows_of_a_client_that_has_left_are_not_computed(client, held_up):
     assert len(held_up.seen) == 2 and 'status="499"} 1.0' in client.get("/metrics").text
 
 
-def test_a_model_that_cannot_start_gives_503_and_no_reward(client, monkeypatch):
+@pytest.mark.parametrize("promotes", [False, True])
+def test_a_model_that_cannot_start_gives_503_until_it_can(client, stable, monkeypatch, promotes):
     def broken(*_):
         raise Failure("No device.")
 
-    monkeypatch.setattr(Replica, "answer", broken)
-    reply = client.post("/get_reward", json={"query": ["Which? good"], "prompts": ["Which?"]})
+    monkeypatch.setattr("sft_core.loaded.resident._SECONDS_BETWEEN_STARTS", 0)
+    tag = stable.promote().tag if promotes else predict(client, ROW).json()["model"]
+    with monkeypatch.context() as outage:
+        for method in ("answer", "finish_loading"):
+            outage.setattr(Replica, method, broken)
+        reward = {"query": ["Which? good"], "prompts": ["Which?"]}
+        for reply in (client.post("/get_reward", json=reward), client.get("/health")):
+            assert (reply.status_code, reply.json()) == (503, {"detail": "No device."})
 
-    assert (reply.status_code, reply.json()) == (503, {"detail": "No device."})
+    assert predict(client, ROW).json()["model"] == client.get("/health").json()["model"] == tag
 
 
 @pytest.mark.parametrize("fault", ["files", "loading"])
