@@ -21,7 +21,6 @@ from sft_core.store.champions import (
     Champion,
     champion_folder,
     champions_file,
-    model_lock,
     read_champions,
     tracks_with_champions,
 )
@@ -89,8 +88,8 @@ class Locator:
             assert self._resolved
             with self._home.lock(GC_LOCK, shared=True):
                 located = self._stored(self._resolved, held)
-                for name in _locks_of(self._home, located.model):
-                    held.enter_context(self._home.lock(name, shared=True))
+                for part in (located.model.tokenizer, *located.model.parts.values()):
+                    self._keep(part.path, held)
             yield located
 
     def _stored(self, resolved: Resolved, held: ExitStack) -> Located:
@@ -110,10 +109,13 @@ class Locator:
         scratch = Home(held.enter_context(scratch_folder()))
         arguments = request, self._start, revision, self._resolved and self._resolved.recipe
         model, now = call_in_child("sft_core.loaded.exports:fetch", *arguments, scratch)
-        if model.folder.resolve().is_relative_to(self._home.champions("")):
-            held.enter_context(self._home.lock(model_lock(model.id), shared=True))
+        self._keep(model.folder.resolve(), held)
         home = self._home if self._home.root.is_dir() else scratch
         return Located(revision or model.id[:8], model, now, home)
+
+    def _keep(self, part: Path, held: ExitStack) -> None:
+        if part.is_relative_to(self._home.root):
+            held.enter_context(self._home.using(part.parent))
 
     def _do(self, work: Work) -> Output:
         """Fetching a base model configures the Hub's client, which is not ours to do here."""
@@ -175,10 +177,3 @@ def _withdrawn(home: Home, track: str, tag: str) -> Path | None:
     ids = (each for each in champions.rolled_back if each[:8] == short_id)
     folders = (champion_folder(home, track, each) / "model" for each in ids)
     return next(filter(Path.exists, folders), None)
-
-
-def _locks_of(home: Home, model: Model) -> set[str]:
-    """A cached output is locked by its key, which names its folder."""
-    folders = (part.path.parent for part in (model.tokenizer, *model.parts.values()))
-    keys = (folder.name for folder in folders if folder.is_relative_to(home.output("", "")))
-    return {model_lock(model.id), *keys}

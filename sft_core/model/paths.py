@@ -70,13 +70,15 @@ class PlainPath(ModelPath):
 
     def _losses(self, sequences: Sequence[Tokens], in_float32: bool = False) -> Tensor:
         width = self.cost(sequences) // len(sequences)
-        ids, rows = np.zeros((len(sequences), width), np.int64), np.arange(len(sequences))
+        ids, rows = np.zeros((len(sequences), width), np.int64), list(range(len(sequences)))
         for row, inputs in enumerate(map(inputs_of, sequences)):
             ids[row, : len(inputs)] = inputs
         if not torch.is_grad_enabled():  # A row's choices differ only in what is predicted.
-            ids, rows = np.unique(ids, axis=0, return_inverse=True)
+            distinct: dict[bytes, int] = {}
+            rows = [distinct.setdefault(each.tobytes(), len(distinct)) for each in ids]
+            ids = ids[np.unique(rows, return_index=True)[1]]
         places = np.concatenate(
-            [row * width + each.targets - 1 for row, each in zip(rows.flat, sequences, strict=True)]
+            [row * width + each.targets - 1 for row, each in zip(rows, sequences, strict=True)]
         )
         targets = [each.ids[each.targets].astype(np.int64) for each in sequences]
 

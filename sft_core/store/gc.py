@@ -46,7 +46,7 @@ def collect_garbage(home: Home, dry_run: bool = False, wait: bool = True) -> lis
     with home.lock(GC_LOCK, "another command to finish with the store"):
         for kind, path, lock in _unneeded(home):
             with home.lock_if_free(lock) as free:
-                if free:
+                if free and not home.is_used(path):
                     size = sum(each.lstat().st_size for each in (path, *path.rglob("*")))
                     found.append(Garbage(kind=kind, path=path, bytes=size))
                     if not dry_run:

@@ -4,7 +4,7 @@ import fcntl
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
@@ -76,6 +76,17 @@ class Home:
 
     def is_locked(self, name: str) -> bool:
         with self.lock_if_free(name, shared=True) as free:
+            return not free
+
+    def using(self, folder: Path) -> AbstractContextManager[None]:
+        """Keep `sft gc` from deleting this output or champion. Unlike its key's own lock, this may
+        be held for weeks, as it does not keep a run from building a damaged output again."""
+        return self.lock(f"using-{folder.name}", shared=True)
+
+    def is_used(self, folder: Path) -> bool:
+        if not (self.root / "locks" / (name := f"using-{folder.name}")).exists():
+            return False
+        with self.lock_if_free(name) as free:
             return not free
 
     def _lock_file(self, name: str) -> IO[str]:

@@ -164,3 +164,13 @@ def test_each_use_takes_its_own_gpus(new_stable, monkeypatch, use, devices, rank
         locked = [str(slot) for slot in node.slots if stable.home.is_locked(node.lock(slot))]
     assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in children] == expected
     assert locked == ([] if use == "library" else expected)
+
+
+@pytest.mark.timeout(120)
+def test_a_loaded_model_does_not_keep_a_run_from_fetching_its_base_again(new_stable):
+    stable = new_stable()
+    stable.promote()
+    with sft.load(stable.file) as verifier:
+        (verifier._resident.served.load.spec.weights / "config.json").unlink()
+
+        assert answer(stable.file)[1] == verifier.predict([ROW])[0]["score"]
