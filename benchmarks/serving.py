@@ -1,5 +1,5 @@
 """A loaded verifier beside a padded transformers loop, its server beside it, and a warm call beside
-a cold one. About 25 minutes on two cores."""
+a cold one. About 20 minutes on two cores."""
 
 import asyncio
 import json
