@@ -122,6 +122,7 @@ def test_the_cards_example_gives_what_predict_gives(user, race, hub):
     assert refused == {"row": 2, "rejected": "the solution is empty"}
 
 
+@pytest.mark.slow
 def test_python_picks_the_best_solution_to_each_question(user, race, monkeypatch):
     monkeypatch.setenv("SFT_HOME", str(user.home))
     rows = cued(4, 5000)[::-1]

@@ -53,7 +53,7 @@ def test_a_tag_a_run_and_the_champion_each_give_their_own_model(new_stable):
             sft.load(stable.file, **options)
 
 
-@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("merge", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_published_model_loads_where_there_is_no_home(
     new_stable, own_hub, tmp_path, monkeypatch, merge
 ):

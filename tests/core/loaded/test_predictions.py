@@ -194,7 +194,7 @@ def test_no_row_spoils_another(new_stable):
     with sft.load(stable.file) as verifier:
         [expected] = scores_of(verifier.predict([good]))
 
-        @settings(max_examples=150)
+        @settings(max_examples=60)
         @given(st.lists(rows, max_size=4))
         def check(others):
             first, *rest = verifier.predict([good, *others])

@@ -157,6 +157,15 @@ def test_the_rows_of_a_client_that_has_left_are_not_computed(client, held_up):
     assert len(held_up.seen) == 2 and 'status="499"} 1.0' in client.get("/metrics").text
 
 
+def test_a_tag_is_not_left_for_a_new_champion(client, stable):
+    tag = predict(client, ROW).json()["model"]
+    with Resident(Locator(Request(recipe=str(stable.file)), tag), "server") as pinned:
+        promoted = stable.promote().tag
+        pinned.follow()
+
+        assert (pinned.served.tag, predict(client, ROW).json()["model"]) == (tag, promoted)
+
+
 @pytest.mark.parametrize("promotes", [False, True])
 def test_a_model_that_cannot_start_gives_503_until_it_can(client, stable, monkeypatch, promotes):
     def broken(*_):

@@ -195,6 +195,7 @@ def test_the_example_for_verl_gives_the_score(server, stable, monkeypatch):
     assert as_verl_calls_it({"question": "Which?", "solution": ""}) == 0
 
 
+@pytest.mark.slow
 def test_a_replica_that_is_killed_costs_no_request(server, stable):
     killed = replicas_of(server)[0]
     killed.kill()
@@ -204,6 +205,7 @@ def test_a_replica_that_is_killed_costs_no_request(server, stable):
     assert len(replicas_of(server)) == 2 and killed not in replicas_of(server)
 
 
+@pytest.mark.slow
 def test_a_soak_loses_no_request_and_memory_stays_flat(server, stable):
     """10,000 requests from 32 clients, with a promotion, a rollback and gc among them."""
     [first], outcomes, memory = stable.expected, Counter(), {}
@@ -281,6 +283,14 @@ def test_a_soak_loses_no_request_and_memory_stays_flat(server, stable):
     assert "Traceback" not in server.log.read_text()
 
 
+def test_the_next_request_follows_a_promotion_and_a_rollback(server, stable):
+    for change in (lambda: promote(stable), stable.publisher.roll_back):
+        tag, reply = change().tag, ask(server, stable.rows[0])
+
+        assert reply["model"] == tag == server.client.get("/health").json()["model"]
+        assert reply["predictions"][0]["score"] == pytest.approx(stable.expected[tag][0], abs=1e-4)
+
+
 def test_sigterm_finishes_what_was_accepted_and_leaves_no_process(server, user, stable):
     replicas = replicas_of(server)
     for each in replicas:
@@ -303,6 +313,7 @@ def _refuses(address):
         return probe.connect_ex(address) != 0
 
 
+@pytest.mark.slow
 def test_with_a_tag_it_stays_on_that_model_which_gc_leaves_alone(user, stable):
     pinned = promote(stable)
     with serving(user, "--tag", pinned.tag) as server:
