@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from deployments.commands import hosting, models, training
+from deployments.commands import experiments, hosting, models, training
 from sft_core.base.errors import Failure, explained
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (training, models, hosting):
+for group in (training, experiments, models, hosting):
     app.add_typer(group.app)
 
 

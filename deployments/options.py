@@ -19,6 +19,9 @@ Assignments = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. VALUE is YAML."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+OfRun = Annotated[
+    str | None, typer.Option("--run", metavar="RUN", help="Use this run's model instead.")
+]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a prefix of it.")]
 
 

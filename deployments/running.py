@@ -2,7 +2,8 @@
 
 import logging
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 from httpx import HTTPError
@@ -33,24 +34,16 @@ def run_here(
         preflight.check_machine(recipe)
     log.info("%s: %s on %s", recipe.name, recipe.model.name, ", ".join(recipe.data.locations))
 
-    from deployments.connection import any_server
     from flows.pipeline import sft
     from tasks.stopping import Stopped
 
-    for handler in logging.getLogger().handlers:  # Prefect's console would repeat our messages.
-        handler.addFilter(_is_task_traceback)
-    with redirect_stdout(sys.stderr), any_server(home):
+    with with_a_server(home):
         try:
             state = sft(**request.model_dump(), until=until, resumes=resumes, return_state=True)
         except Stopped as stop:
             if isinstance(stop, KeyboardInterrupt):
                 raise
             return read_run(home, stop.run_id)
-        except HTTPError as error:
-            raise Failure(
-                f"The Prefect server stopped answering ({type(error).__name__}). Finished steps "
-                "are kept, and `sft runs` shows how far the run came."
-            ) from None
     run_id = str(state.state_details.flow_run_id)
     if not (home.runs / run_id / "record.json").exists():
         raise Failure(state.message or "The run left no record.")
@@ -69,6 +62,23 @@ def resume_here(run: str) -> RunRecord:
         options = moved(options, earlier.folder, start_folder())
         return run_here(Request(**options), until, earlier.id)
     return run_here(Request(**options), until, earlier.id, earlier.folder)
+
+
+@contextmanager
+def with_a_server(home: Home) -> Iterator[None]:
+    """For a flow that runs in this process, and leaves the standard output to its caller."""
+    from deployments.connection import any_server
+
+    for handler in logging.getLogger().handlers:  # Prefect's console would repeat our messages.
+        handler.addFilter(_is_task_traceback)
+    with redirect_stdout(sys.stderr), any_server(home):
+        try:
+            yield
+        except HTTPError as error:
+            raise Failure(
+                f"The Prefect server stopped answering ({type(error).__name__}). Finished steps "
+                "are kept, and `sft runs` shows how far the run came."
+            ) from None
 
 
 def _is_task_traceback(record: logging.LogRecord) -> bool:

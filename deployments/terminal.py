@@ -8,15 +8,15 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from sft_core.evaluation.report.follow_ups import follow_ups
 
 if TYPE_CHECKING:
     from sft_core.commands.doctor import Check
-    from sft_core.commands.models import Evaluation
     from sft_core.commands.status import Status
+    from sft_core.experiments.evaluating import Evaluation
     from sft_core.pipeline.plan import PlannedStep
     from sft_core.release.publish import Release
     from sft_core.store.gc import Garbage
@@ -81,8 +81,11 @@ def print_record(record: "RunRecord") -> None:
     if (decision := record.decision) and record.metrics and record.reference:
         is_compared = decision.comparisons and decision.verdict != "unchanged"
         against = decision.comparisons[0].against if is_compared else "reference"
-        _print_metrics(record, decision.metric, against)
+        print_metrics(record, decision.metric, against)
         say(decision.reason)
+    elif record.is_tuning and record.metrics:
+        print_metrics(record, "accuracy", "base model")
+        say("This is a sweep's trial. It was scored on tuning groups, and faced no gate.")
     if record.data and record.data.changes:
         say(f"Since the champion's data: {' '.join(record.data.changes)}")
     for name, value in (("Model", record.model), ("Report", record.report)):
@@ -91,12 +94,6 @@ def print_record(record: "RunRecord") -> None:
     _print_published(record.published)
     for purpose, command in follow_ups(record).items():
         say(f"{purpose}: {command}")
-
-
-def print_evaluation(found: "Evaluation") -> None:
-    say(f"{found.model}, beside the {found.against}\n")
-    _print_metrics(found, found.gate.metric, found.against)
-    say(found.gate.reason)
 
 
 def print_release(release: "Release") -> None:
@@ -108,7 +105,13 @@ def print_release(release: "Release") -> None:
 
 def print_records(records: Sequence["RunRecord"]) -> None:
     rows = [
-        (run.id[:8], _when(run.started), run.recipe, _state(run.outcome), _headline(run.metrics))
+        (
+            run.id[:8],
+            _when(run.started),
+            run.recipe + " (sweep)" * run.is_tuning,
+            _state(run.outcome),
+            _headline(run.metrics),
+        )
         for run in records
     ]
     print_table(("id", "started", "recipe", "outcome", "result"), rows)
@@ -163,12 +166,12 @@ def print_plan(steps: Sequence["PlannedStep"]) -> None:
     print_table(("step", "status", "why"), rows)
 
 
-def _print_metrics(found: "RunRecord | Evaluation", gated: str, against: str) -> None:
+def print_metrics(found: "RunRecord | Evaluation", gated: str, against: str) -> None:
     metrics, reference = found.metrics or {}, found.reference or {}
     rows = [
         (name, value, reference.get(name, metrics.get(name.replace(".", ".base_"))))
         for name, value in metrics.items()
-        if name.rpartition(".")[2] in _HEADLINES
+        if name.rpartition(".")[2] in _HEADLINES or _is_a_benchmarks(name, reference)
     ]
     for each in found.slices:
         what = f"{each.column}={each.value}" if each.column else "all"
@@ -177,6 +180,11 @@ def _print_metrics(found: "RunRecord | Evaluation", gated: str, against: str) ->
         rows.append((name, each.metrics[metric], each.reference[metric]))
     cells = [(plain(name), f"{ours:.4g}", f"{theirs:.4g}") for name, ours, theirs in rows]
     print_table(("held out", "this model", against), cells)
+
+
+def _is_a_benchmarks(metric: str, reference: "Metrics") -> bool:
+    is_bound = metric.endswith(("_low", "_high"))
+    return metric.startswith("benchmarks.") and metric in reference and not is_bound
 
 
 def _print_published(published: "Published | None") -> None:
@@ -196,8 +204,9 @@ def _state(name: str) -> Text:
     return Text(name.replace("would-be-", "would be "), _STYLES[name])
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
-    table = Table(*header, box=None, padding=(0, 2, 0, 0), header_style="dim")
+def print_table(header: Sequence[str | Text], rows: Iterable[Sequence[str | Text]]) -> None:
+    columns = (Column(each, overflow="fold") for each in header)
+    table = Table(*columns, box=None, padding=(0, 2, 0, 0), header_style="dim")
     for row in rows:
         table.add_row(*row)
     out.print(table, "")

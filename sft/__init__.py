@@ -17,13 +17,27 @@ from sft.shadowing import refuse_shadows
 from sft_core.base.errors import BadInput, Failure
 
 if TYPE_CHECKING:
-    from sft_core.commands.models import Evaluation
     from sft_core.config.recipe import Request
+    from sft_core.experiments.evaluating import Evaluation
+    from sft_core.experiments.reproducing import Reproduction
+    from sft_core.experiments.results import RunComparison, SweepResult
     from sft_core.loaded.model import LoadedModel
     from sft_core.release.publish import Release
     from sft_core.store.runs import RunRecord
 
-__all__ = ["BadInput", "Failure", "evaluate", "load", "predict", "promote", "rollback", "run"]
+__all__ = [
+    "BadInput",
+    "Failure",
+    "compare",
+    "evaluate",
+    "load",
+    "predict",
+    "promote",
+    "reproduce",
+    "rollback",
+    "run",
+    "sweep",
+]
 __version__ = version("sft")
 
 Recipe = str | PathLike[str]
@@ -37,11 +51,55 @@ def run(recipe: Recipe, *, until: str | None = None, **options: Any) -> "RunReco
     return run_here(_request(recipe, options), until)
 
 
-def evaluate(recipe: Recipe, *, run: str | None = None, **options: Any) -> "Evaluation":
-    """Score the champion, or a run's model, on the current held-out rows."""
-    from sft_core.commands import models
+def evaluate(
+    recipe: Recipe,
+    *,
+    run: str | None = None,
+    base: bool = False,
+    on: str | PathLike[str] | None = None,
+    split: str | None = None,
+    by: str | Sequence[str] = (),
+    against: str | None = None,
+    unseen: bool = False,
+    rows: str | PathLike[str] | None = None,
+    **options: Any,
+) -> "Evaluation":
+    """Score the champion, a run's model or the base, on the held-out rows or on the source `on`."""
+    from sft_core.experiments import evaluating
 
-    return models.evaluate(_request(recipe, options), run)
+    asked = evaluating.Question(
+        run=run,
+        base=base,
+        on=None if on is None else fspath(on),
+        split=split,
+        by=(by,) if isinstance(by, str) else tuple(by),
+        against=against,
+        unseen=unseen,
+        rows=None if rows is None else Path(rows),
+    )
+    return evaluating.evaluate(_request(recipe, options), asked)
+
+
+def compare(first: str, second: str) -> "RunComparison":
+    """Find what differs between two runs. Each difference is the second's less the first's."""
+    from sft_core.experiments.comparing import compare_runs
+
+    return compare_runs(first, second)
+
+
+def sweep(recipe: Recipe, tries: Mapping[str, Sequence[Any]], **options: Any) -> "SweepResult":
+    """Train with each combination of `tries`, such as `{"train.epochs": [1, 2]}`, and pick one."""
+    refuse_shadows()
+    from deployments.sweeping import sweep_here
+
+    return sweep_here(_request(recipe, options), _as_json(dict(tries)))
+
+
+def reproduce(run: str, *, overrides: dict[str, Any] | None = None) -> "Reproduction":
+    """Train a run's model again, past the cache, and compare the weights."""
+    from sft_core.experiments import reproducing
+
+    return reproducing.reproduce(run, _as_json(overrides))
 
 
 def predict(
@@ -115,5 +173,9 @@ def _request(recipe: Recipe, options: dict[str, Any]) -> "Request":
     from sft_core.config.overrides import with_settings
     from sft_core.config.recipe import Request
 
-    options = json.loads(json.dumps(options, default=fspath))  # Makes every Path a string.
-    return with_settings(Request(recipe=fspath(recipe), **options))
+    return with_settings(Request(recipe=fspath(recipe), **_as_json(options)))
+
+
+def _as_json(value: Any) -> Any:
+    """Makes every Path a string."""
+    return json.loads(json.dumps(value, default=fspath))

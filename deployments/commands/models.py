@@ -6,16 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from deployments.model_server.limits import Limits
-from deployments.options import Json, RepoId, RunId, takes_recipe
+from deployments.options import Json, OfRun, RepoId, RunId, takes_recipe
 
 if TYPE_CHECKING:
     from sft_core.config.recipe import Request
 
 app = typer.Typer()
 
-OfRun = Annotated[
-    str | None, typer.Option("--run", metavar="RUN", help="Use this run's model instead.")
-]
 Tag = Annotated[
     str | None, typer.Option("--tag", metavar="TAG", help="Use the model with this tag instead.")
 ]
@@ -27,16 +24,6 @@ TrainedBy = Annotated[
         help="With a repository or folder from the first release: the recipe that trained it.",
     ),
 ]
-
-
-@app.command("eval")
-@takes_recipe
-def evaluate(request: "Request", run: OfRun = None, as_json: Json = False) -> None:
-    """Score the champion on the current held-out rows."""
-    from deployments import terminal
-    from sft_core.commands import models
-
-    (terminal.print_json if as_json else terminal.print_evaluation)(models.evaluate(request, run))
 
 
 @app.command()

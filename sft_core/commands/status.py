@@ -58,7 +58,7 @@ def _sources(settings: dict[str, Any]) -> tuple[str, ...]:
 
 
 def statuses(home: Home, now: datetime | None = None) -> list[Status]:
-    records = all_runs(home)
+    records = [record for record in all_runs(home) if not record.is_tuning]
     expected = {each.line: each for each in read_schedules(home)}
     recipes = {each.line: each.recipe for each in expected.values()}
     recipes |= {record.line or record.recipe: record.recipe for record in records}

@@ -9,11 +9,14 @@ from sft_core.base.errors import BadInput
 from sft_core.base.locations import made_absolute
 from sft_core.config.settings.sampling import CHAMPION_OF
 from sft_core.config.settings.train import CHAMPION
+from sft_core.config.settings.types import listed
+from sft_core.config.settings.validation import TASK_FILES
 
 Layer = dict[str, Any]
 Keys = tuple[str, ...]
 
 _PATH, _SOURCES = ("data", "path"), ("data", "sources")
+_BENCHMARKS = ("validation", "benchmarks")
 _SPLITS = (("splits", "train"), ("splits", "validation"))
 _PATH_KEYS = (("model", "name"), ("model", "chat_template"), ("train", "hostfile"))
 # These belong to one location, so they are dropped when a later layer names another.
@@ -80,6 +83,22 @@ def with_absolute_paths(layer: Layer, folder: Path) -> Layer:
     for keys in paths:
         if (value := value_at(layer, keys)) is not None:
             layer = merge(layer, nest(keys, absolute(value)))
+    return _with_named_benchmarks(layer, folder)
+
+
+def _with_named_benchmarks(layer: Layer, folder: Path) -> Layer:
+    """Each benchmark as settings under a name, into which a later layer can merge its own."""
+    if isinstance(tasks := value_at(layer, _BENCHMARKS), str | list):
+        names = [Path(str(task)).stem for task in listed(tasks)]
+        if len(set(names)) < len(names):
+            raise BadInput("validation.benchmarks has two tasks of one name. Name each: {a: TASK}.")
+        named = dict(zip(names, listed(tasks), strict=True))
+        layer = merge(layer, nest(_BENCHMARKS, named or None))
+    for keys in _named(layer, _BENCHMARKS):
+        own = value_at(layer, keys)
+        if isinstance(task := own.get("task") if isinstance(own, dict) else own, str):
+            task = str(folder / Path(task).expanduser()) if task.endswith(TASK_FILES) else task
+            layer = merge(layer, nest(keys, {"task": task}))
     return layer
 
 

@@ -35,8 +35,12 @@ from sft_core.config.settings import DataSettings, Recipe
 from sft_core.config.settings.data import NamedSource
 from sft_core.config.settings.sampling import SampleSettings
 from sft_core.config.settings.train import CHAMPION
+from sft_core.config.settings.validation import BenchmarkSettings
 
 BUILT_IN = Path(__file__).parent / "recipes"
+
+TUNING = "-tuning"
+"""How the track of a run with `data.tuning` ends. Such a track never has a champion."""
 
 FILL_IN = "FILL_IN"
 """What `sft init` writes as the value of a setting that only the user can know."""
@@ -73,6 +77,11 @@ class Resolved(Frozen):
     """The model and the data, as they were written. A trial's suffix is a digest of them."""
 
     @property
+    def champions_track(self) -> str:
+        """Whose champion `train.init_from` and `sample.models` mean."""
+        return self.track.removesuffix(TUNING) if self.recipe.data.tuning else self.track
+
+    @property
     def line(self) -> str:
         """The released name of `track`."""
         return self.track
@@ -101,11 +110,13 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
     sources = sources_of(settings)
     check_name(str(file))
     trial = request.demo or str(sources) != str(sources_of(own))
-    if trial and not value_at(options, ("publish", "repo_id")):
+    is_tuning = value_at(settings, ("data", "tuning"))
+    if is_tuning or (trial and not value_at(options, ("publish", "repo_id"))):
         settings = merge(settings, {"publish": {"repo_id": None}})
 
     recipe = _without_secrets(_validate(settings))
     track = trial_track(recipe.name, request.demo, sources) if trial else recipe.name
+    track += TUNING if is_tuning else ""
     return Resolved(recipe=recipe, demo=request.demo, track=track, sources=tuple(sources))
 
 
@@ -278,11 +289,15 @@ def _explain(error: ErrorDetails) -> tuple[str, str]:
         known = [*known_keys(), "extends"]
         if error["loc"][:2] == ("data", "sources"):
             known = list(known_keys(NamedSource, f"data.sources.{error['loc'][2]}."))
+        if error["loc"][:2] == ("validation", "benchmarks"):
+            known = list(known_keys(BenchmarkSettings, f"validation.benchmarks.{error['loc'][2]}."))
         misplaced = [name for name in known if name.endswith(f".{error['loc'][-1]}")]
         return key, f"{key} is not a setting. {did_you_mean(key, misplaced or known)}"
     if key == "notify.webhook_env":  # Without the value, which may well be the secret URL.
         return key, f"{key} takes the name of the environment variable that holds the URL."
-    if error["type"] == "missing" and key.startswith(("data.sources.", "data.sample.")):
+    if error["type"] == "missing" and key.startswith(
+        ("data.sources.", "data.sample.", "validation.")
+    ):
         return key, f"{key} is missing."
     if error["type"] == "missing":
         return key, f"{key} is missing. Set it, or start the recipe with `extends: cot-verify`."

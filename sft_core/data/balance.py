@@ -26,6 +26,9 @@ from sft_core.data.tables import (
 )
 from sft_core.store import UNBUILT, Figures, Part, Work
 
+GATE_HASHES = "gate.npy"
+"""With `data.tuning`, this file has the ids, groups and questions of the gate's rows."""
+
 _KEYS = ["id", "group", "label", "question", "member"]
 
 
@@ -68,6 +71,9 @@ def balance(
         counts = keys[~keys.fate.isin(["conflict", "leak"])].groupby(["fate", "member", "label"])
         for (fate, member, label), count in counts.size().items():
             ledger.count_many(fate, int(member), int(label), count)
+    if settings.tuning:
+        hashes = keys.loc[keys.fate == "gate", ["id", "group", "question"]]
+        np.save(output / "rows" / GATE_HASHES, np.unique(hashes))
     return ledger.figures | {"holdout_groups": int(keys.group[keys.fate == "holdout"].nunique())}
 
 

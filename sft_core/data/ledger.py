@@ -20,6 +20,7 @@ FATES = {
     "rows": "read",
     "train": "to training",
     "holdout": "to validation",
+    "gate": "kept for the gate",
     "filtered": "left out by data.where",
     "rejected": "set aside",
     "conflict": "with two labels",

@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from os.path import commonprefix
 from pathlib import Path
 
-from sft_core.data.example import QUESTION_HEADING, SOLUTION_HEADING, Example
+from sft_core.data.example import QUESTION_HEADING, SOLUTION_HEADING, Example, exchange
 from sft_core.data.tables import read_rows
 from sft_core.store.models import PromptFrame, RowForm
 
@@ -52,6 +53,19 @@ def frame_of(examples: list[Example]) -> PromptFrame | None:
         before=before,
         between=ending + SOLUTION_HEADING + _found(r"^\s*", commonprefix(closings)),
         after=_found(r"\n.*", _common_suffix(closings)),
+    )
+
+
+def framed(example: Example, form: RowForm, responses: Sequence[str]) -> Example:
+    """A graded row as the ready-made prompt that a model of this form was trained on."""
+    assert form.frame
+    prompt = form.frame.around(example.fields["question"], example.fields["solution"])
+    return example.but(
+        kind="pair",
+        messages=exchange(prompt, responses[example.label or 0], form.frame.system),
+        choices=list(form.verdicts),
+        fields={},
+        group=prompt.rpartition(SOLUTION_HEADING)[0],
     )
 
 

@@ -39,6 +39,7 @@ class Sampled(Frozen):
 
 class BalanceSettings(Frozen):
     holdout: float
+    tuning: float | None = None
     balance: Balance
     max_rows: int | None
     shares: tuple[Share, ...] | None = None
@@ -57,6 +58,7 @@ class BalanceSettings(Frozen):
         )
         return cls(
             holdout=data.holdout,
+            tuning=data.tuning,
             balance=data.balance,
             max_rows=data.max_rows,
             shares=shares or None,
@@ -75,6 +77,8 @@ def decide(
     keys["copies"] = np.int32(1)
     _check_labels(settings, keys)
     _split(keys, settings.holdout)
+    if settings.tuning:
+        _split_for_tuning(keys, settings.tuning)
     sampled = settings.sampled or ()
     is_vote = (keys.fate == "holdout") & keys.member.isin([each.member for each in sampled])
     _tell_repeats_apart(keys, is_vote)
@@ -102,6 +106,24 @@ def decide(
 def is_held_out(groups: pd.Series, holdout: float) -> pd.Series:
     """Whether the split by hash holds each group out."""
     return groups < np.uint64(holdout * 2**64)
+
+
+def is_for_tuning(groups: pd.Series, tuning: float) -> pd.Series:
+    """The same for `data.tuning`. It has no relation to whether a group is held out."""
+    return is_held_out(groups * _ANOTHER_ORDER, tuning)
+
+
+def _split_for_tuning(keys: pd.DataFrame, tuning: float) -> None:
+    """The gate's rows go unused, and some of the training groups are held out in their place."""
+    keys.loc[keys.fate == "holdout", "fate"] = "gate"
+    rest = keys[keys.fate == "train"].assign(group=lambda rest: rest.group * _ANOTHER_ORDER)
+    _split(rest, tuning)
+    keys.loc[rest.index, "fate"] = rest.fate
+    if rest.fate.nunique() < len(SPLITS):
+        raise BadInput(
+            f"With data.tuning={tuning:g}, the {rest.group.nunique():,} training groups all fall "
+            "on one side, and a trial needs some to train on and some to score. Add rows."
+        )
 
 
 def _split(keys: pd.DataFrame, holdout: float) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,15 @@ from sft_core.data.columns import columns_of
 from sft_core.data.source import Table
 from sft_core.evaluation import pass_rates
 from sft_core.evaluation.ballots import with_ballots
+from sft_core.evaluation.benchmarks import benchmark_differences, benchmark_metrics
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import is_capped
 from sft_core.evaluation.metrics import is_labelled, judged_rows, metrics_of
+from sft_core.evaluation.paired import Difference, differences
 from sft_core.evaluation.rereading import trained_on
 from sft_core.evaluation.slices import slices_by_source, slices_of
 from sft_core.grading.reasoning import grade_work
+from sft_core.inference.benchmarking import Results, TaskPin
 from sft_core.model.champions import with_base
 from sft_core.store import Output, Part
 from sft_core.store.models import Model, ModelRecord
@@ -26,11 +29,15 @@ from sft_core.store.runs import Against, Metrics, Slice
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT = ""  # The held-out rows among the named sets, none of which can have this name.
-_ALL_SEEN = (
-    "The models were trained on every held-out {}, so they cannot be compared. "
-    "Undo the change to the split, or rename the recipe to start with no champion."
-)
+HELD_OUT = ""  # The held-out rows among the named sets, none of which can have this name.
+
+
+class AllSeen(Failure):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"The models were trained on every held-out {what}, so they cannot be compared. "
+            "Undo the change to the split, or rename the recipe to start with no champion."
+        )
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,10 @@ class Suite:
     """The problems of each source that has `sample`."""
     split: Part
     """The rows on both sides, which tell which of those problems are held out."""
+    benchmarks: Mapping[str, TaskPin]
+
+    def held_out_only(self) -> "Suite":
+        return replace(self, sets={}, problems=None, benchmarks={})
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,9 @@ class Assessment:
     reference_metrics: Metrics
     """Those of the first reference: the champion, or else the base model."""
     slices: tuple[Slice, ...]
+    pairs: dict[str, tuple[pd.DataFrame, pd.DataFrame]]
+    """All the scores of the model and its first reference: for `HELD_OUT`, and for each set."""
+    benchmarks: dict[str, tuple[Results, Results]]
     pass_rates: tuple[pd.DataFrame, dict[Against, pd.DataFrame]] | None = None
     """The model's and its references', on the held-out problems of a recipe with `keep: right`."""
 
@@ -79,6 +93,15 @@ class Assessment:
             return self.pass_rates
         return self.scores, self.reference_scores
 
+    def differences(self) -> tuple[Difference, ...]:
+        """Each metric beside that of the first reference, with a paired interval."""
+        found = []
+        if self.pass_rates:
+            found += differences(self.pass_rates[0], next(iter(self.pass_rates[1].values())))
+        for name, pair in self.pairs.items():
+            found += differences(*pair, prefix=name and f"{name}.")
+        return (*found, *benchmark_differences(self.benchmarks))
+
 
 def assess(
     evaluator: Evaluator,
@@ -87,7 +110,7 @@ def assess(
     references: Mapping[Against, Model],
     history: Sequence[ModelRecord] = (),
 ) -> Assessment:
-    """The named sets are scored only by the model and its first reference. `history` has the
+    """Only the model and its first reference take the named sets and benchmarks. `history` has the
     earlier champions, from which one of these models may have continued training."""
     recipe, do, held_out = evaluator.recipe, evaluator.do, suite.held_out
     models, first = dict([("candidate", model), *references.items()]), next(iter(references))
@@ -96,34 +119,38 @@ def assess(
     tokens = {
         (who, name): evaluator.tokens(each, table)
         for who, each in models.items()
-        for name, table in {_HELD_OUT: held_out, **suite.sets}.items()
-        if name == _HELD_OUT or who in ("candidate", first)
+        for name, table in {HELD_OUT: held_out, **suite.sets}.items()
+        if name == HELD_OUT or who in ("candidate", first)
     }
+    scores, results = {}, {}
     with evaluator.engines:
-        scores = {
-            (who, name): evaluator.scores(models[who], rows, f"the {who}")
-            for (who, name), rows in tokens.items()
-        }
+        for (who, name), rows in tokens.items():
+            scores[who, name] = evaluator.scores(models[who], rows, f"the {who}")
+            if name == HELD_OUT and who in ("candidate", first):
+                for task, pin in suite.benchmarks.items():
+                    results[who, task] = evaluator.benchmark(models[who], task, pin, f"the {who}")
         rates = _pass_rates(evaluator, suite, models)
         if suite.problems:
             solvers = model, base_of(evaluator, suite, model)
             solutions = [evaluator.solutions(each, suite.problems) for each in solvers]
 
-    common = _common_rows("the held-out data", [scores[who, _HELD_OUT] for who in models])
+    common = common_rows("the held-out data", [scores[who, HELD_OUT] for who in models])
     seen = [trained_on(each, held_out, common[0], earlier, do) for each in models.values()]
     unseen = ~pd.concat(seen, axis=1).any(axis=1)
     if not unseen.any():
-        raise Failure(_ALL_SEEN.format("row"))
+        raise AllSeen("row")
     ours, *theirs = with_ballots([table[unseen] for table in common], held_out.rows, do)
     metrics, reference = metrics_of(ours), metrics_of(theirs[0])
+    pairs = {HELD_OUT: (ours, theirs[0])}
     if rates:
         solved, solved_before = map(pass_rates.measure, rates[:2])
         # The gate's metric comes first, as lists of runs show the first.
         metrics = metrics | solved if is_labelled(judged_rows(ours)) else solved | metrics
         reference |= solved_before
     for name, table in suite.sets.items():
-        own, other = _common_rows(f"set {name}", [scores["candidate", name], scores[first, name]])
+        own, other = common_rows(f"set {name}", [scores["candidate", name], scores[first, name]])
         own, other = with_ballots([own, other], table.rows, do)
+        pairs[name] = own, other
         if overlap := int(trained_on(model, table, own, earlier, do).sum()):
             log.warning("%d rows of the set %s share a group with training rows", overlap, name)
         metrics |= _prefixed(f"{name}.", metrics_of(own) | {"rows": len(own), "overlap": overlap})
@@ -132,6 +159,9 @@ def assess(
         answers = suite.problems.part("answers.json")
         graded = (do(grade_work(each, answers)).figures for each in solutions)
         metrics |= _prefixed("reasoning.", reasoning_metrics(*graded))
+    benchmarks = {n: (results["candidate", n], results[first, n]) for n in suite.benchmarks}
+    on_benchmarks = benchmark_metrics(benchmarks)
+    metrics, reference = metrics | on_benchmarks[0], reference | on_benchmarks[1]
     slices = tuple(slices_by_source(held_out, ours, theirs[0])) if recipe.data.sources else ()
     ours, theirs = judged_rows(ours), list(map(judged_rows, theirs))
     if slice_by := recipe.validation.slice_by:
@@ -139,7 +169,7 @@ def assess(
         slices += tuple(slices_of(slice_by, columns, ours, theirs[0]))
     return Assessment(
         table=held_out.rows.path,
-        tokens=tokens["candidate", _HELD_OUT].path,
+        tokens=tokens["candidate", HELD_OUT].path,
         scores=ours,
         reference_scores=dict(zip(references, theirs, strict=True)),
         left_out=int((~unseen).sum()),
@@ -147,6 +177,8 @@ def assess(
         metrics=metrics,
         reference_metrics=reference,
         slices=slices,
+        pairs=pairs,
+        benchmarks=benchmarks,
         pass_rates=(rates[0], dict(zip(references, rates[1:], strict=True))) if rates else None,
     )
 
@@ -177,11 +209,11 @@ def _pass_rates(
     seen = np.concatenate([model.groups() for model in models.values()])
     tables = [table[~table.group.isin(seen)] for table in tables]
     if tables[0].empty:
-        raise Failure(_ALL_SEEN.format("problem"))
+        raise AllSeen("problem")
     return tables
 
 
-def _common_rows(what: str, tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
+def common_rows(what: str, tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
     """A row may be too long for one model's tokenizer and not for another's."""
     ids = tables[0].index
     for table in tables[1:]:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from sft_core.evaluation.assessment import Assessment, Suite, assess, base_of
 from sft_core.evaluation.evaluator import Evaluator
-from sft_core.evaluation.gate import judge
+from sft_core.evaluation.gate import METRIC_NAMES, judge
+from sft_core.evaluation.paired import gate_metric
 from sft_core.model.champions import load_champion
 from sft_core.store.champions import Champions, held_champions, read_champions
 from sft_core.store.marker import MARKER
@@ -42,12 +43,23 @@ def compare(
         latest = read_champions(home, track)
         if latest.reference_ids == champions.reference_ids:
             break
+    if evaluator.recipe.data.tuning:
+        return Outcome(latest, _on_tuning_groups(found), found)
     gate = evaluator.recipe.gate
     decision = judge(gate, *found.judged, found.metrics, found.capped)
     if withdrawn := _withdrawn(latest, model, start):
         reason = f"Rolled back: someone withdrew {withdrawn}, and only `sft promote` restores it."
         decision = decision.but(promoted=False, verdict="rolled-back", reason=reason)
     return Outcome(latest, decision, found)
+
+
+def _on_tuning_groups(found: Assessment) -> Decision:
+    metric, groups = gate_metric(found.judged[0]), found.judged[0].group.nunique()
+    reason = (
+        f"On {groups:,} tuning groups, the {METRIC_NAMES[metric]} is {found.metrics[metric]:.3f}, "
+        f"and the base model's is {found.reference_metrics[metric]:.3f}."
+    )
+    return Decision(promoted=False, reason=reason, metric=metric, groups=groups)
 
 
 def _withdrawn(champions: Champions, model: Model, start: Start | None) -> str | None:

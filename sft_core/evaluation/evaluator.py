@@ -9,6 +9,7 @@ from sft_core.config.settings import Recipe
 from sft_core.data.source import Table
 from sft_core.evaluation.rereading import as_read_by
 from sft_core.inference import scoring
+from sft_core.inference.benchmarking import RESULTS, BenchmarkJob, Results, TaskPin, benchmark_work
 from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
 from sft_core.inference.solving import SOLUTIONS, solve_work
@@ -72,6 +73,19 @@ class Evaluator:
         inputs = {"questions": problems.part("questions.json"), "tokenizer": model.tokenizer}
         work = solve_work(self.engines, spec, model.scoring_recipe(self.recipe), inputs | parts)
         return self.do(work).part(SOLUTIONS)
+
+    def benchmark(self, model: Model, name: str, pin: TaskPin, who: str) -> Results:
+        """The model's results on one of `validation.benchmarks`."""
+        job = BenchmarkJob(
+            model=self._spec(model),
+            name=name,
+            who=who,
+            settings=self.recipe.validation.benchmarks[name],
+            pin=pin,
+            template_options=model.recipe.model.template_options,
+        )
+        work = benchmark_work(self.engines, job, {"tokenizer": model.tokenizer, **model.parts})
+        return Results.load(self.do(work).folder / RESULTS)
 
     def _spec(self, model: Model) -> ModelSpec:
         return ModelSpec.of(self.home, model.scoring_recipe(self.recipe), model)

@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 
 from sft_core.config.settings import GateSettings, Recipe
+from sft_core.evaluation import paired
 from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.limits import check_limits
-from sft_core.evaluation.metrics import is_labelled, judged_rows
-from sft_core.evaluation.metrics.accuracy import correct
+from sft_core.evaluation.metrics import judged_rows
 from sft_core.evaluation.pass_rates import PASS_RATE
 from sft_core.store.runs import Against, Comparison, Decision, Limit, Metrics, Verdict
 
@@ -40,7 +40,7 @@ def judge(
 ) -> Decision:
     """All tables hold the same examples in the same order. The anchor, if it is another model than
     the champion, comes last. `capped` says that `validation.max_rows` left examples unscored."""
-    metric = _metric_of(candidate)
+    metric = paired.gate_metric(candidate)
     groups, limits = candidate.group.nunique(), check_limits(settings, metrics)
 
     def decision(verdict: Verdict, reason: str, **fields: Any) -> Decision:
@@ -61,7 +61,7 @@ def judge(
             f"{way_to_more_groups(capped).capitalize()}.",
         )
 
-    gains = {against: _gain(candidate, reference) for against, reference in references.items()}
+    gains = {against: paired.gain(candidate, each) for against, each in references.items()}
     comparisons = tuple(_compare(gain, name, settings.tolerance) for name, gain in gains.items())
     first = comparisons[0]
     figures = {"comparisons": comparisons, "gain": first.gain, "bound": first.bound}
@@ -115,21 +115,6 @@ def warn_of_few_groups(recipe: Recipe, held_out: Path) -> None:
         return
     advice = way_to_more_groups(is_capped(recipe, held_out))
     log.warning("The gate will judge on %d groups, and %s. For more, %s", groups, need, advice)
-
-
-def _metric_of(table: pd.DataFrame) -> str:
-    if PASS_RATE in table:
-        return PASS_RATE
-    return "accuracy" if is_labelled(table) else "loss_per_byte"
-
-
-def _gain(candidate: pd.DataFrame, reference: pd.DataFrame) -> Estimate:
-    if PASS_RATE in candidate:
-        gains = candidate[PASS_RATE] - reference[PASS_RATE]
-        return Estimate.of_mean(candidate.group, gains, least=-1)
-    if not is_labelled(candidate):
-        return Estimate.of_relative_fall(candidate, reference)
-    return Estimate.of_balanced_mean(candidate, correct(candidate) - correct(reference), least=-1)
 
 
 def _compare(gain: Estimate, against: Against, tolerance: float) -> Comparison:

@@ -1,11 +1,13 @@
 """`gate.min` and `gate.max`. A misspelt metric is caught before the training, not after it."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from sft_core.base.errors import BadInput, did_you_mean
 from sft_core.config.settings import GateSettings, Recipe
 from sft_core.evaluation import pass_rates
+from sft_core.evaluation.benchmarks import BENCHMARKS, ENDINGS
 from sft_core.evaluation.metrics import FOR_ALL_ROWS, FOR_LABELLED_ROWS, PLAIN
 from sft_core.store.runs import Limit, Metrics
 
@@ -31,11 +33,23 @@ def check_names(recipe: Recipe, labelled: bool = True, plain: bool = True) -> No
     known += [f"{REASONING}.{name}" for name in REASONING_NAMES if recipe.validation.reasoning]
     for kind, limits in (("min", recipe.gate.min), ("max", recipe.gate.max)):
         for name in limits:
+            if name.startswith(f"{BENCHMARKS}.") and recipe.validation.benchmarks:
+                continue  # Its metrics are known once its task is loaded.
             if re.sub(r"_\d+$", "_0", name) not in known:
                 rows = "this recipe" if labelled else "rows without labels"
                 raise BadInput(
                     f"gate.{kind}: {name} is not a metric of {rows}. {did_you_mean(name, known)}"
                 )
+
+
+def check_benchmark_names(gate: GateSettings, metrics: Mapping[str, Sequence[str]]) -> None:
+    """`metrics` has the harness's names for those of each benchmark."""
+    names = [f"{BENCHMARKS}.{task}.{name}" for task, each in metrics.items() for name in each]
+    known = [name + ending for name in names for ending in ENDINGS]
+    for kind, limits in (("min", gate.min), ("max", gate.max)):
+        for name in limits:
+            if name.startswith(f"{BENCHMARKS}.") and name not in known:
+                raise BadInput(f"gate.{kind}: {name} is not a metric. {did_you_mean(name, known)}")
 
 
 def check_limits(settings: GateSettings, metrics: Metrics) -> tuple[Limit, ...]:

@@ -10,8 +10,9 @@ import pandas as pd
 from sft_core.base.digests import source_version
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
+from sft_core.data.balance import GATE_HASHES
 from sft_core.data.problem_table import PROBLEMS, QUESTIONS, copy_problems
-from sft_core.data.selection import is_held_out
+from sft_core.data.selection import is_for_tuning, is_held_out
 from sft_core.data.tables import both_sides
 from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.evaluator import Evaluator
@@ -29,6 +30,7 @@ NAMES = (PASS_RATE, "pass_rate_low", "pass_rate_high")
 
 class HeldOutSettings(Frozen):
     holdout: float
+    tuning: float | None
     max_rows: int | None
 
 
@@ -44,7 +46,9 @@ def solve_held_out(
     The samples go into the model's own bank, where a round that it generates for will find them.
     """
     recipe, do, tables = evaluator.recipe, evaluator.do, []
-    held_out = HeldOutSettings(holdout=recipe.data.holdout, max_rows=recipe.validation.max_rows)
+    held_out = HeldOutSettings(
+        holdout=recipe.data.holdout, tuning=recipe.data.tuning, max_rows=recipe.validation.max_rows
+    )
     version = source_version(("evaluation/pass_rates.py", "data/**/*.py"), ("pyarrow",))
     for source in sources_to_solve(recipe):
         inputs = {"problems": problems[source], "rows": split}
@@ -74,6 +78,9 @@ def _choose(settings: HeldOutSettings, output: Path, problems: Path, rows: Path)
     )
     is_meant = table.side == "holdout"
     is_meant = is_meant if is_meant.any() else is_held_out(table.group, settings.holdout)
+    if settings.tuning:
+        is_the_gates = is_meant | table.hash.isin(np.load(rows / GATE_HASHES))
+        is_meant = ~is_the_gates & is_for_tuning(table.group, settings.tuning)
     chosen = table[table.hash.isin(held) | (is_meant & ~table.hash.isin(trained))]
     chosen = chosen.sort_values(["group", "hash"])[: settings.max_rows]
     copy_problems(problems, output, np.isin(table.index, chosen.index))

@@ -2,6 +2,7 @@
 
 A champion may have had another prompt, with other columns, and another `data.group_by`. The source
 is then read again under its settings, to give it its own prompt and to tell what it was trained on.
+A model that was trained on ready-made prompts gets each graded row in the frame of those prompts.
 """
 
 from collections.abc import Sequence
@@ -15,20 +16,31 @@ from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import DataSettings
 from sft_core.data.download import download_work
+from sft_core.data.example import Example
 from sft_core.data.expressions.prompt_template import variables_of
 from sft_core.data.reading import group_of
+from sft_core.data.row_form import framed
 from sft_core.data.row_reader import UNKNOWN_GROUP
 from sft_core.data.source import Table
 from sft_core.data.tables import HOLDOUT, SPLITS, TableWriter, read_rows
 from sft_core.store import Do, Figures, Output, Work
-from sft_core.store.models import Model
+from sft_core.store.models import Model, RowForm
+from sft_core.text.rendering import verdicts_of
 
 _OWN_HASHES = "own_hashes.parquet"
+_GRADED = '{"kind":"graded"'
+
+
+class _Framing(Frozen):
+    form: RowForm
+    responses: tuple[str, ...]
 
 
 def as_read_by(model: Model, table: Table, do: Do) -> Table:
     """The table with the columns that the model's own prompt needs."""
     own = model.recipe.data
+    if in_frame := _in_frame(model, table, do):
+        return table.but(rows=in_frame.part(HOLDOUT))
     if model.form.kind != "graded" or _keeps_same_text(own, table):
         return table
     return table.but(rows=_reread(table, own, own.group_by, do).part(HOLDOUT))
@@ -43,6 +55,11 @@ def trained_on(
     seen = scores.group.isin(groups) | scores.index.isin(ids)
     if not model.trained:
         return seen
+    if in_frame := _in_frame(model, table, do):
+        hashes = pd.read_parquet(in_frame.folder / _OWN_HASHES)
+        seen |= scores.index.isin(
+            hashes.id[hashes.own_group.isin(groups) | hashes.own_id.isin(ids)]
+        )
     inherited = earlier if model.lineage and model.lineage.start else ()
     for group_by in dict.fromkeys(each.group_by for each in (own, *inherited)):
         if group_by == table.source.members[0].group_by and _keeps_same_text(own, table):
@@ -64,8 +81,29 @@ def _reread(table: Table, own: DataSettings, group_by: tuple[str, ...], do: Do) 
         for_earlier_model=True,
     )
     inputs = {"held_out": table.rows, "reread": do(download_work(source, "reread")).part("rows")}
-    version = source_version(("evaluation/rereading.py", "data/tables.py"), ("pyarrow",))
-    return do(Work("align", version, _align, Frozen(), inputs))
+    return do(Work("align", _version(), _align, Frozen(), inputs))
+
+
+def _in_frame(model: Model, table: Table, do: Do) -> Output | None:
+    form, responses = model.form, model.recipe.data.responses
+    if not (form.frame and any(row.body.startswith(_GRADED) for row in read_rows(table.rows.path))):
+        return None
+    is_own = tuple(verdicts_of(responses)) == form.verdicts
+    settings = _Framing(form=form, responses=responses if is_own else form.verdicts)
+    return do(Work("frame", _version(), _frame, settings, {"rows": table.rows}))
+
+
+def _frame(settings: _Framing, output: Path, rows: Path) -> Figures:
+    hashes = []
+    with TableWriter(output / HOLDOUT) as writer:
+        for row in read_rows(rows):
+            if row.body.startswith(_GRADED):
+                graded = Example.model_validate_json(row.body).but(label=row.label)
+                example = framed(graded, settings.form, settings.responses)
+                row = row._replace(body=example.as_json())
+                hashes.append((row.id, example.identity(), group_of(example.group)))
+            writer.add(row)
+    return _save_hashes(hashes, output)
 
 
 def _align(_settings: Frozen, output: Path, held_out: Path, reread: Path) -> Figures:
@@ -79,6 +117,14 @@ def _align(_settings: Frozen, output: Path, held_out: Path, reread: Path) -> Fig
                 if row := by_place.get((earlier.source, earlier.row)):
                     writer.add(row._replace(body=earlier.body))
                     hashes.append((row.id, earlier.id, earlier.group))
+    return _save_hashes(hashes, output)
+
+
+def _version() -> str:
+    return source_version(("evaluation/rereading.py", "data/**/*.py"), ("pyarrow",))
+
+
+def _save_hashes(hashes: list[tuple[int, int, int]], output: Path) -> Figures:
     table = pd.DataFrame(hashes, columns=["id", "own_id", "own_group"], dtype="uint64")
     table.to_parquet(output / _OWN_HASHES)
     return {"rows": len(hashes)}

@@ -30,7 +30,10 @@ def slices_by_source(held_out: Table, ours: pd.DataFrame, theirs: pd.DataFrame) 
 
 
 def slices_of(
-    slicings: Sequence[Slicing], columns: pd.DataFrame, ours: pd.DataFrame, theirs: pd.DataFrame
+    slicings: Sequence[Slicing],
+    columns: pd.DataFrame,
+    ours: pd.DataFrame,
+    theirs: pd.DataFrame | None = None,
 ) -> Iterator[Slice]:
     columns = columns.loc[ours.index]
     for by in slicings:
@@ -40,7 +43,8 @@ def slices_of(
         values = _binned(columns[by.column]) if by.column else pd.Series("all", ours.index)
         for value, rows in labels.groupby(values[labels.index], observed=True):
             metrics, reference = (
-                metrics_of(scores.loc[rows.index].assign(label=rows)) for scores in (ours, theirs)
+                {} if scores is None else metrics_of(scores.loc[rows.index].assign(label=rows))
+                for scores in (ours, theirs)
             )
             yield Slice(
                 column=by.column,

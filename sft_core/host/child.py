@@ -1,7 +1,7 @@
 """`Child`: a Python process whose functions this one calls, over a socket.
 
-A worker (workers.py) suits jobs of minutes, on any host. A call here costs well under a
-millisecond. Whatever the function imports or sets stays out of the caller's process.
+A worker (workers.py) suits jobs of minutes, on any host. A call here needs no files and no
+polling. Whatever the function imports or sets stays out of the caller's process.
 """
 
 import logging
@@ -30,8 +30,10 @@ class ChildDied(Transient):
 class Child(ExitStack):
     """For one thread at a time, though any may close it. Closing it kills the process."""
 
-    def __init__(self, environment: dict[str, str] | None = None) -> None:
+    def __init__(self, environment: dict[str, str] | None = None, prefix: str = "") -> None:
+        """What the child logs is logged here, after `prefix`."""
         super().__init__()
+        self._prefix = prefix
         folder = self.enter_context(scratch_folder())
         self._log, self._heartbeat = folder / "child.log", folder / "beat"
         self._connection, theirs = Pipe()
@@ -61,7 +63,7 @@ class Child(ExitStack):
                 raise value
             if kind == "result":
                 return value
-            log.log(value[0], "%s", value[1])
+            log.log(value[0], "%s%s", self._prefix, value[1])
 
     def _await_message(self, stall_minutes: float | None) -> None:
         self._heartbeat.unlink(missing_ok=True)

@@ -60,6 +60,11 @@ class Engine:
                 add_adapter(self._model, spec.adapter)
         self._spec = spec
 
+    @property
+    def model(self) -> Any:
+        """The transformers model, with its adapter."""
+        return self._model
+
     def score(
         self, rows: TokenRows, examples: list[int], name: str | None, plain: bool = False
     ) -> tuple[pd.DataFrame, Figures]:

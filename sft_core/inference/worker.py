@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from sft_core.host.workers import serve_job
+from sft_core.inference.benchmarking import BenchmarkJob
 from sft_core.inference.engine import Engine
 from sft_core.inference.generation import GenerationJob
 from sft_core.inference.merging import MergeJob
@@ -13,7 +14,7 @@ from sft_core.store import Figures
 from sft_core.store.samples import Sample, opened_bank
 from sft_core.text.token_rows import TokenRows
 
-Job = ScoreJob | GenerationJob | MergeJob
+Job = ScoreJob | GenerationJob | MergeJob | BenchmarkJob
 
 
 def do_job(engine: Engine, job: Job) -> Figures:
@@ -22,6 +23,10 @@ def do_job(engine: Engine, job: Job) -> Figures:
         return _score(engine, job)
     if isinstance(job, GenerationJob):
         return _generate(engine, job)
+    if isinstance(job, BenchmarkJob):
+        from sft_core.inference.harness import run_benchmark  # lm-eval is optional.
+
+        return run_benchmark(engine.model, job)
     return {"logit_difference": engine.merge(job.output)}
 
 

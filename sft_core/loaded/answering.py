@@ -11,6 +11,7 @@ from sft_core.base.errors import Failure, Unusable
 from sft_core.config.settings import Recipe
 from sft_core.data.example import SOLUTION_HEADING, Example, exchange
 from sft_core.data.expressions.prompt_template import render_prompt
+from sft_core.data.row_form import framed
 from sft_core.evaluation.metrics.calibration import probabilities
 from sft_core.inference.engine import Engine
 from sft_core.inference.generation import Prompt, Sampling
@@ -104,11 +105,9 @@ class Answerer:
         if example.kind != "graded" or not verdicts:
             return example
         if frame:
-            prompt = frame.around(fields["question"], fields["solution"])
-        else:
-            _warn_once(_NO_FRAME)
-            prompt = render_prompt(self._data.prompt_template, fields)
-        messages = exchange(prompt, verdicts[0], frame.system if frame else "")
+            return framed(example.but(label=0), self._form, verdicts)
+        _warn_once(_NO_FRAME)
+        messages = exchange(render_prompt(self._data.prompt_template, fields), verdicts[0])
         return example.but(kind="pair", messages=messages, choices=verdicts, label=0)
 
     def _responses(

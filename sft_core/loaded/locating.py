@@ -10,7 +10,7 @@ from sft_core.base.digests import stamp
 from sft_core.base.errors import BadInput, Failure, listing
 from sft_core.base.locations import is_hub_id, made_absolute
 from sft_core.config.recipe import Request, Resolved, built_in_names, resolve, start_folder
-from sft_core.config.settings import Recipe
+from sft_core.config.settings import ModelSettings, Recipe
 from sft_core.evaluation.validation import VALIDATION, Validation
 from sft_core.host.child import call_in_child
 from sft_core.host.processes import scratch_folder
@@ -101,7 +101,9 @@ class Locator:
             log.warning("%s was withdrawn by a rollback", self._tag)
             found = self._exported(self._request.but(recipe=str(folder)), None, held)
             return found._replace(tag=self._tag, home=home)
-        champion = _tagged(home, track, self._tag) if self._tag else current_champion(home, track)
+        champion = (
+            tagged_champion(home, track, self._tag) if self._tag else current_champion(home, track)
+        )
         model = load_champion(home, track, champion, self._do, resolved.recipe.model)
         return Located(champion.tag, model, resolved.recipe, home)
 
@@ -125,10 +127,25 @@ class Locator:
 def chosen_model(home: Home, resolved: Resolved, run: str | None, do: Do) -> Model:
     """That run's model, or else the champion."""
     if run:
-        model = validation_of(home, find_run(home, run)).candidate
-        return with_base(model, do, resolved.recipe.model) if model.is_adapter else model
+        return model_of_run(home, find_run(home, run), do, resolved.recipe.model)
     champion = current_champion(home, resolved.track)
     return load_champion(home, resolved.track, champion, do, resolved.recipe.model)
+
+
+def model_of_run(home: Home, record: RunRecord, do: Do, *known: ModelSettings) -> Model:
+    """A promoted model outlasts its run's outputs, in its champion's folder."""
+    if not (record.model and record.model.exists()) and (champion := kept_champion(home, record)):
+        return load_champion(home, record.line or record.recipe, champion, do, *known)
+    model = validation_of(home, record).candidate
+    return with_base(model, do, *known) if model.is_adapter else model
+
+
+def kept_champion(home: Home, record: RunRecord) -> Champion | None:
+    """The champion that has this run's model, if its folder is still there."""
+    track = record.line or record.recipe
+    validation = Validation.at(home.runs / record.id / VALIDATION)
+    champion = validation and read_champions(home, track).find(validation.candidate.id)
+    return champion if champion and champion_folder(home, track, champion.id).exists() else None
 
 
 def current_champion(home: Home, track: str) -> Champion:
@@ -144,6 +161,8 @@ def current_champion(home: Home, track: str) -> Champion:
 
 def validation_of(home: Home, record: RunRecord) -> Validation:
     if not (file := home.runs / record.id / VALIDATION).exists():
+        if record.state == "running":
+            raise BadInput(f"Run {record.id[:8]} is still going, and has not validated a model.")
         raise BadInput(f"Run {record.id[:8]} did not get as far as validating a model.")
     validation = Validation.load(file)
     model = validation.candidate.relocated(home)
@@ -156,7 +175,7 @@ def validation_of(home: Home, record: RunRecord) -> Validation:
     return validation.but(candidate=model, report=report)
 
 
-def _tagged(home: Home, track: str, tag: str) -> Champion:
+def tagged_champion(home: Home, track: str, tag: str) -> Champion:
     current_champion(home, track)
     history = read_champions(home, track).history[::-1]
     for champion in history:

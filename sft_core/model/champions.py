@@ -3,13 +3,20 @@
 from pathlib import Path
 
 from sft_core.base.errors import Failure
-from sft_core.config.settings import ModelSettings
-from sft_core.model.files import is_gone, pin_model, weights_work
+from sft_core.config.settings import ModelSettings, Recipe
+from sft_core.model.files import (
+    is_gone,
+    pin_model,
+    read_chat_template,
+    tokenizer_work,
+    weights_work,
+)
 from sft_core.store import UNBUILT, Do, Home, Part
 from sft_core.store.champions import Champion, champion_folder
 from sft_core.store.contents import is_intact
 from sft_core.store.models import WEIGHT_FILES, Model
 from sft_core.store.outputs import part_of
+from sft_core.store.stored_recipe import StoredRecipe
 
 
 def load_champion(
@@ -28,6 +35,21 @@ def load_champion(
         trained=part_of(folder, champion.files, "model", WEIGHT_FILES),
     )
     return with_base(model, do, *known) if model.is_adapter else model
+
+
+def base_model(recipe: Recipe, do: Do) -> Model:
+    """The recipe's model before any training."""
+    pin, template = pin_model(recipe.model), read_chat_template(recipe.model)
+    tokenizer = do(tokenizer_work(recipe.model, pin, template)).part("tokenizer")
+    weights = do(weights_work(pin)).part("weights")
+    return Model(
+        id=weights.digest,
+        recipe=StoredRecipe.of(recipe),
+        base=pin,
+        tokenizer=tokenizer,
+        weights=weights,
+        trained=None,
+    )
 
 
 def with_base(model: Model, do: Do, *known: Part | ModelSettings) -> Model:

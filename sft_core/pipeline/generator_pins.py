@@ -28,7 +28,7 @@ def _pin(home: Home, resolved: Resolved, key: str, name: str, base: ModelPin) ->
     track = _track_of(home, resolved, name.removeprefix(CHAMPION_OF))
     if champion := read_champions(home, track).current:
         return GeneratorPin(base=champion.base, champion=champion, track=track)
-    if track == resolved.track:
+    if track == resolved.champions_track:
         return GeneratorPin(base=base)
     others = ", ".join(tracks_with_champions(home))
     raise BadInput(
@@ -41,5 +41,7 @@ def _track_of(home: Home, resolved: Resolved, recipe: str) -> str:
     """`recipe` is a recipe's file, a recipe's name, or the name of any track."""
     if recipe != resolved.recipe.name and (recipe.startswith("/") or recipe in built_in_names()):
         other = resolve_in(home, Request(recipe=recipe, demo=resolved.demo))
-        return resolved.track if other.recipe.name == resolved.recipe.name else other.track
-    return resolved.track if recipe == resolved.recipe.name else recipe
+        return (
+            resolved.champions_track if other.recipe.name == resolved.recipe.name else other.track
+        )
+    return resolved.champions_track if recipe == resolved.recipe.name else recipe

@@ -1,11 +1,14 @@
 """Pins: the exact versions of a run's data and models. A retry keeps them, even if newer exist."""
 
+import logging
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
 from sft_core.base.digests import digest_of
+from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Document
 from sft_core.base.locations import moved
 from sft_core.config.recipe import Resolved
@@ -14,6 +17,8 @@ from sft_core.config.settings.data import NamedSource
 from sft_core.config.settings.validation import ScoredSource
 from sft_core.data.pinning import Pin, pin_sources, revision_of
 from sft_core.data.source import Mix, Source, errors_under
+from sft_core.evaluation.limits import check_benchmark_names
+from sft_core.inference.benchmarking import TaskPin, pin_tasks
 from sft_core.model.files import pin_model, read_chat_template
 from sft_core.pipeline.generator_pins import pin_generators
 from sft_core.sampling.generators import GeneratorPin
@@ -21,6 +26,8 @@ from sft_core.store import Home
 from sft_core.store.long_lists import LONG, load_list, store_list
 from sft_core.store.models import ModelPin, Start
 from sft_core.training.start import pin_start
+
+log = logging.getLogger(__name__)
 
 PINS = "pins.json"
 
@@ -42,6 +49,7 @@ class Pins(Document):
     problems: tuple[Pin, ...] = ()
     generators: dict[str, GeneratorPin] = Field(default={}, exclude_if=lambda found: not found)
     """The models of each source's `sample`."""
+    benchmarks: dict[str, TaskPin] = Field(default={}, exclude_if=lambda found: not found)
     chunks: dict[str, tuple[str, ...]] = Field(default={}, exclude_if=lambda chunks: not chunks)
     """Format 2 stores each long list of files apart, and has the names of its chunks here."""
 
@@ -113,7 +121,7 @@ def _file_lists(fields: dict[str, Any]) -> dict[str, list[Any]]:
 def pin(recipe: Recipe) -> Pins:
     """Pin only what the data steps need: the training data and the base model."""
     return Pins(
-        asked_for=_asked_for(recipe),
+        asked_for=asked_for(recipe),
         data=pin_sources(recipe.data),
         sources={
             name: _pin_source(recipe, f"data.sources.{name}", each)
@@ -128,14 +136,22 @@ def pin_all(home: Home, resolved: Resolved) -> Pins:
     recipe, pins = resolved.recipe, pin(resolved.recipe)
     sets, reasoning = recipe.validation.sets, recipe.validation.reasoning
     return pins.but(
-        start=pin_start(home, resolved.track, recipe, pins.model),
+        start=pin_start(home, resolved.champions_track, recipe, pins.model),
         generators=pin_generators(home, resolved, pins.model),
         sets={
             name: _pin_source(recipe, f"validation.sets.{name}", each)
             for name, each in sets.items()
         },
         problems=_pin_source(recipe, "validation.reasoning", reasoning) if reasoning else (),
+        benchmarks=_pin_benchmarks(recipe),
     )
+
+
+def pin_set(recipe: Recipe, name: str) -> Source:
+    """One of `validation.sets` alone, which needs neither the training data nor the model."""
+    settings = recipe.validation.sets[name]
+    pins = _pin_source(recipe, f"validation.sets.{name}", settings)
+    return _source(recipe, f"sets.{name}", settings, pins)
 
 
 def saved_pins(
@@ -146,8 +162,19 @@ def saved_pins(
     if not (pins := Pins.stored(home, file)):
         return None
     if move and pins.asked_for == digest_of(moved(_pinned_settings(recipe), *move[::-1])):
-        return Pins(**moved(pins.model_dump(mode="json"), *move)).but(asked_for=_asked_for(recipe))
-    return pins if pins.asked_for == _asked_for(recipe) else None
+        return Pins(**moved(pins.model_dump(mode="json"), *move)).but(asked_for=asked_for(recipe))
+    return pins if pins.asked_for == asked_for(recipe) else None
+
+
+def _pin_benchmarks(recipe: Recipe) -> dict[str, TaskPin]:
+    if not recipe.validation.benchmarks or recipe.data.tuning:
+        return {}
+    if not find_spec("lm_eval"):
+        raise BadInput("validation.benchmarks: lm-eval is not installed. pip install lm-eval")
+    log.info("Loading the tasks of validation.benchmarks")
+    pins = pin_tasks(recipe.validation.benchmarks)
+    check_benchmark_names(recipe.gate, {name: each.metrics for name, each in pins.items()})
+    return pins
 
 
 def _source(recipe: Recipe, key: str, settings: ScoredSource, pins: tuple[Pin, ...]) -> Source:
@@ -162,7 +189,8 @@ def _pin_source(
         return pin_sources(source.in_place_of(recipe.data))
 
 
-def _asked_for(recipe: Recipe) -> str:
+def asked_for(recipe: Recipe) -> str:
+    """A digest of the settings that pinning resolves."""
     return digest_of(_pinned_settings(recipe))
 
 
@@ -175,6 +203,10 @@ def _pinned_settings(recipe: Recipe) -> dict[str, Any]:
         "model": {"name", "revision", "chat_template"},
         "data": data,
         "train": {"init_from"},
-        "validation": {"sets": {"__all__": source}, "reasoning": source},
+        "validation": {
+            "sets": {"__all__": source},
+            "reasoning": source,
+            "benchmarks": {"__all__": {"task"}},
+        },
     }
     return recipe.model_dump(mode="json", include=sections)  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from sft_core.config.settings.data import NamedSource
 from sft_core.config.steps import ALL_STEPS
 from sft_core.memory.forecast import Forecast
 from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.step import Step
 from sft_core.store import NOTHING, UNBUILT, Home, Output, Work
 from sft_core.store.outputs import KeyParts
@@ -61,8 +62,8 @@ class Unscored(Exception):
 class Planner(DirectRun):
     """Looks up each step's work and does none. Later steps get `NOTHING` for a missing output."""
 
-    def __init__(self, home: Home, resolved: Resolved) -> None:
-        super().__init__(home, resolved, self._find)
+    def __init__(self, home: Home, resolved: Resolved, pins: Pins | None = None) -> None:
+        super().__init__(home, resolved, self._find, pin=pins)
         self.steps: dict[str, PlannedStep] = {}
         self.has_missing_work = False
         self._last = _last_keys(home, resolved)

@@ -18,7 +18,7 @@ def resolve_in(home: Home, request: Request, folder: Path | None = None) -> Reso
         from sft_core.evaluation.limits import check_names  # It imports pandas, which is slow.
 
         check_names(recipe)
-    if resolved.track == recipe.name or home.champions(resolved.track).exists():
+    if (own := resolved.champions_track) == recipe.name or home.champions(own).exists():
         return resolved
     runs = [run for run in all_runs(home) if run.recipe == recipe.name]
     for old in dict.fromkeys(run.folder for run in runs if run.folder):
@@ -26,5 +26,5 @@ def resolve_in(home: Home, request: Request, folder: Path | None = None) -> Reso
             sources = moved(list(resolved.sources), folder, old)
             track = trial_track(recipe.name, resolved.demo, sources)
             if home.champions(track).exists():
-                return resolved.but(track=track)
+                return resolved.but(track=track + resolved.track.removeprefix(own))
     return resolved

@@ -24,7 +24,7 @@ WORKER_RETRIES = (5, 30)
 
 Artifact = Literal[
     "sampling", "grading", "samples-report", "data-report", "training", "training-report",
-    "validating", "validation-report", "validation-plots",
+    "validating", "validation-report", "validation-plots", "sweep-report",
 ]  # fmt: skip
 
 

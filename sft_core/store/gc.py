@@ -5,8 +5,9 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Literal
 from uuid import uuid4
@@ -16,7 +17,9 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.settings import KeepSettings
 from sft_core.store.champions import Champions, champion_lock, model_lock, read_champions
 from sft_core.store.home import GC_LOCK, Home
-from sft_core.store.runs import REPORT, RunKeys, RunRecord, all_runs
+from sft_core.store.outputs import Do, Work
+from sft_core.store.runs import RunKeys, RunRecord, all_runs
+from sft_core.store.sweeps import trials_to_keep
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +59,14 @@ def collect_garbage(home: Home, dry_run: bool = False, wait: bool = True) -> lis
     return found
 
 
+@contextmanager
+def without_gc() -> Iterator[tuple[Home, Do]]:
+    """For a command that is no run: no record lists what it uses, so `sft gc` is held off."""
+    home = Home.default()
+    with home.lock(GC_LOCK, shared=True):
+        yield home, partial(Work.do, home=home)
+
+
 def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
     """Yield each deletable path, with its kind and the lock that a process using it would hold."""
     records, by_track = all_runs(home), defaultdict(list)
@@ -66,7 +77,7 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
     active = (run for run in records if run.state == "running" or run.resumable_by)
     in_use = frozenset(key for run in active for key in used[run.id])
 
-    kept: set[str] = set()
+    kept = set(trials_to_keep(home))
     banks: set[str] = set()
     for track, runs in by_track.items():
         newest = next((run.settings for run in runs if run.settings), {})
@@ -90,7 +101,7 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
         for path in sorted(home.root.glob(pattern)):
             if path.name not in needed and (path.name in claimed or _is_stale(path)):
                 yield kind, path, path.name
-    for report in sorted(home.runs.glob(f"*/{REPORT}")):
+    for report in sorted(home.runs.glob("*/*.html")):
         if report.parent.name not in kept:
             yield "report", report, "reports"
 

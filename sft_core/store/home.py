@@ -49,6 +49,10 @@ class Home:
         return self.root / "runs"
 
     @property
+    def sweeps(self) -> Path:
+        return self.root / "sweeps"
+
+    @property
     def file_lists(self) -> Path:
         return self.root / "file-lists"
 

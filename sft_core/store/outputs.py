@@ -23,7 +23,7 @@ Figures = dict[str, Any]  # Statistics that a piece of work reports, as JSON.
 MANIFEST = "manifest.json"
 FAILED_LOGS = "logs"
 _MOST_EARLIER = 100
-_LIBRARIES = ("sft", "torch", "transformers", "tokenizers", "trl", "peft", "deepspeed", "pyarrow")
+LIBRARIES = ("sft", "torch", "transformers", "tokenizers", "trl", "peft", "deepspeed", "pyarrow")
 
 
 class Part(Frozen):
@@ -152,7 +152,7 @@ class Work:
             log.warning("The stored output of %s is damaged, and is built again", self.step)
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
-        libraries = {library: version(library) for library in _LIBRARIES}
+        libraries = {library: version(library) for library in LIBRARIES}
         try:
             paths = {name: part.path for name, part in self.inputs.items()}
             with ExitStack() as held:

@@ -35,7 +35,7 @@ class StepRecord(Frozen):
     figures: Figures = {}
 
 
-Against = Literal["base model", "champion", "anchor"]
+Against = Literal["base model", "champion", "anchor", "other model"]
 
 
 class Comparison(Frozen):
@@ -168,6 +168,11 @@ class RunRecord(Document):
         """Whether a source of its recipe has `sample`."""
         data = (self.settings or {}).get("data") or {}
         return any(each.get("sample") for each in (data, *data.get("sources", {}).values()))
+
+    @property
+    def is_tuning(self) -> bool:
+        """Whether it is a sweep's trial, which is scored on tuning groups and faces no gate."""
+        return bool(((self.settings or {}).get("data") or {}).get("tuning"))
 
     @property
     def died_unnoticed(self) -> bool:

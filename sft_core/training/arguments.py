@@ -16,10 +16,6 @@ from sft_core.training.job import Job
 def sft_config(job: Job, steps: int) -> SFTConfig:
     settings, train, runtime = job.settings, job.execution.train, job.execution.runtime
     extra: dict[str, Any] = dict(train.extra)
-    known = [field.name for field in fields(SFTConfig)]
-    for key in extra.keys() - known:
-        hint = did_you_mean(key, known)
-        raise BadInput(f"train.extra.{key} is not an argument of SFTConfig. {hint}")
     if not (runtime.cuda and torch.cuda.get_device_capability() >= (8, 0)):
         extra.pop("tf32", None)
     if "tensorboard" in train.report_to:
@@ -56,8 +52,22 @@ def sft_config(job: Job, steps: int) -> SFTConfig:
         "max_length": None,
         "dataset_kwargs": {"skip_prepare_dataset": True},
     }
+    return _config(defaults | extra | ours)
+
+
+def check_extras(extras: list[dict[str, Any]]) -> None:
+    """Raise now what a training with any of these as its `train.extra` would raise."""
+    for extra in extras:
+        _config(extra | {"use_cpu": True, "bf16": False, "tf32": None, "report_to": []})
+
+
+def _config(arguments: dict[str, Any]) -> SFTConfig:
+    known = [field.name for field in fields(SFTConfig)]
+    for key in arguments.keys() - known:
+        hint = did_you_mean(key, known)
+        raise BadInput(f"train.extra.{key} is not an argument of SFTConfig. {hint}")
     try:
-        return SFTConfig(**defaults | extra | ours)
+        return SFTConfig(**arguments)
     except (ValueError, TypeError) as error:
         raise BadInput(f"train.extra: {error}") from None
 

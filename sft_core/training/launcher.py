@@ -15,6 +15,7 @@ from sft_core.host.processes import free_port
 from sft_core.host.workers import Worker, run_workers
 from sft_core.store import Figures
 from sft_core.training import checkpoints
+from sft_core.training.environment import environment_of
 from sft_core.training.job import ExecutionSettings, Job, TrainingSettings
 from sft_core.training.oom_fallback import OomFallback
 
@@ -36,7 +37,8 @@ def train(
         while True:
             before, workers = progress(), launchers(nodes, runtime.cuda, job)
             try:
-                return run_workers(workers, work, runtime.stall_minutes)[0]
+                figures = run_workers(workers, work, runtime.stall_minutes)[0]
+                return figures | {"environment": environment_of(runtime)}
             except Transient as fault:
                 if progress() == before:
                     raise

@@ -144,6 +144,10 @@ class DataSettings(SourceSettings):
     """Prepend each system turn to the next user turn, for a chat template with no system role."""
     holdout: Annotated[Number, Field(gt=0, lt=1)] = 0.1
     """The share of groups (of related rows) to hold out, if the source has no validation split."""
+    tuning: Annotated[
+        Annotated[Number, Field(gt=0, lt=1)] | None, Field(exclude_if=lambda share: share is None)
+    ] = None
+    """The share of training groups that a sweep's trial is scored on. It is never promoted."""
     group_by: Annotated[tuple[Name, ...], BeforeValidator(lambda names: listed(names or []))] = ()
     """Rows that agree in these columns stay on one side of the split. By default, the question."""
     balance: Balance = "none"

@@ -22,12 +22,12 @@ def without_nulls(entries: Any) -> Any:
 
 
 def _with_dotted_keys(entries: Any) -> Any:
-    """Flatten one level, because `--set gate.min.hard.accuracy=0.7` arrives nested."""
+    """Flatten the keys, because `--set gate.min.hard.accuracy=0.7` arrives nested."""
     if not isinstance(entries, dict):
         return entries
     flat: dict[Any, Any] = {}
     for key, value in entries.items():
-        inner = value if isinstance(value, dict) else {None: value}
+        inner = _with_dotted_keys(value) if isinstance(value, dict) else {None: value}
         flat |= {key if name is None else f"{key}.{name}": each for name, each in inner.items()}
     return flat
 

@@ -23,9 +23,12 @@ from sft_core.config.settings.types import (
     Number,
     Positive,
     Values,
+    Whole,
     listed,
     without_nulls,
 )
+
+TASK_FILES = (".yaml", ".yml")
 
 
 class Slicing(Frozen):
@@ -85,6 +88,26 @@ class ReasoningSettings(ScoredSource):
         return super().in_place_of(DataSettings(path=self.path)).but(columns=self.columns)
 
 
+class BenchmarkSettings(Frozen):
+    task: Name
+    """The name of a task or group of `lm-eval`, or the path of a task's YAML file."""
+    max_rows: Count | None = None
+    """The number of documents to take from the start of each task. By default, all."""
+    shots: Whole | None = None
+    """The number of examples in each prompt. By default, the task's own."""
+    chat_template: bool = False
+    """Put each prompt through the model's chat template."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _just_the_task(cls, value: Any) -> Any:
+        return {"task": value} if isinstance(value, str) else value
+
+    @property
+    def is_file(self) -> bool:
+        return self.task.endswith(TASK_FILES)
+
+
 class ValidationSettings(Frozen):
     max_rows: Count | None = None
     """The maximum number of rows to score, in the held-out split and in each named set."""
@@ -93,6 +116,12 @@ class ValidationSettings(Frozen):
     sets: Annotated[dict[Identifier, SetSettings], BeforeValidator(without_nulls)] = {}
     """Extra evaluation sets by name. Each is a path, or settings such as `path` and `split`."""
     reasoning: ReasoningSettings | None = None
+    benchmarks: Annotated[
+        dict[Identifier, BenchmarkSettings],
+        BeforeValidator(without_nulls),
+        Field(exclude_if=lambda benchmarks: not benchmarks),
+    ] = {}
+    """Tasks of `lm-eval` by name, for the candidate and its reference. A list of tasks will do."""
 
 
 class GateSettings(Frozen):

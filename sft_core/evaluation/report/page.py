@@ -1,9 +1,5 @@
 """Gathers the report, and writes it as one HTML file that needs nothing else."""
 
-from pathlib import Path
-
-from jinja2 import Environment
-
 from sft_core.base import markdown
 from sft_core.evaluation.assessment import Assessment
 from sft_core.evaluation.gate import METRIC_NAMES
@@ -12,6 +8,7 @@ from sft_core.evaluation.report import summary, tables
 from sft_core.evaluation.report.changes import changes_of
 from sft_core.evaluation.report.follow_ups import follow_ups
 from sft_core.evaluation.report.plots import Night, plots
+from sft_core.evaluation.report.rendering import rendered
 from sft_core.evaluation.report.summary import headline
 from sft_core.evaluation.validation import Validation
 from sft_core.store import Home, Output
@@ -48,15 +45,12 @@ class Report:
 
     def html(self) -> str:
         validation, decision = self.validation, self.validation.decision
-        source = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
-        jinja = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        return jinja.from_string(source).render(
-            vars(self),
+        return rendered(
+            "evaluation/report/page.html",
+            **vars(self),
             decision=decision,
             headline=headline(decision),
-            number=tables.number,
             metric=METRIC_NAMES[decision.metric],
-            is_user_text=lambda cell: isinstance(cell, tables.UserText),
             gate=tables.gate_table(decision),
             metrics=tables.metric_tables(validation.metrics, validation.reference, self.against),
         )

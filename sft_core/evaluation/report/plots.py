@@ -16,12 +16,13 @@ from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.metrics import is_labelled, voting
 from sft_core.evaluation.metrics.calibration import curve
 
-_OURS, _THEIRS, _GOOD, _BAD = "#2563eb", "#94a3b8", "#15803d", "#c2410c"
+OURS, THEIRS, GOOD, BAD = "#2563eb", "#94a3b8", "#15803d", "#c2410c"
 _INCHES = (3.7, 3.0)
 """355 pixels wide, which a phone shows at full size, with labels of 13 pixels."""
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "sft",
+    "text.parse_math": False,
     "font.size": 10,
     "axes.titlesize": 11,
     "axes.spines.top": False,
@@ -53,20 +54,22 @@ def plots(
     gated: str,
 ) -> list[Plot]:
     metric = METRIC_NAMES[gated].capitalize()
-    drawn = [_plot("The loss by step", lambda axes: _loss(axes, pd.DataFrame(history)))]
+    drawn = [plot("The loss by step", lambda axes: _loss(axes, pd.DataFrame(history)))]
     if is_labelled(ours):
-        drawn.append(_plot("Calibration", lambda axes: _calibration(axes, ours, theirs, against)))
+        drawn.append(plot("Calibration", lambda axes: _calibration(axes, ours, theirs, against)))
         if len(votes := voting.curve(ours)):
             drawn.insert(
-                0, _plot("Votes by the number of samples", lambda axes: _votes(axes, votes))
+                0, plot("Votes by the number of samples", lambda axes: _votes(axes, votes))
             )
-    return [*drawn, _plot(f"{metric} over past runs", lambda axes: _nights(axes, nights, metric))]
+    return [*drawn, plot(f"{metric} over past runs", lambda axes: _nights(axes, nights, metric))]
 
 
-def _plot(description: str, draw: Callable[[Axes], None]) -> Plot:
+def plot(
+    description: str, draw: Callable[[Axes], None], inches: tuple[float, float] = _INCHES
+) -> Plot:
     svg = io.BytesIO()
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=_INCHES, layout="constrained")
+        figure = Figure(figsize=inches, layout="constrained")
         draw(figure.subplots())
         figure.savefig(svg, format="svg", metadata={"Date": None})
     encoded = base64.b64encode(svg.getvalue()).decode()
@@ -74,7 +77,7 @@ def _plot(description: str, draw: Callable[[Axes], None]) -> Plot:
 
 
 def _loss(axes: Axes, history: pd.DataFrame) -> None:
-    for column, name, colour in (("loss", "training", _OURS), ("eval_loss", "held out", _BAD)):
+    for column, name, colour in (("loss", "training", OURS), ("eval_loss", "held out", BAD)):
         if column in history:
             points = history.dropna(subset=column)
             marker = "." if len(points) < 40 else None
@@ -86,7 +89,7 @@ def _loss(axes: Axes, history: pd.DataFrame) -> None:
 
 def _calibration(axes: Axes, ours: pd.DataFrame, theirs: pd.DataFrame, against: str) -> None:
     axes.plot([0, 1], [0, 1], color="#cbd5e1", linestyle=":")
-    for scores, name, colour in ((theirs, against.lower(), _THEIRS), (ours, "this model", _OURS)):
+    for scores, name, colour in ((theirs, against.lower(), THEIRS), (ours, "this model", OURS)):
         bins = curve(scores)
         axes.plot(bins.forecast, bins.outcome, color=colour, label=name, linewidth=1)
         sizes = 8 + 150 * bins.rows / bins.rows.sum()
@@ -97,10 +100,10 @@ def _calibration(axes: Axes, ours: pd.DataFrame, theirs: pd.DataFrame, against: 
 
 def _votes(axes: Axes, votes: pd.DataFrame) -> None:
     for column, name, colour, style in (
-        ("oracle", "oracle", _THEIRS, ":"),
-        ("weighted_vote", "weighted vote", _OURS, ".-"),
-        ("best_of_n", "best of n", _GOOD, ".--"),
-        ("majority", "majority", _BAD, ".-"),
+        ("oracle", "oracle", THEIRS, ":"),
+        ("weighted_vote", "weighted vote", OURS, ".-"),
+        ("best_of_n", "best of n", GOOD, ".--"),
+        ("majority", "majority", BAD, ".-"),
     ):
         axes.plot(votes.index, votes[column], style, color=colour, label=name)
     axes.set(title="Questions answered rightly", xlabel="samples for each question")
@@ -112,8 +115,8 @@ def _votes(axes: Axes, votes: pd.DataFrame) -> None:
 
 def _nights(axes: Axes, nights: Sequence[Night], metric: str) -> None:
     for promoted, name, colour, marker in (
-        (True, "passed", _GOOD, "o-"),
-        (False, "refused", _BAD, "x"),
+        (True, "passed", GOOD, "o-"),
+        (False, "refused", BAD, "x"),
     ):
         if points := [(at, n.value) for at, n in enumerate(nights) if n.promoted == promoted]:
             axes.plot(*zip(*points, strict=True), marker, color=colour, label=name, markersize=5)

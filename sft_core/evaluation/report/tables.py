@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from sft_core.data.summary_tables import summary_tables
+from sft_core.evaluation.benchmarks import BENCHMARKS
 from sft_core.evaluation.gate import gain_style
 from sft_core.evaluation.metrics import PLAIN
 from sft_core.evaluation.metrics.accuracy import confusion
@@ -63,15 +64,20 @@ def gate_table(decision: Decision) -> Table:
 
 
 def metric_tables(metrics: Metrics, reference: Metrics, against: str) -> Iterator[Table]:
-    """One for the held-out rows, one for each set, and one for reasoning."""
+    """One for the held-out rows, one for each set and benchmark, and one for reasoning."""
     for prefix in dict.fromkeys(name.rpartition(".")[0] for name in metrics):
         ours, theirs = _within(prefix, metrics), _within(prefix, reference)
         if prefix == "reasoning":
             yield _reasoning_table(ours)
             continue
         names = [name for name in ours if not name.endswith(("_low", "_high"))]
-        rows = [(_title(name), _shown(name, ours), _shown(name, theirs)) for name in names]
+        rows = [
+            (_title(name), with_interval(name, ours), with_interval(name, theirs)) for name in names
+        ]
         title = f"The set {prefix}" if prefix else "Held-out rows"
+        if prefix.startswith(f"{BENCHMARKS}."):  # Its metrics keep the harness's names.
+            title = f"The benchmark {prefix.partition('.')[2]}"
+            rows = [(UserText(name), *row[1:]) for name, row in zip(names, rows, strict=True)]
         if prefix == PLAIN and "rows" not in ours:  # A set of that name would count its rows.
             title = "Held-out rows without a label"
         yield Table(title, ("Metric", "This model", against), rows)
@@ -114,7 +120,7 @@ def _source_tables(slices: Sequence[Slice], against: str) -> Iterator[Table]:
 
 
 def _slice_row(each: Slice, metric: str) -> Sequence[str]:
-    figures = (_shown(metric, each.metrics), _shown(metric, each.reference))
+    figures = (with_interval(metric, each.metrics), with_interval(metric, each.reference))
     return UserText(each.value), f"{each.rows:,}", *figures
 
 
@@ -141,7 +147,7 @@ def _title(name: str) -> str:
     return _TITLES.get(name, name.replace("_", " ").capitalize())
 
 
-def _shown(name: str, metrics: Metrics) -> str:
+def with_interval(name: str, metrics: Metrics) -> str:
     if name in ("rows", "overlap") and name in metrics:
         return f"{metrics[name]:,.0f}"
     if f"{name}_low" in metrics:

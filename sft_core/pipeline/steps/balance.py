@@ -1,5 +1,8 @@
 """The balance step."""
 
+import numpy as np
+import pandas as pd
+
 from sft_core.base.errors import BadInput
 from sft_core.data.balance import balance_work
 from sft_core.data.tables import HOLDOUT
@@ -11,6 +14,7 @@ from sft_core.pipeline.step import Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.sampling.report import check_trainable
 from sft_core.store import NOTHING, Output
+from sft_core.store.models import GROUPS
 
 
 @step(needs=["grade"])
@@ -30,8 +34,24 @@ def balance(run: Context, inputs: Downloaded) -> Output:
 @balance.checks
 def _check(run: Run, examples: Output, inputs: Downloaded) -> None:
     check_rejections(run, examples)
+    if run.recipe.data.tuning:
+        _check_tuning_groups(examples, inputs)
+        return
     labels = examples.figures["by_label"]["holdout"].keys()
     is_labelled = bool(labels - {"none"})
     if is_labelled or not sources_to_solve(run.recipe):  # Else the gate judges on problems.
         warn_of_few_groups(run.recipe, examples.folder / HOLDOUT)
     check_names(run.recipe, labelled=is_labelled, plain="none" in labels)
+
+
+def _check_tuning_groups(examples: Output, inputs: Downloaded) -> None:
+    """The model of `train.init_from` was trained on the training side, the tuning groups too."""
+    groups = pd.read_parquet(examples.folder / HOLDOUT, columns=["group"]).group
+    for seen in inputs.start.path.glob(GROUPS) if inputs.start else ():
+        groups = groups[~groups.isin(np.load(seen))]
+    if groups.nunique() < 2:
+        advice = "Add --set train.init_from=null." if inputs.start else "Raise data.tuning."
+        raise BadInput(
+            f"There are {groups.nunique()} tuning groups that no model was trained on, which is "
+            f"too few to compare trials. {advice}"
+        )

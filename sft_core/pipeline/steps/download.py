@@ -60,6 +60,7 @@ class Downloaded(Table):
             base_weights=self.weights,
             sampled={name: each.part(PROBLEMS) for name, each in self.to_solve.items()},
             split=examples.part("rows"),
+            benchmarks=self.pins.benchmarks,
         )
 
 

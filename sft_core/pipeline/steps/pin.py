@@ -15,8 +15,9 @@ def pin(run: Run) -> Pins:
     if saved := saved_pins(run.home, file, recipe, run.move):
         saved.store(run.home, file)
         run.note(status="cached")
-        return saved
-    pinned = pin_all(run.home, run.resolved)
+        if not recipe.data.tuning:  # A sweep pins once for all its trials, and checks none.
+            return saved
+    pinned = saved or pin_all(run.home, run.resolved)
     if pinned.start:
         run.claim(pinned.start.model.revision)  # If it is the champion, that is its id.
     for generator in pinned.generators.values():

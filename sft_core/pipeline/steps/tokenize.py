@@ -35,7 +35,7 @@ def _check(run: Run, tokens: Output, inputs: Downloaded, text: Output) -> None:
     run.show("data-report", "What became of the rows", report)
     check_tokenized(tokens.figures)
     check_sources(summary, inputs.overlap)
-    if inputs.sets and run.reaches("validate"):
+    if inputs.sets and run.reaches("validate") and not run.recipe.data.tuning:
         check_sets(Evaluator(run.home, run.recipe, run.do_ahead), run.resolved.track, inputs)
 
 

@@ -30,6 +30,11 @@ log = logging.getLogger(__name__)
 def validate(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> Validation:
     """Score the new model and the champion (or base model), and decide whether to promote it."""
     validation, scored = score_and_decide(run, run.do, inputs, examples, trained)
+    if run.recipe.data.tuning:  # The gate has no say, so the record gets no decision.
+        validation.save(run.folder / VALIDATION)
+        run.update(metrics=validation.metrics, reference=validation.reference)
+        log.info("%s", validation.decision.reason)
+        return validation
     validation = validation.but(report=_write_report(run, validation, scored, trained))
     log.info("%s", validation.decision.reason.replace("Promoted:", "Passed the gate:", 1))
     validation.save(run.folder / VALIDATION)
@@ -46,7 +51,7 @@ def validate(run: Run, inputs: Downloaded, examples: Output, trained: Output) ->
 @validate.checks
 def _note_scoring(run: Run, *_: object, **__: object) -> None:
     """Report the step as `ran` only if a model did work, not if rows were merely tokenized."""
-    by_models = ("score", "solve", "sample")
+    by_models = ("score", "solve", "sample", "benchmark")
     outputs = [each for each in run.done if each.manifest.key.step in by_models]
     run.note(status="cached" if all(each.cached for each in outputs) else "ran")
     if outputs:
@@ -75,7 +80,7 @@ def score_and_decide(
 ) -> tuple[Validation, Assessment | None]:
     model = candidate(run.recipe, inputs, examples, trained)
     evaluator, suite = Evaluator(run.home, run.recipe, do), inputs.suite(examples)
-    init_from = inputs.pins.start
+    suite, init_from = suite.held_out_only() if run.recipe.data.tuning else suite, inputs.pins.start
     outcome = compare(evaluator, suite, run.resolved.track, model, init_from)
     champion, scored = outcome.champions.current, outcome.assessment
     metrics = scored.metrics if scored else champion.metrics if champion else {}

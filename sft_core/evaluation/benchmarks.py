@@ -1,0 +1,61 @@
+"""The metrics of `validation.benchmarks`, from the results of a model and of its reference."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pandas as pd
+
+from sft_core.evaluation.bounds import Estimate
+from sft_core.evaluation.paired import Difference
+from sft_core.inference.benchmarking import Measure, Results
+from sft_core.store.runs import Metrics
+
+BENCHMARKS = "benchmarks"
+ENDINGS = ("", "_low", "_high", "_gain", "_gain_low", "_gain_high")
+"""Each of the harness's metrics gives ours of these names."""
+
+Pairs = Mapping[str, tuple[Results, Results]]
+
+
+def benchmark_metrics(pairs: Pairs) -> tuple[Metrics, Metrics]:
+    """The model's, which include its gain over the reference, and the reference's."""
+    metrics: Metrics = {}
+    reference: Metrics = {}
+    for name, ours, theirs in _measures(pairs):
+        metrics |= _with_bounds(name, ours.value, _share(ours))
+        reference |= _with_bounds(name, theirs.value, _share(theirs))
+        change, bounds = ours.value - theirs.value, _change(ours, theirs)
+        if not ours.higher_is_better:
+            change, bounds = -change, bounds and (-bounds[1], -bounds[0])
+        metrics |= _with_bounds(f"{name}_gain", change, bounds)
+    return metrics, reference
+
+
+def benchmark_differences(pairs: Pairs) -> Iterator[Difference]:
+    for name, ours, theirs in _measures(pairs):
+        yield Difference.of(name, ours.value, theirs.value, _change(ours, theirs))
+
+
+def _measures(pairs: Pairs) -> Iterator[tuple[str, Measure, Measure]]:
+    for benchmark, (ours, theirs) in pairs.items():
+        for name in (name for name in ours.measures if name in theirs.measures):
+            yield f"{BENCHMARKS}.{benchmark}.{name}", ours.measures[name], theirs.measures[name]
+
+
+def _share(measure: Measure) -> tuple[float, float] | None:
+    return _interval(np.array(measure.by_document), least=0) if measure.by_document else None
+
+
+def _change(ours: Measure, theirs: Measure) -> tuple[float, float] | None:
+    if not (ours.by_document and theirs.by_document):
+        return None
+    return _interval(np.subtract(ours.by_document, theirs.by_document), least=-1)
+
+
+def _interval(values: np.ndarray, least: int) -> tuple[float, float]:
+    estimate = Estimate.of_mean(pd.Series(range(len(values))), pd.Series(values), least)
+    return max(estimate.lower(0.975), least), min(estimate.upper(0.975), 1)
+
+
+def _with_bounds(name: str, value: float, bounds: tuple[float, float] | None) -> Metrics:
+    return {name: value} | dict(zip((f"{name}_low", f"{name}_high"), bounds or (), strict=False))

@@ -1,0 +1,237 @@
+"""`sft eval`: how good a model is, on the held-out rows or on any others."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from sft_core.base.errors import BadInput, Failure
+from sft_core.base.frozen import Frozen
+from sft_core.config.layers import merge
+from sft_core.config.recipe import Request, Resolved
+from sft_core.data.columns import columns_of
+from sft_core.evaluation.assessment import (
+    HELD_OUT,
+    Assessment,
+    Suite,
+    assess,
+    base_of,
+    common_rows,
+)
+from sft_core.evaluation.ballots import with_ballots
+from sft_core.evaluation.comparison import ALREADY, compare
+from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.gate import judge
+from sft_core.evaluation.metrics import judged_rows, metrics_of
+from sft_core.evaluation.paired import Difference, differences
+from sft_core.evaluation.rereading import trained_on
+from sft_core.evaluation.slices import slices_of
+from sft_core.experiments import on_source
+from sft_core.experiments.on_source import Rows
+from sft_core.experiments.rows_file import check_destination, write_rows
+from sft_core.loaded.locating import chosen_model, current_champion, tagged_champion
+from sft_core.model.champions import base_model, load_champion, with_base
+from sft_core.pipeline import pins
+from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.resolving import resolve_in
+from sft_core.store import Do, Home
+from sft_core.store.champions import read_champions
+from sft_core.store.gc import without_gc
+from sft_core.store.models import Model
+from sft_core.store.runs import Against, Decision, Metrics, Slice, find_run
+
+
+class Question(Frozen):
+    """The options of `sft eval`."""
+
+    run: str | None = None
+    base: bool = False
+    on: str | None = None
+    split: str | None = None
+    by: tuple[str, ...] = ()
+    against: str | None = None
+    unseen: bool = False
+    rows: Path | None = None
+
+
+class Evaluation(Frozen):
+    recipe: str
+    model: Path
+    against: str | None
+    """What the reference is. None if `--on` or `--base` came without `--against`."""
+    metrics: Metrics
+    reference: Metrics
+    differences: tuple[Difference, ...]
+    slices: tuple[Slice, ...]
+    gate: Decision | None
+    """What the gate would say, if this is the comparison that it makes. Nothing is promoted."""
+    files: tuple[str, ...] = ()
+    """The files of `--on` whose rows were scored."""
+    rows: int
+    """How many were scored. The next two count among them."""
+    trained_on: int = 0
+    reference_trained_on: int = 0
+    left_out: dict[str, int] = {}
+    """How many were not, for each reason."""
+
+
+def evaluate(request: Request, asked: Question) -> Evaluation:
+    if asked.run and asked.base:
+        raise BadInput("--run and --base each name the model to score. Give one of them.")
+    if asked.split and not asked.on:
+        raise BadInput("--split chooses among the splits of --on, which is missing.")
+    if asked.by:
+        slicing = {"validation": {"slice_by": list(asked.by)}}
+        request = request.but(overrides=merge(request.overrides or {}, slicing))
+    try:
+        with without_gc() as (home, do):
+            if asked.on:
+                return _on_source(home, do, request, asked.on, asked)
+            return _on_held_out(home, do, resolve_in(home, request), asked)
+    except BadInput as error:
+        if not asked.by:
+            raise
+        raise BadInput(str(error).replace("validation.slice_by", "--by")) from None
+
+
+def _on_source(home: Home, do: Do, request: Request, on: str, asked: Question) -> Evaluation:
+    request = on_source.with_placeholder(request, on)
+    request, name = on_source.with_set(request, resolve_in(home, request).recipe, on, asked.split)
+    resolved = resolve_in(home, request)
+    recipe, models = resolved.recipe, _models(home, do, resolved, asked)
+    if not asked.by:  # The recipe's own slices are of columns of the training data.
+        recipe = recipe.but(validation=recipe.validation.but(slice_by=()))
+    rows = on_source.read_set(recipe, name, asked.by, do)
+    return _measure(Evaluator(home, recipe, do), resolved.track, rows, models, asked)
+
+
+def _on_held_out(home: Home, do: Do, resolved: Resolved, asked: Question) -> Evaluation:
+    models = _models(home, do, resolved, asked)
+    steps = DirectRun(home, resolved, do, pin=pins.pin_all(home, resolved).but(start=None))
+    evaluator, suite = Evaluator(home, resolved.recipe, do), steps["grade"].suite(steps["balance"])
+    if asked.against or asked.base:
+        rows = Rows(suite.held_out, suite.columns)
+        return _measure(evaluator, resolved.track, rows, models, asked.but(unseen=True))
+    if asked.rows:
+        check_destination(asked.rows, suite.held_out, resolved.recipe.data.locations)
+    [model] = models.values()
+    found, decision = _as_the_gate_would(evaluator, suite, resolved.track, model, asked.run)
+    ours, theirs = (each.assign(trained_on=False) for each in found.pairs[HELD_OUT])
+    if asked.rows:
+        write_rows(asked.rows, suite.held_out, {"": ours, "reference_": theirs})
+    return Evaluation(
+        recipe=resolved.recipe.name,
+        model=model.folder,
+        against=next(iter(found.reference_scores)),
+        metrics=found.metrics,
+        reference=found.reference_metrics,
+        differences=found.differences(),
+        slices=found.slices,
+        gate=decision,
+        rows=len(ours),
+        left_out={"trained on": found.left_out} if found.left_out else {},
+    )
+
+
+def _as_the_gate_would(
+    evaluator: Evaluator, suite: Suite, track: str, model: Model, run: str | None
+) -> tuple[Assessment, Decision]:
+    """A run's model is compared with the champion, and the champion with its base model."""
+    home = evaluator.home
+    pinned = run and pins.Pins.stored(home, home.runs / find_run(home, run).id / pins.PINS)
+    outcome = compare(evaluator, suite, track, model, pinned.start if pinned else None)
+    found, decision = outcome.assessment, outcome.decision.as_pending()
+    if found:
+        return found, decision
+    base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
+    found = assess(evaluator, suite, model, base, outcome.champions.history)
+    beside = judge(evaluator.recipe.gate, *found.judged, found.metrics, found.capped)
+    reason = f"{ALREADY} Beside its base, {beside.reason.partition(': ')[2]}"
+    return found, (decision if run else beside).but(reason=reason)
+
+
+def _models(home: Home, do: Do, resolved: Resolved, asked: Question) -> dict[str, Model]:
+    """The model to score and then its reference, if it has one, each under what it is called."""
+    recipe, track, against = resolved.recipe, resolved.track, asked.against
+    model = base_model(recipe, do) if asked.base else chosen_model(home, resolved, asked.run, do)
+    if not against:
+        return {"model": model}
+    if against == "base":
+        return {"model": model, "base model": with_base(model, do, recipe.model).untrained()}
+    if against == "champion" or re.fullmatch(r"v\d+(-\w+)?", against):
+        is_tag = against != "champion"
+        found = tagged_champion(home, track, against) if is_tag else current_champion(home, track)
+        name = f"champion {found.tag}" if is_tag else "champion"
+        return {"model": model, name: load_champion(home, track, found, do, recipe.model)}
+    if not re.fullmatch(r"[0-9a-f-]+", against):
+        raise BadInput(
+            f"--against takes base, champion, a tag such as v2, or a run's id, not {against!r}."
+        )
+    name = f"run {find_run(home, against).id[:8]}"
+    return {"model": model, name: chosen_model(home, resolved, against, do)}
+
+
+def _measure(
+    evaluator: Evaluator, track: str, rows: Rows, models: dict[str, Model], asked: Question
+) -> Evaluation:
+    recipe, table = evaluator.recipe, rows.table
+    if asked.rows:
+        check_destination(asked.rows, table, recipe.data.locations)
+    scores = _scores(evaluator, track, rows, models)
+    keys = pd.read_parquet(table.rows.path, columns=["source", "copies"])
+    unread = "too long or unreadable" + ", or past validation.max_rows" * bool(
+        recipe.validation.max_rows
+    )
+    left_out = {
+        "set aside": rows.set_aside,
+        "repeats": int(keys.copies.sum()) - len(keys),
+        unread: len(keys) - len(scores[0]),
+    }
+    if asked.unseen:
+        seen = pd.concat([each.trained_on for each in scores], axis=1).any(axis=1)
+        if seen.all():
+            raise Failure(f"All {len(seen):,} rows were trained on, so none is left to score.")
+        scores, left_out["trained on"] = [each[~seen] for each in scores], int(seen.sum())
+    if asked.rows:
+        write_rows(asked.rows, table, dict(zip(("", "reference_"), scores, strict=False)))
+    ours, theirs = scores[0], scores[1] if asked.against else None
+    model, *_ = models.values()
+    return Evaluation(
+        recipe=recipe.name,
+        model=(model.trained or model.weights).path,
+        against=None if theirs is None else list(models)[1],
+        metrics=metrics_of(ours),
+        reference={} if theirs is None else metrics_of(theirs),
+        differences=() if theirs is None else tuple(differences(ours, theirs)),
+        slices=_slices(evaluator, rows, scores),
+        gate=None,
+        files=tuple(table.files[index] for index in keys.source.unique()) if asked.on else (),
+        rows=len(ours),
+        trained_on=int(ours.trained_on.sum()),
+        reference_trained_on=0 if theirs is None else int(theirs.trained_on.sum()),
+        left_out={reason: count for reason, count in left_out.items() if count},
+    )
+
+
+def _scores(
+    evaluator: Evaluator, track: str, rows: Rows, models: dict[str, Model]
+) -> list[pd.DataFrame]:
+    """Each model's, on the rows that all can read, with a column `trained_on`."""
+    table, do = rows.table, evaluator.do
+    tokens = {name: evaluator.tokens(model, table) for name, model in models.items()}
+    with evaluator.engines:
+        scores = [evaluator.scores(models[who], each, f"the {who}") for who, each in tokens.items()]
+    scores = with_ballots(common_rows("the source", scores), table.rows, do)
+    earlier = [each.recipe.data for each in read_champions(evaluator.home, track).history]
+    return [
+        each.assign(trained_on=trained_on(model, table, each, earlier, do))
+        for model, each in zip(models.values(), scores, strict=True)
+    ]
+
+
+def _slices(evaluator: Evaluator, rows: Rows, scores: Sequence[pd.DataFrame]) -> tuple[Slice, ...]:
+    if not (slice_by := evaluator.recipe.validation.slice_by):
+        return ()
+    columns = columns_of(rows.columns, rows.table.rows.path)
+    return tuple(slices_of(slice_by, columns, *map(judged_rows, scores)))

@@ -1,0 +1,96 @@
+"""`--rows FILE`: each scored row as its source has it, with its scores."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pandas as pd
+
+from sft_core.base.errors import BadInput
+from sft_core.base.locations import write_atomically
+from sft_core.data.pinning import list_files
+from sft_core.data.reading import FileRows
+from sft_core.data.source import Table
+from sft_core.evaluation.metrics.calibration import probabilities
+
+_ENDINGS = (".jsonl", ".csv")
+
+
+def check_destination(file: Path, table: Table, inputs: tuple[str, ...]) -> None:
+    """Called before any scoring. `inputs` are the paths of the recipe's own data."""
+    if file.suffix.lower() not in _ENDINGS:
+        raise BadInput(f"--rows writes JSON lines or CSV, so {file} should end in .jsonl or .csv.")
+    if not file.parent.is_dir() or file.is_dir():
+        raise BadInput(f"--rows: there is no folder {file.parent} to write {file.name} in.")
+    for location in (*table.files, *inputs):
+        if location.startswith("/") and file.resolve().is_relative_to(Path(location).resolve()):
+            raise BadInput(f"--rows: {file} is where data is read from. Name another file.")
+
+
+def write_rows(file: Path, table: Table, scores: Mapping[str, pd.DataFrame]) -> None:
+    """`scores` has each model's, under the prefix of its columns. Rows keep the source's order."""
+    first = next(iter(scores.values()))
+    keys = pd.read_parquet(table.rows.path, columns=["id", "source", "row", "copies"])
+    keys = keys[keys.id.isin(first.index)]
+    by_place = {(source, row): (key, copies) for key, source, row, copies in _tuples(keys)}
+    by_id = {prefix: each.to_dict("index") for prefix, each in scores.items()}
+    rows = []
+    for source, number, record in _records(table):
+        if (source, number) in by_place:
+            key, copies = by_place[source, number]
+            own = by_id[""][key]
+            row = {"file": table.files[source], "row": number, "copies": copies}
+            row |= {"group": f"g{own['group']:016x}"}  # As a number, a spreadsheet would round it.
+            row |= {"label": own["label"]} if own["label"] >= 0 else {}
+            for prefix, each in by_id.items():
+                row |= {prefix + name: value for name, value in _scored(each[key]).items()}
+            rows.append(row | {_free(name, row): value for name, value in record.items()})
+    write_atomically(file, _as_text(rows, file).encode(errors="backslashreplace").decode())
+
+
+def _tuples(table: pd.DataFrame) -> Iterator[tuple[int, ...]]:
+    return table.itertuples(index=False, name=None)
+
+
+def _scored(scores: dict[str, Any]) -> dict[str, Any]:
+    found = {}
+    if scores["label"] >= 0:
+        chances, pick = probabilities(scores["choices"].astype(float)), scores["choices"].argmax()
+        found = {"prediction": int(pick), "correct": bool(pick == scores["label"])}
+        found |= {"score": chances[1]} if len(chances) == 2 else {"scores": chances.tolist()}
+    return found | {name: scores[name] for name in ("loss", "tokens", "trained_on")}
+
+
+def _free(name: str, taken: dict[str, Any]) -> str:
+    return f"source_{name}" if name in taken else name
+
+
+def _records(table: Table) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """Each record of the table's files, after its file's index and its number."""
+    with TemporaryDirectory() as scratch:
+        files = (
+            (source, file)
+            for source in table.source.members
+            for file in list_files(source.pins, Path(scratch))
+        )
+        for index, (source, file) in enumerate(files):
+            with file.local_copy() as path:
+                rows, read = FileRows(source, file.at(path), index), dict[int, Any]()
+                rows.on_record = read.__setitem__
+                for row in rows:
+                    yield index, row.row, read.pop(row.row, {})
+
+
+def _as_text(rows: list[dict[str, Any]], file: Path) -> str:
+    def as_json(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False, default=str)
+
+    if file.suffix.lower() == ".jsonl":
+        return "".join(as_json(row) + "\n" for row in rows)
+    cells = [
+        {name: as_json(v) if isinstance(v, list | dict) else v for name, v in row.items()}
+        for row in rows
+    ]
+    return pd.DataFrame(cells, dtype=object).to_csv(index=False, lineterminator="\r\n")

@@ -1,0 +1,168 @@
+"""The only module that imports `lm-eval`. It runs in a worker or a child process."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import chdir, nullcontext
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from lm_eval import simple_evaluate
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+from transformers import AutoTokenizer
+
+from sft_core.base.digests import file_digest
+from sft_core.base.errors import BadInput, Unavailable, did_you_mean, excerpt
+from sft_core.config.settings.validation import BenchmarkSettings
+from sft_core.host.workers import heartbeat
+from sft_core.inference.benchmarking import RESULTS, BenchmarkJob, Measure, Results, TaskPin
+from sft_core.operations.meter import Meter
+from sft_core.store import Figures
+
+# The harness finds a GPU's batch size by running out of memory, which on a CPU is fatal.
+_CPU_BATCH = 8
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+class _Loaded(NamedTuple):
+    name: str
+    whole: Any
+    """The task, or the group."""
+    tasks: dict[str, Any]
+    manager: Any
+
+
+def pin_tasks(benchmarks: dict[str, BenchmarkSettings]) -> dict[str, TaskPin]:
+    return {name: _pin(_load(name, each), each) for name, each in benchmarks.items()}
+
+
+def run_benchmark(model: Any, job: BenchmarkJob) -> Figures:
+    settings, runtime = job.settings, job.model.runtime
+    loaded = _load(job.name, settings)
+    if _pin(loaded, settings).digest != job.pin.digest:
+        raise BadInput(
+            f"validation.benchmarks.{job.name}: the task, its data or lm-eval has changed since "
+            "the run began. Start a new run, which finds the training cached."
+        )
+    tokenizer = AutoTokenizer.from_pretrained(
+        job.model.tokenizer, trust_remote_code=runtime.trust_remote_code
+    )
+    if settings.chat_template and not tokenizer.chat_template:
+        raise BadInput(f"validation.benchmarks.{job.name}.chat_template: {job.who} has none.")
+    wrapped = HFLM(
+        model,
+        tokenizer=tokenizer,
+        backend="causal",
+        softmax_dtype="float32",
+        batch_size=runtime.micro_batch_size or ("auto" if runtime.cuda else _CPU_BATCH),
+        chat_template_args=dict(job.template_options),
+    )
+    wrapped.set_cache_hook(_Progress(f"Running {job.name} on {job.who}", loaded))
+    with model.register_forward_hook(lambda *_: heartbeat()):
+        found = simple_evaluate(
+            wrapped,
+            tasks=[loaded.whole],
+            task_manager=loaded.manager,
+            num_fewshot=settings.shots,
+            limit=settings.max_rows,
+            apply_chat_template=settings.chat_template,
+            bootstrap_iters=0,
+        )
+    results = Results(measures=dict(_measures(loaded, found)))
+    results.save(job.output / RESULTS)
+    return {name: each.value for name, each in results.measures.items()}
+
+
+class _Progress:
+    """In place of the harness's cache, which is told of each request as it is answered."""
+
+    def __init__(self, what: str, loaded: _Loaded) -> None:
+        self._what, self._tasks, self._done = what, loaded.tasks.values(), 0
+
+    def add_partial(self, *_: object) -> None:
+        if not self._done:  # The requests exist only now.
+            total = sum(each.repeats for task in self._tasks for each in task.instances)
+            self._meter, self._total = Meter(self._what, total), total
+        self._done += 1
+        self._meter.update(min(self._done, self._total))
+
+
+@cache
+def _built_in_tasks() -> Any:
+    return TaskManager()
+
+
+def _load(name: str, settings: BenchmarkSettings) -> _Loaded:
+    key, task = f"validation.benchmarks.{name}", settings.task
+    if not settings.is_file:
+        manager = _built_in_tasks()
+        if task not in manager.all_tasks:
+            hint = did_you_mean(task, manager.all_tasks)
+            raise BadInput(f"{key}: lm-eval has no task {task!r}. {hint}")
+    elif Path(task).is_file():
+        manager = TaskManager(include_defaults=False)
+    else:
+        raise BadInput(f"{key}: there is no file {task}.")
+    try:
+        with chdir(Path(task).parent) if settings.is_file else nullcontext():
+            found = manager.load([task])
+    except ConnectionError as error:
+        raise Unavailable(f"{key}: the data of {task} cannot be fetched: {error}") from None
+    except Exception as error:  # A task is a program, and may raise anything.
+        raise BadInput(f"{key}: lm-eval cannot load {task}: {excerpt(error, 300)}") from None
+    tasks, groups = found["tasks"], found["groups"]
+    own_name, whole = next(iter((groups or tasks).items()))
+    if not (whole.aggregate_metric_list if groups else len(tasks) == 1):
+        raise BadInput(f"{key}: {task} has no figure of its own. Name its tasks: {[*tasks][:20]}.")
+    if any(each.UNSAFE_CODE for each in tasks.values()):
+        raise BadInput(f"{key}: {task} runs code that the model writes, which sft does not do.")
+    return _Loaded(own_name, whole, tasks, manager)
+
+
+def _pin(loaded: _Loaded, settings: BenchmarkSettings) -> TaskPin:
+    digest, metrics = xxhash.xxh3_128(version("lm-eval").encode()), dict[str, str]()
+    for task in loaded.tasks.values():
+        # The documents stand for the data's place, so that a project may move.
+        config = task.dump_config() | {"dataset_kwargs": None, "metadata": None}
+        digest.update(_ADDRESS.sub("", json.dumps(config, default=str)).encode())
+        for split in task.dataset.values():
+            for document in split:
+                digest.update(json.dumps(document, default=str).encode())
+        filters = [each["name"] for each in task.config.filter_list or [{"name": "none"}]]
+        metrics |= {_name(metric, way): metric for metric in task.aggregation() for way in filters}
+    for code in sorted(Path(settings.task).parent.glob("*.py")) if settings.is_file else ():
+        if f"{code.stem}." in Path(settings.task).read_text("utf-8-sig"):
+            digest.update(file_digest(code).encode())
+    if aggregated := getattr(loaded.whole, "aggregate_metric_list", None):
+        wanted = {each.metric for each in aggregated}
+        metrics = {name: metric for name, metric in metrics.items() if metric in wanted}
+    return TaskPin(digest=digest.hexdigest(), metrics=tuple(metrics))
+
+
+def _measures(loaded: _Loaded, found: dict[str, Any]) -> Iterator[tuple[str, Measure]]:
+    samples = [each for name in loaded.tasks for each in found["samples"][name]]
+    directions = found["higher_is_better"].get(loaded.name, {})
+    for key, value in found["results"][loaded.name].items():
+        metric, _, way = key.partition(",")
+        if not way or metric.endswith("_stderr") or not np.isfinite(value):
+            continue
+        values = [each.get(metric) for each in samples if each["filter"] == way]
+        is_share = all(
+            isinstance(v, int | float | np.number | np.bool_) and 0 <= v <= 1 for v in values
+        )
+        is_mean = is_share and len(values) > 1 and np.isclose(np.mean(values), value)
+        yield _name(metric, way), Measure(
+            value=value,
+            higher_is_better=directions.get(metric) is not False,
+            by_document=list(map(float, values)) if is_mean else None,
+        )  # fmt: skip
+
+
+def _name(metric: str, way: str) -> str:
+    """`way` is the harness's filter: how an answer is found in a response."""
+    return re.sub(r"\W+", "_", metric if way == "none" else f"{metric}_{way}")

@@ -1,0 +1,162 @@
+"""Runs a sweep's trials as subflows of the current flow run, each in a process of its own."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from datetime import UTC, datetime
+from pkgutil import resolve_name
+from threading import Lock
+from uuid import UUID
+
+from prefect import Task, get_client
+from prefect.client.schemas import FlowRun
+from prefect.events.worker import EventsWorker
+from prefect.exceptions import ObjectNotFound
+from prefect.flow_engine import run_flow
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import get_current_settings
+from prefect.states import Cancelled, Crashed, Pending
+
+from sft_core.base.private_urls import keep_originals
+from sft_core.config.recipe import start_folder
+from sft_core.experiments.grid import Trial
+from sft_core.experiments.sweeping import Sweep
+from sft_core.host.child import Child, ChildDied
+from sft_core.pipeline.pins import PINS
+from sft_core.store.runs import RunRecord, read_run, run_lock
+from sft_core.store.sweeps import SweepRecord, sweep_file
+from tasks.interruptions import CANCELLED, close_dead_runs, set_state, state_of
+from tasks.server_errors import ignoring_server_errors
+from tasks.stopping import Stopped
+
+log = logging.getLogger("sft_core.sweep")
+
+_ATTEMPTS = 3
+_FLUSH_SECONDS = 10
+
+
+class Trials:
+    """`flow` is the pipeline's, as `module:name`, by which a trial's process finds it."""
+
+    def __init__(self, sweep: Sweep, parent: FlowRun, flow: str) -> None:
+        self._sweep, self._home, self._parent, self._flow = sweep, sweep.home, parent, flow
+        self._runs: dict[int, str] = {}
+        self._children: dict[str, Child] = {}
+        self._lock, self._is_stopped = Lock(), False
+
+    def run(self) -> dict[int, str]:
+        """Run those that are missing, and return each trial's run. A failed one raises nothing."""
+        self._close_earlier_attempt()
+        self._runs = self._sweep.finished()
+        self._store()
+        missing = [trial for trial in self._sweep.trials if trial.number not in self._runs]
+        missing, at_once = self._sweep.placed(missing)
+        counts = len(self._sweep.trials), len(self._runs), len(missing), at_once
+        log.info("Of %d trials, %d are done, and %d are to run, %d at a time", *counts)
+        with ThreadPoolExecutor(at_once) as pool:
+            try:
+                for each in [pool.submit(copy_context().run, self._run, it) for it in missing]:
+                    each.result()
+            except BaseException:
+                self._stop()
+                raise
+        return self._runs
+
+    def _run(self, trial: Trial) -> None:
+        with self._lock:
+            if self._is_stopped:
+                return
+            self._runs[trial.number] = run = str(self._create(trial).id)
+            self._store()
+        keep_originals(self._home.root, trial.request.model_dump())
+        self._sweep.pins_of(trial).store(self._home, self._home.runs / run / PINS)
+        called = f"Trial {trial.number} of {len(self._sweep.trials)}"
+        log.info("%s is run %s: %s", called, run[:8], trial.name)
+        for attempt in range(1, _ATTEMPTS + 1):
+            death = self._attempt(trial, run)
+            close_dead_runs(self._home)
+            if not death or self._is_stopped or attempt == _ATTEMPTS:
+                break
+            log.warning("%s died, and goes on from its last checkpoint", called)
+            set_state(run, Pending())
+        if not (self._home.runs / run / "record.json").exists():
+            record = RunRecord(id=run, recipe=trial.resolved.recipe.name, started=datetime.now(UTC))
+            record = record.but(settings=trial.resolved.recipe.model_dump(mode="json"))
+            record.ending("failed", 1, error=death or CANCELLED).store(self._home)
+        if (error := read_run(self._home, run).error) and not self._is_stopped:
+            log.warning("%s failed: %s", called, error)
+
+    def _attempt(self, trial: Trial, run: str) -> str | None:
+        """Returns how its process died, if it did."""
+        environment = get_current_settings().to_environment_variables(exclude_unset=True)
+        environment |= {"SFT_HOME": str(self._home.root), "SFT_START_FOLDER": str(start_folder())}
+        with self._lock:
+            if self._is_stopped:
+                return None
+            self._children[run] = child = Child(environment, prefix=f"[{trial.number}] ")
+        try:
+            child.send(f"{__name__}:run_to_its_end", self._flow, run)
+            child.result()
+        except ChildDied as death:
+            return str(death)
+        finally:
+            with self._lock:
+                self._children.pop(run).close()
+        return None
+
+    def _create(self, trial: Trial) -> FlowRun:
+        """Under the recipe's deployment if it has one, as only then can the UI retry a run."""
+        flow, parameters = resolve_name(self._flow), trial.request.model_dump()
+        with get_client(sync_client=True) as client:
+            # Prefect links a subflow to its parent through a task run that stands for it.
+            link = client.create_task_run(
+                Task(flow.fn, name="trial"), self._parent.id, str(trial.number), state=Pending()
+            )
+            options = {"name": f"trial {trial.number}: {trial.name}"[:200], "state": Pending()}
+            options |= {"parent_task_run_id": link.id, "tags": ["sweep"]}
+            options |= {"parameters": parameters | {"until": "validate"}}
+            with suppress(ObjectNotFound):
+                served = client.read_deployment_by_name(f"{flow.name}/{trial.resolved.recipe.name}")
+                return client.create_flow_run_from_deployment(served.id, **options)  # type: ignore[arg-type]
+            return client.create_flow_run(flow, **options)  # type: ignore[arg-type]
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._is_stopped = True
+            for run, child in self._children.items():
+                with ignoring_server_errors:
+                    set_state(run, Cancelled(message=CANCELLED))
+                child.close()
+
+    def _store(self) -> None:
+        resolved = self._sweep.trials[0].resolved
+        SweepRecord(
+            id=self._sweep.id,
+            track=resolved.track,
+            started=datetime.now(UTC),
+            flow_run=str(self._parent.id),
+            runs=tuple(self._runs.values()),
+            keep=resolved.recipe.keep,
+        ).store(self._home)
+
+    def _close_earlier_attempt(self) -> None:
+        """Prefect does not learn by itself that a sweep was killed."""
+        close_dead_runs(self._home)
+        if earlier := SweepRecord.at(sweep_file(self._home, self._sweep.id)):
+            for run in (earlier.flow_run, *earlier.runs):
+                state = state_of(run)
+                is_ours = not self._home.is_locked(run_lock(run))
+                if state and is_ours and (state.is_running() or state.is_pending()):
+                    set_state(run, Crashed(message="The sweep's process died."))
+
+
+def run_to_its_end(flow: str, run: str) -> None:
+    """What a trial's process does."""
+    with get_client(sync_client=True) as client:
+        flow_run = client.read_flow_run(UUID(run))
+    with suppress(Stopped):
+        run_flow(resolve_name(flow), flow_run, flow_run.parameters, return_type="state")
+    # Logs and task states are sent in the background, and this process is about to be killed.
+    APILogWorker.drain_all(timeout=_FLUSH_SECONDS)
+    EventsWorker.drain_all(timeout=_FLUSH_SECONDS)
