@@ -52,8 +52,8 @@ class Trials:
         self._store()
         missing = [trial for trial in self._sweep.trials if trial.number not in self._runs]
         missing, at_once = self._sweep.placed(missing)
-        counts = len(self._sweep.trials), len(self._runs), len(missing), at_once
-        log.info("Of %d trials, %d are done, and %d are to run, %d at a time", *counts)
+        pace = f", {at_once} at a time" * (at_once > 1)
+        log.info("Trials: %d done before, and %d to run%s", len(self._runs), len(missing), pace)
         with ThreadPoolExecutor(at_once) as pool:
             try:
                 for each in [pool.submit(copy_context().run, self._run, it) for it in missing]:

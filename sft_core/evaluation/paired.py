@@ -46,9 +46,8 @@ class Difference(Frozen):
 
     @property
     def in_words(self) -> str:
-        digits = 3 if max(abs(self.value), abs(self.reference)) >= 0.1 else 4
         figures = (self.difference, self.low or 0, self.high or 0)
-        difference, low, high = (f"{round(each, digits) + 0.0:+.{digits}f}" for each in figures)
+        difference, low, high = (f"{round(each, 3) + 0.0:+.3f}" for each in figures)
         return difference if self.low is None else f"{difference} ({low} to {high})"
 
     @property
@@ -128,6 +127,7 @@ def _jackknife(
         replicates.append(own - other)
         meter.update(block + 1)
     spread = pd.DataFrame(replicates).std(ddof=0, skipna=False)
-    margins = (stdtrit(count - 1, _ONE_SIDE) * np.sqrt(count - 1) * spread).dropna()
+    # If every group gave the same difference, that says nothing of how far others might stray.
+    margins = stdtrit(count - 1, _ONE_SIDE) * np.sqrt(count - 1) * spread[spread > 1e-12]
     for name in found.keys() & margins.keys():
         yield name, (found[name] - margins[name], found[name] + margins[name])

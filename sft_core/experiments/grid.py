@@ -138,5 +138,6 @@ def _assignments(settings: Mapping[str, Any]) -> list[str]:
 def as_yaml(value: Any) -> str:
     """As `--set` takes it: a plain word bare, and anything else as JSON."""
     text = json.dumps(value, ensure_ascii=False)
+    text = "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
     is_word = isinstance(value, str) and value.replace("/", "").replace(".", "").isidentifier()
     return value if is_word and parse_assignments([f"a={value}"]) == {"a": value} else text

@@ -32,8 +32,9 @@ def with_set(
 ) -> tuple[Request, str]:
     """The request with `on` among its named sets, and that set's name. `on` may be the name of one
     of the recipe's own. All its rows are scored, unless the request itself sets a limit."""
-    name, own = (on, {}) if on in recipe.validation.sets else (_NAME, {"path": on})
-    own |= {"split": split} if split else {}
+    named = recipe.validation.sets.get(on)
+    name, path = (on, list(named.path)) if named else (_NAME, [on])
+    own = {"path": path, "split": split} if split else {"path": path}
     overrides = merge(nest(_MAX_ROWS, None), request.overrides or {})
     return request.but(overrides=merge(overrides, nest(("validation", "sets", name), own))), name
 

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from sft_core.base.errors import Failure
 from sft_core.base.frozen import Document, Frozen
 from sft_core.config.settings.validation import BenchmarkSettings
-from sft_core.host.child import call_in_child
+from sft_core.host.child import ChildDied, call_in_child
 from sft_core.inference.pool import EngineJob, EnginePool
 from sft_core.model.spec import Numerics
 from sft_core.store import Figures, Part, Work
@@ -54,7 +55,10 @@ class _Key(Frozen):
 
 def pin_tasks(benchmarks: dict[str, BenchmarkSettings]) -> dict[str, TaskPin]:
     """Fetch each task's data. The harness is loaded in a child, as it imports torch."""
-    return call_in_child("sft_core.inference.harness:pin_tasks", benchmarks) if benchmarks else {}
+    try:
+        return call_in_child("sft_core.inference.harness:pin_tasks", benchmarks)
+    except ChildDied as death:  # Trying again for minutes, as for a host that is down, is no use.
+        raise Failure(f"validation.benchmarks: lm-eval cannot load the tasks. {death}") from None
 
 
 def benchmark_work(engines: EnginePool, job: BenchmarkJob, inputs: dict[str, Part]) -> Work:

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
-from lm_eval.tasks import TaskManager
+from lm_eval.tasks.manager import TaskManager, load_yaml
 from transformers import AutoTokenizer
 
 from sft_core.base.digests import file_digest
@@ -97,20 +97,23 @@ def _built_in_tasks() -> Any:
     return TaskManager()
 
 
+def _finder_of(file: Path) -> tuple[Any, str]:
+    """A manager, and what to ask it for. It cannot load a group by its path, only by its name."""
+    if group := load_yaml(file, resolve_func=False).get("group"):
+        return TaskManager(include_path=file.parent, include_defaults=False), group
+    return TaskManager(include_defaults=False), str(file)
+
+
 def _load(name: str, settings: BenchmarkSettings) -> _Loaded:
     key, task = f"validation.benchmarks.{name}", settings.task
-    if not settings.is_file:
-        manager = _built_in_tasks()
-        if task not in manager.all_tasks:
-            hint = did_you_mean(task, manager.all_tasks)
-            raise BadInput(f"{key}: lm-eval has no task {task!r}. {hint}")
-    elif Path(task).is_file():
-        manager = TaskManager(include_defaults=False)
-    else:
+    if settings.is_file and not Path(task).is_file():
         raise BadInput(f"{key}: there is no file {task}.")
+    if not settings.is_file and task not in (known := _built_in_tasks().all_tasks):
+        raise BadInput(f"{key}: lm-eval has no task {task!r}. {did_you_mean(task, known)}")
     try:
+        manager, spec = _finder_of(Path(task)) if settings.is_file else (_built_in_tasks(), task)
         with chdir(Path(task).parent) if settings.is_file else nullcontext():
-            found = manager.load([task])
+            found = manager.load([spec])
     except ConnectionError as error:
         raise Unavailable(f"{key}: the data of {task} cannot be fetched: {error}") from None
     except Exception as error:  # A task is a program, and may raise anything.
@@ -119,7 +122,7 @@ def _load(name: str, settings: BenchmarkSettings) -> _Loaded:
     own_name, whole = next(iter((groups or tasks).items()))
     if not (whole.aggregate_metric_list if groups else len(tasks) == 1):
         raise BadInput(f"{key}: {task} has no figure of its own. Name its tasks: {[*tasks][:20]}.")
-    if any(each.UNSAFE_CODE for each in tasks.values()):
+    if any(each.config.unsafe_code for each in tasks.values()):
         raise BadInput(f"{key}: {task} runs code that the model writes, which sft does not do.")
     return _Loaded(own_name, whole, tasks, manager)
 
