@@ -39,8 +39,8 @@ from sft_core.config.settings.validation import BenchmarkSettings
 
 BUILT_IN = Path(__file__).parent / "recipes"
 
-TUNING = "-tuning"
-"""How the track of a run with `data.tuning` ends. Such a track never has a champion."""
+TUNING = "+tuning"
+"""How the track of a run with `data.tuning` ends. No recipe's name has a plus in it."""
 
 FILL_IN = "FILL_IN"
 """What `sft init` writes as the value of a setting that only the user can know."""

@@ -177,6 +177,7 @@ def test_cot_verify_is_served_nightly_and_an_heir_does_not_inherit_that(user):
     assert schedules == {"cot-verify": ["0 2 * * *"], "quick": [], "ticking": ["* * * * *"]}
 
 
+@pytest.mark.slow
 def test_a_schedule_starts_a_run_by_itself(user):
     def started():
         return [run for run in user.json("runs") if run["recipe"] == "ticking" and run["error"]]
@@ -305,6 +306,7 @@ def test_a_set_whose_rows_are_all_too_long_fails_before_training(user, stopped_b
     assert "validation.sets.hard" in record.error and "data.max_length" in record.error
 
 
+@pytest.mark.slow
 def test_retry_sees_the_mended_set_and_pause_then_cancel_ends_it(user, ui, stopped_by_a_set):
     run_id = stopped_by_a_set
     write_jsonl(user.folder / "hard.jsonl", rows(4))

@@ -97,6 +97,7 @@ def test_the_same_night_again_runs_nothing_and_says_so(user, weak, hub, webhook)
     assert webhook.outcomes(weak["id"]) + webhook.outcomes(again["id"]) == ["promoted", "unchanged"]
 
 
+@pytest.mark.slow
 def test_of_two_that_race_the_worse_is_refused_though_it_beats_the_base(user, weak, race, hub):
     middling, strong = race
 
@@ -107,6 +108,7 @@ def test_of_two_that_race_the_worse_is_refused_though_it_beats_the_base(user, we
     assert hub.model(REPO).files[WEIGHTS] == weights_of(strong)
 
 
+@pytest.mark.slow
 def test_the_cards_example_gives_what_predict_gives(user, race, hub):
     card = hub.model(REPO).files["README.md"].decode()
     example = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
@@ -133,6 +135,7 @@ def test_python_picks_the_best_solution_to_each_question(user, race, monkeypatch
     assert {(each["verdict"], each["of"]) for each in best} == {("Yes", 2)}
 
 
+@pytest.mark.slow
 def test_eval_scores_the_champion_or_a_runs_model_and_promotes_nothing(user, race):
     middling, strong = race
     champion = user.json("eval", "mine.yaml")
@@ -144,6 +147,7 @@ def test_eval_scores_the_champion_or_a_runs_model_and_promotes_nothing(user, rac
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+@pytest.mark.slow
 def test_the_report_is_one_file_with_the_decision_first_and_text_as_text(user, race):
     requests = []
     with sync_playwright() as playwright:
@@ -158,6 +162,7 @@ def test_the_report_is_one_file_with_the_decision_first_and_text_as_text(user, r
     assert set(requests) <= {"file", "data"}
 
 
+@pytest.mark.slow
 def test_a_rollback_that_fails_changes_nothing_and_the_next_finishes(user, weak, race, hub):
     hub.faults["commit"] = [401]
     user.sft("rollback", "mine.yaml", status=1)
@@ -173,6 +178,7 @@ def test_a_rollback_that_fails_changes_nothing_and_the_next_finishes(user, weak,
     assert "none to go back to" in user.sft("rollback", "mine.yaml", status=2).stderr
 
 
+@pytest.mark.slow
 def test_the_next_night_does_not_undo_a_rollback_and_promote_does(user, weak, race, hub):
     night = user.json("run", "mine.yaml", status=3)
     assert (ran(night), night["gate"]["verdict"]) == ([], "rolled-back")

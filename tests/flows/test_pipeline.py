@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from importlib.metadata import version
 from pathlib import Path
 
 import pandas as pd
@@ -83,6 +84,33 @@ def test_the_metrics_are_those_of_the_saved_model_row_by_row(user, first):
     assert first["metrics"]["perplexity"] == pytest.approx(losses.mean().exp().item(), rel=1e-4)
     assert first["metrics"]["accuracy"] == balanced_accuracy_score(rows.examples["label"], picks)
     assert len(pd.read_parquet(output_of(first, "validate") / "scores.parquet")) == len(rows)
+
+
+def test_training_again_past_the_cache_gives_the_same_weights(user, first):
+    result = user.sft("reproduce", first["id"][:8])
+    environment = first["steps"][STEPS.index("train")]["figures"]["environment"]
+
+    assert "step 60/60" in result.stderr and "The weights are identical" in result.stdout
+    assert (environment["torch"], environment["device"]) == (version("torch"), "CPU")
+
+
+def test_a_sweeps_trials_are_runs_under_one_parent_and_a_failed_one_does_not_end_it(user, first):
+    champions = (file := user.home / "champions/quick/champions.json").read_bytes()
+    result = user.json("sweep", "quick.yaml", "--try", "data.max_length=2,null")
+    failed, best = result["runs"]
+    links = [
+        user.api.get(f"/flow_runs/{it['id']}").json()["parent_task_run_id"] for it in (failed, best)
+    ]
+    [parent] = {user.api.get(f"/task_runs/{link}").json()["flow_run_id"] for link in links}
+
+    assert (result["best"], best["settings"]) == (best["id"], {"data.max_length": None})
+    assert [user.state_of(run) for run in (failed["id"], best["id"], parent)] == [
+        "Failed",
+        "Completed",
+        "Completed",
+    ]
+    assert best["metrics"]["loss"] < result["reference"]["loss"] and file.read_bytes() == champions
+    assert "data.tuning" in user.sft("compare", first["id"], best["id"]).stdout
 
 
 def test_the_same_run_again_does_nothing_and_never_imports_torch(user, first):
@@ -216,6 +244,7 @@ def test_a_deleted_or_damaged_output_is_rebuilt_alone(user, first):
     assert ran(user.json("run", "quick.yaml")) == ["balance", "tokenize"]
 
 
+@pytest.mark.slow
 def test_an_edit_that_keeps_size_and_time_is_noticed_and_a_rename_costs_nothing(user, first):
     data = shutil.copy(user.folder / "graded.jsonl", user.folder / "renamed.jsonl")
     options = ("run", "quick.yaml", "--data", data, "--until", "tokenize")

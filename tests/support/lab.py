@@ -45,7 +45,7 @@ class Lab(ExitStack):
         own = {
             "model": {"name": str(base)},
             "data": {"path": "rows.jsonl"},
-            "train": {"max_steps": 30, "learning_rate": 5e-3},
+            "train": {"max_steps": 60, "learning_rate": 5e-3},
         }
         settings = merge(merge(QUICK, own), settings)
         self.recipe.write_text(json.dumps({"extends": "cot-verify", **settings}))
@@ -104,7 +104,7 @@ def _train(settings, output, execution, rows, weights, **_):
     random = Random(settings.seed)
     for step in range(1, settings.max_steps + 1):
         with closing(TreePath(base)) as path:
-            batch = random.sample(range(len(rows)), 16)
+            batch = random.choices(range(len(rows)), k=16)
             loss = path.summed_loss([each for n in batch for each in rows.sequences(n)]) / 16
             loss.backward()
         optimizer.step()

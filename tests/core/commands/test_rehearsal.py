@@ -50,6 +50,7 @@ def doctor(tmp_path, monkeypatch):
         yield call
 
 
+@pytest.mark.slow
 def test_a_host_is_proved_through_the_real_launcher_and_nothing_is_left(doctor, tmp_path):
     status, found = doctor("--set", "data.max_length=300")
     figures = found["figures"]

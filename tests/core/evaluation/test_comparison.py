@@ -7,6 +7,7 @@ import pytest
 
 from sft_core.base.errors import Failure
 from sft_core.evaluation.gate import warn_of_few_groups
+from sft_core.release.publish import ChampionMoved
 from sft_core.store.champions import champion_folder
 from sft_core.store.gc import collect_garbage
 from sft_core.text.token_rows import TokenRows
@@ -115,6 +116,18 @@ def test_a_rollback_and_gc_during_validation_leave_it_the_restored_champion_to_b
     assert (validation.against, validation.decision.verdict) == (first.id, "promoted")
     collect_garbage(league.home)
     assert not champion_folder(league.home, "mine", withdrawn.id).exists()
+
+
+def test_a_model_is_not_promoted_over_a_champion_that_it_has_not_faced(league):
+    league.night(0.7)
+    prepared = league.prepare()
+    middling, _ = league.validate(prepared, trained := league.train(prepared, 0.8))
+    strong = league.night(0.95).candidate
+    with pytest.raises(ChampionMoved):
+        league.publisher.promote("run", middling)
+
+    assert middling.decision.promoted and league.champions.current.id == strong.id
+    assert league.validate(prepared, trained)[0].decision.verdict == "worse"
 
 
 def test_a_model_that_went_on_from_a_withdrawn_one_is_refused(league):

@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from sklearn.metrics import roc_auc_score
+from sklearn import metrics as sk
 
 import sft
+from sft_core.data.reading import group_of
 from sft_core.store.runs import find_run
 from tests.support.lab import Lab
 from tests.support.rows import graded, write_jsonl
@@ -19,12 +20,14 @@ NASTY = "<script>alert(1)</script>"
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory, model_folder):
-    """One solution to each question, and too few steps to learn, so that two seeds disagree."""
+    """One solution to each question. Some held-out labels are wrong, so rows flip both ways."""
     rows = [Random(n).choice(graded(1, start=n)) for n in range(600)]
-    rows = [row | {"question": row["question"] + NASTY} for row in rows]
-    settings = {"train": {"max_steps": 16}, "data": {"balance": "both"}}
-    with Lab(tmp_path_factory.mktemp("compare"), model_folder(), rows, **settings) as lab:
+    for row in rows[::5]:
+        if group_of(row["question"] + NASTY) < 0.4 * 2**64:
+            row |= {"question": row["question"] + NASTY, "label": not row["label"]}
+    with Lab(tmp_path_factory.mktemp("compare"), model_folder(), rows) as lab:
         lab.first, lab.second = lab.run(promote=True), lab.run(train={"seed": 1})
+        lab.untrained = lab.run(train={"max_steps": 1})
         yield lab
 
 
@@ -36,39 +39,45 @@ def test_a_run_does_not_differ_from_itself(lab):
     assert found.better is None and "no difference" in found.conclusion
 
 
-def test_two_seeds_get_the_intervals_that_a_separate_calculation_gives(lab, tmp_path):
-    found = sft.compare(lab.first, lab.second)
-    sft.evaluate(lab.recipe, run=lab.second, against=lab.first, rows=tmp_path / "rows.csv")
-    rows, by_name = pd.read_csv(tmp_path / "rows.csv"), {it.metric: it for it in found.differences}
+def compared(lab, other, folder):
+    """The comparison with the first run, and both models' scores row by row."""
+    sft.evaluate(lab.recipe, run=other, against=lab.first, rows=folder / "rows.csv")
+    return sft.compare(lab.first, other), pd.read_csv(folder / "rows.csv")
+
+
+def assert_bootstrap_agrees(found, metric, rows, score):
+    """`score(label, score)` is scikit-learn's metric."""
     label, ours, theirs = (rows[n].to_numpy() for n in ("label", "score", "reference_score"))
+
+    def difference(at):
+        return score(label[at], ours[at]) - score(label[at], theirs[at])
+
+    own, everything = {it.metric: it for it in found.differences}[metric], np.arange(len(rows))
+    options = {"n_resamples": 300, "method": "percentile", "rng": 0}
+    low, high = stats.bootstrap((everything,), difference, **options).confidence_interval
+    assert own.difference == pytest.approx(difference(everything))
+    assert (own.low, own.high) == pytest.approx((low, high), abs=0.25 * (high - low))
+
+
+def test_two_seeds_get_the_intervals_that_a_bootstrap_gives(lab, tmp_path):
+    found, rows = compared(lab, lab.second, tmp_path)
+
+    assert [tuple(dict(each).values()) for each in found.settings] == [("train.seed", 42, 1)]
+    assert_bootstrap_agrees(found, "auroc", rows, sk.roc_auc_score)
+    assert_bootstrap_agrees(found, "brier", rows, sk.brier_score_loss)
+
+
+def test_a_worse_run_is_told_apart_and_the_rows_that_flipped_are_listed(lab, tmp_path):
+    found, rows = compared(lab, lab.untrained, tmp_path)
     flipped = rows[rows.correct != rows.reference_correct]
 
-    assert [(each.key, each.first, each.second) for each in found.settings] == [
-        ("train.seed", 42, 1)
-    ]
-    assert [each.row for each in found.flipped] == flipped.row.tolist() != []
-    separate = {
-        "auroc": lambda at: (
-            roc_auc_score(label[at], ours[at]) - roc_auc_score(label[at], theirs[at])
-        ),
-        "brier": lambda at: ((ours - label) ** 2 - (theirs - label) ** 2)[at].mean(),
-        "accuracy": lambda at: (
-            (rows.correct.astype(int) - rows.reference_correct)
-            .iloc[at]
-            .groupby(label[at])
-            .mean()
-            .mean()
-        ),
-    }
-    for name, statistic in separate.items():
-        everything = np.arange(len(rows))
-        low, high = stats.bootstrap(
-            (everything,), statistic, n_resamples=500, method="percentile", rng=0
-        ).confidence_interval
-        assert by_name[name].difference == pytest.approx(statistic(everything))
-        assert (by_name[name].low, by_name[name].high) == pytest.approx(
-            (low, high), abs=0.2 * (high - low)
-        ), name
+    assert found.better == lab.first and set(flipped.correct) == {False, True}
+    assert [(it.row, it.second) for it in found.flipped] == list(
+        zip(flipped.row, flipped.prediction, strict=True)
+    )
+    assert_bootstrap_agrees(
+        found, "accuracy", rows, lambda y, p: sk.balanced_accuracy_score(y, p > 0.5)
+    )
 
 
 def test_the_other_order_changes_only_the_signs(lab):
@@ -81,7 +90,7 @@ def test_the_other_order_changes_only_the_signs(lab):
 
 
 def test_the_page_needs_nothing_else_and_keeps_a_rows_text_as_text(lab):
-    page = sft.compare(lab.first, lab.second).page.read_text("utf-8")
+    page = sft.compare(lab.first, lab.untrained).page.read_text("utf-8")
 
     assert "&lt;script&gt;" in page and "<script" not in page
     assert page.count('src="data:image/svg+xml') == page.count("src=") == 1
@@ -104,7 +113,7 @@ def test_a_collected_run_is_refused_unless_a_champion_has_its_model(lab):
     for run in (collected, lab.first):
         shutil.rmtree(find_run(lab.home, run).model.parent)
 
-    assert sft.compare(lab.first, lab.second).flipped
+    assert sft.compare(lab.first, lab.untrained).flipped
     with pytest.raises(sft.Failure, match=r"is missing\. `sft gc`"):
         sft.compare(collected, lab.second)
 

@@ -26,7 +26,7 @@ from sft_core.store.sweeps import SweepRecord
 from tests.support.lab import Lab
 from tests.support.rows import graded, write_jsonl
 
-RATES = {"train.learning_rate": [1e-7, 1e-6, 5e-3, 6e-3]}
+RATES = {"train.learning_rate": [1e-7, 1e-6, 5e-3, 1e-2]}
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def test_gc_keeps_all_the_trials_of_a_recent_sweep_and_not_of_an_old_one(lab):
     oldest = find_run(lab.home, runs[0]).model.parent
     for days, is_kept in ((1, True), (31, False)):
         started = datetime.now(UTC) - timedelta(days=days)
-        record = {"track": "mine-tuning", "flow_run": "", "keep": KeepSettings()}
+        record = {"track": "mine+tuning", "flow_run": "", "keep": KeepSettings()}
         SweepRecord(id="a", started=started, runs=runs, **record).store(lab.home)
         assert (
             oldest not in [it.path for it in collect_garbage(lab.home, dry_run=True)]
@@ -90,12 +90,12 @@ def test_gc_keeps_all_the_trials_of_a_recent_sweep_and_not_of_an_old_one(lab):
 
 
 def test_a_failed_trial_is_listed_and_the_others_are_ranked(lab):
-    result = swept(lab, {"data.max_rows": [1, None]})
+    result = swept(lab, {"data.where": [{"label": True}, {}]})
 
     assert "one class" in result.runs[0].error and result.runs[0].metrics == {}
     assert result.best == result.runs[1].id
     with pytest.raises(sft.BadInput, match="Every trial failed"):
-        swept(lab, {"data.max_rows": [1]})
+        swept(lab, {"data.where": [{"label": True}]})
 
 
 def test_trials_with_other_splits_are_ranked_on_rows_that_no_gate_uses(lab):

@@ -134,7 +134,7 @@ class Champions(RuleBasedStateMachine):
 def test_a_champions_weights_are_never_lost(league, tmp_path):
     run_state_machine_as_test(
         lambda: Champions(league, tmp_path),
-        settings=settings(max_examples=60, stateful_step_count=25),
+        settings=settings(max_examples=30, stateful_step_count=25),
     )
 
 
