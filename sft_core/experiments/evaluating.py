@@ -96,13 +96,11 @@ def evaluate(request: Request, asked: Question) -> Evaluation:
 
 
 def _on_source(home: Home, do: Do, request: Request, on: str, asked: Question) -> Evaluation:
-    request = on_source.with_placeholder(request, on)
-    request, name = on_source.with_set(request, resolve_in(home, request).recipe, on, asked.split)
-    resolved = resolve_in(home, request)
+    resolved = resolve_in(home, on_source.with_set(request, on))
     recipe, models = resolved.recipe, _models(home, do, resolved, asked)
     if not asked.by:  # The recipe's own slices are of columns of the training data.
         recipe = recipe.but(validation=recipe.validation.but(slice_by=()))
-    rows = on_source.read_set(recipe, name, asked.by, do)
+    rows = on_source.read_set(recipe, on, asked.split, asked.by, do)
     return _measure(Evaluator(home, recipe, do), resolved.track, rows, models, asked)
 
 

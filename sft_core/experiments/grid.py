@@ -14,6 +14,7 @@ from sft_core.base.private_urls import concealed
 from sft_core.config.layers import merge, nest, value_at
 from sft_core.config.recipe import Request, Resolved, parse_assignments
 from sft_core.config.setting_changes import dotted
+from sft_core.evaluation.report.follow_ups import named_options
 from sft_core.pipeline import preflight
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.store import Home
@@ -88,15 +89,12 @@ def trials_of(home: Home, request: Request, tries: Tries) -> list[Trial]:
 
 def command_to_train(home: Home, request: Request, trial: Trial) -> str:
     """The `sft run` that trains with the trial's settings on all the rows, and faces the gate."""
-    settings = dict(dotted(_with(request, trial.settings).overrides or {}))
+    request = _with(request, trial.settings)
+    settings = dict(dotted(request.overrides or {}))
     settings.pop(_TUNING, None)
     if resolve_in(home, _with(request.but(overrides=None), settings)).recipe.data.tuning:
         settings[_TUNING] = None
-    words = ["sft", "run", request.recipe, *(["--demo"] if request.demo else [])]
-    for name in ("model", "data", "repo_id"):
-        values = getattr(request, name) or []
-        for value in [values] if isinstance(values, str) else values:
-            words += [f"--{name.replace('_', '-')}", value]
+    words = ["sft", "run", *named_options(request.model_dump())]
     return shlex.join([*words, *(w for each in _assignments(settings) for w in ("--set", each))])
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sft_core.base.errors import BadInput
-from sft_core.config.layers import merge, nest, value_at
+from sft_core.config.layers import merge
 from sft_core.config.recipe import Request
 from sft_core.config.settings import Recipe
 from sft_core.data.columns import COLUMNS
@@ -17,7 +17,6 @@ from sft_core.pipeline.rejections import warn_of_rejections
 from sft_core.store import Do, Output
 
 _NAME = "on"
-_MAX_ROWS = ("validation", "max_rows")
 
 
 class Rows(NamedTuple):
@@ -27,28 +26,23 @@ class Rows(NamedTuple):
     set_aside: int = 0
 
 
-def with_set(
-    request: Request, recipe: Recipe, on: str, split: str | None = None
-) -> tuple[Request, str]:
-    """The request with `on` among its named sets, and that set's name. `on` may be the name of one
-    of the recipe's own. All its rows are scored, unless the request itself sets a limit."""
-    named = recipe.validation.sets.get(on)
-    name, path = (on, list(named.path)) if named else (_NAME, [on])
-    own = {"path": path, "split": split} if split else {"path": path}
-    overrides = merge(nest(_MAX_ROWS, None), request.overrides or {})
-    return request.but(overrides=merge(overrides, nest(("validation", "sets", name), own))), name
+def with_set(request: Request, on: str) -> Request:
+    """The request with `on` as the path of a named set, all of whose rows are scored unless the
+    request itself sets a limit."""
+    overrides = merge({"validation": {"max_rows": None}}, request.overrides or {})
+    own = {"validation": {"sets": {_NAME: {"path": on}}}}
+    return request.but(overrides=merge(overrides, own))
 
 
-def with_placeholder(request: Request, on: str) -> Request:
-    """Lets the request resolve if it has settings for the set `on`, which has no path yet."""
-    if value_at(request.overrides, keys := ("validation", "sets", _NAME)) is None:
-        return request
-    return request.but(overrides=merge(request.overrides or {}, nest(keys, {"path": on})))
-
-
-def read_set(recipe: Recipe, name: str, kept_columns: tuple[str, ...], do: Do) -> Rows:
-    source = pin_set(recipe, name).but(kept_columns=kept_columns)
-    source, read = _read(source, recipe.validation.sets[name].columns is None, do)
+def read_set(
+    recipe: Recipe, on: str, split: str | None, kept_columns: tuple[str, ...], do: Do
+) -> Rows:
+    """`recipe` has been through `with_set`. `on` may also be the name of a set of its own."""
+    name = on if on in recipe.validation.sets else _NAME
+    settings = recipe.validation.sets[name]
+    settings = settings.but(split=split or settings.split)
+    source = pin_set(recipe, name, settings).but(kept_columns=kept_columns)
+    source, read = _read(source, settings.columns is None, do)
     check_rejected([read], recipe.data.max_rejected)
     warn_of_rejections(read)
     distinct = do(named_set_work(source, read.part("rows")))

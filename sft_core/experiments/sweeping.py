@@ -21,7 +21,7 @@ from sft_core.pipeline.plan import Planner
 from sft_core.store import Home, Work
 from sft_core.store.gc import without_gc
 from sft_core.store.runs import REPORT, all_runs, read_run
-from sft_core.store.sweeps import sweep_file
+from sft_core.store.sweeps import SweepRecord, sweep_file
 from sft_core.training.memory_plan import forecast_for, longest_allowed
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,9 @@ class Sweep:
     def finished(self) -> dict[int, str]:
         """By trial, an earlier run that has the model which its settings and data would give."""
         runs = [run for run in all_runs(self.home) if run.is_tuning and run.state == "completed"]
-        by_model = {(identity_of(run.settings or {}), run.model): run for run in runs[::-1]}
+        earlier = SweepRecord.at(sweep_file(self.home, self.id))
+        runs.sort(key=lambda run: (bool(earlier and run.id in earlier.runs), run.started))
+        by_model = {(identity_of(run.settings or {}), run.model): run for run in runs}
         found = {}
         for trial in self.trials if runs else ():
             trained = Planner(self.home, trial.resolved, self.pins_of(trial))["train"]

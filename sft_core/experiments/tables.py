@@ -15,7 +15,13 @@ _LONGEST_VALUE = 300
 
 def difference_table(found: Iterable[Difference], reference: str, model: str) -> Table:
     rows = [
-        (UserText(it.metric), number(it.reference), number(it.value), it.in_words) for it in found
+        (
+            UserText(it.metric) if "." in it.metric else it.metric,
+            number(it.reference),
+            number(it.value),
+            it.in_words,
+        )
+        for it in found
     ]
     return Table("Metrics", ("Metric", reference, model, "Difference (95% interval)"), rows)
 

@@ -147,9 +147,8 @@ def pin_all(home: Home, resolved: Resolved) -> Pins:
     )
 
 
-def pin_set(recipe: Recipe, name: str) -> Source:
+def pin_set(recipe: Recipe, name: str, settings: ScoredSource) -> Source:
     """One of `validation.sets` alone, which needs neither the training data nor the model."""
-    settings = recipe.validation.sets[name]
     pins = _pin_source(recipe, f"validation.sets.{name}", settings)
     return _source(recipe, f"sets.{name}", settings, pins)
 

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sft_core.store.runs import RunRecord
@@ -27,14 +27,19 @@ def follow_ups(record: "RunRecord") -> dict[str, str]:
     return commands
 
 
-def _recipe_and_options(record: "RunRecord") -> str:
-    """Only the options that decide the run's track, and where its champion is published."""
-    request = record.request
+def named_options(request: dict[str, Any]) -> list[str]:
+    """A request as the words of a command, but for its overrides."""
     words = [request["recipe"], *(["--demo"] if request["demo"] else [])]
     for name in ("model", "data", "repo_id"):
         values = request[name] or []
         for value in [values] if isinstance(values, str) else values:
             words += [f"--{name.replace('_', '-')}", value]
+    return words
+
+
+def _recipe_and_options(record: "RunRecord") -> str:
+    """Only the options that decide the run's track, and where its champion is published."""
+    request, words = record.request, named_options(record.request)
     for name, value in (request["overrides"] or {}).items():
         if name in ("name", "model", "data", "publish"):
             words += ["--set", f"{name}={json.dumps(value, ensure_ascii=False)}"]

@@ -124,6 +124,14 @@ def test_a_file_may_have_the_recipes_columns_the_standard_ones_or_its_own(lab, t
     assert all(each == found[0] for each in found)
 
 
+def test_a_folders_split_can_be_named(lab, tmp_path):
+    for split, questions in (("train", 3), ("test", 2)):
+        write_jsonl(tmp_path / f"{split}.jsonl", graded(questions, start=700))
+    found = sft.evaluate(lab.recipe, on=tmp_path, split="test")
+
+    assert (found.files, found.rows) == ((str(tmp_path / "test.jsonl"),), 4)
+
+
 def test_the_recipes_limit_on_rows_is_not_for_a_named_file(lab):
     (short := lab.folder / "short.yaml").write_text(
         "{extends: mine.yaml, name: mine, validation: {max_rows: 10}}"
