@@ -8,7 +8,7 @@ from sft_core.base.errors import excerpt
 
 def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, Any, Any]]:
     """Each dotted key that differs, with its value before and after."""
-    before, after = dict(dotted(old)), dict(dotted(new))
+    before, after = dict(_flat(old)), dict(_flat(new))
     keys = sorted(before.keys() | after.keys())
     return [(k, before.get(k), after.get(k)) for k in keys if before.get(k) != after.get(k)]
 
@@ -23,9 +23,9 @@ def in_words(key: str, old: Any, new: Any) -> str:
     return f"{key} changed from {excerpt(old, 40)} to {excerpt(new, 40)}"
 
 
-def dotted(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in settings.items():
         if isinstance(value, dict):
-            yield from dotted(value, f"{prefix}{name}.")
+            yield from _flat(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value

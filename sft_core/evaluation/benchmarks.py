@@ -1,20 +1,29 @@
 """The metrics of `validation.benchmarks`, from the results of a model and of its reference."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 
 import numpy as np
 import pandas as pd
 
 from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.paired import Difference
-from sft_core.inference.benchmarking import Measure, Results
+from sft_core.inference.benchmarking import Measure, Results, TaskPin
 from sft_core.store.runs import Metrics
 
 BENCHMARKS = "benchmarks"
-ENDINGS = ("", "_low", "_high", "_gain", "_gain_low", "_gain_high")
-"""Each of the harness's metrics gives ours of these names."""
 
 Pairs = Mapping[str, tuple[Results, Results]]
+
+
+def benchmark_names(pins: Mapping[str, TaskPin]) -> Iterator[str]:
+    """The metrics that these tasks will give."""
+    for benchmark, pin in pins.items():
+        for name, is_mean in pin.metrics.items():
+            for figure, bound in product(
+                ("", "_gain"), ("", "_low", "_high") if is_mean else ("",)
+            ):
+                yield f"{BENCHMARKS}.{benchmark}.{name}{figure}{bound}"
 
 
 def benchmark_metrics(pairs: Pairs) -> tuple[Metrics, Metrics]:

@@ -1,14 +1,15 @@
 """`gate.min` and `gate.max`. A misspelt metric is caught before the training, not after it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Literal
 
 from sft_core.base.errors import BadInput, did_you_mean
 from sft_core.config.settings import GateSettings, Recipe
 from sft_core.evaluation import pass_rates
-from sft_core.evaluation.benchmarks import BENCHMARKS, ENDINGS
+from sft_core.evaluation.benchmarks import BENCHMARKS, benchmark_names
 from sft_core.evaluation.metrics import FOR_ALL_ROWS, FOR_LABELLED_ROWS, PLAIN
+from sft_core.inference.benchmarking import TaskPin
 from sft_core.store.runs import Limit, Metrics
 
 REASONING = "reasoning"
@@ -42,10 +43,8 @@ def check_names(recipe: Recipe, labelled: bool = True, plain: bool = True) -> No
                 )
 
 
-def check_benchmark_names(gate: GateSettings, metrics: Mapping[str, Sequence[str]]) -> None:
-    """`metrics` has the harness's names for those of each benchmark."""
-    names = [f"{BENCHMARKS}.{task}.{name}" for task, each in metrics.items() for name in each]
-    known = [name + ending for name in names for ending in ENDINGS]
+def check_benchmark_names(gate: GateSettings, pins: Mapping[str, TaskPin]) -> None:
+    known = list(benchmark_names(pins))
     for kind, limits in (("min", gate.min), ("max", gate.max)):
         for name in limits:
             if name.startswith(f"{BENCHMARKS}.") and name not in known:

@@ -78,10 +78,10 @@ def measured(scores: pd.DataFrame) -> Metrics:
 def differences(ours: pd.DataFrame, theirs: pd.DataFrame, prefix: str = "") -> list[Difference]:
     """The gate's metric has the gate's interval, and every other has a jackknife's."""
     own, other = measured(ours), measured(theirs)
-    found = {name: own[name] - other[name] for name in own if name in other and not is_bound(name)}
+    found = {name: own[name] - other[name] for name in own if name in other and not _is_bound(name)}
     if _is_one_model(ours, theirs):
         intervals = dict.fromkeys(found, (0.0, 0.0))
-    elif judged_rows_of(ours).group.nunique() < 2:
+    elif _judged(ours).group.nunique() < 2:
         intervals = {}
     else:
         intervals = dict(_jackknife(ours, theirs, found))
@@ -90,12 +90,13 @@ def differences(ours: pd.DataFrame, theirs: pd.DataFrame, prefix: str = "") -> l
     return [Difference.of(prefix + n, own[n], other[n], intervals.get(n)) for n in found]
 
 
-def is_bound(name: str) -> bool:
+def _is_bound(name: str) -> bool:
     """Whether the metric is one end of another's interval."""
     return name.endswith(("_low", "_high"))
 
 
-def judged_rows_of(table: pd.DataFrame) -> pd.DataFrame:
+def _judged(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows that the gate judges on. Pass rates have no labels to choose by."""
     return table if PASS_RATE in table else judged_rows(table)
 
 
@@ -107,7 +108,7 @@ def _is_one_model(ours: pd.DataFrame, theirs: pd.DataFrame) -> bool:
 def _gates_interval(
     ours: pd.DataFrame, theirs: pd.DataFrame, reference: float
 ) -> tuple[float, float]:
-    estimate = gain(judged_rows_of(ours), judged_rows_of(theirs))
+    estimate = gain(_judged(ours), _judged(theirs))
     low, high = estimate.lower(_ONE_SIDE), estimate.upper(_ONE_SIDE)
     if gate_metric(ours) == "loss_per_byte":  # Its gain is a fall, as a share of the reference's.
         return -high * reference, -low * reference

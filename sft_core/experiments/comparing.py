@@ -17,7 +17,13 @@ from sft_core.evaluation.metrics import is_labelled
 from sft_core.evaluation.metrics.accuracy import correct, picks
 from sft_core.evaluation.paired import Difference, gate_metric
 from sft_core.evaluation.rereading import trained_on
-from sft_core.experiments.replay import Replay, changes, environment_changes, replay_of
+from sft_core.experiments.replay import (
+    Replay,
+    changes,
+    common_scoring,
+    environment_changes,
+    replay_of,
+)
 from sft_core.experiments.results import Flip, RunComparison
 from sft_core.loaded.locating import model_of_run
 from sft_core.pipeline.direct_run import DirectRun
@@ -71,7 +77,8 @@ def _on_rows_of_either(
     for run in sorted(runs, key=lambda it: (not it.record.is_tuning, it.record.started))[::-1]:
         try:
             suite = _suite(home, do, run)
-            return run, suite, _assess(home, do, run, suite, models)
+            evaluator = Evaluator(home, common_scoring(run.resolved.recipe, runs), do)
+            return run, suite, _assess(evaluator, run.resolved.champions_track, suite, models)
         except BadInput as error:
             errors.append(error)
         except AllSeen:
@@ -94,13 +101,10 @@ def _suite(home: Home, do: Do, run: Replay) -> Suite:
     return suite.held_out_only() if run.record.is_tuning else replace(suite, problems=None)
 
 
-def _assess(home: Home, do: Do, run: Replay, suite: Suite, models: list[Model]) -> Assessment:
+def _assess(evaluator: Evaluator, track: str, suite: Suite, models: list[Model]) -> Assessment:
     """Unlike in validation, a named set loses the rows that were trained on."""
-    history = read_champions(home, run.resolved.champions_track).history
-    evaluator, earlier = (
-        Evaluator(home, run.resolved.recipe, do),
-        [it.recipe.data for it in history],
-    )
+    history, do = read_champions(evaluator.home, track).history, evaluator.do
+    earlier = [each.recipe.data for each in history]
     found = assess(evaluator, suite, models[1], {"other model": models[0]}, history)
     pairs = {HELD_OUT: found.pairs[HELD_OUT]}
     for name, table in suite.sets.items():

@@ -81,6 +81,8 @@ def evaluate(request: Request, asked: Question) -> Evaluation:
         raise BadInput("--run and --base each name the model to score. Give one of them.")
     if asked.split and not asked.on:
         raise BadInput("--split chooses among the splits of --on, which is missing.")
+    if not all(asked.by):
+        raise BadInput("--by takes the name of a column.")
     if asked.by:
         slicing = {"validation": {"slice_by": list(asked.by)}}
         request = request.but(overrides=merge(request.overrides or {}, slicing))
@@ -97,6 +99,8 @@ def evaluate(request: Request, asked: Question) -> Evaluation:
 
 def _on_source(home: Home, do: Do, request: Request, on: str, asked: Question) -> Evaluation:
     resolved = resolve_in(home, on_source.with_set(request, on))
+    if asked.rows:
+        check_destination(asked.rows, resolved.recipe)
     recipe, models = resolved.recipe, _models(home, do, resolved, asked)
     if not asked.by:  # The recipe's own slices are of columns of the training data.
         recipe = recipe.but(validation=recipe.validation.but(slice_by=()))
@@ -105,14 +109,17 @@ def _on_source(home: Home, do: Do, request: Request, on: str, asked: Question) -
 
 
 def _on_held_out(home: Home, do: Do, resolved: Resolved, asked: Question) -> Evaluation:
-    models = _models(home, do, resolved, asked)
+    if asked.rows:
+        check_destination(asked.rows, resolved.recipe)
+    models, is_the_gates = _models(home, do, resolved, asked), not (asked.against or asked.base)
+    if not is_the_gates:
+        alone = resolved.recipe.validation.but(sets={}, reasoning=None, benchmarks={})
+        resolved = resolved.but(recipe=resolved.recipe.but(validation=alone))
     steps = DirectRun(home, resolved, do, pin=pins.pin_all(home, resolved).but(start=None))
     evaluator, suite = Evaluator(home, resolved.recipe, do), steps["grade"].suite(steps["balance"])
-    if asked.against or asked.base:
+    if not is_the_gates:
         rows = Rows(suite.held_out, suite.columns)
         return _measure(evaluator, resolved.track, rows, models, asked.but(unseen=True))
-    if asked.rows:
-        check_destination(asked.rows, suite.held_out, resolved.recipe.data.locations)
     [model] = models.values()
     found, decision = _as_the_gate_would(evaluator, suite, resolved.track, model, asked.run)
     ours, theirs = (each.assign(trained_on=False) for each in found.pairs[HELD_OUT])
@@ -174,8 +181,6 @@ def _measure(
     evaluator: Evaluator, track: str, rows: Rows, models: dict[str, Model], asked: Question
 ) -> Evaluation:
     recipe, table = evaluator.recipe, rows.table
-    if asked.rows:
-        check_destination(asked.rows, table, recipe.data.locations)
     scores = _scores(evaluator, track, rows, models)
     keys = pd.read_parquet(table.rows.path, columns=["source", "copies"])
     unread = "too long or unreadable" + ", or past validation.max_rows" * bool(
@@ -183,7 +188,8 @@ def _measure(
     )
     left_out = {
         "set aside": rows.set_aside,
-        "repeats": int(keys.copies.sum()) - len(keys),
+        "repeats": int(keys.copies.sum()) - len(keys) - rows.conflicts,
+        "repeats with another label": rows.conflicts,
         unread: len(keys) - len(scores[0]),
     }
     if asked.unseen:

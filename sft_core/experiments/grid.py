@@ -3,7 +3,7 @@
 import json
 import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -13,7 +13,6 @@ from sft_core.base.frozen import Frozen
 from sft_core.base.private_urls import concealed
 from sft_core.config.layers import merge, nest, value_at
 from sft_core.config.recipe import Request, Resolved, parse_assignments
-from sft_core.config.setting_changes import dotted
 from sft_core.evaluation.report.follow_ups import named_options
 from sft_core.pipeline import preflight
 from sft_core.pipeline.resolving import resolve_in
@@ -90,7 +89,7 @@ def trials_of(home: Home, request: Request, tries: Tries) -> list[Trial]:
 def command_to_train(home: Home, request: Request, trial: Trial) -> str:
     """The `sft run` that trains with the trial's settings on all the rows, and faces the gate."""
     request = _with(request, trial.settings)
-    settings = dict(dotted(request.overrides or {}))
+    settings = dict(_dotted(request.overrides or {}))
     settings.pop(_TUNING, None)
     if resolve_in(home, _with(request.but(overrides=None), settings)).recipe.data.tuning:
         settings[_TUNING] = None
@@ -127,6 +126,15 @@ def _with(request: Request, settings: Mapping[str, Any]) -> Request:
         overrides = merge(overrides, nest(key.split("."), value))
     options = {"model.name": "model", "data.path": "data"}
     return request.but(overrides=overrides, **{options[k]: None for k in options if k in settings})
+
+
+def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A mapping stays whole if `--set` could not spell one of its keys, such as `meta.kind`."""
+    for name, value in settings.items():
+        if value and isinstance(value, dict) and all(str(key).isidentifier() for key in value):
+            yield from _dotted(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def _assignments(settings: Mapping[str, Any]) -> list[str]:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import pandas as pd
+
 from sft_core.base.errors import BadInput
 from sft_core.config.layers import merge
 from sft_core.config.recipe import Request
@@ -11,7 +13,7 @@ from sft_core.data.columns import COLUMNS
 from sft_core.data.download import download_work, named_set_work
 from sft_core.data.ledger import check_rejected, file_names
 from sft_core.data.source import Source, Table
-from sft_core.data.tables import HOLDOUT
+from sft_core.data.tables import HOLDOUT, count_rows
 from sft_core.pipeline.pins import pin_set
 from sft_core.pipeline.rejections import warn_of_rejections
 from sft_core.store import Do, Output
@@ -24,6 +26,8 @@ class Rows(NamedTuple):
     columns: Path
     """Their values in the columns to slice by."""
     set_aside: int = 0
+    conflicts: int = 0
+    """Rows that repeat an earlier one but for their label. The first label counts."""
 
 
 def with_set(request: Request, on: str) -> Request:
@@ -47,7 +51,10 @@ def read_set(
     warn_of_rejections(read)
     distinct = do(named_set_work(source, read.part("rows")))
     table = Table(source=source, rows=distinct.part(HOLDOUT), files=file_names(read))
-    return Rows(table, read.folder / COLUMNS, read.figures.get("rejected", 0))
+    side = source.side_to_score(has_holdout=count_rows(read.folder / HOLDOUT) > 0)
+    keys = pd.read_parquet(read.folder / f"rows/{side}.parquet", columns=["id", "label"])
+    conflicts = int((keys.label != keys.groupby("id").label.transform("first")).sum())
+    return Rows(table, read.folder / COLUMNS, read.figures.get("rejected", 0), conflicts)
 
 
 def _read(source: Source, has_recipes_columns: bool, do: Do) -> tuple[Source, Output]:

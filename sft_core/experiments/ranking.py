@@ -12,11 +12,13 @@ from sft_core.data.balance import GATE_HASHES
 from sft_core.evaluation.assessment import assess, base_of
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.paired import gain
-from sft_core.experiments.replay import Replay
+from sft_core.experiments.replay import Replay, common_scoring
 from sft_core.loaded.locating import model_of_run
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.store import Do, Home
 from sft_core.store.champions import read_champions
+from sft_core.store.models import Model
+from sft_core.store.runs import Against
 
 _RISK = 0.05
 
@@ -25,8 +27,8 @@ class TrialScores(NamedTuple):
     """All on the same rows, in the same order."""
 
     trials: dict[str, pd.DataFrame]
-    base: pd.DataFrame
-    """Those of the first trial's base model."""
+    bases: dict[str, pd.DataFrame]
+    """Those of each trial's base model."""
 
 
 def scores_of(home: Home, do: Do, runs: Sequence[Replay]) -> TrialScores:
@@ -34,16 +36,16 @@ def scores_of(home: Home, do: Do, runs: Sequence[Replay]) -> TrialScores:
     data, each has done that itself, and no model is loaded."""
     steps = [DirectRun(home, it.resolved, do, until="balance", pin=it.pins) for it in runs]
     suite = steps[0]["grade"].suite(steps[0]["balance"]).held_out_only()
-    evaluator = Evaluator(home, runs[0].resolved.recipe, do)
+    evaluator = Evaluator(home, common_scoring(runs[0].resolved.recipe, runs), do)
     history = read_champions(home, runs[0].resolved.champions_track).history
-    tables, bases = {}, []
+    tables, bases = {}, {}
     for run in runs:
         model = model_of_run(home, run.record, do)
-        references = {"base model": base_of(evaluator, suite, model)}
-        ours, theirs = assess(evaluator, suite, model, references, history).judged  # type: ignore[arg-type]
-        tables[run.record.id] = ours
-        bases.append(theirs["base model"])
-    first = bases[0].loc[reduce(pd.Index.intersection, (each.index for each in tables.values()))]
+        base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
+        ours, theirs = assess(evaluator, suite, model, base, history).judged
+        tables[run.record.id], bases[run.record.id] = ours, theirs["base model"]
+    common = reduce(pd.Index.intersection, (each.index for each in tables.values()))
+    first = tables[runs[0].record.id].loc[common]
     # With another split, a tuning row of the first trial may be one of another trial's gate.
     gates = np.concatenate([np.load(it["balance"].folder / "rows" / GATE_HASHES) for it in steps])
     first = first[~first.index.isin(gates) & ~first.group.isin(gates)]
@@ -52,7 +54,7 @@ def scores_of(home: Home, do: Do, runs: Sequence[Replay]) -> TrialScores:
             "The trials cannot be compared: of the first one's tuning groups, too few are unused "
             "by all the others. Try settings that leave the split as it is."
         )
-    return TrialScores({run: table.loc[first.index] for run, table in tables.items()}, first)
+    return TrialScores(*({run: it[run].loc[first.index] for run in it} for it in (tables, bases)))
 
 
 def best_of(scores: Mapping[str, pd.DataFrame]) -> str:
@@ -68,8 +70,11 @@ def best_of(scores: Mapping[str, pd.DataFrame]) -> str:
 
 
 def tied_with(best: str, scores: Mapping[str, pd.DataFrame]) -> list[str]:
-    """The trials that the paired test cannot tell from the best. As the best was picked from all
-    of them, the risk is shared out among the comparisons, by Bonferroni's rule."""
+    """The trials that the paired test cannot tell from the best."""
     others = [run for run in scores if run != best]
-    confidence = 1 - _RISK / max(len(others), 1)
-    return [run for run in others if gain(scores[best], scores[run]).lower(confidence) <= 0]
+    return [run for run in others if not beats(scores[best], scores[run], len(others))]
+
+
+def beats(best: pd.DataFrame, other: pd.DataFrame, comparisons: int) -> bool:
+    """As the best was picked from several, the risk is shared out, by Bonferroni's rule."""
+    return gain(best, other).lower(1 - _RISK / comparisons) > 0

@@ -1,14 +1,17 @@
 """A past run's own settings and pinned data, from which its steps can be done again."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from sft_core.base.errors import BadInput, Failure, file_listing
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import moved
 from sft_core.config.recipe import Resolved, start_folder
 from sft_core.config.setting_changes import changed_keys
+from sft_core.config.settings import Recipe
+from sft_core.config.settings.data import TooLong, TrainOn
 from sft_core.data.pinning import Pin, fetch
 from sft_core.pipeline.pins import PINS, Pins
 from sft_core.store import Figures, Home, Output
@@ -85,6 +88,18 @@ def replay_of(home: Home, run: str) -> Replay:
     recipe, demo = StoredRecipe(settings).settings(), record.request.get("demo", False)
     resolved = Resolved(recipe=recipe, demo=demo, track=record.line or record.recipe)
     return Replay(record, resolved, pins)
+
+
+def common_scoring(recipe: Recipe, runs: Sequence[Replay]) -> Recipe:
+    """The recipe, but scoring only the tokens that all these runs would score. A loss on more
+    would favour the run that was trained on them."""
+    sections = [run.resolved.recipe.data for run in runs]
+    data = recipe.data.but(
+        train_on=max((each.train_on for each in sections), key=get_args(TrainOn).index),
+        max_length=min(filter(None, (each.max_length for each in sections)), default=None),
+        too_long=min((each.too_long for each in sections), key=get_args(TooLong).index),
+    )
+    return recipe.but(data=data)
 
 
 def training_environment(figures: Figures, otherwise: dict[str, str]) -> dict[str, str]:

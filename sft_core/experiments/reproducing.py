@@ -29,6 +29,7 @@ from sft_core.store.gc import without_gc
 from sft_core.store.models import WEIGHT_FILES
 from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys
+from sft_core.text.tokenize import check_tokenized
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +126,10 @@ def _train(home: Home, scratch: Home, again: Replay, then: KeyParts) -> Output:
         if work.step == "train":
             _check_start(again, work, then)
         log.info("Reproducing run %s: %s", again.name, work.step)
-        return work.do(scratch)
+        output = work.do(scratch)
+        if work.step == "tokenize":
+            check_tokenized(output.figures)
+        return output
 
     return DirectRun(home, again.resolved, do, until="train", pin=again.pins)["train"]
 

@@ -60,7 +60,7 @@ class SweepResult(Frozen):
     metric: str
     groups: int
     reference: Metrics
-    """The base model's."""
+    """Those of the best trial's base model."""
     beats_base: bool
     """Whether the best trial is clearly better than the base model."""
     command: str

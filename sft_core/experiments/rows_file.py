@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,6 +11,7 @@ import pandas as pd
 
 from sft_core.base.errors import BadInput
 from sft_core.base.locations import write_atomically
+from sft_core.config.settings import Recipe
 from sft_core.data.pinning import list_files
 from sft_core.data.reading import FileRows
 from sft_core.data.source import Table
@@ -18,15 +20,27 @@ from sft_core.evaluation.metrics.calibration import probabilities
 _ENDINGS = (".jsonl", ".csv")
 
 
-def check_destination(file: Path, table: Table, inputs: tuple[str, ...]) -> None:
-    """Called before any scoring. `inputs` are the paths of the recipe's own data."""
+def check_destination(file: Path, recipe: Recipe) -> None:
+    """Called before any scoring. The rows file would pass for data, so it must not lie among it."""
     if file.suffix.lower() not in _ENDINGS:
         raise BadInput(f"--rows writes JSON lines or CSV, so {file} should end in .jsonl or .csv.")
     if not file.parent.is_dir() or file.is_dir():
         raise BadInput(f"--rows: there is no folder {file.parent} to write {file.name} in.")
-    for location in (*table.files, *inputs):
-        if location.startswith("/") and file.resolve().is_relative_to(Path(location).resolve()):
+    for location in _locations(recipe):
+        place, own = Path(location).resolve(), file.resolve()
+        if location.startswith("/") and (
+            own.is_relative_to(place) or fnmatch(str(own), str(place))
+        ):
             raise BadInput(f"--rows: {file} is where data is read from. Name another file.")
+
+
+def _locations(recipe: Recipe) -> Iterator[str]:
+    data, validation = recipe.data, recipe.validation
+    yield from data.locations
+    for splits in (data.splits, *(each.splits for each in data.sources.values())):
+        yield from filter(None, (splits.train, splits.validation))
+    for scored in filter(None, (*validation.sets.values(), validation.reasoning)):
+        yield from scored.path
 
 
 def write_rows(file: Path, table: Table, scores: Mapping[str, pd.DataFrame]) -> None:
@@ -34,7 +48,7 @@ def write_rows(file: Path, table: Table, scores: Mapping[str, pd.DataFrame]) -> 
     first = next(iter(scores.values()))
     keys = pd.read_parquet(table.rows.path, columns=["id", "source", "row", "copies"])
     keys = keys[keys.id.isin(first.index)]
-    by_place = {(source, row): (key, copies) for key, source, row, copies in _tuples(keys)}
+    by_place = {(it.source, it.row): (it.id, it.copies) for it in keys.itertuples()}
     by_id = {prefix: each.to_dict("index") for prefix, each in scores.items()}
     rows = []
     for source, number, record in _records(table):
@@ -46,12 +60,13 @@ def write_rows(file: Path, table: Table, scores: Mapping[str, pd.DataFrame]) -> 
             row |= {"label": own["label"]} if own["label"] >= 0 else {}
             for prefix, each in by_id.items():
                 row |= {prefix + name: value for name, value in _scored(each[key]).items()}
-            rows.append(row | {_free(name, row): value for name, value in record.items()})
-    write_atomically(file, _as_text(rows, file).encode(errors="backslashreplace").decode())
-
-
-def _tuples(table: pd.DataFrame) -> Iterator[tuple[int, ...]]:
-    return table.itertuples(index=False, name=None)
+            for name, value in record.items():
+                row[_free(name, row, record)] = value
+            rows.append(row)
+    try:
+        write_atomically(file, _as_text(rows, file).encode(errors="backslashreplace").decode())
+    except OSError as error:
+        raise BadInput(f"--rows: {file} cannot be written: {error.strerror}.") from None
 
 
 def _scored(scores: dict[str, Any]) -> dict[str, Any]:
@@ -63,8 +78,11 @@ def _scored(scores: dict[str, Any]) -> dict[str, Any]:
     return found | {name: scores[name] for name in ("loss", "tokens", "trained_on")}
 
 
-def _free(name: str, taken: dict[str, Any]) -> str:
-    return f"source_{name}" if name in taken else name
+def _free(column: str, row: dict[str, Any], record: dict[str, Any]) -> str:
+    name = column
+    while name in row or (name != column and name in record):
+        name = f"source_{name}"
+    return name
 
 
 def _records(table: Table) -> Iterator[tuple[int, int, dict[str, Any]]]:
@@ -85,7 +103,8 @@ def _records(table: Table) -> Iterator[tuple[int, int, dict[str, Any]]]:
 
 def _as_text(rows: list[dict[str, Any]], file: Path) -> str:
     def as_json(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False, default=str)
+        without_nan = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+        return json.dumps(without_nan, ensure_ascii=False)
 
     if file.suffix.lower() == ".jsonl":
         return "".join(as_json(row) + "\n" for row in rows)

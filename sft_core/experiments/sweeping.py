@@ -8,9 +8,9 @@ from sft_core.base.digests import digest_of
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.locations import write_atomically
 from sft_core.config.recipe import Request
-from sft_core.evaluation.paired import gain, gate_metric, measured
+from sft_core.evaluation.paired import gate_metric, measured
 from sft_core.experiments.grid import Trial, Tries, command_to_train, identity_of, trials_of
-from sft_core.experiments.ranking import best_of, scores_of, tied_with
+from sft_core.experiments.ranking import beats, best_of, scores_of, tied_with
 from sft_core.experiments.replay import replay_of
 from sft_core.experiments.results import SweepResult, TrialResult
 from sft_core.host.child import call_in_child
@@ -82,9 +82,9 @@ class Sweep:
             raise error(f"Every trial failed. The first, run {runs[1][:8]}: {records[1].error}")
         with without_gc() as (home, do):
             replays = [replay_of(home, record.id) for record in scored]
-            scores, base = scores_of(home, do, replays)
+            scores, bases = scores_of(home, do, replays)
             best = best_of(scores)
-            tied = tied_with(best, scores)
+            tied, base = tied_with(best, scores), bases[best]
             trials = {runs[trial.number]: trial for trial in self.trials}
             result = SweepResult(
                 id=self.id,
@@ -103,7 +103,7 @@ class Sweep:
                 metric=gate_metric(base),
                 groups=base.group.nunique(),
                 reference=measured(base),
-                beats_base=gain(scores[best], base).lower(1 - 0.05 / len(scores)) > 0,
+                beats_base=beats(scores[best], base, len(scores)),
                 command=command_to_train(home, self._request, trials[best]),
                 page=sweep_file(home, self.id).with_name(REPORT),
             )

@@ -22,7 +22,8 @@ class TaskPin(Frozen):
 
     digest: str
     """Of its documents, its configuration and code, and the version of `lm-eval`."""
-    metrics: tuple[str, ...]
+    metrics: dict[str, bool]
+    """For each, whether it is a mean over documents. Only that can have an interval."""
 
 
 class Measure(Frozen):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 from lm_eval import simple_evaluate
+from lm_eval.api.metrics import mean
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks.manager import TaskManager, load_yaml
 from transformers import AutoTokenizer
@@ -34,17 +35,23 @@ class _Loaded(NamedTuple):
     whole: Any
     """The task, or the group."""
     tasks: dict[str, Any]
+    groups: dict[str, Any]
     manager: Any
 
 
 def pin_tasks(benchmarks: dict[str, BenchmarkSettings]) -> dict[str, TaskPin]:
-    return {name: _pin(_load(name, each), each) for name, each in benchmarks.items()}
+    pins = {}
+    for name, settings in benchmarks.items():
+        loaded = _load(name, settings)
+        pins[name] = _pin(loaded, settings)
+        _try_a_prompt(name, loaded, settings)
+    return pins
 
 
 def run_benchmark(model: Any, job: BenchmarkJob) -> Figures:
     settings, runtime = job.settings, job.model.runtime
     loaded = _load(job.name, settings)
-    if _pin(loaded, settings).digest != job.pin.digest:
+    if _digest(loaded, settings) != job.pin.digest:
         raise BadInput(
             f"validation.benchmarks.{job.name}: the task, its data or lm-eval has changed since "
             "the run began. Start a new run, which finds the training cached."
@@ -99,9 +106,13 @@ def _built_in_tasks() -> Any:
 
 def _finder_of(file: Path) -> tuple[Any, str]:
     """A manager, and what to ask it for. It cannot load a group by its path, only by its name."""
-    if group := load_yaml(file, resolve_func=False).get("group"):
-        return TaskManager(include_path=file.parent, include_defaults=False), group
-    return TaskManager(include_defaults=False), str(file)
+    config = load_yaml(file, resolve_func=False)
+    if "group" not in config:
+        return TaskManager(include_defaults=False), str(file)
+    # Indexing the built-in tasks takes seconds, and members that are written out need none.
+    is_written_out = all(isinstance(it, dict) and "dataset_path" in it for it in config["task"])
+    manager = TaskManager(include_path=file.parent, include_defaults=not is_written_out)
+    return manager, config["group"]
 
 
 def _load(name: str, settings: BenchmarkSettings) -> _Loaded:
@@ -124,27 +135,51 @@ def _load(name: str, settings: BenchmarkSettings) -> _Loaded:
         raise BadInput(f"{key}: {task} has no figure of its own. Name its tasks: {[*tasks][:20]}.")
     if any(each.config.unsafe_code for each in tasks.values()):
         raise BadInput(f"{key}: {task} runs code that the model writes, which sft does not do.")
-    return _Loaded(own_name, whole, tasks, manager)
+    return _Loaded(own_name, whole, tasks, groups, manager)
+
+
+def _try_a_prompt(name: str, loaded: _Loaded, settings: BenchmarkSettings) -> None:
+    for task in loaded.tasks.values():
+        shots = task.config.num_fewshot if settings.shots is None else settings.shots
+        try:
+            task.set_config("num_fewshot", shots or 0)
+            task.set_fewshot_seed(0)
+            task.build_all_requests(limit=1)
+        except Exception as error:
+            raise BadInput(
+                f"validation.benchmarks.{name}: lm-eval cannot write a prompt for "
+                f"{task.task_name} with {shots or 0:,} shots: {excerpt(error, 300)}"
+            ) from None
 
 
 def _pin(loaded: _Loaded, settings: BenchmarkSettings) -> TaskPin:
-    digest, metrics = xxhash.xxh3_128(version("lm-eval").encode()), dict[str, str]()
+    # A group lists those of its tasks' metrics that it has too.
+    of_group = {it.metric: it for it in getattr(loaded.whole, "aggregate_metric_list", ())}
+    metrics: dict[str, bool] = {}
     for task in loaded.tasks.values():
-        # The documents stand for the data's place, so that a project may move.
-        config = task.dump_config() | {"dataset_kwargs": None, "metadata": None}
-        digest.update(_ADDRESS.sub("", json.dumps(config, default=str)).encode())
-        for split in task.dataset.values():
-            for document in split:
-                digest.update(json.dumps(document, default=str).encode())
-        filters = [each["name"] for each in task.config.filter_list or [{"name": "none"}]]
-        metrics |= {_name(metric, way): metric for metric in task.aggregation() for way in filters}
+        ways = [each["name"] for each in task.config.filter_list or [{"name": "none"}]]
+        for metric, aggregation in task.aggregation().items():
+            if metric in of_group or not of_group:
+                is_pooled = not of_group or of_group[metric].weight_by_size
+                is_mean = is_pooled and aggregation is mean
+                metrics |= {_name(metric, way): is_mean for way in ways}
+    return TaskPin(digest=_digest(loaded, settings), metrics=metrics)
+
+
+def _digest(loaded: _Loaded, settings: BenchmarkSettings) -> str:
+    digest = xxhash.xxh3_128(version("lm-eval").encode())
+    # The documents stand for the data's place, so that a project may move.
+    placeless = {"dataset_kwargs": None, "metadata": None}
+    configs = [task.dump_config() | placeless for task in loaded.tasks.values()]
+    configs += [[it.child_names, it.aggregate_metric_list] for it in loaded.groups.values()]
+    digest.update(_ADDRESS.sub("", json.dumps(configs, default=str)).encode())
+    for split in (split for task in loaded.tasks.values() for split in task.dataset.values()):
+        for document in split:
+            digest.update(json.dumps(document, default=str).encode())
     for code in sorted(Path(settings.task).parent.glob("*.py")) if settings.is_file else ():
         if f"{code.stem}." in Path(settings.task).read_text("utf-8-sig"):
             digest.update(file_digest(code).encode())
-    if aggregated := getattr(loaded.whole, "aggregate_metric_list", None):
-        wanted = {each.metric for each in aggregated}
-        metrics = {name: metric for name, metric in metrics.items() if metric in wanted}
-    return TaskPin(digest=digest.hexdigest(), metrics=tuple(metrics))
+    return digest.hexdigest()
 
 
 def _measures(loaded: _Loaded, found: dict[str, Any]) -> Iterator[tuple[str, Measure]]:

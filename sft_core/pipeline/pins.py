@@ -172,7 +172,7 @@ def _pin_benchmarks(recipe: Recipe) -> dict[str, TaskPin]:
         raise BadInput("validation.benchmarks: lm-eval is not installed. pip install lm-eval")
     log.info("Loading the tasks of validation.benchmarks")
     pins = pin_tasks(recipe.validation.benchmarks)
-    check_benchmark_names(recipe.gate, {name: each.metrics for name, each in pins.items()})
+    check_benchmark_names(recipe.gate, pins)
     return pins
 
 

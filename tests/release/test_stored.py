@@ -99,6 +99,18 @@ def test_scoring_gives_the_released_scores_for_as_long_as_its_version_is_the_rel
     assert_holds(found["metrics"], {name: released["metrics"][name] for name in scores})
 
 
+@pytest.mark.slow
+def test_its_runs_can_be_compared_and_trained_again(tmp_path):
+    user, second = User(unpack(tmp_path)), SAID["second"]
+    compared = user.json("compare", SAID["first"]["id"], second["id"])
+    again = user.json("reproduce", second["id"])
+
+    assert compared["differences"][0]["value"] == second["metrics"]["accuracy"]
+    assert again["same_tokens"] and again["losses"][1] == pytest.approx(
+        again["losses"][0], rel=0.05
+    )
+
+
 def test_the_plan_says_that_training_stays_cached_for_a_recipe_and_for_a_trial(user):
     for options in (["verifier.yaml"], TRIAL):
         plan = user.json("plan", *options)

@@ -144,6 +144,11 @@ def test_a_group_and_a_generated_answer_give_the_metrics_that_were_foretold(lab)
     found = sft.evaluate(lab.recipe, overrides={"validation.benchmarks": tasks, "gate.min": limits})
 
     assert [each.holds for each in found.gate.limits] == [True, True]
+    weighted = pinned(lab, file)
+    file.write_text(
+        json.dumps(group | {"aggregate_metric_list": [{"metric": "acc", "weight_by_size": False}]})
+    )
+    assert pinned(lab, file).digest != weighted.digest
 
 
 @pytest.mark.parametrize(
@@ -152,6 +157,13 @@ def test_a_group_and_a_generated_answer_give_the_metrics_that_were_foretold(lab)
         (CHOOSING, "benchmarks.choosing.accuracy", "Did you mean benchmarks.choosing.acc"),
         (CHOOSING | {"unsafe_code": True}, LIMIT, "runs code that the model writes"),
         (CHOOSING | {"dataset_kwargs": {"data_files": "gone.jsonl"}}, LIMIT, "gone.jsonl"),
+        (CHOOSING | {"num_fewshot": 5000}, LIMIT, "with 5,000 shots"),
+        (CHOOSING | {"doc_to_text": "{{nothing}}"}, LIMIT, "nothing"),
+        (
+            CHOOSING | {"metric_list": [{"metric": "f1"}]},
+            "benchmarks.choosing.f1_low",
+            "not a metric",
+        ),
         (["a list"], LIMIT, "cannot load"),
         (None, LIMIT, "there is no file"),
     ],

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 
 import numpy as np
 import pandas as pd
@@ -90,7 +91,10 @@ def test_each_way_to_name_a_model_gives_that_models_scores(lab, tmp_path):
 
 def test_a_rows_own_text_and_columns_come_back_as_they_were(lab, tmp_path):
     text = 'one, "two"\r\n=3 <b> é\u2028'
-    rows = [row | {"note": text, "score": 7, "tags": ["a"]} for row in graded(2, start=500)]
+    rows = [
+        row | {"note": text, "score": 7, "source_score": math.nan, "tags": ["a"]}
+        for row in graded(2, start=500)
+    ]
     file = write_jsonl(tmp_path / "odd.jsonl", rows)
     for name in ("out.jsonl", "out.csv"):
         sft.evaluate(lab.recipe, on=file, rows=tmp_path / name)
@@ -98,7 +102,8 @@ def test_a_rows_own_text_and_columns_come_back_as_they_were(lab, tmp_path):
     with (tmp_path / "out.csv").open(newline="", encoding="utf-8") as lines:
         cells = next(csv.DictReader(lines))
 
-    assert (first["note"], first["source_score"], first["tags"]) == (text, 7, ["a"])
+    assert (first["note"], first["source_source_score"], first["tags"]) == (text, 7, ["a"])
+    assert first["source_score"] is None
     assert (cells["note"], cells["tags"], float(cells["score"])) == (text, '["a"]', first["score"])
 
 
@@ -122,6 +127,16 @@ def test_a_file_may_have_the_recipes_columns_the_standard_ones_or_its_own(lab, t
     ]
 
     assert all(each == found[0] for each in found)
+
+
+def test_a_repeat_is_scored_once_and_one_with_another_label_is_counted_apart(lab, tmp_path):
+    right, wrong = graded(1, start=800)
+    file = write_jsonl(tmp_path / "twice.jsonl", [right, wrong, right, wrong | {"label": True}])
+
+    assert sft.evaluate(lab.recipe, on=file).left_out == {
+        "repeats": 1,
+        "repeats with another label": 1,
+    }
 
 
 def test_a_folders_split_can_be_named(lab, tmp_path):
@@ -150,6 +165,8 @@ def test_the_recipes_limit_on_rows_is_not_for_a_named_file(lab):
         ({"rows": "out.txt"}, "should end in .jsonl or .csv"),
         ({"rows": "new.jsonl"}, "is where data is read from"),
         ({"rows": "rows.jsonl"}, "is where data is read from"),
+        ({"rows": "a.csv", "overrides": {"validation.sets.a": "a.csv"}}, "where data is read"),
+        ({"rows": "n.jsonl", "on": "n*.jsonl"}, "is where data is read from"),
         ({"rows": "nowhere/out.jsonl"}, "there is no folder"),
         ({"on": "missing.jsonl"}, "there is no file or folder"),
         ({"on": None, "split": "test"}, "--split chooses"),

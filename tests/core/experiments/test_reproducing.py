@@ -58,6 +58,8 @@ def test_another_setting_may_be_tried_but_not_other_data(lab):
 
     assert (found.identical, found.same_tokens) == (False, False)
     assert [each.key for each in found.settings] == ["data.max_rows"]
+    with pytest.raises(sft.BadInput, match="max_length"):
+        sft.reproduce(run, overrides={"data.max_length": 3})
     with pytest.raises(sft.BadInput, match="the run's own data"):
         sft.reproduce(run, overrides={"data.path": "other.jsonl"})
 

@@ -104,6 +104,18 @@ def test_trials_with_other_splits_are_ranked_on_rows_that_no_gate_uses(lab):
     assert 0.3 < both.groups / alone.groups < 0.7  # Half of what 0.4 leaves is the gate's at 0.7.
 
 
+def test_the_order_of_the_values_has_no_bearing_on_a_chat_sweep(tmp_path, model_folder):
+    rows = [{"prompt": row["question"], "response": row["solution"]} for row in graded(60)]
+    own = {"data": {"verdict": False, "balance": "none"}, "train": {"max_steps": 5}}
+    with Lab(tmp_path, model_folder(), rows, **own) as lab:
+        forth, back = (
+            swept(lab, {"data.train_on": ["all", "response"][::step]}) for step in (1, -1)
+        )
+
+    assert forth.metric == "loss_per_byte"
+    assert (forth.best, forth.runs, forth.reference) == (back.best, back.runs[::-1], back.reference)
+
+
 def keys_of(random, groups, members=1):
     """Two rows to each group, one of each label. Each source asks some of the same questions."""
     question = random.integers(2**64, size=groups, dtype="uint64").repeat(2)
@@ -227,7 +239,7 @@ def test_so_are_the_trainers_own_arguments(lab, monkeypatch, key):
 
 
 def test_the_last_command_trains_the_winners_settings_on_all_the_rows(lab):
-    request = lab.request(**{"data.tuning": 0.3, "gate.min": {"recall_0": 0.5}})
+    request = lab.request(**{"data.tuning": 0.3, "data.where": {"meta.kind": [0]}})
     tries = {"data.prompt_template": ["it's {{ question }}\n$(x) {{ solution }}"], "lora.rank": [4]}
     [trial] = trials_of(lab.home, request, tries)
     _, _, recipe, *options = shlex.split(command_to_train(lab.home, request, trial))
