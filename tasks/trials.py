@@ -42,12 +42,14 @@ class Trials:
     def __init__(self, sweep: Sweep, parent: FlowRun, flow: str) -> None:
         self._sweep, self._home, self._parent, self._flow = sweep, sweep.home, parent, flow
         self._runs: dict[int, str] = {}
+        self._earlier_runs: tuple[str, ...] = ()
+        """Until this attempt ends, they keep their checkpoints from `sft gc`."""
         self._children: dict[str, Child] = {}
         self._lock, self._is_stopped = Lock(), False
 
     def run(self) -> dict[int, str]:
         """Run those that are missing, and return each trial's run. A failed one raises nothing."""
-        self._close_earlier_attempt()
+        self._earlier_runs = self._close_earlier_attempt()
         self._runs = self._sweep.finished()
         self._store()
         missing = [trial for trial in self._sweep.trials if trial.number not in self._runs]
@@ -61,6 +63,8 @@ class Trials:
             except BaseException:
                 self._stop()
                 raise
+        self._earlier_runs = ()
+        self._store()
         return self._runs
 
     def _run(self, trial: Trial) -> None:
@@ -136,12 +140,12 @@ class Trials:
             track=resolved.track,
             started=datetime.now(UTC),
             flow_run=str(self._parent.id),
-            runs=tuple(self._runs.values()),
+            runs=tuple(dict.fromkeys((*self._earlier_runs, *self._runs.values()))),
             keep=resolved.recipe.keep,
         ).store(self._home)
 
-    def _close_earlier_attempt(self) -> None:
-        """Prefect does not learn by itself that a sweep was killed."""
+    def _close_earlier_attempt(self) -> tuple[str, ...]:
+        """Prefect does not learn by itself that a sweep was killed. Returns that attempt's runs."""
         close_dead_runs(self._home)
         if earlier := SweepRecord.at(sweep_file(self._home, self._sweep.id)):
             for run in (earlier.flow_run, *earlier.runs):
@@ -149,6 +153,7 @@ class Trials:
                 is_ours = not self._home.is_locked(run_lock(run))
                 if state and is_ours and (state.is_running() or state.is_pending()):
                     set_state(run, Crashed(message="The sweep's process died."))
+        return earlier.runs if earlier else ()
 
 
 def run_to_its_end(flow: str, run: str) -> None:

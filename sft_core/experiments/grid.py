@@ -21,6 +21,10 @@ from sft_core.store import Home
 Tries = Mapping[str, Sequence[Any]]
 
 _TUNING = "data.tuning"
+_NOT_TO_TRY = {
+    _TUNING: "picks the rows on which trials are compared",
+    "train.processes": "does not change the model, so every trial would give the same one",
+}
 _MOST_TRIALS = 1000
 _MOST_TUNING = 0.2
 
@@ -103,8 +107,8 @@ def _check_shape(tries: Tries) -> None:
     for key, values in tries.items():
         if not isinstance(values, list | tuple) or not values:
             raise BadInput(f"{key} needs a list of values to try, not {excerpt(values)}.")
-    if _TUNING in tries:
-        raise BadInput(f"{_TUNING} picks the rows on which trials are compared. Use --set for it.")
+    for key in tries.keys() & _NOT_TO_TRY:
+        raise BadInput(f"{key} {_NOT_TO_TRY[key]}. Use --set for it.")
     if (count := math.prod(map(len, tries.values()))) > _MOST_TRIALS:
         raise BadInput(f"That is {count:,} trials, and the limit is {_MOST_TRIALS:,}.")
 

@@ -20,8 +20,9 @@ from sft_core.pipeline.pins import Pins, asked_for, pin_all
 from sft_core.pipeline.plan import Planner
 from sft_core.store import Home, Work
 from sft_core.store.gc import without_gc
-from sft_core.store.runs import REPORT, all_runs, read_run
+from sft_core.store.runs import REPORT, RunKeys, all_runs, read_run
 from sft_core.store.sweeps import SweepRecord, sweep_file
+from sft_core.training.checkpoints import sealed_steps
 from sft_core.training.memory_plan import forecast_for, longest_allowed
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,13 @@ class Sweep:
 
     def placed(self, trials: list[Trial]) -> tuple[list[Trial], int]:
         """The trials, each with its number of processes, and how many of them run at a time."""
-        trials = [self._on_its_share(trial, len(trials)) for trial in trials]
+        begun = self._with_checkpoints()
+        trials = [
+            trial.with_settings(self.home, {"train.processes": begun[trial.identity]})
+            if trial.identity in begun
+            else self._on_its_share(trial, len(trials))
+            for trial in trials
+        ]
         sections = [trial.resolved.recipe.train for trial in trials]
         hosts = [this_host(train) for train in sections if not train.hostfile]
         return trials, max((len(host.slots) // host.processes for host in hosts), default=1)
@@ -110,6 +117,15 @@ class Sweep:
             result.page.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(result.page, sweep_page(result, replays))
         return result
+
+    def _with_checkpoints(self) -> dict[str, int | None]:
+        """The `train.processes` of each half-trained trial, which it needs again to go on."""
+        found = {}
+        for run in reversed(all_runs(self.home)):
+            key = RunKeys.of(self.home, run.id).keys.get("train") if run.is_tuning else None
+            if key and run.settings and sealed_steps(self.home.work(key.digest)):
+                found[identity_of(run.settings)] = run.settings["train"]["processes"]
+        return found
 
     def _on_its_share(self, trial: Trial, trials: int) -> Trial:
         """Trials side by side lose no time to communication, so each gets an even share of the

@@ -21,8 +21,9 @@ from sft_core.experiments.ranking import best_of, tied_with
 from sft_core.experiments.sweeping import Sweep
 from sft_core.host.devices import reserved, this_host
 from sft_core.store.gc import collect_garbage
-from sft_core.store.runs import find_run
+from sft_core.store.runs import RunKeys, find_run
 from sft_core.store.sweeps import SweepRecord
+from sft_core.training import checkpoints
 from tests.support.lab import Lab
 from tests.support.rows import graded, write_jsonl
 
@@ -219,6 +220,7 @@ def test_a_value_is_printed_as_set_reads_it(value):
         (["data.prompt_template={{ a }}: b"], "Quote any text"),
         (["data.path=rows.jsonl,gone.jsonl"], "gone.jsonl"),
         (["data.tuning=0.1,0.2"], "Use --set"),
+        (["train.processes=1,null"], "does not change the model"),
         ([f"{key}={list(range(1, 40))}" for key in ("train.seed", "lora.rank")], "1,521 trials"),
     ],
 )
@@ -281,3 +283,16 @@ def test_trials_share_out_the_free_devices_as_far_as_the_model_fits(
         {expected[0]},
         expected[1],
     )
+
+
+def test_a_half_trained_trial_gets_the_processes_that_wrote_its_checkpoint(lab, monkeypatch):
+    request = lab.request(train={"devices": list(range(8)), "max_steps": 1})
+    sweep = Sweep(lab.home, request, {"train.seed": [7]})
+    run = lab.run(sweep.trials[0].with_settings(lab.home, {"train.processes": 1}).request)
+    work = lab.home.work(RunKeys.of(lab.home, run).keys["train"].digest)
+    monkeypatch.setattr(sweeping, "try_survey", lambda *_: None)
+
+    assert sweep.placed(sweep.trials)[0][0].resolved.recipe.train.processes is None
+    (folder := checkpoints.folder_of(work, 20)).mkdir(parents=True)
+    (folder / "seal.json").touch()
+    assert sweep.placed(sweep.trials)[0][0].resolved.recipe.train.processes == 1
