@@ -134,9 +134,12 @@ def chosen_model(home: Home, resolved: Resolved, run: str | None, do: Do) -> Mod
 
 def model_of_run(home: Home, record: RunRecord, do: Do, *known: ModelSettings) -> Model:
     """A promoted model outlasts its run's outputs, in its champion's folder."""
-    if not (record.model and record.model.exists()) and (champion := kept_champion(home, record)):
+    try:
+        model = validation_of(home, record).candidate
+    except Failure:
+        if not (champion := kept_champion(home, record)):
+            raise
         return load_champion(home, record.line or record.recipe, champion, do, *known)
-    model = validation_of(home, record).candidate
     return with_base(model, do, *known) if model.is_adapter else model
 
 

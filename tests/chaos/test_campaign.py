@@ -32,7 +32,7 @@ CAMPAIGN = {
     "fill the disk": (faults.fill_disk, ("tokenize", "loop", "validate", "publish")),
     "the Hub": (faults.hub_fault, ON_THE_HUB),
 }
-IN_EVERY_TEST_RUN = {"kill a rank, loop, 1", "the Hub, tag lost, 9"}
+IN_EVERY_TEST_RUN = {"the Hub, tag lost, 9"}
 
 
 def cases():

@@ -25,6 +25,8 @@ from tests.support.rows import cued, write_jsonl
 REPO, WEIGHTS = "owner/verifier", "adapter_model.safetensors"
 MARKUP = "<script>document.title='hacked'</script> | **{{ 7 * 7 }}** ``` <think>"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def user(tmp_path_factory, model_folder, hub, webhook):
@@ -97,7 +99,6 @@ def test_the_same_night_again_runs_nothing_and_says_so(user, weak, hub, webhook)
     assert webhook.outcomes(weak["id"]) + webhook.outcomes(again["id"]) == ["promoted", "unchanged"]
 
 
-@pytest.mark.slow
 def test_of_two_that_race_the_worse_is_refused_though_it_beats_the_base(user, weak, race, hub):
     middling, strong = race
 
@@ -108,7 +109,6 @@ def test_of_two_that_race_the_worse_is_refused_though_it_beats_the_base(user, we
     assert hub.model(REPO).files[WEIGHTS] == weights_of(strong)
 
 
-@pytest.mark.slow
 def test_the_cards_example_gives_what_predict_gives(user, race, hub):
     card = hub.model(REPO).files["README.md"].decode()
     example = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
@@ -124,7 +124,6 @@ def test_the_cards_example_gives_what_predict_gives(user, race, hub):
     assert refused == {"row": 2, "rejected": "the solution is empty"}
 
 
-@pytest.mark.slow
 def test_python_picks_the_best_solution_to_each_question(user, race, monkeypatch):
     monkeypatch.setenv("SFT_HOME", str(user.home))
     rows = cued(4, 5000)[::-1]
@@ -135,7 +134,6 @@ def test_python_picks_the_best_solution_to_each_question(user, race, monkeypatch
     assert {(each["verdict"], each["of"]) for each in best} == {("Yes", 2)}
 
 
-@pytest.mark.slow
 def test_eval_scores_the_champion_or_a_runs_model_and_promotes_nothing(user, race):
     middling, strong = race
     champion = user.json("eval", "mine.yaml")
@@ -147,7 +145,6 @@ def test_eval_scores_the_champion_or_a_runs_model_and_promotes_nothing(user, rac
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-@pytest.mark.slow
 def test_the_report_is_one_file_with_the_decision_first_and_text_as_text(user, race):
     requests = []
     with sync_playwright() as playwright:
@@ -162,7 +159,6 @@ def test_the_report_is_one_file_with_the_decision_first_and_text_as_text(user, r
     assert set(requests) <= {"file", "data"}
 
 
-@pytest.mark.slow
 def test_a_rollback_that_fails_changes_nothing_and_the_next_finishes(user, weak, race, hub):
     hub.faults["commit"] = [401]
     user.sft("rollback", "mine.yaml", status=1)
@@ -178,7 +174,6 @@ def test_a_rollback_that_fails_changes_nothing_and_the_next_finishes(user, weak,
     assert "none to go back to" in user.sft("rollback", "mine.yaml", status=2).stderr
 
 
-@pytest.mark.slow
 def test_the_next_night_does_not_undo_a_rollback_and_promote_does(user, weak, race, hub):
     night = user.json("run", "mine.yaml", status=3)
     assert (ran(night), night["gate"]["verdict"]) == ([], "rolled-back")
@@ -191,7 +186,6 @@ def test_the_next_night_does_not_undo_a_rollback_and_promote_does(user, weak, ra
     assert user.json("gc", "--dry-run") == []
 
 
-@pytest.mark.slow
 def test_predict_picks_the_best_solution_with_a_refused_runs_model(user, race):
     asked = write_jsonl(user.folder / "rivals.jsonl", rows := cued(1, 5000))
     best = user.json("predict", "mine.yaml", "--run", race[0]["id"], "--input", asked, "--best")
@@ -199,7 +193,6 @@ def test_predict_picks_the_best_solution_with_a_refused_runs_model(user, race):
     assert [best["input"]] == [row for row in rows if row["label"]] and best["of"] == 2
 
 
-@pytest.mark.slow
 def test_a_merged_release_replaces_the_adapter_and_trains_nothing(user, race, hub):
     record = user.json("run", "mine.yaml", "--set", "publish.merge=true")
     files = hub.model(REPO).files
@@ -210,7 +203,6 @@ def test_a_merged_release_replaces_the_adapter_and_trains_nothing(user, race, hu
     assert "peft" not in example and "Yes" in user.call("python", "-c", example).stdout
 
 
-@pytest.mark.slow
 def test_a_named_set_has_its_overlap_counted_and_can_hold_a_model_back(user, race):
     teach(user, 3)
     write_jsonl(user.folder / "hard.jsonl", cued(40, 180)[6::8] + cued(40, 180)[7::8])
@@ -221,7 +213,6 @@ def test_a_named_set_has_its_overlap_counted_and_can_hold_a_model_back(user, rac
     assert record["gate"]["reason"] == "Out of limits: hard.accuracy is 0.5, and gate.min is 0.9."
 
 
-@pytest.mark.slow
 def test_going_on_from_the_champion_keeps_what_it_knew_and_a_quiet_night_trains_nothing(user, race):
     write_jsonl(user.folder / "data/train.jsonl", cued(200, 2000))
     # The champion was trained on the first ten of these, so they must not count.
