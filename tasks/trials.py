@@ -23,6 +23,7 @@ from sft_core.config.recipe import start_folder
 from sft_core.experiments.grid import Trial
 from sft_core.experiments.sweeping import Sweep
 from sft_core.host.child import Child, ChildDied
+from sft_core.host.threads import call_within
 from sft_core.pipeline.pins import PINS
 from sft_core.store.runs import RunRecord, read_run, run_lock
 from sft_core.store.sweeps import SweepRecord, sweep_file
@@ -34,6 +35,7 @@ log = logging.getLogger("sft_core.sweep")
 
 _ATTEMPTS = 3
 _FLUSH_SECONDS = 10
+_ANSWER_SECONDS = 5
 
 
 class Trials:
@@ -129,8 +131,10 @@ class Trials:
         with self._lock:
             self._is_stopped = True
             for run, child in self._children.items():
-                with ignoring_server_errors:
-                    set_state(run, Cancelled(message=CANCELLED))
+                # The client would wait minutes for a server that is down, with the GPUs held.
+                with ignoring_server_errors, suppress(TimeoutError):
+                    cancel = set_state, run, Cancelled(message=CANCELLED)
+                    call_within(_ANSWER_SECONDS, copy_context().run, *cancel)
                 child.close()
 
     def _store(self) -> None:
