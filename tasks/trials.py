@@ -16,7 +16,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.flow_engine import run_flow
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings
-from prefect.states import Cancelled, Crashed, Pending
+from prefect.states import Cancelled, Crashed, Pending, State
 
 from sft_core.base.private_urls import keep_originals
 from sft_core.config.recipe import start_folder
@@ -133,8 +133,8 @@ class Trials:
             for run, child in self._children.items():
                 # The client would wait minutes for a server that is down, with the GPUs held.
                 with ignoring_server_errors, suppress(TimeoutError):
-                    cancel = set_state, run, Cancelled(message=CANCELLED)
-                    call_within(_ANSWER_SECONDS, copy_context().run, *cancel)
+                    cancelled: State = Cancelled(message=CANCELLED)
+                    call_within(_ANSWER_SECONDS, copy_context().run, set_state, run, cancelled)
                 child.close()
 
     def _store(self) -> None:
