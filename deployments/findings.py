@@ -6,6 +6,7 @@ from deployments.terminal import plain, print_metrics, print_table, say
 from sft_core.base.errors import file_listing
 from sft_core.evaluation.report.tables import Table, with_interval
 from sft_core.experiments import tables
+from sft_core.store.runs import is_bound
 
 if TYPE_CHECKING:
     from sft_core.experiments.evaluating import Evaluation
@@ -25,7 +26,7 @@ def print_evaluation(found: "Evaluation") -> None:
     if found.against:
         _print(tables.difference_table(found.differences, found.against, "this model"))
     else:
-        names = [name for name in found.metrics if not name.endswith(("_low", "_high"))]
+        names = [name for name in found.metrics if not is_bound(name)]
         rows = [(name, with_interval(name, found.metrics)) for name in names]
         print_table(("metric", "this model"), rows)
     _print_slices(found)

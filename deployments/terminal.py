@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from sft_core.evaluation.report.follow_ups import follow_ups
+from sft_core.store.runs import is_bound
 
 if TYPE_CHECKING:
     from sft_core.commands.doctor import Check
@@ -183,8 +184,7 @@ def print_metrics(found: "RunRecord | Evaluation", gated: str, against: str) -> 
 
 
 def _is_a_benchmarks(metric: str, reference: "Metrics") -> bool:
-    is_bound = metric.endswith(("_low", "_high"))
-    return metric.startswith("benchmarks.") and metric in reference and not is_bound
+    return metric.startswith("benchmarks.") and metric in reference and not is_bound(metric)
 
 
 def _print_published(published: "Published | None") -> None:

@@ -63,7 +63,7 @@ def _change(ours: Measure, theirs: Measure) -> tuple[float, float] | None:
 
 def _interval(values: np.ndarray, least: int) -> tuple[float, float]:
     estimate = Estimate.of_mean(pd.Series(range(len(values))), pd.Series(values), least)
-    return max(estimate.lower(0.975), least), min(estimate.upper(0.975), 1)
+    return estimate.interval(least)
 
 
 def _with_bounds(name: str, value: float, bounds: tuple[float, float] | None) -> Metrics:

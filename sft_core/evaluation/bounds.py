@@ -40,6 +40,10 @@ class Estimate:
     def upper(self, confidence: float = 0.95) -> float:
         return -self.negated().lower(confidence)
 
+    def interval(self, least: float) -> tuple[float, float]:
+        """The two-sided 95% interval of a value that lies between `least` and 1."""
+        return max(self.lower(0.975), least), min(self.upper(0.975), 1)
+
     def negated(self) -> "Estimate":
         return Estimate(-self.by_group, -self.best, -self.worst)
 

@@ -14,7 +14,7 @@ from sft_core.evaluation.metrics import is_labelled, judged_rows, metrics_of
 from sft_core.evaluation.metrics.accuracy import correct
 from sft_core.evaluation.pass_rates import PASS_RATE
 from sft_core.operations.meter import Meter
-from sft_core.store.runs import Metrics
+from sft_core.store.runs import Metrics, is_bound
 
 _ONE_SIDE = 0.975
 # With this many, the jackknife's interval varies in width by about a ninth.
@@ -78,7 +78,7 @@ def measured(scores: pd.DataFrame) -> Metrics:
 def differences(ours: pd.DataFrame, theirs: pd.DataFrame, prefix: str = "") -> list[Difference]:
     """The gate's metric has the gate's interval, and every other has a jackknife's."""
     own, other = measured(ours), measured(theirs)
-    found = {name: own[name] - other[name] for name in own if name in other and not _is_bound(name)}
+    found = {name: own[name] - other[name] for name in own if name in other and not is_bound(name)}
     if _is_one_model(ours, theirs):
         intervals = dict.fromkeys(found, (0.0, 0.0))
     elif _judged(ours).group.nunique() < 2:
@@ -88,11 +88,6 @@ def differences(ours: pd.DataFrame, theirs: pd.DataFrame, prefix: str = "") -> l
         metric = gate_metric(ours)
         intervals[metric] = _gates_interval(ours, theirs, other[metric])
     return [Difference.of(prefix + n, own[n], other[n], intervals.get(n)) for n in found]
-
-
-def _is_bound(name: str) -> bool:
-    """Whether the metric is one end of another's interval."""
-    return name.endswith(("_low", "_high"))
 
 
 def _judged(table: pd.DataFrame) -> pd.DataFrame:

@@ -66,7 +66,7 @@ def solve_held_out(
 
 def measure(rates: pd.DataFrame) -> Metrics:
     estimate = Estimate.of_mean(rates.group, rates[PASS_RATE], least=0)
-    low, high = max(estimate.lower(0.975), 0), min(estimate.upper(0.975), 1)
+    low, high = estimate.interval(least=0)
     return dict(zip(NAMES, (float(rates[PASS_RATE].mean()), low, high), strict=True))
 
 

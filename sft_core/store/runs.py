@@ -27,6 +27,11 @@ Status = Literal["ran", "cached", "skipped", "failed"]
 Metrics = dict[str, float]
 
 
+def is_bound(metric: str) -> bool:
+    """Whether the metric is one end of another's interval."""
+    return metric.endswith(("_low", "_high"))
+
+
 class StepRecord(Frozen):
     name: str
     status: Status

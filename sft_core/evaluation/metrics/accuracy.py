@@ -12,7 +12,7 @@ def measure(scores: pd.DataFrame) -> dict[str, float]:
     right = correct(scores)
     estimate = Estimate.of_balanced_mean(scores, right, least=0)
     value = right.groupby(scores.label).mean().mean()
-    low, high = max(estimate.lower(0.975), 0), min(estimate.upper(0.975), 1)
+    low, high = estimate.interval(least=0)
     metrics = {"accuracy": value, "accuracy_low": low, "accuracy_high": high}
     counts = confusion(scores)
     for label in sorted(scores.label.unique()):

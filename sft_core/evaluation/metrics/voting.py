@@ -30,12 +30,13 @@ def measure(scores: pd.DataFrame) -> dict[str, float]:
     found = pd.DataFrame(rows, columns=_METHODS)
     gains = found.weighted_vote - found.majority
     gain = Estimate.of_mean(pd.Series([each.group for each in questions]), gains, least=-1)
+    low, high = gain.interval(least=-1)
     return {
         "majority": found.majority.mean(),
         "weighted_vote": found.weighted_vote.mean(),
         "vote_gain": gains.mean(),
-        "vote_gain_low": max(gain.lower(0.975), -1),
-        "vote_gain_high": min(gain.upper(0.975), 1),
+        "vote_gain_low": low,
+        "vote_gain_high": high,
     }
 
 

@@ -13,7 +13,7 @@ from sft_core.evaluation.metrics.accuracy import confusion
 from sft_core.evaluation.pass_rates import PASS_RATE
 from sft_core.evaluation.slices import BY_SOURCE
 from sft_core.sampling.report import sample_tables
-from sft_core.store.runs import Decision, Metrics, RunRecord, Slice
+from sft_core.store.runs import Decision, Metrics, RunRecord, Slice, is_bound
 
 _TITLES = {
     "accuracy": "Balanced accuracy",
@@ -70,7 +70,7 @@ def metric_tables(metrics: Metrics, reference: Metrics, against: str) -> Iterato
         if prefix == "reasoning":
             yield _reasoning_table(ours)
             continue
-        names = [name for name in ours if not name.endswith(("_low", "_high"))]
+        names = [name for name in ours if not is_bound(name)]
         rows = [
             (_title(name), with_interval(name, ours), with_interval(name, theirs)) for name in names
         ]
