@@ -8,6 +8,7 @@ import typer
 
 from deployments.commands import experiments, hosting, models, training
 from sft_core.base.errors import Failure, explained
+from sft_core.host.processes import collect_garbage_rarely
 
 app = typer.Typer(
     epilog="Exit status: 0 done, 1 a step failed, 2 bad settings or data, 3 not promoted.",
@@ -35,6 +36,7 @@ def _before_each(
 
 
 def main() -> None:
+    collect_garbage_rarely()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     for quiet in ("HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"):

@@ -26,6 +26,8 @@ from sft_core.config.settings import Recipe
 from sft_core.config.steps import StepName, reaches
 from sft_core.operations.notify import send_message
 from sft_core.pipeline.pins import PINS
+from sft_core.host.fork_server import forking_from
+from sft_core.pipeline.preloading import fork_server
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.pipeline.step import Artifact, Step
 from sft_core.store import Home, Output, Work
@@ -90,6 +92,7 @@ class Run:
         self._settings_text = settings
         self._keys = RunKeys()
         self._earlier: RunRecord | None = None
+        self._fork_server = fork_server()
 
     @cached_property
     def resolved(self) -> Resolved:
@@ -144,6 +147,8 @@ class Run:
         if work.bank:
             self.claim(work.bank)
         output = work.do(self.home)
+        if not output.cached and self.reaches("train"):
+            self._fork_server.start()  # Its imports overlap with the steps before the training.
         self.outputs.setdefault(work.step, output)
         if all(each.manifest.key.step != work.step for each in self.done):
             self.latest[work.step] = output
@@ -180,7 +185,7 @@ class Run:
             except Exception as error:
                 self.refusal = error
             try:
-                with stoppable(self._flow_run):
+                with forking_from(self._fork_server) as self._fork_server, stoppable(self._flow_run):
                     yield
             except _EndEarly:
                 pass

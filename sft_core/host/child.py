@@ -14,7 +14,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from sft_core.base.errors import Failure, Transient, explained
-from sft_core.host.processes import guarded, last_lines, scratch_folder
+from sft_core.host.fork_server import guarded_python
+from sft_core.host.processes import collect_garbage_rarely, last_lines, scratch_folder
 from sft_core.host.workers import ENVIRONMENT, HEARTBEAT_VARIABLE, heartbeat_while_files_move
 
 log = logging.getLogger(__name__)
@@ -41,8 +42,9 @@ class Child(ExitStack):
         variables = ENVIRONMENT | {HEARTBEAT_VARIABLE: str(self._heartbeat)} | (environment or {})
         with theirs:
             script = f"from {__name__} import serve; serve({theirs.fileno()})"
-            command = [sys.executable, "-c", script]
-            self.enter_context(guarded(command, variables, self._log, pass_fds=[theirs.fileno()]))
+            self.enter_context(
+                guarded_python(["-c", script], variables, self._log, pass_fds=[theirs.fileno()])
+            )
 
     def send(self, function: str, *arguments: Any) -> None:
         """Start a call. `function` is `module:name`, so that this process need not import it."""
@@ -88,6 +90,7 @@ def call_in_child(function: str, *arguments: Any) -> Any:
 
 def serve(descriptor: int) -> None:
     """The child's `main`. Any error but a `Failure` ends it, as its state is then unknown."""
+    collect_garbage_rarely()
     for name in [name for name in os.environ if name.startswith(_OF_A_LAUNCHER)]:
         del os.environ[name]
     connection, core = Connection(descriptor), logging.getLogger("sft_core")

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+from typing import Any
 
 
 def main(grace_seconds: float, silence_seconds: float | None, command: list[str]) -> None:
@@ -18,6 +19,11 @@ def main(grace_seconds: float, silence_seconds: float | None, command: list[str]
         os.setpgrp()
     # The guard has no files open but those that its parent meant for the command.
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, close_fds=False)
+    watch(child, grace_seconds, silence_seconds)
+
+
+def watch(child: Any, grace_seconds: float = 0, silence_seconds: float | None = None) -> None:
+    """`child` is a `Popen`, or a `Fork`. This process must lead its group."""
     orphaned = threading.Event()
 
     def stop_when_orphaned() -> None:

@@ -99,6 +99,17 @@ def visible_gpus_env(slots: list[int]) -> dict[str, str]:
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": names}
 
 
+def accelerator_env(cuda: bool) -> dict[str, str]:
+    """What DeepSpeed and torch read as they are imported for a training."""
+    if not cuda:
+        return {"DS_ACCELERATOR": "cpu"}
+    return {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # As nvidia-smi numbers them.
+        # Every tree has a size of its own, which would fragment a pool of fixed blocks.
+        "PYTORCH_ALLOC_CONF": os.environ.get("PYTORCH_ALLOC_CONF", "expandable_segments:True"),
+    }
+
+
 def driver_version() -> str | None:
     return nvml.nvmlSystemGetDriverVersion() if gpus() else None
 

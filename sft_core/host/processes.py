@@ -1,5 +1,6 @@
 """Child processes that cannot outlive their parent, on this host or another."""
 
+import gc
 import os
 import shlex
 import shutil
@@ -86,6 +87,12 @@ def die_with(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of our own. At Python's default, a third of the time that it takes to import
+    Prefect or transformers goes to looking for cycles among objects that are all in use."""
+    gc.set_threshold(100_000)
 
 
 def free_port() -> int:

@@ -24,7 +24,8 @@ from pydantic import TypeAdapter
 from sft_core.base import errors
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import write_atomically
-from sft_core.host.processes import guarded, last_lines
+from sft_core.host.fork_server import guarded_python
+from sft_core.host.processes import last_lines
 from sft_core.store import Figures
 from sft_core.store.outputs import FAILED_LOGS
 
@@ -68,8 +69,10 @@ class RunningWorker(ExitStack):
         self._events, self._partial_line = self.enter_context(events.open("rb")), b""
         self.send(worker.job)
         variables = ENVIRONMENT | {HEARTBEAT_VARIABLE: str(self._heartbeat), **worker.environment}
-        command = [sys.executable, *worker.arguments, str(folder)]
-        self.process = self.enter_context(guarded(command, variables, self.log, host=worker.host))
+        arguments = [*worker.arguments, str(folder)]
+        self.process = self.enter_context(
+            guarded_python(arguments, variables, self.log, worker.host)
+        )
 
     def send(self, job: Frozen) -> None:
         for file in (self.result, self._heartbeat):

@@ -12,6 +12,8 @@ from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import is_hub_id
 from sft_core.config.settings import ModelSettings
+from sft_core.host.child import call_in_child
+from sft_core.host.fork_server import is_forking
 from sft_core.remote import hub
 from sft_core.store import Figures, Work
 from sft_core.store.models import ModelPin
@@ -83,9 +85,16 @@ def weights_work(model: ModelPin) -> Work:
 
 
 def fetch_tokenizer(settings: TokenizerSettings, output: Path) -> Figures:
+    source = fetch_files("model.name", settings.model, _TOKENIZER_FILES).absolute()
+    if is_forking():  # A fork has transformers, which takes four seconds to import.
+        return call_in_child(f"{__name__}:save_tokenizer", settings, source, output.absolute())
+    return save_tokenizer(settings, source, output)
+
+
+def save_tokenizer(settings: TokenizerSettings, source: Path, output: Path) -> Figures:
     from transformers import AutoTokenizer
 
-    name, source = settings.model.name, fetch_files("model.name", settings.model, _TOKENIZER_FILES)
+    name = settings.model.name
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             source, trust_remote_code=settings.trust_remote_code

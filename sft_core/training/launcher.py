@@ -10,7 +10,7 @@ from pathlib import Path
 from sft_core.base.errors import Transient
 from sft_core.base.frozen import Frozen
 from sft_core.host.devices import Node, reserved
-from sft_core.host.hardware import cuda_name, threads_for
+from sft_core.host.hardware import accelerator_env, cuda_name, threads_for
 from sft_core.host.processes import free_port
 from sft_core.host.workers import Worker, run_workers
 from sft_core.store import Figures
@@ -55,23 +55,13 @@ def launchers(
     on_loopback = all(node.host == "localhost" or node.host.startswith("127.") for node in nodes)
     master = "127.0.0.1" if on_loopback or len(nodes) == 1 else nodes[0].host.rpartition("@")[2]
     command = [
-        *("-m", "deepspeed.launcher.launch", f"--world_info={world.decode()}"),
+        *("-m", "sft_core.training.launch", f"--world_info={world.decode()}"),
         *(f"--master_addr={master}", f"--master_port={free_port()}", "--no_local_rank"),
     ]
+    interface = {"GLOO_SOCKET_IFNAME": "lo"} if master == "127.0.0.1" and not cuda else {}
     workers = []
     for rank, node in enumerate(nodes):
         arguments = [*command, f"--node_rank={rank}", "--module", module]
-        environment = threads_for(node.processes) | _environment(cuda, master)
+        environment = threads_for(node.processes) | accelerator_env(cuda) | interface
         workers.append(Worker(arguments, job, environment, None if node.is_here else node.host))
     return workers
-
-
-def _environment(cuda: bool, master: str) -> dict[str, str]:
-    if not cuda:
-        interface = {"GLOO_SOCKET_IFNAME": "lo"} if master == "127.0.0.1" else {}
-        return {"DS_ACCELERATOR": "cpu"} | interface
-    return {
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # As nvidia-smi numbers them.
-        # Every tree has a size of its own, which would fragment a pool of fixed blocks.
-        "PYTORCH_ALLOC_CONF": os.environ.get("PYTORCH_ALLOC_CONF", "expandable_segments:True"),
-    }

@@ -1,0 +1,14 @@
+"""DeepSpeed's launcher for one node. As a fork itself, it forks the ranks, which then have their
+libraries already."""
+
+import os
+from types import SimpleNamespace
+
+from deepspeed.launcher import launch
+
+from sft_core.host import forks
+
+if __name__ == "__main__":
+    if forks.MARK in os.environ:
+        launch.subprocess = SimpleNamespace(Popen=forks.Fork)
+    launch.main()
