@@ -18,14 +18,16 @@ from sft_core.inference.generation import Prompt, Sampling
 from sft_core.inference.judge import Judge
 from sft_core.inference.sampler import Sampler
 from sft_core.inference.scorer import score_examples
+from sft_core.model.layers import input_device
 from sft_core.model.loading import (
     adapted_layers,
     add_adapter,
     check_vocabulary,
     load_for_inference,
+    merged_adapter,
     remove_adapter,
 )
-from sft_core.model.paths import ModelPath, PlainPath, input_device
+from sft_core.model.paths import ModelPath, PlainPath
 from sft_core.model.self_check import choose_path
 from sft_core.model.spec import ROUNDING, DeviceMap, ModelSpec
 from sft_core.store import Figures
@@ -94,7 +96,8 @@ class Engine:
         self, prompts: Sequence[Prompt], sampling: Sampling, save: Callable[[list[Sample]], None]
     ) -> None:
         """`save` gets the samples as they end."""
-        Sampler(self._model, self._spec, sampling, save).sample(prompts)
+        with merged_adapter(self._model):
+            Sampler(self._model, self._spec, sampling, save).sample(prompts)
 
     def merge(self, output: Path) -> float:
         """Save the model with its adapter merged in, and load what was saved. Returns how much

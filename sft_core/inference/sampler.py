@@ -1,9 +1,12 @@
-"""How an engine generates. A batch computes each prompt once, and then copies its keys and values
-for each of its samples. A sample leaves the batch when it ends."""
+"""How an engine generates: continuous batching. A sample leaves the batch when it ends, and new
+ones take its place. Each prompt is computed once, and copied for each of its samples."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from random import Random
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,17 +14,22 @@ import transformers as hf
 
 from sft_core.base.errors import Failure
 from sft_core.host.workers import heartbeat
+from sft_core.inference.decoding import DecodingBatch
 from sft_core.inference.generation import Prompt, Sampling
-from sft_core.model.out_of_memory import halving_on_oom
-from sft_core.model.paths import input_device
+from sft_core.model.out_of_memory import is_out_of_memory, too_large_alone
 from sft_core.model.spec import ModelSpec
 from sft_core.store.samples import Sample
 from sft_core.text.endings import end_ids
 from sft_core.text.profile import Profile, load_tokenizer
 
 _MOST_ON_A_GPU, _MOST_ON_A_CPU = 256, 128
-# Of the memory that the weights leave. A cache that grows or shrinks is copied, layer by layer.
+# Of the memory that the weights leave. A cache has spare columns, and is copied as it grows.
 _FOR_KEYS_AND_VALUES = 0.5
+# New prompts take a pass of their own, so they wait until this share of the batch is free.
+_WORTH_A_PASS = 1 / 8
+# Every row is as wide as the longest. Past the width at which attention starts to cost, none joins
+# a batch that would then be mostly padding.
+_CHEAP_WIDTH, _LEAST_FILL = 512, 1 / 3
 
 
 @dataclass
@@ -45,103 +53,103 @@ class Sampler:
         self._tokenizer = load_tokenizer(spec.tokenizer)
         self._longest_stop = max((len(stop.encode()) for stop in sampling.stop), default=0)
         self._warpers = _warpers(sampling)
+        self._most = _MOST_ON_A_GPU if spec.runtime.cuda else _MOST_ON_A_CPU
+        self._tokens_that_fit = _tokens_that_fit(model, spec)
 
     def sample(self, prompts: Sequence[Prompt]) -> None:
         by_length = sorted(prompts, key=lambda prompt: -len(prompt.ids))
-        drafts = [_Draft(prompt, number) for prompt in by_length for number in prompt.numbers]
-        start = 0
-        while start < len(drafts):
-            size = self._batch_size(drafts[start].prompt)
-            halving_on_oom(self._sample_batch, drafts[start : (start := start + size)])
+        waiting = deque(_Draft(prompt, number) for prompt in by_length for number in prompt.numbers)
+        while waiting:
+            begun: list[_Draft] = []
+            try:
+                self._decode(waiting, begun)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                unfinished = [draft for draft in begun if not draft.is_saved]
+                if len(unfinished) == 1:
+                    raise too_large_alone(error) from None
+                # They start again from their seeds, so they come out the same.
+                waiting.extendleft(reversed(unfinished))
+                self._most = max(1, len(unfinished) // 2)
+
+    def _decode(self, waiting: deque[_Draft], begun: list[_Draft]) -> None:
+        """Run one batch until it is empty. `begun` gets each draft that is taken from `waiting`."""
+        begun += (first := self._admit(waiting, []))
+        batch, drafts = self._start(first)
+        while drafts:
+            if batch.can_be_joined and (newcomers := self._admit(waiting, drafts)):
+                begun += newcomers
+                theirs, going = self._start(newcomers)
+                if going:
+                    batch.join(theirs)
+                    drafts += going
+                del theirs
+            else:
+                drafts = self._advance(batch, drafts, list(range(len(drafts))))
+
+    def _admit(self, waiting: deque[_Draft], drafts: list[_Draft]) -> list[_Draft]:
+        """The next drafts to start, if it is time for any. A prompt's samples start together."""
+        if not waiting:
+            return []
+        size = self._batch_size(max((each.prompt for each in (*drafts, waiting[0])), key=_length))
+        count = min(size - len(drafts), len(waiting))
+        if count < min(_WORTH_A_PASS * size, len(waiting)):
+            return []
+        if count < len(waiting):
+            last_ones = (waiting[at] for at in reversed(range(count)))
+            parted = takewhile(lambda each: each.prompt is waiting[count].prompt, last_ones)
+            whole = count - len(list(parted))
+            count = whole if whole or len(waiting[0].prompt.numbers) <= size else count
+        lengths = [_length(each.prompt) + len(each.tokens) for each in drafts]
+        if max(lengths, default=0) > _CHEAP_WIDTH:
+            lengths += [_length(waiting[at].prompt) for at in range(count)]
+            count *= fmean(lengths) >= _LEAST_FILL * max(lengths)
+        return [waiting.popleft() for _ in range(count)]
 
     def _batch_size(self, longest: Prompt) -> int:
         """As many samples as fit, even if each runs to its greatest length."""
-        config, runtime = self._model.config.get_text_config(), self._spec.runtime
-        heads = getattr(config, "num_attention_heads", 1)
-        width = getattr(config, "head_dim", None) or config.hidden_size // heads
-        values = config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * width
         tokens = len(longest.ids) + self._sampling.room_after(longest, self._profile)
-        free = runtime.device.memory - self._model.get_memory_footprint()
-        fitting = free * _FOR_KEYS_AND_VALUES / (2 * values * self._spec.numerics.width * tokens)
-        most = _MOST_ON_A_GPU if runtime.cuda else _MOST_ON_A_CPU
-        return min(max(int(fitting), 16), most)  # Few run that long. If they do, it is halved.
+        # Few run that long, so a small batch is worth trying. If memory runs out, it is halved.
+        return min(max(self._tokens_that_fit // tokens, 16), self._most)
 
-    def _sample_batch(self, batch: list[_Draft]) -> list[None]:
-        # After running out of memory, only the samples that had not ended start again.
-        if not (drafts := [draft for draft in batch if not draft.is_saved]):
-            return []
+    def _start(self, drafts: list[_Draft]) -> tuple[DecodingBatch, list[_Draft]]:
+        """Compute their prompts, and give each draft its first token."""
         for draft in drafts:
             draft.random = Random(self._sampling.seed_of(draft.prompt, draft.number))
             draft.tokens = []
         prompts = {draft.prompt.key: draft.prompt.ids for draft in drafts}
-        width, device = max(map(len, prompts.values())), input_device(self._model)
-        ids = [self._ends[:1] * (width - len(each)) + each for each in prompts.values()]
-        mask = [[0] * (width - len(each)) + [1] * len(each) for each in prompts.values()]
-        self._drafts, self._rows = drafts, [list(prompts).index(each.prompt.key) for each in drafts]
-        # `generate` makes the cache and the inputs that this architecture needs. The loop is ours.
-        self._model.generate(
-            input_ids=torch.tensor(ids, device=device),
-            attention_mask=torch.tensor(mask, device=device),
-            generation_config=hf.GenerationConfig(
-                max_new_tokens=1,
-                pad_token_id=self._ends[0],
-                use_cache=True,
-                cache_implementation="dynamic",
-            ),
-            custom_generate=self._decode,
-        )
-        return []
+        batch = DecodingBatch(self._model, list(prompts.values()), pad_id=self._ends[0])
+        rows = [list(prompts).index(draft.prompt.key) for draft in drafts]
+        return batch, self._advance(batch, drafts, rows)
 
-    def _decode(
-        self,
-        model: Any,
-        input_ids: torch.Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        **inputs: Any,
-    ) -> None:
-        """`rows` has each draft's row in the batch. At first, a prompt's drafts share one."""
-        drafts, rows, ids, is_first = self._drafts, self._rows, input_ids, True
-        inputs["use_cache"] = isinstance(inputs.get("cache"), hf.Cache)  # Else it cannot be copied.
-        while True:
-            new_tokens = 1 if inputs["use_cache"] and not is_first else None
-            prepared = model.prepare_inputs_for_generation(
-                ids, next_sequence_length=new_tokens, is_first_iteration=is_first, **inputs
-            )
-            output = model(**prepared, return_dict=True)
-            inputs = model._update_model_kwargs_for_generation(output, inputs)
-            tokens = self._pick(output.logits[:, -1].float().to(ids.device), rows, drafts)
-            going = self._extend(drafts, tokens.tolist())
-            heartbeat()
-            if not going:
-                return
-            drafts, rows = [drafts[at] for at in going], [rows[at] for at in going]
-            if rows != list(range(len(ids))):
-                ids, inputs = ids[rows], _select(inputs, torch.tensor(rows, device=ids.device))
-            ids = torch.cat([ids, tokens[going, None]], dim=1)
-            rows, is_first = list(range(len(drafts))), False
-
-    def _pick(self, logits: torch.Tensor, rows: list[int], drafts: list[_Draft]) -> torch.Tensor:
-        if logits.isnan().any():
-            raise Failure("The model gives logits that are not numbers. Try a wider model.dtype.")
-        if not self._sampling.temperature:
-            return logits.argmax(-1)[rows]
-        cumulative = self._warpers(None, logits).softmax(-1).cumsum(-1)[rows]
-        draws = torch.tensor([[1 - each.random.random()] for each in drafts], device=logits.device)
-        return torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0]
-
-    def _extend(self, drafts: list[_Draft], tokens: list[int]) -> list[int]:
-        """Give each draft its token, and save those that end. Returns the places of the others."""
+    def _advance(self, batch: DecodingBatch, drafts: list[_Draft], rows: list[int]) -> list[_Draft]:
+        """Give each draft a token from its row, and save those that end. Returns the others, in
+        the order of their rows from now on."""
         ended = []
-        for draft, token in zip(drafts, tokens, strict=True):
+        for draft, token in zip(drafts, self._pick(batch.logits(), rows, drafts), strict=True):
             draft.tokens.append(token)
             if sample := self._ended(draft):
                 ended.append(sample)
                 draft.is_saved = True
         if ended:
             self._save(ended)
-        return [at for at, draft in enumerate(drafts) if not draft.is_saved]
+        heartbeat()
+        # The last rows fill the gaps, so that all the others stay where they are in the cache.
+        going = [at for at, draft in enumerate(drafts) if not draft.is_saved]
+        going = [going.pop() if drafts[at].is_saved else at for at in range(len(going))]
+        if going:
+            batch.append([rows[at] for at in going], [drafts[at].tokens[-1] for at in going])
+        return [drafts[at] for at in going]
+
+    def _pick(self, logits: torch.Tensor, rows: list[int], drafts: list[_Draft]) -> list[int]:
+        if logits.isnan().any():
+            raise Failure("The model gives logits that are not numbers. Try a wider model.dtype.")
+        if not self._sampling.temperature:
+            return logits.argmax(-1)[rows].tolist()
+        cumulative = self._warpers(None, logits).softmax(-1).cumsum(-1)[rows]
+        draws = torch.tensor([[1 - each.random.random()] for each in drafts], device=logits.device)
+        return torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0].tolist()
 
     def _ended(self, draft: _Draft) -> Sample | None:
         tokens, sampling = draft.tokens, self._sampling
@@ -172,11 +180,15 @@ def _warpers(sampling: Sampling) -> Any:
     return warpers
 
 
-def _select(inputs: dict[str, Any], rows: torch.Tensor) -> dict[str, Any]:
-    """The model's inputs for these rows, of which some may be repeats."""
-    if inputs["use_cache"]:
-        inputs["cache"].reorder_cache(rows)
-    return {
-        name: value.index_select(-2, rows.to(value.device)) if torch.is_tensor(value) else value
-        for name, value in inputs.items()
-    }
+def _length(prompt: Prompt) -> int:
+    return len(prompt.ids)
+
+
+def _tokens_that_fit(model: Any, spec: ModelSpec) -> int:
+    """How many tokens' keys and values the device has room for."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    values = config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * width
+    free = spec.runtime.device.memory - model.get_memory_footprint()
+    return int(free * _FOR_KEYS_AND_VALUES / (2 * values * spec.numerics.width))

@@ -1,6 +1,8 @@
 """A model's layers and their true sizes, whether they are whole, sharded or quantized."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +35,32 @@ def execution_device(layer: Any) -> torch.device:
     """The device that a layer runs on, even if its weights are offloaded until it is called."""
     hooked = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
     return layer.weight.device if hooked is None else torch.device(hooked)
+
+
+def input_device(model: Any) -> torch.device:
+    return execution_device(model.get_input_embeddings())
+
+
+def forward_of(module: Any) -> Callable[..., Any]:
+    return getattr(module, _forward_name(module))
+
+
+@contextmanager
+def with_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    """Replacing only `forward` keeps the module's hooks, by which ZeRO-3 gathers its weights."""
+    name = _forward_name(module)
+    own = vars(module).get(name)
+    setattr(module, name, forward)
+    try:
+        yield
+    finally:
+        setattr(module, name, own) if own else delattr(module, name)
+
+
+def _forward_name(module: Any) -> str:
+    """In a model that is split over devices, accelerate's own `forward` fetches the weights, and
+    then calls the one of this name."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 
 def shape_of(parameter: Any) -> tuple[int, ...]:

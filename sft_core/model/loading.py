@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -91,6 +91,24 @@ def add_adapter(model: Any, adapter: Path) -> None:
         for half in ("lora_A", "lora_B"):
             weight = saved[f"base_model.model.{name}.{half}.weight"].to(*place)
             getattr(layer, half)["default"].weight = torch.nn.Parameter(weight, False)
+
+
+@contextmanager
+def merged_adapter(model: Any) -> Iterator[None]:
+    """Within the block, the adapter costs nothing. Subtracting it again would round the weights,
+    so they wait in the CPU's memory. A quantized or offloaded layer stays as it is."""
+
+    def restore(layer: Any, weight: torch.Tensor) -> None:
+        layer.weight.data = weight.to(layer.weight.device)
+        layer.merged_adapters.clear()
+
+    with ExitStack() as merged:
+        for layer in adapted_layers(model).values():
+            if type(layer.weight) is torch.nn.Parameter and not layer.weight.is_meta:
+                merged.callback(restore, layer, layer.weight.data.cpu())
+                layer.weight.data = layer.weight.data.clone()
+                layer.merge()
+        yield
 
 
 def remove_adapter(model: Any) -> None:

@@ -20,6 +20,13 @@ def is_out_of_memory(error: Exception) -> bool:
     return by_words or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
+def too_large_alone(error: Exception) -> Failure:
+    return Failure(
+        "Out of memory, even for one row. Try model.quantize=4bit or a lower limit on its "
+        f"length.\n{error}"
+    )
+
+
 def halving_on_oom(run: Callable[[list[Item]], Iterable[Out]], batch: list[Item]) -> list[Out]:
     """Call `run`, halving the batch whenever memory runs out. Only for stateless work."""
     try:
@@ -30,10 +37,7 @@ def halving_on_oom(run: Callable[[list[Item]], Iterable[Out]], batch: list[Item]
         if not is_out_of_memory(error):
             raise
         if len(batch) == 1:
-            raise Failure(
-                "Out of memory, even for one row. Try model.quantize=4bit or a lower limit on its "
-                f"length.\n{error}"
-            ) from None
+            raise too_large_alone(error) from None
     # Outside the handler, whose traceback holds on to the tensors.
     middle = len(batch) // 2
     return halving_on_oom(run, batch[:middle]) + halving_on_oom(run, batch[middle:])

@@ -1,16 +1,21 @@
 """Our own decoding loop, against transformers' `generate` and the model's own probabilities."""
 
 from collections import Counter
+from copy import deepcopy
 from functools import cache
+from random import Random
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 
+from sft_core.inference import rolling_cache, sampler
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.inference.sampler import Sampler
 from sft_core.model.files import pin_model, tokenizer_work
+from sft_core.model.loading import merged_adapter
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.text.endings import end_ids
 from sft_core.text.profile import load_tokenizer
@@ -48,7 +53,11 @@ def times(count, prompts=PROMPTS):
 
 
 @pytest.mark.parametrize("architecture", CONFIGS)
-def test_greedy_samples_are_those_of_generate_though_rows_are_copied_and_leave(spec, architecture):
+def test_greedy_samples_are_those_of_generate_though_rows_are_copied_leave_and_join(
+    spec, architecture, monkeypatch
+):
+    monkeypatch.setattr(sampler, "_MOST_ON_A_CPU", 4)
+    monkeypatch.setattr(rolling_cache, "_SPARE_COLUMNS", 2)
     tokenizer = load_tokenizer(spec.tokenizer)
     model = tiny_model(architecture, tokenizer.get_vocab_size())
 
@@ -101,6 +110,53 @@ def test_a_sample_depends_on_the_seed_and_not_on_its_batch(model, spec):
     assert len({each.text for each in together}) == 12
     assert sampled(model, spec, alone, temperature=1) == [together[7]]
     assert sampled(model, spec, alone, temperature=1, seed=1) != [together[7]]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "falcon", "gemma2"])
+def test_the_batch_stays_full_and_each_sample_is_what_it_would_be_alone(
+    spec, architecture, monkeypatch
+):
+    model = tiny_model(architecture, load_tokenizer(spec.tokenizer).get_vocab_size())
+    random, options = Random(0), {"temperature": 1, "stop": ["e"], "max_tokens": 30}
+    ids = (random.choices(range(40, 90), k=random.randint(2, 30)) for _ in range(20))
+    prompts = times(2, [Prompt(key=key, ids=each) for key, each in enumerate(ids)])
+    monkeypatch.setattr(sampler, "_MOST_ON_A_CPU", 1)
+    alone, shapes = sampled(model, spec, prompts, **options), []
+    monkeypatch.setattr(sampler, "_MOST_ON_A_CPU", 8)
+    monkeypatch.setattr(rolling_cache, "_SPARE_COLUMNS", 3)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
+
+    assert sampled(model, spec, prompts, **options) == alone
+    last_prompt = max(at for at, (_, width) in enumerate(shapes) if width > 1)
+    assert {rows for rows, width in shapes[:last_prompt] if width == 1} == {7, 8}
+    assert sum(rows for rows, width in shapes if width > 1) == len(prompts)
+
+
+def test_none_joins_a_batch_that_one_long_sample_would_fill_with_padding(model, spec, monkeypatch):
+    monkeypatch.setattr(sampler, "_MOST_ON_A_CPU", 8)
+    monkeypatch.setattr(sampler, "_CHEAP_WIDTH", 10)
+    prompts, widths = [Prompt(key=9, ids=[50] * 200), *times(8, PROMPTS[:1])], []
+
+    def note(_model, _inputs, options):
+        widths.append(tuple(options["attention_mask"].shape))
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
+
+    assert len(sampled(model, spec, prompts)) == 9
+    assert {rows for rows, width in widths if width >= 200} == {1}
+
+
+def test_an_adapter_is_merged_while_sampling_and_leaves_the_weights_as_they_were(model, spec):
+    get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    before, calls = deepcopy(model.state_dict()), []
+    expected = sampled(model, spec, times(2), temperature=1)
+    adapter = model.model.layers[0].mlp.up_proj.lora_A["default"]
+    adapter.register_forward_hook(lambda *_: calls.append(1))
+    with merged_adapter(model):
+        assert sampled(model, spec, times(2), temperature=1) == expected and not calls
+
+    assert all(torch.equal(each, before[name]) for name, each in model.state_dict().items())
+    assert sampled(model, spec, times(2), temperature=1) == expected and calls
 
 
 def test_running_out_of_memory_loses_and_repeats_no_sample(model, spec):

@@ -1,0 +1,124 @@
+"""A batch of sequences that grow by a token at a time, and that rows can leave and join.
+
+transformers' `generate` makes the cache and the inputs that an architecture needs. The loop is
+ours. Its own continuous batching is not used: it has one random stream for the whole batch, and
+without the flash-attn package each token is scored against the keys of every other sequence.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from sft_core.inference.rolling_cache import RollingLayer
+from sft_core.model.layers import input_device
+
+
+class DecodingBatch:
+    """Rows are padded on the left. Call `logits` and `append` in turn."""
+
+    def __init__(self, model: Any, prompts: Sequence[list[int]], pad_id: int) -> None:
+        self._model, self._pad_id, self._is_first = model, pad_id, True
+        self.lengths = [len(each) for each in prompts]
+        """Of each row, without its padding."""
+        width, device = max(self.lengths), input_device(model)
+        ids = [[pad_id] * (width - len(each)) + each for each in prompts]
+        seen = [[0] * (width - len(each)) + [1] * len(each) for each in prompts]
+        mask = torch.tensor(seen, device=device)
+        self._ids, self._inputs = model.generate(
+            input_ids=torch.tensor(ids, device=device),
+            attention_mask=mask,
+            generation_config=hf.GenerationConfig(
+                max_new_tokens=1,
+                pad_token_id=pad_id,
+                use_cache=True,
+                cache_implementation="dynamic",
+            ),
+            custom_generate=_arguments_of_generate,
+        )
+        cache = self._inputs.get("cache")
+        self._inputs["use_cache"] = isinstance(cache, hf.Cache)  # Else it cannot be copied.
+        self._layers: list[RollingLayer] = []
+        if type(cache) is hf.DynamicCache and all(
+            type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers
+        ):
+            # A sliding layer then keeps all its keys, and the mask hides the old ones.
+            self._layers = cache.layers = [RollingLayer() for _ in cache.layers]
+            self._inputs["attention_mask"] = mask  # `generate` drops one that hides nothing.
+
+    @property
+    def can_be_joined(self) -> bool:
+        """Not if the model keeps a state of another kind, as recurrent layers do."""
+        return bool(self._layers)
+
+    @torch.no_grad()
+    def logits(self) -> Tensor:
+        """Run the model, and return each row's logits for its next token, in float32."""
+        new_tokens = 1 if self._inputs["use_cache"] and not self._is_first else None
+        prepared = self._model.prepare_inputs_for_generation(
+            self._ids,
+            next_sequence_length=new_tokens,
+            is_first_iteration=self._is_first,
+            **self._inputs,
+        )
+        output = self._model(**prepared, return_dict=True)
+        self._inputs = self._model._update_model_kwargs_for_generation(output, self._inputs)
+        self._is_first = False
+        if self._layers and self._inputs["cache"].layers is not self._layers:
+            self._layers = []  # Phi-3 starts a new cache when a row outgrows its short context.
+        return output.logits[:, -1].float().to(self._ids.device)
+
+    def append(self, rows: list[int], tokens: list[int]) -> None:
+        """Go on with these rows, of which some may be repeats, and add a token to each."""
+        if rows != list(range(len(self.lengths))):
+            self._select(rows)
+        self._ids = torch.cat([self._ids, self._ids.new_tensor(tokens)[:, None]], dim=1)
+        self.lengths = [length + 1 for length in self.lengths]
+
+    def join(self, other: "DecodingBatch") -> None:
+        """Add the other's rows after these."""
+        self.lengths += other.lengths
+        self._ids = _stacked(self._ids, other._ids, self._pad_id)
+        for name in self._tensors():
+            self._inputs[name] = _stacked(self._inputs[name], other._inputs[name], 0)
+        for layer, theirs in zip(self._layers, other._layers, strict=True):
+            layer.join(theirs)
+
+    def _select(self, rows: list[int]) -> None:
+        index, self.lengths = self._ids.new_tensor(rows), [self.lengths[row] for row in rows]
+        padding = self._ids.shape[1] - max(self.lengths) if self._layers else 0
+        self._ids = self._ids[index, padding:]
+        for name, tensor in self._tensors().items():
+            self._inputs[name] = tensor.index_select(-2, index.to(tensor.device))[..., padding:]
+        targets = self._ids.new_tensor([at for at, row in enumerate(rows) if at != row])
+        sources = index[targets]
+        for layer in self._layers:
+            layer.drop_columns(padding)
+            layer.select(len(rows), targets, sources)
+        if self._inputs["use_cache"] and not self._layers:
+            self._inputs["cache"].reorder_cache(index)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """The inputs that have a value for each row and column, such as the mask."""
+        return {name: each for name, each in self._inputs.items() if torch.is_tensor(each)}
+
+
+def _arguments_of_generate(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **inputs: Any,
+) -> tuple[Tensor, dict[str, Any]]:
+    return input_ids, inputs
+
+
+def _stacked(first: Tensor, second: Tensor, padding: int) -> Tensor:
+    width = max(first.shape[-1], second.shape[-1])
+    padded = [pad(each, (width - each.shape[-1], 0), value=padding) for each in (first, second)]
+    return torch.cat(padded, dim=-2)
