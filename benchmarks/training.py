@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from benchmarks.trl_baseline import Variant
 
 _ROOT = Path(__file__).parent.parent
-_WARM_UP = 1
+_WARM_UP = 2
+_WINDOW = 128
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Contest:
         rate = (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
         return trained.figures | {"rate": rate}
 
-    def trl(self, variants: list["Variant"]) -> Figures:
+    def trl(self, variants: list["Variant"], steps: int = -1) -> Figures:
         from benchmarks.trl_baseline import TrlJob
 
         job = TrlJob(
@@ -87,6 +88,7 @@ class Contest:
             batch_size=self._workload.batch_size,
             warm_up=_WARM_UP,
             variants=variants,
+            steps=steps,
         )
         environment = {"PYTHONPATH": ":".join([str(_ROOT), *sys.path])}
         environment |= {"USE_HUB_KERNELS": "0"}  # As on our side, unless a recipe asks.
@@ -100,7 +102,7 @@ def compare(contest: Contest, workload: Workload, rounds: int) -> None:
 
     print(f"\n{workload.name}: {workload.steps} steps of {workload.batch_size} rows", flush=True)
     ways = variants(workload.micro_batch_sizes, cuda=bool(gpus()))
-    tried = dict(zip(ways, contest.trl(ways)["rates"], strict=True))
+    tried = dict(zip(ways, contest.trl(ways, steps=_WARM_UP + 1)["rates"], strict=True))
     for (batching, size, cudnn), rate in tried.items():
         how = f"{batching}, micro-batch {size}" + ", without cuDNN" * (not cudnn)
         print(f"  TRL {how}: {f'{rate:,.0f}' if rate else 'out of memory'}")
@@ -132,7 +134,7 @@ def main(
     graded: Annotated[
         Path | None, typer.Option(help="GSM8K's graded solutions: question, solution, label.")
     ] = None,
-    only: Annotated[list[str] | None, typer.Option(help="graded, long or chat.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="graded, window, long or chat.")] = None,
     rounds: int = 3,
     model: str = workloads.SMALL_MODEL,
 ) -> None:
@@ -142,22 +144,28 @@ def main(
             script = [sys.executable, "-m", "benchmarks.random_7b", model, str(folder / "7b")]
             subprocess.run(script, check=True, cwd=_ROOT)
             model = str(folder / "7b")
+        windowed = str(workloads.with_window(model, folder / "windowed", _WINDOW))
         long = workloads.write(folder / "long.jsonl", workloads.long_solutions(1000))
         chat = workloads.write(folder / "chat.jsonl", workloads.conversations(1000))
         # The batch size, the number of steps, and TRL's micro-batch sizes.
         sizes: dict[str, tuple[int, int, tuple[int, ...]]] = (
-            {"graded": (64, 6, (8, 16)), "long": (32, 4, (1, 4)), "chat": (64, 4, (4, 8))}
+            {"graded": (64, 6, (8, 16)), "long": (32, 5, (1, 4)), "chat": (64, 5, (4, 8))}
             if gpus()
-            else {"graded": (8, 5, (1, 4)), "long": (2, 5, (1, 2)), "chat": (4, 6, (1, 4))}
+            else {"graded": (8, 6, (1, 4)), "long": (2, 6, (1, 2)), "chat": (4, 6, (1, 4))}
         )
-        for name, file in (("graded", graded), ("long", long), ("chat", chat)):
+        sizes["window"] = sizes["graded"]
+        files = {"graded": graded, "window": graded, "long": long, "chat": chat}
+        for name, file in files.items():
             if only and name not in only:
                 continue
             if file is None:
                 print(f"{name}: skipped, as no file was given with --graded")
                 continue
             workload = Workload(name, file.resolve(), *sizes[name], {"verdict": name != "chat"})
-            compare(Contest(Home(folder / "home"), model, workload), workload, rounds)
+            contest = Contest(
+                Home(folder / "home"), windowed if name == "window" else model, workload
+            )
+            compare(contest, workload, rounds)
 
 
 if __name__ == "__main__":

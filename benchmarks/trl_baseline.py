@@ -61,6 +61,8 @@ class TrlJob(Frozen):
     batch_size: int
     warm_up: int
     variants: list[Variant]
+    steps: int
+    """-1 for a whole epoch."""
 
 
 class _Clock(TrainerCallback):
@@ -106,6 +108,7 @@ def measure(job: TrlJob) -> Figures:
             per_device_train_batch_size=micro_batch_size,
             gradient_accumulation_steps=job.batch_size // micro_batch_size,
             num_train_epochs=1,
+            max_steps=job.steps,
             logging_steps=1,
             save_strategy="no",
             max_length=None,

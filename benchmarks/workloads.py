@@ -6,6 +6,8 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from huggingface_hub import snapshot_download
+
 from sft_core.config.recipe import Request, Resolved, resolve
 from sft_core.config.settings import Recipe
 from sft_core.pipeline.direct_run import DirectRun
@@ -13,6 +15,7 @@ from sft_core.store.home import Home
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_FILES = ["*.json", "*.txt", "model*.safetensors"]
 _WORDS = (
     "the sum of each term is then less than half so we take that value and find its root which "
     "gives another bound on both sides hence every case follows from this step by the same rule"
@@ -64,6 +67,24 @@ def write(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
     with path.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
     return path
+
+
+def with_window(model: str, folder: Path, window: int) -> Path:
+    """The same weights with a sliding window in every layer. Mistral is Llama with a window."""
+    source = Path(
+        model if Path(model).is_dir() else snapshot_download(model, allow_patterns=_FILES)
+    )
+    config = json.loads((source / "config.json").read_bytes()) | {"sliding_window": window}
+    if config["model_type"] == "llama":
+        config |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    else:  # The 7B's shape is Qwen2's.
+        config |= {"use_sliding_window": True, "max_window_layers": 0, "layer_types": None}
+    folder.mkdir()
+    for file in source.iterdir():
+        if file.name != "config.json":
+            (folder / file.name).symlink_to(file.resolve())
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def recipe_for(data: Path, model: str, /, **overrides: Any) -> Recipe:

@@ -24,9 +24,9 @@ from sft_core.config.recipe import Request, Resolved, start_folder
 from sft_core.config.setting_changes import differences
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import StepName, reaches
+from sft_core.host.fork_server import forking_from
 from sft_core.operations.notify import send_message
 from sft_core.pipeline.pins import PINS
-from sft_core.host.fork_server import forking_from
 from sft_core.pipeline.preloading import fork_server
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.pipeline.step import Artifact, Step
@@ -185,7 +185,10 @@ class Run:
             except Exception as error:
                 self.refusal = error
             try:
-                with forking_from(self._fork_server) as self._fork_server, stoppable(self._flow_run):
+                with (
+                    forking_from(self._fork_server) as self._fork_server,
+                    stoppable(self._flow_run),
+                ):
                     yield
             except _EndEarly:
                 pass

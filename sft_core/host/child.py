@@ -6,7 +6,6 @@ polling. Whatever the function imports or sets stays out of the caller's process
 
 import logging
 import os
-import sys
 import threading
 from contextlib import ExitStack
 from multiprocessing.connection import Connection, Pipe

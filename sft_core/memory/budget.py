@@ -188,7 +188,7 @@ class Budget:
         """The temporary bytes of the output layer and the loss, beyond what autograd saves."""
         weights, width = self.footprint.weights, self.setup.numerics.width
         if self.path == "plain":
-            return weights.vocabulary * max(2 * width * shape.tokens, 8 * shape.labels)
+            return weights.vocabulary * 8 * shape.labels
         logits = min(weights.vocabulary * shape.labels, self._tuning.chunk_logits)
         gradient = 0 if self.setup.lora_rank else weights.output * (4 + width)
         return logits * (12 + 2 * width) + gradient

@@ -57,7 +57,7 @@ def _probes(path: str, unit: int) -> Iterator[list[Tokens]]:
 
     yield from ([row(1)], [row(1, labels=unit)], [row(1, 1)])
     if path == "plain":
-        yield [row(1), row(2)]
+        yield [row(1, 1, 1)]
     else:
         yield from ([row(1), row(1, 2)], [row(1, 1), row(1, 1, 2)])
 

@@ -5,48 +5,92 @@ heads, G key heads, D the size of a head.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from sft_core.model import kernels
+from sft_core.model.blockwise import Blockwise, Scoring, causal_mask
 from sft_core.model.tree import Tree
 
 NAME = "prefix_tree"
 
-_BLOCK = 128
-
-# Arguments by which a model asks for something other than plain softmax attention.
-_UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
+# Arguments by which a model asks for a kind of attention that a tree does not have.
+_UNSUPPORTED = ("position_bias", "alibi")
+# FlashAttention takes heads whose size is a multiple of this.
+_HEAD_MULTIPLE = 8
 
 
 class Unsupported(Exception):
     """This model cannot run on a tree, for the reason given."""
 
 
+class _Indices(NamedTuple):
+    """As in `Tree`, on one device."""
+
+    positions: Tensor
+    keys: Tensor
+    query_offsets: Tensor
+    key_offsets: Tensor
+    labelled: Tensor
+    """The places that have a label, each once."""
+
+
 class Segments:
     """A tree's indices, copied to a device once for all of its layers."""
 
     def __init__(self, tree: Tree) -> None:
-        offsets = tree.query_offsets, tree.key_offsets
-        self._indices: list[np.ndarray] = [tree.keys, *(each.astype(np.int32) for each in offsets)]
-        self._copies: dict[torch.device, list[Tensor]] = {}
+        offsets = (each.astype(np.int32) for each in (tree.query_offsets, tree.key_offsets))
+        labelled = np.unique(tree.label_places)
+        self._arrays: list[np.ndarray] = [tree.positions, tree.keys, *offsets, labelled]
+        self._copies: dict[torch.device, _Indices] = {}
         self.query_lengths: list[int] = np.diff(tree.query_offsets).tolist()
         self.key_lengths: list[int] = np.diff(tree.key_offsets).tolist()
-        self.branches = len(tree.keys) > len(tree.ids)
+        self.tokens, self.branches = len(tree.ids), len(tree.keys) > len(tree.ids)
         self.calls = 0
 
-    def on(self, device: torch.device) -> list[Tensor]:
-        """The tree's `keys`, `query_offsets` and `key_offsets`, as tensors on this device."""
+    def on(self, device: torch.device) -> _Indices:
         if device not in self._copies:
-            self._copies[device] = [to_device(each, device) for each in self._indices]
+            self._copies[device] = _Indices(*(to_device(each, device) for each in self._arrays))
         return self._copies[device]
+
+    def as_arguments(self, device: torch.device) -> dict[str, Any]:
+        """For a model's forward pass. Falcon hands only the position ids down to its attention."""
+        position_ids: Any = self.on(device).positions[None]
+        position_ids.segments = self
+        return {"position_ids": position_ids, "segments": self}
+
+    @staticmethod
+    def among(options: Mapping[str, Any]) -> "Segments | None":
+        return options.get("segments") or getattr(options.get("position_ids"), "segments", None)
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Stands in for a sliding window's mask, so it reaches just the layers that the mask would."""
+
+    size: int
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, tree_attention)
+    AttentionMaskInterface.register(NAME, _tree_mask)
+
+
+def _tree_mask(
+    config: Any, dtype: torch.dtype, device: torch.device, local_size: int | None = None, **_: Any
+) -> Tensor | _Window | None:
+    if getattr(config, "alibi", False):  # Falcon adds its bias to this.
+        return torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
+    return _Window(local_size) if local_size else None
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -59,37 +103,64 @@ def tree_attention(
     query_1HTD: Tensor,
     key_1GTD: Tensor,
     value_1GTD: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | _Window | None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    segments: Segments | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if segments is None or attention_mask is not None:
+    """`s_aux` is transformers' name for attention sinks."""
+    bias = attention_mask if isinstance(attention_mask, Tensor) else None
+    segments, (_, heads, tokens, size) = Segments.among(options), query_1HTD.shape
+    if segments is None or (bias is not None and bias.shape != (1, heads, 1, tokens)):
         raise Unsupported("the model builds its own attention mask")
     if asked := [name for name in _UNSUPPORTED if options.get(name) is not None]:
         raise Unsupported(f"the model's attention uses {asked[0]}")
+    has_no_kernel = softcap or s_aux is not None
+    if has_no_kernel and (dropout or getattr(module, "attention_dropout", 0)):
+        raise Unsupported("the model's attention has dropout together with a cap or sinks")
     segments.calls += 1
 
     query_THD, key_TGD, value_TGD = (
         tensor.squeeze(0).transpose(0, 1) for tensor in (query_1HTD, key_1GTD, value_1GTD)
     )
-    keys, *offsets = segments.on(query_THD.device)
+    indices, scaling = segments.on(query_THD.device), scaling or size**-0.5
+    if bias is not None:
+        bias_TH = bias[0, :, 0].T[indices.positions]
+        query_THD, key_TGD, value_TGD = _with_bias(query_THD * scaling, key_TGD, value_TGD, bias_TH)
+        scaling = 1.0
     if segments.branches:
-        key_TGD, value_TGD = key_TGD[keys], value_TGD[keys]
-    scaling = scaling or query_THD.shape[-1] ** -0.5
-    if _can_use_flash(query_THD, value_TGD) and not dropout:
-        longest = max(segments.query_lengths), max(segments.key_lengths)
-        flash = _flash_kernel()
-        output_THD = flash(query_THD, key_TGD, value_TGD, *offsets, *longest, scale=scaling)
+        key_TGD, value_TGD = (each.index_select(0, indices.keys) for each in (key_TGD, value_TGD))
+    window = attention_mask.size if isinstance(attention_mask, _Window) else None
+    if _can_use_flash(query_THD, value_TGD) and not (dropout or has_no_kernel):
+        output_THD = _flash_kernel()(
+            *(query_THD, key_TGD, value_TGD, indices.query_offsets, indices.key_offsets),
+            *(max(segments.query_lengths), max(segments.key_lengths)),
+            scale=scaling,
+            window_size=(window - 1 if window else -1, 0),
+        )
     else:
-        output_THD = _segment_by_segment(query_THD, key_TGD, value_TGD, segments, scaling, dropout)
-    return output_THD.unsqueeze(0), None
+        tensors = query_THD * scaling, key_TGD, value_TGD, s_aux
+        output_THD = _segment_by_segment(*tensors, segments, Scoring(window, softcap), dropout)
+    return output_THD[None, ..., : value_1GTD.shape[-1]], None
+
+
+def _with_bias(
+    query_THD: Tensor, key_TGD: Tensor, value_TGD: Tensor, bias_TH: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """ALiBi adds to each score a number that depends only on the head and the key's depth. Made
+    one more dimension of the key, against a 1 in the query, it needs no kernel of its own."""
+    repeats = query_THD.shape[1] // key_TGD.shape[1]
+    key_THD, value_THD = (each.repeat_interleave(repeats, 1) for each in (key_TGD, value_TGD))
+    extra = _HEAD_MULTIPLE - query_THD.shape[-1] % _HEAD_MULTIPLE
+    key_THD = torch.cat([key_THD, pad(bias_TH[..., None].to(key_THD), (0, extra - 1))], dim=-1)
+    return pad(query_THD, (0, extra), value=1), key_THD, pad(value_THD, (0, extra))
 
 
 def _can_use_flash(query: Tensor, value: Tensor) -> bool:
     size = query.shape[-1]
-    suits = size == value.shape[-1] <= 256 and size % 8 == 0
+    suits = size == value.shape[-1] <= 256 and size % _HEAD_MULTIPLE == 0
     return suits and kernels.has_flash(query.device, query.dtype)
 
 
@@ -100,88 +171,54 @@ def _flash_kernel() -> Callable[..., Any]:
 
     # Torch 2.11 accepts grouped key heads as they are; later versions need `enable_gqa`.
     must_tell = "enable_gqa" in inspect.signature(varlen_attn).parameters
-    grouped: dict[str, Any] = {"enable_gqa": True} if must_tell else {}
-    return partial(varlen_attn, window_size=(-1, 0), **grouped)
+    return partial(varlen_attn, enable_gqa=True) if must_tell else varlen_attn
 
 
 def _segment_by_segment(
     query_THD: Tensor,
     key_TGD: Tensor,
     value_TGD: Tensor,
+    sinks_H: Tensor | None,
     segments: Segments,
-    scaling: float,
+    how: Scoring,
     dropout: float,
 ) -> Tensor:
     """The fallback where FlashAttention does not run. R query heads share each key head."""
-    on_gpu = kernels.capability(query_THD.device) is not None
+    on_gpu, groups = kernels.capability(query_THD.device) is not None, (key_TGD.shape[1], -1)
+    sinks_GR = None if sinks_H is None else sinks_H.unflatten(0, groups)
     # On a CPU, SDPA takes twice as long over bfloat16 as plain matrix products do.
-    by_blocks = not on_gpu and query_THD.dtype == torch.bfloat16 and not dropout
-    attend = _Blockwise.apply if by_blocks else partial(_sdpa, dropout=dropout, on_gpu=on_gpu)
-    query_GTRD = (query_THD * scaling).unflatten(1, (key_TGD.shape[1], -1)).transpose(0, 1)
+    is_slow = not on_gpu and query_THD.dtype == torch.bfloat16
+
+    def attend(query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor) -> Tensor:
+        window = how.window if how.window and how.window < key_GKD.shape[1] else None
+        if not dropout and (is_slow or window or how.cap or sinks_GR is not None):
+            tensors = query_GQRD, key_GKD, value_GKD, sinks_GR
+            return Blockwise.apply(*tensors, Scoring(window, how.cap))
+        return _sdpa(query_GQRD, key_GKD, value_GKD, window, dropout, on_gpu)
+
     pieces = map(
         attend,
-        query_GTRD.contiguous().split(segments.query_lengths, dim=1),
+        query_THD.unflatten(1, groups).transpose(0, 1).split(segments.query_lengths, dim=1),
         key_TGD.transpose(0, 1).split(segments.key_lengths, dim=1),
         value_TGD.transpose(0, 1).split(segments.key_lengths, dim=1),
     )
     return torch.cat([piece_GQRD.transpose(0, 1) for piece_GQRD in pieces]).flatten(1, 2)
 
 
-def _sdpa(query_GQRD: Tensor, key: Tensor, value: Tensor, dropout: float, on_gpu: bool) -> Tensor:
+def _sdpa(
+    query_GQRD: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float, on_gpu: bool
+) -> Tensor:
     """One segment through torch's SDPA. On a GPU the keys are repeated and the mask is symbolic,
     since with grouped heads or a mask tensor its memory would grow with the length squared."""
     (_, queries, repeats, _), keys = query_GQRD.shape, key.shape[1]
     key, value, mask = key.unsqueeze(1), value.unsqueeze(1), None
     if on_gpu:
         key, value = key.repeat(1, repeats, 1, 1), value.repeat(1, repeats, 1, 1)
-    if queries != keys:
-        mask = causal_lower_right(queries, keys) if on_gpu else _causal(queries, keys, query_GQRD)
+    if window or (queries != keys and not on_gpu):
+        mask = causal_mask(queries, keys, window, query_GQRD)
+    elif queries != keys:
+        mask = causal_lower_right(queries, keys)
     options: dict[str, Any] = {"is_causal": mask is None, "scale": 1, "enable_gqa": not on_gpu}
     query_GRQD = query_GQRD.transpose(1, 2)
     output_GRQD = scaled_dot_product_attention(query_GRQD, key, value, mask, dropout, **options)
     return output_GRQD.transpose(1, 2)
-
-
-def _causal(queries: int, keys: int, like: Tensor) -> Tensor:
-    """A causal mask to add to the scores, in which the last query lines up with the last key."""
-    return like.new_full((queries, keys), float("-inf")).triu_(keys - queries + 1)
-
-
-class _Blockwise(torch.autograd.Function):
-    """Attention over a block of queries at a time. The backward pass recomputes the weights."""
-
-    @staticmethod
-    def blocks(
-        query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor
-    ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor, Tensor]]:
-        """For each block: its slice, its queries, the keys and values they see, and the weights."""
-        queries, past = query_GQRD.shape[1], key_GKD.shape[1] - query_GQRD.shape[1]
-        for start in range(0, queries, _BLOCK):
-            end = min(start + _BLOCK, queries)
-            size = end - start
-            query = query_GQRD[:, start:end].flatten(1, 2).contiguous()
-            key, value = (each[:, : past + end].contiguous() for each in (key_GKD, value_GKD))
-            scores = query.bmm(key.mT)
-            scores.unflatten(1, (size, -1))[..., -size:].add_(_causal(size, size, scores)[:, None])
-            yield slice(start, end), query, key, value, scores.softmax(-1)
-
-    @staticmethod
-    def forward(context: Any, query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor) -> Tensor:
-        context.save_for_backward(query_GQRD, key_GKD, value_GKD)
-        blocks = _Blockwise.blocks(query_GQRD, key_GKD, value_GKD)
-        output = torch.cat([weights.bmm(value) for *_, value, weights in blocks], dim=1)
-        return output.unflatten(1, query_GQRD.shape[1:3])
-
-    @staticmethod
-    def backward(context: Any, d_output_GQRD: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        query_GQRD, key_GKD, value_GKD = context.saved_tensors
-        d_key_GKD, d_value_GKD = torch.zeros_like(key_GKD), torch.zeros_like(value_GKD)
-        d_queries = []
-        for rows, query, key, value, weights in _Blockwise.blocks(query_GQRD, key_GKD, value_GKD):
-            d_output = d_output_GQRD[:, rows].flatten(1, 2).contiguous()
-            d_weights = d_output.bmm(value.mT)
-            d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
-            d_queries.append(d_scores.bmm(key))
-            d_key_GKD[:, : key.shape[1]].add_(query.mT.bmm(d_scores).mT)
-            d_value_GKD[:, : key.shape[1]].add_(d_output.mT.bmm(weights).mT)
-        return torch.cat(d_queries, dim=1).view_as(query_GQRD), d_key_GKD, d_value_GKD

@@ -53,6 +53,11 @@ def configure(hub_kernels: bool) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
+def come_from_hub() -> bool:
+    """Whether the recipe has asked for the Hub's kernels, which then replace ours."""
+    return os.environ.get("USE_HUB_KERNELS") == "1"
+
+
 def keep_attention_linear(model: Any, device: torch.device) -> None:
     """Keep attention's memory linear in length on a GPU without FlashAttention. Given grouped key
     heads, SDPA keeps every weight there; given repeated ones, it uses its efficient kernel."""

@@ -3,8 +3,8 @@
 Shapes: T tokens, L labels, C labels of a chunk, D the hidden size, V the vocabulary.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from torch.nn.functional import linear
 
 from sft_core.model import kernels
 from sft_core.model.attention import to_device
+from sft_core.model.layers import forward_of, with_forward
+from sft_core.model.logit_map import LogitMap
 from sft_core.model.spec import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from sft_core.model.tree import Tree
 
@@ -22,49 +24,60 @@ def chunk_logits(device: torch.device) -> int:
     return CPU_CHUNK_LOGITS if kernels.capability(device) is None else GPU_CHUNK_LOGITS
 
 
+@contextmanager
 def returning_losses(
-    layer: torch.nn.Linear, tree: Tree, in_float32: bool = False
-) -> AbstractContextManager[None]:
-    """Make the layer return each label's loss in place of logits; under autograd, their sum."""
+    model: Any, tree: Tree, logit_map: LogitMap, in_float32: bool = False
+) -> Iterator[None]:
+    """Make the model return each label's loss in place of logits; under autograd, their sum."""
+    layer, whole = model.get_output_embeddings(), forward_of(model)
+    results: list[Tensor] = []
 
-    def forward(hidden_1TD: Tensor) -> Tensor:
+    def losses(hidden_1TD: Tensor) -> Tensor:
         labels = tree.label_places, tree.label_ids, tree.label_counts.astype(np.float32)
         places_L, targets_L, counts_L = (to_device(each, hidden_1TD.device) for each in labels)
-        hidden_LD = hidden_1TD.squeeze(0)[places_L]
+        tensors = hidden_1TD.squeeze(0)[places_L], layer.weight, layer.bias
         if torch.is_grad_enabled():
-            total = _SummedLoss.apply(hidden_LD, layer.weight, layer.bias, targets_L, counts_L)
-            return total.view(1, 1, 1)
-        chunks = _log_probabilities(hidden_LD, layer.weight, layer.bias, in_float32)
-        losses = [-each_CV.gather(1, targets_L[rows, None]) for rows, each_CV in chunks]
-        return torch.cat(losses).unsqueeze(0)
+            return _SummedLoss.apply(*tensors, targets_L, counts_L, logit_map).view(1, 1, 1)
+        chunks = _logits(*tensors, logit_map, in_float32)
+        by_chunk = [-_log_softmax(each).gather(1, targets_L[rows, None]) for rows, each in chunks]
+        return torch.cat(by_chunk).unsqueeze(0)
 
-    return _with_forward(layer, forward)
+    # The model would scale or cap the losses, as it takes them for logits. They still have to be
+    # in its output, on which DeepSpeed hangs the start of the backward pass.
+    def unmapped(*inputs: Any, **options: Any) -> Any:
+        output = whole(*inputs, **options)
+        output["logits"] = results.pop()
+        return output
 
+    def keep(_layer: Any, _inputs: Any, output: Tensor) -> Tensor:
+        results.append(output)
+        return output.detach().clone()
 
-def returning_float32_logits(
-    layer: torch.nn.Linear, places: np.ndarray
-) -> AbstractContextManager[None]:
-    """Make the layer return float32 logits, for these places of the flattened batch alone."""
-
-    def forward(hidden_BTD: Tensor) -> Tensor:
-        hidden_LD = hidden_BTD.flatten(0, 1)[to_device(places, hidden_BTD.device)]
-        return _float32_logits(hidden_LD, layer.weight, layer.bias).unsqueeze(0)
-
-    return _with_forward(layer, forward)
+    with (
+        with_forward(layer, losses),
+        layer.register_forward_hook(keep),
+        with_forward(model, unmapped),
+    ):
+        yield
 
 
 @contextmanager
-def _with_forward(layer: torch.nn.Linear, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Replacing only `forward` keeps the layer's hooks, by which ZeRO-3 gathers its weight."""
-    # In a model that is split over devices, accelerate's own `forward` fetches the weight, and
-    # then calls this one.
-    name = "_old_forward" if hasattr(layer, "_hf_hook") else "forward"
-    own = getattr(layer, name)
-    setattr(layer, name, forward)
-    try:
+def returning_logits_at(layer: Any, places: np.ndarray, in_float32: bool) -> Iterator[None]:
+    """Make the layer return logits for these places of the flattened batch alone."""
+
+    def narrow(_layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        hidden_BTD, *rest = inputs
+        return hidden_BTD.flatten(0, -2)[to_device(places, hidden_BTD.device)][None], *rest
+
+    def widened(hidden_1LD: Tensor) -> Tensor:
+        return _float32_logits(hidden_1LD[0], layer.weight, layer.bias)[None]
+
+    widens = in_float32 and type(layer) is torch.nn.Linear
+    with (
+        layer.register_forward_pre_hook(narrow),
+        with_forward(layer, widened) if widens else nullcontext(),
+    ):
         yield
-    finally:
-        setattr(layer, name, own)
 
 
 def _float32_logits(hidden_LD: Tensor, weight_VD: Tensor, bias_V: Tensor | None) -> Tensor:
@@ -75,15 +88,23 @@ def _float32_logits(hidden_LD: Tensor, weight_VD: Tensor, bias_V: Tensor | None)
     return logits_LV if bias_V is None else logits_LV + bias_V
 
 
-def _log_probabilities(
-    hidden_LD: Tensor, weight_VD: Tensor, bias_V: Tensor | None, in_float32: bool = False
+def _logits(
+    hidden_LD: Tensor,
+    weight_VD: Tensor,
+    bias_V: Tensor | None,
+    logit_map: LogitMap,
+    in_float32: bool = False,
 ) -> Iterator[tuple[slice, Tensor]]:
     step = max(1, chunk_logits(hidden_LD.device) // len(weight_VD))
     logits_of = _float32_logits if in_float32 else linear
     for start in range(0, len(hidden_LD), step):
         rows = slice(start, start + step)
         logits_CV = logits_of(hidden_LD[rows].to(weight_VD.dtype), weight_VD, bias_V)
-        yield rows, logits_CV.log_softmax(-1, dtype=torch.float32)
+        yield rows, logit_map.apply(logits_CV)
+
+
+def _log_softmax(logits_CV: Tensor) -> Tensor:
+    return logits_CV.log_softmax(-1, dtype=torch.float32)
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -97,18 +118,22 @@ class _SummedLoss(torch.autograd.Function):
         bias_V: Tensor | None,
         targets_L: Tensor,
         counts_L: Tensor,
+        logit_map: LogitMap,
     ) -> Tensor:
         _, trains_weight, trains_bias, *_ = context.needs_input_grad
         total = counts_L.new_zeros(())
         d_hidden_LD = torch.empty_like(hidden_LD)
         d_weight_VD = counts_L.new_zeros(weight_VD.shape) if trains_weight else None
         d_bias_V = counts_L.new_zeros(len(weight_VD)) if trains_bias else None
-        for rows, log_p_CV in _log_probabilities(hidden_LD, weight_VD, bias_V):
+        for rows, logits_CV in _logits(hidden_LD, weight_VD, bias_V, logit_map):
+            log_p_CV = _log_softmax(logits_CV)
             target_C1, count_C1 = targets_L[rows, None], counts_L[rows, None]
             picked_C1 = log_p_CV.gather(1, target_C1)
             total -= (picked_C1 * count_C1).sum()
             # softmax - one_hot. The counts are multiplied in later, on smaller tensors.
             error_CV = log_p_CV.exp_().scatter_(1, target_C1, picked_C1.expm1())
+            if logit_map != LogitMap():
+                error_CV *= logit_map.slope_at(logits_CV)
             if d_bias_V is not None:
                 d_bias_V += counts_L[rows] @ error_CV
             error_CV = error_CV.to(weight_VD.dtype)
@@ -121,4 +146,5 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
         gradients, context.gradients = context.gradients, None
-        return *(None if each is None else each.mul_(d_total) for each in gradients), None, None
+        scaled = (None if each is None else each.mul_(d_total) for each in gradients)
+        return *scaled, None, None, None

@@ -2,26 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from transformers import AttentionInterface
 
 from sft_core.model import attention
 from sft_core.model.attention import Segments, Unsupported, to_device
-from sft_core.model.layers import execution_device
-from sft_core.model.output_layer import returning_float32_logits, returning_losses
+from sft_core.model.fusing import fused_operations
+from sft_core.model.last_layer import only_at_labels
+from sft_core.model.layers import input_device
+from sft_core.model.logit_map import logit_map_of
+from sft_core.model.output_layer import returning_logits_at, returning_losses
 from sft_core.model.spec import PathName
 from sft_core.model.tree import Tree, build_tree, inputs_of, tree_size
 from sft_core.text.token_rows import Tokens
-
-
-def input_device(model: Any) -> torch.device:
-    return execution_device(model.get_input_embeddings())
 
 
 class ModelPath(ABC):
@@ -52,7 +50,8 @@ class ModelPath(ABC):
 
 
 class PlainPath(ModelPath):
-    """The model as transformers runs it. Padding is on the right, where nothing attends to it."""
+    """The model as transformers runs it, but with logits only at the labels. Padding is on the
+    right, where nothing attends to it."""
 
     name = "plain"
 
@@ -82,13 +81,11 @@ class PlainPath(ModelPath):
         )
         targets = [each.ids[each.targets].astype(np.int64) for each in sequences]
 
-        layer = self.model.get_output_embeddings()
-        widens = in_float32 and type(layer) is torch.nn.Linear
-        with returning_float32_logits(layer, places) if widens else nullcontext():
+        with returning_logits_at(self.model.get_output_embeddings(), places, in_float32):
             logits = self.call(input_ids=to_device(ids, self.device), use_cache=False).logits
+        is_narrowed = logits.shape[:2] == (1, len(places))  # A model's code may bypass the layer.
         logits = logits.flatten(0, 1)
-        if not widens or len(logits) != len(places):  # A model's own code may bypass the layer.
-            logits = logits[to_device(places, logits.device)]
+        logits = logits if is_narrowed else logits[to_device(places, logits.device)]
         wanted = to_device(np.concatenate(targets), logits.device)
         return cross_entropy(logits.float(), wanted, reduction="none")
 
@@ -100,16 +97,21 @@ class TreePath(ModelPath):
     cost = staticmethod(tree_size)
 
     def __init__(self, model: Any) -> None:
-        """Switches the model's attention, until `close`."""
+        """Changes how the model runs, until `close`."""
         super().__init__(model)
-        AttentionInterface.register(attention.NAME, attention.tree_attention)
+        attention.register()
         if not model._can_set_attn_implementation():
             raise Unsupported("the model does not use transformers' attention interface")
-        self._plain_attention = model.config._attn_implementation
-        model.set_attn_implementation(attention.NAME)
+        self._logit_map = logit_map_of(model)
+        with ExitStack() as changes:
+            changes.callback(model.set_attn_implementation, model.config._attn_implementation)
+            model.set_attn_implementation(attention.NAME)
+            changes.enter_context(fused_operations(model))
+            changes.enter_context(only_at_labels(model))
+            self._changes = changes.pop_all()
 
     def close(self) -> None:
-        self.model.set_attn_implementation(self._plain_attention)
+        self._changes.close()
 
     def summed_loss(self, sequences: Sequence[Tokens]) -> Tensor:
         return self._forward(build_tree(sequences)).squeeze()
@@ -122,13 +124,9 @@ class TreePath(ModelPath):
 
     def _forward(self, tree: Tree, in_float32: bool = False) -> Tensor:
         segments = Segments(tree)
-        with returning_losses(self.model.get_output_embeddings(), tree, in_float32):
-            output = self.call(
-                input_ids=to_device(tree.ids[None], self.device),
-                position_ids=to_device(tree.positions[None], self.device),
-                segments=segments,
-                use_cache=False,
-            )
+        ids = to_device(tree.ids[None], self.device)
+        with returning_losses(self.model, tree, self._logit_map, in_float32):
+            output = self.call(input_ids=ids, use_cache=False, **segments.as_arguments(self.device))
         if segments.calls < self.model.config.get_text_config().num_hidden_layers:
             raise Unsupported("some of the model's layers mix tokens by other means than attention")
         return output.logits

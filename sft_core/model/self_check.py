@@ -35,9 +35,7 @@ def probe(ids: np.ndarray, length: int) -> np.ndarray:
 def obstacle_in_config(model: Any, longest: int) -> str | None:
     """What the model's config says that rules out the fast path."""
     config = model.config.get_text_config()
-    if getattr(config, "alibi", False):
-        return "ALiBi measures distance along the layout, not along a branch"
-    for setting in ("sliding_window", "attention_chunk_size", "window_size"):
+    for setting in ("attention_chunk_size", "window_size"):  # Llama 4's, and GPT-Neo's.
         if 0 < (window := getattr(config, setting, None) or 0) < longest:
             return f"the model attends to {window:,} tokens, and the longest row has {longest:,}"
     return None
@@ -59,8 +57,6 @@ def _why_not_tree(model: Any, ids: np.ndarray, longest: int) -> str | None:
         return f"the model fails on a tree ({type(error).__name__}: {error})"
 
     allowed = ROUNDING[str(model.dtype).removeprefix("torch.")] * expected.mean()
-    if sum(map(len, got)) != len(expected):
-        return "the model changes its logits after the output layer"
     if not (difference := np.abs(np.concatenate(got) - expected).mean()) <= allowed:
         return f"on a tree, the model's losses differ by {difference:.2g} a token"
     if not np.abs(got[0] - again[0]).mean() <= allowed / 10:
@@ -69,11 +65,12 @@ def _why_not_tree(model: Any, ids: np.ndarray, longest: int) -> str | None:
 
 
 def _branching(text: np.ndarray, shift: int) -> list[Tokens]:
-    """Three rows: the text, one that shares its first third, and one that shares none of it."""
+    """Three rows: the text, one that shares its first third, and one that shares none of it.
+    Every other token has a label, so that the last layer has positions to skip."""
     fork = len(text) // 3
     rows = [text]
     for shared in (fork, 0):
         # Token 0 sorts first, so these come before the text, where a leak would reach the text.
         rest = np.roll(text, shift * fork)[shared + 1 :]
         rows.append(np.concatenate([text[:shared], [0], rest]))
-    return [Tokens.spanning(ids, [(1, len(ids))]) for ids in rows]
+    return [Tokens(ids.astype(np.int32), np.arange(len(ids) - 1, 0, -2)[::-1]) for ids in rows]

@@ -3,7 +3,6 @@
 import base64
 import json
 import logging
-import os
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -124,20 +124,21 @@ def reference_flash_kernels():
     def forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
         assert cu_q.dtype == cu_k.dtype == torch.int32 and not dropout
         assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
-        assert causal and (options["window_size_left"], options["window_size_right"]) == (-1, 0)
+        assert options["window_size_right"] == 0 and query.shape[-1] % 8 == 0
         assert all(each.stride(-1) == 1 for each in (query, key, value))
         calls.append("forward")
         output, sums, nothing = torch.empty_like(query), [], torch.empty(0)
-        for rows, _, values, scores in _segments(query, key, value, cu_q, cu_k, options["scale"]):
+        how = options["scale"], options["window_size_left"]
+        for rows, _, values, scores in _segments(query, key, value, cu_q, cu_k, *how):
             output[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
             sums.append(scores.logsumexp(-1))
         return output, torch.cat(sums, dim=1), nothing, nothing, nothing
 
-    def backward(d_output, query, key, value, output, sums, cu_q, cu_k, *_, scale, **__):
+    def backward(d_output, query, key, value, output, sums, cu_q, cu_k, *_, scale, **options):
         calls.append("backward")
         d_query, d_key, d_value = map(torch.zeros_like, (query, key, value))
         heads = (key.shape[1], -1)
-        segments = _segments(query, key, value, cu_q, cu_k, scale)
+        segments = _segments(query, key, value, cu_q, cu_k, scale, options["window_size_left"])
         for (rows, keys, values, scores), ends in zip(segments, pairwise(cu_k), strict=True):
             weights, own = (scores - sums[:, rows, None]).exp(), slice(*ends)
             d_weights = torch.einsum("qhd,khd->hqk", d_output[rows], values)
@@ -154,12 +155,14 @@ def reference_flash_kernels():
         yield calls
 
 
-def _segments(query, key, value, cu_q, cu_k, scale):
-    """FlashAttention aligns its causal mask at the bottom right."""
+def _segments(query, key, value, cu_q, cu_k, scale, left):
+    """FlashAttention aligns its mask at the bottom right. A query sees the key at its own place,
+    and `left` keys before that, or all of them for -1."""
     repeats = query.shape[1] // key.shape[1]
     for rows, own in zip(pairwise(cu_q), pairwise(cu_k), strict=True):
         keys, values = (each[slice(*own)].repeat_interleave(repeats, 1) for each in (key, value))
         scores = scale * torch.einsum("qhd,khd->hqk", query[slice(*rows)], keys)
         _, queries, length = scores.shape
-        future = torch.ones(queries, length, dtype=torch.bool).triu(length - queries + 1)
-        yield slice(*rows), keys, values, scores.masked_fill(future, float("-inf"))
+        behind = torch.arange(length - queries, length)[:, None] - torch.arange(length)
+        hidden = (behind < 0) | (behind > (length if left == -1 else left))
+        yield slice(*rows), keys, values, scores.masked_fill(hidden, float("-inf"))

@@ -7,6 +7,7 @@ import transformers as hf
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = {**_SIZES, "num_key_value_heads": 2, "intermediate_size": 64}
+_GEMMA = {**_GROUPED, "head_dim": 8, "query_pre_attn_scalar": 8, "sliding_window": 7}
 
 CONFIGS = {
     "llama": (hf.LlamaConfig, _GROUPED),
@@ -18,13 +19,27 @@ CONFIGS = {
         {**_SIZES, "alibi": True, "bias": True, "multi_query": False, "parallel_attn": False},
     ),
     "mistral": (hf.MistralConfig, {**_GROUPED, "sliding_window": 16}),
-    "gemma2": (hf.Gemma2Config, {**_GROUPED, "head_dim": 8}),
+    "gemma2": (
+        hf.Gemma2Config,
+        {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "gemma3_text": (
+        hf.Gemma3TextConfig,
+        {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
     "qwen3_moe": (
         hf.Qwen3MoeConfig,
         {**_GROUPED, "moe_intermediate_size": 32, "num_experts": 8, "num_experts_per_tok": 2},
     ),
-    "gpt_oss": (hf.GptOssConfig, {**_GROUPED, "head_dim": 8, "num_local_experts": 8}),
+    "gpt_oss": (
+        hf.GptOssConfig,
+        {**_GROUPED, "head_dim": 8, "num_local_experts": 8, "sliding_window": 5},
+    ),
     "granite": (hf.GraniteConfig, {**_GROUPED, "logits_scaling": 4.0}),
+    "llama4_text": (
+        hf.Llama4TextConfig,
+        {**_GROUPED, "head_dim": 8, "intermediate_size_mlp": 64, "attention_chunk_size": 16},
+    ),
     "lfm2": (hf.Lfm2Config, {**_GROUPED, "layer_types": ["conv", "full_attention"]}),
 }
 
@@ -47,6 +62,7 @@ def tiny_gemma3(vocab_size=64):
     """With its vision tower."""
     torch.manual_seed(0)
     text = {**_GROUPED, "head_dim": 8, "vocab_size": vocab_size, "initializer_range": 0.1}
+    text |= {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
     vision = {**_SIZES, "intermediate_size": 32, "image_size": 32}
     config = hf.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
     return hf.AutoModelForCausalLM.from_config(config).eval()

@@ -112,7 +112,8 @@ def candidate(home, folder, architecture, rank, quantize=None, **config):
         ("qwen2", 4, {}, "tree"),
         ("llama", 4, {"tie_word_embeddings": True}, "tree"),
         ("gpt_neox", 4, {}, "tree"),
-        ("falcon", 0, {}, "plain"),
+        ("falcon", 0, {}, "tree"),
+        ("lfm2", 0, {"layer_types": ["conv", "full_attention"] * 3}, "plain"),
     ],
 )
 def test_a_split_model_gives_what_a_whole_one_does(

@@ -47,7 +47,8 @@ def really(recipe, budget, sequences, checkpointing):
     with kernels.assuming(capability), allocations(model.train()) as seen:
         kernels.keep_attention_linear(model, META)
         with as_on_device(capability):
-            loss = PATHS[budget.path](model).summed_loss(sequences)
+            path = PATHS[budget.path](model)
+            loss = path.summed_loss(sequences)
         saved = seen.live
         loss.backward()
     return saved, seen.peak
@@ -59,15 +60,18 @@ def really(recipe, budget, sequences, checkpointing):
     [
         pytest.param("cot-verify", "7b", FLAT, "tree", id="7b-flat"),
         pytest.param("cot-verify", "7b", BRANCHING, "tree", id="7b-branching"),
-        pytest.param("chat", "falcon", rows(0, 2048, 2, labels=2047), "plain", id="alibi"),
-        pytest.param("cot-verify", "gemma2", rows(0, 4000, 1), "plain", id="eager"),
+        pytest.param("quirky", "falcon", rows(0, 2048, 2), "tree", id="alibi"),
+        pytest.param("chat", "falcon", rows(0, 2048, 2, labels=2047), "plain", id="alibi-plain"),
+        pytest.param("cot-verify", "gemma2", rows(0, 4000, 1), "tree", id="capped"),
+        pytest.param("cot-verify", "gemma2", rows(0, 4000, 1, labels=2000), "plain", id="eager"),
     ],
 )
 def test_the_estimate_is_within_a_tenth_of_what_autograd_saves(
     home, tmp_path, config_folder, surveyed, name, model, sequences, path, checkpointing
 ):
     with cuda.host_with(cuda.RTX_4090):
-        recipe = recipe_of(name, config_folder(model), "rows.jsonl")
+        train = {"share_prefixes": path == "tree"}
+        recipe = recipe_of(name, config_folder(model), "rows.jsonl", train=train)
         budget = budget_of(home, recipe, surveyed(recipe).footprint)
     saved, peak = really(recipe, budget, sequences, checkpointing)
     shape = Shape.of(budget.path, sequences)

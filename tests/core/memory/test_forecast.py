@@ -170,7 +170,7 @@ def test_the_states_are_those_of_the_zero_paper(seven_b):
             {"train": {"extra": {"activation_checkpointing": False}}},
             "train.extra.activation_checkpointing=true",
         ),
-        ([cuda.RTX_4090], {"tokens": 30000}, "data.max_length=8448"),
+        ([cuda.RTX_4090], {"tokens": 30000}, "data.max_length=10240"),
     ],
 )
 def test_each_setting_that_is_advised_does_fit(seven_b, cards, overrides, expected):
@@ -197,7 +197,7 @@ def test_offloading_is_neither_advised_nor_passed_where_the_host_lacks_the_memor
 
 
 def test_what_barely_fits_gets_a_warning_and_no_refusal(seven_b):
-    found = seven_b.forecast(cuda.RTX_4090, tokens=10000)
+    found = seven_b.forecast(cuda.RTX_4090, tokens=12000)
     with patch("sft_core.memory.forecast.log.warning") as warning:
         found.enforce()
 

@@ -15,7 +15,7 @@ from sft_core.model.lora import Targets
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.model.self_check import choose_path
 from sft_core.model.spec import numerics_for, runtime_for
-from tests.core.model.test_paths import IDS, SHARING, distance, gradient, row_by_row
+from tests.core.model.test_paths import BY_BLOCKS, IDS, SHARING, distance, gradient, row_by_row
 from tests.support.cuda import reference_flash_kernels
 from tests.support.models import tiny_model
 from tests.support.pipeline import recipe_of
@@ -53,9 +53,18 @@ def test_through_the_variable_length_call_gradients_are_the_plain_paths(
     assert flash_in_float32.count("backward") == 4 * 2  # Each tree, in each layer.
 
 
+@pytest.mark.parametrize("architecture", BY_BLOCKS)
+def test_a_cap_or_a_sink_never_reaches_the_call_that_would_ignore_it(
+    flash_in_float32, architecture
+):
+    assert_is_exact(TreePath(tiny_model(architecture)), architecture)
+
+    assert not flash_in_float32
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Torch tells why a CPU lacks each kernel.
 @pytest.mark.parametrize("kind", [TreePath, PlainPath])
-@pytest.mark.parametrize("architecture", ["qwen2", "gpt_neox"])
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt_neox", "mistral", "falcon"])
 def test_and_so_they_are_on_a_gpu_without_flash_attention(architecture, kind):
     model = tiny_model(architecture)
     with kernels.assuming(7.5):

@@ -26,7 +26,7 @@ def test_the_indices_that_cuda_gets_show_each_token_exactly_its_own_past(seed):
     sequences = random_tree(seed, vocabulary=3)
     tree = build_tree(sequences)
     segments = Segments(tree)
-    keys, query_offsets, key_offsets = segments.on(torch.device("cpu"))
+    _, keys, query_offsets, key_offsets, _ = segments.on(torch.device("cpu"))
     most_queries, most_keys = max(segments.query_lengths), max(segments.key_lengths)
     keys = keys.numpy() if segments.branches else np.arange(len(tree.ids))
 

@@ -427,9 +427,8 @@ def test_each_recipes_code_path_learns_on_its_own_architecture(one, name):
     assert losses[-1] < 0.97 * losses[0]
 
 
-def test_alibi_falcon_takes_the_plain_path(one):
-    assert (one["chat"].figures["path"], one["quirky"].figures["path"]) == ("plain", "tree")
-    assert "ALiBi" in one["chat"].figures["plain_because"]
+def test_every_built_in_recipes_architecture_takes_the_tree(one):
+    assert (one["chat"].figures["path"], one["quirky"].figures["path"]) == ("tree", "tree")
 
 
 def test_the_cosine_schedule_is_as_long_as_the_training(one):
