@@ -17,6 +17,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 ifneq ($(GPUS),)
 	$(BIN)/python -c 'import torch; exit(not torch.cuda.is_available() and "$(NO_CUDA)")'
 endif
+	$(BIN)/python -m compileall -q sft sft_core tasks flows deployments
 	touch $@
 
 # It needs nvcc, and compiles for about an hour. Only models on the plain path gain from it.
@@ -47,6 +48,8 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.training $(if $(GRADED),--graded $(GRADED))
+	$(if $(PROBLEMS),$(BIN)/python -m benchmarks.generation --problems $(PROBLEMS))
+	$(BIN)/python -m benchmarks.fixed_cost $(if $(RELEASE),--release $(RELEASE))
 	$(BIN)/python -m benchmarks.pipeline $(if $(GRADED),--graded $(GRADED))
 	$(BIN)/python -m benchmarks.nights
 	$(BIN)/python -m benchmarks.sampling

@@ -38,13 +38,14 @@ class DataSteps(NamedTuple):
 
 
 @contextmanager
-def serving() -> Iterator[None]:
+def serving(variables: dict[str, str] | None = None) -> Iterator[None]:
     """A server for the SFT_HOME of the environment, so that no run has to start its own."""
     os.environ.pop("PREFECT_API_URL", None)
     command = [SFT, "serve", "chat", "--port", str(free_port())]
-    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    environment, quiet = os.environ | (variables or {}), subprocess.DEVNULL
+    server = subprocess.Popen(command, stdout=quiet, stderr=quiet, env=environment)
     try:
-        subprocess.run([SFT, "env"], capture_output=True, check=True)
+        subprocess.run([SFT, "env"], capture_output=True, check=True, env=environment)
         yield
     finally:
         server.terminate()

@@ -21,6 +21,7 @@ from tokenizers import Tokenizer
 from benchmarks import workloads
 from benchmarks.data_steps import SFT, run_data_steps, serving
 from sft_core.data.tables import read_blocks, rows_in
+from sft_core.host.processes import collect_garbage_rarely
 from sft_core.store.home import Home
 from sft_core.text.rendering import Rendered
 
@@ -101,6 +102,7 @@ def main(
     only: Annotated[list[str] | None, typer.Option(help="text, start or growth.")] = None,
     rounds: int = 3,
 ) -> None:
+    collect_garbage_rarely()  # As the `sft` command does.
     parts = set(only or ("text", "start", "growth"))
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)

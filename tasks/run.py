@@ -25,6 +25,7 @@ from sft_core.config.setting_changes import differences
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import StepName, reaches
 from sft_core.host.fork_server import forking_from
+from sft_core.host.processes import collect_garbage_rarely
 from sft_core.operations.notify import send_message
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.preloading import fork_server
@@ -78,6 +79,8 @@ class Run:
         self.refusal: BaseException | None = None
         """An error from setting the run up. The first step raises it."""
         ui, served = get_current_settings().ui_url, SERVED in os.environ and flow_run.deployment_id
+        if served:  # The process is then ours, and not that of a user's script.
+            collect_garbage_rarely()
         self.record = RunRecord(
             id=self.id,
             recipe=Path(request.recipe).stem,

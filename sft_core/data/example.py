@@ -4,6 +4,7 @@ import json
 from typing import Any, Literal
 
 import xxhash
+from pydantic import Field
 
 from sft_core.base.frozen import Frozen
 
@@ -16,17 +17,17 @@ QUESTION_HEADING = "## Question:"
 
 class Example(Frozen):
     kind: Literal["pair", "instruction", "conversation", "graded", "statement", "text"]
-    messages: list[Message] = []
+    messages: list[Message] = Field(default_factory=list)  # A default is copied, which is slow.
     """Ends with an assistant's turn. A graded row has none until its prompt is rendered."""
     tools: list[dict[str, Any]] | None = None
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = Field(default_factory=dict)
     """For a graded row, the prompt template's variables: its question, solution and the like."""
-    choices: list[str] = []
+    choices: list[str] = Field(default_factory=list)
     """How the answer begins under each label."""
     label: int | None = None
     group: str
     """Rows of one group stay on one side of the split, and near each other in training."""
-    template_options: dict[str, Any] = {}
+    template_options: dict[str, Any] = Field(default_factory=dict)
     """The row's own variables for the chat template."""
     final_answer: str | None = None
     """The answer that a graded solution arrives at, if the row has a column for it."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.example import Message
+from sft_core.data.expressions.jinja import with_flat_globals
 from sft_core.text.profile import Profile
 
 Tools = list[dict[str, Any]] | None
@@ -34,8 +35,10 @@ class ChatTemplate:
             **options,
         }
         try:
-            self._plain = _compile_jinja_template(source)
-            self._with_tools = _compile_jinja_template(profile.tools_template or source)
+            self._plain, self._with_tools = (
+                with_flat_globals(_compile_jinja_template(each))
+                for each in (source, profile.tools_template or source)
+            )
         except Exception as error:
             raise BadInput(f"model.chat_template: {self.name} cannot be used: {error}") from None
 

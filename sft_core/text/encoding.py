@@ -15,6 +15,7 @@ from sft_core.config.settings import DataSettings
 from sft_core.config.settings.data import TooLong, TrainOn
 from sft_core.data.tables import Row, SetAside
 from sft_core.text.exclusions import Span
+from sft_core.text.paragraphs import ParagraphTokenizer
 from sft_core.text.profile import Profile, load_tokenizer
 from sft_core.text.rendering import Passage, Rendered
 
@@ -81,6 +82,7 @@ class Encoder:
         self._settings = settings
         self._profile = Profile.read(tokenizer_folder)
         self.tokenizer = load_tokenizer(tokenizer_folder)
+        self._encode = ParagraphTokenizer(self.tokenizer).encode
         limits = (settings.max_length, self._profile.max_length)
         self.limit = min(filter(None, limits), default=None)
         # SentencePiece puts a space before a text's first word, which a response is not.
@@ -112,10 +114,6 @@ class Encoder:
         encoded = iter(self.encode(rendered, [row.label for row in usable]))
         results = [next(encoded) if isinstance(row, Row) else Unusable(row.reason) for row in rows]
         return list(zip(rows, results, strict=True))
-
-    def _encode(self, texts: list[str]) -> list[Ids]:
-        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
 
     def _continuations(self, texts: list[str]) -> dict[str, Ids]:
         """The ids of each distinct text where it follows other text."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, Self
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.base.frozen import Frozen
@@ -54,7 +54,7 @@ class Passage(Frozen):
     text: str
     responses: list[Span]
     """The text before each response is exactly the prompt that it gets at inference."""
-    excluded: list[Span] = []
+    excluded: list[Span] = Field(default_factory=list)
     """Spans that carry no loss, whatever `data.train_on` says."""
 
 
@@ -130,8 +130,9 @@ class Renderer:
         return Passage(text=text, responses=[(len(prompt), len(text))])
 
     def _templated(self, example: Example, messages: list[Message]) -> list[Passage]:
+        options = example.template_options
         try:
-            writer = self._writer(json.dumps(example.template_options))
+            writer = self._writer(json.dumps(options) if options else "{}")
         except BadInput as error:
             raise Unusable(f"the row's chat_template_kwargs do not work: {error}") from None
         if self._settings.fold_system:

@@ -22,7 +22,7 @@ from sft_core.data.tables import (
     with_column,
 )
 from sft_core.host.hardware import cores
-from sft_core.host.processes import die_with
+from sft_core.host.processes import collect_garbage_rarely, die_with
 from sft_core.store import Figures, Part, Work
 from sft_core.store.outputs import same_but_for_rows
 from sft_core.text.profile import Profile
@@ -65,8 +65,8 @@ def template(
         for table in sorted(rows.glob("*.parquet")) if rows.is_dir() else [rows]:
             reuse = Reuse(table, earlier, in_order=True)
             processes = max(1, min(cores(), 16, reuse.new_rows // _ROWS_PER_PROCESS))
-            orphans = {"initializer": die_with, "initargs": (os.getpid(),)} if processes > 1 else {}
-            rendered = Parallel(processes, return_as="generator", batch_size=1, **orphans)(
+            setup = {"initializer": _set_up, "initargs": (os.getpid(),)} if processes > 1 else {}
+            rendered = Parallel(processes, return_as="generator", batch_size=1, **setup)(
                 delayed(_render)(block, settings, profile, model_name)
                 for block in reuse.new_rows_by_block()
             )
@@ -101,6 +101,11 @@ def _write(
             ledger.count_block(table.stem, block)
             writer.extend(block)
     reuse.save(output, is_kept)
+
+
+def _set_up(parent: int) -> None:
+    die_with(parent)
+    collect_garbage_rarely()
 
 
 def _render(

@@ -94,8 +94,9 @@ class Host(ExitStack):
     def process(self, name):
         """Once it is there."""
         words = {
-            "worker": (" -m sft_core.",),
-            "launcher": ("deepspeed.launcher.launch",),
+            "worker": (" -m sft_core.", ".worker"),
+            "launcher": ("sft_core.training.launch",),
+            "fork server": ("sft_core.host.fork_server",),
             "flow": ("prefect.", "engine"),
             "server": ("-m deployments.web",),
             "runner": ("deployments.runner",),

@@ -21,6 +21,7 @@ ON_THE_HUB = (
 CAMPAIGN = {
     "kill a rank": (faults.kill("worker"), ("train", "loop", "loop", "validate", "publish")),
     "kill the launcher": (faults.kill("launcher"), ("train", "loop")),
+    "kill the fork server": (faults.kill("fork server"), ("tokenize", "train")),
     "kill the flow": (faults.kill("flow"), EVERY_STEP),
     "kill the server": (faults.kill("server"), EVERY_STEP),
     "kill the runner": (faults.kill("runner"), ("loop",)),
@@ -94,7 +95,7 @@ def test_neither_the_token_nor_the_webhook_is_in_any_file_or_command(host):
     files = [each for each in host.user.folder.rglob("*") if each.is_file()]
 
     assert {"prefect.db", "serve.log", "record.json", "report.html"} <= {f.name for f in files}
-    assert any("deepspeed" in command for command in host.commands)
+    assert any("training.launch" in command for command in host.commands)
     for secret in (TOKEN, SECRET):
         assert not [file for file in files if secret.encode() in file.read_bytes()]
         assert not [command for command in host.commands if secret in command]

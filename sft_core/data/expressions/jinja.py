@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from jinja2 import StrictUndefined, meta, nodes
+from jinja2 import StrictUndefined, Template, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sft_core.data.expressions.operands import Cell, Expects, operand
@@ -13,7 +13,18 @@ from sft_core.data.expressions.sandbox import OverLimit
 MAX_CHARACTERS = 8_000_000
 
 PROMPTS = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
-_template = cache(PROMPTS.from_string)
+
+
+def with_flat_globals(template: Template) -> Template:
+    """Jinja copies a template's chain of globals twice for each rendering, which for a short
+    template takes longer than the rendering does."""
+    template.globals = dict(template.globals)
+    return template
+
+
+@cache
+def _template(source: str) -> Template:
+    return with_flat_globals(PROMPTS.from_string(source))
 
 
 def template_variables(template: str) -> list[str]:
