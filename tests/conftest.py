@@ -5,6 +5,9 @@ import pytest
 from hypothesis import settings
 
 from sft_core.grading.grader import Grader
+from sft_core.host.fork_server import forking_from
+from sft_core.host.processes import collect_garbage_rarely
+from sft_core.pipeline.preloading import fork_server
 from sft_core.store.home import Home
 from tests.support.hub import Hub
 from tests.support.web import Web
@@ -12,6 +15,8 @@ from tests.support.webhook import Webhook
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+collect_garbage_rarely()
 
 # Tests run side by side, and a tiny model gains nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -32,6 +37,15 @@ LONG = (
 def pytest_collection_modifyitems(items):
     """The long files first, so that no core is left alone with one at the end."""
     items.sort(key=lambda item: not any(part in item.nodeid for part in LONG))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_workers(worker_id):
+    """The workers that tests start share one import. A command starts its own, as for a user."""
+    with forking_from(fork_server()) as server:
+        if worker_id != "master":  # In a long session: now, before a test changes the environment.
+            server.start()
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -65,6 +65,7 @@ def _become(arguments: list[str], environment: Mapping[str, str]) -> NoReturn:
     try:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.environ.update({**environment, MARK: "1"})
+        sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         setproctitle(" ".join(["python", *arguments]))
         if torch := sys.modules.get("torch"):  # It read the variable when it was imported.
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))

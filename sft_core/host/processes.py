@@ -1,5 +1,6 @@
 """Child processes that cannot outlive their parent, on this host or another."""
 
+import atexit
 import gc
 import os
 import shlex
@@ -93,6 +94,7 @@ def collect_garbage_rarely() -> None:
     """For a process of our own. At Python's default, a third of the time that it takes to import
     Prefect or transformers goes to looking for cycles among objects that are all in use."""
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # And it would look once more at the end.
 
 
 def free_port() -> int:
