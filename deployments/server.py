@@ -7,7 +7,6 @@ import os
 import re
 import secrets
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,7 +19,7 @@ import httpx
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Document
 from sft_core.base.locations import write_atomically
-from sft_core.host.processes import guarded, last_lines
+from sft_core.host.processes import guarded, last_lines, python_command
 from sft_core.store import Home
 
 SERVING = "serve"
@@ -111,7 +110,7 @@ def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[Server]:
         # Prefect puts the path in a URL without escaping `?` and `%`.
         database_url = f"sqlite+aiosqlite:///{quote(str(database))}"
         environment["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = database_url
-    command = [sys.executable, "-m", "deployments.web", str(home.root), str(port)]
+    command = python_command("-m", "deployments.web", str(home.root), str(port))
     with ExitStack() as stack:
         # Two servers that migrate one database at once would both fail.
         with home.lock("server-start", "another Prefect server to start"):

@@ -14,7 +14,7 @@ from typing import Any
 
 from sft_core.base.errors import Failure, Transient, explained
 from sft_core.host.fork_server import guarded_python
-from sft_core.host.processes import collect_garbage_rarely, last_lines, scratch_folder
+from sft_core.host.processes import last_lines, scratch_folder
 from sft_core.host.workers import ENVIRONMENT, HEARTBEAT_VARIABLE, heartbeat_while_files_move
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,6 @@ def call_in_child(function: str, *arguments: Any) -> Any:
 
 def serve(descriptor: int) -> None:
     """The child's `main`. Any error but a `Failure` ends it, as its state is then unknown."""
-    collect_garbage_rarely()
     for name in [name for name in os.environ if name.startswith(_OF_A_LAUNCHER)]:
         del os.environ[name]
     connection, core = Connection(descriptor), logging.getLogger("sft_core")

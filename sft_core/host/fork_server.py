@@ -29,7 +29,7 @@ from setproctitle import setproctitle
 
 from sft_core.host import guard
 from sft_core.host.forks import Fork, has_started_cuda
-from sft_core.host.processes import guarded, scratch_folder, unless_forked
+from sft_core.host.processes import guarded, python_command, scratch_folder, unless_forked
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class ForkServer(ExitStack):
 
     def fork(
         self,
-        command: list[str],
+        arguments: Sequence[str],
         environment: Mapping[str, str],
         log_file: Path,
         pass_fds: Sequence[int],
@@ -89,7 +89,7 @@ class ForkServer(ExitStack):
         """None if the server has died, or has refused to serve."""
         threads = os.environ.get("OMP_NUM_THREADS") or str(os.cpu_count())
         request = {
-            "command": command,
+            "command": [sys.executable, *arguments],
             "environment": {**os.environ, "OMP_NUM_THREADS": threads, **environment},
             "folder": str(log_file.parent.absolute()),
             "numbers": [0, 1, 2, *pass_fds],
@@ -158,11 +158,12 @@ def guarded_python(
     pass_fds: Sequence[int] = (),
 ) -> Iterator[Process]:
     """Like `guarded`, for Python with these arguments. It is a fork where it can be."""
-    command, server = [sys.executable, *arguments], None if host else _current.get()
-    if server and (forked := server.fork(command, environment, log_file, pass_fds)):
+    server = None if host else _current.get()
+    if server and (forked := server.fork(arguments, environment, log_file, pass_fds)):
         with unless_forked(forked.stop):
             yield forked
     else:
+        command = python_command(*arguments)
         with guarded(command, environment, log_file, host=host, pass_fds=pass_fds) as process:
             yield process
 

@@ -69,7 +69,7 @@ def _become(arguments: list[str], environment: Mapping[str, str]) -> NoReturn:
         setproctitle(" ".join(["python", *arguments]))
         if torch := sys.modules.get("torch"):  # It read the variable when it was imported.
             torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
-        _run(*arguments)
+        run_as_python(*arguments)
         status = 0
     except SystemExit as ending:
         status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
@@ -84,7 +84,8 @@ def _become(arguments: list[str], environment: Mapping[str, str]) -> NoReturn:
             os._exit(status)
 
 
-def _run(option: str, program: str, *arguments: str) -> None:
+def run_as_python(option: str, program: str, *arguments: str) -> None:
+    """`option` is `-m` or `-c`."""
     sys.argv = [option, *arguments]
     if option == "-m":
         runpy.run_module(program, run_name="__main__", alter_sys=True)

@@ -90,6 +90,11 @@ def die_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def python_command(*arguments: str) -> list[str]:
+    """For a new Python process of ours. The arguments start with `-m` or `-c`."""
+    return [sys.executable, "-m", "sft_core.host.start", *arguments]
+
+
 def collect_garbage_rarely() -> None:
     """For a process of our own. At Python's default, a third of the time that it takes to import
     Prefect or transformers goes to looking for cycles among objects that are all in use."""

@@ -47,7 +47,7 @@ class Judge:
         self.log_likelihoods([Case(probe, [[0]])])  # A broken model must fail now, not row by row.
 
     def log_likelihoods(self, cases: Sequence[Case]) -> list[np.ndarray]:
-        """Of each case's choices. One that is longer than the model's window takes the plain path,
+        """Of each case's choices. One that is longer than the model's chunk takes the plain path,
         and the others still share their prefixes."""
         by_path: dict[type[ModelPath], list[int]] = {}
         for index, case in enumerate(cases):

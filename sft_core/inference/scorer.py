@@ -47,7 +47,7 @@ def summed_losses(path: ModelPath, sequences: list[Tokens], in_float32: bool) ->
 
 def batch_tokens(path: ModelPath) -> int:
     """How many positions to send through the model at once."""
-    # The plain path may hold logits for every position, which leaves room for fewer of them.
+    # The plain path holds the logits of all its labels at once, which leaves room for fewer.
     enough = (GPU if path.device.type == "cuda" else CPU).enough_tokens
     return enough // (4 if path.name == "plain" else 1)
 

@@ -31,7 +31,7 @@ class SurveySettings(Frozen):
     lora: LoraSettings
     share_prefixes: bool
     longest: int | None
-    """The limit on a row's length, which a sliding window must reach for the fast path."""
+    """The limit on a row's length, which a chunk of attention must reach for the fast path."""
 
 
 class SurveyJob(Frozen):

@@ -6,20 +6,26 @@ A verifier's row has one label in hundreds of tokens, so this saves most of a la
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from sft_core.model.attention import Segments
-from sft_core.model.layers import blocks
+from sft_core.model.layers import blocks, input_device
 
 # Parts of a layer that take each position by itself, and that no key or value depends on.
 _SKIPPABLE = ("mlp", "self_attn.q_proj", "self_attn.o_proj")
+
+_found: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 @contextmanager
 def only_at_labels(model: Any) -> Iterator[None]:
     """Those parts run at the labels' places alone, and give zeros elsewhere."""
-    layer = blocks(model.get_decoder())[-1]
+    if (layer := _last_layer(model)) is None:
+        yield
+        return
     segments: Segments | None = None
 
     # The layer's own arguments are also there when activation checkpointing runs it again.
@@ -49,3 +55,18 @@ def only_at_labels(model: Any) -> Iterator[None]:
                 hooks.enter_context(part.register_forward_pre_hook(narrow))
                 hooks.enter_context(part.register_forward_hook(widen))
         yield
+
+
+@torch.no_grad()
+def _last_layer(model: Any) -> Any:
+    """The layer that a pass runs last. None if it also runs earlier, as in a looped model."""
+    if model not in _found:
+        order = []
+        with ExitStack() as hooks:
+            for layer in blocks(model):
+                hook = layer.register_forward_pre_hook(lambda called, _: order.append(called))
+                hooks.enter_context(hook)
+            ids = torch.ones(1, 2, dtype=torch.long, device=input_device(model))
+            model(input_ids=ids, use_cache=False)
+        _found[model] = order[-1] if order and order.count(order[-1]) == 1 else None
+    return _found[model]

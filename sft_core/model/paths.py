@@ -104,10 +104,10 @@ class TreePath(ModelPath):
             raise Unsupported("the model does not use transformers' attention interface")
         self._logit_map = logit_map_of(model)
         with ExitStack() as changes:
+            changes.enter_context(only_at_labels(model))
+            changes.enter_context(fused_operations(model))
             changes.callback(model.set_attn_implementation, model.config._attn_implementation)
             model.set_attn_implementation(attention.NAME)
-            changes.enter_context(fused_operations(model))
-            changes.enter_context(only_at_labels(model))
             self._changes = changes.pop_all()
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 libraries already."""
 
 import os
+import time
 from types import SimpleNamespace
 
 from deepspeed.launcher import launch
@@ -11,4 +12,6 @@ from sft_core.host import forks
 if __name__ == "__main__":
     if forks.MARK in os.environ:
         launch.subprocess = SimpleNamespace(Popen=forks.Fork)
+    # It sleeps for a second after each look at its ranks, even the last, and the GPUs stay held.
+    launch.time = SimpleNamespace(sleep=lambda seconds: time.sleep(seconds / 20))
     launch.main()

@@ -122,6 +122,15 @@ def test_the_output_layer_and_on_a_tree_the_last_mlp_see_only_the_labels(kind):
     assert seen == [(1, 5)]
 
 
+def test_a_last_layer_that_also_runs_earlier_skips_nothing():
+    reference, model = (tiny_model("llama") for _ in range(2))
+    for each in (reference, model):
+        each.model.layers[0] = each.model.layers[1]
+    path, (losses, _, _) = TreePath(model), row_by_row(reference, random_tree(3))
+
+    assert np.concatenate(path.losses(random_tree(3))) == pytest.approx(losses, abs=1e-5)
+
+
 def test_an_output_layer_with_a_bias_gets_its_gradient():
     reference, model = tiny_model("llama"), tiny_model("llama")
     for each in (reference, model):
