@@ -1,5 +1,5 @@
 """Our sampler beside transformers' `generate` at its best batch size: same model, prompts and
-settings. About 15 minutes on two cores."""
+settings. About 25 minutes on two cores."""
 
 import json
 import time
@@ -24,7 +24,7 @@ from sft_core.store.samples import Sample
 from sft_core.text.endings import end_ids
 
 _SAMPLES = 8
-_SAMPLING = Sampling(max_tokens=256, temperature=1)
+_SAMPLING = Sampling(max_tokens=256, temperature=1, top_p=0.95)
 
 
 def _ours(engine: Engine, prompts: list[list[int]], seed: int) -> list[int]:
@@ -36,24 +36,20 @@ def _ours(engine: Engine, prompts: list[list[int]], seed: int) -> list[int]:
     return [each.tokens for each in samples]
 
 
-def _theirs(
-    model: Any, tokenizer: Any, ends: list[int], prompts: list[list[int]], batch_size: int
-) -> list[int]:
-    """The prompts are sorted by length, so that a batch has little padding."""
-    rows, lengths = [ids for ids in sorted(prompts, key=len) for _ in range(_SAMPLES)], []
-    for start in range(0, len(rows), batch_size):
-        batch = tokenizer.pad({"input_ids": rows[start : start + batch_size]}, return_tensors="pt")
-        output = model.generate(
-            **batch.to(model.device),
-            do_sample=True,
-            temperature=_SAMPLING.temperature,
-            top_k=0,
-            max_new_tokens=_SAMPLING.max_tokens,
-            eos_token_id=ends,
-        )[:, batch.input_ids.shape[1] :]
-        has_ended = torch.isin(output, output.new_tensor(ends)).cumsum(1) > 0
-        lengths += ((~has_ended).sum(1) + has_ended[:, -1]).tolist()
-    return lengths
+def _theirs(model: Any, tokenizer: Any, ends: list[int], prompts: list[list[int]]) -> list[int]:
+    rows = [ids for ids in prompts for _ in range(_SAMPLES)]
+    batch = tokenizer.pad({"input_ids": rows}, return_tensors="pt").to(model.device)
+    output = model.generate(
+        **batch,
+        do_sample=True,
+        temperature=_SAMPLING.temperature,
+        top_p=_SAMPLING.top_p,
+        top_k=0,
+        max_new_tokens=_SAMPLING.max_tokens,
+        eos_token_id=ends,
+    )[:, batch.input_ids.shape[1] :]
+    has_ended = torch.isin(output, output.new_tensor(ends)).cumsum(1) > 0
+    return ((~has_ended).sum(1) + has_ended[:, -1]).tolist()
 
 
 def _rate(sample: Any, *arguments: Any) -> float:
@@ -69,7 +65,7 @@ def _rate(sample: Any, *arguments: Any) -> float:
 
 def main(
     problems: Annotated[Path, typer.Option(help="GSM8K's problems, each with a question.")],
-    count: Annotated[int, typer.Option(help="How many of them to draw.")] = 24,
+    count: Annotated[int, typer.Option(help="How many of them to draw.")] = 32,
     batch_size: Annotated[list[int] | None, typer.Option(help="For `generate` to try.")] = None,
     rounds: int = 2,
     model: str = workloads.SMALL_MODEL,
@@ -94,15 +90,18 @@ def main(
         prompts = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
         theirs = partial(_theirs, engine.model, tokenizer, end_ids(spec.tokenizer))
 
+        def one_batch(size: int) -> float:
+            """Its batches do not depend on one another, so one shows its speed. It gets the prompts
+            of middling length, as a batch of sorted prompts has little padding."""
+            wanted = max(1, size // _SAMPLES)
+            return _rate(theirs, sorted(prompts, key=len)[max(0, count - wanted) // 2 :][:wanted])
+
         tried = {}
-        for size in batch_size or (16, 32, 64):  # One batch of each.
-            tried[size] = _rate(theirs, prompts[: max(1, size // _SAMPLES)], size)
+        for size in batch_size or (16, 32, 64, 128):
+            tried[size] = one_batch(size)
             print(f"generate, batches of {size}: {tried[size]:,.0f} tokens/s", flush=True)
         best = max(tried, key=tried.__getitem__)
-        pairs = [
-            (_rate(_ours, engine, prompts, seed), _rate(theirs, prompts, best))
-            for seed in range(rounds)
-        ]
+        pairs = [(_rate(_ours, engine, prompts, seed), one_batch(best)) for seed in range(rounds)]
     print(f"generate, at {best}  {spread([slow for _, slow in pairs], ',.0f')} tokens/s")
     print(f"sft              {spread([fast for fast, _ in pairs], ',.0f')} tokens/s")
     print(f"ratio            {spread([fast / slow for fast, slow in pairs], '.2f')}")

@@ -10,11 +10,11 @@ from statistics import fmean
 from typing import Any
 
 import torch
-import transformers as hf
 
 from sft_core.base.errors import Failure
 from sft_core.host.workers import heartbeat
 from sft_core.inference.decoding import DecodingBatch
+from sft_core.inference.drawing import chances
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.model.out_of_memory import is_out_of_memory, too_large_alone
 from sft_core.model.spec import ModelSpec
@@ -22,7 +22,7 @@ from sft_core.store.samples import Sample
 from sft_core.text.endings import end_ids
 from sft_core.text.profile import Profile, load_tokenizer
 
-_MOST_ON_A_GPU, _MOST_ON_A_CPU = 256, 128
+_MOST_SAMPLES = 256
 # Of the memory that the weights leave. A cache has spare columns, and is copied as it grows.
 _FOR_KEYS_AND_VALUES = 0.5
 # New prompts take a pass of their own, so they wait until this share of the batch is free.
@@ -52,8 +52,7 @@ class Sampler:
         self._profile, self._ends = Profile.read(spec.tokenizer), end_ids(spec.tokenizer)
         self._tokenizer = load_tokenizer(spec.tokenizer)
         self._longest_stop = max((len(stop.encode()) for stop in sampling.stop), default=0)
-        self._warpers = _warpers(sampling)
-        self._most = _MOST_ON_A_GPU if spec.runtime.cuda else _MOST_ON_A_CPU
+        self._most = _MOST_SAMPLES
         self._tokens_that_fit = _tokens_that_fit(model, spec)
 
     def sample(self, prompts: Sequence[Prompt]) -> None:
@@ -147,7 +146,7 @@ class Sampler:
             raise Failure("The model gives logits that are not numbers. Try a wider model.dtype.")
         if not self._sampling.temperature:
             return logits.argmax(-1)[rows].tolist()
-        cumulative = self._warpers(None, logits).softmax(-1).cumsum(-1)[rows]
+        cumulative = chances(logits, self._sampling).cumsum(-1)[rows]
         draws = torch.tensor([[1 - each.random.random()] for each in drafts], device=logits.device)
         return torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0].tolist()
 
@@ -166,18 +165,6 @@ class Sampler:
 
     def _text(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
-
-
-def _warpers(sampling: Sampling) -> Any:
-    """Only what the recipe says. The model's own defaults may hold a repetition penalty."""
-    warpers = hf.LogitsProcessorList()
-    if sampling.temperature:
-        warpers.append(hf.TemperatureLogitsWarper(float(sampling.temperature)))
-    if sampling.top_k:
-        warpers.append(hf.TopKLogitsWarper(sampling.top_k))
-    if sampling.top_p < 1:
-        warpers.append(hf.TopPLogitsWarper(sampling.top_p))
-    return warpers
 
 
 def _length(prompt: Prompt) -> int:

@@ -9,9 +9,15 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from scipy.stats import chisquare
-from transformers import AutoModelForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from sft_core.inference import rolling_cache, sampler
+from sft_core.inference.drawing import chances
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.inference.sampler import Sampler
 from sft_core.model.files import pin_model, tokenizer_work
@@ -56,7 +62,7 @@ def times(count, prompts=PROMPTS):
 def test_greedy_samples_are_those_of_generate_though_rows_are_copied_leave_and_join(
     spec, architecture, monkeypatch
 ):
-    monkeypatch.setattr(sampler, "_MOST_ON_A_CPU", 4)
+    monkeypatch.setattr(sampler, "_MOST_SAMPLES", 4)
     monkeypatch.setattr(rolling_cache, "_SPARE_COLUMNS", 2)
     tokenizer = load_tokenizer(spec.tokenizer)
     model = tiny_model(architecture, tokenizer.get_vocab_size())
@@ -103,6 +109,22 @@ def test_tokens_are_drawn_as_the_temperature_and_top_k_say(model, spec):
     assert chisquare([counts[text] for text in expected], list(expected.values())).pvalue > 0.01
 
 
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, 0.95), (700, 0.5), (5000, 1), (None, 1e-6)])
+def test_the_chances_are_those_of_transformers_for_flat_and_for_peaked_logits(top_k, top_p):
+    torch.manual_seed(0)
+    logits = torch.randn(40, 2000, dtype=torch.float64) * torch.linspace(0.1, 8, 40)[:, None]
+    expected = logits
+    for warper in (
+        TemperatureLogitsWarper(0.7),
+        TopKLogitsWarper(top_k or 2000),
+        TopPLogitsWarper(top_p),
+    ):
+        expected = warper(None, expected)
+    got = chances(logits, Sampling(max_tokens=1, temperature=0.7, top_k=top_k, top_p=top_p))
+
+    torch.testing.assert_close(got / got.sum(-1, keepdim=True), expected.softmax(-1))
+
+
 def test_a_sample_depends_on_the_seed_and_not_on_its_batch(model, spec):
     together = sampled(model, spec, times(4), temperature=1)
     alone = [PROMPTS[1].but(numbers=(3,))]
@@ -120,9 +142,9 @@ def test_the_batch_stays_full_and_each_sample_is_what_it_would_be_alone(
     random, options = Random(0), {"temperature": 1, "stop": ["e"], "max_tokens": 30}
     ids = (random.choices(range(40, 90), k=random.randint(2, 30)) for _ in range(20))
     prompts = times(2, [Prompt(key=key, ids=each) for key, each in enumerate(ids)])
-    monkeypatch.setattr(sampler, "_MOST_ON_A_CPU", 1)
+    monkeypatch.setattr(sampler, "_MOST_SAMPLES", 1)
     alone, shapes = sampled(model, spec, prompts, **options), []
-    monkeypatch.setattr(sampler, "_MOST_ON_A_CPU", 8)
+    monkeypatch.setattr(sampler, "_MOST_SAMPLES", 8)
     monkeypatch.setattr(rolling_cache, "_SPARE_COLUMNS", 3)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
 
@@ -133,7 +155,7 @@ def test_the_batch_stays_full_and_each_sample_is_what_it_would_be_alone(
 
 
 def test_none_joins_a_batch_that_one_long_sample_would_fill_with_padding(model, spec, monkeypatch):
-    monkeypatch.setattr(sampler, "_MOST_ON_A_CPU", 8)
+    monkeypatch.setattr(sampler, "_MOST_SAMPLES", 8)
     monkeypatch.setattr(sampler, "_CHEAP_WIDTH", 10)
     prompts, widths = [Prompt(key=9, ids=[50] * 200), *times(8, PROMPTS[:1])], []
 
