@@ -5,7 +5,7 @@ GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU)
 BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
 NO_CUDA := This torch cannot use the GPU. Delete .venv, and set TORCH_INDEX for your CUDA.
 
-.PHONY: setup flash-attn demo test test-all chaos lint bench docs
+.PHONY: setup flash-attn demo test test-all chaos test-slow test-real lint bench docs
 
 setup: $(INSTALLED)
 
@@ -33,8 +33,12 @@ test: $(INSTALLED)
 # Tests of tiny models run side by side; those of real ones get all the cores.
 REAL := tests/flows/test_demos.py tests/test_installation.py tests/test_tutorial.py
 
-test-all: test chaos
+test-all: test chaos test-slow test-real
+
+test-slow: $(INSTALLED)
 	$(BIN)/pytest $(BY_FILE) -m slow --ignore=tests/chaos $(REAL:%=--ignore=%)
+
+test-real: $(INSTALLED)
 	OMP_NUM_THREADS=$$(nproc) $(BIN)/pytest $(REAL)
 
 chaos: $(INSTALLED)
