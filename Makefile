@@ -50,10 +50,12 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+BESIDE := $(RELEASE:%=--release %)
+
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.training $(if $(GRADED),--graded $(GRADED))
+	$(BIN)/python -m benchmarks.training $(if $(GRADED),--graded $(GRADED)) $(BESIDE)
 	$(if $(PROBLEMS),$(BIN)/python -m benchmarks.generation --problems $(PROBLEMS))
-	$(BIN)/python -m benchmarks.fixed_cost $(if $(RELEASE),--release $(RELEASE))
+	$(BIN)/python -m benchmarks.fixed_cost $(BESIDE)
 	$(BIN)/python -m benchmarks.pipeline $(if $(GRADED),--graded $(GRADED))
 	$(BIN)/python -m benchmarks.nights
 	$(BIN)/python -m benchmarks.sampling

@@ -1,9 +1,11 @@
 """Our train step beside TRL's `SFTTrainer` at its best: same rows, model, LoRA, dtype and batch.
 
-On a CPU this takes about 20 minutes on two cores, with SmolLM2-135M. On a GPU it takes about 10,
+On a CPU this takes about 45 minutes on two cores, with SmolLM2-135M. On a GPU it takes about 10,
 with random weights in the shape of the 7B recipe's model, and needs 80 GB.
 """
 
+import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -16,6 +18,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from benchmarks import workloads
+from benchmarks.data_steps import SFT
 from sft_core.config.layers import merge
 from sft_core.host.hardware import gpus, precision_for
 from sft_core.host.workers import Worker, run_workers
@@ -76,6 +79,17 @@ class Contest:
         rate = (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
         return trained.figures | {"rate": rate}
 
+    def peak_of(self, release: Path) -> int:
+        """The peak memory of the same training by an earlier version, through its `sft run`."""
+        recipe = self._home.root / "released.yaml"
+        recipe.write_text(json.dumps({"extends": "cot-verify"} | self._overrides))
+        command = [SFT, "run", str(recipe), "--model", self._model, "--until", "train", "--json"]
+        command += ["--data", str(self._workload.file)]
+        own = {"PYTHONPATH": str(release.resolve()), "SFT_HOME": str(self._home.root / "released")}
+        done = subprocess.run(command, env=os.environ | own, capture_output=True, check=True)
+        [trained] = (s for s in json.loads(done.stdout)["steps"] if s["name"] == "train")
+        return trained["figures"]["peak_memory_bytes"]
+
     def trl(self, variants: list["Variant"], steps: int = -1) -> Figures:
         from benchmarks.trl_baseline import TrlJob
 
@@ -97,7 +111,7 @@ class Contest:
         return run_workers([worker], self._home.root / "trl")[0]
 
 
-def compare(contest: Contest, workload: Workload, rounds: int) -> None:
+def compare(contest: Contest, workload: Workload, rounds: int, release: Path | None) -> None:
     from benchmarks.trl_baseline import variants
 
     print(f"\n{workload.name}: {workload.steps} steps of {workload.batch_size} rows", flush=True)
@@ -117,6 +131,10 @@ def compare(contest: Contest, workload: Workload, rounds: int) -> None:
     print(
         f"  {ours['path']} path, {ours['dtype']}, sharing {ours['sharing_ratio']:.2f}", flush=True
     )
+    if workload.name == "window":
+        return
+    if release:
+        print(f"  peak memory of the release: {contest.peak_of(release) / 1e9:.2f} GB")
     equal = contest.ours(micro_batch_size=best[1])
     print(
         f"  peak memory at micro-batch {best[1]}: TRL {theirs['peak'] / 1e9:.2f} GB, "
@@ -136,6 +154,9 @@ def main(
     ] = None,
     only: Annotated[list[str] | None, typer.Option(help="graded, window, long or chat.")] = None,
     rounds: int = 3,
+    release: Annotated[
+        Path | None, typer.Option(help="A checkout of an earlier version, to compare memory with.")
+    ] = None,
     model: str = workloads.SMALL_MODEL,
 ) -> None:
     with TemporaryDirectory() as scratch:
@@ -165,7 +186,7 @@ def main(
             contest = Contest(
                 Home(folder / "home"), windowed if name == "window" else model, workload
             )
-            compare(contest, workload, rounds)
+            compare(contest, workload, rounds, release if name == "graded" else None)
 
 
 if __name__ == "__main__":

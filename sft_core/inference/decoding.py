@@ -1,8 +1,7 @@
 """A batch of sequences that grow by a token at a time, and that rows can leave and join.
 
 transformers' `generate` makes the cache and the inputs that an architecture needs. The loop is
-ours. Its own continuous batching is not used: it has one random stream for the whole batch, and
-without the flash-attn package each token is scored against the keys of every other sequence.
+ours, since its own continuous batching has one random stream for the whole batch.
 """
 
 from collections.abc import Sequence
@@ -43,9 +42,8 @@ class DecodingBatch:
         cache = self._inputs.get("cache")
         self._inputs["use_cache"] = isinstance(cache, hf.Cache)  # Else it cannot be copied.
         self._layers: list[RollingLayer] = []
-        if type(cache) is hf.DynamicCache and all(
-            type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers
-        ):
+        kinds = set(map(type, cache.layers)) if type(cache) is hf.DynamicCache else set()
+        if kinds and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
             # A sliding layer then keeps all its keys, and the mask hides the old ones.
             self._layers = cache.layers = [RollingLayer() for _ in cache.layers]
             self._inputs["attention_mask"] = mask  # `generate` drops one that hides nothing.

@@ -65,9 +65,9 @@ class Sampler:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                unfinished = [draft for draft in begun if not draft.is_saved]
-                if len(unfinished) == 1:
+                if len(begun) == 1:
                     raise too_large_alone(error) from None
+                unfinished = [draft for draft in begun if not draft.is_saved]
                 # They start again from their seeds, so they come out the same.
                 waiting.extendleft(reversed(unfinished))
                 self._most = max(1, len(unfinished) // 2)
