@@ -14,7 +14,7 @@ from pathlib import Path
 from deployments import server as servers
 from sft_core.base.errors import BadInput, Failure
 from sft_core.config.recipe import Request, Resolved, built_in_names, find_recipe
-from sft_core.host.processes import guarded
+from sft_core.host.processes import guarded, python_command
 from sft_core.operations.schedules import save_schedules
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.store import Home
@@ -45,7 +45,7 @@ def serve(home: Home, recipes: Sequence[str], demo: bool, port: int) -> None:
     with home.lock(servers.SERVING):
         served = deployable(recipes, demo)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        command = [sys.executable, "-m", "deployments.runner", str(demo), *served]
+        command = python_command("-m", "deployments.runner", str(demo), *served)
         save_schedules(home, list(served.values()), pool=None)
         while True:
             lost = _serve_once(home, command, port)

@@ -1,4 +1,7 @@
-"""Runs a sweep's trials as subflows of the current flow run, each in a process of its own."""
+"""Runs a sweep's trials as subflows of the current flow run, each in a process of its own.
+
+They share one fork server, so a sweep imports the model libraries once.
+"""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -23,8 +26,10 @@ from sft_core.config.recipe import start_folder
 from sft_core.experiments.grid import Trial
 from sft_core.experiments.sweeping import Sweep
 from sft_core.host.child import Child, ChildDied
+from sft_core.host.fork_server import ForkServer, forking_from
 from sft_core.host.threads import call_within
 from sft_core.pipeline.pins import PINS
+from sft_core.pipeline.preloading import fork_server
 from sft_core.store.runs import RunRecord, read_run, run_lock
 from sft_core.store.sweeps import SweepRecord, sweep_file
 from tasks.interruptions import CANCELLED, close_dead_runs, set_state, state_of
@@ -47,6 +52,7 @@ class Trials:
         self._earlier_runs: tuple[str, ...] = ()
         """Until this attempt ends, they keep their checkpoints from `sft gc`."""
         self._children: dict[str, Child] = {}
+        self._fork_server = fork_server()
         self._lock, self._is_stopped = Lock(), False
 
     def run(self) -> dict[int, str]:
@@ -58,7 +64,7 @@ class Trials:
         missing, at_once = self._sweep.placed(missing)
         pace = f", {at_once} at a time" * (at_once > 1)
         log.info("Trials: %d done before, and %d to run%s", len(self._runs), len(missing), pace)
-        with ThreadPoolExecutor(at_once) as pool:
+        with self._fork_server, ThreadPoolExecutor(at_once) as pool:
             try:
                 for each in [pool.submit(copy_context().run, self._run, it) for it in missing]:
                     each.result()
@@ -100,9 +106,11 @@ class Trials:
         with self._lock:
             if self._is_stopped:
                 return None
-            self._children[run] = child = Child(environment, prefix=f"[{trial.number}] ")
+            requests = self._fork_server.start().fileno()
+            child = Child(environment, prefix=f"[{trial.number}] ", pass_fds=[requests])
+            self._children[run] = child
         try:
-            child.send(f"{__name__}:run_to_its_end", self._flow, run)
+            child.send(f"{__name__}:run_to_its_end", self._flow, run, requests)
             child.result()
         except ChildDied as death:
             return str(death)
@@ -160,11 +168,11 @@ class Trials:
         return earlier.runs if earlier else ()
 
 
-def run_to_its_end(flow: str, run: str) -> None:
-    """What a trial's process does."""
+def run_to_its_end(flow: str, run: str, requests: int) -> None:
+    """What a trial's process does. `requests` is the socket of the sweep's fork server."""
     with get_client(sync_client=True) as client:
         flow_run = client.read_flow_run(UUID(run))
-    with suppress(Stopped):
+    with forking_from(ForkServer.borrowed(requests)), suppress(Stopped):
         run_flow(resolve_name(flow), flow_run, flow_run.parameters, return_type="state")
     # Logs and task states are sent in the background, and this process is about to be killed.
     APILogWorker.drain_all(timeout=_FLUSH_SECONDS)

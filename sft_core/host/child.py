@@ -7,6 +7,7 @@ polling. Whatever the function imports or sets stays out of the caller's process
 import logging
 import os
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
 from multiprocessing.connection import Connection, Pipe
 from pkgutil import resolve_name
@@ -30,7 +31,12 @@ class ChildDied(Transient):
 class Child(ExitStack):
     """For one thread at a time, though any may close it. Closing it kills the process."""
 
-    def __init__(self, environment: dict[str, str] | None = None, prefix: str = "") -> None:
+    def __init__(
+        self,
+        environment: dict[str, str] | None = None,
+        prefix: str = "",
+        pass_fds: Sequence[int] = (),
+    ) -> None:
         """What the child logs is logged here, after `prefix`."""
         super().__init__()
         self._prefix = prefix
@@ -41,8 +47,9 @@ class Child(ExitStack):
         variables = ENVIRONMENT | {HEARTBEAT_VARIABLE: str(self._heartbeat)} | (environment or {})
         with theirs:
             script = f"from {__name__} import serve; serve({theirs.fileno()})"
+            passed = [theirs.fileno(), *pass_fds]
             self.enter_context(
-                guarded_python(["-c", script], variables, self._log, pass_fds=[theirs.fileno()])
+                guarded_python(["-c", script], variables, self._log, pass_fds=passed)
             )
 
     def send(self, function: str, *arguments: Any) -> None:

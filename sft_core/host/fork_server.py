@@ -60,6 +60,13 @@ class ForkServer(ExitStack):
         self._requests: socket.socket | None = None
         self._starting = threading.Lock()
 
+    @classmethod
+    def borrowed(cls, descriptor: int) -> "ForkServer":
+        """A parent process's server, by the socket that its `start` returned."""
+        server = cls((), {})
+        server._requests = server.enter_context(socket.socket(fileno=descriptor))
+        return server
+
     @property
     def is_started(self) -> bool:
         return self._requests is not None

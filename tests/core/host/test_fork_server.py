@@ -45,6 +45,19 @@ def test_a_worker_has_the_imports_and_its_own_variables_and_folder(server, tmp_p
     assert call_in_child("os:getenv", "SFT_FORKED") == "1"
 
 
+def test_another_process_can_borrow_the_server_and_leaves_it_running(server, tmp_path):
+    requests = server.start().fileno()
+    script = f"""
+from sft_core.host.child import call_in_child
+from sft_core.host.fork_server import ForkServer, forking_from
+with forking_from(ForkServer.borrowed({requests})):
+    assert call_in_child("builtins:eval", "'colorsys' in __import__('sys').modules")
+"""
+    subprocess.run([sys.executable, "-c", script], pass_fds=[requests], check=True)
+
+    assert result_of("'colorsys' in sys.modules", tmp_path)
+
+
 def test_a_dead_worker_takes_nothing_with_it_and_its_log_is_kept(server, tmp_path):
     with pytest.raises(Transient, match=r"(?s)The worker died.*last words.*status -9"):
         result_of("[print('last words'), os.kill(os.getpid(), 9)]", tmp_path)
