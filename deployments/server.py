@@ -51,7 +51,8 @@ class Server:
         user, _, password = self.login.partition(":")
         url = f"{self.url}/api/admin/version"
         with suppress(httpx.TransportError):
-            return httpx.get(url, auth=(user, password), trust_env=False).is_success
+            # It is plain HTTP, and loading the certificates would take longer than the request.
+            return httpx.get(url, auth=(user, password), trust_env=False, verify=False).is_success
         return False
 
 

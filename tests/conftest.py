@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -37,6 +38,11 @@ LONG = (
 def pytest_collection_modifyitems(items):
     """The long files first, so that no core is left alone with one at the end."""
     items.sort(key=lambda item: not any(part in item.nodeid for part in LONG))
+
+
+def pytest_collection_finish():
+    """Or each of the engine's `gc.collect()` would scan every library that the tests import."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -51,9 +51,10 @@ class Engine:
         """Make this the model that the other methods use, loading only what is new. `device_map`
         says where to put a model that is too large for one device."""
         self._judge = None
-        if self._model is None or spec.load_key != self._spec.load_key:
+        if self._model is not None and spec.load_key != self._spec.load_key:
             self._model = None
             gc.collect()  # An offloaded model's hooks refer to one another, and keep it in memory.
+        if self._model is None:
             self._model = load_for_inference(spec, device_map)
             self._spec, self._device_map = spec.but(adapter=None), device_map
         if spec.adapter != self._spec.adapter:

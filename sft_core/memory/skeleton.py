@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import get_peft_model
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
+from transformers.initialization import no_init_weights
 
 from sft_core.config.settings.model import Attention, Precision
 from sft_core.model import kernels
 from sft_core.model.loading import load_config
+from sft_core.model.lora import Targets
 
 META = torch.device("meta")
 
@@ -33,6 +36,11 @@ def skeleton(
             attn_implementation=attention if attention in ("sdpa", "eager") else None,
             trust_remote_code=trust_remote_code,
         )
+
+
+def add_lora(model: Any, targets: Targets) -> None:
+    with no_init_weights():  # Drawing them takes seconds, even on `meta`.
+        get_peft_model(model, targets.config(), autocast_adapter_dtype=False)
 
 
 @contextmanager

@@ -4,12 +4,10 @@ import traceback
 from contextlib import closing, suppress
 from typing import Any
 
-from peft import get_peft_model
-
 from sft_core.host.workers import serve_job
 from sft_core.memory.footprint import Activations, Footprint
 from sft_core.memory.measuring import count_weights, measure_activations
-from sft_core.memory.skeleton import META, as_on_device, skeleton
+from sft_core.memory.skeleton import META, add_lora, as_on_device, skeleton
 from sft_core.memory.survey import Survey, SurveyJob, SurveySettings
 from sft_core.model import kernels
 from sft_core.model.attention import Unsupported
@@ -28,7 +26,7 @@ def survey(job: SurveyJob) -> Survey:
     targets = Targets(lora, model)
     weights = count_weights(model, targets.names)
     if lora.rank:
-        get_peft_model(model, targets.config(), autocast_adapter_dtype=False)
+        add_lora(model, targets)
     with as_on_device(settings.capability):
         kernels.keep_attention_linear(model, META)
         activations = _activations(model, settings, settings.longest or limit or 0)

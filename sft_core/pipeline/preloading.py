@@ -11,7 +11,9 @@ _MODULES = (
     "sft_core.training.arguments",
     "sft_core.inference.engine",
 )
+_WOULD_START_CUDA = ("peft.tuners.lora.bnb",)  # peft imports it for any LoRA, quantized or not.
 
 
 def fork_server() -> ForkServer:
-    return ForkServer(_MODULES, ENVIRONMENT | accelerator_env(cuda=bool(gpus())))
+    modules = _MODULES if gpus() else _MODULES + _WOULD_START_CUDA
+    return ForkServer(modules, ENVIRONMENT | accelerator_env(cuda=bool(gpus())))

@@ -97,13 +97,13 @@ def start_run(user, state=None, **parameters):
 
 def training_process(user):
     """That of the flow run, once it has started DeepSpeed."""
-    guard = wait_for(lambda: user.processes("guard.py", "deepspeed"))[0]
-    return guard.parent()
+    guard = wait_for(lambda: user.processes("guard.py", "sft_core.training.launch"))[0]
+    return next(each for each in guard.parents() if "fork_server" not in str(each.cmdline()))
 
 
 def assert_ended_without_a_crash(user, run_id, process):
     assert not psutil.wait_procs([process], timeout=60)[1]
-    wait_for(lambda: not user.processes("deepspeed"), 10)
+    wait_for(lambda: not user.processes("sft_core.training"), 10)
     wait_for(lambda: user.state_of(run_id) == "Cancelled", 30)
     record = read_run(Home(user.home), run_id)
 

@@ -77,7 +77,7 @@ def every_device(user):
 )
 def test_a_run_that_is_stopped_leaves_no_process_and_says_so(user, webhook, how, outcome, state):
     run = start(user, "--set", "train.max_steps=99999")
-    wait_for(lambda: user.processes("deepspeed.launcher"))
+    wait_for(lambda: user.processes("training.worker"))
     run_id = user.records()[0].id
     user.set_state(run_id, "CANCELLING") if how == "the UI" else run.send_signal(how)
 

@@ -10,7 +10,7 @@ from sft_core.config.settings import LoraSettings
 from sft_core.memory.budget import Budget
 from sft_core.memory.footprint import Shape
 from sft_core.memory.measuring import count_weights, measure_activations
-from sft_core.memory.skeleton import META, as_on_device, skeleton
+from sft_core.memory.skeleton import META, add_lora, as_on_device, skeleton
 from sft_core.model import kernels
 from sft_core.model.files import pin_model
 from sft_core.model.lora import Targets
@@ -36,7 +36,7 @@ def really(recipe, budget, sequences, checkpointing):
     """The bytes that are alive after the forward pass, and the most at any moment."""
     capability, model = budget.setup.device.capability, skeleton(recipe.model.name, "bfloat16")
     if recipe.lora.rank:
-        get_peft_model(model, Targets(recipe.lora, model).config(), autocast_adapter_dtype=False)
+        add_lora(model, Targets(recipe.lora, model))
     for parameter in filter(lambda each: each.requires_grad, model.parameters()):
         # As DeepSpeed does, which has a place of its own for them.
         parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
