@@ -12,7 +12,7 @@ from sft_core.base.locations import write_atomically
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     @classmethod
     def taken_from(cls, section: BaseModel, **others: Any) -> Self:
@@ -24,6 +24,12 @@ class Frozen(BaseModel):
     def but(self, **changes: Any) -> Self:
         """A copy with these fields changed. They are not validated again."""
         return self.model_copy(update=changes)
+
+
+class Described(Frozen):
+    """Its schema has its fields' docstrings. Reading those from the source slows the import."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
 
 
 class Document(Frozen):

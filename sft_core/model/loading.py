@@ -1,5 +1,6 @@
 """Loading a model with transformers, in a worker process."""
 
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import model as lora_model
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
@@ -20,6 +22,15 @@ from sft_core.base.errors import BadInput
 from sft_core.model import kernels
 from sft_core.model.layers import execution_device
 from sft_core.model.spec import DeviceMap, ModelSpec, Numerics, Runtime
+
+
+def _may_be_quantized() -> bool:
+    return "bitsandbytes" in sys.modules
+
+
+# PEFT would import bitsandbytes for any LoRA, only to ask whether a layer is one of its own. That
+# takes two seconds, and no layer can be unless it has been imported already.
+lora_model.is_bnb_available = lora_model.is_bnb_4bit_available = _may_be_quantized
 
 
 def load_model(folder: Path, numerics: Numerics, runtime: Runtime, **placement: Any) -> Any:

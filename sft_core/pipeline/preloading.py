@@ -11,9 +11,7 @@ _MODULES = (
     "sft_core.training.arguments",
     "sft_core.inference.engine",
 )
-_WOULD_START_CUDA = ("peft.tuners.lora.bnb",)  # peft imports it for any LoRA, quantized or not.
 
 
 def fork_server() -> ForkServer:
-    modules = _MODULES if gpus() else _MODULES + _WOULD_START_CUDA
-    return ForkServer(modules, ENVIRONMENT | accelerator_env(cuda=bool(gpus())))
+    return ForkServer(_MODULES, ENVIRONMENT | accelerator_env(cuda=bool(gpus())))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Described
 from sft_core.config.settings.data import DataSettings
 from sft_core.config.settings.model import LoraSettings, ModelSettings
 from sft_core.config.settings.operations import (
@@ -21,7 +21,7 @@ from sft_core.config.settings.types import Name
 from sft_core.config.settings.validation import GateSettings, ValidationSettings
 
 
-class Recipe(Frozen):
+class Recipe(Described):
     """All the settings of one fine-tune."""
 
     name: Annotated[Name, Field(pattern=r"^\w[\w .-]*$")]

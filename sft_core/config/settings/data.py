@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Described
 from sft_core.config.settings.sampling import SampleSettings
 from sft_core.config.settings.types import (
     Count,
@@ -43,14 +43,14 @@ all of them are correct.
 {{ solution }}"""
 
 
-class Splits(Frozen):
+class Splits(Described):
     train: Name | None = None
     """The split or path to train on. By default `train`, or the files not named for a split."""
     validation: Name | None = None
     """The split or path to hold out. By default `validation`, if the source has that split."""
 
 
-class SourceSettings(Frozen):
+class SourceSettings(Described):
     """Where to read rows from, for the training data, a named set or the reasoning problems."""
 
     path: Annotated[Names, Field(min_length=1)]
@@ -76,7 +76,7 @@ class PathOrSettings(SourceSettings):
         return {"path": value} if isinstance(value, str | list) else value
 
 
-class RowSettings(Frozen):
+class RowSettings(Described):
     """What the columns of a named source or set mean, where that differs from `data`."""
 
     columns: dict[Role, Name] | None = None

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator
 
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Described
 from sft_core.config.settings.types import Name, Names, Number, Positive, Whole, without_nulls
 
 Precision = Literal["float32", "bfloat16", "float16"]
@@ -17,7 +17,7 @@ def checked_template_options(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-class ModelSettings(Frozen):
+class ModelSettings(Described):
     name: Name
     """The base model to fine-tune: a Hub id or a local folder."""
     revision: Name | None = None
@@ -52,7 +52,7 @@ class ModelSettings(Frozen):
         return self.chat_template or self.name
 
 
-class LoraSettings(Frozen):
+class LoraSettings(Described):
     rank: Whole = 16
     """The rank of the LoRA adapter. With 0 there is no adapter, and every weight is trained."""
     alpha: Positive = 32

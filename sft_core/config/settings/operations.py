@@ -7,13 +7,13 @@ from zoneinfo import available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import Field, field_validator
 
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Described
 from sft_core.config.settings.types import Count, Positive, Whole
 
 WEBHOOK_VARIABLE = "SFT_WEBHOOK_URL"
 
 
-class PublishSettings(Frozen):
+class PublishSettings(Described):
     repo_id: Annotated[str, Field(pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$")] | None = None
     """The Hub repository to upload to, as `owner/name`. Without one, promotion is only local."""
     private: bool = True
@@ -24,12 +24,12 @@ class PublishSettings(Frozen):
     """Upload the base model with the adapter merged into it, instead of the adapter alone."""
 
 
-class NotifySettings(Frozen):
+class NotifySettings(Described):
     webhook_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = WEBHOOK_VARIABLE
     """The environment variable that holds the URL of the webhook to notify when a run ends."""
 
 
-class KeepSettings(Frozen):
+class KeepSettings(Described):
     runs: Count | None = 3
     """The number of distinct recent runs of a track that keep their outputs and checkpoints."""
     days: Positive | None = 30
@@ -38,7 +38,7 @@ class KeepSettings(Frozen):
     """The number of earlier champions to keep, so that `sft rollback` can restore them."""
 
 
-class Schedule(Frozen):
+class Schedule(Described):
     cron: str
     """When `sft serve` starts a run, as a five-field cron expression such as `0 2 * * *`."""
     timezone: str = "UTC"

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Described
 from sft_core.config.settings.types import Count, Endpoint, Name, Names, Number, Positive, Whole
 
 Keep = Literal["mixed", "all", "right"]
@@ -13,7 +13,7 @@ CHAMPION_OF = "champion:"
 BOX_THE_ANSWER = "\nPlease reason step by step, and put your final answer within \\boxed{}."
 
 
-class SampleSettings(Frozen):
+class SampleSettings(Described):
     models: Annotated[Names, Field(min_length=1)]
     """The generators, which write the solutions: Hub ids, folders, or `champion:RECIPE`."""
     samples: Count = 8

@@ -4,14 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator
 
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Described
 from sft_core.config.settings.types import Count, Devices, Name, Positive, Whole, listed
 from sft_core.config.trainer_arguments import without_reserved
 
 CHAMPION = "champion"
 
 
-class TrainSettings(Frozen):
+class TrainSettings(Described):
     epochs: Positive = 1
     """The number of passes over the training rows."""
     max_steps: Count | None = None

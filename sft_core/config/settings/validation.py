@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Described
 from sft_core.config.settings.data import (
     DataSettings,
     PathOrSettings,
@@ -31,7 +31,7 @@ from sft_core.config.settings.types import (
 TASK_FILES = (".yaml", ".yml")
 
 
-class Slicing(Frozen):
+class Slicing(Described):
     column: Name | None = None
     label: Name | None = None
 
@@ -88,7 +88,7 @@ class ReasoningSettings(ScoredSource):
         return super().in_place_of(DataSettings(path=self.path)).but(columns=self.columns)
 
 
-class BenchmarkSettings(Frozen):
+class BenchmarkSettings(Described):
     task: Name
     """The name of a task or group of `lm-eval`, or the path of a task's YAML file."""
     max_rows: Count | None = None
@@ -108,7 +108,7 @@ class BenchmarkSettings(Frozen):
         return self.task.endswith(TASK_FILES)
 
 
-class ValidationSettings(Frozen):
+class ValidationSettings(Described):
     max_rows: Count | None = None
     """The maximum number of rows to score, in the held-out split and in each named set."""
     slice_by: Annotated[tuple[Slicing, ...], BeforeValidator(lambda by: listed(by or []))] = ()
@@ -124,7 +124,7 @@ class ValidationSettings(Frozen):
     """Tasks of `lm-eval` by name, for the candidate and its reference. A list of tasks will do."""
 
 
-class GateSettings(Frozen):
+class GateSettings(Described):
     tolerance: Number = 0.02
     """How much worse than the champion a candidate may be: absolute accuracy, or relative loss."""
     min_groups: Annotated[int, BeforeValidator(lambda value: value or 0), Field(ge=0)] = 30

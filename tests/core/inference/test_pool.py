@@ -11,8 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from sft_core.base.frozen import Frozen
 from sft_core.evaluation.evaluator import Evaluator
+from sft_core.host.child import call_in_child
 from sft_core.host.devices import reserved, this_host
 from sft_core.inference import pool
+from sft_core.model.spec import numerics_for, runtime_for
 from sft_core.pipeline.steps.validate import score_and_decide
 from sft_core.release.publish import Publisher
 from sft_core.store.champions import champions_file, read_champions
@@ -146,3 +148,28 @@ def test_a_run_gives_up_its_devices_while_it_waits_for_work_that_may_need_them(p
     thread.join(60)
 
     assert not thread.is_alive() and all(work.find(home) for work in works) and len(works) == 2
+
+
+ADAPTING = """
+import sys
+from sft_core.model.loading import add_adapter, load_model
+
+add_adapter(model := load_model(base, numerics, runtime), adapter)
+layer = type(model.model.layers[0].self_attn.q_proj).__name__
+assert (layer, "bitsandbytes" in sys.modules) == expected
+"""
+
+
+@pytest.mark.parametrize(
+    ("quantize", "expected"), [(None, ("Linear", False)), ("4bit", ("Linear4bit", True))]
+)
+def test_only_a_quantized_models_lora_imports_bitsandbytes(
+    home, model_folder, tmp_path, quantize, expected
+):
+    model = AutoModelForCausalLM.from_pretrained(model_folder())
+    get_peft_model(model, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    recipe = recipe_of("cot-verify", model_folder(), "rows.jsonl", model={"quantize": quantize})
+    scope = {"base": model_folder(), "adapter": tmp_path, "expected": expected}
+    scope |= {"numerics": numerics_for(recipe), "runtime": runtime_for(home, recipe)}
+
+    call_in_child("builtins:exec", ADAPTING, scope)
