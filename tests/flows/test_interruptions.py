@@ -70,7 +70,7 @@ def every_device(user):
     ("how", "outcome", "state"),
     [
         (signal.SIGINT, "cancelled", "Cancelled"),
-        (signal.SIGTERM, "crashed", "Crashed"),
+        pytest.param(signal.SIGTERM, "crashed", "Crashed", marks=pytest.mark.slow),
         pytest.param(signal.SIGKILL, "crashed", "Crashed", marks=pytest.mark.slow),
         pytest.param("the UI", "cancelled", "Cancelled", marks=pytest.mark.slow),
     ],

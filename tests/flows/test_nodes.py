@@ -1,5 +1,6 @@
 """Two nodes: this host, and the same again through a real sshd on another loopback address."""
 
+import re
 import shutil
 import signal
 import subprocess
@@ -48,12 +49,12 @@ def user(tmp_path_factory, model_folder, ssh):
 
 def ranks(user):
     """By their arguments, since SFT_HOME does not go to another host."""
-    commands = {each: each.info["cmdline"] or [""] for each in psutil.process_iter(["cmdline"])}
+    commands = {it: " ".join(it.info["cmdline"] or ()) for it in psutil.process_iter(["cmdline"])}
     return [
         process
         for process, command in commands.items()
-        if command[1:4] == ["-u", "-m", "sft_core.training.worker"]
-        and str(user.home) in command[-1]
+        if re.match(r"\S+ (-u )?-m sft_core.training.worker ", command)
+        and str(user.home) in command
     ]
 
 

@@ -86,6 +86,7 @@ def test_the_metrics_are_those_of_the_saved_model_row_by_row(user, first):
     assert len(pd.read_parquet(output_of(first, "validate") / "scores.parquet")) == len(rows)
 
 
+@pytest.mark.slow
 def test_training_again_past_the_cache_gives_the_same_weights(user, first):
     result = user.sft("reproduce", first["id"][:8])
     environment = first["steps"][STEPS.index("train")]["figures"]["environment"]

@@ -22,6 +22,7 @@ from tests.support.models import tiny_model
 from tests.support.pipeline import recipe_of
 
 PATHS = {"tree": TreePath, "plain": PlainPath}
+SLOW = pytest.mark.slow
 FLAT, BRANCHING = rows(0, 5000, 1), rows(4000, 40, 64)
 
 
@@ -58,12 +59,14 @@ def really(recipe, budget, sequences, checkpointing):
 @pytest.mark.parametrize(
     ("name", "model", "sequences", "path"),
     [
-        pytest.param("cot-verify", "7b", FLAT, "tree", id="7b-flat"),
+        pytest.param("cot-verify", "7b", FLAT, "tree", id="7b-flat", marks=SLOW),
         pytest.param("cot-verify", "7b", BRANCHING, "tree", id="7b-branching"),
         pytest.param("quirky", "falcon", rows(0, 2048, 2), "tree", id="alibi"),
         pytest.param("chat", "falcon", rows(0, 2048, 2, labels=2047), "plain", id="alibi-plain"),
         pytest.param("cot-verify", "gemma2", rows(0, 4000, 1), "tree", id="capped"),
-        pytest.param("cot-verify", "gemma2", rows(0, 4000, 1, labels=2000), "plain", id="eager"),
+        pytest.param(
+            "cot-verify", "gemma2", rows(0, 4000, 1, labels=2000), "plain", id="eager", marks=SLOW
+        ),
     ],
 )
 def test_the_estimate_is_within_a_tenth_of_what_autograd_saves(
