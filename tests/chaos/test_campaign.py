@@ -33,17 +33,16 @@ CAMPAIGN = {
     "fill the disk": (faults.fill_disk, ("tokenize", "loop", "validate", "publish")),
     "the Hub": (faults.hub_fault, ON_THE_HUB),
 }
-IN_EVERY_TEST_RUN = {"the Hub, tag lost, 9"}
 
 
 def cases():
     for kind, (fault, places) in CAMPAIGN.items():
         for number, place in enumerate(places):
             name = f"{kind}, {place}, {number}"
-            marks = [] if name in IN_EVERY_TEST_RUN else [pytest.mark.slow]
-            yield pytest.param(name, fault, place, id=name, marks=marks)
+            yield pytest.param(name, fault, place, id=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "fault", "place"), list(cases()))
 def test_a_fault_costs_only_time(host, name, fault, place):
     fault(host, place, Random(name + os.environ.get("SFT_CHAOS_SEED", "")))

@@ -166,29 +166,36 @@ def test_the_api_refuses_a_request_without_the_password(user):
     assert {each.laddr.ip for each in listening if each.laddr.port == user.port} == {"127.0.0.1"}
 
 
-def test_cot_verify_is_served_nightly_and_an_heir_does_not_inherit_that(user):
-    schedules = {
-        deployment["name"]: [
-            each["schedule"]["cron"] for each in deployment["schedules"] if each["active"]
-        ]
-        for deployment in user.api.post("/deployments/filter").json()
-    }
+class TestSchedules:
+    @pytest.fixture(scope="class", autouse=True)
+    @staticmethod
+    def _stop_ticking(user):
+        """Or a run would start every minute, beside all the later tests."""
+        yield
+        ticking = user.api.get("/deployments/name/sft/ticking").json()["id"]
+        user.api.delete(f"/deployments/{ticking}").raise_for_status()
 
-    assert schedules == {"cot-verify": ["0 2 * * *"], "quick": [], "ticking": ["* * * * *"]}
+    def test_cot_verify_is_served_nightly_and_an_heir_does_not_inherit_that(self, user):
+        schedules = {
+            deployment["name"]: [
+                each["schedule"]["cron"] for each in deployment["schedules"] if each["active"]
+            ]
+            for deployment in user.api.post("/deployments/filter").json()
+        }
 
+        assert schedules == {"cot-verify": ["0 2 * * *"], "quick": [], "ticking": ["* * * * *"]}
 
-@pytest.mark.slow
-def test_a_schedule_starts_a_run_by_itself(user):
-    def started():
-        return [run for run in user.json("runs") if run["recipe"] == "ticking" and run["error"]]
+    @pytest.mark.slow
+    def test_a_schedule_starts_a_run_by_itself(self, user):
+        def started():
+            return [run for run in user.json("runs") if run["recipe"] == "ticking" and run["error"]]
 
-    run = wait_for(started)[0]
-    flow_run = user.api.get(f"/flow_runs/{run['id']}").json()
-    user.api.delete(f"/deployments/{flow_run['deployment_id']}")
+        run = wait_for(started)[0]
+        flow_run = user.api.get(f"/flow_runs/{run['id']}").json()
 
-    assert flow_run["auto_scheduled"]
-    assert "none.jsonl" in run["error"]
-    assert "Traceback" not in user.log.read_text()
+        assert flow_run["auto_scheduled"]
+        assert "none.jsonl" in run["error"]
+        assert "Traceback" not in user.log.read_text()
 
 
 def test_after_a_401_a_retry_publishes_alone_in_one_commit_what_peft_loads(user, hub, tmp_path):

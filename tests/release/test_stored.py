@@ -63,7 +63,11 @@ def in_home_of(user, said):
 
 
 def lines(user, *arguments):
-    return list(map(json.loads, user.sft(*arguments).stdout.splitlines()))
+    return list(map(json.loads, user.in_process(*arguments).splitlines()))
+
+
+def answer(user, *arguments):
+    return json.loads(user.in_process(*arguments, "--json"))
 
 
 def test_every_record_reads_as_it_did_with_paths_that_are_alive(user):
@@ -91,7 +95,7 @@ def test_the_champion_predicts_what_it_predicted(user):
 
 def test_scoring_gives_the_released_scores_for_as_long_as_its_version_is_the_released_one(user):
     shutil.rmtree(user.home / "outputs/score")
-    found, released = user.json("eval", "verifier.yaml"), SAID["eval"]
+    found, released = answer(user, "eval", "verifier.yaml"), SAID["eval"]
     scores = ("accuracy", "auroc", "brier", "loss", "loss_per_byte")
 
     assert fields(released) <= fields(found)
@@ -113,7 +117,7 @@ def test_its_runs_can_be_compared_and_trained_again(tmp_path):
 
 def test_the_plan_says_that_training_stays_cached_for_a_recipe_and_for_a_trial(user):
     for options in (["verifier.yaml"], TRIAL):
-        plan = user.json("plan", *options)
+        plan = answer(user, "plan", *options)
 
         assert fields(SAID["plan"]) <= fields(plan)
         assert {step["name"]: step["status"] for step in plan["steps"]}["train"] == "cached"
@@ -126,7 +130,7 @@ def test_the_plan_says_where_a_correction_changes_what_is_trained(tmp_path):
     stored["keys"]["train"]["inputs"]["rows"] = "the tokens of a wrong mask"
     keys.write_text(json.dumps(stored))
     shutil.rmtree(user.home / "outputs/train")
-    [train] = [step for step in user.json("plan", *TRIAL)["steps"] if step["name"] == "train"]
+    [train] = [step for step in answer(user, "plan", *TRIAL)["steps"] if step["name"] == "train"]
 
     assert train["status"] == "run" and "this version corrects" in train["reasons"][0]
 
@@ -194,7 +198,7 @@ def test_the_half_trained_run_resumes_on_its_own_data_and_names_what_has_changed
 def test_the_rollback_still_stands_for_a_night_and_for_eval(served):
     write_jsonl(served.folder / "data/train.jsonl", cued(200, taught=4))
     night = served.json("run", "verifier.yaml", status=3)
-    asked = served.json("eval", "verifier.yaml", "--run", SAID["withdrawn"]["id"])
+    asked = answer(served, "eval", "verifier.yaml", "--run", SAID["withdrawn"]["id"])
 
     assert "train" not in ran(night) and night["gate"]["verdict"] == "rolled-back"
     assert asked["gate"] == night["gate"]

@@ -6,12 +6,16 @@ import shlex
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import psutil
+from typer import Typer
+from typer.testing import CliRunner
 
+from deployments.commands import experiments, models, training
 from sft_core.host.processes import free_port
 from sft_core.store.home import Home
 from sft_core.store.runs import all_runs
@@ -104,6 +108,16 @@ class User:
 
     def json(self, *arguments, status=0):
         return json.loads(self.sft(*arguments, "--json", status=status).stdout)
+
+    def in_process(self, *arguments):
+        """What a command prints, without its imports. For those that need no Prefect server."""
+        app = Typer()
+        for group in (training, experiments, models):
+            app.add_typer(group.app)
+        with chdir(self.folder), patch.dict(os.environ, SFT_HOME=str(self.home)):
+            result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
 
     def recipe(self, name, /, **settings):
         (self.folder / f"{name}.yaml").write_text(json.dumps({"extends": "cot-verify", **settings}))

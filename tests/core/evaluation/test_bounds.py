@@ -71,7 +71,7 @@ def loss_rates(groups, gain, trials=TRIALS):
     }
 
 
-@pytest.mark.parametrize("gain", ALLOWED)
+@pytest.mark.parametrize("gain", [-TOLERANCE, pytest.param(-0.05, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("groups", SIZES)
 @pytest.mark.parametrize("rates", [verdict_rates, loss_rates])
 def test_a_worse_model_is_seldom_promoted_however_few_the_groups(rates, groups, gain):

@@ -68,7 +68,9 @@ def test_too_few_groups_are_foretold_with_the_setting_that_gives_more(
 
 
 @pytest.mark.parametrize("notes_row_ids", [True, False])
-@pytest.mark.parametrize(("then", "now"), [("topic", None), (None, "topic")])
+@pytest.mark.parametrize(
+    ("then", "now"), [("topic", None), pytest.param(None, "topic", marks=pytest.mark.slow)]
+)
 def test_no_model_is_judged_on_a_row_that_it_was_trained_on(league, then, now, notes_row_ids):
     league.notes_row_ids = notes_row_ids
     trained = TokenRows(

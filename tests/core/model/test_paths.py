@@ -148,7 +148,9 @@ def test_an_output_layer_with_a_bias_gets_its_gradient():
         pytest.param("cuda", torch.float16, marks=needs_cuda),
     ],
 )
-@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gemma2", "falcon"])
+@pytest.mark.parametrize(
+    "architecture", ["llama", "gpt_neox", "gemma2", pytest.param("falcon", marks=pytest.mark.slow)]
+)
 def test_in_half_precision_the_tree_is_as_near_to_float32_as_the_plain_path(
     architecture, device, dtype, monkeypatch
 ):

@@ -29,7 +29,7 @@ from tests.support.rows import graded, write_jsonl
 from tests.support.tokenizers import tokenizer_for
 
 R1 = "deepseek_r1_distill"
-SHARING = ("qwen2", "llama", "gpt_neox", "gpt2")
+OTHERS = ("llama", "gpt_neox", "gpt2")
 SMALL = {
     "model": {"dtype": "float32"},
     "data": {"holdout": 0.3},
@@ -227,20 +227,18 @@ def one(bench):
     return bench.run(ranks=1)
 
 
+def add_every_stage(bench, architecture):
+    options = {"model": bench.model_folder(R1, architecture), "processes": 2, "micro_batch_size": 2}
+    for stage in (1, 2, 3):
+        bench.add(f"{architecture}-{stage}", SGD, zero_stage=stage, **options)
+
+
 @pytest.fixture(scope="module")
 def two(bench):
     bench.add("two-lora", processes=2, eval_steps=3)
     bench.add("two-idle", SGD, processes=2, batch_size=1, zero_stage=3)
     bench.add("two-plain", SGD, processes=2, share_prefixes=False, micro_batch_size=1)
-    for stage in (1, 2, 3):
-        for architecture in SHARING:
-            options = {"processes": 2, "zero_stage": stage, "micro_batch_size": 2}
-            bench.add(
-                f"{architecture}-{stage}",
-                SGD,
-                model=bench.model_folder(R1, architecture),
-                **options,
-            )
+    add_every_stage(bench, "qwen2")
     for layout in (1, 2, 3, "offload"):
         options = {"offload": True} if layout == "offload" else {"zero_stage": layout}
         options |= {"processes": 2, "micro_batch_size": 2}
@@ -251,6 +249,13 @@ def two(bench):
     wide = save_model(bench.folder / "wide", "qwen2", tokenizer_for(R1), **sizes)
     for stage in (1, 2, 3):
         bench.add(f"watched-{stage}", WATCHED, model=wide, processes=2, zero_stage=stage)
+    return bench.run(ranks=2)
+
+
+@pytest.fixture(scope="module")
+def others(bench):
+    for architecture in OTHERS:
+        add_every_stage(bench, architecture)
     return bench.run(ranks=2)
 
 
@@ -296,10 +301,18 @@ def test_one_rank_takes_the_steps_worked_out_by_hand(one):
 
 @two_ranks
 @pytest.mark.parametrize("stage", [1, 2, 3])
-@pytest.mark.parametrize("architecture", SHARING)
-def test_two_ranks_take_them_too_at_every_zero_stage(two, architecture, stage):
-    assert two[f"{architecture}-{stage}"].figures["path"] == "tree"
-    assert_matches_sgd_by_hand(two[f"{architecture}-{stage}"])
+def test_two_ranks_take_them_too_at_every_zero_stage(two, stage):
+    assert two[f"qwen2-{stage}"].figures["path"] == "tree"
+    assert_matches_sgd_by_hand(two[f"qwen2-{stage}"])
+
+
+@two_ranks
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("architecture", OTHERS)
+def test_so_they_do_with_other_architectures(others, architecture, stage):
+    assert others[f"{architecture}-{stage}"].figures["path"] == "tree"
+    assert_matches_sgd_by_hand(others[f"{architecture}-{stage}"])
 
 
 @two_ranks
