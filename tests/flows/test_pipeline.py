@@ -51,7 +51,7 @@ def output_of(record, step):
 
 
 def planned(user, *options):
-    steps = user.json("plan", "quick.yaml", *options)["steps"]
+    steps = json.loads(user.in_process("plan", "quick.yaml", *options, "--json"))["steps"]
     return {step["name"]: (step["status"], *step["reasons"]) for step in steps}
 
 
@@ -111,7 +111,7 @@ def test_a_sweeps_trials_are_runs_under_one_parent_and_a_failed_one_does_not_end
         "Completed",
     ]
     assert best["metrics"]["loss"] < result["reference"]["loss"] and file.read_bytes() == champions
-    assert "data.tuning" in user.sft("compare", first["id"], best["id"]).stdout
+    assert "data.tuning" in user.in_process("compare", first["id"], best["id"])
 
 
 def test_the_same_run_again_does_nothing_and_never_imports_torch(user, first):

@@ -11,7 +11,6 @@ from sft_core.data.pinning import pin_sources
 from sft_core.data.source import Source
 from sft_core.data.tables import SPLITS, read_rows
 from tests.support.commands import User
-from tests.support.hub import Hub
 from tests.support.rows import write_jsonl
 
 
@@ -113,41 +112,30 @@ configs:
 """
 
 
-def test_a_hub_dataset_with_its_config_splits_and_revision(tmp_path, model_folder):
+def test_a_hub_dataset_with_its_config_splits_and_revision(tmp_path, model_folder, own_hub):
     def parquet(text):
         return pd.DataFrame([pair(text)]).to_parquet()
 
-    with Hub() as hub:
-        files = {"easy/train-0.parquet": parquet("old"), "easy/test-0.parquet": parquet("held")}
-        first = hub.put(
-            "datasets",
-            "owner/rows",
-            files | {"README.md": CARD, "hard/a.csv": b"prompt,response\nNA,007\n"},
-        ).sha()
-        hub.put("datasets", "owner/rows", {"easy/train-0.parquet": parquet("new")})
-        user = User(tmp_path, HF_HOME=str(tmp_path / "hf"), **hub.environment)
+    def preview(*assignments, data="owner/rows"):
+        command = ("preview", "chat", "--model", model_folder(None), "--data", data, "--json")
+        options = [part for each in assignments for part in ("--set", f"data.{each}")]
+        lines = User(tmp_path).in_process(*command, *options).splitlines()
+        return [json.loads(line)["text"] for line in lines]
 
-        def preview(*assignments, status=0, data="owner/rows"):
-            options = [part for each in assignments for part in ("--set", f"data.{each}")]
-            result = user.sft(
-                "preview",
-                "chat",
-                "--model",
-                model_folder(None),
-                "--data",
-                data,
-                *options,
-                "--json",
-                status=status,
-            )
-            return (
-                result.stderr
-                if status
-                else [json.loads(line)["text"] for line in result.stdout.splitlines()]
-            )
+    files = {
+        "README.md": CARD,
+        "easy/train-0.parquet": parquet("old"),
+        "easy/test-0.parquet": parquet("held"),
+        "hard/a.csv": b"prompt,response\nNA,007\n",
+    }
+    first = own_hub.put("datasets", "owner/rows", files).sha()
+    own_hub.put("datasets", "owner/rows", {"easy/train-0.parquet": parquet("new")})
 
-        assert preview("config=easy", "splits.validation=test") == ["<s>newr</s>", "<s>heldr</s>"]
-        assert preview("config=easy", f"revision='{first}'") == ["<s>oldr</s>"]
-        assert "['easy', 'hard']" in preview(status=2)
-        assert "data.revision" in preview("revision=gone", status=2)
-        assert "owner/none is not a local path" in preview(data="owner/none", status=2)
+    assert preview("config=easy", "splits.validation=test") == ["<s>newr</s>", "<s>heldr</s>"]
+    assert preview("config=easy", f"revision='{first}'") == ["<s>oldr</s>"]
+    with pytest.raises(BadInput, match=r"\['easy', 'hard'\]"):
+        preview()
+    with pytest.raises(BadInput, match=r"data\.revision"):
+        preview("revision=gone")
+    with pytest.raises(BadInput, match="owner/none is not a local path"):
+        preview(data="owner/none")
