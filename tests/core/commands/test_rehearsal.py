@@ -122,11 +122,12 @@ def test_a_gpu_that_takes_more_than_was_estimated_gets_a_warning(measured, statu
 
 
 @pytest.mark.slow
-def test_the_command_rehearses_a_recipe_on_two_ranks_at_zero_3(tmp_path):
-    tiny_model("falcon", vocab_size=512).config.save_pretrained(tmp_path / "falcon")
+@pytest.mark.parametrize(("architecture", "fast_path"), [("falcon", "ok"), ("lfm2", "warning")])
+def test_the_command_rehearses_a_recipe_on_two_ranks_at_zero_3(tmp_path, architecture, fast_path):
+    tiny_model(architecture, vocab_size=512).config.save_pretrained(tmp_path / "model")
     layout = ("--set", "train.processes=2", "--set", "train.zero_stage=3")
-    found = User(tmp_path).json("doctor", "--train", "chat", "--model", "./falcon", *layout)
+    found = User(tmp_path).json("doctor", "--train", "chat", "--model", "./model", *layout)
     checks = {each["name"]: each["status"] for each in found["checks"]}
 
-    assert [checks[name] for name in STAGES] == ["ok"] * 4 + ["warning"] + ["ok"] * 2
+    assert [checks[name] for name in STAGES] == ["ok"] * 4 + [fast_path] + ["ok"] * 2
     assert found["figures"]["training"]["figures"]["processes"] == 2
