@@ -31,7 +31,7 @@ _STOPS = {
     "phi3|phi4_mini": ("<|endoftext|>", "<|end|>"),
     "": ("<|im_end|>", "<|endoftext|>"),
 }
-_MARKER = re.compile(r"<[|｜][\w▁/]+[|｜]?>|<\w+\|>|<start_of_turn>")
+_MARKER = re.compile(r"<[|｜][\w▁/]+[|｜]?>|<\w+\|>|<start_of_turn>|\[/?THINK\]")
 
 
 def source_of(name):
@@ -54,11 +54,17 @@ def _tokenizer(stops, markers):
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<bos>", eos_token=stops[0])
 
 
-def save_tokenizer(name, folder, stops=None):
-    """As the download step leaves it. Returns transformers' own, with that template."""
+def tokenizer_of(name):
+    """transformers' own, with that template. It is shared by the family, until the next call."""
     source = source_of(name)
     tokenizer = _tokenizer(stops_of(name), tuple(sorted(set(_MARKER.findall(source)))))
     tokenizer.chat_template = source
+    return tokenizer
+
+
+def save_tokenizer(name, folder, stops=None):
+    """As the download step leaves it. Returns transformers' own, with that template."""
+    tokenizer = tokenizer_of(name)
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
     ids = tokenizer.convert_tokens_to_ids(list(stops_of(name) if stops is None else stops))
     (folder / GENERATION_CONFIG).write_text(json.dumps({"eos_token_id": ids}))

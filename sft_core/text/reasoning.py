@@ -1,0 +1,218 @@
+"""Telling a model's reasoning from its answer, for the grader and for rewards.
+
+`Markup.of` learns from a chat template how its model marks reasoning. `split` takes that, and
+recognizes the markups of TRL's templates as well, since a prompt can teach a model one of those.
+
+TRL, verl and by default vLLM drop special tokens when they decode. Think tags are seldom special,
+and stay. gpt-oss then reads `analysis…assistantfinal…`, which can still be split. Gemma 4 keeps
+only the `thought` at its start, and Mistral nothing at all.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Self
+
+from sft_core.base.frozen import Frozen
+from sft_core.text import probes
+from sft_core.text.chat_template import ChatTemplate
+from sft_core.text.dialect import Dialect
+from sft_core.text.profile import Profile
+from sft_core.text.thinking import CLOSE_THINK, OPEN_THINK
+
+_TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+_QUOTED_WORD = re.compile(r"""(?=['"]([^'"\s]{3,40})['"])""")
+
+
+class Parts(NamedTuple):
+    """A completion, without the marks around its reasoning. An end token stays where it was."""
+
+    reasoning: str
+    answer: str
+    """What follows the reasoning. Empty unless that is `absent` or `finished`."""
+    state: Literal["absent", "finished", "unfinished", "unknown"]
+    """Of the reasoning. It is `unknown` if it began, and decoding has dropped what would end it."""
+
+
+class Markup(Frozen):
+    """How a model marks its reasoning. The default is think tags."""
+
+    opening: str = OPEN_THINK
+    closing: str = CLOSE_THINK
+    """What ends the reasoning, and so the string to stop at for the reasoning alone."""
+    answer_header: str = ""
+    """What every answer starts with, in a markup of channels."""
+    special_tokens: tuple[str, ...] = ()
+    """Those among the three that decoding may have dropped."""
+    starts_open: bool = False
+    """Whether the prompt has written the opening, so that a completion starts as reasoning."""
+
+    @classmethod
+    def of(cls, profile: Profile, options: Mapping[str, Any]) -> Self:
+        """The chat template's markup, under these options. Think tags, if it shows none."""
+        markup, prompt = Markup(), ""
+        if profile.chat_template:
+            template = ChatTemplate(profile, "the model", options)
+            dialect = Dialect.of(template)
+            switched_on = {template.thinking_switch: True} if template.thinking_switch else {}
+            thinking = ChatTemplate(profile, "the model", {**options, **switched_on})
+            markup = (
+                _written_by(thinking, profile)
+                or _deleted_by(template, dialect)
+                or _named_in(template)
+                or markup
+            )
+            prompt = _generation_prompt(template, dialect)
+        marks = markup.opening + markup.closing + markup.answer_header
+        special = tuple(token for token in profile.special_tokens if token in marks)
+        return cls(**dict(markup.but(special_tokens=special).after(prompt)))
+
+    def after(self, prompt: str) -> Self:
+        """For the completions of this prompt, as the model gets it."""
+        return self.but(starts_open=prompt.rstrip().endswith(self.opening))
+
+    @property
+    def needs_special_tokens(self) -> bool:
+        """Whether nothing shows where the reasoning ends, once special tokens are dropped."""
+        return not self._bare(self.closing + self.answer_header)
+
+    def _bare(self, mark: str) -> str:
+        for token in self.special_tokens:
+            mark = mark.replace(token, "")
+        return mark.strip()
+
+    def _first_mark(self, text: str) -> int | None:
+        # A channel's closing, such as `<|end|>`, is no sign of reasoning in another model.
+        places = [text.find(self.opening), text.find(self.answer_header or self.closing)]
+        return min((place for place in places if place >= 0), default=None)
+
+    def _split(self, text: str) -> Parts:
+        before, end, answer = text.rpartition(self.answer_header or self.closing)
+        if end and self.opening not in answer:
+            reasoning = self._unmarked(before)
+            is_direct = self.answer_header and not (self.starts_open or self.opening in before)
+            return Parts(reasoning, answer, "absent" if is_direct else "finished")
+        # A channel may be closed, and no answer follow it.
+        is_closed = self.closing in text.rpartition(self.opening)[2]
+        return Parts(self._unmarked(text), "", "finished" if is_closed else "unfinished")
+
+    def _unmarked(self, reasoning: str) -> str:
+        return reasoning.replace(self.opening, "").replace(self.closing, "\n").strip()
+
+    def _split_bare(self, text: str, is_certain: bool) -> Parts | None:
+        """What is left of the marks is ordinary words, so it counts only at the very start. If the
+        model may have another markup, it must also be unlike the start of a sentence."""
+        opening, header = self._bare(self.opening), self._bare(self.answer_header)
+        text = text.lstrip()
+        if is_certain and header and text.startswith(header):
+            return Parts("", text.removeprefix(header), "absent")
+        if not (opening and text.startswith(opening)):
+            return None
+        rest = text.removeprefix(opening)
+        if self.needs_special_tokens:
+            return Parts(rest.strip(), "", "unknown") if rest.startswith("\n") else None
+        ending = re.escape(self._bare(self.closing)) + " ?" + re.escape(header)
+        *thoughts, last = re.split(ending, rest)
+        if thoughts:
+            return Parts("\n".join(thoughts).strip(), last, "finished")
+        is_prose = not is_certain and rest.startswith(tuple(" \n:,.;"))
+        return None if is_prose else Parts(rest.strip(), "", "unfinished")
+
+
+def _with_special_tags(opening: str, closing: str, answer_header: str = "") -> Markup:
+    tags = tuple(sorted(set(re.findall(_TAG, opening + closing + answer_header))))
+    return Markup(
+        opening=opening, closing=closing, answer_header=answer_header, special_tokens=tags
+    )
+
+
+KNOWN = (
+    Markup(),
+    _with_special_tags("<|channel>thought", "<channel|>"),  # Gemma 4
+    _with_special_tags("[THINK]", "[/THINK]"),  # Mistral
+    _with_special_tags("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
+    _with_special_tags(  # gpt-oss
+        "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+    ),
+    _with_special_tags(  # Muse
+        "to=self<|message|>", "<|eom|><|start|>assistant", "to=user<|message|>"
+    ),
+    _with_special_tags(  # Inkling
+        "<|content_thinking|>", "<|end_message|><|message_model|>", "<|content_text|>"
+    ),
+)
+
+
+def opened_by(prompt: str) -> Markup | None:
+    """The known markup whose block this prompt leaves open, if it does."""
+    return next((found for each in KNOWN if (found := each.after(prompt)).starts_open), None)
+
+
+def split(completion: str, markup: Markup | None = None) -> Parts:
+    """The reasoning, and what follows its last end. `markup` is the model's own, if that is known.
+    The time is linear in the completion's length."""
+    unused = [markup, *KNOWN] if markup else list(KNOWN)
+    parts = Parts("", completion, "absent")
+    # The marks that come first decide, so reasoning cannot be ended by another model's.
+    while found := _first_in(parts.answer, unused):
+        unused = [each for each in unused if each.opening != found.opening]
+        inner = found._split(parts.answer)
+        reasoning = "\n".join(filter(None, (parts.reasoning, inner.reasoning)))
+        parts = Parts(
+            reasoning, inner.answer, parts.state if inner.state == "absent" else inner.state
+        )
+    if parts.answer != completion:
+        return parts._replace(answer=parts.answer.lstrip())
+    for each in (markup,) if markup else KNOWN:
+        if each.special_tokens and (bare := each._split_bare(completion, bool(markup))):
+            return bare._replace(answer=bare.answer.lstrip())
+    return parts
+
+
+def _first_in(text: str, markups: list[Markup]) -> Markup | None:
+    places = {each: -1 if each.starts_open else each._first_mark(text) for each in markups}
+    found = {markup: place for markup, place in places.items() if place is not None}
+    return min(found, key=found.__getitem__, default=None)
+
+
+def _generation_prompt(template: ChatTemplate, dialect: Dialect) -> str:
+    """What follows the question."""
+    prompt = template.render([dialect.adapt(probes.ASKED)], add_generation_prompt=True)
+    return prompt.rpartition(probes.QUESTION)[2]
+
+
+def _written_by(template: ChatTemplate, profile: Profile) -> Markup | None:
+    """From a template that has a field for reasoning, by what it writes around that."""
+    dialect = Dialect.of(template)
+    plain, reasoned = (
+        dialect.probe(template, turn).rpartition(probes.QUESTION)[2].partition(probes.ANSWER)[0]
+        for turn in (probes.ANSWERED, probes.ANSWERED | {"reasoning": probes.THOUGHT})
+    )
+    before, _, between = (each.strip() for each in reasoned.partition(probes.THOUGHT))
+    if not (dialect.reasoning_field and before and between):
+        return None
+    prompt = _generation_prompt(template, dialect).strip()
+    opening = before.removeprefix(prompt).strip()
+    if opening in ("", before):  # The prompt has more than the turn's header.
+        tokens = sorted(profile.added_tokens, key=len, reverse=True)
+        marks = re.finditer("|".join([*map(re.escape, filter(str.strip, tokens)), _TAG]), before)
+        opening = before[max((mark.start() for mark in marks), default=0) :]
+    header = plain.strip().removeprefix(prompt).strip()
+    if header == between or not between.endswith(header):
+        header = ""
+    closing = between.removesuffix(header).strip()
+    return Markup(opening=opening, closing=closing, answer_header=header)
+
+
+def _deleted_by(template: ChatTemplate, dialect: Dialect) -> Markup | None:
+    """From a template that deletes the reasoning of earlier turns, up to a tag that it names."""
+    for closing in sorted(dict.fromkeys(_QUOTED_WORD.findall(template.code)), key=len):
+        if "/" in closing:
+            turn = probes.ANSWERED | {"content": probes.THOUGHT + closing + probes.ANSWER}
+            shown = dialect.probe(template, turn, probes.ASKED)
+            if probes.ANSWER in shown and probes.THOUGHT not in shown:
+                return Markup(opening=closing.replace("/", "", 1), closing=closing)
+    return None
+
+
+def _named_in(template: ChatTemplate) -> Markup | None:
+    return next((each for each in KNOWN if each._first_mark(template.code) is not None), None)
