@@ -74,7 +74,7 @@ def unless_forked(clean_up: Callable[[], object]) -> Iterator[None]:
 @contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """A `TemporaryDirectory` would be deleted by the first fork to exit."""
-    folder = Path(tempfile.mkdtemp(prefix="sft-", dir=parent))
+    folder = Path(tempfile.mkdtemp(prefix="sft-scratch-", dir=parent))
     with unless_forked(lambda: shutil.rmtree(folder, ignore_errors=True)):
         yield folder
 

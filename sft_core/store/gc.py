@@ -1,6 +1,7 @@
 """`sft gc`: delete what no champion, recent run or unfinished run needs."""
 
 import logging
+import re
 import shutil
 import time
 from collections import defaultdict
@@ -32,6 +33,11 @@ _PLACES: dict[Kind, str] = {
     "checkpoints": "work/*",
     "samples": "samples/*",
 }
+# SFT_HOME may be a folder that the user has too, with an outputs/ or a work/ of their own. So what
+# no run lists is deleted only if it has a name that sft gives: a key, an id, or a worker's folder.
+_OWN_NAME = re.compile(
+    r"[0-9a-f]{32}|(reproduce-)?[0-9a-f-]{36}|device-.+-\d+|(rehearsal|sft-scratch)-\w{8}"
+)
 
 
 class Garbage(Frozen):
@@ -55,7 +61,10 @@ def collect_garbage(home: Home, dry_run: bool = False, wait: bool = True) -> lis
                     if not dry_run:
                         _discard(path, trash)
     if not dry_run:
-        shutil.rmtree(trash, ignore_errors=True)
+        for path in filter(_is_own, trash.glob("*")):
+            _delete(path)
+        with suppress(OSError):
+            trash.rmdir()
     return found
 
 
@@ -99,10 +108,10 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
     for kind, pattern in _PLACES.items():
         needed = needed_keys | banks if kind == "samples" else needed_keys
         for path in sorted(home.root.glob(pattern)):
-            if path.name not in needed and (path.name in claimed or _is_stale(path)):
+            if path.name not in needed and (path.name in claimed or _is_left_over(path)):
                 yield kind, path, path.name
     for report in sorted(home.runs.glob("*/*.html")):
-        if report.parent.name not in kept:
+        if (run := report.parent.name) not in kept and (run in used or _is_own(report.parent)):
             yield "report", report, "reports"
 
 
@@ -151,8 +160,13 @@ def _last_to_sample(runs: Sequence[RunRecord]) -> Iterator[str]:
                 return
 
 
-def _is_stale(path: Path) -> bool:
-    return path.exists() and time.time() - path.stat().st_mtime > _UNCLAIMED_SECONDS
+def _is_own(path: Path) -> bool:
+    return bool(_OWN_NAME.fullmatch(path.name))
+
+
+def _is_left_over(path: Path) -> bool:
+    is_there = _is_own(path) and path.is_dir()
+    return is_there and time.time() - path.stat().st_mtime > _UNCLAIMED_SECONDS
 
 
 def _discard(path: Path, trash: Path) -> None:
@@ -161,4 +175,9 @@ def _discard(path: Path, trash: Path) -> None:
         trash.mkdir(exist_ok=True)
         path.rename(trash / uuid4().hex)
     except OSError:  # On a full disk even a rename can fail.
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+        _delete(path)
+
+
+def _delete(path: Path) -> None:
+    is_folder = path.is_dir() and not path.is_symlink()
+    shutil.rmtree(path, ignore_errors=True) if is_folder else path.unlink(missing_ok=True)

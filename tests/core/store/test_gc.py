@@ -1,5 +1,6 @@
 import os
 from datetime import UTC, datetime, timedelta
+from uuid import uuid4
 
 import pytest
 
@@ -106,12 +107,27 @@ def test_the_champion_its_run_those_before_it_and_their_anchors_are_kept(store):
 
 def test_what_no_run_claims_goes_after_a_day_unless_it_is_being_written(store):
     for key in "abc":
-        store.home.output("train", key).mkdir(parents=True)
+        store.home.output("train", key * 32).mkdir(parents=True)
     for key in "ab":
-        os.utime(store.home.output("train", key), (0, 0))
+        os.utime(store.home.output("train", key * 32), (0, 0))
 
-    with store.home.lock("b"):
-        assert store.left() == "bc"
+    with store.home.lock("b" * 32):
+        assert store.left() == "b" * 32 + "c" * 32
+
+
+def test_in_a_home_that_is_also_the_users_folder_only_what_sft_made_is_deleted(store):
+    theirs = ["outputs/2025-01-02/10-30-00/log", "work/notes.txt", "work/sft-training/a.py"]
+    theirs += ["samples/a.jsonl", "runs/first/report.html", "trash/draft.txt"]
+    names = ("device-host-0", "rehearsal-a_345678", f"reproduce-{uuid4()}", "sft-scratch-12345678")
+    ours = [*(f"work/{name}/file" for name in names), f"trash/{uuid4().hex}/file"]
+    for file in (store.home.root / name for name in (*theirs, *ours)):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    for path in store.home.root.rglob("*"):
+        os.utime(path, (0, 0))
+    collect_garbage(store.home)
+
+    assert [name for name in (*theirs, *ours) if (store.home.root / name).exists()] == theirs
 
 
 def test_the_samples_of_a_recipe_as_it_is_served_outlast_any_other_runs(tmp_path):
