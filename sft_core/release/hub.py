@@ -22,8 +22,13 @@ from sft_core.remote.hub import writing
 from sft_core.store import Home
 from sft_core.store.marker import MARKER
 
-# Such a file, left over from an earlier model, would change how the new one loads.
-_MODEL_FILES = (".safetensors", ".bin", ".gguf", ".safetensors.index.json", "config.json", ".jinja")
+# Such a file, left over from an earlier model, would change how the new one loads. Any other stays,
+# as someone may have added it: a GGUF, say, or a folder with an ONNX export.
+_MODEL_FILE = re.compile(
+    r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|((adapter|generation|tokenizer)_)?config\.json"
+    r"|(chat_template|additional_chat_templates/.+)\.jinja"
+)
 # All that a repository may hold, and still count as empty.
 _BOILERPLATE = re.compile(r"\.git\w+|README\.md|(LICEN[CS]E|NOTICE)(\.\w+)?", re.IGNORECASE)
 
@@ -81,7 +86,7 @@ def upload(
     # Noted before the upload and never deleted, so a later run knows the model as its own.
     (home.root / "uploaded").mkdir(exist_ok=True)
     (home.root / "uploaded" / model_id).touch()
-    stale = [name for name in repository.files if name.endswith(_MODEL_FILES) and name not in files]
+    stale = [name for name in repository.files if _MODEL_FILE.fullmatch(name) and name not in files]
     with writing(repository.repo_id), xet.uploading(repository.repo_id):
         commit = HfApi().create_commit(
             repository.repo_id,

@@ -182,3 +182,14 @@ def test_an_export_names_only_the_code_that_it_holds(trained, tmp_path):
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "export/model", trust_remote_code=True)
 
     assert loaded.config.auto_map == there
+
+
+def test_an_upload_deletes_an_earlier_models_files_and_none_that_someone_added(own_hub, upload):
+    earlier = ["adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"]
+    earlier += ["model-00001-of-00002.safetensors", "model.safetensors.index.json"]
+    added = ["model-q4.gguf", "onnx/config.json", "probe.safetensors", "eval_config.json"]
+    upload()
+    own_hub.put("models", REPO, own_hub.model(REPO).files | dict.fromkeys(earlier + added, b"x"))
+    upload("two")
+
+    assert [name for name in earlier + added if name in own_hub.model(REPO).files] == added
