@@ -20,6 +20,8 @@ from sft_core.store.models import ModelPin
 from sft_core.text.profile import PROFILE, Profile
 
 _TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
+# All that transformers reads of a folder. Other subfolders, such as checkpoints, are not the model.
+_LOADED = ("*", "additional_chat_templates/*")
 _MODEL_FILES = ("config.json", "*.py")
 _WEIGHT_FORMATS = (
     ("model*.safetensors", "model.safetensors.index.json"),
@@ -43,7 +45,8 @@ def pin_files(key: str, name: str, revision: str | None, config: str) -> ModelPi
     if not is_hub_id(name):
         if not (Path(name) / config).is_file():
             raise BadInput(f"{key}: {name} is not a folder with a {config}.")
-        stamps = {file.name: stamp(file) for file in Path(name).iterdir() if file.is_file()}
+        files = (file for pattern in _LOADED for file in Path(name).glob(pattern) if file.is_file())
+        stamps = {str(file.relative_to(name)): stamp(file) for file in files}
         return ModelPin(name=name, revision=digest_of(stamps))
     return ModelPin(name=name, revision=_snapshot_with(key, name, revision, config).name)
 

@@ -5,10 +5,11 @@ import shutil
 
 import sentencepiece
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.pipeline import Prepared, previewed, recipe_of
 from tests.support.rows import graded, write_jsonl
+from tests.support.turns import TOOL, answer, user
 
 
 def test_shards_may_have_any_name_that_the_index_gives(home, model_folder, tmp_path):
@@ -44,3 +45,15 @@ def test_a_sentencepiece_model_alone_gives_its_own_ids(home, tmp_path):
     own = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
 
     assert row.sequences[0].ids == own.encode("the world is good", add_bos=True, add_eos=True)
+
+
+def test_an_edited_template_in_the_models_subfolder_is_the_one_used(home, model_folder, tmp_path):
+    folder = shutil.copytree(model_folder(), tmp_path / "model")
+    (template := folder / "additional_chat_templates/tool_use.jinja").parent.mkdir()
+    row = {"messages": [user("hello"), answer("world")], "tools": [TOOL]}
+    recipe = recipe_of("chat", folder, write_jsonl(tmp_path / "a.jsonl", [row]))
+
+    for word in ("first", "second"):
+        template.write_text(word + (folder / "chat_template.jinja").read_text())
+        [shown] = previewed(home, recipe)
+        assert AutoTokenizer.from_pretrained(folder).decode(shown.sequences[0].ids).startswith(word)
