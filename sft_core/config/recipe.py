@@ -75,11 +75,18 @@ class Resolved(Frozen):
     trial (a demo, or a run on another model or data than the recipe's) adds a suffix to it."""
     sources: tuple[Any, ...] = ()
     """The model and the data, as they were written. A trial's suffix is a digest of them."""
+    recipes_track: str | None = None
+    """If the options make the run a trial: the track that it would have without them."""
 
     @property
     def champions_track(self) -> str:
-        """Whose champion `train.init_from` and `sample.models` mean."""
+        """The track whose champion is this run's own. A sweep's trial has none but that."""
         return self.track.removesuffix(TUNING) if self.recipe.data.tuning else self.track
+
+    @property
+    def tracks_to_continue(self) -> tuple[str, ...]:
+        """Whose champion `train.init_from` means: the recipe's, and failing that the trial's."""
+        return tuple(filter(None, (self.recipes_track, self.champions_track)))
 
     @property
     def line(self) -> str:
@@ -109,7 +116,8 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
 
     sources = sources_of(settings)
     check_name(str(file))
-    trial = request.demo or str(sources) != str(sources_of(own))
+    has_own_sources = str(sources) == str(sources_of(own))
+    trial = request.demo or not has_own_sources
     is_tuning = value_at(settings, ("data", "tuning"))
     if is_tuning or (trial and not value_at(options, ("publish", "repo_id"))):
         settings = merge(settings, {"publish": {"repo_id": None}})
@@ -117,7 +125,14 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
     recipe = _without_secrets(_validate(settings))
     track = trial_track(recipe.name, request.demo, sources) if trial else recipe.name
     track += TUNING if is_tuning else ""
-    return Resolved(recipe=recipe, demo=request.demo, track=track, sources=tuple(sources))
+    usual = trial_track(recipe.name, True, sources_of(own)) if request.demo else recipe.name
+    return Resolved(
+        recipe=recipe,
+        demo=request.demo,
+        track=track,
+        sources=tuple(sources),
+        recipes_track=None if has_own_sources else usual,
+    )
 
 
 def with_options(settings: Layer, request: Request, folder: Path) -> Recipe:

@@ -136,7 +136,7 @@ def pin_all(home: Home, resolved: Resolved) -> Pins:
     recipe, pins = resolved.recipe, pin(resolved.recipe)
     sets, reasoning = recipe.validation.sets, recipe.validation.reasoning
     return pins.but(
-        start=pin_start(home, resolved.champions_track, recipe, pins.model),
+        start=pin_start(home, resolved.tracks_to_continue, recipe, pins.model),
         generators=pin_generators(home, resolved, pins.model),
         sets={
             name: _pin_source(recipe, f"validation.sets.{name}", each)

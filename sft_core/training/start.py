@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from sft_core.base.digests import source_version
@@ -10,7 +11,7 @@ from sft_core.config.settings import Recipe
 from sft_core.config.settings.train import CHAMPION
 from sft_core.model.files import fetch_files, is_gone, pin_files, weights_digest
 from sft_core.store import Figures, Home, Work
-from sft_core.store.champions import champion_folder, read_champions
+from sft_core.store.champions import Champion, champion_folder, read_champions
 from sft_core.store.models import GROUPS, ROW_IDS, ModelPin, Start
 
 log = logging.getLogger(__name__)
@@ -19,23 +20,33 @@ _KEY = "train.init_from"
 _FILES = ("adapter_config.json", "config.json", "*.safetensors", "*.index.json", "*.py")
 
 
-def pin_start(home: Home, track: str, recipe: Recipe, base: ModelPin) -> Start | None:
+def pin_start(home: Home, tracks: Sequence[str], recipe: Recipe, base: ModelPin) -> Start | None:
+    """`champion` is that of the first of the `tracks` whose champion this recipe can continue."""
     if (name := recipe.train.init_from) is None:
         return None
     if name != CHAMPION:
         return Start(model=pin_files(_KEY, name, None, "adapter_config.json"))
-    if not (champion := read_champions(home, track).current):
-        return None
+    why = f"{tracks[0]} has no champion yet"
+    for track in tracks:
+        if not (champion := read_champions(home, track).current):
+            continue
+        if _can_continue(champion, recipe, base):
+            log.info("Training continues from %s, the champion of %s", champion.tag, track)
+            folder = champion_folder(home, track, champion.id) / "model"
+            model = ModelPin(name=str(folder), revision=champion.id)
+            return Start(model=model, lineage=champion.lineage)
+        why = f"The champion of {track} has another base model or LoRA"
+    log.warning("%s, so training starts from the base", why)
+    return None
+
+
+def _can_continue(champion: Champion, recipe: Recipe, base: ModelPin) -> bool:
     then = champion.recipe.lora.but(dropout=recipe.lora.dropout)
     same_shape = then == recipe.lora or then.rank == recipe.lora.rank == 0
-    same_base = champion.base.name == base.name or (
-        is_gone(champion.base) and weights_digest(base) == champion.base_digest
+    return same_shape and (
+        champion.base.name == base.name
+        or (is_gone(champion.base) and weights_digest(base) == champion.base_digest)
     )
-    if not (same_shape and same_base):
-        log.warning("The champion has another base model or LoRA, so training starts from the base")
-        return None
-    folder = champion_folder(home, track, champion.id) / "model"
-    return Start(model=ModelPin(name=str(folder), revision=champion.id), lineage=champion.lineage)
 
 
 def start_work(model: ModelPin) -> Work:
