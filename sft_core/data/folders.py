@@ -5,11 +5,16 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from fsspec.core import split_protocol
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import glob_translate
+
 from sft_core.base.errors import BadInput, file_listing
-from sft_core.base.locations import is_url
+from sft_core.base.locations import home_folder, is_url
 from sft_core.base.private_urls import concealed
 from sft_core.data.readers import format_of
 from sft_core.remote import web
@@ -30,8 +35,10 @@ def files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
         raise FileNotFoundError
     splits: dict[str, str] = {}
     workbooks: dict[str, str] = {}
+    is_local = isinstance(system, LocalFileSystem)
+    store = _store_in(path) if is_local else None
     for match in sorted([path] if kind == "directory" else _matches(system, path)):
-        for file in sorted(_under(system, match) if is_url(location) else _walk(Path(match))):
+        for file in sorted(_files(Path(match), store) if is_local else _under(system, match)):
             inside = PurePosixPath(file.removeprefix(match.rstrip("/")).lstrip("/"))
             if _is_data(inside, any_ending) if inside.name else _is_visible(file):
                 name = concealed(system.unstrip_protocol(file)) if is_url(location) else file
@@ -53,6 +60,28 @@ def files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
     return by_split
 
 
+def would_read(location: str, any_ending: bool, file: Path) -> bool:
+    """Whether a source at `location` would have `file` among its files, if that were written."""
+    last = location.rpartition("::")[2]  # What a chain such as `simplecache::file://…` reads.
+    if split_protocol(last)[0] not in LocalFileSystem.protocol and not last.startswith("/"):
+        return False
+    (system, path), real = web.file_system(last), file.resolve()
+    places = [Path(path)]
+    if glob.has_magic(path) and not places[0].exists():
+        places = list(map(Path, _matches(system, path)))
+        # The pattern may also match the new file, or one of the folders that it is in.
+        folders = map(Path, _matches(system, str(Path(path).parent)))
+        names = [each / real.name for each in folders if each.resolve() == real.parent]
+        names += [real, *real.parents]
+        places += [each for each in names if re.match(glob_translate(path), str(each))]
+    for reached in (each.resolve() for place in places for each in _walk(place)):
+        if real.is_relative_to(reached):
+            inside = PurePosixPath(real.relative_to(reached))
+            if not inside.name or _is_data(inside, any_ending):
+                return True
+    return False
+
+
 def _kind_of(system: Any, path: str) -> str | None:
     """`file`, `directory`, or None if missing. fsspec's `isfile` would hide errors as False."""
     if web.is_http(path):
@@ -64,8 +93,20 @@ def _kind_of(system: Any, path: str) -> str | None:
 
 
 def _matches(system: Any, pattern: str) -> list[str]:
-    # By default, a page of links that does not load is taken for an empty one.
-    return system.glob(pattern, **({"on_error": "raise"} if web.is_http(pattern) else {}))
+    """As in a shell: `*` may stand for a link to a folder, and no wildcard for a hidden folder."""
+    if isinstance(system, LocalFileSystem) and "**" not in pattern:
+        found = glob.glob(pattern, include_hidden=True)  # noqa: PTH207
+    else:  # By default, a page of links that does not load is taken for an empty one.
+        found = system.glob(pattern, **({"on_error": "raise"} if web.is_http(pattern) else {}))
+    return [each for each in found if each.count("/.") <= pattern.count("/.")]
+
+
+def _store_in(path: str) -> Path | None:
+    """SFT_HOME, if it lies in the folder that a path or pattern starts from. It holds no data."""
+    top = Path(*takewhile(lambda part: not glob.has_magic(part), Path(path).parts))
+    if (home := home_folder()) == Path(path).resolve():
+        raise BadInput(f"data.path: {path} is SFT_HOME, which sft writes to. Move one of them.")
+    return top / home.relative_to(top.resolve()) if top.resolve() in home.parents else None
 
 
 def _under(system: Any, match: str) -> list[str]:
@@ -73,16 +114,22 @@ def _under(system: Any, match: str) -> list[str]:
     return [match] if is_link_to_file else system.find(match)
 
 
-def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Every visible file under `path`. Unlike fsspec, this follows links to folders."""
-    if path.is_dir():
-        if (real := path.resolve()) not in ancestors:
-            for child in filter(lambda each: _is_visible(each.name), path.iterdir()):
-                yield from _walk(child, (*ancestors, real))
-    elif path.is_file():
-        yield str(path)
-    elif path.is_symlink() and (not path.suffix or format_of(path.name)):
-        raise BadInput(f"data.path: {path} is a link to {path.readlink()}, which is missing.")
+def _files(path: Path, store: Path | None) -> Iterator[str]:
+    for each in _walk(path):
+        if store and each.is_relative_to(store):
+            continue
+        if each.is_file():
+            yield str(each)
+        elif each.is_symlink() and not each.exists() and (not each.suffix or format_of(each.name)):
+            raise BadInput(f"data.path: {each} is a link to {each.readlink()}, which is missing.")
+
+
+def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """`path`, and all that is visible under it. Unlike fsspec, this follows links to folders."""
+    yield path
+    if path.is_dir() and (real := path.resolve()) not in ancestors:
+        for child in filter(lambda each: _is_visible(each.name), path.iterdir()):
+            yield from _walk(child, (*ancestors, real))
 
 
 def _is_data(path: PurePosixPath, any_ending: bool) -> bool:

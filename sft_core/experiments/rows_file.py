@@ -1,8 +1,9 @@
 """`--rows FILE`: each scored row as its source has it, with its scores."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatch
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,37 +11,30 @@ from typing import Any
 import pandas as pd
 
 from sft_core.base.errors import BadInput
-from sft_core.base.locations import write_atomically
+from sft_core.config.recipe import Request, resolve
 from sft_core.config.settings import Recipe
 from sft_core.data.pinning import list_files
 from sft_core.data.reading import FileRows
 from sft_core.data.source import Table
 from sft_core.evaluation.metrics.calibration import probabilities
+from sft_core.pipeline.destinations import Destination
 
 _ENDINGS = (".jsonl", ".csv")
+# A spreadsheet takes a cell that starts with such a sign for a formula, unless it is a number.
+_FORMULA = re.compile(r"\s*(?![-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*\Z)[-+=@－＋＝＠]", re.ASCII)
 
 
-def check_destination(file: Path, recipe: Recipe) -> None:
-    """Called before any scoring. The rows file would pass for data, so it must not lie among it."""
+def check_destination(file: Path, recipe: Recipe, request: Request | None = None) -> None:
+    """Called before any scoring. The rows file would pass for data, so it must not lie among it,
+    nor among the recipe's own data, which the options of the `request` may have replaced."""
     if file.suffix.lower() not in _ENDINGS:
         raise BadInput(f"--rows writes JSON lines or CSV, so {file} should end in .jsonl or .csv.")
-    if not file.parent.is_dir() or file.is_dir():
+    if not file.expanduser().parent.is_dir():
         raise BadInput(f"--rows: there is no folder {file.parent} to write {file.name} in.")
-    for location in _locations(recipe):
-        place, own = Path(location).resolve(), file.resolve()
-        if location.startswith("/") and (
-            own.is_relative_to(place) or fnmatch(str(own), str(place))
-        ):
-            raise BadInput(f"--rows: {file} is where data is read from. Name another file.")
-
-
-def _locations(recipe: Recipe) -> Iterator[str]:
-    data, validation = recipe.data, recipe.validation
-    yield from data.locations
-    for splits in (data.splits, *(each.splits for each in data.sources.values())):
-        yield from filter(None, (splits.train, splits.validation))
-    for scored in filter(None, (*validation.sets.values(), validation.reasoning)):
-        yield from scored.path
+    recipes = [recipe]
+    with suppress(BadInput):  # The recipe may be incomplete without the options.
+        recipes += [resolve(Request(recipe=request.recipe)).recipe] if request else []
+    Destination(file, "--rows").check(recipes)
 
 
 def write_rows(file: Path, table: Table, scores: Mapping[str, pd.DataFrame]) -> None:
@@ -63,10 +57,7 @@ def write_rows(file: Path, table: Table, scores: Mapping[str, pd.DataFrame]) -> 
             for name, value in record.items():
                 row[_free(name, row, record)] = value
             rows.append(row)
-    try:
-        write_atomically(file, _as_text(rows, file).encode(errors="backslashreplace").decode())
-    except OSError as error:
-        raise BadInput(f"--rows: {file} cannot be written: {error.strerror}.") from None
+    Destination(file, "--rows").write(_as_text(rows, file))
 
 
 def _scored(scores: dict[str, Any]) -> dict[str, Any]:
@@ -106,10 +97,11 @@ def _as_text(rows: list[dict[str, Any]], file: Path) -> str:
         without_nan = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
         return json.dumps(without_nan, ensure_ascii=False)
 
+    def as_cell(value: Any) -> Any:
+        value = as_json(value) if isinstance(value, list | dict) else value
+        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
     if file.suffix.lower() == ".jsonl":
         return "".join(as_json(row) + "\n" for row in rows)
-    cells = [
-        {name: as_json(v) if isinstance(v, list | dict) else v for name, v in row.items()}
-        for row in rows
-    ]
+    cells = [{as_cell(name): as_cell(value) for name, value in row.items()} for row in rows]
     return pd.DataFrame(cells, dtype=object).to_csv(index=False, lineterminator="\r\n")

@@ -10,6 +10,7 @@ from sft_core.commands.init.roles import reading_of
 from sft_core.commands.init.sampling import sample_of
 from sft_core.config.recipe import built_in_names
 from sft_core.config.settings import DataSettings
+from sft_core.pipeline.destinations import Destination
 
 
 def write_recipe(
@@ -19,23 +20,16 @@ def write_recipe(
     locations = list(dict.fromkeys(made_absolute(file, Path.cwd()) for file in files))
     names = _names(locations)
     out = out or Path(f"{'my-' * (names[0] in built_in_names())}{names[0]}.yaml")
-    exists = BadInput(f"{out} exists, and is left as it is. Name another file with --out.")
-    if out.exists():
-        raise exists
+    out = out.expanduser()
     try:
         settings = [
             DataSettings(path=(each,), encoding=encoding, config=sheet) for each in locations
         ]
     except ValueError:
         raise BadInput(f"--encoding {encoding!r} is unknown. Try cp1252 or utf-16.") from None
+    (destination := Destination(out, "--out", may_replace_own=False)).check(sources=settings)
     readings = [reading_of(sample_of(each), plain) for each in settings]
-    text = recipe_text(dict(zip(names, readings, strict=True)), out.absolute())
-    out.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with out.open("x", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-    except FileExistsError:
-        raise exists from None
+    destination.write(recipe_text(dict(zip(names, readings, strict=True)), out.absolute()))
     return out
 
 

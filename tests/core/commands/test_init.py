@@ -160,7 +160,7 @@ def test_nothing_is_overwritten(tmp_path):
     file = write_jsonl(tmp_path / "rows.jsonl", graded(2))
     init(file).write_text("mine")
 
-    for out in (None, file):
-        with pytest.raises(BadInput, match="exists, and is left as it is"):
+    for out, why in ((None, "exists, and is left as it is"), (file, "is where data is read from")):
+        with pytest.raises(BadInput, match=why):
             init(file, out=out)
     assert (tmp_path / "rows.yaml").read_text() == "mine"

@@ -108,3 +108,26 @@ def test_nights_that_each_add_a_file_share_the_list_of_the_others(model_folder, 
 
     assert sizes[-1] - sizes[0] < sizes[0]
     assert len(tonight.data_revisions) == 31
+
+
+def test_a_wildcard_passes_through_a_link_and_not_through_a_hidden_folder(tmp_path):
+    data = lay_out(tmp_path / "data", "may/a.jsonl", ".ipynb_checkpoints/a-checkpoint.jsonl")
+    (data / "june").symlink_to(lay_out(tmp_path / "elsewhere", "b.jsonl"))
+
+    def names(path):
+        return [Path(pin.location).name for pin in pin_sources(DataSettings(path=path))]
+
+    assert names(f"{data}/*/*.jsonl") == names(f"file://{data}") == ["b.jsonl", "a.jsonl"]
+    assert names(f"{data}/**/a*.jsonl") == ["a.jsonl"]
+    assert names(f"{data}/.ipynb_checkpoints/*.jsonl") == ["a-checkpoint.jsonl"]
+
+
+def test_what_sft_stores_is_never_read_as_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("SFT_HOME", str(tmp_path / "store"))
+    lay_out(tmp_path, "a.jsonl", "store/outputs/download/key/rejected.jsonl")
+
+    for path in (str(tmp_path), f"{tmp_path}/**/*.jsonl"):
+        [pin] = pin_sources(DataSettings(path=path))
+        assert pin.location == str(tmp_path / "a.jsonl")
+    with pytest.raises(BadInput, match="is SFT_HOME"):
+        sides(tmp_path / "store")
