@@ -3,6 +3,7 @@
 import re
 import signal
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -22,6 +23,7 @@ from tests.support.rows import graded, write_jsonl
 from tests.support.tokenizers import real_template
 
 BEFORE_PUBLISH = ("download", "balance", "template", "tokenize", "train", "validate")
+LATER = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
 TOPICS = ["<think>", "a|b", "long" * 15, r"x\|y"]
 
 
@@ -164,6 +166,25 @@ def test_the_api_refuses_a_request_without_the_password(user):
     assert stat.S_IMODE((user.home / "prefect/password").stat().st_mode) == 0o600
     listening = [each for each in psutil.net_connections() if each.status == "LISTEN"]
     assert {each.laddr.ip for each in listening if each.laddr.port == user.port} == {"127.0.0.1"}
+
+
+def switch_nightly(user, active):
+    nightly = user.api.get("/deployments/name/sft/cot-verify").json()
+    route = f"/deployments/{nightly['id']}/schedules/{nightly['schedules'][0]['id']}"
+    user.api.patch(route, json={"active": active}).raise_for_status()
+
+
+def test_what_the_ui_sends_works_once_while_others_write_too(user):
+    def press(number):
+        switch_nightly(user, active=True)
+        return start_run(user, LATER, settings=f"name=pressed-{number}")
+
+    with ThreadPoolExecutor(4) as pool:
+        answered = list(pool.map(press, range(24)))
+    query = {"flow_runs": {"tags": {"all_": ["mine"]}}}
+    runs = user.api.post("/flow_runs/filter", json=query).json()
+
+    assert sorted(it["id"] for it in runs if "pressed" in str(it["parameters"])) == sorted(answered)
 
 
 class TestSchedules:
@@ -362,8 +383,7 @@ def test_deleting_a_served_run_ends_its_processes(user):
 
 @pytest.mark.slow
 def test_copy_to_new_run_shows_the_overrides_that_it_would_submit(user, ui):
-    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
-    run_id = start_run(user, later, overrides={"train.seed": 7}, settings="lora.rank=4")
+    run_id = start_run(user, LATER, overrides={"train.seed": 7}, settings="lora.rank=4")
     ui.open_run(run_id)
     ui.choose("Copy to new run", confirm=None)
 

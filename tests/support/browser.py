@@ -109,12 +109,8 @@ class Ui:
             expect(self.page.locator("[role=dialog], [role=alertdialog]")).to_have_count(0)
 
     def _press(self, button, routes):
-        """Again on a 503, which the server answers while SQLite is busy."""
-        for _ in range(10):
-            with self.page.expect_response(lambda each: each.url.endswith(routes)) as answer:
-                self.page.get_by_role("button", name=button, exact=True).press("Enter")
-            if answer.value.status != 503:
-                break
+        with self.page.expect_response(lambda each: each.url.endswith(routes)) as answer:
+            self.page.get_by_role("button", name=button, exact=True).press("Enter")
         assert answer.value.ok, answer.value.text()
         return answer.value
 

@@ -51,18 +51,6 @@ def ran(record):
     return [name for name, status in statuses(record).items() if status == "ran"]
 
 
-class _Patient(httpx.HTTPTransport):
-    """The server answers 503 while SQLite is busy, and Prefect's own client asks again."""
-
-    def handle_request(self, request):
-        for _ in range(20):
-            if (response := super().handle_request(request)).status_code != 503:
-                break
-            response.read()
-            time.sleep(0.2)
-        return response
-
-
 class User:
     """Someone with a folder, an SFT_HOME, and no Prefect settings of their own."""
 
@@ -135,7 +123,7 @@ class User:
         self.exports = dict(shlex.split(line)[1].split("=", 1) for line in lines.splitlines())
         login = tuple(self.exports["PREFECT_API_AUTH_STRING"].split(":"))
         url = self.exports["PREFECT_API_URL"]
-        self.api = httpx.Client(base_url=url, auth=login, timeout=60, transport=_Patient())
+        self.api = httpx.Client(base_url=url, auth=login, timeout=60)
         return server
 
     def set_state(self, run_id, kind):
