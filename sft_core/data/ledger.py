@@ -136,9 +136,9 @@ def check_rejected(outputs: Sequence[Output], limit: float | None) -> None:
         raise BadInput(
             f"{f'{section}: ' if section else ''}"
             f"{faults:,} of the {file['rows']:,} rows of {file['name']} cannot be used, which is "
-            f"more than data.max_rejected ({limit:.0%}) allows:\n" + "\n".join(shown) + "\n"
-            f"They are listed in {outputs[-1].folder / REJECTED}. "
-            "Fix them, or raise data.max_rejected to train on the rest."
+            f"more than data.max_rejected ({limit:.0%}) allows. "
+            "Fix them, or raise data.max_rejected to train on the rest.\n" + "\n".join(shown) + "\n"
+            f"They are listed in {outputs[-1].folder / REJECTED}."
         )
 
 
