@@ -43,7 +43,10 @@ def examine(home: Home) -> Iterator[Check]:
         "webhook": _webhook,
     }
     for name, check in checks.items():
-        status, found, remedy = check()
+        try:
+            status, found, remedy = check()
+        except Failure as failure:
+            status, found, remedy = "failed", str(failure), None
         yield Check(name=name, status=status, found=found, remedy=remedy)
 
 

@@ -1,5 +1,6 @@
 """What this machine can train on, found without the seconds that importing torch takes."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,10 +20,14 @@ from sft_core.config.settings import Recipe, TrainSettings
 from sft_core.config.settings.model import Precision
 from sft_core.host.threads import call_within
 
+log = logging.getLogger(__name__)
+
 AMPERE = 8.0
 """The compute capability from which a GPU has bfloat16 and runs FlashAttention."""
 
 _ANSWER_SECONDS = 120
+_NO_DEVICES = ("", "-1", "NoDevFiles")  # Slurm sets the last for a job that has no GPU.
+_MEND_OR_HIDE = 'See what nvidia-smi says. To use the CPU instead, set CUDA_VISIBLE_DEVICES="".'
 
 
 @dataclass(frozen=True)
@@ -54,17 +59,21 @@ class Device(Frozen):
 @cache
 def gpus() -> tuple[Gpu, ...]:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves, provided that torch was built for them."""
-    if version("torch").endswith("+cpu"):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if version("torch").endswith("+cpu") or visible in _NO_DEVICES:
         return ()
     try:
         found = call_within(_ANSWER_SECONDS, _ask_driver)
     except TimeoutError:
         raise Failure("NVIDIA's driver does not answer. It, or a GPU, has hung.") from None
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    if visible is None:
         return tuple(found)
     names = filter(None, map(str.strip, visible.split(",")))
     named = (next((gpu for gpu in found if gpu.answers_to(name)), None) for name in names)
-    return tuple(dict.fromkeys(filter(None, named)))
+    usable = tuple(dict.fromkeys(filter(None, named)))
+    if found and not usable:
+        raise Failure(f"CUDA_VISIBLE_DEVICES={visible} names no usable GPU. {_MEND_OR_HIDE}")
+    return usable
 
 
 def chosen_gpus(train: TrainSettings) -> tuple[Gpu, ...]:
@@ -146,15 +155,23 @@ def _ask_driver() -> list[Gpu]:
     """Every usable device. A GPU that is divided into MIG slices can be used only through them."""
     try:
         nvml.nvmlInit()
-        handles = list(map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())))
-    except nvml.NVMLError:  # There is no driver, or none that works.
+        cards = nvml.nvmlDeviceGetCount()
+    except (nvml.NVMLError_LibraryNotFound, nvml.NVMLError_DriverNotLoaded):
         return []
-    found, numbers = [], count(len(handles))  # Slices are numbered after the last GPU.
-    for index, handle in enumerate(handles):
-        major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-        card = _gpu(handle, index, major + minor / 10)
-        slices = _slices(handle)
-        found += [_gpu(one, next(numbers), card.capability, card) for one in slices] or [card]
+    except nvml.NVMLError as error:
+        raise Failure(f"NVIDIA's driver does not work ({error}). {_MEND_OR_HIDE}") from None
+    found, numbers = [], count(cards)  # Slices are numbered after the last GPU.
+    for index in range(cards):
+        try:
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+            card = _gpu(handle, index, major + minor / 10)
+            slices = _slices(handle)
+            found += [_gpu(one, next(numbers), card.capability, card) for one in slices] or [card]
+        except nvml.NVMLError as error:
+            log.warning("GPU %d cannot be used (%s), and is left out", index, error)
+    if cards and not found:
+        raise Failure(f"None of this host's GPUs can be used. {_MEND_OR_HIDE}")
     return found
 
 

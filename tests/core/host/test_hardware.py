@@ -4,6 +4,7 @@ import base64
 import json
 import time
 
+import pynvml
 import pytest
 
 from sft_core.base.errors import BadInput, Failure
@@ -105,3 +106,28 @@ def test_without_a_driver_there_is_no_gpu_and_one_that_hangs_is_named(tmp_path, 
     monkeypatch.setattr(Driver, "nvmlInitWithFlags", lambda *_: time.sleep(2) or 1)
     with host_with(H100), pytest.raises(Failure, match="has hung"):
         gpus()
+
+
+@pytest.mark.parametrize("fault", [pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NO_PERMISSION])
+def test_a_bad_gpu_is_left_out_and_the_cpu_never_takes_its_place(monkeypatch, fault):
+    hand_out = Driver.nvmlDeviceGetHandleByIndex_v2
+    monkeypatch.setattr(
+        Driver,
+        "nvmlDeviceGetHandleByIndex_v2",
+        lambda self, index, handle: hand_out(self, index, handle) if index.value else fault,
+    )
+    with host_with(H100, H100, H100):
+        assert [gpu.index for gpu in gpus()] == [1, 2]
+    with host_with(H100), pytest.raises(Failure, match="None of this host's GPUs"):
+        gpus()
+    with host_with(H100, H100, visible="0"), pytest.raises(Failure, match="no usable GPU"):
+        gpus()
+
+
+def test_a_driver_that_does_not_match_its_library_fails_unless_the_cpu_is_asked_for(monkeypatch):
+    mismatch = pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
+    monkeypatch.setattr(Driver, "nvmlInitWithFlags", lambda *_: mismatch)
+    with host_with(H100), pytest.raises(Failure, match="driver does not work"):
+        gpus()
+    with host_with(H100, visible=""):
+        assert gpus() == ()
