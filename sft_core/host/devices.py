@@ -1,20 +1,38 @@
 """Which devices of which hosts a run may use, and taking turns on them."""
 
+import os
 import re
 import socket
+import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from sft_core.base.errors import BadInput, excerpt
-from sft_core.base.frozen import Frozen
+from sft_core.base.frozen import Document, Frozen
 from sft_core.config.settings import TrainSettings
 from sft_core.host.hardware import chosen_gpus, gpus
 from sft_core.store import Home
-from sft_core.store.home import waiting
+from sft_core.store.home import log_wait
 
 _HOST_LINE = re.compile(r"(\w[\w.@:-]*)\s+slots=([1-9]\d*)")
+
+_holder_name: ContextVar[str | None] = ContextVar("holder_name", default=None)
+
+
+class Holder(Document):
+    """Who has a device's lock. It is stored beside the lock, for those who wait."""
+
+    name: str
+    process: int
+    host: str
+    is_server: bool
+    """A server keeps its devices until someone stops it."""
+
+    def __str__(self) -> str:
+        return f"{self.name} (process {self.process} on {self.host})"
 
 
 class Node(Frozen):
@@ -70,19 +88,39 @@ def training_nodes(train: TrainSettings) -> tuple[Node, ...]:
 
 
 @contextmanager
-def reserved(home: Home, nodes: Sequence[Node]) -> Iterator[list[Node]]:
+def holding_devices_as(name: str) -> Iterator[None]:
+    """Those who wait for a device that is reserved in this block are told this name."""
+    token = _holder_name.set(name)
+    try:
+        yield
+    finally:
+        _holder_name.reset(token)
+
+
+@contextmanager
+def reserved(home: Home, nodes: Sequence[Node], for_server: bool = False) -> Iterator[list[Node]]:
     """Wait for enough free devices, lock them, and yield the nodes with just those slots. It takes
     all of them or none, so two runs cannot each hold half of what the other needs."""
+    name = "`sft serve-model`" if for_server else _holder_name.get() or _command()
+    holder = Holder(name=name, process=os.getpid(), host=socket.gethostname(), is_server=for_server)
     with ExitStack() as held:
-        if not (ours := _take(home, nodes, held)):
-            count = sum(node.processes for node in nodes)
-            with waiting(f"{count} free GPU{'s' * (count > 1)}" if gpus() else "the CPU"):
-                while not (ours := _take(home, nodes, held)):
-                    time.sleep(1)
+        logged = None
+        while not (ours := _take(home, nodes, holder, held)):
+            if (wait := _wait_for(home, nodes)) != logged:
+                log_wait(*(logged := wait))
+            time.sleep(1)
+        if logged:
+            log_wait("")
         yield ours
 
 
-def _take(home: Home, nodes: Sequence[Node], held: ExitStack) -> list[Node]:
+def _command() -> str:
+    """This program, with its subcommand if it is ours. Other arguments may hold a secret."""
+    program = Path(sys.argv[0]).name
+    return f"`sft {sys.argv[1]}`" if program == "sft" else f"`{program or 'python'}`"
+
+
+def _take(home: Home, nodes: Sequence[Node], holder: Holder, held: ExitStack) -> list[Node]:
     with home.lock("devices"), ExitStack() as attempt:
         ours = []
         for node in nodes:
@@ -90,10 +128,29 @@ def _take(home: Home, nodes: Sequence[Node], held: ExitStack) -> list[Node]:
             if len(free) < node.processes:
                 return []
             ours.append(node.but(slots=tuple(free[: node.processes])))
-            for slot in ours[-1].slots:
-                attempt.enter_context(home.lock(node.lock(slot)))
+        for lock in (node.lock(slot) for node in ours for slot in node.slots):
+            attempt.enter_context(home.lock(lock))
+            with suppress(OSError):  # On a full disk, a model can still be scored or served.
+                holder.save(home.lock_holder_file(lock))
         held.enter_context(attempt.pop_all())
         return ours
+
+
+def _wait_for(home: Home, nodes: Sequence[Node]) -> tuple[str, bool]:
+    """What is waited for and who has it, and whether the servers leave too few devices."""
+    names, blocked = set(), False
+    for node in nodes:
+        taken = filter(home.is_locked, map(node.lock, node.slots))
+        holders = [each for lock in taken if (each := Holder.at(home.lock_holder_file(lock)))]
+        names |= set(map(str, holders))
+        blocked |= len(node.slots) - sum(each.is_server for each in holders) < node.processes
+    count = sum(node.processes for node in nodes)
+    what = f"{count} free GPU{'s' * (count > 1)}" if gpus() else "the CPU"
+    if names:
+        what += f", held by {' and '.join(sorted(names))}"
+    if blocked:
+        what += ". Stop that server, or give each its own GPUs, with --device and train.devices"
+    return what, blocked
 
 
 def _read_hostfile(file: Path) -> dict[str, int]:

@@ -93,6 +93,9 @@ class Home:
         with self.lock_if_free(name) as free:
             return not free
 
+    def lock_holder_file(self, name: str) -> Path:
+        return self.root / "locks" / f"{name}.json"
+
     def _lock_file(self, name: str) -> IO[str]:
         try:
             (self.root / "locks").mkdir(parents=True, exist_ok=True)
@@ -103,10 +106,17 @@ class Home:
 
 @contextmanager
 def waiting(what: str) -> Iterator[None]:
-    """Log the start and end of a wait, marked so that a log handler can show it as a state."""
-    log.info("Waiting for %s", what, extra={"waiting": what})
+    log_wait(what)
     yield
-    log.info("Done waiting", extra={"waiting": ""})
+    log_wait("")
+
+
+def log_wait(what: str, blocked: bool = False) -> None:
+    """Log a wait, or with "" its end, marked so that a log handler can show it as a state.
+    `blocked` says that it will not end until someone acts."""
+    level, message = logging.WARNING if blocked else logging.INFO, f"Waiting for {what}"
+    marks = {"waiting": what, "blocked": blocked}
+    log.log(level, "%s", message if what else "Done waiting", extra=marks)
 
 
 def _try_lock(file: IO[str], shared: bool) -> bool:

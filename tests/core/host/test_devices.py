@@ -1,12 +1,15 @@
+import os
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import TrainSettings
-from sft_core.host.devices import Node, reserved, this_host, training_nodes
+from sft_core.host import devices
+from sft_core.host.devices import Node, holding_devices_as, reserved, this_host, training_nodes
 from sft_core.store.home import Home
 from tests.support import cuda
+from tests.support.commands import wait_for
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +36,33 @@ def test_runs_share_a_host_by_gpu_and_one_that_needs_more_waits_holding_none(tmp
             with take(home, processes=2) as [second]:
                 assert (first.slots, second.slots) == ((1, 2), (0, 3))
         assert waiting.result(10) == (0, 1, 2, 3)
+
+
+@pytest.mark.parametrize(("processes", "blocked"), [(3, False), (4, True)])
+def test_a_wait_names_its_holders_and_says_if_a_server_leaves_too_few(
+    tmp_path, monkeypatch, processes, blocked
+):
+    home, waits = Home(tmp_path), []
+    monkeypatch.setattr(devices, "log_wait", lambda *wait: waits.append(wait))
+
+    def train():
+        with take(home, processes=processes):
+            pass
+
+    with ThreadPoolExecutor() as pool:
+        with (
+            reserved(home, [this_host(TrainSettings(devices=[0]))], for_server=True),
+            holding_devices_as("run 1a2b of mine"),
+            take(home, devices=[1]),
+        ):
+            training = pool.submit(train)
+            [(what, is_blocked)] = wait_for(lambda: list(waits))
+        training.result(30)
+
+    assert f"held by `sft serve-model` (process {os.getpid()} on " in what
+    assert "and run 1a2b of mine (process" in what
+    assert is_blocked == ("Stop that server" in what) == blocked
+    assert waits[-1] == ("",)
 
 
 @pytest.mark.parametrize(
