@@ -5,6 +5,7 @@ each followed by its `demo` section on a demo run, and then the run's own option
 """
 
 import os
+import re
 from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
@@ -32,7 +33,7 @@ from sft_core.config.layers import (
 )
 from sft_core.config.setting_changes import changed_keys
 from sft_core.config.settings import DataSettings, Recipe
-from sft_core.config.settings.data import NamedSource
+from sft_core.config.settings.data import VERIFIER_PROMPT, NamedSource
 from sft_core.config.settings.sampling import SampleSettings
 from sft_core.config.settings.train import CHAMPION
 from sft_core.config.settings.validation import BenchmarkSettings
@@ -44,6 +45,10 @@ TUNING = "+tuning"
 
 FILL_IN = "FILL_IN"
 """What `sft init` writes as the value of a setting that only the user can know."""
+
+# Jinja's marks, or a field of `str.format`. The braces of `\boxed{yes}` are neither.
+_PLACEHOLDER = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|(?<![\w}^])\$?\{[a-z_]{2,}\}", re.DOTALL)
+_RIGHT_THEN_WRONG = {("yes", "no"), ("true", "false"), ("correct", "incorrect"), ("right", "wrong")}
 
 
 class Request(Frozen):
@@ -264,6 +269,7 @@ def _check_data(data: DataSettings) -> None:
             "data.path is missing. Set it or data.sources, or start the recipe with "
             "`extends: cot-verify`."
         )
+    _check_wording(data)
     if "answer" in data.columns and not data.sampling:
         raise BadInput("data.columns.answer is for problems, which need data.sample.")
     for name, sample in data.sampling.items():
@@ -275,6 +281,30 @@ def _check_data(data: DataSettings) -> None:
             raise BadInput(f"data.{key} belongs to one source. Move it to data.sources.NAME.{key}.")
     if not any(source.weight for source in data.sources.values()):
         raise BadInput("data.sources: every weight is 0, so there is nothing to train on.")
+
+
+def _check_wording(data: DataSettings) -> None:
+    """Not checked by `DataSettings`, which must still load the recipes of stored models."""
+    for response in data.responses:
+        if found := _PLACEHOLDER.search(response):
+            raise BadInput(
+                f"data.responses has {excerpt(found[0])}, but a response is no template: it is "
+                "trained as it is written. Write out the one for a wrong solution, and then the "
+                "one for a right solution."
+            )
+    verdicts = [
+        re.sub(r"\W", "", each.split()[0]).lower() for each in data.responses if each.split()
+    ]
+    if data.prompt_template == VERIFIER_PROMPT and tuple(verdicts) in _RIGHT_THEN_WRONG:
+        raise BadInput(
+            f"data.responses has {excerpt(data.responses[0], 30)} for a wrong solution, though the "
+            "prompt asks whether it is correct. Swap the two: the one for a wrong solution is first."
+        )
+    if found := re.search(r"(?<![{\w])\{\s*(question|solution)\s*\}", data.prompt_template):
+        raise BadInput(
+            f"data.prompt_template has {found[0]}, which would be trained as it is written. "
+            f"Give it two braces: {{{{ {found[1]} }}}}"
+        )
 
 
 def _check_sample(key: str, sample: SampleSettings) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from sft_core.base.errors import Unusable
 from sft_core.data.formats.cells import as_text
-from sft_core.data.values import Unshown
+from sft_core.data.values import Unshown, loosely
 
 FILTERED = "left out by data.where"
 
@@ -26,7 +26,5 @@ class Filter:
 
 def _comparable(value: Any) -> str:
     """A value as text, so that `1` in a recipe matches a JSON number and a CSV cell alike."""
-    text = (
-        str(value) if isinstance(value, list | dict | Unshown) else as_text(value, "value").strip()
-    )
-    return text.lower() if text.lower() in ("true", "false") else text
+    is_odd = isinstance(value, list | dict | Unshown)
+    return loosely(str(value) if is_odd else as_text(value, "value"))

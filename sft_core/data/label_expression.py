@@ -45,11 +45,18 @@ class LabelExpression:
                 )
 
     def learn_from(self, records: Iterable[Mapping[str, Any]]) -> None:
-        """Note which columns say no with false or 0. In those, an empty cell does not mean no."""
-        cells = ((name, cell) for record in records for name, cell in record.items())
-        with_false = {plain_name(name) for name, cell in cells if truth_of(str(cell)) == 0}
-        for name, column in self.columns.items():
-            self._expects[name] = self._expects[name]._replace(false=column in with_false)
+        """Note how a file says yes and no, in the columns that are asked whether they are true.
+        If there are none, `records` is not read."""
+        asked = {name: it for name, it in self.columns.items() if self._expects[name].truth}
+        found = {
+            (column, truth_of(str(cell)))
+            for record in (records if asked else ())
+            for name, cell in record.items()
+            if (column := plain_name(name)) in asked.values()
+        }
+        for name, column in asked.items():
+            false, true = (column, 0) in found, (column, 1) in found
+            self._expects[name] = self._expects[name]._replace(false=false, true=true)
 
     def __call__(self, row: Mapping[str, Any]) -> str:
         cells = {name: _parsed(row.get(column)) for name, column in self.columns.items()}

@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from sft_core.base.errors import BadInput, Unusable
+from sft_core.base.errors import BadInput, Unusable, listing
 from sft_core.data.example import Example
-from sft_core.data.formats.cells import NotALabel, label_text, truth_of
+from sft_core.data.formats.cells import NotALabel, label_text
+from sft_core.data.values import ClassIndex, truth_of
 
 # The share of rows whose label may be a stray number: the same one in all, or several.
 _TOLERATED_IF_SAME, _TOLERATED_IF_VARIED = 0.05, 0.01
@@ -44,19 +45,43 @@ def check_verdicts(file: str, column: str, records: Iterable[dict], read: Callab
         )
 
 
+def check_class_names(file: str, column: str, cell: ClassIndex, has_choices: bool) -> None:
+    """Refuse a `ClassLabel` that does not say which class is right. Its integers do not."""
+    if cell.has_verdicts:
+        return
+    variable = column if column.isidentifier() else f"row[{column!r}]"
+    options = [_set("data.label", f"{variable} == {name!r}") for name in cell.names[:_SHOWN]]
+    advice = f"Say which class is right, with one of: {', or '.join(options)}"
+    if has_choices:
+        by_order = _set("data.label", f"{variable} + 0")
+        advice = f"If they are in the order of the choices, say so: {by_order}"
+    raise BadInput(
+        f"{file}: the label column {column!r} has the classes {listing(cell.names)}, and sft "
+        f"cannot tell what they mean. {advice}"
+    )
+
+
 def marks_as_bad(label: Any, example: Example) -> bool:
     """Whether the label may mark the answer as one not to imitate, as in a KTO preference dataset.
     If the answer agrees with the label, as in `No, it is not`, the label is just its class."""
+    first_word = "".join(example.messages[-1]["content"].split()[:1]).strip("*_\"'.,:;!")
+    if _is_unexplained(label):
+        return first_word.casefold() != label.class_name.casefold()
     if isinstance(label, list | dict | bytes) or truth_of(label_text(label)) != 0:
         return False
-    first_word = "".join(example.messages[-1]["content"].split()[:1])
-    return truth_of(first_word.strip("*_\"'.,:;!")) != 0
+    return truth_of(first_word) != 0
 
 
 def check_not_kto(file: str, column: str, labels: Iterable[Any]) -> None:
     """Refuse a column of only true and false, since answers marked false would be trained too."""
     spellings: dict[int, set[str]] = {0: set(), 1: set()}
     for label in labels:
+        if _is_unexplained(label):
+            raise BadInput(
+                f"{file}: the column {column!r} has the classes {listing(label.names)}, and may "
+                "mark some answers as bad, as in a KTO dataset. Name the classes to train on, one "
+                f"or both: {_set(f'data.where.{column}', '[CLASS]')}"
+            )
         text = "?" if isinstance(label, list | dict | bytes) else label_text(label).strip()
         if (truth := truth_of(text)) is not None:
             spellings[truth].add(text)
@@ -65,8 +90,7 @@ def check_not_kto(file: str, column: str, labels: Iterable[Any]) -> None:
 
     def filter_option(values: set[str]) -> str:
         listed = ",".join(sorted(values))
-        value = listed if len(values) == 1 else f"[{listed}]"
-        return "--set " + shlex.quote(f"data.where.{column}={value}")
+        return _set(f"data.where.{column}", listed if len(values) == 1 else f"[{listed}]")
 
     good = spellings[1] or {"true"}
     raise BadInput(
@@ -74,3 +98,14 @@ def check_not_kto(file: str, column: str, labels: Iterable[Any]) -> None:
         f"would be trained too. To train on the good ones: {filter_option(good)}\n"
         f"If the column means something else, keep every row: {filter_option(good | spellings[0])}"
     )
+
+
+def _is_unexplained(label: Any) -> bool:
+    return isinstance(label, ClassIndex) and len(label.names) == 2 and not label.has_verdicts
+
+
+def _set(key: str, value: str) -> str:
+    """The option, in double quotes where single ones would need escaping."""
+    text = f"{key}={value}"
+    is_readable = "'" in text and set(text).isdisjoint('"$`\\!')
+    return "--set " + (f'"{text}"' if is_readable else shlex.quote(text))

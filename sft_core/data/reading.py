@@ -9,6 +9,7 @@ from sft_core.base.errors import BadInput, Unusable, excerpt, file_listing, list
 from sft_core.data import formats, labels, sidecars
 from sft_core.data.example import Example, question_hash, stable_hash
 from sft_core.data.expressions.jmes import outline
+from sft_core.data.expressions.prompt_template import with_spellings
 from sft_core.data.formats.cells import NotALabel, plain_name
 from sft_core.data.label_expression import BadExpression, NoLabel, UnknownColumn
 from sft_core.data.ledger import place
@@ -19,6 +20,7 @@ from sft_core.data.readers.records import Record
 from sft_core.data.row_reader import COMPUTED_LABEL, RowReader, named_columns
 from sft_core.data.source import Source
 from sft_core.data.tables import NO_LABEL, Row, SetAside
+from sft_core.data.values import ClassIndex
 
 _SAMPLE_ROWS = 200
 _KTO_COLUMNS = {"label", "kto_tag"}
@@ -78,11 +80,13 @@ class FileRows:
                 self._reader = self._reader_for(sample, self._records())
             if self._reader.label:
                 self._reader.label.learn_from(
-                    cells for _, cells in sample if isinstance(cells, dict)
+                    cells for _, cells in self._records() if isinstance(cells, dict)
                 )
                 self._check_label(sample)
         except BadExpression as error:
             raise BadInput(f"{error} The first row of {self.name} is {self.sample}") from None
+        if not (self._answer or self.source.for_earlier_model):
+            self._reader.check_prompt_lacks_label()
         for number, (line, cells) in enumerate(chain(sample, records), start=1):
             try:
                 if isinstance(cells, Unusable):
@@ -183,6 +187,9 @@ class FileRows:
             example = reader.read(row, self._answer)
         except NotALabel as stray:
             column = reader.columns["label"]
+            if isinstance(row.get(column), ClassIndex):
+                has_choices = bool(row.get(reader.columns.get("choices", "")))
+                labels.check_class_names(self.name, column, row[column], has_choices)
             if stray.number is not None and column not in self._checked:
                 self._checked.add(column)
                 labels.check_verdicts(self.name, column, self._kept_rows(), reader.read)
@@ -216,6 +223,8 @@ def no_rows(source: Source, samples: Mapping[str, str]) -> BadInput:
 
 
 def body_of(example: Example) -> str:
+    if any(isinstance(field, list | dict) for field in example.fields.values()):
+        example = example.but(fields=with_spellings(example.fields))
     try:
         return example.as_json()
     except ValueError:

@@ -64,12 +64,23 @@ class RowReader:
             self.label = LabelExpression(source.label, found, self.columns | source.columns)
             self.used.update(self.label.columns.values())
 
+    def check_prompt_lacks_label(self) -> None:
+        """A verifier whose prompt shows the label would learn to copy it, and pass the gate."""
+        telling = set(self.label.columns.values()) if self.label else {self.columns.get("label")}
+        judged = {self.columns.get("question"), self.columns.get("solution"), None}
+        for name, column in self._variables.items():
+            if {column} == telling and column not in judged:
+                raise BadInput(
+                    f"data.prompt_template uses {name!r}, from which the label comes, so each "
+                    "prompt would give its own answer away. Take it out of the template."
+                )
+
     def kept(self, record: dict[str, Any]) -> dict[str, Any]:
         """The record under its columns' plain names, if it passes `data.where`."""
         row = {plain_name(name): value for name, value in record.items()}
         if len(row) < len(record):
             names = list(map(plain_name, record))
-            for column in self.columns.values():
+            for column in (*self.columns.values(), *self.used):
                 if names.count(column) > 1:
                     raise Unusable(f"two columns have one name, but for case or spaces: {column}")
         self._filter.check(row)

@@ -75,10 +75,17 @@ def expression_variables(expression: str) -> dict[str, Expects]:
         constants = [each.value for each in node.find_all(nodes.Const) if id(each) not in keys]
         for variable in node.find_all(nodes.Name):
             beside[variable.name] += [None] if getattr(node, "name", "") == "none" else constants
+    asked = {
+        each.name
+        for node in tree.find_all((nodes.Not, nodes.And, nodes.Or, nodes.CondExpr))
+        for each in node.iter_child_nodes()
+        if isinstance(each, nodes.Name)
+    }
     return {
         name: Expects(
             none=None in constants or "" in constants,
-            words=any(each and isinstance(each, str) for each in constants),
+            words=tuple(each for each in constants if each and isinstance(each, str)),
+            truth=name in asked,
         )
         for name, constants in beside.items()
     }

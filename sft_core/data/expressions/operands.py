@@ -12,12 +12,19 @@ from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import StrictUndefined
 
-from sft_core.data.values import ClassIndex, ShownNumber, Unshown, truth_of
+from sft_core.data.values import (
+    ClassIndex,
+    ShownNumber,
+    Unshown,
+    is_grade,
+    loosely,
+    spells_nothing,
+    truth_of,
+)
 
 EMPTY = "it uses a cell that is empty"
 
 _NUMBER = re.compile(r"[-+]?(\d{1,18}(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?")
-_SPELLINGS_OF_NONE = ("", "none", "null", "nan", "na", "n/a")
 _WORDS = object()  # The value of a text that spells none.
 
 
@@ -26,10 +33,14 @@ class Expects(NamedTuple):
 
     none: bool = False
     """It is tested for `none` or an empty text."""
-    words: bool = False
-    """It is compared with a text."""
-    false: bool = False
+    words: tuple[str, ...] = ()
+    """The texts that it is compared with."""
+    truth: bool = False
+    """It is asked whether it is true, as in `not has_error`."""
+    false: bool = True
     """Some rows have false or 0, so an empty cell is not how the file says no."""
+    true: bool = False
+    """Some have true or 1. If some have false too, other words are not how the file says yes."""
 
 
 def operand(cell: Any, expects: Expects) -> Any:
@@ -39,25 +50,35 @@ def operand(cell: Any, expects: Expects) -> Any:
         return [operand(each, expects) for each in cell]
     if isinstance(cell, Unshown):
         return StrictUndefined(f"it uses {cell!r}") if cell.value is None else cell.value
-    if isinstance(cell, ClassIndex):
-        return Cell(cell.class_name, int(cell), expects)
     if isinstance(cell, ShownNumber):
         return Cell(cell, cell.value, expects)
     if isinstance(cell, bool):
         return Cell(str(cell).lower(), cell, expects)
     # NaN is how pandas saves a missing number.
-    if cell is None or cell != cell or (isinstance(cell, str) and not cell.strip()):
-        if expects.none:
-            return Cell("", None, expects)
-        return (StrictUndefined if expects.false else _Falsy)(EMPTY)
-    return Cell(cell, _value_of(cell), expects) if isinstance(cell, str) else cell
+    text = "" if cell is None or cell != cell else getattr(cell, "class_name", cell)
+    if not isinstance(text, str):
+        is_number = isinstance(cell, int | float)
+        return Cell(str(cell), cell, expects) if is_number and expects.words else cell
+    if not (is_grade(text) or loosely(text) in map(loosely, expects.words)):
+        return _without_grade(text, expects)
+    if isinstance(cell, ClassIndex):
+        return _Class(text, cell, expects)
+    return Cell(text, _value_of(text), expects)
+
+
+def _without_grade(text: str, expects: Expects) -> Any:
+    if not spells_nothing(text):
+        return StrictUndefined(f"it uses {text!r}, which is no grade")
+    if expects.none:
+        return Cell("", None, expects)
+    return (StrictUndefined if expects.false else _Falsy)(EMPTY)
 
 
 def _value_of(cell: str) -> Any:
     text = cell.strip().replace("−", "-")
     if _NUMBER.fullmatch(text):
         return int(text) if text.lstrip("+-").isdecimal() else float(text)
-    if text.lower() in _SPELLINGS_OF_NONE:
+    if spells_nothing(text):
         return None
     return _WORDS if (truth := truth_of(text)) is None else bool(truth)
 
@@ -105,7 +126,7 @@ class Cell(str):
             is_expected = self._expects.words or (self._expects.none and self.value is None)
             if isinstance(other, int | float) and not is_expected:
                 self._refuse("a number")
-            return str(self) == (str(other) if isinstance(other, str) else other)
+            return isinstance(other, str) and self._spells(other)
         value = other.value if isinstance(other, Cell) else other
         if isinstance(self.value, bool) and value not in (0, 1) and not self._expects.words:
             self._refuse(f"to be compared with {value}")
@@ -115,8 +136,16 @@ class Cell(str):
         return not self == other
 
     def __bool__(self) -> bool:
-        # `datasets` sorts the names of a `ClassLabel`, so that `correct` has the value 0.
-        return bool(self.value if (truth := truth_of(self)) is None else truth)
+        if self.value is _WORDS and self._expects.false and self._expects.true:
+            self._refuse("true or false")
+        return bool(self.value)
+
+    def _spells(self, other: str) -> bool:
+        """`Good ` is the expression's `'good'`, unless the expression tells the two apart."""
+        if isinstance(other, Cell):
+            return self.strip() == other.strip()
+        is_named = str(self) in self._expects.words
+        return str(self) == other if is_named else loosely(self) == loosely(other)
 
     def _refuse(self, what: str) -> NoReturn:
         raise ArithmeticError(f"{str(self)[:40]!r} is not {what}")  # Which `| int` lets through.
@@ -132,3 +161,11 @@ class Cell(str):
     __floordiv__, __mod__ = _on_numbers(operator.floordiv), _on_numbers(operator.mod)
     __pow__, __neg__ = _on_numbers(operator.pow), _on_numbers(operator.neg)
     __abs__, __round__, __float__ = _on_numbers(abs), _on_numbers(round), _on_numbers(float)
+
+
+class _Class(Cell):
+    """A `ClassLabel` is its name and its index, but only the name tells whether it is true."""
+
+    def __bool__(self) -> bool:
+        truth = truth_of(self.value.as_label) if self.value.has_verdicts else None
+        return self._refuse("true or false") if truth is None else bool(truth)

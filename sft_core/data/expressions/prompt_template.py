@@ -14,7 +14,9 @@ from jinja2 import TemplateSyntaxError, nodes
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.expressions.jinja import MAX_CHARACTERS, PROMPTS, render, template_variables
 from sft_core.data.expressions.sandbox import FOR_A_ROW, OverLimit, sandboxed
+from sft_core.data.values import ExactFloat
 
+_SPELLING = "\0number"
 _PLAIN = (nodes.Output, nodes.TemplateData, nodes.Name)
 _OVER_LIMIT_MESSAGE = (
     f"data.prompt_template may take {FOR_A_ROW} for a row, and "
@@ -42,9 +44,26 @@ def variables_of(template: str) -> tuple[str, ...]:
 def render_prompt(template: str, fields: Mapping[str, Any]) -> str:
     """Fill in the template. Fields are never parsed as Jinja, so braces in a row stay text."""
     try:
-        return _evaluate(render, template, dict(fields))
+        return _evaluate(render, template, _as_spelled(dict(fields)))
     except Unusable as error:
         raise Unusable(f"data.prompt_template fails on this row: {error}") from None
+
+
+def with_spellings(value: Any) -> Any:
+    """Fields, to be stored as JSON. A number inside one would lose its spelling there, so that
+    0.00004 came back as 4e-05. It is stored as its text, which `render_prompt` undoes."""
+    if isinstance(value, ExactFloat) and value.text != repr(float(value)):
+        return {_SPELLING: value.text}
+    if isinstance(value, dict):
+        return {key: with_spellings(each) for key, each in value.items()}
+    return list(map(with_spellings, value)) if isinstance(value, list) else value
+
+
+def _as_spelled(value: Any) -> Any:
+    if isinstance(value, dict):
+        spelled = {key: _as_spelled(each) for key, each in value.items()}
+        return ExactFloat(value[_SPELLING]) if _SPELLING in value else spelled
+    return list(map(_as_spelled, value)) if isinstance(value, list) else value
 
 
 def _evaluate(function: Callable[..., Any], template: str, *arguments: Any) -> Any:

@@ -31,7 +31,9 @@ def as_text(value: Any, what: str) -> str:
         return value
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, int | float | Decimal | date | time) and value == value:
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    if isinstance(value, int | float | date | time) and value == value:
         return str(value)
     if value is None or isinstance(value, float):
         return ""
@@ -60,17 +62,7 @@ def as_structure(value: Any, what: str) -> Any:
 
 
 def label_text(value: Any) -> str:
-    """A label as text. `datasets` sorts a `ClassLabel`'s names, so `correct` is 0: names that mean
-    true or false therefore win over the index. If one of two names does, the other is its opposite.
-    """
-    if not isinstance(value, ClassIndex):
-        return as_text(value, "label")
-    truths = list(map(truth_of, value.names))
-    if not set(truths) - {None}:
-        return str(int(value))
-    if len(truths) == 2 and truths[value] is None:
-        return "false" if 1 in truths else "true"
-    return value.class_name
+    return value.as_label if isinstance(value, ClassIndex) else as_text(value, "label")
 
 
 @dataclass(frozen=True)
@@ -98,6 +90,8 @@ class Cells:
         value = self.get(role)
         if role == "solution" and isinstance(value, list):
             text = "\n".join(as_text(step, "solution's step") for step in value)
+        elif role == "answer" and isinstance(value, ClassIndex):
+            text = value.class_name
         else:
             text = label_text(value) if role == "label" else as_text(value, role)
         if required and not text.strip():

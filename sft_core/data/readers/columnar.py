@@ -37,23 +37,44 @@ def read_arrow(file: OpenFile) -> Iterator[Record]:
 
 
 def _records(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[Record]:
-    classes = _class_names(schema)
+    notes = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
+    features = notes.get("info", {}).get("features", {})
+    classes = {name: each for name, each in features.items() if "ClassLabel" in json.dumps(each)}
     for batch in batches:
-        for row in batch.to_pylist():
-            for column, names in classes.items():
-                if isinstance(row.get(column), int) and 0 <= row[column] < len(names):
-                    row[column] = ClassIndex(row[column], names)
+        for row in _as_shown(batch).to_pylist():
+            row |= {name: _named(row[name], each) for name, each in classes.items() if name in row}
             yield Record(0, within_limits({key: _without_nulls(cell) for key, cell in row.items()}))
 
 
-def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """The class names of each `ClassLabel` column, which `datasets` puts in the metadata."""
-    notes = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-    return {
-        column: feature["names"]
-        for column, feature in notes.get("info", {}).get("features", {}).items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-    }
+def _as_shown(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Widened as it is, the float32 0.7 would be 0.699999988. So it goes by way of its text."""
+    for index, field in enumerate(batch.schema):
+        if (as_text := _with_singles_as(pa.string(), field.type)) != field.type:
+            column = batch[index].cast(as_text).cast(_with_singles_as(pa.float64(), field.type))
+            batch = batch.set_column(index, field.name, column)
+    return batch
+
+
+def _with_singles_as(new: pa.DataType, kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([each.with_type(_with_singles_as(new, each.type)) for each in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(kind.value_field.with_type(_with_singles_as(new, kind.value_type)))
+    return new if pa.types.is_float32(kind) else kind
+
+
+def _named(value: Any, feature: Any) -> Any:
+    """The value with the names of each `ClassLabel` in it, which `datasets` puts in the metadata.
+    It writes -1 for a row that has no class."""
+    if isinstance(feature, list):
+        feature = {"feature": feature[0]}
+    if isinstance(value, int) and feature.get("_type") == "ClassLabel":
+        return ClassIndex(value, feature["names"]) if 0 <= value < len(feature["names"]) else None
+    if isinstance(value, list):
+        return [_named(each, feature.get("feature", {})) for each in value]
+    if isinstance(value, dict):
+        return {key: _named(each, feature.get(key, {})) for key, each in value.items()}
+    return value
 
 
 def _without_nulls(value: Any) -> Any:

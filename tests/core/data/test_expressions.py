@@ -62,8 +62,7 @@ def test_an_expression_means_the_same_in_every_file_format(file):
         "first_error | abs == 1 and -first_error | round > 0": [1, 0, 0, 0],
         "not note": [1, 0, 1, 0],
         "note | default('') == ''": [1, 0, 1, 0],
-        "typed is none": [0, 0, 1, 0],
-        "typed in [-1, 'N/A']": [1, 0, 1, 0],
+        "typed in [-1, 'N/A', 'TBD']": [1, 1, 1, 0],
     }.items():
         assert labels(read(file, label=expression)) == expected, expression
 
@@ -77,6 +76,7 @@ def test_a_cell_that_is_empty_or_of_another_kind_is_not_taken_for_one_that_diffe
         "note | lower == 'late'": [None, 0, None, 1],
         "not checked": [0, None, 1, 0],
         "typed == -1": [1, None, None, 0],
+        "typed is none": [0, None, 1, 0],
         "typed | int < 0": [1, None, None, 0],
     }.items():
         found = [
