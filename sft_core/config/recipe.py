@@ -292,13 +292,11 @@ def _check_wording(data: DataSettings) -> None:
                 "trained as it is written. Write out the one for a wrong solution, and then the "
                 "one for a right solution."
             )
-    verdicts = [
-        re.sub(r"\W", "", each.split()[0]).lower() for each in data.responses if each.split()
-    ]
-    if data.prompt_template == VERIFIER_PROMPT and tuple(verdicts) in _RIGHT_THEN_WRONG:
+    verdicts = tuple(it for each in data.responses for it in re.findall(r"\w+", each.lower())[:1])
+    if data.prompt_template == VERIFIER_PROMPT and verdicts in _RIGHT_THEN_WRONG:
         raise BadInput(
             f"data.responses has {excerpt(data.responses[0], 30)} for a wrong solution, though the "
-            "prompt asks whether it is correct. Swap the two: the one for a wrong solution is first."
+            "prompt asks whether it is correct. Swap the two responses."
         )
     if found := re.search(r"(?<![{\w])\{\s*(question|solution)\s*\}", data.prompt_template):
         raise BadInput(

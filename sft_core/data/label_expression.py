@@ -14,6 +14,7 @@ from sft_core.data.formats.cells import as_structure, plain_name, truth_of
 
 _WHOLE_ROW = "row"
 _LONGEST_REMEMBERED = 500
+_BLANK = -1
 
 
 class BadExpression(BadInput):
@@ -48,15 +49,15 @@ class LabelExpression:
         """Note how a file says yes and no, in the columns that are asked whether they are true.
         If there are none, `records` is not read."""
         asked = {name: it for name, it in self.columns.items() if self._expects[name].truth}
-        found = {
-            (column, truth_of(str(cell)))
-            for record in (records if asked else ())
-            for name, cell in record.items()
-            if (column := plain_name(name)) in asked.values()
-        }
+        says: dict[str, set[int | None]] = {column: set() for column in asked.values()}
+        for record in records if asked else ():
+            row = {plain_name(name): cell for name, cell in record.items()}
+            for column, found in says.items():
+                text = "" if (cell := row.get(column)) is None else str(cell).strip()
+                found.add(truth_of(text) if text else _BLANK)
         for name, column in asked.items():
-            false, true = (column, 0) in found, (column, 1) in found
-            self._expects[name] = self._expects[name]._replace(false=false, true=true)
+            false, true, blank = (each in says[column] for each in (0, 1, _BLANK))
+            self._expects[name] = self._expects[name]._replace(false=false, true=true, blank=blank)
 
     def __call__(self, row: Mapping[str, Any]) -> str:
         cells = {name: _parsed(row.get(column)) for name, column in self.columns.items()}

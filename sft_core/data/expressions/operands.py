@@ -41,6 +41,8 @@ class Expects(NamedTuple):
     """Some rows have false or 0, so an empty cell is not how the file says no."""
     true: bool = False
     """Some have true or 1. If some have false too, other words are not how the file says yes."""
+    blank: bool = False
+    """Some are blank. If that is how the file says no, `N/A` says something else."""
 
 
 def operand(cell: Any, expects: Expects) -> Any:
@@ -71,7 +73,8 @@ def _without_grade(text: str, expects: Expects) -> Any:
         return StrictUndefined(f"it uses {text!r}, which is no grade")
     if expects.none:
         return Cell("", None, expects)
-    return (StrictUndefined if expects.false else _Falsy)(EMPTY)
+    may_say_no = not (expects.false or (text.strip() and (expects.blank or expects.true)))
+    return (_Falsy if may_say_no else StrictUndefined)(EMPTY)
 
 
 def _value_of(cell: str) -> Any:

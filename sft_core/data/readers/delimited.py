@@ -1,10 +1,11 @@
 """CSV and TSV. Every cell stays the text that it is: `NA`, `None` and `007` included."""
 
 import csv
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
-from typing import TextIO
+from typing import Any, NamedTuple, TextIO
 
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.readers.headers import HEADER_WITHIN_LINES, Header, is_empty, likeliest_header
@@ -19,6 +20,8 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_CHARACTERS = 1 << 20
 # A row takes more characters in the file than in memory, since CSV doubles each quote.
 _MAX_ROW_TEXT = 3 * MAX_ROW_CHARACTERS
+# No decoded text holds half a surrogate pair, so one can mark where a cell's own spaces begin.
+_OWN_SPACES = "\udfff"
 
 
 class _Lines:
@@ -46,17 +49,39 @@ class _Lines:
         return lines
 
 
+class _Dialect(NamedTuple):
+    separator: str
+    is_spaced: bool = False
+    """A space follows each separator, as people type. Any further ones belong to the cell."""
+    is_aligned: bool = False
+    """The cells are padded, so that the columns line up or the separators stand apart."""
+
+    def reader(self, lines: Iterable[str]) -> Any:
+        if self.is_spaced and not self.is_aligned:
+            further = re.compile(f'(^|(?<={re.escape(self.separator)} ))(?= +[^ "])')
+            lines = (further.sub(_OWN_SPACES, line) for line in lines)
+        skip = self.is_spaced
+        return csv.reader(lines, delimiter=self.separator, skipinitialspace=skip, strict=True)
+
+    def cells(self, cells: list[str]) -> list[str]:
+        if self.is_aligned:
+            return [cell.strip(" ") for cell in cells]
+        return [cell.replace(_OWN_SPACES, "") for cell in cells] if self.is_spaced else cells
+
+
 def read_delimited(file: OpenFile) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with file.text() as text:
         lines = _Lines(text, file.name)
         top = lines.top()
         header = _find_header(top, file)
-        rows = csv.reader(chain(top[header.line :], lines), delimiter=header.within, strict=True)
+        dialect = _dialect_of(header, top)
+        header = header._replace(names=dialect.cells(header.names))
+        rows = dialect.reader(chain(top[header.line :], lines))
         while True:
             line, lines.row_length = header.line + rows.line_num + 1, 0
             try:
-                cells = next(rows)
+                cells = dialect.cells(next(rows))
             except StopIteration:
                 return
             except csv.Error as error:
@@ -75,10 +100,30 @@ def read_delimited(file: OpenFile) -> Iterator[Record]:
 def _find_header(top: list[str], file: OpenFile) -> Header:
     candidates = []
     for separator in _SEPARATORS:
-        rows = csv.reader(top, delimiter=separator)
+        rows = csv.reader(top, delimiter=separator, skipinitialspace=True)
         with suppress(csv.Error):
             candidates += [
                 Header(row, rows.line_num, separator) for row in rows if not is_empty(row)
             ]
     candidates.sort(key=lambda candidate: (candidate.line, -len(candidate.names)))
     return likeliest_header(candidates, file)
+
+
+def _dialect_of(header: Header, top: list[str]) -> _Dialect:
+    """Spaces are padding only if the header has them after every separator, and most rows do too.
+    Otherwise they are text, as in the completion ` Yes`."""
+    separator, rows = header.within, []
+    with suppress(csv.Error):
+        rows += csv.reader(top[header.line - 1 :], delimiter=separator)
+    spaced = [_is_spaced(row, header) for row in rows if not is_empty(row[1:])]
+    if len(header.names) < 2 or spaced[:1] != [True] or 2 * sum(spaced) <= len(spaced):
+        return _Dialect(separator)
+    line = top[header.line - 1]
+    return _Dialect(separator, True, f" {separator}" in line or f"{separator}  " in line)
+
+
+def _is_spaced(row: list[str], header: Header) -> bool:
+    """`row` was read as a plain CSV. There a quote after a space opens no cell, so a separator or a
+    line break inside it has split the row."""
+    is_split = len(row) != len(header.names) and any(cell.startswith(' "') for cell in row)
+    return is_split or all(cell.startswith(" ") for cell in row[1:] if cell)

@@ -17,7 +17,7 @@ class Header(NamedTuple):
     """The separator under which that line has these names, or the sheet that it is on."""
 
     def record(self, cells: Sequence[Any]) -> dict[str, Any] | Unusable:
-        if list(cells) == self.names:
+        if [str(cell).strip() for cell in cells] == [name.strip() for name in self.names]:
             return Unusable("the row repeats the header")
         named = [index for index, name in enumerate(self.names) if name.strip()]
         width = named[-1] + 1

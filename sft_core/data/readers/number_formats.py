@@ -62,6 +62,18 @@ def shown_date(value: Any, style: str) -> str | None:
     ])  # fmt: skip
 
 
+def shown_text(text: str, style: str) -> str:
+    """A format such as `@" kg"` puts words around a text. Its padding is not part of the cell."""
+    if "@" not in style or "@" not in (tokens := _sections(style)[-1]):
+        return text
+    words = [(_literal(token) or "") * (token[0] not in "_*") for token in tokens]
+    if not "".join(words).strip():
+        return text
+    return "".join(
+        text if token == "@" else word for token, word in zip(tokens, words, strict=True)
+    )
+
+
 def _sections(style: str) -> list[list[str]]:
     """A format's tokens, for positive numbers, negative numbers, zero and text."""
     sections: list[list[str]] = [[]]

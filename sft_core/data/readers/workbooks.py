@@ -4,13 +4,16 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from itertools import islice
-from typing import Any
+from functools import cache
+from itertools import takewhile
+from typing import Any, NamedTuple
+from xml.parsers import expat
 
-from sft_core.base.errors import BadInput, listing
+from sft_core.base.errors import BadInput, Unusable, listing
 from sft_core.data.readers.headers import HEADER_WITHIN_LINES, Header, is_empty, likeliest_header
-from sft_core.data.readers.number_formats import shown_date, shown_number
+from sft_core.data.readers.number_formats import shown_date, shown_number, shown_text
 from sft_core.data.readers.records import OpenFile, Record
+from sft_core.data.readers.rich_text import in_fonts
 from sft_core.data.values import ShownNumber, Unshown
 
 # A workbook keeps all its texts in one part, which has to be held in memory.
@@ -18,16 +21,38 @@ MAX_PART_BYTES = 1 << 30
 _ESCAPE = re.compile("_x(00[01][0-9A-F])_")  # How a workbook stores a control character.
 
 
+class _Merged(NamedTuple):
+    """A range of merged cells. Rows and columns count from 1, and the last ones are in it."""
+
+    top: int
+    left: int
+    bottom: int
+    right: int
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[Any]
+    """Each cell of a merged range has the range's value."""
+    unspread: list[Any]
+    """The same, but a merged value is only in the first of its columns."""
+
+
 def read_workbook(file: OpenFile) -> Iterator[Record]:
     book = _Workbook(file)
     header = _header(book, file)
-    rows = enumerate(book.rows(header.within), start=1) if header.names else iter(())
-    for line, cells in islice(rows, header.line, None):
-        if not is_empty(cells):
-            # A sheet has no ragged rows, and a note beside the table is not part of it.
-            width = len(header.names)
-            if not is_empty(cells := (cells + [""] * width)[:width]):
-                yield Record(line, header.record(cells))
+    width = len(header.names)
+    named = [index for index, name in enumerate(header.names) if name.strip()]
+    for line, *both in book.rows(header.within) if header.names else ():
+        # A sheet has no ragged rows, and a note beside the table is not part of it.
+        cells, unspread = ((each + [""] * width)[:width] for each in both)
+        if line <= header.line or is_empty(cells):
+            continue
+        is_spread = sum(not is_empty([cells[index]]) for index in named) > 1
+        if is_spread and sum(not is_empty([cell]) for cell in unspread) == 1:
+            yield Record(line, Unusable("the row is one merged cell, as a heading is"))
+        else:
+            yield Record(line, header.record(cells))
 
 
 class _Workbook:
@@ -39,17 +64,62 @@ class _Workbook:
                 f"{file.name} unpacks to over {MAX_PART_BYTES >> 30} GB. Save it as CSV."
             )
         with warnings.catch_warnings(action="ignore"):  # Of charts and styles that it leaves out.
-            self._values = load_workbook(file.stream, read_only=True, data_only=True)
-            self._formulas = load_workbook(file.stream, read_only=True)
-        self.sheets = [sheet.title for sheet in self._values.worksheets]
-        self.visible = [name for name in self.sheets if self._values[name].sheet_state == "visible"]
+            self._book = load_workbook(file.stream, read_only=True, rich_text=True)
+        self.sheets = [sheet.title for sheet in self._book.worksheets]
+        self.visible = [name for name in self.sheets if self._book[name].sheet_state == "visible"]
+        self._merged = cache(self._merged_in)
 
-    def rows(self, sheet: str) -> Iterator[list[Any]]:
-        values, formulas = self._values[sheet], self._formulas[sheet]
-        for each in (values, formulas):
-            each.reset_dimensions()  # Many programs state a size that is too small.
-        for row, written in zip(values.rows, formulas.rows, strict=True):
-            yield list(map(_shown, row, written))
+    def rows(self, sheet: str) -> Iterator[_Row]:
+        """The rows that have a cell of their own, and not only a part of those above."""
+        ahead = sorted(self._merged(sheet), reverse=True)
+        values: dict[_Merged, Any] = {}
+        for line, own in self._cells(sheet):
+            values = {each: value for each, value in values.items() if each.bottom >= line}
+            while ahead and ahead[-1].top <= line:
+                if (merged := ahead.pop()).top == line:
+                    values[merged] = own.get(merged.left, "")
+            cells, unspread = dict(own), dict(own)
+            for merged, value in values.items():
+                columns = range(merged.left, merged.right + 1)
+                cells |= dict.fromkeys(columns, value)
+                unspread |= dict.fromkeys(columns, "") | {merged.left: value}
+                own |= dict.fromkeys(columns if merged.top < line else (), "")
+            if not is_empty(list(own.values())):
+                columns = range(1, max(cells) + 1)
+                both = ([each.get(column, "") for column in columns] for each in (cells, unspread))
+                yield _Row(line, *both)
+
+    def _cells(self, name: str) -> Iterator[tuple[int, dict[int, Any]]]:
+        """What each cell shows, by its column. openpyxl's own way to stream a sheet has no place
+        for merged cells, and drops the fonts of a text that is stored in its cell."""
+        from openpyxl.cell.read_only import ReadOnlyCell
+        from openpyxl.worksheet._reader import WorkSheetParser
+
+        book, sheet = self._book, self._book[name]
+        dates = (book.epoch, book._date_formats, book._timedelta_formats)
+        with sheet._get_source() as one, sheet._get_source() as other:
+            values = WorkSheetParser(one, sheet._shared_strings, True, *dates, rich_text=True)
+            formulas = WorkSheetParser(other, sheet._shared_strings, False, *dates)
+            for (line, row), (_, written) in zip(values.parse(), formulas.parse(), strict=True):
+                cells = (ReadOnlyCell(sheet, **each) for each in row)
+                pairs = zip(cells, (each["data_type"] == "f" for each in written), strict=True)
+                yield line, {cell.column: _shown(cell, is_formula) for cell, is_formula in pairs}
+
+    def _merged_in(self, sheet: str) -> list[_Merged]:
+        """A sheet lists them after its last row, so they take a pass of their own."""
+        from openpyxl.utils import range_boundaries
+
+        def note(tag: str, attributes: dict[str, str]) -> None:
+            if tag.endswith("mergeCell"):
+                left, top, right, bottom = range_boundaries(attributes["ref"])
+                found.append(_Merged(top or 1, left or 1, bottom or 1 << 20, right or 1 << 14))
+
+        found: list[_Merged] = []
+        parser = expat.ParserCreate()
+        parser.StartElementHandler = note
+        with self._book[sheet]._get_source() as source:
+            parser.ParseFile(source)
+        return found
 
 
 def _header(book: _Workbook, file: OpenFile) -> Header:
@@ -58,8 +128,8 @@ def _header(book: _Workbook, file: OpenFile) -> Header:
         raise BadInput(f"data.config is {file.sheet!r}, but {file.name} has the sheets {sheets}.")
     candidates = []
     for sheet in [file.sheet] if file.sheet else book.visible:
-        top = enumerate(islice(book.rows(sheet), HEADER_WITHIN_LINES), start=1)
-        candidates += [Header(_names(row), line, sheet) for line, row in top if not is_empty(row)]
+        top = takewhile(lambda row: row.line <= HEADER_WITHIN_LINES, book.rows(sheet))
+        candidates += [Header(_names(row.unspread), row.line, sheet) for row in top]
     if len(usable := dict.fromkeys(c.within for c in candidates if file.is_header(c.names))) > 1:
         raise BadInput(
             f"{file.name} has rows on the sheets {listing(usable)}. Name one with data.config, "
@@ -70,28 +140,29 @@ def _header(book: _Workbook, file: OpenFile) -> Header:
 
 def _names(row: list[Any]) -> list[str]:
     names = list(map(str, row))
-    while not names[-1].strip():
+    while names and not names[-1].strip():
         names.pop()
     return names
 
 
-def _shown(cell: Any, written: Any) -> str | Unshown:
+def _shown(cell: Any, is_formula: bool) -> str | Unshown:
     value = cell.value
     if value is None:
-        is_uncomputed = written.data_type == "f" and cell.data_type != "str"
+        is_uncomputed = is_formula and cell.data_type != "str"
         return Unshown("a formula that was saved without its result") if is_uncomputed else ""
     if cell.data_type == "e":
         return Unshown(f"the error {value}")
-    if isinstance(value, str):
-        return (
-            _ESCAPE.sub(lambda found: chr(int(found[1], 16)), value)
-            .replace("\r\n", "\n")
-            .replace("\r", "\n")
-        )
-    if isinstance(value, bool):
-        return str(value).upper()
     is_number, style = isinstance(value, int | float), cell.number_format
-    if (text := (shown_number if is_number else shown_date)(value, style)) is None:
+    if isinstance(value, str | list | tuple):  # A text, or its runs in several fonts.
+        if isinstance(text := in_fonts(value, cell.font), Unshown):
+            return text
+        text = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text)
+        return shown_text(text.replace("\r\n", "\n").replace("\r", "\n"), style)
+    if isinstance(value, bool):
+        return in_fonts(str(value).upper(), cell.font)
+    if (plain := (shown_number if is_number else shown_date)(value, style)) is None:
         why = f"{value} in the format {style!r}; give the cell a fixed format, or make it text"
-        return Unshown(why, value if is_number else None)
-    return ShownNumber(text, value) if is_number else text
+        marked = in_fonts(str(value), cell.font)
+        return marked if isinstance(marked, Unshown) else Unshown(why, value if is_number else None)
+    shown = in_fonts(plain, cell.font)
+    return ShownNumber(plain, value) if is_number and shown == plain else shown

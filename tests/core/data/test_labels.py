@@ -74,9 +74,8 @@ def test_classes_of_unknown_meaning_are_refused_with_options_that_work(classes, 
         read(file := classes(names))
 
     assert len(options_in(error)) == len(names)
-    for right, option in enumerate(options_in(error)[:1]):
-        assert labels(read(file, **option))[right] == 1
-        assert sum(filter(None, labels(read(file, **option)))) == 1
+    for right, option in enumerate(options_in(error)):
+        assert [n for n, label in enumerate(labels(read(file, **option))) if label] == [right]
     for expression in ("label", "not label"):
         with pytest.raises(BadInput, match="gives no label"):
             read(classes(names, [1, 1]), label=expression)
@@ -161,7 +160,9 @@ def test_the_expression_may_give_such_a_cell_a_meaning(column):
 
 def test_whether_an_empty_cell_says_no_depends_on_the_whole_file(column):
     assert labels(read(column([""] * 250 + [True, False]), label="not x"))[::250] == [None, 0]
-    assert labels(read(column(["", "N/A", "a slip"]), label="not x")) == [1, 1, 0]
+    assert labels(read(column(["N/A", "a slip"]), label="not x")) == [1, 0]
+    assert labels(read(column(["", "N/A", "a slip"]), label="not x")) == [1, None, 0]
+    assert labels(read(column(["N/A", True]), label="not x")) == [None, 0]
     assert labels(read(column([False, True, "ask Tuesday"]), label="not x")) == [1, 0, None]
 
 

@@ -29,6 +29,17 @@ def as_csv(rows, header=("prompt", "response"), separator=",", ending="\n"):
     return text.getvalue()
 
 
+def as_typed(rows, separator=",", quote_all=False):
+    """With a space after each separator, and quotes where a CSV needs them."""
+
+    def cell(text):
+        is_quoted = quote_all or not set(text).isdisjoint(f'{separator}"\n')
+        return '"' + text.replace('"', '""') + '"' if is_quoted else text
+
+    lines = (f"{separator} ".join(map(cell, row)) for row in [("prompt", "response"), *rows])
+    return "".join(f"{line}\n" for line in lines)
+
+
 def saved(folder, name, content):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return folder / name
@@ -61,6 +72,9 @@ AS_PEOPLE_SAVE_IT = {
     "hint.csv": "sep=;\n" + as_csv(ROWS, separator=";"),
     "index.csv": pd.DataFrame(RECORDS).to_csv(),
     "spare.csv": as_csv([(*row, "", "") for row in ROWS], ("prompt", "response", "", "")),
+    "typed.csv": as_typed(ROWS),
+    "typed-quotes.csv": "Export, May\n" + as_typed(ROWS, ";", quote_all=True),
+    "spaced-header.csv": as_csv(ROWS, ("prompt", " response")),
     "clean.jsonl": LINES,
     "windows.jsonl": b"\xef\xbb\xbf\r\n" + LINES.replace(b"}\n", b"}\r\n\r\n"),
     "unterminated.jsonl": LINES.rstrip(),
@@ -106,6 +120,21 @@ def test_any_text_survives_a_csv(tmp_path_factory, rows, separator):
     path = saved(tmp_path_factory.getbasetemp(), "any.csv", as_csv(rows, separator=separator))
 
     assert texts(read(path)) == rows
+
+
+@settings(max_examples=150, derandomize=True)
+@given(st.lists(st.tuples(*[st.text('a ,;"\n', max_size=6).filter(str.strip)] * 2), min_size=1))
+def test_any_text_survives_a_csv_with_a_space_after_each_separator(tmp_path_factory, rows):
+    path = saved(tmp_path_factory.getbasetemp(), "typed.csv", as_typed(rows))
+
+    assert texts(read(path)) == rows
+
+
+def test_columns_that_were_lined_up_lose_their_padding_and_a_leading_space_is_text(tmp_path):
+    lined_up = "prompt   | response\none      | a\nthe next | b c \n"
+
+    assert texts(read(saved(tmp_path, "a.csv", lined_up))) == [("one", "a"), ("the next", "b c")]
+    assert texts(read(saved(tmp_path, "a.csv", "prompt,response\np, Yes\n"))) == [("p", " Yes")]
 
 
 values = st.recursive(

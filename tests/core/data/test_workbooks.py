@@ -138,3 +138,76 @@ def test_a_folders_workbooks_are_read_only_if_it_has_no_other_data(tmp_path, cap
 
     rows = write_jsonl(tmp_path / "b.jsonl", [{}])
     assert files() == [str(rows)] and "a.xlsx" in caplog.text
+
+
+def test_every_row_has_the_value_of_a_merged_cell(tmp_path):
+    with xlsxwriter.Workbook(file := tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.merge_range("A1:E1", "Graded in May")
+        sheet.merge_range("A2:A3", "Question")
+        sheet.merge_range("B2:C2", "The model's")
+        sheet.merge_range("D2:D3", "Topic")
+        sheet.merge_range("E2:E3", "Area")
+        sheet.write_row("B3", ["Solution", "Label"])
+        sheet.merge_range("A4:A6", "q")
+        sheet.write_column("B4", ["a", "b", "c"])
+        sheet.merge_range("C4:C5", True)
+        sheet.write("C6", False)
+        sheet.merge_range("D4:E6", "algebra")
+        sheet.write("A5", "text that the merged cell hides")
+        sheet.merge_range("A7:E7", "Part two")
+        for column, value in zip("ABC", ("r", "d", 1), strict=True):
+            sheet.merge_range(f"{column}8:{column}9", value)
+        sheet.write_row("A10", ["", "e", 1])
+    *usable, heading, tall, unasked = read(file, ("topic", "area"))
+
+    assert [(*each.fields.values(), each.label) for each in (*usable, tall)] == [
+        ("q", "a", "algebra", "algebra", 1),
+        ("q", "b", "algebra", "algebra", 1),
+        ("q", "c", "algebra", "algebra", 0),
+        ("r", "d", "", "", 1),
+    ]
+    assert "one merged cell" in heading and unasked == "the question is empty"
+
+
+RAISED, LOWERED, STRUCK = {"font_script": 1}, {"font_script": 2}, {"font_strikeout": True}
+IN_FONTS = [
+    (["10", RAISED, "3"], "10³"),
+    (["5 × 10", RAISED, "-12 ", "m"], "5 × 10⁻¹² m"),
+    (["H", LOWERED, "2", "O and x", LOWERED, "n+1"], "H₂O and xₙ₊₁"),
+    (["the 2", RAISED, "nd", " ", {"bold": True}, "step"], "the 2nd step"),
+    (["e", RAISED, "2t"], "'2t' in superscript"),
+    (["2", RAISED, "1.5"], "'1.5' in superscript"),
+    (["it is ", STRUCK, "12", "13"], "'12' struck out"),
+    (["2", {"font_name": "Symbol"}, "p"], "in the font Symbol"),
+]
+
+
+@pytest.mark.parametrize("in_the_cell", [False, True])
+def test_a_font_that_changes_what_a_text_says_is_kept_or_sets_the_row_aside(tmp_path, in_the_cell):
+    with xlsxwriter.Workbook(file := tmp_path / "a.xlsx", {"constant_memory": in_the_cell}) as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["prompt", "response"])
+        for row, (runs, _) in enumerate(IN_FONTS, start=1):
+            sheet.write(row, 0, "p")
+            runs = [each if isinstance(each, str) else book.add_format(each) for each in runs]
+            sheet.write_rich_string(row, 1, *runs)
+
+    for found, (_, expected) in zip(texts(read(file)), IN_FONTS, strict=True):
+        assert found == ("p", expected) or (isinstance(found, str) and expected in found)
+
+
+def test_so_does_the_font_or_the_format_of_a_whole_cell(tmp_path):
+    cells = [("5", {"num_format": '@" kg"'}), ("a", {"num_format": "_(@_)"}), ("a", STRUCK)]
+    with xlsxwriter.Workbook(file := tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["question", "solution", "score"])
+        for row, (value, style) in enumerate([*cells, ("s", {}), ("s", {})], start=1):
+            sheet.write_row(row, 0, ["q", None, 1])
+            sheet.write(row, 1, value, book.add_format(style))
+        for row, score in ((4, 1), (5, 1 / 3)):
+            sheet.write(row, 2, score, book.add_format(STRUCK))
+    with_unit, padded, *struck = read(file, label="score > 0")
+
+    assert [each.fields["solution"] for each in (with_unit, padded)] == ["5 kg", "a"]
+    assert all("struck out" in reason for reason in struck) and len(struck) == 3
