@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from sft_core.base.errors import excerpt, listing
+from sft_core.commands.init.holdout import NEEDED, SHARES, Holdout, holdout_for
 from sft_core.commands.init.roles import Reading
 from sft_core.config.recipe import FILL_IN
 from sft_core.data.folders import SPLIT_WORDS
@@ -43,11 +44,12 @@ def recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
         own = list(_source(reading, file.parent, parent))
         if len(readings) > 1:
             weight = "weight: 1  # How often an epoch sees each of its rows."
-            if not (set(SPLIT_WORDS) - {"train"}).isdisjoint(re.split("[-_]", name.lower())):
+            if _is_test(name):
                 weight = f"weight: {FILL_IN}  # Test files go in validation.sets."
             own = [f"  {_yaml(name)}:", *(f"    {line}" for line in (*own, weight))]
         lines += [f"  {line}" for line in own]
-    lines.append("  holdout: 0.1  # The share of questions to validate on.")
+    trained = (each for name, each in readings.items() if len(readings) == 1 or not _is_test(name))
+    lines += [f"  {line}" for line in _holdout(holdout_for(trained))]
     if parent == "chat":
         lines.append("  train_on: response  # The prompts carry no loss.")
     return "\n".join(lines) + "\n"
@@ -55,6 +57,26 @@ def recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
 
 def slug(name: str) -> str:
     return re.sub(r"[^\w-]+", "-", name).strip("-") or "data"
+
+
+def _is_test(name: str) -> bool:
+    return not (set(SPLIT_WORDS) - {"train"}).isdisjoint(re.split("[-_]", name.lower()))
+
+
+def _holdout(holdout: Holdout) -> Iterator[str]:
+    share, held_out, groups, is_given = holdout
+    needs = f"the gate needs {NEEDED} held-out questions (gate.min_groups)"
+    if held_out < NEEDED:
+        has = (
+            f"the validation split has {held_out}"
+            if is_given
+            else f"{groups} are too few to spare them"
+        )
+        yield f"# No model can be promoted yet: {needs},"
+        yield f"# and {has}. Add data, or promote a run's model by hand with `sft promote`."
+    elif share > SHARES[0]:
+        yield f"# This holds out about {held_out} of {groups:,} questions, as {needs}."
+    yield f"holdout: {share:g}  # The share of questions to validate on."
 
 
 def _source(reading: Reading, folder: Path, parent: str) -> Iterator[str]:

@@ -11,6 +11,8 @@ from sft_core.base.errors import BadInput
 from sft_core.commands.init import write_recipe
 from sft_core.commands.preview import Preview
 from sft_core.config.recipe import Request, resolve
+from sft_core.data.tables import HOLDOUT
+from sft_core.pipeline.direct_run import DirectRun
 from tests.support.rows import graded, public_file, write_jsonl
 
 
@@ -164,3 +166,32 @@ def test_nothing_is_overwritten(tmp_path):
         with pytest.raises(BadInput, match=why):
             init(file, out=out)
     assert (tmp_path / "rows.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("questions", "label"), [(80, "label"), (150, "label"), (150, "ok"), (600, "label")]
+)
+def test_a_small_file_holds_out_enough_for_the_gate_and_little_more(
+    tmp_path, home, model_folder, questions, label
+):
+    rows = [{**row, label: row["label"]} for row in graded(questions)]
+    rows = [{key: row[key] for key in ("question", "solution", label)} for row in rows]
+    file = init(write_jsonl(tmp_path / "rows.jsonl", rows))
+    file.write_text(file.read_text().replace("label: FILL_IN", "label: ok"))
+    resolved = resolve(Request(recipe=str(file), model=str(model_folder())))
+    split = DirectRun(home, resolved, lambda work: work.do(home))["balance"]
+    groups = pd.read_parquet(split.folder / HOLDOUT).group.nunique()
+
+    assert groups >= resolved.recipe.gate.min_groups
+    assert groups < 50 or resolved.recipe.data.holdout == 0.1
+    assert "No model can be promoted" not in file.read_text()
+
+
+def test_data_that_is_too_small_for_the_gate_says_so(tmp_path):
+    write_jsonl(tmp_path / "split/train.jsonl", graded(400))
+    write_jsonl(tmp_path / "split/validation.jsonl", graded(9, start=400))
+    small = write_jsonl(tmp_path / "small.jsonl", graded(40))
+
+    for data, why in ((small, "40 are too few"), ("split", "the validation split has 9")):
+        text = init(data).read_text()
+        assert "# No model can be promoted yet: the gate needs 30" in text and why in text
