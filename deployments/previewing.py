@@ -25,15 +25,19 @@ def print_json_lines(preview: Preview, rows: int | None) -> None:
         return {"text": text, "input_ids": sequence.ids, "labels": sequence.labels}
 
     every_row = ((source, row) for source in preview.sources for row in preview.rows_of(source))
+    set_aside = []
     for number, (source, row) in enumerate(islice(every_row, rows), start=1):
         line = {"row": number} | ({"source": source.name} if source.section else {})
         line |= {"prompt_for": row.asked.generator.name} if row.asked else {}
         if row.rejected:
             print_json(line | {"rejected": row.rejected}, indent=None)
+            set_aside.append(f"row {number}: {row.rejected}")
             continue
         *earlier, last = (as_json(row, sequence) for sequence in row.sequences)
         print_json(line | last | ({"earlier": earlier} if earlier else {}), indent=None)
     _print_unused_columns(preview, err)
+    if set_aside:
+        say(f"Rows left out: {len(set_aside):,}. The first is {set_aside[0]}", "yellow", err)
 
 
 def print_rows(preview: Preview, rows: int | None) -> None:

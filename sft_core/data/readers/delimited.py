@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TextIO
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.readers.headers import HEADER_WITHIN_LINES, Header, is_empty, likeliest_header
 from sft_core.data.readers.records import (
+    FENCE,
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
     OpenFile,
@@ -93,7 +94,7 @@ def read_delimited(file: OpenFile) -> Iterator[Record]:
                     ) from None
                 yield Record(line, Unusable(f"the row's quotes do not pair up: {error}"))
                 continue
-            if not is_empty(cells):
+            if not (is_empty(cells) or (len(cells) == 1 and FENCE.fullmatch(cells[0]))):
                 yield Record(line, header.record(cells))
 
 
@@ -112,18 +113,11 @@ def _find_header(top: list[str], file: OpenFile) -> Header:
 def _dialect_of(header: Header, top: list[str]) -> _Dialect:
     """Spaces are padding only if the header has them after every separator, and most rows do too.
     Otherwise they are text, as in the completion ` Yes`."""
-    separator, rows = header.within, []
-    with suppress(csv.Error):
-        rows += csv.reader(top[header.line - 1 :], delimiter=separator)
-    spaced = [_is_spaced(row, header) for row in rows if not is_empty(row[1:])]
-    if len(header.names) < 2 or spaced[:1] != [True] or 2 * sum(spaced) <= len(spaced):
+    separator = header.within
+    unquoted = re.sub(r'"[^"]*("|\Z)', '"', "".join(top[header.line - 1 :]))
+    first, *rows = [line for line in unquoted.split("\n") if separator in line] or [""]
+    unspaced = re.compile(f'[{separator}][^ "{separator}]')  # A quote needs no space before it.
+    votes = [-1 if unspaced.search(line) else f"{separator} " in line for line in (first, *rows)]
+    if votes[0] < 1 or sum(votes) < 1:
         return _Dialect(separator)
-    line = top[header.line - 1]
-    return _Dialect(separator, True, f" {separator}" in line or f"{separator}  " in line)
-
-
-def _is_spaced(row: list[str], header: Header) -> bool:
-    """`row` was read as a plain CSV. There a quote after a space opens no cell, so a separator or a
-    line break inside it has split the row."""
-    is_split = len(row) != len(header.names) and any(cell.startswith(' "') for cell in row)
-    return is_split or all(cell.startswith(" ") for cell in row[1:] if cell)
+    return _Dialect(separator, True, f" {separator}" in first or f"{separator}  " in first)

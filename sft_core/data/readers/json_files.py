@@ -10,6 +10,7 @@ from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.expressions.records import MAX_DOCUMENT_CHARACTERS, EmptyList, find_records
 from sft_core.data.readers.json_stream import JsonStream, TooLarge
 from sft_core.data.readers.records import (
+    FENCE,
     MAX_ROW_TEXT,
     TOO_LARGE,
     UNFINISHED,
@@ -175,7 +176,7 @@ def _line_texts(text: TextIO) -> Iterator[tuple[int, str | Unusable]]:
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_ROW_TEXT)
             yield number, Unusable(TOO_LARGE)
-        elif not line.isspace():
+        elif not (line.isspace() or line.startswith("// ") or FENCE.fullmatch(line)):
             yield number, line
 
 

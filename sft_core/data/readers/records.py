@@ -1,6 +1,7 @@
 """The input and output types of every file reader, and the limits on a row's size and depth."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ MAX_ROW_TEXT = 6 * MAX_ROW_CHARACTERS
 TOO_LARGE = f"the row is larger than {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} deep"
 UNFINISHED = "the last line is still being written"
+
+FENCE = re.compile(r"\ufeff?```\w*\s*")
+"""A line that is left around rows that were copied from a chat or a README."""
 
 
 @dataclass(frozen=True)
