@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 SPLIT_WORDS = ("train", "validation", "valid", "val", "dev", "test")
 _SPLIT_NAME = re.compile(rf"({'|'.join(SPLIT_WORDS)})(-\d+-of-\d+.*)?", re.IGNORECASE)
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(SPLIT_WORDS)}|eval)(?![a-z])")
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
 _SAVED_BY_DATASETS = {"state.json", "dataset_info.json", "dataset_dict.json"}
 
@@ -33,8 +34,8 @@ def files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
         return {"train": [location]}
     if kind != "directory" and not glob.has_magic(path):
         raise FileNotFoundError
-    splits: dict[str, str] = {}
-    workbooks: dict[str, str] = {}
+    files: dict[str, PurePosixPath] = {}
+    workbooks: dict[str, PurePosixPath] = {}
     is_local = isinstance(system, LocalFileSystem)
     store = _store_in(path) if is_local else None
     for match in sorted([path] if kind == "directory" else _matches(system, path)):
@@ -43,11 +44,11 @@ def files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
             if _is_data(inside, any_ending) if inside.name else _is_visible(file):
                 name = concealed(system.unstrip_protocol(file)) if is_url(location) else file
                 is_workbook = inside.name and not any_ending and format_of(inside.name) == "xlsx"
-                (workbooks if is_workbook else splits)[name] = _split_of(inside)
+                (workbooks if is_workbook else files)[name] = inside
     # Beside other data, a workbook is usually what that was exported from, or notes on it.
-    if splits and workbooks:
+    if files and workbooks:
         log.warning("Not read, since other data is there too: %s", file_listing(list(workbooks)))
-    if not (splits := splits or workbooks):
+    if not (splits := _splits_of(files or workbooks)):
         kinds = "JSON, CSV, Parquet, Arrow or Excel"
         raise BadInput(f"data.path: there is no {kinds} file at {location}.")
 
@@ -143,6 +144,25 @@ def _is_data(path: PurePosixPath, any_ending: bool) -> bool:
 def _is_visible(path: str) -> bool:
     """False for a hidden file, a Spark marker such as `_SUCCESS`, or an Office lock file."""
     return not PurePosixPath(path).name.startswith((".", "_", "~$"))
+
+
+def _splits_of(files: dict[str, PurePosixPath]) -> dict[str, str]:
+    """Each file's split, from its path inside the folder. A word in a longer name, such as
+    `unit_test_tasks`, names a split only if another file has `train` in its place."""
+    splits = {name: _split_of(path) for name, path in files.items()}
+    paths = {name: str(path).lower() for name, path in files.items()}
+    training = {path for path in paths.values() if "train" in _SPLIT_WORD.findall(path)}
+    for name, path in paths.items() if training else ():
+        if splits[name] != "train" or path in training or not (word := _SPLIT_WORD.search(path)):
+            continue
+        if _SPLIT_WORD.sub("train", path) not in training:
+            raise BadInput(
+                f"data.path: {name} lies beside training files, and may be for testing. If it is, "
+                "move it to a subfolder test/ or validation/. To train on it, move it to train/, "
+                "or name the files in a list."
+            )
+        splits[name] = word[0]
+    return splits
 
 
 def _split_of(path: PurePosixPath) -> str:

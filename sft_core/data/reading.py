@@ -23,7 +23,7 @@ from sft_core.data.tables import NO_LABEL, Row, SetAside
 from sft_core.data.values import ClassIndex
 
 _SAMPLE_ROWS = 200
-_KTO_COLUMNS = {"label", "kto_tag"}
+_KTO_COLUMNS = {"label", "kto_tag", "correct", "is_correct"}
 
 
 class Unanswered(NamedTuple):

@@ -19,7 +19,8 @@ COMPUTED_LABEL = "data.label"
 
 VERDICT = re.compile(r"\s*([*_\"']*)(yes|no)\b", re.IGNORECASE)
 _OPTIONS = "chat_template_kwargs"
-_MEDIA = ("images", "videos", "audios")
+_MEDIA = {"images", "videos", "audios", "image", "video", "audio"}
+_MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|mp[34]|mov|avi|wav|flac|ogg)\W*$", re.I)
 
 
 def named_columns(source: Source) -> dict[str, str]:
@@ -94,8 +95,8 @@ class RowReader:
             example = example.but(fields=self._fields(example, row))
         elif self._source.verdict and example.label is None:
             example = _with_verdict(example)
-        for column in _MEDIA:
-            if isinstance(row.get(column), list) and row[column] and column not in self.used:
+        for column in sorted(row.keys() & _MEDIA - self.used):
+            if _is_media(row[column]):
                 raise Unusable(f"the row has `{column}`, and sft trains on text alone")
         if options := row.get(_OPTIONS):
             self.used.add(_OPTIONS)
@@ -121,6 +122,13 @@ class RowReader:
                 value = row.get(column)
                 fields[name] = value if isinstance(value, list | dict) else as_text(value, name)
         return fields
+
+
+def _is_media(cell: Any) -> bool:
+    """A text counts only if it names such a file, since an `image` may also be a container's."""
+    if isinstance(cell, str):
+        return bool(_MEDIA_FILE.search(cell[-20:]))
+    return isinstance(cell, list | dict | bytes) and bool(cell)
 
 
 def _template_options(cell: Any) -> dict[str, Any]:

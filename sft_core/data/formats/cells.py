@@ -11,7 +11,7 @@ from typing import Any
 
 from sft_core.base.errors import Unusable, excerpt
 from sft_core.data.readers.records import parse_json, within_limits
-from sft_core.data.values import ClassIndex, Unshown, truth_of
+from sft_core.data.values import ClassIndex, ShownNumber, Unshown, truth_of
 
 
 class NotALabel(Unusable):
@@ -62,6 +62,8 @@ def as_structure(value: Any, what: str) -> Any:
 
 
 def label_text(value: Any) -> str:
+    if isinstance(value, ShownNumber) and value in ("0", "1", "0.0", "1.0"):
+        return f"{value.value:g}"  # A score of 0.6 may be shown as 1.
     return value.as_label if isinstance(value, ClassIndex) else as_text(value, "label")
 
 

@@ -19,6 +19,7 @@ from sft_core.data.values import ShownNumber, Unshown
 # A workbook keeps all its texts in one part, which has to be held in memory.
 MAX_PART_BYTES = 1 << 30
 _ESCAPE = re.compile("_x(00[01][0-9A-F])_")  # How a workbook stores a control character.
+_UNCOMPUTED = Unshown("a formula that was saved without its result")
 
 
 class _Merged(NamedTuple):
@@ -59,7 +60,8 @@ class _Workbook:
     def __init__(self, file: OpenFile) -> None:
         from openpyxl import load_workbook  # It takes a while to import.
 
-        if max(part.file_size for part in zipfile.ZipFile(file.stream).infolist()) > MAX_PART_BYTES:
+        parts = zipfile.ZipFile(file.stream)
+        if max(part.file_size for part in parts.infolist()) > MAX_PART_BYTES:
             raise BadInput(
                 f"{file.name} unpacks to over {MAX_PART_BYTES >> 30} GB. Save it as CSV."
             )
@@ -67,6 +69,9 @@ class _Workbook:
             self._book = load_workbook(file.stream, read_only=True, rich_text=True)
         self.sheets = [sheet.title for sheet in self._book.worksheets]
         self.visible = [name for name in self.sheets if self._book[name].sheet_state == "visible"]
+        # A program that cannot compute formulas, such as XlsxWriter, saves 0 for each result.
+        books = (parts.read(name) for name in parts.namelist() if name.endswith("workbook.xml"))
+        self._is_uncomputed = any(b'fullCalcOnLoad="1"' in each for each in books)
         self._merged = cache(self._merged_in)
 
     def rows(self, sheet: str) -> Iterator[_Row]:
@@ -101,9 +106,18 @@ class _Workbook:
             values = WorkSheetParser(one, sheet._shared_strings, True, *dates, rich_text=True)
             formulas = WorkSheetParser(other, sheet._shared_strings, False, *dates)
             for (line, row), (_, written) in zip(values.parse(), formulas.parse(), strict=True):
-                cells = (ReadOnlyCell(sheet, **each) for each in row)
-                pairs = zip(cells, (each["data_type"] == "f" for each in written), strict=True)
-                yield line, {cell.column: _shown(cell, is_formula) for cell, is_formula in pairs}
+                shown = (
+                    _UNCOMPUTED
+                    if formula["data_type"] == "f" and self._lacks_result(cell)
+                    else _shown(ReadOnlyCell(sheet, **cell))
+                    for cell, formula in zip(row, written, strict=True)
+                )
+                yield line, dict(zip((cell["column"] for cell in row), shown, strict=True))
+
+    def _lacks_result(self, cell: dict[str, Any]) -> bool:
+        if cell["value"] is None:
+            return cell["data_type"] != "str"
+        return self._is_uncomputed and cell["data_type"] == "n" and cell["value"] == 0
 
     def _merged_in(self, sheet: str) -> list[_Merged]:
         """A sheet lists them after its last row, so they take a pass of their own."""
@@ -145,11 +159,9 @@ def _names(row: list[Any]) -> list[str]:
     return names
 
 
-def _shown(cell: Any, is_formula: bool) -> str | Unshown:
-    value = cell.value
-    if value is None:
-        is_uncomputed = is_formula and cell.data_type != "str"
-        return Unshown("a formula that was saved without its result") if is_uncomputed else ""
+def _shown(cell: Any) -> str | Unshown:
+    if (value := cell.value) is None:
+        return ""
     if cell.data_type == "e":
         return Unshown(f"the error {value}")
     is_number, style = isinstance(value, int | float), cell.number_format

@@ -131,3 +131,13 @@ def test_what_sft_stores_is_never_read_as_data(tmp_path, monkeypatch):
         assert pin.location == str(tmp_path / "a.jsonl")
     with pytest.raises(BadInput, match="is SFT_HOME"):
         sides(tmp_path / "store")
+
+
+def test_a_file_that_is_named_for_testing_is_not_trained_on_unasked(tmp_path):
+    twins = lay_out(tmp_path / "a", *(f"GSM_{it}.jsonl" for it in ("train", "val", "test")))
+    assert sides(twins) == {"GSM_train.jsonl": "train", "GSM_val.jsonl": "holdout"}
+
+    unclear = lay_out(tmp_path / "b", "unit_test_tasks.jsonl", "latest.jsonl")
+    assert set(sides(unclear).values()) == {"train"}
+    with pytest.raises(BadInput, match=r"unit_test_tasks\.jsonl lies beside training files"):
+        sides(lay_out(unclear, "train.jsonl"))

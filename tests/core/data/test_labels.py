@@ -200,3 +200,10 @@ def test_a_narrow_float_or_a_decimal_is_the_number_that_was_stored(tmp_path):
     [example] = read(tmp_path / "a.parquet", label="scores.all[0] >= 0.7")
 
     assert (example.fields, example.label) == ({"question": "0.7", "solution": "0.00000004"}, 1)
+
+
+def test_answers_that_a_column_calls_incorrect_are_not_trained_on_unasked(tmp_path):
+    rows = [{"prompt": "p", "response": "r", "Is Correct": each} for each in (True, False)]
+
+    with pytest.raises(BadInput, match=r"--set data\.where\.is_correct=true"):
+        read(write_jsonl(tmp_path / "a.jsonl", rows))

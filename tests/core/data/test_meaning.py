@@ -106,6 +106,8 @@ def test_a_system_column_is_not_lost_beside_another_system_turn(rows):
         ({"messages": [user([{"type": "text"}]), ONE[1]]}, "has no text"),
         ({"messages": [{"role": "user", "message": "a"}, ONE[1]]}, "has no content"),
         ({"messages": ONE, "images": ["cat.png"]}, "`images`"),
+        ({"messages": ONE, "image": "photos/cat.JPG"}, "`image`"),
+        ({"messages": ONE, "audio": {"path": "a"}}, "`audio`"),
         ({"messages": ONE, "chosen": "another"}, "`chosen`"),
         ({"messages": ONE, "chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     ],

@@ -211,3 +211,15 @@ def test_so_does_the_font_or_the_format_of_a_whole_cell(tmp_path):
 
     assert [each.fields["solution"] for each in (with_unit, padded)] == ["5 kg", "a"]
     assert all("struck out" in reason for reason in struck) and len(struck) == 3
+
+
+def test_a_0_or_a_1_that_only_stands_in_for_something_else_is_no_label(tmp_path):
+    with xlsxwriter.Workbook(file := tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["question", "solution", "label"])
+        for row, label in enumerate([0, "=B2=B2", 0.6], start=1):
+            sheet.write_row(row, 0, ["q", "s", label], book.add_format({"num_format": "0"}))
+    wrong, uncomputed, rounded = read(file)
+
+    assert wrong.label == 0
+    assert "without its result" in uncomputed and "neither true nor false" in rounded
