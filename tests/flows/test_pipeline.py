@@ -131,7 +131,7 @@ def test_the_same_run_again_does_nothing_and_never_imports_torch(user, first):
     assert user.json("runs")[0]["id"] == record["id"]
 
 
-@pytest.mark.parametrize("folder", ["examples", "tests/release/format_1"])
+@pytest.mark.parametrize("folder", ["examples", "tests/release/first"])
 def test_the_examples_own_step_is_recorded_and_can_stop_the_run(user, first, folder):
     example = ("python", ROOT / folder / "own_step.py", "quick.yaml")
     user.call(*example, 10**9)

@@ -1,4 +1,4 @@
-"""The public interface of whichever version is imported, as lines that a later one must keep."""
+"""Today's interface, a line for each name. `documented.txt` has those that a manual has shown."""
 
 import inspect
 import json
@@ -11,6 +11,7 @@ from flows.pipeline import sft as flow
 from sft import tasks
 from sft_core.config.recipe import built_in_names
 from sft_core.config.settings import Recipe
+from sft_core.loaded.model import LoadedModel
 
 
 def interface():
@@ -19,10 +20,10 @@ def interface():
 
 def _commands():
     for name, command in typer.main.get_command(app).commands.items():
-        yield f"sft {name}"
-        for each in command.params:
-            kind = "required" if each.required else "optional"
-            yield from (f"sft {name} {spelling} ({kind})" for spelling in each.opts)
+        flags = {each: each.opts[0] for each in command.params if each.opts[0].startswith("-")}
+        needed = [flags.get(each, "ARGUMENT") for each in command.params if each.required]
+        yield " ".join(["sft", name, *needed])
+        yield from (f"sft {name} [{flag}]" for each in flags for flag in each.opts)
 
 
 def _recipe_keys():
@@ -57,10 +58,11 @@ def _python():
                 yield from _members(thing, called)
             if not (inspect.isclass(thing) and issubclass(thing, Exception)):
                 yield from _parameters(thing, called)
+    yield from _members(LoadedModel, "a loaded model")
 
 
 def _members(kind, called):
-    for name, member in vars(kind).items():
+    for name, member in inspect.getmembers_static(kind):
         if not name.startswith(("_", "model_")):
             yield f"{called}.{name}"
             if inspect.isfunction(member):
@@ -68,12 +70,19 @@ def _members(kind, called):
 
 
 def _parameters(function, called):
-    for place, each in enumerate(inspect.signature(function).parameters.values()):
-        where = f"at {place}" if each.kind == each.POSITIONAL_OR_KEYWORD else each.kind.description
-        need = "required" if each.default is each.empty else "optional"
-        yield f"{called}({each.name}: {where}, {need})"
+    """A parameter has a line for each way in which a caller may pass it, or leave it out."""
+    parameters = inspect.signature(function).parameters
+    for place, each in enumerate(parameters[name] for name in parameters if name != "self"):
+        if each.kind == each.VAR_KEYWORD:
+            yield f"{called}(**)"
+            continue
+        yield f"{called}({each.name}=)"
+        if each.kind == each.POSITIONAL_OR_KEYWORD:
+            yield f"{called}({each.name}) at {place}"
+        if each.default is not each.empty:
+            yield f"{called}({each.name}) is optional"
 
 
 def _deployments():
     yield from (f"deployment {flow.name}/{name}" for name in built_in_names())
-    yield from _parameters(flow.fn, "deployment parameters")
+    yield from _parameters(flow.fn, "deployment ")

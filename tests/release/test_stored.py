@@ -7,29 +7,51 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+import sft
 from sft_core.base.errors import Failure
 from sft_core.inference import scoring
 from sft_core.store.champions import champions_file, read_champions
 from sft_core.store.gc import collect_garbage
 from sft_core.store.home import Home
-from tests.release.project import LONG, RECORDED, TRIAL, WRITTEN_IN, unpack
-from tests.support.commands import User, ran
+from sft_core.store.outputs import Output
+from sft_core.store.runs import RunKeys, read_run
+from tests.release.releases import FIRST, LONG, RELEASES, SECOND, SWEEP, TRIAL, WRITTEN_IN
+from tests.support.commands import User, ran, statuses
 from tests.support.rows import cued, write_jsonl
 
-SAID = json.loads((RECORDED / "said.json").read_text())
 RUNS = ("first", "second", "withdrawn", "refused", "trial", "killed")
 
 
-@pytest.fixture(scope="module")
-def user(tmp_path_factory):
+def user_of(release, folder):
+    user = User(release.unpack(folder))
+    user.said = release.said
+    return user
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=str)
+def user(request, tmp_path_factory):
     """For the tests that change no champion."""
-    return User(unpack(tmp_path_factory.mktemp("moved")))
+    return user_of(request.param, tmp_path_factory.mktemp("moved"))
+
+
+@pytest.fixture(params=RELEASES, ids=str)
+def fresh(request, tmp_path):
+    """For those that damage the project."""
+    return user_of(request.param, tmp_path)
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    """For those that do, which follow one another."""
-    user = User(unpack(tmp_path_factory.mktemp("what? 100%")))
+def second(tmp_path_factory):
+    """For what only the second release could store."""
+    return user_of(SECOND, tmp_path_factory.mktemp("moved"))
+
+
+@pytest.fixture(
+    scope="module", params=[FIRST, pytest.param(SECOND, marks=pytest.mark.slow)], ids=str
+)
+def served(request, tmp_path_factory):
+    """For the tests that change a champion, which follow one another."""
+    user = user_of(request.param, tmp_path_factory.mktemp("what? 100%"))
     server = user.serve("verifier.yaml")
     yield user
     server.terminate()
@@ -73,29 +95,34 @@ def answer(user, *arguments):
 def test_every_record_reads_as_it_did_with_paths_that_are_alive(user):
     records = {record["id"]: record for record in user.json("runs")}
 
-    for name in RUNS:
-        assert_holds(records[SAID[name]["id"]], in_home_of(user, SAID[name]), name)
-    moved = [name for name in RUNS if records[SAID[name]["id"]]["champion_moved"]]
+    for name, said in user.said.items():
+        if "started" in said:
+            assert_holds(records[said["id"]], in_home_of(user, said), name)
+    moved = [name for name in RUNS if records[user.said[name]["id"]]["champion_moved"]]
     assert moved == ["first", "second", "withdrawn", "trial"]
-    assert all(Path(records[SAID["refused"]["id"]][key]).exists() for key in ("model", "report"))
+    assert all(
+        Path(records[user.said["refused"]["id"]][key]).exists() for key in ("model", "report")
+    )
 
 
 def test_status_preview_and_doctor_say_what_they_said(user):
-    assert_holds(user.json("status", status=1), SAID["status"])
-    assert_holds(lines(user, "preview", "verifier.yaml", "--json", "--rows", "2"), SAID["preview"])
-    assert set(SAID["doctor fields"]) <= user.json("doctor", status=None)[0].keys()
+    assert_holds(user.json("status", status=1), user.said["status"])
+    assert_holds(
+        lines(user, "preview", "verifier.yaml", "--json", "--rows", "2"), user.said["preview"]
+    )
+    assert set(user.said["doctor fields"]) <= user.json("doctor", status=None)[0].keys()
 
 
 def test_the_champion_predicts_what_it_predicted(user):
     predict = ("predict", "verifier.yaml", "--input", "asked.jsonl")
 
-    assert_holds(lines(user, *predict), SAID["predict"])
-    assert_holds(lines(user, *predict, "--best"), SAID["best"])
+    assert_holds(lines(user, *predict), user.said["predict"])
+    assert_holds(lines(user, *predict, "--best"), user.said["best"])
 
 
 def test_scoring_gives_the_released_scores_for_as_long_as_its_version_is_the_released_one(user):
     shutil.rmtree(user.home / "outputs/score")
-    found, released = answer(user, "eval", "verifier.yaml"), SAID["eval"]
+    found, released = answer(user, "eval", "verifier.yaml"), user.said["eval"]
     scores = ("accuracy", "auroc", "brier", "loss", "loss_per_byte")
 
     assert fields(released) <= fields(found)
@@ -104,10 +131,10 @@ def test_scoring_gives_the_released_scores_for_as_long_as_its_version_is_the_rel
 
 
 @pytest.mark.slow
-def test_its_runs_can_be_compared_and_trained_again(tmp_path):
-    user, second = User(unpack(tmp_path)), SAID["second"]
-    compared = user.json("compare", SAID["first"]["id"], second["id"])
-    again = user.json("reproduce", second["id"])
+def test_its_runs_can_be_compared_and_trained_again(fresh):
+    second = fresh.said["second"]
+    compared = fresh.json("compare", fresh.said["first"]["id"], second["id"])
+    again = fresh.json("reproduce", second["id"])
 
     assert compared["differences"][0]["value"] == second["metrics"]["accuracy"]
     assert again["same_tokens"] and again["losses"][1] == pytest.approx(
@@ -119,32 +146,31 @@ def test_the_plan_says_that_training_stays_cached_for_a_recipe_and_for_a_trial(u
     for options in (["verifier.yaml"], TRIAL):
         plan = answer(user, "plan", *options)
 
-        assert fields(SAID["plan"]) <= fields(plan)
+        assert fields(user.said["plan"]) <= fields(plan)
         assert {step["name"]: step["status"] for step in plan["steps"]}["train"] == "cached"
 
 
-def test_the_plan_says_where_a_correction_changes_what_is_trained(tmp_path):
-    user = User(unpack(tmp_path))
-    keys = user.home / "runs" / SAID["trial"]["id"] / "keys.json"
+def test_the_plan_says_where_a_correction_changes_what_is_trained(fresh):
+    keys = fresh.home / "runs" / fresh.said["trial"]["id"] / "keys.json"
     stored = json.loads(keys.read_text())
     stored["keys"]["train"]["inputs"]["rows"] = "the tokens of a wrong mask"
     keys.write_text(json.dumps(stored))
-    shutil.rmtree(user.home / "outputs/train")
-    [train] = [step for step in answer(user, "plan", *TRIAL)["steps"] if step["name"] == "train"]
+    shutil.rmtree(fresh.home / "outputs/train")
+    [train] = [step for step in answer(fresh, "plan", *TRIAL)["steps"] if step["name"] == "train"]
 
     assert train["status"] == "run" and "this version corrects" in train["reasons"][0]
 
 
-def test_a_missing_base_is_called_missing_with_the_way_to_point_at_it(tmp_path):
-    user = User(unpack(tmp_path))
-    shutil.rmtree(tmp_path / "base")
-    error = user.sft("predict", "verifier.yaml", "--input", "asked.jsonl", status=2).stderr
+@pytest.mark.parametrize("fresh", [FIRST], indirect=True, ids=str)
+def test_a_missing_base_is_called_missing_with_the_way_to_point_at_it(fresh):
+    shutil.rmtree(fresh.folder / "base")
+    error = fresh.sft("predict", "verifier.yaml", "--input", "asked.jsonl", status=2).stderr
 
     assert "is missing" in error and "model.name" in error
 
 
-def test_a_setting_of_a_later_version_leaves_the_list_whole_and_a_later_format_is_named(tmp_path):
-    home = Home(unpack(tmp_path) / "home")
+def test_a_setting_of_a_later_version_leaves_the_list_whole_and_a_later_format_is_named(fresh):
+    home = Home(fresh.home)
     file = champions_file(home, "verifier")
     stored = json.loads(file.read_text())
     recipe = stored["history"][-1]["recipe"]
@@ -163,6 +189,60 @@ def test_a_setting_of_a_later_version_leaves_the_list_whole_and_a_later_format_i
         assert "champion" not in [each.kind for each in collect_garbage(home)]
 
 
+def test_every_output_is_intact(fresh):
+    folders = list(fresh.home.glob("outputs/*/*"))
+    # Base weights are links to where the project was, and are linked again.
+    damaged = {folder.parent.name for folder in folders if not Output.at(folder)}
+
+    assert len(folders) > 30 and damaged <= {"weights"}
+
+
+def test_a_published_export_gives_what_its_champion_gave(second, tmp_path, monkeypatch):
+    monkeypatch.setenv("SFT_HOME", str(tmp_path))
+    with sft.load(second.folder / "exported", model=second.folder / "base") as model:
+        assert_holds(model.predict(second.folder / "asked.jsonl"), second.said["exported"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["mix.yaml"],
+        ["sampler.yaml"],
+        ["mix.yaml", "--set", "lora.rank=1", *SWEEP[3:], "--set", "data.tuning=0.2"],
+    ],
+    ids=["a mix", "samples", "a sweep's trial"],
+)
+def test_the_plan_finds_the_samples_and_does_not_expect_a_training(second, options):
+    steps = {step["name"]: step for step in answer(second, "plan", *options)["steps"]}
+
+    assert steps["train"]["status"] in ("cached", "depends")
+    assert not any(step.get("missing_samples") for step in steps.values())
+
+
+def test_gc_keeps_the_samples_of_a_recipe_and_the_trials_of_a_sweep(second):
+    home = Home(second.home)
+    garbage = {each.path for each in collect_garbage(home, dry_run=True)}
+    trials = [read_run(home, run["id"]) for run in second.said["sweep"]["runs"]]
+    used = RunKeys.of(home, second.said["sampler"]["id"]).used
+    [bank] = [home.samples(key) for key in used if home.samples(key).exists()]
+
+    assert len(trials) == 2 and all(each.model.exists() for each in trials)
+    assert garbage.isdisjoint([bank, *(each.model.parent for each in trials)])
+
+
+@pytest.mark.slow
+def test_a_mix_a_sweep_and_a_recipe_that_samples_run_again_with_nothing_to_make(tmp_path):
+    user = user_of(SECOND, tmp_path)
+    sweep = user.json("sweep", *SWEEP)
+    records = [user.json("show", each["id"]) for each in sweep["runs"]]
+    records += [user.json("run", "mix.yaml"), user.json("run", "sampler.yaml", status=None)]
+
+    assert fields(user.said["sweep"]) <= fields(sweep)
+    assert [statuses(record)["train"] for record in records] == ["cached"] * 4
+    assert records[-2]["gate"]["verdict"] == "unchanged"
+    assert statuses(records[-1])["sample"] == "cached" and records[-1]["gate"]
+
+
 def test_the_same_night_trains_nothing_and_the_database_stays_in_the_home(served):
     record = served.json("run", "verifier.yaml")
 
@@ -175,7 +255,10 @@ def test_the_same_night_trains_nothing_and_the_database_stays_in_the_home(served
 def test_the_trial_has_its_champion_and_trains_nothing(served):
     record = served.json("run", *TRIAL)
 
-    assert (record["line"], record["gate"]["verdict"]) == (SAID["trial"]["line"], "unchanged")
+    assert (record["line"], record["gate"]["verdict"]) == (
+        served.said["trial"]["line"],
+        "unchanged",
+    )
     assert "train" not in ran(record)
 
 
@@ -184,7 +267,7 @@ def test_the_half_trained_run_resumes_on_its_own_data_and_names_what_has_changed
         file.write(json.dumps(cued(1, 9000)[0]) + "\n")
     recipe = json.loads((served.folder / "verifier.yaml").read_text())
     (served.folder / "verifier.yaml").write_text(json.dumps(recipe | {"gate": {"min_groups": 999}}))
-    done = served.sft("resume", SAID["killed"]["id"], "--json", status=3)
+    done = served.sft("resume", served.said["killed"]["id"], "--json", status=3)
     (served.folder / "verifier.yaml").write_text(json.dumps(recipe))
     record = json.loads(done.stdout)
     figures = record["steps"][4]["figures"]
@@ -198,7 +281,7 @@ def test_the_half_trained_run_resumes_on_its_own_data_and_names_what_has_changed
 def test_the_rollback_still_stands_for_a_night_and_for_eval(served):
     write_jsonl(served.folder / "data/train.jsonl", cued(200, taught=4))
     night = served.json("run", "verifier.yaml", status=3)
-    asked = answer(served, "eval", "verifier.yaml", "--run", SAID["withdrawn"]["id"])
+    asked = answer(served, "eval", "verifier.yaml", "--run", served.said["withdrawn"]["id"])
 
     assert "train" not in ran(night) and night["gate"]["verdict"] == "rolled-back"
     assert asked["gate"] == night["gate"]
@@ -214,13 +297,13 @@ def test_a_run_that_stops_after_validating_would_be_promoted_and_is_not(served):
     assert record["gate"]["promoted"] and not record["champion_moved"]
     assert "would be promoted" in served.sft("runs").stdout
     assert "<h1>Would be promoted</h1>" in Path(record["report"]).read_text()
-    assert read_champions(Home(served.home), "verifier").current.run == SAID["first"]["id"]
+    assert read_champions(Home(served.home), "verifier").current.run == served.said["first"]["id"]
 
 
 def test_the_refused_run_can_be_promoted_and_rolled_back(served):
-    release = served.json("promote", SAID["refused"]["id"])
-    weights = (Path(release["folder"]), Path(in_home_of(served, SAID["refused"])["model"]))
+    release = served.json("promote", served.said["refused"]["id"])
+    weights = (Path(release["folder"]), Path(in_home_of(served, served.said["refused"])["model"]))
     ours, theirs = (load_file(each / "adapter_model.safetensors") for each in weights)
 
     assert release["tag"].startswith("v4-") and all(ours[n].equal(theirs[n]) for n in theirs)
-    assert fields(SAID["rollback"]) <= fields(served.json("rollback", "verifier.yaml"))
+    assert fields(served.said["rollback"]) <= fields(served.json("rollback", "verifier.yaml"))
