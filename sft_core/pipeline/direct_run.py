@@ -1,16 +1,20 @@
 """The steps outside a flow: their work, but no checks, retries or run record."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from sft_core.base.locations import is_hub_id
 from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import STEPS, StepName, reaches
 from sft_core.data.tables import Row, SetAside
 from sft_core.pipeline.pins import pin_all
 from sft_core.pipeline.step import Step, built_in_step
-from sft_core.store import Do, Home
+from sft_core.store import NOTHING, Do, Home, Output, Work
+from sft_core.store.outputs import MANIFEST, Manifest
 from sft_core.text.encoding import EncodedRow
 
 
@@ -38,6 +42,31 @@ class DirectRun:
 
     def reaches(self, step: StepName) -> bool:
         return reaches(self._until, step)
+
+
+@contextmanager
+def without_storing(home: Home, scratch_in: Path | None = None) -> Iterator[Do]:
+    """A `do` that takes what the store has, and does other work in a scratch folder. It fetches no
+    weights from the Hub, and gives only the digests of those that were fetched before."""
+
+    def do(work: Work) -> Output:
+        if found := work.find(home):
+            return found
+        if work.step == "weights" and is_hub_id(work.key_parts.settings["name"]):
+            return of_any_version(home, work) or NOTHING
+        return work.do(Home(Path(scratch)))
+
+    with TemporaryDirectory(dir=scratch_in) as scratch:
+        yield do
+
+
+def of_any_version(home: Home, work: Work) -> Output | None:
+    """What any version of sft stored for this work. Its files are not checked."""
+    for file in home.output(work.step, "").glob(f"*/{MANIFEST}"):
+        manifest = Manifest.at(file)
+        if manifest and manifest.key.but(version=work.version) == work.key_parts:
+            return Output(folder=file.parent, manifest=manifest, cached=True)
+    return None
 
 
 def streamed(

@@ -1,84 +1,130 @@
 """For `sft plan`: whether an upgrade of sft will make a recipe train again.
 
 An upgrade reruns the data steps, but training reruns only if they write other bytes. To find out,
-they are run here in a scratch folder. No weights are fetched.
+they are run here in a scratch folder. No weights are fetched, and no sample is made.
 """
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 from sft_core.base.locations import is_hub_id
-from sft_core.config.recipe import Resolved
 from sft_core.config.setting_changes import changed_keys
+from sft_core.config.settings import Recipe
 from sft_core.data.download import download_work
+from sft_core.data.pinning import revision_of
 from sft_core.data.source import Table
-from sft_core.model.files import weights_digest
-from sft_core.pipeline.direct_run import DirectRun
-from sft_core.pipeline.pins import Pins
-from sft_core.pipeline.plan import PlannedStep
+from sft_core.model.files import weights_work
+from sft_core.pipeline.direct_run import DirectRun, of_any_version, without_storing
+from sft_core.pipeline.pins import PINS, Pins
+from sft_core.pipeline.plan import PlannedStep, Planner
 from sft_core.pipeline.step import built_in_step
 from sft_core.store import NOTHING, UNBUILT, Home, Output, Work
 from sft_core.store.outputs import KeyParts
-from sft_core.store.runs import RunKeys, all_runs, summarized
+from sft_core.store.runs import RunKeys, RunRecord, all_runs
+from sft_core.store.stored_recipe import StoredRecipe
 from sft_core.text.template import template_work
+from sft_core.training.start import start_work
 
 CORRECTED = (
-    "this version corrects how these rows are read or templated, so the trained tokens change "
-    "(`sft preview` shows them, and the manual's Upgrading page says why)"
+    "this version corrects what the recipe trains on{rows}; `sft preview` shows the rows, and the "
+    "changelog says why"
 )
 
-_TEXT_STEPS = ("download", "tokenizer", "balance", "template", "tokenize")
-_KEYS_THAT_A_MOVE_CHANGES = ("sources.names", "model.name", "model.revision")
+# The settings that decide the training rows. Of those that name a place, its content counts.
+_ROW_SETTINGS = ("model.", "data.", "validation.sets", "validation.reasoning", "train.keep_best")
+_EXCEPT = (".path", ".name", ".models", ".chat_template", ".endpoint", ".serve", ".max_rejected")
+# A run's record has every setting, so these look like the user's own changes.
+_FORMER_DEFAULTS = {"decontaminate": False}
 
 
-class _OtherCause(Exception):
-    """More than the code has changed, and the plan already says what."""
+class _Training(NamedTuple):
+    """A run that got as far as the train step."""
+
+    record: RunRecord
+    keys: dict[str, KeyParts]
+    pins: Pins
 
 
-def upgrade_effect(home: Home, resolved: Resolved, pins: Pins) -> PlannedStep | None:
-    """The plan for the train step, or None if an upgrade has no bearing on it."""
-    if resolved.recipe.data.sampling:  # Finding out might take samples.
+def upgrade_effect(planner: Planner, pins: Pins) -> PlannedStep | None:
+    """The plan for the train step, or None if an upgrade has no bearing on it, or if more than the
+    code has changed, in which case the plan already says what."""
+    home, resolved, recipe = planner.home, planner.resolved, planner.recipe
+    if any(step.missing_samples for step in planner.steps.values()):
         return None
-    keys = (RunKeys.of(home, run.id).keys for run in all_runs(home) if run.line == resolved.track)
-    last = next((each for each in keys if {"train", *_TEXT_STEPS} <= each.keys()), None)
-    table = Table(source=pins.data_source(resolved.recipe), rows=UNBUILT, files=())
-    now = download_work(table.source), template_work(resolved.recipe, table, UNBUILT)
-    if not last or all(work.version == last[work.step].version for work in now):
+    last = _last_training(home, resolved.track)
+    if not (last and _may_be_upgraded(last, recipe, pins) and _has_same_input(last, recipe, pins)):
         return None
 
-    first: dict[str, Work] = {}
+    versions: dict[str, str] = {}
+    with without_storing(home, scratch_in=home.root) as do:
 
-    def do_in_scratch(work: Work) -> Output:
-        # A run records the first key of each kind, which for a download is the training data's.
-        is_recorded = work.step in _TEXT_STEPS and first.setdefault(work.step, work) is work
-        if is_recorded and not _has_same_settings(last[work.step], work.key_parts):
-            raise _OtherCause
-        return work.find(home) or work.do(Home(Path(scratch)))
+        def noting(work: Work) -> Output:
+            versions[work.step] = work.version
+            return do(work)
 
-    with TemporaryDirectory(dir=home.root) as scratch:
-        try:
-            steps = DirectRun(home, resolved, do_in_scratch, until="tokenize", pin=pins)
-            inputs, tokens = steps["download"], steps["tokenize"]
-        except _OtherCause:
-            return None
-        trained = last["train"].inputs
-        if inputs.tokenizer.digest != last["template"].inputs["tokenizer"]:
-            return None
-        if tokens.part("train").digest != trained["rows"]:
-            return PlannedStep(name="train", status="run", reasons=(CORRECTED,))
-        if not is_hub_id(pins.model.name):
-            digest = weights_digest(pins.model)
-        elif pins.model.model_dump() == last["tokenizer"].settings["model"]:
-            digest = trained["weights"]
-        else:
-            return None
-        inputs = inputs.but(weights=UNBUILT.but(digest=digest), start=pins.start and UNBUILT)
+        steps = DirectRun(home, resolved, noting, until="tokenize", pin=pins)
+        inputs, tokens = steps["grade"], steps["tokenize"]
+        start = pins.start and (of_any_version(home, start_work(pins.start.model)) or NOTHING)
+        inputs = inputs.but(
+            weights=do(weights_work(pins.model)).part("weights"),
+            start=start and start.part("start"),
+        )
         lookup = DirectRun(home, resolved, lambda work: work.find(home) or NOTHING, pin=pins)
-        if lookup.perform(built_in_step("train"), inputs, tokens) is NOTHING:
-            return None
-        return PlannedStep(name="train", status="cached")
+        is_cached = lookup.perform(built_in_step("train"), inputs, tokens) is not NOTHING
+
+    then, planned = last.keys, planner.steps["train"]
+    is_corrected = (
+        any(key.version != versions.get(step, key.version) for step, key in then.items())
+        and inputs.tokenizer.digest == then["template"].inputs["tokenizer"]
+        and tokens.part("train").digest != then["train"].inputs["rows"]
+    )
+    reasons = (_corrected(last, tokens),) if is_corrected else ()
+    if is_cached:
+        return PlannedStep(name="train", status="cached", reasons=reasons)
+    others = planned.reasons if planned.status == "run" else ()
+    return PlannedStep(name="train", status="run", reasons=reasons + others) if reasons else None
 
 
-def _has_same_settings(last: KeyParts, now: KeyParts) -> bool:
-    changes = changed_keys(summarized(last).settings, summarized(now).settings)
-    return all(key.endswith(_KEYS_THAT_A_MOVE_CHANGES) for key, _, _ in changes)
+def _last_training(home: Home, track: str) -> _Training | None:
+    for run in all_runs(home):
+        keys = RunKeys.of(home, run.id).keys if run.line == track else {}
+        if "train" in keys and (pins := Pins.stored(home, home.runs / run.id / PINS)):
+            return _Training(run, keys, pins) if {"download", "template"} <= keys.keys() else None
+    return None
+
+
+def _may_be_upgraded(last: _Training, recipe: Recipe, pins: Pins) -> bool:
+    """The grader's version shows only once there are samples to grade."""
+    table = Table(source=pins.data_source(recipe), rows=UNBUILT, files=())
+    now = download_work(table.source), template_work(recipe, table, UNBUILT)
+    return "grade" in last.keys or any(it.version != last.keys[it.step].version for it in now)
+
+
+def _has_same_input(last: _Training, recipe: Recipe, pins: Pins) -> bool:
+    """Whether the user has changed neither the data nor a setting that decides its rows."""
+    then = StoredRecipe(last.record.settings or {}).settings()
+    defaults = {
+        key: getattr(recipe.data, key)
+        for key, former in _FORMER_DEFAULTS.items()
+        if key not in recipe.data.model_fields_set and getattr(then.data, key) == former
+    }
+    then = then.but(data=then.data.but(**defaults))
+    changes = changed_keys(then.model_dump(mode="json"), recipe.model_dump(mode="json"))
+    return _contents(last.pins) == _contents(pins) and not any(
+        key.startswith(_ROW_SETTINGS) and not key.endswith(_EXCEPT) for key, _, _ in changes
+    )
+
+
+def _contents(pins: Pins) -> list[Any]:
+    """What is pinned, as far as it stays the same when the project's folder moves."""
+    files = (pins.data, *pins.sources.values(), *pins.sets.values(), pins.problems)
+    generators = [
+        each.champion.id if each.champion else is_hub_id(each.base.name) and each.base.revision
+        for each in pins.generators.values()
+    ]
+    return [[list(map(revision_of, each)) for each in files], generators, pins.chat_template]
+
+
+def _corrected(last: _Training, tokens: Output) -> str:
+    figures = next((step.figures for step in last.record.steps if step.name == "tokenize"), {})
+    then, now = figures.get("train"), tokens.figures.get("train", 0)
+    return CORRECTED.format(rows=f" ({now:,} rows, from {then:,})" if then and then != now else "")

@@ -118,3 +118,11 @@ def prepared(folder, name, server):
 def held_out_groups(steps):
     groups = pd.read_parquet(steps.balance.folder / "rows/holdout.parquet").group
     return sorted(f"{group:016x}" for group in groups.unique())
+
+
+def fields(value, prefix=""):
+    """The dotted names of a JSON value's fields."""
+    if isinstance(value, list):
+        return {name for each in value for name in fields(each, prefix)}
+    own = value.items() if isinstance(value, dict) else ()
+    return {name for key, each in own for name in (prefix + key, *fields(each, f"{prefix}{key}."))}

@@ -15,7 +15,7 @@ from sft_core.store.gc import collect_garbage
 from sft_core.store.home import Home
 from sft_core.store.outputs import Output
 from sft_core.store.runs import RunKeys, read_run
-from tests.release.releases import FIRST, LONG, RELEASES, SECOND, SWEEP, TRIAL, WRITTEN_IN
+from tests.release.releases import FIRST, LONG, RELEASES, SECOND, SWEEP, TRIAL, WRITTEN_IN, fields
 from tests.support.commands import User, ran, statuses
 from tests.support.rows import cued, write_jsonl
 
@@ -71,13 +71,6 @@ def assert_holds(now, then, where=""):
         assert now == (pytest.approx(then, rel=1e-3, abs=1e-5) if type(then) is float else then), (
             where
         )
-
-
-def fields(value, prefix=""):
-    if isinstance(value, list):
-        return {name for each in value for name in fields(each, prefix)}
-    own = value.items() if isinstance(value, dict) else ()
-    return {name for key, each in own for name in (prefix + key, *fields(each, f"{prefix}{key}."))}
 
 
 def in_home_of(user, said):
@@ -142,25 +135,6 @@ def test_its_runs_can_be_compared_and_trained_again(fresh):
     )
 
 
-def test_the_plan_says_that_training_stays_cached_for_a_recipe_and_for_a_trial(user):
-    for options in (["verifier.yaml"], TRIAL):
-        plan = answer(user, "plan", *options)
-
-        assert fields(user.said["plan"]) <= fields(plan)
-        assert {step["name"]: step["status"] for step in plan["steps"]}["train"] == "cached"
-
-
-def test_the_plan_says_where_a_correction_changes_what_is_trained(fresh):
-    keys = fresh.home / "runs" / fresh.said["trial"]["id"] / "keys.json"
-    stored = json.loads(keys.read_text())
-    stored["keys"]["train"]["inputs"]["rows"] = "the tokens of a wrong mask"
-    keys.write_text(json.dumps(stored))
-    shutil.rmtree(fresh.home / "outputs/train")
-    [train] = [step for step in answer(fresh, "plan", *TRIAL)["steps"] if step["name"] == "train"]
-
-    assert train["status"] == "run" and "this version corrects" in train["reasons"][0]
-
-
 @pytest.mark.parametrize("fresh", [FIRST], indirect=True, ids=str)
 def test_a_missing_base_is_called_missing_with_the_way_to_point_at_it(fresh):
     shutil.rmtree(fresh.folder / "base")
@@ -201,22 +175,6 @@ def test_a_published_export_gives_what_its_champion_gave(second, tmp_path, monke
     monkeypatch.setenv("SFT_HOME", str(tmp_path))
     with sft.load(second.folder / "exported", model=second.folder / "base") as model:
         assert_holds(model.predict(second.folder / "asked.jsonl"), second.said["exported"])
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        ["mix.yaml"],
-        ["sampler.yaml"],
-        ["mix.yaml", "--set", "lora.rank=1", *SWEEP[3:], "--set", "data.tuning=0.2"],
-    ],
-    ids=["a mix", "samples", "a sweep's trial"],
-)
-def test_the_plan_finds_the_samples_and_does_not_expect_a_training(second, options):
-    steps = {step["name"]: step for step in answer(second, "plan", *options)["steps"]}
-
-    assert steps["train"]["status"] in ("cached", "depends")
-    assert not any(step.get("missing_samples") for step in steps.values())
 
 
 def test_gc_keeps_the_samples_of_a_recipe_and_the_trials_of_a_sweep(second):

@@ -27,8 +27,6 @@ def _report(run: Run, trained: Output, inputs: Downloaded, tokens: Output) -> No
 @train.plans
 def _plan(planner: Planner, inputs: Downloaded, tokens: Output) -> Output:
     trained = train.work(planner, inputs, tokens)
-    if trained is NOTHING and (
-        effect := upgrade_effect(planner.home, planner.resolved, inputs.pins)
-    ):
+    if trained is NOTHING and (effect := upgrade_effect(planner, inputs.pins)):
         planner.steps["train"] = effect
     return trained
