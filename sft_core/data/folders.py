@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -66,16 +67,16 @@ def would_read(location: str, any_ending: bool, file: Path) -> bool:
     last = location.rpartition("::")[2]  # What a chain such as `simplecache::file://…` reads.
     if split_protocol(last)[0] not in LocalFileSystem.protocol and not last.startswith("/"):
         return False
-    (system, path), real = web.file_system(last), file.resolve()
+    (system, path), real = web.file_system(last), Path(os.path.realpath(file))
     places = [Path(path)]
     if glob.has_magic(path) and not places[0].exists():
         places = list(map(Path, _matches(system, path)))
         # The pattern may also match the new file, or one of the folders that it is in.
         folders = map(Path, _matches(system, str(Path(path).parent)))
-        names = [each / real.name for each in folders if each.resolve() == real.parent]
+        names = [each / real.name for each in folders if os.path.realpath(each) == str(real.parent)]
         names += [real, *real.parents]
         places += [each for each in names if re.match(glob_translate(path), str(each))]
-    for reached in (each.resolve() for place in places for each in _walk(place)):
+    for reached in (os.path.realpath(each) for place in places for each in _walk(place)):
         if real.is_relative_to(reached):
             inside = PurePosixPath(real.relative_to(reached))
             if not inside.name or _is_data(inside, any_ending):

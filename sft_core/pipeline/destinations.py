@@ -4,6 +4,7 @@ sft replaces a file only if it wrote that file itself, and nobody has changed it
 file that a recipe would read as data.
 """
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +25,7 @@ class Destination:
 
     def __init__(self, path: Path, option: str, may_replace_own: bool = True) -> None:
         self._named, self._option, self._home = path, option, Home.default()
-        self._file = path.expanduser().resolve()
+        self._file = Path(os.path.realpath(path.expanduser()))
         receipt = self._home.root / "written" / digest_of(str(self._file))
         self._receipt = receipt if may_replace_own else None
         """Holds the digest of what sft last wrote to the file."""
@@ -37,11 +38,12 @@ class Destination:
             read += [(each, f"the recipe {recipe.name}") for each in _sources_of(recipe)]
         places = {(it, each.format is not None): who for each, who in read for it in each.path}
         for (location, any_ending), who in places.items():
-            if would_read(location, any_ending, self._named.expanduser()):
-                raise BadInput(
-                    f"{self._option}: {self._named} is where data is read from: {who} reads "
-                    f"{location}. Name a file elsewhere."
-                )
+            with suppress(OSError, ValueError):  # No run can list that place, or read from it.
+                if would_read(location, any_ending, self._file):
+                    raise BadInput(
+                        f"{self._option}: {self._named} is where data is read from: {who} reads "
+                        f"{location}. Name a file elsewhere."
+                    )
         self._check_is_free()
 
     def write(self, text: str) -> None:

@@ -129,7 +129,7 @@ class Cell(str):
             is_expected = self._expects.words or (self._expects.none and self.value is None)
             if isinstance(other, int | float) and not is_expected:
                 self._refuse("a number")
-            return isinstance(other, str) and self._spells(other)
+            return self._spells(other) if isinstance(other, str) else str(self) == other
         value = other.value if isinstance(other, Cell) else other
         if isinstance(self.value, bool) and value not in (0, 1) and not self._expects.words:
             self._refuse(f"to be compared with {value}")

@@ -145,6 +145,7 @@ def test_a_cell_that_holds_the_place_of_a_grade_gives_no_label(column):
         "x.startswith('A')": ["A+", "F"],
         "'slip' not in x": ["fine", "a slip"],
         "x < 1": [0, 3],
+        "solution == x": ["s ", "t"],
     }.items():
         found = labels(read(column(cells + missing), label=expression))
         assert found == [1, 0] + [None] * len(missing), expression

@@ -34,6 +34,7 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "links").mkdir()
     for link, target in {"links/a.jsonl": "data/a.jsonl", "links/may": "data/may"}.items():
         (tmp_path / link).symlink_to(tmp_path / target)
+    (tmp_path / "data/circle.txt").symlink_to("circle.txt")
     (tmp_path / "alias").symlink_to("data")
     monkeypatch.chdir(tmp_path)
 
@@ -78,7 +79,7 @@ def test_every_source_of_a_recipe_counts(settings):
 
 
 def test_the_data_of_another_recipe_counts_for_as_long_as_that_reads_it():
-    for run, path in enumerate(("data", "links/a.jsonl")):
+    for run, path in enumerate(("data", "links/a.jsonl", "data/**.jsonl")):
         settings = recipe_with(data={"path": path}).model_dump(mode="json")
         record = RunRecord(id=str(run), recipe="other", started=datetime.now(UTC))
         record.but(state="completed", settings=settings).store(Home.default())
