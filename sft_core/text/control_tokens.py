@@ -5,8 +5,8 @@ import re
 
 from sft_core.base.errors import Unusable
 from sft_core.data.example import Example, Message
+from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
 from sft_core.text.profile import Profile
-from sft_core.text.thinking import CLOSE_THINK, OPEN_THINK
 
 # Data that was made for, or by, another model often ends with that model's token.
 _OTHER_ENDINGS = (

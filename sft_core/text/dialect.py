@@ -6,9 +6,10 @@ from typing import Any, Self
 
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.example import Message, with_think_tags
+from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
 from sft_core.text import probes
 from sft_core.text.chat_template import ChatTemplate, Tools
-from sft_core.text.thinking import CLOSE_THINK, OPEN_THINK, thought_and_text
+from sft_core.text.thinking import thought_and_text
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 

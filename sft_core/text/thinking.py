@@ -3,8 +3,7 @@
 import re
 
 from sft_core.data.example import Message
-
-OPEN_THINK, CLOSE_THINK = "<think>", "</think>"
+from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
 
 # R1's output has only the closing tag, since its prompt holds the opening one.
 _BLOCK = re.compile(r"(?:\s*<think>|(?!.*<think>))(.*?)</think>(.*)", re.DOTALL)

@@ -10,11 +10,12 @@ from typing import Any
 
 from sft_core.base.errors import Unusable
 from sft_core.data.example import Message, with_think_tags
+from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
 from sft_core.text import probes, thinking
 from sft_core.text.chat_template import ChatTemplate, Tools
 from sft_core.text.dialect import Dialect
 from sft_core.text.profile import Profile
-from sft_core.text.thinking import CLOSE_THINK, OPEN_THINK, thought_and_text
+from sft_core.text.thinking import thought_and_text
 from sft_core.text.turn_ends import TurnEnds
 
 THINKING_ADVICE = "may make room for it"

@@ -3,6 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
+import pytest
+
 from tests.support.templates import NAMES, source_of, stops_of, tokenizer_of
 
 THOUGHT, ANSWER = "hello bad", "hello good"
@@ -23,6 +25,11 @@ _MARKS = {
 }
 _SIGNS = re.compile(r"</?think>|<channel\|>|\[THINK\]|<\|content_thinking\|>|analysis<|to=self")
 REASONERS = [name for name in NAMES if _SIGNS.search(source_of(name))]
+# TRL's variant of a template for training marks the same text, and is left to the slow suite.
+EACH_REASONER = pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * n.endswith("_training")) for n in REASONERS],
+)
 
 
 class Reasoner(NamedTuple):

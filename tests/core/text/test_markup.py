@@ -5,24 +5,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sft_core.data.reasoning import KNOWN, Markup, opened_by, split
+from sft_core.text.markup import markup_of
 from sft_core.text.profile import Profile
-from sft_core.text.reasoning import KNOWN, Markup, opened_by, split
-from tests.support.policies import ANSWER, REASONERS, THOUGHT, reasoner
+from tests.support.policies import ANSWER, EACH_REASONER, THOUGHT, reasoner
 
 ASKED = [{"role": "user", "content": "Which?"}]
 
 
-def markup_of(template, special=(), **options):
+def learnt_from(template, special=(), **options):
     fields = {"named_tokens": {"eos_token": "<eos>"}, "first_ids": (), "max_length": None}
     tokens = {"special_tokens": special, "added_tokens": special}
     profile = Profile(chat_template=template, tools_template=None, **fields, **tokens)
-    return Markup.of(profile, options)
+    return markup_of(profile, options)
 
 
-@pytest.mark.parametrize("name", REASONERS)
+@EACH_REASONER
 def test_every_reasoning_template_is_split_with_and_without_its_tokenizer(name):
     policy = reasoner(name)
-    own = Markup.of(Profile.of(policy.tokenizer, None), policy.options)
+    own = markup_of(Profile.of(policy.tokenizer, None), policy.options)
 
     assert Markup.model_validate_json(own.model_dump_json()) == own
     assert own.starts_open == (policy.thinking == THOUGHT)
@@ -42,13 +43,13 @@ def test_a_markup_that_nobody_has_seen_is_learnt_from_its_template():
     written = turns.replace("TURN", field) + prompt
     deleted = turns.replace("TURN", "{{ m.content.split('</muse>')[-1] }}") + prompt
 
-    assert markup_of(written) == Markup(opening="<muse>", closing="<speak>")
-    assert markup_of(deleted) == Markup(opening="<muse>", closing="</muse>")
-    assert split("<muse>3<speak>4", markup_of(written)) == ("3", "4", "finished")
-    assert split("3", markup_of(written, deep=True)) == ("3", "", "unfinished")
-    assert split("3</muse>4", markup_of(deleted, deep=True)) == ("3", "4", "finished")
-    assert markup_of(written, ("<speak>", "<other>")).needs_special_tokens
-    assert markup_of(turns.replace("TURN", "{{ m.content }}")) == markup_of(None) == Markup()
+    assert learnt_from(written) == Markup(opening="<muse>", closing="<speak>")
+    assert learnt_from(deleted) == Markup(opening="<muse>", closing="</muse>")
+    assert split("<muse>3<speak>4", learnt_from(written)) == ("3", "4", "finished")
+    assert split("3", learnt_from(written, deep=True)) == ("3", "", "unfinished")
+    assert split("3</muse>4", learnt_from(deleted, deep=True)) == ("3", "4", "finished")
+    assert learnt_from(written, ("<speak>", "<other>")).needs_special_tokens
+    assert learnt_from(turns.replace("TURN", "{{ m.content }}")) == learnt_from(None) == Markup()
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,5 @@ def test_a_text_of_nothing_but_marks_is_read_in_one_pass():
 
 
 def test_it_imports_no_model_library():
-    code = (
-        "import sys, sft_core.text.reasoning; print({'torch', 'transformers'} & set(sys.modules))"
-    )
+    code = "import sys, sft_core.text.markup; print({'torch', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

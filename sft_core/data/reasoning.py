@@ -1,7 +1,7 @@
-"""Telling a model's reasoning from its answer, for the grader and for rewards.
+"""Telling a model's reasoning from its answer, for the readers, the grader and rewards.
 
-`Markup.of` learns from a chat template how its model marks reasoning. `split` takes that, and
-recognizes the markups of TRL's templates as well, since a prompt can teach a model one of those.
+`split` takes the `Markup` of the model's chat template, which text/markup.py learns. It recognizes
+those of TRL's templates as well, since a prompt can teach any model one of them.
 
 TRL, verl and by default vLLM drop special tokens when they decode. Think tags are seldom special,
 and stay. gpt-oss then reads `analysis…assistantfinal…`, which can still be split. Gemma 4 keeps
@@ -9,18 +9,12 @@ only the `thought` at its start, and Mistral nothing at all.
 """
 
 import re
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from sft_core.base.frozen import Frozen
-from sft_core.text import probes
-from sft_core.text.chat_template import ChatTemplate
-from sft_core.text.dialect import Dialect
-from sft_core.text.profile import Profile
-from sft_core.text.thinking import CLOSE_THINK, OPEN_THINK
 
-_TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
-_QUOTED_WORD = re.compile(r"""(?=['"]([^'"\s]{3,40})['"])""")
+OPEN_THINK, CLOSE_THINK = "<think>", "</think>"
+TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 
 
 class Parts(NamedTuple):
@@ -46,26 +40,6 @@ class Markup(Frozen):
     starts_open: bool = False
     """Whether the prompt has written the opening, so that a completion starts as reasoning."""
 
-    @classmethod
-    def of(cls, profile: Profile, options: Mapping[str, Any]) -> Self:
-        """The chat template's markup, under these options. Think tags, if it shows none."""
-        markup, prompt = Markup(), ""
-        if profile.chat_template:
-            template = ChatTemplate(profile, "the model", options)
-            dialect = Dialect.of(template)
-            switched_on = {template.thinking_switch: True} if template.thinking_switch else {}
-            thinking = ChatTemplate(profile, "the model", {**options, **switched_on})
-            markup = (
-                _written_by(thinking, profile)
-                or _deleted_by(template, dialect)
-                or _named_in(template)
-                or markup
-            )
-            prompt = _generation_prompt(template, dialect)
-        marks = markup.opening + markup.closing + markup.answer_header
-        special = tuple(token for token in profile.special_tokens if token in marks)
-        return cls(**dict(markup.but(special_tokens=special).after(prompt)))
-
     def after(self, prompt: str) -> Self:
         """For the completions of this prompt, as the model gets it."""
         return self.but(starts_open=prompt.rstrip().endswith(self.opening))
@@ -75,13 +49,18 @@ class Markup(Frozen):
         """Whether nothing shows where the reasoning ends, once special tokens are dropped."""
         return not self._bare(self.closing + self.answer_header)
 
+    @property
+    def vanishes(self) -> bool:
+        """Whether nothing then shows that there was any reasoning."""
+        return self.needs_special_tokens and (self.starts_open or not self._bare(self.opening))
+
     def _bare(self, mark: str) -> str:
         for token in self.special_tokens:
             mark = mark.replace(token, "")
         return mark.strip()
 
-    def _first_mark(self, text: str) -> int | None:
-        # A channel's closing, such as `<|end|>`, is no sign of reasoning in another model.
+    def first_mark(self, text: str) -> int | None:
+        """Where the text first shows this markup. A channel's closing ends other turns too."""
         places = [text.find(self.opening), text.find(self.answer_header or self.closing)]
         return min((place for place in places if place >= 0), default=None)
 
@@ -119,7 +98,7 @@ class Markup(Frozen):
 
 
 def _with_special_tags(opening: str, closing: str, answer_header: str = "") -> Markup:
-    tags = tuple(sorted(set(re.findall(_TAG, opening + closing + answer_header))))
+    tags = tuple(sorted(set(re.findall(TAG, opening + closing + answer_header))))
     return Markup(
         opening=opening, closing=closing, answer_header=answer_header, special_tokens=tags
     )
@@ -169,50 +148,6 @@ def split(completion: str, markup: Markup | None = None) -> Parts:
 
 
 def _first_in(text: str, markups: list[Markup]) -> Markup | None:
-    places = {each: -1 if each.starts_open else each._first_mark(text) for each in markups}
+    places = {each: -1 if each.starts_open else each.first_mark(text) for each in markups}
     found = {markup: place for markup, place in places.items() if place is not None}
     return min(found, key=found.__getitem__, default=None)
-
-
-def _generation_prompt(template: ChatTemplate, dialect: Dialect) -> str:
-    """What follows the question."""
-    prompt = template.render([dialect.adapt(probes.ASKED)], add_generation_prompt=True)
-    return prompt.rpartition(probes.QUESTION)[2]
-
-
-def _written_by(template: ChatTemplate, profile: Profile) -> Markup | None:
-    """From a template that has a field for reasoning, by what it writes around that."""
-    dialect = Dialect.of(template)
-    plain, reasoned = (
-        dialect.probe(template, turn).rpartition(probes.QUESTION)[2].partition(probes.ANSWER)[0]
-        for turn in (probes.ANSWERED, probes.ANSWERED | {"reasoning": probes.THOUGHT})
-    )
-    before, _, between = (each.strip() for each in reasoned.partition(probes.THOUGHT))
-    if not (dialect.reasoning_field and before and between):
-        return None
-    prompt = _generation_prompt(template, dialect).strip()
-    opening = before.removeprefix(prompt).strip()
-    if opening in ("", before):  # The prompt has more than the turn's header.
-        tokens = sorted(profile.added_tokens, key=len, reverse=True)
-        marks = re.finditer("|".join([*map(re.escape, filter(str.strip, tokens)), _TAG]), before)
-        opening = before[max((mark.start() for mark in marks), default=0) :]
-    header = plain.strip().removeprefix(prompt).strip()
-    if header == between or not between.endswith(header):
-        header = ""
-    closing = between.removesuffix(header).strip()
-    return Markup(opening=opening, closing=closing, answer_header=header)
-
-
-def _deleted_by(template: ChatTemplate, dialect: Dialect) -> Markup | None:
-    """From a template that deletes the reasoning of earlier turns, up to a tag that it names."""
-    for closing in sorted(dict.fromkeys(_QUOTED_WORD.findall(template.code)), key=len):
-        if "/" in closing:
-            turn = probes.ANSWERED | {"content": probes.THOUGHT + closing + probes.ANSWER}
-            shown = dialect.probe(template, turn, probes.ASKED)
-            if probes.ANSWER in shown and probes.THOUGHT not in shown:
-                return Markup(opening=closing.replace("/", "", 1), closing=closing)
-    return None
-
-
-def _named_in(template: ChatTemplate) -> Markup | None:
-    return next((each for each in KNOWN if each._first_mark(template.code) is not None), None)
