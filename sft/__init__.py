@@ -137,6 +137,8 @@ def load(
     run: str | None = None,
     recipe: Recipe | None = None,
     devices: Sequence[int] | None = None,
+    policy: Any = None,
+    policy_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> "LoadedModel":
     """Load a model, to call its `predict` or `reward` many times.
@@ -144,15 +146,20 @@ def load(
     `source` is a recipe, which gives its champion, or the model of a `tag` or a `run`. It may also
     be a published repository or an exported folder; one from the first release needs its `recipe`.
     `devices` are the GPUs that each get a copy. By default, there is one copy.
+
+    `policy` is the tokenizer, folder or Hub id of the model whose completions `reward` gets, and
+    `policy_options` are the variables of its chat template. TRL's trainers need neither.
     """
     from sft_core.loaded.locating import Locator
     from sft_core.loaded.model import LoadedModel
+    from sft_core.loaded.policy import Policy
     from sft_core.loaded.resident import Resident
 
+    known = Policy.named(policy, policy_options)
     locator = Locator(
         _request(source, options), tag and str(tag), run, fspath(recipe) if recipe else None
     )
-    return LoadedModel(Resident(locator, "library", devices))
+    return LoadedModel(Resident(locator, "library", devices), known)
 
 
 def promote(run: str, *, repo_id: str | None = None) -> "Release":

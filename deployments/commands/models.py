@@ -1,5 +1,6 @@
 """The commands that work on a trained model: by default the champion, the last one promoted."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -82,6 +83,21 @@ def serve_model(
     max_queue: Annotated[
         int, typer.Option(min=1, metavar="N", help="The most rows in all unanswered requests.")
     ] = Limits.queued_rows,
+    max_stop_seconds: Annotated[
+        int, typer.Option(min=1, metavar="N", help="How long requests get once it is told to stop.")
+    ] = Limits.stop_seconds,
+    policy: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="The folder or Hub id of the model that gets rewards."),
+    ] = None,
+    policy_options: Annotated[
+        dict | None,
+        typer.Option(
+            metavar="JSON",
+            parser=json.loads,
+            help="The variables of the policy's chat template.",
+        ),
+    ] = None,
 ) -> None:
     """Answer rows and give rewards over HTTP.
 
@@ -90,9 +106,16 @@ def serve_model(
     """
     from deployments.model_server.running import serve_model
     from sft_core.loaded.locating import Locator
+    from sft_core.loaded.policy import Policy
 
-    limits = Limits(body_bytes=max_body_mb << 20, rows=max_rows, queued_rows=max_queue)
-    serve_model(Locator(request, tag, run, trained_by), host, port, devices or None, limits)
+    limits = Limits(
+        body_bytes=max_body_mb << 20,
+        rows=max_rows,
+        queued_rows=max_queue,
+        stop_seconds=max_stop_seconds,
+    )
+    locator, known = Locator(request, tag, run, trained_by), Policy.named(policy, policy_options)
+    serve_model(locator, host, port, devices or None, limits, known)
 
 
 @app.command()

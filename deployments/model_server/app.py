@@ -10,14 +10,16 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field, model_validator
 
 from deployments.model_server.desk import Desk
-from deployments.model_server.guard import Guard
+from deployments.model_server.guard import RETRY_SOON, Guard
 from deployments.model_server.limits import Limits
 from deployments.model_server.metrics import Measured, Metrics
+from sft_core.base.errors import BadInput, Failure
+from sft_core.loaded.policy import Policy
 from sft_core.loaded.queries import numbered, with_max_new_tokens
 from sft_core.loaded.resident import Resident
 
 _SECONDS_TO_FOLLOW = 0.5
-_MOST_PROBLEMS = 5
+_MOST_PROBLEMS, _MOST_KEYS = 5, 100
 _ROW = {"question": "What is 7 + 5?", "solution": "7 + 5 = 12. The answer is 12."}
 
 
@@ -26,6 +28,14 @@ class PredictRequest(BaseModel, extra="forbid"):
     max_new_tokens: Annotated[int, Field(ge=1, le=Limits.new_tokens)] | None = Field(
         None, description="For a chat model. By default 256.", examples=[None]
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_keys(cls, body: Any) -> Any:
+        """Each unknown key would get an error of its own."""
+        if isinstance(body, dict) and len(body) > _MOST_KEYS:
+            raise ValueError("the body should have only `rows`, and perhaps `max_new_tokens`")
+        return body
 
 
 class PredictReply(BaseModel):
@@ -39,9 +49,15 @@ class RewardRequest(BaseModel):
     query: list[str] = Field(
         description="Each prompt and its response, with the policy's special tokens.",
         examples=[[f"{_ROW['question']}\n{_ROW['solution']}<|endoftext|>"]],
+        fail_fast=True,  # An error takes a kilobyte, and there may be one for every item.
     )
-    prompts: list[str] = Field(examples=[[f"{_ROW['question']}\n"]])
+    prompts: list[str] = Field(examples=[[f"{_ROW['question']}\n"]], fail_fast=True)
     labels: list[Any] | None = Field(None, examples=[["12"]])
+    plain_text: bool = Field(
+        False,
+        description="Each prompt is the question as it was before the policy's chat template, and "
+        "each response was decoded without special tokens.",
+    )
 
     @model_validator(mode="after")
     def _a_prompt_for_each_query(self) -> Self:
@@ -51,7 +67,7 @@ class RewardRequest(BaseModel):
 
 
 class RewardReply(BaseModel):
-    rewards: list[float] = Field(description="Each `score`, or 0 for a response that has none.")
+    rewards: list[float] = Field(description="Each `score`, or 0 for a response with no solution.")
     scores: list[float] = Field(description="The same.")
     extra_logs: dict[str, Any] = {}
     model: str = Field(description="The tag of the model that answered.")
@@ -72,18 +88,25 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
     for status, description in {
         401: "The key is missing or wrong.",
         413: "The body is too large, or has too many rows.",
-        422: "The body does not have this form.",
+        422: "The body does not have this form, or a reward cannot be given for its prompt.",
         429: "The queue is full. Try again.",
-        503: "The model's process cannot be started. Try again.",
+        503: "The model's process has run out of memory, died, or cannot be started. Try again.",
     }.items()
 }
 
 
-def make_app(resident: Resident, metrics: Metrics, key: str | None, limits: Limits) -> FastAPI:
+def make_app(
+    resident: Resident,
+    metrics: Metrics,
+    key: str | None,
+    limits: Limits,
+    policy: Policy | None = None,
+) -> FastAPI:
     app = FastAPI(title="sft serve-model", version=version("sft"), redoc_url=None)
     app.add_middleware(Guard, key=key, limits=limits)
     app.add_middleware(Measured, metrics=metrics)
     app.exception_handler(RequestValidationError)(_explain)
+    app.exception_handler(Failure)(_refuse)
     desk = Desk(resident, limits, metrics)
 
     @app.post("/v1/predict", responses=_REFUSALS)
@@ -102,7 +125,9 @@ def make_app(resident: Resident, metrics: Metrics, key: str | None, limits: Limi
         served, predictions = await desk.answer(
             request,
             len(body.query),
-            lambda it: it.rewarder.of_queries(body.query, body.prompts, body.labels or ()),
+            lambda it: it.rewarder.of_queries(
+                body.query, body.prompts, body.labels or (), policy, body.plain_text
+            ),
         )
         rewards = served.rewarder.rewards(predictions)
         return RewardReply(rewards=rewards, scores=rewards, model=served.tag)
@@ -120,6 +145,13 @@ def make_app(resident: Resident, metrics: Metrics, key: str | None, limits: Limi
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+async def _refuse(_request: Request, failure: Failure) -> Response:
+    detail = {"detail": str(failure).encode(errors="replace").decode()}
+    if isinstance(failure, BadInput):
+        return JSONResponse(detail, 422)
+    return JSONResponse(detail, 503, RETRY_SOON)
 
 
 async def _explain(request: Request, error: RequestValidationError) -> Response:

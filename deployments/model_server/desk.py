@@ -10,7 +10,6 @@ from starlette.requests import ClientDisconnect, Request
 from deployments.model_server.guard import RETRY_SOON
 from deployments.model_server.limits import Limits
 from deployments.model_server.metrics import Metrics
-from sft_core.base.errors import BadInput, Failure
 from sft_core.loaded.batching import Order
 from sft_core.loaded.queries import Asked, Prediction
 from sft_core.loaded.resident import Resident, Served
@@ -42,10 +41,6 @@ class Desk:
             if not answering.done():
                 raise ClientDisconnect
             return answering.result()
-        except BadInput as error:
-            raise HTTPException(422, str(error)) from None
-        except Failure as failure:
-            raise HTTPException(503, str(failure), RETRY_SOON) from None
         finally:
             self._queued -= count
             answering.cancel()

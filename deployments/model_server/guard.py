@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import re
 import secrets
 from contextlib import suppress
+from itertools import islice
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -16,6 +18,7 @@ from deployments.model_server.limits import Limits
 RETRY_SOON = {"Retry-After": "1"}
 
 _OPEN = ("/health",)
+_STRING_OR_SEPARATOR = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
 
 
 class Guard:
@@ -32,6 +35,7 @@ class Guard:
         try:
             self._check_key(scope["path"], request.headers)
             await self._read(request, body)
+            self._check_values(body)
             unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
             async def replay() -> Message:
@@ -57,6 +61,15 @@ class Guard:
         if not secrets.compare_digest(given, self._key.encode()):
             message = "Send the server's key, as a bearer token or as the password."
             raise HTTPException(401, message, {"WWW-Authenticate": 'Basic realm="sft"'})
+
+    def _check_values(self, body: bytearray) -> None:
+        """Before the body is parsed. The first count is quick, but looks inside strings too."""
+        most = self._limits.values
+        if sum(map(body.count, b",[{")) > most:
+            # A value has one separator before it, and may be a string with a key.
+            marks = islice(_STRING_OR_SEPARATOR.finditer(body), 3 * most + 3)
+            if sum(body[each.start()] != ord('"') for each in marks) > most:
+                raise HTTPException(413, f"A body may have {most:,} JSON values at most.")
 
     async def _read(self, request: Request, body: bytearray) -> None:
         limits = self._limits

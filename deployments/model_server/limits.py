@@ -12,5 +12,12 @@ class Limits:
     """In all unanswered requests. OpenRLHF may send every sample of a step at once."""
     queued_bytes: int = 512 << 20
     body_seconds: float = 30
-    """For a body to arrive. Without it, one stalled client would keep the server from stopping."""
+    """For a body to arrive."""
+    stop_seconds: int = 30
+    """For the accepted requests to be answered and read, once the server is told to stop."""
     new_tokens: int = 4096
+
+    @property
+    def values(self) -> int:
+        """In a body's JSON. Parsed, each takes up to 30 times its three bytes of text."""
+        return 256 * max(self.rows, Limits.rows)

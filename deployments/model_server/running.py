@@ -1,5 +1,6 @@
 """Listening, serving, and stopping."""
 
+import asyncio
 import logging
 import os
 import resource
@@ -18,6 +19,7 @@ from deployments.model_server.metrics import Metrics
 from sft_core.base.errors import BadInput
 from sft_core.base.redaction import MODEL_KEY_VARIABLE
 from sft_core.loaded.locating import Locator
+from sft_core.loaded.policy import Policy
 from sft_core.loaded.resident import Resident
 
 log = logging.getLogger("sft_core")
@@ -27,8 +29,33 @@ _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 4096
 
 
+class _Server(uvicorn.Server):
+    """With uvicorn's own limit on stopping, it still waits to send an error to a client that does
+    not read. Cutting the connections ends every request, as if its client had left."""
+
+    def __init__(self, config: uvicorn.Config, stop_seconds: float) -> None:
+        super().__init__(config)
+        self._stop_seconds = stop_seconds
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._stop_seconds, self._cut_connections)
+        await super().shutdown(sockets)
+
+    def _cut_connections(self) -> None:
+        for connection in (left := list(self.server_state.connections)):
+            connection.transport.abort()
+        log.warning(
+            "Connections cut after %g s (--max-stop-seconds): %d", self._stop_seconds, len(left)
+        )
+
+
 def serve_model(
-    locator: Locator, host: str, port: int, devices: Sequence[int] | None, limits: Limits
+    locator: Locator,
+    host: str,
+    port: int,
+    devices: Sequence[int] | None,
+    limits: Limits,
+    policy: Policy | None,
 ) -> None:
     key, metrics = os.environ.get(MODEL_KEY_VARIABLE, "").strip() or None, Metrics()
     # uvicorn takes these over. Once it has answered what it accepted, it raises them again.
@@ -42,7 +69,7 @@ def serve_model(
         log.info("Loading %s", resident.served.tag)
         resident.load()
         config = uvicorn.Config(
-            make_app(resident, metrics, key, limits),
+            make_app(resident, metrics, key, limits, policy),
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -54,7 +81,7 @@ def serve_model(
         follows = "" if locator.version() is None else ", and whichever model is promoted next"
         url = f"http://{address}:{listener.getsockname()[1]}"
         log.info("Serving %s%s, at %s (see %s/docs)", resident.served.tag, follows, url, url)
-        uvicorn.Server(config).run([listener])
+        _Server(config, limits.stop_seconds).run([listener])
 
 
 def _bound(host: str, port: int, key: str | None) -> socket.socket:

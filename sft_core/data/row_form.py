@@ -2,20 +2,74 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os.path import commonprefix
 from pathlib import Path
+from typing import NamedTuple, Self
 
+from sft_core.base.errors import Unusable
 from sft_core.data.example import QUESTION_HEADING, SOLUTION_HEADING, Example, exchange
+from sft_core.data.expressions.prompt_template import render_prompt, variables_of
 from sft_core.data.tables import read_rows
 from sft_core.store.models import PromptFrame, RowForm
 
 # With fewer questions than this, what their prompts have in common may be chance.
 _LEAST_QUESTIONS = 5
 _MOST_ROWS = 1000
+_ROLES = ("question", "solution")
+
+_PLACE = re.compile(r"Q7x(\d+)x7Q", re.IGNORECASE)
+# How a prompt introduces its question or its solution: `Problem:`, `<problem>` or a heading.
+_LABEL = re.compile(r"\s|#|[*_]*[^\W\d]+(?: [^\W\d]+){0,5}[*_]*:|[<\[][^\W\d]+[>\]]")
 
 
-def form_of(held_out: Path) -> RowForm:
+class Blank(NamedTuple):
+    """A prompt with its variables left out."""
+
+    texts: tuple[str, ...]
+    """What stands before, between and after them."""
+    names: tuple[str, ...] = _ROLES
+
+    @classmethod
+    def of(cls, template: str, wrap: Callable[[str], str] = str) -> Self:
+        """Of `data.prompt_template`, as `wrap` leaves the prompt."""
+        names = variables_of(template)
+        places = {name: f"Q7x{number}x7Q" for number, name in enumerate(names)}
+        pieces = _PLACE.split(wrap(render_prompt(template, places)))
+        return cls(tuple(pieces[::2]), tuple(names[int(number)] for number in pieces[1::2]))
+
+    def stripped(self) -> Self:
+        return self._replace(texts=tuple(text.strip() for text in self.texts))
+
+    def values_in(self, prompt: str) -> list[str] | None:
+        """What the prompt has in each variable's place. None if it has other words around them."""
+        if not (
+            self.names and prompt.startswith(self.texts[0]) and prompt.endswith(self.texts[-1])
+        ):
+            return None
+        rest, values = prompt[len(self.texts[0]) : len(prompt) - len(self.texts[-1])], []
+        for text in self.texts[1:-1]:
+            if text not in rest:
+                return None
+            value, rest = rest.split(text, 1) if text else ("", rest)
+            values.append(value)
+        return [*values, rest]
+
+    def fits(self, prompt: str) -> bool:
+        """Whether the prompt has these words, around a question and a solution."""
+        values = dict(zip(self.names, self.values_in(prompt) or (), strict=False))
+        return bool(values) and all(values.get(name, name).strip() for name in _ROLES)
+
+    def accounts_for(self, prompts: Sequence[str]) -> bool:
+        """Whether it writes these prompts, and leaves none of their own words to the variables.
+        `{{ question }} {{ solution }}` would otherwise fit any prompt."""
+        found = list(map(self.values_in, prompts))
+        if None in found or not set(_ROLES) <= set(self.names):
+            return False
+        return not any(map(_share_words, zip(*filter(None, found), strict=True), self.names))
+
+
+def form_of(held_out: Path, prompt_template: str | None = None) -> RowForm:
     """In a mix, graded solutions stand for the model's task, or else any rows with a label."""
     bodies: dict[int, list[str]] = defaultdict(list)
     for row in read_rows(held_out):
@@ -26,7 +80,9 @@ def form_of(held_out: Path) -> RowForm:
     first = examples[0]
     verdicts = tuple(first.choices) if first.kind != "statement" else ()
     form = RowForm(kind=first.kind, labelled=first.label is not None, verdicts=verdicts)
-    return form.but(frame=frame_of(examples)) if verdicts else form
+    if not verdicts:
+        return form
+    return form.but(frame=frame_of(examples) or _frame_in(prompt_template, examples))
 
 
 def frame_of(examples: list[Example]) -> PromptFrame | None:
@@ -48,6 +104,8 @@ def frame_of(examples: list[Example]) -> PromptFrame | None:
 
     before = _found(rf"^(.*{QUESTION_HEADING}\s*|.*\n)", commonprefix(openings))
     ending = _found(r"\n.*|\s*\Z", _common_suffix(openings))
+    if QUESTION_HEADING not in before and _LABEL.match(commonprefix(openings)[len(before) :]):
+        return None  # It may be the prompt's, or the start of every question.
     return PromptFrame(
         system=systems.pop(),
         before=before,
@@ -65,8 +123,46 @@ def framed(example: Example, form: RowForm, responses: Sequence[str]) -> Example
         messages=exchange(prompt, responses[example.label or 0], form.frame.system),
         choices=list(form.verdicts),
         fields={},
-        group=prompt.rpartition(SOLUTION_HEADING)[0],
+        group=prompt.rpartition(SOLUTION_HEADING)[0] or prompt,
     )
+
+
+def _frame_in(template: str | None, examples: list[Example]) -> PromptFrame | None:
+    """The template as a frame, if it writes the prompts of these rows."""
+    contexts = {tuple((t["role"], t["content"]) for t in each.messages[:-2]) for each in examples}
+    context = dict(contexts.pop()) if len(contexts) == 1 else None
+    if not template or context is None or set(context) - {"system"}:
+        return None
+    try:
+        blank = Blank.of(template)
+    except Unusable:
+        return None
+    prompts = [example.messages[-2]["content"] for example in examples]
+    if blank.names != _ROLES or not blank.accounts_for(prompts):
+        return None
+    before, between, after = blank.texts
+    frame = PromptFrame(
+        system=context.get("system", ""), before=before, between=between, after=after
+    )
+    # A template that branches or filters is more than the words around its variables.
+    probe = {"question": " Is <a> so? ", "solution": "\nIt Is."}
+    return frame if render_prompt(template, probe) == frame.around(**probe) else None
+
+
+def _share_words(values: Sequence[str], name: str) -> bool:
+    """Whether a variable's values all have a label in front, or a line of words in common. The
+    few rows of one question may well share a line that has its answer, so one with a digit is no
+    sign. A solution does not end by asking something."""
+    if _LABEL.match(commonprefix(values)) or _common_suffix(list(values))[-1:].isspace():
+        return True
+    if name == "solution" and all(value.endswith(("?", ":")) for value in values):
+        return True
+    lines = set.intersection(*(set(value.splitlines()) for value in values))
+    return len(set(values)) > 1 and any(_is_words(line) for line in lines)
+
+
+def _is_words(line: str) -> bool:
+    return not re.search(r"\d|\\", line) and bool(re.search(r"[^\W\d]{2}(?:[:?>]|\W+\w)", line))
 
 
 def _common_suffix(texts: list[str]) -> str:

@@ -1,66 +1,83 @@
 """The model's own process: from queries to predictions, by the code that validation uses."""
 
-import logging
+import math
 from collections.abc import Iterator, Sequence
-from functools import cache
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import numpy as np
 
-from sft_core.base.errors import Failure, Unusable
-from sft_core.config.settings import Recipe
-from sft_core.data.example import SOLUTION_HEADING, Example, exchange
-from sft_core.data.expressions.prompt_template import render_prompt
-from sft_core.data.row_form import framed
+from sft_core.base.errors import BadInput, Failure, Unusable
+from sft_core.data.example import Example
 from sft_core.evaluation.metrics.calibration import probabilities
 from sft_core.inference.engine import Engine
 from sft_core.inference.generation import Prompt, Sampling
-from sft_core.inference.judge import Case
-from sft_core.loaded.queries import Answers, Prediction, Query, isolating, rejected
-from sft_core.model.spec import DeviceMap, ModelSpec
-from sft_core.store.models import RowForm
+from sft_core.inference.judge import Case, Judge
+from sft_core.loaded.prompts import TrainedPrompt
+from sft_core.loaded.queries import Answers, Load, Prediction, Query, isolating, rejected
+from sft_core.memory.budget import GPU
+from sft_core.model.spec import DeviceMap
 from sft_core.store.samples import Sample
-from sft_core.text.encoding import Encoded, Encoder, TokenizeSettings
+from sft_core.text.encoding import Encoded, Encoder, OverLong, TokenizeSettings
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Rendered, Renderer, TemplateSettings, verdicts_of
 
-_warn_once = cache(logging.getLogger(__name__).warning)
-
-_NO_FRAME = (
-    "This model was trained on ready-made prompts, whose form is not known. A question and a "
-    "solution are put into data.prompt_template, so make that match them."
-)
-_NO_SOLUTION = (
-    f"A row's prompt has no `{SOLUTION_HEADING}`, unlike those that this model was trained on. "
-    "Give the row a `question` and a `solution` instead."
-)
+# Text is counted in pieces of this many characters, until it is surely too long.
+_PIECE = 1 << 14
+_SHORT_ROW = 1024
 
 
 class Answerer:
     def __init__(self) -> None:
         self._engine = Engine()
 
-    def use(
-        self, spec: ModelSpec, device_map: DeviceMap | None, recipe: Recipe, form: RowForm
-    ) -> None:
-        profile, self._data, self._form = Profile.read(spec.tokenizer), recipe.data, form
+    def use(self, load: Load, device_map: DeviceMap | None) -> None:
+        spec, recipe, self._form = load.spec, load.recipe, load.form
+        profile, self._data = Profile.read(spec.tokenizer), recipe.data
         self._renderer = Renderer(TemplateSettings.of(recipe), profile, recipe.model.template_name)
         self._encoder = Encoder(TokenizeSettings.of(recipe.data), spec.tokenizer)
+        self._prompt = TrainedPrompt(
+            load.form, recipe.data, self._renderer, self._encoder.tokenizer, load.held_out
+        )
         self._engine.use(spec, device_map)
-        self._judge = self._engine.judge if form.labelled else None
+        self._judge = self._engine.judge if load.form.labelled else None
+        if self._judge and load.reserves_memory:
+            self._reserve_memory(self._judge, load.max_length)
 
     def answer(self, batch: Sequence[Query]) -> Answers:
         return isolating(self._answer, batch, Failure)
 
+    def _reserve_memory(self, judge: Judge, max_length: int | None) -> None:
+        """Run the longest row, and a full batch. Torch keeps the GPU memory that they took, so an
+        RL trainer that grows later cannot take it."""
+        longest = min(max_length or GPU.enough_tokens, self._encoder.limit or math.inf)
+        short = min(longest, _SHORT_ROW)
+        text = self._encoder.tokenizer.encode(self._data.prompt_template).ids
+
+        def case(first: int, length: int) -> Case:
+            ids = np.resize(np.array(text, np.int32), int(length) - 1)
+            ids[0] = first  # So that no two share a prefix.
+            return Case(ids, [[0], [1]])
+
+        try:
+            judge.log_likelihoods([case(0, longest)])
+            judge.log_likelihoods([case(n, short) for n in range(GPU.enough_tokens // _SHORT_ROW)])
+        except Failure as failure:
+            raise Failure(
+                f"The model cannot score a row of {longest:,} tokens here. Free memory on its "
+                f"device, or load it with a lower data.max_length. {failure}"
+            ) from None
+
     def _answer(self, batch: Sequence[Query]) -> Answers:
         examples = [query.example for query in batch]
         found, rows = {}, {}
-        for index, result in self._encoded(examples):
+        for index, result in self._encoded(batch, examples):
             if isinstance(result, Unusable):
                 found[index] = rejected(result)
             elif (length := len(result.sequences[-1].ids)) > (batch[index].max_length or length):
                 limit = f"data.max_length is {batch[index].max_length:,}"
-                found[index] = rejected(f"the row is too long: {length:,} tokens, and {limit}")
+                found[index] = rejected(
+                    OverLong(f"the row is too long: {length:,} tokens, and {limit}")
+                )
             else:
                 rows[index] = result
         prompts = {at: row.sequences[-1].ids[: row.prompt_length] for at, row in rows.items()}
@@ -85,30 +102,30 @@ class Answerer:
     def _verdicts(self) -> Sequence[str]:
         return self._form.verdicts or verdicts_of(self._data.responses)
 
-    def _encoded(self, examples: list[Example]) -> Iterator[tuple[int, Encoded | Unusable]]:
+    def _encoded(
+        self, batch: Sequence[Query], examples: list[Example]
+    ) -> Iterator[tuple[int, Encoded | Unusable]]:
         rendered: dict[int, Rendered] = {}
         for index, example in enumerate(examples):
             try:
-                if self._form.labelled and example.label is None:
-                    raise Unusable("the row has no choices for the model to pick from")
-                rendered[index] = self._renderer.render(self._as_trained(example))
-            except Unusable as reason:
-                yield index, reason
+                row = self._renderer.render(self._prompt.around(example))
+                self._check_size(row.passages[-1].text, batch[index].max_length)
+                rendered[index] = row
+            except (Unusable, BadInput) as reason:
+                yield index, reason if isinstance(reason, Unusable) else Unusable(str(reason))
         labels = [examples[index].label or 0 for index in rendered]
         yield from zip(rendered, self._encoder.encode(list(rendered.values()), labels), strict=True)
 
-    def _as_trained(self, example: Example) -> Example:
-        """A question and its solution, for a verifier that was trained on ready-made prompts."""
-        fields, frame, verdicts = example.fields, self._form.frame, list(self._form.verdicts)
-        if frame and example.messages and SOLUTION_HEADING not in example.messages[-2]["content"]:
-            _warn_once(_NO_SOLUTION)
-        if example.kind != "graded" or not verdicts:
-            return example
-        if frame:
-            return framed(example.but(label=0), self._form, verdicts)
-        _warn_once(_NO_FRAME)
-        messages = exchange(render_prompt(self._data.prompt_template, fields), verdicts[0])
-        return example.but(kind="pair", messages=messages, choices=verdicts, label=0)
+    def _check_size(self, text: str, max_length: int | None) -> None:
+        """Refuse a text of over twice the limit, without tokenizing the rest of it."""
+        limit = min(filter(None, (max_length, self._encoder.limit)), default=math.inf)
+        if len(text) <= max(_PIECE, 2 * limit):
+            return
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        counts = accumulate(len(self._encoder.tokenizer.encode(piece)) for piece in pieces)
+        if any(count > 2 * limit for count in counts):
+            size = f"{len(text):,} characters, and the limit is {limit:,} tokens"
+            raise OverLong(f"the row is too long: {size}")
 
     def _responses(
         self, batch: Sequence[Query], prompts: dict[int, list[int]]

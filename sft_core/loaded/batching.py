@@ -39,9 +39,12 @@ class Order(Future[list[Prediction]]):
     def answered(self) -> int:
         return len(self._found)
 
-    def fill(self, index: int, prediction: Prediction) -> None:
-        self._found[index] = prediction
-        self._finish_if_whole()
+    def fill(self, index: int, prediction: Prediction | Failure) -> None:
+        if isinstance(prediction, Failure):
+            self.fail(prediction)
+        else:
+            self._found[index] = prediction
+            self._finish_if_whole()
 
     def fail(self, error: Exception) -> None:
         with suppress(InvalidStateError):

@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from sft_core.data.reasoning import split
 from sft_core.evaluation.ballots import answer_of
 from sft_core.grading.grader import Grader
+from sft_core.loaded.policy_text import says_something
 from sft_core.loaded.queries import Asked, Prediction, Query
 
 
@@ -25,10 +27,18 @@ def best_of_each(
             candidates, outcome = among, Prediction()
             if vote and "rejected" not in predictions[among[0]]:
                 candidates, outcome = _elected(among, predictions, asked, grader)
-            best = max(candidates, key=lambda index: predictions[index].get("log_odds") or 0)
+            best = max(candidates, key=lambda index: _rank(predictions[index], asked[index]))
             context = {"of": len(among), "input": _as_json(records[best])}
             chosen.append(predictions[best] | outcome | context)
     return chosen
+
+
+def _rank(prediction: Prediction, row: Asked) -> tuple[bool, float]:
+    """A verifier may give a high score to a text with no solution in it, which must not win."""
+    solution = row.example.fields.get("solution") if isinstance(row, Query) else None
+    parts = split(solution or "")
+    is_whole = solution is None or parts.state == "unknown" or says_something(parts.answer)
+    return is_whole, prediction.get("log_odds") or 0
 
 
 def _elected(

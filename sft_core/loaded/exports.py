@@ -8,7 +8,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from sft_core.base.digests import digest_of, file_digest
+from sft_core.base.digests import digest_of
 from sft_core.base.errors import BadInput
 from sft_core.base.locations import is_hub_id, made_absolute
 from sft_core.config.layers import merge
@@ -16,11 +16,13 @@ from sft_core.config.recipe import Request, with_options
 from sft_core.config.settings import Recipe
 from sft_core.model.files import context_length, fetch_files, is_gone, pin_files, weights_work
 from sft_core.model.folder import ADAPTER_CONFIG
+from sft_core.release.export import CARD
 from sft_core.store import Home, Part
-from sft_core.store.marker import MARKER, Marker
-from sft_core.store.models import WEIGHT_FILES, Model, ModelPin, RowForm
+from sft_core.store.marker import MARKER, Marker, weights_digest
+from sft_core.store.models import Model, ModelPin, RowForm
 from sft_core.store.stored_recipe import StoredRecipe
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE, Profile
+from sft_core.text.rendering import verdicts_of
 
 log = logging.getLogger(__name__)
 
@@ -63,13 +65,19 @@ def fetch(
         weights = weights_work(pin).do(scratch).part("weights")
         _check_identity(marker, folder, weights, pin)
         own = own.but(lora=own.lora.but(rank=own.lora.rank or 1))
-    else:  # A merged model is saved unquantized.
+    else:
+        if marker.weights and marker.weights != weights_digest(folder.iterdir()):
+            raise BadInput(
+                f"The weights in {location} are not those of {marker.model[:8]}, which its "
+                f"{MARKER} names. A file is damaged, or is another model's. Copy the export again."
+            )
+        # A merged model is saved unquantized.
         own = own.but(lora=own.lora.but(rank=0), model=own.model.but(quantize=None))
     model = Model(
         id=marker.model,
         recipe=StoredRecipe.of(own),
         base=pin,
-        form=marker.form or _likely_form(own),
+        form=marker.form or _likely_form(own, folder),
         tokenizer=_tokenizer(folder, weights.path, own, scratch.root / "tokenizer"),
         weights=weights,
         trained=trained,
@@ -92,17 +100,19 @@ def _base_of(adapter: Path, now: Recipe, is_named: bool) -> ModelPin:
 
 
 def _check_identity(marker: Marker, adapter: Path, weights: Part, base: ModelPin) -> None:
-    files = {file.name: file_digest(file) for file in adapter.glob(WEIGHT_FILES)}
-    if digest_of([digest_of(files), weights.digest]) != marker.model:
+    if digest_of([weights_digest(adapter.iterdir()), weights.digest]) != marker.model:
         raise BadInput(
             f"This adapter on {base.name} is not the model that was validated, {marker.model[:8]}. "
             "Either that is another base model than it was trained on, or a file is damaged."
         )
 
 
-def _likely_form(recipe: Recipe) -> RowForm:
-    """An earlier export does not say what rows it was trained on."""
+def _likely_form(recipe: Recipe, export: Path) -> RowForm:
+    """An earlier export does not say what rows it was trained on, but its card's example shows
+    whether they came with their own prompts."""
     if recipe.data.verdict:
+        if (card := export / CARD).exists() and b"prompt = row['prompt']" in card.read_bytes():
+            return RowForm(kind="pair", verdicts=tuple(verdicts_of(recipe.data.responses)))
         return RowForm()
     is_classifier = recipe.data.train_on == "choice"
     return RowForm(kind="statement" if is_classifier else "pair", labelled=is_classifier)

@@ -1,8 +1,11 @@
 """Finding the model that a user names, and keeping `sft gc` away from it while it is in use."""
 
+import glob
 import logging
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +14,12 @@ from sft_core.base.errors import BadInput, Failure, listing
 from sft_core.base.locations import is_hub_id, made_absolute
 from sft_core.config.recipe import Request, Resolved, built_in_names, resolve, start_folder
 from sft_core.config.settings import ModelSettings, Recipe
-from sft_core.evaluation.validation import VALIDATION, Validation
+from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
 from sft_core.host.child import call_in_child
 from sft_core.host.processes import scratch_folder
 from sft_core.model.champions import load_champion, with_base
 from sft_core.pipeline.resolving import resolve_in
+from sft_core.release.export_check import REFERENCE_LOSSES
 from sft_core.store import Do, Home, Output, Work
 from sft_core.store.champions import (
     Champion,
@@ -86,42 +90,69 @@ class Locator:
                 yield self._exported(self._request, self._tag, held)
                 return
             assert self._resolved
+            if self._is_read_only:
+                scratch = Home(held.enter_context(scratch_folder()))
+                yield self._stored(self._resolved, held, scratch)
+                return
             with self._home.lock(GC_LOCK, shared=True):
-                located = self._stored(self._resolved, held)
+                located = self._stored(self._resolved, held, self._home)
                 for part in (located.model.tokenizer, *located.model.parts.values()):
                     self._keep(part.path, held)
             yield located
 
-    def _stored(self, resolved: Resolved, held: ExitStack) -> Located:
-        home, track = self._home, resolved.track
+    def held_out(self, model: Model) -> list[list[int]]:
+        """The ids of the few held-out rows that SFT_HOME keeps with this model, if it has it."""
+        files = self._home.champions("").glob(f"*/{glob.escape(model.id)}/{REFERENCE_LOSSES}")
+        losses = next(map(ReferenceLosses.at, files), None)
+        if not losses and self._run:
+            run = self._home.runs / find_run(self._home, self._run).id
+            losses = (validation := Validation.at(run / VALIDATION)) and validation.witnesses
+        return [row.ids[-1] for row in losses.rows] if losses else []
+
+    @cached_property
+    def _is_read_only(self) -> bool:
+        """Then nothing is locked in it, and what has to be built goes to a scratch folder."""
+        folders = [each for each in (self._home.root, self._home.root / "locks") if each.exists()]
+        if not all(os.access(folder, os.W_OK) for folder in folders):
+            return True
+        try:
+            with self._home.lock_if_free(GC_LOCK, shared=True) if folders else nullcontext():
+                return False
+        except Failure:
+            return True
+
+    def _stored(self, resolved: Resolved, held: ExitStack, writable: Home) -> Located:
+        home, track, do = self._home, resolved.track, partial(self._do, writable)
         if self._run:
-            model = chosen_model(home, resolved, self._run, self._do)
-            return Located(f"run-{find_run(home, self._run).id[:8]}", model, resolved.recipe, home)
+            model = chosen_model(home, resolved, self._run, do)
+            return Located(
+                f"run-{find_run(home, self._run).id[:8]}", model, resolved.recipe, writable
+            )
         if self._tag and (folder := _withdrawn(home, track, self._tag)):
             log.warning("%s was withdrawn by a rollback", self._tag)
             found = self._exported(self._request.but(recipe=str(folder)), None, held)
-            return found._replace(tag=self._tag, home=home)
+            return found._replace(tag=self._tag, home=writable)
         champion = (
             tagged_champion(home, track, self._tag) if self._tag else current_champion(home, track)
         )
-        model = load_champion(home, track, champion, self._do, resolved.recipe.model)
-        return Located(champion.tag, model, resolved.recipe, home)
+        model = load_champion(home, track, champion, do, resolved.recipe.model)
+        return Located(champion.tag, model, resolved.recipe, writable)
 
     def _exported(self, request: Request, revision: str | None, held: ExitStack) -> Located:
         scratch = Home(held.enter_context(scratch_folder()))
         arguments = request, self._start, revision, self._resolved and self._resolved.recipe
         model, now = call_in_child("sft_core.loaded.exports:fetch", *arguments, scratch)
         self._keep(model.folder.resolve(), held)
-        home = self._home if self._home.root.is_dir() else scratch
+        home = self._home if self._home.root.is_dir() and not self._is_read_only else scratch
         return Located(revision or model.id[:8], model, now, home)
 
     def _keep(self, part: Path, held: ExitStack) -> None:
-        if part.is_relative_to(self._home.root):
+        if part.is_relative_to(self._home.root) and not self._is_read_only:
             held.enter_context(self._home.using(part.parent))
 
-    def _do(self, work: Work) -> Output:
+    def _do(self, writable: Home, work: Work) -> Output:
         """Fetching a base model configures the Hub's client, which is not ours to do here."""
-        return work.find(self._home) or call_in_child("sft_core.store:Work.do", work, self._home)
+        return work.find(self._home) or call_in_child("sft_core.store:Work.do", work, writable)
 
 
 def chosen_model(home: Home, resolved: Resolved, run: str | None, do: Do) -> Model:

@@ -1,7 +1,7 @@
 """`LoadedModel`: what `sft.load` returns."""
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping
 from concurrent.futures import wait
 from contextlib import ExitStack
 from os import PathLike
@@ -13,6 +13,7 @@ import pandas as pd
 from sft_core.base.errors import BadInput
 from sft_core.host.processes import unless_forked
 from sft_core.loaded.choosing import best_of_each
+from sft_core.loaded.policy import Policy, trainer_in
 from sft_core.loaded.queries import Asked, Prediction, numbered, with_max_new_tokens
 from sft_core.loaded.resident import Resident, Served
 from sft_core.operations.meter import Meter
@@ -24,8 +25,9 @@ class LoadedModel:
     """A model in a process of its own, which ends with `close`, the `with` block, or your program.
     Any number of threads may call it, and their rows then share batches."""
 
-    def __init__(self, resident: Resident) -> None:
-        self._resident = resident
+    def __init__(self, resident: Resident, policy: Policy | None = None) -> None:
+        self._resident, self._policy = resident, policy
+        self._of_trainers: MutableMapping[Any, Policy] = weakref.WeakKeyDictionary()
         with ExitStack() as held:
             held.enter_context(unless_forked(resident.close))
             resident.load()
@@ -49,13 +51,13 @@ class LoadedModel:
         asked, records = read_rows(served, rows, picks=best or vote)
         return predictions_for(self._resident, asked, records, best, vote, max_new_tokens)
 
-    def reward(
-        self, prompts: Sequence[Any], completions: Sequence[Any], **rest: Any
-    ) -> list[float]:
+    def reward(self, prompts: Any = None, /, completions: Any = None, **rest: Any) -> list[float]:
         """The `score` of each completion, as a solution to its prompt, or 0 if it has none. Both
-        are texts or lists of messages, so TRL's `GRPOTrainer` takes this as it is."""
+        are texts or lists of messages, so TRL's `GRPOTrainer` takes this as it is. `prompts` may
+        be given by name too. If it is given twice, the first are the questions."""
         rewarder = self._resident.served.rewarder
-        asked = list(rewarder.of_completions(prompts, completions, rest))
+        questions = rest.get("prompts") if prompts is None else prompts
+        asked = list(rewarder.of_completions(questions, completions, rest, self._policy_in(rest)))
         predictions = _awaited(self._resident, asked)
         if predictions and callable(log_metric := rest.get("log_metric")):
             unscored = sum("rejected" in each for each in predictions)
@@ -73,6 +75,14 @@ class LoadedModel:
 
     def __repr__(self) -> str:
         return f"<sft model {self.tag}>"
+
+    def _policy_in(self, arguments: Mapping[str, Any]) -> Policy | None:
+        if (trainer := trainer_in(arguments)) is None:
+            return self._policy
+        if trainer not in self._of_trainers:
+            options = getattr(trainer, "chat_template_kwargs", None)
+            self._of_trainers[trainer] = Policy.of(trainer.processing_class, options)
+        return self._of_trainers[trainer]
 
 
 def read_rows(served: Served, rows: Rows, picks: bool) -> tuple[list[Asked], list[Any]]:

@@ -8,12 +8,14 @@ from typing import Any
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.config.settings import Recipe
 from sft_core.data import formats
+from sft_core.data.formats.cells import plain_name
 from sft_core.data.nesting import DottedColumns
 from sft_core.data.readers.records import within_limits
 from sft_core.data.reading import FileRows, Unanswered, body_of, group_of
-from sft_core.data.row_reader import RowReader
+from sft_core.data.row_reader import VERDICT, RowReader
 from sft_core.data.source import Source
 from sft_core.data.tables import Row
+from sft_core.loaded.prompts import GIVE_BOTH
 from sft_core.loaded.queries import Asked, Query, rejected
 from sft_core.store.models import Model, RowForm
 
@@ -59,6 +61,8 @@ class QueryReader:
         self._dotted = DottedColumns(self.source.columns.values())
         self._reader_for = lru_cache(maxsize=64)(self._new_reader)
         self._shapes = _shapes_for(form)
+        named = plain_name(self.source.columns.get("solution", "solution"))
+        self._solution_columns = {named, "solution", "completion", "response", "output"}
 
     def of_file(self, file: Path) -> tuple[list[Asked], list[Any]]:
         """Each row's query, and its record. Raises `BadInput` if the file has no usable format."""
@@ -71,7 +75,9 @@ class QueryReader:
             rows.on_record = records.__setitem__
             try:
                 asked: list[Asked] = [
-                    Query(row.body, row.group) if isinstance(row, Row) else rejected(row.reason)
+                    self._checked(Query(row.body, row.group), records[row.row])
+                    if isinstance(row, Row)
+                    else rejected(row.reason)
                     for row in rows
                 ]
             except BadInput as error:
@@ -88,7 +94,7 @@ class QueryReader:
             except (Unusable, BadInput) as reason:
                 yield rejected(reason)
 
-    def _query(self, record: Any) -> Query:
+    def _query(self, record: Any) -> Asked:
         if isinstance(record, Mapping):
             record = {str(key): value for key, value in record.items()}
         if isinstance(cells := within_limits(record), Unusable):
@@ -96,7 +102,21 @@ class QueryReader:
         cells = self._dotted.added_to(cells)
         reader, shape = self._reader_for(tuple(cells))
         example = reader.read(reader.kept(cells), shape.answer)
-        return Query(body_of(example), group_of(example.group))
+        return self._checked(Query(body_of(example), group_of(example.group)), cells)
+
+    def _checked(self, query: Query, record: Mapping[str, Any]) -> Asked:
+        """A row with a `prompt` is read as a finished one, which its solution must be part of."""
+        if not self._form.is_verifier or (example := query.example).kind in ("graded", "statement"):
+            return query
+        prompt = "".join(example.messages[-2]["content"].split())
+        for name, cell in record.items():
+            if plain_name(name) not in self._solution_columns:
+                continue
+            text = _last_words(cell)
+            is_verdict = plain_name(name) != "solution" and VERDICT.match(text)
+            if not is_verdict and "".join(text.split()) not in prompt:
+                return rejected(f"the solution in `{name}` is not in the row's prompt. {GIVE_BOTH}")
+        return query
 
     def _new_reader(self, keys: tuple[str, ...]) -> tuple[RowReader, Unanswered]:
         """A row may have the columns that `data.columns` names, or those of the roles."""
@@ -110,6 +130,14 @@ class QueryReader:
         lacking = shape._replace(roles=(*_ROLES[kind], *shape.roles))
         columns = list(dict.fromkeys([*keys, *lacking.columns(self.source)]))
         return RowReader(self.source, "the row", columns), shape
+
+
+def _last_words(cell: Any) -> str:
+    """A cell's text, its last step, or what the assistant says at the end of its turns."""
+    last = cell[-1] if isinstance(cell, list) and cell else cell
+    if isinstance(last, dict) and last.get("role") == "assistant":
+        last = last.get("content")
+    return last if isinstance(last, str) else ""
 
 
 def _shapes_for(form: RowForm) -> list[Unanswered]:

@@ -5,32 +5,22 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 from sft_core.base.errors import Failure
-from sft_core.config.settings import Recipe
 from sft_core.host.child import Child, ChildDied
 from sft_core.host.devices import Node
 from sft_core.host.hardware import threads_for, visible_gpus_env
 from sft_core.host.processes import scratch_folder
 from sft_core.host.workers import LOADING_MINUTES
 from sft_core.inference.placement import SPREAD_OUT, place
-from sft_core.loaded.queries import Answers, Query, isolating
+from sft_core.loaded.fingerprint import Fingerprint
+from sft_core.loaded.queries import Answers, Load, Query, isolating
 from sft_core.model.spec import DeviceMap, ModelSpec
 from sft_core.store import Home
-from sft_core.store.models import RowForm
 
 log = logging.getLogger(__name__)
 
 _ANSWERER = "sft_core.loaded.answering:ANSWERER"
-
-
-class Load(NamedTuple):
-    """A model's weights, and how it reads a row."""
-
-    spec: ModelSpec
-    recipe: Recipe
-    form: RowForm
 
 
 class Replica:
@@ -39,22 +29,27 @@ class Replica:
         self._child: Child | None = None
         self._is_closed, self._lock = False, threading.Lock()
 
-    def start_loading(self, load: Load) -> None:
-        self._load = load
+    def start_loading(self, load: Load, files: Fingerprint) -> None:
+        self._load, self._files = load, files
         with self._lock:
             if self._is_closed:
                 raise Failure("The model has been closed.")
             self._child = child = self._child or Child(self._environment)
-        child.send(f"{_ANSWERER}.use", load.spec, self._device_map, load.recipe, load.form)
+        child.send(f"{_ANSWERER}.use", load, self._device_map)
 
     def finish_loading(self) -> None:
         assert self._child
         minutes = self._load.spec.runtime.stall_minutes
-        self._child.result(minutes and max(minutes, LOADING_MINUTES))
+        try:
+            self._child.result(minutes and max(minutes, LOADING_MINUTES))
+        finally:  # A changed file is the better reason for a failure too.
+            self._files.check(is_running=False)
 
     def answer(self, batch: Sequence[Query]) -> Answers:
-        """A row is rejected if the process dies on it alone, twice."""
-        return isolating(self._answer_or_retry, batch, ChildDied)
+        """A row fails if the process dies on it alone, twice."""
+        answers = isolating(self._answer_or_retry, batch, ChildDied)
+        self._files.check(is_running=True)
+        return answers
 
     def close(self) -> None:
         self._is_closed = True
@@ -81,7 +76,7 @@ class Replica:
 
     def _restart(self) -> Child:
         try:
-            self.start_loading(self._load)
+            self.start_loading(self._load, self._files)
             self.finish_loading()
         except Failure as failure:  # No row is to blame for this, so it must not be a `ChildDied`.
             self._stop()
@@ -105,14 +100,14 @@ class Replicas(ExitStack):
         self._load_key: object = None
         self.members: list[Replica] = []
 
-    def use(self, load: Load) -> None:
+    def use(self, load: Load, files: Fingerprint) -> None:
         """Another adapter takes the place of the last. Other weights get new processes, since only
         the end of a process surely frees a GPU's memory. After a failure, nothing is loaded."""
         try:
             if not self.members or load.spec.load_key != self._load_key:
                 self._make_members(load.spec)
             for replica in self.members:
-                replica.start_loading(load)
+                replica.start_loading(load, files)
             for replica in self.members:
                 replica.finish_loading()
         except BaseException:

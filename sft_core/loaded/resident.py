@@ -17,10 +17,11 @@ from sft_core.config.settings.types import Devices
 from sft_core.host.devices import reserved
 from sft_core.host.hardware import gpus
 from sft_core.loaded.batching import Batcher, Order, Pace
+from sft_core.loaded.fingerprint import Fingerprint
 from sft_core.loaded.locating import Located, Locator
-from sft_core.loaded.queries import Answers, Asked, Query
+from sft_core.loaded.queries import Answers, Asked, Load, Query
 from sft_core.loaded.reading import QueryReader, answering_recipe
-from sft_core.loaded.replicas import Load, Replica, Replicas
+from sft_core.loaded.replicas import Replica, Replicas
 from sft_core.loaded.rewards import Rewarder
 from sft_core.model.spec import ModelSpec
 
@@ -42,6 +43,7 @@ class Served:
 
     located: Located
     load: Load
+    files: Fingerprint
     reader: QueryReader
 
     @property
@@ -81,7 +83,9 @@ class Resident(ExitStack):
         runtime = self.served.load.spec.runtime
         [node] = runtime.nodes
         if self._use == "command" or (self._use == "server" and runtime.cuda):
-            [node] = self.enter_context(reserved(runtime.home, [node]))
+            [node] = self.enter_context(
+                reserved(runtime.home, [node], for_server=self._use == "server")
+            )
         if self._use == "server" and runtime.cuda:
             log.info("Until this server stops, no run can use the GPUs %s", list(node.slots))
         most = 1 if self._use == "library" and self._devices is None else None
@@ -141,8 +145,14 @@ class Resident(ExitStack):
     def _served(self, located: Located) -> Served:
         model, recipe = located.model, answering_recipe(located.model, located.now)
         recipe = recipe.but(train=self._with_devices(recipe.train))
-        load = Load(ModelSpec.of(located.home, recipe, model), recipe, model.form)
-        return Served(located, load, QueryReader(recipe, model.form))
+        spec = ModelSpec.of(located.home, recipe, model)
+        # A command has its devices to itself, and a CPU's memory cannot be held.
+        reserves = spec.runtime.cuda and self._use != "command"
+        has_unknown_prompt = model.form.verdicts and not model.form.frame
+        held_out = self._locator.held_out(model) if has_unknown_prompt else []
+        load = Load(spec, recipe, model.form, held_out, located.now.data.max_length, reserves)
+        files = Fingerprint(located.tag, spec)
+        return Served(located, load, files, QueryReader(recipe, model.form))
 
     def _with_devices(self, train: TrainSettings) -> TrainSettings:
         devices, rank = self._devices, os.environ.get("LOCAL_RANK")
@@ -153,7 +163,7 @@ class Resident(ExitStack):
         return train.but(processes=None) if self._use == "library" else train
 
     def _start(self, served: Served) -> Batcher:
-        self._replicas.use(served.load)
+        self._replicas.use(served.load, served.files)
         pace = _ON_A_GPU if served.load.spec.runtime.cuda else _ON_A_CPU
         if self._use == "server":
             pace = pace._replace(quiet_seconds=_QUIET_SECONDS, longest_seconds=_LONGEST_SECONDS)

@@ -1,26 +1,42 @@
-"""Rewards for an RL job: a verifier's `score`, or 0 for a completion that it cannot judge."""
+"""Rewards for an RL job. Each is the verifier's `score`, or 0 for a completion that has no solution
+or breaks a stated limit. Whatever else keeps a completion from being judged is an error."""
 
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.example import Example
 from sft_core.data.formats.cells import plain_name
+from sft_core.data.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE
 from sft_core.data.reading import body_of, group_of
 from sft_core.data.row_reader import RowReader
 from sft_core.data.source import Source
 from sft_core.loaded.locating import Located
-from sft_core.loaded.policy_text import completion_in, question_of, solution_of
-from sft_core.loaded.queries import Asked, Prediction, Query, rejected
+from sft_core.loaded.policy import Policy
+from sft_core.loaded.policy_text import (
+    KEEP_SPECIAL_TOKENS,
+    NAME_THE_POLICY,
+    completion_in,
+    question_of,
+    solution_of,
+)
+from sft_core.loaded.queries import Asked, Forfeit, NoSolution, Prediction, Query, rejected
 from sft_core.text.control_tokens import ControlTokens
+from sft_core.text.encoding import OverLong
 from sft_core.text.profile import Profile
 
 log = logging.getLogger(__name__)
 
 _ROLES = ("question", "solution", "label")
 _MOST_WARNINGS = 20
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_UNKNOWN_POLICY = (
+    "These prompts do not show the policy's chat template. If that opens a block of reasoning, a "
+    f"completion that never closes it will pass for an answer. Name the policy: {NAME_THE_POLICY}."
+)
 
 
 class Rewarder:
@@ -38,60 +54,122 @@ class Rewarder:
         self._control = ControlTokens(profile, profile.named_tokens["eos_token"])
         self._max_length = located.now.data.max_length
         self._warned: set[str] = set()
+        self._warn_once = cache(log.warning)
 
     def of_completions(
-        self, prompts: Sequence[Any], completions: Sequence[Any], columns: Mapping[str, Any]
+        self,
+        questions: Sequence[Any],
+        completions: Sequence[Any],
+        columns: Mapping[str, Any],
+        policy: Policy | None,
     ) -> Iterator[Asked]:
-        """As TRL gives them. `columns` has a list for each other variable of the template."""
-        if isinstance(prompts, str) or isinstance(completions, str):
+        """As TRL gives them. `columns` has a list for each other variable of the template, and
+        perhaps TRL's `completion_ids`, and the `prompts` if those are not the questions."""
+        if not all(_is_list(each) for each in (questions, completions)):
             raise BadInput("prompts and completions should be lists, with an item for each sample.")
-        if len(prompts) != len(completions):
-            raise BadInput(f"There are {len(prompts)} prompts, but {len(completions)} completions.")
-        by_name = {plain_name(name): values for name, values in columns.items()}
+        if (count := len(questions)) != len(completions):
+            raise BadInput(f"There are {count} prompts, but {len(completions)} completions.")
+        by_name = {
+            plain_name(name): list(values)
+            for name, values in columns.items()
+            if _is_list(values) and len(values) == count
+        }
         for name in self._extras:
-            if len(by_name.get(plain_name(name), ())) != len(prompts):
+            if plain_name(name) not in by_name:
                 raise BadInput(f"data.prompt_template uses `{name}`. Give it for each completion.")
-        for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
-            extras = {name: by_name[plain_name(name)][index] for name in self._extras}
-            yield self._query(prompt, completion, extras)
+        prompts = by_name.get("prompts", list(questions))
+        ids = by_name.get("completion_ids", [()] * count)
+        if not policy and not all(isinstance(each, str) for each in prompts):
+            self._warn_once(_UNKNOWN_POLICY)
+        for at, (question, completion) in enumerate(zip(questions, completions, strict=True)):
+            extras = {name: by_name[plain_name(name)][at] for name in self._extras}
+            yield self._query(at, question, prompts[at], completion, extras, policy, ids[at])
 
     def of_queries(
-        self, queries: Sequence[str], prompts: Sequence[str], labels: Sequence[Any]
+        self,
+        queries: Sequence[str],
+        prompts: Sequence[str],
+        labels: Sequence[Any],
+        policy: Policy | None,
+        plain_text: bool,
     ) -> Iterator[Asked]:
-        """As OpenRLHF gives them. A label fills the template's third variable, if it has one."""
+        """As OpenRLHF gives them or, with `plain_text`, without the chat template and special
+        tokens. A label fills the prompt template's third variable, if it has one."""
         if len(self._extras) > 1 or (self._extras and len(labels) != len(queries)):
             raise BadInput(
                 f"data.prompt_template also uses {', '.join(self._extras)}. A request can give one "
                 "such variable, in `labels`."
             )
-        for index, (query, prompt) in enumerate(zip(queries, prompts, strict=True)):
+        if plain_text and not policy:
+            self._warn_once(_UNKNOWN_POLICY)
+        elif plain_text and policy and policy.markup.vanishes:
+            raise _refusal(0, KEEP_SPECIAL_TOKENS)
+        for at, (query, prompt) in enumerate(zip(queries, prompts, strict=True)):
+            if len(query) > MAX_ROW_CHARACTERS:
+                yield rejected(OverLong(TOO_LARGE))
+                continue
             try:
                 completion = completion_in(query, prompt)
             except Unusable as reason:
-                yield rejected(reason)
-            else:
-                extras = dict.fromkeys(self._extras, labels[index]) if self._extras else {}
-                yield self._query(prompt, completion, extras)
+                raise _refusal(at, reason) from None
+            extras = dict.fromkeys(self._extras, labels[at]) if self._extras else {}
+            given = [{"role": "user", "content": prompt}] if plain_text and policy else prompt
+            yield self._query(at, prompt, given, completion, extras, policy)
 
     def rewards(self, predictions: Sequence[Prediction]) -> list[float]:
         """Never None, with which TRL would not count a bad completion against the policy."""
-        for reason in filter(None, (each.get("rejected") for each in predictions)):
+        reasons = {
+            at: each["rejected"] for at, each in enumerate(predictions) if "rejected" in each
+        }
+        for at, reason in reasons.items():
+            if not isinstance(predictions[at], Forfeit):
+                raise _refusal(at, reason)
+        for reason in reasons.values():
             kind = re.split(r"[:\n]", reason)[0]
             if kind not in self._warned and len(self._warned) < _MOST_WARNINGS:
                 self._warned.add(kind)
                 log.warning("A completion gets a reward of 0, as will any like it: %s", reason)
         return [each.get("score", 0.0) for each in predictions]
 
-    def _query(self, prompt: Any, completion: Any, extras: dict[str, Any]) -> Asked:
+    def _query(
+        self,
+        place: int,
+        question: Any,
+        prompt: Any,
+        completion: Any,
+        extras: dict[str, Any],
+        policy: Policy | None,
+        ids: Sequence[int] = (),
+    ) -> Asked:
         try:
-            row = {"question": question_of(prompt), "solution": solution_of(prompt, completion)}
+            if not (question := question_of(question, policy)).strip():
+                raise Unusable("its prompt has no question")
+            solution = self._checked(solution_of(prompt, completion, policy, ids))
+            row = {"question": question, "solution": solution}
             example = self._reader.read(self._reader.kept(row | extras), answer="No")
             self._check_for_forgery(example)
             return Query(body_of(example), group_of(example.group), self._max_length)
-        except Unusable as reason:
+        except (NoSolution, OverLong) as reason:
             return rejected(reason)
+        except Unusable as reason:
+            raise _refusal(place, reason) from None
+
+    def _checked(self, solution: str) -> str:
+        if len(solution) > MAX_ROW_CHARACTERS:
+            raise OverLong(TOO_LARGE)
+        if _HALF_A_CHARACTER.search(solution):
+            raise NoSolution("the completion holds a broken character")
+        return solution
 
     def _check_for_forgery(self, example: Example) -> None:
         """Even with `data.allow_control_tokens`: a policy would learn to write its own verdict."""
         if token := self._control.first_in(example.fields["solution"]):
-            raise Unusable(f"the completion holds a control token of the verifier: {token}")
+            raise NoSolution(f"the completion holds a control token of the verifier: {token}")
+
+
+def _is_list(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | Mapping)
+
+
+def _refusal(place: int, reason: object) -> BadInput:
+    return BadInput(f"Completion {place + 1} cannot be judged: {reason}.")

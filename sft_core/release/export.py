@@ -34,4 +34,4 @@ def export(folder: Path, model: Model) -> None:
     files = {file.name: file for file in (folder / "model").iterdir()}
     for name in files.keys() & CONFIGS:
         files[name].write_bytes(without_missing_code(files[name], files))
-    Marker.of(model).save(folder / "model" / MARKER)
+    Marker.of(model, None if model.is_adapter else files.values()).save(folder / "model" / MARKER)

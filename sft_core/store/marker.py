@@ -1,10 +1,15 @@
 """`sft.json`, in an exported folder: which model it is, and how to write a prompt for it."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Self
 
+from pydantic import Field
+
+from sft_core.base.digests import digest_of, file_digest
 from sft_core.base.frozen import Document
 from sft_core.config.settings import Recipe
-from sft_core.store.models import ModelRecord, RowForm
+from sft_core.store.models import WEIGHT_FILES, ModelRecord, RowForm
 from sft_core.store.stored_recipe import StoredRecipe
 
 MARKER = "sft.json"
@@ -25,13 +30,21 @@ class Marker(Document):
     form: RowForm | None = None
     recipe: dict[str, Any] | None = None
     """The settings that decide the model's prompts, responses and precision."""
+    weights: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
+    """The digest of a whole model's weights. An adapter's are checked by the model's id."""
 
     @classmethod
-    def of(cls, model: ModelRecord) -> Self:
+    def of(cls, model: ModelRecord, whole: Iterable[Path] | None = None) -> Self:
+        """`whole` has the files of a model that is exported with all of its weights."""
         data = model.recipe.data
         columns = {role: name for role, name in data.row_columns.items() if role != "answer"}
         recipe = model.recipe.but(data=data.but(columns=columns))
-        return cls(model=model.id, form=model.form, recipe=_kept(recipe))
+        return cls(
+            model=model.id,
+            form=model.form,
+            recipe=_kept(recipe),
+            weights=None if whole is None else weights_digest(whole),
+        )
 
     def settings(self) -> dict[str, Any] | None:
         """`recipe`, checked, and without the keys of a later version."""
@@ -39,6 +52,10 @@ class Marker(Document):
             return None
         named = {**self.recipe, "model": {**self.recipe.get("model", {}), "name": self.model}}
         return _kept(StoredRecipe(named).settings())
+
+
+def weights_digest(files: Iterable[Path]) -> str:
+    return digest_of({file.name: file_digest(file) for file in files if file.match(WEIGHT_FILES)})
 
 
 def _kept(recipe: Recipe) -> dict[str, Any]:

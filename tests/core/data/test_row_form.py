@@ -1,7 +1,7 @@
 import pytest
 
 from sft_core.data.example import Example, exchange
-from sft_core.data.row_form import frame_of
+from sft_core.data.row_form import Blank, frame_of
 
 PARTS = [(f"What is {n} + 1?", f"Step 1: add.\nIt is {n + 1}.") for n in range(9)]
 
@@ -31,7 +31,29 @@ def test_the_frame_writes_new_prompts_as_the_rows_were_written(form):
         [f"Is {n} odd?" for n in range(9)],
         [f"Check {n}.\n## Question:\nWhy {n}?\n## Proposed Solution:\nSo" for n in range(9)],
         [f"Why?\nSay.\n## Proposed Solution:\n{n}" for n in range(9)],
+        [f"Problem: {n}?\n## Proposed Solution:\nSo" for n in range(9)],
     ],
 )
 def test_prompts_with_no_heading_other_instructions_or_one_question_have_no_frame(prompts):
     assert frame_of(examples(prompts)) is None
+
+
+@pytest.mark.parametrize(
+    ("template", "is_right"),
+    [
+        ("Check this.\nProblem: {}\nAttempt: {}\nIs it right?", True),
+        ("Check this!\nProblem: {}\nAttempt: {}\nIs it right?", False),
+        ("Check this.\nProblem:{}\nAttempt: {}\nIs it right?", False),
+        ("Check this.\n{}\nAttempt: {}\nIs it right?", False),
+        ("Check this.\nProblem: {}\n{}\nIs it right?", False),
+        ("Check this.\nProblem: {}\nAttempt: {}", False),
+        ("{}\nAttempt: {}\nIs it right?", False),
+        ("{} {}", False),
+        ("{}{}", False),
+    ],
+)
+def test_only_a_template_with_all_the_words_of_the_prompts_accounts_for_them(template, is_right):
+    prompts = [f"Check this.\nProblem: {q}\nAttempt: {s}\nIs it right?" for q, s in PARTS]
+    blank = Blank.of(template.format("{{ question }}", "{{ solution }}"))
+
+    assert blank.accounts_for(prompts) == is_right

@@ -1,9 +1,14 @@
 """Which model is loaded, from where, and what keeps it there."""
 
+import errno
 import json
+import os
 import shutil
+from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save
 
 import sft
 from sft_core.config.recipe import Request
@@ -15,7 +20,7 @@ from sft_core.loaded.locating import Locator
 from sft_core.loaded.replicas import Replica
 from sft_core.loaded.resident import Resident
 from sft_core.store.gc import collect_garbage
-from tests.release.project import RECORDED, unpack
+from tests.release.releases import FIRST
 from tests.support.verifiers import worded
 
 ROW = {"question": "Which?", "solution": "good"}
@@ -103,7 +108,7 @@ def test_an_export_cannot_turn_on_its_own_code_and_may_have_later_settings(new_s
 
 
 def test_an_export_of_the_first_release_loads_with_its_recipe(in_process, tmp_path, monkeypatch):
-    project, said = unpack(tmp_path), json.loads((RECORDED / "said.json").read_text())
+    project, said = FIRST.unpack(tmp_path), FIRST.said
     history = json.loads((project / "home/champions/verifier/champions.json").read_text())[
         "history"
     ]
@@ -164,6 +169,7 @@ def test_each_use_takes_its_own_gpus(new_stable, monkeypatch, use, devices, rank
         locked = [str(slot) for slot in node.slots if stable.home.is_locked(node.lock(slot))]
     assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in children] == expected
     assert locked == ([] if use == "library" else expected)
+    assert model.served.load.reserves_memory == (use != "command")
 
 
 @pytest.mark.timeout(120)
@@ -174,3 +180,76 @@ def test_a_loaded_model_does_not_keep_a_run_from_fetching_its_base_again(new_sta
         (verifier._resident.served.load.spec.weights / "config.json").unlink()
 
         assert answer(stable.file)[1] == verifier.predict([ROW])[0]["score"]
+
+
+def other_weights(file):
+    return save({name: -each for name, each in load_file(file).items()}, {"format": "pt"})
+
+
+def restart(verifier):
+    verifier._resident._replicas.members[0]._stop()
+
+
+def test_a_base_that_is_overwritten_gives_an_error_and_no_other_scores(
+    new_stable, model_folder, tmp_path
+):
+    stable = new_stable(base=shutil.copytree(model_folder(), tmp_path / "base"))
+    stable.promote()
+    file = tmp_path / "base/model.safetensors"
+    original, other = file.read_bytes(), other_weights(file)
+    with sft.load(stable.file) as verifier:
+        expected = verifier.reward(["Which?"], ["good"])
+        file.touch()
+        assert verifier.reward(["Which?"], ["good"]) == expected
+        file.write_bytes(other)
+        for _ in ("running", "started again"):
+            with pytest.raises(sft.Failure, match=r"model\.safetensors has changed since v1-"):
+                verifier.reward(["Which?"], ["good"])
+            restart(verifier)
+        file.write_bytes(original)
+        assert verifier.reward(["Which?"], ["good"]) == expected
+    file.write_bytes(other)
+    with pytest.raises(sft.Failure, match="has been changed"):
+        sft.load(stable.file)
+
+
+def test_an_export_that_is_replaced_is_not_taken_up_under_the_old_tag(new_stable, tmp_path):
+    stable = new_stable()
+    folder = shutil.copytree(stable.promote().folder, tmp_path / "live")
+    with sft.load(folder) as verifier:
+        expected = verifier.predict([ROW])
+        folder.rename(tmp_path / "old")
+        shutil.copytree(stable.promote().folder, folder)
+        assert verifier.predict([ROW]) == expected
+        restart(verifier)
+        with pytest.raises(sft.Failure, match="has changed since"):
+            verifier.predict([ROW])
+
+
+@pytest.mark.slow
+def test_a_merged_export_with_other_weights_than_its_own_is_refused(new_stable, own_hub, tmp_path):
+    new_stable(publish={"repo_id": "owner/verifier", "merge": True}).promote()
+    folder = shutil.copytree(snapshot_download("owner/verifier"), tmp_path / "copy")
+    score(folder)
+    (folder / "model.safetensors").write_bytes(other_weights(folder / "model.safetensors"))
+
+    with pytest.raises(sft.BadInput, match="are not those of"):
+        sft.load(folder)
+
+
+@pytest.mark.parametrize("by", ["folder", "recipe"])
+def test_a_home_that_cannot_be_written_to_is_only_read(new_stable, monkeypatch, by):
+    stable = new_stable()
+    folder, expected = stable.promote().folder, score(stable.file)
+    shutil.rmtree(stable.home.root / "outputs/weights")
+    before, real = set(stable.home.root.rglob("*")), Path.open
+
+    def read_only(path, mode="r", *arguments, **options):  # No file's mode would stop root.
+        if path.is_relative_to(stable.home.root) and set(mode) & set("wa+"):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        return real(path, mode, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", read_only)
+    [found] = sft.predict(folder if by == "folder" else stable.file, [ROW])
+
+    assert found["score"] == pytest.approx(expected) and set(stable.home.root.rglob("*")) == before

@@ -3,21 +3,29 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
+from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jinja2 import Template
 from peft import AutoPeftModelForCausalLM
 from scipy.special import expit
 from transformers import AutoTokenizer
 
 import sft
+from sft_core.config.recipe import Request
 from sft_core.data.example import Example
 from sft_core.data.tables import HOLDOUT, read_rows
 from sft_core.host.child import ChildDied
 from sft_core.inference import judge
+from sft_core.loaded.answering import Answerer
+from sft_core.loaded.locating import Locator
+from sft_core.loaded.resident import Resident
+from sft_core.memory.budget import CPU
 from tests.support.loaded import ChildInProcess
 from tests.support.rows import write_jsonl
 from tests.support.verifiers import unlabelled, worded
@@ -90,16 +98,102 @@ def test_a_verifier_of_ready_made_prompts_gets_a_solution_inside_the_same_words(
         assert scores_of(verifier.predict(whole)) == expected
 
 
-def test_ready_made_prompts_of_no_known_form_are_warned_of(new_stable, caplog):
-    rows = [{"prompt": f"Is {n} odd?", "response": ("No", "Yes")[n % 2]} for n in range(40)]
-    stable = new_stable(rows)
+OWN_WORDS = "Problem: {}\nAttempt: {}\nIs the attempt right?"
+BOTH = ("{{ question }}", "{{ solution }}")
+
+
+def in_own_words(rows):
+    prompts = (OWN_WORDS.format(row["question"], row["solution"]) for row in rows)
+    verdicts = (("No", "Yes")[row["label"]] for row in rows)
+    return [{"prompt": p, "response": v} for p, v in zip(prompts, verdicts, strict=True)]
+
+
+def test_ready_made_prompts_of_no_known_form_need_a_template_that_writes_them(
+    new_stable, tmp_path, monkeypatch
+):
+    stable = new_stable(in_own_words(worded(20)))
+    run = stable.validate()
+    row, whole = {"question": "Which?", "solution": "good"}, OWN_WORDS.format("Which?", "good")
+
+    def loaded(template, source=stable.file, **options):
+        overrides = {"data.prompt_template": template} if template else {}
+        return sft.load(source, overrides=overrides, **options)
+
+    with loaded(OWN_WORDS.format(*BOTH), run=run) as verifier:
+        expected, found = scores_of(verifier.predict([{"prompt": whole}, row]))
+        assert verifier.reward(["Which?"], ["good"]) == [found] == [pytest.approx(expected)]
+    export = stable.promote(run=run).folder
+    for template in ("", "{}\n{}", "Problem: {}\nAttempt: {}", OWN_WORDS.replace("?", "!")):
+        with loaded(template.format(*BOTH)) as verifier:
+            given, refused, apart = verifier.predict(
+                [{"prompt": whole}, row, {"prompt": "Which?", "solution": "good"}]
+            )
+            with pytest.raises(sft.BadInput, match=r"data\.prompt_template does not write those"):
+                verifier.reward(["Which?"], ["good"])
+        assert given["score"] == pytest.approx(expected) and "exact words" in refused["rejected"]
+        assert "`solution` is not in the row's prompt" in apart["rejected"]
+
+    with loaded(OWN_WORDS.format(*BOTH), export) as verifier:
+        assert scores_of(verifier.predict([row])) == [pytest.approx(expected)]
+    monkeypatch.setenv("SFT_HOME", str(tmp_path / "elsewhere"))
+    with loaded(OWN_WORDS.format(*BOTH), export) as verifier:
+        assert "cannot be checked" in verifier.predict([row])[0]["rejected"]
+
+
+def test_a_row_that_is_not_in_the_trained_prompt_is_refused(new_stable, tmp_path):
+    stable = new_stable(data={"prompt_template": OWN_WORDS.format(*BOTH)})
+    stable.promote()
+    turns = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "good"}]
+    rows = [
+        {"prompt": "Which?", "solution": "good"},
+        {"prompt": "Is it 4?", "solution": "4"},
+        {"prompt": "Which?", "completion": "good"},
+        {"instruction": "Which?", "output": "good"},
+        {"prompt": "Which? good"},
+        {"prompt": READY_MADE.format("Which?", "good")},
+        {"messages": turns[:1]},
+        {"prompt": turns[:1], "completion": turns[1:]},
+        {"statement": "It is good."},
+    ]
+    row = {"question": "Which?", "solution": "good"}
+    whole = Template(stable.recipe.data.prompt_template).render(row)
+    with sft.load(stable.file) as verifier:
+        found = verifier.predict(rows)
+        own, graded = scores_of(verifier.predict([{"prompt": whole}, row]))
+
+    assert [each for each in found if "a `question`" not in each.get("rejected", "")] == []
+    assert own == pytest.approx(graded, abs=1e-4)
+    with pytest.raises(sft.BadInput, match="a `question`"):
+        sft.predict(stable.file, write_jsonl(tmp_path / "asked.jsonl", rows[:1]))
+
+
+def test_a_huge_row_is_refused_without_being_tokenized(new_stable, monkeypatch):
+    stable = new_stable()
     stable.promote()
     with sft.load(stable.file) as verifier:
-        verifier.predict([{"prompt": "Is 3 odd?"}])
-        assert "prompt_template" not in caplog.text
-        verifier.predict([{"question": "Is 3 odd?", "solution": "Yes"}])
+        encoder = verifier._resident._replicas.members[0]._child._own.ANSWERER._encoder
+        real, seen = encoder.tokenizer, []
+        counting = SimpleNamespace(encode=lambda text: seen.append(text) or real.encode(text))
+        monkeypatch.setattr(encoder, "tokenizer", counting)
+        monkeypatch.setattr(encoder, "_encode", lambda texts: seen.extend(texts) or [])
+        [found] = verifier.predict([{"question": "Which?", "solution": "good " * 780_000}])
 
-    assert "put into data.prompt_template" in caplog.text
+    assert "too long" in found["rejected"] and 0 < len("".join(seen)) < 100_000
+
+
+def test_a_text_with_no_solution_is_never_the_best(new_stable, monkeypatch):
+    stable = new_stable()
+    stable.promote()
+    solutions = [r"\boxed{}", "<think>good", "4"]
+
+    def prefers_long_rows(_judge, cases):
+        return [np.array([0.0, len(case.prompt) / 100]) for case in cases]
+
+    with sft.load(stable.file) as verifier:
+        monkeypatch.setattr(judge.Judge, "log_likelihoods", prefers_long_rows)
+        [best] = verifier.predict([{"question": "Q", "solution": s} for s in solutions], best=True)
+
+    assert best["input"]["solution"] == "4"
 
 
 def test_a_model_that_gives_no_numbers_does_not_load(new_stable):
@@ -148,9 +242,11 @@ def test_a_classifier_has_a_score_if_it_has_two_classes(new_stable):
     with sft.load(stable.file) as model:
         found = model.predict({"statement": each.messages[0]["content"]} for each in examples)
         [three] = model.predict([{"statement": "Say", "choices": [" good", " bad", " world"]}])
+        [graded] = model.predict([{"question": "Which?", "solution": "good"}])
 
     assert scores_of(found) == pytest.approx(expected, abs=1e-4)
     assert "score" not in three and list(three["probabilities"]) == ["good", "bad", "world"]
+    assert "Give it a `statement`" in graded["rejected"]
 
 
 def test_a_vote_goes_to_the_answer_whose_scores_sum_highest(new_stable):
@@ -205,7 +301,7 @@ def test_no_row_spoils_another(new_stable):
         check()
 
 
-def test_out_of_memory_splits_the_batch_and_refuses_only_a_row_that_fits_nowhere(
+def test_out_of_memory_splits_the_batch_and_a_row_that_fits_nowhere_fails_its_call(
     new_stable, monkeypatch
 ):
     stable = new_stable()
@@ -220,31 +316,67 @@ def test_out_of_memory_splits_the_batch_and_refuses_only_a_row_that_fits_nowhere
     with sft.load(stable.file) as verifier:
         expected = scores_of(verifier.predict(rows))
         monkeypatch.setattr(judge, "summed_losses", short_of_memory)
-        *found, long = verifier.predict([*rows, rows[0] | {"solution": "good " * 400}])
+        long = rows[0] | {"solution": "good " * 400}
+        with pytest.raises(sft.Failure, match="Out of memory"):
+            verifier.reward(["Which?"] * 2, ["good", long["solution"]])
+        with pytest.raises(sft.Failure, match="Out of memory"):
+            verifier.predict([*rows, long])
+        assert scores_of(verifier.predict(rows)) == pytest.approx(expected, abs=1e-4)
 
-    assert scores_of(found) == pytest.approx(expected, abs=1e-4)
-    assert long["rejected"].startswith("Out of memory, even for one row")
+
+def test_on_a_gpu_the_peak_is_reached_at_load_and_a_lack_of_memory_is_told_then(
+    new_stable, monkeypatch
+):
+    stable = new_stable(data={"max_length": 700})
+    stable.promote()
+    real, costs, room = judge.summed_losses, [], 10_000
+
+    def measured(path, sequences, in_float32):
+        costs.append((path.cost(sequences), max(len(each.ids) for each in sequences)))
+        if costs[-1][0] > room:
+            raise torch.OutOfMemoryError
+        return real(path, sequences, in_float32)
+
+    with Resident(Locator(Request(recipe=str(stable.file))), "library") as resident:
+        load = resident.served.load._replace(reserves_memory=True)
+        monkeypatch.setattr(judge, "summed_losses", measured)
+        Answerer().use(load, None)
+        assert max(length for _, length in costs) == 700
+        assert max(cost for cost, _ in costs) > CPU.enough_tokens - 700
+        room = 600
+        with pytest.raises(sft.Failure, match="cannot score a row of 700 tokens"):
+            Answerer().use(load, None)
 
 
-def test_a_row_that_kills_the_process_is_the_only_one_lost(new_stable, monkeypatch):
+def test_a_row_that_kills_the_process_fails_its_own_call_alone(new_stable, monkeypatch):
     stable = new_stable()
     stable.promote()
     rows, real, can_load = unlabelled(worded(2, seed=2)), ChildInProcess.result, True
+    deaths = []
 
     def fragile(child, stall_minutes=None):
         batch = child._arguments[0]
         is_poisoned = isinstance(batch, list) and any("poison" in each.body for each in batch)
         if is_poisoned or not can_load:
+            deaths.append(child)
             raise ChildDied("Killed.")
         return real(child)
 
     with sft.load(stable.file) as verifier:
         expected = pytest.approx(scores_of(verifier.predict(rows)), abs=1e-4)
         monkeypatch.setattr(ChildInProcess, "result", fragile)
-        found = verifier.predict([*rows[:3], rows[0] | {"solution": "poison"}, *rows[3:]])
-        assert found.pop(3) == {"row": 4, "rejected": "Killed."} and scores_of(found) == expected
+        resident, poison = verifier._resident, rows[0] | {"solution": "poison"}
+        with resident._batcher._changed:  # So that they share a batch.
+            calls = ([poison], rows)
+            lost, spared = (resident.submit([*resident.served.reader.of_records(c)]) for c in calls)
+        assert isinstance(lost.exception(), ChildDied) and scores_of(spared.result()) == expected
 
-        can_load = False  # That is no row's fault, so it must not turn into a reward of 0.
+        deaths.clear()
+        with pytest.raises(sft.Failure, match="Killed"):
+            verifier.reward(["Which?"] * 64, ["poison"] * 64)
+        assert len(deaths) < 12  # Not two for each row.
+
+        can_load = False
         with pytest.raises(sft.Failure, match="Killed"):
             verifier.reward(["Which?"], ["good"])
         can_load = True

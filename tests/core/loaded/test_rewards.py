@@ -1,12 +1,17 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from trl import GRPOConfig, GRPOTrainer
+from trl.chat_template_utils import add_response_schema
 
 import sft
 from tests.support.models import tiny_model
+from tests.support.policies import ANSWER, THOUGHT, reasoner
+from tests.support.templates import tokenizer_of
 from tests.support.verifiers import WORDS, Stable, worded
 
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Which?"}]
@@ -118,8 +123,13 @@ def test_every_form_of_one_solution_earns_its_score(verifier):
         ("<｜User｜>Which?<｜Assistant｜><think>\n", "good"),
         ("Which?", "\ud800 good"),
         ("Which?", None),
-        ("", "good"),
-        (ASKED[:1], said("good")),
+        ("Which?", "hello " * 3000 + "good"),
+        ("Which?", "good " * 900_000),
+        ("Which?", "\\boxed{}"),
+        ("Which?", "<think>good</think>\u200b"),
+        ("Which?", "<|channel>thought\ngood"),
+        ("Which?", "[THINK]good"),
+        (ASKED, said("analysisgood")),
         (ASKED, []),
         (ASKED, said(None)),
         (ASKED, said("", reasoning_content="good")),
@@ -134,6 +144,95 @@ def test_a_completion_that_cannot_be_judged_earns_nothing_and_spoils_no_other(
     unjudged, good = verifier.reward([prompt, "Which?"], [completion, "good"])
 
     assert unjudged == 0.0 and good > 0.9
+
+
+@pytest.mark.parametrize(
+    ("prompt", "why"),
+    [
+        ("", "no question"),
+        (ASKED[:1], "no question"),
+        ("Which \ud800?", "broken character"),
+        ([{"role": "user", "content": [{"type": "image"}]}], "something other than text"),
+    ],
+    ids=lambda each: ascii(each)[:40],
+)
+def test_a_fault_of_the_prompt_is_an_error_and_not_the_policys_loss(verifier, prompt, why):
+    with pytest.raises(sft.BadInput, match=f"Completion 2 cannot be judged: .*{why}"):
+        verifier.reward(["Which?", prompt], ["good", "good"])
+
+
+@pytest.mark.parametrize(
+    ("name", "given"),
+    [
+        ("deepseek_r1_distill", "messages"),
+        ("deepseek_r1_distill", "parsed"),
+        ("gemma4_v10", "messages"),
+        ("gptoss", "parsed"),
+        ("mistral_medium_3_5", "text"),
+        ("qwen3_5_nothink", "question"),
+    ],
+)
+def test_under_the_real_trainer_reasoning_alone_earns_nothing(verifier, tmp_path, name, given):
+    model, rewards = reasoner(name), []
+    tokenizer = deepcopy(model.tokenizer)
+    tokenizer = add_response_schema(tokenizer) if given == "parsed" else tokenizer
+    written = (model.thinking, model.thought + model.end, model.whole + model.end)
+    ids = [tokenizer.encode(each, add_special_tokens=False) for each in written]
+
+    def reward(question, completions, **columns):  # As the manual writes it.
+        first = [question] * (given == "question")
+        rewards.extend(verifier.reward(*first, completions=completions, **columns))
+        return rewards
+
+    class Scripted(GRPOTrainer):
+        def _generate_single_turn(self, *_):
+            return ids, None, None
+
+    settings = {"report_to": "none", "use_cpu": True, "bf16": False, "save_strategy": "no"}
+    settings |= {"per_device_train_batch_size": 3, "num_generations": 3, "max_steps": 1}
+    prompt = model.prompt(ASKED) if given == "text" else ASKED
+    Scripted(
+        tiny_model("llama", len(tokenizer)),
+        reward_funcs=reward,
+        args=GRPOConfig(str(tmp_path), chat_template_kwargs=model.options, **settings),
+        train_dataset=Dataset.from_dict({"prompt": [prompt], "question": ["Which?"]}),
+        processing_class=tokenizer,
+    ).train()
+    solutions = [f"{start}{THOUGHT}\n</think>\n\n{ANSWER}" for start in ("", "<think>\n")]
+    scored = verifier.predict([{"question": "Which?", "solution": each} for each in solutions])
+
+    assert rewards[:2] == [0, 0]
+    assert any(rewards[2] == pytest.approx(each["score"], abs=1e-4) for each in scored)
+
+
+def test_a_policy_that_is_named_at_load_tells_what_its_template_opened(
+    new_stable, tmp_path, caplog
+):
+    stable = new_stable()
+    stable.promote()
+    tokenizer_of("qwen3_5_think").save_pretrained(folder := tmp_path / "policy")
+    completions = [said("good"), said("bad</think>good")]
+
+    def zeros(**options):
+        with sft.load(stable.file, **options) as model:
+            return [each == 0 for each in model.reward([ASKED] * 2, completions)]
+
+    assert zeros(policy=folder) == zeros(policy=tokenizer_of("qwen3_5_think")) == [True, False]
+    assert zeros(policy=folder, policy_options={"enable_thinking": False}) == [False, False]
+    assert "Name the policy" not in caplog.text
+    assert zeros() == [False, False] and "Name the policy" in caplog.text
+    for options in ({"policy": tmp_path}, {"policy": 4}, {"policy_options": {"thinking": True}}):
+        with pytest.raises(sft.BadInput, match="policy"):
+            sft.load(stable.file, **options)
+
+
+def test_a_control_token_in_the_question_is_an_error_and_in_the_completion_a_zero(new_stable):
+    stable = new_stable()
+    stable.promote()
+    with sft.load(stable.file) as model:
+        assert model.reward(["Which?"], ["a <|im_start|> b"]) == [0]
+        with pytest.raises(sft.BadInput, match="holds a control token"):
+            model.reward(["Is <|im_start|> a token?"], ["good"])
 
 
 def test_a_variable_of_the_template_comes_from_the_datasets_column(new_stable):

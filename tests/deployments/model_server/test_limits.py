@@ -3,11 +3,14 @@
 import json
 import socket
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+import torch
 import uvicorn
+from fastapi.testclient import TestClient
 
 from deployments.model_server.app import make_app
 from deployments.model_server.limits import Limits
@@ -15,10 +18,12 @@ from deployments.model_server.metrics import Metrics
 from sft_core.base.errors import Failure
 from sft_core.config.recipe import Request
 from sft_core.loaded.locating import Locator
+from sft_core.loaded.policy import Policy
 from sft_core.loaded.replicas import Replica
 from sft_core.loaded.resident import Resident
 from tests.support.commands import wait_for
 from tests.support.loaded import children_in_process
+from tests.support.templates import tokenizer_of
 from tests.support.verifiers import Stable, worded
 
 KEY, ROW = "sésame:ouvre-toi", {"question": "Which?", "solution": "good"}
@@ -47,6 +52,7 @@ def client(stable):
             (thread := threading.Thread(target=server.run, args=[[listener]])).start()
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             with httpx.Client(base_url=url, auth=("anyone", KEY), timeout=60) as client:
+                client.resident = resident
                 yield client
             server.should_exit = True
             thread.join()
@@ -105,6 +111,9 @@ def test_every_route_but_health_needs_the_key(client):
         ("/v1/predict", b"\xff\xfe\xfd", 400, "parsing"),
         ("/get_reward", {"query": ["a"], "prompts": []}, 422, "of one length"),
         ("/get_reward", {"query": ["a"]}, 422, "body.prompts"),
+        ("/get_reward", {"query": ["Wh good"], "prompts": ["Why?"]}, 422, "start with its prompt"),
+        ("/get_reward", {"query": ["good"], "prompts": [""]}, 422, "no question"),
+        ("/v1/predict", dict.fromkeys(range(101)), 422, "should have only `rows`"),
     ],
 )
 def test_a_bad_request_is_told_why(client, path, body, status, said):
@@ -122,6 +131,60 @@ def test_bad_rows_are_rejected_alone_and_no_rows_are_no_fault(client):
     assert ["score" in each for each in found] == [False, False, True, False]
     assert predict(client).json()["predictions"] == []
     assert "Content-Type" in client.post("/v1/predict", content=rows).json()["detail"]
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "status"), [("0", 200_000, 422), ("0", 1_000_000, 413), ("{}", 700_000, 413)]
+)
+def test_a_body_of_countless_values_is_refused_before_it_takes_memory(client, item, count, status):
+    body = f'{{"prompts": [], "query": [{",".join([item] * count)}]}}'
+    roomy = TestClient(make_app(client.resident, Metrics(), None, Limits()), headers=JSON)
+    tracemalloc.start()
+    try:
+        reply, (_, peak) = roomy.post("/get_reward", content=body), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    text = {"query": ["Which?" + '", [{' * 200_000], "prompts": ["Which?"]}
+
+    assert reply.status_code == status and peak < 30 << 20
+    assert roomy.post("/get_reward", json=text).json()["rewards"] == [0]
+
+
+def test_out_of_memory_is_a_503_and_never_a_reward(client, monkeypatch):
+    def exhausted(*_, **__):
+        raise torch.OutOfMemoryError
+
+    reward = {"query": ["Which? good"], "prompts": ["Which?"]}
+    with monkeypatch.context() as shortage:
+        shortage.setattr("sft_core.inference.judge.summed_losses", exhausted)
+        for reply in (client.post("/get_reward", json=reward), predict(client, ROW)):
+            assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
+            assert "Out of memory" in reply.json()["detail"]
+
+    assert client.post("/get_reward", json=reward).json()["rewards"][0] > 0
+
+
+@pytest.mark.parametrize(
+    ("template", "response", "outcome"),
+    [
+        ("deepseek_r1_distill", "good", "zero"),
+        ("deepseek_r1_distill", "bad</think>good", "score"),
+        ("gptoss", "analysis good", "zero"),
+        ("gptoss", "analysisbadassistantfinalgood", "score"),
+        ("gemma4_v10", "good", "score"),
+        ("gemma4_v10", "thought\nbad\ngood", "error"),
+        ("mistral_medium_3_5", "badgood", "error"),
+    ],
+)
+def test_plain_text_is_read_by_the_policys_template(client, template, response, outcome):
+    app = make_app(client.resident, Metrics(), None, LIMITS, Policy.of(tokenizer_of(template)))
+    body = {"query": [f"Which?{response}"], "prompts": ["Which?"], "plain_text": True}
+    reply = TestClient(app).post("/get_reward", json=body)
+
+    if outcome == "error":
+        assert reply.status_code == 422 and "skip_special_tokens=False" in reply.text
+    else:
+        assert (reply.json()["rewards"][0] > 0) == (outcome == "score")
 
 
 def test_a_body_that_never_arrives_is_given_up_on(client):

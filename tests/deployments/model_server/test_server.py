@@ -308,6 +308,29 @@ def test_sigterm_finishes_what_was_accepted_and_leaves_no_process(server, user, 
     assert server.wait(60) == 0 and not user.processes()
 
 
+def test_sigterm_has_a_limit_though_a_client_never_reads_its_reply(user, model_folder):
+    policy = "--policy", model_folder("deepseek_r1_distill"), "--policy-options", "{}"
+    with serving(user, "--max-stop-seconds", 1, *policy) as server, socket.socket() as deaf:
+        cut_off = {"query": ["Which?good"], "prompts": ["Which?"], "plain_text": True}
+        assert server.client.post("/get_reward", json=cut_off).json()["rewards"] == [0]
+
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        deaf.connect(("127.0.0.1", httpx.URL(server.url).port))
+        asking = f"GET /openapi.json HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\n\r\n"
+        deaf.sendall(asking.encode() * 1500)
+        counts = [-1]
+
+        def is_stuck():
+            counts.append(metric(server, "sft_requests_total"))
+            return counts[-1] == counts[-2] + 1  # Only our own look at the metrics.
+
+        wait_for(is_stuck, 60, 0.5)
+        server.send_signal(signal.SIGTERM)
+
+        assert server.wait(60) == 0 and not user.processes()
+        assert server.log.read_text().endswith("(--max-stop-seconds): 1\n")
+
+
 def _refuses(address):
     with socket.socket() as probe:
         return probe.connect_ex(address) != 0
