@@ -1,6 +1,7 @@
 """The balance step: writes the rows to train on and to hold out, as `selection` decides."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sft_core.base.errors import BadInput, excerpt
-from sft_core.config.settings import DataSettings
+from sft_core.config.settings import Recipe
 from sft_core.data.download import data_version
 from sft_core.data.example import Example
 from sft_core.data.ledger import FATES, Ledger, place
+from sft_core.data.questions import same_questions
 from sft_core.data.selection import BalanceSettings, decide
 from sft_core.data.source import Table
 from sft_core.data.tables import (
+    SELECTION,
     SPLITS,
     TableWriter,
     both_sides,
@@ -29,23 +32,28 @@ from sft_core.store import UNBUILT, Figures, Part, Work
 GATE_HASHES = "gate.npy"
 """With `data.tuning`, this file has the ids, groups and questions of the gate's rows."""
 
-_KEYS = ["id", "group", "label", "question", "member"]
+_KEYS = ["id", "group", "label", "question", "member", "source", "generator"]
+_DECIDED = ("id", "group", "question", "times", "copies", "stratum")
+_REJECTIONS = {
+    "conflict": "the same input also appears with another label",
+    "leak": "its group or its question is in the validation split",
+    "crossing": "its group is on one side of the split, and its question on the other",
+}
 
 
-def balance_work(data: DataSettings, table: Table, overlap: Part | None = None) -> Work:
+def balance_work(recipe: Recipe, table: Table, overlap: Part | None = None) -> Work:
     """`overlap` has the questions that the model is measured on, for `data.decontaminate`."""
-    inputs = {"rows": table.rows} | ({"overlap": overlap} if overlap and data.decontaminate else {})
-    version = data_version("pyarrow", "pandas")
-    return Work(
-        "balance", version, balance, BalanceSettings.of(data), inputs, {"files": table.files}
-    )
+    inputs = {"rows": table.rows}
+    inputs |= {"overlap": overlap} if overlap and recipe.data.decontaminate else {}
+    version, settings = data_version("pyarrow", "pandas"), BalanceSettings.of(recipe)
+    return Work("balance", version, balance, settings, inputs, {"files": table.files})
 
 
-def check_mix(data: DataSettings, table: Table, overlap: Part | None) -> None:
-    """Raise now what the step would raise later. It writes nothing, and reads only hashes."""
+def check_mix(recipe: Recipe, table: Table, overlap: Part | None) -> None:
+    """Raise now what the step would raise later. It writes nothing."""
     if UNBUILT not in (table.rows, overlap):
-        found = overlap.path if overlap and data.decontaminate else None
-        _decided(BalanceSettings.of(data), table.rows.path, table.files, found)
+        found = overlap.path if overlap and recipe.data.decontaminate else None
+        _decided(BalanceSettings.of(recipe), table.rows.path, table.files, found)
 
 
 def balance(
@@ -56,19 +64,19 @@ def balance(
     overlap: Path | None = None,
 ) -> Figures:
     keys = _decided(settings, rows, files, overlap)
-    with (
-        Ledger(output, files) as ledger,
-        TableWriter(output / "rows/train.parquet") as train,
-        TableWriter(output / "rows/holdout.parquet") as holdout,
-    ):
+    with Ledger(output, files) as ledger, ExitStack() as stack:
+        writers = {
+            side: stack.enter_context(TableWriter(output / f"rows/{side}.parquet"))
+            for side in ((*SPLITS, SELECTION) if settings.keep_best else SPLITS)
+        }
         for places, block in read_blocks(*both_sides(rows)):
             decided = keys[places]
-            for name in ("id", "times", "copies"):
+            for name in _DECIDED:
                 block = with_column(block, name, decided[name].to_numpy())
-            for fate, writer in (("train", train), ("holdout", holdout)):
+            for fate, writer in writers.items():
                 writer.extend(block.filter(pa.array(decided.fate == fate)))
             _reject(ledger, block, decided.fate)
-        counts = keys[~keys.fate.isin(["conflict", "leak"])].groupby(["fate", "member", "label"])
+        counts = keys[~keys.fate.isin(_REJECTIONS)].groupby(["fate", "member", "label"])
         for (fate, member, label), count in counts.size().items():
             ledger.count_many(fate, int(member), int(label), count)
     if settings.tuning:
@@ -78,14 +86,11 @@ def balance(
 
 
 def _reject(ledger: Ledger, block: pa.Table, fates: pd.Series) -> None:
-    is_rejected = fates.isin(["conflict", "leak"])
+    is_rejected = fates.isin(_REJECTIONS)
     for row, fate in zip(
         rows_in(block.filter(pa.array(is_rejected))), fates[is_rejected], strict=True
     ):
-        if fate == "conflict":
-            ledger.reject(row, "the same input also appears with another label")
-        else:
-            ledger.reject(row, "its group is in the validation split", is_fault=False)
+        ledger.reject(row, _REJECTIONS[fate], is_fault=fate == "conflict")
 
 
 def _decided(
@@ -95,8 +100,9 @@ def _decided(
         return pq.read_table(rows / f"{side}.parquet", columns=_KEYS).to_pandas().assign(fate=side)
 
     keys = pd.concat(map(keys_of, SPLITS), ignore_index=True)
+    keys["same"] = same_questions(*both_sides(rows))
     keys = decide(settings, keys, np.load(overlap) if overlap else ())
-    used = set(keys.member[keys.fate.isin(SPLITS)].unique())
+    used = set(keys.member[keys.fate.isin([*SPLITS, SELECTION])].unique())
     for member, share in enumerate(settings.shares or ()):
         if share.weight and member not in used:
             fates = keys.fate[keys.member == member].value_counts()

@@ -8,22 +8,27 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from sft_core.base.digests import digest_of, source_version
 from sft_core.base.frozen import Document, Frozen
 from sft_core.data.columns import COLUMNS, KeptColumns
+from sft_core.data.example import stable_hash
 from sft_core.data.filters import FILTERED
+from sft_core.data.formats.cells import plain_name
 from sft_core.data.ledger import REJECTED, Ledger
 from sft_core.data.pinning import DataFile, Side, list_files
+from sft_core.data.questions import outline_of, question_of, same_questions
 from sft_core.data.readers import format_of
 from sft_core.data.readers.records import UNFINISHED
 from sft_core.data.reading import FileRows, no_rows
 from sft_core.data.source import Mix, Source, errors_under
+from sft_core.data.split import pooled
 from sft_core.data.tables import (
     HOLDOUT,
     NO_LABEL,
@@ -82,7 +87,7 @@ def download_work(source: Source | Mix, step: str = "download") -> Work:
 
 def named_set_work(source: Source, rows: Part) -> Work:
     """Makes the rows of a set in `validation.sets` look like held-out rows."""
-    return Work("set", data_version("pyarrow"), _without_repeats, source, {"rows": rows})
+    return Work("set", data_version("pyarrow", "pandas"), _without_repeats, source, {"rows": rows})
 
 
 def download(mix: Source | Mix, output: Path, earlier: Sequence[Path] = ()) -> Figures:
@@ -151,10 +156,19 @@ class _Download(ExitStack):
         self.files.append({"name": file.name, "rows": count, "side": file.side} | section)
 
     def _read(self, file: FileRows, table: TableWriter) -> tuple[tuple[str, ...], str]:
-        file.on_record = partial(self.kept.add, file.index)
+        generator = 0
+
+        def note(number: int, record: dict[str, Any]) -> None:
+            nonlocal generator
+            self.kept.add(file.index, number, record)
+            names = (name for column, name in record.items() if plain_name(column) == "generator")
+            generator = next((stable_hash(str(name)) for name in names), 0)
+
+        file.on_record = note
         for row in file:
             if not isinstance(row, SetAside):
-                table.add(row)
+                outline = outline_of(question_of(row.body))
+                table.add(row._replace(outline=outline, generator=generator))
                 self.ledger.count("rows", row)
             elif row.reason == FILTERED:
                 self.ledger.count("filtered", row)
@@ -189,9 +203,11 @@ class _Download(ExitStack):
 
 def _without_repeats(source: Source, output: Path, rows: Path) -> Figures:
     side = source.side_to_score(has_holdout=count_rows(rows / "holdout.parquet") > 0)
-    copies = Counter(row.id for row in read_rows(rows / f"{side}.parquet"))
+    keys = pd.read_parquet(table := rows / f"{side}.parquet", columns=["id", "group", "question"])
+    scored = pooled(keys.assign(same=same_questions(table))).itertuples(index=False)
+    copies = Counter(keys.id.tolist())
     with TableWriter(output / HOLDOUT) as writer:
-        for row in read_rows(rows / f"{side}.parquet"):
+        for row, (group, question) in zip(read_rows(table), scored, strict=True):
             if count := copies.pop(row.id, 0):
-                writer.add(row._replace(copies=count))
+                writer.add(row._replace(copies=count, group=group, question=question))
     return {"rows": writer.count}

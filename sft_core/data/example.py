@@ -1,6 +1,7 @@
 """`Example`: the one form that every row is converted to, whatever format it came in."""
 
 import json
+import re
 from typing import Any, Literal
 
 import xxhash
@@ -13,6 +14,14 @@ Message = dict[str, Any]
 
 SOLUTION_HEADING = "## Proposed Solution:"
 QUESTION_HEADING = "## Question:"
+NEXT_TURN = "\u2029"
+"""What separates the user's turns in a question. It is white space, so no hash depends on it."""
+
+_HEADING = r"(?im)(?:^|(?<=[.?!] )|\u2029)[ #*]*(?:[\w'’]+ ){{0,2}}(?:{0})[ *]*(?::|$)|<(?:{0})>"
+_QUESTION, _SOLUTION, _ANSWER = (
+    re.compile(_HEADING.format(names))
+    for names in ("question|problem", "solution", "solution|answer|response")
+)
 
 
 class Example(Frozen):
@@ -36,7 +45,7 @@ class Example(Frozen):
         return self.but(group="").model_dump_json(exclude_defaults=True)
 
     def question(self) -> str:
-        return question_in(self.fields, self.messages)
+        return question_in(self.fields, self.messages, self.label is not None)
 
     def identity(self) -> int:
         """The row's id: a hash of its content or, if it has a label, of its input alone. Training
@@ -51,14 +60,28 @@ class Example(Frozen):
         return stable_hash([messages[:-1], self.fields, choices])
 
 
-def question_in(fields: dict[str, Any], messages: list[Message]) -> str:
+def question_in(fields: dict[str, Any], messages: list[Message], is_verdict: bool) -> str:
     """What a row asks: a graded row's question, else what the user says, else its whole text.
     From a finished verifier prompt, such as VeriThinker's, it is the part under its heading."""
     if "question" in fields:
         return fields["question"]
-    asked = "\n".join(each["content"] for each in messages if each["role"] == "user")
+    asked = NEXT_TURN.join(each["content"] for each in messages if each["role"] == "user")
     before = asked.rpartition(SOLUTION_HEADING)[0]
-    return before.partition(QUESTION_HEADING)[2] or before or asked or messages[-1]["content"]
+    if before:
+        return before.partition(QUESTION_HEADING)[2] or before
+    return (is_verdict and _before_solution(asked)) or asked or messages[-1]["content"]
+
+
+def _before_solution(prompt: str) -> str:
+    """In a verifier prompt of another make, what comes before a heading such as `Student's answer:`
+    that follows one such as `Problem:`, or else before a `Solution:` that follows some number."""
+    questions = reversed(list(_QUESTION.finditer(prompt)))
+    headings = [found for each in questions if (found := _ANSWER.search(prompt, each.end()))]
+    if not headings and (number := re.search(r"\d", prompt)):
+        headings = list(_SOLUTION.finditer(prompt, number.end()))[-1:]
+    if headings and prompt[headings[0].end() :].strip():
+        return prompt[: headings[0].start()]
+    return ""
 
 
 def question_hash(question: str) -> int:

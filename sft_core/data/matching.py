@@ -1,8 +1,9 @@
-"""Whether a text asks one of a benchmark's questions, perhaps in slightly other words.
+"""Whether a text rewords one of a benchmark's questions, which `data.decontaminate` allows for.
 
 The rule is Tülu 3's: more than half of the question's words lie in 8-grams that the text has too.
-A short question has to match word for word. Two things are added. A problem with other numbers is
-another problem. And an instruction that most of the questions share is not part of any of them.
+A short question has to match word for word. Three things are added. A problem with other numbers is
+another problem. So is any change to a question that the benchmark itself makes from a template. And
+an instruction that most of the questions share is not part of any of them.
 """
 
 import re
@@ -33,6 +34,7 @@ _IN_DIGITS = (
     | {"half": "0.5", "twice": "2", "double": "2", "thrice": "3", "triple": "3"}
 )
 _PUNCTUATED_NUMBER = re.compile(r"\d[,.]\d")
+_NAME = re.compile(r"\b[A-Z][a-z]+\b")
 _NUMBERING = re.compile(r"\s*(question|problem|exercise|q)?\s*\d+[.):]\s", re.IGNORECASE)
 
 
@@ -40,6 +42,7 @@ class Text:
     """Words, numbers and operators, whatever their case and punctuation. `Three` is `3`."""
 
     def __init__(self, text: str) -> None:
+        self._text = text
         self.numbering = found[0] if (found := _NUMBERING.match(text)) else ""
         text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
         words = _WORD.findall(text)
@@ -49,6 +52,12 @@ class Text:
 
     def grams(self) -> Iterator[Gram]:
         return zip(*(self.words[start:] for start in range(N)), strict=False)
+
+    def template_grams(self) -> Iterator[Gram]:
+        """Its 8-grams, with one word in the place of every name, and one for every number."""
+        blanked = Text(_NAME.sub("name", self._text))
+        blanked.words = ["0" if _is_number(word) else word for word in blanked.words]
+        return blanked.grams()
 
 
 class _Question:
@@ -71,6 +80,10 @@ class _Question:
             return False
         theirs = [places[self.grams[at]] for at in starts]
         return self._has_same_numbers(text, text.words[min(theirs) : max(theirs) + N])
+
+    def is_made_from(self, grams: Iterable[Gram], template: set[Gram]) -> bool:
+        covered = _covered(at for at, gram in enumerate(grams) if gram in template)
+        return 2 * len(self._own & covered) > len(self._own)
 
     def _has_same_numbers(self, text: Text, passage: list[str]) -> bool:
         """The text has each of the question's numbers, and its matching passage has no other.
@@ -99,9 +112,13 @@ class Benchmark:
         self._by_gram: dict[Gram, list[_Question]] = defaultdict(list)
         indexed = [_Question(index, text, instruction) for index, text in enumerate(texts)]
         uses = Counter(number for question in indexed for number in question.numbers)
+        counts = Counter(gram for text in texts for gram in set(text.template_grams()))
+        template = {gram for gram, count in counts.items() if count > 2}
         for question, text in zip(indexed, texts, strict=True):
             if text.words:
                 self._exact[tuple(text.words)].append(question.index)
+            if question.is_made_from(text.template_grams(), template):
+                continue
             if question.numbers:
                 self._by_number[min(question.numbers, key=uses.__getitem__)].append(question)
                 continue

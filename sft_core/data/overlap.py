@@ -1,4 +1,4 @@
-"""The rows whose question is also in a named set, or among the reasoning problems."""
+"""The rows that ask a question of a named set or a reasoning problem, or a rewording of one."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pydantic_core import from_json
 
 from sft_core.base.frozen import Frozen
 from sft_core.data.download import data_version
-from sft_core.data.example import question_in
 from sft_core.data.matching import Benchmark, Text
+from sft_core.data.questions import among, question_of
 from sft_core.data.source import Table
 from sft_core.data.tables import both_sides, read_blocks, read_rows, rows_in
 from sft_core.store import Figures, Output, Part, Work
@@ -23,7 +22,7 @@ FOUND = "found.npy"
 """The hashes of the rows' questions that were found."""
 LISTING = "overlap.jsonl"
 
-_CHECKED, _MATCHES = "checked.npy", "matches.parquet"
+_CHECKED, _REWORDED, _MATCHES = "checked.npy", "reworded.parquet", "matches.parquet"
 _MATCH_TYPES = {"question": "uint64", "set": "str", "index": "int64"}
 _PREFIX = "validation."  # Keeps a set's name apart from the work's other arguments.
 
@@ -52,15 +51,18 @@ def overlap(
     matches, is_new = [], np.ones(len(distinct), bool)
     for folder in earlier:
         is_known = is_new & np.isin(distinct, np.load(folder / _CHECKED), assume_unique=True)
-        known = pd.read_parquet(folder / _MATCHES)
+        known = pd.read_parquet(folder / _REWORDED)
         matches.append(known[known.question.isin(distinct[is_known])])
         is_new &= ~is_known
     wanted = np.isin(np.arange(len(hashes)), firsts[is_new])
     new = pd.DataFrame(
         _matches(sets, _where(tables, wanted)), columns=list(_MATCH_TYPES), dtype=object
     )
-    found = pd.concat([*matches, new.astype(_MATCH_TYPES)]).sort_values(list(_MATCH_TYPES))
+    reworded = pd.concat([*matches, new.astype(_MATCH_TYPES)]).sort_values(list(_MATCH_TYPES))
+    found = pd.concat([reworded, _same(sets, tables, hashes)]).drop_duplicates()
+    found = found.sort_values(list(_MATCH_TYPES))
 
+    reworded.to_parquet(output / _REWORDED, index=False)
     found.to_parquet(output / _MATCHES, index=False)
     np.save(output / _CHECKED, distinct)
     np.save(output / FOUND, found.question.unique())
@@ -85,17 +87,22 @@ def overlaps_with(found: Output, training_rows: Path) -> Iterator[Overlap]:
 def _questions(path: Path) -> list[str]:
     if path.suffix == ".json":
         return json.loads(path.read_bytes())
-    return list({row.question: _question(row.body) for row in read_rows(path)}.values())
-
-
-def _question(body: str) -> str:
-    example = from_json(body)  # Three times as quick as an `Example`.
-    return question_in(example.get("fields", {}), example.get("messages", []))
+    return list({row.question: question_of(row.body) for row in read_rows(path)}.values())
 
 
 def _where(tables: Sequence[Path], wanted: np.ndarray) -> Iterator[pa.Table]:
     if wanted.any():
         yield from (block.filter(wanted[places]) for places, block in read_blocks(*tables))
+
+
+def _same(
+    sets: Mapping[str, list[str]], tables: Sequence[Path], hashes: np.ndarray
+) -> pd.DataFrame:
+    theirs, ours = among(tables, (each for questions in sets.values() for each in questions))
+    places = [(name, index) for name, questions in sets.items() for index in range(len(questions))]
+    measured = pd.DataFrame(places, columns=["set", "index"]).assign(same=ours)
+    rows = pd.DataFrame({"question": hashes, "same": theirs})[np.isin(theirs, ours)]
+    return rows.drop_duplicates().merge(measured)[list(_MATCH_TYPES)].astype(_MATCH_TYPES)
 
 
 def _matches(
@@ -106,7 +113,7 @@ def _matches(
         for question, body in zip(
             *block.select(["question", "body"]).to_pydict().values(), strict=True
         ):
-            text = Text(_question(body))
+            text = Text(question_of(body))
             for name, benchmark in benchmarks.items():
                 yield from ((question, name, index) for index in benchmark.asked_in(text))
 
@@ -123,6 +130,6 @@ def _list(
     with file.open("w", encoding="utf-8", errors="backslashreplace") as listing:
         for row in (row for block in blocks for row in rows_in(block)):
             name, index = first[row.question]
-            entry = {"file": files[row.source], "row": row.row, "question": _question(row.body)}
+            entry = {"file": files[row.source], "row": row.row, "question": question_of(row.body)}
             entry |= {"set": name, "its_question": sets[name][index]}
             listing.write(json.dumps(entry, ensure_ascii=False) + "\n")

@@ -1,24 +1,27 @@
 """Which rows are trained on and how often, which are held out, and which are dropped.
 
-Every choice is made by hash, never by position or chance, so a row keeps its split (its `side`)
-and its rank in the sampling order as the data grows. Only the hashes are held in memory.
+No choice is made by chance, so a row keeps its side of the split, and its rank in the sampling
+order, as the data grows. Only the hashes are held in memory.
 """
 
 from collections.abc import Collection, Mapping
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
 
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import DataSettings
+from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import Balance
 from sft_core.data.ledger import FATES
-from sft_core.data.tables import NO_LABEL, SPLITS
+from sft_core.data.split import is_held_out, pooled, split
+from sft_core.data.strata import has_several_labels, strata_of
+from sft_core.data.tables import NO_LABEL, SELECTION, SPLITS
 
 # Undersampling keeps the lowest ids. Times this odd number, they are in an unrelated order.
 _ANOTHER_ORDER = np.uint64(0x9E3779B97F4A7C15)
+_A_THIRD_ORDER = np.uint64(0xD6E8FEB86659FD93)
 
 
 class Share(Frozen):
@@ -44,9 +47,11 @@ class BalanceSettings(Frozen):
     max_rows: int | None
     shares: tuple[Share, ...] | None = None
     sampled: tuple[Sampled, ...] | None = None
+    keep_best: Literal[True] | None = None
 
     @classmethod
-    def of(cls, data: DataSettings) -> Self:
+    def of(cls, recipe: Recipe) -> Self:
+        data = recipe.data
         shares = tuple(
             Share(name=name, weight=source.weight, max_rows=source.max_rows)
             for name, source in data.sources.items()
@@ -63,27 +68,30 @@ class BalanceSettings(Frozen):
             max_rows=data.max_rows,
             shares=shares or None,
             sampled=sampled or None,
+            keep_best=recipe.train.keep_best or None,
         )
 
 
 def decide(
     settings: BalanceSettings, keys: pd.DataFrame, contaminated: Collection[int] = ()
 ) -> pd.DataFrame:
-    """The keys with each row's `fate`, and the `times` that it is seen in an epoch. The fate starts
-    as the side of the row's file, and ends as `train`, `holdout`, or why the row is dropped."""
+    """The keys with each row's `fate`, its `stratum`, and the `times` that an epoch sees it. The
+    fate starts as the side of the row's file, and ends as its side, or why the row is dropped."""
     shares = settings.shares or (Share(name="data"),)
     weights = pd.Series(np.array([share.weight for share in shares])[keys.member], keys.index)
     keys = keys.assign(fate=keys.fate.astype(pd.CategoricalDtype(list(FATES))), times=1)
     keys["copies"] = np.int32(1)
     _check_labels(settings, keys)
-    _split(keys, settings.holdout)
+    keys["stratum"] = strata_of(keys)
+    split(keys, settings.holdout)
+    _check_groups(keys)
     if settings.tuning:
         _split_for_tuning(keys, settings.tuning)
     sampled = settings.sampled or ()
     is_vote = (keys.fate == "holdout") & keys.member.isin([each.member for each in sampled])
     _tell_repeats_apart(keys, is_vote)
     _drop_repeats(keys)
-    keys.loc[(keys.fate == "train") & keys.question.isin(contaminated), "fate"] = "contaminated"
+    _decontaminate(keys, contaminated)
     for each in sampled:
         _keep_samples(keys, each)
     _check_sides(keys)
@@ -97,15 +105,15 @@ def decide(
         taken |= is_own & keys.fate.isin(SPLITS)
     _weigh(keys, weights)
     _check_sides(keys)
-    for side in {"none": (), "train": ("train",), "both": SPLITS}[settings.balance]:
+    if settings.keep_best:
+        _set_aside_for_selection(keys, settings.holdout)
+    training = ("train", SELECTION)
+    for side in {"none": (), "train": training, "both": (*training, "holdout")}[settings.balance]:
         _undersample(keys, (keys.fate == side) & ~is_vote)
     _cap(keys, True, settings.max_rows, is_balanced)
+    held = keys[keys.fate == "holdout"]
+    keys.loc[held.index, ["group", "question"]] = pooled(held)
     return keys
-
-
-def is_held_out(groups: pd.Series, holdout: float) -> pd.Series:
-    """Whether the split by hash holds each group out."""
-    return groups < np.uint64(holdout * 2**64)
 
 
 def is_for_tuning(groups: pd.Series, tuning: float) -> pd.Series:
@@ -117,37 +125,51 @@ def _split_for_tuning(keys: pd.DataFrame, tuning: float) -> None:
     """The gate's rows go unused, and some of the training groups are held out in their place."""
     keys.loc[keys.fate == "holdout", "fate"] = "gate"
     rest = keys[keys.fate == "train"].assign(group=lambda rest: rest.group * _ANOTHER_ORDER)
-    _split(rest, tuning)
+    split(rest, tuning)
     keys.loc[rest.index, "fate"] = rest.fate
-    if rest.fate.nunique() < len(SPLITS):
+    if not set(SPLITS) <= set(rest.fate):
         raise BadInput(
             f"With data.tuning={tuning:g}, the {rest.group.nunique():,} training groups all fall "
             "on one side, and a trial needs some to train on and some to score. Add rows."
         )
 
 
-def _split(keys: pd.DataFrame, holdout: float) -> None:
-    """A source that has a validation split keeps to it. The others are split by hash."""
-    given = keys[keys.fate == "holdout"]
-    for member, held in given.groupby("member"):
-        overlaps = keys.group.isin(held.group) | keys.id.isin(held.id)
-        keys.loc[(keys.member == member) & (keys.fate == "train") & overlaps, "fate"] = "leak"
-    is_picked = is_held_out(keys.group, holdout) & ~keys.member.isin(given.member.unique())
-    if keys.member.nunique() == 1:
-        keys.loc[is_picked, "fate"] = "holdout"
-        return
-    # Each source may put a question in another group. The first one's decides, and all follow.
-    members = keys.groupby("question").member
-    keys.loc[is_picked & (keys.member == members.transform("min")), "fate"] = "holdout"
-    is_shared = members.transform("nunique") > 1
-    while True:
-        held = keys.fate == "holdout"
-        follows = keys.group.isin(keys.group[held]) | keys.question.isin(
-            keys.question[held & is_shared]
+def _set_aside_for_selection(keys: pd.DataFrame, share: float) -> None:
+    """Weights that were picked on the gate's rows would seem better there than they are."""
+    rest = keys[keys.fate == "train"].assign(group=lambda rest: rest.group * _A_THIRD_ORDER)
+    split(rest, share)
+    if not (rest.fate == "holdout").any():
+        rest.loc[rest.same == rest.same[rest.group.idxmin()], "fate"] = "holdout"
+    if set(rest.label[rest.fate == "train"]) != set(rest.label):
+        raise BadInput(
+            f"train.keep_best sets aside {share:.0%} of the {rest.group.nunique():,} training "
+            "groups, which leaves too few to train on. Add rows, or turn it off."
         )
-        if not (follows := follows & (keys.fate == "train")).any():
-            return
-        keys.loc[follows, "fate"] = "holdout"
+    keys.loc[rest.index, "fate"] = rest.fate
+    keys.loc[rest.index[rest.fate == "holdout"], ["fate", "times"]] = SELECTION, 1
+
+
+def _check_groups(keys: pd.DataFrame) -> None:
+    """Groups that all share their questions follow the first of them to one side."""
+    sides = set(keys.fate) & set(SPLITS)
+    groups = keys.groupby("same").group.nunique() if len(sides) == 1 else None
+    if groups is not None and (groups > 1).mean() > 0.5 and len(groups) > keys.group.nunique():
+        raise BadInput(
+            "The groups of data.group_by share most of their questions, so none can be held out "
+            "without its questions being trained on. Leave it unset, or name a column that has "
+            "one value for each question."
+        )
+
+
+def _decontaminate(keys: pd.DataFrame, contaminated: Collection[int]) -> None:
+    is_trained = keys.fate == "train"
+    is_measured = is_trained & keys.same.isin(keys.same[keys.question.isin(contaminated)])
+    if is_measured.any() and is_measured.equals(is_trained):
+        raise BadInput(
+            "Every training row asks a question of validation.sets or validation.reasoning, so "
+            "data.decontaminate leaves none. Measure on other questions than those of the data."
+        )
+    keys.loc[is_measured, "fate"] = "contaminated"
 
 
 def _tell_repeats_apart(keys: pd.DataFrame, is_vote: pd.Series) -> None:
@@ -177,7 +199,7 @@ def _drop_repeats(keys: pd.DataFrame) -> None:
     keys.loc[held.index, "copies"] = (
         held.groupby(["id", "member"]).id.transform("size").astype("int32")
     )
-    remaining = keys[keys.fate != "leak"].sort_values("group", kind="stable")
+    remaining = keys[~keys.fate.isin(["leak", "crossing"])].sort_values("group", kind="stable")
     keys.loc[remaining.index[remaining.duplicated(["id", "label", "member"])], "fate"] = "repeats"
     has_conflict = remaining.groupby("id").label.transform("nunique") > 1
     keys.loc[remaining.index[has_conflict], "fate"] = "conflict"
@@ -188,10 +210,11 @@ def _cap(keys: pd.DataFrame, among: pd.Series | bool, most: int | None, is_balan
         return
     rows = keys[(keys.fate == "train") & among].sort_values(["group", "id"])
     if is_balanced and (has_label := rows.label != NO_LABEL).any():
-        # Take from each class in turn. Rows without a label keep their share.
-        times = rows.groupby("label").times
-        turn, totals = times.cumsum() - rows.times, times.transform("sum")
-        turn = turn.where(has_label, turn * totals[has_label].max() / totals)
+        # Take from each class in turn. Each stratum keeps its share, as do rows without a label.
+        strata = _balanced_together(rows).where(has_label, -2)
+        times = rows.groupby([strata, rows.label]).times
+        totals = times.transform("sum").groupby(strata).transform("max")
+        turn = (times.cumsum() - rows.times) * totals[has_label].max() / totals
         rows = rows.iloc[np.argsort(turn.to_numpy(), kind="stable")]
     keys.loc[rows.index[most:], "fate"] = "over_max_rows"
 
@@ -205,12 +228,17 @@ def _weigh(keys: pd.DataFrame, weights: pd.Series) -> None:
 
 
 def _undersample(keys: pd.DataFrame, among: pd.Series) -> None:
-    """Until an epoch sees each label as often as the rarest. Rows without one all stay."""
-    rows = keys.loc[among & (keys.label != NO_LABEL), ["id", "label", "times"]]
-    rows = rows.sort_values("id")
-    times = rows.groupby("label").times
-    seen_before = times.cumsum() - rows.times
-    keys.loc[rows.index[seen_before >= times.sum().min()], "fate"] = "undersampled"
+    """Until an epoch sees each label of a stratum as often as its rarest. Rows without one stay."""
+    rows = keys.loc[among & (keys.label != NO_LABEL), ["id", "label", "times", "stratum"]]
+    strata = _balanced_together(rows := rows.sort_values("id"))
+    times = rows.groupby([strata, rows.label]).times
+    seen_before, rarest = times.cumsum() - rows.times, times.transform("sum").groupby(strata)
+    keys.loc[rows.index[seen_before >= rarest.transform("min")], "fate"] = "undersampled"
+
+
+def _balanced_together(rows: pd.DataFrame) -> pd.Series:
+    """The strata that have one label can only be balanced against each other."""
+    return rows.stratum.where(has_several_labels(rows), -1)
 
 
 def _check_sides(keys: pd.DataFrame) -> None:

@@ -31,7 +31,7 @@ def summary_of(data: DataSettings, mix: Source | Mix, steps: Sequence[Figures]) 
             **steps[-1]["epoch"].get(str(index), {}),
         )
         sources.append(summary)
-    rows = sum(each.seen + each.holdout for each in sources)
+    rows = sum(each.seen + each.holdout for each in sources) + steps[-1].get("selection", 0)
     return DataSummary(sources=tuple(sources), mean_tokens=steps[-1]["tokens"] / max(rows, 1))
 
 

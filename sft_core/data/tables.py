@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 NO_LABEL = -1
 SPLITS = ("train", "holdout")
 HOLDOUT = "rows/holdout.parquet"
+SELECTION = "selection"
+"""With `train.keep_best`, a third side: the rows on which the best weights are picked."""
 
 _BLOCK_ROWS = 4096
 _BLOCK_BYTES = 4 << 20
@@ -41,6 +43,12 @@ class Row(NamedTuple):
     """How often the row is seen in an epoch."""
     copies: int = 1
     """How often a held-out row is in its source. It is scored once, and each copy is a vote."""
+    outline: bytes = b""
+    """Hashes of the parts of its question, by which `questions` finds those that ask the same."""
+    generator: int = 0
+    """A hash of its column `generator`, which names the model that wrote a solution."""
+    stratum: int = 0
+    """Labels are balanced, and models compared, among the rows of a stratum. See `strata`."""
 
 
 class SetAside(NamedTuple):
@@ -56,7 +64,7 @@ class SetAside(NamedTuple):
 
 _TYPES = (
     "int32", "int64", "int64", "uint64", "uint64", "int32", "string", "uint64", "int32", "int32",
-    "int32",
+    "int32", "binary", "uint64", "int32",
 )  # fmt: skip
 SCHEMA = pa.schema(zip(Row._fields, _TYPES, strict=True))
 _PARQUET_OPTIONS = {"compression": "lz4", "use_dictionary": False, "write_statistics": False}
@@ -142,13 +150,13 @@ def runs(breaks: NDArray[np.bool_], length: int) -> list[slice]:
     return list(map(slice, [0, *ends], ends))
 
 
-def read_blocks(*paths: Path) -> Iterator[tuple[slice, pa.Table]]:
+def read_blocks(*paths: Path, columns: list[str] | None = None) -> Iterator[tuple[slice, pa.Table]]:
     """Each block, after the positions of its rows. Several tables are read as one."""
     start = 0
     for path in paths:
         with pq.ParquetFile(path) as file:
             for index in range(file.num_row_groups):
-                block = file.read_row_group(index, use_threads=False)
+                block = file.read_row_group(index, columns, use_threads=False)
                 yield slice(start, start := start + len(block)), block
 
 

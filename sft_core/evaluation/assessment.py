@@ -13,17 +13,19 @@ from sft_core.data.columns import columns_of
 from sft_core.data.source import Table
 from sft_core.evaluation import pass_rates
 from sft_core.evaluation.ballots import with_ballots
-from sft_core.evaluation.benchmarks import benchmark_differences, benchmark_metrics
+from sft_core.evaluation.benchmarks import anchor_gains, benchmark_differences, benchmark_metrics
 from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.exposure import were_trained_on
 from sft_core.evaluation.gate import is_capped
+from sft_core.evaluation.limits import limited_gains
 from sft_core.evaluation.metrics import is_labelled, judged_rows, metrics_of
 from sft_core.evaluation.paired import Difference, differences
 from sft_core.evaluation.rereading import trained_on
-from sft_core.evaluation.slices import slices_by_source, slices_of
+from sft_core.evaluation.slices import SOURCES, slices_by_source, slices_of, source_metrics
 from sft_core.grading.reasoning import grade_work
 from sft_core.inference.benchmarking import Results, TaskPin
 from sft_core.model.champions import with_base
-from sft_core.store import Output, Part
+from sft_core.store import Do, Output, Part
 from sft_core.store.models import Model, ModelRecord
 from sft_core.store.runs import Against, Metrics, Slice
 
@@ -110,8 +112,9 @@ def assess(
     references: Mapping[Against, Model],
     history: Sequence[ModelRecord] = (),
 ) -> Assessment:
-    """Only the model and its first reference take the named sets and benchmarks. `history` has the
-    earlier champions, from which one of these models may have continued training."""
+    """No figure counts a row that one of the models was trained on. The anchor takes no named set,
+    and only the benchmarks with a limit on their gain. `history` has the earlier champions, from
+    which one of these models may have continued training."""
     recipe, do, held_out = evaluator.recipe, evaluator.do, suite.held_out
     models, first = dict([("candidate", model), *references.items()]), next(iter(references))
     earlier = [each.recipe.data for each in history]
@@ -122,24 +125,32 @@ def assess(
         for name, table in {HELD_OUT: held_out, **suite.sets}.items()
         if name == HELD_OUT or who in ("candidate", first)
     }
-    scores, results = {}, {}
+    scores, results, anchored = {}, {}, limited_gains(recipe.gate)
     with evaluator.engines:
         for (who, name), rows in tokens.items():
             scores[who, name] = evaluator.scores(models[who], rows, f"the {who}")
-            if name == HELD_OUT and who in ("candidate", first):
-                for task, pin in suite.benchmarks.items():
+            for task, pin in suite.benchmarks.items() if name == HELD_OUT else ():
+                if who in ("candidate", first) or task in anchored:
                     results[who, task] = evaluator.benchmark(models[who], task, pin, f"the {who}")
         rates = _pass_rates(evaluator, suite, models)
         if suite.problems:
             solvers = model, base_of(evaluator, suite, model)
             solutions = [evaluator.solutions(each, suite.problems) for each in solvers]
 
-    common = common_rows("the held-out data", [scores[who, HELD_OUT] for who in models])
-    seen = [trained_on(each, held_out, common[0], earlier, do) for each in models.values()]
-    unseen = ~pd.concat(seen, axis=1).any(axis=1)
-    if not unseen.any():
+    def unseen_rows(name: str, table: Table) -> tuple[list[pd.DataFrame], int]:
+        """Each model's scores of the rows that none was trained on, and the count of others."""
+        takers = [who for who in models if (who, name) in scores]
+        what = f"set {name}" if name else "the held-out data"
+        common = with_keys(common_rows(what, [scores[who, name] for who in takers]), table, do)
+        seen = (
+            trained_on(evaluator.home, models[it], table, common[0], earlier, do) for it in takers
+        )
+        is_seen = pd.concat(seen, axis=1).any(axis=1)
+        return [each[~is_seen] for each in common], int(is_seen.sum())
+
+    (ours, *theirs), left_out = unseen_rows(HELD_OUT, held_out)
+    if ours.empty:
         raise AllSeen("row")
-    ours, *theirs = with_ballots([table[unseen] for table in common], held_out.rows, do)
     metrics, reference = metrics_of(ours), metrics_of(theirs[0])
     pairs = {HELD_OUT: (ours, theirs[0])}
     if rates:
@@ -148,13 +159,17 @@ def assess(
         metrics = metrics | solved if is_labelled(judged_rows(ours)) else solved | metrics
         reference |= solved_before
     for name, table in suite.sets.items():
-        own, other = common_rows(f"set {name}", [scores["candidate", name], scores[first, name]])
-        own, other = with_ballots([own, other], table.rows, do)
-        pairs[name] = own, other
-        if overlap := int(trained_on(model, table, own, earlier, do).sum()):
-            log.warning("%d rows of the set %s share a group with training rows", overlap, name)
-        metrics |= _prefixed(f"{name}.", metrics_of(own) | {"rows": len(own), "overlap": overlap})
-        reference |= _prefixed(f"{name}.", metrics_of(other))
+        (own, other), overlap = unseen_rows(name, table)
+        if overlap:
+            log.warning(
+                f"The set {name} is measured on {len(own):,} of its {len(own) + overlap:,} rows. "
+                "One of the models was trained on the others' questions or groups."
+            )
+        if own.label.nunique() == scores["candidate", name].label.nunique():  # No class is lost.
+            pairs[name] = own, other
+            metrics |= _prefixed(f"{name}.", metrics_of(own))
+            reference |= _prefixed(f"{name}.", metrics_of(other))
+        metrics |= _prefixed(f"{name}.", {"rows": len(own), "overlap": overlap})
     if suite.problems:
         answers = suite.problems.part("answers.json")
         graded = (do(grade_work(each, answers)).figures for each in solutions)
@@ -162,7 +177,16 @@ def assess(
     benchmarks = {n: (results["candidate", n], results[first, n]) for n in suite.benchmarks}
     on_benchmarks = benchmark_metrics(benchmarks)
     metrics, reference = metrics | on_benchmarks[0], reference | on_benchmarks[1]
+    beside_anchor = (n for n in suite.benchmarks if ("anchor", n) in results)
+    metrics |= anchor_gains(
+        {n: (results["candidate", n], results["anchor", n]) for n in beside_anchor}
+    )
     slices = tuple(slices_by_source(held_out, ours, theirs[0])) if recipe.data.sources else ()
+    for found, by_source in zip((metrics, reference), source_metrics(slices), strict=True):
+        found |= by_source
+    for found, solved_by in zip((metrics, reference), rates, strict=False):
+        for source, own in solved_by.groupby("source") if recipe.data.sources else ():
+            found |= _prefixed(f"{SOURCES}.{source}.", pass_rates.measure(own))
     ours, theirs = judged_rows(ours), list(map(judged_rows, theirs))
     if slice_by := recipe.validation.slice_by:
         columns = columns_of(suite.columns, held_out.rows.path)
@@ -172,7 +196,7 @@ def assess(
         tokens=tokens["candidate", HELD_OUT].path,
         scores=ours,
         reference_scores=dict(zip(references, theirs, strict=True)),
-        left_out=int((~unseen).sum()),
+        left_out=left_out,
         capped=is_capped(recipe, held_out.rows.path),
         metrics=metrics,
         reference_metrics=reference,
@@ -200,17 +224,32 @@ def _pass_rates(
     evaluator: Evaluator, suite: Suite, models: Mapping[str, Model]
 ) -> list[pd.DataFrame]:
     """Each model's, on the held-out problems that none of them was trained on."""
-    if not pass_rates.sources_to_solve(evaluator.recipe):
+    if not (sources := pass_rates.sources_to_solve(evaluator.recipe)):
         return []
     tables = [
         pass_rates.solve_held_out(evaluator, suite.sampled, suite.split, model, f"the {who}")
         for who, model in models.items()
     ]
-    seen = np.concatenate([model.groups() for model in models.values()])
-    tables = [table[~table.group.isin(seen)] for table in tables]
+    problems = pd.concat(
+        pd.read_parquet(suite.sampled[name].path, columns=["hash", "question"]).assign(source=name)
+        for name in sources
+    )
+    problems = problems.drop_duplicates("hash").set_index("hash").loc[tables[0].index]
+    is_seen = np.zeros(len(problems), bool)
+    for model in models.values():
+        is_seen |= tables[0].group.isin(model.groups()).to_numpy()
+        is_seen |= were_trained_on(evaluator.home, model, list(problems.question), evaluator.do)
+    tables = [table.assign(source=problems.source)[~is_seen] for table in tables]
     if tables[0].empty:
         raise AllSeen("problem")
     return tables
+
+
+def with_keys(scores: list[pd.DataFrame], table: Table, do: Do) -> list[pd.DataFrame]:
+    """Each model's scores, with the columns that the metrics need to know of the rows."""
+    columns = ["id", "question", "member", "stratum"]
+    keys = pd.read_parquet(table.rows.path, columns=columns).set_index("id")
+    return [it.assign(**keys.loc[it.index]) for it in with_ballots(scores, table.rows, do)]
 
 
 def common_rows(what: str, tables: list[pd.DataFrame]) -> list[pd.DataFrame]:

@@ -1,5 +1,6 @@
 """The metrics of `validation.benchmarks`, from the results of a model and of its reference."""
 
+import re
 from collections.abc import Iterator, Mapping
 from itertools import product
 
@@ -38,6 +39,18 @@ def benchmark_metrics(pairs: Pairs) -> tuple[Metrics, Metrics]:
             change, bounds = -change, bounds and (-bounds[1], -bounds[0])
         metrics |= _with_bounds(f"{name}_gain", change, bounds)
     return metrics, reference
+
+
+def anchor_gains(pairs: Pairs) -> Metrics:
+    """The model's gains over the anchor, which is the second of each pair."""
+    gains = benchmark_metrics(pairs)[0]
+    return {name: value for each, value in gains.items() if (name := over_the_anchor(each))}
+
+
+def over_the_anchor(metric: str) -> str | None:
+    """If this is a benchmark's gain or its bound, the name of the same over the anchor."""
+    found = re.fullmatch(rf"({BENCHMARKS}\..+)(_gain(_low|_high)?)", metric)
+    return f"{found[1]}_anchor{found[2]}" if found else None
 
 
 def benchmark_differences(pairs: Pairs) -> Iterator[Difference]:

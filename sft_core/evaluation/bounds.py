@@ -59,15 +59,23 @@ class Estimate:
 
     @classmethod
     def of_balanced_mean(cls, scores: pd.DataFrame, values: pd.Series, least: float) -> Self:
-        """The mean over classes of each class's mean value. A value is from `least` to 1."""
-        groups, classes = (pd.factorize(scores[name].to_numpy())[0] for name in ("group", "label"))
-        sizes = np.bincount(classes)
-        means = np.bincount(classes, values) / sizes
-        weights = (groups.max() + 1) / (len(sizes) * sizes[classes])
-        by_group = np.bincount(groups, weights * (values.to_numpy() - means[classes]))
+        """The mean over classes of each class's mean value, within each stratum if there are
+        several. A value is from `least` to 1."""
+        shares = balancing_shares(scores)
+        counts = shares > 0
+        groups, classes = (
+            pd.factorize(scores[n].to_numpy()[counts])[0] for n in ("group", "label")
+        )
+        shares, found = shares[counts], values.to_numpy()[counts]
+        # These span the strata, as the mean of a small one would hide its rows' own spread.
+        means = np.bincount(classes, shares * found) / (sizes := np.bincount(classes, shares))
+        weights = (groups.max() + 1) * shares
+        by_group = np.bincount(groups, weights * (found - means[classes]))
         # A row of a rare class weighs more, and so does the group that an unseen fault might hit.
-        heaviest = (np.bincount(classes, np.bincount(groups, weights)[groups]) / sizes).max()
-        value = means.mean()
+        heaviest = (
+            np.bincount(classes, shares * np.bincount(groups, weights)[groups]) / sizes
+        ).max()
+        value = means @ sizes / sizes.sum()
         worst, best = value + heaviest * (least - value), value + heaviest * (1 - value)
         return cls(value + by_group, worst, best)
 
@@ -84,6 +92,29 @@ class Estimate:
         # have shown what the bad side looks like. The numbers are those that the simulation needs.
         reach = min(4, 1 + 15 / np.sqrt(max((by_group < by_group.mean()).sum(), 1)))
         return cls(by_group, min(-1, reach * by_group.min()), max(1, by_group.max()))
+
+
+def balancing_shares(scores: pd.DataFrame) -> np.ndarray:
+    """Each row's share of a balanced mean. Within a stratum, every label has the same share.
+
+    Strata are weighed by their precision, as Mantel and Haenszel's are. One that has a single label
+    gets no weight beside the others: to know that stratum is to know the label.
+    """
+    strata, labels = strata_in(scores), pd.factorize(scores.label.to_numpy())[0]
+    sizes = np.zeros((strata.max() + 1, labels.max() + 1))
+    np.add.at(sizes, (strata, labels), 1)
+    kinds, inverses = (sizes > 0).sum(axis=1), 1 / np.where(sizes, sizes, np.inf)
+    precisions = (kinds >= min(kinds.max(), 2)) * kinds**2 / inverses.sum(axis=1)
+    return (precisions / precisions.sum() / kinds)[strata] / sizes[strata, labels]
+
+
+def strata_in(scores: pd.DataFrame) -> np.ndarray:
+    """Each row's stratum, numbered from 0. If none has two labels, they all count as one."""
+    if "stratum" in scores and np.ptp(scores.stratum.to_numpy()):
+        strata, names = pd.factorize(scores.stratum.to_numpy())
+        if len(np.unique(strata + len(names) * scores.label.to_numpy(int))) > len(names):
+            return strata
+    return np.zeros(len(scores), int)
 
 
 def _score_bound(values: np.ndarray, worst: float, ratio: float) -> float:

@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 
 from sft_core.config.settings import GateSettings, Recipe
+from sft_core.data.strata import has_several_labels
 from sft_core.evaluation import paired
 from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.limits import check_limits
-from sft_core.evaluation.metrics import judged_rows
+from sft_core.evaluation.metrics import compared_rows, judged_rows
 from sft_core.evaluation.pass_rates import PASS_RATE
 from sft_core.store.runs import Against, Comparison, Decision, Limit, Metrics, Verdict
 
@@ -40,14 +41,14 @@ def judge(
 ) -> Decision:
     """All tables hold the same examples in the same order. The anchor, if it is another model than
     the champion, comes last. `capped` says that `validation.max_rows` left examples unscored."""
-    metric = paired.gate_metric(candidate)
-    groups, limits = candidate.group.nunique(), check_limits(settings, metrics)
+    metric, note = paired.gate_metric(candidate), _on_single_labels(candidate)
+    groups, limits = compared_rows(candidate).group.nunique(), check_limits(settings, metrics)
 
     def decision(verdict: Verdict, reason: str, **fields: Any) -> Decision:
         return Decision(
             promoted=verdict == "promoted",
             verdict=verdict,
-            reason=f"{verdict.replace('-', ' ').capitalize()}: {reason}",
+            reason=f"{verdict.replace('-', ' ').capitalize()}: {reason}{note}",
             metric=metric,
             groups=groups,
             limits=limits,
@@ -59,6 +60,13 @@ def judge(
             "inconclusive",
             f"there are {groups} held-out groups, and gate.min_groups asks for {least}. "
             f"{way_to_more_groups(capped).capitalize()}.",
+        )
+
+    if metric == "accuracy" and candidate.label.nunique() < 2:
+        return decision(
+            "inconclusive",
+            "the held-out rows that could be used all have one label, so a model that always gives "
+            f"it would pass. {way_to_more_groups(capped).capitalize()}.",
         )
 
     gains = {against: paired.gain(candidate, each) for against, each in references.items()}
@@ -104,9 +112,12 @@ def is_capped(recipe: Recipe, held_out: Path) -> bool:
 
 
 def warn_of_few_groups(recipe: Recipe, held_out: Path) -> None:
-    """Say before any training if the gate will have too few groups."""
-    hashes = judged_rows(pd.read_parquet(held_out, columns=["group", "label"])).group
-    groups = hashes.sort_values().iloc[: recipe.validation.max_rows].nunique()  # As scoring picks.
+    """Say before any training if the gate will have too few groups, or sources with one label."""
+    rows = judged_rows(pd.read_parquet(held_out, columns=["group", "id", "label", "stratum"]))
+    rows = rows.sort_values(["group", "id"])[: recipe.validation.max_rows]  # As scoring picks.
+    if note := _on_single_labels(rows):
+        log.warning("%s", note.strip())
+    groups = compared_rows(rows).group.nunique()
     if groups < recipe.gate.min_groups:
         need = f"gate.min_groups asks for {recipe.gate.min_groups}"
     elif groups < (least := groups_for_a_tie(recipe.gate.tolerance) or 0):
@@ -115,6 +126,20 @@ def warn_of_few_groups(recipe: Recipe, held_out: Path) -> None:
         return
     advice = way_to_more_groups(is_capped(recipe, held_out))
     log.warning("The gate will judge on %d groups, and %s. For more, %s", groups, need, advice)
+
+
+def _on_single_labels(scores: pd.DataFrame) -> str:
+    """A sentence on how the sources with one label are treated, if there are any."""
+    if "stratum" not in scores or scores.stratum.nunique() < 2 or scores.label.nunique() < 2:
+        return ""
+    if not has_several_labels(scores).any():
+        return (
+            " No source has held-out rows of both labels, so a model that only tells the sources "
+            "apart does well on them."
+        )
+    left_out = len(scores) - len(compared_rows(scores))
+    counted = f"{left_out:,} held-out {'row' if left_out == 1 else 'rows'}"
+    return f" The gain leaves out {counted} from sources with one label." * bool(left_out)
 
 
 def _compare(gain: Estimate, against: Against, tolerance: float) -> Comparison:

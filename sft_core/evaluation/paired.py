@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 from sft_core.base.frozen import Frozen
 from sft_core.evaluation import pass_rates
 from sft_core.evaluation.bounds import Estimate
-from sft_core.evaluation.metrics import is_labelled, judged_rows, metrics_of
+from sft_core.evaluation.metrics import compared_rows, is_labelled, judged_rows, metrics_of
 from sft_core.evaluation.metrics.accuracy import correct
 from sft_core.evaluation.pass_rates import PASS_RATE
 from sft_core.operations.meter import Meter
@@ -81,7 +81,7 @@ def differences(ours: pd.DataFrame, theirs: pd.DataFrame, prefix: str = "") -> l
     found = {name: own[name] - other[name] for name in own if name in other and not is_bound(name)}
     if _is_one_model(ours, theirs):
         intervals = dict.fromkeys(found, (0.0, 0.0))
-    elif _judged(ours).group.nunique() < 2:
+    elif compared_rows(_judged(ours)).group.nunique() < 2:
         intervals = {}
     else:
         intervals = dict(_jackknife(ours, theirs, found))

@@ -11,9 +11,12 @@ from sft_core.base.digests import source_version
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.data.balance import GATE_HASHES
+from sft_core.data.example import question_hash
 from sft_core.data.problem_table import PROBLEMS, QUESTIONS, copy_problems
-from sft_core.data.selection import is_for_tuning, is_held_out
-from sft_core.data.tables import both_sides
+from sft_core.data.questions import question_of
+from sft_core.data.selection import is_for_tuning
+from sft_core.data.split import is_held_out
+from sft_core.data.tables import both_sides, read_rows
 from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.sampling.generators import Generator
@@ -73,8 +76,11 @@ def measure(rates: pd.DataFrame) -> Metrics:
 def _choose(settings: HeldOutSettings, output: Path, problems: Path, rows: Path) -> Figures:
     """The held-out rows will not do, as they lack the problems that no generator solved."""
     table = pd.read_parquet(problems, columns=["side", "hash", "group"])
-    trained, held = (
-        pd.read_parquet(each, columns=["question"]).question for each in both_sides(rows)
+    training, held_out = both_sides(rows)
+    trained = pd.read_parquet(training, columns=["question"]).question
+    # A held-out row's own `question` may be that of another row, which asks it in other words.
+    held = np.fromiter(
+        (question_hash(question_of(it.body)) for it in read_rows(held_out)), "uint64"
     )
     is_meant = table.side == "holdout"
     is_meant = is_meant if is_meant.any() else is_held_out(table.group, settings.holdout)

@@ -23,7 +23,8 @@ from sft_core.data.row_form import framed
 from sft_core.data.row_reader import UNKNOWN_GROUP
 from sft_core.data.source import Table
 from sft_core.data.tables import HOLDOUT, SPLITS, TableWriter, read_rows
-from sft_core.store import Do, Figures, Output, Work
+from sft_core.evaluation.exposure import were_trained_on
+from sft_core.store import Do, Figures, Home, Output, Work
 from sft_core.store.models import Model, RowForm
 from sft_core.text.rendering import verdicts_of
 
@@ -47,14 +48,22 @@ def as_read_by(model: Model, table: Table, do: Do) -> Table:
 
 
 def trained_on(
-    model: Model, table: Table, scores: pd.DataFrame, earlier: Sequence[DataSettings], do: Do
+    home: Home,
+    model: Model,
+    table: Table,
+    scores: pd.DataFrame,
+    earlier: Sequence[DataSettings],
+    do: Do,
 ) -> pd.Series:
-    """For each scored row, whether the model was trained on it or on its group. `earlier` are the
-    settings of the models that this one may have continued from, whose groups it has inherited."""
+    """For each scored row, whether the model was trained on it, its question or its group.
+    `earlier` are the settings of the models that this one may have continued from, whose groups it
+    has inherited."""
     groups, ids, own = model.groups(), model.row_ids(), model.recipe.data
     seen = scores.group.isin(groups) | scores.index.isin(ids)
     if not model.trained:
         return seen
+    rows = pd.read_parquet(table.rows.path, columns=["id"]).id
+    seen |= scores.index.isin(rows[were_trained_on(home, model, table.rows, do)])
     if in_frame := _in_frame(model, table, do):
         hashes = pd.read_parquet(in_frame.folder / _OWN_HASHES)
         seen |= scores.index.isin(

@@ -8,25 +8,40 @@ from sft_core.config.settings.validation import Slicing
 from sft_core.data.formats.cells import truth_of
 from sft_core.data.source import Table
 from sft_core.evaluation.metrics import is_labelled, metrics_of
-from sft_core.store.runs import Slice
+from sft_core.store.runs import Metrics, Slice
 
 BY_SOURCE = "data.sources"
 """What stands for the column in a slice that is one source."""
+SOURCES = "sources"
+"""A source's metrics are named `sources.NAME.METRIC`."""
 
 _MOST_VALUES = 20
 
 
-def slices_by_source(held_out: Table, ours: pd.DataFrame, theirs: pd.DataFrame) -> Iterator[Slice]:
-    members = pd.read_parquet(held_out.rows.path, columns=["id", "member"]).set_index("id").member
-    for member, rows in ours.groupby(members.loc[ours.index]):
+def slices_by_source(
+    held_out: Table, ours: pd.DataFrame, theirs: pd.DataFrame | None = None
+) -> Iterator[Slice]:
+    for member, rows in ours.groupby("member"):
         yield Slice(
             column=BY_SOURCE,
             label=None,
             value=held_out.source.members[member].name,
             rows=len(rows),
             metrics=metrics_of(rows),
-            reference=metrics_of(theirs.loc[rows.index]),
+            reference={} if theirs is None else metrics_of(theirs.loc[rows.index]),
         )
+
+
+def source_metrics(slices: Sequence[Slice]) -> tuple[Metrics, Metrics]:
+    """The model's and the reference's, from the slices that are sources."""
+    metrics, reference = Metrics(), Metrics()
+    for each in (each for each in slices if each.column == BY_SOURCE):
+        for found, own in (
+            (metrics, each.metrics | {"rows": each.rows}),
+            (reference, each.reference),
+        ):
+            found |= {f"{SOURCES}.{each.value}.{name}": value for name, value in own.items()}
+    return metrics, reference
 
 
 def slices_of(

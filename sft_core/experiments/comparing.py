@@ -13,10 +13,9 @@ from sft_core.evaluation.assessment import HELD_OUT, AllSeen, Assessment, Suite,
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.limits import REASONING
-from sft_core.evaluation.metrics import is_labelled
+from sft_core.evaluation.metrics import compared_rows, is_labelled
 from sft_core.evaluation.metrics.accuracy import correct, picks
 from sft_core.evaluation.paired import Difference, gate_metric
-from sft_core.evaluation.rereading import trained_on
 from sft_core.experiments.replay import (
     Replay,
     changes,
@@ -44,7 +43,8 @@ def compare_runs(first_run: str, second_run: str) -> RunComparison:
         metric = gate_metric(found.judged[0])
         gated = next(each for each in measured if each.metric == metric)
         better = runs[(gated.difference > 0) != (metric == "loss_per_byte")]
-        groups, data = found.judged[0].group.nunique(), changes(*map(_versions, runs))
+        groups = compared_rows(found.judged[0]).group.nunique()
+        data = changes(*map(_versions, runs))
         summaries = [summary for each in runs if (summary := summary_in(each.record))]
         comparison = RunComparison(
             first=first.record.id,
@@ -78,7 +78,9 @@ def _on_rows_of_either(
         try:
             suite = _suite(home, do, run)
             evaluator = Evaluator(home, common_scoring(run.resolved.recipe, runs), do)
-            return run, suite, _assess(evaluator, run.resolved.champions_track, suite, models)
+            history = read_champions(home, run.resolved.champions_track).history
+            found = assess(evaluator, suite, models[1], {"other model": models[0]}, history)
+            return run, suite, found
         except BadInput as error:
             errors.append(error)
         except AllSeen:
@@ -99,20 +101,6 @@ def _suite(home: Home, do: Do, run: Replay) -> Suite:
         run.check_data()
         raise
     return suite.held_out_only() if run.record.is_tuning else replace(suite, problems=None)
-
-
-def _assess(evaluator: Evaluator, track: str, suite: Suite, models: list[Model]) -> Assessment:
-    """Unlike in validation, a named set loses the rows that were trained on."""
-    history, do = read_champions(evaluator.home, track).history, evaluator.do
-    earlier = [each.recipe.data for each in history]
-    found = assess(evaluator, suite, models[1], {"other model": models[0]}, history)
-    pairs = {HELD_OUT: found.pairs[HELD_OUT]}
-    for name, table in suite.sets.items():
-        ours, theirs = found.pairs[name]
-        seen = [trained_on(model, table, ours, earlier, do) for model in models]
-        if (unseen := ~(seen[0] | seen[1])).any():
-            pairs[name] = ours[unseen], theirs[unseen]
-    return replace(found, pairs=pairs)
 
 
 def _reasoning(first: Replay, second: Replay) -> Iterator[Difference]:

@@ -18,15 +18,15 @@ from sft_core.evaluation.assessment import (
     assess,
     base_of,
     common_rows,
+    with_keys,
 )
-from sft_core.evaluation.ballots import with_ballots
 from sft_core.evaluation.comparison import ALREADY, compare
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import judge
 from sft_core.evaluation.metrics import judged_rows, metrics_of
 from sft_core.evaluation.paired import Difference, differences
 from sft_core.evaluation.rereading import trained_on
-from sft_core.evaluation.slices import slices_of
+from sft_core.evaluation.slices import slices_by_source, slices_of, source_metrics
 from sft_core.experiments import on_source
 from sft_core.experiments.on_source import Rows
 from sft_core.experiments.rows_file import check_destination, write_rows
@@ -90,7 +90,7 @@ def evaluate(request: Request, asked: Question) -> Evaluation:
         with without_gc() as (home, do):
             if asked.on:
                 return _on_source(home, do, request, asked.on, asked)
-            return _on_held_out(home, do, resolve_in(home, request), asked)
+            return _on_held_out(home, do, request, asked)
     except BadInput as error:
         if not asked.by:
             raise
@@ -100,7 +100,7 @@ def evaluate(request: Request, asked: Question) -> Evaluation:
 def _on_source(home: Home, do: Do, request: Request, on: str, asked: Question) -> Evaluation:
     resolved = resolve_in(home, on_source.with_set(request, on))
     if asked.rows:
-        check_destination(asked.rows, resolved.recipe)
+        check_destination(asked.rows, resolved.recipe, request)
     recipe, models = resolved.recipe, _models(home, do, resolved, asked)
     if not asked.by:  # The recipe's own slices are of columns of the training data.
         recipe = recipe.but(validation=recipe.validation.but(slice_by=()))
@@ -108,9 +108,10 @@ def _on_source(home: Home, do: Do, request: Request, on: str, asked: Question) -
     return _measure(Evaluator(home, recipe, do), resolved.track, rows, models, asked)
 
 
-def _on_held_out(home: Home, do: Do, resolved: Resolved, asked: Question) -> Evaluation:
+def _on_held_out(home: Home, do: Do, request: Request, asked: Question) -> Evaluation:
+    resolved = resolve_in(home, request)
     if asked.rows:
-        check_destination(asked.rows, resolved.recipe)
+        check_destination(asked.rows, resolved.recipe, request)
     models, is_the_gates = _models(home, do, resolved, asked), not (asked.against or asked.base)
     if not is_the_gates:
         alone = resolved.recipe.validation.but(sets={}, reasoning=None, benchmarks={})
@@ -201,14 +202,17 @@ def _measure(
         write_rows(asked.rows, table, dict(zip(("", "reference_"), scores, strict=False)))
     ours, theirs = scores[0], scores[1] if asked.against else None
     model, *_ = models.values()
+    is_mix = bool(recipe.data.sources) and not asked.on
+    sources = tuple(slices_by_source(table, ours, theirs)) if is_mix else ()
+    own, other = source_metrics(sources)
     return Evaluation(
         recipe=recipe.name,
         model=(model.trained or model.weights).path,
         against=None if theirs is None else list(models)[1],
-        metrics=metrics_of(ours),
-        reference={} if theirs is None else metrics_of(theirs),
+        metrics=metrics_of(ours) | own,
+        reference={} if theirs is None else metrics_of(theirs) | other,
         differences=() if theirs is None else tuple(differences(ours, theirs)),
-        slices=_slices(evaluator, rows, scores),
+        slices=sources + _slices(evaluator, rows, scores),
         gate=None,
         files=tuple(table.files[index] for index in keys.source.unique()) if asked.on else (),
         rows=len(ours),
@@ -226,10 +230,10 @@ def _scores(
     tokens = {name: evaluator.tokens(model, table) for name, model in models.items()}
     with evaluator.engines:
         scores = [evaluator.scores(models[who], each, f"the {who}") for who, each in tokens.items()]
-    scores = with_ballots(common_rows("the source", scores), table.rows, do)
+    scores = with_keys(common_rows("the source", scores), table, do)
     earlier = [each.recipe.data for each in read_champions(evaluator.home, track).history]
     return [
-        each.assign(trained_on=trained_on(model, table, each, earlier, do))
+        each.assign(trained_on=trained_on(evaluator.home, model, table, each, earlier, do))
         for model, each in zip(models.values(), scores, strict=True)
     ]
 

@@ -47,8 +47,13 @@ def check_sources(summary: DataSummary, overlap: Output | None) -> None:
         if each.in_training and overlap:
             log.warning(
                 f"{each.in_training:,} of the {each.questions:,} questions of {each.name} are in "
-                f"{each.training_rows:,} training rows. data.decontaminate leaves those out. "
+                f"{each.training_rows:,} training rows, as data.decontaminate is off. "
                 f"They are listed in {overlap.folder / LISTING}"
+            )
+        elif each.in_data and overlap:
+            log.warning(
+                f"{each.in_data:,} of the {each.questions:,} questions of {each.name} are in the "
+                f"data too, and are not trained on. They are listed in {overlap.folder / LISTING}"
             )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
 from sft_core.config.trainer_arguments import affecting_weights
+from sft_core.data.tables import SELECTION
 from sft_core.store import UNBUILT, Home, Output, Part, Work
 from sft_core.store.models import Lineage, ModelPin
 from sft_core.store.outputs import MANIFEST, Manifest
@@ -16,9 +17,12 @@ def train_work(
     home: Home, recipe: Recipe, base: ModelPin, weights: Part, tokenizer: Part, tokens: Output
 ) -> Work:
     """A training that starts from the base model."""
-    # The key needs no tokenizer, as the rows are ids, and held-out rows only for `keep_best`.
+    # The key needs no tokenizer, as the rows are ids, and rows to measure on only to pick by them.
     keyed, unkeyed = {"rows": tokens.part("train"), "weights": weights}, {"tokenizer": tokenizer}
-    (keyed if recipe.train.keep_best else unkeyed)["holdout"] = tokens.part("holdout")
+    if recipe.train.keep_best:
+        keyed["holdout"] = tokens.part(SELECTION)
+    else:
+        unkeyed["holdout"] = tokens.part("holdout")
     how: dict[str, Any] = {name: part.path for name, part in unkeyed.items()}
     how["execution"] = job.execution_for(home, recipe, base)
     return Work("train", job.VERSION, launcher.train, job.settings_for(recipe), keyed, how)

@@ -11,7 +11,7 @@ def verdicts(right, rows_per_group=1):
         {"group": np.arange(len(right)), "label": labels, "choices": list(np.eye(2)[picks])}
     )
     return pd.concat([table] * rows_per_group, ignore_index=True).assign(
-        loss=1.0, tokens=1, bytes=1
+        question=lambda rows: rows.group, stratum=0, loss=1.0, tokens=1, bytes=1
     )
 
 
@@ -27,4 +27,5 @@ def noisy(seed, rows=400, classes=2):
     labels = random.choice(classes, rows, p=random.dirichlet([8] * classes))
     choices = (random.randn(rows, classes) + np.eye(classes)[labels] - 5).round(1)
     table = {"group": random.randint(rows // 3, size=rows), "label": labels}
+    table |= {"question": table["group"], "stratum": 0}
     return pd.DataFrame(table).assign(choices=list(choices), loss=1.0, tokens=1, bytes=1)

@@ -151,7 +151,7 @@ class DataSettings(SourceSettings):
     group_by: Annotated[tuple[Name, ...], BeforeValidator(lambda names: listed(names or []))] = ()
     """Rows that agree in these columns stay on one side of the split. By default, the question."""
     balance: Balance = "none"
-    """The splits to undersample, so that every label has the same number of rows."""
+    """The splits to undersample, so that within each source every label has as many rows."""
     train_on: TrainOn = "response"
     """The tokens in the loss: all of them, the assistant's turns, or a choice's first token."""
     allow_control_tokens: bool = False
@@ -164,7 +164,7 @@ class DataSettings(SourceSettings):
     """The run fails if more than this share of any one file's rows is set aside as unusable."""
     max_rows: Count | None = None
     """The maximum number of rows to train on."""
-    decontaminate: bool = False
+    decontaminate: bool = True
     """Leave out training rows whose question is in a validation set or a reasoning problem."""
 
     @property

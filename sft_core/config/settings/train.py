@@ -37,7 +37,7 @@ class TrainSettings(Described):
     eval_steps: Count | None = None
     """The number of optimizer steps between measurements of the held-out loss."""
     keep_best: bool = False
-    """End with the weights that had the lowest held-out loss. This needs `train.eval_steps`."""
+    """End with the weights that did best on groups set aside from training. Needs `eval_steps`."""
     processes: Count | None = None
     """The number of training processes (ranks). By default, one for each GPU, or one on a CPU."""
     devices: Devices | None = None

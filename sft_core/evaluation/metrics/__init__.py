@@ -1,13 +1,15 @@
 """From a model's scores, one row for each example, to the figures that describe it.
 
-The table has the columns `group`, `label` (-1 for none), `choices` (the log-likelihood of each),
-`loss`, `tokens` and `bytes`. Solutions that can vote also have `question`, `answer` and `copies`.
+The table has the columns `group`, `question`, `stratum`, `label` (-1 for none), `choices` (the
+log-likelihood of each), `loss`, `tokens` and `bytes`. Solutions that can vote also have `answer`
+and `copies`.
 
 A new metric is a module with `NAMES` and `measure`, listed here.
 """
 
 import pandas as pd
 
+from sft_core.evaluation.bounds import balancing_shares
 from sft_core.evaluation.metrics import accuracy, calibration, likelihood, ranking, voting
 from sft_core.store.runs import Metrics
 
@@ -25,6 +27,12 @@ def judged_rows(scores: pd.DataFrame) -> pd.DataFrame:
     """The rows that the gate judges on: those with a label, if there are any."""
     has_label = scores.label >= 0
     return scores[has_label] if has_label.any() else scores
+
+
+def compared_rows(scores: pd.DataFrame) -> pd.DataFrame:
+    """The rows that count towards a gain: not those of a stratum with one label, beside others."""
+    has_strata = "stratum" in scores and scores.stratum.nunique() > 1
+    return scores[balancing_shares(scores) > 0] if has_strata else scores
 
 
 def metrics_of(scores: pd.DataFrame) -> Metrics:

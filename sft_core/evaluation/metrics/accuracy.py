@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from sft_core.evaluation.bounds import Estimate
+from sft_core.evaluation.bounds import Estimate, balancing_shares
 
 NAMES = ("accuracy", "accuracy_low", "accuracy_high", "precision_0", "recall_0")
 
@@ -11,7 +11,7 @@ NAMES = ("accuracy", "accuracy_low", "accuracy_high", "precision_0", "recall_0")
 def measure(scores: pd.DataFrame) -> dict[str, float]:
     right = correct(scores)
     estimate = Estimate.of_balanced_mean(scores, right, least=0)
-    value = right.groupby(scores.label).mean().mean()
+    value = round(float(balancing_shares(scores) @ right), 12)  # Rounded, so that a half is 0.5.
     low, high = estimate.interval(least=0)
     metrics = {"accuracy": value, "accuracy_low": low, "accuracy_high": high}
     counts = confusion(scores)

@@ -1,6 +1,9 @@
-"""How well a verdict's confidence orders solutions: over all rows, and within each question."""
+"""How well a verdict's confidence orders solutions: within each stratum, and each question."""
 
+import numpy as np
 import pandas as pd
+
+from sft_core.evaluation.bounds import balancing_shares, strata_in
 
 NAMES = ("auroc", "best_of_n", "random_pick", "oracle")
 
@@ -9,8 +12,8 @@ def measure(scores: pd.DataFrame) -> dict[str, float]:
     if not is_binary(scores):
         return {}
     # Log-odds, since probabilities near 1 round to a tie.
-    rows = scores[["group", "label"]].assign(odds=[yes - no for no, yes in scores.choices])
-    return _auroc(rows) | _best_of_n(rows[rows.duplicated("group", keep=False)])
+    rows = scores.assign(odds=[yes - no for no, yes in scores.choices])
+    return _auroc(rows) | _best_of_n(rows[rows.duplicated("question", keep=False)])
 
 
 def is_binary(scores: pd.DataFrame) -> bool:
@@ -18,20 +21,21 @@ def is_binary(scores: pd.DataFrame) -> bool:
 
 
 def _auroc(rows: pd.DataFrame) -> dict[str, float]:
-    right, wrong = (rows.label == 1).sum(), (rows.label == 0).sum()
-    if not (right and wrong):
+    if rows.label.nunique() < 2:
         return {}
-    wins = rows.odds.rank()[rows.label == 1].sum() - right * (right + 1) / 2
-    return {"auroc": wins / (right * wrong)}
+    shares, is_right, strata = balancing_shares(rows), rows.label == 1, strata_in(rows)
+    wrong_below = rows.odds.groupby(strata).rank() - rows.odds.groupby([strata, is_right]).rank()
+    wins = wrong_below / (~is_right).groupby(strata).transform("sum").clip(lower=1)
+    return {"auroc": round(np.average(wins[is_right], weights=shares[is_right]), 12)}
 
 
 def _best_of_n(rows: pd.DataFrame) -> dict[str, float]:
     """The share of questions whose picked solution is right. A tie is a random pick among those."""
     if rows.empty:
         return {}
-    best = rows[rows.odds == rows.groupby("group").odds.transform("max")]
+    best = rows[rows.odds == rows.groupby("question").odds.transform("max")]
     return {
-        "best_of_n": best.groupby("group").label.mean().mean(),
-        "random_pick": rows.groupby("group").label.mean().mean(),
-        "oracle": rows.groupby("group").label.max().mean(),
+        "best_of_n": best.groupby("question").label.mean().mean(),
+        "random_pick": rows.groupby("question").label.mean().mean(),
+        "oracle": rows.groupby("question").label.max().mean(),
     }

@@ -11,7 +11,7 @@ from sft_core.evaluation.gate import gain_style
 from sft_core.evaluation.metrics import PLAIN
 from sft_core.evaluation.metrics.accuracy import confusion
 from sft_core.evaluation.pass_rates import PASS_RATE
-from sft_core.evaluation.slices import BY_SOURCE
+from sft_core.evaluation.slices import BY_SOURCE, SOURCES
 from sft_core.sampling.report import sample_tables
 from sft_core.store.runs import Decision, Metrics, RunRecord, Slice, is_bound
 
@@ -26,7 +26,7 @@ _TITLES = {
     "vote_gain": "Gain of the weighted vote over the majority",
     "pass_rate": "Pass rate on held-out problems",
     "brier": "Brier score",
-    "overlap": "Rows whose group was trained on",
+    "overlap": "Rows left out, as a model was trained on them",
 }
 
 
@@ -67,6 +67,8 @@ def metric_tables(metrics: Metrics, reference: Metrics, against: str) -> Iterato
     """One for the held-out rows, one for each set and benchmark, and one for reasoning."""
     for prefix in dict.fromkeys(name.rpartition(".")[0] for name in metrics):
         ours, theirs = _within(prefix, metrics), _within(prefix, reference)
+        if prefix.startswith(f"{SOURCES}."):  # `slice_tables` has them side by side.
+            continue
         if prefix == "reasoning":
             yield _reasoning_table(ours)
             continue
@@ -112,11 +114,15 @@ def data_tables(run: RunRecord) -> Iterator[Table]:
 
 
 def _source_tables(slices: Sequence[Slice], against: str) -> Iterator[Table]:
-    for metric, has_labels in (("accuracy", True), ("loss_per_byte", False)):
-        own = [each for each in slices if ("accuracy" in each.metrics) == has_labels]
+    header = ("Source", "Rows", "This model", against)
+    for title, metric, labels in (
+        ("Balanced accuracy by source", "accuracy", 2),
+        ("Recall in the sources with one label", "accuracy", 1),
+        ("Loss per byte by source", "loss_per_byte", 0),
+    ):
+        own = (s for s in slices if min(sum("recall" in name for name in s.metrics), 2) == labels)
         if rows := [_slice_row(each, metric) for each in own]:
-            header = ("Source", "Rows", "This model", against)
-            yield Table(f"{_title(metric)} by source", header, rows)
+            yield Table(title, header, rows)
 
 
 def _slice_row(each: Slice, metric: str) -> Sequence[str]:

@@ -28,7 +28,7 @@ def balance(run: Context, inputs: Downloaded) -> Output:
     for name, graded in inputs.graded.items():
         if graded is not NOTHING:
             check_trainable(run.recipe.data, name, graded)
-    return run.do(balance_work(run.recipe.data, inputs, inputs.overlapping_questions))
+    return run.do(balance_work(run.recipe, inputs, inputs.overlapping_questions))
 
 
 @balance.checks

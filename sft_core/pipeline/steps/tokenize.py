@@ -5,6 +5,7 @@ from functools import partial
 
 from sft_core.base.errors import BadInput
 from sft_core.data.source import Table
+from sft_core.data.tables import SELECTION
 from sft_core.evaluation.evaluator import Evaluator, Unreadable
 from sft_core.model.champions import load_champion
 from sft_core.pipeline.data_checks import check_sources, summarize
@@ -34,6 +35,11 @@ def _check(run: Run, tokens: Output, inputs: Downloaded, text: Output) -> None:
     report = data_report(outputs, inputs.tokenizer.path, summary)
     run.show("data-report", "What became of the rows", report)
     check_tokenized(tokens.figures)
+    if run.recipe.train.keep_best and not tokens.figures.get(SELECTION):
+        raise BadInput(
+            "Every row that was set aside for train.keep_best is too long or unusable. Add rows, "
+            "raise data.holdout, or turn it off."
+        )
     check_sources(summary, inputs.overlap)
     if inputs.sets and run.reaches("validate") and not run.recipe.data.tuning:
         check_sets(Evaluator(run.home, run.recipe, run.do_ahead), run.resolved.track, inputs)

@@ -22,7 +22,7 @@ def keys(questions):
     ]
     table = pd.DataFrame(rows, columns=["id", "group", "label", "fate"])
     table = table.astype({"id": "uint64", "group": "uint64"})
-    return table.assign(question=table.group, member=0)
+    return table.assign(question=table.group, same=table.group, member=0, source=0, generator=0)
 
 
 def fates(table, holdout=0.3, balance="none", max_rows=None):

@@ -126,6 +126,7 @@ def decided(questions_by_source, weights, balance="none", most=None, **share):
     ]
     keys = pd.DataFrame(rows, columns=["id", "group", "question", "member", "label", "fate"])
     keys = keys.astype(dict.fromkeys(["id", "group", "question"], "uint64"))
+    keys = keys.assign(same=keys.question, source=keys.member, generator=0)
     shares = tuple(Share(name="s", weight=weight, **share) for weight in weights)
     return decide(BalanceSettings(holdout=0.2, balance=balance, max_rows=most, shares=shares), keys)
 

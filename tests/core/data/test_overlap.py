@@ -86,7 +86,7 @@ def test_numbers_in_a_sets_instruction_or_numbering_are_not_part_of_a_question(w
     assert not found(questions, BAKER.replace(" 4 ", " 5 "))
 
 
-def test_among_questions_from_one_template_only_the_one_with_the_same_numbers_is_found():
+def test_among_questions_from_one_template_only_a_copy_is_found():
     template = (
         "A farmer keeps {} hens in the barn behind the old house on the hill, and buys {} more at "
         "the market. Later she sells {} to a friend from the village. How many hens are left?"
@@ -95,10 +95,10 @@ def test_among_questions_from_one_template_only_the_one_with_the_same_numbers_is
     benchmark = Benchmark([template.format(*each) for each in numbers[::2]])
 
     for index, each in enumerate(numbers[:200]):
-        text = Text(
-            template.format(*each).replace("A farmer", "Ann").replace("left", "still there")
-        )
-        assert benchmark.asked_in(text) == (set() if index % 2 else {index // 2})
+        text = template.format(*each)
+        assert benchmark.asked_in(Text(text)) == (set() if index % 2 else {index // 2})
+        assert not benchmark.asked_in(Text(text.replace("A farmer", "Ann")))
+        assert not benchmark.asked_in(Text(text.replace("hens", "geese")))
 
 
 def test_on_gsm8k_rewordings_are_found_and_other_numbers_are_not():
@@ -163,8 +163,8 @@ def counts(prepared):
 ROWS = [*graded(40), *(row | {"question": BAKER.replace("A baker", "Maria")} for row in graded(1))]
 
 
-def test_overlap_is_counted_and_left_out_only_if_asked(prepare):
-    kept, cleaned = prepare(ROWS), prepare(ROWS, decontaminate=True)
+def test_overlap_is_counted_and_left_out_unless_that_is_turned_off(prepare):
+    kept, cleaned = prepare(ROWS, decontaminate=False), prepare(ROWS)
     trained = sum(row.row <= 20 for row in read_rows(kept.balance.folder / "rows/train.parquet"))
 
     assert counts(kept) == {"exam": (2, 1, 1, 2), "reasoning": (10, 10, trained // 2, trained)}

@@ -59,10 +59,10 @@ def test_more_rows_in_the_same_groups_make_nothing_surer():
 
 
 @pytest.mark.parametrize(
-    "rows", [verdicts(np.ones(100, bool)).assign(label=0), texts(np.ones(100))]
+    "rows", [verdicts(np.ones(100, bool)).assign(label=np.arange(100) % 2), texts(np.ones(100))]
 )
 def test_a_tie_needs_135_groups_and_the_refusal_says_what_to_do(rows):
-    more = pd.concat([rows, rows[:35].assign(group=range(100, 135))], ignore_index=True)
+    more = pd.concat([rows, rows[:36].assign(group=range(100, 136))], ignore_index=True)
     reason = judge(GateSettings(), rows, rows, has_champion=True).reason
 
     assert "About 135 groups would settle it: add data, or raise data.holdout" in reason

@@ -63,8 +63,8 @@ def test_best_of_n_stands_between_a_random_pick_and_the_oracle():
         "alone, and so not counted": [(1, 1.0)],
     }
     rows = [(name, y, np.array([0, odds])) for name, own in questions.items() for y, odds in own]
-    scores = pd.DataFrame(rows, columns=["group", "label", "choices"])
-    found = metrics_of(scores.assign(loss=1.0, tokens=1, bytes=1))
+    scores = pd.DataFrame(rows, columns=["question", "label", "choices"])
+    found = metrics_of(scores.assign(group="one topic", stratum=0, loss=1.0, tokens=1, bytes=1))
 
     assert (found["random_pick"], found["best_of_n"], found["oracle"]) == (1.25 / 4, 1.5 / 4, 3 / 4)
 

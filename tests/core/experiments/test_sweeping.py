@@ -125,8 +125,10 @@ def keys_of(random, groups, members=1):
         keys.assign(member=m, group=question + np.uint64(m * 2**61))[m * 20 :]
         for m in range(members)
     ]
-    keys = pd.concat(each, ignore_index=True)
-    return keys.assign(id=random.integers(2**64, size=len(keys), dtype="uint64"))
+    keys = pd.concat(each, ignore_index=True).assign(source=0, generator=0)
+    return keys.assign(
+        same=keys.question, id=random.integers(2**64, size=len(keys), dtype="uint64")
+    )
 
 
 @settings(max_examples=15)
