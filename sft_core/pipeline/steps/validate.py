@@ -104,7 +104,7 @@ def candidate(recipe: Recipe, inputs: Downloaded, examples: Output, trained: Out
         recipe=StoredRecipe.of(recipe),
         base=inputs.pins.model,
         data=inputs.pins.data_revisions,
-        form=form_of(examples.folder / HOLDOUT),
+        form=form_of(examples.folder / HOLDOUT, recipe.data.prompt_template),
         lineage=lineage_of(trained),
         tokenizer=inputs.tokenizer,
         weights=inputs.weights,
