@@ -13,10 +13,19 @@ from pathlib import Path
 from typing import Literal
 from uuid import uuid4
 
+from sft_core.base.digests import digest_of
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
+from sft_core.base.locations import map_strings
 from sft_core.config.settings import KeepSettings
-from sft_core.store.champions import Champions, champion_lock, model_lock, read_champions
+from sft_core.store.champions import (
+    Champions,
+    champion_folder,
+    champion_lock,
+    model_lock,
+    read_champions,
+    tracks_with_champions,
+)
 from sft_core.store.home import GC_LOCK, Home
 from sft_core.store.outputs import Do, Work
 from sft_core.store.runs import RunKeys, RunRecord, all_runs
@@ -84,7 +93,8 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
     used = {record.id: frozenset(RunKeys.of(home, record.id).used) for record in records}
 
     active = (run for run in records if run.state == "running" or run.resumable_by)
-    in_use = frozenset(key for run in active for key in used[run.id])
+    named = _named_by_recipes(home, records)
+    in_use = frozenset(key for run in active for key in used[run.id]) | named
 
     kept = set(trials_to_keep(home))
     banks: set[str] = set()
@@ -104,11 +114,13 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
         yield from _old_champions(home, track, champions, keep, in_use)
 
     claimed = frozenset().union(*used.values())
-    needed_keys = frozenset().union(*(keys for run, keys in used.items() if run in kept))
+    needed_keys = named.union(*(keys for run, keys in used.items() if run in kept))
     for kind, pattern in _PLACES.items():
         needed = needed_keys | banks if kind == "samples" else needed_keys
         for path in sorted(home.root.glob(pattern)):
-            if path.name not in needed and (path.name in claimed or _is_left_over(path)):
+            # Samples that no run lists may be those of a run whose record was deleted.
+            is_known = path.name in claimed or (kind != "samples" and _is_left_over(path))
+            if is_known and path.name not in needed:
                 yield kind, path, path.name
     for report in sorted(home.runs.glob("*/*.html")):
         if (run := report.parent.name) not in kept and (run in used or _is_own(report.parent)):
@@ -151,13 +163,30 @@ def _recent(
 
 
 def _last_to_sample(runs: Sequence[RunRecord]) -> Iterator[str]:
-    """The runs whose samples stay whatever `keep` says: the last to sample for the recipe as it is
-    served, with no settings of its own, and any that have tried to since."""
-    for run in runs:
-        if run.samples and not run.request.get("overrides"):
+    """The runs whose samples stay whatever `keep` says: for each `sample` that the track has had,
+    the last to sample, and any that have tried since. Only a replaced generator's samples go."""
+    done: set[str] = set()
+    for run in (run for run in runs if run.samples):
+        data = (run.settings or {})["data"]
+        asked = digest_of([it.get("sample") for it in (data, *data.get("sources", {}).values())])
+        if asked not in done:
             yield run.id
-            if any(s.name == "sample" and s.status in ("ran", "cached") for s in run.steps):
-                return
+        if any(step.name == "sample" and step.status in ("ran", "cached") for step in run.steps):
+            done.add(asked)
+
+
+def _named_by_recipes(home: Home, records: Sequence[RunRecord]) -> set[str]:
+    """The folders on every path in a track's last settings, or in those of a model that it keeps.
+    One run's model may be another recipe's base, and its rows another's data."""
+    settings = list({run.line: run.settings for run in reversed(records) if run.settings}.values())
+    for track in tracks_with_champions(home):
+        with suppress(Failure):
+            history = read_champions(home, track).history
+            kept = (each for each in history if champion_folder(home, track, each.id).exists())
+            settings += [each.stored_recipe.root for each in kept]
+    texts: set[str] = set()
+    map_strings(settings, lambda text: texts.add(text) or text)
+    return {part for text in texts if text.startswith("/") for part in Path(text).resolve().parts}
 
 
 def _is_own(path: Path) -> bool:

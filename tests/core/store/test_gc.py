@@ -32,9 +32,9 @@ class Store:
         ).store(self.home)
         return str(self.runs)
 
-    def crown(self, *anchors, run):
+    def crown(self, *anchors, run, track="mine", base="base"):
         common = {
-            "recipe": StoredRecipe.of(resolve(Request(recipe="chat")).recipe),
+            "recipe": StoredRecipe.of(resolve(Request(recipe="chat", model=str(base))).recipe),
             "base": ModelPin(name="base", revision=""),
             "promoted": datetime.now(UTC),
             "decision": Decision(promoted=True, reason="", metric="", groups=0),
@@ -44,8 +44,8 @@ class Store:
             for n, a in enumerate(anchors)
         ]
         for each in history:
-            champion_folder(self.home, "mine", each.id).mkdir(parents=True)
-        Champions(history=history).save(champions_file(self.home, "mine"))
+            champion_folder(self.home, track, each.id).mkdir(parents=True)
+        Champions(history=history).save(champions_file(self.home, track))
 
     def left(self, pattern="outputs/train/*"):
         collect_garbage(self.home)
@@ -130,22 +130,38 @@ def test_in_a_home_that_is_also_the_users_folder_only_what_sft_made_is_deleted(s
     assert [name for name in (*theirs, *ours) if (store.home.root / name).exists()] == theirs
 
 
-def test_the_samples_of_a_recipe_as_it_is_served_outlast_any_other_runs(tmp_path):
-    store, settings = (
-        Store(tmp_path),
-        {"keep": {"runs": 1, "days": 7}, "data": {"sample": {"seed": 0}}},
-    )
-
-    def sampled(bank, status="ran", **fields):
+def test_samples_go_only_when_a_later_run_has_sampled_with_the_same_settings(store):
+    def sampled(bank, seed, status="ran", **fields):
         store.home.samples(bank).mkdir(parents=True)
+        settings = {"keep": {"runs": 1, "days": 7}, "data": {"sample": {"seed": seed}}}
         record = read_run(store.home, store.run(bank * 2, also=[bank], settings=settings, **fields))
         record.but(steps=(StepRecord(name="sample", status=status),)).store(store.home)
 
-    sampled("a", days_ago=40)
-    sampled("b", days_ago=30)
-    sampled("c", "failed", days_ago=20)
-    for bank in "def":
-        sampled(bank, request={"overrides": {"data": {}}})
-    collect_garbage(store.home)
+    sampled("a", 0, days_ago=40)
+    sampled("b", 0, days_ago=30)
+    sampled("c", 0, "failed", days_ago=20)
+    for bank, seed in zip("def", (1, 1, 2), strict=True):
+        sampled(bank, seed, days_ago=10, request={"overrides": {"data": {}}})
 
-    assert sorted(path.name for path in tmp_path.glob("samples/*")) == ["b", "c", "f"]
+    assert store.left("samples/*") == "bcef"
+
+
+def test_samples_stay_when_the_record_of_their_run_is_gone(store):
+    (bank := store.home.samples("a" * 32)).mkdir(parents=True)
+    os.utime(bank, (0, 0))
+
+    assert store.left("samples/*") == bank.name
+
+
+def test_a_model_stays_while_another_recipe_or_its_champion_stands_on_it(store, tmp_path):
+    for key in "abcde":
+        store.run(key)
+    store.crown(None, None, None, None, run="gone")
+    (link := tmp_path / "my-base").symlink_to(store.home.output("train", "a") / "model")
+    start = champion_folder(store.home, "mine", "m1") / "model"
+    settings = {"model": {"name": str(link)}, "train": {"init_from": str(start)}}
+    store.run("x", days_ago=99, line="other", settings=settings)
+    store.crown(None, run="gone", track="third", base=store.home.output("train", "c") / "model")
+
+    assert store.left() == "acde"
+    assert store.left("champions/mine/m*") == "m1m2m3"
