@@ -4,9 +4,11 @@ import logging
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from sft_core.base.digests import source_version
 from sft_core.base.errors import BadInput
+from sft_core.config.setting_changes import differences
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.train import CHAMPION
 from sft_core.model.files import fetch_files, is_gone, pin_files, weights_digest
@@ -26,24 +28,34 @@ def pin_start(home: Home, tracks: Sequence[str], recipe: Recipe, base: ModelPin)
         return None
     if name != CHAMPION:
         return Start(model=pin_files(_KEY, name, None, "adapter_config.json"))
-    why = f"{tracks[0]} has no champion yet"
-    for track in tracks:
-        if not (champion := read_champions(home, track).current):
-            continue
+    champions = {track: it for track in tracks if (it := read_champions(home, track).current)}
+    for track, champion in champions.items():
         if _can_continue(champion, recipe, base):
             log.info("Training continues from %s, the champion of %s", champion.tag, track)
             folder = champion_folder(home, track, champion.id) / "model"
             model = ModelPin(name=str(folder), revision=champion.id)
             return Start(model=model, lineage=champion.lineage)
-        why = f"The champion of {track} has another base model or LoRA"
-    log.warning("%s, so training starts from the base", why)
+    if champions:
+        track, champion = next(iter(champions.items()))
+        changes = differences(_shape(champion.recipe), _shape(recipe))
+        raise BadInput(
+            f"{_KEY}: training cannot continue from {champion.tag}, the champion of {track}: "
+            f"{'; '.join(changes)}. Undo that, or start "
+            f"from the base model with --set {_KEY}=null until such a model is the champion."
+        )
+    log.info("%s has no champion yet, so training starts from the base model", tracks[0])
     return None
 
 
+def _shape(recipe: Recipe) -> dict[str, Any]:
+    """The settings that a model shares with the one that it continues."""
+    lora = recipe.lora
+    adapter = {"alpha": lora.alpha, "modules": sorted(lora.modules)} if lora.rank else {}
+    return {"model": {"name": recipe.model.name}, "lora": {"rank": lora.rank, **adapter}}
+
+
 def _can_continue(champion: Champion, recipe: Recipe, base: ModelPin) -> bool:
-    then = champion.recipe.lora.but(dropout=recipe.lora.dropout)
-    same_shape = then == recipe.lora or then.rank == recipe.lora.rank == 0
-    return same_shape and (
+    return _shape(champion.recipe)["lora"] == _shape(recipe)["lora"] and (
         champion.base.name == base.name
         or (is_gone(champion.base) and weights_digest(base) == champion.base_digest)
     )
