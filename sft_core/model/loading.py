@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils import is_flash_attn_2_available
 
-from sft_core.base.errors import BadInput
+from sft_core.base.errors import BadInput, listing
 from sft_core.model import kernels
 from sft_core.model.layers import execution_device
 from sft_core.model.spec import DeviceMap, ModelSpec, Numerics, Runtime
@@ -48,12 +48,18 @@ def load_model(folder: Path, numerics: Numerics, runtime: Runtime, **placement: 
             bnb_4bit_compute_dtype=dtype,
         )
     with _explaining_load_errors():
-        model = AutoModelForCausalLM.from_pretrained(
+        model, loaded = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
             attn_implementation=_attention(config, runtime, kernels.has_flash(device, dtype)),
             trust_remote_code=runtime.trust_remote_code,
+            output_loading_info=True,
             **placement,
+        )
+    if missing := sorted(loaded["missing_keys"]):  # transformers fills them at random, and warns.
+        raise BadInput(
+            f"model.name: the model's files lack {listing(missing, 3)}. Name a whole causal "
+            "language model, and not an encoder, a classifier or a part of a checkpoint."
         )
     kernels.keep_attention_linear(model, device)
     for module in model.modules():
@@ -92,7 +98,10 @@ def add_adapter(model: Any, adapter: Path) -> None:
     with warnings.catch_warnings():
         # PEFT leaves the adapter of an offloaded layer on the `meta` device, which is fixed below.
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-        PeftModel.from_pretrained(model, adapter, autocast_adapter_dtype=False).eval()
+        # By default it only warns of weights that match no layer, and the adapter does nothing.
+        PeftModel.from_pretrained(
+            model, adapter, autocast_adapter_dtype=False, strict_adapter_check="error"
+        ).eval()
     if not device_map:
         return
     model.hf_device_map = device_map
