@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from jinja2.meta import find_undeclared_variables
+
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.example import Message
 from sft_core.data.expressions.jinja import with_flat_globals
@@ -14,6 +16,15 @@ Tools = list[dict[str, Any]] | None
 
 # Some templates write today's date. The same row must give the same ids on any date.
 TODAY = datetime(2025, 1, 1)
+
+
+def variables_read_by(profile: Profile) -> set[str]:
+    """The names that a model's chat templates take from their caller."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    parse = _compile_jinja_template("").environment.parse
+    sources = filter(None, (profile.chat_template, profile.tools_template))
+    return {name for source in sources for name in find_undeclared_variables(parse(source))}
 
 
 class ChatTemplate:

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from functools import lru_cache
 from typing import Literal, Self
 
@@ -15,7 +16,7 @@ from sft_core.data.example import Example, Message, exchange, is_context_only, w
 from sft_core.data.expressions.prompt_template import render_prompt
 from sft_core.data.tables import Row, SetAside
 from sft_core.text import exclusions
-from sft_core.text.chat_template import Tools
+from sft_core.text.chat_template import Tools, variables_read_by
 from sft_core.text.completeness import FOLD_ADVICE, check_complete
 from sft_core.text.control_tokens import ControlTokens
 from sft_core.text.exclusions import Span
@@ -181,10 +182,17 @@ def verdicts_of(responses: Sequence[str]) -> list[str]:
     return [response.split()[0].rstrip(",.:;!") for response in responses]
 
 
-def warn_of_unread_options(settings: TemplateSettings, profile: Profile) -> None:
-    for name in settings.template_options or ():
-        if name not in (profile.chat_template or "") + (profile.tools_template or ""):
-            log.warning("model.template_options.%s does nothing: no chat template reads it", name)
+def check_options(options: Mapping[str, JsonValue], profile: Profile) -> None:
+    """Refuse an option whose name is near one that the template reads, as it was meant to do that
+    one's job. Any other may be for another model, such as the one that `--demo` replaces."""
+    read = variables_read_by(profile) if options else set()
+    for name in sorted(options.keys() - read):
+        if near := get_close_matches(name, read - options.keys()):
+            raise BadInput(
+                f"model.template_options.{name}: the chat template does not read it, but it does "
+                f"read {', '.join(near)}. Correct the name, or remove the option."
+            )
+        log.warning("model.template_options.%s does nothing: no chat template reads it", name)
 
 
 def _trained_turns(example: Example, messages: list[Message]) -> list[int]:

@@ -26,7 +26,7 @@ from sft_core.host.processes import collect_garbage_rarely, die_with
 from sft_core.store import Figures, Part, Work
 from sft_core.store.outputs import same_but_for_rows
 from sft_core.text.profile import Profile
-from sft_core.text.rendering import Renderer, TemplateSettings, warn_of_unread_options
+from sft_core.text.rendering import Renderer, TemplateSettings, check_options
 from sft_core.text.reuse import NEW, Reuse
 
 # For fewer rows than this, a process does not repay the second that it takes to start.
@@ -46,7 +46,7 @@ def template_stream(
 ) -> Iterator[Row | SetAside]:
     """Render rows one by one, as the template step does, but store nothing."""
     settings, profile = TemplateSettings.of(recipe), Profile.read(tokenizer)
-    warn_of_unread_options(settings, profile)
+    check_options(recipe.model.template_options, profile)
     return map(Renderer(settings, profile, recipe.model.template_name).render_row, rows)
 
 
@@ -60,7 +60,6 @@ def template(
     earlier: Sequence[Path] = (),
 ) -> Figures:
     profile = Profile.read(tokenizer)
-    warn_of_unread_options(settings, profile)
     with Ledger(output, files) as ledger:
         for table in sorted(rows.glob("*.parquet")) if rows.is_dir() else [rows]:
             reuse = Reuse(table, earlier, in_order=True)

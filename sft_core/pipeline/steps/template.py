@@ -4,6 +4,8 @@ from sft_core.pipeline.rejections import check_rejections
 from sft_core.pipeline.step import Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.store import Output
+from sft_core.text.profile import Profile
+from sft_core.text.rendering import check_options
 from sft_core.text.template import template_stream, template_work
 
 
@@ -18,4 +20,5 @@ template.previews(template_stream)
 
 @template.checks
 def _check(run: Run, text: Output, inputs: Downloaded, examples: Output) -> None:
+    check_options(run.recipe.model.template_options, Profile.read(inputs.tokenizer.path))
     check_rejections(run, text)

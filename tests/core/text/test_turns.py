@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from sft_core.base.errors import Unusable
+from sft_core.base.errors import BadInput, Unusable
 from sft_core.config.layers import merge
 from sft_core.data.example import Example
 from sft_core.release.usage import usage_example
@@ -18,7 +18,7 @@ from sft_core.text.display import marked, stretches
 from sft_core.text.encoding import Encoder, TokenizeSettings
 from sft_core.text.endings import end_ids
 from sft_core.text.profile import Profile
-from sft_core.text.rendering import Renderer, TemplateSettings
+from sft_core.text.rendering import Renderer, TemplateSettings, check_options
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.reading import read
 from tests.support.rows import write_jsonl
@@ -69,6 +69,23 @@ def test_options_reach_the_template_and_a_rows_own_win(shown):
     assert shown("qwen3", row | {"chat_template_kwargs": NO_THINKING}).endswith(off)
     own = {"chat_template_kwargs": {"enable_thinking": True}}
     assert shown("qwen3", row | own, model=model).endswith(on)
+
+
+@pytest.mark.parametrize(
+    ("template", "given", "read"),
+    [
+        ("qwen3", "enable_thinkng", "enable_thinking"),
+        ("qwen3", "thinking", "enable_thinking"),
+        ("deepseekv3_v5", "enable_thinking", "thinking"),
+    ],
+)
+def test_an_option_that_misses_the_templates_own_is_refused(tmp_path, template, given, read):
+    save_tokenizer(template, tmp_path)
+    profile = Profile.read(tmp_path)
+    check_options({read: False, "for_another_model": 1}, profile)
+
+    with pytest.raises(BadInput, match=rf"template_options\.{given}: .* does read {read}"):
+        check_options({given: False}, profile)
 
 
 @pytest.mark.parametrize(
