@@ -13,13 +13,14 @@ from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.repocard import ModelCard, metadata_load
 from yaml import YAMLError
 
-from sft_core.base.errors import BadInput, file_listing
+from sft_core.base.errors import BadInput, Failure, file_listing
 from sft_core.model.folder import ADAPTER_CONFIG
 from sft_core.release.card import kept_metadata
 from sft_core.release.export import CARD
 from sft_core.remote import xet
 from sft_core.remote.hub import writing
 from sft_core.store import Home
+from sft_core.store.champions import Champion, read_champions, tracks_with_champions
 from sft_core.store.marker import MARKER
 
 # Such a file, left over from an earlier model, would change how the new one loads. Any other stays,
@@ -69,11 +70,33 @@ def open_repository(
         )
     repository = Repository(repo_id, info.sha, files, _model_in(marker), _metadata_of(card))
     known = (*home.root.glob("uploaded/*"), *home.champions("").glob("*/*"))
-    if repository.model not in {path.name for path in known}:
-        _check_first_use(home, repository, exposes=private and info.private is False)
+    is_ours = repository.model in {path.name for path in known}
+    if not is_ours:
+        _check_is_empty(home, repository)
+    # One that we made private, and that its owner has opened since, is meant to be public.
+    holders = _champions_in(home, repository).values()
+    was_opened = is_ours and all(each.recipe.publish.private for each in holders)
+    if private and info.private is False and not was_opened:
+        raise BadInput(
+            f"publish.private is true, but {repo_id} is public. Make it private on the Hub, or "
+            "set publish.private=false to publish for all to see."
+        )
     if license not in (None, repository.metadata.get("license")):
         _check_license(repository, license)
     return repository
+
+
+def check_is_free_for(home: Home, repository: Repository, track: str) -> None:
+    """The gate compares a model with its own track's champion, and with no other."""
+    holders = _champions_in(home, repository)
+    for other, champion in holders.items():
+        if track not in holders and other == champion.recipe.name:  # Not a trial's.
+            raise BadInput(
+                f"publish.repo_id: {repository.repo_id} holds {champion.tag}, the champion of "
+                f"{other}, and the gate would not compare this run's model with it. Name another "
+                "repository. Or run without one, and replace that model by hand: "
+                f"sft promote RUN --repo-id {repository.repo_id}"
+            )
 
 
 def upload(
@@ -110,17 +133,24 @@ def tag(repo_id: str, commit: str, name: str, move: bool) -> None:
         api.create_tag(repo_id, tag=name, revision=commit, exist_ok=True)
 
 
-def _check_first_use(home: Home, repository: Repository, exposes: bool) -> None:
+def _champions_in(home: Home, repository: Repository) -> dict[str, Champion]:
+    """By track, the champions that were published to the repository, and that it still holds."""
+    found = {}
+    for track in tracks_with_champions(home):
+        with suppress(Failure):  # A damaged list stops only its own track.
+            champion = read_champions(home, track).current
+            published = champion and champion.id == repository.model and champion.published
+            if champion and published and published.repo_id == repository.repo_id:
+                found[track] = champion
+    return found
+
+
+def _check_is_empty(home: Home, repository: Repository) -> None:
     if theirs := [name for name in repository.files if not _BOILERPLATE.fullmatch(name)]:
         raise BadInput(
             f"publish.repo_id: {repository.repo_id} holds files that were not published from "
             f"{home.root} ({file_listing(theirs)}), and it will not be overwritten. Name another "
             "repository, or empty this one."
-        )
-    if exposes:
-        raise BadInput(
-            f"publish.private is true, but {repository.repo_id} is public. Make it private on the "
-            "Hub, or set publish.private=false to publish for all to see."
         )
 
 

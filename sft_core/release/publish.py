@@ -65,7 +65,11 @@ class Publisher:
                 champion = before.but(files=self._ensure_exported(champions, validation))
             else:
                 champion = self._new_champion(champions, run_id, validation)
-            published = self._upload(champion, recipe, f"Promote run {run_id}", is_promotion=True)
+            repository = self._repository(recipe)
+            if repository and validation.decision.verdict != "forced":
+                hub.check_is_free_for(self.home, repository, self.track)
+            message = f"Promote run {run_id}"
+            published = self._upload(champion, recipe, repository, message, is_promotion=True)
             if published:
                 champion = champion.but(published=published)
             if published and champion.recipe.publish != recipe.publish:
@@ -88,8 +92,8 @@ class Publisher:
             recipe = self.recipe
             if not recipe.publish.repo_id and withdrawn.published:
                 recipe = recipe.but(publish=withdrawn.recipe.publish)
-            message = f"Roll back to {restored.tag}"
-            published = self._upload(restored, recipe, message, is_promotion=False)
+            repository, message = self._repository(recipe), f"Roll back to {restored.tag}"
+            published = self._upload(restored, recipe, repository, message, is_promotion=False)
             restored = restored.but(published=published or restored.published)
             # A model that was promoted twice may have been withdrawn, and now be restored.
             out = tuple(one for one in (*champions.rolled_back, withdrawn.id) if one != restored.id)
@@ -145,16 +149,21 @@ class Publisher:
         shutil.rmtree(draft)
         return {name: each.but(stamp=stamp(folder / name)) for name, each in files.items()}
 
+    def _repository(self, recipe: Recipe) -> hub.Repository | None:
+        if not (own := recipe.publish).repo_id:
+            return None
+        return hub.open_repository(self.home, own.repo_id, own.private, own.license)
+
     def _upload(
-        self, champion: Champion, recipe: Recipe, message: str, is_promotion: bool
+        self,
+        champion: Champion,
+        recipe: Recipe,
+        repository: hub.Repository | None,
+        message: str,
+        is_promotion: bool,
     ) -> Published | None:
         """Write the model card and, if the recipe names a repository, bring that up to date."""
         folder, settings = self._folder(champion), recipe.publish
-        repository = None
-        if settings.repo_id:
-            repository = hub.open_repository(
-                self.home, settings.repo_id, settings.private, settings.license
-            )
         # The card names the repository, so it is not among the files whose digests are kept.
         on_hub = repository.metadata if repository else {}
         card = model_card(champion, folder / "tokenizer", settings, on_hub)
@@ -178,7 +187,9 @@ class Publisher:
         self, champion: Champion, recipe: Recipe, merges: bool, check: bool
     ) -> Mapping[str, Path | bytes]:
         folder = self._folder(champion)
-        files = _listing(folder / "model")
+        # Not whatever else someone has put into the folder.
+        own = {folder / name for name in (*champion.files, f"model/{CARD}")}
+        files = {name: path for name, path in _listing(folder / "model").items() if path in own}
         check = check and REFERENCE_LOSSES in champion.files
         if not (check or merges):
             return files

@@ -3,7 +3,7 @@
 from sft_core.pipeline import preflight
 from sft_core.pipeline.pins import PINS, Pins, pin_all, saved_pins
 from sft_core.pipeline.step import NETWORK_RETRIES, Run, step
-from sft_core.release.hub import open_repository
+from sft_core.release.hub import check_is_free_for, open_repository
 
 
 @step(NETWORK_RETRIES)
@@ -27,6 +27,7 @@ def pin(run: Run) -> Pins:
         preflight.check_room(run.home, recipe, pinned.model, run.do_ahead)
     publish = recipe.publish
     if run.reaches("publish") and publish.repo_id:
-        open_repository(run.home, publish.repo_id, publish.private, publish.license)
+        repository = open_repository(run.home, publish.repo_id, publish.private, publish.license)
+        check_is_free_for(run.home, repository, run.resolved.track)
     pinned.store(run.home, file)
     return pinned
