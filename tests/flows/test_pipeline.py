@@ -334,6 +334,26 @@ def test_bad_data_fails_at_once_with_its_file_and_row(user):
     assert user.task_runs(record["id"], 2)["download"]["run_count"] == 1
 
 
+def test_serve_resumes_a_killed_run_by_itself_to_the_same_weights(user, first):
+    weights = Path(first["model"], "adapter_model.safetensors")
+    undisturbed = weights.read_bytes()
+    shutil.rmtree(output_of(first, "train"))
+    deployment = user.api.get("/deployments/name/sft/quick").json()["id"]
+    body = {"parameters": {"until": "train", "settings": "train.save_steps=2"}}
+    made = user.api.post(f"/deployments/{deployment}/create_flow_run", json=body)
+    run_id = made.raise_for_status().json()["id"]
+    guard = wait_for(lambda: user.processes("guard.py", "sft_core.training.launch"))[0]
+    run = next(each for each in guard.parents() if "fork_server" not in str(each.cmdline()))
+    wait_for(lambda: list(user.home.glob("work/*/checkpoint-*/seal.json")), every=0.05)
+    run.kill()
+    wait_for(lambda: user.state_of(run_id) == "Completed")
+    record = user.json("show", run_id)
+
+    assert "Crashed" in user.states_of(run_id) and ran(record) == ["train"]
+    assert 0 < record["steps"][STEPS.index("train")]["figures"]["resumed_from"] < 60
+    assert weights.read_bytes() == undisturbed
+
+
 @pytest.mark.slow
 def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_weights(user, first):
     weights = Path(first["model"], "adapter_model.safetensors")
