@@ -15,6 +15,7 @@ from sft_core.base.digests import stamp
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
+from sft_core.evaluation.exposure import QUESTIONS, trained_questions
 from sft_core.evaluation.gate import becomes_anchor
 from sft_core.evaluation.report.summary import as_promoted
 from sft_core.evaluation.validation import Validation
@@ -30,6 +31,7 @@ from sft_core.release.export_check import REFERENCE_LOSSES, export_check_work
 from sft_core.store import Do, Home
 from sft_core.store.champions import Champion, Champions, champion_folder, locked_champions
 from sft_core.store.contents import Contents, is_intact, list_contents
+from sft_core.store.marker import MARKER, Marker
 from sft_core.store.outputs import part_of
 from sft_core.store.runs import REPORT, Published
 
@@ -137,6 +139,8 @@ class Publisher:
         # Never delete `folder` first: if the list of champions was lost, it is the only copy.
         shutil.rmtree(draft := folder.with_name(".draft"), ignore_errors=True)
         export(draft, validation.candidate)
+        questions = trained_questions(self.home, validation.candidate, self.do)
+        shutil.copy(questions.folder / QUESTIONS, draft)
         if validation.witnesses:  # The losses that the export must reproduce.
             validation.witnesses.save(draft / REFERENCE_LOSSES)
         if validation.report and validation.report.exists():
@@ -204,7 +208,9 @@ class Publisher:
             whole = merged(engines, model, spec, self.do)
         files = {name: path for name, path in files.items() if not name.startswith("adapter_")}
         files |= _listing(whole.path)
-        return {**files, "config.json": without_missing_code(files["config.json"], files)}
+        marker = Marker.of(champion, files.values()).model_dump_json(indent=1).encode()
+        config = without_missing_code(files["config.json"], files)
+        return {**files, "config.json": config, MARKER: marker}
 
     def _folder(self, champion: Champion) -> Path:
         return champion_folder(self.home, self.track, champion.id)

@@ -11,7 +11,7 @@ from sft_core.store.runs import all_runs
 from tests.support.league import League
 from tests.support.rows import graded, write_jsonl
 
-MARKUP = "<script>document.title='hacked'</script><img src=x> | **{{ 7 * 7 }}** ``` <think>"
+MARKUP = "<script>document.title='hacked'</script><img src=x> | **{{7*7}}** ``` <think>"
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")

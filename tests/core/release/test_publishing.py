@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
@@ -140,7 +141,7 @@ def trained(home, model_folder, tmp_path):
     recipe = recipe_of("cot-verify", model_folder(), data, data={"holdout": 0.3}, lora={"rank": 0})
     base = Prepared(home, recipe, weights=True).base
     folder = shutil.copytree(model_folder(), tmp_path / "trained/model")
-    (folder.parent / "groups.npy").touch()
+    np.save(folder.parent / "groups.npy", np.array([], np.uint64))
     return base.but(id="a" * 32, trained=UNBUILT.but(path=folder))
 
 
@@ -158,7 +159,7 @@ def test_a_promotion_keeps_what_was_set_on_the_hub_and_a_recipe_can_set_the_lice
         recipe = trained.recipe.but(
             publish=PublishSettings(repo_id=REPO, private=False, **settings)
         )
-        Publisher(home, "line", recipe, None).promote("run", validation)
+        Publisher(home, "line", recipe, lambda work: work.do(home)).promote("run", validation)
         return ModelCard(repo.files["README.md"].decode()).data.to_dict()
 
     kept, chosen = published(), published(license="mit")
