@@ -4,12 +4,13 @@ It is a SQLite file, so a kill loses no sample that was added, and several worke
 """
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sft_core.base.errors import MAKE_ROOM, Failure
+from sft_core.base.errors import MAKE_ROOM, Failure, excerpt
 
 BANK = "samples.sqlite"
 
@@ -25,6 +26,17 @@ _SCHEMA = f"""
     PRAGMA user_version = {_FORMAT};
     COMMIT;
 """
+# SQLite does not notice a changed byte inside a text. A sample of release 59db194 has no checksum.
+_CHECKSUMS = "CREATE TABLE IF NOT EXISTS checksums (sample INTEGER PRIMARY KEY, checksum INTEGER)"
+_REMEDIES = {
+    **dict.fromkeys((sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR), MAKE_ROOM),
+    **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED), "Another program holds it."),
+    **dict.fromkeys(
+        (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM),
+        "Check that it and its folder can be written to.",
+    ),
+}
+"""For the errors that are not the file's fault."""
 
 
 class Sample(NamedTuple):
@@ -46,10 +58,21 @@ class SampleBank:
         return self._connection.execute("SELECT max(rowid) FROM samples").fetchone()[0] or 0
 
     def add(self, samples: Iterable[Sample]) -> None:
-        with self._connection:
-            self._connection.executemany(
-                "INSERT OR IGNORE INTO samples VALUES (?,?,?,?,?)", samples
-            )
+        with self._connection as connection:
+            connection.execute(_CHECKSUMS)
+            for sample in samples:
+                added = connection.execute(
+                    "INSERT OR IGNORE INTO samples VALUES (?,?,?,?,?)", sample
+                )
+                if added.rowcount:
+                    row = added.lastrowid, _checksum(sample)
+                    connection.execute("INSERT OR REPLACE INTO checksums VALUES (?,?)", row)
+
+    def check(self) -> None:
+        """Read the whole file. A damaged index would hide samples, which would be made again."""
+        [finding] = self._connection.execute("PRAGMA integrity_check(1)").fetchone()
+        if finding != "ok":
+            raise sqlite3.DatabaseError(finding.splitlines()[-1])
 
     def missing(self, prompt: int, numbers: Iterable[int]) -> tuple[int, ...]:
         found = self._connection.execute("SELECT number FROM samples WHERE prompt = ?", [prompt])
@@ -58,9 +81,17 @@ class SampleBank:
 
     def first(self, prompt: int, count: int) -> list[Sample]:
         """Those of the prompt's first `count` samples that are stored, in order."""
-        query = "SELECT * FROM samples WHERE prompt = ? AND number < ? ORDER BY number"
-        rows = self._connection.execute(query, [prompt, count])
-        return [Sample(*row)._replace(cut_off=bool(row[-1])) for row in rows]
+        is_summed = self._connection.execute("PRAGMA table_info(checksums)").fetchall()
+        checksum = "(SELECT checksum FROM checksums WHERE sample = samples.rowid)"
+        query = f"""SELECT *, {checksum if is_summed else "NULL"} FROM samples
+            WHERE prompt = ? AND number < ? ORDER BY number"""
+        samples = []
+        for *row, stored in self._connection.execute(query, [prompt, count]):
+            is_whole = list(map(type, row)) == [int, int, str, int, int]
+            if not is_whole or stored not in (None, _checksum(row)):
+                raise sqlite3.DatabaseError("a sample has changed since it was stored")
+            samples.append(Sample(*row)._replace(cut_off=bool(row[-1])))
+        return samples
 
 
 @contextmanager
@@ -76,11 +107,15 @@ def opened_bank(file: Path | None) -> Iterator[SampleBank]:
         if not stored_format:
             connection.executescript(_SCHEMA)
         yield SampleBank(connection)
-    except sqlite3.OperationalError as error:
-        raise Failure(f"The samples in {file} cannot be used: {error}. {MAKE_ROOM}") from None
-    except sqlite3.DatabaseError as error:
-        raise Failure(
-            f"{file} is damaged: {error}. Restore it, or move it away to sample again."
-        ) from None
+    except (sqlite3.DatabaseError, UnicodeDecodeError) as error:  # Its message may quote the file.
+        if remedy := _REMEDIES.get(getattr(error, "sqlite_errorcode", 0) & 0xFF):
+            raise Failure(f"The samples in {file} cannot be used: {error}. {remedy}") from None
+        advice = "Restore it, or move it away to sample again."
+        raise Failure(f"{file} is damaged: {excerpt(str(error))}. {advice}") from None
     finally:
         connection.close()
+
+
+def _checksum(sample: Sequence[Any]) -> int:
+    prompt, number, text, tokens, cut_off = sample
+    return zlib.crc32(f"{prompt} {number} {tokens} {cut_off:d} {text}".encode())
