@@ -1,6 +1,8 @@
 """A layer is the settings of one recipe file, or a run's options, before they are validated."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -83,7 +85,28 @@ def with_absolute_paths(layer: Layer, folder: Path) -> Layer:
     for keys in paths:
         if (value := value_at(layer, keys)) is not None:
             layer = merge(layer, nest(keys, absolute(value)))
+    sampled = ((*source, "sample") for source in (("data",), *trained))
+    for keys in ((*section, "serve") for section in (*sampled, ("validation", "reasoning"))):
+        if isinstance(command := value_at(layer, keys), str):
+            layer = merge(layer, nest(keys, _with_absolute_files(command, folder)))
     return _with_named_benchmarks(layer, folder)
+
+
+def _with_absolute_files(command: str, folder: Path) -> str:
+    """A server starts in a folder of its own, where it would not find what is beside the recipe."""
+
+    def absolute(place: int, word: str) -> str:
+        option, equals, name = word.rpartition("=")
+        path = folder / Path(name).expanduser()
+        # The `serve` of `vllm serve` is no path, even if a file has that name.
+        is_meant = path.exists() if "/" in name else path.is_file() and ("." in name or not place)
+        return f"{option}{equals}{path}" if is_meant else word
+
+    with suppress(ValueError, OSError, RuntimeError):  # It is no command, or a word is no path.
+        words = shlex.split(command)
+        if (found := [absolute(*each) for each in enumerate(words)]) != words:
+            return shlex.join(found)
+    return command
 
 
 def _with_named_benchmarks(layer: Layer, folder: Path) -> Layer:

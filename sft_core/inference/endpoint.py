@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from sft_core.base.errors import Failure
+from sft_core.base.errors import BadInput, Failure
 from sft_core.base.private_urls import revealed
 from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE, redact_logs
 from sft_core.host.devices import reserved
@@ -47,6 +47,23 @@ def generate_by_server(job: GenerationJob, server: Server, prompts: Iterable[Pro
         with _connected(job, server, model, at_once) as client:
             completions = CompletionClient(job, server, client, model)
             completions.complete_all(chain([first], wanted), bank, at_once)
+
+
+def server_command(section: str, serve: str) -> list[str]:
+    """The words of a `serve` command, whose program must be there to run."""
+    program, *_ = words = shlex.split(serve)
+    if shutil.which(program, path=_path()):
+        return words
+    if Path(program).is_file():
+        raise BadInput(f"{section}.serve: {program} is not executable. Run chmod +x on it.")
+    advice = " To set a variable, start with `env`." if "=" in program else ""
+    raise BadInput(
+        f"{section}.serve: there is no program {program}, on the PATH or beside the recipe.{advice}"
+    )
+
+
+def _path() -> str:
+    return os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
 
 
 @contextmanager
@@ -86,12 +103,11 @@ def _whole_model(job: GenerationJob) -> Path:
 @contextmanager
 def _started(job: GenerationJob, server: Server, folder: str) -> Iterator[str]:
     port, log_file, runtime = free_port(), job.work / "server.log", job.model.runtime
-    command = shlex.split(server.serve or "")
+    command = server_command(server.section, server.serve or "")
     for name, value in {"model": folder, "port": port, "gpus": runtime.processes}.items():
         command = [word.replace(f"{{{name}}}", str(value)) for word in command]
-    path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
     with reserved(runtime.home, runtime.nodes) as [node]:
-        environment = visible_gpus_env(list(node.slots) if runtime.cuda else []) | {"PATH": path}
+        environment = visible_gpus_env(list(node.slots) if runtime.cuda else []) | {"PATH": _path()}
         with guarded(command, environment, log_file) as process:
             url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
             while not _is_up(url):

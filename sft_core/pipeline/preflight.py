@@ -10,6 +10,7 @@ from sft_core.config.recipe import built_in_models
 from sft_core.config.settings import Recipe
 from sft_core.host.devices import training_nodes
 from sft_core.host.hardware import AMPERE, Device, chosen_gpus, gpus, precision_for
+from sft_core.inference.endpoint import server_command
 from sft_core.memory.forecast import Row
 from sft_core.memory.survey import try_survey
 from sft_core.model.spec import runtime_for
@@ -30,6 +31,9 @@ def check_machine(recipe: Recipe) -> None:
             f"here. {_TRY_DEMO}"
         )
     _check_kernels(recipe)
+    # Its server starts after the training. That of a source may not be needed at all.
+    if (reasoning := recipe.validation.reasoning) and reasoning.serve:
+        server_command("validation.reasoning", reasoning.serve)
     for tracker in recipe.train.report_to:
         if find_spec(tracker) is None:
             raise BadInput(f"train.report_to: {tracker} is not installed. pip install {tracker}")
