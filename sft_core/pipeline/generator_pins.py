@@ -26,9 +26,12 @@ def _pin(home: Home, resolved: Resolved, key: str, name: str, base: ModelPin) ->
         is_base = name == base.name
         return GeneratorPin(base=base if is_base else pin_files(key, name, None, "config.json"))
     track = _track_of(home, resolved, name.removeprefix(CHAMPION_OF))
-    if champion := read_champions(home, track).current:
-        return GeneratorPin(base=champion.base, champion=champion, track=track)
-    if track == resolved.champions_track:
+    is_own = track == resolved.champions_track
+    # A trial that has no champion yet starts from that of its recipe.
+    for each in (track, *resolved.tracks_to_continue) if is_own else (track,):
+        if champion := read_champions(home, each).current:
+            return GeneratorPin(base=champion.base, champion=champion, track=each)
+    if is_own:
         return GeneratorPin(base=base)
     others = ", ".join(tracks_with_champions(home))
     raise BadInput(

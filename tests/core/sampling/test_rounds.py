@@ -5,6 +5,8 @@ from collections import Counter
 
 import pytest
 
+from sft_core.config.recipe import Request, resolve
+from sft_core.pipeline.pins import pin_all
 from sft_core.sampling import solver
 from sft_core.store.samples import Sample, opened_bank
 from sft_core.text.profile import load_tokenizer
@@ -97,3 +99,12 @@ def test_a_sweeps_trial_samples_from_the_champion_and_solves_none_of_the_gates_p
     assert (validation.decision.metric, validation.decision.promoted) == ("pass_rate", False)
     assert len(found.judged[0]) > 25 and not found.judged[0].group.isin(gates.group).any()
     assert difference.metric == "pass_rate" and 0 < difference.low < difference.difference
+
+
+def test_a_run_on_other_problems_samples_from_the_recipes_champion(league, made, tmp_path):
+    champion = league.night(0.8).candidate
+    others = write_jsonl(tmp_path / "others.jsonl", sums(10, start=500))
+    trial = resolve(Request(recipe=str(tmp_path / "mine.yaml"), data=str(others)))
+
+    assert trial.track != league.track
+    assert pin_all(league.home, trial).generators["champion:mine"].champion.id == champion.id
