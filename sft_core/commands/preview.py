@@ -23,9 +23,9 @@ from sft_core.data.source import Source, errors_under, under
 from sft_core.data.tables import NO_LABEL, Row, SetAside
 from sft_core.model.files import tokenizer_work
 from sft_core.pipeline import pins
-from sft_core.pipeline.direct_run import streamed
+from sft_core.pipeline.direct_run import streamed, without_storing
 from sft_core.pipeline.generator_pins import pin_generators
-from sft_core.pipeline.solvers import solvers_of, without_storing
+from sft_core.pipeline.solvers import solvers_of
 from sft_core.pipeline.steps.download import problem_tables
 from sft_core.sampling.solver import Solver
 from sft_core.store import Home

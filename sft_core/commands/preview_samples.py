@@ -9,7 +9,7 @@ from sft_core.data.readers.records import Record
 from sft_core.data.reading import FileRows
 from sft_core.data.source import Source
 from sft_core.grading.grader import Grader
-from sft_core.sampling.solutions import Attempted, RowShape, graded
+from sft_core.sampling.solutions import AnswerFinder, Attempted, RowShape, graded
 from sft_core.sampling.solver import Solver
 
 
@@ -32,8 +32,9 @@ class SampledRows(FileRows):
             yield from ((number, solver, solver.prompt(question)) for solver in self._solvers)
 
     def _records(self) -> Iterator[Record]:
+        finder = AnswerFinder({each.generator.name: each.markup for each in self._solvers})
         with Grader() as grader:
-            for problem, solutions in graded(self._attempted(), grader):
+            for problem, solutions in graded(self._attempted(), finder, grader):
                 for solution in filter(self._shape.takes, solutions):
                     yield Record(0, self._shape.row(problem, solution))
 

@@ -1,4 +1,4 @@
-"""The problems of a source with `sample`, as Parquet.
+"""The problems of a source with `sample`, or of `validation.reasoning`, as Parquet.
 
 The questions are also in a file of their own, so that a corrected answer samples nothing again.
 """
@@ -15,16 +15,18 @@ from numpy.typing import NDArray
 
 from sft_core.base.errors import BadInput, Unusable, file_listing
 from sft_core.data.download import READER_LIBRARIES, data_version
-from sft_core.data.example import question_hash
+from sft_core.data.example import question_hash, stable_hash
 from sft_core.data.formats.cells import as_text, plain_name
 from sft_core.data.problems import ProblemReader, ReadProblem
 from sft_core.data.reading import group_of
 from sft_core.data.row_reader import group_text
 from sft_core.data.source import Source, errors_under
-from sft_core.data.tables import SetAside, TableWriter, read_blocks
+from sft_core.data.tables import SetAside, TableWriter, count_rows, read_blocks
 from sft_core.store import Figures, Work
 
 PROBLEMS, QUESTIONS = "problems.parquet", "questions.parquet"
+QUESTION_LIST = "questions.json"
+_ALL = "all.parquet"
 
 
 class Problem(NamedTuple):
@@ -48,6 +50,11 @@ def problem_table_work(source: Source, max_problems: int | None) -> Work:
     return Work("questions", data_version(*READER_LIBRARIES), _read, settings)
 
 
+def problems_work(source: Source) -> Work:
+    """Reads the problems of `validation.reasoning`, and lists their questions as JSON too."""
+    return Work("problems", data_version(*READER_LIBRARIES), _read_to_score, source)
+
+
 def read_problem_table(file: Path) -> Iterator[Problem]:
     for _, block in read_blocks(file):
         yield from map(Problem._make, zip(*block.to_pydict().values(), strict=True))
@@ -68,9 +75,25 @@ def copy_problems(file: Path, output: Path, is_kept: NDArray[np.bool_]) -> None:
 
 
 def _read(source: Source, output: Path) -> Figures:
-    reader, everything, keys = ProblemReader(source, output), output / "all.parquet", []
+    distinct, figures = _read_distinct(source, output)
+    kept = distinct.sort_values("hash")[: source.max_rows]  # Unrelated to the split's hash.
+    return figures | _keep(kept.index, output)
+
+
+def _read_to_score(source: Source, output: Path) -> Figures:
+    distinct, figures = _read_distinct(source, output)
+    side = source.side_to_score(has_holdout=bool((distinct.side == "holdout").any()))
+    questions = pd.read_parquet(output / _ALL).question[distinct.index[distinct.side == side]]
+    kept = questions.sort_values(key=lambda each: each.map(stable_hash))[: source.max_rows]
+    (output / QUESTION_LIST).write_text(json.dumps(kept.tolist()))
+    return figures | _keep(kept.index, output)
+
+
+def _read_distinct(source: Source, output: Path) -> tuple[pd.DataFrame, Figures]:
+    """Writes every problem to `_ALL`, and gives each question once, indexed by its place there."""
+    reader, keys = ProblemReader(source, output), []
     with reader.ledger as ledger, errors_under(source.section):
-        with TableWriter(everything, _SCHEMA) as writer:
+        with TableWriter(output / _ALL, _SCHEMA) as writer:
             for read in reader:
                 try:
                     writer.add(problem := _as_problem(source, read))
@@ -78,7 +101,7 @@ def _read(source: Source, output: Path) -> Figures:
                     ledger.reject(read.place, str(reason))
                 else:
                     keys.append((*read.place[:3], question_hash(problem.answer)))
-        table = pd.read_parquet(everything, columns=["side", "hash", "group"])
+        table = pd.read_parquet(output / _ALL, columns=["side", "hash", "group"])
         places = np.array(keys, np.uint64).reshape(-1, 4)
         has_conflict = pd.Series(places[:, 3]).groupby(table.hash).transform("nunique") > 1
         for file, row, line, _ in places[has_conflict].tolist():
@@ -91,11 +114,13 @@ def _read(source: Source, output: Path) -> Figures:
 
     # A question that is in both splits is held out, as `holdout` sorts first.
     distinct = table[~has_conflict].sort_values("side", kind="stable").drop_duplicates("hash")
-    kept = distinct.sort_values("hash")[: source.max_rows]  # Unrelated to the split's hash.
-    copy_problems(everything, output, table.index.isin(kept.index))
-    everything.unlink()
-    repeats = int((~has_conflict).sum()) - len(distinct)
-    return reader.figures | {"problems": len(kept), "repeats": repeats}
+    return distinct, reader.figures | {"repeats": int((~has_conflict).sum()) - len(distinct)}
+
+
+def _keep(places: pd.Index, output: Path) -> Figures:
+    copy_problems(output / _ALL, output, np.isin(np.arange(count_rows(output / _ALL)), places))
+    (output / _ALL).unlink()
+    return {"problems": len(places)}
 
 
 def _as_problem(source: Source, read: ReadProblem) -> Problem:

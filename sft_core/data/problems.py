@@ -1,23 +1,20 @@
 """Reading problems: a question, and the answer to grade against. `validation.reasoning` has some,
 and so has a source with `sample`."""
 
-import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sft_core.base.errors import BadInput, Unusable, listing
-from sft_core.data.download import READER_LIBRARIES, data_version
-from sft_core.data.example import stable_hash
+from sft_core.base.errors import Unusable, listing
 from sft_core.data.filters import FILTERED, Filter
 from sft_core.data.formats.cells import Cells, plain_name
 from sft_core.data.ledger import Ledger
 from sft_core.data.nesting import DottedColumns
 from sft_core.data.pinning import Side, fetch
 from sft_core.data.readers import read_records
-from sft_core.data.source import Source, errors_under, under
+from sft_core.data.source import Source, under
 from sft_core.data.tables import SetAside
-from sft_core.store import Figures, Work
+from sft_core.store import Figures
 
 _DEFAULT_COLUMNS = {"question": ("question", "problem"), "answer": ("answer",)}
 
@@ -105,23 +102,3 @@ class ProblemReader:
             for role, usual in _DEFAULT_COLUMNS.items()
         }
         return {role: n for role, names in wanted.items() for n in names[::-1] if n in present}
-
-
-def problems_work(source: Source) -> Work:
-    """Reads the problems of `validation.reasoning`."""
-    return Work("problems", data_version(*READER_LIBRARIES), read_problems, source)
-
-
-def read_problems(source: Source, output: Path) -> Figures:
-    reader = ProblemReader(source, output)
-    by_side = {"train": dict[str, str](), "holdout": dict[str, str]()}
-    with reader.ledger, errors_under(source.section):
-        for problem in reader:
-            by_side[problem.side][problem.question] = problem.answer
-    answers = by_side[source.side_to_score(has_holdout=bool(by_side["holdout"]))]
-    if not answers and not reader.figures["reasons"]:
-        raise BadInput(f"validation.reasoning: there are no problems in {', '.join(reader.names)}.")
-    questions = sorted(answers, key=stable_hash)[: source.max_rows]
-    (output / "questions.json").write_text(json.dumps(questions))
-    (output / "answers.json").write_text(json.dumps([answers[each] for each in questions]))
-    return reader.figures | {"problems": len(questions)}

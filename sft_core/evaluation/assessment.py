@@ -11,7 +11,7 @@ import pandas as pd
 from sft_core.base.errors import Failure
 from sft_core.data.columns import columns_of
 from sft_core.data.source import Table
-from sft_core.evaluation import pass_rates
+from sft_core.evaluation import pass_rates, reasoning
 from sft_core.evaluation.ballots import with_ballots
 from sft_core.evaluation.benchmarks import anchor_gains, benchmark_differences, benchmark_metrics
 from sft_core.evaluation.evaluator import Evaluator
@@ -22,7 +22,6 @@ from sft_core.evaluation.metrics import is_labelled, judged_rows, metrics_of
 from sft_core.evaluation.paired import Difference, differences
 from sft_core.evaluation.rereading import trained_on
 from sft_core.evaluation.slices import SOURCES, slices_by_source, slices_of, source_metrics
-from sft_core.grading.reasoning import grade_work
 from sft_core.inference.benchmarking import Results, TaskPin
 from sft_core.model.champions import with_base
 from sft_core.store import Do, Output, Part
@@ -134,8 +133,8 @@ def assess(
                     results[who, task] = evaluator.benchmark(models[who], task, pin, f"the {who}")
         rates = _pass_rates(evaluator, suite, models)
         if suite.problems:
-            solvers = model, base_of(evaluator, suite, model)
-            solutions = [evaluator.solutions(each, suite.problems) for each in solvers]
+            base = base_of(evaluator, suite, model)
+            on_problems = reasoning.compare(evaluator, suite.problems, model, base)
 
     def unseen_rows(name: str, table: Table) -> tuple[list[pd.DataFrame], int]:
         """Each model's scores of the rows that none was trained on, and the count of others."""
@@ -171,9 +170,7 @@ def assess(
             reference |= _prefixed(f"{name}.", metrics_of(other))
         metrics |= _prefixed(f"{name}.", {"rows": len(own), "overlap": overlap})
     if suite.problems:
-        answers = suite.problems.part("answers.json")
-        graded = (do(grade_work(each, answers)).figures for each in solutions)
-        metrics |= _prefixed("reasoning.", reasoning_metrics(*graded))
+        metrics |= _prefixed("reasoning.", on_problems)
     benchmarks = {n: (results["candidate", n], results[first, n]) for n in suite.benchmarks}
     on_benchmarks = benchmark_metrics(benchmarks)
     metrics, reference = metrics | on_benchmarks[0], reference | on_benchmarks[1]
@@ -210,14 +207,6 @@ def assess(
 def base_of(evaluator: Evaluator, suite: Suite, model: Model) -> Model:
     """The model before its training. For a full fine-tune, that may have to be fetched again."""
     return with_base(model, evaluator.do, suite.base_weights).untrained()
-
-
-def reasoning_metrics(ours: Metrics, base: Metrics) -> Metrics:
-    """Does the model solve problems in fewer tokens than its base, and as accurately?"""
-    return ours | _prefixed("base_", base) | {
-        "accuracy_gain": ours["accuracy"] - base["accuracy"],
-        "token_ratio": ours["mean_tokens"] / max(base["mean_tokens"], 1),
-    }  # fmt: skip
 
 
 def _pass_rates(

@@ -10,8 +10,9 @@ from sft_core.base.frozen import Frozen
 from sft_core.data.example import SOLUTION_HEADING, Example
 from sft_core.data.tables import read_rows
 from sft_core.evaluation.metrics.voting import ABSTAINS
-from sft_core.grading.answers import final_answer, standard
-from sft_core.grading.grader import Grader, grading_version
+from sft_core.grading.answers import final_answer
+from sft_core.grading.grader import Grader, classes_of, grading_version
+from sft_core.grading.parsing import standard
 from sft_core.store import Do, Figures, Part, Work
 
 log = logging.getLogger(__name__)
@@ -51,14 +52,15 @@ def _find_answers(_settings: Frozen, output: Path, rows: Path) -> Figures:
         found.append((row.id, row.question, row.copies, answer, row.label))
         spellings[row.question].update([answer] if answer else [])
     with Grader() as grader:
-        meanings = dict(
-            zip(spellings, grader.map(grader.by_meaning, spellings.values()), strict=True)
-        )
-    numbers = {question: sorted(set(each.values())) for question, each in meanings.items()}
+        values = grader.values(answer for each in spellings.values() for answer in each)
+    numbers = {}
+    for question, answers in spellings.items():
+        classes = classes_of({answer: values[answer] for answer in answers})
+        places = {name: place for place, name in enumerate(sorted(set(classes.values())))}
+        numbers |= {(question, answer): places[name] for answer, name in classes.items()}
     table = pd.DataFrame(found, columns=[*_TYPES, "label"], dtype=object)
     table["answer"] = [
-        numbers[question].index(meanings[question][answer]) if answer else ABSTAINS
-        for _, question, _, answer, _ in found
+        numbers.get((question, answer), ABSTAINS) for _, question, _, answer, _ in found
     ]
     table = table.astype(_TYPES | {"label": "int32"})
     table[list(_TYPES)].to_parquet(output / _BALLOTS, index=False)
@@ -72,7 +74,7 @@ def _find_answers(_settings: Frozen, output: Path, rows: Path) -> Figures:
 
 
 def answer_of(example: Example) -> str | None:
-    """The final answer that a solution votes for, in its standard spelling."""
+    """The final answer that a solution votes for, in the plain notation."""
     if example.final_answer:
         return standard(example.final_answer)
     if example.kind == "graded":

@@ -10,11 +10,9 @@ from sft_core.data.source import Table
 from sft_core.evaluation.rereading import as_read_by
 from sft_core.inference import scoring
 from sft_core.inference.benchmarking import RESULTS, BenchmarkJob, Results, TaskPin, benchmark_work
-from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
-from sft_core.inference.solving import SOLUTIONS, solve_work
 from sft_core.model.spec import ModelSpec
-from sft_core.store import Do, Home, Output, Part
+from sft_core.store import Do, Home, Part
 from sft_core.store.models import Model
 from sft_core.text.template import template_work
 from sft_core.text.tokenize import tokenize_work
@@ -63,16 +61,6 @@ class Evaluator:
         job = scoring.ScoreJob(model=spec, rows=tokens.path, max_rows=max_rows, name=name)
         work = scoring.score_work(self.engines, job, {"rows": tokens, **model.parts})
         return pd.read_parquet(self.do(work).folder / scoring.SCORES).set_index("id")
-
-    def solutions(self, model: Model, problems: Output) -> Part:
-        """What the model writes for the problems of `validation.reasoning`."""
-        spec, parts, reasoning = self._spec(model), model.parts, self.recipe.validation.reasoning
-        if reasoning and (reasoning.serve or reasoning.endpoint):  # A server needs whole weights.
-            parts = {"weights": merged(self.engines, model, spec, self.do)}
-            spec = spec.but(weights=parts["weights"].path, adapter=None)
-        inputs = {"questions": problems.part("questions.json"), "tokenizer": model.tokenizer}
-        work = solve_work(self.engines, spec, model.scoring_recipe(self.recipe), inputs | parts)
-        return self.do(work).part(SOLUTIONS)
 
     def benchmark(self, model: Model, name: str, pin: TaskPin, who: str) -> Results:
         """The model's results on one of `validation.benchmarks`."""

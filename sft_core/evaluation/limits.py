@@ -16,7 +16,7 @@ from sft_core.store.runs import Limit, Metrics
 REASONING = "reasoning"
 REASONING_NAMES = (
     *("accuracy", "mean_tokens", "cut_off", "ungradable", "accuracy_gain", "token_ratio"),
-    *("base_accuracy", "base_mean_tokens", "base_cut_off", "base_ungradable"),
+    *("base_accuracy", "base_mean_tokens", "base_cut_off", "base_ungradable", "overlap"),
 )
 
 

@@ -1,157 +1,245 @@
-"""A solution's final answer, in a standard spelling. It runs no SymPy, and so cannot hang.
+"""Finding the final answer in a solution, with the sign, the unit and the other parts around it.
 
-When in doubt it finds no answer: a sample that is left out costs less than a wrong label.
+When in doubt it finds none: a sample that is left out costs less than a wrong label.
 """
 
 import re
 from itertools import pairwise
-from typing import Literal
-from unicodedata import normalize
+from typing import NamedTuple
 
-Kind = Literal["number", "choice", "words", "formula"]
+from sft_core.data.reasoning import Markup, split
+from sft_core.grading.notation import FORMULA, group_end, plain
+from sft_core.grading.parsing import LONGEST_ANSWER, standard
+from sft_core.grading.quantities import FALL, FUNCTION_WORD, NUMBER_WORD, ROUGHLY, SIGN
 
-_LONGEST_ANSWER = 500
 _LAST_PART = 4000  # An answer outside a box is looked for in this many characters.
+_MOST_BOXES = 32
+_NEARBY = 100
 
-_SMALL_NUMBERS = (
-    "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten",
-)  # fmt: skip
-
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_BRACE = re.compile(r"\\.|[{}]")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{|\\boxed +(?=\w)|<\|begin_of_box\|>")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _MARKER = re.compile(
-    r"(?:\banswer\b\**(?:\s+is\b\**\s*:?|\s*:)|(?<!#)####(?= *[-$\d].*\Z)|^A:(?=.*\Z))[*\s]*",
+    r"(?:\banswers?\b\**(?:\s+(?:is|are)\b\**\s*:?|\s*[:=])|(?<!#)####(?= *[-$\d].*\Z)|^A:(?=.*\Z)"
+    r"|^[#* ]*final answer[* ]*$|答案[是为]?[:：]?)[*\s]*",
     re.IGNORECASE | re.MULTILINE,
 )
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n")
-# As in pandoc, `$5 and $6` is money: no space comes before a closing dollar, and no digit after.
-_FORMULA = re.compile(
-    r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(?!\s)([^$\n]*[^$\s\\])\$(?!\d)", re.DOTALL
+_SENTENCE_END = re.compile(r"(?<=[.?!])(?<![ap]\.m\.)(?<!\bsq\.)(?<!approx\.)\s|\n|(?<=。)")
+_SUPERSEDES = re.compile(
+    r"\b(final answer|no[,.:!]|(wait|actually|instead|mistake|error|wrong|incorrect|correction)\b)",
+    re.IGNORECASE,
 )
-_STYLED = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_NUMBER = re.compile(rf"([-+]?)(?:\\?[$€£])?({_DIGITS})")
-_QUANTITY = re.compile(
-    rf"(?<![\w.])-?(?:\\?[$€£])?(?:\d+ (?=\d+/))?(?:{_DIGITS})(?:/\d+)?(?:\\?%)?"
+_RETRACTS = re.compile(r"\b(is|was|'s) (wrong|incorrect|not (right|correct))\b")
+_ASIDE = re.compile(r",? (?:because|since|which|where)\b|, (?:as|so)\b|(?<=\w)—(?=[a-z])")
+# What comes just before a number that is not the answer itself.
+_QUALIFIES = re.compile(
+    r"(?:\b(?:not|never|than|least|most|between|under|over|above|almost|nearly|up to|plus|times"
+    r"|twice|double|(?:root|square|cube|half|third|quarter|multiple|factor|power|out) of"
+    r"|(?:divided|multiplied|divisible) by|maybe|perhaps|possibly|might be|could be|if|unless"
+    r"|step|page|line|equation|problem|question)|n't)(?: be| equal(?: to)?)? $",
+    re.IGNORECASE,
 )
-_CHOICE = re.compile(
-    r"(?:(?i:option|choice) )?(?:\(([A-Ja-j])\)(?:\s.*)?|([A-J])(?:[.):](?:\s.*)?)?)"
+_CONTINUES = re.compile(
+    r",? ?\(?(?:(?:or|to|plus|minus|times(?= \S)|out of|over|divided|multiplied|than)\b"
+    r"|and (?:an?|one) )"
 )
-_SEVERAL_CHOICES = re.compile(r"(?:\bor|\band|,) \(?[A-J]\b")
-_WORD = re.compile(r"(?<![\w\\{])(?!(?:sin|cos|tan|log|ln|exp|sqrt|pi)\b)[^\W\d_]{2,}(?![\w({])")
-_OPERATOR = re.compile(r"[+*^=<>×÷]|\\[a-zA-Z]|\d [-/x] \d")
-_CHANGES_A_NUMBER = re.compile(
-    r"\b(not|than|hundred|thousand|[mb]illion|dozen|half|percent|pi|squared|cubed)\b|[π√]"
-    r"|\d(st|nd|rd|th)\b",
-    re.I,
-)
-_THEN_AN_ASIDE = re.compile(r",? (?!(?:and|or|to|plus|minus|times|out|divided)\b)[^\W\d]")
+_DENIES = re.compile(r"\b(?:not|cannot|unable)\b|n't\b", re.IGNORECASE)
+# What shows that a box holds only a piece of a formula.
+_FORMULA_BEFORE = re.compile(r"(?:[\d)}] ?[-+/]|[\d^_/]|\\times|\\(?:frac|sqrt)\{|\}\{) ?$")
+_FORMULA_AFTER = re.compile(r" ?(?:[-+/^] ?[\d{\\]|\\(?:times|sqrt|pi|frac)|\w+ than\b)")
+_SIGN_BEFORE = re.compile(rf"(?:(?<=\S )-|(?<==)-|^-|{SIGN} )?[$€£]?$")
+_JOINS = re.compile(r" ?(?:[,;]|[,;]? ?(?:and|or)) ?")
 _AFTER_A_VERB = re.compile(r"(?:\b(?:is|are|has|have|was|be|get|gets|equals|of)|:) $")
+_IN_A_WORD = re.compile(
+    r"(?:(?i:option|choice) )?(?:\(?[A-J]\)?|\(?[A-J][).:] .*|[A-J] \(.*)"
+    r"|(?i:yes|no|true|false)\b.*"
+)
+
+_FORMULA_SPACE = "\0"  # It keeps a delimited formula in one piece, and marks it as one.
+_MATHEMATICAL = rf"[\d\\{_FORMULA_SPACE}]"
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
+_TOKEN = (
+    rf"(?:(?=\S*?(?:{_MATHEMATICAL}|[=+^]))\S+|{NUMBER_WORD}[\w-]*|[-/<>≤≥≈±%°$]+(?!\S)"
+    rf"|{_MONTH}(?= \d)|(?<=\d ){_MONTH}(?= \d)"
+    r"|[a-zA-Z](?= [-+=<>≤≥≈\\])|(?<=[-+=<>≤≥] )[a-zA-Z]\b)"
+)
+_RUN = re.compile(rf"(?<!\S){_TOKEN}(?: {_TOKEN})*")
+_LEAD_IN = re.compile(rf"(?:{ROUGHLY} )?(?:{FALL} (?:of |by )?)?(?:{SIGN} )?$")
+_NOUNS = re.compile(
+    r"(?: ?[%°]\w*)?(?: (?:[AaPp]\.[Mm]\.?|in(?=\.?$)|an? (?:hour|minute|second)\b"
+    rf"|(?:A\b|(?!{FUNCTION_WORD}))[^\W\d](?:[^\s,;:.!()]|\.(?=\w))*))*"
+)
 
 
-def final_answer(solution: str) -> str | None:
-    """What is in the last box, else what follows `The answer is` or the like, else what the last
-    sentence arrives at."""
-    text = solution.rpartition("</think>")[2].strip() or solution.strip()
-    if _BOX.search(text):
-        answer = _last_box(text)
-    elif markers := list(_MARKER.finditer(text := text[-_LAST_PART:])):
-        answer = _answer_in(_sentences(text[markers[-1].end() :])[0], is_announced=True)
-    else:
-        answer = _answer_in(_sentences(text)[-1], is_announced=False)
-    if not answer or len(answer) > _LONGEST_ANSWER:
+class _Mention(NamedTuple):
+    """A number or a formula in a sentence, with its sign and its unit."""
+
+    start: int
+    end: int
+    is_in_words: bool
+
+
+def final_answer(solution: str, markup: Markup | None = None) -> str | None:
+    """The answer that follows a solution's reasoning. `markup` is its generator's, if known."""
+    return stated_answer(split(solution, markup).answer)
+
+
+def stated_answer(text: str) -> str | None:
+    """What is in the boxes, else what follows `The answer is` or the like, else what the last
+    sentence arrives at. It is in the plain notation."""
+    text, is_announced = text.strip(), False
+    if tagged := _TAGGED.findall(text[-_LAST_PART:]):
+        text, is_announced = " and ".join(dict.fromkeys(each.strip() for each in tagged)), True
+    answer = _boxed(text) if _BOX.search(text) else _in_prose(text[-_LAST_PART:], is_announced)
+    return (standard(answer) or None) if answer and len(answer) <= LONGEST_ANSWER else None
+
+
+def reference_answer(text: str) -> str:
+    """A reference may be a whole solution, with its answer in a box."""
+    return (_BOX.search(text) and stated_answer(text)) or text
+
+
+def _boxed(text: str) -> str | None:
+    """Boxes that differ are all part of the answer, unless the solution corrects itself."""
+    answers: list[str | None] = []
+    end = 0
+    for box in list(_BOX.finditer(text))[-_MOST_BOXES:]:
+        if box.start() < end:
+            continue
+        if not (span := _inside(box)):
+            return None
+        before, end = text[end : box.start()], span[2]
+        if _SUPERSEDES.search(before):
+            answers.clear()
+        if content := text[span[0] : span[1]].strip():  # An empty one echoes the instruction.
+            answers.append(
+                _with_surroundings(before[-_NEARBY:], content, text[end : end + _NEARBY])
+            )
+    after = text[end:][-_LAST_PART:]
+    if markers := list(_MARKER.finditer(after)):
+        again = _in_prose(after, is_announced=False)
+        if _SUPERSEDES.search(after[: markers[-1].end()]):
+            return again
+        answers += [standard(again)] if again and (not answers or re.search(r"\d", again)) else []
+    elif _RETRACTS.search(after[:_NEARBY]):
         return None
-    return standard(answer) or None
+    return None if None in answers else " and ".join(dict.fromkeys(filter(None, answers)))
 
 
-def standard(answer: str) -> str:
-    """One spelling for `$1,200.00`, `1200 dollars` and `\\text{1200}`, or for `(b)` and `B.`"""
-    answer = normalize("NFC", answer)
-    text = " ".join(answer.replace("−", "-").replace("{,}", ",").replace("**", "").split())
-    text = text.removesuffix(".").strip(" ,:`")
-    if formula := _FORMULA.fullmatch(text):
-        text = _inside(formula)
-    if _BOX.search(text):
-        text = _last_box(text) or text
-    plain = _STYLED.sub(r"\1", text).replace("\\ ", " ").replace("\\!", "").strip(" \"'“”!")
-    if (choice := _CHOICE.fullmatch(plain)) and not _SEVERAL_CHOICES.search(plain):
-        return (choice[1] or choice[2]).upper()
-    if (number := _NUMBER.match(plain)) and _is_unit(plain[number.end() :]):
-        whole, _, fraction = number[2].replace(",", "").partition(".")
-        digits = f"{whole.lstrip('0') or 0}.{fraction.rstrip('0')}".removesuffix(".")
-        return "-" + digits if number[1] == "-" and digits != "0" else digits
-    if plain.casefold() in _SMALL_NUMBERS:
-        return str(_SMALL_NUMBERS.index(plain.casefold()))
-    if _is_prose(plain):
-        return plain.casefold()
-    return re.sub(r"^(\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text.strip())
+def _inside(box: re.Match[str]) -> tuple[int, int, int] | None:
+    """Where a box's content starts and ends, and where the box ends."""
+    if box[0].endswith("{"):
+        end = group_end(box.string, box.end())
+        return None if end is None else (box.end(), end, end + 1)
+    closing = re.compile(r"<\|end_of_box\|>" if box[0].endswith(">") else r"(?=[\s$]|\Z)")
+    found = closing.search(box.string, box.end())
+    return found and (box.end(), *found.span())
 
 
-def kind_of(answer: str) -> Kind:
-    """Of an answer in its standard spelling."""
-    if re.fullmatch(r"-?\d+(\.\d+)?", answer):
-        return "number"
-    if re.fullmatch(r"[A-J]", answer):
-        return "choice"
-    return "words" if _is_prose(answer) else "formula"
+def _with_surroundings(before: str, content: str, after: str) -> str | None:
+    r"""A sign or a unit may stand outside the box, as in `$-\boxed{3}$ million`."""
+    if len(content) > LONGEST_ANSWER:
+        return None
+    before, after = (
+        re.sub(r"(?<!\\)\$|\\[][()]", "", line)
+        for line in (before.rpartition("\n")[2], _BOX.split(after.partition("\n")[0])[0])
+    )
+    # A digit stands in for the box, or the space beside it would be trimmed.
+    before, after = plain(before + "0")[:-1], plain("0" + after)[1:]
+    if _QUALIFIES.search(before) or _FORMULA_BEFORE.search(before):
+        return None
+    answer = _matched(_SIGN_BEFORE.search(before)) + standard(content)
+    if not re.search(r"[\d}]$|\\pi$", answer):
+        return answer
+    return None if _FORMULA_AFTER.match(after) else answer + _matched(_NOUNS.match(after))
 
 
-def _last_box(text: str) -> str | None:
-    *_, box = _BOX.finditer(text)
-    depth = 1
-    for brace in _BRACE.finditer(text, box.end()):
-        if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
-            return text[box.end() : brace.start()]
-    return None
+def _in_prose(text: str, is_announced: bool) -> str | None:
+    text = re.sub(r"<<[^<>]*>>", "", text)  # GSM8K's notes for a calculator.
+    text = re.sub(r"<\|\w+\|>", "\n", text).strip()  # Such as Cohere's marks around an answer.
+    if markers := list(_MARKER.finditer(text)):
+        text, is_announced = text[markers[-1].end() :], True
+    sentences = _sentences(text)
+    if not is_announced:
+        return _in_sentence(sentences[-1], is_announced)
+    is_a_list = re.match(r"(?:[-*•]|1[.)]) .*\n(?:[-*•]|2[.)]) ", text)
+    if is_a_list or _RETRACTS.search("".join(sentences[1:2])):
+        return None
+    return _in_sentence(sentences[0], is_announced)
 
 
 def _sentences(text: str) -> list[str]:
     """None ends inside a formula, which may span lines."""
-    masked = _FORMULA.sub(lambda formula: "x" * len(formula[0]), text)
-    starts = [0, *(each.end() for each in _SENTENCE_END.finditer(masked))]
+    masked = FORMULA.sub(lambda formula: "x" * len(formula[0]), text)
+    starts = [0, *(each.end() for each in _SENTENCE_END.finditer(masked) if each.end() < len(text))]
     return [text[start:end] for start, end in pairwise([*starts, None])]
 
 
-def _answer_in(sentence: str, is_announced: bool) -> str | None:
-    sentence = sentence.replace("**", "").replace("−", "-").strip().removesuffix(".")
-    if len(sentence) > _LONGEST_ANSWER:
+def _in_sentence(sentence: str, is_announced: bool) -> str | None:
+    sentence = sentence.strip()
+    is_unclear = re.search(r"\?$|(?<![\d.,$])1?\d!$", sentence)  # `5!` may be a factorial.
+    if is_unclear or len(sentence) > LONGEST_ANSWER:
         return None
-    if kind_of(standard(sentence)) == "choice":
-        return sentence
-    formulas = list(_FORMULA.finditer(sentence))
-    if formulas and not re.search(r"\d", sentence[formulas[-1].end() :]):
-        before = sentence[: formulas[-1].start()]
-        is_a_list = re.search(r"[$)\]](,|,? or|,? and) $", before)
-        return None if is_a_list else _inside(formulas[-1]).rpartition(" = ")[2]
-    sentence = re.split(r"(?<![<>!])=|>>", sentence)[-1].strip()
-    if not _WORD.search(sentence):
-        return sentence if is_announced or re.search(r"\d", sentence) else None
-    return _quantity_in(sentence, is_announced)
+    text = _ASIDE.split(sentence)[0] if is_announced else sentence
+    text = FORMULA.sub(lambda it: f" {plain(it[0])}".replace(" ", _FORMULA_SPACE), text)
+    text = standard(text.removesuffix("!"))
+    if _IN_A_WORD.fullmatch(text) and (is_announced or " " not in text):
+        answer: str | None = text
+    elif not (mentions := _mentions(text)):
+        answer = text if is_announced else None
+    elif is_announced and not mentions[0].start:
+        answer = _without_aside(text, mentions)
+    else:
+        is_finished = is_announced or re.search(r"(?:[.!。$]|\\[])])\W*$", sentence)
+        answer = _conclusion(text, mentions, bool(is_finished))
+    return answer and answer.replace(_FORMULA_SPACE, " ")
 
 
-def _quantity_in(sentence: str, is_announced: bool) -> str | None:
-    if not (found := list(_QUANTITY.finditer(sentence))):
-        return sentence if is_announced else None
-    first, last = found[0], found[-1]
-    if _CHANGES_A_NUMBER.search(sentence) or _OPERATOR.search(sentence):
-        return sentence if is_announced and not first.start() else None
-    if len({each[0] for each in found}) == 1:
-        return first[0]
-    if is_announced and not first.start() and _THEN_AN_ASIDE.match(sentence, first.end()):
-        return first[0]
-    is_conclusion = _AFTER_A_VERB.search(sentence[: last.start()])
-    return last[0] if is_conclusion and _is_unit(sentence[last.end() :]) else None
+def _without_aside(text: str, mentions: list[_Mention]) -> str:
+    """The answer that opens the text, as in `18 dollars for 9 eggs`. If what follows may be a part
+    of it, that is left for the parser to account for."""
+    rest = text[mentions[0].end :]
+    goes_on = len(mentions) > 1 and re.search(r"\b(?:and|or)\b", rest)
+    is_an_aside = re.match(r",? \(?[^\W\d]", rest) and not (goes_on or _CONTINUES.match(rest))
+    return text[: mentions[0].end] if is_an_aside else text
 
 
-def _inside(formula: re.Match[str]) -> str:
-    return next(filter(None, formula.groups())).strip()
+def _conclusion(text: str, mentions: list[_Mention], is_finished: bool) -> str | None:
+    """The one thing that a sentence arrives at. A sentence that breaks off arrives at nothing."""
+    *others, last = mentions
+    while others and _JOINS.fullmatch(text, others[-1].end, last.start):
+        last = last._replace(start=others.pop().start)
+    before, answer, after = text[: last.start], text[last.start : last.end], text[last.end :]
+    is_in_doubt = _QUALIFIES.search(before) or _DENIES.search(before) or _CONTINUES.match(after)
+    if is_in_doubt or after.startswith(":"):
+        return None
+    is_alone = all(text[each.start : each.end] == answer for each in others)
+    if is_alone and not last.is_in_words and (is_finished or not before):
+        return answer
+    # In `The length is 5 and the width is 3`, either may be what was asked for.
+    rivals = (
+        "=" in text[it.start : it.end] or re.search(r"\b(?:is|are|has|have) $", text[: it.start])
+        for it in others
+    )
+    is_concluded = "=" in answer or (_AFTER_A_VERB.search(before) and not after)
+    return answer if is_concluded and not any(rivals) else None
 
 
-def _is_unit(text: str) -> bool:
-    """Whether this may follow a number and leave its value as it is."""
-    words = re.fullmatch(r"(\s+[^\W\d_]{2,})*", text)
-    return bool(words and not _CHANGES_A_NUMBER.search(text) and (not text or _WORD.search(text)))
+def _mentions(text: str) -> list[_Mention]:
+    """Runs of tokens that are not prose, each with the words before and after that belong to it."""
+    found, end = [], 0
+    for run in _RUN.finditer(text):
+        written = run[0].rstrip(",;:")
+        is_in_words = not re.search(_MATHEMATICAL, written)
+        if run.start() < end or (is_in_words and not re.search(NUMBER_WORD, written)):
+            continue
+        start = run.start() - len(_matched(_LEAD_IN.search(text, end, run.start())))
+        end = run.start() + len(written)
+        end += len(_matched(_NOUNS.match(text, end)))
+        found.append(_Mention(start, end, is_in_words))
+    if all(each.is_in_words for each in found):
+        return found
+    return [it for it in found if not text[it.start :].lower().startswith("one ")]  # A pronoun.
 
 
-def _is_prose(text: str) -> bool:
-    return bool(_WORD.search(text)) and not _OPERATOR.search(text)
+def _matched(found: re.Match[str] | None) -> str:
+    return found[0] if found else ""

@@ -1,105 +1,103 @@
-"""`Grader`: compares final answers. Numbers, letters and words are compared here. Formulas go to
-subprocesses, which are killed if one takes too long."""
+"""`Grader`: compares final answers by their values. Formulas are evaluated in subprocesses, which
+are killed if one takes too long."""
 
+import pickle
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from decimal import Context
 from pathlib import Path
-from typing import Literal, TypeVar, get_args
-
-import numpy as np
+from typing import Literal, get_args
 
 from sft_core.base.digests import source_version
-from sft_core.data.example import stable_hash
 from sft_core.data.expressions.sandbox import Failed, Limits, OverLimit, Sandbox
-from sft_core.grading.answers import kind_of
+from sft_core.grading.answers import reference_answer
+from sft_core.grading.parsing import LONGEST_ANSWER, Parser, standard
+from sft_core.grading.values import (
+    Expression,
+    Keyword,
+    Parts,
+    Point,
+    Quantity,
+    Unreadable,
+    Value,
+    Words,
+    same,
+    signatures,
+    usual_reading,
+)
 from sft_core.host.hardware import cores
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 Outcome = Literal["right", "wrong", "cut_off", "no_answer", "ungradable"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
-FOR_A_COMPARISON = Limits(seconds=5, megabytes=1024)
+FOR_A_FORMULA = Limits(seconds=5, megabytes=1024)
 
 _MOST_PROCESSES = 16
-_COMPARISONS = "comparisons.npy"
-_VERDICTS = (False, True, None)
+_PLACES = 50
+_FORMULAS = "formulas.pickle"
+_LIBRARIES = ("math-verify", "latex2sympy2_extended", "sympy", "pint", "text2num", "pyarrow")
 
 
 def grading_version(*sources: str) -> str:
     """The version of a step that grades, and that has these sources of its own."""
-    return source_version(("grading/*.py", *sources), ("math-verify", "sympy", "pyarrow"))
+    return source_version(("grading/*.py", "data/reasoning.py", *sources), _LIBRARIES)
 
 
 class Grader(ExitStack):
-    """All answers are in their standard spelling. No subprocess starts until a formula turns up."""
+    """No subprocess starts until a formula turns up, and no formula is evaluated twice."""
 
     def __init__(self, earlier: Sequence[Path] = ()) -> None:
-        """`earlier` are folders in which a grader has saved its comparisons."""
+        """`earlier` are folders in which a grader of this version has saved its formulas."""
         super().__init__()
         self._threads = ThreadPoolExecutor(min(cores(), _MOST_PROCESSES))
         self._sandboxes: dict[int, Sandbox] = {}
         self.callback(self._stop)
-        self._known: dict[int, int] = {}
+        self._known: dict[str, Expression | None] = {}
         for folder in earlier:
-            self._known.update(np.load(folder / _COMPARISONS).tolist())
-        self._used: dict[int, int] = {}
+            self._known |= pickle.loads((folder / _FORMULAS).read_bytes())
+        self._used: dict[str, Expression | None] = {}
 
     def save(self, folder: Path) -> None:
-        np.save(folder / _COMPARISONS, np.array(sorted(self._used.items()), np.uint64))
+        (folder / _FORMULAS).write_bytes(pickle.dumps(dict(sorted(self._used.items()))))
 
     def outcomes(self, pairs: Sequence[tuple[str | None, str]]) -> list[Outcome]:
         """For each final answer, with the reference that it should equal."""
-        found = {pair: _plain_outcome(*pair) for pair in set(pairs)}
-        formulas = [(str(given), reference) for (given, reference), it in found.items() if not it]
-        by_verdict: dict[bool | None, Outcome] = {True: "right", False: "wrong"}
-        for pair, verdict in zip(formulas, self.map(self._are_equal, formulas), strict=True):
-            found[pair] = by_verdict.get(verdict)
-        return [found[pair] or "ungradable" for pair in pairs]
+        references = {text: reference_answer(text) for _, text in pairs}
+        values = self.values([*references.values(), *(given for given, _ in pairs if given)])
+        found: dict[tuple[str | None, str], Outcome] = {
+            (given, text): _outcome(values[given], values[references[text]])
+            for given, text in set(pairs)
+            if given
+        }
+        return [found.get(pair, "no_answer") for pair in pairs]
+
+    def can_read(self, reference: str) -> bool:
+        """If not, only the same text is right, and no answer is wrong."""
+        [value] = self.values([reference_answer(reference)]).values()
+        return not isinstance(usual_reading(value), Unreadable)
 
     def by_meaning(self, answers: Iterable[str]) -> dict[str, str]:
-        """Maps each answer to the first, in sorted order, of those that mean the same."""
-        classes: dict[str, str] = {}
-        comparable: list[str] = []
-        for answer in sorted(set(answers)):
-            classes[answer] = answer
-            # One that cannot be compared with 0 would fail, or time out, against each of the rest.
-            if kind_of(answer) == "formula" and self._are_equal((answer, "0")) is None:
-                continue
-            others = (each for each in comparable if not _plain_outcome(answer, each))
-            if equal := next((each for each in others if self._are_equal((answer, each))), None):
-                classes[answer] = equal
-            else:
-                comparable.append(answer)
-        return classes
+        return classes_of(self.values(answers))
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Call a function that uses this grader, on all cores."""
-        return list(self._threads.map(function, items))
+    def values(self, answers: Iterable[str]) -> dict[str, Value]:
+        """Each answer's value. They are read on all cores."""
+        distinct, parser = list(set(answers)), Parser(self._evaluate)
+        return dict(zip(distinct, self._threads.map(parser.parse, distinct), strict=True))
 
-    def is_right(self, solution_and_reference: tuple[str, str]) -> bool | None:
-        """By math-verify's own reading of a whole solution. None if that cannot be told."""
+    def _evaluate(self, latex: str) -> Expression | None:
         from sft_core.grading import formulas  # SymPy takes most of a second to load.
 
-        return self._sandboxed(formulas.is_right, *solution_and_reference)
-
-    def _are_equal(self, pair: tuple[str, str]) -> bool | None:
-        from sft_core.grading import formulas
-
-        if (key := stable_hash(pair)) not in self._known:
-            self._known[key] = _VERDICTS.index(self._sandboxed(formulas.are_equal, *pair))
-        return _VERDICTS[self._used.setdefault(key, self._known[key])]
-
-    def _sandboxed(self, compare: Callable[[str, str], bool | None], *texts: str) -> bool | None:
-        sandbox = self._sandboxes.setdefault(threading.get_ident(), Sandbox())
-        try:
-            return sandbox.call(FOR_A_COMPARISON, compare, *texts)
-        except (OverLimit, Failed):
-            return None
+        if latex not in self._known:
+            sandbox = self._sandboxes.setdefault(threading.get_ident(), Sandbox())
+            try:
+                self._known[latex] = sandbox.call(FOR_A_FORMULA, formulas.evaluate, latex)
+            except (OverLimit, Failed):
+                self._known[latex] = None
+        return self._used.setdefault(latex, self._known[latex])
 
     def _stop(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -107,20 +105,42 @@ class Grader(ExitStack):
             sandbox.stop()
 
 
-def _plain_outcome(given: str | None, reference: str) -> Outcome | None:
-    """The outcome, or None if it takes math-verify to tell."""
-    if given is None:
-        return "no_answer"
-    kind, expected = kind_of(given), kind_of(reference)
-    if expected == "choice" and re.fullmatch("[a-j]", given):
-        given, kind = given.upper(), "choice"
-    if given == reference:
-        return "right"
-    if {kind, expected} <= {"number", "formula"}:
-        return "wrong" if kind == expected == "number" else None
-    if kind == "words" and expected != "words" and not re.search(r"\d", given):
-        return "no_answer"
-    if kind != expected:  # Such as an option's value in place of its letter.
-        return "ungradable"
-    words, expected_words = (set(re.findall(r"\w+", each)) for each in (given, reference))
-    return "ungradable" if words <= expected_words or expected_words <= words else "wrong"
+def classes_of(values: dict[str, Value]) -> dict[str, str]:
+    """Maps each answer to one spelling for all those that mean the same."""
+    spelled = {answer: _spelling(answer, value) for answer, value in values.items()}
+    classes: dict[str, str] = {}
+    firsts: dict[Hashable, list[str]] = defaultdict(list)
+    for answer in sorted(values, key=lambda it: (len(spelled[it]), spelled[it], len(it), it)):
+        value, keys = values[answer], sorted(signatures(values[answer]), key=repr)
+        alike = (each for key in keys for each in firsts[key] if same(value, values[each]))
+        classes[answer] = next(alike, answer)
+        for key in keys if classes[answer] == answer else ():
+            firsts[key].append(answer)
+    # Only its unit tells `9 hours` from `9 minutes`.
+    uses = Counter(spelled[first] for first in set(classes.values()))
+    return {it: spelled[one] if uses[spelled[one]] == 1 else one for it, one in classes.items()}
+
+
+def _spelling(answer: str, value: Value) -> str:
+    """`$1,200.00` is `1200`, and `(b)` is `B`."""
+    match usual_reading(value):
+        case Keyword(kind="choice", name=letter):
+            return letter
+        case Words(words):
+            return " ".join(words).casefold()
+        case Quantity(Expression(points=[Point(number, 0, True)])):
+            if not re.search(r"[\\/^%°!:(]", answer) and 10**_PLACES % number.denominator == 0:
+                digits = Context(prec=LONGEST_ANSWER).divide(number.numerator, number.denominator)
+                return f"{digits:f}"
+    return standard(answer)
+
+
+def _outcome(given: Value, reference: Value) -> Outcome:
+    if (verdict := same(given, reference)) is not None:
+        return "right" if verdict else "wrong"
+    match usual_reading(given), usual_reading(reference):
+        case (_, Words() | Parts() | Unreadable()):
+            return "ungradable"
+        case (Words(words=[_, _, *_]) | Parts(shape="series"), _):  # `I cannot say`, or `3 or 4`.
+            return "no_answer"
+    return "ungradable"

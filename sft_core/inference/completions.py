@@ -33,6 +33,8 @@ class Server(Frozen):
     endpoint: str | None
     model_name: str | None = None
     """What the endpoint calls the model. Without it, requests name a folder with the model."""
+    keeps_special_tokens: bool = False
+    """Whether to ask for them, as nothing else shows where this model's reasoning ends."""
 
 
 class CompletionClient:
@@ -107,7 +109,10 @@ class CompletionClient:
             "n": self._takes_n and len(prompt.numbers) > 1 and len(prompt.numbers),
             "top_k": self._server.model_name and sampling.top_k,  # A folder's config has it.
         }
-        return {name: value for name, value in optional.items() if value} | {
+        request = {name: value for name, value in optional.items() if value}
+        if self._server.keeps_special_tokens:
+            request |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+        return request | {
             "model": self._model,
             "prompt": self._tokenizer.decode(ids, skip_special_tokens=False),
             "max_tokens": sampling.room_after(prompt, self._profile),

@@ -85,7 +85,7 @@ class Planner(DirectRun):
         )
 
     def find_or_stop(self, work: Work) -> Output:
-        is_comparable = self._is_first(work) and work.step in ("score", "solve")
+        is_comparable = self._is_first(work) and work.step == "score"
         if found := work.find(self.home):
             return found
         reasons = list(self._reasons(work)) if is_comparable else []

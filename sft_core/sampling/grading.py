@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
 import pyarrow as pa
@@ -15,29 +16,49 @@ from sft_core.data.problem_table import read_problem_table
 from sft_core.data.tables import TableWriter, count_rows
 from sft_core.grading.grader import Grader, grading_version
 from sft_core.operations.meter import Meter
-from sft_core.sampling.solutions import Attempted, RowShape, graded, pass_rate
-from sft_core.sampling.solver import read_samples
+from sft_core.sampling.solutions import (
+    AnswerFinder,
+    Attempted,
+    RowShape,
+    Solution,
+    graded,
+    pass_rate,
+)
+from sft_core.sampling.solver import read_markup, read_samples
 from sft_core.sampling.tally import Tally
 from sft_core.store import Figures, Output, Part, Work
 
 UNUSED, EXAMPLES = "unused.jsonl", "examples.json"
 
 _FILES: dict[Side, str] = {"train": "solutions.jsonl", "holdout": "validation.jsonl"}
-_PASS_RATES = "pass_rates.parquet"
-_PASS_RATE_SCHEMA = pa.schema({"question": "uint64", "group": "uint64", "pass_rate": "float64"})
+_RESULTS = "results.parquet"
+_RESULT_SCHEMA = pa.schema(
+    {"question": "uint64", "group": "uint64", "is_readable": "bool"}
+    | dict.fromkeys(("pass_rate", "ungradable", "cut_off", "mean_tokens"), "float64")
+)
 
 
 class GradeSettings(Frozen):
     generators: tuple[str, ...]
     samples: int
     rows: RowShape
+    stops_after_reasoning: bool
 
 
 def grade_samples_work(
-    problems: Part, samples: Mapping[str, Part], per_problem: int, rows: RowShape
+    problems: Part,
+    samples: Mapping[str, Part],
+    per_problem: int,
+    rows: RowShape,
+    stops_after_reasoning: bool = False,
 ) -> Work:
     """`samples` has each generator's, by its name. Each wrote `per_problem` for every problem."""
-    settings = GradeSettings(generators=tuple(samples), samples=per_problem, rows=rows)
+    settings = GradeSettings(
+        generators=tuple(samples),
+        samples=per_problem,
+        rows=rows,
+        stops_after_reasoning=stops_after_reasoning,
+    )
     inputs = {"problems": problems} | {f"samples_{n}": p for n, p in enumerate(samples.values())}
     version = grading_version("sampling/grading.py", "sampling/solutions.py", "sampling/tally.py")
     return Work("grade", version, _grade, settings, inputs, builds_on=lambda _earlier, _now: True)
@@ -55,9 +76,14 @@ def row_files(graded: Output) -> tuple[FilePin, ...]:
     )
 
 
+def problem_results(graded: Output) -> pd.DataFrame:
+    """For each problem, its group, whether its reference can be read, and its samples' means."""
+    return pd.read_parquet(graded.folder / _RESULTS).set_index("question")
+
+
 def pass_rates(graded: Output) -> pd.DataFrame:
     """For each problem, its group and the share of its samples that are right."""
-    return pd.read_parquet(graded.folder / _PASS_RATES).set_index("question")
+    return problem_results(graded)[["group", "pass_rate"]]
 
 
 def _grade(
@@ -65,24 +91,32 @@ def _grade(
 ) -> Figures:
     shape, tally = settings.rows, Tally(settings.generators, settings.rows.keep)
     meter = Meter("Grading the problems", count := count_rows(problems))
+    markups = dict(zip(settings.generators, map(read_markup, samples.values()), strict=True))
+    finder = AnswerFinder(markups, settings.stops_after_reasoning)
     with ExitStack() as stack:
         grader = stack.enter_context(Grader(earlier))
-        rates = stack.enter_context(TableWriter(output / _PASS_RATES, _PASS_RATE_SCHEMA))
+        results = stack.enter_context(TableWriter(output / _RESULTS, _RESULT_SCHEMA))
         files = {
             side: stack.enter_context((output / name).open("w", encoding="utf-8"))
             for side, name in (*_FILES.items(), ("unused", UNUSED))
         }
-        for problem, solutions in graded(_attempted(settings, problems, samples), grader):
+        for problem, solutions in graded(_attempted(settings, problems, samples), finder, grader):
             for solution in solutions:
                 line = json.dumps(shape.row(problem, solution), ensure_ascii=False) + "\n"
                 files[problem.side if shape.takes(solution) else "unused"].write(line)
             tally.add(problem, solutions)
-            rates.add((problem.hash, problem.group, pass_rate(solutions)))
-            meter.update(rates.count)
+            is_readable = grader.can_read(problem.answer)
+            results.add((problem.hash, problem.group, is_readable, *_means(solutions)))
+            meter.update(results.count)
         grader.save(output)
     meter.report(count)
     (output / EXAMPLES).write_text(json.dumps(tally.examples))
     return tally.figures
+
+
+def _means(solutions: Sequence[Solution]) -> tuple[float, ...]:
+    shares = (fmean(it.outcome == name for it in solutions) for name in ("ungradable", "cut_off"))
+    return pass_rate(solutions), *shares, fmean(each.sample.tokens for each in solutions)
 
 
 def _attempted(

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple, Self
 
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings.sampling import Keep, SampleSettings
+from sft_core.data.example import with_think_tags
 from sft_core.data.pinning import Pin
 from sft_core.data.problem_table import Problem
+from sft_core.data.reasoning import Markup, split
 from sft_core.data.source import Source
-from sft_core.grading.answers import final_answer, standard
+from sft_core.grading.answers import stated_answer
 from sft_core.grading.grader import Grader, Outcome
 from sft_core.store.samples import Sample
+from sft_core.text.thinking import CLOSE_THINK
 
 # Enough to keep every grading process busy, and few enough to fit in memory at any length.
 _PROBLEMS_AT_ONCE = 128
@@ -21,6 +24,7 @@ _PROBLEMS_AT_ONCE = 128
 class Solution(NamedTuple):
     generator: str
     sample: Sample
+    """With any reasoning between think tags, which is how a verifier gets it in an RL job."""
     final_answer: str | None
     outcome: Outcome
 
@@ -29,20 +33,36 @@ Attempted = tuple[Problem, Mapping[str, Sequence[Sample]]]
 """A problem, and each generator's samples for it."""
 
 
+class AnswerFinder(NamedTuple):
+    markups: Mapping[str, Markup]
+    """How each generator marks its reasoning."""
+    stops_after_reasoning: bool = False
+    """Whether a sample that ends in its reasoning has finished it. Its answer is then in there."""
+
+    def solution(self, generator: str, sample: Sample) -> Solution:
+        """One that was cut off has no answer: it may have been about to change its mind."""
+        if sample.cut_off:
+            return Solution(generator, sample, None, "cut_off")
+        reasoning, answer, _ = split(sample.text, self.markups[generator])
+        if answer not in ("", sample.text) and CLOSE_THINK not in sample.text.removesuffix(answer):
+            turn = {"content": answer} | ({"reasoning": reasoning} if reasoning else {})
+            sample = sample._replace(text=with_think_tags(turn)["content"])
+        text = reasoning if self.stops_after_reasoning and not answer else answer
+        return Solution(generator, sample, stated_answer(text), "ungradable")
+
+
 def graded(
-    problems: Iterable[Attempted], grader: Grader
+    problems: Iterable[Attempted], finder: AnswerFinder, grader: Grader
 ) -> Iterator[tuple[Problem, list[Solution]]]:
     waiting = iter(problems)
     while part := list(islice(waiting, _PROBLEMS_AT_ONCE)):
-        ungraded = [list(_with_answers(samples)) for _, samples in part]
-        references = (standard(problem.answer) for problem, _ in part)
-        pairs = [
-            (each.final_answer, reference)
-            for solutions, reference in zip(ungraded, references, strict=True)
-            for each in solutions
+        found = [
+            (problem, [finder.solution(name, it) for name, own in samples.items() for it in own])
+            for problem, samples in part
         ]
+        pairs = [(it.final_answer, problem.answer) for problem, own in found for it in own]
         outcomes = iter(grader.outcomes(pairs))
-        for (problem, _), solutions in zip(part, ungraded, strict=True):
+        for problem, solutions in found:
             yield problem, [_with_outcome(each, next(outcomes)) for each in solutions]
 
 
@@ -51,16 +71,8 @@ def pass_rate(solutions: Sequence[Solution]) -> float:
     return sum(each.outcome == "right" for each in solutions) / len(solutions)
 
 
-def _with_answers(samples: Mapping[str, Sequence[Sample]]) -> Iterator[Solution]:
-    for generator, own in samples.items():
-        for sample in own:
-            answer = None if sample.cut_off else final_answer(sample.text)
-            yield Solution(generator, sample, answer, "ungradable")
-
-
 def _with_outcome(solution: Solution, outcome: Outcome) -> Solution:
-    """One that was cut off is never right or wrong: it may have been about to change its mind."""
-    return solution._replace(outcome="cut_off" if solution.sample.cut_off else outcome)
+    return solution if solution.sample.cut_off else solution._replace(outcome=outcome)
 
 
 class RowShape(Frozen):

@@ -1,7 +1,7 @@
 """`Solver`: one generator under one source's settings, and the bank that holds its samples.
 
-A bank is named for the model's weights and the sampling settings, and a sample in it for the text
-of its prompt and its number. The devices, the precision and the server are in neither, as samples
+A bank is named for the model's weights, the sampling settings and its `Origin`, and a sample in it
+for the text of its prompt and its number. The devices and the precision are in neither, as samples
 are dear, and a move to other hardware does not make them wrong.
 """
 
@@ -15,12 +15,13 @@ import pyarrow as pa
 import xxhash
 from pydantic import JsonValue
 
-from sft_core.base.digests import digest_of
+from sft_core.base.digests import digest_of, source_version
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.sampling import SampleSettings
 from sft_core.data.problem_table import read_questions
+from sft_core.data.reasoning import Markup
 from sft_core.data.tables import TableWriter, read_blocks
 from sft_core.inference.completions import Server
 from sft_core.inference.endpoint import generate_by_server
@@ -29,16 +30,20 @@ from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
 from sft_core.model.spec import ModelSpec
 from sft_core.sampling.generators import Generator
+from sft_core.sampling.released import Origin, ReleasedSamples
 from sft_core.store import Do, Figures, Home, Part, Work
 from sft_core.store.samples import BANK, Sample, SampleBank, opened_bank
+from sft_core.text.endings import end_ids
+from sft_core.text.markup import markup_of
+from sft_core.text.profile import Profile
 from sft_core.text.prompts import PromptWriter
 
 log = logging.getLogger(__name__)
 
-SAMPLES = "samples.parquet"
+SAMPLES = "samples"
+"""In a work's output: a folder with the samples, and with how their model marks its reasoning."""
 
-# Raise this when the same bank and questions would give another output. It samples nothing again.
-_VERSION = "1"
+_TABLE, _MARKUP = "samples.parquet", "markup.json"
 _SCHEMA = pa.schema(zip(Sample._fields, ("int64", "int32", "string", "int32", "bool"), strict=True))
 
 
@@ -52,9 +57,16 @@ class SampleKey(Frozen):
 
 class Solver:
     def __init__(
-        self, home: Home, recipe: Recipe, section: str, settings: SampleSettings, who: Generator
+        self,
+        home: Home,
+        recipe: Recipe,
+        section: str,
+        settings: SampleSettings,
+        who: Generator,
+        command: str | None = None,
     ) -> None:
-        """`section` is where the settings are in the recipe."""
+        """`section` is where the settings are in the recipe. `command` is the server's, if its
+        samples must be kept apart from those of any other."""
         self._home, self._section, self._settings, self.generator = home, section, settings, who
         self._recipe = who.model.scoring_recipe(recipe)
         self._sampling = Sampling(
@@ -69,8 +81,19 @@ class Solver:
         # Of a Hub model at an endpoint only the name is known, and not the revision.
         weights = {name: part.digest or who.served_as for name, part in who.model.parts.items()}
         sampling = self._sampling.model_dump(exclude_none=True)
-        self._bank_key = digest_of([weights, self._recipe.model.quantize, sampling])
+        origin = Origin(
+            end_tokens=tuple(sorted(end_ids(who.model.tokenizer.path))),
+            is_endpoint=bool(settings.endpoint),
+            command=command,
+        )
+        name = [weights, self._recipe.model.quantize, sampling]
+        self._released = ReleasedSamples(home, who.model, origin, digest_of(name))
+        self._bank_key = self._released.bank_for(digest_of([*name, origin.key]))
         self._bank_file = home.samples(self._bank_key) / BANK
+
+    @cached_property
+    def markup(self) -> Markup:
+        return generator_markup(self._section, self.generator)
 
     @cached_property
     def writer(self) -> PromptWriter:
@@ -96,8 +119,11 @@ class Solver:
         )
         inputs = {"questions": questions, "tokenizer": self.generator.model.tokenizer}
         sample = partial(self._sample, engines, do)
+        version = source_version(
+            ("sampling/solver.py", "data/reasoning.py", "text/*.py"), ()
+        )  # It samples nothing.
         return Work(
-            "sample", _VERSION, sample, key, inputs, before_waiting=engines.close, bank=key.bank
+            "sample", version, sample, key, inputs, before_waiting=engines.close, bank=key.bank
         )
 
     def stored(self, questions: Path) -> Iterator[list[Sample]]:
@@ -116,6 +142,11 @@ class Solver:
         numbers, name = tuple(range(self._settings.samples)), self.generator.name
         keys = [_key_of(self.prompt(question)) for question in read_questions(questions)]
         with self._bank_to_ourselves(engines), opened_bank(self._bank_file) as bank:
+            bank.check()
+            self._released.keep(self._bank_key)
+            for question, samples in self._released.solutions(self._settings, self._recipe):
+                key = _key_of(self.prompt(question))
+                bank.add(each._replace(prompt=key) for each in samples)
             gaps = [len(bank.missing(key, numbers)) for key in keys]
             total, missing = len(keys) * len(numbers), sum(gaps)
             log.info(f"{name}: {total - missing:,} of {total:,} samples are already stored")
@@ -130,7 +161,9 @@ class Solver:
                 )
                 self._generate(engines, do, output.parent, goal, prompts)
                 goal.meter().report(missing)
-            with TableWriter(output / SAMPLES, _SCHEMA) as table:
+            (output / SAMPLES).mkdir()
+            (output / SAMPLES / _MARKUP).write_text(self.markup.model_dump_json())
+            with TableWriter(output / SAMPLES / _TABLE, _SCHEMA) as table:
                 for key in keys:
                     for sample in self._samples_in(bank, key):
                         table.add(sample)
@@ -155,6 +188,7 @@ class Solver:
             serve=own.serve,
             endpoint=own.endpoint,
             model_name=self.generator.served_as,
+            keeps_special_tokens=self.markup.needs_special_tokens,
         )
         generate_by_server(job.but(model=whole), server, prompts)
 
@@ -168,9 +202,21 @@ class Solver:
         return held
 
 
-def read_samples(file: Path) -> Iterator[Sample]:
+def generator_markup(section: str, generator: Generator) -> Markup:
+    model = generator.model
+    try:
+        return markup_of(Profile.read(model.tokenizer.path), model.recipe.model.template_options)
+    except Unusable as reason:
+        raise BadInput(f"{section}: {generator.name}: {reason}") from None
+
+
+def read_markup(folder: Path) -> Markup:
+    return Markup.model_validate_json((folder / _MARKUP).read_bytes())
+
+
+def read_samples(folder: Path) -> Iterator[Sample]:
     """Those of a work's output: each question's in turn, and the same number for each."""
-    for _, block in read_blocks(file):
+    for _, block in read_blocks(folder / _TABLE):
         yield from map(Sample._make, zip(*block.to_pydict().values(), strict=True))
 
 

@@ -14,6 +14,7 @@ from sft_core.config.settings.data import (
 )
 from sft_core.config.settings.sampling import BOX_THE_ANSWER
 from sft_core.config.settings.types import (
+    Command,
     Count,
     Endpoint,
     Identifier,
@@ -29,6 +30,7 @@ from sft_core.config.settings.types import (
 )
 
 TASK_FILES = (".yaml", ".yml")
+END_OF_THINKING = "\n</think>"
 
 
 class Slicing(Described):
@@ -77,9 +79,9 @@ class ReasoningSettings(ScoredSource):
     """The probability mass that nucleus sampling draws from."""
     max_tokens: Count = 16384
     """The maximum length of a solution, in tokens. A longer one is cut off."""
-    stop: Names = ("\n</think>",)
-    """The strings at which generation stops."""
-    serve: Name | None = None
+    stop: Names = (END_OF_THINKING,)
+    """The strings at which generation stops. The default means the model's own end of reasoning."""
+    serve: Command | None = None
     """A command that starts an OpenAI-compatible server. It may use {model}, {port} and {gpus}."""
     endpoint: Endpoint | None = None
     """The URL of a running OpenAI-compatible server that loads the model folder a request names."""

@@ -8,8 +8,7 @@ from sft_core.data.columns import COLUMNS
 from sft_core.data.download import download_work, named_set_work
 from sft_core.data.ledger import check_rejected, file_names
 from sft_core.data.overlap import FOUND, overlap_work
-from sft_core.data.problem_table import PROBLEMS, problem_table_work
-from sft_core.data.problems import problems_work
+from sft_core.data.problem_table import PROBLEMS, QUESTION_LIST, problem_table_work, problems_work
 from sft_core.data.source import Mix, Source, Table
 from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.assessment import Suite
@@ -123,7 +122,7 @@ def with_rows(recipe: Recipe, do: Do, inputs: Downloaded) -> Downloaded:
 def with_overlap(do: Do, inputs: Downloaded) -> Downloaded:
     measured = {name: table.rows for name, table in inputs.sets.items()}
     if inputs.problems:
-        measured[REASONING] = inputs.problems.part("questions.json")
+        measured[REASONING] = inputs.problems.part(QUESTION_LIST)
     return inputs.but(overlap=do(overlap_work(inputs, measured))) if measured else inputs
 
 

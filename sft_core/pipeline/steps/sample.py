@@ -2,8 +2,9 @@
 
 from sft_core.data.problem_table import QUESTIONS
 from sft_core.inference.pool import EnginePool
+from sft_core.pipeline.direct_run import without_storing
 from sft_core.pipeline.plan import Planner
-from sft_core.pipeline.solvers import solvers_of, without_storing
+from sft_core.pipeline.solvers import solvers_of
 from sft_core.pipeline.step import WORKER_RETRIES, Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded, problem_tables
 from sft_core.sampling.solver import SAMPLES

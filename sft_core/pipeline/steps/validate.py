@@ -51,7 +51,7 @@ def validate(run: Run, inputs: Downloaded, examples: Output, trained: Output) ->
 @validate.checks
 def _note_scoring(run: Run, *_: object, **__: object) -> None:
     """Report the step as `ran` only if a model did work, not if rows were merely tokenized."""
-    by_models = ("score", "solve", "sample", "benchmark")
+    by_models = ("score", "sample", "benchmark")
     outputs = [each for each in run.done if each.manifest.key.step in by_models]
     run.note(status="cached" if all(each.cached for each in outputs) else "ran")
     if outputs:

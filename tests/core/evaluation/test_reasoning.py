@@ -1,55 +1,34 @@
-import json
 import subprocess
-from dataclasses import replace
 from functools import partial
 
 import httpx
 import pytest
 
 from sft_core.base.errors import BadInput
-from sft_core.evaluation.assessment import reasoning_metrics
+from sft_core.data.problem_table import PROBLEMS, read_problem_table
+from sft_core.evaluation import reasoning
 from sft_core.evaluation.evaluator import Evaluator
-from sft_core.grading.reasoning import grade, grade_work
 from sft_core.host.processes import free_port
-from sft_core.store.outputs import NOTHING
+from sft_core.sampling import solver
+from sft_core.sampling.solver import SAMPLES, read_samples
+from sft_core.store.home import Home
+from sft_core.store.samples import Sample, opened_bank
 from tests.support.commands import User, wait_for
 from tests.support.league import League
+from tests.support.models import save_model
 from tests.support.pipeline import Prepared, recipe_of
+from tests.support.policies import ANSWER, THOUGHT, reasoner
 from tests.support.rows import graded, public_file, write_jsonl
+from tests.support.solvers import Solvers, sums
 from tests.support.tokenizers import SMOL
 
 SERVE = "transformers serve --device cpu --dtype float32 --host 127.0.0.1"
 
 
-@pytest.mark.parametrize(
-    ("solution", "answer", "right"),
-    [
-        (r"So it is \boxed{0.5}.", r"\frac{1}{2}", True),
-        (r"So it is \boxed{2}.", r"\frac{1}{2}", False),
-        ("3 + 4 = 7, and she makes $1,200 in all.", "1200", True),
-        (r"First 18, but then \boxed{19}", "18", False),
-        ("", "0", False),
-        (r"\$18.90", r"\$18.90", True),
-        ("It costs $18.90.", "$18.90", True),
-        (r"\boxed{18}", r"\$18.90", False),
-        (r"\boxed{1}", r"\frac{1}{", None),
-    ],
-)
-def test_an_answer_is_graded_by_its_value(grader, solution, answer, right):
-    assert grader.map(grader.is_right, [(solution, answer)]) == [right]
-
-
-def test_what_cannot_be_graded_is_counted_apart_from_what_is_wrong(tmp_path):
-    (answers := tmp_path / "answers.json").write_text(json.dumps(["1", "2", "}}{{^", "3"]))
-    solved = [{"problem": n, "text": "1", "tokens": 1, "cut_off": False} for n in (0, 1, 2, 2)]
-    solutions = write_jsonl(tmp_path / "solutions.jsonl", solved)
-    found = grade(None, tmp_path, solutions, answers)
-
-    assert (found["accuracy"], found["ungradable"]) == (0.5, 0.5)
-
-
 @pytest.fixture
-def prepare(home, model_folder, tmp_path):
+def prepare(model_folder, tmp_path):
+    home = Home(tmp_path / "home")
+
     def run(problems, model=None, **reasoning):
         settings = {
             "model": {"dtype": "float32"},
@@ -65,45 +44,125 @@ def test_problems_are_read_as_people_save_them(prepare, tmp_path):
     (file := tmp_path / "problems.csv").write_bytes(
         "\ufeffProblem;Answer \r\nOne?;Working #### 007\r\n\r\nTwo?;NA\r\n".encode()
     )
-    folder = prepare(file).inputs.problems.folder
-    read = (json.loads((folder / f"{name}.json").read_text()) for name in ("questions", "answers"))
+    read = read_problem_table(prepare(file).inputs.problems.folder / PROBLEMS)
 
-    assert dict(zip(*read, strict=True)) == {"One?": "007", "Two?": "NA"}
+    assert {each.question: each.answer for each in read} == {"One?": "007", "Two?": "NA"}
     with pytest.raises(BadInput, match=r"validation\.reasoning\.columns\.answer"):
         prepare(write_jsonl(tmp_path / "other.jsonl", [{"question": "One?", "result": 1}]))
     with pytest.raises(BadInput, match=r"validation\.reasoning\.path"):
         prepare(tmp_path / "gone.jsonl")
 
 
-def solving_key(prepared):
-    works = []
-    evaluator = Evaluator(prepared.home, prepared.recipe, lambda w: works.append(w) or NOTHING)
-    evaluator.solutions(prepared.base, prepared.inputs.problems)
-    return works[0].key
+def test_a_problem_with_two_answers_is_not_measured_against_either(prepare, tmp_path):
+    rows = [*sums(100), sums(1)[0] | {"answer": "9"}]
+    problems = prepare(write_jsonl(tmp_path / "p.jsonl", rows)).inputs.problems
+
+    assert problems.figures["problems"] == 99
 
 
-def test_the_ratio_and_the_gain_are_the_candidates_over_the_bases(tmp_path, model_folder):
-    problems = write_jsonl(tmp_path / "p.jsonl", [{"question": "One?", "answer": "1"}])
-    data = write_jsonl(tmp_path / "rows.jsonl", graded(80))
+@pytest.fixture
+def server():
+    with Solvers() as solvers:
+        yield solvers
+
+
+@pytest.fixture
+def measured(prepare, server, tmp_path):
+    """The metrics of a base model whose endpoint writes this for the sum of each problem."""
+
+    def measure(write, problems=None, model=None, **settings):
+        server.solve = lambda _model, total, _random: write(total)
+        file = write_jsonl(tmp_path / "p.jsonl", problems or sums(4))
+        prepared = prepare(file, model, endpoint=server.origin, **settings)
+        evaluator, base = Evaluator(prepared.home, prepared.recipe, prepared.do), prepared.base
+        return reasoning.compare(evaluator, prepared.inputs.problems, base, base)
+
+    return measure
+
+
+def test_only_a_new_problem_is_solved_again(measured, server):
+    for count, samples in ((4, 2), (5, 2), (5, 3)):
+        measured(lambda total: (f"A: {total}", "stop"), sums(count), samples=samples)
+
+    assert list(server.written.values()) == [3] * 5
+
+
+def test_only_an_unreadable_reference_leaves_a_problem_out_of_the_accuracy(measured):
+    texts = {
+        0: (r"\boxed{\text{zero}}", "stop"),
+        2: (r"\boxed{negative 2}", "stop"),
+        4: (r"\boxed{4 \oplus 0}", "stop"),
+        6: (r"\boxed{6}, or so it", "length"),
+        8: (r"\boxed{8}", "stop"),
+    }
+    found = measured(texts.get, [*sums(4), sums(5)[4] | {"answer": "}}{{^"}])
+
+    assert [found[name] for name in ("accuracy", "ungradable", "cut_off")] == [1 / 4, 2 / 5, 1 / 5]
+
+
+@pytest.mark.parametrize(
+    ("stop", "accuracy"),
+    [({}, 1), ({"stop": "</think>"}, 1), ({"stop": "Wait"}, 0), ({"stop": []}, 0)],
+)
+def test_reasoning_is_graded_only_if_it_was_stopped_at_its_end(measured, stop, accuracy):
+    found = measured(lambda total: (f"<think>\nIt is \\boxed{{{total}}}.", "stop"), **stop)
+
+    assert found["accuracy"] == accuracy
+
+
+@pytest.mark.parametrize(
+    ("template", "end"), [("gemma4", "<channel|>"), ("gptoss", "<|end|><|start|>assistant")]
+)
+def test_the_default_stops_where_the_models_own_template_ends_its_reasoning(
+    measured, server, tmp_path, template, end
+):
+    policy = reasoner(template)
+    folder = save_model(tmp_path / "model", "llama", policy.tokenizer)
+
+    def write(total):
+        text = policy.whole.replace(THOUGHT, f"It is \\boxed{{{total}}}.")
+        return text.replace(ANSWER, r"\boxed{99}"), "stop"
+
+    assert measured(write, model=folder)["accuracy"] == 1
+    assert server.requests[0]["stop"] == [end]
+
+
+def test_the_ratio_and_the_gain_are_the_candidates_over_the_bases_on_unseen_problems(
+    tmp_path, model_folder, monkeypatch
+):
+    rows = [{"question": "One?", "answer": "1"}]
+    rows += [{"question": row["question"], "answer": "2"} for row in graded(10)]
+    problems = write_jsonl(tmp_path / "p.jsonl", rows)
+    data = {"path": str(write_jsonl(tmp_path / "rows.jsonl", graded(80))), "decontaminate": False}
     league = League(tmp_path, model_folder(), data, validation={"reasoning": str(problems)})
-    do = league.do
 
-    def solve(_settings, output, adapter=None, **_):
-        text, tokens = ("2", 30) if adapter else ("1", 40)
-        solution = {"problem": 0, "text": text, "tokens": tokens, "cut_off": False}
-        write_jsonl(output / "solutions.jsonl", [solution])
-        return {}
+    def generate(_engines, job, prompts):
+        text, tokens = ("2", 30) if job.model.adapter else ("1", 40)
+        with opened_bank(job.bank_file) as bank:
+            bank.add(Sample(each.key, 0, text, tokens, cut_off=False) for each in prompts)
 
-    league.do = lambda work: do(replace(work, function=solve) if work.step == "solve" else work)
+    monkeypatch.setattr(solver, "generate", generate)
     found = league.night(1.0).metrics
+    unseen = 10 - found["reasoning.overlap"]
 
-    assert (found["reasoning.token_ratio"], found["reasoning.accuracy_gain"]) == (0.75, -1)
+    assert 0 < unseen < 10 and found["reasoning.token_ratio"] == 0.75
+    assert found["reasoning.accuracy_gain"] == pytest.approx((unseen - 1) / (unseen + 1))
+
+
+def bank_of(prepared):
+    def stop(work):
+        raise LookupError(work.bank)
+
+    evaluator = Evaluator(prepared.home, prepared.recipe, stop)
+    with pytest.raises(LookupError) as raised:
+        reasoning.solve(evaluator, prepared.inputs.problems, prepared.base, "the model")
+    return str(raised.value)
 
 
 def test_another_serve_command_solves_the_problems_again(prepare, tmp_path):
     file = write_jsonl(tmp_path / "p.jsonl", [{"question": "One?", "answer": "1"}])
     each = [prepare(file, serve=f"vllm serve {{model}} {flag}") for flag in ("", "", "-q fp8")]
-    keys = list(map(solving_key, each))
+    keys = list(map(bank_of, each))
 
     assert keys[0] == keys[1] != keys[2]
 
@@ -111,11 +170,8 @@ def test_another_serve_command_solves_the_problems_again(prepare, tmp_path):
 def solved(prepared):
     problems = prepared.inputs.problems
     with (evaluator := Evaluator(prepared.home, prepared.recipe, prepared.do)).engines:
-        solutions = evaluator.solutions(prepared.base, problems)
-    graded = prepared.do(grade_work(solutions, problems.part("answers.json"))).figures
-    found = reasoning_metrics(graded, graded)
-    lines = (prepared.done["solve"].folder / "solutions.jsonl").read_text().splitlines()
-    return found, list(map(json.loads, lines))
+        found = reasoning.compare(evaluator, problems, prepared.base, prepared.base)
+    return found, [it._asdict() for it in read_samples(prepared.done["sample"].folder / SAMPLES)]
 
 
 @pytest.mark.slow
@@ -147,7 +203,7 @@ def test_samples_of_one_problem_differ_unless_top_p_leaves_one_token(
     file = write_jsonl(tmp_path / "problems.jsonl", [{"question": "One?", "answer": "1"}])
     _, solutions = solved(prepare(file, samples=3, top_p=top_p, max_tokens=8))
 
-    assert [each["problem"] for each in solutions] == [0] * 3
+    assert [each["number"] for each in solutions] == [0, 1, 2]
     assert len({each["text"] for each in solutions}) == different
 
 
