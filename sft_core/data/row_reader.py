@@ -5,7 +5,7 @@ from typing import Any
 
 from sft_core.base.errors import BadInput, Unusable, excerpt, listing
 from sft_core.config.settings.model import checked_template_options
-from sft_core.data import formats
+from sft_core.data import formats, reasoning
 from sft_core.data.example import Example, with_think_tags
 from sft_core.data.filters import Filter
 from sft_core.data.formats.cells import Cells, as_structure, as_text, plain_name
@@ -156,8 +156,6 @@ def _with_verdict(example: Example) -> Example:
 
 
 def _without_thinking(solution: str) -> str:
-    """What follows the think block. R1 writes only `</think>`: its prompt has the opening tag."""
-    _, closed, answer = solution.rpartition("</think>")
-    if "<think>" in answer or not answer.strip():
+    if not (answer := reasoning.split(solution).answer).strip():
         raise Unusable("the solution is all thinking, which data.strip_thinking removes")
-    return answer.lstrip() if closed else solution
+    return answer

@@ -24,7 +24,7 @@ _ENDINGS = (".jsonl", ".csv")
 _FORMULA = re.compile(r"\s*(?![-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*\Z)[-+=@－＋＝＠]", re.ASCII)
 
 
-def check_destination(file: Path, recipe: Recipe, request: Request | None = None) -> None:
+def check_destination(file: Path, recipe: Recipe, request: Request) -> None:
     """Called before any scoring. The rows file would pass for data, so it must not lie among it,
     nor among the recipe's own data, which the options of the `request` may have replaced."""
     if file.suffix.lower() not in _ENDINGS:
@@ -33,7 +33,7 @@ def check_destination(file: Path, recipe: Recipe, request: Request | None = None
         raise BadInput(f"--rows: there is no folder {file.parent} to write {file.name} in.")
     recipes = [recipe]
     with suppress(BadInput):  # The recipe may be incomplete without the options.
-        recipes += [resolve(Request(recipe=request.recipe)).recipe] if request else []
+        recipes.append(resolve(Request(recipe=request.recipe)).recipe)
     Destination(file, "--rows").check(recipes)
 
 

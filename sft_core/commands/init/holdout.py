@@ -13,8 +13,8 @@ from sft_core.commands.init.roles import Reading
 from sft_core.config.settings import GateSettings
 from sft_core.data.pinning import fetch, list_files, pin_sources
 from sft_core.data.reading import FileRows, group_of
-from sft_core.data.selection import is_held_out
 from sft_core.data.source import Source
+from sft_core.data.split import is_held_out
 from sft_core.data.tables import Row
 
 NEEDED = GateSettings().min_groups

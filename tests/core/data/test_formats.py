@@ -108,10 +108,11 @@ def test_a_solution_of_steps_is_joined_by_line_breaks(rows):
 
 
 def test_strip_thinking_leaves_the_answer(rows):
-    solutions = ("<think>\nhm\n</think>\n\nx", "hm</think>x", "x", "<think>cut off")
+    solutions = ("<think>\nhm\n</think>\n\nx", "hm</think>x", "x", "[THINK]hm[/THINK]x")
+    solutions += ("<|channel>thought\nhm<channel|>x", "<think>cut off")
     *kept, cut = rows(*(solution(solution=each) for each in solutions), strip_thinking=True)
 
-    assert [row.fields["solution"] for row in kept] == ["x"] * 3
+    assert [row.fields["solution"] for row in kept] == ["x"] * 5
     assert "all thinking" in cut
 
 

@@ -22,7 +22,7 @@ def lab(tmp_path_factory, model_folder):
 
 
 @pytest.mark.parametrize("name", ["data/graded.jsonl", "data/scores.jsonl"])
-@pytest.mark.parametrize("option", [None, "on"])
+@pytest.mark.parametrize("option", [None, "on", "data"])
 def test_it_neither_replaces_the_recipes_data_nor_joins_it(lab, name, option):
     before = {file: file.read_bytes() for file in (lab.folder / "data").iterdir()}
     other_rows = {option: lab.data} if option else {}
