@@ -64,7 +64,7 @@ def print_sweep(result: "SweepResult") -> None:
     for number, each in enumerate(result.runs, start=1):
         if each.error:
             say(f"Trial {number} failed: {each.error.splitlines()[0]}", "red")
-    say(" ".join(tables.sweep_in_words(result)), "bold")
+    say(tables.sweep_outcome(result).reason, "bold")
     say(f"Page, with plots: {result.page}")
     say(f"To train it for real: {result.command}")
 

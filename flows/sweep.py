@@ -1,16 +1,18 @@
 """A sweep: the parent of its trials, each of which is a run of the pipeline."""
 
+import shutil
 from typing import Any
 
 from prefect import flow
 from prefect.context import FlowRunContext
 
 from sft_core.base import markdown
+from sft_core.base.errors import Failure
 from sft_core.evaluation.report.summary import in_markdown
 from sft_core.experiments.results import SweepResult
 from sft_core.experiments.sweeping import Sweep
-from sft_core.experiments.tables import sweep_in_words, trial_table
-from sft_core.store.sweeps import sweep_lock
+from sft_core.experiments.tables import sweep_outcome, trial_table
+from sft_core.store.sweeps import SweepOutcome, outcome_file, page_of, sweep_lock
 from tasks import artifacts
 from tasks.reporting import reporting_to_prefect
 from tasks.stopping import stoppable
@@ -25,13 +27,20 @@ def run_sweep(sweep: Sweep, recipe: str, tries: dict[str, list[Any]]) -> SweepRe
         """Train a model for each combination of settings, and pick the best."""
         context = FlowRunContext.get()
         assert context and context.flow_run
+        place = (sweep.home, sweep.id, str(context.flow_run.id))
         with (
             reporting_to_prefect(lambda **_: None),
             stoppable(context.flow_run),
             sweep.home.lock(sweep_lock(sweep.id), "the same sweep to finish elsewhere"),
         ):
-            runs = Trials(sweep, context.flow_run, "flows.pipeline:sft").run()
-            result = sweep.result(runs)
+            try:
+                result = sweep.result(Trials(sweep, context.flow_run, "flows.pipeline:sft").run())
+            except Failure as failure:
+                failed = SweepOutcome(outcome="failed", headline="Failed", reason=str(failure))
+                failed.save(outcome_file(*place))
+                raise
+            shutil.copy(result.page, page_of(*place))
+            sweep_outcome(result).save(outcome_file(*place))
         artifacts.show("sweep-report", "The trials, and the best of them", _in_markdown(result))
         return result
 
@@ -39,8 +48,10 @@ def run_sweep(sweep: Sweep, recipe: str, tries: dict[str, list[Any]]) -> SweepRe
 
 
 def _in_markdown(result: SweepResult) -> str:
+    link = artifacts.report_link()
     return "\n\n".join((
-        " ".join(sweep_in_words(result)),
+        *([f"[Open the full report]({link})"] if link else []),
+        sweep_outcome(result).reason,
         in_markdown([trial_table(result)]),
         f"To train it for real: {markdown.code(result.command)}",
         f"With plots: {markdown.code(str(result.page))}",

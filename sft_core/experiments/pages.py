@@ -50,7 +50,7 @@ def sweep_page(result: SweepResult, runs: Sequence[Replay]) -> str:
         "experiments/sweep.html",
         result=result,
         best=numbers[result.best],
-        sentences=tables.sweep_in_words(result),
+        found=tables.sweep_outcome(result),
         metric=METRIC_NAMES[result.metric],
         trials=tables.trial_table(result),
         plots=[

@@ -8,6 +8,7 @@ from sft_core.evaluation.report.tables import Table, UserText, number, with_inte
 from sft_core.experiments.grid import as_yaml
 from sft_core.experiments.replay import Change
 from sft_core.experiments.results import RunComparison, SweepResult, TrialResult
+from sft_core.store.sweeps import SweepOutcome
 from sft_core.text.display import without_middle
 
 _LONGEST_VALUE = 300
@@ -50,43 +51,60 @@ def flips_in_words(found: RunComparison) -> str:
 
 
 def trial_table(result: SweepResult) -> Table:
-    metrics = list(dict.fromkeys((result.metric, "auroc", "loss")))
-    metrics = [name for name in metrics if name in result.reference]
+    """What decides comes first, so that a narrow screen shows it."""
+    others = [name for name in ("auroc", "loss") if name in result.reference]
+    others = [name for name in others if name != result.metric]
     keys = list(result.runs[0].settings)
     rows = [
         (
             str(count),
-            each.id[:8],
-            *(_value(each.settings[key]) for key in keys),
-            *(with_interval(name, each.metrics) for name in metrics),
             standing(result, each),
+            with_interval(result.metric, each.metrics),
+            *(_value(each.settings[key]) for key in keys),
+            *(with_interval(name, each.metrics) for name in others),
+            each.id[:8],
         )
         for count, each in enumerate(result.runs, start=1)
     ]
-    base = [with_interval(name, result.reference) for name in metrics]
-    rows.append(("", "base model", *[""] * len(keys), *base, ""))
-    return Table("Trials", ("#", "run", *map(UserText, keys), *metrics, "standing"), rows)
+    gated, *rest = (with_interval(name, result.reference) for name in (result.metric, *others))
+    rows.append(("", "base model", gated, *[""] * len(keys), *rest, ""))
+    header = ("#", "standing", result.metric, *map(UserText, keys), *others, "run")
+    return Table("Trials", header, rows)
 
 
 def standing(result: SweepResult, trial: TrialResult) -> str:
     if not trial.metrics:
         return "failed"
-    return "best" if trial.id == result.best else "tied" if trial.tied_with_best else "worse"
+    if trial.id != result.best:
+        return "tied" if trial.tied_with_best else "worse"
+    return "tied" if any(each.tied_with_best for each in result.runs) else "best"
 
 
-def sweep_in_words(result: SweepResult) -> list[str]:
-    numbered = list(enumerate(result.runs, start=1))
-    best = next(count for count, each in numbered if each.id == result.best)
-    tied = [str(count) for count, each in numbered if each.tied_with_best]
-    metric = METRIC_NAMES[result.metric]
-    sentences = [f"Trial {best} has the best {metric}, on {result.groups:,} tuning groups."]
+def sweep_outcome(result: SweepResult) -> SweepOutcome:
+    """A trial is called the best only if it clearly beats each other one, and the base model."""
+    numbers = {each.id: count for count, each in enumerate(result.runs, start=1)}
+    best = numbers[result.best]
+    tied = [str(numbers[each.id]) for each in result.runs if standing(result, each) == "tied"]
+    judged = f"{METRIC_NAMES[result.metric]}, on {result.groups:,} tuning groups"
     if tied:
-        sentences.append(f"Trial{'s' * (len(tied) > 1)} {', '.join(tied)} cannot be told from it.")
+        trials = f"Trials {', '.join(tied[:-1])} and {tied[-1]}"
+        reason = f"{trials} cannot be told apart in {judged}. Trial {best} is picked from the tie."
+        found = SweepOutcome(outcome="tie", headline=f"{trials} are tied", reason=reason)
     elif sum(bool(each.metrics) for each in result.runs) > 1:
-        sentences.append("It is clearly better than each of the others.")
-    if not result.beats_base:
-        sentences.append("It is not clearly better than the base model.")
-    return sentences
+        reason = f"Trial {best} is clearly better than each of the others in {judged}."
+        found = SweepOutcome(outcome="best", headline=f"Trial {best} is the best", reason=reason)
+    else:
+        reason = f"Trial {best} has no other to be compared with. It was judged by {judged}."
+        found = SweepOutcome(
+            outcome="alone", headline=f"Only trial {best} has a model", reason=reason
+        )
+    if result.beats_base:
+        return found
+    return SweepOutcome(
+        outcome="no-gain",
+        headline="No trial clearly beats the base model",
+        reason=f"{reason} It is not clearly better than the base model.",
+    )
 
 
 def _value(value: object) -> UserText:

@@ -93,6 +93,11 @@ def test_a_sweep_survives_kills_does_nothing_twice_and_leaves_the_champion(user,
         "Completed",
         "Crashed",
     ]
+    for parent in parents.json():
+        banner = user.api.get(f"/sft/runs/{parent['id']}")
+        if parent["state"]["name"] == "Completed":
+            assert banner.json()["headline"] == "Trial 3 is the best"
+            assert "Trial 3 is the best" in user.api.get(f"/sft/runs/{parent['id']}/report").text
     assert result["command"] == "sft run quick.yaml --set train.learning_rate=0.01"
 
 
