@@ -9,18 +9,21 @@ from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Cron
 
 from deployments.connection import lasting_server
+from deployments.schedules import refresh_schedules
 from deployments.serving import deployable, run_environment
 from flows.pipeline import sft
 from sft_core.base.errors import BadInput
 from sft_core.config.cron import spelled_out
 from sft_core.config.recipe import Resolved
-from sft_core.operations.schedules import save_schedules
+from sft_core.operations.schedules import paused_recipes, save_schedules
 from sft_core.store import Home
 
 
-def deployment_for(recipe: str, resolved: Resolved, **options: Any) -> RunnerDeployment:
-    schedule = resolved.recipe.schedule
-    crons = [Cron(spelled_out(schedule.cron), timezone=schedule.timezone)] if schedule else []
+def deployment_for(home: Home, recipe: str, resolved: Resolved, **options: Any) -> RunnerDeployment:
+    """A schedule that someone has switched off stays off."""
+    crons, active = [], resolved.recipe.name not in paused_recipes(home)
+    if schedule := resolved.recipe.schedule:
+        crons = [Cron(spelled_out(schedule.cron), timezone=schedule.timezone, active=active)]
     return RunnerDeployment.from_flow(
         sft,
         name=resolved.recipe.name,
@@ -43,10 +46,12 @@ def deploy(home: Home, recipes: Sequence[str], demo: bool, pool: str) -> list[st
                 f"The server has no work pool {pool!r}. "
                 "Make one with `prefect work-pool create --type process NAME`."
             ) from None
+        refresh_schedules(home)
         save_schedules(home, list(found.values()), pool)
         variables: dict[str, Any] = {"env": run_environment(home)}
         if kind == "process":  # Away from any tasks.py of the user's, which would hide ours.
             variables["working_dir"] = str(home.root)
         for recipe, resolved in found.items():
-            deployment_for(recipe, resolved, work_pool_name=pool, job_variables=variables).apply()
+            options = {"work_pool_name": pool, "job_variables": variables}
+            deployment_for(home, recipe, resolved, **options).apply()
     return [f"sft/{each.recipe.name}" for each in found.values()]

@@ -1,4 +1,4 @@
-"""Resumes the runs of `sft serve` that crashed, on the same version of their data."""
+"""Resumes the runs of `sft serve` that crashed or whose pause is over, on the same data."""
 
 import logging
 import time
@@ -10,7 +10,7 @@ from uuid import UUID
 from prefect import get_client
 from prefect.client.schemas import FlowRun, StateType
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.states import AwaitingRetry, Cancelled, Crashed, Failed
+from prefect.states import AwaitingRetry, Cancelled, Crashed, Failed, Scheduled
 
 from sft_core.operations.notify import send_message
 from sft_core.store import Home
@@ -57,6 +57,21 @@ class Resumer:
         for record in records:
             if record.resumable_by and record.ended:
                 self._update_resumable(record)
+        self._end_expired_pauses()
+
+    def _end_expired_pauses(self) -> None:
+        """Resume what was paused in the UI, as its dialog says. A flow that has paused itself, as
+        for an approval, has a `pause_key`. It fails, as on any server."""
+        paused = FlowRunFilter.model_validate({"state": {"type": {"any_": [StateType.PAUSED]}}})
+        with get_client(sync_client=True) as client:
+            for run in client.read_flow_runs(flow_run_filter=paused):
+                pause = run.state and run.state.state_details
+                if not (pause and pause.pause_timeout) or pause.pause_timeout > datetime.now(UTC):
+                    continue
+                if pause.pause_key or not (pause.pause_reschedule and run.deployment_id):
+                    set_state(run.id, Failed(message="The flow was paused and never resumed."))
+                elif not self._home.is_locked(run_lock(str(run.id))):  # Its process has ended.
+                    set_state(run.id, Scheduled(name="Resuming", message="Its pause is over."))
 
     def _resume(self, run: FlowRun, records: Sequence[RunRecord]) -> None:
         record = next((each for each in records if each.id == str(run.id)), None)

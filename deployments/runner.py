@@ -11,11 +11,16 @@ from prefect.runner import Runner
 from deployments import server as servers
 from deployments.deploying import deployment_for
 from deployments.resuming import Resumer
+from deployments.schedules import note_changes
 from deployments.serving import deployable
 from deployments.terminal import print_error, show_progress
 from sft_core.base.errors import Failure
+from sft_core.host.threads import every
+from sft_core.operations.schedules import save_schedules
 from sft_core.store import Home
 from tasks.run import SERVED
+
+_SCHEDULES_SECONDS = 3
 
 
 def main(demo: bool, recipes: list[str]) -> None:
@@ -26,7 +31,10 @@ def main(demo: bool, recipes: list[str]) -> None:
     os.chdir(home.root)
     os.environ[SERVED] = "1"
     runner = Runner(name="sft", pause_on_shutdown=False, query_seconds=2, prefetch_seconds=0)
-    ids = [runner.add_deployment(deployment_for(*each)) for each in served.items()]
+    server = servers.Server(url, os.environ["PREFECT_API_AUTH_STRING"])
+    note_changes(home, server.post)
+    save_schedules(home, list(served.values()), pool=None)
+    ids = [runner.add_deployment(deployment_for(home, *each)) for each in served.items()]
     resumer = Resumer(home, ids)  # type: ignore[arg-type]
     resumer.close_orphans()
     threading.Thread(target=resumer.poll_forever, daemon=True).start()
@@ -41,7 +49,9 @@ def main(demo: bool, recipes: list[str]) -> None:
         f"    prefect deployment run {shlex.quote(names[0])}\n"
     )
     servers.Address(url=url).save(servers.address_file(home))
-    asyncio.run(runner.start())
+    # So that `sft status` knows of a change in the UI, even once the server is down.
+    with every(_SCHEDULES_SECONDS, lambda: note_changes(home, server.post)):
+        asyncio.run(runner.start())
 
 
 if __name__ == "__main__":

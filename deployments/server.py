@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import httpx
@@ -48,12 +49,19 @@ class Server:
 
     def is_up(self) -> bool:
         """Whether the server answers and accepts our password."""
-        user, _, password = self.login.partition(":")
-        url = f"{self.url}/api/admin/version"
         with suppress(httpx.TransportError):
-            # It is plain HTTP, and loading the certificates would take longer than the request.
-            return httpx.get(url, auth=(user, password), trust_env=False, verify=False).is_success
+            return self._request("GET", "/admin/version").is_success
         return False
+
+    def post(self, route: str, body: dict[str, Any]) -> Any:
+        """Ask the API, without the seconds that importing Prefect's client takes."""
+        return self._request("POST", route, json=body, timeout=30).raise_for_status().json()
+
+    def _request(self, method: str, route: str, **options: Any) -> httpx.Response:
+        user, _, password = self.login.partition(":")
+        # It is plain HTTP, and loading the certificates would take longer than the request.
+        options |= {"auth": (user, password), "trust_env": False, "verify": False}
+        return httpx.request(method, f"{self.url}/api{route}", **options)
 
 
 class Address(Document):
@@ -65,7 +73,8 @@ def ui_of(url: str) -> str:
     return f"{url}/v2"
 
 
-def _served(home: Home) -> Server | None:
+def served(home: Home) -> Server | None:
+    """The server of `sft serve`, if it is up."""
     address = Address.at(address_file(home))
     server = Server(address.url, _login(home)) if address else None
     return server if server and server.is_up() else None
@@ -74,7 +83,7 @@ def _served(home: Home) -> Server | None:
 def await_served(home: Home) -> Server:
     """Wait for the server of `sft serve`. In `sft serve & sft env`, it may not have begun yet."""
     deadline = time.monotonic() + _HEAD_START_SECONDS
-    while not (server := _served(home)):
+    while not (server := served(home)):
         if time.monotonic() > deadline and not home.is_locked(SERVING):
             raise Failure(f"No server is running for {home.root}. Start one with `sft serve`.")
         time.sleep(0.2)
@@ -105,6 +114,8 @@ def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[Server]:
         "PREFECT_UI_STATIC_DIRECTORY": str(home.prefect / "ui"),
         "PREFECT_SERVER_UI_ENABLED": str(not for_one_run),
         "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": str(not for_one_run),
+        # It would fail a run that the Pause dialog has promised to resume. See `Resumer`.
+        "PREFECT_SERVER_SERVICES_PAUSE_EXPIRATIONS_ENABLED": "false",
     }
     database = home.prefect / "prefect.db"
     if re.search("[?%]", str(home.root)) and not any(map(_DATABASE_SETTING.match, os.environ)):

@@ -15,7 +15,6 @@ from deployments import server as servers
 from sft_core.base.errors import BadInput, Failure
 from sft_core.config.recipe import Request, Resolved, built_in_names, find_recipe
 from sft_core.host.processes import guarded, python_command
-from sft_core.operations.schedules import save_schedules
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.store import Home
 
@@ -46,7 +45,6 @@ def serve(home: Home, recipes: Sequence[str], demo: bool, port: int) -> None:
         served = deployable(recipes, demo)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         command = python_command("-m", "deployments.runner", str(demo), *served)
-        save_schedules(home, list(served.values()), pool=None)
         while True:
             lost = _serve_once(home, command, port)
             log.warning("The %s died, and is started again", lost)

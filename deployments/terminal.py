@@ -137,11 +137,19 @@ def print_statuses(statuses: Sequence["Status"]) -> None:
             out.print(Text("  last run  ") + _state(last.outcome) + when)
         if last and last.error:
             say(f"            {last.error.splitlines()[0]}", "red")
+        if last and last.waiting:
+            say(f"            for {last.waiting}.")
         if stall := each.stalled:
             where = f"run {stall.run[:8]}" + (f", at {stall.step}," if stall.step else "")
             say(f"  stalled   {where} has made no progress since {_when(stall.since)}.", "red")
-            say("            Cancel it, and `sft resume` goes on from its last checkpoint.", "red")
-        if each.next_run and each.overdue:
+            remedy = "Cancel it, and `sft resume` goes on from its last checkpoint"
+            say(
+                f"            {f'It waits for {stall.waiting}' if stall.waiting else remedy}.",
+                "red",
+            )
+        if each.paused:
+            say("  next run  Paused. It stays paused until it is switched on in the UI.", "yellow")
+        elif each.next_run and each.overdue:
             say(f"  next run  overdue since {_when(each.next_run)}. Is `sft serve` running?", "red")
         else:
             say(f"  next run  {_when(each.next_run) if each.next_run else 'not scheduled'}")
@@ -173,6 +181,7 @@ def print_metrics(found: "RunRecord | Evaluation", gated: str, against: str) -> 
         (name, value, reference.get(name, metrics.get(name.replace(".", ".base_"))))
         for name, value in metrics.items()
         if name.rpartition(".")[2] in _HEADLINES or _is_a_benchmarks(name, reference)
+        if not (name.startswith("sources.") and name.count(".") > 1)  # The slices show those.
     ]
     for each in found.slices:
         what = f"{each.column}={each.value}" if each.column else "all"

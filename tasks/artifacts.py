@@ -18,6 +18,7 @@ from tasks.server_errors import ignoring_server_errors
 
 DECISIONS = ("promoted", "unchanged", "would-be-promoted", "not-promoted")
 """The outcomes shown as tags. They are not state names, which users' automations depend on."""
+TAGS = (*DECISIONS, "trial")
 _BARS: dict[str, Artifact] = {"sample": "sampling", "grade": "grading", "validate": "validating"}
 
 
@@ -36,11 +37,11 @@ def show_progress(share: float, description: str) -> None:
             create_progress_artifact(100 * share, key, description)
 
 
-def tag(decision: str | None) -> None:
-    """Replace the run's decision tag. Retry and "Copy to new run" carry the old tag over."""
+def tag(*tags: str) -> None:
+    """Replace our tags on the run. Retry and "Copy to new run" carry the old ones over."""
     with ignoring_server_errors, get_client(sync_client=True) as client:
-        others = [each for each in client.read_flow_run(flow_run.id).tags if each not in DECISIONS]
-        client.update_flow_run(flow_run.id, tags=[decision, *others] if decision else others)
+        others = [each for each in client.read_flow_run(flow_run.id).tags if each not in TAGS]
+        client.update_flow_run(flow_run.id, tags=[*tags, *others])
 
 
 def clear() -> None:

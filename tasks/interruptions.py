@@ -18,6 +18,10 @@ from tasks.server_errors import ignoring_server_errors
 
 CANCELLED = "The run was cancelled."
 PAUSED = "The run was paused, which ends its processes. Its checkpoints are kept."
+AFTER_THE_TIMEOUT = (
+    "When the pause's timeout passes, the server of `sft serve` resumes the run. Any other server "
+    "marks it Failed, and Retry then continues it."
+)
 
 
 def state_of(run_id: str | UUID) -> State | None:

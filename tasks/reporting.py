@@ -25,7 +25,7 @@ class _ToPrefect(logging.Handler):
         if (progress := getattr(record, "progress", None)) is not None:
             show_progress(progress, message)
         if (what := getattr(record, "waiting", None)) is not None:
-            self._update_record(waiting=what or None)
+            self._update_record(waiting=what or None, blocked=getattr(record, "blocked", False))
             with ignoring_server_errors, get_client(sync_client=True) as client:
                 if (state := client.read_flow_run(flow_run.id).state) and state.is_running():
                     shown: State = Running(name="Waiting", message=message) if what else Running()

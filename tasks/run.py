@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from prefect import get_client
 from prefect.context import FlowRunContext
 from prefect.exceptions import FailedRun
 from prefect.settings import get_current_settings
@@ -19,14 +20,18 @@ from prefect.states import Cancelled, Completed, Failed, State
 
 from sft_core.base.errors import Failure, explained
 from sft_core.base.locations import moved
+from sft_core.base.private_urls import concealed, keep_originals, revealed
 from sft_core.config.overrides import with_settings
 from sft_core.config.recipe import Request, Resolved, start_folder
 from sft_core.config.setting_changes import differences
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import StepName, reaches
+from sft_core.host.devices import holding_devices_as
 from sft_core.host.fork_server import forking_from
 from sft_core.host.processes import collect_garbage_rarely
+from sft_core.operations.fates import fate_of, trial_note
 from sft_core.operations.notify import send_message
+from sft_core.operations.progress import held_up
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.preloading import fork_server
 from sft_core.pipeline.resolving import resolve_in
@@ -34,7 +39,15 @@ from sft_core.pipeline.step import Artifact, Step
 from sft_core.store import Home, Output, Work
 from sft_core.store.gc import collect_garbage
 from sft_core.store.home import GC_LOCK
-from sft_core.store.runs import RunKeys, RunRecord, all_runs, find_run, run_lock, summarized
+from sft_core.store.runs import (
+    RunKeys,
+    RunRecord,
+    all_runs,
+    find_run,
+    read_run,
+    run_lock,
+    summarized,
+)
 from tasks import artifacts, interruptions
 from tasks.performing import perform
 from tasks.reporting import reporting_to_prefect
@@ -183,6 +196,12 @@ class Run:
         """Wrap the flow's steps. However the block ends, save the outcome and call the webhook.
         A `Failure` is not raised: it becomes the run's `state`."""
         with self.home.lock(run_lock(self.id)), reporting_to_prefect(self.update):
+            if promoted := self._finished_promotion():
+                log.info("This run has promoted its model, so there is nothing to retry.")
+                self.record, self.refusal = promoted, _EndEarly()
+                with suppress(_EndEarly):
+                    yield
+                return
             try:
                 self._begin()
             except Exception as error:
@@ -191,6 +210,7 @@ class Run:
                 with (
                     forking_from(self._fork_server) as self._fork_server,
                     stoppable(self._flow_run),
+                    holding_devices_as(f"run {self.id[:8]}"),
                 ):
                     yield
             except _EndEarly:
@@ -221,13 +241,25 @@ class Run:
         name = "NotPromoted" if record.state == "not-promoted" else "Completed"
         return Completed(name=name, message=record.gate.reason)
 
+    def _finished_promotion(self) -> RunRecord | None:
+        """This run's record, if an earlier attempt finished and its model was promoted. Another
+        would replace that record, and might put the model back in place of a later champion."""
+        with suppress(OSError, ValueError, Failure):
+            record = read_run(self.home, self.id)
+            if record.state in ("completed", "not-promoted") and (
+                record.champion_moved or ((fate := fate_of(self.home, record)) and fate.by_hand)
+            ):
+                return record
+        return None
+
     def _begin(self) -> None:
         is_retry = (self.folder / "record.json").exists()
         if is_retry:
             artifacts.clear()
-        if set(self._flow_run.tags) & set(artifacts.DECISIONS):
-            artifacts.tag(None)
-        self.request = with_settings(self.request, self._settings_text)
+        if set(self._flow_run.tags) & set(artifacts.TAGS):
+            artifacts.tag()
+        self._conceal_parameters()
+        self.request = with_settings(self.request, revealed(self._settings_text))
         options = self.request.model_dump(mode="json") | {"until": self.until}
         self.record = self.record.but(request=options)
         if earlier_id := self.id if is_retry else self.record.resumes:
@@ -238,9 +270,21 @@ class Run:
             # Under a lock, since after a reboot all the missed scheduled runs start at once.
             with self.home.lock("admission"):
                 track = resolve_in(self.home, self.request, self.record.folder).track
-                self.update(line=track, skipped_for=self._active_run_on(track))
-            if self.resolved and self.record.skipped_for:  # Resolving records the settings.
+                going = self._active_run_on(track)
+                self.update(line=track, skipped_for=going and going.id)
+            if self.resolved and going:  # Resolving records the settings.
+                if cause := held_up(self.home, going):
+                    raise Failure(f"This scheduled run is lost, as run {going.id[:8]} {cause}.")
                 raise _EndEarly
+
+    def _conceal_parameters(self) -> None:
+        """Prefect shows what was typed into its form, which may be a URL with a secret."""
+        typed = self._flow_run.parameters
+        ours = {name: typed[name] for name in (*Request.model_fields, "settings") if name in typed}
+        if (hidden := concealed(ours)) != ours:
+            keep_originals(self.home.root, hidden)
+            with ignoring_server_errors, get_client(sync_client=True) as client:
+                client.update_flow_run(self._flow_run.id, parameters=typed | hidden)
 
     def _resume_from(self, earlier_id: str, is_retry: bool) -> None:
         """Inherit an earlier attempt's folder, cache keys and pinned versions."""
@@ -257,13 +301,21 @@ class Run:
             with suppress(FileNotFoundError):
                 shutil.copy(self.home.runs / earlier.id / self.pins_file.name, self.pins_file)
 
-    def _active_run_on(self, track: str) -> str | None:
+    def _active_run_on(self, track: str) -> RunRecord | None:
+        """Another run that is yet to do what a scheduled one would."""
         for other in all_runs(self.home):
             will_resume = other.resumable_by and self.record.resumable_by
             competes = other.line == track and other.id != self.id and not other.skipped_for
-            if competes and (other.state == "running" or will_resume):
-                return other.id
+            if competes and not other.is_partial and (other.state == "running" or will_resume):
+                return other
         return None
+
+    def _earlier_name(self) -> str:
+        """The name of a recipe that cannot be read: what its file held at its last run."""
+        file = self.request.recipe
+        same = (run for run in all_runs(self.home) if run.request.get("recipe") == file)
+        names = (run.recipe for run in same if run.settings and not run.request["overrides"])
+        return next(names, self.record.recipe)
 
     def _interrupted(self, cause: BaseException) -> None:
         """Record a timeout, cancellation, pause or crash. Cancel and Pause raise `Stopped`."""
@@ -273,6 +325,7 @@ class Run:
             raise StoppedByKeyboard(self.id, self._cancelled()) from None
         elif state := getattr(cause, "state", None) or requested_stop(self._flow_run):
             if interruptions.is_pause(state):
+                log.info("%s %s", interruptions.PAUSED, interruptions.AFTER_THE_TIMEOUT)
                 self._end("failed", 1, error=interruptions.PAUSED, interrupted="cancelled")
             else:
                 state = self._cancelled(state)
@@ -292,6 +345,8 @@ class Run:
         return cancelled
 
     def _end(self, state: str, exit_status: int, **fields: Any) -> None:
+        if not self.record.settings:
+            fields["recipe"] = self._earlier_name()
         self.record = self.record.ending(state, exit_status, resumable_by=None, **fields)
         try:
             self.record.store(self.home)
@@ -299,7 +354,8 @@ class Run:
             log.error("The run's record cannot be written: %s", error)
         send_message(self.home, self.record)
         if self.record.outcome in artifacts.DECISIONS:
-            artifacts.tag(self.record.outcome)
+            trial = ["trial"] if trial_note(self.home, self.record) else []
+            artifacts.tag(self.record.outcome, *trial)
         try:
             if freed := sum(each.bytes for each in collect_garbage(self.home, wait=False)):
                 log.info(f"Deleted {freed / 1e6:,.1f} MB that no recent run needs")

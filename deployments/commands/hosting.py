@@ -57,12 +57,14 @@ def deploy(
 def status(as_json: Json = False) -> None:
     """Show each recipe's champion, last run and next run.
 
-    Exits with 1 if a recipe's last run failed or has stalled, or a scheduled run is overdue.
+    Exits with 1 if a recipe's last run failed or has stalled, or a night is overdue or was lost.
     """
     from deployments import terminal
+    from deployments.schedules import refresh_schedules
     from sft_core.commands.status import statuses
 
-    found = statuses(default_home())
+    refresh_schedules(home := default_home())
+    found = statuses(home)
     (terminal.print_json if as_json else terminal.print_statuses)(found)
     raise typer.Exit(0 if all(each.healthy for each in found) else 1)
 

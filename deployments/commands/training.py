@@ -110,11 +110,17 @@ def runs(as_json: Json = False) -> None:
 def show(run: RunId, as_json: Json = False) -> None:
     """Show a run's steps, metrics and outcome."""
     from deployments import terminal
+    from sft_core.operations.fates import notes_on
     from sft_core.store.runs import find_run
 
-    record = find_run(default_home(), run)
-    (terminal.print_json if as_json else terminal.print_record)(record)
-    if record.error and not as_json:
+    record = find_run(home := default_home(), run)
+    if as_json:
+        terminal.print_json(record)
+        return
+    terminal.print_record(record)
+    if notes := notes_on(home, record):
+        terminal.say(notes, "bold")
+    if record.error:
         terminal.say(record.error, "red")
 
 

@@ -28,6 +28,7 @@ class LastRun(Frozen):
     outcome: str
     started: datetime
     error: str | None
+    waiting: str | None
 
 
 class Stall(Frozen):
@@ -36,6 +37,7 @@ class Stall(Frozen):
     run: str
     step: str | None
     since: datetime
+    waiting: str | None
 
 
 class Status(Frozen):
@@ -47,6 +49,8 @@ class Status(Frozen):
     champion: ChampionStatus | None
     last_run: LastRun | None
     next_run: datetime | None
+    paused: bool
+    """Whether its schedule is switched off in Prefect."""
     overdue: bool
     stalled: Stall | None
     healthy: bool
@@ -68,6 +72,19 @@ def statuses(home: Home, now: datetime | None = None) -> list[Status]:
     ]
 
 
+def _last_run(runs: list[RunRecord]) -> RunRecord | None:
+    """The newest that says how the track is doing. A night that was lost to another run does until
+    that one ends. A run with `until` does not make up for a whole one that failed."""
+    going = {run.id for run in runs if run.state == "running"}
+    runs = [
+        run
+        for run in runs
+        if not run.skipped_for or (run.state == "failed" and run.skipped_for in going)
+    ]
+    whole = next((run for run in runs if not run.is_partial), None)
+    return whole if whole and whole.state == "failed" else next(iter(runs), None)
+
+
 def _status(
     home: Home,
     recipe: str,
@@ -78,8 +95,8 @@ def _status(
 ) -> Status:
     of_recipe = [record for record in records if record.recipe == recipe]
     runs = [record for record in of_recipe if (record.line or recipe) == track]
-    last = next((run for run in runs if not run.skipped_for), None)
-    due = expected.next_after(runs[0].started if runs else expected.since) if expected else None
+    last, whole = _last_run(runs), [run for run in runs if not run.is_partial]
+    due = expected.next_after(whole[0].started if whole else expected.since) if expected else None
     overdue = due is not None and now > due + GRACE
     # A trial that failed long ago must not keep the whole host unhealthy.
     matters = (last and last.line == recipe) or expected or last in of_recipe[:1]
@@ -88,7 +105,7 @@ def _status(
     champion = read_champions(home, track).current
     shown = ChampionStatus.model_validate(champion, from_attributes=True) if champion else None
     stalls = (
-        Stall(run=run.id, step=run.step, since=since)
+        Stall(run=run.id, step=run.step, since=since, waiting=run.waiting)
         for run in runs
         if (since := stalled_since(home, run, now))
     )
@@ -100,6 +117,7 @@ def _status(
         champion=shown,
         last_run=LastRun.model_validate(last, from_attributes=True) if last else None,
         next_run=due if overdue or not expected else expected.next_after(now),
+        paused=bool(expected and expected.is_paused),
         overdue=overdue,
         stalled=stalled,
         healthy=not (failed or overdue or stalled),

@@ -1,1 +1,1 @@
-"""Support for unattended runs: webhook messages, stall detection, and the record of schedules."""
+"""Support for unattended runs: webhook messages, stalls, schedules, and the fate of a model."""

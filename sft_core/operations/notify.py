@@ -15,6 +15,7 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from sft_core.base.errors import BadInput
 from sft_core.config.settings.operations import WEBHOOK_VARIABLE
+from sft_core.operations.fates import trial_note
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault
 from sft_core.store import Home
@@ -32,28 +33,32 @@ def send_message(home: Home, record: RunRecord) -> None:
     """Post the run's outcome, if a webhook is set. A failure is only logged, not raised."""
     variable = _webhook_variable(home, record)
     if not (url := os.environ.get(variable or "", "").strip()):
+        if variable not in (None, WEBHOOK_VARIABLE):
+            log.warning("No message is sent: notify.webhook_env names %s, which is unset", variable)
         return
     try:
-        fault = _post(url, json.dumps(message(record)).encode())
+        fault = _post(url, json.dumps(message(record, trial_note(home, record))).encode())
     except BadInput as error:
         fault = str(error)
     if fault:
         log.warning("The webhook in %s did not take the message (%s)", variable, fault)
 
 
-def message(record: RunRecord) -> dict[str, object]:
-    failed = next((step.name for step in record.steps if step.status == "failed"), None)
-    headline = record.outcome.replace("-", " ") + (f" at {failed}" if failed else "")
+def message(record: RunRecord, trial: str | None) -> dict[str, object]:
+    step = f" at {record.failed_step}" if record.failed_step else ""
+    headline = record.outcome.replace("-", " ") + step
     lines = [f"*{_escaped(record.line or record.recipe)}*: {headline}"]
     if record.error:
         detail = _escaped(record.error[:_LONGEST_DETAIL]).replace("`", "ˋ")
         lines.append(f"```{detail}```")
     elif record.gate:
         lines.append(_escaped(record.gate.reason))
+    if trial:
+        lines.append(_escaped(trial))
     if record.data and record.data.changes:
         changes = " ".join(record.data.changes)[:_LONGEST_DETAIL]
         lines.append(f"Since the champion's data: {_escaped(changes)}")
-    if record.skipped_for:
+    if record.outcome == "skipped" and record.skipped_for:
         lines.append(f"Run {record.skipped_for[:8]} is still going.")
     if record.interrupted == "crashed":
         by_hand = f"To resume it: `sft resume {record.id[:8]}`"
@@ -65,7 +70,10 @@ def message(record: RunRecord) -> dict[str, object]:
     fields = record.model_dump(
         mode="json", include={"id", "recipe", "state", "url", "metrics", "data"}
     )
-    return {"text": "\n".join(lines), "run": fields | {"outcome": record.outcome}}
+    return {
+        "text": "\n".join(lines),
+        "run": fields | {"outcome": record.outcome, "trial": bool(trial)},
+    }
 
 
 def _escaped(text: str) -> str:

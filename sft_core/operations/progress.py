@@ -28,13 +28,22 @@ def showing_progress(home: Home, run_id: str) -> AbstractContextManager[None]:
 
 
 def stalled_since(home: Home, run: RunRecord, now: datetime) -> datetime | None:
-    """When a stalled run last made progress. None if it is active, has ended or awaits a lock."""
-    if run.state != "running" or run.waiting:
+    """When a stalled run last made progress. None if it is active, has ended or awaits its turn."""
+    if run.state != "running" or (run.waiting and not run.blocked):
         return None
     minutes = (run.settings or {}).get("train", {}).get("stall_minutes") or 0
     allowed = max(timedelta(minutes=minutes), _SHORTEST_STALL) + _TIME_TO_RECOVER
     last = _last_progress(home, run)
     return last if now - last > allowed else None
+
+
+def held_up(home: Home, run: RunRecord) -> str | None:
+    """What keeps a run that is still going from its work, if anything does."""
+    if run.waiting:
+        return f"is waiting for {run.waiting}"
+    if since := stalled_since(home, run, datetime.now(UTC)):
+        return f"has made no progress since {since:%Y-%m-%d %H:%M %Z}. Cancel it"
+    return None
 
 
 def _last_progress(home: Home, run: RunRecord) -> datetime:

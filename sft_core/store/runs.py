@@ -1,7 +1,9 @@
 """Run records: what `sft run --json`, `sft show` and `sft runs` print."""
 
+import json
 import logging
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache, lru_cache
 from pathlib import Path
@@ -22,6 +24,7 @@ from sft_core.store.outputs import Figures, KeyParts
 log = logging.getLogger(__name__)
 
 REPORT = "report.html"
+VALIDATION = "validation.json"
 
 Status = Literal["ran", "cached", "skipped", "failed"]
 Metrics = dict[str, float]
@@ -113,8 +116,10 @@ class RunRecord(Document):
     step: str | None = None
     """The step that is running now."""
     waiting: str | None = None
+    blocked: bool = Field(default=False, exclude_if=lambda blocked: not blocked)
+    """Whether what it is waiting for will not come until someone acts."""
     skipped_for: str | None = None
-    """If this scheduled run was skipped, the id of the earlier run that was still going."""
+    """If this scheduled run gave way to an earlier one that was still going, that one's id."""
     started: datetime
     ended: datetime | None = None
     line: str | None = None
@@ -169,6 +174,15 @@ class RunRecord(Document):
         return "skipped" if self.skipped_for else "completed"
 
     @property
+    def failed_step(self) -> str | None:
+        return next((step.name for step in self.steps if step.status == "failed"), None)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether `until` stops it before it could promote a model."""
+        return self.request.get("until") not in (None, "publish")
+
+    @property
     def samples(self) -> bool:
         """Whether a source of its recipe has `sample`."""
         data = (self.settings or {}).get("data") or {}
@@ -189,7 +203,8 @@ class RunRecord(Document):
             if name == self.step or name not in named:
                 status: Status = "failed" if name == self.step else "skipped"
                 steps.append(StepRecord(name=name, status=status))
-        over = self.but(ended=datetime.now(UTC), step=None, waiting=None, steps=tuple(steps))
+        over = self.but(ended=datetime.now(UTC), step=None, steps=tuple(steps))
+        over = over.but(waiting=None, blocked=False)
         if error := fields.get("error"):
             fields["error"] = redacted(error)
         return over.but(state=state, exit_status=exit_status, gate=over.decision, **fields)
@@ -252,6 +267,13 @@ def read_run(home: Home, run_id: str) -> RunRecord:
         error = "The run's process died."
         return record.ending("failed", 1, error=error, interrupted="crashed", ended=None)
     return record
+
+
+def model_id_of(home: Home, run_id: str) -> str | None:
+    """The id of the model that the run has validated, if it has come so far."""
+    with suppress(OSError, ValueError):
+        return json.loads((home.runs / run_id / VALIDATION).read_bytes())["candidate"]["id"]
+    return None
 
 
 def all_runs(home: Home) -> list[RunRecord]:

@@ -4,6 +4,7 @@ import re
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import httpx
@@ -15,12 +16,15 @@ from playwright.sync_api import expect
 from transformers import AutoTokenizer, GenerationConfig
 
 from sft_core.config.layers import merge
+from sft_core.config.settings import TrainSettings
+from sft_core.host.devices import reserved, this_host
 from sft_core.store.home import Home
 from sft_core.store.runs import read_run
 from tests.support.browser import PHONE, Ui, logged_in
 from tests.support.commands import QUICK, User, ran, statuses, wait_for
 from tests.support.rows import graded, write_jsonl
 from tests.support.tokenizers import real_template
+from tests.support.web import SIGNATURE
 
 BEFORE_PUBLISH = ("download", "balance", "template", "tokenize", "train", "validate")
 LATER = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
@@ -32,9 +36,10 @@ def rows(questions):
 
 
 @pytest.fixture(scope="module")
-def user(tmp_path_factory, model_folder, hub):
+def user(tmp_path_factory, model_folder, hub, webhook):
     folder = tmp_path_factory.mktemp("served")
-    user = User(folder, HF_HOME=str(folder / "hf"), **hub.environment)
+    user = User(folder, HF_HOME=str(folder / "hf"), **hub.environment, **webhook.environment)
+    user.environment["PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS"] = "2"  # It is a minute.
     write_jsonl(folder / "graded.jsonl", rows(150))
     (folder / "tasks.py").write_text("raise SystemExit('the tasks.py of the user')")
     model = {"model": {"name": str(model_folder("llama3")), "dtype": "float32"}}
@@ -69,7 +74,8 @@ def ui(user, browser):
 @pytest.fixture
 def promoted(user):
     """The id of a run that was promoted, which an earlier test has usually made."""
-    moved = [record.id for record in user.records() if record.champion_moved]
+    own = (record for record in user.records() if record.line == record.recipe)
+    moved = [record.id for record in own if record.champion_moved]
     return moved[0] if moved else run_deployment(user, "sft/quick")
 
 
@@ -168,10 +174,10 @@ def test_the_api_refuses_a_request_without_the_password(user):
     assert {each.laddr.ip for each in listening if each.laddr.port == user.port} == {"127.0.0.1"}
 
 
-def switch_nightly(user, active):
+def switch_nightly(user, **changes):
     nightly = user.api.get("/deployments/name/sft/cot-verify").json()
     route = f"/deployments/{nightly['id']}/schedules/{nightly['schedules'][0]['id']}"
-    user.api.patch(route, json={"active": active}).raise_for_status()
+    user.api.patch(route, json=changes).raise_for_status()
 
 
 def test_what_the_ui_sends_works_once_while_others_write_too(user):
@@ -205,6 +211,28 @@ class TestSchedules:
         }
 
         assert schedules == {"cot-verify": ["0 2 * * *"], "quick": [], "ticking": ["* * * * *"]}
+
+    def test_status_follows_a_schedule_that_is_switched_off_or_edited_in_the_ui(self, user):
+        def nightly():
+            return next(it for it in user.json("status", status=None) if it["line"] == "cot-verify")
+
+        switch_nightly(user, active=False)
+        assert (nightly()["paused"], nightly()["next_run"]) == (True, None)
+
+        switch_nightly(user, active=True, schedule={"cron": "7 5 1 1 *", "timezone": "UTC"})
+        assert "-01-01T05:07" in wait_for(lambda: nightly()["next_run"], 90)
+
+        switch_nightly(user, active=True, schedule={"cron": "0 2 * * *", "timezone": "UTC"})
+        assert "T02:00" in nightly()["next_run"]
+
+    @pytest.mark.slow
+    def test_a_schedule_that_is_switched_off_stays_off_after_a_restart(self, user):
+        switch_nightly(user, active=False)
+        user.processes("deployments.runner")[-1].kill()
+        wait_for(lambda: user.log.read_text().count("Serving sft/") == 2)
+        [schedule] = user.api.get("/deployments/name/sft/cot-verify").json()["schedules"]
+
+        assert not schedule["active"]
 
     @pytest.mark.slow
     def test_a_schedule_starts_a_run_by_itself(self, user):
@@ -274,6 +302,94 @@ def test_a_run_started_in_the_form_shows_its_failure_and_after_retry_its_decisio
     expect(ui.page.get_by_text("Cached", exact=True).first).to_be_visible()
 
 
+def test_retry_leaves_a_promotion_on_record(user, webhook, promoted):
+    def kept():
+        tags = user.api.get(f"/flow_runs/{promoted}").json()["tags"]
+        artifacts = {each["id"] for each in user.of_run("artifacts", promoted)}
+        return read_run(Home(user.home), promoted), tags, artifacts, webhook.outcomes(promoted)
+
+    before = kept()
+    user.set_state(promoted, "SCHEDULED")
+    wait_for(lambda: user.state_of(promoted) == "Completed")
+
+    assert kept() == before and before[0].outcome == "promoted"
+
+
+@pytest.mark.slow
+def test_a_promotion_is_on_record_though_the_run_died_just_after_it(user, promoted):
+    home = Home(user.home)
+    before = read_run(home, promoted)
+    before.but(state="failed", steps=before.steps[:-1]).store(home)
+    user.set_state(promoted, "SCHEDULED")
+    wait_for(lambda: user.state_of(promoted) == "Completed")
+    after = read_run(home, promoted)
+
+    assert (after.outcome, after.gate, after.reference) == (
+        "promoted",
+        before.gate,
+        before.reference,
+    )
+
+
+def test_a_run_on_other_data_is_shown_as_a_trial_without_its_urls_secret(user, ui, web):
+    web.files["rows.jsonl"] = (user.folder / "graded.jsonl").read_bytes()
+    ui.open_form("quick")
+    ui.page.get_by_label("settings (Optional)").fill(f"data.path={web.signed('rows.jsonl')}")
+    run_id = ui.submit()
+    ui.open_run(run_id)
+    expect(ui.decision).to_contain_text(re.compile("Trial: Promoted.*of quick is untouched"))
+    expect(ui.decision).to_have_attribute("data-outcome", "trial")
+    ui.decision.get_by_role("link").click()
+    expect(ui.page.get_by_role("heading", level=1)).to_have_text("Trial: Promoted")
+    wait_for(lambda: user.state_of(run_id) == "Completed")
+    flow_run = user.api.get(f"/flow_runs/{run_id}")
+
+    assert flow_run.json()["tags"] == ["promoted", "trial"]
+    assert SIGNATURE not in flow_run.text
+
+
+def test_a_run_behind_a_model_server_names_it_costs_a_night_and_resumes_from_a_pause(
+    user, ui, webhook
+):
+    deployment = user.api.get("/deployments/name/sft/quick").json()["id"]
+    with reserved(Home(user.home), [this_host(TrainSettings())], for_server=True):
+        run_id = start_run(user, settings="train.seed=5")
+        ui.open_run(run_id)
+        expect(ui.decision).to_contain_text(re.compile("Waiting.*held by `sft serve-model`"))
+
+        soon = datetime.now(UTC) + timedelta(seconds=6)
+        tonight = {"interval": 120, "anchor_date": soon.isoformat()}
+        route = f"/deployments/{deployment}/schedules"
+        [made] = user.api.post(route, json=[{"schedule": tonight}]).raise_for_status().json()
+        [lost] = wait_for(lambda: [it for it in webhook.messages if "is lost" in it["text"]])
+        user.api.delete(f"{route}/{made['id']}").raise_for_status()
+        status = next(it for it in user.json("status", status=1) if it["line"] == "quick")
+
+        assert lost["run"]["outcome"] == "failed" and "sft serve-model" in lost["text"]
+        assert (status["healthy"], status["last_run"]["id"]) == (False, lost["run"]["id"])
+
+        ui.choose("Pause", confirm=None)
+        ui.page.get_by_role("spinbutton").fill("15")
+        ui.press("Pause Flow Run", "/set_state")
+        expect(ui.decision).to_contain_text(re.compile("Paused.*by itself at"))
+        wait_for(lambda: user.states_of(run_id).count("Waiting") == 2)
+        assert "Failed" not in user.states_of(run_id)
+
+        user.set_state(run_id, "CANCELLING")
+        expect(ui.decision).to_contain_text(f"sft resume {run_id[:8]}")
+
+
+@pytest.mark.slow
+def test_on_a_phone_the_remedy_for_bad_rows_is_on_the_first_screen(user, ui):
+    bad = [row | {"solution": None} if at % 3 else row for at, row in enumerate(rows(30))]
+    run_id = start_run(user, data=str(write_jsonl(user.folder / "bad.jsonl", bad)))
+    ui.page.set_viewport_size(PHONE)
+    ui.open_run(run_id)
+
+    expect(ui.decision.get_by_text("Fix them, or raise")).to_be_in_viewport(ratio=1)
+    expect(ui.decision.locator("pre")).to_contain_text("bad.jsonl, row 8")
+
+
 def test_on_a_phone_the_decision_is_on_the_first_screen_and_opens_a_legible_report(ui, promoted):
     ui.page.set_viewport_size(PHONE)
     ui.open_run(promoted)
@@ -302,6 +418,19 @@ def test_in_the_artifacts_text_stays_text_and_the_plots_can_be_read(user, ui, pr
     expect(slices.locator("td:nth-child(2)")).to_have_text([re.compile(r"^\d+$")] * len(TOPICS))
     ui.page.get_by_role("link", name="Open the full report").click()
     expect(ui.page.get_by_role("heading", level=1)).to_have_text("Promoted")
+
+
+@pytest.mark.slow
+def test_a_sweeps_banner_opens_its_page(user, ui):
+    user.sft("sweep", "quick.yaml", "--try", "train.seed=1,2")
+    query = {"flows": {"name": {"any_": ["sft-sweep"]}}}
+    [parent] = user.api.post("/flow_runs/filter", json=query).json()
+    ui.open_run(parent["id"])
+    expect(ui.decision).to_contain_text("tuning groups")
+    headline = ui.decision.locator("strong").inner_text()
+    ui.decision.get_by_role("link").click()
+
+    expect(ui.page.get_by_role("heading", level=1)).to_have_text(headline)
 
 
 def test_the_report_is_behind_the_password(user, promoted):
@@ -406,6 +535,20 @@ def test_a_model_that_someone_else_published_is_not_overwritten(user, hub):
 
     assert "will not be overwritten" in record["error"]
     assert set(statuses(record).values()) == {"skipped"}
+
+
+@pytest.mark.slow
+def test_on_a_pool_status_sees_a_paused_deployment_and_deploying_leaves_it_off(user, tmp_path):
+    other = User(tmp_path, **user.exports)  # To this one, the server is somebody's own.
+    recipe = other.recipe("pooled", schedule={"cron": "0 3 * * *"})
+    user.api.post("/work_pools/", json={"name": "gpus", "type": "process"}).raise_for_status()
+    other.sft("deploy", recipe, "--pool", "gpus")
+    deployment = user.api.get("/deployments/name/sft/pooled").json()["id"]
+    user.api.post(f"/deployments/{deployment}/pause_deployment").raise_for_status()
+
+    assert other.json("status")[0]["paused"]
+    other.sft("deploy", recipe, "--pool", "gpus")
+    assert not user.api.get(f"/deployments/{deployment}").json()["schedules"][0]["active"]
 
 
 def test_a_second_serve_is_refused(user):

@@ -125,16 +125,16 @@ def test_two_runs_that_need_the_same_training_wait_in_sight_and_do_it_once(user)
 @pytest.mark.slow
 def test_a_night_that_comes_while_the_last_still_runs_is_skipped(user, webhook):
     deployment = user.api.get("/deployments/name/sft/quick").json()["id"]
-    with every_device(user):
-        run = start(user, "--set", "train.seed=1")
-        going = wait_for(lambda: [each for each in user.records() if each.waiting])[0]
-        every_minute = [{"schedule": {"cron": "* * * * *"}, "active": True}]
-        schedules = f"/deployments/{deployment}/schedules"
-        [made] = user.api.post(schedules, json=every_minute).raise_for_status().json()
-        night = wait_for(lambda: [each for each in user.records() if each.skipped_for])[0]
-        user.api.delete(f"{schedules}/{made['id']}")
-        wait_for(lambda: user.state_of(night.id) == "Skipped", 30)
-        run.terminate()
-        run.communicate()
+    run = start(user, "--set", "train.max_steps=99999")
+    wait_for(lambda: user.processes("training.worker"))
+    going = user.records()[0]
+    every_minute = [{"schedule": {"cron": "* * * * *"}, "active": True}]
+    schedules = f"/deployments/{deployment}/schedules"
+    [made] = user.api.post(schedules, json=every_minute).raise_for_status().json()
+    night = wait_for(lambda: [each for each in user.records() if each.skipped_for])[0]
+    user.api.delete(f"{schedules}/{made['id']}")
+    wait_for(lambda: user.state_of(night.id) == "Skipped", 30)
+    run.terminate()
+    run.communicate()
 
     assert night.skipped_for == going.id and webhook.outcomes(night.id) == ["skipped"]

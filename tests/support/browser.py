@@ -65,14 +65,21 @@ def tunnel(port):
 
 
 @contextmanager
-def logged_in(user):
-    """A browser's context, and the address at which it has logged in."""
+def browsing():
+    """A browser's context."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on PATH")
     expect.set_options(timeout=_MILLISECONDS)
-    with tunnel(user.port) as port, sync_playwright() as playwright:
+    with sync_playwright() as playwright:
         context = playwright.chromium.launch(executable_path=chromium, args=_QUIET).new_context()
         context.set_default_timeout(_MILLISECONDS)
+        yield context
+
+
+@contextmanager
+def logged_in(user):
+    """A browser's context, and the address at which it has logged in."""
+    with tunnel(user.port) as port, browsing() as context:
         with context.new_page() as page:
             page.goto(f"http://127.0.0.1:{port}/v2/settings")
             page.locator("input[type=password]").fill(user.exports["PREFECT_API_AUTH_STRING"])
@@ -98,17 +105,17 @@ class Ui:
 
     def submit(self):
         """Returns the new run's id."""
-        return self._press("Submit", "/create_flow_run").json()["id"]
+        return self.press("Submit", "/create_flow_run").json()["id"]
 
     def choose(self, item, confirm=""):
         """Picks from the run's menu, and presses the dialog's button: by default, of that name."""
         self.page.get_by_role("button", name="Open menu").first.click()
         self.page.get_by_role("menuitem", name=item).click()
         if confirm is not None:
-            self._press(confirm or item, ("/set_state", "/resume"))
+            self.press(confirm or item, ("/set_state", "/resume"))
             expect(self.page.locator("[role=dialog], [role=alertdialog]")).to_have_count(0)
 
-    def _press(self, button, routes):
+    def press(self, button, routes):
         with self.page.expect_response(lambda each: each.url.endswith(routes)) as answer:
             self.page.get_by_role("button", name=button, exact=True).press("Enter")
         assert answer.value.ok, answer.value.text()

@@ -9,9 +9,13 @@ const POLL_MILLISECONDS = 3000;
 const element = (tag, fields) => Object.assign(document.createElement(tag), fields);
 const headline = element("strong");
 const reason = element("p");
+const details = element("pre");
+const note = element("p", { className: "note" });
+const words = element("div");
 const link = element("a", { textContent: "Open the report" });
 const banner = element("aside", { id: "sft-banner", ariaLabel: "Decision" });
-banner.append(headline, reason, link);
+words.append(reason, details, note);
+banner.append(headline, words, link);
 document.head.append(element("link", { rel: "stylesheet", href: "/sft/banner.css" }));
 
 let shown = { run: null, asked: 0 };
@@ -33,8 +37,9 @@ async function refresh() {
 
   banner.dataset.outcome = found.outcome;
   // Writing the same text again would undo what the reader has selected.
-  if (headline.textContent !== found.headline) headline.textContent = found.headline;
-  if (reason.textContent !== found.reason) reason.textContent = found.reason;
+  for (const [name, part] of Object.entries({ headline, reason, details, note })) {
+    if (part.textContent !== found[name]) part.textContent = found[name];
+  }
   Object.assign(link, { href: `/sft/report?run=${run}`, hidden: !found.has_report });
   if (!banner.isConnected) main.prepend(banner);
 }

@@ -32,11 +32,21 @@ def publish(
         else:
             run.note(status="ran" if release.changed else "skipped", output=release.folder)
             run.update(published=release.published)
+            if validation.decision.verdict == "unchanged":
+                _restore_promotion(run)
             if validation.decision.verdict != "unchanged":
                 if (file := run.folder / REPORT).exists():
                     file.write_text(as_promoted(file.read_text("utf-8")), "utf-8")
                 log.info("The champion of %s is now %s", release.line, release.tag)
             return
+
+
+def _restore_promotion(run: Run) -> None:
+    """An earlier attempt promoted the model, and then failed or died. That stays on record."""
+    champion = read_champions(run.home, run.resolved.track).current
+    if champion and champion.run == run.id:
+        run.note(status="ran")
+        run.update(gate=champion.decision, reference=champion.reference)
 
 
 @publish.plans

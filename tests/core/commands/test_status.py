@@ -8,7 +8,7 @@ from deployments.terminal import print_statuses
 from sft_core.commands.status import statuses
 from sft_core.config.recipe import Request, resolve
 from sft_core.operations import progress
-from sft_core.operations.schedules import save_schedules
+from sft_core.operations.schedules import InPrefect, note_change, save_schedules
 from sft_core.store.home import Home
 from sft_core.store.runs import RunKeys, RunRecord, run_lock
 from tests.support.commands import wait_for
@@ -87,6 +87,43 @@ def test_a_wait_for_a_device_and_a_slow_step_that_the_recipe_allows_are_healthy(
 
     assert minutes_later(24 * 60, waiting="1 free GPU").healthy
     assert minutes_later(129, **patient).healthy and not minutes_later(131, **patient).healthy
+
+
+def test_a_wait_for_a_server_is_a_stall_that_names_it(going, capsys):
+    _, minutes_later = going
+    wait = {"waiting": "1 free GPU, held by `sft serve-model`", "blocked": True}
+    print_statuses([late := minutes_later(41, **wait)])
+
+    assert minutes_later(39, **wait).healthy and not late.healthy
+    assert "held by `sft serve-model`" in capsys.readouterr().out
+
+
+def test_a_night_lost_to_a_wait_is_a_failure_until_the_run_that_waited_has_ended(going):
+    home, minutes_later = going
+    night(id="b", state="failed", skipped_for="a", error="It is lost.").store(home)
+    lost = minutes_later(1, waiting="1 free GPU")
+
+    assert (lost.healthy, lost.last_run.error) == (False, "It is lost.")
+    assert minutes_later(1, state="completed").healthy
+
+
+def test_a_run_that_stops_early_hides_neither_a_failed_nor_a_missed_night(served):
+    later = NIGHT + timedelta(hours=1)
+    night(id="b", state="completed", started=later, request={"until": "tokenize"}).store(served)
+    assert statuses(served, later)[0].overdue
+
+    night(state="failed").store(served)
+    [status] = statuses(served, later)
+    assert (status.healthy, status.last_run.id) == (False, "a")
+
+
+def test_a_paused_schedule_is_never_overdue_and_stays_paused_when_served_again(served, capsys):
+    note_change(served, "cot-verify", InPrefect(paused=True))
+    save_schedules(served, [resolve(Request(recipe="cot-verify"))], pool=None)
+    print_statuses(found := statuses(served, NIGHT + timedelta(days=9)))
+
+    assert (found[0].paused, found[0].next_run, found[0].healthy) == (True, None, True)
+    assert "next run  Paused" in capsys.readouterr().out
 
 
 def test_a_workers_beat_is_progress(going):

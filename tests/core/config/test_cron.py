@@ -57,8 +57,8 @@ def test_both_agree_near_a_change_of_clocks(cron, timezone, change):
         assert next_after(cron, timezone, moment).timestamp() == prefects(cron, timezone, moment)
 
 
-def test_a_deployment_does_not_take_a_range_of_one_hour_for_every_hour():
-    [deployed] = deployment_for("chat", scheduled("0 2-2 * * *")).schedules
+def test_a_deployment_does_not_take_a_range_of_one_hour_for_every_hour(home):
+    [deployed] = deployment_for(home, "chat", scheduled("0 2-2 * * *")).schedules
 
     assert deployed.schedule.cron == "0 2 * * *"
 

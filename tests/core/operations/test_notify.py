@@ -31,6 +31,15 @@ def test_the_message_says_what_and_where_and_a_row_in_it_wakes_nobody(home, webh
     ]
 
 
+def test_the_message_says_that_a_trial_leaves_the_champion(home, webhook):
+    for track in ("mine", "mine-trial-01234567"):
+        notify.send_message(home, RECORD.but(line=track))
+    own, trial = webhook.messages
+
+    assert (own["run"]["trial"], trial["run"]["trial"]) == (False, True)
+    assert "the champion of mine is untouched" in trial["text"]
+
+
 @pytest.mark.parametrize(("variable", "count"), [("OURS", 1), ("UNSET", 0), (None, 0)])
 def test_a_recipe_names_its_own_variable_or_none(home, webhook, monkeypatch, variable, count):
     monkeypatch.setenv("OURS", webhook.url)

@@ -1,0 +1,64 @@
+"""What a run's record cannot say: whether it was a trial, and what has become of its model."""
+
+from contextlib import suppress
+from typing import Literal
+
+from sft_core.base.errors import Failure
+from sft_core.base.frozen import Frozen
+from sft_core.operations.schedules import read_schedules
+from sft_core.store import Home
+from sft_core.store.champions import Champions, read_champions
+from sft_core.store.runs import RunRecord, model_id_of
+
+
+class Fate(Frozen):
+    """What has become of a model that is, or once was, a champion."""
+
+    now: Literal["champion", "replaced", "rolled-back"]
+    by_hand: bool = False
+    """Whether `sft promote` promoted it, from this run."""
+    in_words: str
+
+
+def fate_of(home: Home, record: RunRecord) -> Fate | None:
+    """None if the run has no model that has ever been a champion."""
+    if not (record.line and record.gate and (model := model_id_of(home, record.id))):
+        return None
+    champions = Champions()
+    with suppress(Failure):  # The list is damaged, which `sft status` and the next run report.
+        champions = read_champions(home, record.line)
+    if not (current := champions.current):
+        return None
+    instead = f"The champion of {record.line} is {current.tag}, from run {current.run[:8]}."
+    if model in champions.rolled_back:
+        return Fate(now="rolled-back", in_words=f"Its model was rolled back. {instead}")
+    if not (own := champions.find(model)):
+        return None
+    is_forced, is_own = own.decision.verdict == "forced", own.run == record.id
+    how = "by hand" if is_forced else "by this run" if is_own else f"by run {own.run[:8]}"
+    promotion = f"{own.tag}, promoted {how} on {own.promoted.astimezone():%Y-%m-%d %H:%M %Z}"
+    if own == current:
+        in_words = f"Its model is the champion of {record.line}: {promotion}."
+        return Fate(now="champion", by_hand=is_forced and is_own, in_words=in_words)
+    in_words = f"Its model was {promotion}, and has been replaced. {instead}"
+    return Fate(now="replaced", by_hand=is_forced and is_own, in_words=in_words)
+
+
+def trial_note(home: Home, record: RunRecord) -> str | None:
+    """For a run that did not compete for its recipe's champion, a sentence that says so. Under
+    `sft serve --demo`, the recipe's champion is that of its demo."""
+    served = []
+    with suppress(Failure):  # A run must be able to end, whatever has become of that file.
+        served = [each.line for each in read_schedules(home) if each.recipe == record.recipe]
+    if record.is_tuning or record.line in (None, record.recipe, *served):
+        return None
+    return (
+        "This is a trial: its model or data is not the recipe's own, so the champion of "
+        f"{record.recipe} is untouched."
+    )
+
+
+def notes_on(home: Home, record: RunRecord) -> str:
+    """Whether a run that has come to the gate is a trial, and its model's fate, in words."""
+    trial, fate = trial_note(home, record) if record.gate else None, fate_of(home, record)
+    return " ".join(filter(None, (trial, fate.in_words if fate else None)))
