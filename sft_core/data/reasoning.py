@@ -104,14 +104,18 @@ def _with_special_tags(opening: str, closing: str, answer_header: str = "") -> M
     )
 
 
+_GPT_OSS = _with_special_tags(
+    "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+)
 KNOWN = (
     Markup(),
     _with_special_tags("<|channel>thought", "<channel|>"),  # Gemma 4
     _with_special_tags("[THINK]", "[/THINK]"),  # Mistral
     _with_special_tags("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
-    _with_special_tags(  # gpt-oss
-        "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
-    ),
+    _GPT_OSS,
+    # What it writes to a tool, or before calling one, is no answer either.
+    _GPT_OSS.but(opening="<|channel|>analysis to=", special_tokens=()),
+    _GPT_OSS.but(opening="<|channel|>commentary", special_tokens=()),
     _with_special_tags(  # Muse
         "to=self<|message|>", "<|eom|><|start|>assistant", "to=user<|message|>"
     ),

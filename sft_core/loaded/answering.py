@@ -49,12 +49,13 @@ class Answerer:
     def _reserve_memory(self, judge: Judge, max_length: int | None) -> None:
         """Run the longest row, and a full batch. Torch keeps the GPU memory that they took, so an
         RL trainer that grows later cannot take it."""
-        longest = min(max_length or GPU.enough_tokens, self._encoder.limit or math.inf)
+        longest = max_length or GPU.enough_tokens
+        longest = min(longest, self._encoder.limit or longest)
         short = min(longest, _SHORT_ROW)
         text = self._encoder.tokenizer.encode(self._data.prompt_template).ids
 
         def case(first: int, length: int) -> Case:
-            ids = np.resize(np.array(text, np.int32), int(length) - 1)
+            ids = np.resize(np.array(text, np.int32), length - 1)
             ids[0] = first  # So that no two share a prefix.
             return Case(ids, [[0], [1]])
 

@@ -106,7 +106,7 @@ class Locator:
         losses = next(map(ReferenceLosses.at, files), None)
         if not losses and self._run:
             run = self._home.runs / find_run(self._home, self._run).id
-            losses = (validation := Validation.at(run / VALIDATION)) and validation.witnesses
+            losses = Validation.load(run / VALIDATION).witnesses
         return [row.ids[-1] for row in losses.rows] if losses else []
 
     @cached_property

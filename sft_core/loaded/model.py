@@ -56,7 +56,7 @@ class LoadedModel:
         are texts or lists of messages, so TRL's `GRPOTrainer` takes this as it is. `prompts` may
         be given by name too. If it is given twice, the first are the questions."""
         rewarder = self._resident.served.rewarder
-        questions = rest.get("prompts") if prompts is None else prompts
+        questions = rest.get("prompts", "") if prompts is None else prompts
         asked = list(rewarder.of_completions(questions, completions, rest, self._policy_in(rest)))
         predictions = _awaited(self._resident, asked)
         if predictions and callable(log_metric := rest.get("log_metric")):

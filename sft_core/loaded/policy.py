@@ -83,7 +83,7 @@ class Policy:
 
     def _around_question(self) -> tuple[str, str]:
         system = {"role": "system", "content": probes.ANSWER}
-        histories = ([], [system], [probes.ASKED, probes.ANSWERED])
+        histories: tuple[list[Message], ...] = ([], [system], [probes.ASKED, probes.ANSWERED])
         prompts = (self._prompt([*history, probes.ASKED]) for history in histories)
         parts = [each.rpartition(probes.QUESTION) for each in prompts if probes.QUESTION in each]
         if len(parts) > 1 and parts[1][0].rstrip().endswith(probes.ANSWER):

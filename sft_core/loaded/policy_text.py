@@ -4,7 +4,6 @@ Where the `Policy` is not known, its special tokens are told by their shape. The
 every chat template that TRL ships.
 """
 
-import html
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -51,7 +50,7 @@ _WRAPPING = (
     r"|displaystyle|d?frac|sqrt|underline|phantom|square)(?![a-z])"
     r"|(?:\b(?:so|thus|therefore|hence),? )?(?:\b(?:the|my) )?\b(?:final answer(?: is)?"
     r"|(?:answer|solution|result)(?: is\b|(?=\*{0,2}[:：])))|\bA:|答案[是为]?"
-    r"|[\u115f\u1160\u3164\uffa0]"  # Letters by their category, yet invisible.
+    r"|&(?:[a-z]{2,4}sp|zwn?j|#\w{1,7});|[\u115f\u1160\u3164\uffa0]"  # Letters by their category, yet invisible.
 )
 _WRAPPING_OR_VALUE = re.compile(rf"{_WRAPPING}|(?P<value>[^\W_]|[∞∅])", re.IGNORECASE)
 _A_SIGN_AS_ANSWER = re.compile(r"(?:\\boxed\{|<answer>) ?(?:[-+<=>≤≥≠×÷]|\\\{ ?\\\}|\[\]) ?[}<]")
@@ -112,7 +111,7 @@ def solution_of(
 
 def says_something(answer: str) -> bool:
     """Whether it is more than white space, punctuation and an empty place for an answer."""
-    pieces = _WRAPPING_OR_VALUE.finditer(html.unescape(answer))
+    pieces = _WRAPPING_OR_VALUE.finditer(answer)
     return any(piece["value"] for piece in pieces) or bool(_A_SIGN_AS_ANSWER.search(answer))
 
 
@@ -121,11 +120,15 @@ def completion_in(query: str, prompt: str) -> str:
     and back, which may change the prompt's white space, its Unicode form and its first token."""
     if query.startswith(prompt):
         return query[len(prompt) :]
-    query, prompt = (normalize("NFC", _without_leading(each)) for each in (query, prompt))
-    wanted, end = "".join(prompt.split()), 0
-    for character, found in zip(wanted, re.finditer(r"\S", query), strict=False):
-        end = found.end() if found[0] == character else len(query)
-    if "".join(query[:end].split()) != wanted:
+    query, prompt = _without_leading(query), _without_leading(prompt)
+    # One character at a time, since normalizing a run of accents takes quadratic time.
+    wanted = "".join(normalize("NFD", each) for each in prompt if not each.isspace())
+    matched = end = 0
+    for found in re.finditer(r"\S", query):
+        if not wanted.startswith(character := normalize("NFD", found[0]), matched):
+            break
+        matched, end = matched + len(character), found.end()
+    if matched < len(wanted):
         raise Unusable(
             "the query does not start with its prompt. If the job cuts long prompts, raise its "
             "limit on their length, or leave those prompts out"
@@ -152,8 +155,8 @@ def _last_between(opener: re.Pattern[str], closer: re.Pattern[str], prompt: str)
 def _markup_after(prompt: Any, policy: Policy | None) -> Markup | None:
     """The policy's markup, and whether this prompt leaves a block of reasoning open."""
     if not isinstance(prompt, str):
-        return policy and policy.markup_after(_turns(prompt))
-    own = policy and policy.markup.but(starts_open=False)
+        return policy.markup_after(_turns(prompt)) if policy else None
+    own = policy.markup.but(starts_open=False) if policy else None
     turn = _last_user_turn(prompt, policy)
     begun = prompt[turn.stop :] if turn else ""  # A job may write the first words itself.
     for markup in filter(None, (own, *KNOWN)):

@@ -109,7 +109,7 @@ class Resident(ExitStack):
         if self.fault and time.monotonic() - self._failed > _SECONDS_BETWEEN_STARTS:
             self._version = None  # The champion may have failed for the same passing reason.
             self._restart(self.served)
-        if not self.fault and (version := self._locator.version()) != self._version:
+        if (version := self._locator.version()) != self._version:
             self._version, self.behind = version, None
             try:
                 self._take_champion()

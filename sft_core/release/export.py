@@ -1,11 +1,12 @@
 """A promoted model's folder.
 
-model/          everything that someone needs to use the model
-tokenizer/      as the text steps read it, to score this model on later nights' rows
-groups.npy      the groups that it was trained on
-rows.npy        the ids of the rows that it was trained on
-witnesses.json  reference losses: a few rows, with the losses that validation found for them
-report.html     the evidence on which it was promoted
+model/             everything that someone needs to use the model
+tokenizer/         as the text steps read it, to score this model on later nights' rows
+groups.npy         the groups that it was trained on
+rows.npy           the ids of the rows that it was trained on
+questions.parquet  their questions, so that it is never judged on one of them
+witnesses.json     reference losses: a few rows, with the losses that validation found for them
+report.html        the evidence on which it was promoted
 """
 
 import shutil

@@ -253,3 +253,22 @@ def test_a_home_that_cannot_be_written_to_is_only_read(new_stable, monkeypatch, 
     [found] = sft.predict(folder if by == "folder" else stable.file, [ROW])
 
     assert found["score"] == pytest.approx(expected) and set(stable.home.root.rglob("*")) == before
+
+
+def test_a_server_whose_model_is_broken_goes_on_with_the_next_champion(new_stable, monkeypatch):
+    monkeypatch.setattr(resident, "_SECONDS_BETWEEN_STARTS", 0)
+    stable = new_stable()
+    file = stable.promote().folder / "adapter_model.safetensors"
+    with Resident(Locator(Request(recipe=str(stable.file))), "server") as server:
+        server.load()
+        run = stable.validate()
+        file.write_bytes(other_weights(file))
+        assert "has changed" in str(
+            server.submit([*server.served.reader.of_records([ROW])]).exception()
+        )
+        with pytest.raises(sft.Failure, match="has changed"):
+            server.follow()
+        tag = stable.promote(run=run).tag
+        server.follow()
+
+        assert (server.served.tag, server.fault) == (tag, None)

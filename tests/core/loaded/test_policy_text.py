@@ -98,6 +98,8 @@ def test_a_text_of_nothing_but_tokens_or_spaces_is_read_in_one_pass():
         text = filler * 200_000
         assert question_of(f"{text}a").endswith("a")
         assert solution_of("", f"a{text}").startswith("a")
+    accents = "\u0301\u0316" * 1_000_000
+    assert completion_in(f"Why? a{accents}", "Why?\n") == f"a{accents}"
 
 
 def said(content, **more):

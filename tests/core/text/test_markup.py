@@ -62,6 +62,7 @@ def test_a_markup_that_nobody_has_seen_is_learnt_from_its_template():
         ("<think>3</think>[THINK]4", ("3\n4", "", "unfinished")),
         ("<|START_THINKING|>3<|END_THINKING|>4", ("3", "4", "finished")),
         ("<|channel|>final<|message|>4", ("", "4", "absent")),
+        ("<|channel|>commentary<|message|>4", ("<|message|>4", "", "unfinished")),
         ("4<|end|>", ("", "4<|end|>", "absent")),
         ("analysisWe need 3.assistantfinal4", ("We need 3.", "4", "finished")),
         ("analysisWe need 3.", ("We need 3.", "", "unfinished")),
