@@ -35,12 +35,12 @@ def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any], **_: Any
 ) -> float:
     question = extra_info["question"]
-    body: dict[str, Any] = {
+    body = {
         "query": [question + solution_str],
         "prompts": [question],
         "labels": [ground_truth],
+        "plain_text": True,
     }
-    body["plain_text"] = True
     headers = {"Authorization": f"Bearer {KEY}"} if KEY else {}
     reply = _SESSION.post(f"{URL}/get_reward", json=body, headers=headers, timeout=600)
     if not reply.ok:

@@ -66,7 +66,8 @@ class Blank(NamedTuple):
         found = list(map(self.values_in, prompts))
         if None in found or not set(_ROLES) <= set(self.names):
             return False
-        return not any(map(_share_words, zip(*filter(None, found), strict=True), self.names))
+        by_variable = zip(*filter(None, found), strict=True)
+        return not any(map(_share_words, by_variable, self.names, self.texts))
 
 
 def form_of(held_out: Path, prompt_template: str | None = None) -> RowForm:
@@ -149,16 +150,20 @@ def _frame_in(template: str | None, examples: list[Example]) -> PromptFrame | No
     return frame if render_prompt(template, probe) == frame.around(**probe) else None
 
 
-def _share_words(values: Sequence[str], name: str) -> bool:
+def _share_words(values: Sequence[str], name: str, before: str) -> bool:
     """Whether a variable's values all have a label in front, or a line of words in common. The
     few rows of one question may well share a line that has its answer, so one with a digit is no
     sign. A solution does not end by asking something."""
-    if _LABEL.match(commonprefix(values)) or _common_suffix(list(values))[-1:].isspace():
+    opening, is_one = commonprefix(values), len(set(values)) == 1
+    if opening[:1].isspace() or _common_suffix(list(values))[-1:].isspace():
+        return True
+    # A single question that has its label may itself start with `Solve for x:`.
+    if _LABEL.match(opening) and not (is_one and before.rstrip().endswith(":")):
         return True
     if name == "solution" and all(value.endswith(("?", ":")) for value in values):
         return True
     lines = set.intersection(*(set(value.splitlines()) for value in values))
-    return len(set(values)) > 1 and any(_is_words(line) for line in lines)
+    return not is_one and any(_is_words(line) for line in lines)
 
 
 def _is_words(line: str) -> bool:

@@ -50,7 +50,8 @@ _WRAPPING = (
     r"|displaystyle|d?frac|sqrt|underline|phantom|square)(?![a-z])"
     r"|(?:\b(?:so|thus|therefore|hence),? )?(?:\b(?:the|my) )?\b(?:final answer(?: is)?"
     r"|(?:answer|solution|result)(?: is\b|(?=\*{0,2}[:：])))|\bA:|答案[是为]?"
-    r"|&(?:[a-z]{2,4}sp|zwn?j|#\w{1,7});|[\u115f\u1160\u3164\uffa0]"  # Letters by their category, yet invisible.
+    r"|&(?:[a-z]{2,4}sp|zwn?j|#\w{1,7});"
+    r"|[\u115f\u1160\u3164\uffa0]"  # Letters by their category, yet invisible.
 )
 _WRAPPING_OR_VALUE = re.compile(rf"{_WRAPPING}|(?P<value>[^\W_]|[∞∅])", re.IGNORECASE)
 _A_SIGN_AS_ANSWER = re.compile(r"(?:\\boxed\{|<answer>) ?(?:[-+<=>≤≥≠×÷]|\\\{ ?\\\}|\[\]) ?[}<]")

@@ -57,3 +57,10 @@ def test_only_a_template_with_all_the_words_of_the_prompts_accounts_for_them(tem
     blank = Blank.of(template.format("{{ question }}", "{{ solution }}"))
 
     assert blank.accounts_for(prompts) == is_right
+
+
+def test_the_words_of_a_single_question_are_not_taken_for_the_prompts():
+    prompts = [f"Problem: Solve for x: x = 1\nAttempt: {n}\nThe answer is 1." for n in "abcd"]
+
+    assert Blank.of("Problem: {{ question }}\nAttempt: {{ solution }}").accounts_for(prompts)
+    assert not Blank.of("{{ question }}\nAttempt: {{ solution }}").accounts_for(prompts)

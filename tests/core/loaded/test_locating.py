@@ -122,6 +122,10 @@ def test_an_export_of_the_first_release_loads_with_its_recipe(in_process, tmp_pa
     expected = [each.get("log_odds") for each in said["predict"]]
     assert [each.get("log_odds") for each in found] == pytest.approx(expected, abs=1e-4)
 
+    (folder / "README.md").write_text("prompt = row['prompt']")  # As for ready-made prompts.
+    with sft.load(folder, recipe=project / "verifier.yaml") as verifier:
+        assert "ready-made prompts" in verifier.predict([ROW])[0]["rejected"]
+
 
 @pytest.mark.parametrize("by", ["champion", "tag", "folder", "run"])
 def test_gc_leaves_a_model_that_is_in_use_and_takes_it_afterwards(new_stable, monkeypatch, by):

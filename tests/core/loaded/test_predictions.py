@@ -108,10 +108,13 @@ def in_own_words(rows):
     return [{"prompt": p, "response": v} for p, v in zip(prompts, verdicts, strict=True)]
 
 
+@pytest.mark.parametrize(
+    "chat", ["qwen2_5", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mistral", None))]
+)
 def test_ready_made_prompts_of_no_known_form_need_a_template_that_writes_them(
-    new_stable, tmp_path, monkeypatch
+    new_stable, model_folder, tmp_path, monkeypatch, chat
 ):
-    stable = new_stable(in_own_words(worded(20)))
+    stable = new_stable(in_own_words(worded(20)), base=model_folder(chat))
     run = stable.validate()
     row, whole = {"question": "Which?", "solution": "good"}, OWN_WORDS.format("Which?", "good")
 
@@ -138,6 +141,22 @@ def test_ready_made_prompts_of_no_known_form_need_a_template_that_writes_them(
     monkeypatch.setenv("SFT_HOME", str(tmp_path / "elsewhere"))
     with loaded(OWN_WORDS.format(*BOTH), export) as verifier:
         assert "cannot be checked" in verifier.predict([row])[0]["rejected"]
+
+
+def test_an_export_carries_the_template_that_writes_its_ready_made_prompts(
+    new_stable, tmp_path, monkeypatch
+):
+    data = {"prompt_template": OWN_WORDS.format(*BOTH)}
+    export = new_stable(in_own_words(worded(20)), data=data).promote().folder
+    monkeypatch.setenv("SFT_HOME", str(tmp_path / "elsewhere"))
+    rows = [
+        {"question": "Which?", "solution": "good"},
+        {"prompt": OWN_WORDS.format("Which?", "good")},
+    ]
+    with sft.load(export) as verifier:
+        apart, whole = scores_of(verifier.predict(rows))
+
+    assert apart == pytest.approx(whole)
 
 
 def test_a_row_that_is_not_in_the_trained_prompt_is_refused(new_stable, tmp_path):
