@@ -35,7 +35,7 @@ def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any], **_: Any
 ) -> float:
     question = extra_info["question"]
-    body = {
+    body: dict[str, Any] = {
         "query": [question + solution_str],
         "prompts": [question],
         "labels": [ground_truth],
