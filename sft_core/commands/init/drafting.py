@@ -75,7 +75,7 @@ def _holdout(holdout: Holdout) -> Iterator[str]:
         yield f"# No model can be promoted yet: {needs},"
         yield f"# and {has}. Add data, or promote a run's model by hand with `sft promote`."
     elif share > SHARES[0]:
-        yield f"# This holds out about {held_out} of {groups:,} questions, as {needs}."
+        yield f"# About {held_out} of {groups:,}, as {needs}."
     yield f"holdout: {share:g}  # The share of questions to validate on."
 
 
