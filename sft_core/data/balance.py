@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ from sft_core.data.tables import (
     rows_in,
     with_column,
 )
-from sft_core.store import UNBUILT, Figures, Part, Work
+from sft_core.store import UNBUILT, Figures, Home, Part, Work
 
 GATE_HASHES = "gate.npy"
 """With `data.tuning`, this file has the ids, groups and questions of the gate's rows."""
@@ -49,9 +50,9 @@ def balance_work(recipe: Recipe, table: Table, overlap: Part | None = None) -> W
     return Work("balance", version, balance, settings, inputs, {"files": table.files})
 
 
-def check_mix(recipe: Recipe, table: Table, overlap: Part | None) -> None:
+def check_mix(home: Home, recipe: Recipe, table: Table, overlap: Part | None) -> None:
     """Raise now what the step would raise later. It writes nothing."""
-    if UNBUILT not in (table.rows, overlap):
+    if UNBUILT not in (table.rows, overlap) and not balance_work(recipe, table, overlap).find(home):
         found = overlap.path if overlap and recipe.data.decontaminate else None
         _decided(BalanceSettings.of(recipe), table.rows.path, table.files, found)
 
@@ -100,7 +101,7 @@ def _decided(
         return pq.read_table(rows / f"{side}.parquet", columns=_KEYS).to_pandas().assign(fate=side)
 
     keys = pd.concat(map(keys_of, SPLITS), ignore_index=True)
-    keys["same"] = same_questions(*both_sides(rows))
+    keys["same"] = _same_questions(rows)
     keys = decide(settings, keys, np.load(overlap) if overlap else ())
     used = set(keys.member[keys.fate.isin([*SPLITS, SELECTION])].unique())
     for member, share in enumerate(settings.shares or ()):
@@ -112,6 +113,11 @@ def _decided(
                 f"{_first_row(rows, files, member)}Change it, or set its weight to 0."
             )
     return keys
+
+
+@lru_cache(maxsize=1)  # For the step after `check_mix`. A stored output never changes.
+def _same_questions(rows: Path) -> np.ndarray:
+    return same_questions(*both_sides(rows))
 
 
 def _first_row(rows: Path, files: Sequence[str], member: int) -> str:

@@ -30,7 +30,7 @@ from sft_core.data.wrappers import SHARED, Passage, ask_the_same, clauses_of
 # A passage that more texts have is a stock phrase, and not a question in that many instructions.
 _MOST_TEXTS = 64
 # For a wrapper that few texts share, so many places are tried at each end of a text.
-_MOST_PLACES = 16
+_MOST_PLACES = 12
 _ONE = np.uint64(1)
 
 
@@ -52,9 +52,16 @@ def question_of(body: str) -> str:
 def row_asking(question: str, identity: int = 0, group: int = 0) -> Row:
     """A row that holds a question and nothing else."""
     body = json.dumps({"fields": {"question": question}}, ensure_ascii=False)
-    asked = {"question": question_hash(question), "outline": outline_of(question)}
     return Row(
-        source=0, row=0, line=0, id=identity, group=group, label=NO_LABEL, body=body, **asked
+        source=0,
+        row=0,
+        line=0,
+        id=identity,
+        group=group,
+        label=NO_LABEL,
+        body=body,
+        question=question_hash(question),
+        outline=outline_of(question),
     )
 
 
@@ -70,7 +77,9 @@ def same_questions(*tables: Path) -> NDArray[np.uint64]:
     needed = np.unique(passages.text)
     asked = dict(zip(needed, _questions(tables, is_first & np.isin(texts, needed)), strict=True))
     spellings = pd.Series(range(len(distinct))).groupby(outlines.wholes).transform("first")
-    links = np.array(list(_links(passages, asked)), np.intp).reshape(-1, 2)
+    links = _of_last_passages(
+        pd.DataFrame(_links(passages, asked), columns=["text", "start", "end"])
+    )
     ends = np.concatenate([links, np.column_stack([spellings.index, spellings])]).T
     graph = coo_array((np.ones(ends.shape[1], bool), tuple(ends)), (len(distinct),) * 2)
     components = connected_components(graph, directed=False)[1]
@@ -94,8 +103,9 @@ def _questions(tables: Sequence[Path], wanted: NDArray[np.bool_]) -> Iterator[st
         yield from map(question_of, block["body"].filter(wanted[places]).to_pylist())
 
 
-def _links(passages: pd.DataFrame, asked: dict[int, str]) -> Iterator[tuple[int, int]]:
-    """Each text that has a passage is compared with the one that has least around it."""
+def _links(passages: pd.DataFrame, asked: dict[int, str]) -> Iterator[tuple[int, ...]]:
+    """Each text that has a passage is compared with the one that has least around it.
+    For two that ask the same, this gives each text with the passage's start and end in it."""
     clauses = lru_cache(maxsize=4096)(lambda text: clauses_of(asked[text]))
     columns = ["hash", "text", "start", "end", "sharing_head", "sharing_tail"]
     rows: Iterable[tuple[int, ...]] = passages[columns].itertuples(index=False, name=None)
@@ -104,7 +114,13 @@ def _links(passages: pd.DataFrame, asked: dict[int, str]) -> Iterator[tuple[int,
         barest = min(found, key=lambda text: (len(asked[text]), asked[text]))
         for text, passage in found.items():
             if text != barest and ask_the_same(found[barest], passage, len(found)):
-                yield barest, text
+                yield from ((it, found[it].start, found[it].end) for it in (barest, text))
+
+
+def _of_last_passages(links: pd.DataFrame) -> NDArray[np.intp]:
+    """A prompt that quotes other questions as examples asks only the last, and joins no others."""
+    is_last = (links.end > links.groupby("text").start.transform("max")).to_numpy(bool)
+    return links.text.to_numpy(np.intp).reshape(-1, 2)[is_last.reshape(-1, 2).all(axis=1)]
 
 
 class _Outlines:
@@ -131,14 +147,16 @@ class _Outlines:
         tails = self._wrappers(from_end=True).set_axis(["text", "end", "sharing_tail"], axis=1)
         cores = self._passages(heads, tails)
         cores = cores[cores.groupby("hash").text.transform("size") <= _MOST_TEXTS * SHARED]
-        starts = self._places_of(cores.text, cores.start).groupby("text").head(_MOST_PLACES)
-        ends = self._places_of(cores.text, cores.end - 1).groupby("text").tail(_MOST_PLACES)
+        starts = self._places_of(cores.text, cores.start)
+        ends = self._places_of(cores.text, cores.end - 1)
         others = self._passages(
             starts.rename(columns={"place": "start"}).merge(heads, "left").fillna(1).astype(int),
             ends.assign(end=ends.pop("place") + 1).merge(tails, "left").fillna(1).astype(int),
         )
         found = pd.concat([cores, others[others.hash.isin(cores.hash)]])
-        found = found.drop_duplicates(["hash", "text"])
+        found = found.sort_values("start", kind="stable").drop_duplicates(
+            ["hash", "text"], keep="last"
+        )
         texts = found.groupby("hash").text.transform("size")
         return found[texts.between(2, _MOST_TEXTS)].sort_values(["hash", "text"])
 
@@ -181,4 +199,6 @@ class _Outlines:
             clauses = np.diff(self._sums[start : end + 1])
             found.append(start + 1 + np.flatnonzero(wanted.get_indexer(clauses) >= 0))
         owners = np.searchsorted(self._firsts, at := np.concatenate(found), side="right") - 1
-        return pd.DataFrame({"text": owners, "place": at - self._firsts[owners]})
+        table = pd.DataFrame({"text": owners, "place": at - self._firsts[owners]})
+        before, after = (table.groupby("text").cumcount(ascending=it) for it in (True, False))
+        return table[np.minimum(before, after) < _MOST_PLACES]

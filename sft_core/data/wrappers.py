@@ -14,21 +14,22 @@ from sft_core.data.example import NEXT_TURN
 SHARED = 3
 """So many texts must share a wrapper that is worded as an instruction, for it to count as one."""
 _WIDELY_SHARED = 20  # Whatever its words, which may be in any language.
-_LONG = 50  # In characters. A passage that long is not in two texts by chance.
+_LONG = 50  # In bytes. A passage that long is not in two texts by chance.
 
 _CAPITAL = "A-ZÀ-ÖØ-ÞΑ-ΩА-Я"
+_WIDE_STOPS = "\u3002\uff1f\uff01\uff1a\uff1b"  # Those of Chinese, which no space follows.
 _CUT = re.compile(
-    rf"""(?=[\s.?!:;,<\["”。?!:;,])(?:
+    rf"""(?=[\s.?!:;,<\["”{_WIDE_STOPS}\uff0c])(?:
         (?P<tag> </?\w+> | <\|\w+\|> | \[/?[A-Z]{{3,}}\] )
       | (?P<sentence> [.?!:;]["”’'*`]*\s+ | \s?[\n{NEXT_TURN}]\s* |
-            [。?!:;] | [.?:](?=[A-Z][a-z]) )
+            [{_WIDE_STOPS}] | [?:](?<=[^\W\d].) | \.(?=[A-Z][a-z]) )
       | (?P<phrase> \s(?=[{_CAPITAL}"“]) | ["”]\s )
-      | (?P<word> \s(?<=[a-z]\s)(?=[\d$\\(]) | ,\s(?=[a-z]) | , | \s(?=please\b) )
+      | (?P<word> \s(?<=[a-z]\s)(?=[\d$\\(]) | ,\s(?=[a-z]) | \uff0c | \s(?=please\b) )
     )""",
     re.VERBOSE,
 )
 _MARKUP = " \"“”'‘’*`#"
-_STOPS = _MARKUP + ".?:;,。?!:;,"
+_STOPS = _MARKUP + _WIDE_STOPS + ".?:;,\uff0c"
 _INSTRUCTS = re.compile(
     r"\b(?:(?i:solve|answer|question|problem|exercise|task|instruction|solution|please|explain"
     r"|respond|response|reasoning|boxed|step.by.step|user|assistant|inst)s?"
@@ -38,7 +39,6 @@ _INSTRUCTS = re.compile(
 _INTRODUCES = re.compile(r"(?i)\b(solve|answer|question|problem|following|this)\W*$")
 _NUMBERING = re.compile(r"\W*([^\W\d]+\W*)?\d+\W*")
 _WORD, _DIGIT = re.compile(r"\w+"), re.compile(r"\d")
-
 
 Break = Literal["sentence", "phrase", "word"]
 """What ends a clause: a stop or a tag; a quote or the capital after it; a comma or a number."""
@@ -160,16 +160,27 @@ def _are_variants(ours: _Wrapper, theirs: _Wrapper) -> bool:
     """Whether the two fill one place in a template, with other numbers, names or things to find."""
     if not (ours.clauses and theirs.clauses):
         return False
+    if _has_a_step_more(ours, theirs) or _has_a_step_more(theirs, ours):
+        return True
     nearest = ours.clauses[0].text, theirs.clauses[0].text
     if all(map(_DIGIT.search, nearest)):
         return True
     one, other = (set(_WORD.findall(text)) for text in nearest)
     is_alike = 2 * len(one & other) >= min(len(one), len(other))
     if not any(map(_INSTRUCTS.search, nearest)):
-        asks = not ours.is_head and any(text.rstrip().endswith(("?", "?")) for text in nearest)
+        asks = not ours.is_head and any(text.rstrip().endswith(("?", "\uff1f")) for text in nearest)
         return is_alike or asks or all(word[0].isupper() for word in one | other)
     one, other = (set(_WORD.findall(_INSTRUCTS.sub("", text))) for text in nearest)
     return is_alike and all(any(map(str.istitle, own)) for own in (one - other, other - one))
+
+
+def _has_a_step_more(ours: _Wrapper, theirs: _Wrapper) -> bool:
+    """Whether ours goes on as theirs does, but only after some clauses with a number."""
+    words = [each.words for each in ours.clauses]
+    inserted = (
+        words[: words.index(nearest)] if (nearest := theirs.clauses[0].words) in words else []
+    )
+    return any(map(_DIGIT.search, inserted))
 
 
 def _is_instruction(wrapper: _Wrapper, is_bare: bool, is_long: bool, texts: int) -> bool:
@@ -190,4 +201,6 @@ def _is_instruction(wrapper: _Wrapper, is_bare: bool, is_long: bool, texts: int)
         return is_common and wrapper.is_outermost and is_whole
     if not wrapper.is_set_apart:
         return words > 1 and (is_bare + is_long + is_common) > 1
-    return is_common or (is_bare and (is_long or (wrapper.is_head and text.endswith((":", ":")))))
+    return is_common or (
+        is_bare and (is_long or (wrapper.is_head and text.endswith((":", "\uff1a"))))
+    )

@@ -69,8 +69,8 @@ def were_trained_on(
         settings, how["questions"] = _Asked(questions=digest_of(list(asked))), asked
     if lost := trained.figures["lost"]:
         log.warning(
-            f"The store no longer has {lost:.0%} of what model {model.id[:8]} was trained on. A "
-            "question among those is recognized only where it stands as it stood in training."
+            f"The store has lost {lost:.0%} of the text that model {model.id[:8]} was trained on. "
+            "A question that those rows wrapped in an instruction is not recognized without it."
         )
         how["groups"] = groups = model.groups()
         settings = settings.but(groups=digest_of(groups.tolist()))

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from sft_core.base.digests import source_version
-from sft_core.base.errors import Failure
+from sft_core.base.errors import BadInput, Failure, file_listing
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import DataSettings
 from sft_core.data.download import download_work
@@ -40,11 +40,22 @@ class _Framing(Frozen):
 def as_read_by(model: Model, table: Table, do: Do) -> Table:
     """The table with the columns that the model's own prompt needs."""
     own = model.recipe.data
+    check_form(model.form, table, f"Model {model.id[:8]}")
     if in_frame := _in_frame(model, table, do):
         return table.but(rows=in_frame.part(HOLDOUT))
     if model.form.kind != "graded" or _keeps_same_text(own, table):
         return table
     return table.but(rows=_reread(table, own, own.group_by, do).part(HOLDOUT))
+
+
+def check_form(form: RowForm, table: Table, who: str) -> None:
+    """A score under a prompt that a model has never seen says little about that model."""
+    if form.verdicts and not form.frame and _has_graded_rows(table):
+        raise BadInput(
+            f"{who} is trained on ready-made prompts, and sft cannot tell how those frame a "
+            f"question and a solution, which {file_listing(table.files)} has apart. Give its rows "
+            "as such prompts too, or train with a data.prompt_template that writes the prompts."
+        )
 
 
 def trained_on(
@@ -95,11 +106,15 @@ def _reread(table: Table, own: DataSettings, group_by: tuple[str, ...], do: Do) 
 
 def _in_frame(model: Model, table: Table, do: Do) -> Output | None:
     form, responses = model.form, model.recipe.data.responses
-    if not (form.frame and any(row.body.startswith(_GRADED) for row in read_rows(table.rows.path))):
+    if not (form.frame and _has_graded_rows(table)):
         return None
     is_own = tuple(verdicts_of(responses)) == form.verdicts
     settings = _Framing(form=form, responses=responses if is_own else form.verdicts)
     return do(Work("frame", _version(), _frame, settings, {"rows": table.rows}))
+
+
+def _has_graded_rows(table: Table) -> bool:
+    return any(row.body.startswith(_GRADED) for row in read_rows(table.rows.path))
 
 
 def _frame(settings: _Framing, output: Path, rows: Path) -> Figures:

@@ -8,10 +8,10 @@ import pandas as pd
 from sft_core.base.frozen import Document, Frozen
 from sft_core.model.spec import Numerics
 from sft_core.store.models import Model
+from sft_core.store.runs import VALIDATION as VALIDATION
 from sft_core.store.runs import Decision, Metrics, Slice
 from sft_core.text.token_rows import TokenRows
 
-VALIDATION = "validation.json"
 _REFERENCE_ROWS = 4
 
 

@@ -88,7 +88,7 @@ def download(run: Context, pinned: Pins) -> Downloaded:
     if not to_solve:
         inputs = with_overlap(run.do, inputs)
     if recipe.data.sources:
-        check_mix(recipe, inputs, inputs.overlapping_questions)
+        check_mix(run.home, recipe, inputs, inputs.overlapping_questions)
 
     tokenizer = run.do(tokenizer_work(recipe.model, pinned.model, pinned.chat_template))
     inputs, start = inputs.but(tokenizer=tokenizer.part("tokenizer")), pinned.start

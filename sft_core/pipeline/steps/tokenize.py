@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 from sft_core.base.errors import BadInput
+from sft_core.data.row_form import form_of
 from sft_core.data.source import Table
-from sft_core.data.tables import SELECTION
+from sft_core.data.tables import HOLDOUT, SELECTION
 from sft_core.evaluation.evaluator import Evaluator, Unreadable
+from sft_core.evaluation.rereading import check_form
 from sft_core.model.champions import load_champion
 from sft_core.pipeline.data_checks import check_sources, summarize
 from sft_core.pipeline.rejections import check_rejections
@@ -42,6 +44,9 @@ def _check(run: Run, tokens: Output, inputs: Downloaded, text: Output) -> None:
         )
     check_sources(summary, inputs.overlap)
     if inputs.sets and run.reaches("validate") and not run.recipe.data.tuning:
+        form = form_of(run.latest["balance"].folder / HOLDOUT, run.recipe.data.prompt_template)
+        for table in inputs.sets.values():
+            check_form(form, table, "The model")
         check_sets(Evaluator(run.home, run.recipe, run.do_ahead), run.resolved.track, inputs)
 
 

@@ -12,6 +12,7 @@ from sft_core.config.recipe import resolve
 from sft_core.evaluation.report.summary import decision_summary
 from sft_core.inference import benchmarking, harness
 from sft_core.pipeline import pins
+from sft_core.store.champions import read_champions
 from tests.support.lab import Lab
 from tests.support.rows import write_jsonl
 
@@ -104,6 +105,21 @@ def test_a_limit_refuses_a_model_that_was_made_to_forget(lab):
     )
     compared = {it.metric: it for it in sft.compare(lab.champion, forgetful).differences}
     assert compared["benchmarks.choosing.acc"].high < -0.3
+
+
+def test_a_limit_on_a_gain_holds_against_the_anchor_so_losses_cannot_add_up(lab):
+    """The champion has forgotten already, so the candidate loses nothing beside it."""
+    write_jsonl(lab.data, chats("good", start=100))
+    lab.run(promote=True)
+    champions = read_champions(lab.home, "mine")
+    anchor, forgetful = champions.history
+    champions.with_champion(forgetful.but(anchor=anchor.id)).store(lab.home, "mine")
+    lab.run(train={"seed": 1}, gate={"min": {LIMIT: -0.05}})
+    champions.but(history=(anchor,)).store(lab.home, "mine")
+    decision = lab.validation.decision
+
+    assert [(each.value, each.holds) for each in decision.limits] == [(0, True), (-0.5, False)]
+    assert decision.verdict == "out-of-limits" and "acc_anchor_gain is -0.5" in decision.reason
 
 
 def pinned(lab, task, **overrides):
