@@ -11,6 +11,7 @@ from sft_core.data.reasoning import Markup, split
 from sft_core.grading.notation import FORMULA, group_end, plain
 from sft_core.grading.parsing import LONGEST_ANSWER, standard
 from sft_core.grading.quantities import FALL, FUNCTION_WORD, NUMBER_WORD, ROUGHLY, SIGN
+from sft_core.grading.units import PER_PERIOD
 
 _LAST_PART = 4000  # An answer outside a box is looked for in this many characters.
 _MOST_BOXES = 32
@@ -19,8 +20,8 @@ _NEARBY = 100
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{|\\boxed +(?=\w)|<\|begin_of_box\|>")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _MARKER = re.compile(
-    r"(?:\banswers?\b\**(?:\s+(?:is|are)\b\**\s*:?|\s*[:=])|(?<!#)####(?= *[-$\d].*\Z)|^A:(?=.*\Z)"
-    r"|^[#* ]*final answer[* ]*$|答案[是为]?[:：]?)[*\s]*",
+    r"(?:\b(?:answers?|correct (?:option|choice))\b\**(?:\s+(?:is|are)\b\**\s*:?|\s*[:=])"
+    r"|(?<!#)####(?= *[-$\d].*\Z)|^A:(?=.*\Z)|^[#* ]*final answer[* ]*$|答案[是为]?[:：]?)[*\s]*",
     re.IGNORECASE | re.MULTILINE,
 )
 _SENTENCE_END = re.compile(r"(?<=[.?!])(?<![ap]\.m\.)(?<!\bsq\.)(?<!approx\.)\s|\n|(?<=。)")
@@ -28,14 +29,24 @@ _SUPERSEDES = re.compile(
     r"\b(final answer|no[,.:!]|(wait|actually|instead|mistake|error|wrong|incorrect|correction)\b)",
     re.IGNORECASE,
 )
-_RETRACTS = re.compile(r"\b(is|was|'s) (wrong|incorrect|not (right|correct))\b")
+_RETRACTS = re.compile(
+    r"\b(that|this|it|which)( is| was|'s) (wrong|incorrect|not (right|correct))\b", re.IGNORECASE
+)
+_FILLER = re.compile(
+    r"^(?:(?:actually|clearly|definitely|indeed|just|simply|therefore|thus|the|number),? |')+"
+)
 _ASIDE = re.compile(r",? (?:because|since|which|where)\b|, (?:as|so)\b|(?<=\w)—(?=[a-z])")
-# What comes just before a number that is not the answer itself.
+# What comes just before a number that is not the answer itself: with a box, and without one too.
+_CHANGES = re.compile(
+    r"(?:\b(?:not|never|than|plus|times|twice|double|root|except|(?:divided|multiplied) by"
+    r"|(?:root|square|cube|half|third|quarter|opposite|negative|reciprocal|inverse|log) of)|n't)"
+    r"(?: be| equal(?: to)?)? $",
+    re.IGNORECASE,
+)
 _QUALIFIES = re.compile(
-    r"(?:\b(?:not|never|than|least|most|between|under|over|above|almost|nearly|up to|plus|times"
-    r"|twice|double|(?:root|square|cube|half|third|quarter|multiple|factor|power|out) of"
-    r"|(?:divided|multiplied|divisible) by|maybe|perhaps|possibly|might be|could be|if|unless"
-    r"|step|page|line|equation|problem|question)|n't)(?: be| equal(?: to)?)? $",
+    r"\b(?:least|most|between|under|over|above|almost|nearly|up to|divisible by|maybe|perhaps"
+    r"|possibly|(?:might|could) be|if|unless|(?:multiple|factor|power|out) of|(?<!')[b-z]"
+    r"|step|page|line|equation|problem|question) $",
     re.IGNORECASE,
 )
 _CONTINUES = re.compile(
@@ -48,7 +59,9 @@ _FORMULA_BEFORE = re.compile(r"(?:[\d)}] ?[-+/]|[\d^_/]|\\times|\\(?:frac|sqrt)\
 _FORMULA_AFTER = re.compile(r" ?(?:[-+/^] ?[\d{\\]|\\(?:times|sqrt|pi|frac)|\w+ than\b)")
 _SIGN_BEFORE = re.compile(rf"(?:(?<=\S )-|(?<==)-|^-|{SIGN} )?[$€£]?$")
 _JOINS = re.compile(r" ?(?:[,;]|[,;]? ?(?:and|or)) ?")
-_AFTER_A_VERB = re.compile(r"(?:\b(?:is|are|has|have|was|be|get|gets|equals|of)|:) $")
+_VERB = re.compile(r"\b(?:is|are|has|have|was|be|get|gets|equals|of|that)\b|:")
+_AFTER_A_VERB = re.compile(rf"(?:{_VERB.pattern}) $")
+_HEDGES = re.compile(r"\b(?:and|or|but|if|maybe|perhaps|possibly)\b|^ (?:in|by) ")
 _IN_A_WORD = re.compile(
     r"(?:(?i:option|choice) )?(?:\(?[A-J]\)?|\(?[A-J][).:] .*|[A-J] \(.*)"
     r"|(?i:yes|no|true|false)\b.*"
@@ -65,7 +78,7 @@ _TOKEN = (
 _RUN = re.compile(rf"(?<!\S){_TOKEN}(?: {_TOKEN})*")
 _LEAD_IN = re.compile(rf"(?:{ROUGHLY} )?(?:{FALL} (?:of |by )?)?(?:{SIGN} )?$")
 _NOUNS = re.compile(
-    r"(?: ?[%°]\w*)?(?: (?:[AaPp]\.[Mm]\.?|in(?=\.?$)|an? (?:hour|minute|second)\b"
+    rf"(?: ?[%°]\w*)?(?: (?:[AaPp]\.[Mm]\.?|in(?=\.?$)|{PER_PERIOD}\w+"
     rf"|(?:A\b|(?!{FUNCTION_WORD}))[^\W\d](?:[^\s,;:.!()]|\.(?=\w))*))*"
 )
 
@@ -145,7 +158,7 @@ def _with_surroundings(before: str, content: str, after: str) -> str | None:
     )
     # A digit stands in for the box, or the space beside it would be trimmed.
     before, after = plain(before + "0")[:-1], plain("0" + after)[1:]
-    if _QUALIFIES.search(before) or _FORMULA_BEFORE.search(before):
+    if _CHANGES.search(before) or _FORMULA_BEFORE.search(before):
         return None
     answer = _matched(_SIGN_BEFORE.search(before)) + standard(content)
     if not re.search(r"[\d}]$|\\pi$", answer):
@@ -179,7 +192,7 @@ def _in_sentence(sentence: str, is_announced: bool) -> str | None:
     is_unclear = re.search(r"\?$|(?<![\d.,$])1?\d!$", sentence)  # `5!` may be a factorial.
     if is_unclear or len(sentence) > LONGEST_ANSWER:
         return None
-    text = _ASIDE.split(sentence)[0] if is_announced else sentence
+    text = _FILLER.sub("", _ASIDE.split(sentence)[0]) if is_announced else sentence
     text = FORMULA.sub(lambda it: f" {plain(it[0])}".replace(" ", _FORMULA_SPACE), text)
     text = standard(text.removesuffix("!"))
     if _IN_A_WORD.fullmatch(text) and (is_announced or " " not in text):
@@ -188,6 +201,8 @@ def _in_sentence(sentence: str, is_announced: bool) -> str | None:
         answer = text if is_announced else None
     elif is_announced and not mentions[0].start:
         answer = _without_aside(text, mentions)
+    elif is_announced and text[0].islower() and not _VERB.search(text, 0, mentions[-1].start):
+        answer = None  # It is no sentence, but an answer in words, such as `anything except 5`.
     else:
         is_finished = is_announced or re.search(r"(?:[.!。$]|\\[])])\W*$", sentence)
         answer = _conclusion(text, mentions, bool(is_finished))
@@ -198,19 +213,25 @@ def _without_aside(text: str, mentions: list[_Mention]) -> str:
     """The answer that opens the text, as in `18 dollars for 9 eggs`. If what follows may be a part
     of it, that is left for the parser to account for."""
     rest = text[mentions[0].end :]
-    goes_on = len(mentions) > 1 and re.search(r"\b(?:and|or)\b", rest)
-    is_an_aside = re.match(r",? \(?[^\W\d]", rest) and not (goes_on or _CONTINUES.match(rest))
+    if _CONTINUES.match(rest) or not re.match(r",? \(?[^\W\d]", rest):
+        return text
+    is_an_aside = not _HEDGES.search(rest) if len(mentions) > 1 else rest.startswith(",")
     return text[: mentions[0].end] if is_an_aside else text
 
 
 def _conclusion(text: str, mentions: list[_Mention], is_finished: bool) -> str | None:
     """The one thing that a sentence arrives at. A sentence that breaks off arrives at nothing."""
     *others, last = mentions
-    while others and _JOINS.fullmatch(text, others[-1].end, last.start):
-        last = last._replace(start=others.pop().start)
-    before, answer, after = text[: last.start], text[last.start : last.end], text[last.end :]
-    is_in_doubt = _QUALIFIES.search(before) or _DENIES.search(before) or _CONTINUES.match(after)
-    if is_in_doubt or after.startswith(":"):
+    answer, start, after = text[last.start : last.end], last.start, text[last.end :]
+    while others and _JOINS.fullmatch(text, others[-1].end, start):
+        item = text[others[-1].start : others[-1].end]
+        if "=" in answer and "=" not in item:
+            break
+        # The comma may also end a clause, as in `After 3 days, 18 remain`, so this is no list.
+        answer, start = f"{item} and {answer}", others.pop().start
+    before = text[:start]
+    is_in_doubt = _CHANGES.search(before) or _QUALIFIES.search(before) or _DENIES.search(before)
+    if is_in_doubt or _CONTINUES.match(after) or after.startswith(":"):
         return None
     is_alone = all(text[each.start : each.end] == answer for each in others)
     if is_alone and not last.is_in_words and (is_finished or not before):

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from decimal import Context
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -60,6 +61,7 @@ class Grader(ExitStack):
         for folder in earlier:
             self._known |= pickle.loads((folder / _FORMULAS).read_bytes())
         self._used: dict[str, Expression | None] = {}
+        self._parse = lru_cache(maxsize=1 << 14)(Parser(self._evaluate).parse)
 
     def save(self, folder: Path) -> None:
         (folder / _FORMULAS).write_bytes(pickle.dumps(dict(sorted(self._used.items()))))
@@ -77,16 +79,15 @@ class Grader(ExitStack):
 
     def can_read(self, reference: str) -> bool:
         """If not, only the same text is right, and no answer is wrong."""
-        [value] = self.values([reference_answer(reference)]).values()
-        return not isinstance(usual_reading(value), Unreadable)
+        return not isinstance(usual_reading(self._parse(reference_answer(reference))), Unreadable)
 
     def by_meaning(self, answers: Iterable[str]) -> dict[str, str]:
         return classes_of(self.values(answers))
 
     def values(self, answers: Iterable[str]) -> dict[str, Value]:
         """Each answer's value. They are read on all cores."""
-        distinct, parser = list(set(answers)), Parser(self._evaluate)
-        return dict(zip(distinct, self._threads.map(parser.parse, distinct), strict=True))
+        distinct = list(set(answers))
+        return dict(zip(distinct, self._threads.map(self._parse, distinct), strict=True))
 
     def _evaluate(self, latex: str) -> Expression | None:
         from sft_core.grading import formulas  # SymPy takes most of a second to load.

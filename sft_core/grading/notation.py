@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from unicodedata import normalize
 
 # As in pandoc, `$5 and $6` is money: no space comes before a closing dollar, and no digit after.
@@ -56,6 +57,7 @@ _REWRITES = tuple(
 )
 
 
+@lru_cache(maxsize=4096)
 def plain(text: str) -> str:
     r"""`$1{,}200\,\text{cm}^2$` and `**1,200 cm²**` both become `1,200 cm^2`."""
     if "\\begin" not in text:  # It was escaped once too often.

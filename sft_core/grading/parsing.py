@@ -9,7 +9,7 @@ from fractions import Fraction
 from itertools import pairwise
 
 from sft_core.grading.notation import outside_brackets, plain
-from sft_core.grading.quantities import Evaluate, formula_in, quantity_in
+from sft_core.grading.quantities import Evaluate, formula_in, quantity_in, ungrouped
 from sft_core.grading.units import unit_of
 from sft_core.grading.values import (
     Ambiguous,
@@ -32,6 +32,8 @@ _INFINITY, _MINUS_INFINITY = Keyword("infinity", "+"), Keyword("infinity", "-")
 _KEYWORDS: dict[str, Value] = {
     r"yes|true|correct": Keyword("truth", "yes"),
     r"no|false|incorrect": Keyword("truth", "no"),
+    r"(?:increas|ris)(?:e|es|ed|ing)|grow(?:s|ing)?|goes up": Keyword("trend", "up"),
+    r"decreas(?:e|es|ed|ing)|falls|falling|drops|goes down": Keyword("trend", "down"),
     r"\+? ?(?:\\infty|inf(?:inity|inite)?)|infinitely many": _INFINITY,
     r"(?:-|negative|minus) ?(?:\\infty|inf(?:inity)?)": _MINUS_INFINITY,
     r"none|no (?:real )?(?:solution|root)s?|(?:the )?empty set|\\\{ ?\\\}": Keyword("nothing", ""),
@@ -54,6 +56,10 @@ _NAME = re.compile(
     rf"{_SYMBOL}|\([a-z, ]+\)"
     r"|(?:[^\W\d_]|_\w|_\{\w+\}|[ :|{}]|\\(?:angle|frac|overline|triangle))+(?:\([^()]*\))?"
 )
+_VARIABLE = re.compile(
+    r"(?<![a-zA-Z\\])(?![ckm]m|kg|ft| ?x \d)[a-zA-Z]{1,2}(?![a-zA-Z])"
+    r"|\\(?:theta|alpha|beta|phi|lambda)"
+)
 _RESTATED = re.compile(r"(.+) \((?:or |i\.e\.,? )?(.+)\)")
 _SERIES, _COMMA = re.compile(r"[,;]? (?:and|or) "), re.compile(r"[,;]")
 _BETWEEN_ITEMS = re.compile(rf"{_SERIES.pattern}|[,;] ")
@@ -64,7 +70,8 @@ _BEFORE_A_SMALLER_UNIT = re.compile(r"(?<=[a-z]),? (?:and )?(?=\d)")
 
 def standard(answer: str) -> str:
     """The answer in the plain notation, without the punctuation of its sentence."""
-    return re.sub(r"(?<!\.)\.$", "", plain(answer).strip(" ,:;")).strip()
+    text = re.sub(r"(?i)^(?:the )?(?:final )?answer(?: is|:) ", "", plain(answer))
+    return re.sub(r"(?<!\.)\.$", "", text.strip(" ,:;")).strip()
 
 
 @dataclass(frozen=True)
@@ -112,8 +119,8 @@ class Parser:
             ):
                 return Ambiguous(number, (self._list(texts),))
             return self._list(texts, is_series=len(_split(_SERIES, text)) > 1)
-        if len(texts := _split(_COMMA, text)) > 1:
-            return self._quantity(text) or self._list(texts)
+        if len(_split(_COMMA, ungrouped(text))) > 1:
+            return self._list(_split(_COMMA, text))
         if len(texts := _split(_UNION, text)) > 1 and not _EQUALS.search(text):
             return Parts("union", self._values(texts))
         return self._list([text], is_series=True) if text.count("±") == 1 else None
@@ -150,20 +157,23 @@ class Parser:
             return None
         if not (second := self._quantity(found[2])):
             return None
-        return first if same(first, second) else Unreadable(text) if _is_a_number(second) else None
+        if same(first, second):
+            return first
+        is_a_number = isinstance(second, Quantity) and not second.amount.variables
+        return Unreadable(text) if is_a_number else None
 
     def _equation(self, text: str) -> Value | None:
-        if len(sides := _split(_EQUALS, text)) < 2 or not sides[0]:
+        if len(sides := _split(_EQUALS, text)) < 2:
             return None
-        if "≈" in text and not _NAME.fullmatch(sides[-2]):  # The exact value is the answer.
-            return self._value(text.rpartition("≈")[0])
+        if "≈" in text and sides[-2] and not _NAME.fullmatch(sides[-2]):
+            return self._value(text.rpartition("≈")[0])  # The exact value is the answer.
         left, right = sides[0], self._value(sides[-1])
         name = left.replace(" ", "") if _NAME.fullmatch(left) else None
         variables = right.amount.variables if isinstance(right, Quantity) else ()
         if name and not variables:
             return Equation(name, right)
-        if not name and not variables and _is_a_number(self._quantity(left)):
-            return right  # The left side is the working, as in `3 + 4 = 7`.
+        if not name and not variables and not _VARIABLE.search(left):
+            return right  # The left side is the working, as in `$3 + $4 = $7`.
         difference = formula_in(f"({left})-({sides[-1]})", self.evaluate)
         name = None if name in variables else name
         return Equation(name, right, difference) if name or difference else None
@@ -181,9 +191,8 @@ class Parser:
         if signs == "≠":
             point = self._value(sides[1 - at])
             halves = (_MINUS_INFINITY, point), (point, _INFINITY)
-            return Equation(
-                name, Parts("union", tuple(Parts("interval", it, "()") for it in halves))
-            )
+            intervals = tuple(Parts("interval", each, "()") for each in halves)
+            return Equation(name, Parts("union", intervals))
         low = self._value(sides[0]) if at else _MINUS_INFINITY
         high = self._value(sides[-1]) if at < len(signs) else _INFINITY
         brackets = "(["[signs[:at] == "≤"] + ")]"[signs[at:] == "≤"]
@@ -215,16 +224,9 @@ class Parser:
         return quantity_in(text, self.evaluate)
 
 
-def _is_a_number(value: Value | None) -> bool:
-    return isinstance(value, Quantity) and not value.amount.variables
-
-
 def _split(separator: re.Pattern[str], text: str) -> list[str]:
-    edges = [
-        0,
-        *(at for each in outside_brackets(separator, text) for at in each.span()),
-        len(text),
-    ]
+    inner = (at for each in outside_brackets(separator, text) for at in each.span())
+    edges = [0, *inner, len(text)]
     return [text[start:end].strip() for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
 
@@ -234,12 +236,13 @@ def _respellings(text: str) -> Iterator[str]:
         yield re.sub(r"\\log(?!_)", r"\\ln", text)
     if re.search(r"\d,\d", text) and re.search(r";| and | or |[\\%^]", text):
         yield re.sub(r"(?<=\d),(?=\d)", ".", text)
+    if ungrouped(text) != text:
+        yield re.sub(r",(?=\d)", ", ", text)
     if not (found := re.fullmatch(r"([-$€£]*)(\d[\d., ]*\d)( ?[^\d\\]*)", text)):
         return
     sign, digits, unit = found.groups()
     if re.fullmatch(r"(\d+, ?)+\d{3}(\.\d+)?", digits):
         yield sign + re.sub("[, ]", "", digits) + unit
-        yield sign + re.sub(", ?", ", ", digits) + unit
     if re.fullmatch(r"[1-9]\d{0,2}([. ]\d{3})+(,\d+)?|\d+,\d+", digits):
         yield sign + re.sub("[. ]", "", digits).replace(",", ".") + unit
 

@@ -10,6 +10,7 @@ from string import ascii_lowercase
 from text_to_num import text2num
 
 from sft_core.grading.notation import outside_brackets
+from sft_core.grading.units import PER_PERIOD
 from sft_core.grading.values import Ambiguous, Expression, Point, Quantity
 
 Evaluate = Callable[[str], Expression | None]
@@ -28,6 +29,7 @@ _ORDINALS = "half third fourth fifth sixth seventh eighth ninth tenth"
 _DENOMINATORS = {name: number for number, name in enumerate(_ORDINALS.split(), start=2)}
 _DENOMINATORS |= {"halve": 2, "quarter": 4, "hundredth": 100, "thousandth": 1000}
 _CURRENCIES = {"$": "dollar", "€": "euro", "£": "sterling", "¥": "yen", "₹": "rupee"}
+_CURRENCIES |= {"USD": "dollar", "Rs": "rupee"}
 
 NUMBER_WORD = _any_of(
     "zero one two three four five six seven eight nine ten eleven twelve (?:thir|four|fif|six|seven"
@@ -49,15 +51,16 @@ _CHANGES_A_NUMBER = "|".join([
     _any_of(" ".join(f"{word}s?" for word in (*_SCALES, *_DENOMINATORS) if word != "quarter")),
     _any_of(
         "not no or than least most plus minus negative divided multiplied out root power factorial "
-        r"tens ones twice double triple base binary mod modulo maybe perhaps \w+illion(?:th)?s?"
+        "tens ones twice double triple base binary mod modulo maybe perhaps over grand mil "
+        r"repeating recurring \w+illion(?:th)?s? \w*(?:een|ie|ven|lf)ths?"
     ),
 ])  # fmt: skip
-_SHORT_UNITS = "[mckn]m|[mk]g|m[lLs]|ft|yd|mi|lbs?|oz|hrs?|mins?|secs?|[mk]ph|k?Hz|k[JWN]|eV"
+_SHORT_UNITS = "[mckn]m|[mk]gs?|m[lLs]|ft|yd|mi|lbs?|oz|hrs?|mins?|secs?|[mk]ph|k?Hz|k[JWN]|eV"
 
 _GROUPED = r"[1-9]\d{0,2}(?P<separator>[, '])\d{3}(?:(?P=separator)\d{3})*"
 _DECIMAL = re.compile(
     rf"(?P<whole>{_GROUPED}|\d*)(?:\.(?P<places>\d+))?"
-    r"(?:(?:[eE]| \\times 10 ?\^ ?\{? ?)(?P<exponent>[-+]?\d{1,3}) ?\}?)?"
+    r"(?:(?: ?[eE]\{?| \\times 10 ?\^ ?\{? ?)(?P<exponent>[-+]?\d{1,3}) ?\}?)?"
 )
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar) ?\{(\d+)\}")
 _FRACTION = re.compile(r"(?:(\d+)(?: and)? )?(\d+) ?/ ?(0*[1-9]\d*)")
@@ -68,14 +71,15 @@ _IN_WORDS = re.compile(
 _AS_A_SHARE = re.compile(rf"(?:(\d+|an?)[ -]|^(?=half))({'|'.join(_DENOMINATORS)})s?\b", re.I)
 _OPENING = re.compile(
     rf"(?:(?:{ROUGHLY}\.?|[≈~]) ?)?(?:(?:an? )?(?P<fall>{FALL})(?: of| by)? )?"
-    rf"(?P<sign>[-+]|{SIGN}|) ?(?:(?:US)?(?P<currency>[$€£¥₹]) ?(?P<inner>-?))?"
+    rf"(?P<sign>[-+]|{SIGN}|) ?"
+    r"(?:(?:US(?=\$))?(?P<currency>[$€£¥₹]|USD|Rs\b)(?:(?<=s)\.)? ?(?P<inner>-?))?"
 )
 _UNIT_START = re.compile(
     rf"(?<=[\w}})!]) ?(?=[%°Ω$€£])|(?<=[\d}})])(?=(?:{_SHORT_UNITS})\b|/\w{{3}})| "
 )
 _UNIT = re.compile(r"(?:[^\W\d_]|[%° /'.-]|\^-?\d|(?<=[a-z])\*)+")
-_UNIT_SYMBOL = re.compile(rf"[mgshlLNJWVACFΩ]|{_SHORT_UNITS}|in|an?|sq|[A-Z]\w|\w[A-Z]|μ\w")
-_DESCRIPTION = re.compile(rf"(?<![/*])(?!in\^|A\b|an? (?:hour|minute|second)){FUNCTION_WORD}")
+_UNIT_SYMBOL = re.compile(rf"[mgshlLNJWVACFKMTΩ]|{_SHORT_UNITS}|in|an?|sq|up|[A-Z]\w|\w[A-Z]|μ\w")
+_DESCRIPTION = re.compile(rf"(?<![/*])(?!in\^|A\b|{PER_PERIOD}){FUNCTION_WORD}")
 _DIGITS_OF_A_DOUBLE, _NOISE = 15, Fraction(1, 10**13)
 
 
@@ -92,6 +96,7 @@ def quantity_in(text: str, evaluate: Evaluate) -> Quantity | Ambiguous | None:
         return None
 
     unit = unit if currency in unit.lower() or unit == "USD" else f"{currency} {unit}".strip()
+    unit = f"{unit} ; {opening['fall']}".strip() if opening["fall"] else unit
     usual = Quantity(amount.scaled(scale), unit)
     # A question may ask for the answer in millions, and may count a loss as a negative gain.
     others = [Quantity(amount, unit)] if scale != 1 else []
@@ -102,6 +107,7 @@ def quantity_in(text: str, evaluate: Evaluate) -> Quantity | Ambiguous | None:
 
 def formula_in(text: str, evaluate: Evaluate) -> Expression | None:
     """None if it has words, which the parser would take for products of letters."""
+    text = ungrouped(text)
     letters = re.sub(r"\\[a-zA-Z]+|_\{\w+\}", "?", text)
     if re.search(rf"[^\W\d_]{{4}}|[a-zA-Z]{{2}} [a-zA-Z]{{2}}|{_CHANGES_A_NUMBER}|[,;:]", letters):
         return None
@@ -110,6 +116,12 @@ def formula_in(text: str, evaluate: Evaluate) -> Expression | None:
         return None
     slack = max((_slack(each) for each in re.findall(r"\d*\.\d+", text)), default=Fraction(0))
     return replace(found, slack=slack) if (found := evaluate(text)) else None
+
+
+def ungrouped(text: str) -> str:
+    """Without the commas that can be separators of thousands."""
+    number = r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)"
+    return re.sub(number, lambda found: found[0].replace(",", ""), text)
 
 
 def _with_digits(text: str) -> str:
@@ -154,32 +166,31 @@ def _unit_in(words: str) -> str | None:
     is_changed = re.search(rf"{_CHANGES_A_NUMBER}|^(?:squared|cubed|-|/ )", words)
     if is_changed or not _UNIT.fullmatch(words):
         return None
-    unit = _DESCRIPTION.split(words)[0].strip()  # As in `5 cups of flour`.
+    # As in `5 cups of flour`.
+    unit, *description = (each.strip(" .") for each in _DESCRIPTION.split(words))
     is_a_product = any(
         (len(word) < 3 or word in ascii_lowercase) and not _UNIT_SYMBOL.fullmatch(word)
         for word in re.findall(r"[^\W\d_]+", unit)
     )
-    return None if is_a_product else unit.removesuffix(".")
+    return None if is_a_product else " ; ".join([unit, *filter(None, description)]).strip()
 
 
 def _amount(text: str, evaluate: Evaluate) -> Expression | None:
-    """Numbers are read here, which is a thousand times faster than as formulas."""
+    """Numbers are read here, which is far quicker than as formulas."""
     sign, digits = (-1, text[1:]) if text.startswith("-") else (1, text)
     if (found := _DECIMAL.fullmatch(digits)) and (found["whole"] or found["places"]):
         written = re.sub(r"\D", "", found["whole"]) + "." + (places := found["places"] or "")
         number = Fraction(written) * Fraction(10) ** int(found["exponent"] or 0)
         may_be_rounded = places or found["exponent"]
-        is_a_double = (
-            len(written.replace(".", "").strip("0")) >= _DIGITS_OF_A_DOUBLE and len(places) > 5
-        )
+        significant = written.replace(".", "").strip("0")
+        is_a_double = len(significant) >= _DIGITS_OF_A_DOUBLE and len(places) > 5
         return Expression(
             (Point(sign * number),),
             slack=_slack(written) if may_be_rounded else Fraction(0),
             noise=_NOISE if is_a_double else Fraction(0),
         )
-    if found := _FRACTION.fullmatch(
-        re.sub(r" ?\\frac\{(\d+)\}\{(\d+)\}$", r" \1/\2", digits).strip()
-    ):
+    with_a_slash = re.sub(r" ?\\frac\{(\d+)\}\{(\d+)\}$", r" \1/\2", digits).strip()
+    if found := _FRACTION.fullmatch(with_a_slash):
         number = int(found[1] or 0) + Fraction(int(found[2]), int(found[3]))
     elif found := _REPEATING.fullmatch(digits):
         repeated = Fraction(int(found[3]), (10 ** len(found[3]) - 1) * 10 ** len(found[2]))

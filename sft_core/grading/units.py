@@ -8,16 +8,20 @@ from fractions import Fraction
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+PER_PERIOD = r"\ban? (?=(?:hour|minute|second|day|week|month|year)\b)"
+
 _MONEY = (
     "dollar = [dollars] = USD = buck", "cent = dollar / 100 = _ = penny = pennies",
     "euro = [euros] = EUR", "sterling = [sterling] = GBP", "yen = [yen]", "rupee = [rupees]",
 )  # fmt: skip
+# `$5 a day` answers the same question as `$5`.
+_A_PRICE = r"^((?:dollar|cent|euro|sterling|rupee)s?|yen)\b(.+)"
 _SPELLINGS = {
     r"(?:degrees?|°) ?(?:C|[Cc]elsius|[Cc]entigrade)\b|\b[Cc]elsius": "degC",
     r"(?:degrees?|°) ?(?:F|[Ff]ahrenheit)\b|\b[Ff]ahrenheit": "degF",
     "°": "degree",
     r"%|per cent\b|percentage$|pct": "percent",
-    r" an? (?=hour|minute|second|day|week|month|year)": " per ",
+    PER_PERIOD: "per ",
     r"\bsq\.": "sq",
 }
 # What a question may have asked for, when an answer or a reference is a bare number.
@@ -50,19 +54,23 @@ class Measure(NamedTuple):
 class Unit(NamedTuple):
     measure: Measure | None
     nouns: frozenset[str]
-    """The words that follow the measure, in the singular."""
+    """The words that follow the measure, as stems."""
 
 
 @lru_cache(maxsize=4096)
 def unit_of(text: str) -> Unit:
-    """`km north` is a measure and a noun, and `red marbles` two nouns."""
+    """`km north` is a measure and a noun, and `red marbles` two nouns. Only nouns follow a `;`."""
     for spelling, name in _SPELLINGS.items():
         text = re.sub(spelling, name, text)
+    text = re.sub(_A_PRICE, lambda price: f"{price[1]} ; {price[2].replace('/', ' per ')}", text)
     words = [word.lower() if word.istitle() and len(word) > 3 else word for word in text.split()]
-    measures = ((count, _measure(" ".join(words[:count]))) for count in range(len(words), 0, -1))
+    measures = (
+        (count, _measure(" ".join(words[:count])))
+        for count in range([*words, ";"].index(";"), 0, -1)
+    )
     count, measure = next((each for each in measures if each[1]), (0, None))
-    nouns = (re.sub(r"(ie|e)?s$|[ey]$", "", word.casefold()) for word in words[count:])
-    return Unit(measure, frozenset(nouns))
+    nouns = (re.sub(r"(ie|e)?s$|ed?$|y$", "", word.casefold()) for word in words[count:])
+    return Unit(measure, frozenset(nouns) - {";"})
 
 
 @lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from decimal import Context
 from fractions import Fraction
 from itertools import combinations
+from operator import ne, or_
 from typing import Literal, NamedTuple
 from unicodedata import normalize
 
@@ -71,7 +72,7 @@ class Quantity:
 class Keyword:
     """One of a closed list, whose other members all mean something else."""
 
-    kind: Literal["truth", "choice", "date", "infinity", "nothing"]
+    kind: Literal["truth", "trend", "choice", "date", "infinity", "nothing"]
     name: str
     gloss: str = ""
     """What follows an option's letter."""
@@ -236,7 +237,8 @@ def _same_amounts(a: Expression, b: Expression) -> Verdict:
         if p and q
     )
     # Another letter may stand for the same thing, or for a constant that the question gives.
-    return verdict if verdict or a.variables == b.variables else None
+    # And a constant of integration takes up any difference in the other constants.
+    return verdict if verdict or (a.variables == b.variables and "C" not in a.variables) else None
 
 
 def _same_quantities(a: Quantity, b: Quantity) -> Verdict:
@@ -298,7 +300,9 @@ def _same_as_one(several: Parts, verdicts: Sequence[Verdict]) -> Verdict:
     """`verdicts` compare each of the items with a single value."""
     if all(verdicts):
         return True if several.shape == "series" or len(verdicts) == 1 else None
-    return None if several.shape == "series" or None in verdicts else False
+    # `x = 3, y = 4` and `Paris, France` may just say more than was asked, unlike `3, 4`.
+    says_more = any(verdicts) and (_by_name(several) or isinstance(several.items[0], Words))
+    return None if several.shape == "series" or None in verdicts or says_more else False
 
 
 def _same_parts(a: Parts, b: Parts) -> Verdict:
@@ -356,10 +360,21 @@ def _same_words(ours: Sequence[str], theirs: Sequence[str]) -> Verdict:
     a, b = ([word.casefold() for word in each] for each in (ours, theirs))
     if a == b:
         return True
-    if not all(len(it) == 1 or all(map(str.istitle, it)) for it in (ours, theirs)):
+    is_a_word = (len(it) == 1 and it[0][1:].islower() for it in (ours, theirs))
+    is_a_name = (all(map(str.istitle, it)) for it in (ours, theirs))
+    if not all(map(or_, is_a_word, is_a_name)):
         return None
     a, b = ([normalize("NFKD", word).encode("ascii", "ignore") for word in it] for it in (a, b))
     initials = [bytes(word[0] for word in each if word) for each in (a, b) if len(each) > 1]
-    alike = (x.startswith(y[:5]) or y.startswith(x[:5]) for x in a for y in b)
+    alike = (
+        x.startswith(y[:4]) or y.startswith(x[:4]) or _differ_in_a_letter(x, y)
+        for x in a
+        for y in b
+    )
     is_abbreviated = any(word.startswith(each) for word in (*a, *b) for each in initials)
     return None if any(alike) or is_abbreviated else False
+
+
+def _differ_in_a_letter(a: bytes, b: bytes) -> bool:
+    """As `grey` and `gray` do."""
+    return len(a) == len(b) > 3 and sum(map(ne, a, b)) == 1
