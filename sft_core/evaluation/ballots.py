@@ -53,7 +53,7 @@ def _find_answers(_settings: Frozen, output: Path, rows: Path) -> Figures:
         spellings[row.question].update([answer] if answer else [])
     with Grader() as grader:
         values = grader.values(answer for each in spellings.values() for answer in each)
-    numbers = {}
+    numbers: dict[tuple[int, str | None], int] = {}
     for question, answers in spellings.items():
         classes = classes_of({answer: values[answer] for answer in answers})
         places = {name: place for place, name in enumerate(sorted(set(classes.values())))}

@@ -364,17 +364,15 @@ def _same_words(ours: Sequence[str], theirs: Sequence[str]) -> Verdict:
     is_a_name = (all(map(str.istitle, it)) for it in (ours, theirs))
     if not all(map(or_, is_a_word, is_a_name)):
         return None
-    a, b = ([normalize("NFKD", word).encode("ascii", "ignore") for word in it] for it in (a, b))
-    initials = [bytes(word[0] for word in each if word) for each in (a, b) if len(each) > 1]
-    alike = (
-        x.startswith(y[:4]) or y.startswith(x[:4]) or _differ_in_a_letter(x, y)
-        for x in a
-        for y in b
+    a, b = (
+        [normalize("NFKD", it).encode("ascii", "ignore").decode() for it in each] for each in (a, b)
     )
-    is_abbreviated = any(word.startswith(each) for word in (*a, *b) for each in initials)
-    return None if any(alike) or is_abbreviated else False
+    initials = tuple("".join(word[:1] for word in each) for each in (a, b) if len(each) > 1)
+    is_abbreviated = any(word.startswith(initials) for word in (*a, *b))
+    return None if is_abbreviated or any(_are_alike(x, y) for x in a for y in b) else False
 
 
-def _differ_in_a_letter(a: bytes, b: bytes) -> bool:
-    """As `grey` and `gray` do."""
-    return len(a) == len(b) > 3 and sum(map(ne, a, b)) == 1
+def _are_alike(a: str, b: str) -> bool:
+    """As `Mon` and `Monday` are, and `grey` and `gray`. So is any word in another script."""
+    differ_in_a_letter = len(a) == len(b) > 3 and sum(map(ne, a, b)) == 1
+    return a.startswith(b[:4]) or b.startswith(a[:4]) or differ_in_a_letter

@@ -111,7 +111,7 @@ class ReleasedSamples:
     def _is_by_the_model(self, key: KeyParts) -> bool:
         """A server was given an adapter merged into its base."""
         own = {name: part.digest for name, part in self.model.parts.items()}
-        used = {name: key.inputs[name] for name in ("weights", "adapter") if name in key.inputs}
+        used = {name: it for name, it in key.inputs.items() if name in ("weights", "adapter")}
         merged = self._part("merge", "model", key.inputs["weights"]) if used != own else None
         used = Manifest.load(merged.parent / MANIFEST).key.inputs if merged else used
         return used == own and key.inputs["tokenizer"] == self.model.tokenizer.digest
