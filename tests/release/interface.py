@@ -77,7 +77,7 @@ def _parameters(function, called):
             yield f"{called}(**)"
             continue
         yield f"{called}({each.name}=)"
-        if each.kind == each.POSITIONAL_OR_KEYWORD:
+        if each.kind != each.KEYWORD_ONLY:
             yield f"{called}({each.name}) at {place}"
         if each.default is not each.empty:
             yield f"{called}({each.name}) is optional"

@@ -30,12 +30,17 @@ def steps(tmp_path_factory, endpoint):
 def test_every_command_flag_key_and_python_name_that_a_manual_has_shown_is_still_there():
     documented = Path(__file__).with_name("documented.txt").read_text().splitlines()
 
-    assert set(documented) - set(interface()) <= CHANGED
+    assert set(documented) - set(interface()) == CHANGED
 
 
 @pytest.mark.parametrize(("name", "key"), KEPT)
 def test_a_released_training_keeps_its_key(steps, name, key):
     assert steps(NOTED_BY[name, key], name).train.key == key
+
+
+@pytest.mark.parametrize("name", sorted(CORRECTED))
+def test_a_corrected_training_has_another_key(steps, name):
+    assert (name, steps(SECOND, name).train.key) not in NOTED_BY
 
 
 @pytest.mark.parametrize("name", DEMOS)

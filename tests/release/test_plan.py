@@ -65,7 +65,7 @@ def test_a_training_that_no_correction_touches_stays_cached(user_of, release, op
     assert fields(release.said["plan"]) <= fields(plan)
 
 
-@pytest.mark.parametrize("name", MISTRAINED[:5])
+@pytest.mark.parametrize("name", MISTRAINED)
 def test_a_correction_is_named_and_makes_no_sample(user_of, endpoint, name):
     steps = steps_of(user_of(SECOND), name, *at_endpoint(name, endpoint))
 

@@ -229,10 +229,12 @@ def test_the_half_trained_run_resumes_on_its_own_data_and_names_what_has_changed
     (served.folder / "verifier.yaml").write_text(json.dumps(recipe))
     record = json.loads(done.stdout)
     figures = record["steps"][4]["figures"]
+    former = served.said["killed"]["settings"]["data"].get("decontaminate")
 
     assert (figures["resumed_from"], f"train.max_steps={figures['steps']}") == (20, LONG[1])
     assert [line for line in done.stderr.splitlines() if " changed from " in line] == [
-        "  gate.min_groups changed from 30 to 999"
+        f"  data.decontaminate changed from {former} to True",  # Its default has changed.
+        "  gate.min_groups changed from 30 to 999",
     ]
 
 
