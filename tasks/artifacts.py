@@ -18,7 +18,8 @@ from tasks.server_errors import ignoring_server_errors
 
 DECISIONS = ("promoted", "unchanged", "would-be-promoted", "not-promoted")
 """The outcomes shown as tags. They are not state names, which users' automations depend on."""
-TAGS = (*DECISIONS, "trial")
+TRIAL = "trial"
+"""A tag beside a decision. Without one, it is the user's own."""
 _BARS: dict[str, Artifact] = {"sample": "sampling", "grade": "grading", "validate": "validating"}
 
 
@@ -40,7 +41,9 @@ def show_progress(share: float, description: str) -> None:
 def tag(*tags: str) -> None:
     """Replace our tags on the run. Retry and "Copy to new run" carry the old ones over."""
     with ignoring_server_errors, get_client(sync_client=True) as client:
-        others = [each for each in client.read_flow_run(flow_run.id).tags if each not in TAGS]
+        before = client.read_flow_run(flow_run.id).tags
+        ours = {*DECISIONS, TRIAL} if set(before) & set(DECISIONS) else set(tags)
+        others = [each for each in before if each not in ours]
         client.update_flow_run(flow_run.id, tags=[*tags, *others])
 
 

@@ -256,7 +256,7 @@ class Run:
         is_retry = (self.folder / "record.json").exists()
         if is_retry:
             artifacts.clear()
-        if set(self._flow_run.tags) & set(artifacts.TAGS):
+        if set(self._flow_run.tags) & set(artifacts.DECISIONS):
             artifacts.tag()
         self._conceal_parameters()
         self.request = with_settings(self.request, revealed(self._settings_text))
@@ -354,7 +354,7 @@ class Run:
             log.error("The run's record cannot be written: %s", error)
         send_message(self.home, self.record)
         if self.record.outcome in artifacts.DECISIONS:
-            trial = ["trial"] if trial_note(self.home, self.record) else []
+            trial = [artifacts.TRIAL] if trial_note(self.home, self.record) else []
             artifacts.tag(self.record.outcome, *trial)
         try:
             if freed := sum(each.bytes for each in collect_garbage(self.home, wait=False)):
