@@ -25,7 +25,7 @@ _MOST_DISPUTED = 0.25
 
 def with_ballots(scores: list[pd.DataFrame], rows: Part, do: Do) -> list[pd.DataFrame]:
     """Each model's scores of these rows, with the columns that the vote metrics need. They stay as
-    they are if no question has several solutions, or if most solutions have no final answer."""
+    they are if no question has several solutions, or if most have no final answer of their own."""
     keys = pd.read_parquet(rows.path, columns=["question", "label", "copies"])
     if not (keys[keys.label >= 0].groupby("question").copies.sum() > 1).any():
         return scores
@@ -36,9 +36,10 @@ def with_ballots(scores: list[pd.DataFrame], rows: Part, do: Do) -> list[pd.Data
     if found.figures["has_column"] and (disputed := found.figures["disputed"]) > _MOST_DISPUTED:
         log.warning(
             f"In {disputed:.0%} of the questions, solutions with the same final answer have "
-            "different labels, so the votes mean little. The column final_answer should hold each "
+            "different labels, so no votes are counted. The column final_answer should hold each "
             "solution's own answer, and not the reference."
         )
+        return scores
     ballots = pd.read_parquet(found.folder / _BALLOTS).set_index("id")
     return [each.join(ballots) for each in scores]
 

@@ -138,7 +138,8 @@ class CompletionClient:
 
     def _samples(self, prompt: Prompt, answer: dict[str, Any]) -> list[Sample] | Fault:
         # Or a server that holds one model would pass off its answers as those of another.
-        if not str(model := answer.get("model") or self._model).startswith(self._model):
+        model = str(answer.get("model") or self._model)
+        if not f"{model}@".startswith((f"{self._model}@", f"{self._model}:")):  # A revision.
             raise BadInput(
                 f"{self._server.section}: the server answered as {model}, when it was asked for "
                 f"{self._model}. Use `serve`, which starts one for each model."

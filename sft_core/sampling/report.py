@@ -61,8 +61,8 @@ def warnings_about(key: str, figures: Figures) -> Iterator[str]:
         )
     if found["generator"] - 0.5 >= margin:
         yield (
-            f"The generator alone predicts the label (AUROC {found['generator']:.2f}). A verifier "
-            f"may learn each one's style instead of checking. Give {key}.models of a like strength."
+            f"The generator alone predicts the label (AUROC {found['generator']:.2f}). Balancing "
+            f"within each one costs rows, so give {key}.models of a like strength."
         )
 
 

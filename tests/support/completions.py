@@ -15,6 +15,8 @@ class Completions(FaultyServer):
     def __init__(self, port=0, **more):
         super().__init__(_Handler, port)
         self.more, self.seeds = more, set()
+        self.suffix = ""
+        """What it adds to the model's name in its answer."""
         self.n, self.finish_reason = "ignored", "stop"
         """transformers' server ignores `n`, and vLLM heeds it."""
 
@@ -37,7 +39,7 @@ class _Handler(Handler):
             "finish_reason": self.server.finish_reason,
         }
         return 200, {
-            "model": request["model"],
+            "model": request["model"] + self.server.suffix,
             "choices": [choice] * (request.get("n", 1) if self.server.n == "heeded" else 1),
             "usage": {"completion_tokens": 1},
         }

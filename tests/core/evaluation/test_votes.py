@@ -102,7 +102,7 @@ def test_repeats_and_other_spellings_of_an_answer_all_vote_for_it(tmp_path, mode
     assert found.metrics["exam.majority"] == 0 and not found.decision.limits[0].holds
 
 
-def test_a_column_of_final_answers_wins_and_one_of_references_is_warned_of(
+def test_a_column_of_final_answers_wins_and_one_of_references_gives_no_votes(
     tmp_path, model_folder, caplog
 ):
     def rows(*answers):
@@ -112,9 +112,9 @@ def test_a_column_of_final_answers_wins_and_one_of_references_is_warned_of(
         ]
 
     assert night(tmp_path / "a", model_folder, rows("x", "$7", 7.0)).metrics["exam.majority"] == 1
-    assert "votes mean little" not in caplog.text
-    night(tmp_path / "b", model_folder, rows(7, 7, 7))
-    assert "votes mean little" in caplog.text
+    assert "no votes are counted" not in caplog.text
+    assert "exam.majority" not in night(tmp_path / "b", model_folder, rows(7, 7, 7)).metrics
+    assert "no votes are counted" in caplog.text
 
 
 def test_solutions_without_final_answers_have_no_votes(tmp_path, model_folder):

@@ -139,3 +139,12 @@ def test_a_fault_is_sorted_by_its_status(job, server, monkeypatch, fault, kind, 
     with pytest.raises(Failure, match=words) as raised:
         asked(job, server.settings, prompts=1)
     assert type(raised.value) is kind
+
+
+def test_a_server_that_answers_as_another_model_is_refused_but_may_name_the_revision(job, server):
+    server.suffix = "-Instruct"
+    with pytest.raises(Failure, match="the server answered as"):
+        asked(job, server.settings)
+
+    server.suffix = "@main"
+    assert len(asked(job, server.settings)) == 8
