@@ -32,7 +32,11 @@ TOPICS = ["<think>", "a|b", "long" * 15, r"x\|y"]
 
 
 def rows(questions):
-    return [row | {"topic": TOPICS[at // 2 % 4]} for at, row in enumerate(graded(questions))]
+    """Each has a final answer of its own, so that the report has the plot of votes."""
+    return [
+        row | {"topic": TOPICS[at // 2 % 4], "final_answer": str(at)}
+        for at, row in enumerate(graded(questions))
+    ]
 
 
 @pytest.fixture(scope="module")
