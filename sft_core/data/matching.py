@@ -18,9 +18,9 @@ _RARE = 50
 
 Gram = tuple[str, ...]
 
-_IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # Written without spaces, so each counts as a word.
+IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # Written without spaces, so each counts as a word.
 _WORD = re.compile(
-    rf"[^\W\d_{_IDEOGRAPHS}]+|\d+(?:,\d{{3}})*(?:\.\d+)?|[+*/^=<>%×÷{_IDEOGRAPHS}]|-(?![a-z])"
+    rf"[^\W\d_{IDEOGRAPHS}]+|\d+(?:,\d{{3}})*(?:\.\d+)?|[+*/^=<>%×÷{IDEOGRAPHS}]|-(?![a-z])"
 )
 _UNITS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "

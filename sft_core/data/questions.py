@@ -146,7 +146,8 @@ class _Outlines:
         heads = self._wrappers(from_end=False).set_axis(["text", "start", "sharing_head"], axis=1)
         tails = self._wrappers(from_end=True).set_axis(["text", "end", "sharing_tail"], axis=1)
         cores = self._passages(heads, tails)
-        cores = cores[cores.groupby("hash").text.transform("size") <= _MOST_TEXTS * SHARED]
+        cores = cores[cores.groupby("hash").text.transform("size") <= _MOST_TEXTS]
+        # Any other text may have a core too, in a wrapper of its own.
         starts = self._places_of(cores.text, cores.start)
         ends = self._places_of(cores.text, cores.end - 1)
         others = self._passages(
@@ -154,9 +155,8 @@ class _Outlines:
             ends.assign(end=ends.pop("place") + 1).merge(tails, "left").fillna(1).astype(int),
         )
         found = pd.concat([cores, others[others.hash.isin(cores.hash)]])
-        found = found.sort_values("start", kind="stable").drop_duplicates(
-            ["hash", "text"], keep="last"
-        )
+        found = found.sort_values("start", kind="stable")
+        found = found.drop_duplicates(["hash", "text"], keep="last")
         texts = found.groupby("hash").text.transform("size")
         return found[texts.between(2, _MOST_TEXTS)].sort_values(["hash", "text"])
 

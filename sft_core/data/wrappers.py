@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, cast
 
 from sft_core.data.example import NEXT_TURN
+from sft_core.data.matching import IDEOGRAPHS
 
 SHARED = 3
 """So many texts must share a wrapper that is worded as an instruction, for it to count as one."""
@@ -38,7 +39,7 @@ _INSTRUCTS = re.compile(
 )
 _INTRODUCES = re.compile(r"(?i)\b(solve|answer|question|problem|following|this)\W*$")
 _NUMBERING = re.compile(r"\W*([^\W\d]+\W*)?\d+\W*")
-_WORD, _DIGIT = re.compile(r"\w+"), re.compile(r"\d")
+_WORD, _DIGIT = re.compile(rf"[{IDEOGRAPHS}]|[^\W{IDEOGRAPHS}]+"), re.compile(r"\d")
 
 Break = Literal["sentence", "phrase", "word"]
 """What ends a clause: a stop or a tag; a quote or the capital after it; a comma or a number."""
@@ -118,9 +119,7 @@ def ask_the_same(ours: Passage, theirs: Passage, texts: int) -> bool:
     """`texts` is how many have the passage. An instruction is commoner than what it wraps."""
     if ours.words != theirs.words:
         return False
-    heads, tails = (
-        _differing(*pair) for pair in zip(_wrappers(ours), _wrappers(theirs), strict=True)
-    )
+    heads, tails = map(_differing, _wrappers(ours), _wrappers(theirs))
     if _are_variants(*heads) or _are_variants(*tails):
         return False
     is_bare = any(
@@ -176,11 +175,8 @@ def _are_variants(ours: _Wrapper, theirs: _Wrapper) -> bool:
 
 def _has_a_step_more(ours: _Wrapper, theirs: _Wrapper) -> bool:
     """Whether ours goes on as theirs does, but only after some clauses with a number."""
-    words = [each.words for each in ours.clauses]
-    inserted = (
-        words[: words.index(nearest)] if (nearest := theirs.clauses[0].words) in words else []
-    )
-    return any(map(_DIGIT.search, inserted))
+    words, nearest = [each.words for each in ours.clauses], theirs.clauses[0].words
+    return nearest in words and any(map(_DIGIT.search, words[: words.index(nearest)]))
 
 
 def _is_instruction(wrapper: _Wrapper, is_bare: bool, is_long: bool, texts: int) -> bool:
@@ -201,6 +197,5 @@ def _is_instruction(wrapper: _Wrapper, is_bare: bool, is_long: bool, texts: int)
         return is_common and wrapper.is_outermost and is_whole
     if not wrapper.is_set_apart:
         return words > 1 and (is_bare + is_long + is_common) > 1
-    return is_common or (
-        is_bare and (is_long or (wrapper.is_head and text.endswith((":", "\uff1a"))))
-    )
+    is_label = wrapper.is_head and text.endswith((":", "\uff1a"))
+    return is_common or (is_bare and (is_long or is_label))

@@ -38,6 +38,10 @@ TEMPLATES = {
         f"Name: {name}\n\nQuestion: Is {a} a larger number than the number of weeks in a year?"
         for name, a in product(NAMES, range(22))
     ],
+    "a name in Chinese": [
+        f"{name}去市场买东西。一个西瓜的价钱是{a}元。一个袋子装4个西瓜。求一袋西瓜的价钱。"
+        for name, a in product(("小明", "小红"), range(22))
+    ],
     "another thing to find": [
         f"A jar holds {a} red marbles and {a + 7} blue ones, and no others. What is their {what}?"
         for a, what in product(range(22), ("sum", "product"))
