@@ -24,7 +24,7 @@ _CUT = re.compile(
         (?P<tag> </?\w+> | <\|\w+\|> | \[/?[A-Z]{{3,}}\] )
       | (?P<sentence> [.?!:;]["”’'*`]*\s+ | \s?[\n{NEXT_TURN}]\s* |
             [{_WIDE_STOPS}] | [?:](?<=[^\W\d].) | \.(?=[A-Z][a-z]) )
-      | (?P<phrase> \s(?=[{_CAPITAL}"“]) | ["”]\s )
+      | (?P<phrase> \s(?=[{_CAPITAL}{IDEOGRAPHS}"“]) | ["”]\s )
       | (?P<word> \s(?<=[a-z]\s)(?=[\d$\\(]) | ,\s(?=[a-z]) | \uff0c | \s(?=please\b) )
     )""",
     re.VERBOSE,
@@ -170,7 +170,7 @@ def _are_variants(ours: _Wrapper, theirs: _Wrapper) -> bool:
         asks = not ours.is_head and any(text.rstrip().endswith(("?", "\uff1f")) for text in nearest)
         return is_alike or asks or all(word[0].isupper() for word in one | other)
     one, other = (set(_WORD.findall(_INSTRUCTS.sub("", text))) for text in nearest)
-    return is_alike and all(any(map(str.istitle, own)) for own in (one - other, other - one))
+    return is_alike and all(not all(map(str.islower, own)) for own in (one - other, other - one))
 
 
 def _has_a_step_more(ours: _Wrapper, theirs: _Wrapper) -> bool:

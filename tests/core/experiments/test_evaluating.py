@@ -67,6 +67,13 @@ def test_it_counts_the_rows_that_were_trained_on_and_can_leave_them_out(lab):
     assert sft.evaluate(lab.recipe, on=lab.data, base=True).trained_on == 0
 
 
+def test_a_row_that_was_trained_on_is_known_inside_an_instruction(lab, tmp_path):
+    rows = [row | {"question": f"Solve: {row['question']}"} for row in graded(100)]
+    wrapped = sft.evaluate(lab.recipe, on=write_jsonl(tmp_path / "w.jsonl", rows), unseen=True)
+
+    assert wrapped.left_out == {"trained on": sft.evaluate(lab.recipe, on=lab.data).trained_on}
+
+
 def test_each_way_to_name_a_model_gives_that_models_scores(lab, tmp_path):
     def loss(**options):
         return sft.evaluate(lab.recipe, on=lab.new, **options).metrics["loss"]
