@@ -16,7 +16,7 @@ from uuid import uuid4
 from sft_core.base.digests import digest_of
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
-from sft_core.base.locations import map_strings
+from sft_core.config.setting_changes import changed_keys
 from sft_core.config.settings import KeepSettings
 from sft_core.store.champions import (
     Champions,
@@ -184,8 +184,8 @@ def _named_by_recipes(home: Home, records: Sequence[RunRecord]) -> set[str]:
             history = read_champions(home, track).history
             kept = (each for each in history if champion_folder(home, track, each.id).exists())
             settings += [each.stored_recipe.root for each in kept]
-    texts: set[str] = set()
-    map_strings(settings, lambda text: texts.add(text) or text)
+    values = (value for each in settings for _, _, value in changed_keys({}, each))
+    texts = {str(it) for value in values for it in (value if isinstance(value, list) else [value])}
     return {part for text in texts if text.startswith("/") for part in Path(text).resolve().parts}
 
 
