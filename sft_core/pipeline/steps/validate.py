@@ -53,7 +53,8 @@ def _note_scoring(run: Run, *_: object, **__: object) -> None:
     """Report the step as `ran` only if a model did work, not if rows were merely tokenized."""
     by_models = ("score", "sample", "benchmark")
     outputs = [each for each in run.done if each.manifest.key.step in by_models]
-    run.note(status="cached" if all(each.cached for each in outputs) else "ran")
+    is_stored = (each.cached or each.figures.get("sampled") == 0 for each in outputs)
+    run.note(status="cached" if all(is_stored) else "ran")
     if outputs:
         run.note(output=outputs[0].folder, figures=outputs[0].figures)
 
