@@ -207,9 +207,10 @@ def test_a_named_set_has_its_overlap_counted_and_can_hold_a_model_back(user, rac
     teach(user, 3)
     write_jsonl(user.folder / "hard.jsonl", cued(40, 180)[6::8] + cued(40, 180)[7::8])
     options = ("--set", "validation.sets.hard=hard.jsonl", "--set", "gate.min.hard.accuracy=0.9")
+    options += ("--set", "data.decontaminate=false")
     record = user.json("run", "mine.yaml", *options, "--set", "gate.tolerance=1", status=3)
 
-    assert [record["metrics"][f"hard.{name}"] for name in ("rows", "overlap")] == [20, 10]
+    assert [record["metrics"][f"hard.{name}"] for name in ("rows", "overlap")] == [10, 10]
     assert record["gate"]["reason"] == "Out of limits: hard.accuracy is 0.5, and gate.min is 0.9."
 
 

@@ -105,7 +105,8 @@ def test_logins_queries_and_tokens_are_taken_out_of_a_text(text, shown):
 def test_nothing_that_the_steps_store_holds_a_signature_or_a_password(web, tmp_path, model_folder):
     web.files = {"a.jsonl": ROWS + b"not JSON\n", "b.jsonl": ROWS}
     with_login = f"{web.origin}/public/b*.jsonl".replace("//", f"//me:{SIGNATURE}@")
-    settings = {"data": {"holdout": 0.3}, "validation": {"sets": {"hard": web.signed("b.jsonl")}}}
+    data = {"holdout": 0.3, "decontaminate": False}  # The set has the data's own rows.
+    settings = {"data": data, "validation": {"sets": {"hard": web.signed("b.jsonl")}}}
     recipe = recipe_of(
         "cot-verify", model_folder(), [web.signed("a.jsonl"), with_login], **settings
     )
