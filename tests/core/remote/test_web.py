@@ -142,7 +142,9 @@ def test_a_record_shows_no_signature_and_a_later_process_can_still_resume(
     [pin] = pin_sources(resolve(Request(**read_run(Home(tmp_path), "a").request)).recipe.data)
 
     assert pin.size == len(ROWS)
-    assert SIGNATURE not in (tmp_path / "runs/a/record.json").read_text() + str(message(record))
+    assert SIGNATURE not in (tmp_path / "runs/a/record.json").read_text() + str(
+        message(record, None)
+    )
     assert (tmp_path / "private-urls").stat().st_mode & 0o777 == 0o700
 
 
