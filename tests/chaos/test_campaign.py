@@ -57,6 +57,7 @@ def test_a_fault_costs_only_time(host, name, fault, place):
         assert not host.hub.faults[place.split()[0]]
 
 
+@pytest.mark.slow
 def test_a_crash_is_shown_and_told_and_data_that_arrives_since_restarts_nothing(host):
     original = host.data.read_bytes()
     faults.kill("flow")(host, "loop", Random(0))

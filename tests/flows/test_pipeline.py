@@ -261,7 +261,8 @@ def test_an_edit_that_keeps_size_and_time_is_noticed_and_a_rename_costs_nothing(
 
 def test_the_plan_does_not_blame_the_training_data_for_a_new_set(user, first):
     write_jsonl(user.folder / "hard.jsonl", graded(5))
-    plan = planned(user, "--set", "validation.sets.hard=hard.jsonl")
+    options = ("--set", "validation.sets.hard=hard.jsonl", "--set", "data.decontaminate=false")
+    plan = planned(user, *options)
 
     assert plan["download"] == (
         "run",
@@ -278,7 +279,7 @@ def test_a_mix_says_what_changed_since_the_champions_data_and_counts_its_overlap
     sources = {"data": "graded.jsonl", "more": {"path": "more.jsonl", "weight": 2}}
     changed = {
         "name": "quick",
-        "data": {"sources": sources},
+        "data": {"sources": sources, "decontaminate": False},
         "validation": {"sets": {"exam": "exam.jsonl"}},
     }
     result = user.sft(
