@@ -81,7 +81,10 @@ def _measure(text: str) -> Measure | None:
         zero, one = (registry.Quantity(Decimal(each), unit).to_root_units() for each in (0, 1))
         base = " ".join(f"{name}^{power:.0f}" for name, power in sorted(one.unit_items()))
         offset = Fraction(zero.magnitude)
-        return Measure(base, Fraction(one.magnitude) - offset, offset)
+        factor = Fraction(one.magnitude) - offset
+        if offset:  # Pint rounds Fahrenheit's ninths, and no relative tolerance covers that at 0°.
+            factor, offset = factor.limit_denominator(), offset.limit_denominator()
+        return Measure(base, factor, offset)
     return None
 
 

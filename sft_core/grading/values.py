@@ -21,9 +21,9 @@ DIGITS = 50
 
 _ZERO = Fraction(0)
 _ROUNDING = Fraction(1, 10**24)  # Relative. Pint's factors have 28 digits.
-# A month is 30 days, or 4 weeks, and a mile 1.6 km. None of that is exact, and none is wrong.
-_RULE_OF_THUMB = Fraction(1, 10)
-_PERCENT, _ANGLE, _TEMPERATURE = "", "radian^1", "kelvin^1"
+# A month is 4 weeks, a ton 1,000 kg and a GB 1,024 MB. Pint says otherwise, but none is wrong.
+_RULE_OF_THUMB = Fraction(1, 8)
+_PERCENT, _ANGLE, _TEMPERATURE, _INFORMATION = "", "radian^1", "kelvin^1", "bit^1"
 
 
 class Point(NamedTuple):
@@ -267,19 +267,25 @@ def _same_quantities(a: Quantity, b: Quantity) -> Verdict:
     if ours.base != theirs.base:  # Ounces may be fluid, and pounds may be money.
         return None
     verdict = _same_amounts(_converted(a.amount, ours, theirs), b.amount)
-    is_near = _same_amounts(_converted(a.amount, ours, theirs, _RULE_OF_THUMB), b.amount) is None
-    return None if verdict is False and is_near else verdict
+    is_excused = verdict is False and _converts_loosely(a.amount, ours, b.amount, theirs)
+    return None if is_excused else verdict
 
 
-def _converted(
-    amount: Expression, unit: Measure, into: Measure, slack: Fraction = _ZERO
-) -> Expression:
-    """`slack` is allowed unless one unit is a whole number of the other."""
-    factor, offset = unit.into(into)
+def _converted(amount: Expression, unit: Measure, into: Measure) -> Expression:
+    return replace(amount.scaled(*unit.into(into)), noise=max(amount.noise, _ROUNDING))
+
+
+def _converts_loosely(a: Expression, ours: Measure, b: Expression, theirs: Measure) -> bool:
+    """Whether people would take one for the other, though the exact conversion does not."""
+    converted, (factor, offset) = _converted(a, ours, theirs), ours.into(theirs)
+    if offset:  # 27 °C is 300 K to the degree, and a rise of 10 °C is one of 10 K.
+        pairs = zip(converted.points, b.points, strict=False)
+        is_near = all(abs(p.real - q.real) < 1 for p, q in pairs if p and q)
+        return is_near or _same_amounts(a.scaled(factor), b) is not False
     ratio = max(factor, 1 / factor)
-    slack = _ZERO if abs(ratio - round(ratio)) < ratio * _ROUNDING else slack
-    noise, slack = max(amount.noise, _ROUNDING), max(amount.slack, slack)
-    return replace(amount.scaled(factor, offset), noise=noise, slack=slack)
+    if abs(ratio - round(ratio)) < ratio * _ROUNDING and ours.base != _INFORMATION:
+        return False  # A whole number of one makes the other, and nobody rounds that.
+    return _same_amounts(replace(converted, slack=_RULE_OF_THUMB), b) is None
 
 
 def _same_equations(a: Equation, b: Equation) -> Verdict:
