@@ -6,6 +6,7 @@ each followed by its `demo` section on a demo run, and then the run's own option
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
@@ -253,8 +254,8 @@ def _validate(settings: Layer) -> Recipe:
         raise BadInput("train.init_from takes an adapter. For a whole model, set model.name.")
     if recipe.model.quantize and recipe.train.zero_stage == 3:
         raise BadInput("model.quantize does not work with train.zero_stage 3. Use stage 2.")
-    if (reasoning := recipe.validation.reasoning) and reasoning.serve and reasoning.endpoint:
-        raise BadInput("validation.reasoning takes serve or endpoint, not both.")
+    if reasoning := recipe.validation.reasoning:
+        _check_server("validation.reasoning", reasoning.serve, reasoning.endpoint)
     if recipe.schedule:  # Not checked by `Schedule`, which must still load older stored recipes.
         try:
             spelled_out(recipe.schedule.cron)
@@ -306,8 +307,7 @@ def _check_wording(data: DataSettings) -> None:
 
 
 def _check_sample(key: str, sample: SampleSettings) -> None:
-    if sample.serve and sample.endpoint:
-        raise BadInput(f"{key} takes serve or endpoint, not both.")
+    _check_server(key, sample.serve, sample.endpoint)
     if not sample.temperature and sample.samples > 1:
         raise BadInput(f"{key}: at a temperature of 0 all samples are alike. Set samples to 1.")
     if len(set(sample.models)) < len(sample.models):
@@ -317,6 +317,22 @@ def _check_sample(key: str, sample: SampleSettings) -> None:
             f"{key}: with one solution to each problem, none has both a right and a wrong one. "
             "Raise samples, or set keep to all."
         )
+
+
+def _check_server(key: str, serve: str | None, endpoint: str | None) -> None:
+    """Not checked by the settings, as a model may be stored with a command that never ran."""
+    if not serve:
+        return
+    if endpoint:
+        raise BadInput(f"{key} takes serve or endpoint, not both.")
+    try:
+        words = shlex.split(serve)
+    except ValueError as error:
+        raise BadInput(f"{key}.serve cannot be read as a command: {str(error).lower()}.") from None
+    if not words:
+        raise BadInput(f"{key}.serve is empty.")
+    if marks := {"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"}.intersection(words):
+        raise BadInput(f"{key}.serve has {min(marks)}, but is not run by a shell. Use a script.")
 
 
 def _without_secrets(recipe: Recipe) -> Recipe:

@@ -119,9 +119,8 @@ class Solver:
         )
         inputs = {"questions": questions, "tokenizer": self.generator.model.tokenizer}
         sample = partial(self._sample, engines, do)
-        version = source_version(
-            ("sampling/solver.py", "data/reasoning.py", "text/*.py"), ()
-        )  # It samples nothing.
+        # A new version lists the bank's samples again, and makes none of them twice.
+        version = source_version(("sampling/solver.py", "data/reasoning.py", "text/*.py"), ())
         return Work(
             "sample", version, sample, key, inputs, before_waiting=engines.close, bank=key.bank
         )

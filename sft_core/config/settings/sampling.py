@@ -5,15 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from sft_core.base.frozen import Described
-from sft_core.config.settings.types import (
-    Command,
-    Count,
-    Endpoint,
-    Names,
-    Number,
-    Positive,
-    Whole,
-)
+from sft_core.config.settings.types import Count, Endpoint, Name, Names, Number, Positive, Whole
 
 Keep = Literal["mixed", "all", "right"]
 
@@ -50,7 +42,7 @@ class SampleSettings(Described):
     """The strings at which a solution ends. They are not part of it."""
     seed: Whole = 0
     """The seed of the samples. Another one makes them all again."""
-    serve: Command | None = None
+    serve: Name | None = None
     """A command that starts an OpenAI-compatible server. It may use {model}, {port} and {gpus}."""
     endpoint: Endpoint | None = None
     """The URL of a running OpenAI-compatible server, which is asked for each model by its name."""

@@ -1,6 +1,5 @@
 """The types of settings, with the lenient spellings that a recipe may use for each."""
 
-import shlex
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
@@ -41,18 +40,6 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-def _whole_command(command: str) -> str:
-    try:
-        words = shlex.split(command)
-    except ValueError as error:
-        raise ValueError(f"cannot be read as a command: {str(error).lower()}") from None
-    if not words:
-        raise ValueError("is empty")
-    if shell := {"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"}.intersection(words):
-        raise ValueError(f"has {min(shell)}, but is not run by a shell; put it in a script")
-    return command
-
-
 Number = Annotated[float, BeforeValidator(_refuse_bool), Field(ge=0, allow_inf_nan=False)]
 Whole = Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0)]
 Count = Annotated[Whole, Field(gt=0)]
@@ -72,7 +59,6 @@ Expression = Annotated[
 ]
 Values = Annotated[tuple[JsonValue, ...], BeforeValidator(listed)]
 
-Command = Annotated[Name, AfterValidator(_whole_command)]
 Endpoint = Annotated[str, Field(pattern=r"^https?://[^@]+$")]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 Limits = Annotated[

@@ -14,7 +14,6 @@ from sft_core.config.settings.data import (
 )
 from sft_core.config.settings.sampling import BOX_THE_ANSWER
 from sft_core.config.settings.types import (
-    Command,
     Count,
     Endpoint,
     Identifier,
@@ -81,7 +80,7 @@ class ReasoningSettings(ScoredSource):
     """The maximum length of a solution, in tokens. A longer one is cut off."""
     stop: Names = (END_OF_THINKING,)
     """The strings at which generation stops. The default means the model's own end of reasoning."""
-    serve: Command | None = None
+    serve: Name | None = None
     """A command that starts an OpenAI-compatible server. It may use {model}, {port} and {gpus}."""
     endpoint: Endpoint | None = None
     """The URL of a running OpenAI-compatible server that loads the model folder a request names."""

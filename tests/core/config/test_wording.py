@@ -1,4 +1,4 @@
-"""Prompts and responses that would be trained otherwise than their author meant."""
+"""Prompts, responses and commands that would be taken otherwise than their author meant."""
 
 import pytest
 
@@ -19,6 +19,7 @@ def recipe_with(**data):
         ({"responses": ["No, it is {answer}.", "Yes"]}, "no template"),
         ({"responses": ["Yes, it is.", "No."]}, "Swap the two"),
         ({"prompt_template": "{{ question }}\n{solution}"}, r"two braces: \{\{ solution \}\}"),
+        ({"sample": {"models": ["a/b"], "serve": "run.sh {port} > log"}}, "not run by a shell"),
     ],
 )
 def test_it_is_refused_but_a_model_that_was_stored_with_it_still_opens(data, message):
@@ -27,7 +28,8 @@ def test_it_is_refused_but_a_model_that_was_stored_with_it_still_opens(data, mes
 
     stored = recipe_with().model_dump(mode="json")
     stored["data"] |= data
-    assert StoredRecipe(stored).settings().model_dump(mode="json") == stored
+    opened = StoredRecipe(stored).settings().data
+    assert opened.model_dump(mode="json", include=set(data), exclude_unset=True) == data
 
 
 @pytest.mark.parametrize(
