@@ -176,9 +176,10 @@ def one(bench):
     bench.add("tracked", report_to=list(filter(find_spec, TRACKERS)))
     bench.add("qlora", {"model": {"quantize": "4bit"}}, max_steps=8)
     bench.add("bf16", {"model": {"dtype": "bfloat16"}}, max_steps=8)
-    # A rate that climbs until training diverges, so that the best step is not the last.
-    rising = {"lr_scheduler_type": "linear", "warmup_steps": 12}
-    bench.add("best", max_steps=12, learning_rate=3, eval_steps=2, keep_best=True, extra=rising)
+    # It picks on other responses than it learns, whose loss falls at first and then rises.
+    bench.add("other", {"data": {"responses": ["hello world", "world hello"], "verdict": False}})
+    bench.add("best", max_steps=12, eval_steps=2, keep_best=True)
+    bench.jobs["best"] = bench.jobs["best"].but(holdout=bench.jobs.pop("other").holdout)
     bench.add("nan", SGD, learning_rate=1e30)
     bench.add("still", max_steps=1)
     bench.add("typo", extra={"weight_decai": 0.1})
@@ -511,7 +512,7 @@ def test_evaluation_runs_and_is_a_mean_over_tokens(one):
 def test_keep_best_ends_with_the_weights_of_the_lowest_held_out_loss(one):
     losses = one["best"].history("eval_loss")
 
-    assert min(losses) < losses[-1]
+    assert losses[0] > min(losses) < losses[-1]
     assert one["best"].figures["best_step"] == 2 * (losses.index(min(losses)) + 1)
     assert held_out_loss(one["best"]) == pytest.approx(min(losses), rel=1e-4)
 
