@@ -319,22 +319,6 @@ def test_retry_leaves_a_promotion_on_record(user, webhook, promoted):
     assert kept() == before and before[0].outcome == "promoted"
 
 
-@pytest.mark.slow
-def test_a_promotion_is_on_record_though_the_run_died_just_after_it(user, promoted):
-    home = Home(user.home)
-    before = read_run(home, promoted)
-    before.but(state="failed", steps=before.steps[:-1]).store(home)
-    user.set_state(promoted, "SCHEDULED")
-    wait_for(lambda: user.state_of(promoted) == "Completed")
-    after = read_run(home, promoted)
-
-    assert (after.outcome, after.gate, after.reference) == (
-        "promoted",
-        before.gate,
-        before.reference,
-    )
-
-
 def test_a_run_on_other_data_is_shown_as_a_trial_without_its_urls_secret(user, ui, web):
     web.files["rows.jsonl"] = (user.folder / "graded.jsonl").read_bytes()
     ui.open_form("quick")
@@ -422,6 +406,23 @@ def test_in_the_artifacts_text_stays_text_and_the_plots_can_be_read(user, ui, pr
     expect(slices.locator("td:nth-child(2)")).to_have_text([re.compile(r"^\d+$")] * len(TOPICS))
     ui.page.get_by_role("link", name="Open the full report").click()
     expect(ui.page.get_by_role("heading", level=1)).to_have_text("Promoted")
+
+
+@pytest.mark.slow
+def test_a_promotion_is_on_record_though_the_run_died_just_after_it(user, promoted):
+    """It comes after the test of that run's plots, which a retry that scores nothing clears."""
+    home = Home(user.home)
+    before = read_run(home, promoted)
+    before.but(state="failed", steps=before.steps[:-1]).store(home)
+    user.set_state(promoted, "SCHEDULED")
+    wait_for(lambda: user.state_of(promoted) == "Completed")
+    after = read_run(home, promoted)
+
+    assert (after.outcome, after.gate, after.reference) == (
+        "promoted",
+        before.gate,
+        before.reference,
+    )
 
 
 @pytest.mark.slow

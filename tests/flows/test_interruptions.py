@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-from functools import partial
 
 import pytest
 
@@ -11,7 +10,7 @@ from sft_core.config.layers import merge
 from sft_core.config.settings import TrainSettings
 from sft_core.host.devices import reserved, this_host
 from sft_core.store.home import Home
-from tests.support.commands import QUICK, User, statuses, wait_for
+from tests.support.commands import QUICK, User, heed_ctrl_c, statuses, wait_for
 from tests.support.rows import graded, write_jsonl
 
 TIMED = """
@@ -57,9 +56,9 @@ def user(tmp_path_factory, model_folder, webhook):
 
 def start(user, *options):
     quiet = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    # A shell's background job ignores Ctrl-C, and hands that down.
-    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    return user.start("sft", "run", "quick.yaml", "--json", *options, **quiet, preexec_fn=heeding)
+    return user.start(
+        "sft", "run", "quick.yaml", "--json", *options, **quiet, preexec_fn=heed_ctrl_c
+    )
 
 
 def every_device(user):

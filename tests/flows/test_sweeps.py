@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from sft_core.config.layers import merge
-from tests.support.commands import QUICK, User, wait_for
+from tests.support.commands import QUICK, User, heed_ctrl_c, wait_for
 from tests.support.rows import graded, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,9 @@ def user(tmp_path_factory, model_folder, hub, webhook):
 
 def start(user, *options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    return user.start("sft", "sweep", "quick.yaml", *options, "--json", **pipes)
+    return user.start(
+        "sft", "sweep", "quick.yaml", *options, "--json", **pipes, preexec_fn=heed_ctrl_c
+    )
 
 
 def steps_that_ran(records, name):

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -33,6 +34,11 @@ QUICK = {
     "lora": {"rank": 8, "alpha": 32, "dropout": 0, "modules": "all-linear"},
     "train": {"max_steps": 60, "batch_size": 8, "learning_rate": 1e-2, "save_steps": 20},
 }
+
+
+def heed_ctrl_c():
+    """A `preexec_fn`. A shell's background job ignores Ctrl-C, and hands that down."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def wait_for(condition, seconds=240, every=0.2):
