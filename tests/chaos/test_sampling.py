@@ -25,9 +25,9 @@ IMPATIENT = {"SFT_TIMEOUT_SECONDS": "0.1", "SFT_RETRY_SECONDS": "0.5,1,2,4,8"}
 
 
 def slowly(_model, total, random):
-    """In fractions, so that grading needs its subprocesses."""
+    """In formulas, so that grading needs its subprocesses."""
     time.sleep(0.05)
-    return f"\\boxed{{\\frac{{{2 * total + random.choice((0, 0, 1))}}}{{2}}}}", "stop"
+    return f"\\boxed{{\\frac{{{2 * total + random.choice((0, 0, 1))}}}{{\\sqrt4}}}}", "stop"
 
 
 class Host(ExitStack):
