@@ -4,7 +4,10 @@ import pytest
 
 from sft_core.base.errors import BadInput
 from sft_core.config.recipe import Request, resolve
+from sft_core.config.settings.sampling import SampleSettings
 from sft_core.store.stored_recipe import StoredRecipe
+
+REDIRECTED = SampleSettings(models=("a/b",), serve="run.sh {port} > log")
 
 
 def recipe_with(**data):
@@ -19,7 +22,7 @@ def recipe_with(**data):
         ({"responses": ["No, it is {answer}.", "Yes"]}, "no template"),
         ({"responses": ["Yes, it is.", "No."]}, "Swap the two"),
         ({"prompt_template": "{{ question }}\n{solution}"}, r"two braces: \{\{ solution \}\}"),
-        ({"sample": {"models": ["a/b"], "serve": "run.sh {port} > log"}}, "not run by a shell"),
+        ({"sample": REDIRECTED.model_dump(mode="json")}, "not run by a shell"),
     ],
 )
 def test_it_is_refused_but_a_model_that_was_stored_with_it_still_opens(data, message):
@@ -28,8 +31,7 @@ def test_it_is_refused_but_a_model_that_was_stored_with_it_still_opens(data, mes
 
     stored = recipe_with().model_dump(mode="json")
     stored["data"] |= data
-    opened = StoredRecipe(stored).settings().data
-    assert opened.model_dump(mode="json", include=set(data), exclude_unset=True) == data
+    assert StoredRecipe(stored).settings().model_dump(mode="json") == stored
 
 
 @pytest.mark.parametrize(
