@@ -16,6 +16,7 @@ from sft_core.base.errors import Failure
 from sft_core.host.workers import heartbeat
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.inference.judge import Judge
+from sft_core.inference.model_state import ModelState
 from sft_core.inference.sampler import Sampler
 from sft_core.inference.scorer import score_examples
 from sft_core.model.layers import input_device
@@ -24,7 +25,6 @@ from sft_core.model.loading import (
     add_adapter,
     check_vocabulary,
     load_for_inference,
-    merged_adapter,
     remove_adapter,
 )
 from sft_core.model.paths import ModelPath, PlainPath
@@ -47,17 +47,22 @@ class Engine:
     _spec: ModelSpec
     _judge: Judge | None = None
 
+    def __init__(self) -> None:
+        self._state = ModelState()
+
     def use(self, spec: ModelSpec, device_map: DeviceMap | None = None) -> None:
         """Make this the model that the other methods use, loading only what is new. `device_map`
         says where to put a model that is too large for one device."""
         self._judge = None
         if self._model is not None and spec.load_key != self._spec.load_key:
+            self._state.reset()
             self._model = None
             gc.collect()  # An offloaded model's hooks refer to one another, and keep it in memory.
         if self._model is None:
             self._model = load_for_inference(spec, device_map)
             self._spec, self._device_map = spec.but(adapter=None), device_map
         if spec.adapter != self._spec.adapter:
+            self._state.reset()
             remove_adapter(self._model)
             if spec.adapter:
                 add_adapter(self._model, spec.adapter)
@@ -65,7 +70,8 @@ class Engine:
 
     @property
     def model(self) -> Any:
-        """The transformers model, with its adapter."""
+        """The transformers model, with its adapter unmerged, until the next call of the engine."""
+        self._state.reset()
         return self._model
 
     def score(
@@ -74,6 +80,7 @@ class Engine:
         """Score these examples. It computes shared prefixes once (the fast path), unless `plain`
         asks for transformers' own forward pass. Progress is logged if the model has a `name`."""
         self.check_vocabulary(rows.ids)
+        self._state.reset()
         path: ModelPath = PlainPath(self._model)
         fallback_reason = None
         if not plain:
@@ -87,7 +94,8 @@ class Engine:
     def judge(self) -> Judge:
         """For verdicts on rows that are in memory. Its self-check runs once for each `use`."""
         if self._judge is None:
-            self._judge = Judge(self._model, self._spec.runtime, np.array(self._probe_ids()))
+            probe = np.array(self._probe_ids())
+            self._judge = Judge(self._model, self._state, self._spec.runtime, probe)
         return self._judge
 
     def check_vocabulary(self, ids: np.ndarray) -> None:
@@ -97,12 +105,13 @@ class Engine:
         self, prompts: Sequence[Prompt], sampling: Sampling, save: Callable[[list[Sample]], None]
     ) -> None:
         """`save` gets the samples as they end."""
-        with merged_adapter(self._model):
-            Sampler(self._model, self._spec, sampling, save).sample(prompts)
+        self._state.merge_adapter(self._model)
+        Sampler(self._model, self._spec, sampling, save).sample(prompts)
 
     def merge(self, output: Path) -> float:
         """Save the model with its adapter merged in, and load what was saved. Returns how much
         that changed the logits, as a share of their size."""
+        self._state.reset()
         spec, expected = self._spec, self._probe_logits()
         self._merge_layers()
         self._model.save_pretrained(output, max_shard_size=_SHARD_SIZE)

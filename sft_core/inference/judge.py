@@ -1,13 +1,13 @@
 """How an engine gives verdicts on rows in memory: the likelihood of each choice, and no more."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from sft_core.inference.model_state import ModelState
 from sft_core.inference.scorer import batch_tokens, summed_losses
 from sft_core.model.out_of_memory import halving_on_oom
 from sft_core.model.paths import ModelPath, PlainPath, TreePath
@@ -36,11 +36,12 @@ class Case(NamedTuple):
 
 
 class Judge:
-    def __init__(self, model: Any, runtime: Runtime, probe: np.ndarray) -> None:
+    def __init__(self, model: Any, state: ModelState, runtime: Runtime, probe: np.ndarray) -> None:
         """`probe` has the ids of some text, for the self-check."""
+        state.reset()
         path, _ = choose_path(model, probe, _PROBE_LENGTH, runtime.share_prefixes)
         path.close()
-        self._model, self._can_share = model, path.name == "tree"
+        self._model, self._state, self._can_share = model, state, path.name == "tree"
         self._most_rows = runtime.micro_batch_size
         self.positions = 0
         """How many have gone through the model."""
@@ -55,11 +56,11 @@ class Judge:
             by_path.setdefault(TreePath if shares else PlainPath, []).append(index)
         found: dict[int, np.ndarray] = {}
         for kind, indexes in by_path.items():
-            with closing(kind(self._model)) as path:
-                batches = _as_trees if kind is TreePath else _as_padded
-                for batch in batches(cases, indexes, batch_tokens(path), self._most_rows):
-                    weighed = halving_on_oom(partial(self._weigh, path), [cases[i] for i in batch])
-                    found.update(zip(batch, weighed, strict=True))
+            path = self._state.path(kind, self._model)
+            batches = _as_trees if kind is TreePath else _as_padded
+            for batch in batches(cases, indexes, batch_tokens(path), self._most_rows):
+                weighed = halving_on_oom(partial(self._weigh, path), [cases[i] for i in batch])
+                found.update(zip(batch, weighed, strict=True))
         return [found[index] for index in range(len(cases))]
 
     def _weigh(self, path: ModelPath, batch: list[Case]) -> list[np.ndarray]:
