@@ -9,25 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from accelerate.utils import align_module_device, has_offloaded_params
-from safetensors.torch import load_file, save_file
 
 from sft_core.base.errors import Failure
-from sft_core.host.workers import heartbeat
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.inference.judge import Judge
 from sft_core.inference.model_state import ModelState
 from sft_core.inference.sampler import Sampler
 from sft_core.inference.scorer import score_examples
 from sft_core.model.layers import input_device
-from sft_core.model.loading import (
-    adapted_layers,
-    add_adapter,
-    check_vocabulary,
-    load_for_inference,
-    remove_adapter,
-)
+from sft_core.model.loading import check_vocabulary, load_for_inference
 from sft_core.model.paths import ModelPath, PlainPath
+from sft_core.model.saved_lora import add_adapter, merge_for_good, remove_adapter
 from sft_core.model.self_check import choose_path
 from sft_core.model.spec import ROUNDING, DeviceMap, ModelSpec
 from sft_core.store import Figures
@@ -50,22 +42,25 @@ class Engine:
     def __init__(self) -> None:
         self._state = ModelState()
 
-    def use(self, spec: ModelSpec, device_map: DeviceMap | None = None) -> None:
+    def use(
+        self, spec: ModelSpec, device_map: DeviceMap | None = None, is_export: bool = False
+    ) -> None:
         """Make this the model that the other methods use, loading only what is new. `device_map`
-        says where to put a model that is too large for one device."""
+        says where to put a model that is too large for one device. An export has to load as
+        transformers and PEFT alone would load it, with no weight missing or left over."""
         self._judge = None
         if self._model is not None and spec.load_key != self._spec.load_key:
             self._state.reset()
             self._model = None
             gc.collect()  # An offloaded model's hooks refer to one another, and keep it in memory.
         if self._model is None:
-            self._model = load_for_inference(spec, device_map)
+            self._model = load_for_inference(spec, device_map, is_export)
             self._spec, self._device_map = spec.but(adapter=None), device_map
-        if spec.adapter != self._spec.adapter:
+        if is_export or spec.adapter != self._spec.adapter:
             self._state.reset()
             remove_adapter(self._model)
             if spec.adapter:
-                add_adapter(self._model, spec.adapter)
+                add_adapter(self._model, spec.adapter, as_it_is=is_export)
         self._spec = spec
 
     @property
@@ -113,10 +108,10 @@ class Engine:
         that changed the logits, as a share of their size."""
         self._state.reset()
         spec, expected = self._spec, self._probe_logits()
-        self._merge_layers()
+        merge_for_good(self._model, self._device_map and self._device_map.folder)
         self._model.save_pretrained(output, max_shard_size=_SHARD_SIZE)
         (output / GENERATION_CONFIG).unlink(missing_ok=True)  # `export` writes its own.
-        self.use(spec.but(weights=output, adapter=None), self._device_map)
+        self.use(spec.but(weights=output, adapter=None), self._device_map, is_export=True)
         difference = float((self._probe_logits() - expected).norm() / expected.norm())
         if not difference <= ROUNDING[spec.numerics.dtype]:
             raise Failure(
@@ -125,23 +120,11 @@ class Engine:
             )
         return difference
 
-    def _merge_layers(self) -> None:
-        """An offloaded layer goes back to the disk, so only one has to fit in memory."""
-        for name, layer in adapted_layers(self._model).items():
-            with align_module_device(base := layer.get_base_layer()):
-                layer.merge(safe_merge=True)
-                if self._device_map and has_offloaded_params(base):
-                    file = self._device_map.folder / f"{name}.safetensors"
-                    save_file({k: each.contiguous() for k, each in base.state_dict().items()}, file)
-                    base._hf_hook.weights_map = load_file(file)  # Mapped, and read when used.
-            heartbeat()
-        remove_adapter(self._model)
-
     def _probe_ids(self) -> list[int]:
         return load_tokenizer(self._spec.tokenizer).encode(_PROBE).ids
 
     @torch.no_grad()
     def _probe_logits(self) -> torch.Tensor:
         ids = torch.tensor([self._probe_ids()], device=input_device(self._model))
-        output = self._model(input_ids=ids)
+        output = self._model(input_ids=ids, use_cache=False)
         return (output.logits.float() - output.logits.float().mean(-1, keepdim=True)).cpu()

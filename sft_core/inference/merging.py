@@ -7,7 +7,7 @@ from sft_core.model.spec import ModelSpec, Numerics
 from sft_core.store import Do, Figures, Part, Work
 from sft_core.store.models import Model
 
-_VERSION = "1"
+_VERSION = "2"
 
 
 class MergeJob(EngineJob):

@@ -22,6 +22,8 @@ class EngineJob(Frozen):
     model: ModelSpec
     work: Path = Path()
     """A folder that outlasts a failed attempt, for partial results and logs."""
+    is_export: bool = False
+    """Load it as transformers and PEFT alone would, and fail if a weight is missing or unused."""
     replica: int = 0
     replicas: int = 1
     device_map: DeviceMap | None = None

@@ -18,7 +18,7 @@ Job = ScoreJob | GenerationJob | MergeJob | BenchmarkJob
 
 
 def do_job(engine: Engine, job: Job) -> Figures:
-    engine.use(job.model, job.device_map)
+    engine.use(job.model, job.device_map, job.is_export)
     if isinstance(job, ScoreJob):
         return _score(engine, job)
     if isinstance(job, GenerationJob):

@@ -59,6 +59,11 @@ def fetch(
             "recipe that trained it: sft.load(…, recipe=RECIPE), or --recipe RECIPE."
         )
 
+    if marker.weights and marker.weights != weights_digest(folder.iterdir()):
+        raise BadInput(
+            f"The weights in {location} are not those of {marker.model[:8]}, which its "
+            f"{MARKER} names. A file is damaged, or is another model's. Copy the export again."
+        )
     weights = trained = Part(path=folder, digest="")
     if (folder / ADAPTER_CONFIG).exists():
         pin = _base_of(folder, now, is_named=bool(request.model))
@@ -66,11 +71,6 @@ def fetch(
         _check_identity(marker, folder, weights, pin)
         own = own.but(lora=own.lora.but(rank=own.lora.rank or 1))
     else:
-        if marker.weights and marker.weights != weights_digest(folder.iterdir()):
-            raise BadInput(
-                f"The weights in {location} are not those of {marker.model[:8]}, which its "
-                f"{MARKER} names. A file is damaged, or is another model's. Copy the export again."
-            )
         # A merged model is saved unquantized.
         own = own.but(lora=own.lora.but(rank=0), model=own.model.but(quantize=None))
     model = Model(
@@ -100,7 +100,8 @@ def _base_of(adapter: Path, now: Recipe, is_named: bool) -> ModelPin:
 
 
 def _check_identity(marker: Marker, adapter: Path, weights: Part, base: ModelPin) -> None:
-    if digest_of([weights_digest(adapter.iterdir()), weights.digest]) != marker.model:
+    trained = marker.trained or weights_digest(adapter.iterdir())
+    if digest_of([trained, weights.digest]) != marker.model:
         raise BadInput(
             f"This adapter on {base.name} is not the model that was validated, {marker.model[:8]}. "
             "Either that is another base model than it was trained on, or a file is damaged."

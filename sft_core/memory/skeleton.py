@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from sft_core.config.settings.model import Attention, Precision
 from sft_core.model import kernels
-from sft_core.model.loading import load_config
+from sft_core.model.loading import explaining_load_errors, load_config, loader_for
 from sft_core.model.lora import Targets
 
 META = torch.device("meta")
@@ -27,8 +26,8 @@ def skeleton(
 ) -> Any:
     """Build the model on the `meta` device, from the folder's config alone."""
     config = load_config(folder, trust_remote_code)
-    with META:
-        return AutoModelForCausalLM.from_config(
+    with META, explaining_load_errors():
+        return loader_for(config).from_config(
             config,
             # bfloat16 stands in for float16: it is as large, and more `meta` operations take it.
             dtype=torch.float32 if dtype == "float32" else torch.bfloat16,
@@ -39,7 +38,7 @@ def skeleton(
 
 
 def add_lora(model: Any, targets: Targets) -> None:
-    with no_init_weights():  # Drawing them takes seconds, even on `meta`.
+    with no_init_weights(), targets.adapting():  # Drawing them takes seconds, even on `meta`.
         get_peft_model(model, targets.config(), autocast_adapter_dtype=False)
 
 

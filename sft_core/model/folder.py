@@ -2,10 +2,11 @@
 
 import json
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from sft_core.base.locations import is_hub_id
+from sft_core.model.files import fetch_files
 from sft_core.store.models import ModelPin
 from sft_core.text.endings import generation_config
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE
@@ -13,6 +14,7 @@ from sft_core.text.profile import GENERATION_CONFIG, PROFILE
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIGS = ("config.json", "tokenizer_config.json")
 """The files that may have an `auto_map`, which names the code that `trust_remote_code` runs."""
+_PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
 
 
 def add_tokenizer(folder: Path, tokenizer: Path) -> None:
@@ -20,12 +22,26 @@ def add_tokenizer(folder: Path, tokenizer: Path) -> None:
     write_json(folder / GENERATION_CONFIG, generation_config(tokenizer))
 
 
+def is_multimodal(config: Mapping[str, object]) -> bool:
+    return "text_config" in config or "vision_config" in config
+
+
+def processor_files(base: ModelPin, config: Path) -> dict[str, Path]:
+    """How the base model prepares images and sound, if the whole model with this config takes them.
+    A server reads these even for text. The processor's chat template is left out for our own."""
+    if not is_multimodal(json.loads(config.read_bytes())):
+        return {}
+    source = fetch_files("model.name", base, _PROCESSOR_FILES)
+    return {file.name: file for pattern in _PROCESSOR_FILES for file in source.glob(pattern)}
+
+
 def record_base_model(adapter: Path, base: ModelPin) -> None:
     """Write the base model's real name into an adapter's config, where PEFT put a cache folder."""
     config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
     config["base_model_name_or_path"] = base.name
     config["revision"] = base.revision if is_hub_id(base.name) else None
-    config["target_modules"] = sorted(config["target_modules"])
+    for key in ("target_modules", "target_parameters"):  # PEFT has them in sets.
+        config[key] = config.get(key) and sorted(config[key])
     write_json(adapter / ADAPTER_CONFIG, config)
 
 

@@ -6,18 +6,54 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from peft.tuners.lora import LoraLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 
+def output_layer(model: Any) -> Any:
+    """Some multimodal models wrap a whole language model, and do not pass this question on."""
+    own = model.get_output_embeddings()
+    return model.get_decoder().get_output_embeddings() if own is None else own
+
+
 def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
     """The model's linear layers by name, except for the output layer."""
-    output = model.get_output_embeddings()
+    output = output_layer(model)
     return {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D) and module is not output
     }
+
+
+def text_modules(model: Any) -> set[torch.nn.Module]:
+    """The modules that text passes through: of a multimodal model, all but its towers."""
+    if model.config.get_text_config() is model.config:
+        return set(model.modules())
+    parts = model.get_decoder(), model.get_input_embeddings(), output_layer(model)
+    return {module for part in parts for module in part.modules()}
+
+
+def expert_stacks(model: Any) -> dict[str, torch.nn.Parameter]:
+    """The weights of a mixture's experts, which are stacked in 3-D tensors, by name."""
+    reached = text_modules(model)
+    return {
+        f"{name}.{own}": weight
+        for name, module in model.named_modules()
+        if module in reached and "experts" in name.rpartition(".")[2]
+        for own, weight in module.named_parameters(recurse=False)
+        if len(shape_of(weight)) == 3
+    }
+
+
+def adapted_layers(model: Any) -> dict[str, Any]:
+    """PEFT's layers by name. It nests one in another for each further stack of the same experts."""
+    return {name: each for name, each in model.named_modules() if isinstance(each, LoraLayer)}
+
+
+def without_adapter(layer: Any) -> Any:
+    return layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
 
 
 def blocks(model: Any) -> list[torch.nn.Module]:
@@ -33,8 +69,8 @@ def trainable(model: Any) -> dict[str, torch.nn.Parameter]:
 
 def execution_device(layer: Any) -> torch.device:
     """The device that a layer runs on, even if its weights are offloaded until it is called."""
-    hooked = getattr(getattr(layer, "_hf_hook", None), "execution_device", None)
-    return layer.weight.device if hooked is None else torch.device(hooked)
+    hooked = getattr(getattr(without_adapter(layer), "_hf_hook", None), "execution_device", None)
+    return next(layer.parameters()).device if hooked is None else torch.device(hooked)
 
 
 def input_device(model: Any) -> torch.device:

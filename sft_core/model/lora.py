@@ -1,70 +1,187 @@
 """The layers that a LoRA adapts, as a PEFT config and as a sentence for the log."""
 
 import re
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from peft import LoraConfig
+from peft.tuners import lora
+from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+from torch.func import functional_call
+from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import LoraSettings
-from sft_core.model.layers import linear_layers, parameter_count, shape_of
+from sft_core.model.layers import (
+    adapted_layers,
+    expert_stacks,
+    linear_layers,
+    parameter_count,
+    shape_of,
+    text_modules,
+)
+from sft_core.model.lora_names import (
+    ALL_LINEAR,
+    EMBEDDINGS,
+    EXPERTS,
+    OUTPUT_LAYER,
+    ends_in,
+    names_stack,
+    names_table,
+)
 
 
 class Targets:
+    """What `lora.modules` means for one model."""
+
     def __init__(self, settings: LoraSettings, model: Any, text_only: bool = True) -> None:
         """`text_only` leaves out vision and audio towers, where an adapter would learn nothing."""
-        self._settings = settings
-        layers = linear_layers(model)
-        is_composite = model.config.get_text_config() is not model.config
-        reached = set((model.get_decoder() if is_composite and text_only else model).modules())
-        self._candidates = {name: layer for name, layer in layers.items() if layer in reached}
-        kinds = sorted({name.rpartition(".")[2] for name in self._candidates})
-        wanted = kinds if "all-linear" in settings.modules else settings.modules
-        self._ends = [end for end in wanted if any(_ends_in(n, end) for n in self._candidates)]
-        if not self._ends:
+        self._settings, self._model = settings, model
+        reached = text_modules(model) if text_only else set(model.modules())
+        linear = {name: each for name, each in linear_layers(model).items() if each in reached}
+        usable = [name for name, each in linear.items() if _is_adaptable(model, name, each)]
+        stacks, asked = expert_stacks(model), settings.modules
+        kinds = _kinds(usable)
+        wanted = kinds if ALL_LINEAR in asked else asked
+        self._ends = [end for end in wanted if any(ends_in(name, end) for name in usable)]
+        layers = [name for name in usable if any(ends_in(name, end) for end in self._ends)]
+        if EXPERTS in asked:  # A few models still have a linear layer for each expert.
+            apart = [name for name in usable if f".{EXPERTS}." in name and name not in layers]
+            self._ends += _kinds(apart)
+            layers += apart
+        tables = _tables(model, asked)
+        self._ends += _kinds(tables)
+        self._stacks = [each for each in stacks if any(names_stack(name, each) for name in asked)]
+        if not (self._ends or self._stacks):
+            offered = (*kinds, *[EXPERTS] * bool(stacks), EMBEDDINGS, OUTPUT_LAYER)
             raise BadInput(
-                f"lora.modules: the model has none of {', '.join(wanted)}. It has "
-                f"{', '.join(kinds)}. To adapt them all: --set lora.modules=all-linear"
+                f"lora.modules: the model has none of {', '.join(wanted)} that a LoRA can adapt. "
+                f"It has {', '.join(offered)}. To adapt the linear layers: "
+                f"--set lora.modules={ALL_LINEAR}"
             )
-        matching = [name for name in layers if any(_ends_in(name, end) for end in self._ends)]
-        self.names = [name for name in matching if name in self._candidates]
-        self._in_towers = [name for name in matching if name not in self._candidates]
-        # A layer's experts may be stacked in one 3-D tensor, which is not a linear layer.
-        experts = (each for name, each in model.named_parameters() if "experts" in name)
-        self._experts = parameter_count(*(each for each in experts if len(shape_of(each)) == 3))
-        self._total = parameter_count(*model.parameters())
+        self._layers = layers + tables
+        self._is_transposed = any(isinstance(linear[name], Conv1D) for name in usable)
+        self._unusable = _kinds(
+            name
+            for name in linear.keys() - usable
+            if ALL_LINEAR in asked or any(ends_in(name, end) for end in asked)
+        )
+        self._has_towers = len(reached) < len(set(model.modules()))
+        self._experts_share = parameter_count(*stacks.values()) / parameter_count(
+            *model.parameters()
+        )
 
     def config(self) -> LoraConfig:
+        """Use it within `adapting`."""
         # Layers are matched by suffix, since transformers has changed prefixes between versions.
-        towers = sorted({_tower(name, self.names) for name in self._in_towers})
+        stacks = {".".join(name.split(".")[-2:]) for name in self._stacks}
         return LoraConfig(
             r=self._settings.rank,
             lora_alpha=self._settings.alpha,
-            lora_dropout=self._settings.dropout,
+            # PEFT refuses any for experts, and decides for itself to adapt those of some models.
+            lora_dropout=0 if self._experts_share else self._settings.dropout,
             target_modules=self._ends,
-            exclude_modules=rf"(.*\.)?({'|'.join(map(re.escape, towers))})\..*" if towers else None,
-            fan_in_fan_out=any(isinstance(each, Conv1D) for each in self._candidates.values()),
-            task_type="CAUSAL_LM",
+            target_parameters=sorted(stacks) or None,
+            exclude_modules=all_but(self._model, self._ends, self._layers),
+            fan_in_fan_out=self._is_transposed,
+            # Without a task, PEFT records the model's class, and its auto classes then load that.
+            task_type="CAUSAL_LM" if _is_causal_lm(self._model) else None,
         )
 
+    @contextmanager
+    def adapting(self) -> Iterator[None]:
+        """The block is to give `config` to PEFT, by itself or through TRL."""
+        model, output = self._model, self._model.get_output_embeddings()
+        # TRL refuses an adapter on the output layer, which its loss would bypass. Ours does not.
+        model.get_output_embeddings = lambda: output
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*ensure_weight_tying")  # Merging unties them.
+                yield
+        except ValueError as error:
+            if adapted_layers(model):
+                raise
+            raise BadInput(f"lora.modules: PEFT cannot adapt these layers: {error}") from None
+        finally:
+            del model.get_output_embeddings
+        if self._experts_share and (dropout := self._settings.dropout):
+            for layer in adapted_layers(model).values():
+                if isinstance(layer, lora.ParamWrapper | lora.Embedding):
+                    continue
+                layer.lora_dropout["default"] = torch.nn.Dropout(dropout)
+
     def describe(self) -> str:
-        said = f"The LoRA adapts {', '.join(self._ends)}: {len(self.names):,} layers in all."
-        if self._in_towers:
+        """What the model's adapter covers, once it has one."""
+        layers = adapted_layers(self._model).values()
+        stacks = [each for each in layers if isinstance(each, lora.ParamWrapper)]
+        kinds = ", ".join([*self._ends, *["the experts"] * bool(stacks)])
+        said = f"The LoRA adapts {kinds}: {len(layers):,} layers in all."
+        if self._has_towers:
             said += " It leaves alone the layers that text does not pass through."
-        if self._experts:
+        if self._unusable:
+            said += f" PEFT cannot adapt this model's {', '.join(self._unusable)}."
+        if self._experts_share and not stacks:
             said += (
-                f" It does not adapt the experts, which are {self._experts / self._total:.0%} of "
-                "the weights. To train them, train every weight (lora.rank=0)."
+                f" It does not adapt the experts, which are {self._experts_share:.0%} of the "
+                f"weights. To train them, add {EXPERTS} to lora.modules."
             )
         return said
 
 
-def _ends_in(name: str, end: str) -> bool:
-    return f".{name}".endswith(f".{end}")
+def all_but(model: Any, ends: list[str], adapted: list[str]) -> str | None:
+    """PEFT's `exclude_modules`, for whatever has one of these endings and is not to be adapted."""
+    chosen, shared = set(adapted), {part for name in adapted for part in name.split(".")}
+    patterns = set()
+    for name, _ in model.named_modules():
+        if name not in chosen and any(ends_in(name, end) for end in ends):
+            # A part of the name that no adapted layer has, such as `vision_tower`, covers many.
+            own = next((part for part in name.split(".") if part not in shared), None)
+            patterns.add(rf"(.*\.)?{re.escape(own)}\..*" if own else re.escape(name))
+    return "|".join(sorted(patterns)) or None
 
 
-def _tower(name: str, text_layers: list[str]) -> str:
-    """The first part of a layer's name that no text layer has, such as `vision_tower`."""
-    shared = {part for each in text_layers for part in each.split(".")}
-    return next(part for part in name.split(".") if part not in shared)
+def _is_causal_lm(model: Any) -> bool:
+    """Whether `AutoModelForCausalLM` gives the model's class."""
+    if not type(model).__module__.startswith("transformers.models."):
+        return True
+    return AutoModelForCausalLM._model_mapping.get(type(model.config), None) is type(model)
+
+
+def _kinds(names: Iterable[str]) -> list[str]:
+    """The last parts of these names. An index in a list of layers keeps the list's name."""
+    return sorted({re.findall(r"[^.]+(?:\.\d+)*$", name)[0] for name in names})
+
+
+def _tables(model: Any, asked: tuple[str, ...]) -> list[str]:
+    """The input embeddings and the output layer, if asked for by their usual or their own names."""
+    usual = {model.get_input_embeddings(): EMBEDDINGS, model.get_output_embeddings(): OUTPUT_LAYER}
+    return [
+        name
+        for name, module in model.named_modules()
+        if module in usual
+        and any(end == usual[module] or (names_table(end) and ends_in(name, end)) for end in asked)
+    ]
+
+
+def _is_adaptable(model: Any, name: str, layer: Any) -> bool:
+    """Some routers and grouped projections inherit from `Linear`, and compute something else."""
+    try:
+        _check_lora_target_modules_mamba(_ANY_LORA, model, name.rpartition(".")[2])
+    except ValueError:
+        return False
+    if not type(layer).forward.__module__.startswith("transformers.models."):
+        return True
+    with torch.device("meta"):
+        weights = {key: torch.empty(shape_of(each)) for key, each in layer.named_parameters()}
+        try:
+            output = functional_call(layer, weights, torch.empty(1, 3, layer.in_features))
+        except (RuntimeError, TypeError):
+            return False
+    return isinstance(output, torch.Tensor) and output.shape == (1, 3, layer.out_features)
+
+
+_ANY_LORA = LoraConfig()

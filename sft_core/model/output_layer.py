@@ -1,11 +1,12 @@
 """The output layer fused with the loss, in chunks, so that all the logits never exist at once.
 
-Shapes: T tokens, L labels, C labels of a chunk, D the hidden size, V the vocabulary.
+Shapes: T tokens, L labels, C labels of a chunk, D the hidden size, V the vocabulary, R the rank
+of the layer's LoRA.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch.nn.functional import linear
 
 from sft_core.model import kernels
 from sft_core.model.attention import to_device
-from sft_core.model.layers import forward_of, with_forward
+from sft_core.model.layers import forward_of, with_forward, without_adapter
 from sft_core.model.logit_map import LogitMap
 from sft_core.model.spec import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from sft_core.model.tree import Tree
@@ -24,21 +25,34 @@ def chunk_logits(device: torch.device) -> int:
     return CPU_CHUNK_LOGITS if kernels.capability(device) is None else GPU_CHUNK_LOGITS
 
 
+class _Product(NamedTuple):
+    """The logits are `hidden @ weight.T + bias`, plus `low @ up.T` if the layer has a LoRA."""
+
+    hidden_LD: Tensor
+    weight_VD: Tensor
+    bias_V: Tensor | None
+    low_LR: Tensor | None = None
+    up_VR: Tensor | None = None
+
+
 @contextmanager
 def returning_losses(
     model: Any, tree: Tree, logit_map: LogitMap, in_float32: bool = False
 ) -> Iterator[None]:
     """Make the model return each label's loss in place of logits; under autograd, their sum."""
     layer, whole = model.get_output_embeddings(), forward_of(model)
+    base = without_adapter(layer)
     results: list[Tensor] = []
 
     def losses(hidden_1TD: Tensor) -> Tensor:
         labels = tree.label_places, tree.label_ids, tree.label_counts.astype(np.float32)
         places_L, targets_L, counts_L = (to_device(each, hidden_1TD.device) for each in labels)
-        tensors = hidden_1TD.squeeze(0)[places_L], layer.weight, layer.bias
+        hidden_LD = hidden_1TD.squeeze(0)[places_L]
+        update = () if layer is base or layer.merged else _lora_factors(layer, hidden_LD)
+        product = _Product(hidden_LD, base.weight, base.bias, *update)
         if torch.is_grad_enabled():
-            return _SummedLoss.apply(*tensors, targets_L, counts_L, logit_map).view(1, 1, 1)
-        chunks = _logits(*tensors, logit_map, in_float32)
+            return _SummedLoss.apply(*product, targets_L, counts_L, logit_map).view(1, 1, 1)
+        chunks = _logits(product, logit_map, in_float32)
         by_chunk = [-_log_softmax(each).gather(1, targets_L[rows, None]) for rows, each in chunks]
         return torch.cat(by_chunk).unsqueeze(0)
 
@@ -54,11 +68,21 @@ def returning_losses(
         return output.detach().clone()
 
     with (
-        with_forward(layer, losses),
+        with_forward(base, losses),
+        nullcontext() if layer is base else with_forward(layer, base),
         layer.register_forward_hook(keep),
         with_forward(model, unmapped),
     ):
         yield
+
+
+def _lora_factors(layer: Any, hidden_LD: Tensor) -> tuple[Tensor, Tensor]:
+    """Both halves are called, and not read, since ZeRO-3 gathers a weight only for a call."""
+    [name] = layer.lora_A
+    down, up = layer.lora_A[name], layer.lora_B[name]
+    low_LR = down(layer.lora_dropout[name](hidden_LD.to(down.weight.dtype))) * layer.scaling[name]
+    up_RV = up(torch.eye(layer.r[name], dtype=low_LR.dtype, device=low_LR.device))
+    return low_LR.to(hidden_LD.dtype), up_RV.T.to(hidden_LD.dtype)
 
 
 @contextmanager
@@ -70,12 +94,13 @@ def returning_logits_at(layer: Any, places: np.ndarray, in_float32: bool) -> Ite
         return hidden_BTD.flatten(0, -2)[to_device(places, hidden_BTD.device)][None], *rest
 
     def widened(hidden_1LD: Tensor) -> Tensor:
-        return _float32_logits(hidden_1LD[0], layer.weight, layer.bias)[None]
+        return _float32_logits(hidden_1LD[0], base.weight, base.bias)[None]
 
-    widens = in_float32 and type(layer) is torch.nn.Linear
+    base = without_adapter(layer)
+    widens = in_float32 and type(base) is torch.nn.Linear
     with (
         layer.register_forward_pre_hook(narrow),
-        with_forward(layer, widened) if widens else nullcontext(),
+        with_forward(base, widened) if widens else nullcontext(),
     ):
         yield
 
@@ -89,17 +114,16 @@ def _float32_logits(hidden_LD: Tensor, weight_VD: Tensor, bias_V: Tensor | None)
 
 
 def _logits(
-    hidden_LD: Tensor,
-    weight_VD: Tensor,
-    bias_V: Tensor | None,
-    logit_map: LogitMap,
-    in_float32: bool = False,
+    product: _Product, logit_map: LogitMap, in_float32: bool = False
 ) -> Iterator[tuple[slice, Tensor]]:
+    hidden_LD, weight_VD, bias_V, low_LR, up_VR = product
     step = max(1, chunk_logits(hidden_LD.device) // len(weight_VD))
     logits_of = _float32_logits if in_float32 else linear
     for start in range(0, len(hidden_LD), step):
         rows = slice(start, start + step)
         logits_CV = logits_of(hidden_LD[rows].to(weight_VD.dtype), weight_VD, bias_V)
+        if low_LR is not None and up_VR is not None:
+            logits_CV.addmm_(low_LR[rows].to(logits_CV.dtype), up_VR.T.to(logits_CV.dtype))
         yield rows, logit_map.apply(logits_CV)
 
 
@@ -116,6 +140,8 @@ class _SummedLoss(torch.autograd.Function):
         hidden_LD: Tensor,
         weight_VD: Tensor,
         bias_V: Tensor | None,
+        low_LR: Tensor | None,
+        up_VR: Tensor | None,
         targets_L: Tensor,
         counts_L: Tensor,
         logit_map: LogitMap,
@@ -125,7 +151,10 @@ class _SummedLoss(torch.autograd.Function):
         d_hidden_LD = torch.empty_like(hidden_LD)
         d_weight_VD = counts_L.new_zeros(weight_VD.shape) if trains_weight else None
         d_bias_V = counts_L.new_zeros(len(weight_VD)) if trains_bias else None
-        for rows, logits_CV in _logits(hidden_LD, weight_VD, bias_V, logit_map):
+        d_low_LR = None if low_LR is None else torch.empty_like(low_LR)
+        d_up_VR = None if up_VR is None else counts_L.new_zeros(up_VR.shape)
+        product = _Product(hidden_LD, weight_VD, bias_V, low_LR, up_VR)
+        for rows, logits_CV in _logits(product, logit_map):
             log_p_CV = _log_softmax(logits_CV)
             target_C1, count_C1 = targets_L[rows, None], counts_L[rows, None]
             picked_C1 = log_p_CV.gather(1, target_C1)
@@ -140,7 +169,10 @@ class _SummedLoss(torch.autograd.Function):
             d_hidden_LD[rows] = (error_CV @ weight_VD) * count_C1
             if d_weight_VD is not None:
                 d_weight_VD += error_CV.T @ (hidden_LD[rows] * count_C1).to(weight_VD.dtype)
-        context.gradients = d_hidden_LD, d_weight_VD, d_bias_V
+            if not (low_LR is None or up_VR is None or d_low_LR is None or d_up_VR is None):
+                d_low_LR[rows] = (error_CV @ up_VR.to(error_CV.dtype)) * count_C1
+                d_up_VR += error_CV.T @ (low_LR[rows] * count_C1).to(error_CV.dtype)
+        context.gradients = d_hidden_LD, d_weight_VD, d_bias_V, d_low_LR, d_up_VR
         return total
 
     @staticmethod

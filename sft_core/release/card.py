@@ -12,7 +12,8 @@ from sft_core.base.locations import is_hub_id
 from sft_core.base.redaction import redacted
 from sft_core.config.settings import DataSettings, PublishSettings
 from sft_core.evaluation.report.summary import decision_summary
-from sft_core.release.usage import usage_example
+from sft_core.model.folder import is_multimodal
+from sft_core.release.usage import CAUSAL_LM, usage_example
 from sft_core.store.champions import Champion
 
 _DATA_SETTINGS = {"train_on", "balance", "holdout", "max_length", "too_long"}
@@ -31,11 +32,15 @@ _MODEL_METADATA = ("base_model", "base_model_relation", "datasets", "model-index
 
 
 def model_card(
-    champion: Champion, tokenizer: Path, publish: PublishSettings, on_hub: Mapping[str, Any]
+    champion: Champion,
+    tokenizer: Path,
+    config: bytes | None,
+    publish: PublishSettings,
+    on_hub: Mapping[str, Any],
 ) -> str:
-    """`on_hub` is the metadata of the card that this one replaces."""
-    recipe, base = champion.recipe, champion.base
-    is_adapter = recipe.lora.rank > 0 and not (publish.merge and publish.repo_id)
+    """`config` is the config.json of a whole model, and None for an adapter. `on_hub` is the
+    metadata of the card that this one replaces."""
+    recipe, base, is_adapter = champion.recipe, champion.base, config is None
     tags = on_hub.get("tags") or []
     own_tags = [tag for tag in ([tags] if isinstance(tags, str) else tags) if tag not in _OUR_TAGS]
     ours: dict[str, Any] = {
@@ -53,7 +58,8 @@ def model_card(
     if (more := len(champion.data) - _MOST_SOURCES) > 0:
         rows.append(("Data", f"{more:,} more files", ""))
     settings = json.dumps(recipe.model_dump(include=_SETTINGS), indent=2, ensure_ascii=False)  # type: ignore[arg-type]
-    usage = usage_example(champion, tokenizer, repo := publish.repo_id or ".", is_adapter)
+    repo = publish.repo_id or "."
+    usage = usage_example(champion, tokenizer, repo, is_adapter, _loader(config))
     sections = (
         f"---\n{metadata.to_yaml()}\n---",
         f"# {markdown.code(recipe.name)}",
@@ -77,6 +83,13 @@ def kept_metadata(on_hub: Mapping[str, Any], license: str | None) -> dict[str, A
     if license in (None, kept.get("license")):
         return kept
     return {key: kept[key] for key in kept if not key.startswith("license")} | {"license": license}
+
+
+def _loader(config: bytes | None) -> str:
+    """For a multimodal model, `AutoModelForCausalLM` gives another class, or none."""
+    fields = json.loads(config or "{}")
+    has_towers = is_multimodal(fields) and not fields.get("auto_map")
+    return fields["architectures"][0] if has_towers else CAUSAL_LM
 
 
 def _how_sampled(data: DataSettings) -> list[str]:

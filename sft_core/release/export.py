@@ -1,6 +1,7 @@
 """A promoted model's folder.
 
 model/             everything that someone needs to use the model
+merged/, adapter/  the same in another form (see forms.py), if it is not uploaded in that form
 tokenizer/         as the text steps read it, to score this model on later nights' rows
 groups.npy         the groups that it was trained on
 rows.npy           the ids of the rows that it was trained on
@@ -15,6 +16,7 @@ from pathlib import Path
 from sft_core.model.folder import (
     CONFIGS,
     add_tokenizer,
+    processor_files,
     record_base_model,
     without_missing_code,
 )
@@ -32,6 +34,9 @@ def export(folder: Path, model: Model) -> None:
         shutil.copy(file, folder)
     if model.is_adapter:
         record_base_model(folder / "model", model.base)
+    else:
+        for name, file in processor_files(model.base, model.folder / "config.json").items():
+            shutil.copyfile(file, folder / "model" / name)
     files = {file.name: file for file in (folder / "model").iterdir()}
     for name in files.keys() & CONFIGS:
         files[name].write_bytes(without_missing_code(files[name], files))

@@ -16,34 +16,44 @@ from sft_core.text.profile import Profile, load_tokenizer
 from sft_core.text.token_rows import TokenWriter
 
 REFERENCE_LOSSES = "witnesses.json"
-_VERSION = "1"
+_VERSION = "2"
+
+
+class _Settings(Frozen):
+    as_it_is: bool
 
 
 def export_check_work(
-    engines: EnginePool, model: Model, spec: ModelSpec, exported: Part, losses: Part
+    engines: EnginePool,
+    model: Model,
+    spec: ModelSpec,
+    exported: Part,
+    losses: Part,
+    as_it_is: bool = True,
 ) -> Work:
+    """Unless it is handed over `as_it_is`, an adapter may have a text-only class's names."""
+
     def check(_settings: Frozen, output: Path, **_inputs: Path) -> Figures:
         known = ReferenceLosses.load(losses.path)
         _check_tokenizer(spec, exported.path, known)
-        return _check_losses(engines, spec.but(numerics=known.numerics), known, output)
+        job = ScoreJob(model=spec.but(numerics=known.numerics), rows=output / "rows", plain=True)
+        return _check_losses(engines, job.but(work=output.parent, is_export=as_it_is), known)
 
+    settings = _Settings(as_it_is=as_it_is)
     inputs = {"exported": exported, "witnesses": losses, "tokenizer": model.tokenizer}
-    return Work("reload", _VERSION, check, Frozen(), inputs | model.parts, {}, engines.close)
+    return Work("reload", _VERSION, check, settings, inputs | model.parts, {}, engines.close)
 
 
-def _check_losses(
-    engines: EnginePool, spec: ModelSpec, known: ReferenceLosses, output: Path
-) -> Figures:
-    with TokenWriter(output / "rows", with_choices=False) as writer:
+def _check_losses(engines: EnginePool, job: ScoreJob, known: ReferenceLosses) -> Figures:
+    with TokenWriter(job.rows, with_choices=False) as writer:
         for number, row in enumerate(known.rows):
             spans = ([(at, at + 1) for at in targets] for targets in row.targets)
             sequences = list(map(Masked, row.ids, spans))
             writer.add(number, number, -1, Encoded(sequences, 0, [], was_cut=False))
-    job = ScoreJob(model=spec, work=output.parent, rows=output / "rows", plain=True)
     scores, _ = score(engines, job, max_replicas=1)
     expected, tokens = [row.loss for row in known.rows], int(scores.tokens.sum())
     difference = float((scores.loss - expected).abs().sum())
-    if not difference <= 2 * ROUNDING[spec.numerics.dtype] * (sum(expected) + tokens):
+    if not difference <= 2 * ROUNDING[known.numerics.dtype] * (sum(expected) + tokens):
         got, wanted = scores.loss.sum() / tokens, sum(expected) / tokens
         raise _mismatch(f"its loss is {got:.4f}, where validation found {wanted:.4f}")
     return {"loss_difference": difference / tokens}

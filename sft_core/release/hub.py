@@ -43,9 +43,14 @@ class Repository:
     """The id of the model in it, if it is one of ours."""
     metadata: dict[str, Any]
     """The YAML header of its model card."""
+    is_renamed: bool
+    """Whether its adapter's layers were given the names that the base model's class has."""
 
-    def commit_holding(self, model_id: str, as_adapter: bool, license: str | None) -> str | None:
-        holds = self.model == model_id and as_adapter == (ADAPTER_CONFIG in self.files)
+    def commit_holding(
+        self, model_id: str, as_adapter: bool, license: str | None, renamed: bool = False
+    ) -> str | None:
+        is_in_form = as_adapter == (ADAPTER_CONFIG in self.files) and self.is_renamed >= renamed
+        holds = self.model == model_id and is_in_form
         return self.head if holds and license in (None, self.metadata.get("license")) else None
 
 
@@ -68,7 +73,8 @@ def open_repository(
             Path(api.hf_hub_download(repo_id, name, revision=info.sha)) if name in files else None
             for name in (MARKER, CARD)
         )
-    repository = Repository(repo_id, info.sha, files, _model_in(marker), _metadata_of(card))
+    model, renamed = _field_of(marker, "model"), bool(_field_of(marker, "trained"))
+    repository = Repository(repo_id, info.sha, files, model, _metadata_of(card), renamed)
     known = (*home.root.glob("uploaded/*"), *home.champions("").glob("*/*"))
     is_ours = repository.model in {path.name for path in known}
     if not is_ours:
@@ -163,9 +169,9 @@ def _check_license(repository: Repository, license: str | None) -> None:
             raise BadInput(f"publish.license: the Hub refuses {license!r}: {error}") from None
 
 
-def _model_in(marker: Path | None) -> str | None:
+def _field_of(marker: Path | None, name: str) -> str | None:
     with suppress(ValueError, LookupError, TypeError):  # Someone else's file of that name.
-        return str(json.loads(marker.read_bytes())["model"]) if marker else None
+        return str(json.loads(marker.read_bytes())[name]) if marker else None
     return None
 
 

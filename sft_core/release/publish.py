@@ -6,7 +6,6 @@ and the local list of champions last, so after a failure the Hub may be ahead un
 
 import logging
 import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,20 +18,14 @@ from sft_core.evaluation.exposure import QUESTIONS, trained_questions
 from sft_core.evaluation.gate import becomes_anchor
 from sft_core.evaluation.report.summary import as_promoted
 from sft_core.evaluation.validation import Validation
-from sft_core.inference.merging import merged
-from sft_core.inference.pool import EnginePool
-from sft_core.model.champions import load_champion
-from sft_core.model.folder import without_missing_code
-from sft_core.model.spec import ModelSpec
 from sft_core.release import hub
 from sft_core.release.card import model_card
 from sft_core.release.export import CARD, export
-from sft_core.release.export_check import REFERENCE_LOSSES, export_check_work
+from sft_core.release.export_check import REFERENCE_LOSSES
+from sft_core.release.forms import Files, Form
 from sft_core.store import Do, Home
 from sft_core.store.champions import Champion, Champions, champion_folder, locked_champions
 from sft_core.store.contents import Contents, is_intact, list_contents
-from sft_core.store.marker import MARKER, Marker
-from sft_core.store.outputs import part_of
 from sft_core.store.runs import REPORT, Published
 
 log = logging.getLogger(__name__)
@@ -70,15 +63,16 @@ class Publisher:
             repository = self._repository(recipe)
             if repository and validation.decision.verdict != "forced":
                 hub.check_is_free_for(self.home, repository, self.track)
-            message = f"Promote run {run_id}"
-            published = self._upload(champion, recipe, repository, message, is_promotion=True)
+            form, message = self._form(champion, recipe), f"Promote run {run_id}"
+            is_saved = bool(repository) or form.folder.exists()
+            published = self._hand_over(form, repository, message, is_promotion=True)
             if published:
                 champion = champion.but(published=published)
             if published and champion.recipe.publish != recipe.publish:
                 champion = champion.with_section("publish", recipe.publish)
             if champion != before:
                 champions.with_champion(champion).store(self.home, self.track)
-        return self._outcome(champion, published, changed=champion != before)
+        return self._outcome(form, published, changed=champion != before or not is_saved)
 
     def roll_back(self) -> Release:
         with locked_champions(self.home, self.track) as champions:
@@ -95,19 +89,20 @@ class Publisher:
             if not recipe.publish.repo_id and withdrawn.published:
                 recipe = recipe.but(publish=withdrawn.recipe.publish)
             repository, message = self._repository(recipe), f"Roll back to {restored.tag}"
-            published = self._upload(restored, recipe, repository, message, is_promotion=False)
+            form = self._form(restored, recipe)
+            published = self._hand_over(form, repository, message, is_promotion=False)
             restored = restored.but(published=published or restored.published)
             # A model that was promoted twice may have been withdrawn, and now be restored.
             out = tuple(one for one in (*champions.rolled_back, withdrawn.id) if one != restored.id)
             champions.but(history=(*older, restored), rolled_back=out).store(self.home, self.track)
-        return self._outcome(restored, published, changed=True)
+        return self._outcome(form, published, changed=True)
 
-    def _outcome(self, champion: Champion, published: Published | None, changed: bool) -> Release:
+    def _outcome(self, form: Form, published: Published | None, changed: bool) -> Release:
         return Release(
             line=self.track,
-            tag=champion.tag,
-            run=champion.run,
-            folder=self._folder(champion) / "model",
+            tag=form.champion.tag,
+            run=form.champion.run,
+            folder=self._folder(form.champion) / "model" if published else form.folder,
             published=published,
             changed=changed,
         )
@@ -158,63 +153,55 @@ class Publisher:
             return None
         return hub.open_repository(self.home, own.repo_id, own.private, own.license)
 
-    def _upload(
-        self,
-        champion: Champion,
-        recipe: Recipe,
-        repository: hub.Repository | None,
-        message: str,
-        is_promotion: bool,
+    def _form(self, champion: Champion, recipe: Recipe) -> Form:
+        return Form(self.home, self.track, champion, recipe, self.do)
+
+    def _hand_over(
+        self, form: Form, repository: hub.Repository | None, message: str, is_promotion: bool
     ) -> Published | None:
-        """Write the model card and, if the recipe names a repository, bring that up to date."""
-        folder, settings = self._folder(champion), recipe.publish
+        """Write the model card, and bring the repository up to date. Without one, save the model
+        beside the stored one, if it is wanted in another form."""
+        champion, settings = form.champion, form.recipe.publish
+        stored, on_hub = self._folder(champion), repository.metadata if repository else {}
+
+        def card(files: Files, repo_id: str | None = settings.repo_id) -> bytes:
+            config = _content(files["config.json"]) if "config.json" in files else None
+            own = settings.but(repo_id=repo_id)
+            return model_card(champion, stored / "tokenizer", config, own, on_hub).encode()
+
+        def files() -> Files:
+            return (found := form.files(check=is_promotion)) | {CARD: card(found)}
+
         # The card names the repository, so it is not among the files whose digests are kept.
-        on_hub = repository.metadata if repository else {}
-        card = model_card(champion, folder / "tokenizer", settings, on_hub)
-        (folder / "model" / CARD).write_text(card, encoding="utf-8")
+        holding = None if form.is_merged else settings.repo_id
+        (stored / "model" / CARD).write_bytes(card({**form.stored_files}, holding))
         if not repository:
+            if not form.folder.exists():
+                _save(files(), form.folder)
             return None
 
-        merges = settings.merge and champion.recipe.lora.rank > 0
-        as_adapter = champion.recipe.lora.rank > 0 and not merges
         # An earlier attempt may have made the commit, and died before the Hub answered.
-        if not (commit := repository.commit_holding(champion.id, as_adapter, settings.license)):
-            files = self._files_to_upload(champion, recipe, merges, check=is_promotion)
-            commit = hub.upload(self.home, repository, files, champion.id, message)
+        how = form.is_adapter, settings.license, bool(form.renamed)
+        if not (commit := repository.commit_holding(champion.id, *how)):
+            commit = hub.upload(self.home, repository, files(), champion.id, message)
         published = Published(repo_id=repository.repo_id, commit=commit, tag=champion.tag)
         if published != champion.published:
             hub.tag(repository.repo_id, commit, champion.tag, move=is_promotion)
         log.info("%s holds this model, as %s, at %s", repository.repo_id, champion.tag, commit)
         return published
 
-    def _files_to_upload(
-        self, champion: Champion, recipe: Recipe, merges: bool, check: bool
-    ) -> Mapping[str, Path | bytes]:
-        folder = self._folder(champion)
-        # Not whatever else someone has put into the folder.
-        own = {folder / name for name in (*champion.files, f"model/{CARD}")}
-        files = {name: path for name, path in _listing(folder / "model").items() if path in own}
-        check = check and REFERENCE_LOSSES in champion.files
-        if not (check or merges):
-            return files
-        model = load_champion(self.home, self.track, champion, self.do, recipe.model)
-        spec = ModelSpec.of(self.home, model.scoring_recipe(recipe), model)
-        with EnginePool() as engines:
-            if check:
-                parts = (part_of(folder, champion.files, n) for n in ("model", REFERENCE_LOSSES))
-                self.do(export_check_work(engines, model, spec, *parts))
-            if not merges:
-                return files
-            whole = merged(engines, model, spec, self.do)
-        files = {name: path for name, path in files.items() if not name.startswith("adapter_")}
-        files |= _listing(whole.path)
-        marker = Marker.of(champion, files.values()).model_dump_json(indent=1).encode()
-        config = without_missing_code(files["config.json"], files)
-        return {**files, "config.json": config, MARKER: marker}
-
     def _folder(self, champion: Champion) -> Path:
         return champion_folder(self.home, self.track, champion.id)
 
 
-def _listing(folder: Path) -> dict[str, Path]:
-    return {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+def _save(files: Files, folder: Path) -> None:
+    """The folder appears whole or not at all."""
+    shutil.rmtree(draft := folder.with_name(".draft"), ignore_errors=True)
+    for name, file in files.items():
+        (place := draft / name).parent.mkdir(parents=True, exist_ok=True)
+        place.write_bytes(file) if isinstance(file, bytes) else shutil.copyfile(file, place)
+    draft.rename(folder)
+
+
+def _content(file: Path | bytes) -> bytes:
+    return file if isinstance(file, bytes) else file.read_bytes()

@@ -24,6 +24,7 @@ from sft_core.text.rendering import (
 )
 
 MAX_NEW_TOKENS = 256
+CAUSAL_LM = "AutoModelForCausalLM"
 
 # transformers passes no function to a template, so a macro stands in for its clock.
 _DATE = re.compile(r"""strftime_now\(\s*['"]([^'"]*)['"]""")
@@ -36,7 +37,10 @@ _TEXTS = {
 }
 
 
-def usage_example(model: ModelRecord, tokenizer: Path, repo: str, is_adapter: bool) -> str:
+def usage_example(
+    model: ModelRecord, tokenizer: Path, repo: str, is_adapter: bool, loader: str = CAUSAL_LM
+) -> str:
+    """`loader` is the class of transformers that loads a whole model."""
     recipe, kind, profile = model.recipe, model.form.kind, Profile.read(tokenizer)
     names = variables_of(recipe.data.prompt_template) if kind == "graded" else ()
     names = names or (kind if kind in UNTEMPLATED_KINDS else "prompt",)
@@ -49,6 +53,7 @@ def usage_example(model: ModelRecord, tokenizer: Path, repo: str, is_adapter: bo
     return jinja.from_string(Path(__file__).with_suffix(".jinja").read_text()).render(
         repo=repo,
         is_adapter=is_adapter,
+        loader="AutoPeftModelForCausalLM" if is_adapter else loader,
         dtype=precision_for(recipe),
         quantized=is_adapter and recipe.model.quantize,
         trust=recipe.model.trust_remote_code,

@@ -31,11 +31,18 @@ class Marker(Document):
     recipe: dict[str, Any] | None = None
     """The settings that decide the model's prompts, responses and precision."""
     weights: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
-    """The digest of a whole model's weights. An adapter's are checked by the model's id."""
+    """The digest of the weights, unless they are an adapter that the model's id checks."""
+    trained: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
+    """For an adapter whose layers were renamed, the digest that it had. The id is made from it."""
 
     @classmethod
-    def of(cls, model: ModelRecord, whole: Iterable[Path] | None = None) -> Self:
-        """`whole` has the files of a model that is exported with all of its weights."""
+    def of(
+        cls,
+        model: ModelRecord,
+        exported: Iterable[Path] | None = None,
+        trained: Iterable[Path] | None = None,
+    ) -> Self:
+        """`exported` has the files of a whole model, or of a renamed copy of `trained`."""
         data = model.recipe.data
         columns = {role: name for role, name in data.row_columns.items() if role != "answer"}
         recipe = model.recipe.but(data=data.but(columns=columns))
@@ -43,7 +50,8 @@ class Marker(Document):
             model=model.id,
             form=model.form,
             recipe=_kept(recipe),
-            weights=None if whole is None else weights_digest(whole),
+            weights=None if exported is None else weights_digest(exported),
+            trained=None if trained is None else weights_digest(trained),
         )
 
     def settings(self) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """Whether a base model can write the token that ends a turn.
 
-A LoRA leaves the output layer as it is. If that token's row was never trained, no adapter can make
-it the likeliest, and the model would never stop writing. Its loss would fall all the same.
+If that token's row of the output layer was never trained, no adapter on other layers can make it the
+likeliest, and the model would never stop writing. Its loss would fall all the same.
 """
 
 from pathlib import Path
@@ -36,10 +36,11 @@ def check_end_tokens(model: Any, rows: TokenRows, tokenizer: Path) -> None:
     if untrained:
         token = load_tokenizer(tokenizer).id_to_token(untrained[0])
         raise BadInput(
-            f"model.name: the model was never trained on {token}, which ends each turn, and a LoRA "
-            "cannot teach it that token, so it would never stop writing. Train every weight "
-            "(--set lora.rank=0), start from the instruct model, or name a model.chat_template "
-            "that ends its turns with the model's own end-of-text token."
+            f"model.name: the model was never trained on {token}, which ends each turn, and this "
+            "LoRA cannot teach it that token, so it would never stop writing. Add embed_tokens and "
+            "lm_head to lora.modules, train every weight (--set lora.rank=0), start from the "
+            "instruct model, or name a model.chat_template that ends its turns with the model's "
+            "own end-of-text token."
         )
 
 

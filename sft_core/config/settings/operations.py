@@ -21,7 +21,7 @@ class PublishSettings(Described):
     license: Annotated[str, Field(pattern=r"^[\w.+-]+$")] | None = None
     """The model card's licence, such as `apache-2.0`. By default, the card keeps the one it has."""
     merge: bool = False
-    """Upload the base model with the adapter merged into it, instead of the adapter alone."""
+    """Publish the base model with the adapter merged into it: to the repository, or to a folder."""
 
 
 class NotifySettings(Described):

@@ -8,9 +8,10 @@ from sft_core.pipeline.plan import Planner
 from sft_core.pipeline.step import NETWORK_RETRIES, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.steps.validate import validate
+from sft_core.release.forms import Form
 from sft_core.release.publish import ChampionMoved, Publisher
 from sft_core.store import Output
-from sft_core.store.champions import read_champions
+from sft_core.store.champions import Champion, read_champions
 from sft_core.store.runs import REPORT
 
 log = logging.getLogger(__name__)
@@ -60,5 +61,12 @@ def _plan(planner: Planner, *_: object) -> None:
         planner.note("run", decision.reason)
     elif decision.promoted and wanted.repo_id and uploaded != wanted:
         planner.note("run", f"the champion is not yet in {wanted.repo_id} in this form")
+    elif decision.promoted and champion and _is_to_be_merged(planner, champion):
+        planner.note("run", "the champion is not yet merged")
     else:
         planner.note("skipped", decision.reason)
+
+
+def _is_to_be_merged(planner: Planner, champion: Champion) -> bool:
+    form = Form(planner.home, planner.resolved.track, champion, planner.recipe, planner.do)
+    return form.is_merged and not planner.recipe.publish.repo_id and not form.folder.exists()
