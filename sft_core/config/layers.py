@@ -56,6 +56,9 @@ def overlay(base: Layer, over: Layer) -> Layer:
         old, new = value_at(base, keys), value_at(over, keys)
         if old and new and old != new:
             base = _without(base, keys[:-1], _OF_A_LOCATION)
+            # It says how the former model was trained. Another may well overflow in float16.
+            if value_at(base, (*keys[:-1], "dtype")) == "float16_on_gpu":
+                base = _without(base, keys[:-1], ("dtype",))
     return merge(base, over)
 
 

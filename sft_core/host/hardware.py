@@ -2,11 +2,13 @@
 
 import logging
 import os
+import re
+import runpy
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,9 +27,17 @@ log = logging.getLogger(__name__)
 AMPERE = 8.0
 """The compute capability from which a GPU has bfloat16 and runs FlashAttention."""
 
+USE_THE_CPU = 'To use the CPU instead, set CUDA_VISIBLE_DEVICES="".'
+
 _ANSWER_SECONDS = 120
 _NO_DEVICES = ("", "-1", "NoDevFiles")  # Slurm sets the last for a job that has no GPU.
-_MEND_OR_HIDE = 'See what nvidia-smi says. To use the CPU instead, set CUDA_VISIBLE_DEVICES="".'
+_MEND_OR_HIDE = f"See what nvidia-smi says. {USE_THE_CPU}"
+# What a working card may answer. In a container, a divided card's own memory is not told.
+_NOT_TOLD = (
+    nvml.NVMLError_NotSupported,
+    nvml.NVMLError_FunctionNotFound,
+    nvml.NVMLError_NoPermission,
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,10 @@ class Gpu:
     capability: float
     name: str = "GPU"
     slice_of: "Gpu | None" = None
+    driver: str | None = None
+    """The version of NVIDIA's driver."""
+    is_renumbered: bool = False
+    """Whether CUDA may give it another number, as it does not count a GPU that it cannot open."""
 
     def answers_to(self, name: str) -> bool:
         """Whether this entry of CUDA_VISIBLE_DEVICES names it. A GPU stands for its first slice."""
@@ -58,9 +72,26 @@ class Device(Frozen):
 
 @cache
 def gpus() -> tuple[Gpu, ...]:
-    """The GPUs that CUDA_VISIBLE_DEVICES leaves, provided that torch was built for them."""
+    """The visible GPUs, provided that torch was built with CUDA."""
+    return visible_gpus() if cuda_of_torch() else ()
+
+
+def torch_version() -> str:
+    return version("torch")
+
+
+def cuda_of_torch() -> str | None:
+    """The version of CUDA that the installed torch was built with, if any."""
+    if label := re.search(r"\+cu(\d+)(\d)$", torch_version()):
+        return f"{label[1]}.{label[2]}"
+    # The versions of PyPI's and conda's builds have no such label.
+    return runpy.run_path(str(distribution("torch").locate_file("torch/version.py")))["cuda"]
+
+
+def visible_gpus() -> tuple[Gpu, ...]:
+    """The driver's working GPUs that CUDA_VISIBLE_DEVICES leaves."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if version("torch").endswith("+cpu") or visible in _NO_DEVICES:
+    if visible in _NO_DEVICES:
         return ()
     try:
         found = call_within(_ANSWER_SECONDS, _ask_driver)
@@ -98,8 +129,9 @@ def weakest_device(train: TrainSettings, processes: int) -> Device:
 
 
 def cuda_name(slot: int) -> str:
-    """How CUDA_VISIBLE_DEVICES names this host's device: by number, or a MIG slice by its id."""
-    return next((gpu.uuid for gpu in gpus() if gpu.index == slot and gpu.slice_of), str(slot))
+    """How CUDA_VISIBLE_DEVICES names this host's device: by its id, where a number would not do."""
+    ids = {gpu.index: gpu.uuid for gpu in gpus() if gpu.slice_of or gpu.is_renumbered}
+    return ids.get(slot, str(slot))
 
 
 def visible_gpus_env(slots: list[int]) -> dict[str, str]:
@@ -120,7 +152,7 @@ def accelerator_env(cuda: bool) -> dict[str, str]:
 
 
 def driver_version() -> str | None:
-    return nvml.nvmlSystemGetDriverVersion() if gpus() else None
+    return gpus()[0].driver if gpus() else None
 
 
 def host_memory() -> int:
@@ -138,11 +170,13 @@ def threads_for(processes: int) -> dict[str, str]:
 
 
 def precision_for(recipe: Recipe) -> Precision:
-    if recipe.model.dtype != "auto":
-        return recipe.model.dtype
-    if chosen := chosen_gpus(recipe.train):
-        return "bfloat16" if all(gpu.capability >= AMPERE for gpu in chosen) else "float16"
-    return cpu_precision()
+    dtype = recipe.model.dtype
+    if dtype not in ("auto", "float16_on_gpu"):
+        return dtype
+    if not (chosen := chosen_gpus(recipe.train)):
+        return cpu_precision()
+    has_bfloat16 = all(gpu.capability >= AMPERE for gpu in chosen)
+    return "bfloat16" if dtype == "auto" and has_bfloat16 else "float16"
 
 
 def cpu_precision() -> Precision:
@@ -155,36 +189,47 @@ def _ask_driver() -> list[Gpu]:
     """Every usable device. A GPU that is divided into MIG slices can be used only through them."""
     try:
         nvml.nvmlInit()
-        cards = nvml.nvmlDeviceGetCount()
+        cards, driver = nvml.nvmlDeviceGetCount(), nvml.nvmlSystemGetDriverVersion()
     except (nvml.NVMLError_LibraryNotFound, nvml.NVMLError_DriverNotLoaded):
         return []
     except nvml.NVMLError as error:
         raise Failure(f"NVIDIA's driver does not work ({error}). {_MEND_OR_HIDE}") from None
-    found, numbers = [], count(cards)  # Slices are numbered after the last GPU.
+    found: list[Gpu] = []
+    numbers, has_gap = count(cards), False  # Slices are numbered after the last GPU.
     for index in range(cards):
         try:
-            handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
-            card = _gpu(handle, index, major + minor / 10)
-            slices = _slices(handle)
-            found += [_gpu(one, next(numbers), card.capability, card) for one in slices] or [card]
+            devices = _devices_of(index, numbers)
+            fault = "it is in MIG mode, and has no slice that may be used"
         except nvml.NVMLError as error:
-            log.warning("GPU %d cannot be used (%s), and is left out", index, error)
+            devices, fault = [], str(error)
+        if not devices:
+            log.warning("GPU %d cannot be used (%s), and is left out", index, fault)
+        found += [replace(each, driver=driver, is_renumbered=has_gap) for each in devices]
+        has_gap |= not devices
     if cards and not found:
         raise Failure(f"None of this host's GPUs can be used. {_MEND_OR_HIDE}")
     return found
 
 
+def _devices_of(index: int, numbers: Iterator[int]) -> list[Gpu]:
+    """The card itself, or its MIG slices, which take the next of these numbers."""
+    handle = nvml.nvmlDeviceGetHandleByIndex(index)
+    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+    card, slices = _gpu(handle, index, major + minor / 10), []
+    with suppress(*_NOT_TOLD):  # Most cards have no MIG.
+        for place in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            # There may be no slice in this place, or one that is another user's.
+            with suppress(nvml.NVMLError_NotFound, nvml.NVMLError_InvalidArgument, *_NOT_TOLD):
+                own = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)
+                slices.append(_gpu(own, next(numbers), card.capability, card))
+        if nvml.nvmlDeviceGetMigMode(handle)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
+            return slices
+    return slices or [card]
+
+
 def _gpu(handle: Any, index: int, capability: float, slice_of: Gpu | None = None) -> Gpu:
     memory = 0
-    with suppress(nvml.NVMLError):  # In a container, a divided card's own memory is not told.
+    with suppress(*_NOT_TOLD):
         memory = nvml.nvmlDeviceGetMemoryInfo(handle).total
     uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
     return Gpu(index, uuid, memory, capability, name, slice_of)
-
-
-def _slices(handle: Any) -> Iterator[Any]:
-    with suppress(nvml.NVMLError):  # Most cards have no MIG.
-        for place in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-            with suppress(nvml.NVMLError):  # There is no slice in this place.
-                yield nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)

@@ -10,6 +10,7 @@ from sft_core.config.recipe import built_in_models
 from sft_core.config.settings import Recipe
 from sft_core.host.devices import training_nodes
 from sft_core.host.hardware import AMPERE, Device, chosen_gpus, gpus, precision_for
+from sft_core.host.torch_build import check_torch
 from sft_core.inference.endpoint import server_command
 from sft_core.memory.forecast import Row
 from sft_core.memory.survey import try_survey
@@ -25,6 +26,7 @@ _LEAST_FREE_BYTES = 1 << 28
 def check_machine(recipe: Recipe) -> None:
     """Check the devices, kernels and trackers that the recipe asks for. It needs no network."""
     training_nodes(recipe.train)
+    check_torch(recipe.train)
     if not gpus() and recipe.model.name in built_in_models():
         raise BadInput(
             f"{recipe.name} trains {recipe.model.name}, which needs a GPU, and torch has none "

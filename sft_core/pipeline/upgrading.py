@@ -12,6 +12,7 @@ from sft_core.config.settings import Recipe
 from sft_core.data.download import download_work
 from sft_core.data.pinning import revision_of
 from sft_core.data.source import Table
+from sft_core.host.hardware import precision_for
 from sft_core.model.files import weights_work
 from sft_core.pipeline.direct_run import DirectRun, of_any_version, without_storing
 from sft_core.pipeline.pins import PINS, Pins
@@ -28,12 +29,18 @@ CORRECTED = (
     "this version corrects what the recipe trains on{rows}; `sft preview` shows the rows, and the "
     "changelog says why"
 )
+_CORRECTED_PRECISION = (
+    "this version corrects the precision, from {then} to the {now} in which the model was trained; "
+    "model.dtype=auto keeps the former"
+)
 
 # The settings that decide the training rows. Of those that name a place, its content counts.
 _ROW_SETTINGS = ("model.", "data.", "validation.sets", "validation.reasoning", "train.keep_best")
 _EXCEPT = (".path", ".name", ".models", ".chat_template", ".endpoint", ".serve", ".max_rejected")
 # A run's record has every setting, so these look like the user's own changes.
 _FORMER_DEFAULTS = {"decontaminate": False}
+# So does this change of `model.dtype`, which a built-in recipe has made.
+_PRECISION_CHANGE = ("auto", "float16_on_gpu")
 
 
 class _Training(NamedTuple):
@@ -78,6 +85,7 @@ def upgrade_effect(planner: Planner, pins: Pins) -> PlannedStep | None:
         and tokens.part("train").digest != then["train"].inputs["rows"]
     )
     reasons = (_corrected(last, tokens),) if is_corrected else ()
+    reasons += _corrected_precision(last, recipe)
     if is_cached:
         return PlannedStep(name="train", status="cached", reasons=reasons)
     others = planned.reasons if planned.status == "run" else ()
@@ -108,6 +116,8 @@ def _has_same_input(last: _Training, recipe: Recipe, pins: Pins) -> bool:
         if key not in recipe.data.model_fields_set and getattr(then.data, key) == former
     }
     then = then.but(data=then.data.but(**defaults))
+    if (then.model.dtype, recipe.model.dtype) == _PRECISION_CHANGE:
+        then = then.but(model=then.model.but(dtype=recipe.model.dtype))
     changes = changed_keys(then.model_dump(mode="json"), recipe.model_dump(mode="json"))
     return _contents(last.pins) == _contents(pins) and not any(
         key.startswith(_ROW_SETTINGS) and not key.endswith(_EXCEPT) for key, _, _ in changes
@@ -128,3 +138,11 @@ def _corrected(last: _Training, tokens: Output) -> str:
     figures = next((step.figures for step in last.record.steps if step.name == "tokenize"), {})
     then, now = figures.get("train"), tokens.figures.get("train", 0)
     return CORRECTED.format(rows=f" ({now:,} rows, from {then:,})" if then and then != now else "")
+
+
+def _corrected_precision(last: _Training, recipe: Recipe) -> tuple[str, ...]:
+    asked = StoredRecipe(last.record.settings or {}).settings().model.dtype, recipe.model.dtype
+    trained: Any = last.keys["train"].settings["model"]
+    then, now = trained["dtype"], precision_for(recipe)
+    is_corrected = asked == _PRECISION_CHANGE and (then, now) == ("bfloat16", "float16")
+    return (_CORRECTED_PRECISION.format(then=then, now=now),) if is_corrected else ()

@@ -7,6 +7,7 @@ import numpy as np
 
 from sft_core.config.settings import Recipe
 from sft_core.host.hardware import chosen_gpus
+from sft_core.host.torch_build import check_torch
 from sft_core.memory.budget import Budget
 from sft_core.memory.forecast import Forecast, Remedy, Row, forecast, gigabytes
 from sft_core.memory.survey import Survey, try_survey
@@ -45,6 +46,7 @@ def planned_memory(
     home: Home, recipe: Recipe, model: ModelPin, rows: Path | None
 ) -> Forecast | None:
     """The forecast for `sft plan`, which stores nothing. `rows` are the tokenized rows, if any."""
+    check_torch(recipe.train)  # Or the forecast would be for devices that the run cannot use.
     with TemporaryDirectory() as scratch:
         found = try_survey(home, recipe, model, lambda w: w.find(home) or w.do(Home(Path(scratch))))
     if not found:

@@ -1,6 +1,7 @@
 # Teaches a model to pick a choice in one token. Follows EleutherAI's quirky models.
 model:
   name: EleutherAI/pythia-410m
+  dtype: float16_on_gpu  # As Pythia was trained. bfloat16 rounds it too coarsely.
 
 data:
   path: atmallen/quirky_sciq

@@ -9,11 +9,13 @@ import pytest
 
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Frozen
+from sft_core.config.recipe import Request, built_in_names, resolve
 from sft_core.host import hardware
 from sft_core.host.devices import this_host
-from sft_core.host.hardware import gpus, precision_for, visible_gpus_env
+from sft_core.host.hardware import cuda_name, gpus, precision_for, visible_gpus_env
 from sft_core.model.spec import runtime_for
 from sft_core.pipeline.preflight import check_machine
+from sft_core.training.job import settings_for
 from sft_core.training.launcher import launchers
 from tests.support.cuda import (
     A100,
@@ -131,3 +133,90 @@ def test_a_driver_that_does_not_match_its_library_fails_unless_the_cpu_is_asked_
         gpus()
     with host_with(H100, visible=""):
         assert gpus() == ()
+
+
+def fail_for_card(monkeypatch, call, card, fault):
+    working = getattr(Driver, call, lambda *_: pynvml.NVML_SUCCESS)
+
+    def answer(self, handle, *rest):
+        return fault if self._device(handle).card == card else working(self, handle, *rest)
+
+    monkeypatch.setattr(Driver, call, answer, raising=False)
+
+
+@pytest.mark.parametrize("fault", [pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "nvmlDeviceGetCudaComputeCapability",
+        "nvmlDeviceGetMemoryInfo",
+        "nvmlDeviceGetUUID",
+        "nvmlDeviceGetName",
+        "nvmlDeviceGetMaxMigDeviceCount",
+        "nvmlDeviceGetMigDeviceHandleByIndex",
+        "nvmlDeviceGetMigMode",
+    ],
+)
+def test_one_gpu_of_eight_is_left_out_whichever_call_finds_it_lost(monkeypatch, call, fault):
+    fail_for_card(monkeypatch, call, 3, fault)
+    with host_with(*[H100] * 8):
+        assert this_host(recipe().train).slots == (0, 1, 2, 4, 5, 6, 7)
+
+
+@pytest.mark.parametrize("call", ["nvmlDeviceGetCount_v2", "nvmlSystemGetDriverVersion"])
+def test_an_error_of_the_driver_as_a_whole_fails_the_run(monkeypatch, call):
+    monkeypatch.setattr(Driver, call, lambda *_: pynvml.NVML_ERROR_UNKNOWN)
+    with host_with(H100), pytest.raises(Failure, match="driver does not work"):
+        check_machine(recipe())
+
+
+def test_a_driver_that_fails_later_does_not_cost_a_finished_training(monkeypatch):
+    with host_with(H100):
+        gpus()
+        monkeypatch.setattr(pynvml, "nvmlSystemGetDriverVersion", None)
+
+        assert hardware.driver_version() == "580.65.06"
+
+
+def test_workers_get_the_gpus_after_a_bad_one_by_id_as_cuda_numbers_them_anew(monkeypatch):
+    fail_for_card(monkeypatch, "nvmlDeviceGetUUID", 1, pynvml.NVML_ERROR_NO_PERMISSION)
+    with host_with(H100, H100, H100):
+        assert [cuda_name(gpu.index)[:12] for gpu in gpus()] == ["0", "GPU-00000002"]
+
+
+def test_a_card_in_mig_mode_with_no_slice_for_us_is_left_out(monkeypatch):
+    def mode(self, handle, current, _pending):
+        current._obj.value = self._device(handle).card == 0
+        return pynvml.NVML_SUCCESS
+
+    monkeypatch.setattr(Driver, "nvmlDeviceGetMigMode", mode, raising=False)
+    fail_for_card(
+        monkeypatch, "nvmlDeviceGetMigDeviceHandleByIndex", 0, pynvml.NVML_ERROR_NO_PERMISSION
+    )
+    with host_with(DIVIDED, H100):
+        assert [gpu.index for gpu in gpus()] == [1]
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, "float16"),
+        ({"model": "EleutherAI/pythia-410m", "data": "rows.jsonl"}, "float16"),
+        ({"overrides": {"model": {"dtype": "bfloat16"}}}, "bfloat16"),
+        ({"overrides": {"model": {"dtype": "auto"}}}, "bfloat16"),
+        ({"demo": True}, "float32"),
+        ({"model": "owner/other"}, "bfloat16"),
+        ({"model": "owner/other", "overrides": {"model": {"dtype": "float16_on_gpu"}}}, "float16"),
+        *[({"recipe": name}, "bfloat16") for name in built_in_names() if name != "quirky"],
+    ],
+    ids=str,
+)
+def test_on_an_a100_only_quirky_s_own_model_defaults_to_float16(options, dtype):
+    with host_with(A100):
+        assert precision_for(resolve(Request(**{"recipe": "quirky"} | options)).recipe) == dtype
+
+
+def test_on_a_cpu_quirky_trains_as_it_did_with_auto():
+    now = resolve(Request(recipe="quirky")).recipe
+    with host_with():
+        assert settings_for(now) == settings_for(now.but(model=now.model.but(dtype="auto")))
