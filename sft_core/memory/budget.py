@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 from typing import NamedTuple
 
 from sft_core.base.frozen import Frozen
@@ -27,6 +28,8 @@ BUCKET = 200_000_000
 
 # DeepSpeed's default for stage3_max_live_parameters.
 _MOST_GATHERED = 1_000_000_000
+# And for sub_group_size: ZeRO-3 keeps the optimizer's tensors in pieces of about this many values.
+_SUB_GROUP = 1_000_000_000
 # Kept free for CUDA's context and libraries, or on a CPU for Python's.
 _RUNTIME_BYTES = 1 << 30
 
@@ -57,6 +60,8 @@ class Setup(Frozen):
     zero_stage: int
     offload_optimizer: bool
     offload_weights: bool
+    pin_memory: bool = True
+    """Whether what is offloaded is in page-locked memory."""
     bucket: int = BUCKET
     eight_bit_states: bool
     checkpointing: bool | None
@@ -105,7 +110,10 @@ class Budget:
             return 0
         # A layer's backward pass holds gradients about as large as what the layer saved, and
         # under checkpointing it first computes that again.
-        backward = shape.bytes_at(measured.largest_layer) * (1.75 if checkpointing else 0.75)
+        layer = shape.bytes_at(measured.largest_layer)
+        # Attention's turn comes after the MLP's. With many gathered keys it takes more.
+        attention = shape.bytes_at(measured.flash_backward) if measured.flash_backward else 0
+        backward = max(0.75 * layer, attention) + layer * checkpointing
         return round(measured.saved(shape, checkpointing) + max(backward, self._loss(shape)))
 
     def holds(self, shape: Shape, checkpointing: bool) -> bool:
@@ -136,10 +144,32 @@ class Budget:
     @property
     def offloaded(self) -> int:
         """The bytes that each process offloads from its GPU to the CPU's memory."""
-        setup = self.setup
-        optimizer = self.trained * (self._optimizer_width + 4 + setup.numerics.width)
-        shared = optimizer * setup.offload_optimizer + self._all_weights * setup.offload_weights
-        return round(shared / setup.ranks) if self._is_gpu else 0
+        if not self._is_gpu:
+            return 0
+        setup, blocks = self.setup, self.offloaded_blocks()
+        moments = self.trained * (self._optimizer_width - 4) * setup.offload_optimizer
+        # Torch rounds each block of pinned memory up to a power of two.
+        held = (1 << (size - 1).bit_length() if setup.pin_memory else size for size in blocks)
+        return sum(held) + moments // setup.ranks
+
+    def offloaded_blocks(self) -> list[int]:
+        """The bytes of each tensor that DeepSpeed pins for a process: all but Adam's moments."""
+        setup, weights, width = self.setup, self.footprint.weights, self.setup.numerics.width
+        own, blocks = ceil(self.trained / setup.ranks), []
+        if setup.offload_optimizer:
+            piece = _SUB_GROUP if setup.zero_stage == 3 else own
+            # The weights and their gradients in float32, and the sum of a step's gradients.
+            blocks += [4 * min(piece, own - start) for start in range(0, own, piece)] * 2
+            blocks.append(own * width)
+        if setup.offload_weights or (setup.offload_optimizer and setup.zero_stage < 3):
+            blocks.append(own * width)  # The trained weights, in the model's precision.
+        if setup.offload_optimizer and setup.zero_stage < 3 and not setup.lora_rank:
+            blocks.append(max(weights.tensors) * width)  # Room for any one gradient.
+        if setup.offload_weights:
+            # Each is pinned as it loads. Torch keeps that block even once a trained one has moved.
+            for size, count in weights.tensors.items():
+                blocks += [ceil(size / setup.ranks) * width] * count
+        return blocks
 
     @property
     def _is_gpu(self) -> bool:

@@ -22,6 +22,8 @@ class Shape(NamedTuple):
     """Pairs of a query and a key on the plain path. Eager attention keeps a weight for each."""
     labels: int = 0
     passes: int = 1
+    segments: int = 0
+    """The runs of tokens without a fork that a tree consists of."""
 
     @property
     def tokens(self) -> int:
@@ -40,8 +42,10 @@ class Shape(NamedTuple):
         segments = segment_lengths(sequences)
         tokens, keys = sum(own for own, _ in segments), sum(seen for _, seen in segments)
         if keys == tokens:
-            return cls(flat_tokens=tokens, labels=labels)
-        return cls(branching_tokens=tokens, gathered_keys=keys, labels=labels)
+            return cls(flat_tokens=tokens, labels=labels, segments=len(segments))
+        return cls(
+            branching_tokens=tokens, gathered_keys=keys, labels=labels, segments=len(segments)
+        )
 
 
 Rates = tuple[float, ...]
@@ -56,6 +60,8 @@ class Activations(Frozen):
     checkpointed: Rates
     """With activation checkpointing: each layer's input, and what is saved outside the layers."""
     largest_layer: Rates
+    flash_backward: Rates | None = None
+    """What FlashAttention allocates in a layer's backward pass, if a tree runs on it."""
 
     def saved(self, shape: Shape, checkpointing: bool) -> int:
         return shape.bytes_at(self.checkpointed if checkpointing else self.everything)
@@ -71,6 +77,8 @@ class ParameterCounts(Frozen):
     """The bits of each linear weight, if the model's files are already quantized."""
     largest_block: int
     """Those in the largest layer or embedding table, which ZeRO-3 has to gather whole."""
+    tensors: dict[int, int]
+    """How many tensors there are of each size."""
     output: int
     vocabulary: int
     for_each_rank: int

@@ -1,22 +1,26 @@
 """Measuring a model's footprint: on its real weights, or beforehand on the `meta` device."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sft_core.memory.footprint import Activations, ParameterCounts, Shape
+from sft_core.memory.footprint import Activations, ParameterCounts, Rates, Shape
 from sft_core.model.layers import blocks, linear_layers, parameter_count, shape_of
 from sft_core.model.paths import ModelPath
 from sft_core.text.token_rows import Tokens
 
 # Kernels pad to multiples of 32 or 64, and padding in a probe would be taken for a trend.
 _UNIT = {"tree": 32, "plain": 64}
+# FlashAttention's backward pass leaves room for this many more queries after each segment.
+_FLASH_BLOCK = 128
 
 
 def count_weights(model: Any, adapted: list[str]) -> ParameterCounts:
@@ -29,6 +33,7 @@ def count_weights(model: Any, adapted: list[str]) -> ParameterCounts:
         linear=sum(rows * columns for rows, columns in shapes.values()),
         stored_bits=stored and _bits(stored if isinstance(stored, dict) else stored.to_dict()),
         largest_block=max(parameter_count(*e.parameters()) for e in (*blocks(model), *tables)),
+        tensors=Counter(map(parameter_count, model.parameters())),
         output=parameter_count(tables[1].weight),
         vocabulary=model.config.get_text_config().vocab_size,
         for_each_rank=sum(sum(shapes[name]) for name in adapted),
@@ -40,13 +45,19 @@ def measure_activations(path: ModelPath) -> Activations:
     limit = getattr(path.model.config.get_text_config(), "max_position_embeddings", None)
     probes = list(_probes(path.name, min(_UNIT[path.name], (limit or 1024) // 3)))
     path.model.train()
-    with torch.random.fork_rng([path.device] if path.device.type == "cuda" else []):
+    devices = [path.device] if path.device.type == "cuda" else []
+    with torch.random.fork_rng(devices), _FlashCalls() as flash:
         saved = [_saved_bytes(path, sequences) for sequences in probes]
-    shapes = [Shape.of(path.name, sequences) for sequences in probes]
+    # Autograd saves next to nothing for a segment, so that rate is left at 0.
+    shapes = [Shape.of(path.name, sequences)._replace(segments=0) for sequences in probes]
     rates = np.linalg.lstsq(np.array(shapes, float), np.array(saved, float))[0]
     total, checkpointed, layer = rates.T.round(2).tolist()
     return Activations(
-        path=path.name, everything=total, checkpointed=checkpointed, largest_layer=layer
+        path=path.name,
+        everything=total,
+        checkpointed=checkpointed,
+        largest_layer=layer,
+        flash_backward=max(flash.backward_rates, default=None),
     )
 
 
@@ -104,6 +115,38 @@ class _ByteCount:
         if not is_weight and storage not in self._seen:
             self._seen[storage] = True
             self.bytes += storage.nbytes()
+
+
+class _FlashCalls(TorchFunctionMode):
+    """Notes what the backward pass of each variable-length FlashAttention call would allocate."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.backward_rates: set[Rates] = set()
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if str(function).startswith("torch_attn._varlen_attn"):
+            self.backward_rates.add(_flash_backward(*args[:2]))
+        return function(*args, **(kwargs or {}))
+
+
+def _flash_backward(query_THD: Tensor, key_KGD: Tensor) -> Rates:
+    """The gradients and buffers of `mha_varlen_bwd`, in FlashAttention's flash_api.cpp. It adds up
+    the queries' gradients in float32, and has those of a key and a value for every query head
+    before it sums them by group."""
+    (_, heads, size), groups, width = query_THD.shape, key_KGD.shape[1], query_THD.element_size()
+    sums = heads * (size + -size % (32 if size <= 128 else 64) + 1) * 4
+    query = sums + 2 * heads * size * width  # Its own gradient, and that of its output.
+    key = 2 * (groups + (heads if groups < heads else 0)) * size * width
+    return Shape(
+        flat_tokens=query + key,
+        branching_tokens=query,
+        gathered_keys=key,
+        passes=0,
+        segments=_FLASH_BLOCK * sums,
+    )
 
 
 def _bits(quantization: dict[str, Any]) -> int | None:

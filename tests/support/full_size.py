@@ -1,5 +1,6 @@
 """Models at their real sizes, on the `meta` device, and what their passes really allocate."""
 
+import math
 import weakref
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -56,6 +57,15 @@ def allocations(model=None, device="meta"):
         yield seen
 
 
+def flash_workspace(query, key, segments):
+    """The bytes of the tensors that FlashAttention's `mha_varlen_bwd` makes and does not return."""
+    (queries, heads, size), (keys, groups, _) = query.shape, key.shape
+    rows, padded = queries + 128 * segments, math.ceil(size / 32) * 32
+    softmax_d, dq_accum = heads * rows, rows * heads * padded
+    dk_and_dv_expanded = 2 * keys * heads * size if groups != heads else 0
+    return 4 * (softmax_d + dq_accum) + 2 * dk_and_dv_expanded
+
+
 class _Allocations(TorchDispatchMode):
     """Follows each storage that an operation makes, until it is freed."""
 
@@ -70,6 +80,8 @@ class _Allocations(TorchDispatchMode):
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and tensor.device.type == self._device:
                 self._follow(tensor.untyped_storage())
+        if operation.name() == "torch_attn::_varlen_attn_backward":
+            self.peak = max(self.peak, self.live + flash_workspace(*args[1:3], len(args[6]) - 1))
         return result
 
     def _follow(self, storage):

@@ -192,8 +192,25 @@ def test_offloading_is_neither_advised_nor_passed_where_the_host_lacks_the_memor
     monkeypatch.setattr(job, "host_memory", lambda: 64 << 30)
 
     assert "offload" not in seven_b.forecast(cuda.H100, **FULL).advice
-    with pytest.raises(BadInput, match=r"137\.1 GB of the CPU's memory"):
+    # Two blocks of 2³⁵ bytes, two of 2³⁴ and one of 2³¹ are pinned. Adam's moments are not.
+    with pytest.raises(BadInput, match=r"166\.2 GB of the CPU's memory"):
         seven_b.forecast(cuda.H100, train={"offload": True}, **FULL).enforce()
+
+
+def test_offloaded_weights_take_a_power_of_two_each(seven_b):
+    """Three quarters of the 7B are matrices of 136 MB, for each of which torch pins 268."""
+    found = seven_b.forecast(cuda.T4, train={"zero_stage": 3, "offload": True})
+    mlp, tables, attention = 28 * 3 * 2**28, 2 * 2**31, 28 * 2 * (2**25 + 2**22)
+    lora = found.offloaded - mlp - tables - attention
+
+    assert 20 < lora / seven_b.budget(cuda.T4).trained < 32
+
+
+def test_a_gathered_key_costs_what_flash_attention_s_backward_pass_allocates_for_it(seven_b):
+    rates = Shape(*seven_b.budget(cuda.RTX_4090).footprint.activations.flash_backward)
+
+    # In 2 bytes, a key and a value of 128: for each of 28 query heads, and for each of 4 groups.
+    assert rates.gathered_keys == 14_336 + 2_048
 
 
 def test_what_barely_fits_gets_a_warning_and_no_refusal(seven_b):
