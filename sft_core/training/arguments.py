@@ -8,9 +8,11 @@ import torch
 from trl import SFTConfig
 
 from sft_core.base.errors import BadInput, did_you_mean
-from sft_core.config.layers import merge
+from sft_core.config.layers import merge, nest, value_at
 from sft_core.memory.budget import BUCKET
 from sft_core.training.job import Job
+
+_STAGE = ("zero_optimization", "stage")
 
 
 def sft_config(job: Job, steps: int) -> SFTConfig:
@@ -93,4 +95,9 @@ def deepspeed_config(job: Job) -> dict[str, Any]:
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # Offloading then needs no compiler.
     }
-    return merge(config, job.execution.train.deepspeed)
+    merged = merge(config, job.execution.train.deepspeed)
+    # At stage 0, DeepSpeed divides the gradients by a loss scale that it never multiplied the loss
+    # by, so they all but vanish. Stage 1 computes what stage 0 should, in no more memory.
+    if job.settings.model.dtype == "float16" and not value_at(merged, _STAGE):
+        return merge(merged, nest(_STAGE, 1))
+    return merged

@@ -53,12 +53,25 @@ class Supervisor(TrainerCallback):
                 f"The loss is {loss} at step {state.global_step}. Lower train.learning_rate, "
                 "or use a wider model.dtype."
             )
+        if args.fp16 and self._trainer.model_wrapped.optimizer.overflow:
+            self._note_skipped(state.global_step, state.max_steps)
         control.should_save |= votes > 0
         if state.global_step == state.max_steps:
             # Trainer, resumed from a checkpoint of the last step, would take one step more.
             control.should_save = False
             control.should_log = True
             control.should_evaluate = bool(self._trainer.holdout)
+
+    def _note_skipped(self, step: int, steps: int) -> None:
+        """DeepSpeed skips a step whose float16 gradients overflow, and scales the loss less."""
+        engine = self._trainer.model_wrapped
+        scale = engine.optimizer.loss_scale
+        if engine.skipped_steps == steps or (engine.optimizer.dynamic_loss_scale and scale <= 1):
+            raise Failure(
+                f"The gradients overflowed float16 in {engine.skipped_steps} of {step} steps, down "
+                f"to a loss scale of {scale:g}. Use model.dtype=bfloat16, or float32."
+            )
+        log.info("step %d is skipped: float16 overflowed. The loss scale is %g", step, scale)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         step, totals = state.global_step, self._trainer.totals

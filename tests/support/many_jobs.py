@@ -11,6 +11,7 @@ import torch
 import torch.distributed as distributed
 from accelerate.state import AcceleratorState, GradientState
 from bitsandbytes.optim.optimizer import Optimizer2State
+from deepspeed.accelerator import get_accelerator
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from sft_core.base.errors import Failure
@@ -55,6 +56,19 @@ def eight_bit_steps():
         yield sizes
 
 
+@contextmanager
+def pinned_blocks():
+    """The bytes of each tensor that DeepSpeed asks to have pinned, which a CPU cannot do."""
+    sizes = []
+
+    def noting(tensor, **_):
+        sizes.append(tensor.nbytes)
+        return tensor
+
+    with patch.object(get_accelerator(), "pin_memory", noting):
+        yield sizes
+
+
 def peer_timeout():
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     return distributed.group.WORLD._get_backend(device).options._timeout
@@ -74,11 +88,15 @@ def train_each(batch):
                 cramped(batch.room.get(name)),
                 patch.object(eight_bit, "MOST_ELEMENTS", most),
                 eight_bit_steps() as sizes,
+                nullcontext() if job.execution.runtime.cuda else pinned_blocks() as pinned,
+                # DeepSpeed refuses float16 on most CPUs, though all of its code for it runs there.
+                patch.object(get_accelerator(), "is_fp16_supported", lambda: True),
                 allocations(device="cpu") if name.startswith("watched") else nullcontext() as seen,
             ):
                 results[name] = worker.train(job) | {
                     "peak_of_tensors": seen and seen.peak,
                     "largest_step": max(sizes, default=None),
+                    "pinned": pinned,
                     "peer_timeout_minutes": peer_timeout().total_seconds() / 60,
                 }
         except Failure as failure:
