@@ -98,7 +98,7 @@ class Budget:
     @property
     def trained(self) -> int:
         weights = self.footprint.weights
-        return weights.for_each_rank * self.setup.lora_rank or weights.total
+        return weights.for_each_rank * self.setup.lora_rank or weights.total - weights.in_towers
 
     def need(self, shape: Shape, checkpointing: bool) -> Need:
         working = max(self._state.working, self.activations(shape, checkpointing))

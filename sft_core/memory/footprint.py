@@ -71,6 +71,8 @@ class ParameterCounts(Frozen):
     """Counts of the base model's parameters."""
 
     total: int
+    in_towers: int = 0
+    """Those that text does not pass through, which are never trained."""
     linear: int
     """Those in linear layers, which quantization shrinks."""
     stored_bits: int | None = None

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sft_core.memory.footprint import Activations, ParameterCounts, Rates, Shape
-from sft_core.model.layers import blocks, linear_layers, parameter_count, shape_of
+from sft_core.model.layers import base_parameters, blocks, linear_layers, parameter_count, shape_of, text_modules
 from sft_core.model.paths import ModelPath
 from sft_core.text.token_rows import Tokens
 
@@ -23,20 +23,24 @@ _UNIT = {"tree": 32, "plain": 64}
 _FLASH_BLOCK = 128
 
 
-def count_weights(model: Any, adapted: list[str]) -> ParameterCounts:
-    """Count a model's parameters before it has an adapter. `adapted` names the LoRA's layers."""
+def count_weights(model: Any, lora_rank: int) -> ParameterCounts:
+    """Count the parameters of a model that has a LoRA of this rank, or has none."""
     shapes = {name: shape_of(layer.weight) for name, layer in linear_layers(model).items()}
     tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+    own, reached = base_parameters(model), text_modules(model)
+    in_adapter = parameter_count(*model.parameters()) - parameter_count(*own)
+    text = {id(each): each for module in reached for each in module.parameters(recurse=False)}
     stored = getattr(model.config, "quantization_config", None)
     return ParameterCounts(
-        total=parameter_count(*model.parameters()),
+        total=parameter_count(*own),
+        in_towers=parameter_count(*(each for each in own if id(each) not in text)),
         linear=sum(rows * columns for rows, columns in shapes.values()),
         stored_bits=stored and _bits(stored if isinstance(stored, dict) else stored.to_dict()),
-        largest_block=max(parameter_count(*e.parameters()) for e in (*blocks(model), *tables)),
-        tensors=Counter(map(parameter_count, model.parameters())),
+        largest_block=max(parameter_count(*base_parameters(e)) for e in (*blocks(model), *tables)),
+        tensors=Counter(map(parameter_count, own)),
         output=parameter_count(tables[1].weight),
         vocabulary=model.config.get_text_config().vocab_size,
-        for_each_rank=sum(sum(shapes[name]) for name in adapted),
+        for_each_rank=in_adapter // (lora_rank or 1),
     )
 
 

@@ -15,6 +15,7 @@ from transformers.initialization import no_init_weights
 
 from sft_core.config.settings.model import Attention, Precision
 from sft_core.model import kernels
+from sft_core.model.layers import name_output_layer
 from sft_core.model.loading import explaining_load_errors, load_config, loader_for
 from sft_core.model.lora import Targets
 
@@ -22,12 +23,12 @@ META = torch.device("meta")
 
 
 def skeleton(
-    folder: Path, dtype: Precision, attention: Attention = "auto", trust_remote_code: bool = False
+    folder: Path, dtype: Precision, attention: Attention = "auto", trust_remote_code: bool = False, device: torch.device = META
 ) -> Any:
-    """Build the model on the `meta` device, from the folder's config alone."""
+    """Build the model from the folder's config alone. On a real device its weights are random."""
     config = load_config(folder, trust_remote_code)
-    with META, explaining_load_errors():
-        return loader_for(config).from_config(
+    with device, explaining_load_errors():
+        model = loader_for(config).from_config(
             config,
             # bfloat16 stands in for float16: it is as large, and more `meta` operations take it.
             dtype=torch.float32 if dtype == "float32" else torch.bfloat16,
@@ -35,6 +36,8 @@ def skeleton(
             attn_implementation=attention if attention in ("sdpa", "eager") else None,
             trust_remote_code=trust_remote_code,
         )
+    name_output_layer(model)
+    return model
 
 
 def add_lora(model: Any, targets: Targets) -> None:

@@ -1,6 +1,7 @@
 """A model's layers and their true sizes, whether they are whole, sharded or quantized."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,20 +11,23 @@ from peft.tuners.lora import LoraLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+_OF_A_LORA = re.compile(r"\blora_(embedding_)?[AB]\.default\b")
 
-def output_layer(model: Any) -> Any:
+
+def name_output_layer(model: Any) -> None:
     """Some multimodal models wrap a whole language model, and do not pass this question on."""
-    own = model.get_output_embeddings()
-    return model.get_decoder().get_output_embeddings() if own is None else own
+    if model.get_output_embeddings() is None and model.get_decoder() is not model:
+        model.get_output_embeddings = model.get_decoder().get_output_embeddings
 
 
 def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
     """The model's linear layers by name, except for the output layer."""
-    output = output_layer(model)
+    output = without_adapter(model.get_output_embeddings())
     return {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D) and module is not output
+        and not _OF_A_LORA.search(name)
     }
 
 
@@ -31,7 +35,7 @@ def text_modules(model: Any) -> set[torch.nn.Module]:
     """The modules that text passes through: of a multimodal model, all but its towers."""
     if model.config.get_text_config() is model.config:
         return set(model.modules())
-    parts = model.get_decoder(), model.get_input_embeddings(), output_layer(model)
+    parts = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
     return {module for part in parts for module in part.modules()}
 
 
@@ -41,7 +45,7 @@ def expert_stacks(model: Any) -> dict[str, torch.nn.Parameter]:
     return {
         f"{name}.{own}": weight
         for name, module in model.named_modules()
-        if module in reached and "experts" in name.rpartition(".")[2]
+        if module in reached and "experts" in f"{name.rpartition('.')[2]} {type(module).__name__}".lower()
         for own, weight in module.named_parameters(recurse=False)
         if len(shape_of(weight)) == 3
     }
@@ -50,6 +54,11 @@ def expert_stacks(model: Any) -> dict[str, torch.nn.Parameter]:
 def adapted_layers(model: Any) -> dict[str, Any]:
     """PEFT's layers by name. It nests one in another for each further stack of the same experts."""
     return {name: each for name, each in model.named_modules() if isinstance(each, LoraLayer)}
+
+
+def base_parameters(module: Any) -> list[torch.nn.Parameter]:
+    """All but those of an adapter."""
+    return [each for name, each in module.named_parameters() if not _OF_A_LORA.search(name)]
 
 
 def without_adapter(layer: Any) -> Any:
@@ -71,6 +80,13 @@ def execution_device(layer: Any) -> torch.device:
     """The device that a layer runs on, even if its weights are offloaded until it is called."""
     hooked = getattr(getattr(without_adapter(layer), "_hf_hook", None), "execution_device", None)
     return next(layer.parameters()).device if hooked is None else torch.device(hooked)
+
+
+def freeze_towers(model: Any) -> None:
+    """They get no gradient from text, but would get an optimizer's state, and weight decay."""
+    reached = {id(each) for module in text_modules(model) for each in module.parameters(False)}
+    for each in model.parameters():
+        each.requires_grad &= id(each) in reached
 
 
 def input_device(model: Any) -> torch.device:

@@ -21,6 +21,7 @@ from transformers.utils import is_flash_attn_2_available
 
 from sft_core.base.errors import BadInput, Failure, listing
 from sft_core.model import kernels
+from sft_core.model.layers import name_output_layer
 from sft_core.model.spec import DeviceMap, ModelSpec, Numerics, Runtime
 
 _LOADERS = (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM)
@@ -82,6 +83,7 @@ def load_model(
             f"model.name: the model's files lack {listing(missing, 3)}. Name a whole causal "
             "language model, and not an encoder, a classifier or a part of a checkpoint."
         )
+    name_output_layer(model)
     kernels.keep_attention_linear(model, device)
     for module in model.modules():
         # On some CPUs, one pass in evaluation mode repacks 4-bit weights for inference, for good.

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import LoraConfig
@@ -49,13 +50,19 @@ class Targets:
         wanted = kinds if ALL_LINEAR in asked else asked
         self._ends = [end for end in wanted if any(ends_in(name, end) for name in usable)]
         layers = [name for name in usable if any(ends_in(name, end) for end in self._ends)]
-        if EXPERTS in asked:  # A few models still have a linear layer for each expert.
-            apart = [name for name in usable if f".{EXPERTS}." in name and name not in layers]
-            self._ends += _kinds(apart)
-            layers += apart
+        # A few models still have a linear layer for each expert.
+        apart = [name for name in usable if EXPERTS in asked and f".{EXPERTS}." in name]
+        self._ends += [end for end in _kinds(apart) if end not in self._ends]
+        layers += apart
         tables = _tables(model, asked)
         self._ends += _kinds(tables)
         self._stacks = [each for each in stacks if any(names_stack(name, each) for name in asked)]
+        has_experts = any(f".{EXPERTS}." in name for name, _ in model.named_parameters())
+        if EXPERTS in asked and has_experts and not (self._stacks or apart):
+            raise BadInput(
+                f"lora.modules: PEFT cannot adapt the experts of a {type(model).__name__}. Leave "
+                f"{EXPERTS} out, or train every weight (lora.rank=0)."
+            )
         if not (self._ends or self._stacks):
             offered = (*kinds, *[EXPERTS] * bool(stacks), EMBEDDINGS, OUTPUT_LAYER)
             raise BadInput(
@@ -64,6 +71,7 @@ class Targets:
                 f"--set lora.modules={ALL_LINEAR}"
             )
         self._layers = layers + tables
+        self.has_output_layer = model.get_output_embeddings() in map(model.get_submodule, tables)
         self._is_transposed = any(isinstance(linear[name], Conv1D) for name in usable)
         self._unusable = _kinds(
             name
@@ -97,17 +105,14 @@ class Targets:
         """The block is to give `config` to PEFT, by itself or through TRL."""
         model, output = self._model, self._model.get_output_embeddings()
         # TRL refuses an adapter on the output layer, which its loss would bypass. Ours does not.
-        model.get_output_embeddings = lambda: output
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*ensure_weight_tying")  # Merging unties them.
+        with patch.object(model, "get_output_embeddings", lambda: output), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*ensure_weight_tying")  # Merging unties them.
+            try:
                 yield
-        except ValueError as error:
-            if adapted_layers(model):
-                raise
-            raise BadInput(f"lora.modules: PEFT cannot adapt these layers: {error}") from None
-        finally:
-            del model.get_output_embeddings
+            except ValueError as error:
+                if adapted_layers(model):
+                    raise
+                raise BadInput(f"lora.modules: PEFT cannot adapt these layers: {error}") from None
         if self._experts_share and (dropout := self._settings.dropout):
             for layer in adapted_layers(model).values():
                 if isinstance(layer, lora.ParamWrapper | lora.Embedding):

@@ -25,7 +25,7 @@ def check_continues_text(model: Any) -> None:
     )
     if model.config.is_encoder_decoder:
         raise BadInput(f"{name} is an encoder and a decoder. {_ADVICE}")
-    is_meta, size = model.eval().device.type == "meta", _TOKENS // 2
+    is_meta, size = input_device(model.eval()).type == "meta", _TOKENS // 2
     ids = torch.arange(1, _TOKENS + 1, device=input_device(model))[None]
     changed = torch.cat([ids[:, :size], ids[:, :size]], dim=1)
     try:
@@ -39,7 +39,7 @@ def check_continues_text(model: Any) -> None:
     if first is not None and first.shape[:-1] != ids.shape:
         raise BadInput(f"{name} does not predict a token at each position. {_ADVICE}")
     if is_meta:
-        if _says_it_looks_ahead(model):
+        if claims_to_be_causal(model) is False:
             raise looks_ahead
         return
     earlier, later = (first.float() - second.float()).abs().split(size, dim=1)
@@ -55,7 +55,9 @@ def _is_refusal(error: Exception) -> bool:
     return is_about_arguments and packages <= {"sft_core", "torch", "transformers"}
 
 
-def _says_it_looks_ahead(model: Any) -> bool:
-    config = model.config.get_text_config()
+def claims_to_be_causal(model: Any) -> bool | None:
+    """What its attention layers say. Some older ones say nothing, or no, and get a causal mask."""
     claims = [each.is_causal for each in text_modules(model) if hasattr(each, "is_causal")]
-    return not any(claims) if claims else getattr(config, "is_decoder", None) is False
+    if getattr(model.config.get_text_config(), "is_decoder", None) is False and not claims:
+        return False
+    return any(claims) if claims else None

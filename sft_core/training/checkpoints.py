@@ -32,25 +32,38 @@ class Totals(Frozen):
     seconds: float = 0
 
 
-class Seal(Document):
+class Scope(Frozen):
+    """How a multimodal model is set up. A checkpoint resumes only as it was begun, and the defaults
+    are those of a seal that does not say."""
+
+    text_only: bool = False
+    """Whether the LoRA leaves out a vision tower. The first release adapted those too."""
+    own_class: bool = False
+    """Whether the model has the class that its config names, with its towers frozen. Both releases
+    took the one that `AutoModelForCausalLM` gives, and froze nothing."""
+
+
+NEW_SCOPE = Scope(text_only=True, own_class=True)
+
+
+class Seal(Document, Scope):
     step: int
     layout: Layout
     totals: Totals
     files: Contents
-    text_only: bool = False
-    """Whether the LoRA leaves out a vision tower. The first release adapted those too."""
 
 
 def folder_of(work: Path, step: int) -> Path:
     return work / f"checkpoint-{step}"
 
 
-def finish(work: Path, step: int, layout: Layout, totals: Totals, text_only: bool = True) -> None:
+def finish(work: Path, step: int, layout: Layout, totals: Totals, scope: Scope = NEW_SCOPE) -> None:
     """Seal this step's checkpoint, and delete all but the newest `KEPT`."""
     folder = folder_of(work, step)
     (folder / _SEAL).unlink(missing_ok=True)
     files = list_contents(folder)
-    seal = Seal(step=step, layout=layout, totals=totals, files=files, text_only=text_only)
+    how = scope.model_dump(include=set(Scope.model_fields))
+    seal = Seal(step=step, layout=layout, totals=totals, files=files, **how)
     seal.save(folder / _SEAL)
     kept = [each for each in sealed_steps(work) if each <= step][:KEPT]
     for other in set(_steps(work)) - set(kept):

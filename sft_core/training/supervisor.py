@@ -32,9 +32,9 @@ class Best(Document):
 
 
 class Supervisor(TrainerCallback):
-    def __init__(self, trainer: Trainer, layout: checkpoints.Layout, text_only: bool) -> None:
+    def __init__(self, trainer: Trainer, layout: checkpoints.Layout, scope: checkpoints.Scope) -> None:
         self._trainer, self._layout, self._work = trainer, layout, trainer.job.work
-        self._text_only = text_only
+        self._scope = scope
         self.best = Best.load(self._work / _BEST) if (self._work / _BEST).exists() else None
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -92,7 +92,7 @@ class Supervisor(TrainerCallback):
         distributed.barrier()
         if args.should_save:
             step, totals = state.global_step, self._trainer.totals
-            checkpoints.finish(self._work, step, self._layout, totals, self._text_only)
+            checkpoints.finish(self._work, step, self._layout, totals, self._scope)
         distributed.barrier()  # Or `finish` could delete the next one, begun by another rank.
         self._saved = time.monotonic()
         heartbeat()

@@ -4,18 +4,19 @@ import json
 import logging
 import math
 import shutil
+from contextlib import nullcontext
 from datetime import timedelta
 
 import deepspeed
 import numpy as np
 import torch.distributed as distributed
-from transformers import AutoTokenizer, PrinterCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
 from sft_core.base.errors import BadInput, Failure
 from sft_core.host.workers import serve_job
 from sft_core.memory.measuring import count_weights
 from sft_core.model.folder import record_base_model
-from sft_core.model.layers import parameter_count, trainable
+from sft_core.model.layers import freeze_towers, parameter_count, trainable
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.lora import Targets
 from sft_core.model.out_of_memory import is_out_of_memory
@@ -73,23 +74,27 @@ def _train(job: Job) -> Figures:
     arguments = sft_config(job, steps)  # Before the model, which ZeRO-3 shards as it loads.
     memory = PeakMemory(runtime.cuda)
     whole_start = job.start if not settings.lora else None
-    model = load_model(whole_start or job.weights, settings.model, runtime)
+    scope = resumed or checkpoints.NEW_SCOPE
+    loader = None if scope.own_class else AutoModelForCausalLM
+    model = load_model(whole_start or job.weights, settings.model, runtime, loader=loader)
     check_vocabulary(model, rows.ids)
-    if settings.lora:
+    if scope.own_class:
+        freeze_towers(model)
+    targets = Targets(settings.lora, model, scope.text_only) if settings.lora else None
+    if targets and not targets.has_output_layer:
         check_end_tokens(model, rows, job.tokenizer)
-    text_only = resumed.text_only if resumed else True
-    targets = Targets(settings.lora, model, text_only) if settings.lora else None
-    weights = count_weights(model, targets.names if targets else [])
     attention = model.config._attn_implementation
     trust = runtime.trust_remote_code
     tokenizer = AutoTokenizer.from_pretrained(job.tokenizer, trust_remote_code=trust)
     lora = targets and targets.config()
     for_trl = {"model": model, "args": arguments, "processing_class": tokenizer}
-    trainer = Trainer(job, rows, schedule, weights, peft_config=lora, **for_trl)
+    with targets.adapting() if targets else nullcontext():
+        trainer = Trainer(job, rows, schedule, None, peft_config=lora, **for_trl)
+    trainer._counts = count_weights(model, settings.lora.rank if settings.lora else 0)
     if job.start and settings.lora:
         load_adapter(trainer.model, job.start)
     trained = parameter_count(*trainable(trainer.model).values())
-    total = weights.total + (trained if settings.lora else 0)
+    total = parameter_count(*model.parameters())
     checkpoints.check_disk(job.work, trained, bool(section.save_steps or section.save_minutes))
     log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.2%})")
     if targets:
@@ -99,7 +104,7 @@ def _train(job: Job) -> Figures:
         f"{runtime.processes} × {'GPU' if runtime.cuda else 'CPU'} at ZeRO-{layout.zero_stage}"
     )
 
-    supervisor = Supervisor(trainer, layout, text_only)
+    supervisor = Supervisor(trainer, layout, scope)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(supervisor)
     if resumed:

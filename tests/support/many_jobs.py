@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import sys
+import traceback
 from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
@@ -29,6 +30,8 @@ class Jobs(Frozen):
     """For some jobs, the most tokens that fit with checkpointing. Without it, none do."""
     most_elements: dict[str, int] = {}
     """For some, what stands for the largest int32."""
+    goes_on: bool = False
+    """After a job that crashes."""
 
 
 def cramped(room):
@@ -101,6 +104,10 @@ def train_each(batch):
                 }
         except Failure as failure:
             results[name] = {"failure": str(failure)}
+        except Exception:
+            if not batch.goes_on:
+                raise
+            results[name] = {"crash": traceback.format_exc()}
         if wandb := sys.modules.get("wandb"):
             wandb.finish()
         distributed.barrier()
