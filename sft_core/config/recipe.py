@@ -246,6 +246,8 @@ def _validate(settings: Layer) -> Recipe:
     _check_data(recipe.data)
     if recipe.train.keep_best and not recipe.train.eval_steps:
         raise BadInput("train.keep_best needs train.eval_steps, to know which is the best.")
+    if "router_aux_loss_coef" in recipe.train.extra:  # TRL reads it in a method that we replace.
+        raise BadInput("train.extra cannot hold router_aux_loss_coef: set train.router_loss.")
     if recipe.model.quantize and not recipe.lora.rank:
         raise BadInput("model.quantize freezes the weights, so it needs a lora.rank above 0.")
     if recipe.train.offload and not recipe.train.zero_stage:

@@ -22,7 +22,8 @@ _found: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 @contextmanager
 def only_at_labels(model: Any) -> Iterator[None]:
-    """Those parts run at the labels' places alone, and give zeros elsewhere."""
+    """Those parts run at the labels' places alone, and give zeros elsewhere. A pass for a router's
+    loss skips nothing, since the last router must see every token."""
     if (layer := _last_layer(model)) is None:
         yield
         return
@@ -31,7 +32,7 @@ def only_at_labels(model: Any) -> Iterator[None]:
     # The layer's own arguments are also there when activation checkpointing runs it again.
     def note(_layer: Any, _inputs: Any, options: dict[str, Any]) -> None:
         nonlocal segments
-        segments = Segments.among(options)
+        segments = None if options.get("output_router_logits") else Segments.among(options)
 
     def narrow(_part: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if not segments:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +17,17 @@ from sft_core.model.last_layer import only_at_labels
 from sft_core.model.layers import input_device
 from sft_core.model.logit_map import logit_map_of
 from sft_core.model.output_layer import returning_logits_at, returning_losses
+from sft_core.model.routing import Router
 from sft_core.model.spec import PathName
 from sft_core.model.tree import Tree, build_tree, inputs_of, tree_size
 from sft_core.text.token_rows import Tokens
+
+
+class _Pass(NamedTuple):
+    losses: Tensor
+    router_logits: Sequence[Tensor]
+    row_counts: np.ndarray
+    """How many rows each position stands for: none if it is padding, several if it is shared."""
 
 
 class ModelPath(ABC):
@@ -30,15 +38,25 @@ class ModelPath(ABC):
         self.call = model
         """Runs the forward pass. Training replaces it with DeepSpeed's wrapper of the model."""
         self.device = input_device(model)
+        self.router: Router | None = None
+        """Training sets it if the model is to learn from its router's loss too."""
 
     @staticmethod
     @abstractmethod
     def cost(sequences: Sequence[Tokens]) -> int:
         """How many positions go through the model."""
 
-    @abstractmethod
     def summed_loss(self, sequences: Sequence[Tokens]) -> Tensor:
-        """The sum of the losses of all target tokens, ready for a backward pass."""
+        """The sum of the losses of all target tokens, ready for a backward pass. With a `router`
+        it is the very pass of `routed`, so that its memory is measured as training will use it."""
+        return self.routed(sequences)[0] if self.router else self._forward(sequences).losses.sum()
+
+    def routed(self, sequences: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
+        """The summed loss, and the load that the sequences put on the experts."""
+        assert self.router
+        losses, router_logits, rows = self._forward(sequences, routed=True)
+        rows_T = to_device(rows.astype(np.float32), self.device)
+        return losses.sum(), self.router.load(router_logits, rows_T)
 
     @abstractmethod
     def losses(self, sequences: Sequence[Tokens], in_float32: bool = False) -> list[np.ndarray]:
@@ -47,6 +65,15 @@ class ModelPath(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Undo what the path has changed in the model."""
+
+    @abstractmethod
+    def _forward(self, sequences: Sequence[Tokens], routed: bool = False) -> _Pass: ...
+
+    def _run(self, ids: np.ndarray, routed: bool, **options: Any) -> tuple[Tensor, Any]:
+        """The model's logits and, if `routed`, its routers'."""
+        options |= {"output_router_logits": True} if routed else {}
+        output = self.call(input_ids=to_device(ids, self.device), use_cache=False, **options)
+        return output.logits, output.router_logits if routed else ()
 
 
 class PlainPath(ModelPath):
@@ -59,20 +86,21 @@ class PlainPath(ModelPath):
     def cost(sequences: Sequence[Tokens]) -> int:
         return len(sequences) * max((len(inputs_of(each)) for each in sequences), default=0)
 
-    def summed_loss(self, sequences: Sequence[Tokens]) -> Tensor:
-        return self._losses(sequences).sum()
-
     @torch.no_grad()
     def losses(self, sequences: Sequence[Tokens], in_float32: bool = False) -> list[np.ndarray]:
         ends = np.cumsum([len(sequence.targets) for sequence in sequences])
-        return np.split(self._losses(sequences, in_float32).cpu().numpy(), ends[:-1])
+        losses = self._forward(sequences, in_float32=in_float32).losses
+        return np.split(losses.cpu().numpy(), ends[:-1])
 
-    def _losses(self, sequences: Sequence[Tokens], in_float32: bool = False) -> Tensor:
+    def _forward(
+        self, sequences: Sequence[Tokens], routed: bool = False, in_float32: bool = False
+    ) -> _Pass:
         width = self.cost(sequences) // len(sequences)
         ids, rows = np.zeros((len(sequences), width), np.int64), list(range(len(sequences)))
+        is_token = np.zeros(ids.shape, bool)
         for row, inputs in enumerate(map(inputs_of, sequences)):
-            ids[row, : len(inputs)] = inputs
-        if not torch.is_grad_enabled():  # A row's choices differ only in what is predicted.
+            ids[row, : len(inputs)], is_token[row, : len(inputs)] = inputs, True
+        if not (torch.is_grad_enabled() or routed):  # A row's choices differ only in their labels.
             distinct: dict[bytes, int] = {}
             rows = [distinct.setdefault(each.tobytes(), len(distinct)) for each in ids]
             ids = ids[np.unique(rows, return_index=True)[1]]
@@ -82,12 +110,13 @@ class PlainPath(ModelPath):
         targets = [each.ids[each.targets].astype(np.int64) for each in sequences]
 
         with returning_logits_at(self.model.get_output_embeddings(), places, in_float32):
-            logits = self.call(input_ids=to_device(ids, self.device), use_cache=False).logits
+            logits, router_logits = self._run(ids, routed)
         is_narrowed = logits.shape[:2] == (1, len(places))  # A model's code may bypass the layer.
         logits = logits.flatten(0, 1)
         logits = logits if is_narrowed else logits[to_device(places, logits.device)]
         wanted = to_device(np.concatenate(targets), logits.device)
-        return cross_entropy(logits.float(), wanted, reduction="none")
+        losses = cross_entropy(logits.float(), wanted, reduction="none")
+        return _Pass(losses, router_logits, is_token.flatten())
 
 
 class TreePath(ModelPath):
@@ -113,20 +142,20 @@ class TreePath(ModelPath):
     def close(self) -> None:
         self._changes.close()
 
-    def summed_loss(self, sequences: Sequence[Tokens]) -> Tensor:
-        return self._forward(build_tree(sequences)).squeeze()
-
     @torch.no_grad()
     def losses(self, sequences: Sequence[Tokens], in_float32: bool = False) -> list[np.ndarray]:
         tree = build_tree(sequences)
-        losses = self._forward(tree, in_float32).flatten().float().cpu().numpy()
+        losses = self._on_tree(tree, in_float32=in_float32).losses.flatten().float().cpu().numpy()
         return [losses[labels] for labels in tree.labels_of]
 
-    def _forward(self, tree: Tree, in_float32: bool = False) -> Tensor:
+    def _forward(self, sequences: Sequence[Tokens], routed: bool = False) -> _Pass:
+        return self._on_tree(build_tree(sequences), routed)
+
+    def _on_tree(self, tree: Tree, routed: bool = False, in_float32: bool = False) -> _Pass:
         segments = Segments(tree)
-        ids = to_device(tree.ids[None], self.device)
+        arguments = segments.as_arguments(self.device)
         with returning_losses(self.model, tree, self._logit_map, in_float32):
-            output = self.call(input_ids=ids, use_cache=False, **segments.as_arguments(self.device))
+            losses, router_logits = self._run(tree.ids[None], routed, **arguments)
         if segments.calls < self.model.config.get_text_config().num_hidden_layers:
             raise Unsupported("some of the model's layers mix tokens by other means than attention")
-        return output.logits
+        return _Pass(losses, router_logits, tree.row_counts)

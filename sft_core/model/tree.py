@@ -6,7 +6,8 @@
 
 A segment is what a row adds to the tree. Its queries attend to the row's whole path, which ends
 with the segment itself: causal attention, aligned at the bottom right. A row's last token is only
-ever predicted, so it is not in the layout. This file is all NumPy; no kernel is called here.
+ever predicted, so it is not in the layout, unless the row is a `WholeRow`. This file is all NumPy;
+no kernel is called here.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,10 @@ from numpy.typing import NDArray
 from sft_core.text.token_rows import Tokens
 
 Indices = NDArray[np.int64]
+
+
+class WholeRow(Tokens):
+    """A row that goes through the model to its very end, as a router's loss counts every token."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,13 @@ class Tree:
     """The output at each label's place should predict its id. At a branch, a place has several."""
     labels_of: list[Indices]
     """For each sequence, in the order given, which of the labels are its targets."""
+    places_of: list[Indices]
+    """For each sequence, in any order, the places of its tokens."""
+
+    @property
+    def row_counts(self) -> Indices:
+        """How many sequences pass through each place."""
+        return np.bincount(np.concatenate(self.places_of))
 
     @property
     def label_counts(self) -> Indices:
@@ -42,12 +54,13 @@ class Tree:
 
 def build_tree(sequences: Sequence[Tokens]) -> Tree:
     inputs = [inputs_of(sequence) for sequence in sequences]
-    ids, positions, paths = [], [], []
+    ids, positions, paths, places_of = [], [], [], []
     pairs: dict[int, Indices] = {}
     previous, path, size = inputs[0][:0], np.arange(0), 0
     for index in sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes()):
         shared, length = common_length(previous, inputs[index]), len(inputs[index])
         path = np.concatenate([path[:shared], np.arange(size, size + length - shared)])
+        places_of.append(path)
         if length > shared:
             ids.append(inputs[index][shared:])
             positions.append(np.arange(shared, length))
@@ -67,6 +80,7 @@ def build_tree(sequences: Sequence[Tokens]) -> Tree:
         label_places=labels >> 32,
         label_ids=labels & 0xFFFFFFFF,
         labels_of=np.split(which, _offsets(in_order)[1:-1]),
+        places_of=places_of,
     )
 
 
@@ -84,7 +98,7 @@ def segment_lengths(sequences: Sequence[Tokens]) -> list[tuple[int, int]]:
 
 
 def inputs_of(sequence: Tokens) -> NDArray[np.int32]:
-    return sequence.ids[: sequence.targets[-1]]
+    return sequence.ids if isinstance(sequence, WholeRow) else sequence.ids[: sequence.targets[-1]]
 
 
 def common_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:

@@ -35,10 +35,17 @@ class TrainingSettings(Frozen):
     batch_size: int
     learning_rate: float
     seed: int
+    router_loss: float | None = None
     adam_8bit: bool
     keep_best: Selection | None
     extra: dict[str, JsonValue]
     deepspeed: dict[str, JsonValue]
+
+    @property
+    def adapts_experts(self) -> bool:
+        """By the recipe's word. On some models PEFT takes `up_proj` to mean the experts too, and a
+        released recipe that names it must keep its weights."""
+        return bool(self.lora and "experts" in self.lora.modules)
 
 
 class ExecutionSettings(Frozen):
@@ -72,6 +79,7 @@ def settings_for(recipe: Recipe) -> TrainingSettings:
         batch_size=train.batch_size,
         learning_rate=train.learning_rate,
         seed=train.seed,
+        router_loss=train.router_loss,
         model=numerics_for(recipe),
         lora=recipe.lora if recipe.lora.rank else None,
         epochs=None if train.max_steps else train.epochs,

@@ -6,6 +6,7 @@ from sft_core.base import markdown
 from sft_core.store import Output
 
 _LOSS_ROWS = 20
+_LOSSES = {"loss": "Loss", "router_loss": "Router's loss"}
 
 
 def training_report(trained: Output) -> str:
@@ -23,9 +24,11 @@ def training_report(trained: Output) -> str:
     )
     losses = [entry for entry in history_of(trained) if "loss" in entry]
     shown = losses[:: -(len(losses) // _LOSS_ROWS + 1)][::-1]
-    curve = ((str(entry["step"]), f"{entry['loss']:.4f}") for entry in shown)
+    columns = {key: title for key, title in _LOSSES.items() if any(key in each for each in shown)}
+    curve = ((str(entry["step"]), *(f"{entry[key]:.4f}" for key in columns)) for entry in shown)
     adapts = [markdown.code(figures["adapts"])] if figures.get("adapts") else []
-    tables = markdown.table(("Training", ""), summary), markdown.table(("Step", "Loss"), curve)
+    titles = ("Step", *columns.values())
+    tables = markdown.table(("Training", ""), summary), markdown.table(titles, curve)
     return "\n\n".join([tables[0], *adapts, tables[1]])
 
 

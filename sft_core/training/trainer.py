@@ -3,6 +3,7 @@
 A step runs in waves. In each wave, every rank takes one micro-batch forward and backward.
 """
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as distributed
 from datasets import Dataset
 from peft import PeftModel
+from peft.tuners.lora import ParamWrapper
 from trl import SFTTrainer
 
 from sft_core.host.workers import heartbeat
@@ -23,7 +25,9 @@ from sft_core.memory.forecast import Row, forecast
 from sft_core.model.layers import shape_of, trainable
 from sft_core.model.out_of_memory import is_out_of_memory
 from sft_core.model.paths import ModelPath
+from sft_core.model.routing import router_of
 from sft_core.model.self_check import choose_path, probe
+from sft_core.model.tree import WholeRow
 from sft_core.text.token_rows import TokenRows, Tokens
 from sft_core.training.batching import Batch, Schedule, longest_sequence, split_step
 from sft_core.training.budgeting import agreed_budget
@@ -31,6 +35,9 @@ from sft_core.training.checkpoints import Totals
 from sft_core.training.eight_bit import split_groups
 from sft_core.training.job import Job
 from sft_core.training.oom_fallback import OomFallback
+from sft_core.training.router_loss import StepRouting
+
+log = logging.getLogger(__name__)
 
 # The most held-out examples to split into micro-batches at once.
 _EVAL_BATCH = 64
@@ -40,6 +47,7 @@ _EVAL_BATCH = 64
 class _MicroBatch:
     sequences: Batch
     weight: float
+    wave: int
 
 
 class Trainer(SFTTrainer):
@@ -64,6 +72,9 @@ class Trainer(SFTTrainer):
         self._fallback = OomFallback.of(job.work)
         is_lora = isinstance(self.model, PeftModel)
         self._base = self.model.get_base_model() if is_lora else self.model
+        # ZeRO-3 gathers a module's weights when it is called. PEFT reads those of adapted experts
+        # and of their LoRA without a call, so its wrapper must gather them all.
+        deepspeed.utils.set_z3_leaf_modules(self.model, [ParamWrapper], raise_if_not_found=False)
         # What a rank with nothing to do runs, with weight 0, to stay in step with the others.
         self._filler = [Tokens.spanning(probe(rows.ids, 2), [(1, 2)])]
 
@@ -71,7 +82,14 @@ class Trainer(SFTTrainer):
         """Choose the forward pass and the memory budget. Call it once DeepSpeed has the model."""
         longest = max(rows.longest for rows in (self.rows, self.holdout) if rows)
         wanted = self.job.execution.runtime.share_prefixes
+        settings = self.job.settings
+        router = router_of(self._base, settings.router_loss, settings.adapts_experts)
+        if router:
+            log.info("The router's loss is added, with a coefficient of %g", router.coefficient)
+        elif settings.adapts_experts and settings.router_loss is None:
+            log.info("No router's loss is added: this model has none of its own")
         self.path, self.plain_because = choose_path(self._base, self.rows.ids, longest, wanted)
+        self.path.router = router
         self.budget = agreed_budget(self.job, self._counts, self.path, self._fallback)
         self.path.call = self.model_wrapped
         row = Row.of(longest_sequence(self.rows, self.schedule, self.args.max_steps))
@@ -94,11 +112,13 @@ class Trainer(SFTTrainer):
         return [{}] * self.args.max_steps
 
     def training_step(self, model: Any, *_: Any, **__: Any) -> torch.Tensor:
-        waves = self._waves(self.rows, self.schedule.examples(self.state.global_step).tolist())
+        examples = self.schedule.examples(self.state.global_step).tolist()
+        waves = self._waves(self.rows, examples, WholeRow if self.path.router else Tokens)
         sequences = [sequence for wave in waves for batch in wave for sequence in batch]
         labels = sum(len(sequence.targets) for sequence in sequences)
-        losses, computed = [], 0
-        for wave in waves:
+        self._routing = self._counted([wave[self.args.process_index] for wave in waves])
+        self.step_loss, computed = torch.zeros((), device=self.path.device), 0
+        for index, wave in enumerate(waves):
             shapes = [Shape.of(self.path.name, batch) for batch in wave]
             own = wave[self.args.process_index]
             computed += sum(shape.tokens for shape in shapes)
@@ -109,10 +129,12 @@ class Trainer(SFTTrainer):
             self.accelerator.sync_gradients = wave is waves[-1]
             # DeepSpeed averages over the ranks. With this weight that makes the mean over all the
             # labels of the step, however they were split.
-            batch = _MicroBatch(own or self._filler, len(wave) / labels if own else 0)
+            batch = _MicroBatch(own or self._filler, len(wave) / labels if own else 0, index)
             may_checkpoint = not checkpointed and self.budget.setup.checkpointing is None
             with self._watching(batch.sequences, may_checkpoint):
-                losses.append(super().training_step(model, {"batch": batch}))
+                super().training_step(model, {"batch": batch})
+        if self._routing:
+            self._metrics["train"]["router_loss"].append(self._routing.loss)
 
         started, self._clock = self._clock, time.perf_counter()
         self.totals = Totals(
@@ -120,11 +142,17 @@ class Trainer(SFTTrainer):
             computed_tokens=self.totals.computed_tokens + computed,
             seconds=self.totals.seconds + self._clock - started,
         )
-        self.step_loss = torch.stack(losses).sum()
         return self.step_loss
 
     def compute_loss(self, model: Any, inputs: dict[str, _MicroBatch], **_: Any) -> torch.Tensor:
-        return self.path.summed_loss(inputs["batch"].sequences) * inputs["batch"].weight
+        """What the backward pass starts from. Only the labels' part goes into the logged loss."""
+        batch = inputs["batch"]
+        if self._routing:
+            summed, for_router = self._routing.forward(batch.wave)
+        else:
+            summed, for_router = self.path.summed_loss(batch.sequences), 0
+        self.step_loss += summed.detach() * batch.weight
+        return summed * batch.weight + for_router * self.args.world_size
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
         """The held-out loss, as a mean over tokens, which Trainer's mean over batches is not."""
@@ -185,9 +213,22 @@ class Trainer(SFTTrainer):
             self._fallback.escalate(self.job.work, tokens, len(batch), may_checkpoint)
         heartbeat()
 
-    def _waves(self, rows: TokenRows, examples: Sequence[int]) -> list[list[Batch]]:
+    def _counted(self, batches: list[Batch]) -> StepRouting | None:
+        """The step's routing, ready for its first wave. None if no router's loss is trained."""
+        if not self.path.router:
+            return None
+        routing = StepRouting(self.path, batches, self._filler)
+        self.model_wrapped.train()
+        for wave, batch in enumerate(batches[1:], start=1):
+            with self._watching(batch or self._filler, may_checkpoint=False):
+                routing.count(wave)
+        return routing
+
+    def _waves(
+        self, rows: TokenRows, examples: Sequence[int], kind: type[Tokens] = Tokens
+    ) -> list[list[Batch]]:
         groups = [
-            [sequence for example in members for sequence in rows.sequences(example)]
+            [kind(*sequence) for example in members for sequence in rows.sequences(example)]
             for _, members in groupby(examples, key=rows.examples["group"].__getitem__)
         ]
         most = self.job.execution.runtime.micro_batch_size

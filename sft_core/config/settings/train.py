@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator
 
 from sft_core.base.frozen import Described
-from sft_core.config.settings.types import Count, Devices, Name, Positive, Whole, listed
+from sft_core.config.settings.types import Count, Devices, Name, Number, Positive, Whole, listed
 from sft_core.config.trainer_arguments import without_reserved
 
 CHAMPION = "champion"
@@ -24,6 +24,9 @@ class TrainSettings(Described):
     """The peak learning rate."""
     seed: Annotated[Whole, Field(lt=2**32)] = 42
     """The random seed for the adapter, dropout and row order. It does not affect the split."""
+    router_loss: Annotated[Number | None, Field(exclude_if=lambda value: value is None)] = None
+    """The coefficient of a mixture of experts' load-balancing loss. By default it is the model's
+    own if the LoRA adapts the experts, and 0 otherwise."""
     adam_8bit: bool = False
     """Use 8-bit AdamW when every weight is trained (`lora.rank: 0`)."""
     save_steps: Count | None = 200

@@ -162,6 +162,8 @@ def test_set_takes_yaml_and_null_lifts_a_limit():
         ("schedule.timezone=Mars", "schedule.timezone"),
         ("train.extra.packing=true", "train.share_prefixes"),
         ("train.extra.hub_token=x", "HF_TOKEN"),
+        ("train.extra.router_aux_loss_coef=0.01", "set train.router_loss"),
+        ("train.router_loss=-1", "train.router_loss"),
         ("train.keep_best=true", "train.eval_steps"),
         ("gate.min.acuracy=0.5", "Did you mean accuracy?"),
         ("gate.max.hard.loss=1", "hard.loss is not a metric"),

@@ -23,6 +23,7 @@ from sft_core.training.batching import Schedule
 from sft_core.training.job import Job
 from sft_core.training.oom_fallback import OomFallback
 from tests.support.many_jobs import Jobs
+from tests.support.mixtures import EXPERTS, SHARDED, assert_matches_sgd_on_the_whole_batch
 from tests.support.models import own_losses, save_model, tiny_gemma3, with_own_code
 from tests.support.pipeline import ROOT, Prepared, mix_of, recipe_of
 from tests.support.rows import graded, write_jsonl
@@ -245,6 +246,11 @@ def two(bench):
         options |= {"processes": 2, "micro_batch_size": 2}
         bench.add(f"whole-{layout}", RESUMABLE, **options)
         bench.add(f"resumed-{layout}", RESUMABLE, work=f"whole-{layout}", **options)
+    mixture = {"model": bench.model_folder(R1, "gpt_oss"), "processes": 2}
+    bench.add("experts-start", EXPERTS, **mixture)
+    bench.add("experts", SGD, EXPERTS, router_loss=0.5, micro_batch_size=2, **mixture, **SHARDED)
+    start = bench.jobs["experts-start"].output / "model"
+    bench.jobs["experts"] = bench.jobs["experts"].but(start=start)
     bench.add("two-offload", SGD, processes=2, micro_batch_size=1, offload=True)
     sizes = {"hidden_size": 128, "intermediate_size": 2048, "num_hidden_layers": 4}
     wide = save_model(bench.folder / "wide", "qwen2", tokenizer_for(R1), **sizes)
@@ -320,6 +326,11 @@ def test_so_they_do_with_other_architectures(others, architecture, stage):
 @pytest.mark.parametrize("name", ["two-idle", "two-plain", "two-offload"])
 def test_an_idle_rank_the_plain_path_and_offloading_change_nothing(two, name):
     assert_matches_sgd_by_hand(two[name])
+
+
+@two_ranks
+def test_sharded_experts_learn_from_the_routers_loss_of_the_whole_step(two):
+    assert_matches_sgd_on_the_whole_batch(two["experts"], coefficient=0.5)
 
 
 @two_ranks
