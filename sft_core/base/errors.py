@@ -25,6 +25,10 @@ class BadInput(Failure):
     exit_status = 2
 
 
+class Crash(Failure):
+    """A worker has raised an error that it would raise again."""
+
+
 class Transient(Failure):
     """A failure worth retrying, such as a dropped connection or a crashed worker."""
 

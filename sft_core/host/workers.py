@@ -41,6 +41,12 @@ HEARTBEAT_VARIABLE = "SFT_BEAT_FILE"
 LOADING_MINUTES = 15
 _FULL_BELOW_BYTES = 1 << 20
 _BYTES_FOR_A_HEARTBEAT = 1 << 28
+# With the same job, these come back. Devices, peers and disks raise RuntimeError or OSError.
+_OF_THE_CODE = (
+    *(TypeError, ValueError, AttributeError, LookupError),
+    *(NotImplementedError, ImportError, AssertionError),
+)
+_OF_A_FILE = (json.JSONDecodeError, UnicodeError)
 
 
 @dataclass(frozen=True)
@@ -156,7 +162,7 @@ def serve_job(kind: Any, work: Callable[[Any], Figures], resident: bool = False)
                 time.sleep(0.02)
     except Exception as error:
         try:
-            described = [type(error).__name__, str(error), isinstance(error, errors.Failure)]
+            described = _described(error)
             write_atomically(folder / f"error-{time.time_ns()}-{rank}.json", json.dumps(described))
             traceback.print_exc()
         finally:
@@ -187,6 +193,14 @@ def heartbeat_while_files_move() -> None:
                 heartbeat()
 
 
+def _described(error: Exception) -> tuple[str, str]:
+    """The kind of `Failure` that the step is to raise, and its message."""
+    if isinstance(error, errors.Failure):
+        return type(error).__name__, str(error)
+    is_certain = isinstance(error, _OF_THE_CODE) and not isinstance(error, _OF_A_FILE)
+    return "Crash" if is_certain else "Transient", f"{type(error).__name__}: {error}"
+
+
 class _EventWriter(logging.FileHandler):
     def format(self, record: logging.LogRecord) -> str:
         return json.dumps([record.levelno, record.getMessage(), getattr(record, "progress", None)])
@@ -199,10 +213,8 @@ def _failure(dead: RunningWorker, workers: Sequence[RunningWorker], work: Path) 
         return errors.Failure(f"No space is left for {work}. {errors.MAKE_ROOM}")
     reports = [file for worker in workers for file in worker.folder.glob("error-*.json")]
     if first := min(reports, key=lambda file: file.name, default=None):
-        kind, message, is_ours = json.loads(first.read_bytes())
-        if not is_ours:  # Any other exception is a crash, which is retried.
-            kind, message = "Transient", f"{kind}: {message}"
-        if kind == "Transient":
+        kind, message = json.loads(first.read_bytes())
+        if kind in ("Crash", "Transient"):
             message += f"\nThe worker's log is {_keep_log(first.parent / 'worker.log', work)}"
         return getattr(errors, kind)(message)
     kept = _keep_log(dead.log, work)

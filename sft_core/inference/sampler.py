@@ -174,8 +174,12 @@ def _length(prompt: Prompt) -> int:
 def _tokens_that_fit(model: Any, spec: ModelSpec) -> int:
     """How many tokens' keys and values the device has room for."""
     config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    values = config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * width
+    values = sum(map(_keys_of_a_token, config.per_layer_config))  # Gemma 4's layers differ.
     free = spec.runtime.device.memory - model.get_memory_footprint()
-    return int(free * _FOR_KEYS_AND_VALUES / (2 * values * spec.numerics.width))
+    return int(free * _FOR_KEYS_AND_VALUES / (2 * (values or 1) * spec.numerics.width))
+
+
+def _keys_of_a_token(layer: Any) -> int:
+    heads = getattr(layer, "num_attention_heads", 1)
+    width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return (getattr(layer, "num_key_value_heads", None) or heads) * width

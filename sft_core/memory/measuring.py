@@ -13,7 +13,14 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sft_core.memory.footprint import Activations, ParameterCounts, Rates, Shape
-from sft_core.model.layers import base_parameters, blocks, linear_layers, parameter_count, shape_of, text_modules
+from sft_core.model.layers import (
+    base_parameters,
+    blocks,
+    linear_layers,
+    parameter_count,
+    shape_of,
+    text_modules,
+)
 from sft_core.model.paths import ModelPath
 from sft_core.text.token_rows import Tokens
 

@@ -23,7 +23,11 @@ META = torch.device("meta")
 
 
 def skeleton(
-    folder: Path, dtype: Precision, attention: Attention = "auto", trust_remote_code: bool = False, device: torch.device = META
+    folder: Path,
+    dtype: Precision,
+    attention: Attention = "auto",
+    trust_remote_code: bool = False,
+    device: torch.device = META,
 ) -> Any:
     """Build the model from the folder's config alone. On a real device its weights are random."""
     config = load_config(folder, trust_remote_code)
@@ -62,6 +66,8 @@ class _DeviceKernels(TorchFunctionMode):
             return True  # Models ask whether each row is one unpadded sequence, and each is.
         if function is functional.scaled_dot_product_attention:
             function = _attention
+        if function is functional.grouped_mm:
+            function = _grouped_mm
         if function is functional.dropout and kernels.capability(META) is not None:
             function = _dropout
         return function(*args, **(kwargs or {}))
@@ -91,6 +97,11 @@ def _attention(
         mask = mask.to(query.dtype)
     fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     return fused(query, key, value, attn_mask=mask)[0][..., : value.shape[-1]]
+
+
+def _grouped_mm(rows: Tensor, experts: Tensor, **_: Any) -> Tensor:
+    """On `meta` it takes only bfloat16. A product with one expert saves the same two storages."""
+    return rows @ experts[0]
 
 
 def _dropout(values: Tensor, p: float, training: bool, inplace: bool) -> Tensor:

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from sft_core.base.digests import digest_of, file_digest, source_version
-from sft_core.base.errors import Transient
+from sft_core.base.errors import Crash, Transient
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import LoraSettings, Recipe
 from sft_core.config.settings.model import Attention, Precision
@@ -29,6 +29,7 @@ class SurveySettings(Frozen):
     trust_remote_code: bool
     capability: float | None
     lora: LoraSettings
+    router_loss: float | None
     share_prefixes: bool
     longest: int | None
     """The limit on a row's length, which a chunk of attention must reach for the fast path."""
@@ -57,6 +58,7 @@ def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
         trust_remote_code=recipe.model.trust_remote_code,
         capability=runtime_for(home, recipe, training=True).device.capability,
         lora=recipe.lora,
+        router_loss=recipe.train.router_loss,
         share_prefixes=recipe.train.share_prefixes,
         longest=recipe.data.max_length,
     )
@@ -69,7 +71,7 @@ def try_survey(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> Survey | 
     work = survey(home, recipe, model)
     try:
         return Survey(**do(work).figures)
-    except Transient as fault:
+    except (Crash, Transient) as fault:
         why = str(fault).partition("\n")[0]
         log.warning("The memory that this model needs is known only once it loads (%s)", why)
         return None

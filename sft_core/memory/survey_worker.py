@@ -16,7 +16,9 @@ from sft_core.model import kernels
 from sft_core.model.attention import Unsupported
 from sft_core.model.layers import freeze_towers
 from sft_core.model.lora import Targets
-from sft_core.model.paths import PlainPath, TreePath
+from sft_core.model.lora_names import extras_of
+from sft_core.model.paths import ModelPath, PlainPath, TreePath
+from sft_core.model.routing import Router, check_router_loss
 from sft_core.model.self_check import obstacle_in_config
 from sft_core.model.suitability import check_continues_text, claims_to_be_causal
 
@@ -35,9 +37,12 @@ def survey(job: SurveyJob) -> Survey:
         adapts = targets.describe()
     else:
         freeze_towers(model)
+    adapts_experts = bool(lora.rank) and "experts" in extras_of(lora.modules, job.folder)
+    # How many experts a token goes to has no bearing on what the router's loss keeps.
+    router = Router(1) if check_router_loss(model, settings.router_loss, adapts_experts) else None
     with as_on_device(settings.capability):
         kernels.keep_attention_linear(model, META)
-        activations = _activations(model, settings, settings.longest or limit or 0)
+        activations = _activations(model, settings, router, settings.longest or limit or 0)
     if not lora.rank:  # One is still counted, so that the forecast can advise using one.
         lora = LoraSettings(rank=1)
         add_lora(model, Targets(lora, model))
@@ -54,13 +59,19 @@ def _check_suitability(model: Any, job: SurveyJob) -> None:
     check_continues_text(model)
 
 
-def _activations(model: Any, settings: SurveySettings, longest: int) -> Activations | None:
+def _activations(
+    model: Any, settings: SurveySettings, router: Router | None, longest: int
+) -> Activations | None:
+    def measured(path: ModelPath) -> Activations:
+        path.router = router
+        return measure_activations(path)
+
     if settings.share_prefixes and not obstacle_in_config(model, longest):
         unsuited = (Unsupported, TypeError, ValueError, AttributeError, RuntimeError)
         with suppress(*unsuited), closing(TreePath(model)) as path:
-            return measure_activations(path)
+            return measured(path)
     try:
-        return measure_activations(PlainPath(model))
+        return measured(PlainPath(model))
     except (RuntimeError, ValueError, IndexError, TypeError):
         # Some models look at the values in their tensors, which a skeleton does not have.
         traceback.print_exc()

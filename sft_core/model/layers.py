@@ -26,7 +26,8 @@ def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not output
+        if isinstance(module, torch.nn.Linear | Conv1D)
+        and module is not output
         and not _OF_A_LORA.search(name)
     }
 
@@ -45,7 +46,8 @@ def expert_stacks(model: Any) -> dict[str, torch.nn.Parameter]:
     return {
         f"{name}.{own}": weight
         for name, module in model.named_modules()
-        if module in reached and "experts" in f"{name.rpartition('.')[2]} {type(module).__name__}".lower()
+        if module in reached
+        and "experts" in f"{name.rpartition('.')[2]} {type(module).__name__}".lower()
         for own, weight in module.named_parameters(recurse=False)
         if len(shape_of(weight)) == 3
     }

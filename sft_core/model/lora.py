@@ -105,7 +105,10 @@ class Targets:
         """The block is to give `config` to PEFT, by itself or through TRL."""
         model, output = self._model, self._model.get_output_embeddings()
         # TRL refuses an adapter on the output layer, which its loss would bypass. Ours does not.
-        with patch.object(model, "get_output_embeddings", lambda: output), warnings.catch_warnings():
+        with (
+            patch.object(model, "get_output_embeddings", lambda: output),
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", ".*ensure_weight_tying")  # Merging unties them.
             try:
                 yield

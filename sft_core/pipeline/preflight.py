@@ -2,19 +2,16 @@
 
 import shutil
 from importlib.util import find_spec
-from pathlib import Path
 
 from sft_core.base.errors import MAKE_ROOM, BadInput, Failure
-from sft_core.base.locations import is_hub_id
 from sft_core.config.recipe import built_in_models
 from sft_core.config.settings import Recipe
 from sft_core.host.devices import training_nodes
-from sft_core.host.hardware import AMPERE, Device, chosen_gpus, gpus, precision_for
+from sft_core.host.hardware import AMPERE, chosen_gpus, gpus, precision_for
 from sft_core.host.torch_build import check_torch
 from sft_core.inference.endpoint import server_command
 from sft_core.memory.forecast import Row
 from sft_core.memory.survey import try_survey
-from sft_core.model.spec import runtime_for
 from sft_core.store import Do, Home
 from sft_core.store.models import ModelPin
 from sft_core.training.memory_plan import forecast_for, longest_allowed
@@ -47,8 +44,6 @@ def check_room(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> None:
     home.root.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(home.root).free) < _LEAST_FREE_BYTES:
         raise Failure(f"Only {free >> 20} MB are free under {home.root}. {MAKE_ROOM}")
-    if _is_small_and_local(model, runtime_for(home, recipe, training=True).device):
-        return
     found = try_survey(home, recipe, model, do)
     if found and forecast_for(home, recipe, model, found, Row(tokens=1)).verdict == "too-large":
         # The remedies have to be enough for the rows too.
@@ -71,11 +66,3 @@ def _check_kernels(recipe: Recipe) -> None:
             )
         if not (find_spec("flash_attn") or recipe.model.hub_kernels):
             raise BadInput("model.attention: flash-attn is not installed. Use auto, or install it.")
-
-
-def _is_small_and_local(model: ModelPin, device: Device) -> bool:
-    """For such a model the check saves no download, and training would fail just as quickly."""
-    if is_hub_id(model.name):
-        return False
-    size = sum(file.stat().st_size for file in Path(model.name).iterdir() if file.is_file())
-    return size < device.memory / 100

@@ -10,6 +10,7 @@ from sft_core.config.settings import LoraSettings, Recipe, TrainSettings
 from sft_core.config.trainer_arguments import NOT_IN_KEY, affecting_weights
 from sft_core.host.hardware import Device, host_memory
 from sft_core.memory.budget import BUCKET, Setup
+from sft_core.model.lora_names import Extra
 from sft_core.model.spec import Numerics, Runtime, numerics_for, runtime_for
 from sft_core.store import Home
 from sft_core.store.models import ModelPin
@@ -30,6 +31,8 @@ class TrainingSettings(Frozen):
 
     model: Numerics
     lora: LoraSettings | None
+    lora_extras: tuple[Extra, ...] | None = None
+    """What `lora.modules` names besides linear layers. Releases left those out, under this key."""
     epochs: float | None
     max_steps: int | None
     batch_size: int
@@ -43,9 +46,9 @@ class TrainingSettings(Frozen):
 
     @property
     def adapts_experts(self) -> bool:
-        """By the recipe's word. On some models PEFT takes `up_proj` to mean the experts too, and a
-        released recipe that names it must keep its weights."""
-        return bool(self.lora and "experts" in self.lora.modules)
+        """Whether the recipe asks for that. On some models PEFT takes `all-linear` to the experts
+        too, and a released recipe of that kind must keep its weights."""
+        return "experts" in (self.lora_extras or ())
 
 
 class ExecutionSettings(Frozen):

@@ -32,7 +32,9 @@ class Best(Document):
 
 
 class Supervisor(TrainerCallback):
-    def __init__(self, trainer: Trainer, layout: checkpoints.Layout, scope: checkpoints.Scope) -> None:
+    def __init__(
+        self, trainer: Trainer, layout: checkpoints.Layout, scope: checkpoints.Scope
+    ) -> None:
         self._trainer, self._layout, self._work = trainer, layout, trainer.job.work
         self._scope = scope
         self.best = Best.load(self._work / _BEST) if (self._work / _BEST).exists() else None

@@ -20,13 +20,15 @@ from peft.tuners.lora import ParamWrapper
 from trl import SFTTrainer
 
 from sft_core.host.workers import heartbeat
-from sft_core.memory.footprint import ParameterCounts, Shape
+from sft_core.memory.footprint import Shape
 from sft_core.memory.forecast import Row, forecast
+from sft_core.memory.measuring import count_weights
 from sft_core.model.layers import shape_of, trainable
 from sft_core.model.out_of_memory import is_out_of_memory
 from sft_core.model.paths import ModelPath
 from sft_core.model.routing import router_of
 from sft_core.model.self_check import choose_path, probe
+from sft_core.model.suitability import check_continues_text
 from sft_core.model.tree import WholeRow
 from sft_core.text.token_rows import TokenRows, Tokens
 from sft_core.training.batching import Batch, Schedule, longest_sequence, split_step
@@ -55,9 +57,7 @@ class Trainer(SFTTrainer):
     control: Any
     step_loss: torch.Tensor
 
-    def __init__(
-        self, job: Job, rows: TokenRows, schedule: Schedule, counts: ParameterCounts, **options: Any
-    ) -> None:
+    def __init__(self, job: Job, rows: TokenRows, schedule: Schedule, **options: Any) -> None:
         # The rows are memory-mapped and scheduled by us; TRL only needs to see that there are some.
         nominal = Dataset.from_dict({"example": [0]})
         super().__init__(train_dataset=nominal, eval_dataset=nominal, data_collator=list, **options)
@@ -68,7 +68,6 @@ class Trainer(SFTTrainer):
         self.checkpointed_passes = 0
         self.estimated_bytes = 0
         """The estimated peak memory of the largest pass so far."""
-        self._counts = counts
         self._fallback = OomFallback.of(job.work)
         is_lora = isinstance(self.model, PeftModel)
         self._base = self.model.get_base_model() if is_lora else self.model
@@ -83,6 +82,7 @@ class Trainer(SFTTrainer):
         longest = max(rows.longest for rows in (self.rows, self.holdout) if rows)
         wanted = self.job.execution.runtime.share_prefixes
         settings = self.job.settings
+        check_continues_text(self._base)  # The plan had only the word of a large model for it.
         router = router_of(self._base, settings.router_loss, settings.adapts_experts)
         if router:
             log.info("The router's loss is added, with a coefficient of %g", router.coefficient)
@@ -90,7 +90,8 @@ class Trainer(SFTTrainer):
             log.info("No router's loss is added: this model has none of its own")
         self.path, self.plain_because = choose_path(self._base, self.rows.ids, longest, wanted)
         self.path.router = router
-        self.budget = agreed_budget(self.job, self._counts, self.path, self._fallback)
+        counts = count_weights(self._base, settings.lora.rank if settings.lora else 0)
+        self.budget = agreed_budget(self.job, counts, self.path, self._fallback)
         self.path.call = self.model_wrapped
         row = Row.of(longest_sequence(self.rows, self.schedule, self.args.max_steps))
         forecast(self.budget, row).enforce()

@@ -7,6 +7,7 @@ from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
 from sft_core.config.trainer_arguments import affecting_weights
 from sft_core.data.tables import SELECTION
+from sft_core.model.lora_names import extras_of
 from sft_core.store import UNBUILT, Home, Output, Part, Work
 from sft_core.store.models import Lineage, ModelPin
 from sft_core.store.outputs import MANIFEST, Manifest
@@ -25,7 +26,10 @@ def train_work(
         unkeyed["holdout"] = tokens.part("holdout")
     how: dict[str, Any] = {name: part.path for name, part in unkeyed.items()}
     how["execution"] = job.execution_for(home, recipe, base)
-    return Work("train", job.VERSION, launcher.train, job.settings_for(recipe), keyed, how)
+    settings = job.settings_for(recipe)
+    if settings.lora and weights != UNBUILT:
+        settings = settings.but(lora_extras=extras_of(recipe.lora.modules, weights.path) or None)
+    return Work("train", job.VERSION, launcher.train, settings, keyed, how)
 
 
 def continuing(home: Home, work: Work, start: Part | None, lineage: Lineage | None) -> Work:

@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
 from sft_core.base.errors import BadInput, Failure
 from sft_core.host.workers import serve_job
-from sft_core.memory.measuring import count_weights
 from sft_core.model.folder import record_base_model
 from sft_core.model.layers import freeze_towers, parameter_count, trainable
 from sft_core.model.loading import check_vocabulary, load_model
@@ -89,8 +88,7 @@ def _train(job: Job) -> Figures:
     lora = targets and targets.config()
     for_trl = {"model": model, "args": arguments, "processing_class": tokenizer}
     with targets.adapting() if targets else nullcontext():
-        trainer = Trainer(job, rows, schedule, None, peft_config=lora, **for_trl)
-    trainer._counts = count_weights(model, settings.lora.rank if settings.lora else 0)
+        trainer = Trainer(job, rows, schedule, peft_config=lora, **for_trl)
     if job.start and settings.lora:
         load_adapter(trainer.model, job.start)
     trained = parameter_count(*trainable(trainer.model).values())

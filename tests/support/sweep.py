@@ -110,7 +110,10 @@ class Sweep:
         try:
             prepared = Prepared(self.home, recipe, True)
             asked = survey(self.home, recipe, prepared.inputs.pins.model).settings
-            self._waiting[name] = prepared, survey_worker.survey(SurveyJob(settings=asked, folder=base))
+            self._waiting[name] = (
+                prepared,
+                survey_worker.survey(SurveyJob(settings=asked, folder=base)),
+            )
         except BadInput as refusal:
             theirs = why_it_cannot_train(base)
             self.outcomes[name] = Outcome("refused" if theirs else "wrong", f"{theirs}; {refusal}")
