@@ -37,6 +37,7 @@ _KEY_NAMES = {
     "order": "the list of data.sources",
     "shares": "a weight or max_rows of data.sources",
     "sampled": "keep or per_problem",
+    "lora_extras": "whether the experts and embeddings in lora.modules are trained",
     "is_mix": "data.sources",
 }
 

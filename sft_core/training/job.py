@@ -10,7 +10,7 @@ from sft_core.config.settings import LoraSettings, Recipe, TrainSettings
 from sft_core.config.trainer_arguments import NOT_IN_KEY, affecting_weights
 from sft_core.host.hardware import Device, host_memory
 from sft_core.memory.budget import BUCKET, Setup
-from sft_core.model.lora_names import Extra
+from sft_core.model.lora_names import Extra, extras_of
 from sft_core.model.spec import Numerics, Runtime, numerics_for, runtime_for
 from sft_core.store import Home
 from sft_core.store.models import ModelPin
@@ -74,7 +74,9 @@ class Job(Frozen):
     work: Path
 
 
-def settings_for(recipe: Recipe) -> TrainingSettings:
+def settings_for(recipe: Recipe, weights: Path | None = None) -> TrainingSettings:
+    """`weights` is the base model's folder. Without it, `lora_extras` is not known."""
+    extras = extras_of(recipe.lora.modules, weights) if weights and recipe.lora.rank else ()
     train = recipe.train
     best = Selection(eval_steps=train.eval_steps or 0, max_rows=recipe.validation.max_rows)
     return TrainingSettings(
@@ -85,6 +87,7 @@ def settings_for(recipe: Recipe) -> TrainingSettings:
         router_loss=train.router_loss,
         model=numerics_for(recipe),
         lora=recipe.lora if recipe.lora.rank else None,
+        lora_extras=extras or None,
         epochs=None if train.max_steps else train.epochs,
         adam_8bit=train.adam_8bit and not recipe.lora.rank,
         keep_best=best if train.keep_best else None,

@@ -7,7 +7,6 @@ from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
 from sft_core.config.trainer_arguments import affecting_weights
 from sft_core.data.tables import SELECTION
-from sft_core.model.lora_names import extras_of
 from sft_core.store import UNBUILT, Home, Output, Part, Work
 from sft_core.store.models import Lineage, ModelPin
 from sft_core.store.outputs import MANIFEST, Manifest
@@ -26,9 +25,7 @@ def train_work(
         unkeyed["holdout"] = tokens.part("holdout")
     how: dict[str, Any] = {name: part.path for name, part in unkeyed.items()}
     how["execution"] = job.execution_for(home, recipe, base)
-    settings = job.settings_for(recipe)
-    if settings.lora and weights != UNBUILT:
-        settings = settings.but(lora_extras=extras_of(recipe.lora.modules, weights.path) or None)
+    settings = job.settings_for(recipe, None if weights == UNBUILT else weights.path)
     return Work("train", job.VERSION, launcher.train, settings, keyed, how)
 
 
