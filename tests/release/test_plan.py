@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 
 from sft_core.config.recipe import Request, parse_assignments, resolve
+from sft_core.host import hardware
 from sft_core.model.files import pin_files, weights_work
 from sft_core.pipeline.direct_run import without_storing
 from sft_core.pipeline.plan import Planner
@@ -21,6 +22,7 @@ from tests.release.releases import (
     fields,
 )
 from tests.support.commands import User
+from tests.support.cuda import A100, host_with
 from tests.support.rows import cued, write_jsonl
 
 A_SWEEPS_TRIAL = ("mix.yaml", "--set", "lora.rank=1", *SWEEP[3:], "--set", "data.tuning=0.2")
@@ -73,6 +75,30 @@ def test_a_correction_is_named_and_makes_no_sample(user_of, endpoint, name):
     # Read rightly, the spaced file has the rows on which another recipe was trained.
     assert steps["train"].status == ("cached" if name == "spaced" else "run")
     assert not any(step.missing_samples for step in steps.values())
+
+
+def test_float16_on_a_gpu_is_named_as_a_correction_and_retrains_nothing_on_a_cpu(
+    tmp_path, monkeypatch
+):
+    user = User(SECOND.unpack(tmp_path))
+
+    def as_if(name, dtype):
+        for file in user.home.glob(f"runs/*/{name}"):
+            file.write_text(file.read_text().replace('"float32"', f'"{dtype}"'))
+
+    def train():
+        return steps_of(user, "verifier", "model.dtype=float16_on_gpu")["train"]
+
+    as_if("record.json", "auto")
+    monkeypatch.setattr(hardware, "cpu_precision", lambda: "float32")
+    with host_with():
+        on_cpu = train()
+    as_if("keys.json", "bfloat16")
+    with host_with(A100):
+        on_gpu = train()
+
+    assert (on_cpu.status, on_cpu.reasons) == ("cached", ())
+    assert on_gpu.status == "run" and "corrects the precision" in on_gpu.reasons[0]
 
 
 def test_what_the_user_has_changed_is_not_called_a_correction(tmp_path):
