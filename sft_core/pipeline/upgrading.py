@@ -84,7 +84,7 @@ def upgrade_effect(planner: Planner, pins: Pins) -> PlannedStep | None:
         and inputs.tokenizer.digest == then["template"].inputs["tokenizer"]
         and tokens.part("train").digest != then["train"].inputs["rows"]
     )
-    reasons = (_corrected(last, tokens),) if is_corrected else ()
+    reasons: tuple[str, ...] = (_corrected(last, tokens),) if is_corrected else ()
     reasons += _corrected_precision(last, recipe)
     if is_cached:
         return PlannedStep(name="train", status="cached", reasons=reasons)

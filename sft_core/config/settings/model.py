@@ -31,9 +31,7 @@ class ModelSettings(Described):
     ] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     dtype: Literal["auto", Precision, "float16_on_gpu"] = "auto"
-    """The precision. `auto` is bfloat16 if supported, else float16 on a GPU, float32 on a CPU.
-    `float16_on_gpu` is for a model that was trained in float16. It is `auto` on a CPU, and once
-    `--model` or an extending recipe names another model."""
+    """The precision. `auto` is bfloat16 if supported, else float16 on a GPU, float32 on a CPU."""
     attention: Attention = "auto"
     """The attention kernel for padded batches. `auto` is flash-attn if it is usable, else SDPA."""
     quantize: Literal["4bit"] | None = None
