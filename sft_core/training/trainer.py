@@ -150,7 +150,8 @@ class Trainer(SFTTrainer):
         if self._routing:
             summed, for_router = self._routing.forward(batch.wave)
         else:
-            summed, for_router = self.path.summed_loss(batch.sequences), 0
+            summed = self.path.summed_loss(batch.sequences)
+            for_router = torch.zeros_like(summed)
         self.step_loss += summed.detach() * batch.weight
         return summed * batch.weight + for_router * self.args.world_size
 

@@ -25,8 +25,7 @@ class TrainSettings(Described):
     seed: Annotated[Whole, Field(lt=2**32)] = 42
     """The random seed for the adapter, dropout and row order. It does not affect the split."""
     router_loss: Annotated[Number | None, Field(exclude_if=lambda value: value is None)] = None
-    """The coefficient of a mixture of experts' load-balancing loss. By default it is the model's
-    own if the LoRA adapts the experts, and 0 otherwise."""
+    """The coefficient of the router's loss. By default the model's with adapted experts, else 0."""
     adam_8bit: bool = False
     """Use 8-bit AdamW when every weight is trained (`lora.rank: 0`)."""
     save_steps: Count | None = 200

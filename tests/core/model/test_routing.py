@@ -142,7 +142,7 @@ def test_without_it_adapted_experts_have_the_labels_loss_whatever_the_config_ask
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_memory_is_measured_with_the_last_layer_whole(device):
-    model = with_adapted_experts(tiny_model("qwen3_moe", num_hidden_layers=1))
+    model = tiny_model("qwen3_moe", num_hidden_layers=1)
     with as_on_device(None):
         path = TreePath(model.to(device, torch.bfloat16))
         skipping = measure_activations(path).everything[0]
