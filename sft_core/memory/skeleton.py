@@ -1,9 +1,10 @@
 """A model on the `meta` device: every shape and no weights, so even a 70B takes only seconds."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import get_peft_model
@@ -15,8 +16,7 @@ from transformers.initialization import no_init_weights
 
 from sft_core.config.settings.model import Attention, Precision
 from sft_core.model import kernels
-from sft_core.model.layers import name_output_layer
-from sft_core.model.loading import explaining_load_errors, load_config, loader_for
+from sft_core.model.loading import from_config, load_config
 from sft_core.model.lora import Targets
 
 META = torch.device("meta")
@@ -31,28 +31,28 @@ def skeleton(
 ) -> Any:
     """Build the model from the folder's config alone. On a real device its weights are random."""
     config = load_config(folder, trust_remote_code)
-    with device, explaining_load_errors():
-        model = loader_for(config).from_config(
+    with device:
+        return from_config(
             config,
+            trust_remote_code,
             # bfloat16 stands in for float16: it is as large, and more `meta` operations take it.
             dtype=torch.float32 if dtype == "float32" else torch.bfloat16,
             # flash-attn saves what SDPA's fused kernels do.
             attn_implementation=attention if attention in ("sdpa", "eager") else None,
-            trust_remote_code=trust_remote_code,
         )
-    name_output_layer(model)
-    return model
 
 
-def add_lora(model: Any, targets: Targets) -> None:
+def add_lora(model: Any, targets: Targets) -> Any:
     with no_init_weights(), targets.adapting():  # Drawing them takes seconds, even on `meta`.
-        get_peft_model(model, targets.config(), autocast_adapter_dtype=False)
+        return get_peft_model(model, targets.config(), autocast_adapter_dtype=False)
 
 
 @contextmanager
 def as_on_device(capability: float | None) -> Iterator[None]:
     """Have a skeleton's passes save what they would on a GPU of that capability, or on a CPU."""
-    with kernels.assuming(capability), _DeviceKernels():
+    # PEFT turns autocast off around adapted experts, and `meta` has none to turn off.
+    no_autocast = patch.object(torch, "autocast", lambda *_, **__: nullcontext())
+    with kernels.assuming(capability), _DeviceKernels(), no_autocast:
         yield
 
 

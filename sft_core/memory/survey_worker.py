@@ -19,6 +19,7 @@ from sft_core.model.lora import Targets
 from sft_core.model.lora_names import extras_of
 from sft_core.model.paths import ModelPath, PlainPath, TreePath
 from sft_core.model.routing import Router, check_router_loss
+from sft_core.model.saved_lora import check_loads_again
 from sft_core.model.self_check import obstacle_in_config
 from sft_core.model.suitability import check_continues_text, claims_to_be_causal
 
@@ -33,7 +34,7 @@ def survey(job: SurveyJob) -> Survey:
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     lora, adapts = settings.lora, None
     if lora.rank:
-        add_lora(model, targets := Targets(lora, model))
+        check_loads_again(add_lora(model, targets := Targets(lora, model)))
         adapts = targets.describe()
     else:
         freeze_towers(model)

@@ -14,12 +14,6 @@ from transformers.pytorch_utils import Conv1D
 _OF_A_LORA = re.compile(r"\blora_(embedding_)?[AB]\.default\b")
 
 
-def name_output_layer(model: Any) -> None:
-    """Some multimodal models wrap a whole language model, and do not pass this question on."""
-    if model.get_output_embeddings() is None and model.get_decoder() is not model:
-        model.get_output_embeddings = model.get_decoder().get_output_embeddings
-
-
 def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
     """The model's linear layers by name, except for the output layer."""
     output = without_adapter(model.get_output_embeddings())

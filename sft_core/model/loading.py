@@ -21,10 +21,9 @@ from transformers.utils import is_flash_attn_2_available
 
 from sft_core.base.errors import BadInput, Failure, listing
 from sft_core.model import kernels
-from sft_core.model.layers import name_output_layer
 from sft_core.model.spec import DeviceMap, ModelSpec, Numerics, Runtime
 
-_LOADERS = (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM)
+_AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM)
 
 
 def _may_be_quantized() -> bool:
@@ -62,7 +61,7 @@ def load_model(
             bnb_4bit_compute_dtype=dtype,
         )
     has_flash = kernels.has_flash(device, dtype)
-    with explaining_load_errors():
+    with _explaining_load_errors():
         model, loaded = loader.from_pretrained(
             folder,
             dtype=dtype,
@@ -83,7 +82,7 @@ def load_model(
             f"model.name: the model's files lack {listing(missing, 3)}. Name a whole causal "
             "language model, and not an encoder, a classifier or a part of a checkpoint."
         )
-    name_output_layer(model)
+    _name_output_layer(model)
     kernels.keep_attention_linear(model, device)
     for module in model.modules():
         # On some CPUs, one pass in evaluation mode repacks 4-bit weights for inference, for good.
@@ -93,25 +92,38 @@ def load_model(
 
 
 def load_config(folder: Path, trust_remote_code: bool) -> Any:
-    with explaining_load_errors():
+    with _explaining_load_errors():
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def loader_for(config: Any) -> Any:
-    """The auto class that gives the class which the config names. That is the one that servers
+    """The class that the config names, or an auto class that gives it. That is the one that servers
     load, so an adapter has to name its layers as that class does."""
-    for loader in _LOADERS:
-        kind = loader._model_mapping.get(type(config), None)
-        if kind and kind.__name__ in (config.architectures or ()):
-            return loader
-    for loader in _LOADERS:
-        has_own_code = loader.__name__ in getattr(config, "auto_map", {})
-        if has_own_code or type(config) in loader._model_mapping:
-            return loader
+    if not type(config).__module__.startswith("transformers.models."):
+        for auto in _AUTO_CLASSES:
+            if auto.__name__ in getattr(config, "auto_map", {}):
+                return auto
+    kinds = [auto._model_mapping.get(type(config), None) for auto in _AUTO_CLASSES]
+    named = [kind for kind in kinds if kind and kind.__name__ in (config.architectures or ())]
+    if kind := next(filter(None, named or kinds), None):
+        return AutoModelForCausalLM if kind is kinds[0] else kind
+    if AutoModelForCausalLM.__name__ in getattr(config, "auto_map", {}):
+        return AutoModelForCausalLM
     raise BadInput(
         f"model.name: this is a model of type {config.model_type}, which transformers cannot load "
         "as a causal language model. Name a model that continues text."
     )
+
+
+def from_config(config: Any, trust_remote_code: bool, **options: Any) -> Any:
+    """The model that `load_model` would give, with new weights."""
+    with _explaining_load_errors():
+        if (loader := loader_for(config)) in _AUTO_CLASSES:
+            model = loader.from_config(config, trust_remote_code=trust_remote_code, **options)
+        else:
+            model = loader._from_config(config, **options)
+    _name_output_layer(model)
+    return model
 
 
 def load_for_inference(
@@ -136,8 +148,14 @@ def check_vocabulary(model: Any, ids: np.ndarray) -> None:
         )
 
 
+def _name_output_layer(model: Any) -> None:
+    """Some multimodal models wrap a whole language model, and do not pass this question on."""
+    if model.get_output_embeddings() is None and model.get_decoder() is not model:
+        model.get_output_embeddings = model.get_decoder().get_output_embeddings
+
+
 @contextmanager
-def explaining_load_errors() -> Iterator[None]:
+def _explaining_load_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, ImportError) as error:
@@ -153,7 +171,7 @@ def _attention(loader: Any, config: Any, runtime: Runtime, has_flash: bool) -> s
     """The attention implementation to ask for. With None, transformers takes SDPA if it can."""
     if runtime.attention != "auto":
         return runtime.attention
-    kind = loader._model_mapping.get(type(config), None)
+    kind = loader._model_mapping.get(type(config), None) if loader in _AUTO_CLASSES else loader
     # Falcon claims to support it, and then raises in the first forward pass if it uses ALiBi.
     suits = getattr(kind, "_supports_flash_attn", False) and not getattr(config, "alibi", False)
     return "flash_attention_2" if suits and has_flash and is_flash_attn_2_available() else None

@@ -69,7 +69,7 @@ def returning_losses(
 
     with (
         with_forward(base, losses),
-        nullcontext() if layer is base else with_forward(layer, base),
+        nullcontext() if layer is base else with_forward(layer, base.__call__),
         layer.register_forward_hook(keep),
         with_forward(model, unmapped),
     ):

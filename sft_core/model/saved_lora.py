@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
-from peft import PeftModel
+from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora import ParamWrapper
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from sft_core.base.errors import Failure
+from sft_core.base.errors import BadInput, Failure
 from sft_core.host.workers import heartbeat
 from sft_core.model.folder import ADAPTER_CONFIG, write_json
 from sft_core.model.layers import adapted_layers, execution_device, text_modules, without_adapter
@@ -33,6 +33,17 @@ def add_adapter(model: Any, adapter: Path, as_it_is: bool = False) -> None:
     with TemporaryDirectory() as scratch:
         is_renamed = not as_it_is and save_renamed(model, adapter, Path(scratch))
         _add(model, Path(scratch) if is_renamed else adapter)
+
+
+def check_loads_again(adapted: PeftModel) -> None:
+    """PEFT renames an adapter's keys as transformers renames a checkpoint's, and for a few models
+    that spoils them. The model may be on the `meta` device."""
+    weights = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    if set_peft_model_state_dict(adapted, weights).unexpected_keys:
+        raise BadInput(
+            f"model.name: PEFT cannot load the adapter that it saves for a "
+            f"{type(adapted.get_base_model()).__name__}. Train every weight: --set lora.rank=0"
+        )
 
 
 def save_renamed(model: Any, adapter: Path, output: Path) -> bool:

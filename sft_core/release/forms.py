@@ -66,11 +66,13 @@ class Form:
         base model's own class it would do nothing."""
         if not self.is_adapter or is_gone(self._base):
             return None
-        if json.loads(self.stored_files[ADAPTER_CONFIG].read_bytes()).get("auto_mapping"):
-            return None
         trust = self.champion.recipe.model.trust_remote_code
         config = config_files(self._base, with_code=trust)[0]
-        if not is_multimodal(json.loads(config.read_bytes())):
+        fields = json.loads(config.read_bytes())
+        own = json.loads(self.stored_files[ADAPTER_CONFIG].read_bytes()).get("auto_mapping") or {}
+        if not is_multimodal(fields) or [own.get("base_model_class")] == fields.get(
+            "architectures"
+        ):
             return None
         version = source_version(("model/saved_lora.py", "model/lora.py"), ("transformers",))
         inputs = {"adapter": part_of(self._stored, self.champion.files, "model")}

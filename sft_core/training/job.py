@@ -112,6 +112,9 @@ def memory_setup(settings: TrainingSettings, execution: ExecutionSettings, devic
         place = (own.get(f"offload_{what}") or {}).get("device")
         return execution.train.offload if place is None else place != "none"
 
+    def pins(what: str) -> bool:
+        return (own.get(f"offload_{what}") or {}).get("pin_memory", True)
+
     return Setup(
         device=device,
         ranks=execution.runtime.processes,
@@ -122,6 +125,7 @@ def memory_setup(settings: TrainingSettings, execution: ExecutionSettings, devic
         offload_optimizer=stage > 0 and offloads("optimizer"),
         offload_weights=stage == 3 and offloads("param"),
         bucket=int(bucket) if isinstance(bucket, int | float) else BUCKET,
+        pin_memory=any(pins(what) for what in ("optimizer", "param") if offloads(what)),
         eight_bit_states="8bit" in optimizer,
         checkpointing=None if checkpointing is None else bool(checkpointing),
     )

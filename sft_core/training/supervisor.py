@@ -83,8 +83,9 @@ class Supervisor(TrainerCallback):
             return
         state.log_history[-1] |= totals.model_dump()
         left = timedelta(seconds=round(totals.seconds / step * (state.max_steps - step)))
+        router = f"router {logs['router_loss']:.3f}  " if "router_loss" in logs else ""
         log.info(
-            f"step {step}/{state.max_steps}  loss {logs['loss']:.4f}  "
+            f"step {step}/{state.max_steps}  loss {logs['loss']:.4f}  {router}"
             f"lr {logs['learning_rate']:.2e}  {totals.tokens / totals.seconds:,.0f} tokens/s  "
             f"{left} left",
             extra={"progress": step / state.max_steps},

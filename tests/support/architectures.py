@@ -37,6 +37,8 @@ _SIZES = {
 }
 # What the rules above cannot know.
 _IMAGE_TOKENS = {"<image>": 500, "<|extra_200|>": 501, "IMGIMGAZ": 502, "<|visual token 0|>": 503}
+_BLT_PARTS = "encoder_config", "decoder_config", "patcher_config"
+_TWO_LAYERS = {"num_hidden_layers": 2}
 _THIRDS = {"rope_parameters": {"mrope_section": [2, 2, 4]}}
 _HALF_ROTARY = {"rope_parameters": {"mrope_section": [2, 1, 1]}}
 _COMPASS = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}}
@@ -63,6 +65,8 @@ _TEXT = {
 }
 _CHANGES = {name: {"text_config": text} for name, text in _TEXT.items()} | {
     "apertus1p5": {"image_token_offset": 256, "audio_token_offset": 384},
+    "bamba": {"attn_layer_indices": [1]},
+    "blt": {"vocab_size": VOCABULARY, **dict.fromkeys(_BLT_PARTS, {"vocab_size": VOCABULARY})},
     "chameleon": {"vocabulary_map": _IMAGE_TOKENS},
     "cohere_compass_text": _COMPASS,
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
@@ -72,6 +76,7 @@ _CHANGES = {name: {"text_config": text} for name, text in _TEXT.items()} | {
     "falcon_h1": {"mamba_d_ssm": 64},
     "florence2": {"vision_config": {"embed_dim": [32] * 4}},
     "gemma4_text": {"enable_moe_block": True, **_GEMMA4_EXPERTS},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], **_TWO_LAYERS},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/7"},
     "kolibri1_1": {"index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},

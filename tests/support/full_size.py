@@ -19,6 +19,7 @@ from sft_core.text.token_rows import Tokens
 CONFIGS = {
     "7b": R1_7B,
     "gemma2": hf.Gemma2Config(),  # The defaults are those of the 2B.
+    "moe": hf.Qwen3MoeConfig(num_hidden_layers=4),  # Those of the 30B, which has 48 layers.
     "falcon": hf.FalconConfig(
         **{"vocab_size": 50304, "hidden_size": 2048, "num_hidden_layers": 24},
         **{"num_attention_heads": 32, "alibi": True, "bias": True},

@@ -4,7 +4,7 @@ Only the launcher is stood in for, by a few steps of Adam that depend on the rec
 """
 
 import json
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from random import Random
 from uuid import uuid4
@@ -20,7 +20,7 @@ from sft_core.config.layers import merge
 from sft_core.config.overrides import with_settings
 from sft_core.config.recipe import Request, resolve
 from sft_core.evaluation.validation import VALIDATION
-from sft_core.model.paths import TreePath
+from sft_core.model.self_check import choose_path
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.steps.validate import score_and_decide
@@ -102,11 +102,11 @@ def _train(settings, output, execution, rows, weights, **_):
     model = get_peft_model(base, LoraConfig(r=8, lora_alpha=32, target_modules="all-linear"))
     optimizer, history = torch.optim.Adam(model.parameters(), settings.learning_rate), []
     random = Random(settings.seed)
+    path, _ = choose_path(base, rows.ids, rows.longest, wanted=True)
     for step in range(1, settings.max_steps + 1):
-        with closing(TreePath(base)) as path:
-            batch = random.choices(range(len(rows)), k=16)
-            loss = path.summed_loss([each for n in batch for each in rows.sequences(n)]) / 16
-            loss.backward()
+        batch = random.choices(range(len(rows)), k=16)
+        loss = path.summed_loss([each for n in batch for each in rows.sequences(n)]) / 16
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         history.append({"step": step, "loss": loss.item()})

@@ -18,7 +18,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.host.workers import serve_job
-from sft_core.training import eight_bit, worker
+from sft_core.training import checkpoints, eight_bit, worker
 from sft_core.training.job import Job
 from sft_core.training.trainer import Trainer
 from tests.support.full_size import allocations
@@ -30,6 +30,8 @@ class Jobs(Frozen):
     """For some jobs, the most tokens that fit with checkpointing. Without it, none do."""
     most_elements: dict[str, int] = {}
     """For some, what stands for the largest int32."""
+    released: tuple[str, ...] = ()
+    """The jobs to start as the last release did, under `AutoModelForCausalLM`."""
     goes_on: bool = False
     """After a job that crashes."""
 
@@ -86,10 +88,12 @@ def train_each(batch):
             shutil.rmtree(job.output, ignore_errors=True)
             job.output.mkdir(parents=True)
         try:
+            scope = checkpoints.NEW_SCOPE.but(own_class=name not in batch.released)
             most = batch.most_elements.get(name, eight_bit.MOST_ELEMENTS)
             with (
                 cramped(batch.room.get(name)),
                 patch.object(eight_bit, "MOST_ELEMENTS", most),
+                patch.object(checkpoints, "NEW_SCOPE", scope),
                 eight_bit_steps() as sizes,
                 nullcontext() if job.execution.runtime.cuda else pinned_blocks() as pinned,
                 # DeepSpeed refuses float16 on most CPUs, though all of its code for it runs there.

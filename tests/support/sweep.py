@@ -89,6 +89,11 @@ def why_it_cannot_train(folder):
         model.train()(input_ids=ids, labels=ids, use_cache=False).loss.backward()
     except Exception as error:
         return f"it fails on token ids alone ({type(error).__name__})"
+    model.save_pretrained(folder.parent / "theirs")
+    try:
+        as_a_stranger(folder, folder.parent / "theirs")
+    except RuntimeError:
+        return "PEFT does not load its own adapter"
     if first.shape[:2] != ids.shape:
         return "it predicts no next token"
     return None if first[:, :8].allclose(second[:, :8], atol=1e-5) else "it sees later tokens"

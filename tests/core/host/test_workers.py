@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sft_core.base.errors import BadInput, Transient
+from sft_core.base.errors import BadInput, Crash, Transient
 from sft_core.base.frozen import Frozen
 from sft_core.host.workers import Worker, run_workers
 from sft_core.store.home import Home
@@ -27,7 +27,8 @@ def worker(body):
 @pytest.mark.parametrize(
     ("body", "kind", "message"),
     [
-        ("return {}['the key']", Transient, "KeyError: 'the key'"),
+        ("return {}['the key']", Crash, "(?s)KeyError: 'the key'.*log is"),
+        ("raise RuntimeError('a peer is gone')", Transient, "RuntimeError: a peer is gone"),
         ("raise errors.BadInput('lora.rank is odd')", BadInput, "^lora.rank is odd$"),
         ("print('last words'); os._exit(0)", Transient, "(?s)The worker died.*last words"),
         (f"os.kill(os.getpid(), {signal.SIGKILL:d})", Transient, "ended with status -9"),

@@ -84,7 +84,7 @@ def everything(home, folder, prepared, model):
     )
 
 
-def candidate(home, folder, architecture, rank, quantize=None, **config):
+def candidate(home, folder, architecture, rank, quantize=None, targets=None, **config):
     """With random weights in place of trained ones."""
     sizes = {"num_hidden_layers": 6, "hidden_size": 64, "initializer_range": 0.1}
     base = save_model(folder / "base", architecture, tokenizer_for("qwen2_5"), **sizes | config)
@@ -95,8 +95,9 @@ def candidate(home, folder, architecture, rank, quantize=None, **config):
 
     def save(_settings, output):
         model = AutoModelForCausalLM.from_pretrained(base)
-        lora = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-        (get_peft_model(model, lora) if rank else model).save_pretrained(output / "model")
+        lora = LoraConfig(r=4, target_modules=targets or "all-linear", init_lora_weights=False)
+        only = {"save_embedding_layers": False} if rank else {}
+        (get_peft_model(model, lora) if rank else model).save_pretrained(output / "model", **only)
         (output / "groups.npy").touch()
         return {}
 
@@ -112,6 +113,8 @@ def candidate(home, folder, architecture, rank, quantize=None, **config):
         ("qwen2", 4, {}, "tree"),
         ("llama", 4, {"tie_word_embeddings": True}, "tree"),
         ("gpt_neox", 4, {}, "tree"),
+        ("llama", 4, {"tie_word_embeddings": True, "targets": ["embed_tokens", "lm_head"]}, "tree"),
+        ("qwen3_moe", 4, {}, "tree"),  # PEFT's `all-linear` has its experts.
         ("falcon", 0, {}, "tree"),
         ("lfm2", 0, {"layer_types": ["conv", "full_attention"] * 3}, "plain"),
     ],

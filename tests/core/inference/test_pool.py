@@ -152,7 +152,8 @@ def test_a_run_gives_up_its_devices_while_it_waits_for_work_that_may_need_them(p
 
 ADAPTING = """
 import sys
-from sft_core.model.loading import add_adapter, load_model
+from sft_core.model.loading import load_model
+from sft_core.model.saved_lora import add_adapter
 
 add_adapter(model := load_model(base, numerics, runtime), adapter)
 layer = type(model.model.layers[0].self_attn.q_proj).__name__

@@ -21,7 +21,7 @@ from sft_core.inference.drawing import chances
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.inference.sampler import Sampler
 from sft_core.model.files import pin_model, tokenizer_work
-from sft_core.model.loading import merged_adapter
+from sft_core.model.saved_lora import merged_adapter
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.text.endings import end_ids
 from sft_core.text.profile import load_tokenizer

@@ -87,6 +87,25 @@ def test_the_estimate_is_within_a_tenth_of_what_autograd_saves(
     assert 0.95 * peak < at_peak < 1.25 * peak
 
 
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["kept", "checkpointed"])
+def test_the_estimate_counts_adapted_experts_and_embeddings(
+    home, config_folder, surveyed, checkpointing
+):
+    with cuda.host_with(cuda.H100):
+        lora = {"rank": 8, "modules": ["experts", "embed_tokens", "lm_head"]}
+        settings = {"lora": lora, "train": {"router_loss": 0}}
+        recipe = recipe_of("cot-verify", config_folder("moe"), "rows.jsonl", **settings)
+        budget = budget_of(home, recipe, surveyed(recipe).footprint)
+    _, peak = really(recipe, budget, FLAT, checkpointing)
+    at_peak = budget.activations(Shape.of(budget.path, FLAT), checkpointing)
+    print(f"peak {peak:,}, estimated {at_peak:,}")
+
+    # Of 128 experts in each of 4 layers, the gate and up projections as one, and the down one.
+    experts = 4 * 128 * ((2048 + 2 * 768) + (768 + 2048))
+    assert budget.trained == 8 * (experts + 2 * (151936 + 2048))
+    assert 0.95 * peak < at_peak < (1.6 if checkpointing else 1.25) * peak
+
+
 @pytest.mark.parametrize(("capability", "dtype"), [(7.5, "float16"), (9.0, "float32")])
 @pytest.mark.parametrize("kind", [TreePath, PlainPath])
 def test_without_flash_attention_memory_is_still_linear_in_length(
@@ -118,8 +137,9 @@ def test_a_skeleton_measures_as_the_real_model_does(tmp_path, architecture, kind
 
     def measured(model):
         targets = Targets(lora, model)
-        weights = count_weights(model, targets.names)
-        adapted = get_peft_model(model, targets.config())
+        total, adapted = model.num_parameters(), get_peft_model(model, targets.config())
+        weights = count_weights(model, lora.rank)
+        assert weights.total == total
         assert weights.for_each_rank * 4 == adapted.get_nb_trainable_parameters()[0]
         return weights, measure_activations(kind(model))
 

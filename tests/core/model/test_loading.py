@@ -6,8 +6,9 @@ import pytest
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from sft_core.base.errors import BadInput
-from sft_core.model.loading import add_adapter, load_model
+from sft_core.base.errors import BadInput, Failure
+from sft_core.model.loading import load_model
+from sft_core.model.saved_lora import add_adapter
 from sft_core.model.spec import numerics_for, runtime_for
 from tests.support.pipeline import recipe_of
 
@@ -33,5 +34,5 @@ def test_an_adapter_whose_weights_match_no_layer_is_refused(home, model_folder, 
     weights = load_file(file := tmp_path / "adapter_model.safetensors")
     save_file({name.replace(".layers.", ".blocks."): it for name, it in weights.items()}, file)
 
-    with pytest.raises(RuntimeError, match="missing adapter keys"):
+    with pytest.raises(Failure, match="missing adapter keys"):
         add_adapter(loaded(home, model_folder()), tmp_path)

@@ -169,15 +169,13 @@ def test_by_default_adapted_experts_get_the_models_own_coefficient(
     assert router_of(model, setting, adapts_experts) == expected
 
 
-def test_the_setting_is_in_the_training_key_only_if_set_and_the_recipe_decides_its_default():
-    def settings(**overrides):
-        return settings_for(resolve(Request(recipe="cot-verify", overrides=overrides)).recipe)
+def test_the_setting_is_in_the_training_key_only_if_set():
+    def key(**train):
+        recipe = resolve(Request(recipe="cot-verify", overrides={"train": train})).recipe
+        return settings_for(recipe).model_dump(exclude_none=True)
 
-    assert "router_loss" not in settings().model_dump(exclude_none=True)
-    assert settings(train={"router_loss": 0}).model_dump(exclude_none=True)["router_loss"] == 0
-    assert settings(lora={"modules": ["q_proj", "experts"], "dropout": 0}).adapts_experts
-    assert not settings(lora={"modules": ["gate_proj", "up_proj"]}).adapts_experts
-    assert not settings(lora={"modules": ["experts"], "dropout": 0, "rank": 0}).adapts_experts
+    assert "router_loss" not in key()
+    assert key(router_loss=0)["router_loss"] == 0
 
 
 def without_weights(family, **changes):

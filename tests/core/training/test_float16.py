@@ -142,7 +142,7 @@ def test_a_training_that_only_overflows_fails_with_advice(one, name, message):
 @pytest.mark.parametrize("name", ["offload-2", "offload-3"])
 def test_deepspeed_pins_the_blocks_that_the_estimate_counts(one, name):
     job, pinned = one[name].job, sorted(one[name].figures["pinned"])
-    weights = count_weights(AutoModelForCausalLM.from_pretrained(job.weights), [])
+    weights = count_weights(AutoModelForCausalLM.from_pretrained(job.weights), 0)
     setup = memory_setup(job.settings, job.execution, job.execution.runtime.device)
     blocks = sorted(Budget(Footprint(weights=weights, activations=None), setup).offloaded_blocks())
 

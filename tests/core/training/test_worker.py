@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from sft_core.config.layers import merge
@@ -27,6 +27,7 @@ from tests.support.mixtures import EXPERTS, SHARDED, assert_matches_sgd_on_the_w
 from tests.support.models import own_losses, save_model, tiny_gemma3, with_own_code
 from tests.support.pipeline import ROOT, Prepared, mix_of, recipe_of
 from tests.support.rows import graded, write_jsonl
+from tests.support.sweep import save_base
 from tests.support.tokenizers import tokenizer_for
 
 R1 = "deepseek_r1_distill"
@@ -117,7 +118,8 @@ class Bench:
     def run(self, ranks):
         cuda, jobs, self.jobs = bool(gpus()), self.jobs, {}
         node = Node(host="localhost", slots=tuple(range(ranks)), processes=ranks)
-        batch = Jobs(jobs=jobs, room=self.room, most_elements=self.most_elements)
+        special = {"room": self.room, "most_elements": self.most_elements}
+        batch = Jobs(jobs=jobs, released=("text-class",), **special)
         [worker] = launcher.launchers([node], cuda, batch, "tests.support.many_jobs")
         path = {"PYTHONPATH": ":".join([str(ROOT), *sys.path])}
         worker = replace(worker, environment=worker.environment | path)
@@ -194,6 +196,9 @@ def one(bench):
     tiny_gemma3(len(tokenizer_for(R1))).save_pretrained(seeing := bench.folder / "seeing")
     tokenizer_for(R1).save_pretrained(seeing)
     bench.add("vision", {"lora": {"modules": "all-linear"}}, model=seeing)
+    both = {"model": save_base("qwen3_5", bench.folder / "two-classes"), "max_steps": 3}
+    for name, work in (("own-class", None), ("text-class", None), ("upgraded", "text-class")):
+        bench.add(name, {"lora": {"modules": "all-linear"}}, work=work, save_steps=2, **both)
     bench.add("too-large")
     job = bench.jobs["too-large"]
     small = job.execution.runtime.but(device=job.execution.runtime.device.but(memory=300_000))
@@ -210,6 +215,12 @@ def one(bench):
     ]
     chat = {"recipe": "chat", "data": write_jsonl(bench.folder / "pairs.jsonl", pairs)}
     falcon = bench.model_folder(None, "falcon")
+    mute = save_model(bench.folder / "mute", "llama", tokenizer := tokenizer_for("qwen2_5"))
+    weights = load_file(file := mute / "model.safetensors")
+    weights["lm_head.weight"][tokenizer.eos_token_id] = 0
+    save_file(weights, file)
+    for name, modules in (("never-ends", ["q_proj"]), ("ends", ["q_proj", "lm_head"])):
+        bench.add(name, {"lora": {"modules": modules}}, model=mute, max_steps=20, **chat)
     bench.add("chat", {"lora": {"rank": 0}}, model=falcon, max_steps=None, epochs=2, **chat)
     decay = {"extra": {"weight_decay": 1e6, "lr_scheduler_type": "constant"}, "learning_rate": 1e-7}
     bench.add("decay", {"lora": {"rank": 0}}, model=falcon, max_steps=1, **decay, **chat)
@@ -552,3 +563,25 @@ def test_a_tracker_gets_the_loss(one, home, tracker):
 )
 def test_a_training_that_cannot_be_right_fails_and_says_why(one, name, message):
     assert message in one[name].figures["failure"]
+
+
+def test_a_released_checkpoint_of_a_text_only_class_resumes_to_todays_weights(one):
+    today = {key.replace("language_model.", ""): it for key, it in one["own-class"].weights.items()}
+
+    assert (
+        one["upgraded"].figures["resumed_from"] == 2
+        and today.keys() != one["own-class"].weights.keys()
+    )
+    torch.testing.assert_close(one["upgraded"].weights, today, atol=1e-6, rtol=0)
+
+
+def test_a_lora_on_the_output_layer_learns_an_end_token_that_its_base_never_saw(one):
+    job = one["ends"].job
+    row, base = (
+        TokenRows(job.rows).sequences(0)[0],
+        AutoModelForCausalLM.from_pretrained(job.weights),
+    )
+    model = PeftModel.from_pretrained(base, job.output / "model")
+
+    assert "Add embed_tokens and lm_head" in one["never-ends"].figures["failure"]
+    assert model(torch.tensor(row.ids[None, :-1])).logits[0, -1].argmax() == row.ids[-1]
