@@ -5,8 +5,8 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from sft_core.grading.grader import Grader
 from sft_core.host.fork_server import forking_from
+from sft_core.host.hardware import gpus
 from sft_core.host.processes import collect_garbage_rarely
 from sft_core.pipeline.preloading import fork_server
 from sft_core.store.home import Home
@@ -24,6 +24,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("WANDB_MODE", "offline")
 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+if not gpus():  # Triton reads it as it is imported, which TRL and torch do.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 LONG = (
     "tests/chaos/",
@@ -38,6 +40,11 @@ LONG = (
 def pytest_collection_modifyitems(items):
     """The long files first, so that no core is left alone with one at the end."""
     items.sort(key=lambda item: not any(part in item.nodeid for part in LONG))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not gpus():
+        pytest.skip("needs a GPU")
 
 
 def pytest_collection_finish():
@@ -82,6 +89,8 @@ def webhook():
 
 @pytest.fixture(scope="module")
 def grader():
+    from sft_core.grading.grader import Grader  # `make gpu-check` runs without its libraries.
+
     with Grader() as grader:
         yield grader
 

@@ -7,11 +7,21 @@ where they can, and keep only their inputs.
 Shapes: T tokens, D the hidden size or the size of a head.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+
+class Operations(NamedTuple):
+    """The three that Liger has kernels for too."""
+
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+    swiglu: Callable[[Tensor, Tensor], Tensor]
+    rotary: Callable[..., tuple[Tensor, Tensor]]
+    """As transformers' `apply_rotary_pos_emb`."""
 
 
 def rms_norm(hidden: Tensor, weight_D: Tensor, epsilon: float) -> Tensor:
@@ -52,6 +62,13 @@ class SwiGlu(torch.autograd.Function):
         gate, up = context.saved_tensors
         d_gate = torch.ops.aten.silu_backward(d_output, gate).mul_(up)
         return d_gate, functional.silu(gate).mul_(d_output)
+
+
+def rotary(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+) -> tuple[Tensor, Tensor]:
+    angles = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    return Rotation.apply(query, *angles), Rotation.apply(key, *angles)
 
 
 class Rotation(torch.autograd.Function):
@@ -113,3 +130,6 @@ class AdaptedLinear(torch.autograd.Function):
                 d_hidden.addmm_(d_low, down)
             d_hidden = d_hidden.view(shape)
         return d_hidden, d_dropped, None, None, d_low.T @ seen_TD, d_output.T @ low, None
+
+
+OWN = Operations(rms_norm, SwiGlu.apply, rotary)

@@ -1,4 +1,4 @@
-"""Puts the fused operations (fused.py) into a model, wherever its code is Llama's.
+"""Puts the fused operations (fused.py, or liger.py) into a model, wherever its code is Llama's.
 
 transformers gives each family a copy of the code that they share, so one comparison of bytecode
 covers Qwen, Mistral, Granite and dozens more. Any other module is left as it is.
@@ -7,9 +7,10 @@ covers Qwen, Mistral, Granite and dozens more. Any other module is left as it is
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import FunctionType, MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from peft.tuners import lora
@@ -18,28 +19,37 @@ from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
 from sft_core.model import fused, kernels
+from sft_core.model.fused import Operations
 from sft_core.model.layers import with_forward
+
+_chosen: WeakKeyDictionary[Any, Operations] = WeakKeyDictionary()
+
+
+def choose_operations(model: Any, operations: Operations) -> None:
+    """What this model is fused with from now on. Until then, it is our own."""
+    _chosen[model] = operations
 
 
 @contextmanager
 def fused_operations(model: Any) -> Iterator[None]:
+    operations = _chosen.get(model, fused.OWN)
     with ExitStack() as changes:
         for module in () if kernels.come_from_hub() else model.modules():
             # One with a `forward` of its own is offloaded, or has been patched.
-            if "forward" not in vars(module) and (forward := _fused_forward(module)):
+            if "forward" not in vars(module) and (forward := _fused_forward(module, operations)):
                 changes.enter_context(with_forward(module, forward))
         yield
 
 
-def _fused_forward(module: Any) -> Callable[..., Any] | None:
+def _fused_forward(module: Any, operations: Operations) -> Callable[..., Any] | None:
     own = inspect.unwrap(type(module).forward)
     if _is_copy(own, llama.LlamaRMSNorm.forward):
-        return partial(_rms_norm, module)
+        return partial(_rms_norm, operations, module)
     if _is_copy(own, llama.LlamaMLP.forward) and type(module.act_fn) is SiLUActivation:
-        return partial(_gated_mlp, module)
+        return partial(_gated_mlp, operations, module)
     if type(module) is lora.Linear and _is_plain_lora(module):
         return partial(_adapted_linear, module)
-    attention = _with_fused_rotary(own)
+    attention = _with_rotary(own, operations.rotary)
     return MethodType(attention, module) if attention else None
 
 
@@ -57,15 +67,15 @@ def _essence(function: Any) -> tuple[Any, ...] | None:
     return code.co_code, code.co_names, [each for each in code.co_consts if type(each) is not str]
 
 
-@cache
-def _with_fused_rotary(forward: Any) -> FunctionType | None:
-    """An attention's `forward` with our rotation in place of Llama's, if it uses that."""
+@lru_cache
+def _with_rotary(forward: Any, rotary: Callable[..., Any]) -> FunctionType | None:
+    """An attention's `forward` with this rotation in place of Llama's, if it uses that."""
     names = "apply_rotary_pos_emb", "rotate_half"
     if not isinstance(forward, FunctionType) or names[0] not in forward.__code__.co_names:
         return None
     if not all(_is_copy(forward.__globals__.get(name), getattr(llama, name)) for name in names):
         return None
-    scope = forward.__globals__ | {names[0]: _rotary}
+    scope = forward.__globals__ | {names[0]: rotary}
     copy = FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
     copy.__kwdefaults__ = forward.__kwdefaults__
     return copy
@@ -83,12 +93,12 @@ def _is_plain_lora(layer: Any) -> bool:
     )
 
 
-def _rms_norm(norm: Any, hidden: Tensor) -> Tensor:
-    return fused.rms_norm(hidden, norm.weight, norm.variance_epsilon)
+def _rms_norm(operations: Operations, norm: Any, hidden: Tensor) -> Tensor:
+    return operations.rms_norm(hidden, norm.weight, norm.variance_epsilon)
 
 
-def _gated_mlp(mlp: Any, hidden: Tensor) -> Tensor:
-    return mlp.down_proj(fused.SwiGlu.apply(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
+def _gated_mlp(operations: Operations, mlp: Any, hidden: Tensor) -> Tensor:
+    return mlp.down_proj(operations.swiglu(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
 
 
 def _adapted_linear(layer: Any, hidden: Tensor) -> Tensor:
@@ -99,10 +109,3 @@ def _adapted_linear(layer: Any, hidden: Tensor) -> Tensor:
     halves = layer.lora_A[name].weight, layer.lora_B[name].weight
     inputs = hidden, None if dropped is hidden else dropped
     return fused.AdaptedLinear.apply(*inputs, base.weight, base.bias, *halves, layer.scaling[name])
-
-
-def _rotary(
-    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
-) -> tuple[Tensor, Tensor]:
-    angles = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-    return fused.Rotation.apply(query, *angles), fused.Rotation.apply(key, *angles)

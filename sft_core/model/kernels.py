@@ -58,6 +58,20 @@ def come_from_hub() -> bool:
     return os.environ.get("USE_HUB_KERNELS") == "1"
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Multiply float32 in full. TF32, which `train.extra.tf32` turns on, rounds as float16 does."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        # What was read may have been inherited from torch's general setting, and then is again.
+        matmul.fp32_precision = "none"
+        if matmul.fp32_precision != before:
+            matmul.fp32_precision = before
+
+
 def keep_attention_linear(model: Any, device: torch.device) -> None:
     """Keep attention's memory linear in length on a GPU without FlashAttention. Given grouped key
     heads, SDPA keeps every weight there; given repeated ones, it uses its efficient kernel."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sft_core.model import kernels, liger
 from sft_core.model.attention import Unsupported
 from sft_core.model.paths import ModelPath, PlainPath, TreePath
 from sft_core.model.spec import ROUNDING
@@ -20,11 +21,20 @@ def choose_path(
     """The path to use and, if it is the plain one, why. `ids` are real text to try both on. Leaves
     the model in evaluation mode."""
     model.eval()
-    reason = _why_not_tree(model, ids, longest) if wanted else "train.share_prefixes is off"
+    with kernels.without_tf32():
+        reason = _why_not_tree(model, ids, longest) if wanted else "train.share_prefixes is off"
     if reason:
         log.log(logging.WARNING if wanted else logging.INFO, "Using the plain path: %s", reason)
         return PlainPath(model), reason
     return TreePath(model), None
+
+
+def fusing_figures(path: ModelPath) -> dict[str, str | None]:
+    """Whose fused operations a chosen path runs and, if they are not Liger's, why."""
+    if path.name == "plain" or kernels.come_from_hub():
+        return {"fused_by": None, "no_liger_because": None}
+    because = liger.unused_because(path.model)
+    return {"fused_by": "sft" if because else "liger", "no_liger_because": because}
 
 
 def probe(ids: np.ndarray, length: int) -> np.ndarray:
@@ -49,7 +59,7 @@ def _why_not_tree(model: Any, ids: np.ndarray, longest: int) -> str | None:
     first, second = _branching(text, shift=1), _branching(text, shift=2)
     expected = np.concatenate(PlainPath(model).losses(first))
     try:
-        with closing(TreePath(model)) as path:
+        with liger.on_trial(model), closing(TreePath(model)) as path:
             got, again = path.losses(first), path.losses(second)
     except Unsupported as reason:
         return str(reason)

@@ -1,4 +1,4 @@
-"""What stands in for a GPU: NVIDIA's driver, and FlashAttention's two kernels on a CPU."""
+"""What stands in for a GPU: NVIDIA's driver, and on a CPU FlashAttention's kernels and TF32."""
 
 import ctypes
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pynvml
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from sft_core.host import hardware
 
@@ -114,6 +115,17 @@ def host_with(*cards, visible=None):
             yield
         finally:
             hardware.gpus.cache_clear()
+
+
+class RoundingAsTf32(TorchDispatchMode):
+    """While torch's setting for CUDA says so, a product's factors keep 10 bits of mantissa."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        is_product = function.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm")
+        if is_product and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            rounded = ((each.view(torch.int32) + (1 << 12)) & (-1 << 13) for each in args[-2:])
+            args = (*args[:-2], *(each.view(torch.float32) for each in rounded))
+        return function(*args, **(kwargs or {}))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ BY_BLOCKS = ("gemma2", "gpt_oss")
 """No fused kernel takes their cap on scores, or their sinks."""
 IDS = np.random.RandomState(0).randint(1, 64, size=100)
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_cuda = pytest.mark.cuda
 DEVICES = ("cpu", pytest.param("cuda", marks=needs_cuda))
 
 
