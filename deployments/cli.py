@@ -26,9 +26,9 @@ def _before_each(
 ) -> None:
     """Supervised fine-tuning as a cached, retryable pipeline."""
     if wants_version:
-        from importlib.metadata import version
+        from sft_core.base.versions import installed_versions
 
-        print(f"sft {version('sft')}")
+        print("sft", installed_versions("sft").get("sft", "unknown"))
         raise typer.Exit
     from deployments.terminal import show_progress
 

@@ -7,7 +7,6 @@ dictionary of settings.
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from importlib.metadata import version
 from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from sft.shadowing import refuse_shadows
 from sft_core.base.errors import BadInput, Failure
+from sft_core.base.versions import installed_versions
 
 if TYPE_CHECKING:
     from sft_core.config.recipe import Request
@@ -38,7 +38,7 @@ __all__ = [
     "run",
     "sweep",
 ]
-__version__ = version("sft")
+__version__ = installed_versions("sft").get("sft", "unknown")
 
 Recipe = str | PathLike[str]
 

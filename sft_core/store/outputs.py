@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
 from sft_core.base.digests import digest_of
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Document, Frozen
+from sft_core.base.versions import installed_versions
 from sft_core.store.contents import Contents, is_intact, list_contents
 from sft_core.store.home import Home
 
@@ -152,7 +152,7 @@ class Work:
             log.warning("The stored output of %s is damaged, and is built again", self.step)
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
-        libraries = {library: version(library) for library in LIBRARIES}
+        libraries = installed_versions(*LIBRARIES)
         try:
             paths = {name: part.path for name, part in self.inputs.items()}
             with ExitStack() as held:
