@@ -52,8 +52,8 @@ def memory(trained: Training, is_gpu: bool) -> Check:
     return Check(name="memory", status="ok", found=found)
 
 
-def fast_path(fast: Training, plain: Training) -> Check:
-    difference, agrees = _compared(fast, plain)
+def fast_path(fast: Training, plain: Training, in_tf32: bool = False) -> Check:
+    difference, agrees = _compared(fast, plain, in_tf32)
     found = f"losses and gradient norms are within {difference:.2g} of the plain path's"
     if agrees:
         return Check(name="fast path", status="ok", found=found)
@@ -62,8 +62,10 @@ def fast_path(fast: Training, plain: Training) -> Check:
     return Check(name="fast path", status="failed", found=found, remedy=remedy)
 
 
-def resume(whole: Training, resumed: Training, step: int, same_bytes: bool) -> Check:
-    difference, agrees = _compared(whole, resumed)
+def resume(
+    whole: Training, resumed: Training, step: int, same_bytes: bool, in_tf32: bool = False
+) -> Check:
+    difference, agrees = _compared(whole, resumed, in_tf32)
     if resumed.figures["resumed_from"] != step:
         found = f"the checkpoint of step {step} was not used"
     elif not agrees:
@@ -74,7 +76,7 @@ def resume(whole: Training, resumed: Training, step: int, same_bytes: bool) -> C
     return Check(name="resume", status="failed", found=found, remedy=REPORT_IT)
 
 
-def _compared(first: Training, second: Training) -> tuple[float, bool]:
+def _compared(first: Training, second: Training, in_tf32: bool) -> tuple[float, bool]:
     """The largest relative difference in the steps that both took, and whether it is rounding."""
     differences = [
         abs(ours - theirs) / max(abs(theirs), 1e-12)
@@ -82,4 +84,6 @@ def _compared(first: Training, second: Training) -> tuple[float, bool]:
         for ours, theirs in ((one.loss, other.loss), (one.grad_norm, other.grad_norm))
     ]
     largest = math.inf if any(map(math.isnan, differences)) else max(differences)
-    return largest, largest <= _ROUNDING[first.figures["dtype"]]
+    # TF32 has as many digits as float16.
+    allowed = max(_ROUNDING[first.figures["dtype"]], _ROUNDING["float16"] if in_tf32 else 0)
+    return largest, largest <= allowed

@@ -3,25 +3,27 @@
 import platform
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from importlib.metadata import PackageNotFoundError, version
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
 from sft_core.base.frozen import Frozen
+from sft_core.base.versions import installed_versions
 from sft_core.commands.doctor import Check, examine
 from sft_core.commands.rehearsal.materials import write_small_config
 from sft_core.commands.rehearsal.stages import Rehearsal
 from sft_core.config.recipe import Request
+from sft_core.host.fork_server import forking_from
 from sft_core.host.hardware import cores, driver_version, gpus, host_memory
 from sft_core.host.processes import last_lines
+from sft_core.pipeline.preloading import fork_server
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.store import Figures, Home
 from sft_core.store.outputs import FAILED_LOGS
 
 _LIBRARIES = ("sft", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed")
-_KERNELS = ("bitsandbytes", "flash-attn")
+_KERNELS = ("bitsandbytes", "flash-attn", "liger-kernel", "triton")
 
 
 class Report(Frozen):
@@ -37,7 +39,8 @@ class Report(Frozen):
 
 def rehearse(home: Home, request: Request, on_small_model: bool) -> Report:
     """Run the rehearsal. With `on_small_model`, a small built-in config replaces the model."""
-    with _scratch(home) as folder:
+    with _scratch(home) as folder, forking_from(fork_server()) as server:
+        server.start()  # The workers are forks, as in a run.
         if on_small_model:
             config = write_small_config(folder / "config", for_gpu=bool(gpus()))
             request = request.but(model=str(config))
@@ -47,8 +50,8 @@ def rehearse(home: Home, request: Request, on_small_model: bool) -> Report:
             checks=(*examine(home), *rehearsal.checks()),
             settings=recipe.model_dump(mode="json", include={"model", "lora", "train"}),
             figures=rehearsal.figures,
-            host=_host(),
-            versions=dict(_versions()),
+            host=this_machine(),
+            versions=library_versions(),
             logs=tuple(last_lines(file, 40) for file in _failed_logs(folder)),
         )
 
@@ -72,7 +75,7 @@ def _failed_logs(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"**/{FAILED_LOGS}/*.log"))
 
 
-def _host() -> dict[str, Any]:
+def this_machine() -> dict[str, Any]:
     reported = ("index", "name", "memory", "capability")
     return {
         "system": platform.platform(),
@@ -84,7 +87,5 @@ def _host() -> dict[str, Any]:
     }
 
 
-def _versions() -> Iterator[tuple[str, str]]:
-    for library in (*_LIBRARIES, *_KERNELS):
-        with suppress(PackageNotFoundError):
-            yield library, version(library)
+def library_versions() -> dict[str, str]:
+    return installed_versions(*_LIBRARIES, *_KERNELS)

@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from sft_core.base.digests import file_digest
 from sft_core.base.errors import Failure, explained
@@ -24,11 +25,15 @@ from sft_core.model.files import config_files, pin_model
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.pipeline.preflight import check_machine
 from sft_core.store import Figures, Home
+from sft_core.store.models import ModelPin
 from sft_core.training import launcher
 from sft_core.training.job import execution_for, settings_for
 from sft_core.training.memory_plan import forecast_for, longest_allowed
 
 log = logging.getLogger(__name__)
+
+LOW_LOSS_SCALE: dict[str, Any] = {"fp16": {"initial_scale_power": 8}}
+"""For DeepSpeed. From its usual loss scale, float16 would skip all of a few steps."""
 
 _STEPS, _SAVED_AT, _PLAIN_STEPS = 6, 4, 2
 _HELD_OUT, _NEW_TOKENS = 16, 16
@@ -38,6 +43,7 @@ class Rehearsal:
     def __init__(self, home: Home, recipe: Recipe, folder: Path) -> None:
         self._home, self._recipe, self._folder = home, recipe, folder
         self._weights, self._tokenizer = folder / "weights", folder / "tokenizer"
+        self._in_tf32 = bool(gpus() and recipe.train.extra.get("tf32"))
         self.figures: Figures = {}
         """What was measured, by stage."""
 
@@ -82,6 +88,9 @@ class Rehearsal:
         rate = (last.tokens - first.tokens) / (last.seconds - first.seconds)
         self.figures["tokens_per_second"] = rate
         how = f"{trained.figures['dtype']}, at ZeRO-{self._recipe.train.zero_stage}"
+        if gpus() and trained.figures["fused_by"]:
+            because = trained.figures["no_liger_because"]
+            how += f", without Liger's kernels: {because}" if because else ", with Liger's kernels"
         return [
             Check(name="training", status="ok", found=f"{rate:,.0f} tokens a second in {how}"),
             findings.memory(trained, is_gpu=bool(gpus())),
@@ -91,7 +100,8 @@ class Rehearsal:
         before = self._digests()
         resumed = self._train(self._recipe, "fast")
         self.figures["resume"] = resumed.model_dump()
-        return [findings.resume(self._trained, resumed, _SAVED_AT, before == self._digests())]
+        is_same = before == self._digests()
+        return [findings.resume(self._trained, resumed, _SAVED_AT, is_same, self._in_tf32)]
 
     def _fast_path(self) -> list[Check]:
         if because := self._trained.figures["plain_because"]:
@@ -99,7 +109,7 @@ class Rehearsal:
         changes = {"share_prefixes": False, "max_steps": _PLAIN_STEPS, "save_steps": None}
         plain = self._train(self._recipe.but(train=self._recipe.train.but(**changes)), "plain")
         self.figures["plain"] = plain.model_dump()
-        return [findings.fast_path(self._trained, plain)]
+        return [findings.fast_path(self._trained, plain, self._in_tf32)]
 
     def _scoring(self) -> list[Check]:
         job = ScoreJob(model=self._spec(), work=self._folder, rows=self._folder / "holdout")
@@ -141,15 +151,8 @@ class Rehearsal:
         materials.write_rows(holdout, _HELD_OUT, self._longest, long_one=-1, with_choices=True)
 
     def _train(self, recipe: Recipe, name: str) -> Training:
-        """Train in the folder `name`. A second training there resumes from the checkpoint."""
-        shutil.rmtree(output := self._folder / name / "output", ignore_errors=True)
-        output.mkdir(parents=True)
         inputs = {each: self._folder / each for each in ("rows", "holdout", "weights", "tokenizer")}
-        execution = execution_for(self._home, recipe, self._model)
-        figures = launcher.train(settings_for(recipe), output, execution, **inputs)
-        history = json.loads((output / "history.json").read_bytes())
-        steps = (Step(**{key: e[key] for key in Step.model_fields}) for e in history if "loss" in e)
-        return Training(figures=figures, steps=tuple(steps))
+        return train_in(self._folder / name, self._home, recipe, self._model, inputs)
 
     def _digests(self) -> list[str]:
         files = self._folder.glob("fast/output/model/*.safetensors")
@@ -164,6 +167,19 @@ class Rehearsal:
             adapter=trained if is_lora else None,
             tokenizer=self._tokenizer,
         )
+
+
+def train_in(
+    folder: Path, home: Home, recipe: Recipe, model: ModelPin, inputs: dict[str, Path]
+) -> Training:
+    """Train, and cache nothing. A second training in the folder resumes from the checkpoint."""
+    shutil.rmtree(output := folder / "output", ignore_errors=True)
+    output.mkdir(parents=True)
+    execution = execution_for(home, recipe, model)
+    figures = launcher.train(settings_for(recipe), output, execution, **inputs)
+    history = json.loads((output / "history.json").read_bytes())
+    steps = (Step(**{key: e[key] for key in Step.model_fields}) for e in history if "loss" in e)
+    return Training(figures=figures, steps=tuple(steps))
 
 
 def _shortened(recipe: Recipe, home: Home) -> Recipe:
@@ -182,7 +198,6 @@ def _shortened(recipe: Recipe, home: Home) -> Recipe:
             keep_best=False,
             report_to=(),
             extra=train.extra | steady,
-            # From its usual loss scale, float16 would skip all of so few steps.
-            deepspeed=merge(train.deepspeed, {"fp16": {"initial_scale_power": 8}}),
+            deepspeed=merge(train.deepspeed, LOW_LOSS_SCALE),
         ),
     )

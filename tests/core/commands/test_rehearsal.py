@@ -108,6 +108,13 @@ def test_a_difference_past_rounding_fails(other, status):
     assert findings.resume(first, second, 4, same_bytes=False).status == status
 
 
+def test_with_tf32_float32_may_differ_as_float16_does():
+    first, near, far = (trained((9, norm), dtype="float32") for norm in (2, 2.01, 2.1))
+    cases = (near, False), (near, True), (far, True)
+
+    assert [findings.fast_path(first, *e).status for e in cases] == ["failed", "ok", "failed"]
+
+
 def test_a_training_that_started_again_is_no_resumption():
     whole = trained((9, 3))
 
