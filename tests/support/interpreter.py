@@ -1,10 +1,12 @@
-"""Liger's real kernels on a CPU, under Triton's interpreter."""
+"""Liger's real kernels on a CPU, under Triton's interpreter. Run as a module, it is
+many_jobs.py with them."""
 
 from collections import Counter
 from contextlib import contextmanager
 
 import pytest
 
+from sft_core.host.workers import serve_job
 from sft_core.model import liger
 
 
@@ -35,3 +37,10 @@ def interpreted_liger():
         patch.setattr(interpreter, "_implicit_cvt", as_compiled)
         patch.setattr(rms_norm, "rsqrt", lambda value: tl.rsqrt(value))
         yield launches
+
+
+if __name__ == "__main__":
+    from tests.support.many_jobs import Jobs, train_each
+
+    with interpreted_liger():
+        serve_job(Jobs, train_each)

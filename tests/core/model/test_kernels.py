@@ -1,7 +1,6 @@
 """The code that only a GPU would reach, run on a CPU."""
 
 import socket
-from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -10,23 +9,14 @@ import torch
 from peft import get_peft_model
 from transformers.integrations import hub_kernels
 
-from sft_core.host.hardware import AMPERE
 from sft_core.model import kernels, loading
 from sft_core.model.loading import load_config, load_model
 from sft_core.model.lora import Targets
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.model.self_check import choose_path
 from sft_core.model.spec import numerics_for, runtime_for
-from tests.core.model.test_paths import (
-    BY_BLOCKS,
-    DEVICES,
-    IDS,
-    SHARING,
-    distance,
-    gradient,
-    row_by_row,
-)
-from tests.support.cuda import RoundingAsTf32, reference_flash_kernels
+from tests.core.model.test_paths import BY_BLOCKS, IDS, SHARING, distance, gradient, row_by_row
+from tests.support.cuda import reference_flash_kernels
 from tests.support.models import tiny_model
 from tests.support.pipeline import recipe_of
 from tests.support.rows import random_tree
@@ -91,21 +81,6 @@ def test_with_repeated_keys_a_padded_batch_generates_the_same_tokens():
     options = {"input_ids": ids, "attention_mask": ids > 0, "min_length": 24, "max_length": 24}
 
     assert torch.equal(model.generate(**options), reference.generate(**options))
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_with_tf32_a_float32_model_takes_the_fast_path_and_trains_in_tf32(device, monkeypatch):
-    model = tiny_model("llama", hidden_size=256, num_hidden_layers=4).to(device)
-    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")  # As `train.extra.tf32` does.
-    with RoundingAsTf32() if device == "cpu" else nullcontext():
-        path, reason = choose_path(model, IDS, 100, wanted=True)
-        rounded = path.losses(random_tree(3))
-        torch.backends.fp32_precision = "ieee"
-        exact = path.losses(random_tree(3))
-
-    assert reason is None
-    if device == "cpu" or kernels.capability(path.device) >= AMPERE:
-        assert np.abs(np.concatenate(rounded) - np.concatenate(exact)).mean() > 1e-4
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from peft import LoraConfig, get_peft_model
 
-from sft_core.host.hardware import gpus
+from sft_core.host.hardware import AMPERE, gpus
 from sft_core.memory import measuring
 from sft_core.model import liger
 from sft_core.model.paths import PlainPath, TreePath
@@ -118,6 +118,8 @@ def test_with_liger_gradients_are_the_plain_paths(architecture, lora, checkpoint
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_in_half_precision_liger_is_as_near_to_float32_as_the_plain_path(dtype):
+    if dtype == torch.bfloat16 and gpus()[0].capability < AMPERE:
+        pytest.skip("this GPU has no bfloat16")
     sizes = {"hidden_size": 256, "initializer_range": 0.06}
     sequences = random_tree(0, longest=200)
     _, _, expected = row_by_row(built("qwen2", **sizes).to(dtype).float(), sequences)
@@ -129,7 +131,7 @@ def test_in_half_precision_liger_is_as_near_to_float32_as_the_plain_path(dtype):
 
 
 def test_liger_saves_the_bytes_that_the_estimate_counts_with_our_operations():
-    ours, path = TreePath(built("qwen3", lora=True)), checked(built("qwen3", lora=True))
+    ours, path = (kind(built("qwen3", True, num_hidden_layers=1)) for kind in (TreePath, checked))
 
     assert fusing_figures(path) == WITH_LIGER and not functions_in(ours.summed_loss(TREE))
     assert measuring._saved_bytes(path, TREE) == measuring._saved_bytes(ours, TREE)
@@ -153,9 +155,10 @@ def test_a_backward_pass_that_fails_or_is_wrong_leaves_our_fused_operations(
         return backward(*arguments)
 
     monkeypatch.setattr("liger_kernel.ops.rms_norm.rms_norm_backward", replaced)
+    monkeypatch.setattr(logging.getLogger("sft_core"), "propagate", True)  # A command unsets it.
     path = checked(built("qwen2"))
     figures, loss = fusing_figures(path), path.summed_loss(TREE)
-    [warning] = (each.message for each in caplog.records if each.levelno == logging.WARNING)
+    [warning] = {each.message for each in caplog.records if each.name == liger.__name__}
 
     assert figures["fused_by"] == "sft" and why in figures["no_liger_because"] and why in warning
     assert "forward" in vars(path.model.model.norm) and not functions_in(loss)
