@@ -5,7 +5,7 @@ GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU)
 BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder
 NO_CUDA := This torch cannot use the GPU. Delete .venv, and set TORCH_INDEX for your CUDA.
 
-.PHONY: setup flash-attn demo test test-all chaos test-slow test-real lint bench docs
+.PHONY: setup flash-attn demo test test-all chaos test-slow test-real lint bench gpu-check docs
 
 setup: $(INSTALLED)
 
@@ -60,6 +60,10 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.nights
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.serving $(if $(GRADED),--graded $(GRADED))
+
+# It installs nothing, so it also runs on a host whose own Python has the libraries.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check '$(or $(OUT),.)/gpu-check.json'
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/settings_reference.py > docs/settings.md

@@ -20,8 +20,7 @@ import typer
 from benchmarks import workloads
 from benchmarks.data_steps import SFT
 from sft_core.config.layers import merge
-from sft_core.host.hardware import gpus, precision_for
-from sft_core.host.workers import Worker, run_workers
+from sft_core.host.hardware import AMPERE, gpus
 from sft_core.store.home import Home
 from sft_core.store.outputs import Figures
 from sft_core.training.report import history_of
@@ -91,31 +90,20 @@ class Contest:
         return trained["figures"]["peak_memory_bytes"]
 
     def trl(self, variants: list["Variant"], steps: int = -1) -> Figures:
-        from benchmarks.trl_baseline import TrlJob
+        from benchmarks.trl_baseline import job_for, measure_in_worker
 
-        job = TrlJob(
-            rows=self._tokens.folder / "train",
-            weights=self._inputs.weights.path,
-            tokenizer=self._inputs.tokenizer.path,
-            dtype=precision_for(self._recipe),
-            lora=self._recipe.lora,
-            batch_size=self._workload.batch_size,
-            warm_up=_WARM_UP,
-            variants=variants,
-            steps=steps,
-        )
-        environment = {"PYTHONPATH": ":".join([str(_ROOT), *sys.path])}
-        environment |= {"USE_HUB_KERNELS": "0"}  # As on our side, unless a recipe asks.
-        environment |= {"CUDA_VISIBLE_DEVICES": gpus()[0].uuid} if gpus() else {}
-        worker = Worker(["-m", "benchmarks.trl_baseline"], job, environment)
-        return run_workers([worker], self._home.root / "trl")[0]
+        folders = {"weights": self._inputs.weights.path, "tokenizer": self._inputs.tokenizer.path}
+        folders["rows"] = self._tokens.folder / "train"
+        job = job_for(self._recipe, variants, _WARM_UP, steps, **folders)
+        return measure_in_worker(job, self._home.root / "trl")
 
 
 def compare(contest: Contest, workload: Workload, rounds: int, release: Path | None) -> None:
     from benchmarks.trl_baseline import variants
 
     print(f"\n{workload.name}: {workload.steps} steps of {workload.batch_size} rows", flush=True)
-    ways = variants(workload.micro_batch_sizes, cuda=bool(gpus()))
+    has_flash = bool(gpus()) and gpus()[0].capability >= AMPERE
+    ways = variants(workload.micro_batch_sizes, bool(gpus()), has_flash)
     tried = dict(zip(ways, contest.trl(ways, steps=_WARM_UP + 1)["rates"], strict=True))
     for (batching, size, cudnn), rate in tried.items():
         how = f"{batching}, micro-batch {size}" + ", without cuDNN" * (not cudnn)
@@ -170,7 +158,7 @@ def main(
         chat = workloads.write(folder / "chat.jsonl", workloads.conversations(1000))
         # The batch size, the number of steps, and TRL's micro-batch sizes.
         sizes: dict[str, tuple[int, int, tuple[int, ...]]] = (
-            {"graded": (64, 6, (8, 16)), "long": (32, 5, (1, 4)), "chat": (64, 5, (4, 8))}
+            {"graded": (64, 6, (16, 32)), "long": (32, 5, (4, 8)), "chat": (64, 5, (4, 8))}
             if gpus()
             else {"graded": (8, 6, (1, 4)), "long": (2, 6, (1, 2)), "chat": (4, 6, (1, 4))}
         )

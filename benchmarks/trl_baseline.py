@@ -1,12 +1,15 @@
 """A hand-written TRL script, given every advantage.
 
 It gets the rows already tokenized, runs without DeepSpeed, activation checkpointing or autocast,
-and is tried under each way of batching that keeps the batch size.
+and is tried under each way of batching that keeps the batch size. On a GPU it has Liger's
+kernels, if they are installed, and FlashAttention without padding.
 """
 
 import gc
 import resource
+import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +17,16 @@ import numpy as np
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import LoraSettings
-from sft_core.host.workers import serve_job
+from sft_core.config.settings import LoraSettings, Recipe
+from sft_core.host.hardware import gpus, precision_for
+from sft_core.host.workers import Worker, run_workers, serve_job
+from sft_core.model import kernels
+from sft_core.model.attention import _flash_kernel
 from sft_core.store.outputs import Figures
 from sft_core.text.token_rows import TokenRows
 
@@ -28,6 +35,8 @@ BATCHINGS: dict[str, dict[str, Any]] = {
     "grouped by length": {"train_sampling_strategy": "group_by_length"},
     "padding-free": {"padding_free": True},
 }
+FLASH = "padding-free FlashAttention"
+_VARLEN = "varlen"
 
 
 class Variant(NamedTuple):
@@ -42,8 +51,8 @@ class Variant(NamedTuple):
         return {} if self.cudnn else {"pad_to_multiple_of": 8}
 
 
-def variants(micro_batch_sizes: tuple[int, ...], cuda: bool) -> list[Variant]:
-    return [
+def variants(micro_batch_sizes: tuple[int, ...], cuda: bool, flash: bool = False) -> list[Variant]:
+    return [Variant(FLASH, size) for size in micro_batch_sizes if flash] + [
         Variant(batching, size, cudnn)
         for size in micro_batch_sizes
         # Alone in its batch, a row has no padding to be rid of.
@@ -63,15 +72,53 @@ class TrlJob(Frozen):
     variants: list[Variant]
     steps: int
     """-1 for a whole epoch."""
+    liger: bool
+
+
+def job_for(
+    recipe: Recipe, ways: list[Variant], warm_up: int, steps: int, **folders: Path
+) -> TrlJob:
+    return TrlJob(
+        dtype=precision_for(recipe),
+        lora=recipe.lora,
+        batch_size=recipe.train.batch_size,
+        warm_up=warm_up,
+        variants=ways,
+        steps=steps,
+        liger=bool(gpus() and find_spec("liger_kernel")),
+        **folders,
+    )
+
+
+def measure_in_worker(job: TrlJob, folder: Path) -> Figures:
+    environment = {"PYTHONPATH": ":".join([str(Path(__file__).parent.parent), *sys.path])}
+    environment |= {"CUDA_VISIBLE_DEVICES": gpus()[0].uuid} if gpus() else {}
+    return run_workers([Worker(["-m", __name__], job, environment)], folder)[0]
+
+
+def _varlen_attention(
+    _module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    """What `flash_attention_2` does with a padding-free batch, by torch's copy of that kernel.
+    TRL's collator says where the rows begin."""
+    heads_THD = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    rows = (
+        options[each] for each in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+    )
+    window = (options.get("sliding_window") or 0) - 1, 0
+    output_THD = _flash_kernel()(*heads_THD, *rows, scale=options["scaling"], window_size=window)
+    return output_THD[None], None
 
 
 class _Clock(TrainerCallback):
     def __init__(self) -> None:
         self.marks: list[tuple[float, float]] = []
+        self.losses: list[float] = []
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if "loss" in logs:
             self.marks.append((logs["num_tokens"], time.perf_counter()))
+            self.losses.append(logs["loss"])
 
 
 def _dataset(rows: TokenRows) -> Dataset:
@@ -84,6 +131,8 @@ def _dataset(rows: TokenRows) -> Dataset:
 
 
 def measure(job: TrlJob) -> Figures:
+    # The Hub's kernels need a network, and transformers would undo Liger's norms to put them in.
+    kernels.configure(hub_kernels=False)
     cuda, dataset = torch.cuda.is_available(), _dataset(TokenRows(job.rows))
     lora = LoraConfig(
         r=job.lora.rank,
@@ -96,14 +145,17 @@ def measure(job: TrlJob) -> Figures:
         job.weights, dtype=getattr(torch, job.dtype), device_map="cuda" if cuda else None
     )
     model = get_peft_model(base, lora, autocast_adapter_dtype=False)
-    rates = []
+    AttentionInterface.register(_VARLEN, _varlen_attention)
+    rates, step_rates, losses = [], [], []
     for variant in job.variants:
         batching, micro_batch_size, cudnn = variant
         torch.backends.cuda.enable_cudnn_sdp(cudnn)
+        base.set_attn_implementation(_VARLEN if batching == FLASH else "sdpa")
         arguments = SFTConfig(
             output_dir="trl",
             use_cpu=not cuda,
             bf16=False,
+            use_liger_kernel=job.liger,
             activation_checkpointing=False,
             per_device_train_batch_size=micro_batch_size,
             gradient_accumulation_steps=job.batch_size // micro_batch_size,
@@ -113,7 +165,7 @@ def measure(job: TrlJob) -> Figures:
             save_strategy="no",
             max_length=None,
             dataset_kwargs={"skip_prepare_dataset": True},
-            **BATCHINGS[batching] | variant.padding,
+            **BATCHINGS["padding-free" if batching == FLASH else batching] | variant.padding,
         )
         clock, tokenizer = _Clock(), AutoTokenizer.from_pretrained(job.tokenizer)
         try:
@@ -124,14 +176,18 @@ def measure(job: TrlJob) -> Figures:
                 processing_class=tokenizer,
                 callbacks=[clock],
             ).train()
-            tokens, seconds = np.subtract(clock.marks[-1], clock.marks[job.warm_up - 1])
-            rates.append(tokens / seconds)
         except torch.OutOfMemoryError:
-            rates.append(0)
+            clock.marks.clear()
+        timed = np.diff(np.reshape(clock.marks[job.warm_up - 1 :], (-1, 2)), axis=0)
+        tokens, seconds = timed.T
+        rates.append(tokens.sum() / seconds.sum() if clock.marks else 0)
+        step_rates.append((tokens / seconds).tolist())
+        losses.append(clock.losses)
         model.zero_grad()
         gc.collect()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {"rates": rates, "peak": torch.cuda.max_memory_allocated() if cuda else resident}
+    peak = torch.cuda.max_memory_allocated() if cuda else resident
+    return {"rates": rates, "step_rates": step_rates, "losses": losses, "peak": peak}
 
 
 if __name__ == "__main__":
