@@ -19,6 +19,7 @@ from sft_core.model.layers import freeze_towers, parameter_count, trainable
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.lora import Targets
 from sft_core.model.out_of_memory import is_out_of_memory
+from sft_core.model.self_check import fusing_figures
 from sft_core.store import Figures
 from sft_core.store.models import GROUPS, ROW_IDS
 from sft_core.text.token_rows import TokenRows
@@ -134,6 +135,7 @@ def _train(job: Job) -> Figures:
         "path": trainer.path.name,
         "plain_because": trainer.plain_because,
         "attention": attention if trainer.plain_because else model.config._attn_implementation,
+        **fusing_figures(trainer.path),
         "sharing_ratio": round(totals.tokens / totals.computed_tokens, 3),
         "tokens_per_second": round(totals.tokens / totals.seconds, 1),
         "micro_batch_tokens": trainer.max_tokens,

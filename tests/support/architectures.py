@@ -78,6 +78,7 @@ _CHANGES = {name: {"text_config": text} for name, text in _TEXT.items()} | {
     "gemma4_text": {"enable_moe_block": True, **_GEMMA4_EXPERTS},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], **_TWO_LAYERS},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/7"},
+    "hrm_text": {"num_layers_per_stack": None, **_TWO_LAYERS},
     "kolibri1_1": {"index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},

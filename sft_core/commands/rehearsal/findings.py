@@ -79,7 +79,8 @@ def resume(
 def _compared(first: Training, second: Training, in_tf32: bool) -> tuple[float, bool]:
     """The largest relative difference in the steps that both took, and whether it is rounding."""
     differences = [
-        abs(ours - theirs) / max(abs(theirs), 1e-12)
+        # A step that overflowed float16 has an infinite norm.
+        0.0 if ours == theirs else abs(ours - theirs) / max(abs(theirs), 1e-12)
         for one, other in zip(first.steps, second.steps, strict=False)
         for ours, theirs in ((one.loss, other.loss), (one.grad_norm, other.grad_norm))
     ]

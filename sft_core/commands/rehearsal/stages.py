@@ -176,7 +176,7 @@ def train_in(
     shutil.rmtree(output := folder / "output", ignore_errors=True)
     output.mkdir(parents=True)
     execution = execution_for(home, recipe, model)
-    figures = launcher.train(settings_for(recipe), output, execution, **inputs)
+    figures = launcher.train(settings_for(recipe, inputs["weights"]), output, execution, **inputs)
     history = json.loads((output / "history.json").read_bytes())
     steps = (Step(**{key: e[key] for key in Step.model_fields}) for e in history if "loss" in e)
     return Training(figures=figures, steps=tuple(steps))
