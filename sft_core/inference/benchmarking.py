@@ -13,7 +13,7 @@ from sft_core.model.spec import Numerics
 from sft_core.store import Figures, Part, Work
 
 # Raise this when the same model and task would get other results.
-VERSION = "1"
+VERSION = "2"
 RESULTS = "results.json"
 
 

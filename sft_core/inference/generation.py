@@ -4,8 +4,11 @@ Each sample goes into a `SampleBank` as soon as it ends, and one that is there i
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
+
+from tokenizers import Tokenizer
 
 from sft_core.base.digests import digest_of
 from sft_core.base.frozen import Frozen
@@ -45,6 +48,13 @@ class Sampling(Frozen):
         if profile.max_length is None:
             return self.max_tokens
         return min(self.max_tokens, profile.max_length - len(prompt.ids))
+
+    def text_of(self, tokens: list[int], prompt: Prompt, tokenizer: Tokenizer) -> str:
+        """What was written after the prompt, with its special tokens."""
+        # A SentencePiece tokenizer drops the space before a text's first word.
+        before = prompt.ids[-4:] if self.prefill else []
+        decode = partial(tokenizer.decode, skip_special_tokens=False)
+        return decode(before + tokens)[len(decode(before)) :]
 
     def before_stop(self, text: str) -> str:
         ends = [at for stop in self.stop if (at := text.find(stop)) >= 0]

@@ -10,23 +10,35 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import xxhash
 from lm_eval import simple_evaluate
 from lm_eval.api.metrics import mean
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks.manager import TaskManager, load_yaml
-from transformers import AutoTokenizer
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoTokenizer, StoppingCriteria
 
 from sft_core.base.digests import file_digest
 from sft_core.base.errors import BadInput, Unavailable, did_you_mean, excerpt
 from sft_core.config.settings.validation import BenchmarkSettings
 from sft_core.host.workers import heartbeat
 from sft_core.inference.benchmarking import RESULTS, BenchmarkJob, Measure, Results, TaskPin
+from sft_core.inference.sampler import CacheRoom
+from sft_core.model.out_of_memory import halving_on_oom
+from sft_core.model.spec import ModelSpec
 from sft_core.operations.meter import Meter
 from sft_core.store import Figures
 
 # The harness finds a GPU's batch size by running out of memory, which on a CPU is fatal.
 _CPU_BATCH = 8
+_GPU_ANSWERS = 128
+# Any other option of a task may count a row's padding, as a repetition penalty or max_length does.
+_BLIND_TO_PADDING = {
+    *("until", "max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens"),
+    *("do_sample", "temperature", "top_p", "top_k", "min_p"),
+}
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -61,14 +73,7 @@ def run_benchmark(model: Any, job: BenchmarkJob) -> Figures:
     )
     if settings.chat_template and not tokenizer.chat_template:
         raise BadInput(f"validation.benchmarks.{job.name}.chat_template: {job.who} has none.")
-    wrapped = HFLM(
-        model,
-        tokenizer=tokenizer,
-        backend="causal",
-        softmax_dtype="float32",
-        batch_size=runtime.micro_batch_size or ("auto" if runtime.cuda else _CPU_BATCH),
-        chat_template_args=dict(job.template_options),
-    )
+    wrapped = BatchedModel(model, job.model, tokenizer, dict(job.template_options))
     wrapped.set_cache_hook(_Progress(f"Running {job.name} on {job.who}", loaded))
     with model.register_forward_hook(lambda *_: heartbeat()):
         found = simple_evaluate(
@@ -83,6 +88,85 @@ def run_benchmark(model: Any, job: BenchmarkJob) -> Figures:
     results = Results(measures=dict(_measures(loaded, found)))
     results.save(job.output / RESULTS)
     return {name: each.value for name, each in results.measures.items()}
+
+
+class BatchedModel(HFLM):
+    """The harness's wrapper of a model, which writes many answers at once, each as it would alone.
+
+    The harness's own sizes that batch for the logits of the model's whole context, which on a GPU
+    leaves one row. In a larger one, a row writes on until all have met the same stop string, and
+    if its own was a special token, what follows stays in its answer."""
+
+    def __init__(
+        self, model: Any, spec: ModelSpec, tokenizer: Any, template_options: dict[str, Any]
+    ) -> None:
+        cuda, rows = spec.runtime.cuda, spec.runtime.micro_batch_size
+        super().__init__(
+            model,
+            tokenizer=tokenizer,
+            backend="causal",
+            softmax_dtype="float32",
+            batch_size=rows or ("auto" if cuda else _CPU_BATCH),
+            chat_template_args=template_options,
+        )
+        self._most_answers = rows or (_GPU_ANSWERS if cuda else _CPU_BATCH)
+        self._cache = CacheRoom(model, spec)
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        can_pad = all(each.args[1].keys() <= _BLIND_TO_PADDING for each in requests)
+        for_likelihoods: int | str = self.batch_size
+        self.batch_size_per_gpu: int | str = self._most_answers if can_pad else 1
+        try:
+            return super().generate_until(requests, disable_tqdm)
+        finally:
+            self.batch_size_per_gpu = for_likelihoods
+
+    def _model_generate(
+        self, context: Tensor, max_length: int, stop: list[str], **options: Any
+    ) -> Tensor:
+        if len(context) == 1:
+            return super()._model_generate(context, max_length, stop, **options)
+        mask, room = options.pop("attention_mask"), max_length - context.shape[1]
+        padding = self.tokenizer.pad_token_id
+        if not options["do_sample"]:
+            options.pop("temperature", None)
+
+        def answer(rows: list[int]) -> list[Tensor]:
+            width = int(mask[rows].sum(1).max())
+            ends = _RowEnds(self.tokenizer, stop, width)
+            written = self.model.generate(
+                input_ids=context[rows, -width:],
+                attention_mask=mask[rows, -width:],
+                max_new_tokens=room,
+                stopping_criteria=[ends],
+                pad_token_id=padding,
+                use_cache=True,
+                **options,
+            )
+            return [ids[width : ends.places.get(row)] for row, ids in enumerate(written)]
+
+        batches = torch.arange(len(context)).split(self._cache.rows_of(max_length))
+        answers = [ids for rows in batches for ids in halving_on_oom(answer, rows.tolist())]
+        return torch.cat([context, pad_sequence(answers, True, padding)], dim=1)
+
+
+class _RowEnds(StoppingCriteria):
+    """Ends each row at the first stop string that it writes after the column `start`."""
+
+    def __init__(self, tokenizer: Any, stops: list[str], start: int) -> None:
+        self._tokenizer, self._stops, self._start = tokenizer, stops, start
+        self._longest = max(len(stop.encode()) for stop in stops)
+        self.places: dict[int, int] = {}
+        """The length at which each row ended, if it has."""
+
+    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        tails = input_ids[:, self._start :][:, -self._longest - 1 :].tolist()
+        for row, tail in enumerate(tails):
+            if row not in self.places:
+                text = self._tokenizer.decode(tail)
+                if any(stop in text for stop in self._stops):
+                    self.places[row] = input_ids.shape[1]
+        return input_ids.new_tensor([row in self.places for row in range(len(tails))]).bool()
 
 
 class _Progress:

@@ -25,6 +25,8 @@ from sft_core.text.profile import Profile, load_tokenizer
 _MOST_SAMPLES = 256
 # Of the memory that the weights leave. A cache has spare columns, and is copied as it grows.
 _FOR_KEYS_AND_VALUES = 0.5
+# Few samples run to their greatest length, so a small batch is worth trying even if it may not fit.
+_LEAST_SAMPLES = 16
 # New prompts take a pass of their own, so they wait until this share of the batch is free.
 _WORTH_A_PASS = 1 / 8
 # Every row is as wide as the longest. Past the width at which attention starts to cost, none joins
@@ -53,7 +55,7 @@ class Sampler:
         self._tokenizer = load_tokenizer(spec.tokenizer)
         self._longest_stop = max((len(stop.encode()) for stop in sampling.stop), default=0)
         self._most = _MOST_SAMPLES
-        self._tokens_that_fit = _tokens_that_fit(model, spec)
+        self._cache = CacheRoom(model, spec)
 
     def sample(self, prompts: Sequence[Prompt]) -> None:
         by_length = sorted(prompts, key=lambda prompt: -len(prompt.ids))
@@ -107,10 +109,8 @@ class Sampler:
         return [waiting.popleft() for _ in range(count)]
 
     def _batch_size(self, longest: Prompt) -> int:
-        """As many samples as fit, even if each runs to its greatest length."""
         tokens = len(longest.ids) + self._sampling.room_after(longest, self._profile)
-        # Few run that long, so a small batch is worth trying. If memory runs out, it is halved.
-        return min(max(self._tokens_that_fit // tokens, 16), self._most)
+        return min(self._cache.rows_of(tokens), self._most)
 
     def _start(self, drafts: list[_Draft]) -> tuple[DecodingBatch, list[_Draft]]:
         """Compute their prompts, and give each draft its first token."""
@@ -157,9 +157,7 @@ class Sampler:
         is_whole = has_end or any(stop in tail for stop in sampling.stop)
         if not is_whole and len(tokens) < sampling.room_after(draft.prompt, self._profile):
             return None
-        # A SentencePiece tokenizer drops the space before a text's first word.
-        before = draft.prompt.ids[-4:] if sampling.prefill else []
-        text = self._text(before + tokens[: len(tokens) - has_end])[len(self._text(before)) :]
+        text = sampling.text_of(tokens[: len(tokens) - has_end], draft.prompt, self._tokenizer)
         text = sampling.before_stop(text)
         return Sample(draft.prompt.key, draft.number, text, len(tokens), cut_off=not is_whole)
 
@@ -171,11 +169,17 @@ def _length(prompt: Prompt) -> int:
     return len(prompt.ids)
 
 
-def _tokens_that_fit(model: Any, spec: ModelSpec) -> int:
-    """How many tokens' keys and values the device has room for."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    values = config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * width
-    free = spec.runtime.device.memory - model.get_memory_footprint()
-    return int(free * _FOR_KEYS_AND_VALUES / (2 * values * spec.numerics.width))
+class CacheRoom:
+    """The room that a model's device has for keys and values."""
+
+    def __init__(self, model: Any, spec: ModelSpec) -> None:
+        config = model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        values = config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * width
+        free = spec.runtime.device.memory - model.get_memory_footprint()
+        self._tokens = int(free * _FOR_KEYS_AND_VALUES / (2 * values * spec.numerics.width))
+
+    def rows_of(self, tokens: int) -> int:
+        """How many rows of up to this length to try at once. If memory runs out, halve it."""
+        return max(self._tokens // tokens, _LEAST_SAMPLES)

@@ -11,35 +11,24 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from sft_core.inference.engine import Engine
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.inference.judge import Case
-from sft_core.model.files import pin_model, tokenizer_work
-from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.text.encoding import Encoded, Masked
 from sft_core.text.token_rows import TokenRows, TokenWriter
 from tests.support.models import own_losses
-from tests.support.pipeline import recipe_of
 
 IDS = list(range(40, 100))
 SHORT, LONG = (Case(np.array(IDS[:length], np.int32), [[7], [8]]) for length in (9, 60))
 
 
 @pytest.fixture(scope="module")
-def specs(home, model_folder, tmp_path_factory):
+def specs(spec, tmp_path_factory):
     """Two adapters of one base."""
-    recipe = recipe_of("chat", model_folder(), "demo:conversations", model={"dtype": "float32"})
-    tokenizer = tokenizer_work(recipe.model, pin_model(recipe.model), None).do(home)
-    base = ModelSpec(
-        numerics=numerics_for(recipe),
-        runtime=runtime_for(home, recipe),
-        weights=model_folder(),
-        tokenizer=tokenizer.folder / "tokenizer",
-    )
     folders = [tmp_path_factory.mktemp("adapter") for _ in range(2)]
     for seed, folder in enumerate(folders):
         torch.manual_seed(seed)
         config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
-        model = AutoModelForCausalLM.from_pretrained(base.weights)
+        model = AutoModelForCausalLM.from_pretrained(spec.weights)
         get_peft_model(model, config).save_pretrained(folder)
-    return [base.but(adapter=folder) for folder in folders]
+    return [spec.but(adapter=folder) for folder in folders]
 
 
 @pytest.fixture

@@ -20,27 +20,12 @@ from sft_core.inference import rolling_cache, sampler
 from sft_core.inference.drawing import chances
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.inference.sampler import Sampler
-from sft_core.model.files import pin_model, tokenizer_work
 from sft_core.model.loading import merged_adapter
-from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.text.endings import end_ids
 from sft_core.text.profile import load_tokenizer
 from tests.support.models import CONFIGS, tiny_model
-from tests.support.pipeline import recipe_of
 
 PROMPTS = [Prompt(key=n, ids=list(range(40, 40 + length))) for n, length in enumerate((3, 21, 9))]
-
-
-@pytest.fixture(scope="module")
-def spec(home, model_folder):
-    recipe = recipe_of("chat", model_folder(), "demo:conversations", model={"dtype": "float32"})
-    tokenizer = tokenizer_work(recipe.model, pin_model(recipe.model), None).do(home)
-    return ModelSpec(
-        numerics=numerics_for(recipe),
-        runtime=runtime_for(home, recipe),
-        weights=model_folder(),
-        tokenizer=tokenizer.folder / "tokenizer",
-    )
 
 
 @pytest.fixture
