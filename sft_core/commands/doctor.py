@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, distribution, version
 from importlib.util import find_spec
 from typing import Literal
 
 from huggingface_hub import HfApi, get_token
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
@@ -20,21 +22,25 @@ from sft_core.store import Home
 
 _NEW_TOKEN = "Set HF_TOKEN to a token that may write, or run `hf auth login`."
 _CUDA_TORCH = "Install a torch for this driver's CUDA: https://pytorch.org/get-started/locally"
+_MOST_LINES = 8
+
+Status = Literal["ok", "warning", "failed"]
 
 
 class Check(Frozen):
     name: str
-    status: Literal["ok", "warning", "failed"]
+    status: Status
     """A warning limits what the host can do; a failure would stop a run."""
     found: str
     remedy: str | None = None
 
 
-Finding = tuple[Literal["ok", "warning", "failed"], str, str | None]
+Finding = tuple[Status, str, str | None]
 
 
 def examine(home: Home) -> Iterator[Check]:
     checks = {
+        "packages": _packages,
         "GPUs": _gpus,
         "flash-attn": _flash_attention,
         "DeepSpeed": _deepspeed,
@@ -48,6 +54,40 @@ def examine(home: Home) -> Iterator[Check]:
         except Failure as failure:
             status, found, remedy = "failed", str(failure), None
         yield Check(name=name, status=status, found=found, remedy=remedy)
+
+
+def _packages() -> Finding:
+    """pip only warns when it replaces a package that another one needs."""
+    unmet = sorted(set(_unmet("this command", Requirement("sft"), set())))
+    if not unmet:
+        return "ok", "each requirement is met", None
+    lines = [f"{needs}, but {found or 'none'} is installed" for needs, found in unmet]
+    more = [f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
+    remedy = (
+        "Install sft again, in a new environment. Keep vLLM, and any other program that pins its "
+        "packages, in an environment of its own."
+    )
+    # One that is missing may have been left out on purpose, with the part that uses it.
+    status: Status = "failed" if any(found for _, found in unmet) else "warning"
+    return status, "\n".join(lines[:_MOST_LINES] + more), remedy
+
+
+def _unmet(who: str, wanted: Requirement, seen: set[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """Each broken requirement of this one or below it, with the version that is there, if any."""
+    needs = f"{who} needs {wanted.name}{wanted.specifier}"
+    try:
+        found = distribution(wanted.name)
+    except PackageNotFoundError:
+        yield needs, ""
+        return
+    if not wanted.specifier.contains(found.version, prereleases=True):
+        yield needs, found.version
+    for extra in ("", *wanted.extras):
+        if (visit := (canonicalize_name(wanted.name), extra)) not in seen:
+            seen.add(visit)
+            for each in map(Requirement, found.requires or ()):
+                if not each.marker or each.marker.evaluate({"extra": extra}):
+                    yield from _unmet(wanted.name, each, seen)
 
 
 def _gpus() -> Finding:
