@@ -34,17 +34,20 @@ def guarded(
     grace_seconds: float = 0,
     host: str | None = None,
     pass_fds: Sequence[int] = (),
+    adopts: bool = False,
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Run the command under `guard.py`, in the log's folder, and kill it when the block ends."""
+    """Run the command under `guard.py`, in the log's folder, and kill it when the block ends.
+    With `adopts`, even those of its descendants that leave its process group are killed."""
     silence = _SILENCE_SECONDS if host else 0
-    command = [sys.executable, "-IS", guard.__file__, str(grace_seconds), str(silence), *command]
+    options = str(grace_seconds), str(silence), str(int(adopts))
+    command = [sys.executable, "-IS", guard.__file__, *options, *command]
     folder = log_file.parent if log_file else Path.cwd()
     if host:
         command = _over_ssh(host, command, {**environment, **_PYTHON}, folder)
     with log_file.open("ab") if log_file else nullcontext() as log:
         process = subprocess.Popen(
             command,
-            env={**os.environ, **environment, **_PYTHON},
+            env={**os.environ, **_PYTHON, **environment},
             cwd=folder,
             bufsize=0,
             stdin=subprocess.PIPE,

@@ -187,7 +187,7 @@ class Solver:
             serve=own.serve,
             endpoint=own.endpoint,
             model_name=self.generator.served_as,
-            keeps_special_tokens=self.markup.needs_special_tokens,
+            markup=self.markup,
         )
         generate_by_server(job.but(model=whole), server, prompts)
 

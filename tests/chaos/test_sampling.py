@@ -164,6 +164,7 @@ def test_an_endpoint_that_dies_gives_no_wrong_solution(host, random, for_long):
 
 @pytest.mark.parametrize("moment", range(2))
 def test_killing_the_flow_while_it_samples_loses_only_the_requests_in_flight(host, random, moment):
+    host.endpoint.faults["complete"] = [429]  # Which holds them to the first 64.
     host.start()
     host.reach(random)
     host.kill("prefect.", "engine")

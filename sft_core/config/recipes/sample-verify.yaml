@@ -17,8 +17,9 @@ data:
     temperature: 0.7
     keep: mixed
     per_problem: 2
-    # At this size, install vLLM and add:
-    # serve: vllm serve {model} --port {port} --data-parallel-size {gpus}
+    # At this size, use vLLM. Its pins would break sft's, so give it an environment of its own:
+    #   python3 -m venv ~/vllm && ~/vllm/bin/pip install vllm
+    # serve: ~/vllm/bin/vllm serve {model} --host 127.0.0.1 --port {port} --data-parallel-size {gpus}
 
 # A toy task, at which a 135M model finds checking easier than solving.
 demo:

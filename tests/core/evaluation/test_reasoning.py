@@ -125,6 +125,7 @@ def test_the_default_stops_where_the_models_own_template_ends_its_reasoning(
 
     assert measured(write, model=folder)["accuracy"] == 1
     assert server.requests[0]["stop"] == [end]
+    assert end.partition(">")[0] + ">" in server.requests[0]["preserved_tokens"]
 
 
 def test_the_ratio_and_the_gain_are_the_candidates_over_the_bases_on_unseen_problems(
