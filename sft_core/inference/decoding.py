@@ -4,8 +4,9 @@ transformers' `generate` makes the cache and the inputs that an architecture nee
 ours, since its own continuous batching has one random stream for the whole batch.
 """
 
+import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, Self
 
 import torch
 import transformers as hf
@@ -15,10 +16,79 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from sft_core.inference.rolling_cache import RollingLayer
 from sft_core.model.layers import input_device
+from sft_core.model.out_of_memory import is_out_of_memory
+from sft_core.model.spec import ROUNDING
+
+log = logging.getLogger(__name__)
+
+
+class Decoding(Protocol):
+    """Call `logits` and `append` in turn."""
+
+    def __init__(self, model: Any, prompts: Sequence[list[int]], pad_id: int) -> None: ...
+    @property
+    def can_be_joined(self) -> bool: ...
+    def logits(self) -> Tensor: ...
+    def append(self, rows: list[int], tokens: list[int]) -> None: ...
+    def join(self, other: Self) -> None: ...
+
+
+def choose_decoding(model: Any, ids: list[int]) -> type[Decoding]:
+    """The batch with a cache, if it is seen to give the logits of each row alone. Some older models
+    read their padding, or count positions otherwise once they have a cache. `ids` are real text."""
+    try:
+        got = _trial(DecodingBatch, model, ids)
+    except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        reason = f"fails with one ({type(error).__name__}: {error})"
+    else:
+        expected = _trial(_RowByRow, model, ids)
+        allowed = ROUNDING[str(model.dtype).removeprefix("torch.")] * -expected.mean()
+        if not (got - expected).abs().mean() > allowed:
+            return DecodingBatch
+        reason = "predicts otherwise with padding or a cache"
+    log.warning("Generating slowly, a row at a time and without a cache: the model %s", reason)
+    return _RowByRow
+
+
+def _trial(kind: type[Decoding], model: Any, ids: list[int]) -> Tensor:
+    """Log-probabilities, while a row is copied, one leaves and one joins."""
+    batch, seen = kind(model, [ids[:12], ids[4:7]], ids[0]), []
+    for rows in ([1, 0, 1], [2, 1]):
+        seen.append(batch.logits())
+        batch.append(rows, ids[7 : 7 + len(rows)])
+    seen.append((other := kind(model, [ids[2:8]], ids[0])).logits())
+    other.append([0], ids[8:9])
+    if batch.can_be_joined:
+        batch.join(other)
+    seen += [each.logits() for each in ([batch] if batch.can_be_joined else [batch, other])]
+    return torch.cat(seen).log_softmax(-1).clamp(min=-100)  # Some models forbid tokens outright.
+
+
+class _RowByRow:
+    """Each row goes through the model alone, and whole, for every token."""
+
+    can_be_joined = True
+
+    def __init__(self, model: Any, prompts: Sequence[list[int]], pad_id: int) -> None:
+        self._model, self._rows = model, list(prompts)
+
+    @torch.no_grad()
+    def logits(self) -> Tensor:
+        rows = (torch.tensor([row], device=input_device(self._model)) for row in self._rows)
+        outputs = (self._model(input_ids=row, use_cache=False) for row in rows)
+        return torch.stack([each.logits[0, -1].float().clone() for each in outputs])
+
+    def append(self, rows: list[int], tokens: list[int]) -> None:
+        self._rows = [[*self._rows[row], token] for row, token in zip(rows, tokens, strict=True)]
+
+    def join(self, other: Self) -> None:
+        self._rows += other._rows
 
 
 class DecodingBatch:
-    """Rows are padded on the left. Call `logits` and `append` in turn."""
+    """Rows are padded on the left, and share a cache."""
 
     def __init__(self, model: Any, prompts: Sequence[list[int]], pad_id: int) -> None:
         self._model, self._pad_id, self._is_first = model, pad_id, True

@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 
 from sft_core.base.errors import Failure
+from sft_core.inference.decoding import Decoding, choose_decoding
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.inference.judge import Judge
 from sft_core.inference.model_state import ModelState
@@ -38,6 +39,7 @@ class Engine:
     _model: Any = None
     _spec: ModelSpec
     _judge: Judge | None = None
+    _decoding: type[Decoding] | None = None
 
     def __init__(self) -> None:
         self._state = ModelState()
@@ -55,6 +57,7 @@ class Engine:
             gc.collect()  # An offloaded model's hooks refer to one another, and keep it in memory.
         if self._model is None:
             self._model = load_for_inference(spec, device_map, is_export)
+            self._decoding = None
             self._spec, self._device_map = spec.but(adapter=None), device_map
         if is_export or spec.adapter != self._spec.adapter:
             self._state.reset()
@@ -101,7 +104,8 @@ class Engine:
     ) -> None:
         """`save` gets the samples as they end."""
         self._state.merge_adapter(self._model)
-        Sampler(self._model, self._spec, sampling, save).sample(prompts)
+        self._decoding = self._decoding or choose_decoding(self._model, self._probe_ids())
+        Sampler(self._model, self._spec, sampling, save, self._decoding).sample(prompts)
 
     def merge(self, output: Path) -> float:
         """Save the model with its adapter merged in, and load what was saved. Returns how much

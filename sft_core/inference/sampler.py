@@ -13,7 +13,7 @@ import torch
 
 from sft_core.base.errors import Failure
 from sft_core.host.workers import heartbeat
-from sft_core.inference.decoding import DecodingBatch
+from sft_core.inference.decoding import Decoding, DecodingBatch
 from sft_core.inference.drawing import chances
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.model.out_of_memory import is_out_of_memory, too_large_alone
@@ -25,6 +25,8 @@ from sft_core.text.profile import Profile, load_tokenizer
 _MOST_SAMPLES = 256
 # Of the memory that the weights leave. A cache has spare columns, and is copied as it grows.
 _FOR_KEYS_AND_VALUES = 0.5
+# Few samples run to their greatest length, so a small batch is worth trying even if it may not fit.
+_LEAST_SAMPLES = 16
 # New prompts take a pass of their own, so they wait until this share of the batch is free.
 _WORTH_A_PASS = 1 / 8
 # Every row is as wide as the longest. Past the width at which attention starts to cost, none joins
@@ -45,15 +47,20 @@ class _Draft:
 
 class Sampler:
     def __init__(
-        self, model: Any, spec: ModelSpec, sampling: Sampling, save: Callable[[list[Sample]], None]
+        self,
+        model: Any,
+        spec: ModelSpec,
+        sampling: Sampling,
+        save: Callable[[list[Sample]], None],
+        decoding: type[Decoding] = DecodingBatch,
     ) -> None:
         """`save` gets the samples as they end."""
         self._model, self._spec, self._sampling, self._save = model, spec, sampling, save
         self._profile, self._ends = Profile.read(spec.tokenizer), end_ids(spec.tokenizer)
         self._tokenizer = load_tokenizer(spec.tokenizer)
         self._longest_stop = max((len(stop.encode()) for stop in sampling.stop), default=0)
-        self._most = _MOST_SAMPLES
-        self._tokens_that_fit = _tokens_that_fit(model, spec)
+        self._most, self._decoding = _MOST_SAMPLES, decoding
+        self._cache = CacheRoom(model, spec)
 
     def sample(self, prompts: Sequence[Prompt]) -> None:
         by_length = sorted(prompts, key=lambda prompt: -len(prompt.ids))
@@ -107,22 +114,20 @@ class Sampler:
         return [waiting.popleft() for _ in range(count)]
 
     def _batch_size(self, longest: Prompt) -> int:
-        """As many samples as fit, even if each runs to its greatest length."""
         tokens = len(longest.ids) + self._sampling.room_after(longest, self._profile)
-        # Few run that long, so a small batch is worth trying. If memory runs out, it is halved.
-        return min(max(self._tokens_that_fit // tokens, 16), self._most)
+        return min(self._cache.rows_of(tokens), self._most)
 
-    def _start(self, drafts: list[_Draft]) -> tuple[DecodingBatch, list[_Draft]]:
+    def _start(self, drafts: list[_Draft]) -> tuple[Decoding, list[_Draft]]:
         """Compute their prompts, and give each draft its first token."""
         for draft in drafts:
             draft.random = Random(self._sampling.seed_of(draft.prompt, draft.number))
             draft.tokens = []
         prompts = {draft.prompt.key: draft.prompt.ids for draft in drafts}
-        batch = DecodingBatch(self._model, list(prompts.values()), pad_id=self._ends[0])
+        batch = self._decoding(self._model, list(prompts.values()), pad_id=self._ends[0])
         rows = [list(prompts).index(draft.prompt.key) for draft in drafts]
         return batch, self._advance(batch, drafts, rows)
 
-    def _advance(self, batch: DecodingBatch, drafts: list[_Draft], rows: list[int]) -> list[_Draft]:
+    def _advance(self, batch: Decoding, drafts: list[_Draft], rows: list[int]) -> list[_Draft]:
         """Give each draft a token from its row, and save those that end. Returns the others, in
         the order of their rows from now on."""
         ended = []
@@ -157,9 +162,7 @@ class Sampler:
         is_whole = has_end or any(stop in tail for stop in sampling.stop)
         if not is_whole and len(tokens) < sampling.room_after(draft.prompt, self._profile):
             return None
-        # A SentencePiece tokenizer drops the space before a text's first word.
-        before = draft.prompt.ids[-4:] if sampling.prefill else []
-        text = self._text(before + tokens[: len(tokens) - has_end])[len(self._text(before)) :]
+        text = sampling.text_of(tokens[: len(tokens) - has_end], draft.prompt, self._tokenizer)
         text = sampling.before_stop(text)
         return Sample(draft.prompt.key, draft.number, text, len(tokens), cut_off=not is_whole)
 
@@ -171,12 +174,18 @@ def _length(prompt: Prompt) -> int:
     return len(prompt.ids)
 
 
-def _tokens_that_fit(model: Any, spec: ModelSpec) -> int:
-    """How many tokens' keys and values the device has room for."""
-    config = model.config.get_text_config()
-    values = sum(map(_keys_of_a_token, config.per_layer_config))  # Gemma 4's layers differ.
-    free = spec.runtime.device.memory - model.get_memory_footprint()
-    return int(free * _FOR_KEYS_AND_VALUES / (2 * (values or 1) * spec.numerics.width))
+class CacheRoom:
+    """The room that a model's device has for keys and values."""
+
+    def __init__(self, model: Any, spec: ModelSpec) -> None:
+        layers = model.config.get_text_config().per_layer_config  # Gemma 4's differ.
+        values = sum(map(_keys_of_a_token, layers)) or 1
+        free = spec.runtime.device.memory - model.get_memory_footprint()
+        self._tokens = int(free * _FOR_KEYS_AND_VALUES / (2 * values * spec.numerics.width))
+
+    def rows_of(self, tokens: int) -> int:
+        """How many rows of up to this length to try at once. If memory runs out, halve it."""
+        return max(self._tokens // tokens, _LEAST_SAMPLES)
 
 
 def _keys_of_a_token(layer: Any) -> int:

@@ -42,9 +42,9 @@ def skeleton(
         )
 
 
-def add_lora(model: Any, targets: Targets) -> Any:
+def add_lora(model: Any, targets: Targets) -> None:
     with no_init_weights(), targets.adapting():  # Drawing them takes seconds, even on `meta`.
-        return get_peft_model(model, targets.config(), autocast_adapter_dtype=False)
+        get_peft_model(model, targets.config(), autocast_adapter_dtype=False)
 
 
 @contextmanager

@@ -11,6 +11,9 @@ import torch
 from peft import LoraConfig
 from peft.tuners import lora
 from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+from peft.utils.transformers_weight_conversion import (
+    convert_peft_adapter_state_dict_for_transformers,
+)
 from torch.func import functional_call
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
@@ -35,6 +38,10 @@ from sft_core.model.lora_names import (
     names_table,
 )
 
+KEY_PREFIX = "base_model.model."
+"""What comes before a layer's name in a saved adapter."""
+_ANY_LORA = LoraConfig()
+
 
 class Targets:
     """What `lora.modules` means for one model."""
@@ -44,7 +51,12 @@ class Targets:
         self._settings, self._model = settings, model
         reached = text_modules(model) if text_only else set(model.modules())
         linear = {name: each for name, each in linear_layers(model).items() if each in reached}
-        usable = [name for name, each in linear.items() if _is_adaptable(model, name, each)]
+        usable = [name for name in _loadable(model, linear) if _is_linear_for_peft(model, name)]
+        if linear and not usable:
+            raise BadInput(
+                f"model.name: PEFT cannot load the adapter that it saves for a "
+                f"{type(model).__name__}. Train every weight: --set lora.rank=0"
+            )
         stacks, asked = expert_stacks(model), settings.modules
         kinds = _kinds(usable)
         wanted = kinds if ALL_LINEAR in asked else asked
@@ -175,8 +187,18 @@ def _tables(model: Any, asked: tuple[str, ...]) -> list[str]:
     ]
 
 
-def _is_adaptable(model: Any, name: str, layer: Any) -> bool:
-    """Some routers and grouped projections inherit from `Linear`, and compute something else."""
+def _loadable(model: Any, layers: Iterable[str]) -> list[str]:
+    """PEFT renames an adapter's keys as transformers renames a checkpoint's, which spoils a few."""
+    keys = {name: f"{KEY_PREFIX}{name}.lora_A.weight" for name in layers}
+    saved = dict.fromkeys(keys.values(), torch.empty(1, 1, device="meta"))
+    loaded = convert_peft_adapter_state_dict_for_transformers(model, _ANY_LORA, saved)
+    return [name for name, key in keys.items() if key in loaded]
+
+
+def _is_linear_for_peft(model: Any, name: str) -> bool:
+    """Some routers and grouped projections inherit from `Linear`, and compute something else. In a
+    state-space layer, PEFT refuses those that a fused kernel bypasses."""
+    layer = model.get_submodule(name)
     try:
         _check_lora_target_modules_mamba(_ANY_LORA, model, name.rpartition(".")[2])
     except ValueError:
@@ -190,6 +212,3 @@ def _is_adaptable(model: Any, name: str, layer: Any) -> bool:
         except (RuntimeError, TypeError):
             return False
     return isinstance(output, torch.Tensor) and output.shape == (1, 3, layer.out_features)
-
-
-_ANY_LORA = LoraConfig()

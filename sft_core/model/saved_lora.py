@@ -12,19 +12,17 @@ from typing import Any
 
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
-from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import PeftModel
 from peft.tuners.lora import ParamWrapper
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from sft_core.base.errors import BadInput, Failure
+from sft_core.base.errors import Failure
 from sft_core.host.workers import heartbeat
 from sft_core.model.folder import ADAPTER_CONFIG, write_json
 from sft_core.model.layers import adapted_layers, execution_device, text_modules, without_adapter
-from sft_core.model.lora import all_but
-
-_PREFIX = "base_model.model."
+from sft_core.model.lora import KEY_PREFIX, all_but
 
 
 def add_adapter(model: Any, adapter: Path, as_it_is: bool = False) -> None:
@@ -33,17 +31,6 @@ def add_adapter(model: Any, adapter: Path, as_it_is: bool = False) -> None:
     with TemporaryDirectory() as scratch:
         is_renamed = not as_it_is and save_renamed(model, adapter, Path(scratch))
         _add(model, Path(scratch) if is_renamed else adapter)
-
-
-def check_loads_again(adapted: PeftModel) -> None:
-    """PEFT renames an adapter's keys as transformers renames a checkpoint's, and for a few models
-    that spoils them. The model may be on the `meta` device."""
-    weights = get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    if set_peft_model_state_dict(adapted, weights).unexpected_keys:
-        raise BadInput(
-            f"model.name: PEFT cannot load the adapter that it saves for a "
-            f"{type(adapted.get_base_model()).__name__}. Train every weight: --set lora.rank=0"
-        )
 
 
 def save_renamed(model: Any, adapter: Path, output: Path) -> bool:
@@ -72,17 +59,17 @@ def new_names(model: Any, adapter: Path) -> dict[str, str]:
     if any(_layer_of(key) in modules for key in keys):
         return {}
     # The first part of a key is the text-only class's name for its decoder, or its output layer.
-    rest = {key: key.removeprefix(_PREFIX).partition(".")[2] for key in keys}
+    rest = {key: key.removeprefix(KEY_PREFIX).partition(".")[2] for key in keys}
     inner = {_layer_of(each) for each in rest.values()}
     first = f".{min(inner, default='')}"
     for decoder in sorted(name.removesuffix(first) for name in modules if name.endswith(first)):
         if all(f"{decoder}.{layer}" in modules for layer in inner):
-            return {key: f"{_PREFIX}{decoder}.{each}" for key, each in rest.items()}
+            return {key: f"{KEY_PREFIX}{decoder}.{each}" for key, each in rest.items()}
     return {}
 
 
 def _layer_of(key: str) -> str:
-    return key.removeprefix(_PREFIX).partition(".lora_")[0].replace(".base_layer", "")
+    return key.removeprefix(KEY_PREFIX).partition(".lora_")[0].replace(".base_layer", "")
 
 
 def _add(model: Any, adapter: Path) -> None:
@@ -111,7 +98,7 @@ def _add(model: Any, adapter: Path) -> None:
         place = execution_device(layer), model.dtype
         for key, _ in list(layer.named_parameters()):
             if key.startswith("lora_"):
-                weight = saved[f"{_PREFIX}{name}.{key.replace('.default', '')}"].to(*place)
+                weight = saved[f"{KEY_PREFIX}{name}.{key.replace('.default', '')}"].to(*place)
                 owner, _, own = key.rpartition(".")
                 setattr(layer.get_submodule(owner), own, torch.nn.Parameter(weight, False))
         if isinstance(layer, ParamWrapper) and has_offloaded_params(layer.get_base_layer()):

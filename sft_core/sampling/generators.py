@@ -45,7 +45,8 @@ def load_generator(
 
     own, served_as = recipe.model, pin.base.name if settings.endpoint else None
     if pin.base.name != own.name:
-        own = ModelSettings(name=name, dtype=own.dtype, trust_remote_code=own.trust_remote_code)
+        dtype = "auto" if own.dtype == "float16_on_gpu" else own.dtype  # That is for one model.
+        own = ModelSettings(name=name, dtype=dtype, trust_remote_code=own.trust_remote_code)
     try:
         tokenizer = do(tokenizer_work(own, pin.base, read_chat_template(own))).part("tokenizer")
         is_remote = served_as and is_hub_id(served_as)  # Its weights are of no use here.

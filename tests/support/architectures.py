@@ -79,6 +79,7 @@ _CHANGES = {name: {"text_config": text} for name, text in _TEXT.items()} | {
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"], **_TWO_LAYERS},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/7"},
     "hrm_text": {"num_layers_per_stack": None, **_TWO_LAYERS},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, **_TWO_LAYERS},
     "kolibri1_1": {"index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},

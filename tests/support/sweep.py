@@ -19,6 +19,7 @@ from sft_core.evaluation.evaluator import Evaluator
 from sft_core.host.devices import Node
 from sft_core.host.hardware import gpus
 from sft_core.host.workers import run_workers
+from sft_core.inference.decoding import DecodingBatch
 from sft_core.inference.generation import GenerationJob, Sampling, complete
 from sft_core.inference.merging import merged
 from sft_core.memory import survey_worker
@@ -46,7 +47,7 @@ SETTINGS = {
         "responses": ["No", "Yes"],
     },
     "lora": {"rank": 4, "alpha": 8, "modules": ["all-linear"]},
-    "train": {"max_steps": 1, "learning_rate": 1e-2, "extra": {"warmup_steps": 0}},
+    "train": {"max_steps": 1, "learning_rate": 3e-2, "extra": {"warmup_steps": 0}},
 }
 PROCESSOR = {"image_processor_type": "CLIPImageProcessorPil", "size": {"shortest_edge": 7}}
 PROMPTS = [list(range(20, 43)), [7, 8, 9], list(range(60, 69))]
@@ -90,9 +91,8 @@ def why_it_cannot_train(folder):
     except Exception as error:
         return f"it fails on token ids alone ({type(error).__name__})"
     model.save_pretrained(folder.parent / "theirs")
-    try:
-        as_a_stranger(folder, folder.parent / "theirs")
-    except RuntimeError:
+    told = model.load_adapter(folder.parent / "theirs", "default")
+    if any(key.endswith("q_proj.lora_A.weight") for key in told.unexpected_keys):
         return "PEFT does not load its own adapter"
     if first.shape[:2] != ids.shape:
         return "it predicts no next token"
@@ -165,6 +165,8 @@ class Sweep:
             greedy = Sampling(max_tokens=5, temperature=0)
             writing = GenerationJob(model=spec, work=folder, sampling=greedy)
             written = complete(evaluator.engines, writing, PROMPTS)
+            [worker] = evaluator.engines._workers
+            figures["has_cache"] = worker.engine._decoding is DecodingBatch
             whole = merged(evaluator.engines, model, spec, do).path
         export(folder / "export", model)
 

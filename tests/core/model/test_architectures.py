@@ -15,7 +15,7 @@ from tests.support.architectures import CLASSES
 from tests.support.sweep import PROCESSOR, Sweep, as_a_stranger
 
 FAMILIES = ("gemma4", "gemma3", "qwen3_5", "qwen3_5_moe", "nemotron_h", "falcon_h1", "mistral3")
-FAMILIES += ("gpt_oss",)
+FAMILIES += ("gpt_oss", "roberta")
 TABLES = {"lora": {"modules": ["q_proj", "embed_tokens", "lm_head"]}}
 EXPERTS = {"lora": {"modules": ["all-linear", "experts"]}}
 VARIANTS = {
@@ -53,6 +53,12 @@ def adapter_of(swept, name):
 @pytest.mark.parametrize("name", [*FAMILIES, *VARIANTS])
 def test_both_exports_load_under_the_bases_class_with_our_scores(swept, name):
     assert swept.outcomes[name].kind == "right", swept.outcomes[name].why
+
+
+def test_a_model_is_decoded_without_a_cache_only_if_that_would_change_what_it_writes(swept):
+    assert [name for name in FAMILIES if not swept.outcomes[name].figures["has_cache"]] == [
+        "roberta"
+    ]
 
 
 @pytest.mark.parametrize(("name", "reason"), UNSUITED.items())
