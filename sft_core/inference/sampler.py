@@ -178,7 +178,9 @@ class CacheRoom:
     """The room that a model's device has for keys and values."""
 
     def __init__(self, model: Any, spec: ModelSpec) -> None:
-        layers = model.config.get_text_config().per_layer_config  # Gemma 4's differ.
+        config = model.config.get_text_config()
+        # Gemma 4's layers differ. A model of several stacks has no number of layers.
+        layers = config.per_layer_config if hasattr(config, "num_hidden_layers") else ()
         values = sum(map(_keys_of_a_token, layers)) or 1
         free = spec.runtime.device.memory - model.get_memory_footprint()
         self._tokens = int(free * _FOR_KEYS_AND_VALUES / (2 * values * spec.numerics.width))
