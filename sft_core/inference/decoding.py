@@ -134,7 +134,9 @@ class DecodingBatch:
             **self._inputs,
         )
         output = self._model(**prepared, return_dict=True)
-        self._inputs = self._model._update_model_kwargs_for_generation(output, self._inputs)
+        self._inputs = self._model._update_model_kwargs_for_generation(
+            output, self._inputs, is_encoder_decoder=False
+        )
         self._is_first = False
         if self._layers and self._inputs["cache"].layers is not self._layers:
             self._layers = []  # Phi-3 starts a new cache when a row outgrows its short context.

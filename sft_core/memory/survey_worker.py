@@ -20,7 +20,11 @@ from sft_core.model.lora_names import extras_of
 from sft_core.model.paths import ModelPath, PlainPath, TreePath
 from sft_core.model.routing import Router, check_router_loss
 from sft_core.model.self_check import obstacle_in_config
-from sft_core.model.suitability import check_continues_text, claims_to_be_causal
+from sft_core.model.suitability import (
+    check_continues_text,
+    check_trains_on_any_length,
+    claims_to_be_causal,
+)
 
 _MOST_RANDOM_WEIGHTS = 1_000_000_000
 
@@ -57,6 +61,7 @@ def _check_suitability(model: Any, job: SurveyJob) -> None:
         trust = job.settings.trust_remote_code
         model = skeleton(job.folder, "float32", trust_remote_code=trust, device=torch.device("cpu"))
     check_continues_text(model)
+    check_trains_on_any_length(model)
 
 
 def _activations(

@@ -114,7 +114,7 @@ class AdaptedLinear(torch.autograd.Function):
         context.scale, context.has_dropout = scale, dropped is not None
         output = functional.linear(hidden, weight, bias)
         output.view(-1, len(weight)).addmm_(low, up.T)
-        return output
+        return output.detach()  # With a bias it is a view, which a model may not change in place.
 
     @staticmethod
     def backward(context: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:

@@ -61,6 +61,11 @@ def without_adapter(layer: Any) -> Any:
     return layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
 
 
+def is_plain(layer: Any) -> bool:
+    """Whether it is a linear layer or an embedding, with no `forward` of its own."""
+    return type(layer).forward in (torch.nn.Linear.forward, torch.nn.Embedding.forward)
+
+
 def blocks(model: Any) -> list[torch.nn.Module]:
     """The transformer layers. If custom code does not mark them, the longest `ModuleList`."""
     marked = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]

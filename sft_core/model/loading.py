@@ -82,7 +82,7 @@ def load_model(
             f"model.name: the model's files lack {listing(missing, 3)}. Name a whole causal "
             "language model, and not an encoder, a classifier or a part of a checkpoint."
         )
-    _name_output_layer(model)
+    _ready_for_text(model)
     kernels.keep_attention_linear(model, device)
     for module in model.modules():
         # On some CPUs, one pass in evaluation mode repacks 4-bit weights for inference, for good.
@@ -122,7 +122,7 @@ def from_config(config: Any, trust_remote_code: bool, **options: Any) -> Any:
             model = loader.from_config(config, trust_remote_code=trust_remote_code, **options)
         else:
             model = loader._from_config(config, **options)
-    _name_output_layer(model)
+    _ready_for_text(model)
     return model
 
 
@@ -148,10 +148,15 @@ def check_vocabulary(model: Any, ids: np.ndarray) -> None:
         )
 
 
-def _name_output_layer(model: Any) -> None:
-    """Some multimodal models wrap a whole language model, and do not pass this question on."""
-    if model.get_output_embeddings() is None and model.get_decoder() is not model:
-        model.get_output_embeddings = model.get_decoder().get_output_embeddings
+def _ready_for_text(model: Any) -> None:
+    """Have a multimodal model take text alone as a language model does."""
+    wrapper, decoder = model.base_model, model.get_decoder()
+    if model.config.get_text_config() is model.config or decoder in (model, wrapper):
+        return
+    if model.get_output_embeddings() is None:  # Its decoder is a whole language model.
+        model.get_output_embeddings = decoder.get_output_embeddings
+    # In training mode, the module that joins text and images may demand to be told which is which.
+    wrapper.register_forward_pre_hook(lambda module, _: setattr(module, "training", False))
 
 
 @contextmanager

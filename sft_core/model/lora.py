@@ -23,6 +23,7 @@ from sft_core.config.settings import LoraSettings
 from sft_core.model.layers import (
     adapted_layers,
     expert_stacks,
+    is_plain,
     linear_layers,
     parameter_count,
     shape_of,
@@ -67,6 +68,13 @@ class Targets:
         self._ends += [end for end in _kinds(apart) if end not in self._ends]
         layers += apart
         tables = _tables(model, asked)
+        for name in tables:
+            # PEFT knows how to scale an update as Gemma scales its embeddings, and nothing else.
+            if not (is_plain(table := model.get_submodule(name)) or hasattr(table, "embed_scale")):
+                raise BadInput(
+                    f"lora.modules: PEFT cannot adapt {name}, a {type(table).__name__}. Leave it "
+                    "out, or train every weight (lora.rank=0)."
+                )
         self._ends += _kinds(tables)
         self._stacks = [each for each in stacks if any(names_stack(name, each) for name in asked)]
         has_experts = any(f".{EXPERTS}." in name for name, _ in model.named_parameters())
@@ -143,7 +151,7 @@ class Targets:
         if self._has_towers:
             said += " It leaves alone the layers that text does not pass through."
         if self._unusable:
-            said += f" PEFT cannot adapt this model's {', '.join(self._unusable)}."
+            said += f" It leaves out layers that PEFT cannot adapt: {', '.join(self._unusable)}."
         if self._experts_share and not stacks:
             said += (
                 f" It does not adapt the experts, which are {self._experts_share:.0%} of the "

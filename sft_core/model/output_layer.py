@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from sft_core.model import kernels
-from sft_core.model.attention import to_device
-from sft_core.model.layers import forward_of, with_forward, without_adapter
+from sft_core.model.attention import Unsupported, to_device
+from sft_core.model.layers import forward_of, is_plain, with_forward, without_adapter
 from sft_core.model.logit_map import LogitMap
 from sft_core.model.spec import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from sft_core.model.tree import Tree
@@ -42,6 +42,8 @@ def returning_losses(
     """Make the model return each label's loss in place of logits; under autograd, their sum."""
     layer, whole = model.get_output_embeddings(), forward_of(model)
     base = without_adapter(layer)
+    if not is_plain(base):
+        raise Unsupported("the model's output layer is more than a matrix product")
     results: list[Tensor] = []
 
     def losses(hidden_1TD: Tensor) -> Tensor:
@@ -91,10 +93,12 @@ def returning_logits_at(layer: Any, places: np.ndarray, in_float32: bool) -> Ite
 
     def narrow(_layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         hidden_BTD, *rest = inputs
+        if hidden_BTD.dim() != 3:  # It predicts several tokens at each place.
+            return inputs
         return hidden_BTD.flatten(0, -2)[to_device(places, hidden_BTD.device)][None], *rest
 
     def widened(hidden_1LD: Tensor) -> Tensor:
-        return _float32_logits(hidden_1LD[0], base.weight, base.bias)[None]
+        return _float32_logits(hidden_1LD, base.weight, base.bias)
 
     base = without_adapter(layer)
     widens = in_float32 and type(base) is torch.nn.Linear
@@ -109,7 +113,7 @@ def _float32_logits(hidden_LD: Tensor, weight_VD: Tensor, bias_V: Tensor | None)
     """In bfloat16, a logit between 16 and 32 is rounded to a step of 1/8, and verdicts tie. The
     weight is widened a slice at a time, since all of it would take 2 GB for a 7B model."""
     slices = weight_VD.split(max(1, chunk_logits(hidden_LD.device) // weight_VD.shape[1]))
-    logits_LV = torch.cat([linear(hidden_LD.float(), each.float()) for each in slices], dim=1)
+    logits_LV = torch.cat([linear(hidden_LD.float(), each.float()) for each in slices], dim=-1)
     return logits_LV if bias_V is None else logits_LV + bias_V
 
 

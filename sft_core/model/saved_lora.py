@@ -126,11 +126,11 @@ def merged_adapter(model: Any) -> Iterator[None]:
         _weight_of(layer).data = weight.to(_weight_of(layer).device)
         layer.merged_adapters.clear()
 
-    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    tied = _tied(model)
     with ExitStack() as merged:
         for layer in adapted_layers(model).values():
             weight = _weight_of(layer)
-            if type(weight) is torch.nn.Parameter and not weight.is_meta and uses[id(weight)] == 1:
+            if type(weight) is torch.nn.Parameter and not weight.is_meta and id(weight) not in tied:
                 merged.callback(restore, layer, weight.data.cpu())
                 weight.data = weight.data.clone()
                 layer.merge()
@@ -141,12 +141,10 @@ def merge_for_good(model: Any, offload_folder: Path | None) -> None:
     """Merge the adapter, and take it off. An offloaded layer goes back to the disk, so only one has
     to fit in memory."""
     layers = adapted_layers(model)
-    tables = model.get_input_embeddings(), model.get_output_embeddings()
-    if any(table in layers.values() for table in tables):
-        _untie(model, without_adapter(tables[1]))
+    if _tied(model) & {id(_weight_of(layer)) for layer in layers.values()}:
+        _untie(model)
     for name, layer in layers.items():
         with align_module_device(base := layer.get_base_layer()):
-            _weight_of(layer).data = _weight_of(layer).data.clone()  # It may be a file's, or tied.
             layer.merge(safe_merge=True)
             if offload_folder and has_offloaded_params(base):
                 file = offload_folder / f"{name}.safetensors"
@@ -164,9 +162,19 @@ def remove_adapter(model: Any) -> None:
     vars(model).pop("peft_config", None)
 
 
-def _untie(model: Any, output_layer: Any) -> None:
-    """The embeddings and the output layer each have an update of their own."""
-    output_layer.weight = torch.nn.Parameter(output_layer.weight.data, requires_grad=False)
+def _tied(model: Any) -> set[int]:
+    """The ids of the parameters that several modules share."""
+    uses = Counter(id(each) for module in model.modules() for each in module.parameters(False))
+    return {key for key, count in uses.items() if count > 1}
+
+
+def _untie(model: Any) -> None:
+    """Layers that share a weight each have an update of their own. A config ties all or none."""
+    tied = _tied(model)
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if id(weight) in tied:
+                setattr(module, name, torch.nn.Parameter(weight.data.clone(), False))
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = False
     model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)

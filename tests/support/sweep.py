@@ -81,7 +81,7 @@ def as_a_stranger(folder, adapter=None):
 
 def why_it_cannot_train(folder):
     """What keeps transformers and PEFT alone from training it on token ids, if anything does."""
-    ids = torch.arange(1, 17)[None]
+    ids = torch.arange(1, 68)[None]
     try:
         model = get_peft_model(as_a_stranger(folder), LoraConfig(target_modules="all-linear"))
         first, second = (

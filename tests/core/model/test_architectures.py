@@ -32,7 +32,7 @@ UNSUITED = {
     "deepseek_ocr2": "PEFT cannot load the adapter",
 }
 NEEDS_TIMM = {"fast_vlm", "gemma3n", "perception_lm"}
-NOT_BUILDABLE = NEEDS_TIMM | {"gemma4_assistant", "musicgen", "musicgen_melody"}
+NOT_BUILDABLE = NEEDS_TIMM | {"gemma4_assistant", "musicgen", "musicgen_melody", "shieldgemma2"}
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_pefts_auto_class_loads_the_adapter_of_a_multimodal_model(swept, name):
 def test_a_state_space_layer_is_adapted_as_far_as_peft_can(swept):
     adapts = swept.outcomes["nemotron_h"].figures["adapts"]
 
-    assert "in_proj" in adapts and "cannot adapt this model's out_proj" in adapts
+    assert "in_proj" in adapts and "PEFT cannot adapt: out_proj" in adapts
 
 
 @pytest.mark.parametrize(("name", "table"), [("tied", "embed_tokens"), ("untied", "embed_in")])
