@@ -31,15 +31,12 @@ def skeleton(
 ) -> Any:
     """Build the model from the folder's config alone. On a real device its weights are random."""
     config = load_config(folder, trust_remote_code)
+    # bfloat16 stands in for float16: it is as large, and more `meta` operations take it.
+    precision = torch.float32 if dtype == "float32" else torch.bfloat16
+    # flash-attn saves what SDPA's fused kernels do.
+    kernel = attention if attention in ("sdpa", "eager") else None
     with device:
-        return from_config(
-            config,
-            trust_remote_code,
-            # bfloat16 stands in for float16: it is as large, and more `meta` operations take it.
-            dtype=torch.float32 if dtype == "float32" else torch.bfloat16,
-            # flash-attn saves what SDPA's fused kernels do.
-            attn_implementation=attention if attention in ("sdpa", "eager") else None,
-        )
+        return from_config(config, precision, kernel, trust_remote_code)
 
 
 def add_lora(model: Any, targets: Targets) -> None:
@@ -66,7 +63,7 @@ class _DeviceKernels(TorchFunctionMode):
             return True  # Models ask whether each row is one unpadded sequence, and each is.
         if function is functional.scaled_dot_product_attention:
             function = _attention
-        if function is functional.grouped_mm:
+        if function is torch._grouped_mm:
             function = _grouped_mm
         if function is functional.dropout and kernels.capability(META) is not None:
             function = _dropout

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,8 +23,6 @@ from sft_core.model.tree import Tree
 
 NAME = "prefix_tree"
 
-# Arguments by which a model asks for a kind of attention that a tree does not have.
-_UNSUPPORTED = ("position_bias", "alibi")
 # FlashAttention takes heads whose size is a multiple of this.
 _HEAD_MULTIPLE = 8
 
@@ -79,6 +77,10 @@ class _Window:
 
     size: int
 
+    def __getitem__(self, _queries: Any) -> Self:
+        """Gemma 4 slices its masks for the layers that share keys. A window is relative."""
+        return self
+
 
 def register() -> None:
     AttentionInterface.register(NAME, tree_attention)
@@ -115,7 +117,9 @@ def tree_attention(
     segments, (_, heads, tokens, size) = Segments.among(options), query_1HTD.shape
     if segments is None or (bias is not None and bias.shape != (1, heads, 1, tokens)):
         raise Unsupported("the model builds its own attention mask")
-    if asked := [name for name in _UNSUPPORTED if options.get(name) is not None]:
+    # Any further tensor asks for a kind of attention that a tree does not have. A sparse one's
+    # indices would pass the self-check, as they leave nothing out of a short row.
+    if asked := [k for k, each in options.items() if torch.is_tensor(each) and k != "position_ids"]:
         raise Unsupported(f"the model's attention uses {asked[0]}")
     has_no_kernel = softcap or s_aux is not None
     if has_no_kernel and (dropout or getattr(module, "attention_dropout", 0)):

@@ -13,6 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from sft_core.host.hardware import AMPERE
+from sft_core.model.layers import language_model
 
 REPEATED_SDPA = "sdpa_with_repeated_keys"
 
@@ -76,11 +77,11 @@ def keep_attention_linear(model: Any, device: torch.device) -> None:
     """Keep attention's memory linear in length on a GPU without FlashAttention. Given grouped key
     heads, SDPA keeps every weight there; given repeated ones, it uses its efficient kernel."""
     lacks_flash = capability(device) is not None and not has_flash(device, model.dtype)
-    uses_sdpa = model.config._attn_implementation == "sdpa"
-    if lacks_flash and uses_sdpa and model._can_set_attn_implementation():
+    uses_sdpa = (text := language_model(model)).config._attn_implementation == "sdpa"
+    if lacks_flash and uses_sdpa and text._can_set_attn_implementation():
         AttentionInterface.register(REPEATED_SDPA, _sdpa_with_repeated_keys)
         AttentionMaskInterface.register(REPEATED_SDPA, sdpa_mask)
-        model.set_attn_implementation(REPEATED_SDPA)
+        text.set_attn_implementation(REPEATED_SDPA)
 
 
 def _sdpa_with_repeated_keys(

@@ -26,6 +26,12 @@ def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
     }
 
 
+def language_model(model: Any) -> Any:
+    """The part whose attention sft chooses. A tower may not support the same kinds."""
+    is_whole = model.config.get_text_config() is model.config
+    return model if is_whole or not hasattr(model.get_decoder(), "config") else model.get_decoder()
+
+
 def text_modules(model: Any) -> set[torch.nn.Module]:
     """The modules that text passes through: of a multimodal model, all but its towers."""
     if model.config.get_text_config() is model.config:

@@ -65,7 +65,7 @@ def load_model(
         model, loaded = loader.from_pretrained(
             folder,
             dtype=dtype,
-            attn_implementation=_attention(loader, config, runtime, has_flash),
+            attn_implementation=_for_text(config, _attention(loader, config, runtime, has_flash)),
             trust_remote_code=runtime.trust_remote_code,
             output_loading_info=True,
             **placement,
@@ -115,11 +115,12 @@ def loader_for(config: Any) -> Any:
     )
 
 
-def from_config(config: Any, trust_remote_code: bool, **options: Any) -> Any:
+def from_config(config: Any, dtype: torch.dtype, attention: str | None, trust: bool) -> Any:
     """The model that `load_model` would give, with new weights."""
+    options = {"dtype": dtype, "attn_implementation": _for_text(config, attention)}
     with _explaining_load_errors():
         if (loader := loader_for(config)) in _AUTO_CLASSES:
-            model = loader.from_config(config, trust_remote_code=trust_remote_code, **options)
+            model = loader.from_config(config, trust_remote_code=trust, **options)
         else:
             model = loader._from_config(config, **options)
     _ready_for_text(model)
@@ -170,6 +171,12 @@ def _explaining_load_errors() -> Iterator[None]:
                 "model.trust_remote_code=true."
             ) from None
         raise BadInput(f"The model does not load with these `model` settings: {error}") from None
+
+
+def _for_text(config: Any, attention: str | None) -> str | dict[str, str] | None:
+    """A tower keeps its own kind of attention, as it may not support this one."""
+    has_towers = "text_config" in config.sub_configs
+    return {"text_config": attention} if attention and has_towers else attention
 
 
 def _attention(loader: Any, config: Any, runtime: Runtime, has_flash: bool) -> str | None:

@@ -14,7 +14,7 @@ from sft_core.model import attention
 from sft_core.model.attention import Segments, Unsupported, to_device
 from sft_core.model.fusing import fused_operations
 from sft_core.model.last_layer import only_at_labels
-from sft_core.model.layers import input_device
+from sft_core.model.layers import input_device, language_model
 from sft_core.model.logit_map import logit_map_of
 from sft_core.model.output_layer import returning_logits_at, returning_losses
 from sft_core.model.routing import Router
@@ -129,14 +129,14 @@ class TreePath(ModelPath):
         """Changes how the model runs, until `close`."""
         super().__init__(model)
         attention.register()
-        if not model._can_set_attn_implementation():
+        if not (text := language_model(model))._can_set_attn_implementation():
             raise Unsupported("the model does not use transformers' attention interface")
         self._logit_map = logit_map_of(model)
         with ExitStack() as changes:
             changes.enter_context(only_at_labels(model))
             changes.enter_context(fused_operations(model))
-            changes.callback(model.set_attn_implementation, model.config._attn_implementation)
-            model.set_attn_implementation(attention.NAME)
+            changes.callback(text.set_attn_implementation, text.config._attn_implementation)
+            text.set_attn_implementation(attention.NAME)
             self._changes = changes.pop_all()
 
     def close(self) -> None:

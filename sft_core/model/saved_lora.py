@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from sft_core.base.errors import Failure
 from sft_core.host.workers import heartbeat
 from sft_core.model.folder import ADAPTER_CONFIG, write_json
-from sft_core.model.layers import adapted_layers, execution_device, text_modules, without_adapter
+from sft_core.model.layers import adapted_layers, execution_device, text_modules
 from sft_core.model.lora import KEY_PREFIX, all_but
 
 

@@ -16,14 +16,14 @@ import torch
 import torch.distributed as distributed
 from datasets import Dataset
 from peft import PeftModel
-from peft.tuners.lora import ParamWrapper
+from peft.tuners.lora import Embedding, ParamWrapper
 from trl import SFTTrainer
 
 from sft_core.host.workers import heartbeat
 from sft_core.memory.footprint import Shape
 from sft_core.memory.forecast import Row, forecast
 from sft_core.memory.measuring import count_weights
-from sft_core.model.layers import shape_of, trainable
+from sft_core.model.layers import shape_of, text_modules, trainable
 from sft_core.model.out_of_memory import is_out_of_memory
 from sft_core.model.paths import ModelPath
 from sft_core.model.routing import router_of
@@ -71,9 +71,9 @@ class Trainer(SFTTrainer):
         self._fallback = OomFallback.of(job.work)
         is_lora = isinstance(self.model, PeftModel)
         self._base = self.model.get_base_model() if is_lora else self.model
-        # ZeRO-3 gathers a module's weights when it is called. PEFT reads those of adapted experts
-        # and of their LoRA without a call, so its wrapper must gather them all.
-        deepspeed.utils.set_z3_leaf_modules(self.model, [ParamWrapper], raise_if_not_found=False)
+        # Now, since reading a weight that ZeRO-3 manages can make it gather that for good.
+        self._counts = count_weights(self._base, job.settings.lora.rank if job.settings.lora else 0)
+        _gather_whole(self._base)
         # What a rank with nothing to do runs, with weight 0, to stay in step with the others.
         self._filler = [Tokens.spanning(probe(rows.ids, 2), [(1, 2)])]
 
@@ -90,8 +90,7 @@ class Trainer(SFTTrainer):
             log.info("No router's loss is added: this model has none of its own")
         self.path, self.plain_because = choose_path(self._base, self.rows.ids, longest, wanted)
         self.path.router = router
-        counts = count_weights(self._base, settings.lora.rank if settings.lora else 0)
-        self.budget = agreed_budget(self.job, counts, self.path, self._fallback)
+        self.budget = agreed_budget(self.job, self._counts, self.path, self._fallback)
         self.path.call = self.model_wrapped
         row = Row.of(longest_sequence(self.rows, self.schedule, self.args.max_steps))
         forecast(self.budget, row).enforce()
@@ -246,3 +245,13 @@ class Trainer(SFTTrainer):
             self._base.disable_input_require_grads()  # Only the reentrant kind needs them.
         else:
             self._base.activation_checkpointing_disable()
+
+
+def _gather_whole(model: Any) -> None:
+    """ZeRO-3 gathers a module's weights when it is called. PEFT reads those of a LoRA on experts or
+    embeddings without a call, and so does a state-space layer those of its convolution."""
+    for module in text_modules(model):
+        has_convolution = any(isinstance(each, torch.nn.Conv1d) for each in module.children())
+        if has_convolution or isinstance(module, ParamWrapper | Embedding):
+            for weight in (each for part in module.children() for each in part.parameters()):
+                deepspeed.zero.register_external_parameter(module, weight)

@@ -83,7 +83,8 @@ def _train(job: Job) -> Figures:
     targets = Targets(settings.lora, model, scope.text_only) if settings.lora else None
     if targets and not targets.has_output_layer:
         check_end_tokens(model, rows, job.tokenizer)
-    attention = model.config._attn_implementation
+    text_config = model.config.get_text_config()
+    attention = text_config._attn_implementation
     trust = runtime.trust_remote_code
     tokenizer = AutoTokenizer.from_pretrained(job.tokenizer, trust_remote_code=trust)
     lora = targets and targets.config()
@@ -134,7 +135,7 @@ def _train(job: Job) -> Figures:
         "processes": runtime.processes,
         "path": trainer.path.name,
         "plain_because": trainer.plain_because,
-        "attention": attention if trainer.plain_because else model.config._attn_implementation,
+        "attention": attention if trainer.plain_because else text_config._attn_implementation,
         **fusing_figures(trainer.path),
         "sharing_ratio": round(totals.tokens / totals.computed_tokens, 3),
         "tokens_per_second": round(totals.tokens / totals.seconds, 1),

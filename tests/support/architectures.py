@@ -39,6 +39,7 @@ _SIZES = {
 _IMAGE_TOKENS = {"<image>": 500, "<|extra_200|>": 501, "IMGIMGAZ": 502, "<|visual token 0|>": 503}
 _BLT_PARTS = "encoder_config", "decoder_config", "patcher_config"
 _TWO_LAYERS = {"num_hidden_layers": 2}
+_SPARSE_MLPS = {"mlp_layer_types": ["sparse"] * 2, **_TWO_LAYERS}
 _THIRDS = {"rope_parameters": {"mrope_section": [2, 2, 4]}}
 _HALF_ROTARY = {"rope_parameters": {"mrope_section": [2, 1, 1]}}
 _COMPASS = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}}
@@ -60,6 +61,8 @@ _TEXT = {
     "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse"]},
     "diffusion_gemma": _GEMMA4_EXPERTS,
     "gemma4": _GEMMA4,
+    "minimax_m3_vl": {"layer_types": ["full_attention", "indexed_attention"], "index_n_heads": 2}
+    | _SPARSE_MLPS,
     "qwen4_exp": _INDEXER,
     "step3p7": {"sliding_window": 12},
 }

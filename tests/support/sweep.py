@@ -165,7 +165,7 @@ class Sweep:
             greedy = Sampling(max_tokens=5, temperature=0)
             writing = GenerationJob(model=spec, work=folder, sampling=greedy)
             written = complete(evaluator.engines, writing, PROMPTS)
-            [worker] = evaluator.engines._workers
+            [worker, *_] = evaluator.engines._workers
             figures["has_cache"] = worker.engine._decoding is DecodingBatch
             whole = merged(evaluator.engines, model, spec, do).path
         export(folder / "export", model)

@@ -11,6 +11,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
+from sft_core.host.hardware import gpus
 from tests.support.architectures import CLASSES
 from tests.support.sweep import PROCESSOR, Sweep, as_a_stranger
 
@@ -106,6 +107,21 @@ def test_a_full_fine_tune_keeps_its_tower_as_it_was_and_its_processor(swept):
 
     assert moved and not any("visual" in name for name in moved)
     assert json.loads((export / "preprocessor_config.json").read_text()) == PROCESSOR
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(len(gpus()) == 1, reason="two ranks need no GPU, or two")
+def test_what_is_read_without_a_call_is_gathered_under_zero_3(home, tmp_path):
+    nothing_kept = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
+    train = {"processes": 2, "zero_stage": 3, "deepspeed": nothing_kept}
+    sweep = Sweep(home, tmp_path)
+    sweep.add("gemma4", lora={"rank": 0}, train=train)
+    sweep.add("gpt_oss", lora={"modules": ["experts"]}, train=train)
+    sweep.add(
+        "nemotron_h", lora={"modules": ["all-linear", "embed_tokens", "lm_head"]}, train=train
+    )
+
+    assert {name: it.why for name, it in sweep.run(ranks=2).items() if it.kind != "right"} == {}
 
 
 @pytest.mark.slow

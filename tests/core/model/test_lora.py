@@ -86,9 +86,17 @@ def test_a_trainings_key_changes_only_where_the_releases_left_out_what_it_names(
     assert any(re.search("experts|lm_head|wte", name) for name, _ in layers) == bool(extras)
 
 
-def test_experts_that_peft_cannot_adapt_are_refused():
-    with pytest.raises(BadInput, match="cannot adapt the experts of a DbrxForCausalLM"):
-        adapted(tiny("dbrx"), modules=("all-linear", "experts"))
+@pytest.mark.parametrize(
+    ("model_type", "name", "what"),
+    [
+        ("dbrx", "experts", "the experts"),  # They are slices of one matrix.
+        ("dory", "lm_head", "lm_head"),  # It scales each logit.
+        ("inkling_text", "embed_tokens", "model.embed_tokens"),  # It has a norm inside.
+    ],
+)
+def test_what_peft_would_adapt_wrongly_is_refused(model_type, name, what):
+    with pytest.raises(BadInput, match=f"cannot adapt {what}"):
+        adapted(tiny(model_type), modules=("all-linear", name))
 
 
 @pytest.mark.parametrize("kind", [TreePath, PlainPath])

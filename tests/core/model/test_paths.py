@@ -7,6 +7,7 @@ from sft_core.model import attention, blockwise, output_layer
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.model.self_check import choose_path
 from sft_core.text.token_rows import Tokens
+from tests.support.architectures import tiny
 from tests.support.models import own_losses, tiny_gemma3, tiny_model
 from tests.support.rows import random_tree
 
@@ -253,3 +254,9 @@ def test_verdicts_of_a_bfloat16_model_are_as_fine_as_its_output_layer_in_float32
     expected = (logits[:, 1] - logits[:, 2]).numpy()
     assert fine.flatten() == pytest.approx(expected, abs=1e-4)
     assert len(np.unique(coarse.round(5))) < 30 and len(np.unique(fine.round(5))) == 40
+
+
+def test_sparse_attention_takes_the_plain_path_though_a_short_row_hides_the_difference():
+    path, why = choose_path(tiny("minimax_m3_vl"), np.arange(1, 99), 5000, wanted=True)
+
+    assert (path.name, why) == ("plain", "the model's attention uses block_indices")
