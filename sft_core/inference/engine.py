@@ -112,7 +112,7 @@ class Engine:
         that changed the logits, as a share of their size."""
         self._state.reset()
         spec, expected = self._spec, self._probe_logits()
-        merge_for_good(self._model, self._device_map and self._device_map.folder)
+        merge_for_good(self._model, self._device_map.folder if self._device_map else None)
         self._model.save_pretrained(output, max_shard_size=_SHARD_SIZE)
         (output / GENERATION_CONFIG).unlink(missing_ok=True)  # `export` writes its own.
         self.use(spec.but(weights=output, adapter=None), self._device_map, is_export=True)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from peft import get_peft_model
@@ -14,8 +13,10 @@ from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 from transformers.initialization import no_init_weights
 
+from sft_core.base.errors import BadInput
 from sft_core.config.settings.model import Attention, Precision
 from sft_core.model import kernels
+from sft_core.model.layers import replaced
 from sft_core.model.loading import from_config, load_config
 from sft_core.model.lora import Targets
 
@@ -41,14 +42,17 @@ def skeleton(
 
 def add_lora(model: Any, targets: Targets) -> None:
     with no_init_weights(), targets.adapting():  # Drawing them takes seconds, even on `meta`.
-        get_peft_model(model, targets.config(), autocast_adapter_dtype=False)
+        try:
+            get_peft_model(model, targets.config(), autocast_adapter_dtype=False)
+        except ValueError as error:
+            raise BadInput(f"lora.modules: PEFT cannot adapt these layers: {error}") from None
 
 
 @contextmanager
 def as_on_device(capability: float | None) -> Iterator[None]:
     """Have a skeleton's passes save what they would on a GPU of that capability, or on a CPU."""
     # PEFT turns autocast off around adapted experts, and `meta` has none to turn off.
-    no_autocast = patch.object(torch, "autocast", lambda *_, **__: nullcontext())
+    no_autocast = replaced(torch, "autocast", lambda *_, **__: nullcontext())
     with kernels.assuming(capability), _DeviceKernels(), no_autocast:
         yield
 

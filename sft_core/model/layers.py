@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -104,16 +104,19 @@ def forward_of(module: Any) -> Callable[..., Any]:
     return getattr(module, _forward_name(module))
 
 
-@contextmanager
-def with_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+def with_forward(module: Any, forward: Callable[..., Any]) -> AbstractContextManager[None]:
     """Replacing only `forward` keeps the module's hooks, by which ZeRO-3 gathers its weights."""
-    name = _forward_name(module)
-    own = vars(module).get(name)
-    setattr(module, name, forward)
+    return replaced(module, _forward_name(module), forward)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    own = vars(owner).get(name)
+    setattr(owner, name, function)
     try:
         yield
     finally:
-        setattr(module, name, own) if own else delattr(module, name)
+        setattr(owner, name, own) if own else delattr(owner, name)
 
 
 def _forward_name(module: Any) -> str:

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from peft import LoraConfig
@@ -26,6 +25,7 @@ from sft_core.model.layers import (
     is_plain,
     linear_layers,
     parameter_count,
+    replaced,
     shape_of,
     text_modules,
 )
@@ -49,63 +49,30 @@ class Targets:
 
     def __init__(self, settings: LoraSettings, model: Any, text_only: bool = True) -> None:
         """`text_only` leaves out vision and audio towers, where an adapter would learn nothing."""
-        self._settings, self._model = settings, model
+        self._settings, self._model, asked = settings, model, settings.modules
         reached = text_modules(model) if text_only else set(model.modules())
         linear = {name: each for name, each in linear_layers(model).items() if each in reached}
-        usable = [name for name in _loadable(model, linear) if _is_linear_for_peft(model, name)]
-        if linear and not usable:
-            raise BadInput(
-                f"model.name: PEFT cannot load the adapter that it saves for a "
-                f"{type(model).__name__}. Train every weight: --set lora.rank=0"
-            )
-        stacks, asked = expert_stacks(model), settings.modules
-        kinds = _kinds(usable)
-        wanted = kinds if ALL_LINEAR in asked else asked
-        self._ends = [end for end in wanted if any(ends_in(name, end) for name in usable)]
-        layers = [name for name in usable if any(ends_in(name, end) for end in self._ends)]
-        # A few models still have a linear layer for each expert.
-        apart = [name for name in usable if EXPERTS in asked and f".{EXPERTS}." in name]
-        self._ends += [end for end in _kinds(apart) if end not in self._ends]
-        layers += apart
+        usable, stacks = _adaptable(model, list(linear)), expert_stacks(model)
+        named = [name for name in linear if any(_names_linear(end, name) for end in asked)]
         tables = _tables(model, asked)
-        for name in tables:
-            # PEFT knows how to scale an update as Gemma scales its embeddings, and nothing else.
-            if not (is_plain(table := model.get_submodule(name)) or hasattr(table, "embed_scale")):
-                raise BadInput(
-                    f"lora.modules: PEFT cannot adapt {name}, a {type(table).__name__}. Leave it "
-                    "out, or train every weight (lora.rank=0)."
-                )
-        self._ends += _kinds(tables)
+
+        self._layers = [name for name in named if name in usable] + tables
         self._stacks = [each for each in stacks if any(names_stack(name, each) for name in asked)]
-        has_experts = any(f".{EXPERTS}." in name for name, _ in model.named_parameters())
-        if EXPERTS in asked and has_experts and not (self._stacks or apart):
-            raise BadInput(
-                f"lora.modules: PEFT cannot adapt the experts of a {type(model).__name__}. Leave "
-                f"{EXPERTS} out, or train every weight (lora.rank=0)."
-            )
-        if not (self._ends or self._stacks):
-            offered = (*kinds, *[EXPERTS] * bool(stacks), EMBEDDINGS, OUTPUT_LAYER)
-            raise BadInput(
-                f"lora.modules: the model has none of {', '.join(wanted)} that a LoRA can adapt. "
-                f"It has {', '.join(offered)}. To adapt the linear layers: "
-                f"--set lora.modules={ALL_LINEAR}"
-            )
-        self._layers = layers + tables
+        # PEFT finds layers by their endings, which outlast transformers' changes of prefix.
+        self._ends = [end for end in asked if any(ends_in(name, end) for name in self._layers)]
+        rest = (name for name in self._layers if not any(ends_in(name, e) for e in self._ends))
+        self._ends += _kinds(rest)
+        self._check_is_as_asked([*_kinds(usable), *[EXPERTS] * bool(stacks)])
+
         self.has_output_layer = model.get_output_embeddings() in map(model.get_submodule, tables)
-        self._is_transposed = any(isinstance(linear[name], Conv1D) for name in usable)
-        self._unusable = _kinds(
-            name
-            for name in linear.keys() - usable
-            if ALL_LINEAR in asked or any(ends_in(name, end) for end in asked)
-        )
+        self._is_transposed = any(isinstance(each, Conv1D) for each in linear.values())
+        self._left_out = _kinds(name for name in named if name not in usable)
         self._has_towers = len(reached) < len(set(model.modules()))
-        self._experts_share = parameter_count(*stacks.values()) / parameter_count(
-            *model.parameters()
-        )
+        experts, total = parameter_count(*stacks.values()), parameter_count(*model.parameters())
+        self._experts_share = experts / total
 
     def config(self) -> LoraConfig:
         """Use it within `adapting`."""
-        # Layers are matched by suffix, since transformers has changed prefixes between versions.
         stacks = {".".join(name.split(".")[-2:]) for name in self._stacks}
         return LoraConfig(
             r=self._settings.rank,
@@ -126,21 +93,15 @@ class Targets:
         model, output = self._model, self._model.get_output_embeddings()
         # TRL refuses an adapter on the output layer, which its loss would bypass. Ours does not.
         with (
-            patch.object(model, "get_output_embeddings", lambda: output),
+            replaced(model, "get_output_embeddings", lambda: output),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", ".*ensure_weight_tying")  # Merging unties them.
-            try:
-                yield
-            except ValueError as error:
-                if adapted_layers(model):
-                    raise
-                raise BadInput(f"lora.modules: PEFT cannot adapt these layers: {error}") from None
+            yield
         if self._experts_share and (dropout := self._settings.dropout):
             for layer in adapted_layers(model).values():
-                if isinstance(layer, lora.ParamWrapper | lora.Embedding):
-                    continue
-                layer.lora_dropout["default"] = torch.nn.Dropout(dropout)
+                if not isinstance(layer, lora.ParamWrapper | lora.Embedding):
+                    layer.lora_dropout["default"] = torch.nn.Dropout(dropout)
 
     def describe(self) -> str:
         """What the model's adapter covers, once it has one."""
@@ -150,14 +111,27 @@ class Targets:
         said = f"The LoRA adapts {kinds}: {len(layers):,} layers in all."
         if self._has_towers:
             said += " It leaves alone the layers that text does not pass through."
-        if self._unusable:
-            said += f" It leaves out layers that PEFT cannot adapt: {', '.join(self._unusable)}."
+        if self._left_out:
+            said += f" It leaves out layers that PEFT cannot adapt: {', '.join(self._left_out)}."
         if self._experts_share and not stacks:
             said += (
                 f" It does not adapt the experts, which are {self._experts_share:.0%} of the "
                 f"weights. To train them, add {EXPERTS} to lora.modules."
             )
         return said
+
+    def _check_is_as_asked(self, offered: list[str]) -> None:
+        asked, model = self._settings.modules, self._model
+        has_experts = any(map(_is_in_an_expert, dict(model.named_parameters())))
+        finds_experts = self._stacks or any(map(_is_in_an_expert, self._layers))
+        if EXPERTS in asked and has_experts and not finds_experts:
+            raise _cannot_adapt(f"the experts of a {type(model).__name__}")
+        if not (self._layers or self._stacks):
+            raise BadInput(
+                f"lora.modules: the model has none of {', '.join(asked)}. It has "
+                f"{', '.join([*offered, EMBEDDINGS, OUTPUT_LAYER])}. To adapt the linear layers: "
+                f"--set lora.modules={ALL_LINEAR}"
+            )
 
 
 def all_but(model: Any, ends: list[str], adapted: list[str]) -> str | None:
@@ -184,23 +158,49 @@ def _kinds(names: Iterable[str]) -> list[str]:
     return sorted({re.findall(r"[^.]+(?:\.\d+)*$", name)[0] for name in names})
 
 
+def _names_linear(end: str, layer: str) -> bool:
+    """A few mixtures still have a linear layer for each expert."""
+    return end == ALL_LINEAR or ends_in(layer, end) or (end == EXPERTS and _is_in_an_expert(layer))
+
+
+def _is_in_an_expert(name: str) -> bool:
+    return f".{EXPERTS}." in name
+
+
 def _tables(model: Any, asked: tuple[str, ...]) -> list[str]:
     """The input embeddings and the output layer, if asked for by their usual or their own names."""
     usual = {model.get_input_embeddings(): EMBEDDINGS, model.get_output_embeddings(): OUTPUT_LAYER}
-    return [
-        name
+    tables = {
+        name: module
         for name, module in model.named_modules()
         if module in usual
         and any(end == usual[module] or (names_table(end) and ends_in(name, end)) for end in asked)
-    ]
+    }
+    for name, table in tables.items():
+        # PEFT knows how to scale an update as Gemma scales its embeddings, and nothing else.
+        if not (is_plain(table) or hasattr(table, "embed_scale")):
+            raise _cannot_adapt(f"{name}, a {type(table).__name__}")
+    return list(tables)
 
 
-def _loadable(model: Any, layers: Iterable[str]) -> list[str]:
+def _cannot_adapt(what: str) -> BadInput:
+    return BadInput(
+        f"lora.modules: PEFT cannot adapt {what}. Leave that out, or train every weight "
+        "(lora.rank=0)."
+    )
+
+
+def _adaptable(model: Any, layers: list[str]) -> set[str]:
     """PEFT renames an adapter's keys as transformers renames a checkpoint's, which spoils a few."""
     keys = {name: f"{KEY_PREFIX}{name}.lora_A.weight" for name in layers}
     saved = dict.fromkeys(keys.values(), torch.empty(1, 1, device="meta"))
     loaded = convert_peft_adapter_state_dict_for_transformers(model, _ANY_LORA, saved)
-    return [name for name, key in keys.items() if key in loaded]
+    if layers and loaded.keys().isdisjoint(saved):
+        raise BadInput(
+            f"model.name: PEFT cannot load the adapter that it saves for a "
+            f"{type(model).__name__}. Train every weight: --set lora.rank=0"
+        )
+    return {name for name in layers if keys[name] in loaded and _is_linear_for_peft(model, name)}
 
 
 def _is_linear_for_peft(model: Any, name: str) -> bool:

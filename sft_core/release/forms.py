@@ -66,20 +66,18 @@ class Form:
         base model's own class it would do nothing."""
         if not self.is_adapter or is_gone(self._base):
             return None
+        base = json.loads(config_files(self._base, with_code=False)[0].read_bytes())
+        adapter = json.loads(self.stored_files[ADAPTER_CONFIG].read_bytes())
+        trained_as = (adapter.get("auto_mapping") or {}).get("base_model_class")
+        if not is_multimodal(base) or trained_as in (base.get("architectures") or ()):
+            return None
         trust = self.champion.recipe.model.trust_remote_code
         config = config_files(self._base, with_code=trust)[0]
-        fields = json.loads(config.read_bytes())
-        own = json.loads(self.stored_files[ADAPTER_CONFIG].read_bytes()).get("auto_mapping") or {}
-        if not is_multimodal(fields) or [own.get("base_model_class")] == fields.get(
-            "architectures"
-        ):
-            return None
         version = source_version(("model/saved_lora.py", "model/lora.py"), ("transformers",))
         inputs = {"adapter": part_of(self._stored, self.champion.files, "model")}
         settings = _Renaming(config=file_digest(config), trust=trust)
-        output = self.do(
-            Work("rename", version, _rename, settings, inputs, {"base": config.parent})
-        )
+        work = Work("rename", version, _rename, settings, inputs, {"base": config.parent})
+        output = self.do(work)
         return output.part("model", WEIGHT_FILES) if output.figures["renamed"] else None
 
     @property
@@ -116,9 +114,11 @@ class Form:
         spec = ModelSpec.of(self.home, model.scoring_recipe(self.recipe), model)
         with EnginePool() as engines:
             if check:
-                names = "model", REFERENCE_LOSSES
-                parts = (part_of(self._stored, champion.files, name) for name in names)
-                self.do(export_check_work(engines, model, spec, *parts, not self.is_merged))
+                exported = part_of(self._stored, champion.files, "model")
+                losses = part_of(self._stored, champion.files, REFERENCE_LOSSES)
+                self.do(
+                    export_check_work(engines, model, spec, exported, losses, not self.is_merged)
+                )
             return merged(engines, model, spec, self.do) if self.is_merged else None
 
     @property

@@ -1,7 +1,7 @@
 """Whether a base model can write the token that ends a turn.
 
-If that token's row of the output layer was never trained, no adapter on other layers can make it the
-likeliest, and the model would never stop writing. Its loss would fall all the same.
+If that token's row of the output layer was never trained, no adapter on other layers can make it
+the likeliest, and the model would never stop writing. Its loss would fall all the same.
 """
 
 from pathlib import Path

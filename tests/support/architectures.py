@@ -24,7 +24,8 @@ _SIZES = {
     r".*(key_value_heads|kv_heads|kv_n_heads|query_groups|num_key_heads)": 2,
     r".*heads?(_per_layer)?(?<!_head)|n_head": 4,
     r"qk_(nope|rope)_head_dim|rotary_dim": 8,
-    r".*(head_?dim|d_head|dim_head|head_size|d_kv|kv_channels|_rank|lowrank|d_state|state_size)": 16,
+    r".*(head_?dim|d_head|dim_head|head_size|d_kv|kv_channels)": 16,
+    r".*(_rank|lowrank|d_state|state_size)": 16,
     r"(?!.*shared).*(experts|expert_num)": 4,
     r"num_experts_per_tok(en)?|moe_topk|top_k_experts|moe_k": 2,
     r"sliding_window": 12,
@@ -38,6 +39,7 @@ _SIZES = {
 # What the rules above cannot know.
 _IMAGE_TOKENS = {"<image>": 500, "<|extra_200|>": 501, "IMGIMGAZ": 502, "<|visual token 0|>": 503}
 _BLT_PARTS = "encoder_config", "decoder_config", "patcher_config"
+_ALL_TOKENS = {"vocab_size": VOCABULARY}
 _TWO_LAYERS = {"num_hidden_layers": 2}
 _SPARSE_MLPS = {"mlp_layer_types": ["sparse"] * 2, **_TWO_LAYERS}
 _THIRDS = {"rope_parameters": {"mrope_section": [2, 2, 4]}}
@@ -69,7 +71,7 @@ _TEXT = {
 _CHANGES = {name: {"text_config": text} for name, text in _TEXT.items()} | {
     "apertus1p5": {"image_token_offset": 256, "audio_token_offset": 384},
     "bamba": {"attn_layer_indices": [1]},
-    "blt": {"vocab_size": VOCABULARY, **dict.fromkeys(_BLT_PARTS, {"vocab_size": VOCABULARY})},
+    "blt": _ALL_TOKENS | dict.fromkeys(_BLT_PARTS, _ALL_TOKENS),
     "chameleon": {"vocabulary_map": _IMAGE_TOKENS},
     "cohere_compass_text": _COMPASS,
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
@@ -91,7 +93,7 @@ _CHANGES = {name: {"text_config": text} for name, text in _TEXT.items()} | {
     "muse_spark": {"audio_config": {"hidden_sizes": [32] * 4}},
     "qwen4_exp_text": _INDEXER,
     "recurrent_gemma": {"num_hidden_layers": 3},
-    "reformer": {"vocab_size": VOCABULARY, "axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "reformer": _ALL_TOKENS | {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
     "zamba": _HYBRID,

@@ -60,5 +60,5 @@ class LoraSettings(Described):
     dropout: Annotated[Number, Field(lt=1)] = 0
     """The dropout probability on the adapter's input."""
     modules: Annotated[Names, Field(min_length=1)] = ("all-linear",)
-    """The layers to adapt, which may include `experts`, `embed_tokens` and `lm_head`. Names that the
-    model lacks are ignored, provided that one matches."""
+    """The layers to adapt, which may include `experts`, `embed_tokens` and `lm_head`. Names that
+    the model lacks are ignored, provided that one matches."""
