@@ -17,7 +17,7 @@ from sft_core.inference.judge import Judge
 from sft_core.inference.model_state import ModelState
 from sft_core.inference.sampler import Sampler
 from sft_core.inference.scorer import score_examples
-from sft_core.model.layers import input_device
+from sft_core.model.layers import expert_stacks, input_device
 from sft_core.model.loading import check_vocabulary, load_for_inference
 from sft_core.model.paths import ModelPath, PlainPath
 from sft_core.model.saved_lora import add_adapter, merge_for_good, remove_adapter
@@ -116,7 +116,11 @@ class Engine:
         self._model.save_pretrained(output, max_shard_size=_SHARD_SIZE)
         (output / GENERATION_CONFIG).unlink(missing_ok=True)  # `export` writes its own.
         self.use(spec.but(weights=output, adapter=None), self._device_map, is_export=True)
-        difference = float((self._probe_logits() - expected).norm() / expected.norm())
+        change = self._probe_logits() - expected
+        difference = float(change.norm() / expected.norm())
+        if expert_stacks(self._model) and spec.numerics.dtype != "float32":
+            # Rounding sends a few tokens to other experts. A faulty merge changes nearly all.
+            difference = float((change.norm(dim=-1) / expected.norm(dim=-1)).median())
         if not difference <= ROUNDING[spec.numerics.dtype]:
             raise Failure(
                 f"Once merged, the model's logits differ by {difference:.1%}. Publish the adapter "

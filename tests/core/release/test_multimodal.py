@@ -3,10 +3,11 @@
 import json
 import re
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -14,7 +15,7 @@ import sft
 from sft_core.base.errors import Failure
 from sft_core.config.recipe import resolve
 from sft_core.inference.engine import Engine
-from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
+from sft_core.model.spec import ModelSpec, Numerics, numerics_for, runtime_for
 from sft_core.pipeline.plan import plan
 from sft_core.release import forms
 from sft_core.release.publish import Publisher
@@ -127,3 +128,22 @@ def test_a_base_may_have_a_weight_that_nothing_uses_and_an_export_may_not(lab, b
     Engine().use(spec)
     with pytest.raises(Failure, match=r"has no use for 'model\.spare\.weight'"):
         Engine().use(spec, is_export=True)
+
+
+@pytest.mark.parametrize(("spoilt", "is_refused"), [(slice(0, 3), False), (slice(5, None), True)])
+def test_a_merged_mixture_in_bfloat16_may_differ_only_at_a_few_tokens(
+    lab, tmp_path, monkeypatch, spoilt, is_refused
+):
+    base = save_base("qwen3_5_moe", tmp_path / "base")
+    lora = LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    get_peft_model(as_a_stranger(base), lora).save_pretrained(tmp_path / "adapter")
+    recipe = read_champions(lab.home, "mine").current.recipe
+    how = {"numerics": Numerics(dtype="bfloat16", quantize=None), "adapter": tmp_path / "adapter"}
+    engine, runtime = Engine(), runtime_for(lab.home, recipe)
+    engine.use(ModelSpec(weights=base, tokenizer=base, runtime=runtime, **how))
+    before = engine._probe_logits()
+    (after := before.clone())[:, spoilt] *= -1
+    monkeypatch.setattr(engine, "_probe_logits", iter([before, after]).__next__)
+
+    with pytest.raises(Failure, match="Once merged") if is_refused else nullcontext():
+        assert engine.merge(tmp_path / "merged") == 0
