@@ -8,8 +8,9 @@ import torch
 import transformers as hf
 from transformers.models.auto import modeling_auto as auto
 
+CAUSAL = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 # A multimodal checkpoint names the class that has its towers.
-CLASSES = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+CLASSES = CAUSAL | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 VOCABULARY = 512
 
 _MOST_PARAMETERS = 30_000_000

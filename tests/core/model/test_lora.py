@@ -14,13 +14,14 @@ from sft_core.model import output_layer
 from sft_core.model.layers import adapted_layers, trainable
 from sft_core.model.lora import Targets
 from sft_core.model.paths import PlainPath, TreePath
+from sft_core.model.saved_lora import save_renamed
 from sft_core.store.contents import list_contents
 from sft_core.text.token_rows import Tokens
 from sft_core.training import checkpoints
 from sft_core.training.adapters import load_adapter
 from sft_core.training.eight_bit import split_groups
 from sft_core.training.job import settings_for
-from tests.support.architectures import tiny
+from tests.support.architectures import CAUSAL, CLASSES, tiny
 from tests.support.full_size import saved_config
 from tests.support.models import own_losses, tiny_gemma3, tiny_model
 from tests.support.pipeline import recipe_of
@@ -169,3 +170,23 @@ def test_no_shard_of_the_7b_is_past_an_int32(tmp_path, shards, count):
 def test_a_single_tensor_past_an_int32_is_refused():
     with pytest.raises(BadInput, match=r"train\.adam_8bit"):
         split_groups([{"params": [torch.empty(2**31, device="meta")]}], shards=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", [k for k, it in CAUSAL.items() if CLASSES[k] != it])
+def test_every_text_only_class_gives_the_same_adapter_as_the_bases_own(tmp_path, model_type):
+    tiny(model_type).save_pretrained(base := tmp_path / "base")
+    pair, ids = [], torch.arange(1, 20)[None]
+    text_only, told = AutoModelForCausalLM.from_pretrained(base, output_loading_info=True)
+    if told["missing_keys"]:
+        pytest.skip("its text-only class does not load the checkpoint")
+    for model in (text_only, as_a_stranger(base)):
+        torch.manual_seed(0)
+        pair.append(with_random_update(adapted(model)))
+    released, today = pair
+    released.save_pretrained(tmp_path)
+    (renamed := tmp_path / "renamed").mkdir()
+
+    assert save_renamed(as_a_stranger(base), tmp_path, renamed)
+    for model in (today, as_a_stranger(base, renamed)):
+        torch.testing.assert_close(model(input_ids=ids).logits, released(input_ids=ids).logits)
