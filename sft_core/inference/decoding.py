@@ -34,20 +34,19 @@ class Decoding(Protocol):
 
 
 def choose_decoding(model: Any, ids: list[int]) -> type[Decoding]:
-    """The batch with a cache, if it is seen to give the logits of each row alone. Some older models
-    read their padding, or count positions otherwise once they have a cache. `ids` are real text."""
-    try:
-        got = _trial(DecodingBatch, model, ids)
-    except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise
-        reason = f"fails with one ({type(error).__name__}: {error})"
-    else:
-        expected = _trial(_RowByRow, model, ids)
-        allowed = ROUNDING[str(model.dtype).removeprefix("torch.")] * -expected.mean()
-        if not (got - expected).abs().mean() > allowed:
-            return DecodingBatch
-        reason = "predicts otherwise with padding or a cache"
+    """The fastest batch that is seen to give the logits of each row alone. Some models read their
+    padding, or take their positions from the cache's width. `ids` are real text."""
+    expected = _trial(_RowByRow, model, ids)
+    allowed = ROUNDING[str(model.dtype).removeprefix("torch.")] * -expected.mean()
+    for kind in (DecodingBatch, _ClosedBatch):
+        try:
+            if not (_trial(kind, model, ids) - expected).abs().mean() > allowed:
+                return kind
+            reason = "predicts otherwise with padding or a cache"
+        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            reason = f"fails with one ({type(error).__name__}: {error})"
     log.warning("Generating slowly, a row at a time and without a cache: the model %s", reason)
     return _RowByRow
 
@@ -90,6 +89,8 @@ class _RowByRow:
 class DecodingBatch:
     """Rows are padded on the left, and share a cache."""
 
+    _may_roll = True
+
     def __init__(self, model: Any, prompts: Sequence[list[int]], pad_id: int) -> None:
         self._model, self._pad_id, self._is_first = model, pad_id, True
         self.lengths = [len(each) for each in prompts]
@@ -113,7 +114,7 @@ class DecodingBatch:
         self._inputs["use_cache"] = isinstance(cache, hf.Cache)  # Else it cannot be copied.
         self._layers: list[RollingLayer] = []
         kinds = set(map(type, cache.layers)) if type(cache) is hf.DynamicCache else set()
-        if kinds and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
+        if self._may_roll and kinds and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}:
             # A sliding layer then keeps all its keys, and the mask hides the old ones.
             self._layers = cache.layers = [RollingLayer() for _ in cache.layers]
             self._inputs["attention_mask"] = mask  # `generate` drops one that hides nothing.
@@ -175,6 +176,12 @@ class DecodingBatch:
     def _tensors(self) -> dict[str, Tensor]:
         """The inputs that have a value for each row and column, such as the mask."""
         return {name: each for name, each in self._inputs.items() if torch.is_tensor(each)}
+
+
+class _ClosedBatch(DecodingBatch):
+    """With transformers' own cache, which keeps all its columns. No row can join."""
+
+    _may_roll = False
 
 
 def _arguments_of_generate(

@@ -124,7 +124,9 @@ class Targets:
         asked, model = self._settings.modules, self._model
         has_experts = any(map(_is_in_an_expert, dict(model.named_parameters())))
         finds_experts = self._stacks or any(map(_is_in_an_expert, self._layers))
-        if EXPERTS in asked and has_experts and not finds_experts:
+        owners = {name.rpartition(".")[0] for name in self._stacks}
+        is_lost = _loadable(model, owners) != owners
+        if is_lost or (EXPERTS in asked and has_experts and not finds_experts):
             raise _cannot_adapt(f"the experts of a {type(model).__name__}")
         if not (self._layers or self._stacks):
             raise BadInput(
@@ -191,16 +193,20 @@ def _cannot_adapt(what: str) -> BadInput:
 
 
 def _adaptable(model: Any, layers: list[str]) -> set[str]:
-    """PEFT renames an adapter's keys as transformers renames a checkpoint's, which spoils a few."""
-    keys = {name: f"{KEY_PREFIX}{name}.lora_A.weight" for name in layers}
-    saved = dict.fromkeys(keys.values(), torch.empty(1, 1, device="meta"))
-    loaded = convert_peft_adapter_state_dict_for_transformers(model, _ANY_LORA, saved)
-    if layers and loaded.keys().isdisjoint(saved):
+    if not (loadable := _loadable(model, layers)) and layers:
         raise BadInput(
             f"model.name: PEFT cannot load the adapter that it saves for a "
             f"{type(model).__name__}. Train every weight: --set lora.rank=0"
         )
-    return {name for name in layers if keys[name] in loaded and _is_linear_for_peft(model, name)}
+    return {name for name in loadable if _is_linear_for_peft(model, name)}
+
+
+def _loadable(model: Any, layers: Iterable[str]) -> set[str]:
+    """PEFT renames an adapter's keys as transformers renames a checkpoint's, which spoils a few."""
+    layer_of = {f"{KEY_PREFIX}{name}.lora_A.weight": name for name in layers}
+    saved = dict.fromkeys(layer_of, torch.empty(1, 1, device="meta"))
+    loaded = convert_peft_adapter_state_dict_for_transformers(model, _ANY_LORA, saved)
+    return {layer_of[key] for key in layer_of.keys() & loaded.keys()}
 
 
 def _is_linear_for_peft(model: Any, name: str) -> bool:

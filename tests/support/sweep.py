@@ -166,7 +166,7 @@ class Sweep:
             writing = GenerationJob(model=spec, work=folder, sampling=greedy)
             written = complete(evaluator.engines, writing, PROMPTS)
             [worker, *_] = evaluator.engines._workers
-            figures["has_cache"] = worker.engine._decoding is DecodingBatch
+            figures["has_cache"] = issubclass(worker.engine._decoding, DecodingBatch)
             whole = merged(evaluator.engines, model, spec, do).path
         export(folder / "export", model)
 

@@ -91,6 +91,7 @@ def test_a_trainings_key_changes_only_where_the_releases_left_out_what_it_names(
     ("model_type", "name", "what"),
     [
         ("dbrx", "experts", "the experts"),  # They are slices of one matrix.
+        ("mistral_large4", "experts", "the experts"),  # It would not load them again.
         ("dory", "lm_head", "lm_head"),  # It scales each logit.
         ("inkling_text", "embed_tokens", "model.embed_tokens"),  # It has a norm inside.
     ],
