@@ -65,7 +65,7 @@ def load_model(
         model, loaded = loader.from_pretrained(
             folder,
             dtype=dtype,
-            attn_implementation=_for_text(config, _attention(loader, config, runtime, has_flash)),
+            attn_implementation=_for_text(config, _attention(config, runtime, has_flash)),
             trust_remote_code=runtime.trust_remote_code,
             output_loading_info=True,
             **placement,
@@ -179,10 +179,11 @@ def _for_text(config: Any, attention: str | None) -> str | dict[str, str] | None
     return {"text_config": attention} if attention and has_towers else attention
 
 
-def _attention(loader: Any, config: Any, runtime: Runtime, has_flash: bool) -> str | None:
+def _attention(config: Any, runtime: Runtime, has_flash: bool) -> str | None:
     """The attention implementation to ask for. With None, transformers takes SDPA if it can."""
     if runtime.attention != "auto":
         return runtime.attention
+    loader = loader_for(config)
     kind = loader._model_mapping.get(type(config), None) if loader in _AUTO_CLASSES else loader
     # Falcon claims to support it, and then raises in the first forward pass if it uses ALiBi.
     suits = getattr(kind, "_supports_flash_attn", False) and not getattr(config, "alibi", False)

@@ -224,8 +224,8 @@ def test_what_barely_fits_gets_a_warning_and_no_refusal(seven_b):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (hf.Mistral3Config(), "of type mistral3"),
-        (hf.Qwen2_5_VLConfig(), "of type qwen2_5_vl"),
+        (hf.T5Config(), "of type t5"),
+        (hf.Blip2Config(), "does not run on text alone"),
         (hf.GPTNeoXConfig(num_hidden_layers=1), "the model has none of q_proj"),
         (
             hf.LlamaConfig(num_hidden_layers=2, intermediate_size=300_000),
@@ -233,11 +233,8 @@ def test_what_barely_fits_gets_a_warning_and_no_refusal(seven_b):
         ),
     ],
 )
-def test_what_cannot_train_is_refused_from_its_config_alone(
-    home, tmp_path, monkeypatch, config, message
-):
+def test_what_cannot_train_is_refused_from_its_config_alone(home, tmp_path, config, message):
     config.save_pretrained(tmp_path / "model")
-    monkeypatch.setattr(preflight, "is_hub_id", lambda name: True)
     recipe = recipe_of("cot-verify", tmp_path / "model", "rows.jsonl")
 
     with cuda.host_with(cuda.T4), pytest.raises(BadInput, match=message):
@@ -250,7 +247,6 @@ def test_a_model_that_cannot_be_built_without_weights_is_not_refused(home, tmp_p
     code.write_text(
         code.read_text() + "Model.post_init = lambda self: self.lm_head.weight.tolist()\n"
     )
-    monkeypatch.setattr(preflight, "is_hub_id", lambda name: True)
     monkeypatch.setattr(surveying, "run_workers", run_workers)
     recipe = recipe_of("cot-verify", tmp_path, "rows.jsonl", model={"trust_remote_code": True})
     with patch.object(surveying.log, "warning") as warning:

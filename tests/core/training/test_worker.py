@@ -219,8 +219,9 @@ def one(bench):
     weights = load_file(file := mute / "model.safetensors")
     weights["lm_head.weight"][tokenizer.eos_token_id] = 0
     save_file(weights, file)
-    for name, modules in (("never-ends", ["q_proj"]), ("ends", ["q_proj", "lm_head"])):
-        bench.add(name, {"lora": {"modules": modules}}, model=mute, max_steps=20, **chat)
+    for name, modules in (("never-ends", ["all-linear"]), ("ends", ["all-linear", "lm_head"])):
+        lora = {"modules": modules, "rank": 16, "alpha": 32}
+        bench.add(name, {"lora": lora}, model=mute, max_steps=40, **chat)
     bench.add("chat", {"lora": {"rank": 0}}, model=falcon, max_steps=None, epochs=2, **chat)
     decay = {"extra": {"weight_decay": 1e6, "lr_scheduler_type": "constant"}, "learning_rate": 1e-7}
     bench.add("decay", {"lora": {"rank": 0}}, model=falcon, max_steps=1, **decay, **chat)
