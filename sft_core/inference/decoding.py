@@ -53,7 +53,8 @@ def choose_decoding(model: Any, ids: list[int]) -> type[Decoding]:
 
 def _trial(kind: type[Decoding], model: Any, ids: list[int]) -> Tensor:
     """Log-probabilities, while a row is copied, one leaves and one joins."""
-    batch, seen = kind(model, [ids[:12], ids[4:7]], ids[0]), []
+    ids = (ids * 12)[:12]  # A tokenizer may have made few tokens of the text.
+    batch, seen = kind(model, [ids, ids[4:7]], ids[0]), []
     for rows in ([1, 0, 1], [2, 1]):
         seen.append(batch.logits())
         batch.append(rows, ids[7 : 7 + len(rows)])

@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from sft_core.inference import rolling_cache, sampler
+from sft_core.inference.decoding import DecodingBatch, choose_decoding
 from sft_core.inference.drawing import chances
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.inference.sampler import Sampler
@@ -178,3 +179,8 @@ def test_running_out_of_memory_loses_and_repeats_no_sample(model, spec):
     model.model.embed_tokens.register_forward_pre_hook(run_out)
 
     assert sampled(model, spec, times(8), **options) == expected and failures
+
+
+@pytest.mark.parametrize("ids", [[5], list(range(20, 50))])
+def test_decoding_is_checked_however_few_tokens_the_probe_has(model, ids):
+    assert choose_decoding(model, ids) is DecodingBatch
