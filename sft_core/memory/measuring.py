@@ -19,7 +19,7 @@ from sft_core.model.layers import (
     linear_layers,
     parameter_count,
     shape_of,
-    text_modules,
+    tower_parameters,
 )
 from sft_core.model.paths import ModelPath
 from sft_core.text.token_rows import Tokens
@@ -34,13 +34,12 @@ def count_weights(model: Any, lora_rank: int) -> ParameterCounts:
     """Count the parameters of a model that has a LoRA of this rank, or has none."""
     shapes = {name: shape_of(layer.weight) for name, layer in linear_layers(model).items()}
     tables = [model.get_input_embeddings(), model.get_output_embeddings()]
-    own, reached = base_parameters(model), text_modules(model)
+    own = base_parameters(model)
     in_adapter = parameter_count(*model.parameters()) - parameter_count(*own)
-    text = {id(each): each for module in reached for each in module.parameters(recurse=False)}
     stored = getattr(model.config, "quantization_config", None)
     return ParameterCounts(
         total=parameter_count(*own),
-        in_towers=parameter_count(*(each for each in own if id(each) not in text)),
+        in_towers=parameter_count(*tower_parameters(model)),
         linear=sum(rows * columns for rows, columns in shapes.values()),
         stored_bits=stored and _bits(stored if isinstance(stored, dict) else stored.to_dict()),
         largest_block=max(parameter_count(*base_parameters(e)) for e in (*blocks(model), *tables)),

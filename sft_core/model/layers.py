@@ -89,11 +89,16 @@ def execution_device(layer: Any) -> torch.device:
     return next(layer.parameters()).device if hooked is None else torch.device(hooked)
 
 
+def tower_parameters(model: Any) -> list[torch.nn.Parameter]:
+    """Those that text does not pass through, apart from an adapter's."""
+    reached = {id(each) for module in text_modules(model) for each in module.parameters(False)}
+    return [each for each in base_parameters(model) if id(each) not in reached]
+
+
 def freeze_towers(model: Any) -> None:
     """They get no gradient from text, but would get an optimizer's state, and weight decay."""
-    reached = {id(each) for module in text_modules(model) for each in module.parameters(False)}
-    for each in model.parameters():
-        each.requires_grad &= id(each) in reached
+    for each in tower_parameters(model):
+        each.requires_grad = False
 
 
 def input_device(model: Any) -> torch.device:

@@ -6,6 +6,8 @@ import shutil
 import sys
 import traceback
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -17,8 +19,10 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
-from sft_core.host.workers import serve_job
-from sft_core.training import checkpoints, eight_bit, worker
+from sft_core.host.devices import Node
+from sft_core.host.hardware import gpus
+from sft_core.host.workers import run_workers, serve_job
+from sft_core.training import checkpoints, eight_bit, launcher, worker
 from sft_core.training.job import Job
 from sft_core.training.trainer import Trainer
 from tests.support.full_size import allocations
@@ -34,6 +38,14 @@ class Jobs(Frozen):
     """The jobs to start as the last release did, under `AutoModelForCausalLM`."""
     goes_on: bool = False
     """After a job that crashes."""
+
+    def run(self, ranks, folder):
+        """Each job's figures, by name."""
+        node = Node(host="localhost", slots=tuple(range(ranks)), processes=ranks)
+        [start] = launcher.launchers([node], bool(gpus()), self, "tests.support.many_jobs")
+        path = {"PYTHONPATH": ":".join([str(Path(__file__).parents[2]), *sys.path])}
+        [results] = run_workers([replace(start, environment=start.environment | path)], folder)
+        return results
 
 
 def cramped(room):

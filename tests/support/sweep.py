@@ -3,9 +3,8 @@ the results to transformers and PEFT alone."""
 
 import json
 import shutil
-import sys
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,9 +15,6 @@ from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.config.layers import merge
 from sft_core.evaluation.evaluator import Evaluator
-from sft_core.host.devices import Node
-from sft_core.host.hardware import gpus
-from sft_core.host.workers import run_workers
 from sft_core.inference.decoding import DecodingBatch
 from sft_core.inference.generation import GenerationJob, Sampling, complete
 from sft_core.inference.merging import merged
@@ -29,13 +25,12 @@ from sft_core.release.export import export
 from sft_core.store.outputs import Work
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
-from sft_core.training import launcher
 from sft_core.training.job import Job
 from tests.support.architectures import tiny
 from tests.support.engines import engines_in_process
 from tests.support.many_jobs import Jobs
 from tests.support.models import own_losses
-from tests.support.pipeline import ROOT, Prepared, recipe_of
+from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl
 from tests.support.tokenizers import tokenizer_for
 
@@ -127,12 +122,7 @@ class Sweep:
 
     def run(self, ranks=1):
         jobs = {name: self._job(name, prepared) for name, (prepared, _) in self._waiting.items()}
-        node = Node(host="localhost", slots=tuple(range(ranks)), processes=ranks)
-        batch = Jobs(jobs=jobs, goes_on=True)
-        [worker] = launcher.launchers([node], bool(gpus()), batch, "tests.support.many_jobs")
-        path = {"PYTHONPATH": ":".join([str(ROOT), *sys.path])}
-        worker = replace(worker, environment=worker.environment | path)
-        [results] = run_workers([worker], self.folder / "workers")
+        results = Jobs(jobs=jobs, goes_on=True).run(ranks, self.folder / "workers")
         for name, figures in results.items():
             try:
                 assert "steps" in figures, figures.get("crash") or figures["failure"]

@@ -3,8 +3,7 @@
 import json
 import math
 import shutil
-import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 import pytest
@@ -14,18 +13,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from sft_core.config.layers import merge
-from sft_core.host.devices import Node
 from sft_core.host.hardware import gpus
-from sft_core.host.workers import run_workers
 from sft_core.text.token_rows import TokenRows
-from sft_core.training import launcher
 from sft_core.training.batching import Schedule
 from sft_core.training.job import Job
 from sft_core.training.oom_fallback import OomFallback
 from tests.support.many_jobs import Jobs
 from tests.support.mixtures import EXPERTS, SHARDED, assert_matches_sgd_on_the_whole_batch
 from tests.support.models import own_losses, save_model, tiny_gemma3, with_own_code
-from tests.support.pipeline import ROOT, Prepared, mix_of, recipe_of
+from tests.support.pipeline import Prepared, mix_of, recipe_of
 from tests.support.rows import graded, write_jsonl
 from tests.support.sweep import save_base
 from tests.support.tokenizers import tokenizer_for
@@ -116,14 +112,10 @@ class Bench:
         )
 
     def run(self, ranks):
-        cuda, jobs, self.jobs = bool(gpus()), self.jobs, {}
-        node = Node(host="localhost", slots=tuple(range(ranks)), processes=ranks)
+        jobs, self.jobs = self.jobs, {}
         special = {"room": self.room, "most_elements": self.most_elements}
         batch = Jobs(jobs=jobs, released=("text-class",), **special)
-        [worker] = launcher.launchers([node], cuda, batch, "tests.support.many_jobs")
-        path = {"PYTHONPATH": ":".join([str(ROOT), *sys.path])}
-        worker = replace(worker, environment=worker.environment | path)
-        [results] = run_workers([worker], self.folder / f"ranks-{ranks}")
+        results = batch.run(ranks, self.folder / f"ranks-{ranks}")
         return {name: Trained(job, results[name]) for name, job in jobs.items()}
 
 
