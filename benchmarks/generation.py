@@ -15,13 +15,13 @@ from transformers import AutoTokenizer
 
 from benchmarks import workloads
 from benchmarks.training import spread
-from sft_core.config.settings.sampling import BOX_THE_ANSWER
+from sft_core.config.settings.data import BOX_THE_ANSWER
 from sft_core.inference.engine import Engine
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.store.home import Home
 from sft_core.store.samples import Sample
-from sft_core.text.endings import end_ids
+from sft_core.text.turns import end_ids
 
 _SAMPLES = 8
 _SAMPLING = Sampling(max_tokens=256, temperature=1, top_p=0.95)

@@ -20,7 +20,7 @@ import numpy as np
 
 from benchmarks.gpu_check import FOUND, ROOT
 from sft_core.base.locations import write_atomically
-from sft_core.commands.rehearsal import materials, report, stages
+from sft_core.commands import smoke_test
 from sft_core.config.recipe import Request, resolve
 from sft_core.config.settings import Recipe
 from sft_core.host.fork_server import forking_from
@@ -61,8 +61,8 @@ _TINY = {"graded": Workload(4, 20, (34, 44), 8, (4,)), "long": Workload(2, 20, (
 def host() -> Findings:
     commit = ["git", "-C", str(ROOT), "describe", "--always", "--dirty"]
     described = subprocess.run(commit, capture_output=True).stdout if shutil.which("git") else b""
-    yield {"commit": described.decode().strip() or None, "versions": report.library_versions()}
-    yield report.this_machine()
+    yield {"commit": described.decode().strip() or None, "versions": smoke_test.library_versions()}
+    yield smoke_test.this_machine()
     import torch
 
     if gpus():
@@ -107,13 +107,13 @@ def doctor() -> Findings:
 def weights() -> Findings:
     """Random ones, for both workloads: in the shape of cot-verify's 7B where that fits."""
     from benchmarks.random_7b import CONFIG
-    from sft_core.commands.rehearsal import random_model
+    from sft_core.commands import random_model
 
     if gpus() and gpus()[0].memory > _MEMORY_FOR_THE_7B:
         CONFIG.save_pretrained(_MODEL / "config")
     else:
-        materials.write_small_config(_MODEL / "config", for_gpu=bool(gpus()))
-    job = materials.RandomModelJob(
+        smoke_test.write_small_config(_MODEL / "config", for_gpu=bool(gpus()))
+    job = smoke_test.RandomModelJob(
         files=[_MODEL / "config/config.json"],
         dtype=precision_for(_recipe()),
         trust_remote_code=False,
@@ -140,7 +140,7 @@ def beside_trl(name: str) -> Findings:
         from benchmarks import trl_baseline as trl
 
         inputs = {"rows": rows, "holdout": rows, **model}
-        trained = stages.train_in(
+        trained = smoke_test.train_in(
             here / "sft", Home.default(), recipe, pin_model(recipe.model), inputs
         )
         timed = pairwise(trained.steps[_WARM_UP - 1 :])
@@ -176,7 +176,7 @@ def _rates(by_step: list[float]) -> dict[str, Any]:
 
 def _recipe(**train: Any) -> Recipe:
     train |= {"max_steps": _STEPS, "processes": 1, "save_steps": None, "save_minutes": None}
-    train |= {"extra": {"logging_steps": 1}, "deepspeed": stages.LOW_LOSS_SCALE}
+    train |= {"extra": {"logging_steps": 1}, "deepspeed": smoke_test.LOW_LOSS_SCALE}
     model = str((_MODEL / "config").resolve())
     return resolve(Request(recipe="cot-verify", model=model, overrides={"train": train})).recipe
 
@@ -187,9 +187,9 @@ def _write_rows(folder: Path, workload: Workload) -> None:
         for number in range(_STEPS * workload.batch_size):
             group, place = divmod(number, workload.per_question)
             if not place:
-                question = random.randint(1, materials.TOKENS, workload.shared).tolist()
+                question = random.randint(1, smoke_test.TOKENS, workload.shared).tolist()
             length = random.randint(*workload.lengths)
-            ids = question + random.randint(1, materials.TOKENS, length - len(question)).tolist()
+            ids = question + random.randint(1, smoke_test.TOKENS, length - len(question)).tolist()
             row = Masked(ids, [(length - _VERDICT, length)])
             writer.add(number, group, number % 2, Encoded([row], length - _VERDICT, [], False))
 

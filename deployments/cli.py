@@ -26,7 +26,7 @@ def _before_each(
 ) -> None:
     """Supervised fine-tuning as a cached, retryable pipeline."""
     if wants_version:
-        from sft_core.base.versions import installed_versions
+        from sft_core.base.digests import installed_versions
 
         print("sft", installed_versions("sft").get("sft", "unknown"))
         raise typer.Exit

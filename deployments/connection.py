@@ -9,8 +9,8 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings, temporary_settings
 
-from deployments import server as servers
-from deployments.server import Server
+from deployments import prefect_server as servers
+from deployments.prefect_server import Server
 from sft_core.base.errors import BadInput, Failure
 from sft_core.host.processes import free_port
 from sft_core.store import Home

@@ -10,11 +10,11 @@ from prefect.schedules import Cron
 
 from deployments.connection import lasting_server
 from deployments.schedules import refresh_schedules
-from deployments.serving import deployable, run_environment
+from deployments.serve import deployable, run_environment
 from flows.pipeline import sft
 from sft_core.base.errors import BadInput
-from sft_core.config.cron import spelled_out
 from sft_core.config.recipe import Resolved
+from sft_core.config.settings.operations import spelled_out
 from sft_core.operations.schedules import paused_recipes, save_schedules
 from sft_core.store import Home
 

@@ -9,8 +9,8 @@ from sft_core.experiments import tables
 from sft_core.store.runs import is_bound
 
 if TYPE_CHECKING:
-    from sft_core.experiments.evaluating import Evaluation
-    from sft_core.experiments.reproducing import Reproduction
+    from sft_core.experiments.eval import Evaluation
+    from sft_core.experiments.reproduce import Reproduction
     from sft_core.experiments.results import RunComparison, SweepResult
 
 _SHOWN_FLIPS = 10

@@ -10,9 +10,9 @@ from rich.text import Text
 from deployments.terminal import err, out, plain, print_json, print_table, say
 from sft_core.base.errors import listing
 from sft_core.commands.preview import Preview, Previewed
-from sft_core.data.ledger import kind_of, place
-from sft_core.text.display import CLOSE, OPEN, bars, stretches
+from sft_core.data.row_stats import kind_of, place
 from sft_core.text.encoding import Masked
+from sft_core.text.report import CLOSE, OPEN, bars, stretches
 from sft_core.text.tokenize import histogram
 
 # The summary covers more rows than are shown, but stops here so that a large dataset is quick.

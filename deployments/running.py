@@ -10,9 +10,12 @@ from httpx import HTTPError
 
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.locations import moved
-from sft_core.config.overrides import with_settings
-from sft_core.config.recipe import Request, start_folder
+from sft_core.base.private_urls import concealed
+from sft_core.config.recipe import Request, start_folder, with_settings
 from sft_core.config.steps import ALL_STEPS, reaches
+from sft_core.experiments.grid import Tries
+from sft_core.experiments.results import SweepResult
+from sft_core.experiments.sweep import Sweep
 from sft_core.pipeline import preflight
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.store import Home
@@ -84,3 +87,27 @@ def with_a_server(home: Home) -> Iterator[None]:
 def _is_task_traceback(record: logging.LogRecord) -> bool:
     """Whether Prefect is logging a bug in a step, which its console should still show."""
     return bool(record.exc_info and record.exc_info[0]) and record.name == "prefect.task_runs"
+
+
+# JOINED: `sft sweep`: runs the sweep's flow in this process.
+
+
+def sweep_here(request: Request, tries: Tries) -> SweepResult:
+    home = Home.default()
+    sweep = Sweep(home, with_settings(request), tries)
+
+    from prefect.states import Cancelled
+
+    from flows.sweep import run_sweep
+    from tasks.stopping import CANCELLED, Stopped, set_state
+    from tasks.ui import ignoring_server_errors
+
+    with with_a_server(home):
+        try:
+            return run_sweep(sweep, request.recipe, concealed(dict(tries)))
+        except Stopped as stop:
+            with ignoring_server_errors:
+                set_state(stop.run_id, Cancelled(message=CANCELLED))
+            if isinstance(stop, KeyboardInterrupt):
+                raise
+            raise Failure("The sweep was stopped. The same command goes on with it.") from None

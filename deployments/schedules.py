@@ -7,9 +7,9 @@ from typing import Any
 
 import httpx
 
-from deployments import server as servers
-from sft_core.config.cron import spelled_out
-from sft_core.host.threads import call_within
+from deployments import prefect_server as servers
+from sft_core.config.settings.operations import spelled_out
+from sft_core.host.watchdog import call_within
 from sft_core.operations.schedules import InPrefect, ScheduledRecipe, note_change, read_schedules
 from sft_core.store import Home
 

@@ -17,7 +17,7 @@ from sft_core.store.runs import is_bound
 if TYPE_CHECKING:
     from sft_core.commands.doctor import Check
     from sft_core.commands.status import Status
-    from sft_core.experiments.evaluating import Evaluation
+    from sft_core.experiments.eval import Evaluation
     from sft_core.pipeline.plan import PlannedStep
     from sft_core.release.publish import Release
     from sft_core.store.gc import Garbage

@@ -10,13 +10,13 @@ from sft_core.base import markdown
 from sft_core.base.errors import Failure
 from sft_core.evaluation.report.summary import in_markdown
 from sft_core.experiments.results import SweepResult
-from sft_core.experiments.sweeping import Sweep
+from sft_core.experiments.sweep import Sweep
 from sft_core.experiments.tables import sweep_outcome, trial_table
 from sft_core.store.sweeps import SweepOutcome, outcome_file, page_of, sweep_lock
-from tasks import artifacts
-from tasks.reporting import reporting_to_prefect
+from tasks import ui
 from tasks.stopping import stoppable
 from tasks.trials import Trials
+from tasks.ui import reporting_to_prefect
 
 
 def run_sweep(sweep: Sweep, recipe: str, tries: dict[str, list[Any]]) -> SweepResult:
@@ -41,14 +41,14 @@ def run_sweep(sweep: Sweep, recipe: str, tries: dict[str, list[Any]]) -> SweepRe
                 raise
             shutil.copy(result.page, page_of(*place))
             sweep_outcome(result).save(outcome_file(*place))
-        artifacts.show("sweep-report", "The trials, and the best of them", _in_markdown(result))
+        ui.show("sweep-report", "The trials, and the best of them", _in_markdown(result))
         return result
 
     return sft_sweep(recipe, tries)
 
 
 def _in_markdown(result: SweepResult) -> str:
-    link = artifacts.report_link()
+    link = ui.report_link()
     return "\n\n".join((
         *([f"[Open the full report]({link})"] if link else []),
         sweep_outcome(result).reason,

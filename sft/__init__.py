@@ -13,16 +13,16 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from sft.shadowing import refuse_shadows
+from sft_core.base.digests import installed_versions
 from sft_core.base.errors import BadInput, Failure
-from sft_core.base.versions import installed_versions
 
 if TYPE_CHECKING:
     from sft_core.config.recipe import Request
-    from sft_core.experiments.evaluating import Evaluation
-    from sft_core.experiments.reproducing import Reproduction
+    from sft_core.experiments.eval import Evaluation
+    from sft_core.experiments.reproduce import Reproduction
     from sft_core.experiments.results import RunComparison, SweepResult
-    from sft_core.loaded.model import LoadedModel
     from sft_core.release.publish import Release
+    from sft_core.serving.model import LoadedModel
     from sft_core.store.runs import RunRecord
 
 __all__ = [
@@ -65,9 +65,9 @@ def evaluate(
     **options: Any,
 ) -> "Evaluation":
     """Score the champion, a run's model or the base, on the held-out rows or on the source `on`."""
-    from sft_core.experiments import evaluating
+    from sft_core.experiments import eval
 
-    asked = evaluating.Question(
+    asked = eval.Question(
         run=run,
         base=base,
         on=None if on is None else fspath(on),
@@ -77,12 +77,12 @@ def evaluate(
         unseen=unseen,
         rows=None if rows is None else Path(rows),
     )
-    return evaluating.evaluate(_request(recipe, options), asked)
+    return eval.evaluate(_request(recipe, options), asked)
 
 
 def compare(first: str, second: str) -> "RunComparison":
     """Find what differs between two runs. Each difference is the second's less the first's."""
-    from sft_core.experiments.comparing import compare_runs
+    from sft_core.experiments.compare import compare_runs
 
     return compare_runs(first, second)
 
@@ -90,16 +90,16 @@ def compare(first: str, second: str) -> "RunComparison":
 def sweep(recipe: Recipe, tries: Mapping[str, Sequence[Any]], **options: Any) -> "SweepResult":
     """Train with each combination of `tries`, such as `{"train.epochs": [1, 2]}`, and pick one."""
     refuse_shadows()
-    from deployments.sweeping import sweep_here
+    from deployments.running import sweep_here
 
     return sweep_here(_request(recipe, options), _as_json(dict(tries)))
 
 
 def reproduce(run: str, *, overrides: dict[str, Any] | None = None) -> "Reproduction":
     """Train a run's model again, past the cache, and compare the weights."""
-    from sft_core.experiments import reproducing
+    from sft_core.experiments.reproduce import reproduce as reproduce_run
 
-    return reproducing.reproduce(run, _as_json(overrides))
+    return reproduce_run(run, _as_json(overrides))
 
 
 def predict(
@@ -115,9 +115,9 @@ def predict(
 ) -> list[dict[str, Any]]:
     """Return the champion's answer for each row of a file or list. Each call loads the model,
     so use `load` for many calls."""
-    from sft_core.commands.predict import predict_file
+    from sft_core.commands.models import predict_file
     from sft_core.config.layers import merge
-    from sft_core.loaded.locating import Locator
+    from sft_core.serving.locate import Locator
 
     request = _request(recipe, options)
     if isinstance(rows, str | PathLike):
@@ -150,10 +150,10 @@ def load(
     `policy` is the tokenizer, folder or Hub id of the model whose completions `reward` gets, and
     `policy_options` are the variables of its chat template. TRL's trainers need neither.
     """
-    from sft_core.loaded.locating import Locator
-    from sft_core.loaded.model import LoadedModel
-    from sft_core.loaded.policy import Policy
-    from sft_core.loaded.resident import Resident
+    from sft_core.serving.locate import Locator
+    from sft_core.serving.model import LoadedModel
+    from sft_core.serving.policy import Policy
+    from sft_core.serving.service import Resident
 
     known = Policy.named(policy, policy_options)
     locator = Locator(
@@ -177,8 +177,7 @@ def rollback(recipe: Recipe, **options: Any) -> "Release":
 
 
 def _request(recipe: Recipe, options: dict[str, Any]) -> "Request":
-    from sft_core.config.overrides import with_settings
-    from sft_core.config.recipe import Request
+    from sft_core.config.recipe import Request, with_settings
 
     return with_settings(Request(recipe=fspath(recipe), **_as_json(options)))
 

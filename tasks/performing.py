@@ -16,9 +16,9 @@ from prefect.states import Completed, Failed, State
 
 from sft_core.base.errors import BadInput, Failure, Transient, Unavailable, explained
 from sft_core.operations.progress import showing_progress
+from sft_core.pipeline.pins import LONG
 from sft_core.pipeline.step import NETWORK_RETRIES, Step
 from sft_core.store import Figures
-from sft_core.store.long_lists import LONG
 from sft_core.store.runs import StepRecord
 
 if TYPE_CHECKING:

@@ -21,17 +21,16 @@ from prefect.states import Cancelled, Completed, Failed, State
 from sft_core.base.errors import Failure, explained
 from sft_core.base.locations import moved
 from sft_core.base.private_urls import concealed, keep_originals, revealed
-from sft_core.config.overrides import with_settings
-from sft_core.config.recipe import Request, Resolved, start_folder
-from sft_core.config.setting_changes import differences
+from sft_core.config.layers import differences
+from sft_core.config.recipe import Request, Resolved, start_folder, with_settings
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import StepName, reaches
 from sft_core.host.devices import holding_devices_as
 from sft_core.host.fork_server import forking_from
 from sft_core.host.processes import collect_garbage_rarely
-from sft_core.operations.fates import fate_of, trial_note
 from sft_core.operations.notify import send_message
 from sft_core.operations.progress import held_up
+from sft_core.operations.run_status import fate_of, trial_note
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.preloading import fork_server
 from sft_core.pipeline.resolving import resolve_in
@@ -48,11 +47,10 @@ from sft_core.store.runs import (
     run_lock,
     summarized,
 )
-from tasks import artifacts, interruptions
+from tasks import stopping, ui
 from tasks.performing import perform
-from tasks.reporting import reporting_to_prefect
-from tasks.server_errors import ignoring_server_errors
 from tasks.stopping import Stopped, StoppedByKeyboard, is_left_to_runner, requested_stop, stoppable
+from tasks.ui import ignoring_server_errors, reporting_to_prefect
 
 log = logging.getLogger("sft_core.run")
 
@@ -148,11 +146,11 @@ class Run:
     def show(self, key: Artifact, description: str, markdown: str = "") -> None:
         """Put an artifact on the run's page. The key `training` sets the progress bar to 100%."""
         if key == "training":
-            artifacts.show_progress(1, description)
-        elif key == "validation-report" and (link := artifacts.report_link()):
-            artifacts.show(key, description, f"[Open the full report]({link})\n\n{markdown}")
+            ui.show_progress(1, description)
+        elif key == "validation-report" and (link := ui.report_link()):
+            ui.show(key, description, f"[Open the full report]({link})\n\n{markdown}")
         else:
-            artifacts.show(key, description, markdown)
+            ui.show(key, description, markdown)
 
     def do(self, work: Work) -> Output:
         """Do a piece of the current step's work, or return its cached output."""
@@ -255,9 +253,9 @@ class Run:
     def _begin(self) -> None:
         is_retry = (self.folder / "record.json").exists()
         if is_retry:
-            artifacts.clear()
-        if set(self._flow_run.tags) & set(artifacts.DECISIONS):
-            artifacts.tag()
+            ui.clear()
+        if set(self._flow_run.tags) & set(ui.DECISIONS):
+            ui.tag()
         self._conceal_parameters()
         self.request = with_settings(self.request, revealed(self._settings_text))
         options = self.request.model_dump(mode="json") | {"until": self.until}
@@ -265,7 +263,7 @@ class Run:
         if earlier_id := self.id if is_retry else self.record.resumes:
             self._resume_from(earlier_id, is_retry)
         self.update()
-        interruptions.close_dead_runs(self.home)
+        stopping.close_dead_runs(self.home)
         if self._flow_run.auto_scheduled and not is_retry:
             # Under a lock, since after a reboot all the missed scheduled runs start at once.
             with self.home.lock("admission"):
@@ -324,9 +322,9 @@ class Run:
         elif isinstance(cause, KeyboardInterrupt):
             raise StoppedByKeyboard(self.id, self._cancelled()) from None
         elif state := getattr(cause, "state", None) or requested_stop(self._flow_run):
-            if interruptions.is_pause(state):
-                log.info("%s %s", interruptions.PAUSED, interruptions.AFTER_THE_TIMEOUT)
-                self._end("failed", 1, error=interruptions.PAUSED, interrupted="cancelled")
+            if stopping.is_pause(state):
+                log.info("%s %s", stopping.PAUSED, stopping.AFTER_THE_TIMEOUT)
+                self._end("failed", 1, error=stopping.PAUSED, interrupted="cancelled")
             else:
                 state = self._cancelled(state)
             raise Stopped(self.id, state) from None
@@ -337,11 +335,11 @@ class Run:
                 signal.raise_signal(signal.SIGTERM)
 
     def _cancelled(self, asked: State | None = None) -> State:
-        self._end("failed", 1, error=interruptions.CANCELLED, interrupted="cancelled")
+        self._end("failed", 1, error=stopping.CANCELLED, interrupted="cancelled")
         cancelled: State = Cancelled(message=self.record.error)
         if not (asked and (asked.is_cancelled() or is_left_to_runner(self._flow_run, asked))):
             with ignoring_server_errors:
-                interruptions.set_state(self.id, cancelled)
+                stopping.set_state(self.id, cancelled)
         return cancelled
 
     def _end(self, state: str, exit_status: int, **fields: Any) -> None:
@@ -353,9 +351,9 @@ class Run:
         except OSError as error:
             log.error("The run's record cannot be written: %s", error)
         send_message(self.home, self.record)
-        if self.record.outcome in artifacts.DECISIONS:
-            trial = [artifacts.TRIAL] if trial_note(self.home, self.record) else []
-            artifacts.tag(self.record.outcome, *trial)
+        if self.record.outcome in ui.DECISIONS:
+            trial = [ui.TRIAL] if trial_note(self.home, self.record) else []
+            ui.tag(self.record.outcome, *trial)
         try:
             if freed := sum(each.bytes for each in collect_garbage(self.home, wait=False)):
                 log.info(f"Deleted {freed / 1e6:,.1f} MB that no recent run needs")

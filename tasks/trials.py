@@ -24,17 +24,16 @@ from prefect.states import Cancelled, Crashed, Pending, State
 from sft_core.base.private_urls import keep_originals
 from sft_core.config.recipe import start_folder
 from sft_core.experiments.grid import Trial
-from sft_core.experiments.sweeping import Sweep
+from sft_core.experiments.sweep import Sweep
 from sft_core.host.child import Child, ChildDied
 from sft_core.host.fork_server import ForkServer, forking_from
-from sft_core.host.threads import call_within
+from sft_core.host.watchdog import call_within
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.preloading import fork_server
 from sft_core.store.runs import RunRecord, read_run, run_lock
 from sft_core.store.sweeps import SweepRecord, sweep_file
-from tasks.interruptions import CANCELLED, close_dead_runs, set_state, state_of
-from tasks.server_errors import ignoring_server_errors
-from tasks.stopping import Stopped
+from tasks.stopping import CANCELLED, Stopped, close_dead_runs, set_state, state_of
+from tasks.ui import ignoring_server_errors
 
 log = logging.getLogger("sft_core.sweep")
 

@@ -33,7 +33,7 @@ LONG = (
     "tests/flows/",
     "tests/release/test_stored.py",
     "tests/core/training/test_worker.py",
-    "tests/core/commands/test_rehearsal.py",
+    "tests/core/commands/test_smoke_test.py",
 )
 
 

@@ -42,7 +42,7 @@ def evaluate(
 ) -> None:
     """Score the champion on the held-out rows, or on any others."""
     from deployments import findings, terminal
-    from sft_core.experiments.evaluating import Question, evaluate
+    from sft_core.experiments.eval import Question, evaluate
 
     asked = Question(
         run=run,
@@ -65,7 +65,7 @@ def compare(
 ) -> None:
     """Show what differs between two runs, and which is better."""
     from deployments import findings, terminal
-    from sft_core.experiments.comparing import compare_runs
+    from sft_core.experiments.compare import compare_runs
 
     (terminal.print_json if as_json else findings.print_comparison)(compare_runs(first, second))
 
@@ -82,7 +82,7 @@ def sweep(
 ) -> None:
     """Train with each combination of settings, and pick the best."""
     from deployments import findings, terminal
-    from deployments.sweeping import sweep_here
+    from deployments.running import sweep_here
     from sft_core.experiments.grid import parse_tries
 
     result = sweep_here(request, parse_tries(tries))
@@ -94,7 +94,7 @@ def reproduce(run: RunId, assignments: Assignments = None, as_json: Json = False
     """Train a run's model again, and compare the weights."""
     from deployments import findings, terminal
     from sft_core.config.recipe import parse_assignments
-    from sft_core.experiments.reproducing import reproduce
+    from sft_core.experiments.reproduce import reproduce
 
     found = reproduce(run, parse_assignments(assignments or []))
     (terminal.print_json if as_json else findings.print_reproduction)(found)

@@ -22,7 +22,7 @@ def serve(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on 127.0.0.1.")] = 4200,
 ) -> None:
     """Run a Prefect server, its UI, and each recipe on schedule."""
-    from deployments.serving import serve
+    from deployments.serve import serve
 
     serve(default_home(), recipes or [], demo, port)
 
@@ -30,7 +30,7 @@ def serve(
 @app.command()
 def env() -> None:
     """Print `export` lines that connect `prefect` to `sft serve`."""
-    from deployments.server import await_served
+    from deployments.prefect_server import await_served
 
     for name, value in await_served(default_home()).environment.items():
         print(f"export {name}={shlex.quote(value)}")
@@ -102,7 +102,7 @@ def doctor(
     from sft_core.commands.doctor import examine
 
     if train:
-        from sft_core.commands.rehearsal.report import rehearse
+        from sft_core.commands.smoke_test import rehearse
 
         request = request_of(recipe or "cot-verify", demo, model, assignments=assignments)
         report = rehearse(default_home(), request, on_small_model=not (recipe or model))

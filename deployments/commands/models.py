@@ -51,8 +51,8 @@ def predict(
     RECIPE may also be a published repository or an exported folder.
     """
     from deployments import terminal
-    from sft_core.commands.predict import predict_file
-    from sft_core.loaded.locating import Locator
+    from sft_core.commands.models import predict_file
+    from sft_core.serving.locate import Locator
 
     locator = Locator(request, tag, run, trained_by)
     for prediction in predict_file(locator, file, best, vote, max_new_tokens):
@@ -105,8 +105,8 @@ def serve_model(
     repository or an exported folder.
     """
     from deployments.model_server.running import serve_model
-    from sft_core.loaded.locating import Locator
-    from sft_core.loaded.policy import Policy
+    from sft_core.serving.locate import Locator
+    from sft_core.serving.policy import Policy
 
     limits = Limits(
         body_bytes=max_body_mb << 20,

@@ -110,7 +110,7 @@ def runs(as_json: Json = False) -> None:
 def show(run: RunId, as_json: Json = False) -> None:
     """Show a run's steps, metrics and outcome."""
     from deployments import terminal
-    from sft_core.operations.fates import notes_on
+    from sft_core.operations.run_status import notes_on
     from sft_core.store.runs import find_run
 
     record = find_run(home := default_home(), run)

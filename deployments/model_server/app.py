@@ -1,22 +1,146 @@
 """The routes. `/docs` shows them, from these types and docstrings."""
 
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from importlib.metadata import version
 from typing import Annotated, Any, Self
 
+import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field, model_validator
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deployments.model_server.desk import Desk
 from deployments.model_server.guard import RETRY_SOON, Guard
 from deployments.model_server.limits import Limits
-from deployments.model_server.metrics import Measured, Metrics
 from sft_core.base.errors import BadInput, Failure
-from sft_core.loaded.policy import Policy
-from sft_core.loaded.queries import numbered, with_max_new_tokens
-from sft_core.loaded.resident import Resident
+from sft_core.serving.batching import Order
+from sft_core.serving.policy import Policy
+from sft_core.serving.queries import Answers, Asked, Prediction, numbered, with_max_new_tokens
+from sft_core.serving.service import Resident, Served
+
+# JOINED: What `/metrics` reports.
+
+CLIENT_LEFT = 499
+"""nginx's status for a request whose client did not wait."""
+
+_ROUTES = ("/v1/predict", "/get_reward", "/health", "/metrics")
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = own = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=own)
+        counter, gauge, histogram = prometheus.Counter, prometheus.Gauge, prometheus.Histogram
+        self.requests = counter("sft_requests", "Requests", ["route", "status"], registry=own)
+        self.seconds = histogram(
+            "sft_request_seconds", "Time to answer", ["route"], buckets=_SECONDS, registry=own
+        )
+        self.queued_rows = gauge("sft_queued_rows", "Rows of unanswered requests", registry=own)
+        self._rows = counter("sft_rows", "Rows answered or rejected", ["outcome"], registry=own)
+        self._batch_rows = histogram(
+            "sft_batch_rows", "Rows in a batch", buckets=[4**n for n in range(6)], registry=own
+        )
+        self._tokens = counter("sft_prompt_tokens", "Tokens of scored prompts", registry=own)
+        self._positions = counter("sft_positions", "Positions computed for them", registry=own)
+        self.model = prometheus.Info("sft_model", "The model that is loaded", registry=own)
+
+    def count_batch(self, answers: Answers) -> None:
+        self._batch_rows.observe(len(answers.predictions))
+        self._tokens.inc(answers.tokens)
+        self._positions.inc(answers.positions)
+
+    def count_rows(self, predictions: Sequence[Prediction]) -> None:
+        rejected = sum("rejected" in each for each in predictions)
+        self._rows.labels("rejected").inc(rejected)
+        self._rows.labels("answered").inc(len(predictions) - rejected)
+
+
+class Measured:
+    """Middleware that counts and times every request."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status = time.monotonic(), CLIENT_LEFT
+
+        async def noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting_status)
+        except Exception:
+            status = 500
+            raise
+        finally:
+            route = scope["path"] if scope["path"] in _ROUTES else "other"
+            self._metrics.requests.labels(route, status).inc()
+            self._metrics.seconds.labels(route).observe(time.monotonic() - started)
+
+
+# JOINED: `Desk`: takes a request's rows from the event loop to the model, within the limits.
+
+Reading = Callable[[Served], Iterable[Asked]]
+
+
+class Desk:
+    def __init__(self, resident: Resident, limits: Limits, metrics: Metrics) -> None:
+        self.resident, self._limits, self._metrics = resident, limits, metrics
+        # With one thread, no model is replaced between reading a request's rows and queueing them.
+        self._thread, self._queued = ThreadPoolExecutor(1), 0
+        self._following = self._thread.submit(resident.follow)
+        metrics.queued_rows.set_function(lambda: self._queued)
+
+    async def answer(
+        self, request: Request, count: int, read: Reading
+    ) -> tuple[Served, list[Prediction]]:
+        """The predictions for the `count` rows that `read` gives, all from one model."""
+        if count > (most := min(self._limits.rows, self._limits.queued_rows)):
+            raise HTTPException(413, f"A request may have {most:,} rows, and this has {count:,}.")
+        if self._queued + count > self._limits.queued_rows:
+            raise HTTPException(429, f"{self._queued:,} rows are waiting. Try again.", RETRY_SOON)
+        self._queued += count
+        answering = asyncio.ensure_future(self._answer(read))
+        leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect.
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not answering.done():
+                raise ClientDisconnect
+            return answering.result()
+        finally:
+            self._queued -= count
+            answering.cancel()
+            leaving.cancel()
+
+    async def check_health(self, seconds: float) -> None:
+        """Look for a new champion, but wait no longer than this for it to load."""
+        if self._following.done():
+            self._following = self._thread.submit(self.resident.follow)
+        await asyncio.to_thread(wait, [self._following], seconds)
+        if self.resident.fault:
+            raise HTTPException(503, self.resident.fault, RETRY_SOON)
+
+    async def _answer(self, read: Reading) -> tuple[Served, list[Prediction]]:
+        served, order = await asyncio.wrap_future(self._thread.submit(self._submit, read))
+        predictions = await asyncio.wrap_future(order)
+        self._metrics.count_rows(predictions)
+        return served, predictions
+
+    def _submit(self, read: Reading) -> tuple[Served, Order]:
+        self.resident.follow()
+        served = self.resident.served
+        return served, self.resident.submit(list(read(served)))
+
 
 _SECONDS_TO_FOLLOW = 0.5
 _MOST_PROBLEMS, _MOST_KEYS = 5, 100

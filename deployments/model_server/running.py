@@ -13,14 +13,13 @@ from ipaddress import ip_address
 
 import uvicorn
 
-from deployments.model_server.app import make_app
+from deployments.model_server.app import Metrics, make_app
 from deployments.model_server.limits import Limits
-from deployments.model_server.metrics import Metrics
 from sft_core.base.errors import BadInput
 from sft_core.base.redaction import MODEL_KEY_VARIABLE
-from sft_core.loaded.locating import Locator
-from sft_core.loaded.policy import Policy
-from sft_core.loaded.resident import Resident
+from sft_core.serving.locate import Locator
+from sft_core.serving.policy import Policy
+from sft_core.serving.service import Resident
 
 log = logging.getLogger("sft_core")
 

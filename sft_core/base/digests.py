@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import xxhash
@@ -33,3 +34,16 @@ def source_version(sources: tuple[str, ...], libraries: tuple[str, ...]) -> str:
         raise FileNotFoundError(f"One of {sources} matches no file, so changes would go unnoticed")
     code = [file_digest(path) for paths in matches for path in paths]
     return digest_of([code, [version(library) for library in libraries]])
+
+
+# JOINED: The versions of libraries, for a record.
+
+
+def installed_versions(*libraries: str) -> dict[str, str]:
+    """Of those that are installed. A host may lack one that its run does not need, and sft itself
+    may run from a checkout."""
+    found = {}
+    for library in libraries:
+        with suppress(PackageNotFoundError):
+            found[library] = version(library)
+    return found

@@ -12,25 +12,64 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from sft_core.base.errors import Unusable
-from sft_core.commands.preview_samples import SampledRows
 from sft_core.config.recipe import Resolved
-from sft_core.data.filters import FILTERED
+from sft_core.config.settings.data import SampleSettings
 from sft_core.data.formats.cells import plain_name
-from sft_core.data.ledger import rejections
 from sft_core.data.pinning import fetch
+from sft_core.data.problems import PROBLEMS, QUESTIONS, read_problem_table, read_questions
+from sft_core.data.readers.records import Record
 from sft_core.data.reading import FileRows, no_rows
+from sft_core.data.row_reader import FILTERED
+from sft_core.data.row_stats import rejections
 from sft_core.data.source import Source, errors_under, under
 from sft_core.data.tables import NO_LABEL, Row, SetAside
+from sft_core.grading.grader import Grader
 from sft_core.model.files import tokenizer_work
 from sft_core.pipeline import pins
 from sft_core.pipeline.direct_run import streamed, without_storing
-from sft_core.pipeline.generator_pins import pin_generators
-from sft_core.pipeline.solvers import solvers_of
+from sft_core.pipeline.pins import pin_generators
 from sft_core.pipeline.steps.download import problem_tables
+from sft_core.pipeline.steps.sample import solvers_of
+from sft_core.sampling.solutions import AnswerFinder, Attempted, RowShape, graded
 from sft_core.sampling.solver import Solver
 from sft_core.store import Home
 from sft_core.text.encoding import Masked
 from sft_core.text.profile import load_tokenizer
+
+# JOINED: For `sft preview`: the rows that a source's stored samples make, or else its prompts.
+
+
+class SampledRows(FileRows):
+    """Grades the samples as they are read, so a few rows of a million come at once."""
+
+    def __init__(
+        self, source: Source, settings: SampleSettings, problems: Path, solvers: list[Solver]
+    ) -> None:
+        self._shape, self._problems, self._solvers = RowShape.of(settings), problems, solvers
+        super().__init__(self._shape.source(source, ()), ("the samples", problems, "train"), 0)
+
+    @property
+    def unused_columns(self) -> list[str]:
+        return []
+
+    def prompts(self) -> Iterator[tuple[int, Solver, str]]:
+        """Each problem's number, with what each generator is given for it."""
+        for number, question in enumerate(read_questions(self._problems / QUESTIONS), start=1):
+            yield from ((number, solver, solver.prompt(question)) for solver in self._solvers)
+
+    def _records(self) -> Iterator[Record]:
+        finder = AnswerFinder({each.generator.name: each.markup for each in self._solvers})
+        with Grader() as grader:
+            for problem, solutions in graded(self._attempted(), finder, grader):
+                for solution in filter(self._shape.takes, solutions):
+                    yield Record(0, self._shape.row(problem, solution))
+
+    def _attempted(self) -> Iterator[Attempted]:
+        names = [solver.generator.name for solver in self._solvers]
+        stored = (solver.stored(self._problems / QUESTIONS) for solver in self._solvers)
+        problems = read_problem_table(self._problems / PROBLEMS)
+        for problem, *samples in zip(problems, *stored, strict=True):
+            yield problem, dict(zip(names, samples, strict=True))
 
 
 class Previewed(NamedTuple):

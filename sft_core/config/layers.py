@@ -7,9 +7,12 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from sft_core.base.errors import BadInput
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, ScalarEvent
+
+from sft_core.base.errors import BadInput, excerpt
 from sft_core.base.locations import made_absolute
-from sft_core.config.settings.sampling import CHAMPION_OF
+from sft_core.config.settings.data import CHAMPION_OF
 from sft_core.config.settings.train import CHAMPION
 from sft_core.config.settings.types import listed
 from sft_core.config.settings.validation import TASK_FILES
@@ -147,3 +150,87 @@ def _without(layer: Layer, section: Keys, names: Keys) -> Layer:
     if not isinstance(inner := layer.get(section[0]), dict):
         return layer
     return layer | {section[0]: _without(inner, section[1:], names)}
+
+
+# JOINED: YAML within stated limits. With aliases, ten lines can stand for a billion values.
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+
+class OverLimit(YAMLError):
+    """The YAML is too large or too deeply nested."""
+
+
+def load_yaml(source: str | bytes) -> Any:
+    if len(source) > MAX_BYTES:
+        raise OverLimit(f"it is larger than the limit of {MAX_BYTES:,} bytes")
+    _check_expanded_size(source)
+    return YAML(typ="safe").load(source)
+
+
+def _check_expanded_size(source: str | bytes) -> None:
+    """Count the values as they would be with every alias written out, without building any."""
+    values = characters = 0
+    anchors: dict[str, tuple[int, int, int] | None] = {}
+    """The values, characters and depth under each YAML anchor; None until its collection ends."""
+    open_collections: list[tuple[str | None, int, int]] = []
+    deepest = [0]
+    for event in YAML(typ="safe").parse(source):
+        depth = len(open_collections)
+        if isinstance(event, CollectionStartEvent):
+            open_collections.append((event.anchor, values, characters))
+            deepest.append(depth := depth + 1)
+            anchors[event.anchor], values = None, values + 1
+        elif isinstance(event, CollectionEndEvent):
+            anchor, values_before, characters_before = open_collections.pop()
+            size = (values - values_before, characters - characters_before)
+            depth = deepest.pop()
+            anchors[anchor or ""] = (*size, depth - len(open_collections))
+        elif isinstance(event, ScalarEvent):
+            values, characters = values + 1, characters + len(event.value)
+            anchors[event.anchor] = (1, len(event.value), 0)
+        elif isinstance(event, AliasEvent):
+            if (known := anchors.get(event.anchor, (0, 0, 0))) is None:
+                raise OverLimit(
+                    f"the alias *{event.anchor} refers to itself, and so is nested deeper "
+                    f"than the limit of {MAX_DEPTH}"
+                )
+            values, characters, depth = values + known[0], characters + known[1], depth + known[2]
+        deepest[-1] = max(deepest[-1], depth)
+        if depth > MAX_DEPTH:
+            raise OverLimit(f"it is nested deeper than the limit of {MAX_DEPTH}")
+        if values > MAX_VALUES or characters > MAX_BYTES:
+            raise OverLimit(
+                f"with its aliases written out, it is over the limit of {MAX_VALUES:,} values and "
+                f"{MAX_BYTES:,} characters"
+            )
+
+
+# JOINED: What differs between two sets of settings, key by key.
+
+
+def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+    """Each dotted key that differs, with its value before and after."""
+    before, after = dict(_flat(old)), dict(_flat(new))
+    keys = sorted(before.keys() | after.keys())
+    return [(k, before.get(k), after.get(k)) for k in keys if before.get(k) != after.get(k)]
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Describe each change. A setting that `old` lacks and that is false in `new` is no change."""
+    changes = changed_keys(old, new)
+    return [in_words(*each) for each in changes if not (each[1] is None and each[2] is False)]
+
+
+def in_words(key: str, old: Any, new: Any) -> str:
+    return f"{key} changed from {excerpt(old, 40)} to {excerpt(new, 40)}"
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

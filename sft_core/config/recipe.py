@@ -21,10 +21,13 @@ from sft_core.base.errors import BadInput, did_you_mean, excerpt
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import check_name
 from sft_core.base.private_urls import concealed, revealed, with_sources_concealed
-from sft_core.config.bounded_yaml import MAX_BYTES, MAX_DEPTH, OverLimit, load_yaml
-from sft_core.config.cron import spelled_out
 from sft_core.config.layers import (
+    MAX_BYTES,
+    MAX_DEPTH,
     Layer,
+    OverLimit,
+    changed_keys,
+    load_yaml,
     merge,
     nest,
     overlay,
@@ -32,10 +35,9 @@ from sft_core.config.layers import (
     value_at,
     with_absolute_paths,
 )
-from sft_core.config.setting_changes import changed_keys
 from sft_core.config.settings import DataSettings, Recipe
-from sft_core.config.settings.data import VERIFIER_PROMPT, NamedSource
-from sft_core.config.settings.sampling import SampleSettings
+from sft_core.config.settings.data import VERIFIER_PROMPT, NamedSource, SampleSettings
+from sft_core.config.settings.operations import spelled_out
 from sft_core.config.settings.train import CHAMPION
 from sft_core.config.settings.validation import BenchmarkSettings
 
@@ -374,3 +376,26 @@ def known_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from known_keys(kind, f"{prefix}{name}.")
+
+
+# JOINED: A run's overrides as people write them: with dotted keys, or typed into a form.
+
+
+def with_settings(request: Request, typed: str = "") -> Request:
+    """The request with its overrides as one nested mapping, and the `typed` settings on top."""
+    # Only the outermost keys are split. Further in, a dot may belong to a metric's name.
+    layers = [nest(key.split("."), value) for key, value in (request.overrides or {}).items()]
+    layers += [parse_assignments(_assignments(line.strip())) for line in typed.split("\n")]
+    merged: Layer = reduce(merge, layers)
+    return request.but(overrides=merged or request.overrides)
+
+
+def _assignments(line: str) -> list[str]:
+    """A line is one KEY=VALUE, or `--set` options as they were pasted from a shell."""
+    if not line.startswith("--set"):
+        return [line] if line else []
+    try:
+        words = shlex.split(line.removesuffix("\\"))
+    except ValueError:
+        raise BadInput(f"settings: a quote is not closed in {excerpt(line)}.") from None
+    return [word.removeprefix("--set=") for word in words if word != "--set"]

@@ -14,8 +14,8 @@ from sft_core.base.errors import BadInput, excerpt
 from sft_core.config.settings import Recipe
 from sft_core.data.download import data_version
 from sft_core.data.example import Example
-from sft_core.data.ledger import FATES, Ledger, place
 from sft_core.data.questions import same_questions
+from sft_core.data.row_stats import FATES, Ledger, place
 from sft_core.data.selection import BalanceSettings, decide
 from sft_core.data.source import Table
 from sft_core.data.tables import (

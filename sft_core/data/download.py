@@ -6,7 +6,7 @@ A file that an earlier output has read, with the same settings, is copied from t
 import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -14,19 +14,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from sft_core.base.digests import digest_of, source_version
+from sft_core.base.errors import BadInput, did_you_mean
 from sft_core.base.frozen import Document, Frozen
-from sft_core.data.columns import COLUMNS, KeptColumns
 from sft_core.data.example import stable_hash
-from sft_core.data.filters import FILTERED
-from sft_core.data.formats.cells import plain_name
-from sft_core.data.ledger import REJECTED, Ledger
+from sft_core.data.formats.cells import label_text, plain_name
 from sft_core.data.pinning import DataFile, Side, list_files
 from sft_core.data.questions import outline_of, question_of, same_questions
 from sft_core.data.readers import format_of
 from sft_core.data.readers.records import UNFINISHED
 from sft_core.data.reading import FileRows, no_rows
+from sft_core.data.row_reader import FILTERED
+from sft_core.data.row_stats import REJECTED, Ledger
 from sft_core.data.source import Mix, Source, errors_under
 from sft_core.data.split import pooled
 from sft_core.data.tables import (
@@ -40,9 +41,67 @@ from sft_core.data.tables import (
     read_rows,
     with_column,
 )
+from sft_core.data.values import Unshown
 from sft_core.store import Figures, Part, Work
 
 log = logging.getLogger(__name__)
+
+# JOINED: Stores the columns that `validation.slice_by` names. They have a file of their own,
+# JOINED: apart from the rows, so that naming another column does not repeat tokenizing or
+# JOINED: training.
+
+COLUMNS = "columns.parquet"
+
+_PLACE = {".source": "int32", ".row": "int64"}
+_LONGEST_VALUE = 80
+
+
+class KeptColumns(ExitStack):
+    def __init__(self, names: tuple[str, ...], path: Path) -> None:
+        super().__init__()
+        schema = pa.schema(_PLACE | dict.fromkeys(names, "string"))
+        self._names = names
+        self._table = self.enter_context(TableWriter(path, schema)) if names else None
+
+    @property
+    def count(self) -> int:
+        return self._table.count if self._table else 0
+
+    def add(self, file_index: int, row: int, record: dict[str, Any]) -> None:
+        if self._table:
+            cells = {plain_name(name): value for name, value in record.items()}
+            texts = (_text(cells.get(plain_name(name))) for name in self._names)
+            self._table.add((file_index, row, *texts))
+
+    def extend(self, file_index: int, block: pa.Table) -> None:
+        if self._table:
+            self._table.extend(with_column(block, ".source", file_index))
+
+    def relevant(self, columns: Iterable[str]) -> tuple[str, ...]:
+        """What `check_found` needs to know of a file's columns."""
+        return tuple(map(plain_name, columns)) if self._names else ()
+
+    def check_found(self, columns: Iterable[str]) -> None:
+        found = set(columns)
+        for name in self._names:
+            if plain_name(name) not in found:
+                raise BadInput(
+                    f"validation.slice_by names {name!r}, but the data has the columns "
+                    f"{', '.join(sorted(found))}. {did_you_mean(name, found)}"
+                )
+
+
+def columns_of(columns: Path, table: Path) -> pd.DataFrame:
+    """The stored columns for the rows of `table`, indexed by row id."""
+    rows = pd.read_parquet(table, columns=["source", "row", "id"])
+    places = pd.MultiIndex.from_frame(rows[["source", "row"]])
+    return pd.read_parquet(columns).set_index(list(_PLACE)).loc[places].set_axis(rows.id)
+
+
+def _text(value: Any) -> str:
+    text = str(value) if isinstance(value, list | dict | bytes | Unshown) else label_text(value)
+    return text.strip()[:_LONGEST_VALUE].encode(errors="replace").decode()
+
 
 READER_LIBRARIES = ("pyarrow", "datasets", "pydantic", "jinja2", "jmespath", "openpyxl")
 

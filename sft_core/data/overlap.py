@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from sft_core.base.frozen import Frozen
 from sft_core.data.download import data_version
-from sft_core.data.matching import Benchmark, Text
 from sft_core.data.questions import among, question_of
+from sft_core.data.similarity import Benchmark, Text
 from sft_core.data.source import Table
 from sft_core.data.tables import both_sides, read_blocks, read_rows, rows_in
 from sft_core.store import Figures, Output, Part, Work
-from sft_core.store.data_summary import Overlap
 from sft_core.store.outputs import same_but_for_rows
+from sft_core.store.runs import Overlap
 
 FOUND = "found.npy"
 """The hashes of the rows' questions that were found."""

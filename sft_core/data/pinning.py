@@ -4,10 +4,11 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Literal, NamedTuple
 
 import xxhash
+from huggingface_hub import HfApi, hf_hub_download
 
 from sft_core.base.digests import file_digest
 from sft_core.base.errors import BadInput
@@ -15,8 +16,41 @@ from sft_core.base.frozen import Frozen
 from sft_core.base.locations import DEMO_PREFIX, check_name, is_hub_id, is_url
 from sft_core.config.settings import DataSettings
 from sft_core.config.settings.data import Splits
-from sft_core.data import demo, folders, hub_datasets
-from sft_core.remote import web
+from sft_core.data import demo, folders
+from sft_core.remote import hub, web
+
+# JOINED: Datasets on the Hub. `datasets` says which files make a split; our own readers read
+# JOINED: them.
+
+
+def commit_of(repo_id: str, revision: str | None) -> str:
+    with hub.reading("data.path", repo_id):
+        return str(HfApi().dataset_info(repo_id, revision=revision or "main").sha)
+
+
+def files_by_split(repo_id: str, commit: str, config: str | None) -> dict[str, list[str]]:
+    import datasets
+
+    datasets.config.USE_PARQUET_EXPORT = False  # It would ask the viewer for sizes we never use.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report the dataset's name.
+    try:
+        # After any error `datasets` falls back to any cached version, so it gets an empty cache.
+        with TemporaryDirectory() as empty, hub.reading("data.path", repo_id):
+            builder = datasets.load_dataset_builder(
+                repo_id, config, revision=commit, cache_dir=empty
+            )
+    except ValueError as error:
+        raise BadInput(f"data.config of {repo_id}: {error}") from None
+    except (FileNotFoundError, RuntimeError) as error:
+        raise BadInput(f"data.path: {repo_id} holds no data files: {error}") from None
+    splits = builder.config.data_files.items()
+    return {str(name): [url.partition(f"@{commit}/")[2] for url in urls] for name, urls in splits}
+
+
+def download(repo_id: str, commit: str, file: str) -> Path:
+    with hub.reading("data.path", repo_id):
+        return Path(hf_hub_download(repo_id, file, repo_type="dataset", revision=commit))
+
 
 Side = Literal["train", "holdout"]
 
@@ -60,7 +94,7 @@ def pin_sources(settings: DataSettings) -> tuple[Pin, ...]:
     pins: list[Pin] = []
     for location in () if "train" in paths else settings.path:
         if is_hub_id(location):
-            commit = hub_datasets.commit_of(location, settings.revision)
+            commit = commit_of(location, settings.revision)
             pin = HubPin(location=location, commit=commit, config=settings.config, splits=names)
             pins.append(pin)
         else:
@@ -99,9 +133,9 @@ def list_files(pins: Sequence[Pin], scratch: Path) -> Iterator[DataFile]:
         if isinstance(pin, FilePin):
             yield DataFile(pin.location, pin.side, pin.digest, partial(_pinned_copy, pin, scratch))
             continue
-        by_split = hub_datasets.files_by_split(pin.location, pin.commit, pin.config)
+        by_split = files_by_split(pin.location, pin.commit, pin.config)
         for file, side in choose_splits(pin.location, by_split, pin.splits):
-            path = hub_datasets.download(pin.location, pin.commit, file)
+            path = download(pin.location, pin.commit, file)
             name = f"{pin.location}/{file}"
             yield DataFile(name, side, file_digest(path), partial(_in_place, path))
 

@@ -24,8 +24,8 @@ from scipy.sparse.csgraph import connected_components
 from xxhash import xxh3_64_intdigest
 
 from sft_core.data.example import question_hash, question_in
+from sft_core.data.similarity import SHARED, Passage, ask_the_same, clauses_of
 from sft_core.data.tables import NO_LABEL, Row, TableWriter, read_blocks
-from sft_core.data.wrappers import SHARED, Passage, ask_the_same, clauses_of
 
 # A passage that more texts have is a stock phrase, and not a question in that many instructions.
 _MOST_TEXTS = 64

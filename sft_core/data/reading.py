@@ -1,26 +1,64 @@
 """Reads one file: each record becomes a `Row`, or a `SetAside` that says why it is unusable."""
 
+import glob
+import os
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from sft_core.base.errors import BadInput, Unusable, excerpt, file_listing, listing
-from sft_core.data import formats, labels, sidecars
+from sft_core.data import formats, labels
 from sft_core.data.example import Example, question_hash, stable_hash
-from sft_core.data.expressions.jmes import outline
-from sft_core.data.expressions.prompt_template import with_spellings
 from sft_core.data.formats.cells import NotALabel, plain_name
-from sft_core.data.label_expression import BadExpression, NoLabel, UnknownColumn
-from sft_core.data.ledger import place
+from sft_core.data.jmes import outline
+from sft_core.data.labels import BadExpression, NoLabel, UnknownColumn
 from sft_core.data.nesting import DottedColumns
-from sft_core.data.pinning import PinnedFile
+from sft_core.data.pinning import FilePin, Pin, PinnedFile
+from sft_core.data.prompt_template import with_spellings
 from sft_core.data.readers import read_records
 from sft_core.data.readers.records import Record
 from sft_core.data.row_reader import COMPUTED_LABEL, RowReader, named_columns
+from sft_core.data.row_stats import place
 from sft_core.data.source import Source
-from sft_core.data.tables import NO_LABEL, Row, SetAside
+from sft_core.data.tables import NO_LABEL, SPLITS, Row, SetAside
 from sft_core.data.values import ClassIndex
+
+# JOINED: The error message for a sidecar: a file in a data folder, such as statistics, with no
+# JOINED: rows.
+
+
+def advice(pins: Sequence[Pin], name: str) -> str | None:
+    """Say how to leave out the file `name`, or return None if it is the only file."""
+    others = [pin for pin in pins if isinstance(pin, FilePin) and pin.location != name]
+    if not others:
+        return None
+    ways = [f"Rename it to _{PurePosixPath(name).name}, and it is skipped"]
+    train, held_out = ([pin.location for pin in others if pin.side == side] for side in SPLITS)
+    if (pattern := _glob_for(train, spare=held_out)) and (own := _glob_for(held_out)):
+        split = shlex.quote(f"data.splits.validation={own}")
+        ways.append(f"Or leave it out: --data {shlex.quote(pattern)} --set {split}")
+    elif pattern and not held_out:
+        ways.append(f"Or leave it out: --data {shlex.quote(pattern)}")
+    return f"{name} is among the data files, but holds no rows. {'. '.join(ways)}"
+
+
+def _glob_for(files: list[str], spare: Sequence[str] = ()) -> str | None:
+    """A glob that matches all of `files`, and nothing else except perhaps some of `spare`."""
+    if not files:
+        return None
+    folder = glob.escape(os.path.commonpath([str(PurePosixPath(file).parent) for file in files]))
+    start = glob.escape(os.path.commonprefix(files))
+    ending = "".join(PurePosixPath(files[0]).suffixes[-2:])
+    only = glob.escape(files[0])
+    for pattern in (f"{folder}/*{ending}", f"{folder}/**/*{ending}", only, f"{start}*{ending}"):
+        matches = set(glob.glob(pattern, recursive=True))  # noqa: PTH207
+        if set(files) <= matches <= {*files, *spare}:
+            return pattern
+    return None
+
 
 _SAMPLE_ROWS = 200
 _KTO_COLUMNS = {"label", "kto_tag", "correct", "is_correct"}
@@ -145,7 +183,7 @@ class FileRows:
             if self._named and any(isinstance(each, dict | list) for each in values):
                 message += f" Its first row is {self.sample}"
             if len(sample) == 1:  # One object, such as a file of statistics next to the data.
-                message = sidecars.advice(self.source.pins, self.name) or message
+                message = advice(self.source.pins, self.name) or message
             raise BadInput(message) from None
 
     def _check_label(self, sample: list[Record]) -> None:

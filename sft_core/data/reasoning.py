@@ -1,6 +1,6 @@
 """Telling a model's reasoning from its answer, for the readers, the grader and rewards.
 
-`split` takes the `Markup` of the model's chat template, which text/markup.py learns. It recognizes
+`split` takes the `Markup` of the model's chat template, which text/prompts.py learns. It recognizes
 those of TRL's templates as well, since a prompt can teach any model one of them.
 
 TRL, verl and by default vLLM drop special tokens when they decode. Think tags are seldom special,

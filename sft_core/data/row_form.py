@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from sft_core.base.errors import Unusable
 from sft_core.data.example import QUESTION_HEADING, SOLUTION_HEADING, Example, exchange
-from sft_core.data.expressions.prompt_template import render_prompt, variables_of
+from sft_core.data.prompt_template import render_prompt, variables_of
 from sft_core.data.tables import read_rows
 from sft_core.store.models import PromptFrame, RowForm
 

@@ -1,17 +1,43 @@
 """Turns one record of a file into an `Example`, as the settings of its `Source` say."""
 
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sft_core.base.errors import BadInput, Unusable, excerpt, listing
 from sft_core.config.settings.model import checked_template_options
 from sft_core.data import formats, reasoning
 from sft_core.data.example import Example, with_think_tags
-from sft_core.data.filters import Filter
 from sft_core.data.formats.cells import Cells, as_structure, as_text, plain_name
-from sft_core.data.formats.graded import read_graded
-from sft_core.data.label_expression import LabelExpression
+from sft_core.data.formats.flat import read_graded
+from sft_core.data.labels import LabelExpression
 from sft_core.data.source import Source
+from sft_core.data.values import Unshown, loosely
+
+# JOINED: `data.where`: which rows to keep.
+
+FILTERED = "left out by data.where"
+
+
+class Filter:
+    def __init__(self, where: Mapping[str, Iterable[Any]]) -> None:
+        """`where` has the values that each column may have, under the column's plain name."""
+        self._allowed = {name: set(map(_comparable, allowed)) for name, allowed in where.items()}
+
+    def check(self, row: Mapping[str, Any]) -> None:
+        for name, allowed in self._allowed.items():
+            # A `ClassLabel` also matches by its name, and a workbook's number by its value.
+            cell = row.get(name)
+            spellings = (cell, getattr(cell, "class_name", cell), getattr(cell, "value", cell))
+            if allowed.isdisjoint(map(_comparable, spellings)):
+                raise Unusable(FILTERED)
+
+
+def _comparable(value: Any) -> str:
+    """A value as text, so that `1` in a recipe matches a JSON number and a CSV cell alike."""
+    is_odd = isinstance(value, list | dict | Unshown)
+    return loosely(str(value) if is_odd else as_text(value, "value"))
+
 
 UNKNOWN_GROUP = "\0unknown"
 COMPUTED_LABEL = "data.label"

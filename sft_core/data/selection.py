@@ -14,9 +14,8 @@ from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import Balance
-from sft_core.data.ledger import FATES
-from sft_core.data.split import is_held_out, pooled, split
-from sft_core.data.strata import has_several_labels, strata_of
+from sft_core.data.row_stats import FATES
+from sft_core.data.split import has_several_labels, is_held_out, pooled, split, strata_of
 from sft_core.data.tables import NO_LABEL, SELECTION, SPLITS
 
 # Undersampling keeps the lowest ids. Times this odd number, they are in an unrelated order.

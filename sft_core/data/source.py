@@ -12,8 +12,8 @@ from sft_core.base.frozen import Frozen
 from sft_core.base.locations import is_hub_id
 from sft_core.config.settings import DataSettings
 from sft_core.config.settings.data import FileFormat, NamedSource
-from sft_core.data.expressions.prompt_template import variables_of
 from sft_core.data.pinning import Pin
+from sft_core.data.prompt_template import variables_of
 from sft_core.store import Part
 
 _OWN_KEYS = re.compile(rf"(?<![\w/.-])data\.(?=({'|'.join(NamedSource.model_fields)})\b)")

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from sft_core.base.errors import Failure
-from sft_core.data.columns import columns_of
+from sft_core.data.download import columns_of
 from sft_core.data.source import Table
 from sft_core.evaluation import pass_rates, reasoning
-from sft_core.evaluation.ballots import with_ballots
 from sft_core.evaluation.benchmarks import anchor_gains, benchmark_differences, benchmark_metrics
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.exposure import were_trained_on
+from sft_core.evaluation.final_answers import with_ballots
 from sft_core.evaluation.gate import is_capped
 from sft_core.evaluation.limits import limited_gains
 from sft_core.evaluation.metrics import is_labelled, judged_rows, metrics_of

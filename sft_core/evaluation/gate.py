@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from sft_core.config.settings import GateSettings, Recipe
-from sft_core.data.strata import has_several_labels
+from sft_core.data.split import has_several_labels
 from sft_core.evaluation import paired
 from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.limits import check_limits

@@ -13,7 +13,7 @@ from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.metrics import compared_rows, is_labelled, judged_rows, metrics_of
 from sft_core.evaluation.metrics.accuracy import correct
 from sft_core.evaluation.pass_rates import PASS_RATE
-from sft_core.operations.meter import Meter
+from sft_core.operations.progress import Meter
 from sft_core.store.runs import Metrics, is_bound
 
 _ONE_SIDE = 0.975

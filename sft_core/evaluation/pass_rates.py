@@ -12,7 +12,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.data.balance import GATE_HASHES
 from sft_core.data.example import question_hash
-from sft_core.data.problem_table import PROBLEMS, QUESTIONS, copy_problems
+from sft_core.data.problems import PROBLEMS, QUESTIONS, copy_problems
 from sft_core.data.questions import question_of
 from sft_core.data.selection import is_for_tuning
 from sft_core.data.split import is_held_out

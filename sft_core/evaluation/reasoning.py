@@ -3,9 +3,9 @@ accurately? It samples and grades as a source with `sample` does."""
 
 import pandas as pd
 
-from sft_core.config.settings.sampling import SampleSettings
+from sft_core.config.settings.data import SampleSettings
 from sft_core.config.settings.validation import END_OF_THINKING, ReasoningSettings
-from sft_core.data.problem_table import PROBLEMS, QUESTIONS, read_questions
+from sft_core.data.problems import PROBLEMS, QUESTIONS, read_questions
 from sft_core.data.reasoning import Markup
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.exposure import were_trained_on

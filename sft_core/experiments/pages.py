@@ -13,7 +13,7 @@ from sft_core.evaluation.report.changes import changes_of
 from sft_core.evaluation.report.plots import BAD, GOOD, OURS, THEIRS, Plot, plot
 from sft_core.evaluation.report.rendering import rendered
 from sft_core.experiments import tables
-from sft_core.experiments.replay import Replay
+from sft_core.experiments.past_run import Replay
 from sft_core.experiments.results import RunComparison, SweepResult
 from sft_core.training.report import history_of
 

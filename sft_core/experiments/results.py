@@ -5,7 +5,7 @@ from typing import Any
 
 from sft_core.base.frozen import Frozen
 from sft_core.evaluation.paired import Difference
-from sft_core.experiments.replay import Change
+from sft_core.experiments.past_run import Change
 from sft_core.store.runs import Metrics
 
 

@@ -6,10 +6,10 @@ from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.paired import Difference
 from sft_core.evaluation.report.tables import Table, UserText, number, with_interval
 from sft_core.experiments.grid import as_yaml
-from sft_core.experiments.replay import Change
+from sft_core.experiments.past_run import Change
 from sft_core.experiments.results import RunComparison, SweepResult, TrialResult
 from sft_core.store.sweeps import SweepOutcome
-from sft_core.text.display import without_middle
+from sft_core.text.report import without_middle
 
 _LONGEST_VALUE = 300
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from sft_core.base.digests import source_version
-from sft_core.data.expressions.sandbox import Failed, Limits, OverLimit, Sandbox
 from sft_core.grading.answers import reference_answer
 from sft_core.grading.parsing import LONGEST_ANSWER, Parser, standard
 from sft_core.grading.values import (
@@ -31,6 +30,7 @@ from sft_core.grading.values import (
     usual_reading,
 )
 from sft_core.host.hardware import cores
+from sft_core.host.sandbox import Failed, Limits, OverLimit, Sandbox
 
 Outcome = Literal["right", "wrong", "cut_off", "no_answer", "ungradable"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)

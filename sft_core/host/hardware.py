@@ -20,7 +20,7 @@ from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe, TrainSettings
 from sft_core.config.settings.model import Precision
-from sft_core.host.threads import call_within
+from sft_core.host.watchdog import call_within
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,8 @@ from sft_core.inference.generation import GenerationJob, Prompt
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault
 from sft_core.store.samples import Sample, SampleBank
-from sft_core.text.endings import end_ids
 from sft_core.text.profile import Profile, load_tokenizer
+from sft_core.text.turns import end_ids
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,14 @@ from tokenizers import Tokenizer
 from sft_core.base.digests import digest_of
 from sft_core.base.frozen import Frozen
 from sft_core.inference.pool import EngineJob, EnginePool
-from sft_core.operations.meter import Meter
+from sft_core.operations.progress import Meter
 from sft_core.store.samples import BANK, Sample, SampleBank, opened_bank
 from sft_core.text.profile import Profile
 
 # Prompts go to the workers in parts, so that a million of them are never in memory at once.
 _PROMPTS_FOR_A_DEVICE = 2048
+MAX_NEW_TOKENS = 256
+"""Of a response in a prediction, unless its caller asks for another limit."""
 
 
 class Prompt(Frozen):

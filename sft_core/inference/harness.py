@@ -28,7 +28,7 @@ from sft_core.inference.benchmarking import RESULTS, BenchmarkJob, Measure, Resu
 from sft_core.inference.sampler import CacheRoom
 from sft_core.model.out_of_memory import halving_on_oom
 from sft_core.model.spec import ModelSpec
-from sft_core.operations.meter import Meter
+from sft_core.operations.progress import Meter
 from sft_core.store import Figures
 
 # The harness finds a GPU's batch size by running out of memory, which on a CPU is fatal.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from sft_core.base.frozen import Frozen
 from sft_core.host.hardware import Device
-from sft_core.memory.footprint import Footprint, Shape
+from sft_core.memory.memory_profile import Footprint, Shape
 from sft_core.model.spec import (
     CPU_CHUNK_LOGITS,
     GPU_CHUNK_LOGITS,

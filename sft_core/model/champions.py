@@ -13,10 +13,8 @@ from sft_core.model.files import (
 )
 from sft_core.store import UNBUILT, Do, Home, Part
 from sft_core.store.champions import Champion, champion_folder
-from sft_core.store.contents import is_intact
-from sft_core.store.models import WEIGHT_FILES, Model
-from sft_core.store.outputs import part_of
-from sft_core.store.stored_recipe import StoredRecipe
+from sft_core.store.models import WEIGHT_FILES, Model, StoredRecipe
+from sft_core.store.outputs import is_intact, part_of
 
 
 def load_champion(

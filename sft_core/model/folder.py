@@ -8,8 +8,8 @@ from pathlib import Path
 from sft_core.base.locations import is_hub_id
 from sft_core.model.files import fetch_files
 from sft_core.store.models import ModelPin
-from sft_core.text.endings import generation_config
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE
+from sft_core.text.turns import generation_config
 
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIGS = ("config.json", "tokenizer_config.json")

@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from sft_core.model import fused
-from sft_core.model.fused import Operations
-from sft_core.model.fusing import choose_operations
+from sft_core.model.fused import Operations, choose_operations
 from sft_core.model.layers import input_device
 from sft_core.model.spec import ROUNDING
 

@@ -29,7 +29,7 @@ from sft_core.model.layers import (
     shape_of,
     text_modules,
 )
-from sft_core.model.lora_names import (
+from sft_core.model.spec import (
     ALL_LINEAR,
     EMBEDDINGS,
     EXPERTS,

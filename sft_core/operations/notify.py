@@ -15,7 +15,7 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from sft_core.base.errors import BadInput
 from sft_core.config.settings.operations import WEBHOOK_VARIABLE
-from sft_core.operations.fates import trial_note
+from sft_core.operations.run_status import trial_note
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault
 from sft_core.store import Home

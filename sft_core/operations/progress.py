@@ -1,13 +1,16 @@
 """Stall detection. A run's process touches a heartbeat file, and `sft status` reads its age."""
 
+import logging
+import time
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from sft_core.host.activity import Activity
-from sft_core.host.threads import every
+from sft_core.host.watchdog import Activity, every
 from sft_core.store import Home
 from sft_core.store.runs import RunKeys, RunRecord
+
+log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LOOKS = 30
 _SHORTEST_STALL = timedelta(minutes=30)
@@ -61,3 +64,23 @@ def _last_progress(home: Home, run: RunRecord) -> datetime:
 
 def _heartbeat(home: Home, run_id: str) -> Path:
     return home.runs / run_id / "progress"
+
+
+# JOINED: Logging how far a long piece of work has got. A run shows that as a progress bar.
+
+_SECONDS_BETWEEN_REPORTS = 20
+
+
+class Meter:
+    def __init__(self, what: str, total: int) -> None:
+        self._what, self._total, self._reported = what, total, time.monotonic()
+
+    def update(self, done: int) -> None:
+        """Call it as often as you like. It logs only now and then."""
+        if time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:
+            self.report(done)
+
+    def report(self, done: int) -> None:
+        self._reported, share = time.monotonic(), done / max(self._total, 1)
+        message = f"{self._what}: {done:,} of {self._total:,}"
+        log.info("%s", message, extra={"progress": share})

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Document, Frozen
-from sft_core.config import cron
 from sft_core.config.recipe import Resolved
-from sft_core.config.settings import Schedule
+from sft_core.config.settings import Schedule, operations
 from sft_core.store import Home
 
 
@@ -36,7 +35,9 @@ class ScheduledRecipe(Frozen):
             return self.in_prefect.next_run
         if not self.schedule:
             return None
-        return cron.next_after(self.schedule.cron, self.schedule.timezone, max(moment, self.since))
+        return operations.next_after(
+            self.schedule.cron, self.schedule.timezone, max(moment, self.since)
+        )
 
 
 class Schedules(Document):

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from sft_core.base.errors import BadInput, Failure
+from sft_core.config.steps import STEPS
 from sft_core.data.overlap import LISTING, overlaps_with
+from sft_core.data.row_stats import REJECTED, check_rejected
 from sft_core.data.source import Mix, Source
 from sft_core.data.summary import changes_since, summary_in, summary_of
 from sft_core.pipeline.step import Run
 from sft_core.store import Home, Output
 from sft_core.store.champions import read_champions
-from sft_core.store.data_summary import DataSummary
-from sft_core.store.runs import read_run
+from sft_core.store.runs import DataSummary, read_run
 
 log = logging.getLogger(__name__)
 
@@ -62,3 +63,23 @@ def _champions_data(home: Home, track: str) -> DataSummary | None:
         if champion := read_champions(home, track).current:
             return summary_in(read_run(home, champion.run))
     return None
+
+
+# JOINED: The check after each data step: how many rows it set aside, and whether that is too
+# JOINED: many.
+
+
+def check_rejections(run: Run, output: Output) -> list[Output]:
+    """Returns the outputs of the data steps so far, which end with this one."""
+    warn_of_rejections(output)
+    names = STEPS[: STEPS.index(output.manifest.key.step) + 1]
+    outputs = [run.latest[name] for name in names if name in run.latest]
+    outputs = [each for each in outputs if "rejected_by_file" in each.figures]
+    check_rejected(outputs, run.recipe.data.max_rejected)
+    return outputs
+
+
+def warn_of_rejections(output: Output) -> None:
+    if rejected := output.figures.get("rejected"):
+        step = output.manifest.key.step
+        log.warning("%s set aside %d rows: %s", step, rejected, output.folder / REJECTED)

@@ -16,8 +16,8 @@ from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import SourceSettings
 from sft_core.data.folders import would_read
 from sft_core.store import Home
+from sft_core.store.models import StoredRecipe
 from sft_core.store.runs import all_runs
-from sft_core.store.stored_recipe import StoredRecipe
 
 
 class Destination:

@@ -1,7 +1,9 @@
 """Pins: the exact versions of a run's data and models. A retry keeps them, even if newer exist."""
 
 import logging
+from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +13,95 @@ from sft_core.base.digests import digest_of
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Document
 from sft_core.base.locations import moved
-from sft_core.config.recipe import Resolved
+from sft_core.config.recipe import Request, Resolved, built_in_names
 from sft_core.config.settings import Recipe
-from sft_core.config.settings.data import NamedSource
+from sft_core.config.settings.data import CHAMPION_OF, NamedSource
 from sft_core.config.settings.validation import ScoredSource
 from sft_core.data.pinning import Pin, pin_sources, revision_of
 from sft_core.data.source import Mix, Source, errors_under
 from sft_core.evaluation.limits import check_benchmark_names
 from sft_core.inference.benchmarking import TaskPin, pin_tasks
-from sft_core.model.files import pin_model, read_chat_template
-from sft_core.pipeline.generator_pins import pin_generators
+from sft_core.model.files import pin_files, pin_model, read_chat_template
+from sft_core.pipeline.resolving import resolve_in
 from sft_core.sampling.generators import GeneratorPin
 from sft_core.store import Home
-from sft_core.store.long_lists import LONG, load_list, store_list
+from sft_core.store.champions import read_champions, tracks_with_champions
 from sft_core.store.models import ModelPin, Start
 from sft_core.training.start import pin_start
 
 log = logging.getLogger(__name__)
+
+# JOINED: Pinning the models of `sample.models`. `champion:RECIPE` becomes that recipe's model of
+# JOINED: today.
+
+
+def pin_generators(home: Home, resolved: Resolved, base: ModelPin) -> dict[str, GeneratorPin]:
+    """By their names in the recipe. `base` is the recipe's own base model."""
+    data = resolved.recipe.data
+    return {
+        name: _pin(home, resolved, f"{data.sample_key(source)}.models", name, base)
+        for source, settings in data.sampling.items()
+        for name in settings.models
+    }
+
+
+def _pin(home: Home, resolved: Resolved, key: str, name: str, base: ModelPin) -> GeneratorPin:
+    if not name.startswith(CHAMPION_OF):
+        is_base = name == base.name
+        return GeneratorPin(base=base if is_base else pin_files(key, name, None, "config.json"))
+    track = _track_of(home, resolved, name.removeprefix(CHAMPION_OF))
+    is_own = track == resolved.champions_track
+    # A trial that has no champion yet starts from that of its recipe.
+    for each in (track, *resolved.tracks_to_continue) if is_own else (track,):
+        if champion := read_champions(home, each).current:
+            return GeneratorPin(base=champion.base, champion=champion, track=each)
+    if is_own:
+        return GeneratorPin(base=base)
+    others = ", ".join(tracks_with_champions(home))
+    raise BadInput(
+        f"{key} names {name}, but {track} has no champion. Run that recipe first."
+        + (others and f" There are champions for {others}.")
+    )
+
+
+def _track_of(home: Home, resolved: Resolved, recipe: str) -> str:
+    """`recipe` is a recipe's file, a recipe's name, or the name of any track."""
+    if recipe != resolved.recipe.name and (recipe.startswith("/") or recipe in built_in_names()):
+        other = resolve_in(home, Request(recipe=recipe, demo=resolved.demo))
+        return (
+            resolved.champions_track if other.recipe.name == resolved.recipe.name else other.track
+        )
+    return resolved.champions_track if recipe == resolved.recipe.name else recipe
+
+
+# JOINED: Long lists that change little between runs, stored in chunks that those runs share.
+
+LONG = 100
+"""A list with more entries than this is stored in chunks."""
+_USUAL_CHUNK = 128
+
+
+class Chunk(Document):
+    entries: list[Any]
+
+
+def store_list(folder: Path, entries: Sequence[Any]) -> tuple[str, ...]:
+    """Store the chunks that `folder` lacks, and return the names of all the list's chunks."""
+    # An entry's own hash decides whether a chunk ends with it, so a new entry changes one chunk.
+    hashes = (int(digest_of(entry), 16) for entry in entries)
+    ends = [end for end, number in enumerate(hashes, start=1) if number % _USUAL_CHUNK == 0]
+    names = []
+    for start, end in pairwise(sorted({0, *ends, len(entries)})):
+        chunk = list(entries[start:end])
+        names.append(name := digest_of(chunk))
+        if not (folder / f"{name}.json").exists():
+            Chunk(entries=chunk).save(folder / f"{name}.json")
+    return tuple(names)
+
+
+def load_list(folder: Path, names: Sequence[str]) -> list[Any]:
+    return [entry for name in names for entry in Chunk.load(folder / f"{name}.json").entries]
+
 
 PINS = "pins.json"
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pydantic import Field, computed_field
 
 from sft_core.base.frozen import Frozen
+from sft_core.config.layers import changed_keys, in_words
 from sft_core.config.recipe import Resolved, known_keys
-from sft_core.config.setting_changes import changed_keys, in_words
 from sft_core.config.settings.data import NamedSource
 from sft_core.config.steps import ALL_STEPS
 from sft_core.memory.forecast import Forecast

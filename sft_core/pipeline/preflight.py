@@ -9,9 +9,9 @@ from sft_core.config.settings import Recipe
 from sft_core.host.devices import training_nodes
 from sft_core.host.hardware import AMPERE, chosen_gpus, gpus, precision_for
 from sft_core.host.torch_build import check_torch
-from sft_core.inference.local_server import server_command
+from sft_core.inference.endpoint import server_command
 from sft_core.memory.forecast import Row
-from sft_core.memory.survey import try_survey
+from sft_core.memory.memory_profile import try_survey
 from sft_core.store import Do, Home
 from sft_core.store.models import ModelPin
 from sft_core.training.memory_plan import forecast_for, longest_allowed

@@ -7,7 +7,7 @@ from sft_core.host.workers import ENVIRONMENT
 _MODULES = (
     "deepspeed.launcher.launch",
     "sft_core.training.trainer",
-    "sft_core.training.supervisor",
+    "sft_core.training.callback",
     "sft_core.training.arguments",
     "sft_core.inference.engine",
 )

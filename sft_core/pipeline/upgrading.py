@@ -7,7 +7,7 @@ they are run here in a scratch folder. No weights are fetched, and no sample is 
 from typing import Any, NamedTuple
 
 from sft_core.base.locations import is_hub_id
-from sft_core.config.setting_changes import changed_keys
+from sft_core.config.layers import changed_keys
 from sft_core.config.settings import Recipe
 from sft_core.data.download import download_work
 from sft_core.data.pinning import revision_of
@@ -19,9 +19,9 @@ from sft_core.pipeline.pins import PINS, Pins
 from sft_core.pipeline.plan import PlannedStep, Planner
 from sft_core.pipeline.step import built_in_step
 from sft_core.store import NOTHING, UNBUILT, Home, Output, Work
+from sft_core.store.models import StoredRecipe
 from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys, RunRecord, all_runs
-from sft_core.store.stored_recipe import StoredRecipe
 from sft_core.text.template import template_work
 from sft_core.training.start import start_work
 

@@ -17,11 +17,11 @@ from sft_core.base.errors import BadInput, Failure, file_listing
 from sft_core.model.folder import ADAPTER_CONFIG
 from sft_core.release.card import kept_metadata
 from sft_core.release.export import CARD
-from sft_core.remote import xet
+from sft_core.remote import hub
 from sft_core.remote.hub import writing
 from sft_core.store import Home
 from sft_core.store.champions import Champion, read_champions, tracks_with_champions
-from sft_core.store.marker import MARKER
+from sft_core.store.export_metadata import MARKER
 
 # Such a file, left over from an earlier model, would change how the new one loads. Any other stays,
 # as someone may have added it: a GGUF, say, or a folder with an ONNX export.
@@ -116,7 +116,7 @@ def upload(
     (home.root / "uploaded").mkdir(exist_ok=True)
     (home.root / "uploaded" / model_id).touch()
     stale = [name for name in repository.files if _MODEL_FILE.fullmatch(name) and name not in files]
-    with writing(repository.repo_id), xet.uploading(repository.repo_id):
+    with writing(repository.repo_id), hub.uploading(repository.repo_id):
         commit = HfApi().create_commit(
             repository.repo_id,
             [

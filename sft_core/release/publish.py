@@ -20,12 +20,10 @@ from sft_core.evaluation.report.summary import as_promoted
 from sft_core.evaluation.validation import Validation
 from sft_core.release import hub
 from sft_core.release.card import model_card
-from sft_core.release.export import CARD, export
-from sft_core.release.export_check import REFERENCE_LOSSES
-from sft_core.release.forms import Files, Form
+from sft_core.release.export import CARD, REFERENCE_LOSSES, Files, Form, export
 from sft_core.store import Do, Home
 from sft_core.store.champions import Champion, Champions, champion_folder, locked_champions
-from sft_core.store.contents import Contents, is_intact, list_contents
+from sft_core.store.outputs import Contents, is_intact, list_contents
 from sft_core.store.runs import REPORT, Published
 
 log = logging.getLogger(__name__)

@@ -1,17 +1,136 @@
 """Context managers for all calls to the Hub. They turn errors into retryable or explained ones."""
 
+import os
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from json import JSONDecodeError
+from typing import Any
 
 import httpx2
-from huggingface_hub import constants, errors
+from huggingface_hub import constants, errors, get_session, set_client_factory
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers
+from huggingface_hub.utils._http import hf_request_event_hook
+from huggingface_hub.utils._xet import abort_xet_session
 
 from sft_core.base.errors import BadInput, Failure, Unavailable
-from sft_core.remote import xet
-from sft_core.remote.hub_client import recording_failures
+from sft_core.base.redaction import redact_logs
+from sft_core.host.watchdog import Activity, every
+from sft_core.remote import policy
 from sft_core.remote.policy import Fault, causes
+
+# JOINED: Errors and timeouts of Xet, the Hub's transport for large files. Its errors are only
+# JOINED: text.
+
+_STATUS = re.compile(r"HTTP status \w+ error \((\d{3}) ([^)]*)\)")
+_NETWORK_ERROR = re.compile(r"CAS Client Error|Network error|error sending request")
+_DISK_ERROR = re.compile(r"\(os error (13|28|30|122)\)")
+
+
+def fault_in(error: BaseException) -> Fault | OSError | None:
+    """The HTTP, network or disk error that Xet's message describes, or None if it is not Xet's."""
+    if not isinstance(error, RuntimeError | OSError):
+        return None
+    if found := _STATUS.search(text := str(error)):
+        return Fault(int(found[1]), f"{found[2]}, by Xet")
+    if found := _DISK_ERROR.search(text):
+        return OSError(int(found[1]), os.strerror(int(found[1])), constants.HF_HUB_CACHE)
+    return Fault(None, text.rpartition(": ")[2]) if _NETWORK_ERROR.search(text) else None
+
+
+@contextmanager
+def uploading(repo_id: str) -> Iterator[None]:
+    """Abort an upload that stalls, because Xet has no timeout on its last request. If the Hub
+    refuses a write token, ask for one again to get the reason, which Xet drops."""
+    activity, gave_up = Activity(), threading.Event()
+
+    def abort_if_stalled() -> None:
+        if not activity.has_moved():
+            gave_up.set()
+            abort_xet_session()
+
+    try:
+        with every(policy.long_timeout(), abort_if_stalled):
+            yield
+    except (RuntimeError, OSError) as error:
+        if gave_up.is_set() and "cancelled" in str(error):
+            raise TimeoutError(f"the upload stood still for {policy.long_timeout():g} s") from None
+        fault = fault_in(error)
+        if isinstance(fault, Fault) and not fault.is_retryable and "xet-write-token" in str(error):
+            url = f"{constants.ENDPOINT}/api/models/{repo_id}/xet-write-token/main"
+            hf_raise_for_status(get_session().get(url, headers=build_hf_headers()))
+        raise
+
+
+# JOINED: An HTTP client with timeouts for `huggingface_hub` and `datasets`, whose own client has
+# JOINED: none.
+
+FailedRequests = dict[str, Exception]
+"""The error of each request whose last attempt failed, by the URL's path."""
+
+# Not a context variable, since both libraries make requests from pools of threads.
+_recorders: dict[object, FailedRequests] = {}
+
+
+@contextmanager
+def recording_failures() -> Iterator[FailedRequests]:
+    """Record failed requests, which both libraries may swallow and treat as a missing file."""
+    _install()
+    failed = _recorders[key := object()] = {}
+    try:
+        yield failed
+    finally:
+        del _recorders[key]
+
+
+@cache
+def _install() -> None:
+    hooks = {"request": [hf_request_event_hook]}
+    set_client_factory(lambda: _Client(event_hooks=hooks, follow_redirects=True, timeout=None))
+    redact_logs("huggingface_hub.utils._http", "huggingface_hub.file_download", "httpx2")
+
+
+class _Client(httpx2.Client):
+    def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        # On each request, because calls such as `model_info` override the client's with None.
+        own, most = request.extensions["timeout"], policy.timeout()
+        request.extensions["timeout"] = {name: min(own[name] or most, most) for name in own}
+        try:
+            response = super().send(request, **options)
+        except httpx2.RequestError as error:
+            _record(request, error)
+            raise
+        _record(request, refusal := _http_error(response))
+        if refusal and _would_be_retried_without_end(response):
+            raise refusal
+        return response
+
+
+def _http_error(response: httpx2.Response) -> Exception | None:
+    if response.is_error and response.status_code != 404:  # A missing file is a valid answer.
+        try:
+            hf_raise_for_status(response)
+        except httpx2.HTTPError as error:
+            return error
+    return None
+
+
+def _would_be_retried_without_end(response: httpx2.Response) -> bool:
+    """Whether the library would sleep past a rate window, or retry a conflict with no limit."""
+    limit = parse_ratelimit_headers(response.headers)
+    reset = limit.reset_in_seconds if limit and not limit.remaining else 0
+    is_long = max(reset, policy.retry_after(response.headers)) > policy.RATE_WINDOW_SECONDS
+    return is_long or (response.status_code == 409 and "conflicting operation" in response.text)
+
+
+def _record(request: httpx2.Request, error: Exception | None) -> None:
+    for failed in list(_recorders.values()):
+        failed.pop(request.url.path, None)
+        if error:
+            failed[request.url.path] = error
+
 
 _TOKEN_ADVICE = "Set HF_TOKEN, or run `hf auth login`"
 _NO_ROOM = re.compile(r"storage|quota", re.IGNORECASE)
@@ -89,7 +208,7 @@ def _fault_in(error: BaseException) -> Fault | OSError | None:
         return Fault(error.response.status_code, error.server_message or "")
     if isinstance(error, JSONDecodeError | errors.FileMetadataError):
         return Fault(None, f"what answered at {constants.ENDPOINT} is not the Hub")
-    if found := xet.fault_in(error):
+    if found := fault_in(error):
         return found
     is_truncated = isinstance(error, OSError) and str(error).startswith("Consistency check failed")
     if is_truncated or isinstance(error, httpx2.RequestError | ConnectionError | TimeoutError):

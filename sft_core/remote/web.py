@@ -9,8 +9,7 @@ import fsspec
 from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.base.locations import is_url
 from sft_core.base.private_urls import revealed
-from sft_core.host.activity import note_bytes
-from sft_core.host.threads import call_within
+from sft_core.host.watchdog import call_within, note_bytes
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault, causes
 

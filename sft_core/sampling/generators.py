@@ -7,14 +7,13 @@ from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import is_hub_id
 from sft_core.config.settings import Recipe
+from sft_core.config.settings.data import CHAMPION_OF, SampleSettings
 from sft_core.config.settings.model import ModelSettings
-from sft_core.config.settings.sampling import CHAMPION_OF, SampleSettings
 from sft_core.model.champions import load_champion
 from sft_core.model.files import read_chat_template, tokenizer_work, weights_work
 from sft_core.store import UNBUILT, Do, Home
 from sft_core.store.champions import Champion
-from sft_core.store.models import Model, ModelPin
-from sft_core.store.stored_recipe import StoredRecipe
+from sft_core.store.models import Model, ModelPin, StoredRecipe
 
 
 class GeneratorPin(Frozen):

@@ -15,13 +15,13 @@ from sft_core.base.errors import Failure
 from sft_core.base.frozen import Document
 from sft_core.config.layers import value_at
 from sft_core.config.settings import Recipe
-from sft_core.config.settings.sampling import CHAMPION_OF, SampleSettings
+from sft_core.config.settings.data import CHAMPION_OF, SampleSettings
 from sft_core.store import Home, Output
 from sft_core.store.models import Model
 from sft_core.store.outputs import MANIFEST, KeyParts, Manifest, part_of
 from sft_core.store.runs import RunKeys, RunRecord, all_runs
 from sft_core.store.samples import BANK, Sample
-from sft_core.text.endings import end_ids
+from sft_core.text.turns import end_ids
 
 _ORIGIN = "origin.json"
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from sft_core.base import markdown
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import DataSettings
-from sft_core.data.summary_tables import TextTable
+from sft_core.data.summary import TextTable
 from sft_core.grading.grader import OUTCOMES
 from sft_core.sampling.grading import EXAMPLES, UNUSED
 from sft_core.store import Figures, Output

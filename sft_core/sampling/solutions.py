@@ -6,16 +6,16 @@ from itertools import islice
 from typing import Any, NamedTuple, Self
 
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings.sampling import Keep, SampleSettings
+from sft_core.config.settings.data import Keep, SampleSettings
 from sft_core.data.example import with_think_tags
 from sft_core.data.pinning import Pin
-from sft_core.data.problem_table import Problem
+from sft_core.data.problems import Problem
 from sft_core.data.reasoning import Markup, split
 from sft_core.data.source import Source
 from sft_core.grading.answers import stated_answer
 from sft_core.grading.grader import Grader, Outcome
 from sft_core.store.samples import Sample
-from sft_core.text.thinking import CLOSE_THINK
+from sft_core.text.chat_template import CLOSE_THINK
 
 # Enough to keep every grading process busy, and few enough to fit in memory at any length.
 _PROBLEMS_AT_ONCE = 128

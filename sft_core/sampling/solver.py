@@ -19,8 +19,8 @@ from sft_core.base.digests import digest_of, source_version
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
-from sft_core.config.settings.sampling import SampleSettings
-from sft_core.data.problem_table import read_questions
+from sft_core.config.settings.data import SampleSettings
+from sft_core.data.problems import read_questions
 from sft_core.data.reasoning import Markup
 from sft_core.data.tables import TableWriter, read_blocks
 from sft_core.inference.completions import Server
@@ -33,10 +33,9 @@ from sft_core.sampling.generators import Generator
 from sft_core.sampling.released import Origin, ReleasedSamples
 from sft_core.store import Do, Figures, Home, Part, Work
 from sft_core.store.samples import BANK, Sample, SampleBank, opened_bank
-from sft_core.text.endings import end_ids
-from sft_core.text.markup import markup_of
 from sft_core.text.profile import Profile
-from sft_core.text.prompts import PromptWriter
+from sft_core.text.prompts import PromptWriter, markup_of
+from sft_core.text.turns import end_ids
 
 log = logging.getLogger(__name__)
 

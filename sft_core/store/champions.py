@@ -9,9 +9,9 @@ from typing import Self
 
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Document
-from sft_core.store.contents import Contents
 from sft_core.store.home import Home
 from sft_core.store.models import ModelRecord
+from sft_core.store.outputs import Contents
 from sft_core.store.runs import Decision, Metrics, Published
 
 

@@ -16,7 +16,7 @@ from uuid import uuid4
 from sft_core.base.digests import digest_of
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
-from sft_core.config.setting_changes import changed_keys
+from sft_core.config.layers import changed_keys
 from sft_core.config.settings import KeepSettings
 from sft_core.store.champions import (
     Champions,

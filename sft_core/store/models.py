@@ -1,16 +1,53 @@
 """Descriptions of a model, with everything needed to score it, predict with it or publish it."""
 
+import json
+import logging
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue, RootModel, ValidationError
 
+from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
+from sft_core.config.layers import changed_keys
 from sft_core.config.settings import Recipe
 from sft_core.store.home import Home
 from sft_core.store.outputs import Part
-from sft_core.store.stored_recipe import StoredRecipe
+
+log = logging.getLogger(__name__)
+
+# JOINED: A recipe as a champion or a validation stores it.
+
+
+class StoredRecipe(RootModel[dict[str, JsonValue]], frozen=True):
+    """A recipe as plain JSON, kept as written, so that a new setting changes no stored format."""
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        return cls(recipe.model_dump(mode="json"))
+
+    def settings(self) -> Recipe:
+        """The recipe as typed settings, ignoring any keys that this version does not know."""
+        return _settings(self.model_dump_json())
+
+
+@lru_cache(maxsize=64)
+def _settings(stored: str) -> Recipe:
+    values = json.loads(stored)
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        problems = {".".join(map(str, each["loc"])): each for each in error.errors()}
+    for key, problem in problems.items():
+        if problem["type"] != "extra_forbidden":
+            raise Failure(f"A model was stored by a newer sft, with another {key}. Upgrade.")
+    unknown = {key: problem["input"] for key, problem in problems.items()}
+    if ignored := ", ".join(key for key, _, _ in changed_keys(unknown, {})):
+        log.warning("A newer sft stored a model with %s, which this one ignores", ignored)
+    return Recipe.model_validate(values, extra="ignore")
+
 
 GROUPS, ROW_IDS = "groups.npy", "rows.npy"
 """The ids of the groups and rows that a model was trained on. The first release saved no rows."""

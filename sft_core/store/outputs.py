@@ -1,6 +1,7 @@
 """The cache of step outputs. Each is stored under a key, built once, and appears atomically."""
 
 import logging
+import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -9,14 +10,47 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Self
 
-from sft_core.base.digests import digest_of
+from sft_core.base.digests import digest_of, file_digest, installed_versions, stamp
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Document, Frozen
-from sft_core.base.versions import installed_versions
-from sft_core.store.contents import Contents, is_intact, list_contents
 from sft_core.store.home import Home
 
 log = logging.getLogger(__name__)
+
+# JOINED: A listing of a folder's files and their digests, to check later that the folder is
+# JOINED: intact.
+
+
+class Entry(Frozen):
+    size: int
+    digest: str
+    stamp: str
+
+
+Contents = dict[str, Entry]
+
+
+def list_contents(folder: Path) -> Contents:
+    """List a finished folder, and fsync its files so that a power cut loses none."""
+    contents = {}
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        entry = Entry(size=path.stat().st_size, digest=file_digest(path), stamp=stamp(path))
+        contents[path.relative_to(folder).as_posix()] = entry
+    return contents
+
+
+def is_intact(folder: Path, contents: Contents) -> bool:
+    """Whether the files match. Only touched ones are hashed, so 15 GB of weights take no time."""
+    try:
+        return all(
+            stamp(folder / name) == entry.stamp or file_digest(folder / name) == entry.digest
+            for name, entry in contents.items()
+        )
+    except OSError:
+        return False
+
 
 Figures = dict[str, Any]  # Statistics that a piece of work reports, as JSON.
 

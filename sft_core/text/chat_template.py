@@ -1,15 +1,18 @@
 """A model's chat template, compiled as transformers compiles it, with one set of options."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
 from jinja2.meta import find_undeclared_variables
 
 from sft_core.base.errors import BadInput, Unusable
-from sft_core.data.example import Message
-from sft_core.data.expressions.jinja import with_flat_globals
+from sft_core.data.example import Message, with_think_tags
+from sft_core.data.jinja import with_flat_globals
+from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
 from sft_core.text.profile import Profile
 
 Tools = list[dict[str, Any]] | None
@@ -65,3 +68,144 @@ class ChatTemplate:
             )
         except Exception as error:
             raise Unusable(f"{self.name} refuses the row: {error}") from None
+
+
+# JOINED: Dummy turns that are rendered to learn how a chat template behaves. Their texts are
+# JOINED: unique.
+
+QUESTION, ANSWER, THOUGHT, ARGUMENT = "Q7xAskx7Q", "Q7xAnswerx7Q", "Q7xThoughtx7Q", "Q7xValuex7Q"
+
+ASKED: Message = {"role": "user", "content": QUESTION}
+ANSWERED: Message = {"role": "assistant", "content": ANSWER}
+
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+TOOLS: list[dict[str, Any]] = [
+    {"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}
+]
+_CALLED_FUNCTION = {"name": "f", "arguments": {"x": ARGUMENT}}
+# Mistral's templates take only ids of nine letters or digits.
+_CALL = {"id": "call00001", "type": "function", "function": _CALLED_FUNCTION}
+CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+RETURNED: Message = {"role": "tool", "content": QUESTION, "name": "f", "tool_call_id": _CALL["id"]}
+
+
+# JOINED: Reasoning that is written between think tags.
+
+# R1's output has only the closing tag, since its prompt holds the opening one.
+_BLOCK = re.compile(r"(?:\s*<think>|(?!.*<think>))(.*?)</think>(.*)", re.DOTALL)
+
+
+def thought_and_text(turn: Message) -> tuple[str, str]:
+    """An assistant's reasoning and its answer, whether the row holds them apart or in one text."""
+    if "reasoning" in turn:
+        return turn["reasoning"], turn["content"]
+    if CLOSE_THINK in turn["content"] and (block := _BLOCK.match(turn["content"])):
+        return block[1].strip("\n"), block[2].lstrip("\n")
+    return "", turn["content"]
+
+
+def is_open(prompt: str) -> bool:
+    """Whether the model starts to write inside a think block."""
+    return prompt.rstrip().endswith(OPEN_THINK)
+
+
+def without_opening(text: str) -> str:
+    if text.lstrip().startswith(OPEN_THINK):
+        return text.lstrip().removeprefix(OPEN_THINK).removeprefix("\n")
+    return text
+
+
+# JOINED: A chat template's dialect: the form of messages that it expects, found by trying each
+# JOINED: form.
+
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    content_as_parts: bool = False
+    arguments_as_text: bool = False
+    calls_need_content: bool = False
+    """Whether a turn that only calls a tool needs an empty `content`, rather than no such key."""
+    reasoning_field: str | None = None
+    """The key from which the template takes a turn's reasoning."""
+    takes_think_tags: bool = True
+    """Whether reasoning may stay between think tags in a turn's text."""
+
+    @classmethod
+    def of(cls, template: ChatTemplate) -> Self:
+        def shown(dialect: Dialect, turn: Message, tools: Tools = None) -> str:
+            return dialect.probe(template, turn, tools=tools).partition(QUESTION)[2]
+
+        plain, parts = cls(), cls(content_as_parts=True)
+        dialect = plain if ANSWER in shown(plain, ANSWERED) else parts
+        if ANSWER not in shown(dialect, ANSWERED):
+            raise _unusable_template(template)
+
+        def after_call(dialect: Dialect) -> str | None:
+            text = shown(dialect, CALLED, TOOLS)
+            before, called, after = text.rpartition(ARGUMENT)
+            return after if called and "{'x'" not in before else None  # A Python repr, not JSON.
+
+        for as_text in (False, True):
+            trial = replace(dialect, arguments_as_text=as_text)
+            bare, empty = after_call(trial), after_call(replace(trial, calls_need_content=True))
+            if (bare, empty) != (None, None):
+                # Without `content`, some templates raise, and some do not close the turn.
+                dialect = replace(trial, calls_need_content=empty not in (None, bare))
+                break
+
+        thought = {"reasoning": THOUGHT}
+        for field in _REASONING_FIELDS:
+            trial = replace(dialect, reasoning_field=field)
+            answer = shown(trial, ANSWERED | thought)
+            if THOUGHT in answer + shown(trial, CALLED | thought, TOOLS):
+                dialect = trial
+                break
+
+        if CLOSE_THINK in template.code or OPEN_THINK in template.code:
+            blocks = shown(dialect, with_think_tags(ANSWERED | thought)).count(CLOSE_THINK)
+            return replace(dialect, takes_think_tags=blocks == 1 or not dialect.reasoning_field)
+        # A model that marks its reasoning in another way would show think tags to its user.
+        thinks = dialect.reasoning_field or template.thinking_switch
+        return replace(dialect, takes_think_tags=not thinks)
+
+    def probe(self, template: ChatTemplate, *turns: Message, tools: Tools = None) -> str:
+        """What the template writes for a made-up question and these turns; empty if it raises."""
+        try:
+            return template.render(list(map(self.adapt, (ASKED, *turns))), tools)
+        except Unusable:
+            return ""
+
+    def adapt(self, message: Message) -> Message:
+        """Convert a turn to the form that the template expects."""
+        if message["role"] == "assistant":
+            message = self._with_reasoning(message)
+        if calls := message.get("tool_calls"):
+            message = message | {"tool_calls": list(map(self._call, calls))}
+            if not (message["content"] or self.calls_need_content):
+                return {key: value for key, value in message.items() if key != "content"}
+        if self.content_as_parts:
+            return message | {"content": [{"type": "text", "text": message["content"]}]}
+        return message
+
+    def _with_reasoning(self, turn: Message) -> Message:
+        if self.takes_think_tags and not (self.reasoning_field and "reasoning" in turn):
+            return with_think_tags(turn)
+        thought, text = thought_and_text(turn)
+        turn = {key: value for key, value in turn.items() if key != "reasoning"} | {"content": text}
+        return turn | {self.reasoning_field: thought} if thought and self.reasoning_field else turn
+
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+        if not self.arguments_as_text:
+            return call
+        text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+
+def _unusable_template(template: ChatTemplate) -> BadInput:
+    try:
+        template.render([ASKED, ANSWERED])
+    except Unusable as reason:
+        return BadInput(f"model.chat_template: {template.name} cannot be used: {reason}")
+    return BadInput(f"model.chat_template: {template.name} leaves out the assistant's turn.")

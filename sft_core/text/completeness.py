@@ -11,8 +11,7 @@ from typing import Any
 
 from sft_core.base.errors import Unusable
 from sft_core.data.example import Message
-from sft_core.text.chat_template import Tools
-from sft_core.text.thinking import thought_and_text
+from sft_core.text.chat_template import Tools, thought_and_text
 from sft_core.text.turns import THINKING_ADVICE, TurnWriter
 
 FOLD_ADVICE = "(--set data.fold_system=true folds it into the next turn)"

@@ -11,8 +11,7 @@ from os.path import commonprefix
 
 from sft_core.base.errors import Unusable
 from sft_core.data.example import Message, is_context_only
-from sft_core.text.chat_template import Tools
-from sft_core.text.thinking import thought_and_text
+from sft_core.text.chat_template import Tools, thought_and_text
 from sft_core.text.turns import TurnWriter
 
 Span = tuple[int, int]

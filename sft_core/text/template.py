@@ -1,5 +1,6 @@
 """The template step: render every row, on all cores where there are enough rows to repay that."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -7,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 from joblib import Parallel, delayed
+from numpy.typing import NDArray
 
 from sft_core.base.digests import source_version
 from sft_core.config.settings import Recipe
-from sft_core.data.ledger import Ledger
+from sft_core.data.row_stats import Ledger
 from sft_core.data.source import Table
 from sft_core.data.tables import (
     Row,
@@ -19,6 +22,8 @@ from sft_core.data.tables import (
     TableReader,
     TableWriter,
     read_blocks,
+    rows_in,
+    runs,
     with_column,
 )
 from sft_core.host.hardware import cores
@@ -27,7 +32,67 @@ from sft_core.store import Figures, Part, Work
 from sft_core.store.outputs import same_but_for_rows
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Renderer, TemplateSettings, check_options
-from sft_core.text.reuse import NEW, Reuse
+
+log = logging.getLogger(__name__)
+
+# JOINED: Finds the rows of a table that an earlier output of the same step has already dealt
+# JOINED: with.  A row's text and its ids depend on nothing but that row. So each output lists a
+# JOINED: hash of every row that went into it, and the next one copies the results for the hashes
+# JOINED: that it has too.
+
+NEW = -1
+
+
+class Reuse:
+    def __init__(self, table: Path, earlier: Sequence[Path], in_order: bool = False) -> None:
+        """With `in_order`, an output is of no use if its rows have been shuffled since."""
+        self._table, self._file = table, f"{table.stem}.inputs.npy"
+        self.hashes = np.fromiter(_hashes(table), np.uint64)
+        self.outputs = np.full(len(self.hashes), NEW, np.int32)
+        """For each row, the index of the earlier output that has it, or `NEW`."""
+        self.positions = np.zeros(len(self.hashes), np.int64)
+        """For each row, its place in that output's list."""
+        for index, folder in enumerate(earlier):
+            if (folder / self._file).exists() and (self.outputs == NEW).any():
+                self._take_from(index, np.load(folder / self._file), in_order)
+        self.new_rows = int((self.outputs == NEW).sum())
+        if reused := len(self.hashes) - self.new_rows:
+            side = "training" if table.stem == "train" else "held-out"
+            log.info(
+                f"{reused:,} of {len(self.hashes):,} {side} rows were done before, and are reused"
+            )
+
+    def new_rows_by_block(self) -> Iterator[list[Row]]:
+        for places, block in read_blocks(self._table):
+            yield rows_in(block.filter(self.outputs[places] == NEW))
+
+    def stretches(self, rows: slice) -> Iterator[tuple[slice, int, int]]:
+        """Cut these rows into stretches that are all new, or that lie in a row in one output.
+        Each is a slice of `rows`, with the index of its output and its first position there."""
+        outputs, positions = self.outputs[rows], self.positions[rows]
+        breaks = (np.diff(outputs) != 0) | ((np.diff(positions) != 1) & (outputs[1:] != NEW))
+        for run in runs(breaks, len(outputs)):
+            yield run, int(outputs[run.start]), int(positions[run.start])
+
+    def save(self, output: Path, has_result: NDArray[np.bool_]) -> None:
+        np.save(output / self._file, self.hashes[has_result])
+
+    def _take_from(self, index: int, theirs: NDArray[np.uint64], in_order: bool) -> None:
+        if not len(theirs):
+            return
+        order, rows = np.argsort(theirs), np.flatnonzero(self.outputs == NEW)
+        positions = order[np.searchsorted(theirs[order], self.hashes[rows]) % len(order)]
+        is_there = theirs[positions] == self.hashes[rows]
+        rows, positions = rows[is_there], positions[is_there]
+        if not in_order or (np.diff(positions) < 0).sum() <= 10 + len(rows) // 100:
+            self.outputs[rows], self.positions[rows] = index, positions
+
+
+def _hashes(table: Path) -> Iterator[int]:
+    for _, block in read_blocks(table):
+        bodies, labels = block["body"].cast("binary").to_pylist(), block["label"].to_pylist()
+        yield from map(xxhash.xxh3_64_intdigest, bodies, (label + 1 for label in labels))
+
 
 # For fewer rows than this, a process does not repay the second that it takes to start.
 _ROWS_PER_PROCESS = 15_000

@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from sft_core.base.digests import source_version
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.config.settings import Recipe
-from sft_core.data.ledger import Ledger
+from sft_core.data.row_stats import Ledger
 from sft_core.data.selection import check_sides
 from sft_core.data.source import Table
 from sft_core.data.tables import NO_LABEL, SPLITS, Row, SetAside, read_blocks
 from sft_core.store import Figures, Part, Work
 from sft_core.store.outputs import same_but_for_rows
 from sft_core.text.encoding import Encoded, EncodedRow, Encoder, OverLong, TokenizeSettings
-from sft_core.text.reuse import NEW, Reuse
+from sft_core.text.template import NEW, Reuse
 from sft_core.text.token_rows import TokenRows, TokenWriter, repeat_examples
 
 log = logging.getLogger(__name__)

@@ -4,19 +4,96 @@ The chat template renders both, as it alone knows its think block, channels and 
 finished turn that it writes does not start with its own generation prompt, the prompt is kept.
 """
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from os.path import commonprefix
+from pathlib import Path
 from typing import Any
 
 from sft_core.base.errors import Unusable
 from sft_core.data.example import Message, with_think_tags
 from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
-from sft_core.text import probes, thinking
-from sft_core.text.chat_template import ChatTemplate, Tools
-from sft_core.text.dialect import Dialect
-from sft_core.text.profile import Profile
-from sft_core.text.thinking import thought_and_text
-from sft_core.text.turn_ends import TurnEnds
+from sft_core.text import chat_template
+from sft_core.text.chat_template import ChatTemplate, Dialect, Tools, thought_and_text
+from sft_core.text.profile import GENERATION_CONFIG, Profile, load_tokenizer
+
+# JOINED: Finds the token that ends an assistant's answer, tool call or verdict (a Yes or No
+# JOINED: answer).
+
+
+class TurnEnds:
+    def __init__(self, template: ChatTemplate, dialect: Dialect, profile: Profile) -> None:
+        def after(word: str, *turns: Message, tools: Tools = None) -> str:
+            """What the template writes from `word` to the next turn's text, or to the end."""
+            text = dialect.probe(template, *turns, tools=tools)
+            return (
+                text.rpartition(word)[2].partition(chat_template.QUESTION)[0]
+                if word in text
+                else ""
+            )
+
+        eos = profile.named_tokens["eos_token"]
+        declared = (eos, *profile.stop_tokens)
+        self._trailer = after(chat_template.ANSWER, chat_template.ANSWERED)
+        self._closer = _earliest(profile.added_tokens, self._trailer)
+        # A base model may not know its template's closer, which the export then adds to its stops.
+        # GLM's template closes no turn: the model stops by opening the next.
+        self.of_answer = (
+            _earliest(declared, self._trailer)
+            or self._closer
+            or _earliest(
+                declared, after(chat_template.ANSWER, chat_template.ANSWERED, chat_template.ASKED)
+            )
+            or eos
+        )
+        self.of_verdict = self._closer or eos
+
+        known, tools = (*declared, self.of_answer), chat_template.TOOLS
+        call = after(chat_template.ARGUMENT, chat_template.CALLED, tools=tools)
+        closing = [token for token in profile.special_tokens if call.rstrip().endswith(token)]
+        self.of_call = (
+            _earliest(known, call)
+            or _earliest(
+                known,
+                after(
+                    chat_template.ARGUMENT,
+                    chat_template.CALLED,
+                    chat_template.RETURNED,
+                    tools=tools,
+                ),
+            )
+            or _earliest(tuple(closing), call)
+            or self.of_answer
+        )
+        self._stop = re.compile("|".join(map(re.escape, {*known, self.of_call})))
+
+    def finished(self, written: str, turn: Message) -> str:
+        """The turn that the template wrote, up to and including one token that stops the model."""
+        # With data.allow_control_tokens, the first of them may be the row's own text.
+        own = len(self._stop.findall(json.dumps(turn, ensure_ascii=False)))
+        if stops := list(self._stop.finditer(written))[own:]:
+            return written[: stops[0].end()]
+        end = self.of_call if "tool_calls" in turn else self.of_answer
+        return written.removesuffix(self._trailer) + end
+
+    def finished_verdict(self, written: str) -> str:
+        """The verdict, up to the template's closing token. Only its first word is ever read, so
+        the model's stop tokens are ignored, and cannot change the ids that a verifier trains on."""
+        if self._closer and self._closer in written:
+            return written.rpartition(self._closer)[0] + self._closer
+        return written.removesuffix(self._trailer) + self.of_verdict
+
+    def after_first_stop(self, text: str, start: int, end: int) -> int:
+        """The position just after the first stop token in `text[start:end]`, or else `end`."""
+        stop = self._stop.search(text, start, end)
+        return stop.end() if stop else end
+
+
+def _earliest(tokens: tuple[str, ...], text: str) -> str:
+    found = [token for token in tokens if token.strip() and token in text]
+    return min(found, key=lambda token: (text.index(token), -len(token)), default="")
+
 
 THINKING_ADVICE = "may make room for it"
 
@@ -30,8 +107,10 @@ class TurnWriter:
         self._dialect = Dialect.of(self.template)
         self.ends = TurnEnds(self.template, self._dialect, profile)
 
-        shown = self._dialect.probe(self.template, probes.ANSWERED | {"reasoning": probes.THOUGHT})
-        between = shown.partition(probes.THOUGHT)[2].partition(probes.ANSWER)[0]
+        shown = self._dialect.probe(
+            self.template, chat_template.ANSWERED | {"reasoning": chat_template.THOUGHT}
+        )
+        between = shown.partition(chat_template.THOUGHT)[2].partition(chat_template.ANSWER)[0]
         self._closing = between if CLOSE_THINK in between else _R1_CLOSING
 
     def prompt(self, history: Sequence[Message], tools: Tools) -> str:
@@ -43,7 +122,7 @@ class TurnWriter:
         thought, text = thought_and_text(turn)
         if thought.strip() and prompt.rstrip().endswith(CLOSE_THINK):
             raise self._no_room()
-        if thinking.is_open(prompt) and text.lstrip().startswith(OPEN_THINK):
+        if chat_template.is_open(prompt) and text.lstrip().startswith(OPEN_THINK):
             raise Unusable("the response opens a think block that it never closes")
 
         try:
@@ -68,7 +147,7 @@ class TurnWriter:
     def verdict(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
         """A Yes or No response. It goes inside an open think block, as VeriThinker trains it."""
         text = turn["content"]
-        if thinking.is_open(prompt):
+        if chat_template.is_open(prompt):
             closed = text if CLOSE_THINK in text else f"{text}\n{CLOSE_THINK}"
             return closed + self.ends.of_verdict
         has_tag = CLOSE_THINK in text
@@ -85,19 +164,21 @@ class TurnWriter:
         whole = self._render([*history, turn], tools)
         if not whole.startswith(prompt):
             # Earlier turns may be rendered differently once this one is there, so look past them.
-            history = [*history[:-1], history[-1] | {"content": probes.QUESTION}]
-            prompt = self.prompt(history, tools).rpartition(probes.QUESTION)[2]
-            whole = self._render([*history, turn], tools).rpartition(probes.QUESTION)[2]
+            history = [*history[:-1], history[-1] | {"content": chat_template.QUESTION}]
+            prompt = self.prompt(history, tools).rpartition(chat_template.QUESTION)[2]
+            whole = self._render([*history, turn], tools).rpartition(chat_template.QUESTION)[2]
 
         if whole.startswith(prompt):
             return whole[len(prompt) :]
-        if thinking.is_open(prompt):
+        if chat_template.is_open(prompt):
             return self._after_open_block(prompt, whole)
         # The prompt holds more than the turn's header, such as an empty thought.
         if thought_and_text(turn)[0].strip():
             raise self._no_room()
-        plain = self._render([*history, probes.ANSWERED], tools).rpartition(probes.QUESTION)[2]
-        header = plain.partition(probes.ANSWER)[0]
+        plain = self._render([*history, chat_template.ANSWERED], tools).rpartition(
+            chat_template.QUESTION
+        )[2]
+        header = plain.partition(chat_template.ANSWER)[0]
         if prompt.rstrip() == header.rstrip():
             header = commonprefix([prompt, header])
         if not (prompt.startswith(header) and whole.startswith(header)):
@@ -110,15 +191,15 @@ class TurnWriter:
             raise self._disagreement()
         turn = whole[len(header) :]
         if turn.lstrip().startswith((OPEN_THINK, CLOSE_THINK)):
-            return thinking.without_opening(turn)
+            return chat_template.without_opening(turn)
         return turn if CLOSE_THINK in turn and OPEN_THINK not in turn else self._closing + turn
 
     def _spliced(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
         """Render a placeholder, which the template leaves alone, and swap in the turn's text."""
         written = self._written(prompt, history, _with_placeholder(turn), tools)
         text = with_think_tags(turn)["content"]
-        if thinking.is_open(prompt) and thought_and_text(turn)[0]:
-            return thinking.without_opening(text) + written.partition(_PLACEHOLDER)[2]
+        if chat_template.is_open(prompt) and thought_and_text(turn)[0]:
+            return chat_template.without_opening(text) + written.partition(_PLACEHOLDER)[2]
         return written.replace(_PLACEHOLDER, text)
 
     def _no_room(self) -> Unusable:
@@ -143,3 +224,24 @@ def _contains(written: str, *texts: str) -> bool:
         text.strip() in written or "".join(text.split()) in "".join(written.split())
         for text in texts
     )
+
+
+# JOINED: Where generation stops: at the end tokens that were trained, and at the base model's
+# JOINED: own.
+
+
+def end_ids(tokenizer: Path) -> list[int]:
+    profile = Profile.read(tokenizer)
+    ends = [profile.named_tokens["eos_token"], *profile.stop_tokens]
+    if profile.chat_template:
+        trained = TurnWriter(profile, "the model", {}).ends
+        ends = [trained.of_answer, *ends, trained.of_call]
+    ids = map(load_tokenizer(tokenizer).token_to_id, ends)
+    return [each for each in dict.fromkeys(ids) if each is not None]
+
+
+def generation_config(tokenizer: Path) -> dict[str, Any]:
+    file = tokenizer / GENERATION_CONFIG
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    config.pop("_from_model_config", None)  # With it, transformers prefers the model's config.
+    return config | {"eos_token_id": end_ids(tokenizer)}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sft_core.base.errors import MAKE_ROOM, BadInput, Failure
 from sft_core.base.frozen import Document, Frozen
-from sft_core.store.contents import Contents, is_intact, list_contents
+from sft_core.store.outputs import Contents, is_intact, list_contents
 
 log = logging.getLogger(__name__)
 

@@ -1,17 +1,17 @@
 """What the train step hands to its worker. Importable without torch."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Self
 
 from pydantic import JsonValue
 
-from sft_core.base.frozen import Frozen
+from sft_core.base.errors import Failure, Transient
+from sft_core.base.frozen import Document, Frozen
 from sft_core.config.settings import LoraSettings, Recipe, TrainSettings
-from sft_core.config.trainer_arguments import NOT_IN_KEY, affecting_weights
+from sft_core.config.settings.train import NOT_IN_KEY, affecting_weights
 from sft_core.host.hardware import Device, host_memory
 from sft_core.memory.budget import BUCKET, Setup
-from sft_core.model.lora_names import Extra, extras_of
-from sft_core.model.spec import Numerics, Runtime, numerics_for, runtime_for
+from sft_core.model.spec import Extra, Numerics, Runtime, extras_of, numerics_for, runtime_for
 from sft_core.store import Home
 from sft_core.store.models import ModelPin
 
@@ -129,3 +129,33 @@ def memory_setup(settings: TrainingSettings, execution: ExecutionSettings, devic
         eight_bit_states="8bit" in optimizer,
         checkpointing=None if checkpointing is None else bool(checkpointing),
     )
+
+
+# JOINED: How the next attempt saves memory after training ran out of it. The batch size never
+# JOINED: changes.
+
+ADVICE = (
+    "Try train.zero_stage=3, train.offload=true, model.quantize=4bit, a lower lora.rank or "
+    "data.max_length, or more GPUs."
+)
+_FILE = "relief.json"
+
+
+class OomFallback(Document):
+    checkpointing: bool = False
+    max_tokens: int | None = None
+
+    @classmethod
+    def of(cls, work: Path) -> Self:
+        return cls.load(work / _FILE) if (work / _FILE).exists() else cls()
+
+    def escalate(self, work: Path, tokens: int, sequences: int, may_checkpoint: bool) -> NoReturn:
+        """Save the next remedy for a micro-batch that did not fit, and end this attempt."""
+        if may_checkpoint:
+            more, remedy = self.but(checkpointing=True), "checkpoints its activations"
+        elif sequences > 1:
+            more, remedy = self.but(max_tokens=tokens // 2), f"holds at most {tokens // 2:,}"
+        else:
+            raise Failure(f"Out of memory, even for one row of {tokens:,} tokens. {ADVICE}")
+        more.save(work / _FILE)
+        raise Transient(f"Out of memory at {tokens:,} tokens. The next attempt {remedy}.")

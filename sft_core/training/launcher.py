@@ -3,22 +3,50 @@
 import base64
 import json
 import logging
+import platform
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from sft_core.base.digests import digest_of, installed_versions
 from sft_core.base.errors import Transient
 from sft_core.base.frozen import Frozen
+from sft_core.config.settings import Recipe
+from sft_core.config.settings.train import affecting_weights
+from sft_core.data.tables import SELECTION
 from sft_core.host.devices import Node, reserved
-from sft_core.host.hardware import accelerator_env, cuda_name, threads_for
+from sft_core.host.hardware import accelerator_env, cuda_name, driver_version, threads_for
 from sft_core.host.processes import free_port
 from sft_core.host.workers import Worker, run_workers
-from sft_core.store import Figures
-from sft_core.training import checkpoints
-from sft_core.training.environment import environment_of
-from sft_core.training.job import ExecutionSettings, Job, TrainingSettings
-from sft_core.training.oom_fallback import OomFallback
+from sft_core.model.spec import Runtime
+from sft_core.store import UNBUILT, Figures, Home, Output, Part, Work
+from sft_core.store.models import Lineage, ModelPin
+from sft_core.store.outputs import LIBRARIES, MANIFEST, Manifest
+from sft_core.training import checkpoints, job
+from sft_core.training.job import ExecutionSettings, Job, OomFallback, TrainingSettings
 
 log = logging.getLogger(__name__)
+
+# JOINED: The software and hardware of a training. Another of either may give other weights.
+
+_ALSO = ("accelerate", "bitsandbytes", "numpy")
+
+
+def environment_of(runtime: Runtime) -> dict[str, str]:
+    """Of this host, even where the training has several."""
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    found = {
+        "python": platform.python_version(),
+        **installed_versions(*LIBRARIES, *_ALSO),
+        "processor": processor[1] if processor else platform.machine(),
+        "device": runtime.device.name,
+        "hosts": str(len(runtime.nodes)),
+    }
+    if runtime.cuda:
+        return found | {"driver": str(driver_version())} | installed_versions("liger-kernel")
+    return found | {"threads": threads_for(runtime.nodes[0].processes)["OMP_NUM_THREADS"]}
 
 
 def train(
@@ -54,7 +82,7 @@ def launchers(
     on_loopback = all(node.host == "localhost" or node.host.startswith("127.") for node in nodes)
     master = "127.0.0.1" if on_loopback or len(nodes) == 1 else nodes[0].host.rpartition("@")[2]
     command = [
-        *("-m", "sft_core.training.launch", f"--world_info={world.decode()}"),
+        *("-m", "sft_core.training.node", f"--world_info={world.decode()}"),
         *(f"--master_addr={master}", f"--master_port={free_port()}", "--no_local_rank"),
     ]
     interface = {"GLOO_SOCKET_IFNAME": "lo"} if master == "127.0.0.1" and not cuda else {}
@@ -64,3 +92,62 @@ def launchers(
         environment = threads_for(node.processes) | accelerator_env(cuda) | interface
         workers.append(Worker(arguments, job, environment, None if node.is_here else node.host))
     return workers
+
+
+# JOINED: Training as cached work: its cache key, and finding an equivalent training that is
+# JOINED: stored.
+
+
+def train_work(
+    home: Home, recipe: Recipe, base: ModelPin, weights: Part, tokenizer: Part, tokens: Output
+) -> Work:
+    """A training that starts from the base model."""
+    # The key needs no tokenizer, as the rows are ids, and rows to measure on only to pick by them.
+    keyed, unkeyed = {"rows": tokens.part("train"), "weights": weights}, {"tokenizer": tokenizer}
+    if recipe.train.keep_best:
+        keyed["holdout"] = tokens.part(SELECTION)
+    else:
+        unkeyed["holdout"] = tokens.part("holdout")
+    how: dict[str, Any] = {name: part.path for name, part in unkeyed.items()}
+    how["execution"] = job.execution_for(home, recipe, base)
+    settings = job.settings_for(recipe, None if weights == UNBUILT else weights.path)
+    return Work("train", job.VERSION, train, settings, keyed, how)
+
+
+def continuing(home: Home, work: Work, start: Part | None, lineage: Lineage | None) -> Work:
+    """The same training, but from the model `start`. It takes over an equivalent one's cache key if
+    that has already begun. `lineage` says how `start` was trained, if it is the champion."""
+    equivalents = _equivalents(home, work)
+
+    def starting_from(start: Part | None) -> Work:
+        inputs = {**work.inputs, "start": start} if start else work.inputs
+        works = [replace(each, inputs=inputs) for each in equivalents]
+        for each in works:
+            if home.output(each.step, each.key).exists() or home.work(each.key).exists():
+                return each
+        return works[0]
+
+    # A champion is not trained again on the very rows and settings that made it.
+    if start and lineage and lineage.key_without_start in [each.key for each in equivalents]:
+        if not lineage.start:
+            return starting_from(None)
+        if (own := starting_from(UNBUILT.but(digest=lineage.start))).find(home):
+            return own
+    return starting_from(start)
+
+
+def lineage_of(trained: Output) -> Lineage:
+    inputs = dict(trained.manifest.key.inputs)
+    start = inputs.pop("start", None)
+    return Lineage(lesson=trained.manifest.key.but(inputs=inputs).digest, start=start)
+
+
+def _equivalents(home: Home, work: Work) -> list[Work]:
+    """The same training under each cache key that it may be stored under. The first release had
+    all of `train.deepspeed` in the key, even what cannot change the weights."""
+    stored = (Manifest.at(file) for file in home.root.glob(f"outputs/train/*/{MANIFEST}"))
+    whole = work.how["execution"].train.deepspeed
+    configs = [affecting_weights(whole), whole]
+    configs += [each.key.settings.get("deepspeed", {}) for each in stored if each]
+    alike = {digest_of(each): each for each in configs if affecting_weights(each) == configs[0]}
+    return [replace(work, settings=work.settings.but(deepspeed=each)) for each in alike.values()]

@@ -10,7 +10,7 @@ from sft_core.host.hardware import chosen_gpus
 from sft_core.host.torch_build import check_torch
 from sft_core.memory.budget import Budget
 from sft_core.memory.forecast import Forecast, Remedy, Row, forecast, gigabytes
-from sft_core.memory.survey import Survey, try_survey
+from sft_core.memory.memory_profile import Survey, try_survey
 from sft_core.store import Home
 from sft_core.store.models import ModelPin
 from sft_core.text.token_rows import TokenRows

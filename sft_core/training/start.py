@@ -8,7 +8,7 @@ from typing import Any
 
 from sft_core.base.digests import source_version
 from sft_core.base.errors import BadInput
-from sft_core.config.setting_changes import differences
+from sft_core.config.layers import differences
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.train import CHAMPION
 from sft_core.model.files import fetch_files, is_gone, pin_files, weights_digest

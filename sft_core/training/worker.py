@@ -3,38 +3,153 @@
 import json
 import logging
 import math
+import re
 import shutil
 from contextlib import nullcontext
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 import deepspeed
 import numpy as np
+import torch
 import torch.distributed as distributed
+from peft.tuners.lora import ParamWrapper
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
 from sft_core.base.errors import BadInput, Failure
 from sft_core.host.workers import serve_job
-from sft_core.model.folder import record_base_model
-from sft_core.model.layers import freeze_towers, parameter_count, trainable
+from sft_core.model.folder import ADAPTER_CONFIG, record_base_model
+from sft_core.model.layers import adapted_layers, freeze_towers, parameter_count, trainable
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.lora import Targets
 from sft_core.model.out_of_memory import is_out_of_memory
+from sft_core.model.saved_lora import new_names
 from sft_core.model.self_check import fusing_figures
 from sft_core.store import Figures
 from sft_core.store.models import GROUPS, ROW_IDS
+from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
+from sft_core.text.turns import end_ids
 from sft_core.training import checkpoints
-from sft_core.training.adapters import check_adapter_moved, load_adapter
 from sft_core.training.arguments import sft_config
 from sft_core.training.batching import Schedule
-from sft_core.training.budgeting import PeakMemory
-from sft_core.training.job import Job
-from sft_core.training.markers import check_end_tokens
-from sft_core.training.oom_fallback import ADVICE
-from sft_core.training.supervisor import Supervisor
+from sft_core.training.callback import Supervisor
+from sft_core.training.job import ADVICE, Job
+from sft_core.training.rank_memory import PeakMemory
 from sft_core.training.trainer import Trainer
 
 log = logging.getLogger("sft_core.training.worker")
+
+# JOINED: Loading the adapter that training continues from, and checking the one that it has
+# JOINED: trained.
+
+_STARTS_AT_ZERO = re.compile("lora_B|lora_embedding_A")
+
+
+def load_adapter(model: Any, folder: Path) -> None:
+    """Copy a saved adapter into the model's new one. PEFT's loader would ignore a mismatch."""
+    base, saved = model.get_base_model(), load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+    names = new_names(base, folder)
+    saved = {names.get(name, name): each for name, each in saved.items()}
+    theirs, ours = json.loads((folder / ADAPTER_CONFIG).read_bytes()), model.peft_config["default"]
+    trained = {name.replace(".default", ""): each for name, each in trainable(model).items()}
+    # An adapter of the first release may also cover a vision tower, where it stayed at zero.
+    idle = {name for name in saved.keys() - trained.keys() if _is_idle(name, saved)}
+    shapes = {name: each.shape for name, each in saved.items() if name not in idle}
+    # Releases left out experts and embeddings that a recipe named. Those start from nothing.
+    fresh = {id(each) for layer in _beyond_linear(base) for each in layer.parameters()}
+    trained = {
+        name: each for name, each in trained.items() if name in saved or id(each) not in fresh
+    }
+    with deepspeed.zero.GatheredParameters(list(trained.values()), modifier_rank=0):
+        fits = shapes == {name: each.shape for name, each in trained.items()}
+        if not fits or theirs["lora_alpha"] != ours.lora_alpha or theirs.get("use_rslora"):
+            raise BadInput(
+                "train.init_from: the adapter does not fit this recipe. It is for "
+                f"{theirs.get('base_model_name_or_path')}, with lora.rank={theirs['r']}, "
+                f"lora.alpha={theirs['lora_alpha']} and lora.modules={theirs['target_modules']}."
+            )
+        with torch.no_grad():
+            for name, parameter in trained.items():
+                parameter.copy_(saved[name])
+
+
+def check_adapter_moved(folder: Path) -> None:
+    weights = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+    zero_at_first = (each for name, each in weights.items() if _STARTS_AT_ZERO.search(name))
+    if not any(weight.any() for weight in zero_at_first):
+        raise Failure(
+            "The adapter is still zero after training, so nothing was learnt. Check "
+            "train.learning_rate, and that the warm-up does not take every step."
+        )
+
+
+def _beyond_linear(model: Any) -> list[Any]:
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = adapted_layers(model).values()
+    return [each for each in layers if each in tables or isinstance(each, ParamWrapper)]
+
+
+def _is_idle(name: str, weights: dict[str, torch.Tensor]) -> bool:
+    return not weights.get(name.replace("lora_A", "lora_B"), weights[name]).any()
+
+
+# JOINED: Whether a base model can write the token that ends a turn.  If that token's row of the
+# JOINED: output layer was never trained, no adapter on other layers can make it the likeliest,
+# JOINED: and the model would never stop writing. Its loss would fall all the same.
+
+_SAMPLE = 4096
+# Distances between rows of the output layer, as a share of the usual distance.
+_NEAR_ZERO = 0.05
+_NEAR_COPY = 0.1
+
+
+def check_end_tokens(model: Any, rows: TokenRows, tokenizer: Path) -> None:
+    # A classifier never has to stop writing.
+    sample = [each for each in rows.stable_sample(_SAMPLE) if rows.examples["label"][each] < 0]
+    if not sample:
+        return
+    weight = model.get_output_embeddings().weight
+    last_ids = {int(each.ids[-1]) for example in sample for each in rows.sequences(example)}
+    used = [each for each in end_ids(tokenizer) if each in last_ids]
+    spread = getattr(model.config.get_text_config(), "initializer_range", 0.02)
+    with deepspeed.zero.GatheredParameters([weight]):
+        untrained = [each for each in used if is_untrained(weight.detach(), each, spread)]
+    if untrained:
+        token = load_tokenizer(tokenizer).id_to_token(untrained[0])
+        raise BadInput(
+            f"model.name: the model was never trained on {token}, which ends each turn, and this "
+            "LoRA cannot teach it that token, so it would never stop writing. Add embed_tokens and "
+            "lm_head to lora.modules, train every weight (--set lora.rank=0), start from the "
+            "instruct model, or name a model.chat_template that ends its turns with the model's "
+            "own end-of-text token."
+        )
+
+
+def is_untrained(weight: torch.Tensor, token: int, initial_spread: float) -> bool:
+    """Whether the token's row looks untrained: zero, the mean (from a resize), still as it was
+    initialized, or a near copy of other unused rows. If all rows are random, none counts."""
+    picked = np.linspace(0, len(weight) - 1, min(len(weight), _SAMPLE)).astype(int)
+    sample, row = weight[picked].float(), weight[token].float()
+    centre, lengths = sample.mean(0), sample.norm(dim=1)
+    usual_distance = (sample - centre).norm(dim=1).median()
+    from_zero, from_mean = row.norm() / lengths.median(), (row - centre).norm() / usual_distance
+    if min(from_zero, from_mean) < _NEAR_ZERO:
+        return True
+
+    drawn, noise = initial_spread * len(row) ** 0.5, 4 / (2 * len(row)) ** 0.5
+    as_drawn = ((torch.cat([lengths, row.norm()[None]]) / drawn) - 1).abs() < noise
+    is_aimless = torch.cosine_similarity(row, centre, dim=0).abs() < 4 / len(row) ** 0.5
+    if as_drawn[-1] and is_aimless and as_drawn.float().mean() < 0.02:
+        return True
+
+    distances = torch.cat([(block.float() - row).norm(dim=1) for block in weight.split(_SAMPLE)])
+    twins = int((distances < _NEAR_COPY * usual_distance).sum()) - 1
+    return twins > 1  # One twin may be a deliberate copy of the end-of-text token's row.
+
 
 # While one rank writes and hashes a checkpoint the others wait, and DeepSpeed would give up after
 # ten minutes. It is `train.stall_minutes` that ends a training which hangs.

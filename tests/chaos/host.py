@@ -95,7 +95,7 @@ class Host(ExitStack):
         """Once it is there."""
         words = {
             "worker": (" -m sft_core.", ".worker"),
-            "launcher": ("sft_core.training.launch",),
+            "launcher": ("sft_core.training.node",),
             "fork server": ("sft_core.host.fork_server",),
             "flow": ("prefect.", "engine"),
             "server": ("-m deployments.web",),

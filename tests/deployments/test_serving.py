@@ -109,7 +109,7 @@ def start_run(user, state=None, **parameters):
 
 def training_process(user):
     """That of the flow run, once it has started DeepSpeed."""
-    guard = wait_for(lambda: user.processes("guard.py", "sft_core.training.launch"))[0]
+    guard = wait_for(lambda: user.processes("guard.py", "sft_core.training.node"))[0]
     return next(each for each in guard.parents() if "fork_server" not in str(each.cmdline()))
 
 

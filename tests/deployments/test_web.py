@@ -10,11 +10,11 @@ from playwright.sync_api import expect
 from prefect.server.schemas import states
 
 import sft
-from deployments.web.runs import run_routes
+from deployments.web.__main__ import run_routes
 from sft_core.commands.models import promote, roll_back
 from sft_core.config.recipe import Request, resolve
 from sft_core.config.settings import KeepSettings
-from sft_core.experiments.sweeping import Sweep
+from sft_core.experiments.sweep import Sweep
 from sft_core.experiments.tables import sweep_outcome
 from sft_core.operations.schedules import save_schedules
 from sft_core.store.home import Home

@@ -343,7 +343,7 @@ def test_serve_resumes_a_killed_run_by_itself_to_the_same_weights(user, first):
     body = {"parameters": {"until": "train", "settings": "train.save_steps=2"}}
     made = user.api.post(f"/deployments/{deployment}/create_flow_run", json=body)
     run_id = made.raise_for_status().json()["id"]
-    guard = wait_for(lambda: user.processes("guard.py", "sft_core.training.launch"))[0]
+    guard = wait_for(lambda: user.processes("guard.py", "sft_core.training.node"))[0]
     run = next(each for each in guard.parents() if "fork_server" not in str(each.cmdline()))
     wait_for(lambda: list(user.home.glob("work/*/checkpoint-*/seal.json")), every=0.05)
     run.kill()

@@ -106,7 +106,7 @@ def test_a_sweep_survives_kills_does_nothing_twice_and_leaves_the_champion(user,
 def test_trials_run_side_by_side_on_the_free_devices_until_ctrl_c_cancels_them(user):
     sweep = start(user, "--set", "train.devices=0,1", "--try", "train.max_steps=9000,9001,9002")
     count = len(user.records())
-    wait_for(lambda: len(user.processes("sft_core.training.launch", "guard")) == 2)
+    wait_for(lambda: len(user.processes("sft_core.training.node", "guard")) == 2)
     assert len(user.processes("sft_core.host.fork_server", "guard.py")) == 1
     sweep.send_signal(signal.SIGINT)
     sweep.wait(30)

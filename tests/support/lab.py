@@ -17,8 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from sft_core.base.errors import Failure
 from sft_core.config.layers import merge
-from sft_core.config.overrides import with_settings
-from sft_core.config.recipe import Request, resolve
+from sft_core.config.recipe import Request, resolve, with_settings
 from sft_core.evaluation.validation import VALIDATION
 from sft_core.model.self_check import choose_path
 from sft_core.pipeline.direct_run import DirectRun
@@ -29,7 +28,7 @@ from sft_core.store import Home
 from sft_core.store.runs import RunKeys, RunRecord, StepRecord
 from sft_core.text.token_rows import TokenRows
 from sft_core.training import launcher
-from sft_core.training.environment import environment_of
+from sft_core.training.launcher import environment_of
 from tests.support.commands import QUICK
 from tests.support.engines import engines_in_process
 from tests.support.rows import write_jsonl

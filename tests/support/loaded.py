@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from sft_core.host import child
-from sft_core.loaded import replicas
-from sft_core.loaded.answering import Answerer
+from sft_core.serving import replicas
+from sft_core.serving.predictor import Answerer
 
 
 class ChildInProcess(ExitStack):

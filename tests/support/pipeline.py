@@ -9,8 +9,7 @@ from sft_core.config.recipe import Request, Resolved, resolve
 from sft_core.data.summary import summary_of
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.steps.validate import candidate
-from sft_core.store.models import Model
-from sft_core.store.stored_recipe import StoredRecipe
+from sft_core.store.models import Model, StoredRecipe
 
 ROOT = Path(__file__).parents[2]
 

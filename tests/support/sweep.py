@@ -18,8 +18,8 @@ from sft_core.evaluation.evaluator import Evaluator
 from sft_core.inference.decoding import DecodingBatch
 from sft_core.inference.generation import GenerationJob, Sampling, complete
 from sft_core.inference.merging import merged
-from sft_core.memory import survey_worker
-from sft_core.memory.survey import SurveyJob, survey
+from sft_core.memory import meta_model
+from sft_core.memory.memory_profile import SurveyJob, survey
 from sft_core.model.spec import ModelSpec
 from sft_core.release.export import export
 from sft_core.store.outputs import Work
@@ -112,7 +112,7 @@ class Sweep:
             asked = survey(self.home, recipe, prepared.inputs.pins.model).settings
             self._waiting[name] = (
                 prepared,
-                survey_worker.survey(SurveyJob(settings=asked, folder=base)),
+                meta_model.survey(SurveyJob(settings=asked, folder=base)),
             )
         except BadInput as refusal:
             theirs = why_it_cannot_train(base)

@@ -6,13 +6,13 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from sft_core.base.frozen import Described
 from sft_core.config.settings.data import (
+    BOX_THE_ANSWER,
     DataSettings,
     PathOrSettings,
     RowSettings,
     SourceSettings,
     Splits,
 )
-from sft_core.config.settings.sampling import BOX_THE_ANSWER
 from sft_core.config.settings.types import (
     Count,
     Endpoint,

@@ -11,10 +11,15 @@ from sft_core.base.errors import BadInput, listing
 from sft_core.data.example import Example
 from sft_core.data.formats.cells import Cells, plain_name
 from sft_core.data.formats.conversations import read_conversation
-from sft_core.data.formats.graded import read_graded
-from sft_core.data.formats.pairs import read_alpaca, read_chosen, read_pair, read_solved
-from sft_core.data.formats.statements import read_statement
-from sft_core.data.formats.texts import read_text
+from sft_core.data.formats.flat import (
+    read_alpaca,
+    read_chosen,
+    read_graded,
+    read_pair,
+    read_solved,
+    read_statement,
+    read_text,
+)
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,16 @@ from itertools import chain
 from typing import Any, NamedTuple, TextIO
 
 from sft_core.base.errors import BadInput, Unusable
-from sft_core.data.readers.headers import HEADER_WITHIN_LINES, Header, is_empty, likeliest_header
 from sft_core.data.readers.records import (
     FENCE,
+    HEADER_WITHIN_LINES,
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
+    Header,
     OpenFile,
     Record,
+    is_empty,
+    likeliest_header,
 )
 
 _SEPARATORS = ",;\t|"

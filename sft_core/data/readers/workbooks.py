@@ -10,10 +10,15 @@ from typing import Any, NamedTuple
 from xml.parsers import expat
 
 from sft_core.base.errors import BadInput, Unusable, listing
-from sft_core.data.readers.headers import HEADER_WITHIN_LINES, Header, is_empty, likeliest_header
-from sft_core.data.readers.number_formats import shown_date, shown_number, shown_text
-from sft_core.data.readers.records import OpenFile, Record
-from sft_core.data.readers.rich_text import in_fonts
+from sft_core.data.readers.cell_text import in_fonts, shown_date, shown_number, shown_text
+from sft_core.data.readers.records import (
+    HEADER_WITHIN_LINES,
+    Header,
+    OpenFile,
+    Record,
+    is_empty,
+    likeliest_header,
+)
 from sft_core.data.values import ShownNumber, Unshown
 
 # A workbook keeps all its texts in one part, which has to be held in memory.

@@ -10,7 +10,7 @@ from sft_core.data.tables import Row, read_rows
 from sft_core.evaluation.metrics import is_labelled
 from sft_core.evaluation.metrics.accuracy import correct
 from sft_core.evaluation.metrics.calibration import probabilities
-from sft_core.text.display import without_middle
+from sft_core.text.report import without_middle
 
 _SHOWN, _READ = 5, 200
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from sft_core.data.summary_tables import summary_tables
+from sft_core.data.summary import summary_tables
 from sft_core.evaluation.benchmarks import BENCHMARKS
 from sft_core.evaluation.gate import gain_style
 from sft_core.evaluation.metrics import PLAIN

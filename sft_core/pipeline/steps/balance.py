@@ -9,7 +9,7 @@ from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.gate import warn_of_few_groups
 from sft_core.evaluation.limits import check_names
 from sft_core.evaluation.pass_rates import sources_to_solve
-from sft_core.pipeline.rejections import check_rejections
+from sft_core.pipeline.data_checks import check_rejections
 from sft_core.pipeline.step import Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.sampling.report import check_trainable

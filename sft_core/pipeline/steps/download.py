@@ -4,18 +4,17 @@ from functools import partial
 
 from sft_core.config.settings import Recipe
 from sft_core.data.balance import check_mix
-from sft_core.data.columns import COLUMNS
-from sft_core.data.download import download_work, named_set_work
-from sft_core.data.ledger import check_rejected, file_names
+from sft_core.data.download import COLUMNS, download_work, named_set_work
 from sft_core.data.overlap import FOUND, overlap_work
-from sft_core.data.problem_table import PROBLEMS, QUESTION_LIST, problem_table_work, problems_work
+from sft_core.data.problems import PROBLEMS, QUESTION_LIST, problem_table_work, problems_work
+from sft_core.data.row_stats import check_rejected, file_names
 from sft_core.data.source import Mix, Source, Table
 from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.assessment import Suite
 from sft_core.evaluation.limits import REASONING
 from sft_core.model.files import tokenizer_work, weights_work
+from sft_core.pipeline.data_checks import warn_of_rejections
 from sft_core.pipeline.pins import Pins
-from sft_core.pipeline.rejections import warn_of_rejections
 from sft_core.pipeline.step import NETWORK_RETRIES, Context, Run, step
 from sft_core.store import NOTHING, UNBUILT, Do, Output, Part, Work
 from sft_core.training.start import start_work

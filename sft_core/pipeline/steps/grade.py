@@ -3,11 +3,11 @@
 import logging
 
 from sft_core.config.settings import Recipe
-from sft_core.data.problem_table import PROBLEMS
+from sft_core.data.problems import PROBLEMS
 from sft_core.data.source import Source
 from sft_core.grading.grader import OUTCOMES
+from sft_core.pipeline.data_checks import warn_of_rejections
 from sft_core.pipeline.plan import Planner
-from sft_core.pipeline.rejections import warn_of_rejections
 from sft_core.pipeline.step import WORKER_RETRIES, Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded, with_overlap, with_rows
 from sft_core.sampling import report

@@ -8,7 +8,7 @@ from sft_core.pipeline.plan import Planner
 from sft_core.pipeline.step import NETWORK_RETRIES, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.steps.validate import validate
-from sft_core.release.forms import Form
+from sft_core.release.export import Form
 from sft_core.release.publish import ChampionMoved, Publisher
 from sft_core.store import Output
 from sft_core.store.champions import Champion, read_champions

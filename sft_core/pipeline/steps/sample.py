@@ -1,14 +1,28 @@
 """The sample step."""
 
-from sft_core.data.problem_table import QUESTIONS
+from collections.abc import Iterator
+
+from sft_core.config.settings import Recipe
+from sft_core.data.problems import QUESTIONS
 from sft_core.inference.pool import EnginePool
 from sft_core.pipeline.direct_run import without_storing
+from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.plan import Planner
-from sft_core.pipeline.solvers import solvers_of
 from sft_core.pipeline.step import WORKER_RETRIES, Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded, problem_tables
-from sft_core.sampling.solver import SAMPLES
-from sft_core.store import UNBUILT, Part
+from sft_core.sampling.generators import load_generator
+from sft_core.sampling.solver import SAMPLES, Solver
+from sft_core.store import UNBUILT, Do, Home, Part
+
+# JOINED: A recipe's generators as solvers: for a run, a plan or a preview.
+
+
+def solvers_of(home: Home, recipe: Recipe, pins: Pins, source: str, do: Do) -> Iterator[Solver]:
+    """One for each generator of that source. Each is fetched only when it is asked for."""
+    section, settings = recipe.data.sample_key(source), recipe.data.sampling[source]
+    for name in settings.models:
+        generator = load_generator(home, recipe, settings, name, pins.generators[name], do)
+        yield Solver(home, recipe, section, settings, generator)
 
 
 @step(WORKER_RETRIES, needs=["download"])

@@ -1,6 +1,6 @@
 """The template step."""
 
-from sft_core.pipeline.rejections import check_rejections
+from sft_core.pipeline.data_checks import check_rejections
 from sft_core.pipeline.step import Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.store import Output

@@ -10,8 +10,7 @@ from sft_core.data.tables import HOLDOUT, SELECTION
 from sft_core.evaluation.evaluator import Evaluator, Unreadable
 from sft_core.evaluation.rereading import check_form
 from sft_core.model.champions import load_champion
-from sft_core.pipeline.data_checks import check_sources, summarize
-from sft_core.pipeline.rejections import check_rejections
+from sft_core.pipeline.data_checks import check_rejections, check_sources, summarize
 from sft_core.pipeline.step import Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.store import Output, Part

@@ -18,10 +18,9 @@ from sft_core.pipeline.step import WORKER_RETRIES, Context, Run, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.store import Do, Output
 from sft_core.store.champions import champion_folder
-from sft_core.store.models import WEIGHT_FILES, Model
+from sft_core.store.models import WEIGHT_FILES, Model, StoredRecipe
 from sft_core.store.runs import REPORT, Decision
-from sft_core.store.stored_recipe import StoredRecipe
-from sft_core.training.work import lineage_of
+from sft_core.training.launcher import lineage_of
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from prefect.server.schemas.schedules import CronSchedule
 
 from deployments.deploying import deployment_for
 from sft_core.base.errors import BadInput
-from sft_core.config.cron import next_after, spelled_out
 from sft_core.config.recipe import Request, resolve
+from sft_core.config.settings.operations import next_after, spelled_out
 
 FIELDS = (
     "0 30 */20 5/25 5-5 59/2 10-50/30 *",

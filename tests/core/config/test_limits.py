@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from sft_core.base.errors import BadInput, Unusable
-from sft_core.config.bounded_yaml import load_yaml
+from sft_core.config.layers import load_yaml
 from sft_core.config.recipe import Request, parse_assignments, resolve
-from sft_core.data.expressions.prompt_template import render_prompt, variables_of
+from sft_core.data.prompt_template import render_prompt, variables_of
 from tests.support.pipeline import ROOT
 
 DOUBLING = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28))

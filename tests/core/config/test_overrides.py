@@ -1,8 +1,7 @@
 import pytest
 
 from sft_core.base.errors import BadInput
-from sft_core.config.overrides import with_settings
-from sft_core.config.recipe import Request, resolve
+from sft_core.config.recipe import Request, resolve, with_settings
 
 
 def overrides(given=None, typed=""):

@@ -4,8 +4,8 @@ import pytest
 
 from sft_core.base.errors import BadInput
 from sft_core.config.recipe import Request, resolve
-from sft_core.config.settings.sampling import SampleSettings
-from sft_core.store.stored_recipe import StoredRecipe
+from sft_core.config.settings.data import SampleSettings
+from sft_core.store.models import StoredRecipe
 
 REDIRECTED = SampleSettings(models=("a/b",), serve="run.sh {port} > log")
 

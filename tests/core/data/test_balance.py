@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from sft_core.base.errors import BadInput
 from sft_core.data.example import stable_hash
-from sft_core.data.ledger import check_rejected
+from sft_core.data.row_stats import check_rejected
 from sft_core.data.selection import BalanceSettings, decide
 from sft_core.text.report import data_report
 from sft_core.text.tokenize import check_tokenized

@@ -10,8 +10,8 @@ from datasets.data_files import get_data_patterns
 from sft_core.base.errors import BadInput
 from sft_core.config.recipe import parse_assignments
 from sft_core.config.settings import DataSettings
-from sft_core.data.ledger import check_rejected
 from sft_core.data.pinning import FilePin, pin_sources
+from sft_core.data.row_stats import check_rejected
 from sft_core.pipeline import pins
 from sft_core.store.home import Home
 from tests.support.pipeline import Prepared, previewed, recipe_of

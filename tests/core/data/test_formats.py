@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from sft_core.base.errors import BadInput
-from sft_core.data.filters import FILTERED
+from sft_core.data.row_reader import FILTERED
 from tests.support.reading import read, texts
 from tests.support.rows import write_jsonl
 

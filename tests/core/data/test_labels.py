@@ -13,8 +13,8 @@ import pytest
 
 from sft_core.base.errors import BadInput
 from sft_core.config.recipe import parse_assignments
-from sft_core.data.expressions.prompt_template import render_prompt
-from sft_core.data.filters import FILTERED
+from sft_core.data.prompt_template import render_prompt
+from sft_core.data.row_reader import FILTERED
 from tests.support.reading import read, texts
 from tests.support.rows import write_jsonl
 

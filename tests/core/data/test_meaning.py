@@ -7,7 +7,7 @@ import pytest
 
 from sft_core.base.errors import BadInput
 from sft_core.data.example import is_context_only
-from sft_core.data.filters import FILTERED
+from sft_core.data.row_reader import FILTERED
 from tests.support.reading import read, texts
 from tests.support.rows import write_jsonl
 from tests.support.turns import TOOL, answer, call, result, system, user

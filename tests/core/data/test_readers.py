@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sft_core.base.errors import BadInput
-from sft_core.data.readers import json_stream
+from sft_core.data.readers import json_files
 from sft_core.data.readers.records import MAX_ROW_CHARACTERS, UNFINISHED
 from tests.support.reading import read, texts
 from tests.support.rows import write_jsonl
@@ -150,8 +150,8 @@ values = st.recursive(
 @given(st.lists(values, max_size=5), st.integers(1, 9), st.sampled_from([None, 1]))
 def test_json_reads_the_same_wherever_a_block_ends(items, block, indent):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_stream, "_BLOCK", block)
-        stream = json_stream.JsonStream(io.StringIO(json.dumps(items, indent=indent)), "a")
+        patch.setattr(json_files, "_BLOCK", block)
+        stream = json_files.JsonStream(io.StringIO(json.dumps(items, indent=indent)), "a")
 
         assert list(stream.items()) == items
 

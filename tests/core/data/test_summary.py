@@ -2,8 +2,7 @@
 
 from sft_core.data.summary import changes_since, summary_in
 from sft_core.operations.notify import message
-from sft_core.store.data_summary import DataSummary, SourceSummary
-from sft_core.store.runs import RunRecord
+from sft_core.store.runs import DataSummary, RunRecord, SourceSummary
 
 
 def data(mean_tokens=100, **sources):

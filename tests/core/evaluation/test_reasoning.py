@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from sft_core.base.errors import BadInput
-from sft_core.data.problem_table import PROBLEMS, read_problem_table
+from sft_core.data.problems import PROBLEMS, read_problem_table
 from sft_core.evaluation import reasoning
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.host.processes import free_port

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import sft
-from sft_core.experiments import reproducing
+from sft_core.experiments import reproduce
 from sft_core.model.distance import distance
 from sft_core.store.runs import find_run
 from tests.support.lab import Lab
@@ -16,7 +16,7 @@ from tests.support.rows import graded, write_jsonl
 
 @pytest.fixture
 def lab(tmp_path, model_folder, monkeypatch):
-    monkeypatch.setattr(reproducing, "call_in_child", lambda _, *folders: distance(*folders))
+    monkeypatch.setattr(reproduce, "call_in_child", lambda _, *folders: distance(*folders))
     with Lab(tmp_path, model_folder(), graded(40), train={"max_steps": 3}) as lab:
         yield lab
 

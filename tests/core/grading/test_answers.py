@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sft_core.base.errors import Transient
-from sft_core.data.expressions.sandbox import Limits
 from sft_core.grading import grader as grading
 from sft_core.grading.answers import final_answer
 from sft_core.grading.grader import Grader
 from sft_core.grading.parsing import Parser
 from sft_core.grading.values import same, signatures
+from sft_core.host.sandbox import Limits
 from tests.support.rows import public_rows
 
 

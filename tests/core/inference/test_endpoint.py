@@ -18,11 +18,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.data.reasoning import Markup
-from sft_core.inference import endpoint, local_server
+from sft_core.inference import endpoint
 from sft_core.inference.completions import Server
-from sft_core.inference.endpoint import generate_by_server
+from sft_core.inference.endpoint import generate_by_server, server_command, started
 from sft_core.inference.generation import GenerationJob, Prompt, Sampling
-from sft_core.inference.local_server import server_command
 from sft_core.inference.sampler import Sampler
 from sft_core.model.spec import ModelSpec
 from sft_core.store.samples import opened_bank
@@ -340,7 +339,7 @@ def test_transformers_serve_writes_what_generate_does_as_serve_and_as_an_endpoin
 
     @contextmanager
     def also_as_an_endpoint(*arguments):
-        with local_server.started(*arguments) as (url, key):
+        with started(*arguments) as (url, key):
             yield url, key
             named = Server(section="here", serve=None, endpoint=url, model_name=arguments[2])
             generate_by_server(as_endpoint, named, wanted)

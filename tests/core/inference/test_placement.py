@@ -23,11 +23,9 @@ from sft_core.inference.pool import EnginePool
 from sft_core.inference.scoring import SCORES
 from sft_core.model import loading
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
-from sft_core.release.export import export
-from sft_core.release.export_check import export_check_work
-from sft_core.store.contents import list_contents
+from sft_core.release.export import export, export_check_work
 from sft_core.store.home import Home
-from sft_core.store.outputs import Work, part_of
+from sft_core.store.outputs import Work, list_contents, part_of
 from tests.support import cuda
 from tests.support.engines import engines_in_process
 from tests.support.models import save_model

@@ -16,14 +16,13 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from sft_core.inference import rolling_cache, sampler
+from sft_core.inference import decoding, sampler
 from sft_core.inference.decoding import DecodingBatch, choose_decoding
-from sft_core.inference.drawing import chances
 from sft_core.inference.generation import Prompt, Sampling
-from sft_core.inference.sampler import Sampler
+from sft_core.inference.sampler import Sampler, chances
 from sft_core.model.saved_lora import merged_adapter
-from sft_core.text.endings import end_ids
 from sft_core.text.profile import load_tokenizer
+from sft_core.text.turns import end_ids
 from tests.support.models import CONFIGS, tiny_model
 
 PROMPTS = [Prompt(key=n, ids=list(range(40, 40 + length))) for n, length in enumerate((3, 21, 9))]
@@ -49,7 +48,7 @@ def test_greedy_samples_are_those_of_generate_though_rows_are_copied_leave_and_j
     spec, architecture, monkeypatch
 ):
     monkeypatch.setattr(sampler, "_MOST_SAMPLES", 4)
-    monkeypatch.setattr(rolling_cache, "_SPARE_COLUMNS", 2)
+    monkeypatch.setattr(decoding, "_SPARE_COLUMNS", 2)
     tokenizer = load_tokenizer(spec.tokenizer)
     model = tiny_model(architecture, tokenizer.get_vocab_size())
 
@@ -131,7 +130,7 @@ def test_the_batch_stays_full_and_each_sample_is_what_it_would_be_alone(
     monkeypatch.setattr(sampler, "_MOST_SAMPLES", 1)
     alone, shapes = sampled(model, spec, prompts, **options), []
     monkeypatch.setattr(sampler, "_MOST_SAMPLES", 8)
-    monkeypatch.setattr(rolling_cache, "_SPARE_COLUMNS", 3)
+    monkeypatch.setattr(decoding, "_SPARE_COLUMNS", 3)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
 
     assert sampled(model, spec, prompts, **options) == alone

@@ -2,8 +2,8 @@ from functools import cache
 
 import pytest
 
-from sft_core.memory import survey_worker
-from sft_core.memory.survey import SurveyJob, survey
+from sft_core.memory import meta_model
+from sft_core.memory.memory_profile import SurveyJob, survey
 from sft_core.model.files import pin_model
 from tests.support.full_size import saved_config
 
@@ -17,7 +17,7 @@ def config_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def surveyed_job():
     """What the survey's worker would say, without the seconds that starting it takes."""
-    return cache(survey_worker.survey)
+    return cache(meta_model.survey)
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,9 @@ from peft import get_peft_model
 
 from sft_core.config.settings import LoraSettings
 from sft_core.memory.budget import Budget
-from sft_core.memory.footprint import Shape
 from sft_core.memory.measuring import count_weights, measure_activations
-from sft_core.memory.skeleton import META, add_lora, as_on_device, skeleton
+from sft_core.memory.memory_profile import Shape
+from sft_core.memory.meta_model import META, add_lora, as_on_device, skeleton
 from sft_core.model import kernels
 from sft_core.model.files import pin_model
 from sft_core.model.lora import Targets

@@ -12,10 +12,10 @@ from sft_core.base.errors import BadInput
 from sft_core.config.layers import merge
 from sft_core.config.recipe import parse_assignments
 from sft_core.host.workers import run_workers
-from sft_core.memory import survey as surveying
+from sft_core.memory import memory_profile as surveying
 from sft_core.memory.budget import Budget
-from sft_core.memory.footprint import Shape
 from sft_core.memory.forecast import Row
+from sft_core.memory.memory_profile import Shape
 from sft_core.model.files import pin_model
 from sft_core.model.paths import TreePath
 from sft_core.pipeline import preflight

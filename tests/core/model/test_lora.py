@@ -9,18 +9,18 @@ from transformers import AutoModelForCausalLM
 
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import LoraSettings
-from sft_core.memory.skeleton import skeleton
+from sft_core.memory.meta_model import skeleton
 from sft_core.model import output_layer
 from sft_core.model.layers import adapted_layers, trainable
 from sft_core.model.lora import Targets
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.model.saved_lora import save_renamed
-from sft_core.store.contents import list_contents
+from sft_core.store.outputs import list_contents
 from sft_core.text.token_rows import Tokens
 from sft_core.training import checkpoints
-from sft_core.training.adapters import load_adapter
-from sft_core.training.eight_bit import split_groups
 from sft_core.training.job import settings_for
+from sft_core.training.rank_memory import split_groups
+from sft_core.training.worker import load_adapter
 from tests.support.architectures import CAUSAL, CLASSES, tiny
 from tests.support.full_size import saved_config
 from tests.support.models import own_losses, tiny_gemma3, tiny_model

@@ -3,7 +3,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from sft_core.model import attention, blockwise, output_layer
+from sft_core.model import attention, output_layer
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.model.self_check import choose_path
 from sft_core.text.token_rows import Tokens
@@ -39,7 +39,7 @@ def distance(got, expected):
 @pytest.mark.parametrize("kind", [TreePath, PlainPath])
 @pytest.mark.parametrize("architecture", SHARING + BY_BLOCKS)
 def test_loss_and_gradient_are_those_of_each_row_alone(architecture, kind, device, monkeypatch):
-    monkeypatch.setattr(blockwise, "_QUERIES_ON_A_CPU", 6)
+    monkeypatch.setattr(attention, "_QUERIES_ON_A_CPU", 6)
     monkeypatch.setattr(output_layer, "chunk_logits", lambda device: 64 * 7)
     reference = tiny_model(architecture).to(device)
     path = kind(tiny_model(architecture).to(device))
@@ -157,7 +157,7 @@ def test_in_half_precision_the_tree_is_as_near_to_float32_as_the_plain_path(
 ):
     if device == "cpu":
         monkeypatch.delattr(attention, "_sdpa")  # For bfloat16 it has a faster way.
-    monkeypatch.setattr(blockwise, "_QUERIES_ON_A_CPU", 64)
+    monkeypatch.setattr(attention, "_QUERIES_ON_A_CPU", 64)
     sizes = {"hidden_size": 256, "initializer_range": 0.06}
     reference = tiny_model(architecture, **sizes).to(dtype).to(device, torch.float32)
     paths = [

@@ -12,14 +12,14 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from sft_core.base.errors import BadInput
 from sft_core.config.recipe import Request, resolve
 from sft_core.memory.measuring import measure_activations
-from sft_core.memory.skeleton import as_on_device
+from sft_core.memory.meta_model import as_on_device
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.model.routing import Router, check_router_loss, router_of
 from sft_core.model.self_check import choose_path
 from sft_core.model.tree import WholeRow
 from sft_core.text.token_rows import Tokens
 from sft_core.training.job import settings_for
-from sft_core.training.router_loss import StepRouting
+from sft_core.training.trainer import StepRouting
 from tests.support.architectures import CLASSES, tiny
 from tests.support.mixtures import own_output, with_adapted_experts
 from tests.support.models import tiny_model

@@ -12,11 +12,9 @@ from sft_core.evaluation.validation import ReferenceLoss, ReferenceLosses
 from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
 from sft_core.model.spec import ModelSpec, numerics_for
-from sft_core.release.export import export
-from sft_core.release.export_check import export_check_work
-from sft_core.release.usage import usage_example
-from sft_core.store.contents import list_contents
-from sft_core.store.outputs import Work, part_of
+from sft_core.release.card import usage_example
+from sft_core.release.export import export, export_check_work
+from sft_core.store.outputs import Work, list_contents, part_of
 from tests.support.loaded import children_in_process
 from tests.support.models import save_model
 from tests.support.pipeline import Prepared, recipe_of

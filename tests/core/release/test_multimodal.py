@@ -17,7 +17,7 @@ from sft_core.config.recipe import resolve
 from sft_core.inference.engine import Engine
 from sft_core.model.spec import ModelSpec, Numerics, numerics_for, runtime_for
 from sft_core.pipeline.plan import plan
-from sft_core.release import forms
+from sft_core.release import export
 from sft_core.release.publish import Publisher
 from sft_core.store.champions import read_champions
 from tests.support.lab import Lab
@@ -75,10 +75,10 @@ def test_without_a_repository_it_is_saved_beside_the_stored_one_in_the_right_for
 
 def test_a_repository_that_holds_the_old_form_gets_the_new_one_once(lab, base, own_hub, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(forms.Form, "renamed", None)
+        patch.setattr(export.Form, "renamed", None)
         with pytest.raises(Failure, match="does not fit a Qwen3_5ForConditionalGeneration"):
             publish(lab, repo_id=REPO)
-        patch.setattr(forms.Form, "_checked_and_merged", lambda *_: None)
+        patch.setattr(export.Form, "_checked_and_merged", lambda *_: None)
         publish(lab, repo_id=REPO)
     old, commits = downloaded(own_hub, tmp_path / "old"), len(own_hub.model(REPO).commits)
     publish(lab, repo_id=REPO)

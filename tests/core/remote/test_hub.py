@@ -10,9 +10,9 @@ from huggingface_hub import constants
 from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.commands import doctor
 from sft_core.config.settings import DataSettings, ModelSettings
-from sft_core.data import hub_datasets
+from sft_core.data import pinning
 from sft_core.data.pinning import pin_sources
-from sft_core.memory.survey import try_survey
+from sft_core.memory.memory_profile import try_survey
 from sft_core.model.files import config_files, fetch_files, pin_model
 from tests.support.faults import FOR_GOOD, Page, Refusal, Window
 from tests.support.hub import SIGNATURE
@@ -36,7 +36,7 @@ def weights(name="owner/base"):
 
 
 def files(hub):
-    return hub_datasets.files_by_split("owner/rows", hub.commit, None)
+    return pinning.files_by_split("owner/rows", hub.commit, None)
 
 
 def test_a_call_that_asks_for_no_timeout_gets_one(hub, monkeypatch):
@@ -44,7 +44,7 @@ def test_a_call_that_asks_for_no_timeout_gets_one(hub, monkeypatch):
     hub.faults["info"] = ["stalled"]
 
     with pytest.raises(Unavailable, match=r"owner/rows \(ReadTimeout"):
-        hub_datasets.commit_of("owner/rows", None)
+        pinning.commit_of("owner/rows", None)
 
 
 @pytest.mark.parametrize(

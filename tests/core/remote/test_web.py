@@ -13,8 +13,7 @@ from sft_core.base import private_urls
 from sft_core.base.errors import BadInput, Unavailable
 from sft_core.base.redaction import redacted
 from sft_core.commands.status import statuses
-from sft_core.config.overrides import with_settings
-from sft_core.config.recipe import Request, resolve, trial_track
+from sft_core.config.recipe import Request, resolve, trial_track, with_settings
 from sft_core.config.settings import DataSettings
 from sft_core.data.pinning import fetch, pin_sources
 from sft_core.host.processes import free_port

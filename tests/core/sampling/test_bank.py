@@ -11,7 +11,7 @@ import pytest
 
 from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.pipeline.plan import plan
-from sft_core.pipeline.solvers import solvers_of
+from sft_core.pipeline.steps.sample import solvers_of
 from sft_core.store.samples import BANK, Sample, opened_bank
 from tests.support.faults import FOR_GOOD
 from tests.support.pipeline import ROOT

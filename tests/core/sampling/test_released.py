@@ -5,11 +5,11 @@ import json
 import pytest
 
 from sft_core.config.recipe import Request, parse_assignments, resolve
-from sft_core.data.problem_table import QUESTIONS
+from sft_core.data.problems import QUESTIONS
 from sft_core.evaluation import reasoning
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.pipeline.direct_run import DirectRun
-from sft_core.pipeline.solvers import solvers_of
+from sft_core.pipeline.steps.sample import solvers_of
 from sft_core.sampling import solver
 from sft_core.store.gc import collect_garbage
 from sft_core.store.home import Home

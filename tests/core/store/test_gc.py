@@ -8,9 +8,8 @@ from sft_core.config.recipe import Request, resolve
 from sft_core.store.champions import Champion, Champions, champion_folder, champions_file
 from sft_core.store.gc import collect_garbage
 from sft_core.store.home import Home
-from sft_core.store.models import ModelPin
+from sft_core.store.models import ModelPin, StoredRecipe
 from sft_core.store.runs import Decision, RunKeys, RunRecord, StepRecord, read_run, run_lock
-from sft_core.store.stored_recipe import StoredRecipe
 
 
 class Store:

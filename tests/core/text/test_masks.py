@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from sft_core.base.errors import BadInput
-from sft_core.data.ledger import check_rejected
+from sft_core.data.row_stats import check_rejected
 from sft_core.text import template as template_step
 from sft_core.text.token_rows import TokenRows
 from tests.support.pipeline import Prepared, previewed, recipe_of

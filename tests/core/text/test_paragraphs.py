@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from sft_core.text.paragraphs import ParagraphTokenizer
+from sft_core.text.encoding import ParagraphTokenizer
 from tests.support.tokenizers import SMOL
 
 BITS = [*"aZ07.?'/#<> \t\r\n\u0301é中🙂\xa0", *["\n\n"] * 8, "'s", "the", "123", "<|endoftext|>"]

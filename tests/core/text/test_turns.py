@@ -11,14 +11,13 @@ from transformers import AutoTokenizer
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.config.layers import merge
 from sft_core.data.example import Example
-from sft_core.release.usage import usage_example
-from sft_core.store.models import ModelPin, ModelRecord, RowForm
-from sft_core.store.stored_recipe import StoredRecipe
-from sft_core.text.display import marked, stretches
+from sft_core.release.card import usage_example
+from sft_core.store.models import ModelPin, ModelRecord, RowForm, StoredRecipe
 from sft_core.text.encoding import Encoder, TokenizeSettings
-from sft_core.text.endings import end_ids
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import Renderer, TemplateSettings, check_options
+from sft_core.text.report import marked, stretches
+from sft_core.text.turns import end_ids
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.reading import read
 from tests.support.rows import write_jsonl

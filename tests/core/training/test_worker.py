@@ -16,8 +16,7 @@ from sft_core.config.layers import merge
 from sft_core.host.hardware import gpus
 from sft_core.text.token_rows import TokenRows
 from sft_core.training.batching import Schedule
-from sft_core.training.job import Job
-from sft_core.training.oom_fallback import OomFallback
+from sft_core.training.job import Job, OomFallback
 from tests.support.many_jobs import Jobs
 from tests.support.mixtures import EXPERTS, SHARDED, assert_matches_sgd_on_the_whole_batch
 from tests.support.models import own_losses, save_model, tiny_gemma3, with_own_code

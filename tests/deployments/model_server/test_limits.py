@@ -12,15 +12,14 @@ import torch
 import uvicorn
 from fastapi.testclient import TestClient
 
-from deployments.model_server.app import make_app
+from deployments.model_server.app import Metrics, make_app
 from deployments.model_server.limits import Limits
-from deployments.model_server.metrics import Metrics
 from sft_core.base.errors import Failure
 from sft_core.config.recipe import Request
-from sft_core.loaded.locating import Locator
-from sft_core.loaded.policy import Policy
-from sft_core.loaded.replicas import Replica
-from sft_core.loaded.resident import Resident
+from sft_core.serving.locate import Locator
+from sft_core.serving.policy import Policy
+from sft_core.serving.replicas import Replica
+from sft_core.serving.service import Resident
 from tests.support.commands import wait_for
 from tests.support.loaded import children_in_process
 from tests.support.templates import tokenizer_of
@@ -234,7 +233,7 @@ def test_a_model_that_cannot_start_gives_503_until_it_can(client, stable, monkey
     def broken(*_):
         raise Failure("No device.")
 
-    monkeypatch.setattr("sft_core.loaded.resident._SECONDS_BETWEEN_STARTS", 0)
+    monkeypatch.setattr("sft_core.serving.service._SECONDS_BETWEEN_STARTS", 0)
     tag = stable.promote().tag if promotes else predict(client, ROW).json()["model"]
     with monkeypatch.context() as outage:
         for method in ("answer", "finish_loading"):

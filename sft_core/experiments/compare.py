@@ -1,0 +1,137 @@
+"""`sft compare`: what differs between two runs, and which has the better model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pandas as pd
+
+from sft_core.base.errors import BadInput, Failure
+from sft_core.base.locations import write_atomically
+from sft_core.data.source import Table
+from sft_core.data.summary import changes_since, summary_in
+from sft_core.evaluation.assessment import HELD_OUT, AllSeen, Assessment, Suite, assess
+from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.gate import METRIC_NAMES
+from sft_core.evaluation.limits import REASONING
+from sft_core.evaluation.metrics import compared_rows, is_labelled
+from sft_core.evaluation.metrics.accuracy import correct, picks
+from sft_core.evaluation.paired import Difference, gate_metric
+from sft_core.experiments.past_run import (
+    Replay,
+    changes,
+    common_scoring,
+    environment_changes,
+    replay_of,
+)
+from sft_core.experiments.results import Flip, RunComparison
+from sft_core.pipeline.direct_run import DirectRun
+from sft_core.serving.locate import model_of_run
+from sft_core.store import Do, Home
+from sft_core.store.champions import read_champions
+from sft_core.store.gc import without_gc
+from sft_core.store.models import Model
+
+
+def compare_runs(first_run: str, second_run: str) -> RunComparison:
+    from sft_core.experiments.pages import comparison_page  # matplotlib takes a second to load.
+
+    with without_gc() as (home, do):
+        first, second = runs = replay_of(home, first_run), replay_of(home, second_run)
+        models = [model_of_run(home, each.record, do, each.resolved.recipe.model) for each in runs]
+        owner, suite, found = _on_rows_of_either(home, do, runs, models)
+        measured = (*found.differences(), *_reasoning(first, second))
+        metric = gate_metric(found.judged[0])
+        gated = next(each for each in measured if each.metric == metric)
+        better = runs[(gated.difference > 0) != (metric == "loss_per_byte")]
+        groups = compared_rows(found.judged[0]).group.nunique()
+        data = changes(*map(_versions, runs))
+        summaries = [summary for each in runs if (summary := summary_in(each.record))]
+        comparison = RunComparison(
+            first=first.record.id,
+            second=second.record.id,
+            conclusion=_conclusion(gated, better.name, groups, models[0].id == models[1].id),
+            better=better.record.id if gated.is_clear else None,
+            metric=metric,
+            differences=measured,
+            rows_of=owner.record.id,
+            rows=len(found.pairs[HELD_OUT][0]),
+            groups=groups,
+            left_out=found.left_out,
+            flipped=tuple(_flips(suite.held_out, found)),
+            settings=changes(first.settings, second.settings),
+            data=data,
+            data_summary=changes_since(*summaries) if data and len(summaries) == 2 else (),
+            environment=environment_changes(first.environment, second.environment),
+            page=home.runs / second.record.id / f"compared-with-{first.name}.html",
+        )
+        write_atomically(comparison.page, comparison_page(comparison, runs, found))
+    return comparison
+
+
+def _on_rows_of_either(
+    home: Home, do: Do, runs: tuple[Replay, Replay], models: list[Model]
+) -> tuple[Replay, Suite, Assessment]:
+    """The newer run's rows are tried first, so the order of the two changes only the signs. A
+    trial's come last, as any other run has trained on its tuning groups."""
+    errors: list[Failure] = []
+    for run in sorted(runs, key=lambda it: (not it.record.is_tuning, it.record.started))[::-1]:
+        try:
+            suite = _suite(home, do, run)
+            evaluator = Evaluator(home, common_scoring(run.resolved.recipe, runs), do)
+            history = read_champions(home, run.resolved.champions_track).history
+            found = assess(evaluator, suite, models[1], {"other model": models[0]}, history)
+            return run, suite, found
+        except BadInput as error:
+            errors.append(error)
+        except AllSeen:
+            errors.append(
+                Failure(
+                    f"Each held-out row of run {run.name} was trained on by the other. Name other "
+                    "rows: sft eval RECIPE --on FILE --run RUN --against RUN"
+                )
+            )
+    raise errors[0]
+
+
+def _suite(home: Home, do: Do, run: Replay) -> Suite:
+    steps = DirectRun(home, run.resolved, do, until="balance", pin=run.pins)
+    try:
+        suite = steps["grade"].suite(steps["balance"])
+    except (BadInput, FileNotFoundError):
+        run.check_data()
+        raise
+    return suite.held_out_only() if run.record.is_tuning else replace(suite, problems=None)
+
+
+def _reasoning(first: Replay, second: Replay) -> Iterator[Difference]:
+    """As each run recorded them, if both solved the same problems in the same way."""
+    setups = [(it.resolved.recipe.validation.reasoning, it.pins.problems) for it in (first, second)]
+    before, after = first.record.metrics or {}, second.record.metrics or {}
+    for name in (f"{REASONING}.{each}" for each in ("accuracy", "mean_tokens", "cut_off")):
+        if setups[0] == setups[1] and name in before and name in after:
+            yield Difference.of(name, after[name], before[name])
+
+
+def _versions(run: Replay) -> dict[str, str]:
+    return run.pins.data_revisions | {run.pins.model.name: run.pins.model.revision}
+
+
+def _flips(table: Table, found: Assessment) -> Iterator[Flip]:
+    ours, theirs = found.scores, found.reference_scores["other model"]
+    if not is_labelled(ours):
+        return
+    places = pd.read_parquet(table.rows.path, columns=["id", "source", "row"]).set_index("id")
+    rows = places.loc[ours.index].assign(label=ours.label, first=picks(theirs), second=picks(ours))
+    rows = rows[correct(ours) != correct(theirs)].sort_values(["source", "row"])
+    for each in rows.to_dict("records"):
+        yield Flip(file=table.files[each.pop("source")], **each)
+
+
+def _conclusion(gated: Difference, ahead: str, groups: int, is_one_model: bool) -> str:
+    if is_one_model and not gated.difference:
+        return "There is no difference: the two runs have the same weights."
+    opening = f"Run {ahead} is better" if gated.is_clear else "The two cannot be told apart"
+    return (
+        f"{opening}: on {groups:,} groups, the {METRIC_NAMES[gated.metric]} of the second less "
+        f"that of the first is {gated.in_words}."
+    )

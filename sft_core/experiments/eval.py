@@ -1,0 +1,307 @@
+"""`sft eval`: how good a model is, on the held-out rows or on any others."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from sft_core.base.errors import BadInput, Failure
+from sft_core.base.frozen import Frozen
+from sft_core.config.layers import merge
+from sft_core.config.recipe import Request, Resolved
+from sft_core.config.settings import Recipe
+from sft_core.data.download import COLUMNS, columns_of, download_work, named_set_work
+from sft_core.data.row_stats import check_rejected, file_names
+from sft_core.data.source import Source, Table
+from sft_core.data.tables import HOLDOUT, count_rows
+from sft_core.evaluation.assessment import (
+    HELD_OUT,
+    Assessment,
+    Suite,
+    assess,
+    base_of,
+    common_rows,
+    with_keys,
+)
+from sft_core.evaluation.comparison import ALREADY, compare
+from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.gate import judge
+from sft_core.evaluation.metrics import judged_rows, metrics_of
+from sft_core.evaluation.paired import Difference, differences
+from sft_core.evaluation.rereading import trained_on
+from sft_core.evaluation.slices import slices_by_source, slices_of, source_metrics
+from sft_core.experiments.rows_file import check_destination, write_rows
+from sft_core.model.champions import base_model, load_champion, with_base
+from sft_core.pipeline import pins
+from sft_core.pipeline.data_checks import warn_of_rejections
+from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.pins import pin_set
+from sft_core.pipeline.resolving import resolve_in
+from sft_core.serving.locate import chosen_model, current_champion, tagged_champion
+from sft_core.store import Do, Home, Output
+from sft_core.store.champions import read_champions
+from sft_core.store.gc import without_gc
+from sft_core.store.models import Model
+from sft_core.store.runs import Against, Decision, Metrics, Slice, find_run
+
+# JOINED: The rows that `sft eval --on` names. They are read as a named set is.
+
+_NAME = "on"
+
+
+class Rows(NamedTuple):
+    table: Table
+    columns: Path
+    """Their values in the columns to slice by."""
+    set_aside: int = 0
+    conflicts: int = 0
+    """Rows that repeat an earlier one but for their label. The first label counts."""
+
+
+def with_set(request: Request, on: str) -> Request:
+    """The request with `on` as the path of a named set, all of whose rows are scored unless the
+    request itself sets a limit."""
+    overrides = merge({"validation": {"max_rows": None}}, request.overrides or {})
+    own = {"validation": {"sets": {_NAME: {"path": on}}}}
+    return request.but(overrides=merge(overrides, own))
+
+
+def read_set(
+    recipe: Recipe, on: str, split: str | None, kept_columns: tuple[str, ...], do: Do
+) -> Rows:
+    """`recipe` has been through `with_set`. `on` may also be the name of a set of its own."""
+    name = on if on in recipe.validation.sets else _NAME
+    settings = recipe.validation.sets[name]
+    settings = settings.but(split=split or settings.split)
+    source = pin_set(recipe, name, settings).but(kept_columns=kept_columns)
+    source, read = _read(source, settings.columns is None, do)
+    check_rejected([read], recipe.data.max_rejected)
+    warn_of_rejections(read)
+    distinct = do(named_set_work(source, read.part("rows")))
+    table = Table(source=source, rows=distinct.part(HOLDOUT), files=file_names(read))
+    side = source.side_to_score(has_holdout=count_rows(read.folder / HOLDOUT) > 0)
+    keys = pd.read_parquet(read.folder / f"rows/{side}.parquet", columns=["id", "label"])
+    conflicts = int((keys.label != keys.groupby("id").label.transform("first")).sum())
+    return Rows(table, read.folder / COLUMNS, read.figures.get("rejected", 0), conflicts)
+
+
+def _read(source: Source, has_recipes_columns: bool, do: Do) -> tuple[Source, Output]:
+    """The file may lack the columns of `data.group_by`, and may use the standard names where the
+    training data has its own. An error is reported for the recipe's columns."""
+    ungrouped = source.but(group_by=())
+    readings = [source, ungrouped]
+    if has_recipes_columns:
+        readings.append(ungrouped.but(columns={}, label=None))
+    errors: dict[str, BadInput] = {}
+    for each in readings:
+        if (work := download_work(each)).key not in errors:
+            try:
+                return each, do(work)
+            except BadInput as error:
+                errors[work.key] = error
+    raise errors[download_work(ungrouped).key]
+
+
+class Question(Frozen):
+    """The options of `sft eval`."""
+
+    run: str | None = None
+    base: bool = False
+    on: str | None = None
+    split: str | None = None
+    by: tuple[str, ...] = ()
+    against: str | None = None
+    unseen: bool = False
+    rows: Path | None = None
+
+
+class Evaluation(Frozen):
+    recipe: str
+    model: Path
+    against: str | None
+    """What the reference is. None if `--on` or `--base` came without `--against`."""
+    metrics: Metrics
+    reference: Metrics
+    differences: tuple[Difference, ...]
+    slices: tuple[Slice, ...]
+    gate: Decision | None
+    """What the gate would say, if this is the comparison that it makes. Nothing is promoted."""
+    files: tuple[str, ...] = ()
+    """The files of `--on` whose rows were scored."""
+    rows: int
+    """How many were scored. The next two count among them."""
+    trained_on: int = 0
+    reference_trained_on: int = 0
+    left_out: dict[str, int] = {}
+    """How many were not, for each reason."""
+
+
+def evaluate(request: Request, asked: Question) -> Evaluation:
+    if asked.run and asked.base:
+        raise BadInput("--run and --base each name the model to score. Give one of them.")
+    if asked.split and not asked.on:
+        raise BadInput("--split chooses among the splits of --on, which is missing.")
+    if not all(asked.by):
+        raise BadInput("--by takes the name of a column.")
+    if asked.by:
+        slicing = {"validation": {"slice_by": list(asked.by)}}
+        request = request.but(overrides=merge(request.overrides or {}, slicing))
+    try:
+        with without_gc() as (home, do):
+            if asked.on:
+                return _on_source(home, do, request, asked.on, asked)
+            return _on_held_out(home, do, request, asked)
+    except BadInput as error:
+        if not asked.by:
+            raise
+        raise BadInput(str(error).replace("validation.slice_by", "--by")) from None
+
+
+def _on_source(home: Home, do: Do, request: Request, on: str, asked: Question) -> Evaluation:
+    resolved = resolve_in(home, with_set(request, on))
+    if asked.rows:
+        check_destination(asked.rows, resolved.recipe, request)
+    recipe, models = resolved.recipe, _models(home, do, resolved, asked)
+    if not asked.by:  # The recipe's own slices are of columns of the training data.
+        recipe = recipe.but(validation=recipe.validation.but(slice_by=()))
+    rows = read_set(recipe, on, asked.split, asked.by, do)
+    return _measure(Evaluator(home, recipe, do), resolved.track, rows, models, asked)
+
+
+def _on_held_out(home: Home, do: Do, request: Request, asked: Question) -> Evaluation:
+    resolved = resolve_in(home, request)
+    if asked.rows:
+        check_destination(asked.rows, resolved.recipe, request)
+    models, is_the_gates = _models(home, do, resolved, asked), not (asked.against or asked.base)
+    if not is_the_gates:
+        alone = resolved.recipe.validation.but(sets={}, reasoning=None, benchmarks={})
+        resolved = resolved.but(recipe=resolved.recipe.but(validation=alone))
+    steps = DirectRun(home, resolved, do, pin=pins.pin_all(home, resolved).but(start=None))
+    evaluator, suite = Evaluator(home, resolved.recipe, do), steps["grade"].suite(steps["balance"])
+    if not is_the_gates:
+        rows = Rows(suite.held_out, suite.columns)
+        return _measure(evaluator, resolved.track, rows, models, asked.but(unseen=True))
+    [model] = models.values()
+    found, decision = _as_the_gate_would(evaluator, suite, resolved.track, model, asked.run)
+    ours, theirs = (each.assign(trained_on=False) for each in found.pairs[HELD_OUT])
+    if asked.rows:
+        write_rows(asked.rows, suite.held_out, {"": ours, "reference_": theirs})
+    return Evaluation(
+        recipe=resolved.recipe.name,
+        model=model.folder,
+        against=next(iter(found.reference_scores)),
+        metrics=found.metrics,
+        reference=found.reference_metrics,
+        differences=found.differences(),
+        slices=found.slices,
+        gate=decision,
+        rows=len(ours),
+        left_out={"trained on": found.left_out} if found.left_out else {},
+    )
+
+
+def _as_the_gate_would(
+    evaluator: Evaluator, suite: Suite, track: str, model: Model, run: str | None
+) -> tuple[Assessment, Decision]:
+    """A run's model is compared with the champion, and the champion with its base model."""
+    home = evaluator.home
+    pinned = run and pins.Pins.stored(home, home.runs / find_run(home, run).id / pins.PINS)
+    outcome = compare(evaluator, suite, track, model, pinned.start if pinned else None)
+    found, decision = outcome.assessment, outcome.decision.as_pending()
+    if found:
+        return found, decision
+    base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
+    found = assess(evaluator, suite, model, base, outcome.champions.history)
+    beside = judge(evaluator.recipe.gate, *found.judged, found.metrics, found.capped)
+    reason = f"{ALREADY} Beside its base, {beside.reason.partition(': ')[2]}"
+    return found, (decision if run else beside).but(reason=reason)
+
+
+def _models(home: Home, do: Do, resolved: Resolved, asked: Question) -> dict[str, Model]:
+    """The model to score and then its reference, if it has one, each under what it is called."""
+    recipe, track, against = resolved.recipe, resolved.track, asked.against
+    model = base_model(recipe, do) if asked.base else chosen_model(home, resolved, asked.run, do)
+    if not against:
+        return {"model": model}
+    if against == "base":
+        return {"model": model, "base model": with_base(model, do, recipe.model).untrained()}
+    if against == "champion" or re.fullmatch(r"v\d+(-\w+)?", against):
+        is_tag = against != "champion"
+        found = tagged_champion(home, track, against) if is_tag else current_champion(home, track)
+        name = f"champion {found.tag}" if is_tag else "champion"
+        return {"model": model, name: load_champion(home, track, found, do, recipe.model)}
+    if not re.fullmatch(r"[0-9a-f-]+", against):
+        raise BadInput(
+            f"--against takes base, champion, a tag such as v2, or a run's id, not {against!r}."
+        )
+    name = f"run {find_run(home, against).id[:8]}"
+    return {"model": model, name: chosen_model(home, resolved, against, do)}
+
+
+def _measure(
+    evaluator: Evaluator, track: str, rows: Rows, models: dict[str, Model], asked: Question
+) -> Evaluation:
+    recipe, table = evaluator.recipe, rows.table
+    scores = _scores(evaluator, track, rows, models)
+    keys = pd.read_parquet(table.rows.path, columns=["source", "copies"])
+    unread = "too long or unreadable" + ", or past validation.max_rows" * bool(
+        recipe.validation.max_rows
+    )
+    left_out = {
+        "set aside": rows.set_aside,
+        "repeats": int(keys.copies.sum()) - len(keys) - rows.conflicts,
+        "repeats with another label": rows.conflicts,
+        unread: len(keys) - len(scores[0]),
+    }
+    if asked.unseen:
+        seen = pd.concat([each.trained_on for each in scores], axis=1).any(axis=1)
+        if seen.all():
+            raise Failure(f"All {len(seen):,} rows were trained on, so none is left to score.")
+        scores, left_out["trained on"] = [each[~seen] for each in scores], int(seen.sum())
+    if asked.rows:
+        write_rows(asked.rows, table, dict(zip(("", "reference_"), scores, strict=False)))
+    ours, theirs = scores[0], scores[1] if asked.against else None
+    model, *_ = models.values()
+    is_mix = bool(recipe.data.sources) and not asked.on
+    sources = tuple(slices_by_source(table, ours, theirs)) if is_mix else ()
+    own, other = source_metrics(sources)
+    return Evaluation(
+        recipe=recipe.name,
+        model=(model.trained or model.weights).path,
+        against=None if theirs is None else list(models)[1],
+        metrics=metrics_of(ours) | own,
+        reference={} if theirs is None else metrics_of(theirs) | other,
+        differences=() if theirs is None else tuple(differences(ours, theirs)),
+        slices=sources + _slices(evaluator, rows, scores),
+        gate=None,
+        files=tuple(table.files[index] for index in keys.source.unique()) if asked.on else (),
+        rows=len(ours),
+        trained_on=int(ours.trained_on.sum()),
+        reference_trained_on=0 if theirs is None else int(theirs.trained_on.sum()),
+        left_out={reason: count for reason, count in left_out.items() if count},
+    )
+
+
+def _scores(
+    evaluator: Evaluator, track: str, rows: Rows, models: dict[str, Model]
+) -> list[pd.DataFrame]:
+    """Each model's, on the rows that all can read, with a column `trained_on`."""
+    table, do = rows.table, evaluator.do
+    tokens = {name: evaluator.tokens(model, table) for name, model in models.items()}
+    with evaluator.engines:
+        scores = [evaluator.scores(models[who], each, f"the {who}") for who, each in tokens.items()]
+    scores = with_keys(common_rows("the source", scores), table, do)
+    earlier = [each.recipe.data for each in read_champions(evaluator.home, track).history]
+    return [
+        each.assign(trained_on=trained_on(evaluator.home, model, table, each, earlier, do))
+        for model, each in zip(models.values(), scores, strict=True)
+    ]
+
+
+def _slices(evaluator: Evaluator, rows: Rows, scores: Sequence[pd.DataFrame]) -> tuple[Slice, ...]:
+    if not (slice_by := evaluator.recipe.validation.slice_by):
+        return ()
+    columns = columns_of(rows.columns, rows.table.rows.path)
+    return tuple(slices_of(slice_by, columns, *map(judged_rows, scores)))

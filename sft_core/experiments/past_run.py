@@ -1,0 +1,126 @@
+"""A past run's own settings and pinned data, from which its steps can be done again."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple, get_args
+
+from sft_core.base.errors import BadInput, Failure, file_listing
+from sft_core.base.frozen import Frozen
+from sft_core.base.locations import moved
+from sft_core.config.layers import changed_keys
+from sft_core.config.recipe import Resolved, start_folder
+from sft_core.config.settings import Recipe
+from sft_core.config.settings.data import TooLong, TrainOn
+from sft_core.data.pinning import Pin, fetch
+from sft_core.pipeline.pins import PINS, Pins
+from sft_core.store import Figures, Home, Output
+from sft_core.store.models import StoredRecipe
+from sft_core.store.runs import RunRecord, StepRecord, find_run
+
+
+class Change(Frozen):
+    key: str
+    first: Any
+    second: Any
+
+
+def changes(first: dict[str, Any], second: dict[str, Any]) -> tuple[Change, ...]:
+    return tuple(Change(key=key, first=a, second=b) for key, a, b in changed_keys(first, second))
+
+
+class Replay(NamedTuple):
+    record: RunRecord
+    resolved: Resolved
+    pins: Pins
+
+    @property
+    def name(self) -> str:
+        return self.record.id[:8]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """With the defaults of keys that are newer than the run."""
+        return self.resolved.recipe.model_dump(mode="json")
+
+    @property
+    def training(self) -> StepRecord:
+        return next(step for step in self.record.steps if step.name == "train")
+
+    @property
+    def trained(self) -> Output | None:
+        """None if `sft gc` has deleted it."""
+        return Output.at(self.training.output) if self.training.output else None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """That of the training, which an earlier run may have done."""
+        figures, trained = self.training.figures, self.trained
+        # Of a training that recorded none, the manifest has the libraries.
+        return training_environment(figures, trained.manifest.libraries if trained else {})
+
+    def check_data(self) -> None:
+        """Raise an error that names each pinned file which is gone or has changed."""
+        pins = self.pins
+        lists = (pins.data, *pins.sources.values(), *pins.sets.values(), pins.problems)
+        lost: dict[str, list[str]] = {}
+        for pin in dict.fromkeys(pin for each in lists for pin in each):
+            if fate := _fate(pin):
+                lost.setdefault(fate, []).append(pin.location)
+        if lost:
+            lines = (f"\n  {fate}: {file_listing(files, 20)}" for fate, files in lost.items())
+            raise BadInput(f"The data of run {self.name} is no longer as it was.{''.join(lines)}")
+
+
+def replay_of(home: Home, run: str) -> Replay:
+    """Raises `BadInput` for a run that is unknown, or has not finished a training."""
+    record = find_run(home, run)
+    if record.state == "running":
+        raise BadInput(f"Run {record.id[:8]} is still going.")
+    pins = Pins.stored(home, home.runs / record.id / PINS)
+    if not (record.model and record.settings and pins):
+        advice = f" `sft resume {record.id[:8]}` goes on with it." * (record.state == "failed")
+        raise BadInput(f"Run {record.id[:8]} did not get as far as training a model.{advice}")
+    settings = record.settings
+    if record.folder and not record.folder.exists():  # The project has moved, perhaps to here.
+        settings = moved(settings, record.folder, start_folder())
+        pins = Pins(**moved(pins.model_dump(mode="json"), record.folder, start_folder()))
+    recipe, demo = StoredRecipe(settings).settings(), record.request.get("demo", False)
+    resolved = Resolved(recipe=recipe, demo=demo, track=record.line or record.recipe)
+    return Replay(record, resolved, pins)
+
+
+def common_scoring(recipe: Recipe, runs: Sequence[Replay]) -> Recipe:
+    """The recipe, but scoring only the tokens that all these runs would score. A loss on more
+    would favour the run that was trained on them."""
+    sections = [run.resolved.recipe.data for run in runs]
+    data = recipe.data.but(
+        train_on=max((each.train_on for each in sections), key=get_args(TrainOn).index),
+        max_length=min(filter(None, (each.max_length for each in sections)), default=None),
+        too_long=min((each.too_long for each in sections), key=get_args(TooLong).index),
+    )
+    return recipe.but(data=data)
+
+
+def training_environment(figures: Figures, otherwise: dict[str, str]) -> dict[str, str]:
+    """From a training's figures, what might change its weights without being a setting."""
+    ways = ("dtype", "processes", "path", "attention", "micro_batch_tokens")
+    own = {name: str(figures[name]) for name in ways if name in figures}
+    return figures.get("environment", otherwise) | own
+
+
+def environment_changes(first: dict[str, str], second: dict[str, str]) -> tuple[Change, ...]:
+    """What only one of them recorded is not known to differ."""
+    return tuple(each for each in changes(first, second) if each.first and each.second)
+
+
+def _fate(pin: Pin) -> str | None:
+    """A file that has only grown still has its pinned bytes."""
+    try:
+        with TemporaryDirectory() as scratch:
+            list(fetch([pin], Path(scratch)))
+    except (BadInput, FileNotFoundError) as error:
+        return "changed" if "was changed" in str(error) else "gone"
+    except OSError as error:
+        raise Failure(f"{pin.location} cannot be read: {error}") from None
+    return None

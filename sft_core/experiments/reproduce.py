@@ -1,0 +1,154 @@
+"""`sft reproduce`: trains a run's model again, past the cache, and compares the weights."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from sft_core.base.digests import file_digest
+from sft_core.base.errors import BadInput, Failure
+from sft_core.base.frozen import Frozen
+from sft_core.config.recipe import Request, start_folder, with_options, with_settings
+from sft_core.experiments.past_run import (
+    Change,
+    Replay,
+    changes,
+    environment_changes,
+    replay_of,
+    training_environment,
+)
+from sft_core.host.child import call_in_child
+from sft_core.pipeline import preflight
+from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.pins import asked_for
+from sft_core.serving.locate import kept_champion
+from sft_core.store import UNBUILT, Home, Output, Work
+from sft_core.store.champions import champion_folder
+from sft_core.store.gc import without_gc
+from sft_core.store.models import WEIGHT_FILES
+from sft_core.store.outputs import KeyParts
+from sft_core.store.runs import RunKeys
+from sft_core.text.tokenize import check_tokenized
+
+log = logging.getLogger(__name__)
+
+# Samples are data, and so is a model that training starts from. Those come from the store.
+_DONE_AGAIN = ("download", "balance", "template", "tokenize", "train")
+
+
+class Distance(Frozen):
+    tensors: int
+    differing: int
+    largest: float | None
+    """The largest difference in one weight."""
+    relative: float | None
+    """The norm of the difference, divided by the norm of the run's weights."""
+
+
+class Reproduction(Frozen):
+    run: str
+    identical: bool
+    distance: Distance | None
+    """None if the weights are identical."""
+    losses: tuple[float, float]
+    """The last training loss of the run, and of its reproduction."""
+    same_tokens: bool
+    """Whether the data steps gave the training the same bytes again."""
+    altered: bool
+    """Whether the run's stored files have been changed since it wrote them."""
+    settings: tuple[Change, ...]
+    environment: tuple[Change, ...]
+
+
+def reproduce(run: str, overrides: dict[str, Any] | None = None) -> Reproduction:
+    with without_gc() as (home, _):
+        replay = replay_of(home, run)
+        stored, again = _stored_model(home, replay), _to_train_again(replay, overrides)
+        then = RunKeys.of(home, replay.record.id).keys["train"]
+        preflight.check_machine(again.resolved.recipe)
+        again.check_data()
+        # In work/, a killed reproduction keeps its checkpoints until `sft gc` finds them stale.
+        name = f"reproduce-{replay.record.id}"
+        with home.lock(name, f"another reproduction of run {replay.name}"):
+            trained = _train(home, Home(home.work(name)), again, then)
+            distance = _distance(stored, trained.folder / "model")
+            shutil.rmtree(home.work(name))
+    return Reproduction(
+        run=replay.record.id,
+        identical=distance is None,
+        distance=distance,
+        losses=(replay.training.figures["loss"], trained.figures["loss"]),
+        same_tokens=trained.manifest.key.inputs["rows"] == then.inputs["rows"],
+        altered=stored == replay.record.model and not replay.trained,
+        settings=changes(_to_train_again(replay, None).settings, again.settings),
+        environment=environment_changes(
+            replay.environment, training_environment(trained.figures, {})
+        ),
+    )
+
+
+def _stored_model(home: Home, replay: Replay) -> Path:
+    record = replay.record
+    if record.model and record.model.exists():
+        return record.model
+    if champion := kept_champion(home, record):
+        return champion_folder(home, replay.resolved.track, champion.id) / "model"
+    raise Failure(
+        f"The model of run {replay.name}, in {record.model}, is missing, so there is nothing to "
+        "compare with. `sft gc` keeps only keep.runs runs."
+    )
+
+
+def _to_train_again(replay: Replay, overrides: dict[str, Any] | None) -> Replay:
+    """In the precision that the run had, with no trackers, and nothing that is only scored."""
+    own, pins = replay.resolved.recipe, replay.pins
+    own = own.but(
+        model=own.model.but(dtype=replay.training.figures["dtype"]),
+        train=own.train.but(report_to=()),
+    )
+    request = with_settings(Request(recipe=own.name, overrides=overrides))
+    recipe = with_options(own.model_dump(mode="json"), request, start_folder())
+    if asked_for(recipe) != asked_for(own):
+        raise BadInput(
+            "A reproduction has the run's own data and models, so --set cannot name any."
+        )
+    if not recipe.data.decontaminate:
+        recipe = recipe.but(validation=recipe.validation.but(sets={}, reasoning=None))
+        pins = pins.but(sets={}, problems=())
+    return Replay(replay.record, replay.resolved.but(recipe=recipe), pins)
+
+
+def _train(home: Home, scratch: Home, again: Replay, then: KeyParts) -> Output:
+    def do(work: Work) -> Output:
+        if work.step not in _DONE_AGAIN:
+            return work.do(home)
+        if work.step == "train":
+            _check_start(again, work, then)
+        log.info("Reproducing run %s: %s", again.name, work.step)
+        output = work.do(scratch)
+        if work.step == "tokenize":
+            check_tokenized(output.figures)
+        return output
+
+    return DirectRun(home, again.resolved, do, until="train", pin=again.pins)["train"]
+
+
+def _check_start(again: Replay, work: Work, then: KeyParts) -> None:
+    if work.inputs["weights"].digest != then.inputs["weights"]:
+        raise BadInput(f"The base model of run {again.name}, {again.pins.model.name}, has changed.")
+    start = work.inputs.get("start", UNBUILT)
+    if start.digest != then.inputs.get("start", "") or (start.digest and start.path == Path()):
+        raise BadInput(
+            f"Run {again.name} went on from another model than the one that it pinned. If it only "
+            "found the champion's training cached, reproduce the champion's own run."
+        )
+
+
+def _distance(first: Path, second: Path) -> Distance | None:
+    def digests(folder: Path) -> dict[str, str]:
+        return {file.name: file_digest(file) for file in folder.glob(WEIGHT_FILES)}
+
+    if digests(first) == digests(second):
+        return None
+    found = Distance(**call_in_child("sft_core.model.distance:distance", first, second))
+    return found if found.differing else None

@@ -1,0 +1,215 @@
+"""`Sweep`: what is to be trained, on how many devices, and what came of it. It needs no Prefect."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sft_core.base.digests import digest_of
+from sft_core.base.errors import BadInput, Failure
+from sft_core.base.locations import write_atomically
+from sft_core.config.recipe import Request
+from sft_core.data.balance import GATE_HASHES
+from sft_core.evaluation.assessment import assess, base_of
+from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.paired import gain, gate_metric, measured
+from sft_core.experiments.grid import Trial, Tries, command_to_train, identity_of, trials_of
+from sft_core.experiments.past_run import Replay, common_scoring, replay_of
+from sft_core.experiments.results import SweepResult, TrialResult
+from sft_core.host.child import call_in_child
+from sft_core.host.devices import this_host
+from sft_core.memory.memory_profile import try_survey
+from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.pins import Pins, asked_for, pin_all
+from sft_core.pipeline.plan import Planner
+from sft_core.serving.locate import model_of_run
+from sft_core.store import Do, Home, Work
+from sft_core.store.champions import read_champions
+from sft_core.store.gc import without_gc
+from sft_core.store.models import Model
+from sft_core.store.runs import REPORT, Against, RunKeys, all_runs, read_run
+from sft_core.store.sweeps import SweepRecord, sweep_file
+from sft_core.training.checkpoints import sealed_steps
+from sft_core.training.memory_plan import forecast_for, longest_allowed
+
+log = logging.getLogger(__name__)
+
+# JOINED: Picking the best of a sweep's trials, on tuning groups that none of them was trained on.
+
+_RISK = 0.05
+
+
+class TrialScores(NamedTuple):
+    """All on the same rows, in the same order."""
+
+    trials: dict[str, pd.DataFrame]
+    bases: dict[str, pd.DataFrame]
+    """Those of each trial's base model."""
+
+
+def scores_of(home: Home, do: Do, runs: Sequence[Replay]) -> TrialScores:
+    """Every model is scored on the first trial's tuning groups. Unless the trials differ in their
+    data, each has done that itself, and no model is loaded."""
+    steps = [DirectRun(home, it.resolved, do, until="balance", pin=it.pins) for it in runs]
+    suite = steps[0]["grade"].suite(steps[0]["balance"]).held_out_only()
+    evaluator = Evaluator(home, common_scoring(runs[0].resolved.recipe, runs), do)
+    history = read_champions(home, runs[0].resolved.champions_track).history
+    tables, bases = {}, {}
+    for run in runs:
+        model = model_of_run(home, run.record, do)
+        base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
+        ours, theirs = assess(evaluator, suite, model, base, history).judged
+        tables[run.record.id], bases[run.record.id] = ours, theirs["base model"]
+    common = reduce(pd.Index.intersection, (each.index for each in tables.values()))
+    first = tables[runs[0].record.id].loc[common]
+    # With another split, a tuning row of the first trial may be one of another trial's gate.
+    gates = np.concatenate([np.load(it["balance"].folder / "rows" / GATE_HASHES) for it in steps])
+    first = first[~first.index.isin(gates) & ~first.group.isin(gates)]
+    if first.group.nunique() < 2:
+        raise Failure(
+            "The trials cannot be compared: of the first one's tuning groups, too few are unused "
+            "by all the others. Try settings that leave the split as it is."
+        )
+    return TrialScores(*({run: it[run].loc[first.index] for run in it} for it in (tables, bases)))
+
+
+def best_of(scores: Mapping[str, pd.DataFrame]) -> str:
+    """The best in the gate's metric. Of equals, the one with the lowest loss."""
+    first = next(iter(scores.values()))
+
+    def merit(run: str) -> tuple[float, float]:
+        own = scores[run]
+        loss = own.loss.sum() / own.bytes.sum() if "loss" in own else 0
+        return round(gain(own, first).value, 12), -loss
+
+    return max(scores, key=merit)
+
+
+def tied_with(best: str, scores: Mapping[str, pd.DataFrame]) -> list[str]:
+    """The trials that the paired test cannot tell from the best."""
+    others = [run for run in scores if run != best]
+    return [run for run in others if not beats(scores[best], scores[run], len(others))]
+
+
+def beats(best: pd.DataFrame, other: pd.DataFrame, comparisons: int) -> bool:
+    """As the best was picked from several, the risk is shared out, by Bonferroni's rule."""
+    return gain(best, other).lower(1 - _RISK / comparisons) > 0
+
+
+class Sweep:
+    """Making one checks every trial's settings, and pins the data once for all of them."""
+
+    def __init__(self, home: Home, request: Request, tries: Tries) -> None:
+        self.home, self._request, self.trials = home, request, trials_of(home, request, tries)
+        self.id = digest_of(sorted(trial.identity for trial in self.trials))[:16]
+        self._pins: dict[str, Pins] = {}
+        for trial in self.trials:
+            try:
+                self.pins_of(trial).data_source(trial.resolved.recipe)
+            except BadInput as error:
+                raise BadInput(f"With {trial.name}: {error}") from None
+        if any(key.startswith("train.extra") or key == "train" for key in tries):
+            extras = [trial.resolved.recipe.train.extra for trial in self.trials]
+            call_in_child("sft_core.training.arguments:check_extras", extras)
+
+    def pins_of(self, trial: Trial) -> Pins:
+        recipe = trial.resolved.recipe
+        # Whether training can go on from the champion depends on the adapter's shape.
+        key = asked_for(recipe) + (recipe.lora.model_dump_json() if recipe.train.init_from else "")
+        if key not in self._pins:
+            self._pins[key] = pin_all(self.home, trial.resolved)
+        return self._pins[key]
+
+    def finished(self) -> dict[int, str]:
+        """By trial, an earlier run that has the model which its settings and data would give."""
+        runs = [run for run in all_runs(self.home) if run.is_tuning and run.state == "completed"]
+        earlier = SweepRecord.at(sweep_file(self.home, self.id))
+        runs.sort(key=lambda run: (bool(earlier and run.id in earlier.runs), run.started))
+        by_model = {(identity_of(run.settings or {}), run.model): run for run in runs}
+        found = {}
+        for trial in self.trials if runs else ():
+            trained = Planner(self.home, trial.resolved, self.pins_of(trial))["train"]
+            run = by_model.get((trial.identity, trained.folder / "model"))
+            if run and run.metrics and replay_of(self.home, run.id).pins == self.pins_of(trial):
+                found[trial.number] = run.id
+        return found
+
+    def placed(self, trials: list[Trial]) -> tuple[list[Trial], int]:
+        """The trials, each with its number of processes, and how many of them run at a time."""
+        begun = self._with_checkpoints()
+        trials = [
+            trial.with_settings(self.home, {"train.processes": begun[trial.identity]})
+            if trial.identity in begun
+            else self._on_its_share(trial, len(trials))
+            for trial in trials
+        ]
+        sections = [trial.resolved.recipe.train for trial in trials]
+        hosts = [this_host(train) for train in sections if not train.hostfile]
+        return trials, max((len(host.slots) // host.processes for host in hosts), default=1)
+
+    def result(self, runs: Mapping[int, str]) -> SweepResult:
+        """`runs` has each trial's run, finished or failed."""
+        from sft_core.experiments.pages import sweep_page  # matplotlib takes a second to load.
+
+        records = {trial.number: read_run(self.home, runs[trial.number]) for trial in self.trials}
+        if not (scored := [it for it in records.values() if it.state == "completed"]):
+            error = BadInput if records[1].exit_status == BadInput.exit_status else Failure
+            raise error(f"Every trial failed. The first, run {runs[1][:8]}: {records[1].error}")
+        with without_gc() as (home, do):
+            replays = [replay_of(home, record.id) for record in scored]
+            scores, bases = scores_of(home, do, replays)
+            best = best_of(scores)
+            tied, base = tied_with(best, scores), bases[best]
+            trials = {runs[trial.number]: trial for trial in self.trials}
+            result = SweepResult(
+                id=self.id,
+                recipe=scored[0].recipe,
+                best=best,
+                runs=tuple(
+                    TrialResult(
+                        id=run,
+                        settings=trial.settings,
+                        metrics=measured(scores[run]) if run in scores else {},
+                        tied_with_best=run in tied,
+                        error=records[trial.number].error,
+                    )
+                    for run, trial in trials.items()
+                ),
+                metric=gate_metric(base),
+                groups=base.group.nunique(),
+                reference=measured(base),
+                beats_base=beats(scores[best], base, len(scores)),
+                command=command_to_train(home, self._request, trials[best]),
+                page=sweep_file(home, self.id).with_name(REPORT),
+            )
+            result.page.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(result.page, sweep_page(result, replays))
+        return result
+
+    def _with_checkpoints(self) -> dict[str, int | None]:
+        """The `train.processes` of each half-trained trial, which it needs again to go on."""
+        found = {}
+        for run in reversed(all_runs(self.home)):
+            key = RunKeys.of(self.home, run.id).keys.get("train") if run.is_tuning else None
+            if key and run.settings and sealed_steps(self.home.work(key.digest)):
+                found[identity_of(run.settings)] = run.settings["train"]["processes"]
+        return found
+
+    def _on_its_share(self, trial: Trial, trials: int) -> Trial:
+        """Trials side by side lose no time to communication, so each gets an even share of the
+        free devices, or as many more as it needs to fit. The recipe's own choice stands."""
+        home, recipe, model = self.home, trial.resolved.recipe, self.pins_of(trial).model
+        host = this_host(recipe.train)
+        if recipe.train.processes or recipe.train.hostfile or host.processes == 1:
+            return trial
+        free = sum(not home.is_locked(host.lock(slot)) for slot in host.slots)
+        if survey := try_survey(home, recipe, model, partial(Work.do, home=home)):
+            for count in range(max(1, (free or host.processes) // trials), host.processes):
+                shared = trial.with_settings(home, {"train.processes": count})
+                row = longest_allowed(recipe, survey)
+                if forecast_for(home, shared.resolved.recipe, model, survey, row).verdict == "fits":
+                    return shared
+        return trial

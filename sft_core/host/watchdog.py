@@ -1,0 +1,90 @@
+"""Whether this process is making progress, by the kernel's counts of its I/O and CPU time."""
+
+import multiprocessing.pool
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+# A thread that only polls stays well below both.
+_LEAST_BYTES = 1 << 16
+_LEAST_SHARE_OF_A_CORE = 0.05
+
+_received = 0
+
+
+def note_bytes(count: int) -> None:
+    """Count bytes that came from a socket and are not written out, which the kernel misses."""
+    global _received
+    _received += count
+
+
+class Activity:
+    """The I/O and CPU time of the calling thread, of native threads, and of any that start later.
+
+    The Python threads that are there already are left out: Prefect's keep busy with the server,
+    however stuck the work is.
+    """
+
+    def __init__(self) -> None:
+        self._others = {thread.native_id: (0, 0.0) for thread in threading.enumerate()}
+        del self._others[threading.current_thread().native_id]
+        self._last = self._totals()
+
+    def has_moved(self) -> bool:
+        """Whether there has been any to speak of since the last call."""
+        before, self._last = self._last, self._totals()
+        count, busy, elapsed = (now - then for now, then in zip(self._last, before, strict=True))
+        return count >= _LEAST_BYTES or busy >= max(_LEAST_SHARE_OF_A_CORE * elapsed, 0.05)
+
+    def _totals(self) -> tuple[int, float, float]:
+        for thread in psutil.Process().threads():
+            if thread.id in self._others:
+                with suppress(OSError):  # One that has ended keeps its last figures.
+                    count = _bytes_of(Path(f"/proc/self/task/{thread.id}"))
+                    self._others[thread.id] = (count, thread.user_time + thread.system_time)
+        count, seconds = _received, time.process_time()
+        with suppress(OSError):
+            count += _bytes_of(Path("/proc/self"))
+        others = self._others.values()
+        count, seconds = count - sum(n for n, _ in others), seconds - sum(s for _, s in others)
+        return count, seconds, time.monotonic()
+
+
+def _bytes_of(task: Path) -> int:
+    counters = dict(line.split(": ") for line in (task / "io").read_text().splitlines())
+    return int(counters["rchar"]) + int(counters["wchar"])
+
+
+# JOINED: Background threads: for an action that repeats, and for a call that may never return.
+
+Result = TypeVar("Result")
+
+
+@contextmanager
+def every(seconds: float, action: Callable[[], object]) -> Iterator[None]:
+    """Call `action` at this interval, in a thread, until the block ends."""
+    finished = threading.Event()
+
+    def repeat() -> None:
+        while not finished.wait(seconds):
+            action()
+
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+
+
+def call_within(seconds: float, call: Callable[..., Result], *arguments: Any) -> Result:
+    """Raises `TimeoutError` if the call takes longer. It cannot be killed, so it is abandoned."""
+    with multiprocessing.pool.ThreadPool(1) as pool:
+        try:
+            return pool.apply_async(call, arguments).get(seconds)
+        except multiprocessing.TimeoutError:
+            raise TimeoutError(f"no answer in {seconds:g} s") from None

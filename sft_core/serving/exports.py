@@ -1,0 +1,134 @@
+"""A model from a published repository or an exported folder, which needs no SFT_HOME.
+
+`fetch` runs in a child process, since it configures the Hub's client and imports transformers.
+"""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+
+from sft_core.base.digests import digest_of
+from sft_core.base.errors import BadInput
+from sft_core.base.locations import is_hub_id, made_absolute
+from sft_core.config.layers import merge
+from sft_core.config.recipe import Request, with_options
+from sft_core.config.settings import Recipe
+from sft_core.model.files import context_length, fetch_files, is_gone, pin_files, weights_work
+from sft_core.model.folder import ADAPTER_CONFIG
+from sft_core.release.export import CARD
+from sft_core.store import Home, Part
+from sft_core.store.export_metadata import MARKER, Marker, weights_digest
+from sft_core.store.models import Model, ModelPin, RowForm, StoredRecipe
+from sft_core.text.profile import GENERATION_CONFIG, PROFILE, Profile
+from sft_core.text.rendering import verdicts_of
+
+log = logging.getLogger(__name__)
+
+_KEY = "source"
+
+
+def fetch(
+    request: Request, start: Path, revision: str | None, recipe: Recipe | None, scratch: Home
+) -> tuple[Model, Recipe]:
+    """The model that `request.recipe` names, and the settings to use it with: `recipe` if there is
+    one, or else the export's own. Relative paths in the request are from `start`."""
+    location = made_absolute(request.recipe, start)
+    pin = pin_files(_KEY, location, revision, MARKER)
+    if is_hub_id(location):
+        log.info("Fetching %s at %s", location, pin.revision[:8])
+    folder = fetch_files(_KEY, pin, ("*",))
+    try:
+        marker = Marker.load(folder / MARKER)
+        stored = marker.settings()
+    except (ValueError, TypeError):
+        raise BadInput(f"The {MARKER} of {location} is damaged, or is not from sft.") from None
+
+    if stored:
+        stored = merge(stored, {"model": {"name": location}, "data": {"path": location}})
+        now = recipe or with_options(stored, request, start)
+        exported = with_options(stored, Request(recipe=location), start)
+        settings = now.model.but(template_options=exported.model.template_options)
+        own = now.but(model=settings, data=exported.data)
+    elif recipe:
+        own = now = recipe
+    else:
+        raise BadInput(
+            f"{location} was exported by an earlier sft, without its prompt template. Name the "
+            "recipe that trained it: sft.load(…, recipe=RECIPE), or --recipe RECIPE."
+        )
+
+    if marker.weights and marker.weights != weights_digest(folder.iterdir()):
+        raise BadInput(
+            f"The weights in {location} are not those of {marker.model[:8]}, which its "
+            f"{MARKER} names. A file is damaged, or is another model's. Copy the export again."
+        )
+    weights = trained = Part(path=folder, digest="")
+    if (folder / ADAPTER_CONFIG).exists():
+        pin = _base_of(folder, now, is_named=bool(request.model))
+        weights = weights_work(pin).do(scratch).part("weights")
+        _check_identity(marker, folder, weights, pin)
+        own = own.but(lora=own.lora.but(rank=own.lora.rank or 1))
+    else:
+        # A merged model is saved unquantized.
+        own = own.but(lora=own.lora.but(rank=0), model=own.model.but(quantize=None))
+    model = Model(
+        id=marker.model,
+        recipe=StoredRecipe.of(own),
+        base=pin,
+        form=marker.form or _likely_form(own, folder),
+        tokenizer=_tokenizer(folder, weights.path, own, scratch.root / "tokenizer"),
+        weights=weights,
+        trained=trained,
+    )
+    return model, now
+
+
+def _base_of(adapter: Path, now: Recipe, is_named: bool) -> ModelPin:
+    config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
+    name, revision = config["base_model_name_or_path"], config.get("revision")
+    is_missing = is_gone(ModelPin(name=name, revision=""))
+    if is_named or (is_missing and (Path(now.model.name) / "config.json").exists()):
+        name, revision = now.model.name, now.model.revision
+    elif is_missing:
+        raise BadInput(
+            f"This adapter's base model was the folder {name}, which is not on this machine. Say "
+            "where it is: sft.load(…, model=FOLDER), or --model FOLDER."
+        )
+    return pin_files("model.name", name, revision, "config.json")
+
+
+def _check_identity(marker: Marker, adapter: Path, weights: Part, base: ModelPin) -> None:
+    trained = marker.trained or weights_digest(adapter.iterdir())
+    if digest_of([trained, weights.digest]) != marker.model:
+        raise BadInput(
+            f"This adapter on {base.name} is not the model that was validated, {marker.model[:8]}. "
+            "Either that is another base model than it was trained on, or a file is damaged."
+        )
+
+
+def _likely_form(recipe: Recipe, export: Path) -> RowForm:
+    """An earlier export does not say what rows it was trained on, but its card's example shows
+    whether they came with their own prompts."""
+    if recipe.data.verdict:
+        if (card := export / CARD).exists() and b"prompt = row['prompt']" in card.read_bytes():
+            return RowForm(kind="pair", verdicts=tuple(verdicts_of(recipe.data.responses)))
+        return RowForm()
+    is_classifier = recipe.data.train_on == "choice"
+    return RowForm(kind="statement" if is_classifier else "pair", labelled=is_classifier)
+
+
+def _tokenizer(export: Path, weights: Path, recipe: Recipe, folder: Path) -> Part:
+    """The export's tokenizer, as the text steps read one."""
+    from transformers import AutoTokenizer
+
+    folder.mkdir()
+    try:
+        for name in ("tokenizer.json", GENERATION_CONFIG):
+            shutil.copyfile(export / name, folder / name)
+        trust = recipe.model.trust_remote_code
+        tokenizer = AutoTokenizer.from_pretrained(export, trust_remote_code=trust)
+        Profile.of(tokenizer, context_length(weights)).save(folder / PROFILE)
+    except (FileNotFoundError, ValueError) as error:
+        raise BadInput(f"The exported model is incomplete, or does not load: {error}") from None
+    return Part(path=folder, digest="")

@@ -1,0 +1,186 @@
+"""`Resident`: a model that stays on its devices, and can give way to the next champion."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from sft_core.base.errors import BadInput, Failure, excerpt
+from sft_core.config.settings import TrainSettings
+from sft_core.config.settings.types import Devices
+from sft_core.host.devices import reserved
+from sft_core.host.hardware import gpus
+from sft_core.model.spec import ModelSpec
+from sft_core.serving.batching import Batcher, Order, Pace
+from sft_core.serving.locate import Fingerprint, Located, Locator
+from sft_core.serving.queries import Answers, Asked, Load, Query
+from sft_core.serving.reading import QueryReader, answering_recipe
+from sft_core.serving.replicas import Replica, Replicas
+from sft_core.serving.rewards import Rewarder
+
+log = logging.getLogger(__name__)
+
+# About eight passes through the model, at four characters to a token.
+_ON_A_GPU, _ON_A_CPU = Pace(rows=1024, characters=1 << 19), Pace(rows=128, characters=1 << 16)
+_QUIET_SECONDS, _LONGEST_SECONDS = 0.01, 0.1
+_SECONDS_BETWEEN_STARTS = 3
+
+Use = Literal["command", "library", "server"]
+"""Who holds the model. A command takes its turn on the devices, as a run does. A server does so for
+GPUs alone, or no night could train on a CPU host. A library call uses the caller's devices."""
+
+
+@dataclass(frozen=True)
+class Served:
+    """One model, and the ways of putting rows to it."""
+
+    located: Located
+    load: Load
+    files: Fingerprint
+    reader: QueryReader
+
+    @property
+    def tag(self) -> str:
+        return self.located.tag
+
+    @cached_property
+    def rewarder(self) -> Rewarder:
+        return Rewarder(self.located, self.reader.source)
+
+
+class Resident(ExitStack):
+    """After `load`, any thread may `submit`, but not during `follow`."""
+
+    def __init__(
+        self,
+        locator: Locator,
+        use: Use,
+        devices: Sequence[int] | None = None,
+        on_batch: Callable[[Answers], None] | None = None,
+    ) -> None:
+        super().__init__()
+        self._locator, self._use, self._devices, self._on_batch = locator, use, devices, on_batch
+        self._version, self._process = locator.version(), os.getpid()
+        self.behind: str | None = None
+        """Why the current champion is not the model that is loaded, if it is not."""
+        self.fault: str | None = None
+        """Why no model works, if none does."""
+        self._failed = 0.0
+        self._files = self.enter_context(ExitStack())
+        with ExitStack() as files:
+            self.served = self._served(files.enter_context(locator.open()))
+            self._files.enter_context(files.pop_all())
+
+    def load(self) -> None:
+        """Until this is called, the model is only found: it takes no device."""
+        runtime = self.served.load.spec.runtime
+        [node] = runtime.nodes
+        if self._use == "command" or (self._use == "server" and runtime.cuda):
+            [node] = self.enter_context(
+                reserved(runtime.home, [node], for_server=self._use == "server")
+            )
+        if self._use == "server" and runtime.cuda:
+            log.info("Until this server stops, no run can use the GPUs %s", list(node.slots))
+        most = 1 if self._use == "library" and self._devices is None else None
+        self._replicas = self.enter_context(Replicas(node, most))
+        self._batcher = self._start(self.served)
+        self.callback(lambda: self._batcher.close())
+
+    @property
+    def replicas(self) -> int:
+        return len(self._replicas.members)
+
+    def submit(self, rows: Sequence[Asked]) -> Order:
+        if os.getpid() != self._process:
+            raise Failure("This model was loaded before the process forked. Load it afterwards.")
+        return self._batcher.submit(rows)
+
+    def follow(self) -> None:
+        """If another model has become the champion, finish the rows in hand, and load it. If it
+        does not load, the model in use stays until the champion changes again. Raises if there is
+        no working model."""
+        if self.fault and time.monotonic() - self._failed > _SECONDS_BETWEEN_STARTS:
+            self._version = None  # The champion may have failed for the same passing reason.
+            self._restart(self.served)
+        if (version := self._locator.version()) != self._version:
+            self._version, self.behind = version, None
+            try:
+                self._take_champion()
+            except (Failure, OSError) as error:
+                self.behind = str(error)
+                log.warning("The champion does not load, so %s stays: %s", self.served.tag, error)
+                if self.fault:
+                    self._restart(self.served)
+        if self.fault:
+            raise Failure(self.fault)
+
+    def _take_champion(self) -> None:
+        with ExitStack() as files:
+            served = self._served(files.enter_context(self._locator.open()))
+            if served.tag == self.served.tag:
+                return
+            self._restart(served)
+            if self.fault:
+                raise Failure(self.fault)
+            log.info("Now serving %s, in place of %s", served.tag, self.served.tag)
+            self.served = served
+            self._files.close()
+            self._files.enter_context(files.pop_all())
+
+    def _restart(self, served: Served) -> None:
+        self._batcher.drain()
+        self._batcher.close()
+        try:
+            self._batcher, self.fault = self._start(served), None
+        except (Failure, OSError) as error:
+            self.fault, self._failed = str(error), time.monotonic()
+
+    def _served(self, located: Located) -> Served:
+        model, recipe = located.model, answering_recipe(located.model, located.now)
+        recipe = recipe.but(train=self._with_devices(recipe.train))
+        spec = ModelSpec.of(located.home, recipe, model)
+        # A command has its devices to itself, and a CPU's memory cannot be held.
+        reserves = spec.runtime.cuda and self._use != "command"
+        has_unknown_prompt = model.form.verdicts and not model.form.frame
+        held_out = self._locator.held_out(model) if has_unknown_prompt else []
+        load = Load(spec, recipe, model.form, held_out, located.now.data.max_length, reserves)
+        files = Fingerprint(located.tag, spec)
+        return Served(located, load, files, QueryReader(recipe, model.form))
+
+    def _with_devices(self, train: TrainSettings) -> TrainSettings:
+        devices, rank = self._devices, os.environ.get("LOCAL_RANK")
+        if self._use == "library" and devices is None and rank and gpus():
+            devices = [gpus()[int(rank) % len(gpus())].index]  # Each rank keeps to its own.
+        if devices is not None:
+            return train.but(devices=_checked(devices), processes=None)
+        return train.but(processes=None) if self._use == "library" else train
+
+    def _start(self, served: Served) -> Batcher:
+        self._replicas.use(served.load, served.files)
+        pace = _ON_A_GPU if served.load.spec.runtime.cuda else _ON_A_CPU
+        if self._use == "server":
+            pace = pace._replace(quiet_seconds=_QUIET_SECONDS, longest_seconds=_LONGEST_SECONDS)
+        return Batcher([partial(self._answer, each) for each in self._replicas.members], pace)
+
+    def _answer(self, replica: Replica, batch: list[Query]) -> Answers:
+        try:
+            answers = replica.answer(batch)
+        except Failure as failure:
+            self.fault, self._failed = str(failure), time.monotonic()
+            raise
+        if self._on_batch:
+            self._on_batch(answers)
+        return answers
+
+
+def _checked(devices: object) -> tuple[int, ...]:
+    try:
+        return TypeAdapter(Devices).validate_python(devices)
+    except ValueError:
+        raise BadInput(f"devices should be the numbers of GPUs, not {excerpt(devices)}.") from None
