@@ -10,7 +10,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings, temporary_settings
 
 from deployments import prefect_server as servers
-from deployments.prefect_server import Server
+from deployments.prefect_server import PrefectServer
 from sft_core.base.errors import BadInput, Failure
 from sft_core.host.processes import free_port
 from sft_core.store import Home
@@ -20,7 +20,9 @@ log = logging.getLogger("sft_core.server")
 _FLUSH_SECONDS = 10
 
 
-def _connected_to(server: Server, links_to: str | None = None) -> AbstractContextManager[object]:
+def _connected_to(
+    server: PrefectServer, links_to: str | None = None
+) -> AbstractContextManager[object]:
     api, ui = f"{server.url}/api", servers.ui_of(links_to or server.url)
     return temporary_settings({"api.url": api, "api.auth_string": server.login, "ui_url": ui})
 

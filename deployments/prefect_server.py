@@ -33,7 +33,7 @@ _DATABASE_SETTING = re.compile("PREFECT_.*DATABASE_(CONNECTION_URL|DRIVER)")
 
 
 @dataclass(frozen=True)
-class Server:
+class PrefectServer:
     url: str
     login: str
     has_failed: Callable[[], bool] = bool
@@ -73,14 +73,14 @@ def ui_of(url: str) -> str:
     return f"{url}/v2"
 
 
-def served(home: Home) -> Server | None:
+def served(home: Home) -> PrefectServer | None:
     """The server of `sft serve`, if it is up."""
     address = Address.at(address_file(home))
-    server = Server(address.url, _login(home)) if address else None
+    server = PrefectServer(address.url, _login(home)) if address else None
     return server if server and server.is_up() else None
 
 
-def await_served(home: Home) -> Server:
+def await_served(home: Home) -> PrefectServer:
     """Wait for the server of `sft serve`. In `sft serve & sft env`, it may not have begun yet."""
     deadline = time.monotonic() + _HEAD_START_SECONDS
     while not (server := served(home)):
@@ -96,13 +96,16 @@ def address_file(home: Home) -> Path:
 
 
 @contextmanager
-def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[Server]:
+def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[PrefectServer]:
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
         message = f"Port {port} cannot be used ({error.strerror}). Pass another --port."
         raise BadInput(message) from None
-    server, log_file = Server(f"http://127.0.0.1:{port}", _login(home)), home.prefect / "server.log"
+    server, log_file = (
+        PrefectServer(f"http://127.0.0.1:{port}", _login(home)),
+        home.prefect / "server.log",
+    )
     environment = {
         **server.environment,
         "PREFECT_HOME": str(home.prefect),

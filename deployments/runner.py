@@ -158,7 +158,7 @@ def main(demo: bool, recipes: list[str]) -> None:
     os.chdir(home.root)
     os.environ[SERVED] = "1"
     runner = Runner(name="sft", pause_on_shutdown=False, query_seconds=2, prefetch_seconds=0)
-    server = servers.Server(url, os.environ["PREFECT_API_AUTH_STRING"])
+    server = servers.PrefectServer(url, os.environ["PREFECT_API_AUTH_STRING"])
     note_changes(home, server.post)
     save_schedules(home, list(served.values()), pool=None)
     ids = [runner.add_deployment(deployment_for(home, *each)) for each in served.items()]

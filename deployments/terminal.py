@@ -58,7 +58,7 @@ def print_error(message: str) -> None:
     err.print(Text("Error: ", "bold red") + plain(message), soft_wrap=True)
 
 
-class _Progress(logging.Handler):
+class _ProgressHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.ERROR:  # An error is printed once, at the end.
             say(record.getMessage(), "yellow" if record.levelno == logging.WARNING else "", err)
@@ -68,8 +68,8 @@ def show_progress() -> None:
     core = logging.getLogger("sft_core")
     core.setLevel(logging.INFO)
     core.propagate = False
-    if not any(isinstance(handler, _Progress) for handler in core.handlers):
-        core.addHandler(_Progress())
+    if not any(isinstance(handler, _ProgressHandler) for handler in core.handlers):
+        core.addHandler(_ProgressHandler())
 
 
 def print_record(record: "RunRecord") -> None:

@@ -65,9 +65,9 @@ def evaluate(
     **options: Any,
 ) -> "Evaluation":
     """Score the champion, a run's model or the base, on the held-out rows or on the source `on`."""
-    from sft_core.experiments import eval
+    from sft_core.experiments.eval import EvalOptions, run_eval
 
-    asked = eval.Question(
+    asked = EvalOptions(
         run=run,
         base=base,
         on=None if on is None else fspath(on),
@@ -77,7 +77,7 @@ def evaluate(
         unseen=unseen,
         rows=None if rows is None else Path(rows),
     )
-    return eval.evaluate(_request(recipe, options), asked)
+    return run_eval(_request(recipe, options), asked)
 
 
 def compare(first: str, second: str) -> "RunComparison":
@@ -153,13 +153,13 @@ def load(
     from sft_core.serving.locate import Locator
     from sft_core.serving.model import LoadedModel
     from sft_core.serving.policy import Policy
-    from sft_core.serving.service import Resident
+    from sft_core.serving.service import ModelService
 
     known = Policy.named(policy, policy_options)
     locator = Locator(
         _request(source, options), tag and str(tag), run, fspath(recipe) if recipe else None
     )
-    return LoadedModel(Resident(locator, "library", devices), known)
+    return LoadedModel(ModelService(locator, "library", devices), known)
 
 
 def promote(run: str, *, repo_id: str | None = None) -> "Release":

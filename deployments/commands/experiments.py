@@ -42,9 +42,9 @@ def evaluate(
 ) -> None:
     """Score the champion on the held-out rows, or on any others."""
     from deployments import findings, terminal
-    from sft_core.experiments.eval import Question, evaluate
+    from sft_core.experiments.eval import EvalOptions, run_eval
 
-    asked = Question(
+    asked = EvalOptions(
         run=run,
         base=base,
         on=on,
@@ -54,7 +54,7 @@ def evaluate(
         unseen=unseen,
         rows=rows,
     )
-    (terminal.print_json if as_json else findings.print_evaluation)(evaluate(request, asked))
+    (terminal.print_json if as_json else findings.print_evaluation)(run_eval(request, asked))
 
 
 @app.command()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deployments.model_server.limits import Limits
+from deployments.model_server.limits import ServerLimits
 from deployments.options import Json, OfRun, RepoId, RunId, takes_recipe
 
 if TYPE_CHECKING:
@@ -76,16 +76,16 @@ def serve_model(
     ] = None,
     max_body_mb: Annotated[
         int, typer.Option(min=1, metavar="N", help="The largest request, in MiB.")
-    ] = Limits.body_bytes >> 20,
+    ] = ServerLimits.body_bytes >> 20,
     max_rows: Annotated[
         int, typer.Option(min=1, metavar="N", help="The most rows in a request.")
-    ] = Limits.rows,
+    ] = ServerLimits.rows,
     max_queue: Annotated[
         int, typer.Option(min=1, metavar="N", help="The most rows in all unanswered requests.")
-    ] = Limits.queued_rows,
+    ] = ServerLimits.queued_rows,
     max_stop_seconds: Annotated[
         int, typer.Option(min=1, metavar="N", help="How long requests get once it is told to stop.")
-    ] = Limits.stop_seconds,
+    ] = ServerLimits.stop_seconds,
     policy: Annotated[
         str | None,
         typer.Option(metavar="MODEL", help="The folder or Hub id of the model that gets rewards."),
@@ -108,7 +108,7 @@ def serve_model(
     from sft_core.serving.locate import Locator
     from sft_core.serving.policy import Policy
 
-    limits = Limits(
+    limits = ServerLimits(
         body_bytes=max_body_mb << 20,
         rows=max_rows,
         queued_rows=max_queue,

@@ -17,13 +17,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deployments.model_server.guard import RETRY_SOON, Guard
-from deployments.model_server.limits import Limits
+from deployments.model_server.guard import RETRY_SOON, RequestGuard
+from deployments.model_server.limits import ServerLimits
 from sft_core.base.errors import BadInput, Failure
 from sft_core.serving.batching import Order
 from sft_core.serving.policy import Policy
 from sft_core.serving.queries import Answers, Asked, Prediction, numbered, with_max_new_tokens
-from sft_core.serving.service import Resident, Served
+from sft_core.serving.service import ModelService, Served
 
 # JOINED: What `/metrics` reports.
 
@@ -88,13 +88,13 @@ class Measured:
             self._metrics.seconds.labels(route).observe(time.monotonic() - started)
 
 
-# JOINED: `Desk`: takes a request's rows from the event loop to the model, within the limits.
+# JOINED: `RequestQueue`: takes a request's rows from the event loop to the model, within limits.
 
 Reading = Callable[[Served], Iterable[Asked]]
 
 
-class Desk:
-    def __init__(self, resident: Resident, limits: Limits, metrics: Metrics) -> None:
+class RequestQueue:
+    def __init__(self, resident: ModelService, limits: ServerLimits, metrics: Metrics) -> None:
         self.resident, self._limits, self._metrics = resident, limits, metrics
         # With one thread, no model is replaced between reading a request's rows and queueing them.
         self._thread, self._queued = ThreadPoolExecutor(1), 0
@@ -149,7 +149,7 @@ _ROW = {"question": "What is 7 + 5?", "solution": "7 + 5 = 12. The answer is 12.
 
 class PredictRequest(BaseModel, extra="forbid"):
     rows: list[Any] = Field(description="Rows as `sft predict` reads them.", examples=[[_ROW]])
-    max_new_tokens: Annotated[int, Field(ge=1, le=Limits.new_tokens)] | None = Field(
+    max_new_tokens: Annotated[int, Field(ge=1, le=ServerLimits.new_tokens)] | None = Field(
         None, description="For a chat model. By default 256.", examples=[None]
     )
 
@@ -203,12 +203,12 @@ class Health(BaseModel):
     behind: str | None = Field(description="Why that is not the champion, if it should be.")
 
 
-class Problem(BaseModel):
+class ErrorReply(BaseModel):
     detail: str
 
 
 _REFUSALS: dict[int | str, dict[str, Any]] = {
-    status: {"model": Problem, "description": description}
+    status: {"model": ErrorReply, "description": description}
     for status, description in {
         401: "The key is missing or wrong.",
         413: "The body is too large, or has too many rows.",
@@ -220,18 +220,18 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
 
 
 def make_app(
-    resident: Resident,
+    resident: ModelService,
     metrics: Metrics,
     key: str | None,
-    limits: Limits,
+    limits: ServerLimits,
     policy: Policy | None = None,
 ) -> FastAPI:
     app = FastAPI(title="sft serve-model", version=version("sft"), redoc_url=None)
-    app.add_middleware(Guard, key=key, limits=limits)
+    app.add_middleware(RequestGuard, key=key, limits=limits)
     app.add_middleware(Measured, metrics=metrics)
     app.exception_handler(RequestValidationError)(_explain)
     app.exception_handler(Failure)(_refuse)
-    desk = Desk(resident, limits, metrics)
+    desk = RequestQueue(resident, limits, metrics)
 
     @app.post("/v1/predict", responses=_REFUSALS)
     async def predict(body: PredictRequest, request: Request) -> PredictReply:

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deployments.model_server.limits import Limits
+from deployments.model_server.limits import ServerLimits
 
 RETRY_SOON = {"Retry-After": "1"}
 
@@ -21,8 +21,8 @@ _OPEN = ("/health",)
 _STRING_OR_SEPARATOR = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, key: str | None, limits: Limits) -> None:
+class RequestGuard:
+    def __init__(self, app: ASGIApp, key: str | None, limits: ServerLimits) -> None:
         self._app, self._key, self._limits = app, key, limits
         self._held = 0
         """The bytes of the bodies of all unanswered requests."""

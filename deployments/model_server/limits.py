@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Limits:
+class ServerLimits:
     body_bytes: int = 16 << 20
     rows: int = 1024
     """In one request."""
@@ -20,4 +20,4 @@ class Limits:
     @property
     def values(self) -> int:
         """In a body's JSON. Parsed, each takes up to 30 times its three bytes of text."""
-        return 256 * max(self.rows, Limits.rows)
+        return 256 * max(self.rows, ServerLimits.rows)

@@ -14,12 +14,12 @@ from ipaddress import ip_address
 import uvicorn
 
 from deployments.model_server.app import Metrics, make_app
-from deployments.model_server.limits import Limits
+from deployments.model_server.limits import ServerLimits
 from sft_core.base.errors import BadInput
 from sft_core.base.redaction import MODEL_KEY_VARIABLE
 from sft_core.serving.locate import Locator
 from sft_core.serving.policy import Policy
-from sft_core.serving.service import Resident
+from sft_core.serving.service import ModelService
 
 log = logging.getLogger("sft_core")
 
@@ -53,7 +53,7 @@ def serve_model(
     host: str,
     port: int,
     devices: Sequence[int] | None,
-    limits: Limits,
+    limits: ServerLimits,
     policy: Policy | None,
 ) -> None:
     key, metrics = os.environ.get(MODEL_KEY_VARIABLE, "").strip() or None, Metrics()
@@ -63,7 +63,7 @@ def serve_model(
     _allow_many_connections()
     with (
         _bound(host, port, key) as listener,
-        Resident(locator, "server", devices, metrics.count_batch) as resident,
+        ModelService(locator, "server", devices, metrics.count_batch) as resident,
     ):
         log.info("Loading %s", resident.served.tag)
         resident.load()

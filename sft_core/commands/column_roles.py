@@ -29,13 +29,13 @@ _ROWS = 10_000
 _DEEPEST = 4
 
 
-class Sample(NamedTuple):
+class FirstRows(NamedTuple):
     settings: DataSettings
     """Where the rows are. It has `records` if that is needed to find them."""
     rows: list[dict[str, Any]]
 
 
-def sample_of(settings: DataSettings) -> Sample:
+def sample_of(settings: DataSettings) -> FirstRows:
     rows = _rows(settings)
     if not rows:
         raise BadInput(f"There are no readable rows in {settings.path[0]}.")
@@ -50,7 +50,7 @@ def sample_of(settings: DataSettings) -> Sample:
                 found, key=lambda each: ("train" in each[0].lower(), len(each[1]))
             )
             settings = settings.but(records=expression)
-    return Sample(settings, rows[:_ROWS])
+    return FirstRows(settings, rows[:_ROWS])
 
 
 def _rows(settings: DataSettings) -> list[dict[str, Any]]:
@@ -119,7 +119,7 @@ _LONGEST_LABEL = 30
 
 
 class Reading(NamedTuple):
-    sample: Sample
+    sample: FirstRows
     kind: Kind
     columns: dict[str, str]
     """The roles that the recipe has to name. A column that cannot be known is `FILL_IN`."""
@@ -128,7 +128,7 @@ class Reading(NamedTuple):
     unused: tuple[str, ...] = ()
 
 
-def reading_of(sample: Sample, plain: bool) -> Reading:
+def reading_of(sample: FirstRows, plain: bool) -> Reading:
     cells: dict[str, list[Any]] = {}
     for row in map(flattened, sample.rows):
         for name, cell in row.items():

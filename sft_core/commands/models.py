@@ -12,7 +12,7 @@ from sft_core.release.publish import Publisher, Release
 from sft_core.serving.locate import Locator, validation_of
 from sft_core.serving.model import predictions_for, read_rows
 from sft_core.serving.queries import Prediction, Query, numbered
-from sft_core.serving.service import Resident
+from sft_core.serving.service import ModelService
 from sft_core.store.gc import without_gc
 from sft_core.store.runs import find_run
 
@@ -60,7 +60,7 @@ def predict_file(
     locator: Locator, file: Path, best: bool, vote: bool, max_new_tokens: int | None
 ) -> list[Prediction]:
     """A prediction for each row, in order, or with `best` or `vote` for each question."""
-    with Resident(locator, "command") as resident:
+    with ModelService(locator, "command") as resident:
         asked, records = read_rows(resident.served, file, picks=best or vote)
         if any(isinstance(row, Query) for row in asked):
             resident.load()

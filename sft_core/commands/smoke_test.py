@@ -29,8 +29,8 @@ from sft_core.host.workers import Worker, run_workers
 from sft_core.inference.generation import GenerationJob, Sampling, complete
 from sft_core.inference.pool import EnginePool
 from sft_core.inference.scoring import ScoreJob, score
-from sft_core.memory.forecast import Forecast, Row, gigabytes
-from sft_core.memory.memory_profile import Survey, survey
+from sft_core.memory.forecast import Forecast, LongestRow, gigabytes
+from sft_core.memory.memory_profile import MemoryProfile, survey
 from sft_core.model.files import config_files, pin_model
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.pipeline.preflight import check_machine
@@ -42,7 +42,7 @@ from sft_core.store.outputs import FAILED_LOGS
 from sft_core.text.encoding import Encoded, Masked
 from sft_core.text.token_rows import TokenWriter
 from sft_core.training import launcher
-from sft_core.training.batching import Schedule
+from sft_core.training.batching import BatchSchedule
 from sft_core.training.job import execution_for, settings_for
 from sft_core.training.memory_plan import forecast_for, longest_allowed
 
@@ -80,14 +80,18 @@ def write_small_config(folder: Path, for_gpu: bool) -> Path:
     return folder
 
 
-def write_training_rows(folder: Path, longest: Row, steps: int, batch_size: int, seed: int) -> None:
+def write_training_rows(
+    folder: Path, longest: LongestRow, steps: int, batch_size: int, seed: int
+) -> None:
     """Write one epoch of that many steps. The last step has the longest row that is allowed."""
     groups = np.arange(steps * batch_size, dtype=np.uint64) // _GROUP
-    long_one = Schedule(groups, batch_size, seed).examples(steps - 1)[0]
+    long_one = BatchSchedule(groups, batch_size, seed).examples(steps - 1)[0]
     write_rows(folder, len(groups), longest, long_one, with_choices=False)
 
 
-def write_rows(folder: Path, count: int, longest: Row, long_one: int, with_choices: bool) -> None:
+def write_rows(
+    folder: Path, count: int, longest: LongestRow, long_one: int, with_choices: bool
+) -> None:
     """Write rows of random tokens. The one at index `long_one` is as long as `longest`."""
     usual = min(_USUAL_LENGTH, longest.tokens)
     lengths = np.random.RandomState(0).randint(usual // 2 + 1, usual + 1, count).tolist()
@@ -112,7 +116,7 @@ _ESTIMATE_TOLERANCE = 0.1
 REPORT_IT = "Please report this, with the output of `sft doctor --train --json`."
 
 
-class Step(Frozen):
+class StepTiming(Frozen):
     loss: float
     grad_norm: float
     tokens: int
@@ -120,9 +124,9 @@ class Step(Frozen):
     """`tokens` and `seconds` are totals since the start of the training."""
 
 
-class Training(Frozen):
+class TrainingResult(Frozen):
     figures: Figures
-    steps: tuple[Step, ...]
+    steps: tuple[StepTiming, ...]
 
 
 def fit(expected: Forecast) -> Check:
@@ -137,7 +141,7 @@ def fit(expected: Forecast) -> Check:
     return Check(name="fit", status="failed", found=expected.shortfall, remedy=expected.advice)
 
 
-def memory(trained: Training, is_gpu: bool) -> Check:
+def memory(trained: TrainingResult, is_gpu: bool) -> Check:
     measured, estimated = (trained.figures[f"{e}_memory_bytes"] for e in ("measured", "estimated"))
     found = f"{measured / 1e9:.2f} GB measured, {estimated / 1e9:.2f} GB estimated"
     if not is_gpu:
@@ -148,7 +152,7 @@ def memory(trained: Training, is_gpu: bool) -> Check:
     return Check(name="memory", status="ok", found=found)
 
 
-def fast_path(fast: Training, plain: Training, in_tf32: bool = False) -> Check:
+def fast_path(fast: TrainingResult, plain: TrainingResult, in_tf32: bool = False) -> Check:
     difference, agrees = _compared(fast, plain, in_tf32)
     found = f"losses and gradient norms are within {difference:.2g} of the plain path's"
     if agrees:
@@ -159,7 +163,11 @@ def fast_path(fast: Training, plain: Training, in_tf32: bool = False) -> Check:
 
 
 def resume(
-    whole: Training, resumed: Training, step: int, same_bytes: bool, in_tf32: bool = False
+    whole: TrainingResult,
+    resumed: TrainingResult,
+    step: int,
+    same_bytes: bool,
+    in_tf32: bool = False,
 ) -> Check:
     difference, agrees = _compared(whole, resumed, in_tf32)
     if resumed.figures["resumed_from"] != step:
@@ -172,7 +180,7 @@ def resume(
     return Check(name="resume", status="failed", found=found, remedy=REPORT_IT)
 
 
-def _compared(first: Training, second: Training, in_tf32: bool) -> tuple[float, bool]:
+def _compared(first: TrainingResult, second: TrainingResult, in_tf32: bool) -> tuple[float, bool]:
     """The largest relative difference in the steps that both took, and whether it is rounding."""
     differences = [
         # A step that overflowed float16 has an infinite norm.
@@ -230,7 +238,7 @@ class Rehearsal:
         self._model = pin_model(self._recipe.model)
         self._recipe = _shortened(self._recipe, self._home)
         surveyed = survey(self._home, self._recipe, self._model).do(Home(self._folder))
-        found = Survey(**surveyed.figures)
+        found = MemoryProfile(**surveyed.figures)
         self._longest = longest_allowed(self._recipe, found)
         expected = forecast_for(self._home, self._recipe, self._model, found, self._longest)
         self.figures["forecast"] = expected.model_dump(mode="json")
@@ -307,7 +315,7 @@ class Rehearsal:
         write_training_rows(rows, self._longest, _STEPS, train.batch_size, train.seed)
         write_rows(holdout, _HELD_OUT, self._longest, long_one=-1, with_choices=True)
 
-    def _train(self, recipe: Recipe, name: str) -> Training:
+    def _train(self, recipe: Recipe, name: str) -> TrainingResult:
         inputs = {each: self._folder / each for each in ("rows", "holdout", "weights", "tokenizer")}
         return train_in(self._folder / name, self._home, recipe, self._model, inputs)
 
@@ -328,15 +336,19 @@ class Rehearsal:
 
 def train_in(
     folder: Path, home: Home, recipe: Recipe, model: ModelPin, inputs: dict[str, Path]
-) -> Training:
+) -> TrainingResult:
     """Train, and cache nothing. A second training in the folder resumes from the checkpoint."""
     shutil.rmtree(output := folder / "output", ignore_errors=True)
     output.mkdir(parents=True)
     execution = execution_for(home, recipe, model)
     figures = launcher.train(settings_for(recipe, inputs["weights"]), output, execution, **inputs)
     history = json.loads((output / "history.json").read_bytes())
-    steps = (Step(**{key: e[key] for key in Step.model_fields}) for e in history if "loss" in e)
-    return Training(figures=figures, steps=tuple(steps))
+    steps = (
+        StepTiming(**{key: e[key] for key in StepTiming.model_fields})
+        for e in history
+        if "loss" in e
+    )
+    return TrainingResult(figures=figures, steps=tuple(steps))
 
 
 def _shortened(recipe: Recipe, home: Home) -> Recipe:
@@ -364,7 +376,7 @@ _LIBRARIES = ("sft", "torch", "transformers", "trl", "peft", "accelerate", "deep
 _KERNELS = ("bitsandbytes", "flash-attn", "liger-kernel", "triton")
 
 
-class Report(Frozen):
+class SmokeTestReport(Frozen):
     checks: tuple[Check, ...]
     settings: dict[str, Any]
     """The recipe's `model`, `lora` and `train`. Its data settings are left out."""
@@ -375,7 +387,7 @@ class Report(Frozen):
     """The last lines of each worker that failed."""
 
 
-def rehearse(home: Home, request: Request, on_small_model: bool) -> Report:
+def rehearse(home: Home, request: Request, on_small_model: bool) -> SmokeTestReport:
     """Run the rehearsal. With `on_small_model`, a small built-in config replaces the model."""
     with _scratch(home) as folder, forking_from(fork_server()) as server:
         server.start()  # The workers are forks, as in a run.
@@ -384,7 +396,7 @@ def rehearse(home: Home, request: Request, on_small_model: bool) -> Report:
             request = request.but(model=str(config))
         recipe = resolve_in(home, request).recipe
         rehearsal = Rehearsal(home, recipe, folder)
-        return Report(
+        return SmokeTestReport(
             checks=(*examine(home), *rehearsal.checks()),
             settings=recipe.model_dump(mode="json", include={"model", "lora", "train"}),
             figures=rehearsal.figures,

@@ -159,13 +159,13 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
 
-class OverLimit(YAMLError):
+class OversizedYaml(YAMLError):
     """The YAML is too large or too deeply nested."""
 
 
 def load_yaml(source: str | bytes) -> Any:
     if len(source) > MAX_BYTES:
-        raise OverLimit(f"it is larger than the limit of {MAX_BYTES:,} bytes")
+        raise OversizedYaml(f"it is larger than the limit of {MAX_BYTES:,} bytes")
     _check_expanded_size(source)
     return YAML(typ="safe").load(source)
 
@@ -193,16 +193,16 @@ def _check_expanded_size(source: str | bytes) -> None:
             anchors[event.anchor] = (1, len(event.value), 0)
         elif isinstance(event, AliasEvent):
             if (known := anchors.get(event.anchor, (0, 0, 0))) is None:
-                raise OverLimit(
+                raise OversizedYaml(
                     f"the alias *{event.anchor} refers to itself, and so is nested deeper "
                     f"than the limit of {MAX_DEPTH}"
                 )
             values, characters, depth = values + known[0], characters + known[1], depth + known[2]
         deepest[-1] = max(deepest[-1], depth)
         if depth > MAX_DEPTH:
-            raise OverLimit(f"it is nested deeper than the limit of {MAX_DEPTH}")
+            raise OversizedYaml(f"it is nested deeper than the limit of {MAX_DEPTH}")
         if values > MAX_VALUES or characters > MAX_BYTES:
-            raise OverLimit(
+            raise OversizedYaml(
                 f"with its aliases written out, it is over the limit of {MAX_VALUES:,} values and "
                 f"{MAX_BYTES:,} characters"
             )

@@ -25,7 +25,7 @@ from sft_core.config.layers import (
     MAX_BYTES,
     MAX_DEPTH,
     Layer,
-    OverLimit,
+    OversizedYaml,
     changed_keys,
     load_yaml,
     merge,
@@ -174,7 +174,7 @@ def parse_assignments(assignments: list[str]) -> Layer:
             raise BadInput(f"--set takes KEY=VALUE, such as train.epochs=2, not {assignment!r}.")
         try:
             value = load_yaml(text)
-        except OverLimit as error:
+        except OversizedYaml as error:
             raise BadInput(f"The value of {key} is refused: {error}.") from None
         except (YAMLError, TypeError) as error:
             raise BadInput(
@@ -213,7 +213,7 @@ def _read(file: Path) -> Layer:
     try:
         with file.open("rb") as stream:
             settings = load_yaml(stream.read(MAX_BYTES + 1))
-    except OverLimit as error:
+    except OversizedYaml as error:
         raise BadInput(f"{file} is refused: {error}.") from None
     except (YAMLError, TypeError, OSError) as error:
         raise BadInput(f"{file} cannot be read as YAML: {error}") from None

@@ -15,9 +15,9 @@ from sft_core.config.settings import Recipe
 from sft_core.data.download import data_version
 from sft_core.data.example import Example
 from sft_core.data.questions import same_questions
-from sft_core.data.row_stats import FATES, Ledger, place
+from sft_core.data.row_stats import FATES, RowStats, place
 from sft_core.data.selection import BalanceSettings, decide
-from sft_core.data.source import Table
+from sft_core.data.source import RowTable
 from sft_core.data.tables import (
     SELECTION,
     SPLITS,
@@ -42,7 +42,7 @@ _REJECTIONS = {
 }
 
 
-def balance_work(recipe: Recipe, table: Table, overlap: Part | None = None) -> Work:
+def balance_work(recipe: Recipe, table: RowTable, overlap: Part | None = None) -> Work:
     """`overlap` has the questions that the model is measured on, for `data.decontaminate`."""
     inputs = {"rows": table.rows}
     inputs |= {"overlap": overlap} if overlap and recipe.data.decontaminate else {}
@@ -50,7 +50,7 @@ def balance_work(recipe: Recipe, table: Table, overlap: Part | None = None) -> W
     return Work("balance", version, balance, settings, inputs, {"files": table.files})
 
 
-def check_mix(home: Home, recipe: Recipe, table: Table, overlap: Part | None) -> None:
+def check_mix(home: Home, recipe: Recipe, table: RowTable, overlap: Part | None) -> None:
     """Raise now what the step would raise later. It writes nothing."""
     if UNBUILT not in (table.rows, overlap) and not balance_work(recipe, table, overlap).find(home):
         found = overlap.path if overlap and recipe.data.decontaminate else None
@@ -65,7 +65,7 @@ def balance(
     overlap: Path | None = None,
 ) -> Figures:
     keys = _decided(settings, rows, files, overlap)
-    with Ledger(output, files) as ledger, ExitStack() as stack:
+    with RowStats(output, files) as ledger, ExitStack() as stack:
         writers = {
             side: stack.enter_context(TableWriter(output / f"rows/{side}.parquet"))
             for side in ((*SPLITS, SELECTION) if settings.keep_best else SPLITS)
@@ -86,7 +86,7 @@ def balance(
     return ledger.figures | {"holdout_groups": int(keys.group[keys.fate == "holdout"].nunique())}
 
 
-def _reject(ledger: Ledger, block: pa.Table, fates: pd.Series) -> None:
+def _reject(ledger: RowStats, block: pa.Table, fates: pd.Series) -> None:
     is_rejected = fates.isin(_REJECTIONS)
     for row, fate in zip(
         rows_in(block.filter(pa.array(is_rejected))), fates[is_rejected], strict=True

@@ -27,7 +27,7 @@ from sft_core.data.readers import format_of
 from sft_core.data.readers.records import UNFINISHED
 from sft_core.data.reading import FileRows, no_rows
 from sft_core.data.row_reader import FILTERED
-from sft_core.data.row_stats import REJECTED, Ledger
+from sft_core.data.row_stats import REJECTED, RowStats
 from sft_core.data.source import Mix, Source, errors_under
 from sft_core.data.split import pooled
 from sft_core.data.tables import (
@@ -129,7 +129,7 @@ class _Index(Document):
     files: tuple[_Extent, ...]
 
 
-class _Stored(NamedTuple):
+class _EarlierFile(NamedTuple):
     folder: Path
     extent: _Extent
 
@@ -151,7 +151,7 @@ def named_set_work(source: Source, rows: Part) -> Work:
 
 def download(mix: Source | Mix, output: Path, earlier: Sequence[Path] = ()) -> Figures:
     stored = {
-        extent.key: _Stored(folder, extent)
+        extent.key: _EarlierFile(folder, extent)
         for folder in reversed(earlier)
         for extent in _Index.load(folder / _INDEX).files
     }
@@ -167,13 +167,15 @@ def download(mix: Source | Mix, output: Path, earlier: Sequence[Path] = ()) -> F
 
 
 class _Download(ExitStack):
-    def __init__(self, output: Path, kept: tuple[str, ...], stored: dict[str, _Stored]) -> None:
+    def __init__(
+        self, output: Path, kept: tuple[str, ...], stored: dict[str, _EarlierFile]
+    ) -> None:
         super().__init__()
         self._output, self._stored, self._reader = output, stored, cache(TableReader)
         self._names: list[str] = []
         self.files: list[Figures] = []
         self.extents: list[_Extent] = []
-        self.ledger = self.enter_context(Ledger(output, self._names))
+        self.ledger = self.enter_context(RowStats(output, self._names))
         self.kept = self.enter_context(KeptColumns(kept, output / COLUMNS))
         self._tables = {
             side: self.enter_context(TableWriter(output / f"rows/{side}.parquet"))
@@ -236,7 +238,7 @@ class _Download(ExitStack):
         return self.kept.relevant(file.columns), file.sample
 
     def _copy(
-        self, stored: _Stored, table: TableWriter, index: int, member: int
+        self, stored: _EarlierFile, table: TableWriter, index: int, member: int
     ) -> tuple[tuple[str, ...], str]:
         folder, extent = stored
         rows = self._reader(folder / f"rows/{extent.side}.parquet")

@@ -12,7 +12,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.data.download import data_version
 from sft_core.data.questions import among, question_of
 from sft_core.data.similarity import Benchmark, Text
-from sft_core.data.source import Table
+from sft_core.data.source import RowTable
 from sft_core.data.tables import both_sides, read_blocks, read_rows, rows_in
 from sft_core.store import Figures, Output, Part, Work
 from sft_core.store.outputs import same_but_for_rows
@@ -27,7 +27,7 @@ _MATCH_TYPES = {"question": "uint64", "set": "str", "index": "int64"}
 _PREFIX = "validation."  # Keeps a set's name apart from the work's other arguments.
 
 
-def overlap_work(table: Table, measured: Mapping[str, Part]) -> Work:
+def overlap_work(table: RowTable, measured: Mapping[str, Part]) -> Work:
     """`measured` has each set's rows, or a JSON list of questions, by name."""
     inputs = {"rows": table.rows} | {_PREFIX + name: part for name, part in measured.items()}
     version, how = data_version("pyarrow", "pandas"), {"files": table.files}

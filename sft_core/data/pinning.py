@@ -154,7 +154,7 @@ def _is_path(split: str) -> bool:
 def _files_by_split(location: str, any_ending: bool) -> dict[str, list[str]]:
     if location.startswith(DEMO_PREFIX):
         return {"train": [f"{location}.jsonl"]}
-    return web.reach(location, folders.files_by_split, location, any_ending)
+    return web.with_remote_errors(location, folders.files_by_split, location, any_ending)
 
 
 def _pin(location: str, side: Side) -> FilePin:

@@ -22,7 +22,7 @@ from sft_core.data.pinning import Side, fetch
 from sft_core.data.readers import read_records
 from sft_core.data.reading import group_of
 from sft_core.data.row_reader import FILTERED, Filter, group_text
-from sft_core.data.row_stats import Ledger
+from sft_core.data.row_stats import RowStats
 from sft_core.data.source import Source, errors_under, under
 from sft_core.data.tables import SetAside, TableWriter, count_rows, read_blocks
 from sft_core.store import Figures, Work
@@ -53,7 +53,7 @@ class ProblemReader:
         self._filter = Filter({plain_name(name): each for name, each in source.where.items()})
         self.names: list[str] = []
         self._files: list[Figures] = []
-        self.ledger = Ledger(output, self.names)
+        self.ledger = RowStats(output, self.names)
 
     @property
     def figures(self) -> Figures:

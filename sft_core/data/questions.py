@@ -24,7 +24,7 @@ from scipy.sparse.csgraph import connected_components
 from xxhash import xxh3_64_intdigest
 
 from sft_core.data.example import question_hash, question_in
-from sft_core.data.similarity import SHARED, Passage, ask_the_same, clauses_of
+from sft_core.data.similarity import SHARED, SharedClauses, ask_the_same, clauses_of
 from sft_core.data.tables import NO_LABEL, Row, TableWriter, read_blocks
 
 # A passage that more texts have is a stock phrase, and not a question in that many instructions.
@@ -110,7 +110,7 @@ def _links(passages: pd.DataFrame, asked: dict[int, str]) -> Iterator[tuple[int,
     columns = ["hash", "text", "start", "end", "sharing_head", "sharing_tail"]
     rows: Iterable[tuple[int, ...]] = passages[columns].itertuples(index=False, name=None)
     for _, sharing in groupby(rows, itemgetter(0)):
-        found = {text: Passage(clauses(text), *place) for _, text, *place in sharing}
+        found = {text: SharedClauses(clauses(text), *place) for _, text, *place in sharing}
         barest = min(found, key=lambda text: (len(asked[text]), asked[text]))
         for text, passage in found.items():
             if text != barest and ask_the_same(found[barest], passage, len(found)):

@@ -17,7 +17,7 @@ OPEN_THINK, CLOSE_THINK = "<think>", "</think>"
 TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 
 
-class Parts(NamedTuple):
+class CompletionParts(NamedTuple):
     """A completion, without the marks around its reasoning. An end token stays where it was."""
 
     reasoning: str
@@ -64,37 +64,37 @@ class Markup(Frozen):
         places = [text.find(self.opening), text.find(self.answer_header or self.closing)]
         return min((place for place in places if place >= 0), default=None)
 
-    def _split(self, text: str) -> Parts:
+    def _split(self, text: str) -> CompletionParts:
         before, end, answer = text.rpartition(self.answer_header or self.closing)
         if end and self.opening not in answer:
             reasoning = self._unmarked(before)
             is_direct = self.answer_header and not (self.starts_open or self.opening in before)
-            return Parts(reasoning, answer, "absent" if is_direct else "finished")
+            return CompletionParts(reasoning, answer, "absent" if is_direct else "finished")
         # A channel may be closed, and no answer follow it.
         is_closed = self.closing in text.rpartition(self.opening)[2]
-        return Parts(self._unmarked(text), "", "finished" if is_closed else "unfinished")
+        return CompletionParts(self._unmarked(text), "", "finished" if is_closed else "unfinished")
 
     def _unmarked(self, reasoning: str) -> str:
         return reasoning.replace(self.opening, "").replace(self.closing, "\n").strip()
 
-    def _split_bare(self, text: str, is_certain: bool) -> Parts | None:
+    def _split_bare(self, text: str, is_certain: bool) -> CompletionParts | None:
         """What is left of the marks is ordinary words, so it counts only at the very start. If the
         model may have another markup, it must also be unlike the start of a sentence."""
         opening, header = self._bare(self.opening), self._bare(self.answer_header)
         text = text.lstrip()
         if is_certain and header and text.startswith(header):
-            return Parts("", text.removeprefix(header), "absent")
+            return CompletionParts("", text.removeprefix(header), "absent")
         if not (opening and text.startswith(opening)):
             return None
         rest = text.removeprefix(opening)
         if self.needs_special_tokens:
-            return Parts(rest.strip(), "", "unknown") if rest.startswith("\n") else None
+            return CompletionParts(rest.strip(), "", "unknown") if rest.startswith("\n") else None
         ending = re.escape(self._bare(self.closing)) + " ?" + re.escape(header)
         *thoughts, last = re.split(ending, rest)
         if thoughts:
-            return Parts("\n".join(thoughts).strip(), last, "finished")
+            return CompletionParts("\n".join(thoughts).strip(), last, "finished")
         is_prose = not is_certain and rest.startswith(tuple(" \n:,.;"))
-        return None if is_prose else Parts(rest.strip(), "", "unfinished")
+        return None if is_prose else CompletionParts(rest.strip(), "", "unfinished")
 
 
 def _with_special_tags(opening: str, closing: str, answer_header: str = "") -> Markup:
@@ -130,17 +130,17 @@ def opened_by(prompt: str) -> Markup | None:
     return next((found for each in KNOWN if (found := each.after(prompt)).starts_open), None)
 
 
-def split(completion: str, markup: Markup | None = None) -> Parts:
+def split(completion: str, markup: Markup | None = None) -> CompletionParts:
     """The reasoning, and what follows its last end. `markup` is the model's own, if that is known.
     The time is linear in the completion's length."""
     unused = [markup, *KNOWN] if markup else list(KNOWN)
-    parts = Parts("", completion, "absent")
+    parts = CompletionParts("", completion, "absent")
     # The marks that come first decide, so reasoning cannot be ended by another model's.
     while found := _first_in(parts.answer, unused):
         unused = [each for each in unused if each.opening != found.opening]
         inner = found._split(parts.answer)
         reasoning = "\n".join(filter(None, (parts.reasoning, inner.reasoning)))
-        parts = Parts(
+        parts = CompletionParts(
             reasoning, inner.answer, parts.state if inner.state == "absent" else inner.state
         )
     if parts.answer != completion:

@@ -41,7 +41,7 @@ FATES = {
 _SHOWN = 5
 
 
-class Ledger(ExitStack):
+class RowStats(ExitStack):
     def __init__(self, output: Path, files: Sequence[str]) -> None:
         super().__init__()
         self._files = files

@@ -232,7 +232,7 @@ def _cuts(text: str) -> Iterator[tuple[int, Break]]:
     yield len(text), "sentence"
 
 
-class Passage(NamedTuple):
+class SharedClauses(NamedTuple):
     """A run of a text's clauses, which another text has too."""
 
     clauses: Sequence[Clause]
@@ -270,7 +270,7 @@ class _Wrapper(NamedTuple):
         return "".join(each.text for each in self.clauses[:: -1 if self.is_head else 1]).strip()
 
 
-def ask_the_same(ours: Passage, theirs: Passage, texts: int) -> bool:
+def ask_the_same(ours: SharedClauses, theirs: SharedClauses, texts: int) -> bool:
     """`texts` is how many have the passage. An instruction is commoner than what it wraps."""
     if ours.words != theirs.words:
         return False
@@ -285,7 +285,7 @@ def ask_the_same(ours: Passage, theirs: Passage, texts: int) -> bool:
     return all(_is_instruction(each, is_bare, is_long, texts) for each in wrappers)
 
 
-def _wrappers(passage: Passage) -> tuple[_Wrapper, _Wrapper]:
+def _wrappers(passage: SharedClauses) -> tuple[_Wrapper, _Wrapper]:
     clauses, start, end, sharing_head, sharing_tail = passage
     return (
         _Wrapper(clauses[:start][::-1], True, sharing_head, clauses[start - 1]),

@@ -99,7 +99,7 @@ class Mix(Frozen):
         return self.but(members=tuple(map(change, self.members)))
 
 
-class Table(Frozen):
+class RowTable(Frozen):
     """Rows that have been read from a source, as Parquet in the store."""
 
     source: Source | Mix

@@ -10,7 +10,7 @@ import pandas as pd
 
 from sft_core.base.errors import Failure
 from sft_core.data.download import columns_of
-from sft_core.data.source import Table
+from sft_core.data.source import RowTable
 from sft_core.evaluation import pass_rates, reasoning
 from sft_core.evaluation.benchmarks import anchor_gains, benchmark_differences, benchmark_metrics
 from sft_core.evaluation.evaluator import Evaluator
@@ -42,13 +42,13 @@ class AllSeen(Failure):
 
 
 @dataclass(frozen=True)
-class Suite:
+class EvalData:
     """Everything that this run's models are measured on."""
 
-    held_out: Table
+    held_out: RowTable
     columns: Path
     """The held-out rows' values in the columns of `validation.slice_by`."""
-    sets: Mapping[str, Table]
+    sets: Mapping[str, RowTable]
     problems: Output | None
     base_weights: Part
     """This run's, which an earlier adapter probably shares."""
@@ -58,7 +58,7 @@ class Suite:
     """The rows on both sides, which tell which of those problems are held out."""
     benchmarks: Mapping[str, TaskPin]
 
-    def held_out_only(self) -> "Suite":
+    def held_out_only(self) -> "EvalData":
         return replace(self, sets={}, problems=None, benchmarks={})
 
 
@@ -104,9 +104,9 @@ class Assessment:
         return (*found, *benchmark_differences(self.benchmarks))
 
 
-def assess(
+def evaluate(
     evaluator: Evaluator,
-    suite: Suite,
+    suite: EvalData,
     model: Model,
     references: Mapping[Against, Model],
     history: Sequence[ModelRecord] = (),
@@ -136,7 +136,7 @@ def assess(
             base = base_of(evaluator, suite, model)
             on_problems = reasoning.compare(evaluator, suite.problems, model, base)
 
-    def unseen_rows(name: str, table: Table) -> tuple[list[pd.DataFrame], int]:
+    def unseen_rows(name: str, table: RowTable) -> tuple[list[pd.DataFrame], int]:
         """Each model's scores of the rows that none was trained on, and the count of others."""
         takers = [who for who in models if (who, name) in scores]
         what = f"set {name}" if name else "the held-out data"
@@ -204,13 +204,13 @@ def assess(
     )
 
 
-def base_of(evaluator: Evaluator, suite: Suite, model: Model) -> Model:
+def base_of(evaluator: Evaluator, suite: EvalData, model: Model) -> Model:
     """The model before its training. For a full fine-tune, that may have to be fetched again."""
     return with_base(model, evaluator.do, suite.base_weights).untrained()
 
 
 def _pass_rates(
-    evaluator: Evaluator, suite: Suite, models: Mapping[str, Model]
+    evaluator: Evaluator, suite: EvalData, models: Mapping[str, Model]
 ) -> list[pd.DataFrame]:
     """Each model's, on the held-out problems that none of them was trained on."""
     if not (sources := pass_rates.sources_to_solve(evaluator.recipe)):
@@ -234,7 +234,7 @@ def _pass_rates(
     return tables
 
 
-def with_keys(scores: list[pd.DataFrame], table: Table, do: Do) -> list[pd.DataFrame]:
+def with_keys(scores: list[pd.DataFrame], table: RowTable, do: Do) -> list[pd.DataFrame]:
     """Each model's scores, with the columns that the metrics need to know of the rows."""
     columns = ["id", "question", "member", "stratum"]
     keys = pd.read_parquet(table.rows.path, columns=columns).set_index("id")

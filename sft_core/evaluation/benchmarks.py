@@ -9,7 +9,7 @@ import pandas as pd
 
 from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.paired import Difference
-from sft_core.inference.benchmarking import Measure, Results, TaskPin
+from sft_core.inference.benchmarking import Results, TaskMetric, TaskPin
 from sft_core.store.runs import Metrics
 
 BENCHMARKS = "benchmarks"
@@ -58,17 +58,17 @@ def benchmark_differences(pairs: Pairs) -> Iterator[Difference]:
         yield Difference.of(name, ours.value, theirs.value, _change(ours, theirs))
 
 
-def _measures(pairs: Pairs) -> Iterator[tuple[str, Measure, Measure]]:
+def _measures(pairs: Pairs) -> Iterator[tuple[str, TaskMetric, TaskMetric]]:
     for benchmark, (ours, theirs) in pairs.items():
         for name in (name for name in ours.measures if name in theirs.measures):
             yield f"{BENCHMARKS}.{benchmark}.{name}", ours.measures[name], theirs.measures[name]
 
 
-def _share(measure: Measure) -> tuple[float, float] | None:
+def _share(measure: TaskMetric) -> tuple[float, float] | None:
     return _interval(np.array(measure.by_document), least=0) if measure.by_document else None
 
 
-def _change(ours: Measure, theirs: Measure) -> tuple[float, float] | None:
+def _change(ours: TaskMetric, theirs: TaskMetric) -> tuple[float, float] | None:
     if not (ours.by_document and theirs.by_document):
         return None
     return _interval(np.subtract(ours.by_document, theirs.by_document), least=-1)

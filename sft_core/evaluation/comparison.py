@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from sft_core.evaluation.assessment import Assessment, Suite, assess, base_of
+from sft_core.evaluation.assessment import Assessment, EvalData, base_of, evaluate
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import METRIC_NAMES, judge
 from sft_core.evaluation.paired import gate_metric
 from sft_core.model.champions import load_champion
 from sft_core.store.champions import Champions, held_champions, read_champions
-from sft_core.store.export_metadata import MARKER
+from sft_core.store.export_metadata import METADATA_FILE
 from sft_core.store.models import Model, Start
 from sft_core.store.runs import Against, Decision
 
@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
 
 
 def compare(
-    evaluator: Evaluator, suite: Suite, track: str, model: Model, start: Start | None
+    evaluator: Evaluator, suite: EvalData, track: str, model: Model, start: Start | None
 ) -> Outcome:
     """Scoring can take hours. If the champion changes meanwhile, the new one is scored too."""
     home, names = evaluator.home, tuple[Against, ...](("champion", "anchor"))
@@ -39,7 +39,7 @@ def compare(
                 name: load_champion(home, track, each, evaluator.do, suite.base_weights)
                 for name, each in zip(names, champions.references, strict=False)
             } or {"base model": base_of(evaluator, suite, model)}
-            found = assess(evaluator, suite, model, references, champions.history)
+            found = evaluate(evaluator, suite, model, references, champions.history)
         latest = read_champions(home, track)
         if latest.reference_ids == champions.reference_ids:
             break
@@ -67,7 +67,7 @@ def _withdrawn(champions: Champions, model: Model, start: Start | None) -> str |
         return "this model"
     if start and model.lineage and model.lineage.start:
         # A champion is pinned by its id. A copy of its folder says the same in its marker.
-        parent, marker = start.model.revision, Path(start.model.name, MARKER)
+        parent, marker = start.model.revision, Path(start.model.name, METADATA_FILE)
         if marker.is_absolute() and marker.exists():
             parent = json.loads(marker.read_bytes())["model"]
         if parent in champions.rolled_back:

@@ -6,7 +6,7 @@ import pandas as pd
 
 from sft_core.base.errors import Failure, file_listing
 from sft_core.config.settings import Recipe
-from sft_core.data.source import Table
+from sft_core.data.source import RowTable
 from sft_core.evaluation.rereading import as_read_by
 from sft_core.inference import scoring
 from sft_core.inference.benchmarking import RESULTS, BenchmarkJob, Results, TaskPin, benchmark_work
@@ -18,10 +18,10 @@ from sft_core.text.template import template_work
 from sft_core.text.tokenize import tokenize_work
 
 
-class Unreadable(Failure):
+class NoReadableRow(Failure):
     """A model can read none of a table's rows."""
 
-    def __init__(self, model: str, table: Table, reasons: str) -> None:
+    def __init__(self, model: str, table: RowTable, reasons: str) -> None:
         self.details = f"any row of {file_listing(table.files)}: {reasons}"
         super().__init__(
             f"Model {model[:8]} cannot read {self.details}. If it is a champion that no longer "
@@ -39,12 +39,14 @@ class Evaluator:
     do: Do
     engines: EnginePool = field(default_factory=EnginePool)
 
-    def tokens(self, model: Model, table: Table) -> Part:
+    def tokens(self, model: Model, table: RowTable) -> Part:
         """The table's rows as this model reads them."""
         recipe, own_table = model.scoring_recipe(self.recipe), as_read_by(model, table, self.do)
         return self.tokenized(recipe, model.tokenizer, own_table, model.id)
 
-    def tokenized(self, recipe: Recipe, tokenizer: Part, table: Table, model_id: str = "") -> Part:
+    def tokenized(
+        self, recipe: Recipe, tokenizer: Part, table: RowTable, model_id: str = ""
+    ) -> Part:
         """The same for any model with this recipe and tokenizer, such as one not yet trained."""
         text = self.do(template_work(recipe, table, tokenizer, to_score=True))
         tokens = self.do(tokenize_work(recipe, table.but(rows=text.part("rows")), tokenizer))
@@ -53,7 +55,7 @@ class Evaluator:
         reasons = [*text.figures["reasons"], *tokens.figures["reasons"]]
         if tokens.figures.get("too_long"):
             reasons.append(f"longer than {tokens.figures['limit']:,} tokens (data.max_length)")
-        raise Unreadable(model_id, table, ", ".join(reasons) or "there are no rows")
+        raise NoReadableRow(model_id, table, ", ".join(reasons) or "there are no rows")
 
     def scores(self, model: Model, tokens: Part, name: str = "the model") -> pd.DataFrame:
         """A row for each example, with its group. `name` is for progress messages."""

@@ -12,7 +12,7 @@ from sft_core.data.tables import read_rows
 from sft_core.evaluation.metrics.voting import ABSTAINS
 from sft_core.grading.answers import final_answer
 from sft_core.grading.grader import Grader, classes_of, grading_version
-from sft_core.grading.parsing import standard
+from sft_core.grading.parsing import normalize_answer
 from sft_core.store import Do, Figures, Part, Work
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ def _find_answers(_settings: Frozen, output: Path, rows: Path) -> Figures:
 def answer_of(example: Example) -> str | None:
     """The final answer that a solution votes for, in the plain notation."""
     if example.final_answer:
-        return standard(example.final_answer)
+        return normalize_answer(example.final_answer)
     if example.kind == "graded":
         return final_answer(example.fields["solution"])
     asked = "\n".join(each["content"] for each in example.messages if each["role"] == "user")

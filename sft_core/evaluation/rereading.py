@@ -21,7 +21,7 @@ from sft_core.data.prompt_template import variables_of
 from sft_core.data.reading import group_of
 from sft_core.data.row_form import framed
 from sft_core.data.row_reader import UNKNOWN_GROUP
-from sft_core.data.source import Table
+from sft_core.data.source import RowTable
 from sft_core.data.tables import HOLDOUT, SPLITS, TableWriter, read_rows
 from sft_core.evaluation.exposure import were_trained_on
 from sft_core.store import Do, Figures, Home, Output, Work
@@ -37,7 +37,7 @@ class _Framing(Frozen):
     responses: tuple[str, ...]
 
 
-def as_read_by(model: Model, table: Table, do: Do) -> Table:
+def as_read_by(model: Model, table: RowTable, do: Do) -> RowTable:
     """The table with the columns that the model's own prompt needs."""
     own = model.recipe.data
     check_form(model.form, table, f"Model {model.id[:8]}")
@@ -48,7 +48,7 @@ def as_read_by(model: Model, table: Table, do: Do) -> Table:
     return table.but(rows=_reread(table, own, own.group_by, do).part(HOLDOUT))
 
 
-def check_form(form: RowForm, table: Table, who: str) -> None:
+def check_form(form: RowForm, table: RowTable, who: str) -> None:
     """A score under a prompt that a model has never seen says little about that model."""
     if form.verdicts and not form.frame and _has_graded_rows(table):
         raise BadInput(
@@ -61,7 +61,7 @@ def check_form(form: RowForm, table: Table, who: str) -> None:
 def trained_on(
     home: Home,
     model: Model,
-    table: Table,
+    table: RowTable,
     scores: pd.DataFrame,
     earlier: Sequence[DataSettings],
     do: Do,
@@ -92,7 +92,7 @@ def trained_on(
     return seen
 
 
-def _reread(table: Table, own: DataSettings, group_by: tuple[str, ...], do: Do) -> Output:
+def _reread(table: RowTable, own: DataSettings, group_by: tuple[str, ...], do: Do) -> Output:
     source = table.source.each_but(
         prompt_variables=variables_of(own.prompt_template),
         strip_thinking=own.strip_thinking,
@@ -104,7 +104,7 @@ def _reread(table: Table, own: DataSettings, group_by: tuple[str, ...], do: Do) 
     return do(Work("align", _version(), _align, Frozen(), inputs))
 
 
-def _in_frame(model: Model, table: Table, do: Do) -> Output | None:
+def _in_frame(model: Model, table: RowTable, do: Do) -> Output | None:
     form, responses = model.form, model.recipe.data.responses
     if not (form.frame and _has_graded_rows(table)):
         return None
@@ -113,7 +113,7 @@ def _in_frame(model: Model, table: Table, do: Do) -> Output | None:
     return do(Work("frame", _version(), _frame, settings, {"rows": table.rows}))
 
 
-def _has_graded_rows(table: Table) -> bool:
+def _has_graded_rows(table: RowTable) -> bool:
     return any(row.body.startswith(_GRADED) for row in read_rows(table.rows.path))
 
 
@@ -154,7 +154,7 @@ def _save_hashes(hashes: list[tuple[int, int, int]], output: Path) -> Figures:
     return {"rows": len(hashes)}
 
 
-def _keeps_same_text(own: DataSettings, table: Table) -> bool:
+def _keeps_same_text(own: DataSettings, table: RowTable) -> bool:
     """Whether a graded row would have the fields that it has in the table."""
     source = table.source.members[0]
     other_variables = {*variables_of(own.prompt_template)} ^ {*source.prompt_variables}

@@ -6,7 +6,7 @@ import pandas as pd
 
 from sft_core.config.settings.validation import Slicing
 from sft_core.data.formats.cells import truth_of
-from sft_core.data.source import Table
+from sft_core.data.source import RowTable
 from sft_core.evaluation.metrics import is_labelled, metrics_of
 from sft_core.store.runs import Metrics, Slice
 
@@ -19,7 +19,7 @@ _MOST_VALUES = 20
 
 
 def slices_by_source(
-    held_out: Table, ours: pd.DataFrame, theirs: pd.DataFrame | None = None
+    held_out: RowTable, ours: pd.DataFrame, theirs: pd.DataFrame | None = None
 ) -> Iterator[Slice]:
     for member, rows in ours.groupby("member"):
         yield Slice(

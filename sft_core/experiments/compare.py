@@ -7,9 +7,9 @@ import pandas as pd
 
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.locations import write_atomically
-from sft_core.data.source import Table
+from sft_core.data.source import RowTable
 from sft_core.data.summary import changes_since, summary_in
-from sft_core.evaluation.assessment import HELD_OUT, AllSeen, Assessment, Suite, assess
+from sft_core.evaluation.assessment import HELD_OUT, AllSeen, Assessment, EvalData, evaluate
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.limits import REASONING
@@ -17,7 +17,7 @@ from sft_core.evaluation.metrics import compared_rows, is_labelled
 from sft_core.evaluation.metrics.accuracy import correct, picks
 from sft_core.evaluation.paired import Difference, gate_metric
 from sft_core.experiments.past_run import (
-    Replay,
+    PastRun,
     changes,
     common_scoring,
     environment_changes,
@@ -69,8 +69,8 @@ def compare_runs(first_run: str, second_run: str) -> RunComparison:
 
 
 def _on_rows_of_either(
-    home: Home, do: Do, runs: tuple[Replay, Replay], models: list[Model]
-) -> tuple[Replay, Suite, Assessment]:
+    home: Home, do: Do, runs: tuple[PastRun, PastRun], models: list[Model]
+) -> tuple[PastRun, EvalData, Assessment]:
     """The newer run's rows are tried first, so the order of the two changes only the signs. A
     trial's come last, as any other run has trained on its tuning groups."""
     errors: list[Failure] = []
@@ -79,7 +79,7 @@ def _on_rows_of_either(
             suite = _suite(home, do, run)
             evaluator = Evaluator(home, common_scoring(run.resolved.recipe, runs), do)
             history = read_champions(home, run.resolved.champions_track).history
-            found = assess(evaluator, suite, models[1], {"other model": models[0]}, history)
+            found = evaluate(evaluator, suite, models[1], {"other model": models[0]}, history)
             return run, suite, found
         except BadInput as error:
             errors.append(error)
@@ -93,7 +93,7 @@ def _on_rows_of_either(
     raise errors[0]
 
 
-def _suite(home: Home, do: Do, run: Replay) -> Suite:
+def _suite(home: Home, do: Do, run: PastRun) -> EvalData:
     steps = DirectRun(home, run.resolved, do, until="balance", pin=run.pins)
     try:
         suite = steps["grade"].suite(steps["balance"])
@@ -103,7 +103,7 @@ def _suite(home: Home, do: Do, run: Replay) -> Suite:
     return suite.held_out_only() if run.record.is_tuning else replace(suite, problems=None)
 
 
-def _reasoning(first: Replay, second: Replay) -> Iterator[Difference]:
+def _reasoning(first: PastRun, second: PastRun) -> Iterator[Difference]:
     """As each run recorded them, if both solved the same problems in the same way."""
     setups = [(it.resolved.recipe.validation.reasoning, it.pins.problems) for it in (first, second)]
     before, after = first.record.metrics or {}, second.record.metrics or {}
@@ -112,11 +112,11 @@ def _reasoning(first: Replay, second: Replay) -> Iterator[Difference]:
             yield Difference.of(name, after[name], before[name])
 
 
-def _versions(run: Replay) -> dict[str, str]:
+def _versions(run: PastRun) -> dict[str, str]:
     return run.pins.data_revisions | {run.pins.model.name: run.pins.model.revision}
 
 
-def _flips(table: Table, found: Assessment) -> Iterator[Flip]:
+def _flips(table: RowTable, found: Assessment) -> Iterator[Flip]:
     ours, theirs = found.scores, found.reference_scores["other model"]
     if not is_labelled(ours):
         return

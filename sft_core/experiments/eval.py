@@ -14,15 +14,15 @@ from sft_core.config.recipe import Request, Resolved
 from sft_core.config.settings import Recipe
 from sft_core.data.download import COLUMNS, columns_of, download_work, named_set_work
 from sft_core.data.row_stats import check_rejected, file_names
-from sft_core.data.source import Source, Table
+from sft_core.data.source import RowTable, Source
 from sft_core.data.tables import HOLDOUT, count_rows
 from sft_core.evaluation.assessment import (
     HELD_OUT,
     Assessment,
-    Suite,
-    assess,
+    EvalData,
     base_of,
     common_rows,
+    evaluate,
     with_keys,
 )
 from sft_core.evaluation.comparison import ALREADY, compare
@@ -52,7 +52,7 @@ _NAME = "on"
 
 
 class Rows(NamedTuple):
-    table: Table
+    table: RowTable
     columns: Path
     """Their values in the columns to slice by."""
     set_aside: int = 0
@@ -80,7 +80,7 @@ def read_set(
     check_rejected([read], recipe.data.max_rejected)
     warn_of_rejections(read)
     distinct = do(named_set_work(source, read.part("rows")))
-    table = Table(source=source, rows=distinct.part(HOLDOUT), files=file_names(read))
+    table = RowTable(source=source, rows=distinct.part(HOLDOUT), files=file_names(read))
     side = source.side_to_score(has_holdout=count_rows(read.folder / HOLDOUT) > 0)
     keys = pd.read_parquet(read.folder / f"rows/{side}.parquet", columns=["id", "label"])
     conflicts = int((keys.label != keys.groupby("id").label.transform("first")).sum())
@@ -104,7 +104,7 @@ def _read(source: Source, has_recipes_columns: bool, do: Do) -> tuple[Source, Ou
     raise errors[download_work(ungrouped).key]
 
 
-class Question(Frozen):
+class EvalOptions(Frozen):
     """The options of `sft eval`."""
 
     run: str | None = None
@@ -138,7 +138,7 @@ class Evaluation(Frozen):
     """How many were not, for each reason."""
 
 
-def evaluate(request: Request, asked: Question) -> Evaluation:
+def run_eval(request: Request, asked: EvalOptions) -> Evaluation:
     if asked.run and asked.base:
         raise BadInput("--run and --base each name the model to score. Give one of them.")
     if asked.split and not asked.on:
@@ -159,7 +159,7 @@ def evaluate(request: Request, asked: Question) -> Evaluation:
         raise BadInput(str(error).replace("validation.slice_by", "--by")) from None
 
 
-def _on_source(home: Home, do: Do, request: Request, on: str, asked: Question) -> Evaluation:
+def _on_source(home: Home, do: Do, request: Request, on: str, asked: EvalOptions) -> Evaluation:
     resolved = resolve_in(home, with_set(request, on))
     if asked.rows:
         check_destination(asked.rows, resolved.recipe, request)
@@ -170,7 +170,7 @@ def _on_source(home: Home, do: Do, request: Request, on: str, asked: Question) -
     return _measure(Evaluator(home, recipe, do), resolved.track, rows, models, asked)
 
 
-def _on_held_out(home: Home, do: Do, request: Request, asked: Question) -> Evaluation:
+def _on_held_out(home: Home, do: Do, request: Request, asked: EvalOptions) -> Evaluation:
     resolved = resolve_in(home, request)
     if asked.rows:
         check_destination(asked.rows, resolved.recipe, request)
@@ -203,7 +203,7 @@ def _on_held_out(home: Home, do: Do, request: Request, asked: Question) -> Evalu
 
 
 def _as_the_gate_would(
-    evaluator: Evaluator, suite: Suite, track: str, model: Model, run: str | None
+    evaluator: Evaluator, suite: EvalData, track: str, model: Model, run: str | None
 ) -> tuple[Assessment, Decision]:
     """A run's model is compared with the champion, and the champion with its base model."""
     home = evaluator.home
@@ -213,13 +213,13 @@ def _as_the_gate_would(
     if found:
         return found, decision
     base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
-    found = assess(evaluator, suite, model, base, outcome.champions.history)
+    found = evaluate(evaluator, suite, model, base, outcome.champions.history)
     beside = judge(evaluator.recipe.gate, *found.judged, found.metrics, found.capped)
     reason = f"{ALREADY} Beside its base, {beside.reason.partition(': ')[2]}"
     return found, (decision if run else beside).but(reason=reason)
 
 
-def _models(home: Home, do: Do, resolved: Resolved, asked: Question) -> dict[str, Model]:
+def _models(home: Home, do: Do, resolved: Resolved, asked: EvalOptions) -> dict[str, Model]:
     """The model to score and then its reference, if it has one, each under what it is called."""
     recipe, track, against = resolved.recipe, resolved.track, asked.against
     model = base_model(recipe, do) if asked.base else chosen_model(home, resolved, asked.run, do)
@@ -241,7 +241,7 @@ def _models(home: Home, do: Do, resolved: Resolved, asked: Question) -> dict[str
 
 
 def _measure(
-    evaluator: Evaluator, track: str, rows: Rows, models: dict[str, Model], asked: Question
+    evaluator: Evaluator, track: str, rows: Rows, models: dict[str, Model], asked: EvalOptions
 ) -> Evaluation:
     recipe, table = evaluator.recipe, rows.table
     scores = _scores(evaluator, track, rows, models)

@@ -13,7 +13,7 @@ from sft_core.evaluation.report.changes import changes_of
 from sft_core.evaluation.report.plots import BAD, GOOD, OURS, THEIRS, Plot, plot
 from sft_core.evaluation.report.rendering import rendered
 from sft_core.experiments import tables
-from sft_core.experiments.past_run import Replay
+from sft_core.experiments.past_run import PastRun
 from sft_core.experiments.results import RunComparison, SweepResult
 from sft_core.training.report import history_of
 
@@ -22,7 +22,7 @@ _WIDE = (5.4, 3.3)
 _MOST_CURVES = 10
 
 
-def comparison_page(found: RunComparison, runs: Sequence[Replay], scored: Assessment) -> str:
+def comparison_page(found: RunComparison, runs: Sequence[PastRun], scored: Assessment) -> str:
     first, second = runs
     curves = {
         f"{it.name}, {n}": (it, c) for it, n, c in ((first, "first", BAD), (second, "second", OURS))
@@ -41,7 +41,7 @@ def comparison_page(found: RunComparison, runs: Sequence[Replay], scored: Assess
     )
 
 
-def sweep_page(result: SweepResult, runs: Sequence[Replay]) -> str:
+def sweep_page(result: SweepResult, runs: Sequence[PastRun]) -> str:
     numbers = {each.id: count for count, each in enumerate(result.runs, start=1)}
     shown = sorted(runs, key=lambda run: run.record.id != result.best)[:_MOST_CURVES]
     shown.sort(key=lambda run: numbers[run.record.id])
@@ -60,7 +60,7 @@ def sweep_page(result: SweepResult, runs: Sequence[Replay]) -> str:
     )
 
 
-def _loss_plots(curves: Mapping[str, tuple[Replay, str]]) -> list[Plot]:
+def _loss_plots(curves: Mapping[str, tuple[PastRun, str]]) -> list[Plot]:
     """A model that only a champion's folder still holds has no curve."""
     histories = {
         name: (pd.DataFrame(history_of(trained)), colour)

@@ -19,17 +19,19 @@ from sft_core.store.models import StoredRecipe
 from sft_core.store.runs import RunRecord, StepRecord, find_run
 
 
-class Change(Frozen):
+class SettingChange(Frozen):
     key: str
     first: Any
     second: Any
 
 
-def changes(first: dict[str, Any], second: dict[str, Any]) -> tuple[Change, ...]:
-    return tuple(Change(key=key, first=a, second=b) for key, a, b in changed_keys(first, second))
+def changes(first: dict[str, Any], second: dict[str, Any]) -> tuple[SettingChange, ...]:
+    return tuple(
+        SettingChange(key=key, first=a, second=b) for key, a, b in changed_keys(first, second)
+    )
 
 
-class Replay(NamedTuple):
+class PastRun(NamedTuple):
     record: RunRecord
     resolved: Resolved
     pins: Pins
@@ -72,7 +74,7 @@ class Replay(NamedTuple):
             raise BadInput(f"The data of run {self.name} is no longer as it was.{''.join(lines)}")
 
 
-def replay_of(home: Home, run: str) -> Replay:
+def replay_of(home: Home, run: str) -> PastRun:
     """Raises `BadInput` for a run that is unknown, or has not finished a training."""
     record = find_run(home, run)
     if record.state == "running":
@@ -87,10 +89,10 @@ def replay_of(home: Home, run: str) -> Replay:
         pins = Pins(**moved(pins.model_dump(mode="json"), record.folder, start_folder()))
     recipe, demo = StoredRecipe(settings).settings(), record.request.get("demo", False)
     resolved = Resolved(recipe=recipe, demo=demo, track=record.line or record.recipe)
-    return Replay(record, resolved, pins)
+    return PastRun(record, resolved, pins)
 
 
-def common_scoring(recipe: Recipe, runs: Sequence[Replay]) -> Recipe:
+def common_scoring(recipe: Recipe, runs: Sequence[PastRun]) -> Recipe:
     """The recipe, but scoring only the tokens that all these runs would score. A loss on more
     would favour the run that was trained on them."""
     sections = [run.resolved.recipe.data for run in runs]
@@ -109,7 +111,7 @@ def training_environment(figures: Figures, otherwise: dict[str, str]) -> dict[st
     return figures.get("environment", otherwise) | own
 
 
-def environment_changes(first: dict[str, str], second: dict[str, str]) -> tuple[Change, ...]:
+def environment_changes(first: dict[str, str], second: dict[str, str]) -> tuple[SettingChange, ...]:
     """What only one of them recorded is not known to differ."""
     return tuple(each for each in changes(first, second) if each.first and each.second)
 

@@ -10,8 +10,8 @@ from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Frozen
 from sft_core.config.recipe import Request, start_folder, with_options, with_settings
 from sft_core.experiments.past_run import (
-    Change,
-    Replay,
+    PastRun,
+    SettingChange,
     changes,
     environment_changes,
     replay_of,
@@ -56,8 +56,8 @@ class Reproduction(Frozen):
     """Whether the data steps gave the training the same bytes again."""
     altered: bool
     """Whether the run's stored files have been changed since it wrote them."""
-    settings: tuple[Change, ...]
-    environment: tuple[Change, ...]
+    settings: tuple[SettingChange, ...]
+    environment: tuple[SettingChange, ...]
 
 
 def reproduce(run: str, overrides: dict[str, Any] | None = None) -> Reproduction:
@@ -87,7 +87,7 @@ def reproduce(run: str, overrides: dict[str, Any] | None = None) -> Reproduction
     )
 
 
-def _stored_model(home: Home, replay: Replay) -> Path:
+def _stored_model(home: Home, replay: PastRun) -> Path:
     record = replay.record
     if record.model and record.model.exists():
         return record.model
@@ -99,7 +99,7 @@ def _stored_model(home: Home, replay: Replay) -> Path:
     )
 
 
-def _to_train_again(replay: Replay, overrides: dict[str, Any] | None) -> Replay:
+def _to_train_again(replay: PastRun, overrides: dict[str, Any] | None) -> PastRun:
     """In the precision that the run had, with no trackers, and nothing that is only scored."""
     own, pins = replay.resolved.recipe, replay.pins
     own = own.but(
@@ -115,10 +115,10 @@ def _to_train_again(replay: Replay, overrides: dict[str, Any] | None) -> Replay:
     if not recipe.data.decontaminate:
         recipe = recipe.but(validation=recipe.validation.but(sets={}, reasoning=None))
         pins = pins.but(sets={}, problems=())
-    return Replay(replay.record, replay.resolved.but(recipe=recipe), pins)
+    return PastRun(replay.record, replay.resolved.but(recipe=recipe), pins)
 
 
-def _train(home: Home, scratch: Home, again: Replay, then: KeyParts) -> Output:
+def _train(home: Home, scratch: Home, again: PastRun, then: KeyParts) -> Output:
     def do(work: Work) -> Output:
         if work.step not in _DONE_AGAIN:
             return work.do(home)
@@ -133,7 +133,7 @@ def _train(home: Home, scratch: Home, again: Replay, then: KeyParts) -> Output:
     return DirectRun(home, again.resolved, do, until="train", pin=again.pins)["train"]
 
 
-def _check_start(again: Replay, work: Work, then: KeyParts) -> None:
+def _check_start(again: PastRun, work: Work, then: KeyParts) -> None:
     if work.inputs["weights"].digest != then.inputs["weights"]:
         raise BadInput(f"The base model of run {again.name}, {again.pins.model.name}, has changed.")
     start = work.inputs.get("start", UNBUILT)

@@ -5,7 +5,7 @@ from typing import Any
 
 from sft_core.base.frozen import Frozen
 from sft_core.evaluation.paired import Difference
-from sft_core.experiments.past_run import Change
+from sft_core.experiments.past_run import SettingChange
 from sft_core.store.runs import Metrics
 
 
@@ -35,11 +35,11 @@ class RunComparison(Frozen):
     left_out: int
     """Held-out rows that one of the models was trained on."""
     flipped: tuple[Flip, ...]
-    settings: tuple[Change, ...]
-    data: tuple[Change, ...]
+    settings: tuple[SettingChange, ...]
+    data: tuple[SettingChange, ...]
     """The files and the base model, each with its two versions."""
     data_summary: tuple[str, ...]
-    environment: tuple[Change, ...]
+    environment: tuple[SettingChange, ...]
     page: Path
 
 

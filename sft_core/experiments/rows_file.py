@@ -15,7 +15,7 @@ from sft_core.config.recipe import Request, resolve
 from sft_core.config.settings import Recipe
 from sft_core.data.pinning import list_files
 from sft_core.data.reading import FileRows
-from sft_core.data.source import Table
+from sft_core.data.source import RowTable
 from sft_core.evaluation.metrics.calibration import probabilities
 from sft_core.pipeline.destinations import Destination
 
@@ -37,7 +37,7 @@ def check_destination(file: Path, recipe: Recipe, request: Request) -> None:
     Destination(file, "--rows").check(recipes)
 
 
-def write_rows(file: Path, table: Table, scores: Mapping[str, pd.DataFrame]) -> None:
+def write_rows(file: Path, table: RowTable, scores: Mapping[str, pd.DataFrame]) -> None:
     """`scores` has each model's, under the prefix of its columns. Rows keep the source's order."""
     first = next(iter(scores.values()))
     keys = pd.read_parquet(table.rows.path, columns=["id", "source", "row", "copies"])
@@ -76,7 +76,7 @@ def _free(column: str, row: dict[str, Any], record: dict[str, Any]) -> str:
     return name
 
 
-def _records(table: Table) -> Iterator[tuple[int, int, dict[str, Any]]]:
+def _records(table: RowTable) -> Iterator[tuple[int, int, dict[str, Any]]]:
     """Each record of the table's files, after its file's index and its number."""
     with TemporaryDirectory() as scratch:
         files = (

@@ -13,15 +13,15 @@ from sft_core.base.errors import BadInput, Failure
 from sft_core.base.locations import write_atomically
 from sft_core.config.recipe import Request
 from sft_core.data.balance import GATE_HASHES
-from sft_core.evaluation.assessment import assess, base_of
+from sft_core.evaluation.assessment import base_of, evaluate
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.paired import gain, gate_metric, measured
 from sft_core.experiments.grid import Trial, Tries, command_to_train, identity_of, trials_of
-from sft_core.experiments.past_run import Replay, common_scoring, replay_of
+from sft_core.experiments.past_run import PastRun, common_scoring, replay_of
 from sft_core.experiments.results import SweepResult, TrialResult
 from sft_core.host.child import call_in_child
 from sft_core.host.devices import this_host
-from sft_core.memory.memory_profile import try_survey
+from sft_core.memory.memory_profile import try_profile
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.pins import Pins, asked_for, pin_all
 from sft_core.pipeline.plan import Planner
@@ -50,7 +50,7 @@ class TrialScores(NamedTuple):
     """Those of each trial's base model."""
 
 
-def scores_of(home: Home, do: Do, runs: Sequence[Replay]) -> TrialScores:
+def scores_of(home: Home, do: Do, runs: Sequence[PastRun]) -> TrialScores:
     """Every model is scored on the first trial's tuning groups. Unless the trials differ in their
     data, each has done that itself, and no model is loaded."""
     steps = [DirectRun(home, it.resolved, do, until="balance", pin=it.pins) for it in runs]
@@ -61,7 +61,7 @@ def scores_of(home: Home, do: Do, runs: Sequence[Replay]) -> TrialScores:
     for run in runs:
         model = model_of_run(home, run.record, do)
         base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
-        ours, theirs = assess(evaluator, suite, model, base, history).judged
+        ours, theirs = evaluate(evaluator, suite, model, base, history).judged
         tables[run.record.id], bases[run.record.id] = ours, theirs["base model"]
     common = reduce(pd.Index.intersection, (each.index for each in tables.values()))
     first = tables[runs[0].record.id].loc[common]
@@ -206,7 +206,7 @@ class Sweep:
         if recipe.train.processes or recipe.train.hostfile or host.processes == 1:
             return trial
         free = sum(not home.is_locked(host.lock(slot)) for slot in host.slots)
-        if survey := try_survey(home, recipe, model, partial(Work.do, home=home)):
+        if survey := try_profile(home, recipe, model, partial(Work.do, home=home)):
             for count in range(max(1, (free or host.processes) // trials), host.processes):
                 shared = trial.with_settings(home, {"train.processes": count})
                 row = longest_allowed(recipe, survey)

@@ -6,7 +6,7 @@ from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.paired import Difference
 from sft_core.evaluation.report.tables import Table, UserText, number, with_interval
 from sft_core.experiments.grid import as_yaml
-from sft_core.experiments.past_run import Change
+from sft_core.experiments.past_run import SettingChange
 from sft_core.experiments.results import RunComparison, SweepResult, TrialResult
 from sft_core.store.sweeps import SweepOutcome
 from sft_core.text.report import without_middle
@@ -27,7 +27,7 @@ def difference_table(found: Iterable[Difference], reference: str, model: str) ->
     return Table("Metrics", ("Metric", reference, model, "Difference (95% interval)"), rows)
 
 
-def change_table(title: str, found: Iterable[Change], first: str, second: str) -> Table:
+def change_table(title: str, found: Iterable[SettingChange], first: str, second: str) -> Table:
     rows = [(UserText(it.key), _value(it.first), _value(it.second)) for it in found]
     return Table(title, (title, first, second), rows)
 

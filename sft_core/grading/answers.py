@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sft_core.data.reasoning import Markup, split
 from sft_core.grading.notation import FORMULA, group_end, plain
-from sft_core.grading.parsing import LONGEST_ANSWER, standard
+from sft_core.grading.parsing import LONGEST_ANSWER, normalize_answer
 from sft_core.grading.quantities import FALL, FUNCTION_WORD, NUMBER_WORD, ROUGHLY, SIGN
 from sft_core.grading.units import PER_PERIOD
 
@@ -103,7 +103,7 @@ def stated_answer(text: str) -> str | None:
     if tagged := _TAGGED.findall(text[-_LAST_PART:]):
         text, is_announced = " and ".join(dict.fromkeys(each.strip() for each in tagged)), True
     answer = _boxed(text) if _BOX.search(text) else _in_prose(text[-_LAST_PART:], is_announced)
-    return (standard(answer) or None) if answer and len(answer) <= LONGEST_ANSWER else None
+    return (normalize_answer(answer) or None) if answer and len(answer) <= LONGEST_ANSWER else None
 
 
 def reference_answer(text: str) -> str:
@@ -132,7 +132,9 @@ def _boxed(text: str) -> str | None:
         again = _in_prose(after, is_announced=False)
         if _SUPERSEDES.search(after[: markers[-1].end()]):
             return again
-        answers += [standard(again)] if again and (not answers or re.search(r"\d", again)) else []
+        answers += (
+            [normalize_answer(again)] if again and (not answers or re.search(r"\d", again)) else []
+        )
     elif _RETRACTS.search(after[:_NEARBY]):
         return None
     return None if None in answers else " and ".join(dict.fromkeys(filter(None, answers)))
@@ -160,7 +162,7 @@ def _with_surroundings(before: str, content: str, after: str) -> str | None:
     before, after = plain(before + "0")[:-1], plain("0" + after)[1:]
     if _CHANGES.search(before) or _FORMULA_BEFORE.search(before):
         return None
-    answer = _matched(_SIGN_BEFORE.search(before)) + standard(content)
+    answer = _matched(_SIGN_BEFORE.search(before)) + normalize_answer(content)
     if not re.search(r"[\d}]$|\\pi$", answer):
         return answer
     return None if _FORMULA_AFTER.match(after) else answer + _matched(_NOUNS.match(after))
@@ -194,7 +196,7 @@ def _in_sentence(sentence: str, is_announced: bool) -> str | None:
         return None
     text = _FILLER.sub("", _ASIDE.split(sentence)[0]) if is_announced else sentence
     text = FORMULA.sub(lambda it: f" {plain(it[0])}".replace(" ", _FORMULA_SPACE), text)
-    text = standard(text.removesuffix("!"))
+    text = normalize_answer(text.removesuffix("!"))
     if _IN_A_WORD.fullmatch(text) and (is_announced or " " not in text):
         answer: str | None = text
     elif not (mentions := _mentions(text)):

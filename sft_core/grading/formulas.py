@@ -28,7 +28,7 @@ _MOST_BITS = 100_000
 _DOMAINS = ((1, 900, 997), (1000, 9000, 997), (1000, 9000, 997), (-9000, -1, 997), (11, 40, 1))
 
 
-class _Parser(_Latex2Sympy):
+class _LatexParser(_Latex2Sympy):
     def convert_postfix_list(self, arr: Any, i: int = 0) -> Any:
         """Keeps a number apart from the one before it. The parser would take any such pair for a
         mixed number, whatever its settings say, and so read `2(3)` as 5."""
@@ -40,7 +40,7 @@ def evaluate(latex: str) -> Expression | None:
     """The formula's value, or its values at fixed points if it has variables."""
     if _MISREAD.search(latex):
         return None
-    formula = _Parser(None, None, False, _AS_WRITTEN).parse(_exact(latex))
+    formula = _LatexParser(None, None, False, _AS_WRITTEN).parse(_exact(latex))
     if not isinstance(formula, sympy.Expr) or formula.is_Matrix:
         return None
     formula = formula.replace(sympy.UnevaluatedExpr, lambda number: number)

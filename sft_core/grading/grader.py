@@ -15,11 +15,11 @@ from typing import Literal, get_args
 
 from sft_core.base.digests import source_version
 from sft_core.grading.answers import reference_answer
-from sft_core.grading.parsing import LONGEST_ANSWER, Parser, standard
+from sft_core.grading.parsing import LONGEST_ANSWER, Parser, normalize_answer
 from sft_core.grading.values import (
+    Compound,
     Expression,
     Keyword,
-    Parts,
     Point,
     Quantity,
     Unreadable,
@@ -30,12 +30,12 @@ from sft_core.grading.values import (
     usual_reading,
 )
 from sft_core.host.hardware import cores
-from sft_core.host.sandbox import Failed, Limits, OverLimit, Sandbox
+from sft_core.host.sandbox import Failed, OverLimit, Sandbox, SandboxLimits
 
 Outcome = Literal["right", "wrong", "cut_off", "no_answer", "ungradable"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
-FOR_A_FORMULA = Limits(seconds=5, megabytes=1024)
+FOR_A_FORMULA = SandboxLimits(seconds=5, megabytes=1024)
 
 _MOST_PROCESSES = 16
 _PLACES = 50
@@ -133,15 +133,18 @@ def _spelling(answer: str, value: Value) -> str:
             if not re.search(r"[\\/^%°!:(]", answer) and 10**_PLACES % number.denominator == 0:
                 digits = Context(prec=LONGEST_ANSWER).divide(number.numerator, number.denominator)
                 return f"{digits:f}"
-    return standard(answer)
+    return normalize_answer(answer)
 
 
 def _outcome(given: Value, reference: Value) -> Outcome:
     if (verdict := same(given, reference)) is not None:
         return "right" if verdict else "wrong"
     match usual_reading(given), usual_reading(reference):
-        case (_, Words() | Parts() | Unreadable()):
+        case (_, Words() | Compound() | Unreadable()):
             return "ungradable"
-        case (Words(words=[_, _, *_]) | Parts(shape="series"), _):  # `I cannot say`, or `3 or 4`.
+        case (
+            Words(words=[_, _, *_]) | Compound(shape="series"),
+            _,
+        ):  # `I cannot say`, or `3 or 4`.
             return "no_answer"
     return "ungradable"

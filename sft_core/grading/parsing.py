@@ -14,10 +14,10 @@ from sft_core.grading.units import unit_of
 from sft_core.grading.values import (
     Ambiguous,
     Clock,
+    Compound,
     Equation,
     Expression,
     Keyword,
-    Parts,
     Point,
     Quantity,
     Unreadable,
@@ -38,7 +38,9 @@ _KEYWORDS: dict[str, Value] = {
     r"(?:-|negative|minus) ?(?:\\infty|inf(?:inity)?)": _MINUS_INFINITY,
     r"none|no (?:real )?(?:solution|root)s?|(?:the )?empty set|\\\{ ?\\\}": Keyword("nothing", ""),
     r"dne|does not exist|undefined": Unreadable("undefined"),
-    r"\\mathbb\{r\}|all real(?:s| numbers)": Parts("interval", (_MINUS_INFINITY, _INFINITY), "()"),
+    r"\\mathbb\{r\}|all real(?:s| numbers)": Compound(
+        "interval", (_MINUS_INFINITY, _INFINITY), "()"
+    ),
 }
 _CHOICE = re.compile(
     r"(?:(?i:option|choice) )?(?:[(\[]([A-Ja-j])[)\]][.:]?(?: ?([^-+^\\].*| [-\\].*))?"
@@ -68,7 +70,7 @@ _EQUALS, _ORDER = re.compile("[=≈∈]"), re.compile("[<>≤≥≠]")
 _BEFORE_A_SMALLER_UNIT = re.compile(r"(?<=[a-z]),? (?:and )?(?=\d)")
 
 
-def standard(answer: str) -> str:
+def normalize_answer(answer: str) -> str:
     """The answer in the plain notation, without the punctuation of its sentence."""
     text = re.sub(r"(?i)^(?:the )?(?:final )?answer(?: is|:) ", "", plain(answer))
     return re.sub(r"(?<!\.)\.$", "", text.strip(" ,:;")).strip()
@@ -81,7 +83,7 @@ class Parser:
     def parse(self, answer: str) -> Value:
         if len(answer) > LONGEST_ANSWER:
             return Unreadable(answer)
-        text = standard(answer)
+        text = normalize_answer(answer)
         try:
             usual, others = self._value(text), tuple(map(self._value, _respellings(text)))
         except RecursionError:
@@ -108,7 +110,7 @@ class Parser:
         if before or len(pieces) < 4:
             return None
         texts = [re.sub(r"[,;.]? (and )?$", "", each) for each in pieces[1::2]]
-        return Parts("list", tuple(map(Equation, pieces[::2], self._values(texts))))
+        return Compound("list", tuple(map(Equation, pieces[::2], self._values(texts))))
 
     def _several(self, text: str) -> Value | None:
         """`3, 8`, `x = 3 or x = 8`, `±3`, and a union"""
@@ -122,16 +124,18 @@ class Parser:
         if len(_split(_COMMA, ungrouped(text))) > 1:
             return self._list(_split(_COMMA, text))
         if len(texts := _split(_UNION, text)) > 1 and not _EQUALS.search(text):
-            return Parts("union", self._values(texts))
+            return Compound("union", self._values(texts))
         return self._list([text], is_series=True) if text.count("±") == 1 else None
 
-    def _list(self, texts: list[str], is_series: bool = False) -> Parts:
+    def _list(self, texts: list[str], is_series: bool = False) -> Compound:
         items: list[Value] = []
         for text in texts:
             signed = [text.replace("±", sign) for sign in "+-"] if text.count("±") == 1 else [text]
             for item in self._values(signed):
-                items += item.items if isinstance(item, Parts) and item.shape == "list" else [item]
-        return Parts("series" if is_series else "list", tuple(items))
+                items += (
+                    item.items if isinstance(item, Compound) and item.shape == "list" else [item]
+                )
+        return Compound("series" if is_series else "list", tuple(items))
 
     def _total(self, text: str) -> Value | None:
         """`1 hour and 30 minutes`"""
@@ -191,32 +195,32 @@ class Parser:
         if signs == "≠":
             point = self._value(sides[1 - at])
             halves = (_MINUS_INFINITY, point), (point, _INFINITY)
-            intervals = tuple(Parts("interval", each, "()") for each in halves)
-            return Equation(name, Parts("union", intervals))
+            intervals = tuple(Compound("interval", each, "()") for each in halves)
+            return Equation(name, Compound("union", intervals))
         low = self._value(sides[0]) if at else _MINUS_INFINITY
         high = self._value(sides[-1]) if at < len(signs) else _INFINITY
         brackets = "(["[signs[:at] == "≤"] + ")]"[signs[at:] == "≤"]
-        return Equation(name, Parts("interval", (low, high), brackets))
+        return Equation(name, Compound("interval", (low, high), brackets))
 
     def _bracketed(self, text: str) -> Value | None:
         if matrix := _MATRIX.fullmatch(text):
             rows = [self._values(it.split("&")) for it in matrix[2].split("\\\\") if it.strip()]
             if len(rows) == 1 or all(len(row) == 1 for row in rows):
-                return Parts("tuple", tuple(cell for row in rows for cell in row), "()")
-            return Parts("tuple", tuple(Parts("tuple", row, "()") for row in rows), "()")
+                return Compound("tuple", tuple(cell for row in rows for cell in row), "()")
+            return Compound("tuple", tuple(Compound("tuple", row, "()") for row in rows), "()")
         found = _BRACKETED.fullmatch(text)
         if not found or len(list(outside_brackets(_ANYWHERE, text.lstrip("\\")))) > 1:
             return None
         texts = _split(_BETWEEN_ITEMS, found[2])
         texts = texts if len(texts) > 1 else _split(_COMMA, found[2])
         if found[1].endswith("{"):
-            return Parts("set", self._list(texts).items)
+            return Compound("set", self._list(texts).items)
         if len(texts) == 1:
             return None
         items, brackets = self._values(texts), found[1] + found[3]
         is_unbounded = _INFINITY in items or _MINUS_INFINITY in items
         is_interval = len(items) == 2 and (is_unbounded or brackets not in ("()", "[]"))
-        return Parts("interval" if is_interval else "tuple", items, brackets)
+        return Compound("interval" if is_interval else "tuple", items, brackets)
 
     def _quantity(self, text: str) -> Quantity | Ambiguous | None:
         if re.fullmatch(r"[^\W\d_]{3,}", text):  # A word is no product, but it may be a number.
@@ -266,7 +270,7 @@ def _letters(text: str) -> Value | None:
     if not re.fullmatch("[A-H]{2,}", text) or len(set(text)) < len(text):
         return None
     letters = tuple(Keyword("choice", letter) for letter in text)
-    return Ambiguous(Parts("tuple", letters, "()"), (Parts("list", letters),))
+    return Ambiguous(Compound("tuple", letters, "()"), (Compound("list", letters),))
 
 
 def _date(text: str) -> Value | None:

@@ -92,7 +92,7 @@ class Words:
 
 
 @dataclass(frozen=True)
-class Parts:
+class Compound:
     shape: Literal["tuple", "interval", "union", "set", "list", "series"]
     """A list has only commas between its items. A series has `and` or `or`, so it may be a hedge,
     or one amount in two pieces."""
@@ -122,7 +122,7 @@ class Unreadable:
     text: str
 
 
-Value = Quantity | Keyword | Clock | Words | Parts | Equation | Ambiguous | Unreadable
+Value = Quantity | Keyword | Clock | Words | Compound | Equation | Ambiguous | Unreadable
 
 
 def same(given: Value, reference: Value) -> Verdict:
@@ -135,12 +135,12 @@ def same(given: Value, reference: Value) -> Verdict:
             return None if usual is False and any(same(*pair) for pair in pairs) else usual
         case (Unreadable(), _) | (_, Unreadable()):
             return None
-        case (Parts(), Parts()):
+        case (Compound(), Compound()):
             return _same_parts(given, reference)
-        case (Parts(shape="series" | "list" | "set"), _):
+        case (Compound(shape="series" | "list" | "set"), _):
             return _same_as_one(given, [same(each, reference) for each in given.items])
-        case (_, Parts(shape="series" | "list" | "set")):
-            if isinstance(given, Equation) and isinstance(given.right, Parts):
+        case (_, Compound(shape="series" | "list" | "set")):
+            if isinstance(given, Equation) and isinstance(given.right, Compound):
                 return same(given.right, reference)
             return _same_as_one(reference, [same(given, each) for each in reference.items])
         case (Equation(), Equation()):
@@ -181,7 +181,7 @@ def signatures(value: Value) -> set[Hashable]:
             amounts = (amount, amount.scaled(measure.factor, measure.offset) if measure else amount)
             firsts = (next(filter(None, each.points)) for each in amounts)
             return {(_leading(each.real), _leading(each.imaginary)) for each in firsts}
-        case Parts(items=items):
+        case Compound(items=items):
             # Only a comparison can tell their order. A list of one item is that item.
             keys = frozenset(min(signatures(each), key=repr) for each in items)
             return set(keys) if len(keys) == 1 else {keys}
@@ -302,7 +302,7 @@ def _same_equations(a: Equation, b: Equation) -> Verdict:
     return is_a_multiple if is_a_multiple or is_telling else None
 
 
-def _same_as_one(several: Parts, verdicts: Sequence[Verdict]) -> Verdict:
+def _same_as_one(several: Compound, verdicts: Sequence[Verdict]) -> Verdict:
     """`verdicts` compare each of the items with a single value."""
     if all(verdicts):
         return True if several.shape == "series" or len(verdicts) == 1 else None
@@ -311,7 +311,7 @@ def _same_as_one(several: Parts, verdicts: Sequence[Verdict]) -> Verdict:
     return None if several.shape == "series" or None in verdicts or says_more else False
 
 
-def _same_parts(a: Parts, b: Parts) -> Verdict:
+def _same_parts(a: Compound, b: Compound) -> Verdict:
     in_order = len(a.items) == len(b.items) and _all(map(same, a.items, b.items))
     shapes, ordered = {a.shape, b.shape}, {"tuple", "interval"}
     if shapes <= ordered:
@@ -346,14 +346,14 @@ def _same_sets(ours: Sequence[Value], theirs: Sequence[Value]) -> Verdict:
 
 def _is_an_interval(value: Value) -> bool:
     value = _unnamed(value)
-    return isinstance(value, Parts) and value.shape == "interval"
+    return isinstance(value, Compound) and value.shape == "interval"
 
 
 def _unnamed(value: Value) -> Value:
     return value.right if isinstance(value, Equation) and value.name else value
 
 
-def _by_name(parts: Parts) -> dict[str, Value]:
+def _by_name(parts: Compound) -> dict[str, Value]:
     """The items, if each has a name of its own. Roots are numbered at will, so `x_1` is `x`."""
     named = (it for it in parts.items if isinstance(it, Equation) and it.name)
     found = {str(it.name).partition("_")[0]: it.right for it in named}

@@ -19,7 +19,7 @@ from sft_core.base.errors import Transient
 Result = TypeVar("Result")
 
 
-class Limits(NamedTuple):
+class SandboxLimits(NamedTuple):
     seconds: int
     """Of processor time."""
     megabytes: int
@@ -28,7 +28,7 @@ class Limits(NamedTuple):
         return f"{self.seconds:,} seconds and {self.megabytes:,} MB"
 
 
-FOR_A_ROW = Limits(seconds=2, megabytes=512)
+FOR_A_ROW = SandboxLimits(seconds=2, megabytes=512)
 
 
 class OverLimit(Exception):
@@ -46,7 +46,9 @@ class Sandbox:
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
-    def call(self, limits: Limits, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call(
+        self, limits: SandboxLimits, function: Callable[..., Result], *arguments: Any
+    ) -> Result:
         """The function and its arguments go to the subprocess by pickle, and so does the result."""
         with self._lock:
             try:

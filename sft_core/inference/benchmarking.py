@@ -26,7 +26,7 @@ class TaskPin(Frozen):
     """For each, whether it is a mean over documents. Only that can have an interval."""
 
 
-class Measure(Frozen):
+class TaskMetric(Frozen):
     value: float
     higher_is_better: bool
     by_document: list[float] | None
@@ -34,7 +34,7 @@ class Measure(Frozen):
 
 
 class Results(Document):
-    measures: dict[str, Measure]
+    measures: dict[str, TaskMetric]
 
 
 class BenchmarkJob(EngineJob):

@@ -45,7 +45,7 @@ _TIMEOUTS_FOR_AN_ANSWER = 30
 _Pending = Future[list[Sample]]
 
 
-class Server(Frozen):
+class ServerSettings(Frozen):
     """A server to generate with: one that the command `serve` starts, or a running `endpoint`."""
 
     section: str
@@ -58,7 +58,7 @@ class Server(Frozen):
     """How the model marks its reasoning, which may be with special tokens."""
 
 
-class _Window:
+class _RequestLimit:
     """How much may be under way at once. A server's batch holds sequences, while a rate limit
     counts requests. Their number grows with each answer, and a 429 halves it for good."""
 
@@ -88,7 +88,7 @@ class CompletionClient:
     def __init__(
         self,
         job: GenerationJob,
-        server: Server,
+        server: ServerSettings,
         connect: Callable[[], httpx.AsyncClient],
         model: str,
         sequences: int,
@@ -102,7 +102,7 @@ class CompletionClient:
         # An endpoint goes on past an end token that its own copy of the model does not list.
         self._before_end = job.sampling.but(stop=(*job.sampling.stop, *ends)).before_stop
         first = _FIRST_REQUESTS * job.model.runtime.processes if server.endpoint else connections
-        self._window = _Window(sequences, first, connections)
+        self._window = _RequestLimit(sequences, first, connections)
         self._stopping = asyncio.Event()
         self._answers = 0
         self._refused: set[str] = set()

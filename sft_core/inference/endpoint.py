@@ -24,7 +24,7 @@ from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE, redact_logs
 from sft_core.host.devices import reserved
 from sft_core.host.hardware import visible_gpus_env
 from sft_core.host.processes import free_port, guarded, last_lines
-from sft_core.inference.completions import CompletionClient, Server
+from sft_core.inference.completions import CompletionClient, ServerSettings
 from sft_core.inference.generation import GenerationJob, Prompt, unfinished
 from sft_core.model.folder import add_tokenizer
 from sft_core.remote import policy
@@ -66,7 +66,9 @@ def server_command(section: str, serve: str) -> list[str]:
 
 
 @contextmanager
-def started(job: GenerationJob, server: Server, folder: str, key: str) -> Iterator[tuple[str, str]]:
+def started(
+    job: GenerationJob, server: ServerSettings, folder: str, key: str
+) -> Iterator[tuple[str, str]]:
     """Yields the server's URL and its key, which is made up unless the user has given one."""
     port, log_file, runtime = free_port(), job.work / "server.log", job.model.runtime
     command, key = server_command(server.section, server.serve or ""), key or secrets.token_hex()
@@ -171,7 +173,9 @@ _OTHER_OPEN_FILES = 256
 _PLAIN_SAMPLING = {"do_sample": True, "repetition_penalty": 1.0}
 
 
-def generate_by_server(job: GenerationJob, server: Server, prompts: Iterable[Prompt]) -> None:
+def generate_by_server(
+    job: GenerationJob, server: ServerSettings, prompts: Iterable[Prompt]
+) -> None:
     """Add the samples that the job's bank lacks. If there are none, no server is started."""
     with opened_bank(job.bank_file) as bank:
         wanted = unfinished(job, bank, prompts)
@@ -196,7 +200,7 @@ def _allow_connections(wanted: int) -> int:
 
 @contextmanager
 def _connected(
-    job: GenerationJob, server: Server, model: str
+    job: GenerationJob, server: ServerSettings, model: str
 ) -> Iterator[Callable[[], httpx.AsyncClient]]:
     """Yields a maker of clients, one for each request. A shared client would look through all of
     its connections whenever a request starts or ends."""

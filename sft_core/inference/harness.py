@@ -24,7 +24,7 @@ from sft_core.base.digests import file_digest
 from sft_core.base.errors import BadInput, Unavailable, did_you_mean, excerpt
 from sft_core.config.settings.validation import BenchmarkSettings
 from sft_core.host.workers import heartbeat
-from sft_core.inference.benchmarking import RESULTS, BenchmarkJob, Measure, Results, TaskPin
+from sft_core.inference.benchmarking import RESULTS, BenchmarkJob, Results, TaskMetric, TaskPin
 from sft_core.inference.sampler import CacheRoom
 from sft_core.model.out_of_memory import halving_on_oom
 from sft_core.model.spec import ModelSpec
@@ -74,7 +74,7 @@ def run_benchmark(model: Any, job: BenchmarkJob) -> Figures:
     if settings.chat_template and not tokenizer.chat_template:
         raise BadInput(f"validation.benchmarks.{job.name}.chat_template: {job.who} has none.")
     wrapped = BatchedModel(model, job.model, tokenizer, dict(job.template_options))
-    wrapped.set_cache_hook(_Progress(f"Running {job.name} on {job.who}", loaded))
+    wrapped.set_cache_hook(_ProgressHook(f"Running {job.name} on {job.who}", loaded))
     with model.register_forward_hook(lambda *_: heartbeat()):
         found = simple_evaluate(
             wrapped,
@@ -169,7 +169,7 @@ class _RowEnds(StoppingCriteria):
         return input_ids.new_tensor([row in self.places for row in range(len(tails))]).bool()
 
 
-class _Progress:
+class _ProgressHook:
     """In place of the harness's cache, which is told of each request as it is answered."""
 
     def __init__(self, what: str, loaded: _Loaded) -> None:
@@ -266,7 +266,7 @@ def _digest(loaded: _Loaded, settings: BenchmarkSettings) -> str:
     return digest.hexdigest()
 
 
-def _measures(loaded: _Loaded, found: dict[str, Any]) -> Iterator[tuple[str, Measure]]:
+def _measures(loaded: _Loaded, found: dict[str, Any]) -> Iterator[tuple[str, TaskMetric]]:
     samples = [each for name in loaded.tasks for each in found["samples"][name]]
     directions = found["higher_is_better"].get(loaded.name, {})
     for key, value in found["results"][loaded.name].items():
@@ -278,7 +278,7 @@ def _measures(loaded: _Loaded, found: dict[str, Any]) -> Iterator[tuple[str, Mea
             isinstance(v, int | float | np.number | np.bool_) and 0 <= v <= 1 for v in values
         )
         is_mean = is_share and len(values) > 1 and np.isclose(np.mean(values), value)
-        yield _name(metric, way), Measure(
+        yield _name(metric, way), TaskMetric(
             value=value,
             higher_is_better=directions.get(metric) is not False,
             by_document=list(map(float, values)) if is_mean else None,

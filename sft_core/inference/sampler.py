@@ -29,7 +29,7 @@ from sft_core.text.turns import end_ids
 _LIKELIEST = 512
 
 
-def chances(logits_BV: Tensor, sampling: Sampling) -> Tensor:
+def sampling_probs(logits_BV: Tensor, sampling: Sampling) -> Tensor:
     """For a temperature above 0. They add up to less than 1 if `top_p` leaves tokens out."""
     logits_BV, vocabulary = logits_BV / sampling.temperature, logits_BV.shape[1]
     if sampling.top_k:
@@ -180,7 +180,7 @@ class Sampler:
             raise Failure("The model gives logits that are not numbers. Try a wider model.dtype.")
         if not self._sampling.temperature:
             return logits.argmax(-1)[rows].tolist()
-        cumulative = chances(logits, self._sampling).cumsum(-1)[rows]
+        cumulative = sampling_probs(logits, self._sampling).cumsum(-1)[rows]
         draws = torch.tensor([[1 - each.random.random()] for each in drafts], device=logits.device)
         return torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0].tolist()
 

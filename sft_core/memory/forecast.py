@@ -22,7 +22,7 @@ _QLORA_RANK = 16
 _SHORTEST_USEFUL_ROW = 256
 
 
-class Row(Frozen):
+class LongestRow(Frozen):
     """The longest row, which has to fit by itself."""
 
     tokens: int
@@ -50,7 +50,7 @@ class Forecast(Frozen):
     device: Device
     processes: int
     verdict: Verdict
-    row: Row
+    row: LongestRow
     need: Need
     bytes: int
     """The sum of `need`."""
@@ -98,7 +98,7 @@ class Forecast(Frozen):
             log.warning("Memory may run out. %s %s", self.shortfall, self.advice)
 
 
-def forecast(budget: Budget, row: Row) -> Forecast:
+def forecast(budget: Budget, row: LongestRow) -> Forecast:
     shape, memory = row.shape(budget.path), budget.setup.device.memory
     checkpointing = budget.needs_recompute(shape)
     need = budget.need(shape, checkpointing)
@@ -132,16 +132,16 @@ def gigabytes(size: float) -> str:
     return f"{size / 1e9:,.{1 if size >= 1e9 else 2}f} GB"
 
 
-def _needed(budget: Budget, row: Row) -> int:
+def _needed(budget: Budget, row: LongestRow) -> int:
     shape = row.shape(budget.path)
     return budget.need(shape, budget.needs_recompute(shape)).total
 
 
-def _fits(budget: Budget, row: Row) -> bool:
+def _fits(budget: Budget, row: LongestRow) -> bool:
     return _needed(budget, row) <= budget.usable and budget.offloaded <= budget.setup.host_bytes
 
 
-def _remedies(budget: Budget, row: Row) -> Iterator[Remedy]:
+def _remedies(budget: Budget, row: LongestRow) -> Iterator[Remedy]:
     """The changes under which the row fits, except those that contain an earlier remedy."""
     enough: list[set[str]] = []
     for settings, changes in _alternatives(budget.setup):

@@ -131,7 +131,7 @@ class SurveyJob(Frozen):
     folder: Path
 
 
-class Survey(Frozen):
+class MemoryProfile(Frozen):
     footprint: Footprint
     adapts: str | None
     """What the LoRA adapts, in words."""
@@ -140,7 +140,7 @@ class Survey(Frozen):
 
 
 def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
-    """The survey as cached work. The figures of its output are the fields of a `Survey`."""
+    """The survey as cached work. The figures of its output are the fields of a `MemoryProfile`."""
     files = config_files(model, recipe.model.trust_remote_code)
     settings = SurveySettings(
         config=digest_of({file.name: file_digest(file) for file in files}),
@@ -157,11 +157,11 @@ def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
     return Work("survey", code, _survey, settings, how={"folder": files[0].parent})
 
 
-def try_survey(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> Survey | None:
+def try_profile(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> MemoryProfile | None:
     """Run the survey. None if the model cannot be built without weights; it may still train."""
     work = survey(home, recipe, model)
     try:
-        return Survey(**do(work).figures)
+        return MemoryProfile(**do(work).figures)
     except (Crash, Transient) as fault:
         why = str(fault).partition("\n")[0]
         log.warning("The memory that this model needs is known only once it loads (%s)", why)

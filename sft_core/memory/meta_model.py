@@ -19,7 +19,13 @@ from sft_core.config.settings import LoraSettings
 from sft_core.config.settings.model import Attention, Precision
 from sft_core.host.workers import serve_job
 from sft_core.memory.measuring import count_weights, measure_activations
-from sft_core.memory.memory_profile import Activations, Footprint, Survey, SurveyJob, SurveySettings
+from sft_core.memory.memory_profile import (
+    Activations,
+    Footprint,
+    MemoryProfile,
+    SurveyJob,
+    SurveySettings,
+)
 from sft_core.model import kernels
 from sft_core.model.attention import Unsupported
 from sft_core.model.layers import freeze_towers, replaced
@@ -131,7 +137,7 @@ def _dropout(values: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
 _MOST_RANDOM_WEIGHTS = 1_000_000_000
 
 
-def survey(job: SurveyJob) -> Survey:
+def survey(job: SurveyJob) -> MemoryProfile:
     settings = job.settings
     kernels.configure(hub_kernels=False)
     model = skeleton(job.folder, settings.dtype, settings.attention, settings.trust_remote_code)
@@ -153,7 +159,7 @@ def survey(job: SurveyJob) -> Survey:
         lora = LoraSettings(rank=1)
         add_lora(model, Targets(lora, model))
     footprint = Footprint(weights=count_weights(model, lora.rank), activations=activations)
-    return Survey(footprint=footprint, adapts=adapts, longest=limit)
+    return MemoryProfile(footprint=footprint, adapts=adapts, longest=limit)
 
 
 def _check_suitability(model: Any, job: SurveyJob) -> None:

@@ -71,7 +71,7 @@ def on_trial(model: Any) -> Iterator[None]:
     if model in _unused_because or input_device(model).type != _DEVICE_TYPE:
         yield
         return
-    trial = _Trial()
+    trial = _KernelCheck()
     choose_operations(model, Operations(*(partial(trial.run, name) for name in Operations._fields)))
     try:
         yield
@@ -91,7 +91,7 @@ def unused_because(model: Any) -> str | None:
     return _unused_because.get(model, "the model is not on a GPU")
 
 
-class _Trial:
+class _KernelCheck:
     def __init__(self) -> None:
         self.tried: set[tuple[Any, ...]] = set()
         """Each operation's name, with each size and type of inputs that it has met."""

@@ -10,7 +10,7 @@ from sft_core.data.overlap import LISTING, overlaps_with
 from sft_core.data.row_stats import REJECTED, check_rejected
 from sft_core.data.source import Mix, Source
 from sft_core.data.summary import changes_since, summary_in, summary_of
-from sft_core.pipeline.step import Run
+from sft_core.pipeline.step import RunContext
 from sft_core.store import Home, Output
 from sft_core.store.champions import read_champions
 from sft_core.store.runs import DataSummary, read_run
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def summarize(
-    run: Run, source: Source | Mix, overlap: Output | None, outputs: Sequence[Output]
+    run: RunContext, source: Source | Mix, overlap: Output | None, outputs: Sequence[Output]
 ) -> DataSummary:
     """`outputs` are those of the data steps, in order."""
     summary = summary_of(run.recipe.data, source, [each.figures for each in outputs])
@@ -69,7 +69,7 @@ def _champions_data(home: Home, track: str) -> DataSummary | None:
 # JOINED: many.
 
 
-def check_rejections(run: Run, output: Output) -> list[Output]:
+def check_rejections(run: RunContext, output: Output) -> list[Output]:
     """Returns the outputs of the data steps so far, which end with this one."""
     warn_of_rejections(output)
     names = STEPS[: STEPS.index(output.manifest.key.step) + 1]

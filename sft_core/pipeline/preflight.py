@@ -10,8 +10,8 @@ from sft_core.host.devices import training_nodes
 from sft_core.host.hardware import AMPERE, chosen_gpus, gpus, precision_for
 from sft_core.host.torch_build import check_torch
 from sft_core.inference.endpoint import server_command
-from sft_core.memory.forecast import Row
-from sft_core.memory.memory_profile import try_survey
+from sft_core.memory.forecast import LongestRow
+from sft_core.memory.memory_profile import try_profile
 from sft_core.store import Do, Home
 from sft_core.store.models import ModelPin
 from sft_core.training.memory_plan import forecast_for, longest_allowed
@@ -44,8 +44,11 @@ def check_room(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> None:
     home.root.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(home.root).free) < _LEAST_FREE_BYTES:
         raise Failure(f"Only {free >> 20} MB are free under {home.root}. {MAKE_ROOM}")
-    found = try_survey(home, recipe, model, do)
-    if found and forecast_for(home, recipe, model, found, Row(tokens=1)).verdict == "too-large":
+    found = try_profile(home, recipe, model, do)
+    if (
+        found
+        and forecast_for(home, recipe, model, found, LongestRow(tokens=1)).verdict == "too-large"
+    ):
         # The remedies have to be enough for the rows too.
         refusal = forecast_for(home, recipe, model, found, longest_allowed(recipe, found))
         demo = "" if gpus() else f"\n{_TRY_DEMO}"

@@ -41,7 +41,7 @@ class Context(Protocol):
     def do(self, work: Work, /) -> Output: ...
 
 
-class Run(Context, Protocol):
+class RunContext(Context, Protocol):
     """What only a real run has. `tasks.run.Run` is the one implementation."""
 
     id: str

@@ -11,7 +11,7 @@ from sft_core.config.layers import changed_keys
 from sft_core.config.settings import Recipe
 from sft_core.data.download import download_work
 from sft_core.data.pinning import revision_of
-from sft_core.data.source import Table
+from sft_core.data.source import RowTable
 from sft_core.host.hardware import precision_for
 from sft_core.model.files import weights_work
 from sft_core.pipeline.direct_run import DirectRun, of_any_version, without_storing
@@ -43,7 +43,7 @@ _FORMER_DEFAULTS = {"decontaminate": False}
 _PRECISION_CHANGE = ("auto", "float16_on_gpu")
 
 
-class _Training(NamedTuple):
+class _PastTraining(NamedTuple):
     """A run that got as far as the train step."""
 
     record: RunRecord
@@ -92,22 +92,24 @@ def upgrade_effect(planner: Planner, pins: Pins) -> PlannedStep | None:
     return PlannedStep(name="train", status="run", reasons=reasons + others) if reasons else None
 
 
-def _last_training(home: Home, track: str) -> _Training | None:
+def _last_training(home: Home, track: str) -> _PastTraining | None:
     for run in all_runs(home):
         keys = RunKeys.of(home, run.id).keys if run.line == track else {}
         if "train" in keys and (pins := Pins.stored(home, home.runs / run.id / PINS)):
-            return _Training(run, keys, pins) if {"download", "template"} <= keys.keys() else None
+            return (
+                _PastTraining(run, keys, pins) if {"download", "template"} <= keys.keys() else None
+            )
     return None
 
 
-def _may_be_upgraded(last: _Training, recipe: Recipe, pins: Pins) -> bool:
+def _may_be_upgraded(last: _PastTraining, recipe: Recipe, pins: Pins) -> bool:
     """The grader's version shows only once there are samples to grade."""
-    table = Table(source=pins.data_source(recipe), rows=UNBUILT, files=())
+    table = RowTable(source=pins.data_source(recipe), rows=UNBUILT, files=())
     now = download_work(table.source), template_work(recipe, table, UNBUILT)
     return "grade" in last.keys or any(it.version != last.keys[it.step].version for it in now)
 
 
-def _has_same_input(last: _Training, recipe: Recipe, pins: Pins) -> bool:
+def _has_same_input(last: _PastTraining, recipe: Recipe, pins: Pins) -> bool:
     """Whether the user has changed neither the data nor a setting that decides its rows."""
     then = StoredRecipe(last.record.settings or {}).settings()
     defaults = {
@@ -134,13 +136,13 @@ def _contents(pins: Pins) -> list[Any]:
     return [[list(map(revision_of, each)) for each in files], generators, pins.chat_template]
 
 
-def _corrected(last: _Training, tokens: Output) -> str:
+def _corrected(last: _PastTraining, tokens: Output) -> str:
     figures = next((step.figures for step in last.record.steps if step.name == "tokenize"), {})
     then, now = figures.get("train"), tokens.figures.get("train", 0)
     return CORRECTED.format(rows=f" ({now:,} rows, from {then:,})" if then and then != now else "")
 
 
-def _corrected_precision(last: _Training, recipe: Recipe) -> tuple[str, ...]:
+def _corrected_precision(last: _PastTraining, recipe: Recipe) -> tuple[str, ...]:
     asked = StoredRecipe(last.record.settings or {}).settings().model.dtype, recipe.model.dtype
     trained: Any = last.keys["train"].settings["model"]
     then, now = trained["dtype"], precision_for(recipe)

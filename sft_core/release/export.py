@@ -39,7 +39,7 @@ from sft_core.model.folder import (
 from sft_core.model.spec import ROUNDING, ModelSpec
 from sft_core.store import Do, Figures, Home, Part, Work
 from sft_core.store.champions import Champion, champion_folder
-from sft_core.store.export_metadata import MARKER, Marker
+from sft_core.store.export_metadata import METADATA_FILE, ExportMetadata
 from sft_core.store.models import GROUPS, ROW_IDS, WEIGHT_FILES, Model, ModelPin
 from sft_core.store.outputs import part_of
 from sft_core.text.encoding import Encoded, Masked
@@ -64,7 +64,9 @@ def export(folder: Path, model: Model) -> None:
     files = {file.name: file for file in (folder / "model").iterdir()}
     for name in files.keys() & CONFIGS:
         files[name].write_bytes(without_missing_code(files[name], files))
-    Marker.of(model, None if model.is_adapter else files.values()).save(folder / "model" / MARKER)
+    ExportMetadata.of(model, None if model.is_adapter else files.values()).save(
+        folder / "model" / METADATA_FILE
+    )
 
 
 # JOINED: The last check before an upload: the exported folder, loaded afresh, is the validated
@@ -202,13 +204,17 @@ class Form:
         """All but the card. With `check`, they are first loaded as anyone else would load them."""
         files, champion, marker = self.stored_files, self.champion, None
         if self.renamed:
-            marker = Marker.of(champion, _listing(self.renamed.path).values(), files.values())
+            marker = ExportMetadata.of(
+                champion, _listing(self.renamed.path).values(), files.values()
+            )
             files |= _listing(self.renamed.path)
         if whole := self._checked_and_merged(check and REFERENCE_LOSSES in champion.files):
             files = {name: path for name, path in files.items() if not name.startswith("adapter_")}
             files |= _listing(whole.path)
-            marker = Marker.of(champion, files.values())
-        changed: Files = {MARKER: marker.model_dump_json(indent=1).encode()} if marker else {}
+            marker = ExportMetadata.of(champion, files.values())
+        changed: Files = (
+            {METADATA_FILE: marker.model_dump_json(indent=1).encode()} if marker else {}
+        )
         if whole:
             changed["config.json"] = without_missing_code(files["config.json"], files)
         if not self.is_adapter:

@@ -21,7 +21,7 @@ from sft_core.remote import hub
 from sft_core.remote.hub import writing
 from sft_core.store import Home
 from sft_core.store.champions import Champion, read_champions, tracks_with_champions
-from sft_core.store.export_metadata import MARKER
+from sft_core.store.export_metadata import METADATA_FILE
 
 # Such a file, left over from an earlier model, would change how the new one loads. Any other stays,
 # as someone may have added it: a GGUF, say, or a folder with an ONNX export.
@@ -71,7 +71,7 @@ def open_repository(
         files = [file.rfilename for file in info.siblings or ()]
         marker, card = (
             Path(api.hf_hub_download(repo_id, name, revision=info.sha)) if name in files else None
-            for name in (MARKER, CARD)
+            for name in (METADATA_FILE, CARD)
         )
     model, renamed = _field_of(marker, "model"), bool(_field_of(marker, "trained"))
     repository = Repository(repo_id, info.sha, files, model, _metadata_of(card), renamed)

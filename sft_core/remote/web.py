@@ -40,13 +40,13 @@ def file_system(location: str) -> tuple[Any, str]:
 
 def blocks(location: str) -> Iterator[bytes]:
     """Stream the file's content in blocks."""
-    with reach(location, _open, location) as file:
-        while block := reach(location, file.read, _BLOCK):
+    with with_remote_errors(location, _open, location) as file:
+        while block := with_remote_errors(location, file.read, _BLOCK):
             note_bytes(len(block))
             yield block
 
 
-def reach(location: str, call: Callable[..., Result], *arguments: Any) -> Result:
+def with_remote_errors(location: str, call: Callable[..., Result], *arguments: Any) -> Result:
     """Make a call that touches `location`, with a timeout, and raise a `Failure` if it fails."""
     try:
         with _hub_errors_explained(location):

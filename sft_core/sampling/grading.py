@@ -38,7 +38,7 @@ _PASS_RATES = ("none right", "up to 25%", "up to 50%", "up to 75%", "below 100%"
 _EXAMPLES_OF_AN_OUTCOME = 2
 
 
-class Tally:
+class SampleStats:
     def __init__(self, generators: Sequence[str], keep: Keep) -> None:
         self._keep = keep
         self._outcomes = {name: Counter[str]() for name in generators}
@@ -185,7 +185,7 @@ def pass_rates(graded: Output) -> pd.DataFrame:
 def _grade(
     settings: GradeSettings, output: Path, problems: Path, earlier: Sequence[Path], **samples: Path
 ) -> Figures:
-    shape, tally = settings.rows, Tally(settings.generators, settings.rows.keep)
+    shape, tally = settings.rows, SampleStats(settings.generators, settings.rows.keep)
     meter = Meter("Grading the problems", count := count_rows(problems))
     markups = dict(zip(settings.generators, map(read_markup, samples.values()), strict=True))
     finder = AnswerFinder(markups, settings.stops_after_reasoning)

@@ -23,7 +23,7 @@ from sft_core.config.settings.data import SampleSettings
 from sft_core.data.problems import read_questions
 from sft_core.data.reasoning import Markup
 from sft_core.data.tables import TableWriter, read_blocks
-from sft_core.inference.completions import Server
+from sft_core.inference.completions import ServerSettings
 from sft_core.inference.endpoint import generate_by_server
 from sft_core.inference.generation import GenerationJob, Goal, Prompt, Sampling, generate
 from sft_core.inference.merging import merged
@@ -181,7 +181,7 @@ class Solver:
             return
         whole = spec.but(weights=merged(engines, model, spec, do).path, adapter=None)
         engines.close()  # The server may need the devices.
-        server = Server(
+        server = ServerSettings(
             section=self._section,
             serve=own.serve,
             endpoint=own.endpoint,

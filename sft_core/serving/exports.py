@@ -18,7 +18,7 @@ from sft_core.model.files import context_length, fetch_files, is_gone, pin_files
 from sft_core.model.folder import ADAPTER_CONFIG
 from sft_core.release.export import CARD
 from sft_core.store import Home, Part
-from sft_core.store.export_metadata import MARKER, Marker, weights_digest
+from sft_core.store.export_metadata import METADATA_FILE, ExportMetadata, weights_digest
 from sft_core.store.models import Model, ModelPin, RowForm, StoredRecipe
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE, Profile
 from sft_core.text.rendering import verdicts_of
@@ -34,15 +34,17 @@ def fetch(
     """The model that `request.recipe` names, and the settings to use it with: `recipe` if there is
     one, or else the export's own. Relative paths in the request are from `start`."""
     location = made_absolute(request.recipe, start)
-    pin = pin_files(_KEY, location, revision, MARKER)
+    pin = pin_files(_KEY, location, revision, METADATA_FILE)
     if is_hub_id(location):
         log.info("Fetching %s at %s", location, pin.revision[:8])
     folder = fetch_files(_KEY, pin, ("*",))
     try:
-        marker = Marker.load(folder / MARKER)
+        marker = ExportMetadata.load(folder / METADATA_FILE)
         stored = marker.settings()
     except (ValueError, TypeError):
-        raise BadInput(f"The {MARKER} of {location} is damaged, or is not from sft.") from None
+        raise BadInput(
+            f"The {METADATA_FILE} of {location} is damaged, or is not from sft."
+        ) from None
 
     if stored:
         stored = merge(stored, {"model": {"name": location}, "data": {"path": location}})
@@ -61,7 +63,8 @@ def fetch(
     if marker.weights and marker.weights != weights_digest(folder.iterdir()):
         raise BadInput(
             f"The weights in {location} are not those of {marker.model[:8]}, which its "
-            f"{MARKER} names. A file is damaged, or is another model's. Copy the export again."
+            f"{METADATA_FILE} names. A file is damaged, or is another model's. "
+            "Copy the export again."
         )
     weights = trained = Part(path=folder, digest="")
     if (folder / ADAPTER_CONFIG).exists():
@@ -98,7 +101,7 @@ def _base_of(adapter: Path, now: Recipe, is_named: bool) -> ModelPin:
     return pin_files("model.name", name, revision, "config.json")
 
 
-def _check_identity(marker: Marker, adapter: Path, weights: Part, base: ModelPin) -> None:
+def _check_identity(marker: ExportMetadata, adapter: Path, weights: Part, base: ModelPin) -> None:
     trained = marker.trained or weights_digest(adapter.iterdir())
     if digest_of([trained, weights.digest]) != marker.model:
         raise BadInput(

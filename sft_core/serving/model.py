@@ -20,7 +20,7 @@ from sft_core.host.processes import unless_forked
 from sft_core.operations.progress import Meter
 from sft_core.serving.policy import Policy, says_something, trainer_in
 from sft_core.serving.queries import Asked, Prediction, Query, numbered, with_max_new_tokens
-from sft_core.serving.service import Resident, Served
+from sft_core.serving.service import ModelService, Served
 
 # JOINED: Picking one solution to each question: the one with the highest score, or by a weighted
 # JOINED: vote.
@@ -86,7 +86,7 @@ class LoadedModel:
     """A model in a process of its own, which ends with `close`, the `with` block, or your program.
     Any number of threads may call it, and their rows then share batches."""
 
-    def __init__(self, resident: Resident, policy: Policy | None = None) -> None:
+    def __init__(self, resident: ModelService, policy: Policy | None = None) -> None:
         self._resident, self._policy = resident, policy
         self._of_trainers: MutableMapping[Any, Policy] = weakref.WeakKeyDictionary()
         with ExitStack() as held:
@@ -159,7 +159,7 @@ def read_rows(served: Served, rows: Rows, picks: bool) -> tuple[list[Asked], lis
 
 
 def predictions_for(
-    resident: Resident,
+    resident: ModelService,
     asked: list[Asked],
     records: list[Any],
     best: bool,
@@ -170,7 +170,7 @@ def predictions_for(
     return best_of_each(predictions, asked, records, vote) if best or vote else predictions
 
 
-def _awaited(resident: Resident, asked: list[Asked]) -> list[Prediction]:
+def _awaited(resident: ModelService, asked: list[Asked]) -> list[Prediction]:
     order, meter = resident.submit(asked), Meter("Rows answered", len(asked))
     try:
         while not wait([order], timeout=1).done:

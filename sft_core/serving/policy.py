@@ -14,7 +14,7 @@ from sft_core.base.locations import made_absolute
 from sft_core.config.recipe import start_folder
 from sft_core.data.example import Message, with_think_tags
 from sft_core.data.formats.conversations import messages_of
-from sft_core.data.reasoning import CLOSE_THINK, KNOWN, Markup, Parts, split
+from sft_core.data.reasoning import CLOSE_THINK, KNOWN, CompletionParts, Markup, split
 from sft_core.host.child import call_in_child
 from sft_core.model.files import fetch_files, pin_files
 from sft_core.serving.queries import NoSolution
@@ -213,7 +213,7 @@ def solution_of(
     if parts.state == "unknown":
         if text == last["content"]:
             raise Unusable(KEEP_SPECIAL_TOKENS)
-        parts = Parts("", text, "absent")  # Its end token was kept.
+        parts = CompletionParts("", text, "absent")  # Its end token was kept.
     if not says_something(parts.answer):
         has_reasoning = parts.state != "absent" or "reasoning" in last
         lack = "no answer after its reasoning" if has_reasoning else "no solution"

@@ -15,7 +15,7 @@ from sft_core.inference.judge import Case, Judge
 from sft_core.memory.budget import GPU
 from sft_core.model.spec import DeviceMap
 from sft_core.serving.prompts import TrainedPrompt
-from sft_core.serving.queries import Answers, Load, Prediction, Query, isolating, rejected
+from sft_core.serving.queries import Answers, Load, Prediction, Query, bisect_failures, rejected
 from sft_core.store.samples import Sample
 from sft_core.text.encoding import Encoded, Encoder, OverLong, TokenizeSettings
 from sft_core.text.profile import Profile
@@ -26,7 +26,7 @@ _PIECE = 1 << 14
 _SHORT_ROW = 1024
 
 
-class Answerer:
+class Predictor:
     def __init__(self) -> None:
         self._engine = Engine()
 
@@ -44,7 +44,7 @@ class Answerer:
             self._reserve_memory(self._judge, load.max_length)
 
     def answer(self, batch: Sequence[Query]) -> Answers:
-        return isolating(self._answer, batch, Failure)
+        return bisect_failures(self._answer, batch, Failure)
 
     def _reserve_memory(self, judge: Judge, max_length: int | None) -> None:
         """Run the longest row, and a full batch. Torch keeps the GPU memory that they took, so an
@@ -159,5 +159,5 @@ def _verdict(log_likelihoods: np.ndarray, words: Sequence[str]) -> Prediction:
     return prediction | {"log_odds": odds, "score": chances[1]}
 
 
-ANSWERER = Answerer()
+PREDICTOR = Predictor()
 """The one that a replica's calls go to."""

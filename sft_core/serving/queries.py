@@ -78,7 +78,7 @@ def with_max_new_tokens(rows: Iterable[Asked], limit: int | None) -> list[Asked]
     return [row._replace(max_new_tokens=tokens) if isinstance(row, Query) else row for row in rows]
 
 
-def isolating(
+def bisect_failures(
     answer: Callable[[Sequence[Query]], Answers], batch: Sequence[Query], fault: type[Failure]
 ) -> Answers:
     """Answer the batch. On that fault, halve it until the rows that cause it are found, so that
@@ -91,11 +91,11 @@ def isolating(
             # The traceback would hold on to the tensors.
             return Answers([rejected(failure) if is_the_rows else type(failure)(*failure.args)])
     middle = len(batch) // 2
-    first = isolating(answer, batch[:middle], fault)
+    first = bisect_failures(answer, batch[:middle], fault)
     if middle > 1 and all(isinstance(each, Transient) for each in first.predictions):
         # The process dies on any row, and each further try would cost a load of the model.
         return Answers(first.predictions[:1] * len(batch))
-    second = isolating(answer, batch[middle:], fault)
+    second = bisect_failures(answer, batch[middle:], fault)
     return Answers(
         first.predictions + second.predictions,
         first.tokens + second.tokens,

@@ -15,12 +15,12 @@ from sft_core.host.workers import LOADING_MINUTES
 from sft_core.inference.placement import SPREAD_OUT, place
 from sft_core.model.spec import DeviceMap, ModelSpec
 from sft_core.serving.locate import Fingerprint
-from sft_core.serving.queries import Answers, Load, Query, isolating
+from sft_core.serving.queries import Answers, Load, Query, bisect_failures
 from sft_core.store import Home
 
 log = logging.getLogger(__name__)
 
-_ANSWERER = "sft_core.serving.predictor:ANSWERER"
+_PREDICTOR = "sft_core.serving.predictor:PREDICTOR"
 
 
 class Replica:
@@ -35,7 +35,7 @@ class Replica:
             if self._is_closed:
                 raise Failure("The model has been closed.")
             self._child = child = self._child or Child(self._environment)
-        child.send(f"{_ANSWERER}.use", load, self._device_map)
+        child.send(f"{_PREDICTOR}.use", load, self._device_map)
 
     def finish_loading(self) -> None:
         assert self._child
@@ -47,7 +47,7 @@ class Replica:
 
     def answer(self, batch: Sequence[Query]) -> Answers:
         """A row fails if the process dies on it alone, twice."""
-        answers = isolating(self._answer_or_retry, batch, ChildDied)
+        answers = bisect_failures(self._answer_or_retry, batch, ChildDied)
         self._files.check(is_running=True)
         return answers
 
@@ -66,7 +66,7 @@ class Replica:
     def _answer(self, batch: Sequence[Query]) -> Answers:
         child = self._child or self._restart()
         try:
-            child.send(f"{_ANSWERER}.answer", batch)
+            child.send(f"{_PREDICTOR}.answer", batch)
             return child.result(self._load.spec.runtime.stall_minutes)
         except ChildDied as death:
             self._stop()

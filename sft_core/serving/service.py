@@ -1,4 +1,4 @@
-"""`Resident`: a model that stays on its devices, and can give way to the next champion."""
+"""`ModelService`: a model that stays on its devices, and can give way to the next champion."""
 
 import logging
 import os
@@ -54,7 +54,7 @@ class Served:
         return Rewarder(self.located, self.reader.source)
 
 
-class Resident(ExitStack):
+class ModelService(ExitStack):
     """After `load`, any thread may `submit`, but not during `follow`."""
 
     def __init__(

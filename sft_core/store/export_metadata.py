@@ -11,7 +11,7 @@ from sft_core.base.frozen import Document
 from sft_core.config.settings import Recipe
 from sft_core.store.models import WEIGHT_FILES, ModelRecord, RowForm, StoredRecipe
 
-MARKER = "sft.json"
+METADATA_FILE = "sft.json"
 
 _FOR_PROMPTS = {"prompt_template", "responses", "verdict", "strip_thinking", "fold_system"}
 _FOR_PROMPTS |= {"train_on", "allow_control_tokens", "max_length", "columns"}
@@ -23,7 +23,7 @@ _KEPT: Any = {
 }
 
 
-class Marker(Document):
+class ExportMetadata(Document):
     model: str
     """The model's id. The first release wrote nothing else."""
     form: RowForm | None = None

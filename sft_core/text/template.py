@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from sft_core.base.digests import source_version
 from sft_core.config.settings import Recipe
-from sft_core.data.row_stats import Ledger
-from sft_core.data.source import Table
+from sft_core.data.row_stats import RowStats
+from sft_core.data.source import RowTable
 from sft_core.data.tables import (
     Row,
     SetAside,
@@ -98,7 +98,7 @@ def _hashes(table: Path) -> Iterator[int]:
 _ROWS_PER_PROCESS = 15_000
 
 
-def template_work(recipe: Recipe, table: Table, tokenizer: Part, to_score: bool = False) -> Work:
+def template_work(recipe: Recipe, table: RowTable, tokenizer: Part, to_score: bool = False) -> Work:
     version = source_version(("text/*.py", "data/**/*.py"), ("pyarrow", "transformers", "jinja2"))
     settings = TemplateSettings.of(recipe).but(rows_text_only=to_score or None)
     inputs = {"rows": table.rows, "tokenizer": tokenizer}
@@ -125,7 +125,7 @@ def template(
     earlier: Sequence[Path] = (),
 ) -> Figures:
     profile = Profile.read(tokenizer)
-    with Ledger(output, files) as ledger:
+    with RowStats(output, files) as ledger:
         for table in sorted(rows.glob("*.parquet")) if rows.is_dir() else [rows]:
             reuse = Reuse(table, earlier, in_order=True)
             processes = max(1, min(cores(), 16, reuse.new_rows // _ROWS_PER_PROCESS))
@@ -145,7 +145,7 @@ def _write(
     reuse: Reuse,
     stored: Sequence[Path],
     rendered: Iterable[list[Row | SetAside]],
-    ledger: Ledger,
+    ledger: RowStats,
 ) -> None:
     """Write the table with each row's text: from `rendered` if the row is new, else as stored."""
     reader, is_kept = cache(TableReader), np.ones(len(reuse.hashes), bool)

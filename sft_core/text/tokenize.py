@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from sft_core.base.digests import source_version
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.config.settings import Recipe
-from sft_core.data.row_stats import Ledger
+from sft_core.data.row_stats import RowStats
 from sft_core.data.selection import check_sides
-from sft_core.data.source import Table
+from sft_core.data.source import RowTable
 from sft_core.data.tables import NO_LABEL, SPLITS, Row, SetAside, read_blocks
 from sft_core.store import Figures, Part, Work
 from sft_core.store.outputs import same_but_for_rows
@@ -32,7 +32,7 @@ _WHOLE, _CUT, _TOO_LONG, _REJECTED = range(4)
 _FATES = "fates.npy"
 
 
-def tokenize_work(recipe: Recipe, rendered: Table, tokenizer: Part) -> Work:
+def tokenize_work(recipe: Recipe, rendered: RowTable, tokenizer: Part) -> Work:
     version = source_version(("text/*.py", "data/**/*.py"), ("tokenizers",))
     settings = TokenizeSettings.of(recipe.data)
     inputs = {"rows": rendered.rows, "tokenizer": tokenizer}
@@ -56,8 +56,8 @@ def tokenize(
     files: Sequence[str],
     earlier: Sequence[Path] = (),
 ) -> Figures:
-    encoder, tally = Encoder(settings, tokenizer), _Tally()
-    with Ledger(output, files) as ledger:
+    encoder, tally = Encoder(settings, tokenizer), _TokenCounter()
+    with RowStats(output, files) as ledger:
         for table in sorted(rows.glob("*.parquet")):
             fates = _write(output, table, encoder, earlier, ledger)
             keys = pq.read_table(table, columns=["member", "label", "times"])
@@ -70,11 +70,11 @@ def tokenize(
 
 
 def _write(
-    output: Path, table: Path, encoder: Encoder, earlier: Sequence[Path], ledger: Ledger
+    output: Path, table: Path, encoder: Encoder, earlier: Sequence[Path], ledger: RowStats
 ) -> NDArray[np.int8]:
     """Encode the table's new rows, and copy the ids of the others. Returns each row's fate."""
     side, reuse = table.stem, Reuse(table, earlier)
-    stored = cache(lambda index: _Stored(earlier[index], side))
+    stored = cache(lambda index: _EarlierSide(earlier[index], side))
     fates, encoded = np.empty(len(reuse.hashes), np.int8), _encoded(encoder, reuse)
     with TokenWriter(output / side, with_choices=side == "holdout") as writer:
         for places, block in read_blocks(table):
@@ -91,7 +91,7 @@ def _write(
 
 
 def _add(
-    writer: TokenWriter, ledger: Ledger, row: Row | SetAside, encoded: Encoded | Unusable
+    writer: TokenWriter, ledger: RowStats, row: Row | SetAside, encoded: Encoded | Unusable
 ) -> int:
     if isinstance(encoded, OverLong):
         return _TOO_LONG
@@ -103,7 +103,7 @@ def _add(
     return _CUT if encoded.was_cut else _WHOLE
 
 
-class _Stored:
+class _EarlierSide:
     """One side of an earlier output. It remembers the rows that were too long, but has no ids."""
 
     def __init__(self, folder: Path, side: str) -> None:
@@ -117,7 +117,7 @@ class _Stored:
         return fates
 
 
-class _Tally:
+class _TokenCounter:
     """The step's figures. Tokens count as often as an epoch sees them, and lengths count once."""
 
     def __init__(self) -> None:

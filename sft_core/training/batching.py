@@ -17,7 +17,7 @@ Cost = Callable[[Sequence[Tokens]], int]
 _LONGEST_RUN = 8
 
 
-class Schedule:
+class BatchSchedule:
     """The examples of each step. They depend only on the seed, the step's number and the data."""
 
     def __init__(self, groups: NDArray[np.uint64], batch_size: int, seed: int) -> None:
@@ -39,7 +39,7 @@ class Schedule:
         return order[np.argsort(random.permutation(runs[-1] + 1)[runs], kind="stable")]
 
 
-def longest_sequence(rows: TokenRows, schedule: Schedule, steps: int) -> Tokens:
+def longest_sequence(rows: TokenRows, schedule: BatchSchedule, steps: int) -> Tokens:
     """The longest sequence that this many steps train on."""
     first_epoch = range(min(steps, schedule.steps_per_epoch))
     return rows.longest_of(np.concatenate([schedule.examples(step) for step in first_epoch]))

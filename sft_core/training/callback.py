@@ -31,7 +31,7 @@ class Best(Document):
         return work / f"best-{self.step}"
 
 
-class Supervisor(TrainerCallback):
+class CheckpointCallback(TrainerCallback):
     def __init__(
         self, trainer: Trainer, layout: checkpoints.Layout, scope: checkpoints.Scope
     ) -> None:

@@ -46,7 +46,7 @@ class Scope(Frozen):
 NEW_SCOPE = Scope(text_only=True, own_class=True)
 
 
-class Seal(Document, Scope):
+class CheckpointManifest(Document, Scope):
     step: int
     layout: Layout
     totals: Totals
@@ -63,7 +63,7 @@ def finish(work: Path, step: int, layout: Layout, totals: Totals, scope: Scope =
     (folder / _SEAL).unlink(missing_ok=True)
     files = list_contents(folder)
     how = scope.model_dump(include=set(Scope.model_fields))
-    seal = Seal(step=step, layout=layout, totals=totals, files=files, **how)
+    seal = CheckpointManifest(step=step, layout=layout, totals=totals, files=files, **how)
     seal.save(folder / _SEAL)
     kept = [each for each in sealed_steps(work) if each <= step][:KEPT]
     for other in set(_steps(work)) - set(kept):
@@ -87,10 +87,10 @@ def check_disk(work: Path, trained_parameters: int, saves: bool) -> None:
         )
 
 
-def newest_intact(work: Path, layout: Layout) -> Seal | None:
+def newest_intact(work: Path, layout: Layout) -> CheckpointManifest | None:
     for step in _steps(work):
         folder = folder_of(work, step)
-        found = Seal.at(folder / _SEAL)
+        found = CheckpointManifest.at(folder / _SEAL)
         if found is None or not is_intact(folder, found.files):
             log.warning("%s is incomplete or damaged, so it is skipped", folder.name)
             continue

@@ -9,8 +9,8 @@ from sft_core.config.settings import Recipe
 from sft_core.host.hardware import chosen_gpus
 from sft_core.host.torch_build import check_torch
 from sft_core.memory.budget import Budget
-from sft_core.memory.forecast import Forecast, Remedy, Row, forecast, gigabytes
-from sft_core.memory.memory_profile import Survey, try_survey
+from sft_core.memory.forecast import Forecast, LongestRow, Remedy, forecast, gigabytes
+from sft_core.memory.memory_profile import MemoryProfile, try_profile
 from sft_core.store import Home
 from sft_core.store.models import ModelPin
 from sft_core.text.token_rows import TokenRows
@@ -20,7 +20,9 @@ from sft_core.training.job import execution_for, memory_setup, settings_for
 _ASSUMED_TOKENS = 4096
 
 
-def forecast_for(home: Home, recipe: Recipe, model: ModelPin, found: Survey, row: Row) -> Forecast:
+def forecast_for(
+    home: Home, recipe: Recipe, model: ModelPin, found: MemoryProfile, row: LongestRow
+) -> Forecast:
     execution = execution_for(home, recipe, model)
     setup = memory_setup(settings_for(recipe), execution, execution.runtime.device)
     result = forecast(Budget(found.footprint, setup), row).but(adapts=found.adapts)
@@ -35,11 +37,13 @@ def forecast_for(home: Home, recipe: Recipe, model: ModelPin, found: Survey, row
     return result.but(remedies=(remedy, *result.remedies))
 
 
-def longest_allowed(recipe: Recipe, found: Survey) -> Row:
+def longest_allowed(recipe: Recipe, found: MemoryProfile) -> LongestRow:
     """The longest row that the recipe allows. It is assumed until the rows have been tokenized."""
     tokens = recipe.data.max_length or _ASSUMED_TOKENS
     is_classifier = recipe.data.verdict or recipe.data.train_on == "choice"
-    return Row(tokens=min(tokens, found.longest or tokens), labelled=0 if is_classifier else 1)
+    return LongestRow(
+        tokens=min(tokens, found.longest or tokens), labelled=0 if is_classifier else 1
+    )
 
 
 def planned_memory(
@@ -48,13 +52,15 @@ def planned_memory(
     """The forecast for `sft plan`, which stores nothing. `rows` are the tokenized rows, if any."""
     check_torch(recipe.train)  # Or the forecast would be for devices that the run cannot use.
     with TemporaryDirectory() as scratch:
-        found = try_survey(home, recipe, model, lambda w: w.find(home) or w.do(Home(Path(scratch))))
+        found = try_profile(
+            home, recipe, model, lambda w: w.find(home) or w.do(Home(Path(scratch)))
+        )
     if not found:
         return None
     row = longest_allowed(recipe, found)
     if rows and (rows / "ids").stat().st_size:
         tokenized = TokenRows(rows)
-        row = Row.of(tokenized.longest_of(np.arange(len(tokenized))))
+        row = LongestRow.of(tokenized.longest_of(np.arange(len(tokenized))))
     return forecast_for(home, recipe, model, found, row)
 
 

@@ -21,7 +21,7 @@ from torch import Tensor
 from trl import SFTTrainer
 
 from sft_core.host.workers import heartbeat
-from sft_core.memory.forecast import Row, forecast
+from sft_core.memory.forecast import LongestRow, forecast
 from sft_core.memory.measuring import count_weights
 from sft_core.memory.memory_profile import Shape
 from sft_core.model.layers import shape_of, text_modules, trainable
@@ -31,7 +31,7 @@ from sft_core.model.routing import router_of
 from sft_core.model.self_check import check_continues_text, choose_path, probe
 from sft_core.model.tree import WholeRow
 from sft_core.text.token_rows import TokenRows, Tokens
-from sft_core.training.batching import Batch, Schedule, longest_sequence, split_step
+from sft_core.training.batching import Batch, BatchSchedule, longest_sequence, split_step
 from sft_core.training.checkpoints import Totals
 from sft_core.training.job import Job, OomFallback
 from sft_core.training.rank_memory import agreed_budget, split_groups
@@ -99,7 +99,7 @@ class Trainer(SFTTrainer):
     control: Any
     step_loss: torch.Tensor
 
-    def __init__(self, job: Job, rows: TokenRows, schedule: Schedule, **options: Any) -> None:
+    def __init__(self, job: Job, rows: TokenRows, schedule: BatchSchedule, **options: Any) -> None:
         # The rows are memory-mapped and scheduled by us; TRL only needs to see that there are some.
         nominal = Dataset.from_dict({"example": [0]})
         super().__init__(train_dataset=nominal, eval_dataset=nominal, data_collator=list, **options)
@@ -134,7 +134,7 @@ class Trainer(SFTTrainer):
         self.path.router = router
         self.budget = agreed_budget(self.job, self._counts, self.path, self._fallback)
         self.path.call = self.model_wrapped
-        row = Row.of(longest_sequence(self.rows, self.schedule, self.args.max_steps))
+        row = LongestRow.of(longest_sequence(self.rows, self.schedule, self.args.max_steps))
         forecast(self.budget, row).enforce()
         capacity = self.budget.capacity(self.budget.always_checkpoints)
         self.max_tokens = max(1, min(capacity, self._fallback.max_tokens or capacity))

@@ -35,8 +35,8 @@ from sft_core.text.token_rows import TokenRows
 from sft_core.text.turns import end_ids
 from sft_core.training import checkpoints
 from sft_core.training.arguments import sft_config
-from sft_core.training.batching import Schedule
-from sft_core.training.callback import Supervisor
+from sft_core.training.batching import BatchSchedule
+from sft_core.training.callback import CheckpointCallback
 from sft_core.training.job import ADVICE, Job
 from sft_core.training.rank_memory import PeakMemory
 from sft_core.training.trainer import Trainer
@@ -184,7 +184,7 @@ def _train(job: Job) -> Figures:
     resumed = checkpoints.newest_intact(job.work, layout)
 
     rows = TokenRows(job.rows)
-    schedule = Schedule(rows.groups_to_shuffle, settings.batch_size, settings.seed)
+    schedule = BatchSchedule(rows.groups_to_shuffle, settings.batch_size, settings.seed)
     steps = settings.max_steps or math.ceil((settings.epochs or 1) * schedule.steps_per_epoch)
     arguments = sft_config(job, steps)  # Before the model, which ZeRO-3 shards as it loads.
     memory = PeakMemory(runtime.cuda)
@@ -219,7 +219,7 @@ def _train(job: Job) -> Figures:
         f"{runtime.processes} × {'GPU' if runtime.cuda else 'CPU'} at ZeRO-{layout.zero_stage}"
     )
 
-    supervisor = Supervisor(trainer, layout, scope)
+    supervisor = CheckpointCallback(trainer, layout, scope)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(supervisor)
     if resumed:

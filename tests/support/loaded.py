@@ -10,13 +10,13 @@ import pytest
 
 from sft_core.host import child
 from sft_core.serving import replicas
-from sft_core.serving.predictor import Answerer
+from sft_core.serving.predictor import Predictor
 
 
 class ChildInProcess(ExitStack):
     def __init__(self, environment=None):
         super().__init__()
-        self.environment, self._own = environment, SimpleNamespace(ANSWERER=Answerer())
+        self.environment, self._own = environment, SimpleNamespace(ANSWERER=Predictor())
 
     def send(self, function, *arguments):
         name = function.partition(":")[2]

@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from sft_core.text.token_rows import TokenRows
-from sft_core.training.batching import Schedule
+from sft_core.training.batching import BatchSchedule
 
 EXPERTS = {"lora": {"rank": 4, "dropout": 0, "modules": ["q_proj", "experts"]}}
 # ZeRO-3 keeps small weights whole, and here every weight is small.
@@ -63,7 +63,7 @@ def assert_matches_sgd_on_the_whole_batch(trained, coefficient):
     model = trained_model(job, job.start or job.weights)
     start, losses, of_routers = _weights_of(model), [], []
     (model.get_base_model() if job.start else model).router_aux_loss_coef = coefficient
-    schedule = Schedule(rows.examples["group"], job.settings.batch_size, job.settings.seed)
+    schedule = BatchSchedule(rows.examples["group"], job.settings.batch_size, job.settings.seed)
     optimizer = torch.optim.SGD(model.parameters(), job.settings.learning_rate)
     for step in range(job.settings.max_steps):
         output = own_output(model, [rows.sequences(each)[0] for each in schedule.examples(step)])

@@ -53,7 +53,7 @@ class _Lines:
         return lines
 
 
-class _Dialect(NamedTuple):
+class _CsvDialect(NamedTuple):
     separator: str
     is_spaced: bool = False
     """A space follows each separator, as people type. Any further ones belong to the cell."""
@@ -113,7 +113,7 @@ def _find_header(top: list[str], file: OpenFile) -> Header:
     return likeliest_header(candidates, file)
 
 
-def _dialect_of(header: Header, top: list[str]) -> _Dialect:
+def _dialect_of(header: Header, top: list[str]) -> _CsvDialect:
     """Spaces are padding only if the header has them after every separator, and most rows do too.
     Otherwise they are text, as in the completion ` Yes`."""
     separator = header.within
@@ -122,5 +122,5 @@ def _dialect_of(header: Header, top: list[str]) -> _Dialect:
     unspaced = re.compile(f'[{separator}][^ "{separator}]')  # A quote needs no space before it.
     votes = [-1 if unspaced.search(line) else f"{separator} " in line for line in (first, *rows)]
     if votes[0] < 1 or sum(votes) < 1:
-        return _Dialect(separator)
-    return _Dialect(separator, True, f" {separator}" in first or f"{separator}  " in first)
+        return _CsvDialect(separator)
+    return _CsvDialect(separator, True, f" {separator}" in first or f"{separator}  " in first)

@@ -21,7 +21,7 @@ from sft_core.data.readers.records import (
     within_limits,
 )
 from sft_core.data.values import JSON
-from sft_core.host.sandbox import FOR_A_ROW, Failed, Limits, OverLimit, sandboxed
+from sft_core.host.sandbox import FOR_A_ROW, Failed, OverLimit, SandboxLimits, sandboxed
 
 # JOINED: JSON values, one at a time, from a text of any length.
 
@@ -134,7 +134,7 @@ class EmptyList(Unusable):
 def find_records(expression: str, text: str) -> list[Any]:
     """The rows in one JSON document. Raises `Unusable` if the expression finds none."""
     millions = len(text) // 1_000_000
-    limits = Limits(FOR_A_ROW.seconds + millions, FOR_A_ROW.megabytes + 30 * millions)
+    limits = SandboxLimits(FOR_A_ROW.seconds + millions, FOR_A_ROW.megabytes + 30 * millions)
     try:
         found, outline = sandboxed(limits, jmes.search, expression, text)
     except OverLimit:

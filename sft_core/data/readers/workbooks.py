@@ -36,7 +36,7 @@ class _Merged(NamedTuple):
     right: int
 
 
-class _Row(NamedTuple):
+class _SheetRow(NamedTuple):
     line: int
     cells: list[Any]
     """Each cell of a merged range has the range's value."""
@@ -79,7 +79,7 @@ class _Workbook:
         self._is_uncomputed = any(b'fullCalcOnLoad="1"' in each for each in books)
         self._merged = cache(self._merged_in)
 
-    def rows(self, sheet: str) -> Iterator[_Row]:
+    def rows(self, sheet: str) -> Iterator[_SheetRow]:
         """The rows that have a cell of their own, and not only a part of those above."""
         ahead = sorted(self._merged(sheet), reverse=True)
         values: dict[_Merged, Any] = {}
@@ -97,7 +97,7 @@ class _Workbook:
             if not is_empty(list(own.values())):
                 columns = range(1, max(cells) + 1)
                 both = ([each.get(column, "") for column in columns] for each in (cells, unspread))
-                yield _Row(line, *both)
+                yield _SheetRow(line, *both)
 
     def _cells(self, name: str) -> Iterator[tuple[int, dict[int, Any]]]:
         """What each cell shows, by its column. openpyxl's own way to stream a sheet has no place

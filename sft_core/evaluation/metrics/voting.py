@@ -57,7 +57,7 @@ def curve(scores: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(total.T / len(questions), counts, _METHODS)
 
 
-class _Question:
+class _Votes:
     """One question's solutions, with each copy of a repeated one."""
 
     def __init__(self, group: int, answers: NDArray, labels: NDArray, odds: NDArray) -> None:
@@ -88,7 +88,7 @@ def _of_the_best(merits: NDArray, values: NDArray) -> NDArray:
     return (is_best * values).sum(-1) / is_best.sum(-1)
 
 
-def _questions(scores: pd.DataFrame) -> Iterator[_Question]:
+def _questions(scores: pd.DataFrame) -> Iterator[_Votes]:
     if "answer" not in scores or not is_binary(scores):
         return
     rows = scores.iloc[np.arange(len(scores)).repeat(scores.copies)]
@@ -96,4 +96,4 @@ def _questions(scores: pd.DataFrame) -> Iterator[_Question]:
     groups, answers, labels = (rows[name].to_numpy() for name in ("group", "answer", "label"))
     for places in rows.groupby("question").indices.values():
         if len(places) > 1:
-            yield _Question(groups[places[0]], answers[places], labels[places], odds[places])
+            yield _Votes(groups[places[0]], answers[places], labels[places], odds[places])

@@ -15,12 +15,14 @@ from sft_core.text.report import without_middle
 _SHOWN, _READ = 5, 200
 
 
-class Change(NamedTuple):
+class ChangedRow(NamedTuple):
     summary: str
     text: str
 
 
-def changes_of(ours: pd.DataFrame, theirs: pd.DataFrame, table: Path) -> dict[str, list[Change]]:
+def changes_of(
+    ours: pd.DataFrame, theirs: pd.DataFrame, table: Path
+) -> dict[str, list[ChangedRow]]:
     """The better and the worse rows, by heading. A labelled row counts if its verdict changed."""
     now, before = _quality(ours), _quality(theirs)
     gain = (now - before).sort_values(kind="stable")
@@ -33,14 +35,14 @@ def changes_of(ours: pd.DataFrame, theirs: pd.DataFrame, table: Path) -> dict[st
     wanted = set().union(*shown.values())
     rows = {row.id: row for row in read_rows(table) if row.id in wanted}
 
-    def change(row: Row) -> Change:
+    def change(row: Row) -> ChangedRow:
         what = f"probability of the true label ({row.label})" if row.label >= 0 else "loss per byte"
         span = f"{abs(before.loc[row.id]):.3f} → {abs(now.loc[row.id]):.3f}"
-        return Change(f"Row {row.row:,}: {what} {span}", _text(row))
+        return ChangedRow(f"Row {row.row:,}: {what} {span}", _text(row))
 
-    def distinct(ids: list[int]) -> list[Change]:
+    def distinct(ids: list[int]) -> list[ChangedRow]:
         """Held-out samples may repeat."""
-        by_text: dict[str, Change] = {}
+        by_text: dict[str, ChangedRow] = {}
         for each in (change(rows[row_id]) for row_id in ids):
             by_text.setdefault(each.text, each)
         return list(by_text.values())[:_SHOWN]

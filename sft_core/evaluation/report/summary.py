@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from sft_core.base import markdown
 from sft_core.evaluation.report import tables
-from sft_core.evaluation.report.changes import Change
+from sft_core.evaluation.report.changes import ChangedRow
 from sft_core.evaluation.report.tables import Table, UserText
 from sft_core.store.runs import Decision, Metrics
 
@@ -45,6 +45,6 @@ def data_changes_in_markdown(changes: Sequence[str]) -> list[str]:
     return ["### Since the champion's data", markdown.bullets(changes)] if changes else []
 
 
-def changes_in_markdown(title: str, changes: Sequence[Change]) -> str:
+def changes_in_markdown(title: str, changes: Sequence[ChangedRow]) -> str:
     shown = (f"{each.summary}\n\n{markdown.fenced(each.text)}" for each in changes)
     return "\n\n".join((f"### {title}", *shown))

@@ -10,7 +10,7 @@ from sft_core.evaluation.gate import warn_of_few_groups
 from sft_core.evaluation.limits import check_names
 from sft_core.evaluation.pass_rates import sources_to_solve
 from sft_core.pipeline.data_checks import check_rejections
-from sft_core.pipeline.step import Context, Run, step
+from sft_core.pipeline.step import Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.sampling.report import check_trainable
 from sft_core.store import NOTHING, Output
@@ -32,7 +32,7 @@ def balance(run: Context, inputs: Downloaded) -> Output:
 
 
 @balance.checks
-def _check(run: Run, examples: Output, inputs: Downloaded) -> None:
+def _check(run: RunContext, examples: Output, inputs: Downloaded) -> None:
     check_rejections(run, examples)
     if run.recipe.data.tuning:
         _check_tuning_groups(examples, inputs)

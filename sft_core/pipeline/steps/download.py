@@ -8,19 +8,19 @@ from sft_core.data.download import COLUMNS, download_work, named_set_work
 from sft_core.data.overlap import FOUND, overlap_work
 from sft_core.data.problems import PROBLEMS, QUESTION_LIST, problem_table_work, problems_work
 from sft_core.data.row_stats import check_rejected, file_names
-from sft_core.data.source import Mix, Source, Table
+from sft_core.data.source import Mix, RowTable, Source
 from sft_core.data.tables import HOLDOUT
-from sft_core.evaluation.assessment import Suite
+from sft_core.evaluation.assessment import EvalData
 from sft_core.evaluation.limits import REASONING
 from sft_core.model.files import tokenizer_work, weights_work
 from sft_core.pipeline.data_checks import warn_of_rejections
 from sft_core.pipeline.pins import Pins
-from sft_core.pipeline.step import NETWORK_RETRIES, Context, Run, step
+from sft_core.pipeline.step import NETWORK_RETRIES, Context, RunContext, step
 from sft_core.store import NOTHING, UNBUILT, Do, Output, Part, Work
 from sft_core.training.start import start_work
 
 
-class Downloaded(Table):
+class Downloaded(RowTable):
     """The training data's rows, and everything else that the later steps read.
 
     If a source has `sample`, there are no rows yet. The sample and grade steps fill them in.
@@ -31,7 +31,7 @@ class Downloaded(Table):
     weights: Part = UNBUILT
     start: Part | None = None
     """The model of `train.init_from`."""
-    sets: dict[str, Table] = {}
+    sets: dict[str, RowTable] = {}
     problems: Output | None = None
     overlap: Output | None = None
     """Which rows ask what the sets or the problems ask."""
@@ -41,16 +41,16 @@ class Downloaded(Table):
     """For each of those sources, each generator's."""
     graded: dict[str, Output] = {}
 
-    def table(self, rows: Part) -> Table:
+    def table(self, rows: Part) -> RowTable:
         """What a later step has made of the rows."""
-        return Table(source=self.source, rows=rows, files=self.files)
+        return RowTable(source=self.source, rows=rows, files=self.files)
 
     @property
     def overlapping_questions(self) -> Part | None:
         return self.overlap.part(FOUND) if self.overlap else None
 
-    def suite(self, examples: Output) -> Suite:
-        return Suite(
+    def suite(self, examples: Output) -> EvalData:
+        return EvalData(
             held_out=self.table(examples.part(HOLDOUT)),
             columns=self.rows.path.parent / COLUMNS,
             sets=self.sets,
@@ -67,10 +67,10 @@ def download(run: Context, pinned: Pins) -> Downloaded:
     """Read the rows first and fetch the weights last, so that bad data costs no large download."""
     recipe, source = run.recipe, pinned.data_source(run.recipe)
 
-    def named_set(source: Source) -> Table:
+    def named_set(source: Source) -> RowTable:
         rows = _read(recipe, run.do, download_work(source))
         distinct = run.do(named_set_work(source, rows.part("rows")))
-        return Table(source=source, rows=distinct.part(HOLDOUT), files=file_names(rows))
+        return RowTable(source=source, rows=distinct.part(HOLDOUT), files=file_names(rows))
 
     problems = pinned.problem_source(recipe)
     to_solve = problem_tables(recipe, pinned, partial(_read, recipe, run.do))
@@ -100,7 +100,7 @@ def download(run: Context, pinned: Pins) -> Downloaded:
 
 
 @download.checks
-def _check(run: Run, _inputs: Downloaded, pinned: Pins) -> None:
+def _check(run: RunContext, _inputs: Downloaded, pinned: Pins) -> None:
     for output in run.done:
         warn_of_rejections(output)
 

@@ -8,7 +8,7 @@ from sft_core.data.source import Source
 from sft_core.grading.grader import OUTCOMES
 from sft_core.pipeline.data_checks import warn_of_rejections
 from sft_core.pipeline.plan import Planner
-from sft_core.pipeline.step import WORKER_RETRIES, Context, Run, step
+from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded, with_overlap, with_rows
 from sft_core.sampling import report
 from sft_core.sampling.grading import grade_samples_work, row_files
@@ -47,7 +47,7 @@ def _graded(recipe: Recipe, do: Do, inputs: Downloaded) -> Downloaded:
 
 
 @grade.checks
-def _report(run: Run, result: Downloaded, _inputs: Downloaded) -> None:
+def _report(run: RunContext, result: Downloaded, _inputs: Downloaded) -> None:
     graded = {run.recipe.data.sample_key(name): each for name, each in result.graded.items()}
     for key, output in graded.items():
         log.info("%s", report.outcomes_in_words(output.figures))

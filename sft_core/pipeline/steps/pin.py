@@ -2,12 +2,12 @@
 
 from sft_core.pipeline import preflight
 from sft_core.pipeline.pins import PINS, Pins, pin_all, saved_pins
-from sft_core.pipeline.step import NETWORK_RETRIES, Run, step
+from sft_core.pipeline.step import NETWORK_RETRIES, RunContext, step
 from sft_core.release.hub import check_is_free_for, open_repository
 
 
 @step(NETWORK_RETRIES)
-def pin(run: Run) -> Pins:
+def pin(run: RunContext) -> Pins:
     """Resolve the data and the model to exact versions, and check what would fail hours later."""
     recipe, file = run.recipe, run.folder / PINS
     if run.reaches("train"):

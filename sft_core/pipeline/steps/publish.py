@@ -5,7 +5,7 @@ import logging
 from sft_core.evaluation.report.summary import as_promoted
 from sft_core.evaluation.validation import Validation
 from sft_core.pipeline.plan import Planner
-from sft_core.pipeline.step import NETWORK_RETRIES, Run, step
+from sft_core.pipeline.step import NETWORK_RETRIES, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.steps.validate import validate
 from sft_core.release.export import Form
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @step(NETWORK_RETRIES, needs=["grade", "balance", "train", "validate"])
 def publish(
-    run: Run, inputs: Downloaded, examples: Output, trained: Output, validation: Validation
+    run: RunContext, inputs: Downloaded, examples: Output, trained: Output, validation: Validation
 ) -> None:
     """Upload a promoted model in one commit, and then make it the champion."""
     run.note(status="skipped", output=None, figures={})
@@ -42,7 +42,7 @@ def publish(
             return
 
 
-def _restore_promotion(run: Run) -> None:
+def _restore_promotion(run: RunContext) -> None:
     """An earlier attempt promoted the model, and then failed or died. That stays on record."""
     champion = read_champions(run.home, run.resolved.track).current
     if champion and champion.run == run.id:

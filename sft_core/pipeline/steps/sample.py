@@ -8,7 +8,7 @@ from sft_core.inference.pool import EnginePool
 from sft_core.pipeline.direct_run import without_storing
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.plan import Planner
-from sft_core.pipeline.step import WORKER_RETRIES, Context, Run, step
+from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded, problem_tables
 from sft_core.sampling.generators import load_generator
 from sft_core.sampling.solver import SAMPLES, Solver
@@ -41,7 +41,7 @@ sample.applies(lambda recipe: bool(recipe.data.sampling))
 
 
 @sample.checks
-def _count(run: Run, *_: Downloaded) -> None:
+def _count(run: RunContext, *_: Downloaded) -> None:
     """Report the step as `ran` only if a sample was made, not if stored ones were listed."""
     outputs = [each for each in run.done if each.manifest.key.step == "sample"]
     made = sum(each.figures["sampled"] for each in outputs if not each.cached)

@@ -1,7 +1,7 @@
 """The template step."""
 
 from sft_core.pipeline.data_checks import check_rejections
-from sft_core.pipeline.step import Context, Run, step
+from sft_core.pipeline.step import Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.store import Output
 from sft_core.text.profile import Profile
@@ -19,6 +19,6 @@ template.previews(template_stream)
 
 
 @template.checks
-def _check(run: Run, text: Output, inputs: Downloaded, examples: Output) -> None:
+def _check(run: RunContext, text: Output, inputs: Downloaded, examples: Output) -> None:
     check_options(run.recipe.model.template_options, Profile.read(inputs.tokenizer.path))
     check_rejections(run, text)

@@ -5,13 +5,13 @@ from functools import partial
 
 from sft_core.base.errors import BadInput
 from sft_core.data.row_form import form_of
-from sft_core.data.source import Table
+from sft_core.data.source import RowTable
 from sft_core.data.tables import HOLDOUT, SELECTION
-from sft_core.evaluation.evaluator import Evaluator, Unreadable
+from sft_core.evaluation.evaluator import Evaluator, NoReadableRow
 from sft_core.evaluation.rereading import check_form
 from sft_core.model.champions import load_champion
 from sft_core.pipeline.data_checks import check_rejections, check_sources, summarize
-from sft_core.pipeline.step import Context, Run, step
+from sft_core.pipeline.step import Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.store import Output, Part
 from sft_core.store.champions import held_champions
@@ -29,7 +29,7 @@ tokenize.previews(tokenize_stream)
 
 
 @tokenize.checks
-def _check(run: Run, tokens: Output, inputs: Downloaded, text: Output) -> None:
+def _check(run: RunContext, tokens: Output, inputs: Downloaded, text: Output) -> None:
     outputs = check_rejections(run, tokens)
     summary = summarize(run, inputs.source, inputs.overlap, outputs)
     run.update(data=summary)
@@ -53,11 +53,11 @@ def check_sets(evaluator: Evaluator, track: str, inputs: Downloaded) -> None:
     """This run's model and the champion will both score each named set, so find out before training
     whether both can read it. Validation then finds these tokens in the store."""
 
-    def check(who: str, tokens_of: Callable[[Table], Part]) -> None:
+    def check(who: str, tokens_of: Callable[[RowTable], Part]) -> None:
         for name, table in inputs.sets.items():
             try:
                 tokens_of(table)
-            except Unreadable as error:
+            except NoReadableRow as error:
                 raise BadInput(
                     f"validation.sets.{name}: {who} cannot read {error.details}. "
                     "Fix the set or leave it out, and retry."

@@ -1,7 +1,7 @@
 """The train step."""
 
 from sft_core.pipeline.plan import Planner
-from sft_core.pipeline.step import WORKER_RETRIES, Context, Run, step
+from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.upgrading import upgrade_effect
 from sft_core.store import NOTHING, Output
@@ -18,7 +18,7 @@ def train(run: Context, inputs: Downloaded, tokens: Output) -> Output:
 
 
 @train.checks
-def _report(run: Run, trained: Output, inputs: Downloaded, tokens: Output) -> None:
+def _report(run: RunContext, trained: Output, inputs: Downloaded, tokens: Output) -> None:
     run.update(model=trained.folder / "model")
     run.show("training", f"Trained for {trained.figures['steps']:,} steps")
     run.show("training-report", "Parameters, speed and loss", training_report(trained))

@@ -14,7 +14,7 @@ from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
 from sft_core.model.spec import numerics_for
 from sft_core.pipeline.plan import Planner, Status, Unscored
-from sft_core.pipeline.step import WORKER_RETRIES, Context, Run, step
+from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.store import Do, Output
 from sft_core.store.champions import champion_folder
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 @step(WORKER_RETRIES, needs=["grade", "balance", "train"])
-def validate(run: Run, inputs: Downloaded, examples: Output, trained: Output) -> Validation:
+def validate(run: RunContext, inputs: Downloaded, examples: Output, trained: Output) -> Validation:
     """Score the new model and the champion (or base model), and decide whether to promote it."""
     validation, scored = score_and_decide(run, run.do, inputs, examples, trained)
     if run.recipe.data.tuning:  # The gate has no say, so the record gets no decision.
@@ -48,7 +48,7 @@ def validate(run: Run, inputs: Downloaded, examples: Output, trained: Output) ->
 
 
 @validate.checks
-def _note_scoring(run: Run, *_: object, **__: object) -> None:
+def _note_scoring(run: RunContext, *_: object, **__: object) -> None:
     """Report the step as `ran` only if a model did work, not if rows were merely tokenized."""
     by_models = ("score", "sample", "benchmark")
     outputs = [each for each in run.done if each.manifest.key.step in by_models]
@@ -113,7 +113,7 @@ def candidate(recipe: Recipe, inputs: Downloaded, examples: Output, trained: Out
 
 
 def _write_report(
-    run: Run, validation: Validation, scored: Assessment | None, trained: Output
+    run: RunContext, validation: Validation, scored: Assessment | None, trained: Output
 ) -> Path:
     if scored:
         from sft_core.evaluation.report.page import Report  # matplotlib takes a second to load.

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from deployments.commands import hosting
 from sft_core.commands import random_model, smoke_test
-from sft_core.commands.smoke_test import RandomModelJob, Step, Training
+from sft_core.commands.smoke_test import RandomModelJob, StepTiming, TrainingResult
 from sft_core.host.workers import run_workers
 from sft_core.memory import memory_profile
 from tests.support.commands import User
@@ -92,8 +92,10 @@ def test_the_random_model_has_every_weight_of_its_architecture(tmp_path, monkeyp
 
 
 def trained(*pairs, **figures):
-    steps = (Step(loss=loss, grad_norm=norm, tokens=1, seconds=1) for loss, norm in pairs)
-    return Training(figures={"dtype": "bfloat16", "resumed_from": 4} | figures, steps=tuple(steps))
+    steps = (StepTiming(loss=loss, grad_norm=norm, tokens=1, seconds=1) for loss, norm in pairs)
+    return TrainingResult(
+        figures={"dtype": "bfloat16", "resumed_from": 4} | figures, steps=tuple(steps)
+    )
 
 
 @pytest.mark.parametrize(

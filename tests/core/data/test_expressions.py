@@ -8,7 +8,7 @@ import pytest
 
 from sft_core.base.errors import BadInput
 from sft_core.data.readers import json_files
-from sft_core.host.sandbox import Limits
+from sft_core.host.sandbox import SandboxLimits
 from tests.support.reading import read, texts
 from tests.support.rows import write_jsonl
 
@@ -196,7 +196,7 @@ def test_in_json_lines_records_applies_to_each_line(tmp_path, name):
 def test_bad_records_are_refused_with_the_start_of_the_file(
     tmp_path, monkeypatch, expression, message
 ):
-    monkeypatch.setattr(json_files, "FOR_A_ROW", Limits(seconds=1, megabytes=200))
+    monkeypatch.setattr(json_files, "FOR_A_ROW", SandboxLimits(seconds=1, megabytes=200))
     (file := tmp_path / "a.json").write_text(json.dumps({"x": [{"prompt": "a", "response": "b"}]}))
 
     with pytest.raises(BadInput, match=message):

@@ -18,7 +18,7 @@ from sft_core.store import Home
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.report import data_report
 from sft_core.text.token_rows import TokenRows
-from sft_core.training.batching import Schedule
+from sft_core.training.batching import BatchSchedule
 from tests.support.pipeline import Prepared, mix_of, rejections
 from tests.support.rows import graded, public_file, write_jsonl
 
@@ -92,7 +92,7 @@ def test_an_epoch_sees_each_source_as_often_as_its_weight_says(prepare):
     unweighted = prepare({name: {"rows": graded(400, 1000 * i)} for i, name in enumerate(weights)})
     source_of = {row.id: row.member for row in rows_of(unweighted, "train")}
     tokens = TokenRows(prepared.tokenize.folder / "train")
-    schedule = Schedule(tokens.groups_to_shuffle, batch_size=8, seed=0)
+    schedule = BatchSchedule(tokens.groups_to_shuffle, batch_size=8, seed=0)
     steps = [
         tokens.examples["id"][schedule.examples(n)].tolist()
         for n in range(schedule.steps_per_epoch)

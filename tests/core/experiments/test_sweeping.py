@@ -269,7 +269,7 @@ def test_trials_share_out_the_free_devices_as_far_as_the_model_fits(
     def forecast(_home, recipe, *_):
         return SimpleNamespace(verdict="fits" if recipe.train.processes >= needs else "too-large")
 
-    monkeypatch.setattr(sweeping, "try_survey", lambda *_: SimpleNamespace(longest=64))
+    monkeypatch.setattr(sweeping, "try_profile", lambda *_: SimpleNamespace(longest=64))
     monkeypatch.setattr(sweeping, "forecast_for", forecast)
     sweep = Sweep(
         lab.home,
@@ -291,7 +291,7 @@ def test_a_half_trained_trial_gets_the_processes_that_wrote_its_checkpoint(lab, 
     sweep = Sweep(lab.home, request, {"train.seed": [7]})
     run = lab.run(sweep.trials[0].with_settings(lab.home, {"train.processes": 1}).request)
     work = lab.home.work(RunKeys.of(lab.home, run).keys["train"].digest)
-    monkeypatch.setattr(sweeping, "try_survey", lambda *_: None)
+    monkeypatch.setattr(sweeping, "try_profile", lambda *_: None)
 
     assert sweep.placed(sweep.trials)[0][0].resolved.recipe.train.processes is None
     (folder := checkpoints.folder_of(work, 20)).mkdir(parents=True)

@@ -12,7 +12,7 @@ from sft_core.grading.answers import final_answer
 from sft_core.grading.grader import Grader
 from sft_core.grading.parsing import Parser
 from sft_core.grading.values import same, signatures
-from sft_core.host.sandbox import Limits
+from sft_core.host.sandbox import SandboxLimits
 from tests.support.rows import public_rows
 
 
@@ -81,7 +81,7 @@ def test_a_vote_reads_each_formula_once_and_compares_only_those_that_are_alike(m
 
 
 def test_an_expression_that_never_ends_is_killed_once_and_spoils_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(grading, "FOR_A_FORMULA", Limits(seconds=2, megabytes=1024))
+    monkeypatch.setattr(grading, "FOR_A_FORMULA", SandboxLimits(seconds=2, megabytes=1024))
     pairs = [(r"\boxed{9^{9^{9^{9}}}}", "1"), (r"\boxed{\sqrt{1}}", "1")]
     with Grader() as grader:
         assert outcomes(grader, *pairs) == ["ungradable", "right"]

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.data.reasoning import Markup
 from sft_core.inference import endpoint
-from sft_core.inference.completions import Server
+from sft_core.inference.completions import ServerSettings
 from sft_core.inference.endpoint import generate_by_server, server_command, started
 from sft_core.inference.generation import GenerationJob, Prompt, Sampling
 from sft_core.inference.sampler import Sampler
@@ -59,7 +59,7 @@ def job(prepared, tmp_path, monkeypatch):
 @pytest.fixture
 def server():
     with Completions() as server:
-        server.settings = Server(section="here", serve=None, endpoint=f"{server.origin}/v1")
+        server.settings = ServerSettings(section="here", serve=None, endpoint=f"{server.origin}/v1")
         yield server
 
 
@@ -79,7 +79,7 @@ def stored(job):
 def test_a_server_samples_by_the_recipe_alone_on_all_the_devices_that_are_locked(job, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     serve = f"{sys.executable} -m tests.support.completions {{port}} {{gpus}}"
-    completions = asked(job, Server(section="here", serve=serve, endpoint=None))
+    completions = asked(job, ServerSettings(section="here", serve=serve, endpoint=None))
     off = {"top_k": 0, "min_p": 0, "repetition_penalty": 1}
 
     assert json.loads(completions[0].text) == off | {"temperature": 0.6, "top_p": 0.95, "gpus": "2"}
@@ -201,7 +201,7 @@ def vllm(tmp_path):
 
 
 def serving(command):
-    return Server(section="here", serve=command, endpoint=None)
+    return ServerSettings(section="here", serve=command, endpoint=None)
 
 
 def served_by(vllm, flags="--port {port}"):
@@ -341,7 +341,9 @@ def test_transformers_serve_writes_what_generate_does_as_serve_and_as_an_endpoin
     def also_as_an_endpoint(*arguments):
         with started(*arguments) as (url, key):
             yield url, key
-            named = Server(section="here", serve=None, endpoint=url, model_name=arguments[2])
+            named = ServerSettings(
+                section="here", serve=None, endpoint=url, model_name=arguments[2]
+            )
             generate_by_server(as_endpoint, named, wanted)
 
     with pytest.MonkeyPatch.context() as patch:

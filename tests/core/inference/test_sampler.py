@@ -19,7 +19,7 @@ from transformers import (
 from sft_core.inference import decoding, sampler
 from sft_core.inference.decoding import DecodingBatch, choose_decoding
 from sft_core.inference.generation import Prompt, Sampling
-from sft_core.inference.sampler import Sampler, chances
+from sft_core.inference.sampler import Sampler, sampling_probs
 from sft_core.model.saved_lora import merged_adapter
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.turns import end_ids
@@ -105,7 +105,7 @@ def test_the_chances_are_those_of_transformers_for_flat_and_for_peaked_logits(to
         TopPLogitsWarper(top_p),
     ):
         expected = warper(None, expected)
-    got = chances(logits, Sampling(max_tokens=1, temperature=0.7, top_k=top_k, top_p=top_p))
+    got = sampling_probs(logits, Sampling(max_tokens=1, temperature=0.7, top_k=top_k, top_p=top_p))
 
     torch.testing.assert_close(got / got.sum(-1, keepdim=True), expected.softmax(-1))
 

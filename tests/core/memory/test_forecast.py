@@ -14,7 +14,7 @@ from sft_core.config.recipe import parse_assignments
 from sft_core.host.workers import run_workers
 from sft_core.memory import memory_profile as surveying
 from sft_core.memory.budget import Budget
-from sft_core.memory.forecast import Row
+from sft_core.memory.forecast import LongestRow
 from sft_core.memory.memory_profile import Shape
 from sft_core.model.files import pin_model
 from sft_core.model.paths import TreePath
@@ -61,7 +61,9 @@ def seven_b(home, tmp_path, config_folder, surveyed):
         def forecast(self, *cards, tokens=5000, **overrides):
             with cuda.host_with(*cards):
                 own = recipe(**overrides)
-                return forecast_for(home, own, pin_model(own.model), found, Row(tokens=tokens))
+                return forecast_for(
+                    home, own, pin_model(own.model), found, LongestRow(tokens=tokens)
+                )
 
         def budget(self, *cards):
             with cuda.host_with(*cards):

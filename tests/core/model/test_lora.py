@@ -148,7 +148,7 @@ def test_training_goes_on_from_a_released_adapter_that_covers_the_vision_tower(t
 def test_a_released_checkpoint_is_resumed_with_the_layers_that_it_had(tmp_path):
     layout, folder = checkpoints.Layout(processes=1, zero_stage=2), tmp_path / "checkpoint-1"
     folder.mkdir()
-    released = checkpoints.Seal(
+    released = checkpoints.CheckpointManifest(
         step=1, layout=layout, totals=checkpoints.Totals(), files=list_contents(folder)
     ).model_dump_json(exclude={"text_only", "own_class"})
     (folder / "seal.json").write_text(released)

@@ -12,7 +12,7 @@ from sft_core.commands import doctor
 from sft_core.config.settings import DataSettings, ModelSettings
 from sft_core.data import pinning
 from sft_core.data.pinning import pin_sources
-from sft_core.memory.memory_profile import try_survey
+from sft_core.memory.memory_profile import try_profile
 from sft_core.model.files import config_files, fetch_files, pin_model
 from tests.support.faults import FOR_GOOD, Page, Refusal, Window
 from tests.support.hub import SIGNATURE
@@ -121,7 +121,7 @@ def test_a_fault_while_a_models_own_code_is_fetched_does_not_skip_the_memory_che
     hub.faults["resolve"] = [503] * FOR_GOOD
 
     with pytest.raises(Unavailable, match="HTTP 503"):
-        try_survey(home, recipe, pin, lambda work: work.do(home))
+        try_profile(home, recipe, pin, lambda work: work.do(home))
 
     hub.faults.clear()
     files = config_files(pin, with_code=True)

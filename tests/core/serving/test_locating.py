@@ -18,7 +18,7 @@ from sft_core.host.devices import this_host
 from sft_core.serving import service
 from sft_core.serving.locate import Locator
 from sft_core.serving.replicas import Replica
-from sft_core.serving.service import Resident
+from sft_core.serving.service import ModelService
 from sft_core.store.gc import collect_garbage
 from tests.release.releases import FIRST
 from tests.support.verifiers import worded
@@ -97,7 +97,7 @@ def test_an_export_cannot_turn_on_its_own_code_and_may_have_later_settings(new_s
     marker["recipe"]["model"] |= {"trust_remote_code": True, "hub_kernels": True}
     marker["recipe"]["data"]["later"] = 1
     (folder / "sft.json").write_text(json.dumps(marker))
-    with Resident(Locator(Request(recipe=str(folder))), "library") as found:
+    with ModelService(Locator(Request(recipe=str(folder))), "library") as found:
         runtime = found.served.load.spec.runtime
 
     assert (runtime.trust_remote_code, runtime.hub_kernels) == (False, False)
@@ -167,7 +167,7 @@ def test_each_use_takes_its_own_gpus(new_stable, monkeypatch, use, devices, rank
     monkeypatch.setenv("LOCAL_RANK", rank or "")
     node = this_host(stable.recipe.train)
 
-    with Resident(Locator(Request(recipe=str(stable.file))), use, devices) as model:
+    with ModelService(Locator(Request(recipe=str(stable.file))), use, devices) as model:
         model.load()
         children = [each._child for each in model._replicas.members]
         locked = [str(slot) for slot in node.slots if stable.home.is_locked(node.lock(slot))]
@@ -263,7 +263,7 @@ def test_a_server_whose_model_is_broken_goes_on_with_the_next_champion(new_stabl
     monkeypatch.setattr(service, "_SECONDS_BETWEEN_STARTS", 0)
     stable = new_stable()
     file = stable.promote().folder / "adapter_model.safetensors"
-    with Resident(Locator(Request(recipe=str(stable.file))), "server") as server:
+    with ModelService(Locator(Request(recipe=str(stable.file))), "server") as server:
         server.load()
         run = stable.validate()
         file.write_bytes(other_weights(file))

@@ -24,8 +24,8 @@ from sft_core.host.child import ChildDied
 from sft_core.inference import judge
 from sft_core.memory.budget import CPU
 from sft_core.serving.locate import Locator
-from sft_core.serving.predictor import Answerer
-from sft_core.serving.service import Resident
+from sft_core.serving.predictor import Predictor
+from sft_core.serving.service import ModelService
 from tests.support.loaded import ChildInProcess
 from tests.support.rows import write_jsonl
 from tests.support.verifiers import unlabelled, worded
@@ -356,15 +356,15 @@ def test_on_a_gpu_the_peak_is_reached_at_load_and_a_lack_of_memory_is_told_then(
             raise torch.OutOfMemoryError
         return real(path, sequences, in_float32)
 
-    with Resident(Locator(Request(recipe=str(stable.file))), "library") as resident:
+    with ModelService(Locator(Request(recipe=str(stable.file))), "library") as resident:
         load = resident.served.load._replace(reserves_memory=True)
         monkeypatch.setattr(judge, "summed_losses", measured)
-        Answerer().use(load, None)
+        Predictor().use(load, None)
         assert max(length for _, length in costs) == 700
         assert max(cost for cost, _ in costs) > CPU.enough_tokens - 700
         room = 600
         with pytest.raises(sft.Failure, match="cannot score a row of 700 tokens"):
-            Answerer().use(load, None)
+            Predictor().use(load, None)
 
 
 def test_a_row_that_kills_the_process_fails_its_own_call_alone(new_stable, monkeypatch):

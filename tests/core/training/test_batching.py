@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.text.token_rows import Tokens
-from sft_core.training.batching import Schedule, split_step
+from sft_core.training.batching import BatchSchedule, split_step
 from tests.support.rows import random_tree
 
 GROUPS = np.repeat(np.arange(10, dtype=np.uint64), 3)
@@ -13,11 +13,11 @@ GROUPS = np.repeat(np.arange(10, dtype=np.uint64), 3)
 
 def test_the_order_that_the_training_version_stands_for():
     """If this must change, so must `job.VERSION`: stored trainings would not be repeatable."""
-    assert Schedule(GROUPS, 6, seed=42).examples(7).tolist() == [20, 19, 18, 5, 3, 4]
+    assert BatchSchedule(GROUPS, 6, seed=42).examples(7).tolist() == [20, 19, 18, 5, 3, 4]
 
 
 def test_an_epoch_has_each_example_once_with_its_group_beside_it():
-    schedule = Schedule(GROUPS, 4, seed=0)
+    schedule = BatchSchedule(GROUPS, 4, seed=0)
     epochs = [np.concatenate([schedule.examples(8 * e + s) for s in range(8)]) for e in (1, 0)]
 
     for order in epochs:
@@ -29,7 +29,7 @@ def test_an_epoch_has_each_example_once_with_its_group_beside_it():
 def test_a_huge_group_is_spread_over_the_epoch():
     groups = np.repeat(np.arange(2, dtype=np.uint64), 800)
 
-    assert 0.3 < groups[Schedule(groups, 400, seed=0).examples(0)].mean() < 0.7
+    assert 0.3 < groups[BatchSchedule(groups, 400, seed=0).examples(0)].mean() < 0.7
 
 
 @settings(max_examples=150)

@@ -12,7 +12,7 @@ from sft_core.memory.budget import Budget
 from sft_core.memory.measuring import count_weights
 from sft_core.memory.memory_profile import Footprint
 from sft_core.text.token_rows import TokenRows
-from sft_core.training.batching import Schedule
+from sft_core.training.batching import BatchSchedule
 from sft_core.training.job import memory_setup
 from tests.core.training.test_worker import (
     RESUMABLE,
@@ -82,7 +82,7 @@ def assert_matches_float32_by_hand(trained):
     job, rows = trained.job, TokenRows(trained.job.rows)
     model = AutoModelForCausalLM.from_pretrained(job.weights).eval()
     start = parameters_to_vector(model.half().float().parameters()).detach()
-    schedule = Schedule(rows.examples["group"], job.settings.batch_size, job.settings.seed)
+    schedule = BatchSchedule(rows.examples["group"], job.settings.batch_size, job.settings.seed)
     optimizer, losses = torch.optim.SGD(model.parameters(), job.settings.learning_rate), []
     for step, is_skipped in enumerate(skipped(trained)):
         sequences = (each for number in schedule.examples(step) for each in rows.sequences(number))

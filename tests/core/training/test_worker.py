@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from sft_core.config.layers import merge
 from sft_core.host.hardware import gpus
 from sft_core.text.token_rows import TokenRows
-from sft_core.training.batching import Schedule
+from sft_core.training.batching import BatchSchedule
 from sft_core.training.job import Job, OomFallback
 from tests.support.many_jobs import Jobs
 from tests.support.mixtures import EXPERTS, SHARDED, assert_matches_sgd_on_the_whole_batch
@@ -274,7 +274,7 @@ def assert_matches_sgd_by_hand(trained):
     job, rows = trained.job, TokenRows(trained.job.rows)
     model = AutoModelForCausalLM.from_pretrained(job.weights).eval()
     start = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-    schedule = Schedule(rows.examples["group"], job.settings.batch_size, job.settings.seed)
+    schedule = BatchSchedule(rows.examples["group"], job.settings.batch_size, job.settings.seed)
     optimizer, losses = torch.optim.SGD(model.parameters(), job.settings.learning_rate), []
     for step in range(job.settings.max_steps):
         sequences = [
@@ -380,7 +380,7 @@ def test_checkpoints_come_by_time_too_and_two_are_kept(one):
 
 def test_the_figures_count_what_was_trained(one):
     trained, rows = one["lora"], TokenRows(one["lora"].job.rows)
-    schedule = Schedule(rows.examples["group"], 5, 42)
+    schedule = BatchSchedule(rows.examples["group"], 5, 42)
     examples = [example for step in range(3) for example in schedule.examples(step)]
 
     assert trained.figures["tokens"] == sum(len(rows.sequences(each)[0].ids) for each in examples)

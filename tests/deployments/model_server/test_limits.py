@@ -13,20 +13,20 @@ import uvicorn
 from fastapi.testclient import TestClient
 
 from deployments.model_server.app import Metrics, make_app
-from deployments.model_server.limits import Limits
+from deployments.model_server.limits import ServerLimits
 from sft_core.base.errors import Failure
 from sft_core.config.recipe import Request
 from sft_core.serving.locate import Locator
 from sft_core.serving.policy import Policy
 from sft_core.serving.replicas import Replica
-from sft_core.serving.service import Resident
+from sft_core.serving.service import ModelService
 from tests.support.commands import wait_for
 from tests.support.loaded import children_in_process
 from tests.support.templates import tokenizer_of
 from tests.support.verifiers import Stable, worded
 
 KEY, ROW = "sésame:ouvre-toi", {"question": "Which?", "solution": "good"}
-LIMITS = Limits(body_bytes=2000, rows=4, queued_rows=6, queued_bytes=3000, body_seconds=1)
+LIMITS = ServerLimits(body_bytes=2000, rows=4, queued_rows=6, queued_bytes=3000, body_seconds=1)
 JSON = {"Content-Type": "application/json"}
 
 
@@ -42,7 +42,7 @@ def client(stable):
     with pytest.MonkeyPatch.context() as patch, children_in_process():
         patch.setenv("SFT_HOME", str(stable.home.root))
         with (
-            Resident(Locator(Request(recipe=str(stable.file))), "server") as resident,
+            ModelService(Locator(Request(recipe=str(stable.file))), "server") as resident,
             socket.create_server(("127.0.0.1", 0)) as listener,
         ):
             resident.load()
@@ -137,7 +137,7 @@ def test_bad_rows_are_rejected_alone_and_no_rows_are_no_fault(client):
 )
 def test_a_body_of_countless_values_is_refused_before_it_takes_memory(client, item, count, status):
     body = f'{{"prompts": [], "query": [{",".join([item] * count)}]}}'
-    roomy = TestClient(make_app(client.resident, Metrics(), None, Limits()), headers=JSON)
+    roomy = TestClient(make_app(client.resident, Metrics(), None, ServerLimits()), headers=JSON)
     tracemalloc.start()
     try:
         reply, (_, peak) = roomy.post("/get_reward", content=body), tracemalloc.get_traced_memory()
@@ -221,7 +221,7 @@ def test_the_rows_of_a_client_that_has_left_are_not_computed(client, held_up):
 
 def test_a_tag_is_not_left_for_a_new_champion(client, stable):
     tag = predict(client, ROW).json()["model"]
-    with Resident(Locator(Request(recipe=str(stable.file)), tag), "server") as pinned:
+    with ModelService(Locator(Request(recipe=str(stable.file)), tag), "server") as pinned:
         promoted = stable.promote().tag
         pinned.follow()
 
