@@ -52,7 +52,20 @@ def is_intact(folder: Path, contents: Contents) -> bool:
         return False
 
 
-Figures = dict[str, Any]  # Statistics that a piece of work reports, as JSON.
+Figures = dict[str, Any]
+"""What a piece of work reports, as the JSON in its manifest and in the run record."""
+
+
+class Stats(Frozen, extra="ignore"):
+    """The base of a work's figures as a type. A field that was not set stays out of the JSON."""
+
+    @classmethod
+    def of(cls, output: "Output") -> Self:
+        return cls.model_validate(output.figures)
+
+    def as_figures(self) -> Figures:
+        return self.model_dump(mode="json", exclude_unset=True)
+
 
 MANIFEST = "manifest.json"
 FAILED_LOGS = "logs"
@@ -139,7 +152,7 @@ class Work:
 
     step: str
     version: str
-    function: Callable[..., Figures]
+    function: Callable[..., Stats | Figures]
     settings: Frozen
     inputs: Mapping[str, Part] = field(default_factory=dict)
     how: Mapping[str, Any] = field(default_factory=dict)
@@ -191,7 +204,8 @@ class Work:
             paths = {name: part.path for name, part in self.inputs.items()}
             with ExitStack() as held:
                 earlier = {"earlier": list(self._earlier(home, held))} if self.builds_on else {}
-                figures = self.function(self.settings, scratch, **paths, **self.how, **earlier)
+                stats = self.function(self.settings, scratch, **paths, **self.how, **earlier)
+            figures = stats.as_figures() if isinstance(stats, Stats) else stats
             key, files = self.key_parts, list_contents(scratch)
             manifest = Manifest(key=key, libraries=libraries, files=files, figures=figures)
             manifest.save(scratch / MANIFEST)
