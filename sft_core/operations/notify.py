@@ -100,12 +100,10 @@ def _post(url: str, body: bytes) -> Fault | str | None:
     """Post with retries, and return what went wrong, if anything. A 429 gets every retry."""
     if not url.startswith(("https://", "http://")):
         return "it is not an http or https URL"
-    for tries, pause in enumerate(policy.retry_delays(), start=1):
-        fault = _send(url, body)
-        if not fault or not fault.is_retryable or (fault.status != 429 and tries >= _TRIES):
-            return fault
+    backoff = policy.Backoff(_TRIES)
+    while (fault := _send(url, body)) and (pause := backoff.pause_after(fault)):
         time.sleep(pause)
-    return _send(url, body)
+    return fault
 
 
 def _send(url: str, body: bytes) -> Fault | None:

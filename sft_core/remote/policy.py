@@ -54,6 +54,25 @@ class Fault:
         return ": ".join(filter(None, (f"HTTP {self.status}" if self.status else "", reason)))
 
 
+class Backoff:
+    """Decides whether one request is tried again, and after what pause. The caller does the
+    waiting, in a thread or in an event loop.
+
+    It is given up after `most_tries`, unless the host is only limiting our rate.
+    """
+
+    def __init__(self, most_tries: float = math.inf) -> None:
+        self._delays, self._most_tries, self._tries = iter(retry_delays()), most_tries, 0
+
+    def pause_after(self, fault: Fault, asked: float = 0) -> float | None:
+        """The seconds to wait, or None to give up. `asked` is the response's `retry_after`."""
+        self._tries += 1
+        if not fault.is_retryable or (fault.status != 429 and self._tries >= self._most_tries):
+            return None
+        delay = next(self._delays, None)
+        return delay and max(delay, min(asked, RATE_WINDOW_SECONDS))
+
+
 def retry_after(headers: Mapping[str, str]) -> int:
     """The seconds of a `Retry-After`, or 0."""
     return int(seconds) if (seconds := headers.get("Retry-After", "").strip()).isdecimal() else 0

@@ -20,3 +20,20 @@ def test_a_timeout_that_is_no_time_is_refused_by_its_name(monkeypatch, text):
 
     with pytest.raises(BadInput, match="SFT_TIMEOUT_SECONDS should be seconds"):
         policy.timeout()
+
+
+@pytest.mark.parametrize(
+    ("status", "pauses"), [(403, []), (503, [1, 2]), (None, [1, 2]), (429, [1, 2, 3, 4])]
+)
+def test_only_a_rate_limit_gets_more_than_the_most_tries(monkeypatch, status, pauses):
+    monkeypatch.setenv("SFT_RETRY_SECONDS", "1,2,3,4")
+    backoff = policy.Backoff(most_tries=3)
+
+    assert list(iter(lambda: backoff.pause_after(policy.Fault(status)), None)) == pauses
+
+
+def test_a_host_gets_the_pause_that_it_asks_for_up_to_one_rate_window(monkeypatch):
+    monkeypatch.setenv("SFT_RETRY_SECONDS", "5,5,5")
+    backoff, busy = policy.Backoff(), policy.Fault(429)
+
+    assert [backoff.pause_after(busy, asked) for asked in (1, 60, 9999, 60)] == [5, 60, 300, None]
