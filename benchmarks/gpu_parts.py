@@ -145,7 +145,10 @@ def beside_trl(name: str) -> Findings:
         )
         timed = pairwise(trained.steps[_WARM_UP - 1 :])
         ours = _rates([(b.tokens - a.tokens) / (b.seconds - a.seconds) for a, b in timed])
-        yield {"workload": workload._asdict(), "sft": ours | {"figures": trained.figures}}
+        yield {
+            "workload": workload._asdict(),
+            "sft": ours | {"figures": trained.figures.as_figures()},
+        }
 
         has_flash = bool(gpus()) and gpus()[0].capability >= AMPERE
         batching = trl.FLASH if has_flash else "grouped by length"
@@ -158,7 +161,7 @@ def beside_trl(name: str) -> Findings:
     ]
     best = max(each["tokens_per_second"] for each in tried)
     ratio = round(ours["tokens_per_second"] / best, 2) if best else None
-    path, fused_by = trained.figures["path"], trained.figures["fused_by"]
+    path, fused_by = trained.figures.path, trained.figures.fused_by
     yield {
         "trl": {"liger": job.liger, "tried": tried, "peak_memory_bytes": measured["peak"]},
         "ratio": ratio,

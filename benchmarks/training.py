@@ -13,7 +13,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -23,7 +23,7 @@ from sft_core.config.layers import merge
 from sft_core.host.hardware import AMPERE, gpus
 from sft_core.store.home import Home
 from sft_core.store.outputs import Figures
-from sft_core.training.report import history_of
+from sft_core.training.stats import TrainingStats, history_of
 
 if TYPE_CHECKING:
     from benchmarks.trl_baseline import Variant
@@ -42,6 +42,12 @@ class Workload:
     micro_batch_sizes: tuple[int, ...]
     """For TRL to try."""
     data: dict[str, Any]
+
+
+class Timed(NamedTuple):
+    stats: TrainingStats
+    rate: float
+    """Tokens a second, after the warm-up."""
 
 
 class Contest:
@@ -68,15 +74,15 @@ class Contest:
         steps = workloads.steps_of(home, self._recipe)
         self._inputs, self._tokens = steps["download"], steps["tokenize"]
 
-    def ours(self, micro_batch_size: int | None = None) -> Figures:
+    def ours(self, micro_batch_size: int | None = None) -> Timed:
         overrides = merge(self._overrides, {"train": {"micro_batch_size": micro_batch_size}})
         recipe = workloads.recipe_for(self._workload.file, self._model, **overrides)
         trained = workloads.steps_of(self._home, recipe)["train"]
-        marks = [entry for entry in history_of(trained) if "tokens" in entry]
+        marks = [point for point in history_of(trained.folder) if point.loss is not None]
         shutil.rmtree(trained.folder)  # Or the next round would be cached.
         first, last = marks[_WARM_UP - 1], marks[-1]
-        rate = (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
-        return trained.figures | {"rate": rate}
+        rate = (last.tokens - first.tokens) / (last.seconds - first.seconds)
+        return Timed(TrainingStats.of(trained), rate)
 
     def peak_of(self, release: Path) -> int:
         """The peak memory of the same training by an earlier version, through its `sft run`."""
@@ -87,7 +93,7 @@ class Contest:
         own = {"PYTHONPATH": str(release.resolve()), "SFT_HOME": str(self._home.root / "released")}
         done = subprocess.run(command, env=os.environ | own, capture_output=True, check=True)
         [trained] = (s for s in json.loads(done.stdout)["steps"] if s["name"] == "train")
-        return trained["figures"]["peak_memory_bytes"]
+        return TrainingStats(**trained["figures"]).peak_memory_bytes
 
     def trl(self, variants: list["Variant"], steps: int = -1) -> Figures:
         from benchmarks.trl_baseline import job_for, measure_in_worker
@@ -111,14 +117,12 @@ def compare(contest: Contest, workload: Workload, rounds: int, release: Path | N
     best = max(tried, key=tried.__getitem__)
 
     pairs = [(contest.ours(), contest.trl([best])) for _ in range(rounds)]
-    ours, theirs = pairs[-1]
+    (ours, _), theirs = pairs[-1]
     print(f"  TRL at its best   {spread([trl['rates'][0] for _, trl in pairs], ',.0f')} tokens/s")
-    print(f"  sft               {spread([sft['rate'] for sft, _ in pairs], ',.0f')} tokens/s")
-    ratios = [sft["rate"] / trl["rates"][0] for sft, trl in pairs]
+    print(f"  sft               {spread([sft.rate for sft, _ in pairs], ',.0f')} tokens/s")
+    ratios = [sft.rate / trl["rates"][0] for sft, trl in pairs]
     print(f"  ratio             {spread(ratios, '.2f')}")
-    print(
-        f"  {ours['path']} path, {ours['dtype']}, sharing {ours['sharing_ratio']:.2f}", flush=True
-    )
+    print(f"  {ours.path} path, {ours.dtype}, sharing {ours.sharing_ratio:.2f}", flush=True)
     if workload.name == "window":
         return
     if release:
@@ -126,8 +130,8 @@ def compare(contest: Contest, workload: Workload, rounds: int, release: Path | N
     equal = contest.ours(micro_batch_size=best[1])
     print(
         f"  peak memory at micro-batch {best[1]}: TRL {theirs['peak'] / 1e9:.2f} GB, "
-        f"sft {equal['peak_memory_bytes'] / 1e9:.2f} GB at {equal['rate']:,.0f} tokens/s; "
-        f"sft left to choose, {ours['peak_memory_bytes'] / 1e9:.2f} GB",
+        f"sft {equal.stats.peak_memory_bytes / 1e9:.2f} GB at {equal.rate:,.0f} tokens/s; "
+        f"sft left to choose, {ours.peak_memory_bytes / 1e9:.2f} GB",
         flush=True,
     )
 

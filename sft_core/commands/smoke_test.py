@@ -45,6 +45,7 @@ from sft_core.training import launcher
 from sft_core.training.batching import BatchSchedule
 from sft_core.training.job import execution_for, settings_for
 from sft_core.training.memory_plan import forecast_for, longest_allowed
+from sft_core.training.stats import TrainingStats, history_of
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +126,7 @@ class StepTiming(Frozen):
 
 
 class TrainingResult(Frozen):
-    figures: Figures
+    figures: TrainingStats
     steps: tuple[StepTiming, ...]
 
 
@@ -142,7 +143,10 @@ def fit(expected: Forecast) -> Check:
 
 
 def memory(trained: TrainingResult, is_gpu: bool) -> Check:
-    measured, estimated = (trained.figures[f"{e}_memory_bytes"] for e in ("measured", "estimated"))
+    measured, estimated = (
+        trained.figures.measured_memory_bytes,
+        trained.figures.estimated_memory_bytes,
+    )
     found = f"{measured / 1e9:.2f} GB measured, {estimated / 1e9:.2f} GB estimated"
     if not is_gpu:
         found += ". On a CPU the measure is the growth of the whole process"
@@ -170,7 +174,7 @@ def resume(
     in_tf32: bool = False,
 ) -> Check:
     difference, agrees = _compared(whole, resumed, in_tf32)
-    if resumed.figures["resumed_from"] != step:
+    if resumed.figures.resumed_from != step:
         found = f"the checkpoint of step {step} was not used"
     elif not agrees:
         found = f"losses or gradient norms differ by {difference:.1%} after the checkpoint"
@@ -190,7 +194,7 @@ def _compared(first: TrainingResult, second: TrainingResult, in_tf32: bool) -> t
     ]
     largest = math.inf if any(map(math.isnan, differences)) else max(differences)
     # TF32 has as many digits as float16.
-    allowed = max(_ROUNDING[first.figures["dtype"]], _ROUNDING["float16"] if in_tf32 else 0)
+    allowed = max(_ROUNDING[first.figures.dtype], _ROUNDING["float16"] if in_tf32 else 0)
     return largest, largest <= allowed
 
 
@@ -238,7 +242,7 @@ class Rehearsal:
         self._model = pin_model(self._recipe.model)
         self._recipe = _shortened(self._recipe, self._home)
         surveyed = survey(self._home, self._recipe, self._model).do(Home(self._folder))
-        found = MemoryProfile(**surveyed.figures)
+        found = MemoryProfile.of(surveyed)
         self._longest = longest_allowed(self._recipe, found)
         expected = forecast_for(self._home, self._recipe, self._model, found, self._longest)
         self.figures["forecast"] = expected.model_dump(mode="json")
@@ -252,9 +256,9 @@ class Rehearsal:
         first, last = trained.steps[0], trained.steps[:_SAVED_AT][-1]
         rate = (last.tokens - first.tokens) / (last.seconds - first.seconds)
         self.figures["tokens_per_second"] = rate
-        how = f"{trained.figures['dtype']}, at ZeRO-{self._recipe.train.zero_stage}"
-        if gpus() and trained.figures["fused_by"]:
-            because = trained.figures["no_liger_because"]
+        how = f"{trained.figures.dtype}, at ZeRO-{self._recipe.train.zero_stage}"
+        if gpus() and trained.figures.fused_by:
+            because = trained.figures.no_liger_because
             how += f", without Liger's kernels: {because}" if because else ", with Liger's kernels"
         return [
             Check(name="training", status="ok", found=f"{rate:,.0f} tokens a second in {how}"),
@@ -269,7 +273,7 @@ class Rehearsal:
         return [resume(self._trained, resumed, _SAVED_AT, is_same, self._in_tf32)]
 
     def _fast_path(self) -> list[Check]:
-        if because := self._trained.figures["plain_because"]:
+        if because := self._trained.figures.plain_because:
             return [Check(name="fast path", status="warning", found=f"not used: {because}")]
         changes = {"share_prefixes": False, "max_steps": _PLAIN_STEPS, "save_steps": None}
         plain = self._train(self._recipe.but(train=self._recipe.train.but(**changes)), "plain")
@@ -341,14 +345,10 @@ def train_in(
     shutil.rmtree(output := folder / "output", ignore_errors=True)
     output.mkdir(parents=True)
     execution = execution_for(home, recipe, model)
-    figures = launcher.train(settings_for(recipe, inputs["weights"]), output, execution, **inputs)
-    history = json.loads((output / "history.json").read_bytes())
-    steps = (
-        StepTiming(**{key: e[key] for key in StepTiming.model_fields})
-        for e in history
-        if "loss" in e
-    )
-    return TrainingResult(figures=figures, steps=tuple(steps))
+    stats = launcher.train(settings_for(recipe, inputs["weights"]), output, execution, **inputs)
+    points = (point for point in history_of(output) if point.loss is not None)
+    steps = (StepTiming.model_validate(point, from_attributes=True) for point in points)
+    return TrainingResult(figures=stats, steps=tuple(steps))
 
 
 def _shortened(recipe: Recipe, home: Home) -> Recipe:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
@@ -10,12 +9,12 @@ from sft_core.evaluation.assessment import Assessment
 from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.metrics import is_labelled
 from sft_core.evaluation.report.changes import changes_of
-from sft_core.evaluation.report.plots import BAD, GOOD, OURS, THEIRS, Plot, plot
+from sft_core.evaluation.report.plots import BAD, GOOD, OURS, THEIRS, Plot, history_table, plot
 from sft_core.evaluation.report.rendering import rendered
 from sft_core.experiments import tables
 from sft_core.experiments.past_run import PastRun
 from sft_core.experiments.results import RunComparison, SweepResult
-from sft_core.training.report import history_of
+from sft_core.training.stats import history_of
 
 _COLOURS = {"best": GOOD, "tied": OURS, "worse": THEIRS}
 _WIDE = (5.4, 3.3)
@@ -63,7 +62,7 @@ def sweep_page(result: SweepResult, runs: Sequence[PastRun]) -> str:
 def _loss_plots(curves: Mapping[str, tuple[PastRun, str]]) -> list[Plot]:
     """A model that only a champion's folder still holds has no curve."""
     histories = {
-        name: (pd.DataFrame(history_of(trained)), colour)
+        name: (history_table(history_of(trained.folder)), colour)
         for name, (run, colour) in curves.items()
         if (trained := run.trained)
     }

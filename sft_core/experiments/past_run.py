@@ -14,9 +14,10 @@ from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import TooLong, TrainOn
 from sft_core.data.pinning import Pin, fetch
 from sft_core.pipeline.pins import PINS, Pins
-from sft_core.store import Figures, Home, Output
+from sft_core.store import Home, Output
 from sft_core.store.models import StoredRecipe
 from sft_core.store.runs import RunRecord, StepRecord, find_run
+from sft_core.training.stats import TrainingStats
 
 
 class SettingChange(Frozen):
@@ -50,6 +51,11 @@ class PastRun(NamedTuple):
         return next(step for step in self.record.steps if step.name == "train")
 
     @property
+    def stats(self) -> TrainingStats:
+        """From the run record, which outlives the training's output."""
+        return TrainingStats.model_validate(self.training.figures)
+
+    @property
     def trained(self) -> Output | None:
         """None if `sft gc` has deleted it."""
         return Output.at(self.training.output) if self.training.output else None
@@ -57,9 +63,9 @@ class PastRun(NamedTuple):
     @property
     def environment(self) -> dict[str, str]:
         """That of the training, which an earlier run may have done."""
-        figures, trained = self.training.figures, self.trained
+        trained = self.trained
         # Of a training that recorded none, the manifest has the libraries.
-        return training_environment(figures, trained.manifest.libraries if trained else {})
+        return training_environment(self.stats, trained.manifest.libraries if trained else {})
 
     def check_data(self) -> None:
         """Raise an error that names each pinned file which is gone or has changed."""
@@ -104,11 +110,16 @@ def common_scoring(recipe: Recipe, runs: Sequence[PastRun]) -> Recipe:
     return recipe.but(data=data)
 
 
-def training_environment(figures: Figures, otherwise: dict[str, str]) -> dict[str, str]:
+def training_environment(stats: TrainingStats, otherwise: dict[str, str]) -> dict[str, str]:
     """From a training's figures, what might change its weights without being a setting."""
-    ways = ("dtype", "processes", "path", "attention", "micro_batch_tokens")
-    own = {name: str(figures[name]) for name in ways if name in figures}
-    return figures.get("environment", otherwise) | own
+    own = {
+        "dtype": stats.dtype,
+        "processes": stats.processes,
+        "path": stats.path,
+        "attention": stats.attention,
+        "micro_batch_tokens": stats.micro_batch_tokens,
+    }
+    return (stats.environment or otherwise) | {name: str(value) for name, value in own.items()}
 
 
 def environment_changes(first: dict[str, str], second: dict[str, str]) -> tuple[SettingChange, ...]:

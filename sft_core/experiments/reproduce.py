@@ -29,6 +29,7 @@ from sft_core.store.models import WEIGHT_FILES
 from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys
 from sft_core.text.tokenize import check_tokenized
+from sft_core.training.stats import TrainingStats
 
 log = logging.getLogger(__name__)
 
@@ -73,17 +74,16 @@ def reproduce(run: str, overrides: dict[str, Any] | None = None) -> Reproduction
             trained = _train(home, Home(home.work(name)), again, then)
             distance = _distance(stored, trained.folder / "model")
             shutil.rmtree(home.work(name))
+    stats = TrainingStats.of(trained)
     return Reproduction(
         run=replay.record.id,
         identical=distance is None,
         distance=distance,
-        losses=(replay.training.figures["loss"], trained.figures["loss"]),
+        losses=(replay.stats.loss, stats.loss),
         same_tokens=trained.manifest.key.inputs["rows"] == then.inputs["rows"],
         altered=stored == replay.record.model and not replay.trained,
         settings=changes(_to_train_again(replay, None).settings, again.settings),
-        environment=environment_changes(
-            replay.environment, training_environment(trained.figures, {})
-        ),
+        environment=environment_changes(replay.environment, training_environment(stats, {})),
     )
 
 
@@ -103,7 +103,7 @@ def _to_train_again(replay: PastRun, overrides: dict[str, Any] | None) -> PastRu
     """In the precision that the run had, with no trackers, and nothing that is only scored."""
     own, pins = replay.resolved.recipe, replay.pins
     own = own.but(
-        model=own.model.but(dtype=replay.training.figures["dtype"]),
+        model=own.model.but(dtype=replay.stats.dtype),
         train=own.train.but(report_to=()),
     )
     request = with_settings(Request(recipe=own.name, overrides=overrides))

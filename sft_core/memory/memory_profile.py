@@ -15,7 +15,7 @@ from sft_core.host.workers import Worker, run_workers
 from sft_core.model.files import config_files
 from sft_core.model.spec import PathName, numerics_for, runtime_for
 from sft_core.model.tree import inputs_of, segment_lengths
-from sft_core.store import Do, Figures, Home, Work
+from sft_core.store import Do, Home, Stats, Work
 from sft_core.store.models import ModelPin
 from sft_core.text.token_rows import Tokens
 
@@ -131,7 +131,7 @@ class SurveyJob(Frozen):
     folder: Path
 
 
-class MemoryProfile(Frozen):
+class MemoryProfile(Stats):
     footprint: Footprint
     adapts: str | None
     """What the LoRA adapts, in words."""
@@ -140,7 +140,7 @@ class MemoryProfile(Frozen):
 
 
 def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
-    """The survey as cached work. The figures of its output are the fields of a `MemoryProfile`."""
+    """The survey as cached work."""
     files = config_files(model, recipe.model.trust_remote_code)
     settings = SurveySettings(
         config=digest_of({file.name: file_digest(file) for file in files}),
@@ -161,14 +161,14 @@ def try_profile(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> MemoryPr
     """Run the survey. None if the model cannot be built without weights; it may still train."""
     work = survey(home, recipe, model)
     try:
-        return MemoryProfile(**do(work).figures)
+        return MemoryProfile.of(do(work))
     except (Crash, Transient) as fault:
         why = str(fault).partition("\n")[0]
         log.warning("The memory that this model needs is known only once it loads (%s)", why)
         return None
 
 
-def _survey(settings: SurveySettings, output: Path, folder: Path) -> Figures:
+def _survey(settings: SurveySettings, output: Path, folder: Path) -> MemoryProfile:
     job = SurveyJob(settings=settings, folder=folder)
     worker = Worker(["-m", "sft_core.memory.meta_model"], job, visible_gpus_env([]))
-    return run_workers([worker], output.parent)[0]
+    return MemoryProfile(**run_workers([worker], output.parent)[0])

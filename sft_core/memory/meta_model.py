@@ -192,4 +192,4 @@ def _activations(
 
 
 if __name__ == "__main__":
-    serve_job(SurveyJob, lambda job: survey(job).model_dump(mode="json"))
+    serve_job(SurveyJob, lambda job: survey(job).as_figures())

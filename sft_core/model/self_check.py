@@ -34,7 +34,7 @@ def choose_path(
     return TreePath(model), None
 
 
-def fusing_figures(path: ModelPath) -> dict[str, str | None]:
+def fusing_figures(path: ModelPath) -> dict[str, Any]:
     """Whose fused operations a chosen path runs and, if they are not Liger's, why."""
     if path.name == "plain" or kernels.come_from_hub():
         return {"fused_by": None, "no_liger_because": None}

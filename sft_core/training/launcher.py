@@ -21,11 +21,12 @@ from sft_core.host.hardware import accelerator_env, cuda_name, driver_version, t
 from sft_core.host.processes import free_port
 from sft_core.host.workers import Worker, run_workers
 from sft_core.model.spec import Runtime
-from sft_core.store import UNBUILT, Figures, Home, Output, Part, Work
+from sft_core.store import UNBUILT, Home, Output, Part, Work
 from sft_core.store.models import Lineage, ModelPin
 from sft_core.store.outputs import LIBRARIES, MANIFEST, Manifest
 from sft_core.training import checkpoints, job
 from sft_core.training.job import ExecutionSettings, Job, OomFallback, TrainingSettings
+from sft_core.training.stats import TrainingStats
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def environment_of(runtime: Runtime) -> dict[str, str]:
 
 def train(
     settings: TrainingSettings, output: Path, execution: ExecutionSettings, **inputs: Path
-) -> Figures:
+) -> TrainingStats:
     """Run the training. After a transient failure, restart it with the GPUs still held, provided
     that the attempt made progress. So a long training does not use up the task's few retries."""
     work, runtime = output.parent, execution.runtime
@@ -65,7 +66,7 @@ def train(
             before, workers = progress(), launchers(nodes, runtime.cuda, job)
             try:
                 figures = run_workers(workers, work, runtime.stall_minutes)[0]
-                return figures | {"environment": environment_of(runtime)}
+                return TrainingStats(**figures, environment=environment_of(runtime))
             except Transient as fault:
                 if progress() == before:
                     raise

@@ -1,36 +1,33 @@
 """What a training did, for the UI and the report."""
 
-import json
-
 from sft_core.base import markdown
 from sft_core.store import Output
+from sft_core.training.stats import TrainingStats, history_of
 
 _LOSS_ROWS = 20
-_LOSSES = {"loss": "Loss", "router_loss": "Router's loss"}
 
 
 def training_report(trained: Output) -> str:
-    figures = trained.figures
-    share = figures["trainable_parameters"] / figures["total_parameters"]
-    because = f", as {markdown.code(figures['plain_because'])}" if figures["plain_because"] else ""
+    stats = TrainingStats.of(trained)
+    share = stats.trainable_parameters / stats.total_parameters
+    because = f", as {markdown.code(stats.plain_because)}" if stats.plain_because else ""
     summary = (
-        ("Trainable parameters", f"{figures['trainable_parameters']:,} ({share:.2%})"),
-        ("Total parameters", f"{figures['total_parameters']:,}"),
-        ("Steps", f"{figures['steps']:,}"),
-        ("Tokens a second", f"{figures['tokens_per_second']:,.0f}"),
-        ("Path", figures["path"] + because),
-        ("Tokens for each one computed", f"{figures['sharing_ratio']:.2f}"),
-        ("Peak memory", f"{figures['peak_memory_bytes'] / 1e9:.1f} GB"),
+        ("Trainable parameters", f"{stats.trainable_parameters:,} ({share:.2%})"),
+        ("Total parameters", f"{stats.total_parameters:,}"),
+        ("Steps", f"{stats.steps:,}"),
+        ("Tokens a second", f"{stats.tokens_per_second:,.0f}"),
+        ("Path", stats.path + because),
+        ("Tokens for each one computed", f"{stats.sharing_ratio:.2f}"),
+        ("Peak memory", f"{stats.peak_memory_bytes / 1e9:.1f} GB"),
     )
-    losses = [entry for entry in history_of(trained) if "loss" in entry]
-    shown = losses[:: -(len(losses) // _LOSS_ROWS + 1)][::-1]
-    columns = {key: title for key, title in _LOSSES.items() if any(key in each for each in shown)}
-    curve = ((str(entry["step"]), *(f"{entry[key]:.4f}" for key in columns)) for entry in shown)
-    adapts = [markdown.code(figures["adapts"])] if figures.get("adapts") else []
-    titles = ("Step", *columns.values())
-    tables = markdown.table(("Training", ""), summary), markdown.table(titles, curve)
-    return "\n\n".join([tables[0], *adapts, tables[1]])
-
-
-def history_of(trained: Output) -> list[dict[str, float]]:
-    return json.loads((trained.folder / "history.json").read_bytes())
+    points = [point for point in history_of(trained.folder) if point.loss is not None]
+    shown = points[:: -(len(points) // _LOSS_ROWS + 1)][::-1]
+    columns = {
+        "Step": [str(point.step) for point in shown],
+        "Loss": [f"{point.loss:.4f}" for point in shown],
+    }
+    if any(point.router_loss is not None for point in shown):
+        columns["Router's loss"] = [f"{point.router_loss:.4f}" for point in shown]
+    curve = markdown.table(tuple(columns), zip(*columns.values(), strict=True))
+    adapts = [markdown.code(stats.adapts)] if stats.adapts else []
+    return "\n\n".join([markdown.table(("Training", ""), summary), *adapts, curve])

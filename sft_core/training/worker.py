@@ -28,7 +28,6 @@ from sft_core.model.lora import Targets
 from sft_core.model.out_of_memory import is_out_of_memory
 from sft_core.model.saved_lora import new_names
 from sft_core.model.self_check import fusing_figures
-from sft_core.store import Figures
 from sft_core.store.models import GROUPS, ROW_IDS
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
@@ -39,6 +38,7 @@ from sft_core.training.batching import BatchSchedule
 from sft_core.training.callback import CheckpointCallback
 from sft_core.training.job import ADVICE, Job
 from sft_core.training.rank_memory import PeakMemory
+from sft_core.training.stats import HISTORY, TrainingStats
 from sft_core.training.trainer import Trainer
 
 log = logging.getLogger("sft_core.training.worker")
@@ -164,7 +164,7 @@ def join_ranks(cuda: bool) -> None:
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=_PEER_TIMEOUT)
 
 
-def train(job: Job) -> Figures:
+def train(job: Job) -> TrainingStats:
     try:
         return _train(job)
     except Exception as error:
@@ -175,7 +175,7 @@ def train(job: Job) -> Figures:
         raise
 
 
-def _train(job: Job) -> Figures:
+def _train(job: Job) -> TrainingStats:
     settings, section, runtime = job.settings, job.execution.train, job.execution.runtime
     join_ranks(runtime.cuda)
     layout = checkpoints.Layout(
@@ -236,31 +236,31 @@ def _train(job: Job) -> Figures:
             log.info(f"Keeping the weights of step {best.step}, with held-out loss {best.loss:.4f}")
             shutil.copytree(best.folder(job.work), job.output / "model")
         _finish_output(job, rows, history)
-    return {
-        "steps": steps,
-        "tokens": totals.tokens,
-        "train_seconds": round(totals.seconds, 3),
-        "resumed_from": resumed and resumed.step,
-        "loss": next(each["loss"] for each in reversed(history) if "loss" in each),
-        "best_step": best and best.step,
-        "trainable_parameters": trained,
-        "total_parameters": total,
-        "dtype": settings.model.dtype,
-        "optimizer": arguments.optim.value,
-        "processes": runtime.processes,
-        "path": trainer.path.name,
-        "plain_because": trainer.plain_because,
-        "attention": attention if trainer.plain_because else text_config._attn_implementation,
+    return TrainingStats(
+        steps=steps,
+        tokens=totals.tokens,
+        train_seconds=round(totals.seconds, 3),
+        resumed_from=resumed.step if resumed else None,
+        loss=next(each["loss"] for each in reversed(history) if "loss" in each),
+        best_step=best.step if best else None,
+        trainable_parameters=trained,
+        total_parameters=total,
+        dtype=settings.model.dtype,
+        optimizer=arguments.optim.value,
+        processes=runtime.processes,
+        path=trainer.path.name,
+        plain_because=trainer.plain_because,
+        attention=attention if trainer.plain_because else text_config._attn_implementation,
         **fusing_figures(trainer.path),
-        "sharing_ratio": round(totals.tokens / totals.computed_tokens, 3),
-        "tokens_per_second": round(totals.tokens / totals.seconds, 1),
-        "micro_batch_tokens": trainer.max_tokens,
-        "checkpointed_passes": trainer.checkpointed_passes,
-        "peak_memory_bytes": peak,
-        "measured_memory_bytes": tensors,
-        "estimated_memory_bytes": trainer.estimated_bytes,
-        "adapts": targets and targets.describe(),
-    }
+        sharing_ratio=round(totals.tokens / totals.computed_tokens, 3),
+        tokens_per_second=round(totals.tokens / totals.seconds, 1),
+        micro_batch_tokens=trainer.max_tokens,
+        checkpointed_passes=trainer.checkpointed_passes,
+        peak_memory_bytes=peak,
+        measured_memory_bytes=tensors,
+        estimated_memory_bytes=trainer.estimated_bytes,
+        adapts=targets.describe() if targets else None,
+    )
 
 
 def _finish_output(job: Job, rows: TokenRows, history: list[dict[str, float]]) -> None:
@@ -274,9 +274,9 @@ def _finish_output(job: Job, rows: TokenRows, history: list[dict[str, float]]) -
     for file, column in ((GROUPS, "group"), (ROW_IDS, "id")):
         earlier = map(np.load, job.start.glob(file)) if job.start else ()
         np.save(job.output / file, np.unique(np.concatenate([rows.examples[column], *earlier])))
-    (job.output / "history.json").write_text(json.dumps(history, indent=1))
+    (job.output / HISTORY).write_text(json.dumps(history, indent=1))
 
 
 if __name__ == "__main__":
-    serve_job(Job, train)
+    serve_job(Job, lambda job: train(job).as_figures())
     distributed.destroy_process_group()

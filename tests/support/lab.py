@@ -32,6 +32,7 @@ from sft_core.training.launcher import environment_of
 from tests.support.commands import QUICK
 from tests.support.engines import engines_in_process
 from tests.support.rows import write_jsonl
+from tests.support.trainings import SOME_STATS
 
 
 class Lab(ExitStack):
@@ -115,4 +116,4 @@ def _train(settings, output, execution, rows, weights, **_):
     for file, column in (("groups.npy", "group"), ("rows.npy", "id")):
         np.save(output / file, rows.examples[column])
     environment = environment_of(execution.runtime)
-    return {"loss": loss.item(), "dtype": settings.model.dtype, "environment": environment}
+    return SOME_STATS.but(loss=loss.item(), dtype=settings.model.dtype, environment=environment)

@@ -23,6 +23,7 @@ from sft_core.store.home import Home
 from sft_core.store.runs import RunRecord
 from sft_core.text.token_rows import TokenRows
 from tests.support.pipeline import train_work_of
+from tests.support.trainings import SOME_STATS
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -63,7 +64,7 @@ class League:
             np.save(output / "groups.npy", examples["group"])
             if self.notes_row_ids:
                 np.save(output / "rows.npy", examples["id"])
-            return {}
+            return SOME_STATS
 
         work = train_work_of(prepared)
         return replace(work, version=str(uuid4()), function=pretend).do(self.home)

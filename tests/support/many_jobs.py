@@ -112,7 +112,7 @@ def train_each(batch):
                 patch.object(get_accelerator(), "is_fp16_supported", lambda: True),
                 allocations(device="cpu") if name.startswith("watched") else nullcontext() as seen,
             ):
-                results[name] = worker.train(job) | {
+                results[name] = worker.train(job).as_figures() | {
                     "peak_of_tensors": seen and seen.peak,
                     "largest_step": max(sizes, default=None),
                     "pinned": pinned,

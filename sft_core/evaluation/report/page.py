@@ -14,7 +14,7 @@ from sft_core.evaluation.validation import Validation
 from sft_core.store import Home, Output
 from sft_core.store.runs import RunRecord, all_runs
 from sft_core.text.rendering import verdicts_of
-from sft_core.training.report import history_of
+from sft_core.training.stats import TrainingStats, history_of
 
 _NIGHTS = 90
 
@@ -26,7 +26,7 @@ class Report:
         self, home: Home, run: RunRecord, validation: Validation, found: Assessment, trained: Output
     ) -> None:
         self.record, self.validation = run, validation
-        self.training, self.left_out = trained.figures, found.left_out
+        self.training, self.left_out = TrainingStats.of(trained), found.left_out
         decision, model = validation.decision, validation.candidate
         self.against = tables.reference_name(decision)
         ours, theirs = found.scores, next(iter(found.reference_scores.values()))
@@ -37,7 +37,8 @@ class Report:
             self.details.insert(0, tables.confusion_table(ours, names))
         tonight = Night(run.started, validation.metrics[decision.metric], decision.promoted)
         nights = [*_earlier_nights(home, run, decision.metric), tonight][-_NIGHTS:]
-        self.plots = plots(history_of(trained), ours, theirs, self.against, nights, decision.metric)
+        history = history_of(trained.folder)
+        self.plots = plots(history, ours, theirs, self.against, nights, decision.metric)
         self.changes = changes_of(ours, theirs, found.table)
         self.details += tables.data_tables(run)
         self.data_changes = run.data.changes if run.data else ()

@@ -15,6 +15,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.metrics import is_labelled, voting
 from sft_core.evaluation.metrics.calibration import curve
+from sft_core.training.stats import HistoryPoint
 
 OURS, THEIRS, GOOD, BAD = "#2563eb", "#94a3b8", "#15803d", "#c2410c"
 _INCHES = (3.7, 3.0)
@@ -46,7 +47,7 @@ class Plot(NamedTuple):
 
 
 def plots(
-    history: Sequence[dict[str, float]],
+    history: Sequence[HistoryPoint],
     ours: pd.DataFrame,
     theirs: pd.DataFrame,
     against: str,
@@ -54,7 +55,7 @@ def plots(
     gated: str,
 ) -> list[Plot]:
     metric = METRIC_NAMES[gated].capitalize()
-    drawn = [plot("The loss by step", lambda axes: _loss(axes, pd.DataFrame(history)))]
+    drawn = [plot("The loss by step", lambda axes: _loss(axes, history_table(history)))]
     if is_labelled(ours):
         drawn.append(plot("Calibration", lambda axes: _calibration(axes, ours, theirs, against)))
         if len(votes := voting.curve(ours)):
@@ -74,6 +75,11 @@ def plot(
         figure.savefig(svg, format="svg", metadata={"Date": None})
     encoded = base64.b64encode(svg.getvalue()).decode()
     return Plot(description, f"data:image/svg+xml;base64,{encoded}")
+
+
+def history_table(history: Sequence[HistoryPoint]) -> pd.DataFrame:
+    """It has a column only for what the training logged."""
+    return pd.DataFrame([point.model_dump(exclude_none=True) for point in history])
 
 
 def _loss(axes: Axes, history: pd.DataFrame) -> None:

@@ -7,6 +7,7 @@ from sft_core.pipeline.upgrading import upgrade_effect
 from sft_core.store import NOTHING, Output
 from sft_core.training.launcher import continuing, train_work
 from sft_core.training.report import training_report
+from sft_core.training.stats import TrainingStats
 
 
 @step(WORKER_RETRIES, needs=["grade", "tokenize"])
@@ -20,7 +21,7 @@ def train(run: Context, inputs: Downloaded, tokens: Output) -> Output:
 @train.checks
 def _report(run: RunContext, trained: Output, inputs: Downloaded, tokens: Output) -> None:
     run.update(model=trained.folder / "model")
-    run.show("training", f"Trained for {trained.figures['steps']:,} steps")
+    run.show("training", f"Trained for {TrainingStats.of(trained).steps:,} steps")
     run.show("training-report", "Parameters, speed and loss", training_report(trained))
 
 

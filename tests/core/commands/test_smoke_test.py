@@ -17,9 +17,10 @@ from sft_core.memory import memory_profile
 from tests.support.commands import User
 from tests.support.engines import engines_in_process
 from tests.support.models import tiny_gemma3, tiny_model
+from tests.support.trainings import SOME_STATS
 
 STAGES = ["fit", "training", "memory", "resume", "fast path", "scoring", "generation"]
-FUNCTIONS = {"survey_worker": "survey", "random_model": "write"}
+FUNCTIONS = {"meta_model": "survey", "random_model": "write"}
 
 
 @pytest.fixture
@@ -93,9 +94,8 @@ def test_the_random_model_has_every_weight_of_its_architecture(tmp_path, monkeyp
 
 def trained(*pairs, **figures):
     steps = (StepTiming(loss=loss, grad_norm=norm, tokens=1, seconds=1) for loss, norm in pairs)
-    return TrainingResult(
-        figures={"dtype": "bfloat16", "resumed_from": 4} | figures, steps=tuple(steps)
-    )
+    stats = SOME_STATS.but(dtype="bfloat16", resumed_from=4).but(**figures)
+    return TrainingResult(figures=stats, steps=tuple(steps))
 
 
 @pytest.mark.parametrize(

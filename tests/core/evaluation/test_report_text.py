@@ -24,8 +24,6 @@ def test_markup_in_a_row_is_shown_as_it_was_written_and_does_nothing(tmp_path, m
     prepared = league.prepare()
     trained = league.train(prepared, 0.9)
     (trained.folder / "history.json").write_text('[{"step": 1, "loss": 2.0}]')
-    figures = {"steps": 1, "tokens_per_second": 1}
-    trained = trained.but(manifest=trained.manifest.but(figures=figures))
     validation, found = league.validate(prepared, trained)
     report = Report(league.home, all_runs(league.home)[0], validation, found, trained)
     artifact = MarkdownIt().enable("table").render(report.markdown(will_publish=True))

@@ -1,0 +1,68 @@
+"""What a finished training reports: its figures, and its history. Importable without torch."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings.model import Precision
+from sft_core.model.spec import PathName
+from sft_core.store import Stats
+
+HISTORY = "history.json"
+
+
+class TrainingStats(Stats):
+    """The train step's figures. Those with a default are missing from older trainings."""
+
+    steps: int
+    tokens: int
+    """Of all the examples trained on. A shared prefix counts once for each example."""
+    train_seconds: float
+    resumed_from: int | None
+    loss: float
+    """The last that was logged."""
+    best_step: int | None
+    """The step whose weights `train.keep_best` kept."""
+    trainable_parameters: int
+    total_parameters: int
+    dtype: Precision
+    optimizer: str
+    processes: int
+    path: PathName
+    plain_because: str | None
+    attention: str | None
+    fused_by: Literal["liger", "sft"] | None = None
+    no_liger_because: str | None = None
+    sharing_ratio: float
+    """Tokens trained, divided by positions computed."""
+    tokens_per_second: float
+    micro_batch_tokens: int
+    checkpointed_passes: int
+    peak_memory_bytes: int
+    measured_memory_bytes: int = 0
+    """The part of the peak that the estimate is of: on a CPU, less what Python itself holds."""
+    estimated_memory_bytes: int = 0
+    adapts: str | None = None
+    """What the LoRA adapts, in words."""
+    environment: dict[str, str] | None = None
+    """The versions and the hardware. Others may give other weights."""
+
+
+class HistoryPoint(Frozen, extra="ignore"):
+    """One entry of the trainer's log. That of a training step has `loss`, and that of an evaluation
+    has `eval_loss`. The last one, which sums the training up, has neither."""
+
+    step: int
+    loss: float | None = None
+    router_loss: float | None = None
+    grad_norm: float | None = None
+    eval_loss: float | None = None
+    tokens: int = 0
+    seconds: float = 0
+    """With `loss`, `tokens` and `seconds` are the totals since the start of the training."""
+
+
+def history_of(output: Path) -> list[HistoryPoint]:
+    """The history in a training's output folder."""
+    return [HistoryPoint(**entry) for entry in json.loads((output / HISTORY).read_bytes())]
