@@ -16,10 +16,9 @@ from sft_core.config.recipe import FILL_IN
 from sft_core.config.settings import DataSettings
 from sft_core.data import formats
 from sft_core.data.folders import SPLIT_WORDS
-from sft_core.data.formats.cells import label_text, plain_name, truth_of
-from sft_core.data.nesting import flattened
+from sft_core.data.formats.cells import flattened, label_text, plain_name, truth_of
+from sft_core.data.parsers import format_of, read_records
 from sft_core.data.pinning import fetch, pin_sources
-from sft_core.data.readers import format_of, read_records
 from sft_core.data.row_reader import VERDICT
 from sft_core.data.source import Source
 

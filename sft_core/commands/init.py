@@ -17,11 +17,10 @@ from sft_core.base.locations import made_absolute
 from sft_core.commands.column_roles import Reading, reading_of, sample_of
 from sft_core.config.recipe import FILL_IN, built_in_names
 from sft_core.config.settings import DataSettings, GateSettings
+from sft_core.data.file_rows import FileRows, group_of
 from sft_core.data.folders import SPLIT_WORDS
-from sft_core.data.formats.cells import plain_name
-from sft_core.data.nesting import flattened
+from sft_core.data.formats.cells import flattened, plain_name
 from sft_core.data.pinning import fetch, list_files, pin_sources
-from sft_core.data.reading import FileRows, group_of
 from sft_core.data.source import Source
 from sft_core.data.split import is_held_out
 from sft_core.data.tables import Row

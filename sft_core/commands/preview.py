@@ -14,11 +14,11 @@ from tokenizers import Tokenizer
 from sft_core.base.errors import Unusable
 from sft_core.config.recipe import Resolved
 from sft_core.config.settings.data import SampleSettings
+from sft_core.data.file_rows import FileRows, no_rows
 from sft_core.data.formats.cells import plain_name
+from sft_core.data.parsers.records import Record
 from sft_core.data.pinning import fetch
 from sft_core.data.problems import PROBLEMS, QUESTIONS, read_problem_table, read_questions
-from sft_core.data.readers.records import Record
-from sft_core.data.reading import FileRows, no_rows
 from sft_core.data.row_reader import FILTERED
 from sft_core.data.row_stats import rejections
 from sft_core.data.source import Source, errors_under, under

@@ -1,9 +1,14 @@
-"""The balance step: writes the rows to train on and to hold out, as `selection` decides."""
+"""The balance step: which rows are trained on and how often, which are held out, and which dropped.
 
-from collections.abc import Sequence
+No choice is made by chance, so a row keeps its side of the split, and its rank in the sampling
+order, as the data grows. Only the rows' hashes, their *keys*, are held in memory.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
+from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -11,14 +16,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sft_core.base.errors import BadInput, excerpt
+from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
+from sft_core.config.settings.data import Balance
 from sft_core.data.download import data_version
 from sft_core.data.example import Example
 from sft_core.data.questions import same_questions
 from sft_core.data.row_stats import FATES, RowStats, place
-from sft_core.data.selection import BalanceSettings, decide
 from sft_core.data.source import RowTable
+from sft_core.data.split import (
+    ANOTHER_ORDER,
+    has_several_labels,
+    pooled,
+    split,
+    strata_of,
+)
 from sft_core.data.tables import (
+    NO_LABEL,
     SELECTION,
     SPLITS,
     TableWriter,
@@ -30,6 +44,9 @@ from sft_core.data.tables import (
 )
 from sft_core.store import UNBUILT, Figures, Home, Part, Work
 
+_A_THIRD_ORDER = np.uint64(0xD6E8FEB86659FD93)
+
+
 GATE_HASHES = "gate.npy"
 """With `data.tuning`, this file has the ids, groups and questions of the gate's rows."""
 
@@ -40,6 +57,54 @@ _REJECTIONS = {
     "leak": "its group or its question is in the validation split",
     "crossing": "its group is on one side of the split, and its question on the other",
 }
+
+
+class Share(Frozen):
+    """How much of one of `data.sources` to train on."""
+
+    name: str
+    weight: float = 1
+    max_rows: int | None = None
+
+
+class Sampled(Frozen):
+    """Which rows of a source with `sample` to train on."""
+
+    member: int
+    only_mixed: bool
+    per_problem: int | None
+
+
+class BalanceSettings(Frozen):
+    holdout: float
+    tuning: float | None = None
+    balance: Balance
+    max_rows: int | None
+    shares: tuple[Share, ...] | None = None
+    sampled: tuple[Sampled, ...] | None = None
+    keep_best: Literal[True] | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        data = recipe.data
+        shares = tuple(
+            Share(name=name, weight=source.weight, max_rows=source.max_rows)
+            for name, source in data.sources.items()
+        )
+        sampled = tuple(
+            Sampled(member=member, only_mixed=own.keep == "mixed", per_problem=own.per_problem)
+            for member, name in enumerate(data.sources or ["data"])
+            if (own := data.sampling.get(name))
+        )
+        return cls(
+            holdout=data.holdout,
+            tuning=data.tuning,
+            balance=data.balance,
+            max_rows=data.max_rows,
+            shares=shares or None,
+            sampled=sampled or None,
+            keep_best=recipe.train.keep_best or None,
+        )
 
 
 def balance_work(recipe: Recipe, table: RowTable, overlap: Part | None = None) -> Work:
@@ -126,3 +191,202 @@ def _first_row(rows: Path, files: Sequence[str], member: int) -> str:
             question = excerpt(Example.model_validate_json(row.body).question())
             return f"Its first is {place(files[row.source], row.row, row.line)}: {question}. "
     return ""
+
+
+def decide(
+    settings: BalanceSettings, keys: pd.DataFrame, contaminated: Collection[int] = ()
+) -> pd.DataFrame:
+    """The keys with each row's `fate`, its `stratum`, and the `times` that an epoch sees it. The
+    fate starts as the side of the row's file, and ends as its side, or why the row is dropped."""
+    shares = settings.shares or (Share(name="data"),)
+    weights = pd.Series(np.array([share.weight for share in shares])[keys.member], keys.index)
+    keys = keys.assign(fate=keys.fate.astype(pd.CategoricalDtype(list(FATES))), times=1)
+    keys["copies"] = np.int32(1)
+    _check_labels(settings, keys)
+    keys["stratum"] = strata_of(keys)
+    split(keys, settings.holdout)
+    _check_groups(keys)
+    if settings.tuning:
+        _split_for_tuning(keys, settings.tuning)
+    sampled = settings.sampled or ()
+    is_vote = (keys.fate == "holdout") & keys.member.isin([each.member for each in sampled])
+    _tell_repeats_apart(keys, is_vote)
+    _drop_repeats(keys)
+    _decontaminate(keys, contaminated)
+    for each in sampled:
+        _keep_samples(keys, each)
+    _check_sides(keys)
+
+    is_balanced, taken = settings.balance != "none", pd.Series(False, keys.index)
+    # A row that several sources have goes to the one with the most weight that has room for it.
+    for member in sorted(range(len(shares)), key=lambda member: -shares[member].weight):
+        is_own = (keys.member == member) & keys.fate.isin(SPLITS)
+        keys.loc[is_own & keys.id.isin(keys.id[taken]), "fate"] = "repeats"
+        _cap(keys, is_own, shares[member].max_rows, is_balanced)
+        taken |= is_own & keys.fate.isin(SPLITS)
+    _weigh(keys, weights)
+    _check_sides(keys)
+    if settings.keep_best:
+        _set_aside_for_selection(keys, settings.holdout)
+    training = ("train", SELECTION)
+    for side in {"none": (), "train": training, "both": (*training, "holdout")}[settings.balance]:
+        _undersample(keys, (keys.fate == side) & ~is_vote)
+    _cap(keys, True, settings.max_rows, is_balanced)
+    held = keys[keys.fate == "holdout"]
+    keys.loc[held.index, ["group", "question"]] = pooled(held)
+    return keys
+
+
+def _split_for_tuning(keys: pd.DataFrame, tuning: float) -> None:
+    """The gate's rows go unused, and some of the training groups are held out in their place."""
+    keys.loc[keys.fate == "holdout", "fate"] = "gate"
+    rest = keys[keys.fate == "train"].assign(group=lambda rest: rest.group * ANOTHER_ORDER)
+    split(rest, tuning)
+    keys.loc[rest.index, "fate"] = rest.fate
+    if not set(SPLITS) <= set(rest.fate):
+        raise BadInput(
+            f"With data.tuning={tuning:g}, the {rest.group.nunique():,} training groups all fall "
+            "on one side, and a trial needs some to train on and some to score. Add rows."
+        )
+
+
+def _set_aside_for_selection(keys: pd.DataFrame, share: float) -> None:
+    """Weights that were picked on the gate's rows would seem better there than they are."""
+    rest = keys[keys.fate == "train"].assign(group=lambda rest: rest.group * _A_THIRD_ORDER)
+    split(rest, share)
+    if not (rest.fate == "holdout").any():
+        rest.loc[rest.same == rest.same[rest.group.idxmin()], "fate"] = "holdout"
+    if set(rest.label[rest.fate == "train"]) != set(rest.label):
+        raise BadInput(
+            f"train.keep_best sets aside {share:.0%} of the {rest.group.nunique():,} training "
+            "groups, which leaves too few to train on. Add rows, or turn it off."
+        )
+    keys.loc[rest.index, "fate"] = rest.fate
+    keys.loc[rest.index[rest.fate == "holdout"], ["fate", "times"]] = SELECTION, 1
+
+
+def _check_groups(keys: pd.DataFrame) -> None:
+    """Groups that all share their questions follow the first of them to one side."""
+    sides = set(keys.fate) & set(SPLITS)
+    groups = keys.groupby("same").group.nunique() if len(sides) == 1 else None
+    if groups is not None and (groups > 1).mean() > 0.5 and len(groups) > keys.group.nunique():
+        raise BadInput(
+            "The groups of data.group_by share most of their questions, so none can be held out "
+            "without its questions being trained on. Leave it unset, or name a column that has "
+            "one value for each question."
+        )
+
+
+def _decontaminate(keys: pd.DataFrame, contaminated: Collection[int]) -> None:
+    is_trained = keys.fate == "train"
+    is_measured = is_trained & keys.same.isin(keys.same[keys.question.isin(contaminated)])
+    if is_measured.any() and is_measured.equals(is_trained):
+        raise BadInput(
+            "Every training row asks a question of validation.sets or validation.reasoning, so "
+            "data.decontaminate leaves none. Measure on other questions than those of the data."
+        )
+    keys.loc[is_measured, "fate"] = "contaminated"
+
+
+def _tell_repeats_apart(keys: pd.DataFrame, is_vote: pd.Series) -> None:
+    """A held-out problem keeps all its samples, so each repeat among them gets an id of its own."""
+    if is_vote.any():
+        ids = keys.id[is_vote]
+        earlier = ids.groupby(ids).cumcount() + ids.isin(keys.id[~is_vote])
+        keys.loc[is_vote, "id"] = ids + earlier.astype("uint64")
+
+
+def _keep_samples(keys: pd.DataFrame, settings: Sampled) -> None:
+    def rows() -> pd.DataFrame:
+        return keys[(keys.member == settings.member) & (keys.fate == "train")].sort_values("id")
+
+    if settings.only_mixed:
+        labels = rows().groupby("question").label.transform("nunique")
+        keys.loc[labels.index[labels == 1], "fate"] = "unmixed"
+    if settings.per_problem:
+        turn = (own := rows()).groupby(["question", "label"]).cumcount()
+        place = turn.groupby(own.question).rank(method="first")
+        keys.loc[place.index[place > settings.per_problem], "fate"] = "over_per_problem"
+
+
+def _drop_repeats(keys: pd.DataFrame) -> None:
+    """Repeats within a source, and conflicts within the whole mix."""
+    held = keys[keys.fate == "holdout"]
+    keys.loc[held.index, "copies"] = (
+        held.groupby(["id", "member"]).id.transform("size").astype("int32")
+    )
+    remaining = keys[~keys.fate.isin(["leak", "crossing"])].sort_values("group", kind="stable")
+    keys.loc[remaining.index[remaining.duplicated(["id", "label", "member"])], "fate"] = "repeats"
+    has_conflict = remaining.groupby("id").label.transform("nunique") > 1
+    keys.loc[remaining.index[has_conflict], "fate"] = "conflict"
+
+
+def _cap(keys: pd.DataFrame, among: pd.Series | bool, most: int | None, is_balanced: bool) -> None:
+    if not most:
+        return
+    rows = keys[(keys.fate == "train") & among].sort_values(["group", "id"])
+    if is_balanced and (has_label := rows.label != NO_LABEL).any():
+        # Take from each class in turn. Each stratum keeps its share, as do rows without a label.
+        strata = _balanced_together(rows).where(has_label, -2)
+        times = rows.groupby([strata, rows.label]).times
+        totals = times.transform("sum").groupby(strata).transform("max")
+        turn = (times.cumsum() - rows.times) * totals[has_label].max() / totals
+        rows = rows.iloc[np.argsort(turn.to_numpy(), kind="stable")]
+    keys.loc[rows.index[most:], "fate"] = "over_max_rows"
+
+
+def _weigh(keys: pd.DataFrame, weights: pd.Series) -> None:
+    """With a weight of 2.25, every row is seen twice, and a fixed quarter of them once more."""
+    fraction, whole = np.modf(weights)
+    draw = (keys.id.to_numpy() * ANOTHER_ORDER >> np.uint64(11)) / 2**53
+    keys["times"] = (whole + (draw < fraction)).where(keys.fate == "train", 1).astype("int32")
+    keys.loc[keys.times == 0, "fate"] = "weighted_out"
+
+
+def _undersample(keys: pd.DataFrame, among: pd.Series) -> None:
+    """Until an epoch sees each label of a stratum as often as its rarest. Rows without one stay."""
+    rows = keys.loc[among & (keys.label != NO_LABEL), ["id", "label", "times", "stratum"]]
+    strata = _balanced_together(rows := rows.sort_values("id"))
+    times = rows.groupby([strata, rows.label]).times
+    seen_before, rarest = times.cumsum() - rows.times, times.transform("sum").groupby(strata)
+    keys.loc[rows.index[seen_before >= rarest.transform("min")], "fate"] = "undersampled"
+
+
+def _balanced_together(rows: pd.DataFrame) -> pd.Series:
+    """The strata that have one label can only be balanced against each other."""
+    return rows.stratum.where(has_several_labels(rows), -1)
+
+
+def _check_sides(keys: pd.DataFrame) -> None:
+    check_sides({side: set(keys.label[keys.fate == side].unique()) for side in SPLITS})
+
+
+def check_sides(labels: Mapping[str, set[int]]) -> None:
+    """Refuse a split that is empty or has only one class, given the labels on each side."""
+    for side in SPLITS:
+        advice = "Add rows, or " + ("raise" if side == "holdout" else "lower") + " data.holdout."
+        name = "held-out" if side == "holdout" else "training"
+        if not labels[side]:
+            raise BadInput(f"No {name} rows are left: the {side} split came out empty. {advice}")
+        if len(classes := labels[side] - {NO_LABEL}) == 1:
+            raise BadInput(f"The {name} rows are all of one class, label {min(classes)}. {advice}")
+    if labels["holdout"] == {NO_LABEL} != labels["train"]:
+        raise BadInput(f"None of the rows that have a label is held out. {advice}")
+
+
+def _check_labels(settings: BalanceSettings, keys: pd.DataFrame) -> None:
+    kinds = keys.label.eq(NO_LABEL).groupby(keys.member).nunique()
+    for member in kinds.index[kinds > 1]:
+        key = f"data.sources.{settings.shares[member].name}" if settings.shares else "data.path"
+        raise BadInput(
+            f"{key} mixes rows that have a label with rows that have none. "
+            "To train on both kinds, name each in data.sources."
+        )
+    labels = set(keys.label.unique())
+    if labels == {NO_LABEL} and settings.balance != "none":
+        raise BadInput(
+            f"data.balance is {settings.balance}, but the rows have no labels. "
+            "Use the chat recipe, or --set data.balance=none"
+        )
+    if len(classes := labels - {NO_LABEL}) == 1:
+        raise BadInput(f"Only one class is present: every row has label {min(classes)}.")

@@ -20,12 +20,12 @@ from sft_core.base.digests import digest_of, source_version
 from sft_core.base.errors import BadInput, did_you_mean
 from sft_core.base.frozen import Document, Frozen
 from sft_core.data.example import stable_hash
+from sft_core.data.file_rows import FileRows, no_rows
 from sft_core.data.formats.cells import label_text, plain_name
+from sft_core.data.parsers import format_of
+from sft_core.data.parsers.records import UNFINISHED
 from sft_core.data.pinning import DataFile, Side, list_files
 from sft_core.data.questions import outline_of, question_of, same_questions
-from sft_core.data.readers import format_of
-from sft_core.data.readers.records import UNFINISHED
-from sft_core.data.reading import FileRows, no_rows
 from sft_core.data.row_reader import FILTERED
 from sft_core.data.row_stats import REJECTED, RowStats
 from sft_core.data.source import Mix, Source, errors_under

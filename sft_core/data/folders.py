@@ -17,7 +17,7 @@ from fsspec.utils import glob_translate
 from sft_core.base.errors import BadInput, file_listing
 from sft_core.base.locations import home_folder, is_url
 from sft_core.base.private_urls import concealed
-from sft_core.data.readers import format_of
+from sft_core.data.parsers import format_of
 from sft_core.remote import web
 
 log = logging.getLogger(__name__)

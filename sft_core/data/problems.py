@@ -16,11 +16,10 @@ from numpy.typing import NDArray
 from sft_core.base.errors import BadInput, Unusable, file_listing, listing
 from sft_core.data.download import READER_LIBRARIES, data_version
 from sft_core.data.example import question_hash, stable_hash
-from sft_core.data.formats.cells import Cells, as_text, plain_name
-from sft_core.data.nesting import DottedColumns
+from sft_core.data.file_rows import group_of
+from sft_core.data.formats.cells import Cells, DottedColumns, as_text, plain_name
+from sft_core.data.parsers import read_records
 from sft_core.data.pinning import Side, fetch
-from sft_core.data.readers import read_records
-from sft_core.data.reading import group_of
 from sft_core.data.row_reader import FILTERED, Filter, group_text
 from sft_core.data.row_stats import RowStats
 from sft_core.data.source import Source, errors_under, under

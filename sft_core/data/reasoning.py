@@ -1,7 +1,7 @@
 """Telling a model's reasoning from its answer, for the readers, the grader and rewards.
 
-`split` takes the `Markup` of the model's chat template, which text/prompts.py learns. It recognizes
-those of TRL's templates as well, since a prompt can teach any model one of them.
+`split` takes the `Markup` of the model's chat template, which text/chat_template.py learns. It
+recognizes those of TRL's templates as well, since a prompt can teach any model one of them.
 
 TRL, verl and by default vLLM drop special tokens when they decode. Think tags are seldom special,
 and stay. gpt-oss then reads `analysis…assistantfinal…`, which can still be split. Gemma 4 keeps

@@ -2,6 +2,10 @@
 
 A group's hash gives its side, unless an earlier row has asked its first question. Then it follows
 that row. So rows that are added after the others move none of them.
+
+A *stratum* is a set of rows within which a row's origin says nothing about its label. A model can
+often tell an origin by its style, and if one has more right solutions than another, that alone
+earns accuracy. So labels are balanced, and models compared, within strata.
 """
 
 import numpy as np
@@ -10,10 +14,23 @@ from scipy.special import chdtrc
 
 from sft_core.data.tables import NO_LABEL
 
+_RISK = 0.001
+# Origins whose shares of each label agree to this are one stratum, so that small files add up.
+_STEP = 0.02
+
+
+# Undersampling keeps the lowest ids. Times this odd number, they are in an unrelated order.
+ANOTHER_ORDER = np.uint64(0x9E3779B97F4A7C15)
+
 
 def is_held_out(groups: pd.Series, holdout: float) -> pd.Series:
     """Whether the split by hash holds each group out."""
     return groups < np.uint64(holdout * 2**64)
+
+
+def is_for_tuning(groups: pd.Series, tuning: float) -> pd.Series:
+    """Whether each group is for `data.tuning`. It has no relation to whether it is held out."""
+    return is_held_out(groups * ANOTHER_ORDER, tuning)
 
 
 def split(keys: pd.DataFrame, holdout: float) -> None:
@@ -61,16 +78,6 @@ def pooled(rows: pd.DataFrame) -> pd.DataFrame:
     is_alone = rows.groupby("group").same.transform("nunique") == 1
     firsts = rows.groupby("same")[["group", "question"]].transform("first")
     return firsts.assign(group=firsts.group.where(is_alone, rows.group))
-
-
-# JOINED: Strata: sets of rows within which it says nothing about a row's label where the row came
-# JOINED: from.  A model can often tell a row's origin by its style. If one origin has more right
-# JOINED: solutions than another, that alone earns accuracy. So labels are balanced, and models
-# JOINED: compared, within strata.
-
-_RISK = 0.001
-# Origins whose shares of each label agree to this are one stratum, so that small files add up.
-_STEP = 0.02
 
 
 def strata_of(keys: pd.DataFrame) -> pd.Series:

@@ -17,9 +17,8 @@ from numpy.typing import NDArray
 from sft_core.base.digests import digest_of, source_version
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
-from sft_core.data.questions import among, question_of, row_asking
-from sft_core.data.reading import group_of
-from sft_core.data.similarity import clauses_of
+from sft_core.data.file_rows import group_of
+from sft_core.data.questions import among, clauses_of, question_of, row_asking
 from sft_core.data.tables import TableWriter, read_blocks, read_rows
 from sft_core.store import Do, Figures, Home, Output, Part, Work
 from sft_core.store.models import Model

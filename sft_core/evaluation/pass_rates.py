@@ -14,8 +14,7 @@ from sft_core.data.balance import GATE_HASHES
 from sft_core.data.example import question_hash
 from sft_core.data.problems import PROBLEMS, QUESTIONS, copy_problems
 from sft_core.data.questions import question_of
-from sft_core.data.selection import is_for_tuning
-from sft_core.data.split import is_held_out
+from sft_core.data.split import is_for_tuning, is_held_out
 from sft_core.data.tables import both_sides, read_rows
 from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.evaluator import Evaluator

@@ -17,8 +17,8 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.settings import DataSettings
 from sft_core.data.download import download_work
 from sft_core.data.example import Example
+from sft_core.data.file_rows import group_of
 from sft_core.data.prompt_template import variables_of
-from sft_core.data.reading import group_of
 from sft_core.data.row_form import framed
 from sft_core.data.row_reader import UNKNOWN_GROUP
 from sft_core.data.source import RowTable

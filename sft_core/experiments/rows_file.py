@@ -13,8 +13,8 @@ import pandas as pd
 from sft_core.base.errors import BadInput
 from sft_core.config.recipe import Request, resolve
 from sft_core.config.settings import Recipe
+from sft_core.data.file_rows import FileRows
 from sft_core.data.pinning import list_files
-from sft_core.data.reading import FileRows
 from sft_core.data.source import RowTable
 from sft_core.evaluation.metrics.calibration import probabilities
 from sft_core.pipeline.destinations import Destination

@@ -33,9 +33,9 @@ from sft_core.sampling.generators import Generator
 from sft_core.sampling.released import Origin, ReleasedSamples
 from sft_core.store import Do, Figures, Home, Part, Work
 from sft_core.store.samples import BANK, Sample, SampleBank, opened_bank
+from sft_core.text.chat_template import markup_of
 from sft_core.text.profile import Profile
-from sft_core.text.prompts import PromptWriter, markup_of
-from sft_core.text.turns import end_ids
+from sft_core.text.turns import PromptWriter, end_ids
 
 log = logging.getLogger(__name__)
 

@@ -19,9 +19,8 @@ from sft_core.host.child import call_in_child
 from sft_core.model.files import fetch_files, pin_files
 from sft_core.serving.queries import NoSolution
 from sft_core.text import chat_template
-from sft_core.text.chat_template import ChatTemplate, Dialect
+from sft_core.text.chat_template import ChatTemplate, Dialect, markup_of
 from sft_core.text.profile import Profile
-from sft_core.text.prompts import markup_of
 
 _KEY = "policy"
 _TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja")

@@ -8,10 +8,9 @@ from typing import Any
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.config.settings import Recipe
 from sft_core.data import formats
-from sft_core.data.formats.cells import plain_name
-from sft_core.data.nesting import DottedColumns
-from sft_core.data.readers.records import within_limits
-from sft_core.data.reading import FileRows, Unanswered, body_of, group_of
+from sft_core.data.file_rows import FileRows, Unanswered, body_of, group_of
+from sft_core.data.formats.cells import DottedColumns, plain_name
+from sft_core.data.parsers.records import within_limits
 from sft_core.data.row_reader import VERDICT, RowReader
 from sft_core.data.source import Source
 from sft_core.data.tables import Row

@@ -9,9 +9,9 @@ from typing import Any
 
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.example import Example
+from sft_core.data.file_rows import body_of, group_of
 from sft_core.data.formats.cells import plain_name
-from sft_core.data.readers.records import MAX_ROW_CHARACTERS, TOO_LARGE
-from sft_core.data.reading import body_of, group_of
+from sft_core.data.parsers.records import MAX_ROW_CHARACTERS, TOO_LARGE
 from sft_core.data.row_reader import RowReader
 from sft_core.data.source import Source
 from sft_core.serving.locate import Located

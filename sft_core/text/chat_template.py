@@ -1,4 +1,8 @@
-"""A model's chat template, compiled as transformers compiles it, with one set of options."""
+"""A model's chat template, compiled as transformers compiles it, and what it shows of itself.
+
+Templates declare nothing, so made-up turns are rendered to learn a template's *dialect*, the form
+of messages that it expects, and its *markup*, how its model marks reasoning.
+"""
 
 import json
 import re
@@ -12,7 +16,7 @@ from jinja2.meta import find_undeclared_variables
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.data.example import Message, with_think_tags
 from sft_core.data.jinja import with_flat_globals
-from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
+from sft_core.data.reasoning import CLOSE_THINK, KNOWN, OPEN_THINK, TAG, Markup
 from sft_core.text.profile import Profile
 
 Tools = list[dict[str, Any]] | None
@@ -21,13 +25,31 @@ Tools = list[dict[str, Any]] | None
 TODAY = datetime(2025, 1, 1)
 
 
-def variables_read_by(profile: Profile) -> set[str]:
-    """The names that a model's chat templates take from their caller."""
-    from transformers.utils.chat_template_utils import _compile_jinja_template
+# The made-up turns. Their texts occur nowhere else, so they can be found in what is rendered.
+QUESTION, ANSWER, THOUGHT, ARGUMENT = "Q7xAskx7Q", "Q7xAnswerx7Q", "Q7xThoughtx7Q", "Q7xValuex7Q"
 
-    parse = _compile_jinja_template("").environment.parse
-    sources = filter(None, (profile.chat_template, profile.tools_template))
-    return {name for source in sources for name in find_undeclared_variables(parse(source))}
+ASKED: Message = {"role": "user", "content": QUESTION}
+ANSWERED: Message = {"role": "assistant", "content": ANSWER}
+
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+TOOLS: list[dict[str, Any]] = [
+    {"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}
+]
+_CALLED_FUNCTION = {"name": "f", "arguments": {"x": ARGUMENT}}
+# Mistral's templates take only ids of nine letters or digits.
+_CALL = {"id": "call00001", "type": "function", "function": _CALLED_FUNCTION}
+CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+RETURNED: Message = {"role": "tool", "content": QUESTION, "name": "f", "tool_call_id": _CALL["id"]}
+
+
+# R1's output has only the closing tag, since its prompt holds the opening one.
+_BLOCK = re.compile(r"(?:\s*<think>|(?!.*<think>))(.*?)</think>(.*)", re.DOTALL)
+
+
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+
+_QUOTED_WORD = re.compile(r"""(?=['"]([^'"\s]{3,40})['"])""")
 
 
 class ChatTemplate:
@@ -68,57 +90,6 @@ class ChatTemplate:
             )
         except Exception as error:
             raise Unusable(f"{self.name} refuses the row: {error}") from None
-
-
-# JOINED: Dummy turns that are rendered to learn how a chat template behaves. Their texts are
-# JOINED: unique.
-
-QUESTION, ANSWER, THOUGHT, ARGUMENT = "Q7xAskx7Q", "Q7xAnswerx7Q", "Q7xThoughtx7Q", "Q7xValuex7Q"
-
-ASKED: Message = {"role": "user", "content": QUESTION}
-ANSWERED: Message = {"role": "assistant", "content": ANSWER}
-
-_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
-TOOLS: list[dict[str, Any]] = [
-    {"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}
-]
-_CALLED_FUNCTION = {"name": "f", "arguments": {"x": ARGUMENT}}
-# Mistral's templates take only ids of nine letters or digits.
-_CALL = {"id": "call00001", "type": "function", "function": _CALLED_FUNCTION}
-CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-RETURNED: Message = {"role": "tool", "content": QUESTION, "name": "f", "tool_call_id": _CALL["id"]}
-
-
-# JOINED: Reasoning that is written between think tags.
-
-# R1's output has only the closing tag, since its prompt holds the opening one.
-_BLOCK = re.compile(r"(?:\s*<think>|(?!.*<think>))(.*?)</think>(.*)", re.DOTALL)
-
-
-def thought_and_text(turn: Message) -> tuple[str, str]:
-    """An assistant's reasoning and its answer, whether the row holds them apart or in one text."""
-    if "reasoning" in turn:
-        return turn["reasoning"], turn["content"]
-    if CLOSE_THINK in turn["content"] and (block := _BLOCK.match(turn["content"])):
-        return block[1].strip("\n"), block[2].lstrip("\n")
-    return "", turn["content"]
-
-
-def is_open(prompt: str) -> bool:
-    """Whether the model starts to write inside a think block."""
-    return prompt.rstrip().endswith(OPEN_THINK)
-
-
-def without_opening(text: str) -> str:
-    if text.lstrip().startswith(OPEN_THINK):
-        return text.lstrip().removeprefix(OPEN_THINK).removeprefix("\n")
-    return text
-
-
-# JOINED: A chat template's dialect: the form of messages that it expects, found by trying each
-# JOINED: form.
-
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
@@ -209,3 +180,99 @@ def _unusable_template(template: ChatTemplate) -> BadInput:
     except Unusable as reason:
         return BadInput(f"model.chat_template: {template.name} cannot be used: {reason}")
     return BadInput(f"model.chat_template: {template.name} leaves out the assistant's turn.")
+
+
+def variables_read_by(profile: Profile) -> set[str]:
+    """The names that a model's chat templates take from their caller."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    parse = _compile_jinja_template("").environment.parse
+    sources = filter(None, (profile.chat_template, profile.tools_template))
+    return {name for source in sources for name in find_undeclared_variables(parse(source))}
+
+
+def markup_of(profile: Profile, options: Mapping[str, Any]) -> Markup:
+    """The chat template's markup, under these options. Think tags, if it shows none."""
+    markup, prompt = Markup(), ""
+    if profile.chat_template:
+        template = ChatTemplate(profile, "the model", options)
+        dialect = Dialect.of(template)
+        switched_on = {template.thinking_switch: True} if template.thinking_switch else {}
+        thinking = ChatTemplate(profile, "the model", {**options, **switched_on})
+        markup = (
+            _written_by(thinking, profile)
+            or _deleted_by(template, dialect)
+            or _named_in(template)
+            or markup
+        )
+        prompt = _generation_prompt(template, dialect)
+    marks = markup.opening + markup.closing + markup.answer_header
+    special = tuple(token for token in profile.special_tokens if token in marks)
+    return markup.but(special_tokens=special).after(prompt)
+
+
+def _generation_prompt(template: ChatTemplate, dialect: Dialect) -> str:
+    """What follows the question."""
+    prompt = template.render([dialect.adapt(ASKED)], add_generation_prompt=True)
+    return prompt.rpartition(QUESTION)[2]
+
+
+def _written_by(template: ChatTemplate, profile: Profile) -> Markup | None:
+    """From a template that has a field for reasoning, by what it writes around that."""
+    dialect = Dialect.of(template)
+    plain, reasoned = (
+        dialect.probe(template, turn).rpartition(QUESTION)[2].partition(ANSWER)[0]
+        for turn in (
+            ANSWERED,
+            ANSWERED | {"reasoning": THOUGHT},
+        )
+    )
+    before, _, between = (each.strip() for each in reasoned.partition(THOUGHT))
+    if not (dialect.reasoning_field and before and between):
+        return None
+    prompt = _generation_prompt(template, dialect).strip()
+    opening = before.removeprefix(prompt).strip()
+    if opening in ("", before):  # The prompt has more than the turn's header.
+        tokens = sorted(profile.added_tokens, key=len, reverse=True)
+        marks = re.finditer("|".join([*map(re.escape, filter(str.strip, tokens)), TAG]), before)
+        opening = before[max((mark.start() for mark in marks), default=0) :]
+    header = plain.strip().removeprefix(prompt).strip()
+    if header == between or not between.endswith(header):
+        header = ""
+    closing = between.removesuffix(header).strip()
+    return Markup(opening=opening, closing=closing, answer_header=header)
+
+
+def _deleted_by(template: ChatTemplate, dialect: Dialect) -> Markup | None:
+    """From a template that deletes the reasoning of earlier turns, up to a tag that it names."""
+    for closing in sorted(dict.fromkeys(_QUOTED_WORD.findall(template.code)), key=len):
+        if "/" in closing:
+            turn = ANSWERED | {"content": THOUGHT + closing + ANSWER}
+            shown = dialect.probe(template, turn, ASKED)
+            if ANSWER in shown and THOUGHT not in shown:
+                return Markup(opening=closing.replace("/", "", 1), closing=closing)
+    return None
+
+
+def _named_in(template: ChatTemplate) -> Markup | None:
+    return next((each for each in KNOWN if each.first_mark(template.code) is not None), None)
+
+
+def thought_and_text(turn: Message) -> tuple[str, str]:
+    """An assistant's reasoning and its answer, whether the row holds them apart or in one text."""
+    if "reasoning" in turn:
+        return turn["reasoning"], turn["content"]
+    if CLOSE_THINK in turn["content"] and (block := _BLOCK.match(turn["content"])):
+        return block[1].strip("\n"), block[2].lstrip("\n")
+    return "", turn["content"]
+
+
+def is_open(prompt: str) -> bool:
+    """Whether the model starts to write inside a think block."""
+    return prompt.rstrip().endswith(OPEN_THINK)
+
+
+def without_opening(text: str) -> str:
+    if text.lstrip().startswith(OPEN_THINK):
+        return text.lstrip().removeprefix(OPEN_THINK).removeprefix("\n")
+    return text

@@ -19,10 +19,9 @@ from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
 from sft_core.data.tables import Row, SetAside
 from sft_core.text import exclusions
 from sft_core.text.chat_template import Tools, variables_read_by
-from sft_core.text.completeness import FOLD_ADVICE, check_complete
 from sft_core.text.exclusions import Span
 from sft_core.text.profile import Profile
-from sft_core.text.turns import TurnWriter
+from sft_core.text.turns import FOLD_ADVICE, TurnWriter, check_complete
 
 log = logging.getLogger(__name__)
 

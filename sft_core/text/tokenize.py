@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from sft_core.base.digests import source_version
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.config.settings import Recipe
+from sft_core.data.balance import check_sides
 from sft_core.data.row_stats import RowStats
-from sft_core.data.selection import check_sides
 from sft_core.data.source import RowTable
 from sft_core.data.tables import NO_LABEL, SPLITS, Row, SetAside, read_blocks
 from sft_core.store import Figures, Part, Work

@@ -4,7 +4,7 @@ import json
 
 from sft_core.config.settings import DataSettings
 from sft_core.data.example import Example
-from sft_core.data.reading import FileRows
+from sft_core.data.file_rows import FileRows
 from sft_core.data.source import Source
 from sft_core.data.tables import SetAside
 

@@ -4,9 +4,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sft_core.base.errors import BadInput
+from sft_core.data.balance import BalanceSettings, decide
 from sft_core.data.example import stable_hash
 from sft_core.data.row_stats import check_rejected
-from sft_core.data.selection import BalanceSettings, decide
 from sft_core.text.report import data_report
 from sft_core.text.tokenize import check_tokenized
 from tests.support.pipeline import Prepared, recipe_of, rejections

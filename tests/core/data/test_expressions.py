@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from sft_core.base.errors import BadInput
-from sft_core.data.readers import json_files
+from sft_core.data.parsers import json_files
 from sft_core.host.sandbox import SandboxLimits
 from tests.support.reading import read, texts
 from tests.support.rows import write_jsonl

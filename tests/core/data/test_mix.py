@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from sft_core.base.errors import BadInput
 from sft_core.config.settings.data import VERIFIER_PROMPT
+from sft_core.data.balance import BalanceSettings, Share, decide
 from sft_core.data.example import stable_hash
-from sft_core.data.selection import BalanceSettings, Share, decide
 from sft_core.data.tables import SPLITS, read_rows
 from sft_core.store import Home
 from sft_core.text.profile import load_tokenizer

@@ -7,8 +7,7 @@ from random import Random
 
 import pytest
 
-from sft_core.data.overlap import LISTING, overlaps_with
-from sft_core.data.similarity import Benchmark, Text
+from sft_core.data.overlap import LISTING, Benchmark, Text, overlaps_with
 from sft_core.data.tables import read_rows
 from sft_core.store import Home
 from tests.support.pipeline import Prepared, recipe_of

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sft_core.base.errors import BadInput
+from sft_core.data.balance import BalanceSettings, decide
 from sft_core.data.example import stable_hash
-from sft_core.data.selection import BalanceSettings, decide
 from sft_core.data.split import split
 from sft_core.text.token_rows import TokenRows
 from tests.support.pipeline import Prepared, mix_of, recipe_of

@@ -7,7 +7,7 @@ from sklearn import metrics as sk
 
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import GateSettings
-from sft_core.data.selection import BalanceSettings, Share, decide
+from sft_core.data.balance import BalanceSettings, Share, decide
 from sft_core.evaluation import paired
 from sft_core.evaluation.gate import judge
 from sft_core.evaluation.limits import check_names

@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn import metrics as sk
 
 import sft
-from sft_core.data.reading import group_of
+from sft_core.data.file_rows import group_of
 from sft_core.store.runs import find_run
 from tests.support.lab import Lab
 from tests.support.rows import graded, write_jsonl

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import sft
 from sft_core.config.recipe import Request, parse_assignments, resolve
 from sft_core.config.settings import GateSettings, KeepSettings
-from sft_core.data.selection import BalanceSettings, decide
+from sft_core.data.balance import BalanceSettings, decide
 from sft_core.evaluation.gate import judge
 from sft_core.experiments import sweep as sweeping
 from sft_core.experiments.grid import as_yaml, command_to_train, parse_tries, trials_of

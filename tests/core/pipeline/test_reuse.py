@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from sft_core.data import tables
-from sft_core.data.reading import FileRows
+from sft_core.data.file_rows import FileRows
 from sft_core.store import Home
 from sft_core.store.gc import collect_garbage
 from sft_core.text import template

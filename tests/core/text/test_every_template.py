@@ -6,7 +6,7 @@ from itertools import groupby
 import pytest
 
 from sft_core.base.errors import Unusable
-from sft_core.data.reading import FileRows
+from sft_core.data.file_rows import FileRows
 from sft_core.data.row_stats import kind_of
 from sft_core.data.source import Source
 from sft_core.pipeline.direct_run import streamed

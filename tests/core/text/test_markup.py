@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sft_core.data.reasoning import KNOWN, Markup, opened_by, split
+from sft_core.text.chat_template import markup_of
 from sft_core.text.profile import Profile
-from sft_core.text.prompts import markup_of
 from tests.support.policies import ANSWER, EACH_REASONER, THOUGHT, reasoner
 
 ASKED = [{"role": "user", "content": "Which?"}]
@@ -97,5 +97,5 @@ def test_a_text_of_nothing_but_marks_is_read_in_one_pass():
 
 
 def test_it_imports_no_model_library():
-    code = "import sys, sft_core.text.prompts; print({'torch', 'transformers'} & set(sys.modules))"
+    code = "import sys, sft_core.text.turns; print({'torch', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 from sft_core.base.errors import BadInput, Unusable, excerpt, file_listing, listing
 from sft_core.data import formats, labels
 from sft_core.data.example import Example, question_hash, stable_hash
-from sft_core.data.formats.cells import NotALabel, plain_name
+from sft_core.data.formats.cells import DottedColumns, NotALabel, plain_name
 from sft_core.data.jmes import outline
 from sft_core.data.labels import BadExpression, NoLabel, UnknownColumn
-from sft_core.data.nesting import DottedColumns
+from sft_core.data.parsers import read_records
+from sft_core.data.parsers.records import Record
 from sft_core.data.pinning import FilePin, Pin, PinnedFile
 from sft_core.data.prompt_template import with_spellings
-from sft_core.data.readers import read_records
-from sft_core.data.readers.records import Record
 from sft_core.data.row_reader import COMPUTED_LABEL, RowReader, named_columns
 from sft_core.data.row_stats import place
 from sft_core.data.source import Source

@@ -12,16 +12,10 @@ import pyarrow.parquet as pq
 from fsspec.utils import infer_compression
 
 from sft_core.base.errors import BadInput
-from sft_core.data.readers.delimited import read_delimited
-from sft_core.data.readers.json_files import read_json, read_json_lines
-from sft_core.data.readers.records import (
-    MAX_ROW_TEXT,
-    TOO_LARGE,
-    OpenFile,
-    Record,
-    within_limits,
-)
-from sft_core.data.readers.workbooks import read_workbook
+from sft_core.data.parsers.delimited import read_delimited
+from sft_core.data.parsers.json_files import read_json, read_json_lines
+from sft_core.data.parsers.records import MAX_ROW_TEXT, TOO_LARGE, OpenFile, Record, within_limits
+from sft_core.data.parsers.workbooks import read_workbook
 from sft_core.data.values import ClassIndex
 
 # JOINED: Parquet, and Arrow as a file or as the stream that `datasets` saves.

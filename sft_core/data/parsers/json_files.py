@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from sft_core.base.errors import BadInput, Unusable, excerpt
 from sft_core.data import jmes
-from sft_core.data.readers.records import (
+from sft_core.data.parsers.records import (
     FENCE,
     MAX_ROW_TEXT,
     TOO_DEEP,

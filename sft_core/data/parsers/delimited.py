@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple, TextIO
 
 from sft_core.base.errors import BadInput, Unusable
-from sft_core.data.readers.records import (
+from sft_core.data.parsers.records import (
     FENCE,
     HEADER_WITHIN_LINES,
     MAX_ROW_CHARACTERS,

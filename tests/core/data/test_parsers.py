@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sft_core.base.errors import BadInput
-from sft_core.data.readers import json_files
-from sft_core.data.readers.records import MAX_ROW_CHARACTERS, UNFINISHED
+from sft_core.data.parsers import json_files
+from sft_core.data.parsers.records import MAX_ROW_CHARACTERS, UNFINISHED
 from tests.support.reading import read, texts
 from tests.support.rows import write_jsonl
 
