@@ -19,9 +19,9 @@ from prefect.runner import Runner
 from prefect.states import AwaitingRetry, Cancelled, Crashed, Failed, Scheduled
 
 from deployments import prefect_server as servers
-from deployments.deploying import deployment_for
-from deployments.schedules import note_changes
-from deployments.serve import deployable
+from deployments.deploy import deployment_for
+from deployments.prefect_server import deployable
+from deployments.schedule_sync import note_changes
 from deployments.terminal import print_error, show_progress
 from sft_core.base.errors import Failure
 from sft_core.host.watchdog import every

@@ -46,7 +46,7 @@ Recipe = str | PathLike[str]
 def run(recipe: Recipe, *, until: str | None = None, **options: Any) -> "RunRecord":
     """Run the pipeline and wait. A failed step does not raise: check `state` and `error`."""
     refuse_shadows()
-    from deployments.running import run_here
+    from deployments.foreground import run_here
 
     return run_here(_request(recipe, options), until)
 
@@ -90,7 +90,7 @@ def compare(first: str, second: str) -> "RunComparison":
 def sweep(recipe: Recipe, tries: Mapping[str, Sequence[Any]], **options: Any) -> "SweepResult":
     """Train with each combination of `tries`, such as `{"train.epochs": [1, 2]}`, and pick one."""
     refuse_shadows()
-    from deployments.running import sweep_here
+    from deployments.foreground import sweep_here
 
     return sweep_here(_request(recipe, options), _as_json(dict(tries)))
 

@@ -48,7 +48,7 @@ from sft_core.store.runs import (
     summarized,
 )
 from tasks import stopping, ui
-from tasks.performing import perform
+from tasks.step_task import perform
 from tasks.stopping import Stopped, StoppedByKeyboard, is_left_to_runner, requested_stop, stoppable
 from tasks.ui import ignoring_server_errors, reporting_to_prefect
 

@@ -82,7 +82,7 @@ def sweep(
 ) -> None:
     """Train with each combination of settings, and pick the best."""
     from deployments import findings, terminal
-    from deployments.running import sweep_here
+    from deployments.foreground import sweep_here
     from sft_core.experiments.grid import parse_tries
 
     result = sweep_here(request, parse_tries(tries))

@@ -22,7 +22,7 @@ def serve(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on 127.0.0.1.")] = 4200,
 ) -> None:
     """Run a Prefect server, its UI, and each recipe on schedule."""
-    from deployments.serve import serve
+    from deployments.prefect_server import serve
 
     serve(default_home(), recipes or [], demo, port)
 
@@ -44,7 +44,7 @@ def deploy(
 ) -> None:
     """Create the recipes' deployments on a Prefect work pool."""
     from deployments import terminal
-    from deployments.deploying import deploy
+    from deployments.deploy import deploy
 
     names = deploy(default_home(), recipes or [], demo, pool)
     terminal.say(
@@ -60,7 +60,7 @@ def status(as_json: Json = False) -> None:
     Exits with 1 if a recipe's last run failed or has stalled, or a night is overdue or was lost.
     """
     from deployments import terminal
-    from deployments.schedules import refresh_schedules
+    from deployments.schedule_sync import refresh_schedules
     from sft_core.commands.status import statuses
 
     refresh_schedules(home := default_home())

@@ -104,7 +104,7 @@ def serve_model(
     Without --tag or --run, it follows promotions and rollbacks. RECIPE may also be a published
     repository or an exported folder.
     """
-    from deployments.model_server.running import serve_model
+    from deployments.model_server.app import serve_model
     from sft_core.serving.locate import Locator
     from sft_core.serving.policy import Policy
 

@@ -46,7 +46,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run the pipeline on this machine, and wait for it to finish."""
-    from deployments.running import run_here
+    from deployments.foreground import run_here
 
     _finish(run_here(request, until), as_json)
 
@@ -54,7 +54,7 @@ def run(
 @app.command()
 def resume(run: RunId, as_json: Json = False) -> None:
     """Continue a failed or killed run, on exactly the same data."""
-    from deployments.running import resume_here
+    from deployments.foreground import resume_here
 
     _finish(resume_here(run), as_json)
 

@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from prefect.server.schemas.schedules import CronSchedule
 
-from deployments.deploying import deployment_for
+from deployments.deploy import deployment_for
 from sft_core.base.errors import BadInput
 from sft_core.config.recipe import Request, resolve
 from sft_core.config.settings.operations import next_after, spelled_out

@@ -9,8 +9,8 @@ from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Cron
 
 from deployments.connection import lasting_server
-from deployments.schedules import refresh_schedules
-from deployments.serve import deployable, run_environment
+from deployments.prefect_server import deployable, run_environment
+from deployments.schedule_sync import refresh_schedules
 from flows.pipeline import sft
 from sft_core.base.errors import BadInput
 from sft_core.config.recipe import Resolved
