@@ -9,7 +9,7 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings, temporary_settings
 
-from deployments import prefect_server as servers
+from deployments import prefect_server
 from deployments.prefect_server import PrefectServer
 from sft_core.base.errors import BadInput, Failure
 from sft_core.host.processes import free_port
@@ -23,7 +23,7 @@ _FLUSH_SECONDS = 10
 def _connected_to(
     server: PrefectServer, links_to: str | None = None
 ) -> AbstractContextManager[object]:
-    api, ui = f"{server.url}/api", servers.ui_of(links_to or server.url)
+    api, ui = f"{server.url}/api", prefect_server.ui_of(links_to or server.url)
     return temporary_settings({"api.url": api, "api.auth_string": server.login, "ui_url": ui})
 
 
@@ -41,8 +41,8 @@ def lasting_server(home: Home) -> Iterator[None]:
                 "PREFECT_API_URL."
             ) from None
         yield
-    elif home.is_locked(servers.SERVING):
-        with _connected_to(servers.await_served(home)):
+    elif home.is_locked(prefect_server.SERVING):
+        with _connected_to(prefect_server.await_served(home)):
             yield
     else:
         raise BadInput("There is no Prefect server. Set PREFECT_API_URL to that of your own.")
@@ -51,14 +51,15 @@ def lasting_server(home: Home) -> Iterator[None]:
 @contextmanager
 def any_server(home: Home) -> Iterator[None]:
     """Like `lasting_server`, but if no server is running, start one just for this block."""
-    if get_current_settings().api.url or home.is_locked(servers.SERVING):
+    if get_current_settings().api.url or home.is_locked(prefect_server.SERVING):
         with lasting_server(home):
             yield
         return
     log.info("Starting a Prefect server for this run. `sft serve` keeps one up, with a UI.")
     # This server has no UI, so links go to where `sft serve` would show the same database.
-    ui = f"http://127.0.0.1:{servers.DEFAULT_PORT}"
-    with servers.running(home, free_port(), for_one_run=True) as server, _connected_to(server, ui):
+    ui = f"http://127.0.0.1:{prefect_server.DEFAULT_PORT}"
+    started = prefect_server.started_server(home, free_port(), for_one_run=True)
+    with started as server, _connected_to(server, ui):
         try:
             yield
         finally:

@@ -1,4 +1,7 @@
-"""`sft run` and `sft resume`: runs the flow in this process."""
+"""`sft run`, `sft resume` and `sft sweep`: each runs its flow in this process, and waits.
+
+Prefect is imported only once the settings have been checked, so that a mistake is told at once.
+"""
 
 import logging
 import sys
@@ -40,7 +43,7 @@ def run_here(
     from flows.pipeline import sft
     from tasks.stopping import Stopped
 
-    with with_a_server(home):
+    with _with_a_server(home):
         try:
             state = sft(**request.model_dump(), until=until, resumes=resumes, return_state=True)
         except Stopped as stop:
@@ -67,8 +70,29 @@ def resume_here(run: str) -> RunRecord:
     return run_here(Request(**options), until, earlier.id, earlier.folder)
 
 
+def sweep_here(request: Request, tries: Tries) -> SweepResult:
+    home = Home.default()
+    sweep = Sweep(home, with_settings(request), tries)
+
+    from prefect.states import Cancelled
+
+    from flows.sweep import run_sweep
+    from tasks.stopping import CANCELLED, Stopped, set_state
+    from tasks.ui import ignoring_server_errors
+
+    with _with_a_server(home):
+        try:
+            return run_sweep(sweep, request.recipe, concealed(dict(tries)))
+        except Stopped as stop:
+            with ignoring_server_errors:
+                set_state(stop.run_id, Cancelled(message=CANCELLED))
+            if isinstance(stop, KeyboardInterrupt):
+                raise
+            raise Failure("The sweep was stopped. The same command goes on with it.") from None
+
+
 @contextmanager
-def with_a_server(home: Home) -> Iterator[None]:
+def _with_a_server(home: Home) -> Iterator[None]:
     """For a flow that runs in this process, and leaves the standard output to its caller."""
     from deployments.connection import any_server
 
@@ -87,27 +111,3 @@ def with_a_server(home: Home) -> Iterator[None]:
 def _is_task_traceback(record: logging.LogRecord) -> bool:
     """Whether Prefect is logging a bug in a step, which its console should still show."""
     return bool(record.exc_info and record.exc_info[0]) and record.name == "prefect.task_runs"
-
-
-# JOINED: `sft sweep`: runs the sweep's flow in this process.
-
-
-def sweep_here(request: Request, tries: Tries) -> SweepResult:
-    home = Home.default()
-    sweep = Sweep(home, with_settings(request), tries)
-
-    from prefect.states import Cancelled
-
-    from flows.sweep import run_sweep
-    from tasks.stopping import CANCELLED, Stopped, set_state
-    from tasks.ui import ignoring_server_errors
-
-    with with_a_server(home):
-        try:
-            return run_sweep(sweep, request.recipe, concealed(dict(tries)))
-        except Stopped as stop:
-            with ignoring_server_errors:
-                set_state(stop.run_id, Cancelled(message=CANCELLED))
-            if isinstance(stop, KeyboardInterrupt):
-                raise
-            raise Failure("The sweep was stopped. The same command goes on with it.") from None

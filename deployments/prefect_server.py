@@ -1,6 +1,9 @@
-"""Starts sft's own Prefect server: on loopback, behind a password, and ending with its parent.
+"""sft's own Prefect server, and `sft serve`, which keeps it and a runner up.
 
-Whoever reaches a Prefect server can run code as the user who serves its deployments.
+The server is on loopback and behind a password, since whoever reaches a Prefect server can run code
+as the user who serves its deployments. It ends with the process that started it.
+
+Nothing here imports Prefect, which takes seconds, so `sft env` and `sft status` answer at once.
 """
 
 import logging
@@ -75,44 +78,71 @@ class Address(Document):
     url: str
 
 
-def ui_of(url: str) -> str:
-    """The UI's address. Without /v2, Prefect's older UI opens, and forgets the link at login."""
-    return f"{url}/v2"
+def serve(home: Home, recipes: Sequence[str], demo: bool, port: int) -> None:
+    """Run the server and the runner (`runner.py`, which starts the flow runs) until told to stop.
+
+    If either dies, both start again, since a runner stops acting on cancellations once its server
+    has restarted. The runs go down with the runner, and are resumed from their checkpoints.
+    """
+    if home.is_locked(SERVING):
+        raise BadInput(f"`sft serve` is already running for {home.root}. `sft env` says where.")
+    with home.lock(SERVING):
+        names = deployable(recipes, demo)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        command = python_command("-m", "deployments.runner", str(demo), *names)
+        while True:
+            lost = _serve_once(home, command, port)
+            log.warning("The %s died, and is started again", lost)
 
 
-def served(home: Home) -> PrefectServer | None:
-    """The server of `sft serve`, if it is up."""
-    address = Address.at(address_file(home))
-    server = PrefectServer(address.url, _login(home)) if address else None
-    return server if server and server.is_up() else None
+def _serve_once(home: Home, runner_command: list[str], port: int) -> str:
+    """Run the server and the runner until one of them dies, and return which."""
+    address = address_file(home)
+    address.unlink(missing_ok=True)
+    with started_server(home, port, for_one_run=False) as server:
+        environment = server.environment | run_environment(home)
+        with guarded(runner_command, environment) as runner:
+            try:
+                while not server.has_failed():
+                    if runner.poll() is None:
+                        time.sleep(0.5)
+                    elif address.exists():
+                        return "runner"
+                    else:
+                        raise Failure("The recipes could not be served; the reason is above.")
+                return "Prefect server"
+            finally:
+                address.unlink(missing_ok=True)
 
 
-def await_served(home: Home) -> PrefectServer:
-    """Wait for the server of `sft serve`. In `sft serve & sft env`, it may not have begun yet."""
-    deadline = time.monotonic() + _HEAD_START_SECONDS
-    while not (server := served(home)):
-        if time.monotonic() > deadline and not home.is_locked(SERVING):
-            raise Failure(f"No server is running for {home.root}. Start one with `sft serve`.")
-        time.sleep(0.2)
-    return server
+def deployable(recipes: Sequence[str], demo: bool) -> dict[str, Resolved]:
+    """The resolved recipes, keyed by the flow's `recipe`: a built-in name or absolute path."""
+    names = [
+        recipe if recipe in built_in_names() else str(find_recipe(recipe, Path.cwd()))
+        for recipe in recipes or built_in_names()
+    ]
+    found = {name: resolve_in(Home.default(), Request(recipe=name, demo=demo)) for name in names}
+    recipe_names = [each.recipe.name for each in found.values()]
+    if duplicates := {name for name in recipe_names if recipe_names.count(name) > 1}:
+        raise BadInput(f"Two of the recipes are named {min(duplicates)}. Give one another `name`.")
+    return found
 
 
-def address_file(home: Home) -> Path:
-    """The file with the URL of `sft serve`. It is written once the deployments can be run."""
-    return home.prefect / "address.json"
+def run_environment(home: Home) -> dict[str, str]:
+    """What a deployment's runs need in order to find the store and relative paths."""
+    return {"SFT_HOME": str(home.root), "SFT_START_FOLDER": str(Path.cwd())}
 
 
 @contextmanager
-def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[PrefectServer]:
+def started_server(home: Home, port: int, *, for_one_run: bool) -> Iterator[PrefectServer]:
+    """A new server, for the block. One that is for one run has neither a UI nor a scheduler."""
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
         message = f"Port {port} cannot be used ({error.strerror}). Pass another --port."
         raise BadInput(message) from None
-    server, log_file = (
-        PrefectServer(f"http://127.0.0.1:{port}", _login(home)),
-        home.prefect / "server.log",
-    )
+    server = PrefectServer(f"http://127.0.0.1:{port}", _login(home))
+    log_file = home.prefect / "server.log"
     environment = {
         **server.environment,
         "PREFECT_HOME": str(home.prefect),
@@ -149,6 +179,33 @@ def running(home: Home, port: int, *, for_one_run: bool) -> Iterator[PrefectServ
         )
 
 
+def ui_of(url: str) -> str:
+    """The UI's address. Without /v2, Prefect's older UI opens, and forgets the link at login."""
+    return f"{url}/v2"
+
+
+def served(home: Home) -> PrefectServer | None:
+    """The server of `sft serve`, if it is up."""
+    address = Address.at(address_file(home))
+    server = PrefectServer(address.url, _login(home)) if address else None
+    return server if server and server.is_up() else None
+
+
+def await_served(home: Home) -> PrefectServer:
+    """Wait for the server of `sft serve`. In `sft serve & sft env`, it may not have begun yet."""
+    deadline = time.monotonic() + _HEAD_START_SECONDS
+    while not (server := served(home)):
+        if time.monotonic() > deadline and not home.is_locked(SERVING):
+            raise Failure(f"No server is running for {home.root}. Start one with `sft serve`.")
+        time.sleep(0.2)
+    return server
+
+
+def address_file(home: Home) -> Path:
+    """The file with the URL of `sft serve`. It is written once the deployments can be run."""
+    return home.prefect / "address.json"
+
+
 def _inode(file: Path) -> int | None:
     with suppress(FileNotFoundError):
         return file.stat().st_ino
@@ -163,58 +220,3 @@ def _login(home: Home) -> str:
             home.prefect.mkdir(mode=0o700, exist_ok=True)
             write_atomically(file, f"sft:{secrets.token_urlsafe(24)}\n", mode=0o600)
     return file.read_text().strip()
-
-
-# JOINED: `sft serve`: keeps a Prefect server and a runner up, and takes both down with it.  If
-# JOINED: either dies, both start again, since a runner stops acting on cancellations once its
-# JOINED: server has restarted. The runs go down with the runner, and are resumed from their
-# JOINED: checkpoints.
-
-
-def deployable(recipes: Sequence[str], demo: bool) -> dict[str, Resolved]:
-    """The resolved recipes, keyed by the flow's `recipe`: a built-in name or absolute path."""
-    names = [
-        recipe if recipe in built_in_names() else str(find_recipe(recipe, Path.cwd()))
-        for recipe in recipes or built_in_names()
-    ]
-    found = {name: resolve_in(Home.default(), Request(recipe=name, demo=demo)) for name in names}
-    recipe_names = [each.recipe.name for each in found.values()]
-    if duplicates := {name for name in recipe_names if recipe_names.count(name) > 1}:
-        raise BadInput(f"Two of the recipes are named {min(duplicates)}. Give one another `name`.")
-    return found
-
-
-def run_environment(home: Home) -> dict[str, str]:
-    return {"SFT_HOME": str(home.root), "SFT_START_FOLDER": str(Path.cwd())}
-
-
-def serve(home: Home, recipes: Sequence[str], demo: bool, port: int) -> None:
-    if home.is_locked(SERVING):
-        raise BadInput(f"`sft serve` is already running for {home.root}. `sft env` says where.")
-    with home.lock(SERVING):
-        served = deployable(recipes, demo)
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        command = python_command("-m", "deployments.runner", str(demo), *served)
-        while True:
-            lost = _serve_once(home, command, port)
-            log.warning("The %s died, and is started again", lost)
-
-
-def _serve_once(home: Home, runner_command: list[str], port: int) -> str:
-    """Run the server and the runner until one of them dies, and return which."""
-    address = address_file(home)
-    address.unlink(missing_ok=True)
-    with running(home, port, for_one_run=False) as server:
-        environment = server.environment | run_environment(home)
-        with guarded(runner_command, environment) as runner:
-            try:
-                while not server.has_failed():
-                    if runner.poll() is None:
-                        time.sleep(0.5)
-                    elif address.exists():
-                        return "runner"
-                    else:
-                        raise Failure("The recipes could not be served; the reason is above.")
-                return "Prefect server"
-            finally:
-                address.unlink(missing_ok=True)

@@ -1,4 +1,7 @@
-"""The process under `sft serve` that starts the flow runs. They share its process group."""
+"""The process under `sft serve` that starts the flow runs, and resumes those that crash.
+
+It is Prefect's `Runner`, with a thread of ours beside it. The runs share its process group.
+"""
 
 import asyncio
 import logging
@@ -18,9 +21,8 @@ from prefect.client.schemas.filters import FlowRunFilter
 from prefect.runner import Runner
 from prefect.states import AwaitingRetry, Cancelled, Crashed, Failed, Scheduled
 
-from deployments import prefect_server as servers
+from deployments import prefect_server
 from deployments.deploy import deployment_for
-from deployments.prefect_server import deployable
 from deployments.schedule_sync import note_changes
 from deployments.terminal import print_error, show_progress
 from sft_core.base.errors import Failure
@@ -34,15 +36,47 @@ from tasks.stopping import close_dead_runs, set_state, state_of
 
 log = logging.getLogger("sft_core.serve")
 
-# JOINED: Resumes the runs of `sft serve` that crashed or whose pause is over, on the same data.
-
 _MAX_CRASHES = 5
 _POLL_SECONDS = 2
+_SCHEDULES_SECONDS = 3
 # The runner also reports a crash, and its report must arrive before the run is scheduled again.
 _RESUME_DELAY = timedelta(seconds=5)
 
 
+def main(demo: bool, recipes: list[str]) -> None:
+    home, served = Home.default(), prefect_server.deployable(recipes, demo)
+    url = os.environ["PREFECT_API_URL"].removesuffix("/api")
+    # A run has its working folder on the import path, where a user's own tasks.py would take the
+    # place of ours.
+    os.chdir(home.root)
+    os.environ[SERVED] = "1"
+    runner = Runner(name="sft", pause_on_shutdown=False, query_seconds=2, prefetch_seconds=0)
+    server = prefect_server.PrefectServer(url, os.environ["PREFECT_API_AUTH_STRING"])
+    note_changes(home, server.post)
+    save_schedules(home, list(served.values()), pool=None)
+    ids = [runner.add_deployment(deployment_for(home, *each)) for each in served.items()]
+    resumer = Resumer(home, ids)  # type: ignore[arg-type]
+    resumer.close_orphans()
+    threading.Thread(target=resumer.poll_forever, daemon=True).start()
+
+    scheduled_first = sorted(served.values(), key=lambda each: not each.recipe.schedule)
+    names = [f"sft/{each.recipe.name}" for each in scheduled_first]
+    print(
+        f"Serving {', '.join(names)}.\n\n"
+        f"  The UI is at {url}. Log in with the line in {home.prefect / 'password'}\n"
+        "  To start a run from another terminal:\n\n"
+        '    eval "$(sft env)"\n'
+        f"    prefect deployment run {shlex.quote(names[0])}\n"
+    )
+    prefect_server.Address(url=url).save(prefect_server.address_file(home))
+    # So that `sft status` knows of a change in the UI, even once the server is down.
+    with every(_SCHEDULES_SECONDS, lambda: note_changes(home, server.post)):
+        asyncio.run(runner.start())
+
+
 class Resumer:
+    """Resumes the runs that crashed or whose pause is over, on the same data."""
+
     def __init__(self, home: Home, deployments: Sequence[UUID]) -> None:
         self._home, self._deployments = home, deployments
 
@@ -145,40 +179,6 @@ def _superseding(record: RunRecord, records: Sequence[RunRecord]) -> str | None:
         if is_same and has_finished and other.started > record.started:
             return other.id
     return None
-
-
-_SCHEDULES_SECONDS = 3
-
-
-def main(demo: bool, recipes: list[str]) -> None:
-    home, served = Home.default(), deployable(recipes, demo)
-    url = os.environ["PREFECT_API_URL"].removesuffix("/api")
-    # A run has its working folder on the import path, where a user's own tasks.py would take the
-    # place of ours.
-    os.chdir(home.root)
-    os.environ[SERVED] = "1"
-    runner = Runner(name="sft", pause_on_shutdown=False, query_seconds=2, prefetch_seconds=0)
-    server = servers.PrefectServer(url, os.environ["PREFECT_API_AUTH_STRING"])
-    note_changes(home, server.post)
-    save_schedules(home, list(served.values()), pool=None)
-    ids = [runner.add_deployment(deployment_for(home, *each)) for each in served.items()]
-    resumer = Resumer(home, ids)  # type: ignore[arg-type]
-    resumer.close_orphans()
-    threading.Thread(target=resumer.poll_forever, daemon=True).start()
-
-    scheduled_first = sorted(served.values(), key=lambda each: not each.recipe.schedule)
-    names = [f"sft/{each.recipe.name}" for each in scheduled_first]
-    print(
-        f"Serving {', '.join(names)}.\n\n"
-        f"  The UI is at {url}. Log in with the line in {home.prefect / 'password'}\n"
-        "  To start a run from another terminal:\n\n"
-        '    eval "$(sft env)"\n'
-        f"    prefect deployment run {shlex.quote(names[0])}\n"
-    )
-    servers.Address(url=url).save(servers.address_file(home))
-    # So that `sft status` knows of a change in the UI, even once the server is down.
-    with every(_SCHEDULES_SECONDS, lambda: note_changes(home, server.post)):
-        asyncio.run(runner.start())
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from deployments import prefect_server as servers
+from deployments import prefect_server
 from sft_core.config.settings.operations import spelled_out
 from sft_core.host.watchdog import call_within
 from sft_core.operations.schedules import InPrefect, ScheduledRecipe, note_change, read_schedules
@@ -21,7 +21,7 @@ _ANSWER_SECONDS = 20
 
 def refresh_schedules(home: Home) -> None:
     """Ask the servers that can be reached. Without one, what was last heard stays on record."""
-    if server := servers.served(home):
+    if server := prefect_server.served(home):
         note_changes(home, server.post)
     if any(each.pool for each in read_schedules(home)):
         with suppress(TimeoutError):  # The client would wait minutes for a server that is down.

@@ -1,1 +1,1 @@
-"""The Prefect flow, which says which step feeds which."""
+"""The Prefect flows: the pipeline, which says which step feeds which, and a sweep of its runs."""

@@ -1,4 +1,7 @@
-"""A sweep: the parent of its trials, each of which is a run of the pipeline."""
+"""A sweep as a flow. Each of its trials is a subflow: a run of the pipeline, in its own process.
+
+The trials share one fork server, so a sweep imports the model libraries once.
+"""
 
 import logging
 import shutil
@@ -6,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from datetime import UTC, datetime
-from pkgutil import resolve_name
 from threading import Lock
 from typing import Any
 from uuid import UUID
@@ -21,6 +23,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Crashed, Pending, State
 
+from flows.pipeline import sft
 from sft_core.base import markdown
 from sft_core.base.errors import Failure
 from sft_core.base.private_urls import keep_originals
@@ -50,19 +53,55 @@ from tasks.ui import ignoring_server_errors, reporting_to_prefect
 
 log = logging.getLogger("sft_core.sweep")
 
-# JOINED: Runs a sweep's trials as subflows of the current flow run, each in a process of its own.
-# JOINED: They share one fork server, so a sweep imports the model libraries once.
-
 _ATTEMPTS = 3
 _FLUSH_SECONDS = 10
 _ANSWER_SECONDS = 5
 
 
-class Trials:
-    """`flow` is the pipeline's, as `module:name`, by which a trial's process finds it."""
+def run_sweep(sweep: Sweep, recipe: str, tries: dict[str, list[Any]]) -> SweepResult:
+    """The sweep is made before its flow, so that a bad setting needs no server to be found."""
 
-    def __init__(self, sweep: Sweep, parent: FlowRun, flow: str) -> None:
-        self._sweep, self._home, self._parent, self._flow = sweep, sweep.home, parent, flow
+    @flow(name="sft-sweep", flow_run_name=f"sweep-{sweep.id[:8]}", persist_result=False)
+    def sft_sweep(recipe: str, tries: dict[str, list[Any]]) -> SweepResult:
+        """Train a model for each combination of settings, and pick the best."""
+        context = FlowRunContext.get()
+        assert context and context.flow_run
+        place = (sweep.home, sweep.id, str(context.flow_run.id))
+        with (
+            reporting_to_prefect(lambda **_: None),
+            stoppable(context.flow_run),
+            sweep.home.lock(sweep_lock(sweep.id), "the same sweep to finish elsewhere"),
+        ):
+            try:
+                result = sweep.result(_TrialRunner(sweep, context.flow_run).run())
+            except Failure as failure:
+                failed = SweepOutcome(outcome="failed", headline="Failed", reason=str(failure))
+                failed.save(outcome_file(*place))
+                raise
+            shutil.copy(result.page, page_of(*place))
+            sweep_outcome(result).save(outcome_file(*place))
+        ui.show("sweep-report", "The trials, and the best of them", _in_markdown(result))
+        return result
+
+    return sft_sweep(recipe, tries)
+
+
+def _in_markdown(result: SweepResult) -> str:
+    link = ui.report_link()
+    return "\n\n".join((
+        *([f"[Open the full report]({link})"] if link else []),
+        sweep_outcome(result).reason,
+        in_markdown([trial_table(result)]),
+        f"To train it for real: {markdown.code(result.command)}",
+        f"With plots: {markdown.code(str(result.page))}",
+    ))  # fmt: skip
+
+
+class _TrialRunner:
+    """Starts a sweep's trials, starts again one whose process dies, and stops them all."""
+
+    def __init__(self, sweep: Sweep, parent: FlowRun) -> None:
+        self._sweep, self._home, self._parent = sweep, sweep.home, parent
         self._runs: dict[int, str] = {}
         self._earlier_runs: tuple[str, ...] = ()
         """Until this attempt ends, they keep their checkpoints from `sft gc`."""
@@ -125,7 +164,7 @@ class Trials:
             child = Child(environment, prefix=f"[{trial.number}] ", pass_fds=[requests])
             self._children[run] = child
         try:
-            child.send(f"{__name__}:run_to_its_end", self._flow, run, requests)
+            child.send(f"{__name__}:run_trial", run, requests)
             child.result()
         except ChildDied as death:
             return str(death)
@@ -136,19 +175,19 @@ class Trials:
 
     def _create(self, trial: Trial) -> FlowRun:
         """Under the recipe's deployment if it has one, as only then can the UI retry a run."""
-        flow, parameters = resolve_name(self._flow), trial.request.model_dump()
+        parameters = trial.request.model_dump()
         with get_client(sync_client=True) as client:
             # Prefect links a subflow to its parent through a task run that stands for it.
             link = client.create_task_run(
-                Task(flow.fn, name="trial"), self._parent.id, str(trial.number), state=Pending()
+                Task(sft.fn, name="trial"), self._parent.id, str(trial.number), state=Pending()
             )
             options = {"name": f"trial {trial.number}: {trial.name}"[:200], "state": Pending()}
             options |= {"parent_task_run_id": link.id, "tags": ["sweep"]}
             options |= {"parameters": parameters | {"until": "validate"}}
             with suppress(ObjectNotFound):
-                served = client.read_deployment_by_name(f"{flow.name}/{trial.resolved.recipe.name}")
+                served = client.read_deployment_by_name(f"{sft.name}/{trial.resolved.recipe.name}")
                 return client.create_flow_run_from_deployment(served.id, **options)  # type: ignore[arg-type]
-            return client.create_flow_run(flow, **options)  # type: ignore[arg-type]
+            return client.create_flow_run(sft, **options)  # type: ignore[arg-type]
 
     def _stop(self) -> None:
         with self._lock:
@@ -183,51 +222,12 @@ class Trials:
         return earlier.runs if earlier else ()
 
 
-def run_to_its_end(flow: str, run: str, requests: int) -> None:
+def run_trial(run: str, requests: int) -> None:
     """What a trial's process does. `requests` is the socket of the sweep's fork server."""
     with get_client(sync_client=True) as client:
         flow_run = client.read_flow_run(UUID(run))
     with forking_from(ForkServer.borrowed(requests)), suppress(Stopped):
-        run_flow(resolve_name(flow), flow_run, flow_run.parameters, return_type="state")
+        run_flow(sft, flow_run, flow_run.parameters, return_type="state")
     # Logs and task states are sent in the background, and this process is about to be killed.
     APILogWorker.drain_all(timeout=_FLUSH_SECONDS)
     EventsWorker.drain_all(timeout=_FLUSH_SECONDS)
-
-
-def run_sweep(sweep: Sweep, recipe: str, tries: dict[str, list[Any]]) -> SweepResult:
-    """The sweep is made before its flow, so that a bad setting needs no server to be found."""
-
-    @flow(name="sft-sweep", flow_run_name=f"sweep-{sweep.id[:8]}", persist_result=False)
-    def sft_sweep(recipe: str, tries: dict[str, list[Any]]) -> SweepResult:
-        """Train a model for each combination of settings, and pick the best."""
-        context = FlowRunContext.get()
-        assert context and context.flow_run
-        place = (sweep.home, sweep.id, str(context.flow_run.id))
-        with (
-            reporting_to_prefect(lambda **_: None),
-            stoppable(context.flow_run),
-            sweep.home.lock(sweep_lock(sweep.id), "the same sweep to finish elsewhere"),
-        ):
-            try:
-                result = sweep.result(Trials(sweep, context.flow_run, "flows.pipeline:sft").run())
-            except Failure as failure:
-                failed = SweepOutcome(outcome="failed", headline="Failed", reason=str(failure))
-                failed.save(outcome_file(*place))
-                raise
-            shutil.copy(result.page, page_of(*place))
-            sweep_outcome(result).save(outcome_file(*place))
-        ui.show("sweep-report", "The trials, and the best of them", _in_markdown(result))
-        return result
-
-    return sft_sweep(recipe, tries)
-
-
-def _in_markdown(result: SweepResult) -> str:
-    link = ui.report_link()
-    return "\n\n".join((
-        *([f"[Open the full report]({link})"] if link else []),
-        sweep_outcome(result).reason,
-        in_markdown([trial_table(result)]),
-        f"To train it for real: {markdown.code(result.command)}",
-        f"With plots: {markdown.code(str(result.page))}",
-    ))  # fmt: skip

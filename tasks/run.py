@@ -18,7 +18,7 @@ from prefect.exceptions import FailedRun
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Completed, Failed, State
 
-from sft_core.base.errors import Failure, explained
+from sft_core.base.errors import BadInput, Failure, explained
 from sft_core.base.locations import moved
 from sft_core.base.private_urls import concealed, keep_originals, revealed
 from sft_core.config.layers import differences
@@ -48,7 +48,7 @@ from sft_core.store.runs import (
     summarized,
 )
 from tasks import stopping, ui
-from tasks.step_task import perform
+from tasks.step_task import run_as_task
 from tasks.stopping import Stopped, StoppedByKeyboard, is_left_to_runner, requested_stop, stoppable
 from tasks.ui import ignoring_server_errors, reporting_to_prefect
 
@@ -79,24 +79,25 @@ class Run:
         self.home, self.request, self.until = Home.default(), request, until
         self.id = str(flow_run.id)
         self.folder = self.home.runs / self.id
-        self.outputs: dict[str, Output] = {}
-        """The run's first output of each kind of work, by `Work.step`."""
         self.latest: dict[str, Output] = {}
-        """Like `outputs`, but from the latest step to do that work: a step may run twice."""
+        """For each kind of work (`Work.step`), the first output of the last step that did it."""
         self.done: list[Output] = []
         """The outputs of the current step, in order."""
         self.notes: dict[str, Any] = {}
         """The fields that the current step has set with `note`."""
-        self.refusal: BaseException | None = None
+        self._setup_error: BaseException | None = None
         """An error from setting the run up. The first step raises it."""
-        ui, served = get_current_settings().ui_url, SERVED in os.environ and flow_run.deployment_id
+        ui_url, served = (
+            get_current_settings().ui_url,
+            SERVED in os.environ and flow_run.deployment_id,
+        )
         if served:  # The process is then ours, and not that of a user's script.
             collect_garbage_rarely()
         self.record = RunRecord(
             id=self.id,
             recipe=Path(request.recipe).stem,
             started=datetime.now(UTC),
-            url=ui and f"{ui}/runs/flow-run/{self.id}",
+            url=ui_url and f"{ui_url}/runs/flow-run/{self.id}",
             folder=start_folder(),
             resumes=resumes,
             resumable_by=str(served) if served else None,
@@ -125,20 +126,15 @@ class Run:
     def recipe(self) -> Recipe:
         return self.resolved.recipe
 
-    @property
-    def pins_file(self) -> Path:
-        """The file that records the exact versions of this run's data and base model."""
-        return self.folder / PINS
-
     def reaches(self, step: StepName) -> bool:
         """Whether the run includes that step, given `until`."""
         return reaches(self.until, step)
 
     def perform(self, step: Step[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the step as a Prefect task. This is what calling a step in a flow does."""
-        if self.refusal:
-            raise self.refusal
-        result = perform(self, step, *args, **kwargs) if step.is_part_of(self) else args[0]
+        if self._setup_error:
+            raise self._setup_error
+        result = self._perform(step, *args, **kwargs) if step.is_part_of(self) else args[0]
         if step.name == self.until:
             raise _EndEarly
         return result
@@ -154,8 +150,8 @@ class Run:
 
     def do(self, work: Work) -> Output:
         """Do a piece of the current step's work, or return its cached output."""
-        if (key := work.key) not in self._keys.used or work.step not in self.outputs:
-            first = {} if work.step in self.outputs else {work.step: summarized(work.key_parts)}
+        if (key := work.key) not in self._keys.used or work.step not in self.latest:
+            first = {} if work.step in self.latest else {work.step: summarized(work.key_parts)}
             self._keys = self._keys.but(keys=self._keys.keys | first)
             self.claim(key)
         if work.bank:
@@ -163,7 +159,6 @@ class Run:
         output = work.do(self.home)
         if not output.cached and self.reaches("train"):
             self._fork_server.start()  # Its imports overlap with the steps before the training.
-        self.outputs.setdefault(work.step, output)
         if all(each.manifest.key.step != work.step for each in self.done):
             self.latest[work.step] = output
         self.done.append(output)
@@ -196,14 +191,14 @@ class Run:
         with self.home.lock(run_lock(self.id)), reporting_to_prefect(self.update):
             if promoted := self._finished_promotion():
                 log.info("This run has promoted its model, so there is nothing to retry.")
-                self.record, self.refusal = promoted, _EndEarly()
+                self.record, self._setup_error = promoted, _EndEarly()
                 with suppress(_EndEarly):
                     yield
                 return
             try:
                 self._begin()
             except Exception as error:
-                self.refusal = error
+                self._setup_error = error
             try:
                 with (
                     forking_from(self._fork_server) as self._fork_server,
@@ -238,6 +233,18 @@ class Run:
             return Completed(message=self.until and f"Stopped after {self.until}.")
         name = "NotPromoted" if record.state == "not-promoted" else "Completed"
         return Completed(name=name, message=record.gate.reason)
+
+    def _perform(self, step: Step[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.update(step=step.name)
+        entry, result = run_as_task(self, step, *args, **kwargs)
+        self.update(step=None, steps=(*self.record.steps, *([entry] if step.name != "pin" else [])))
+        reached_training = any(each.name == "train" for each in self.record.steps)
+        if isinstance(result, BadInput) and not reached_training:
+            (self.folder / PINS).unlink(missing_ok=True)  # So that Retry reads the corrected files.
+        if entry.status == "failed":
+            raise result
+        log.info("%s: %s (%.1f s)", step.name, entry.status, entry.seconds)
+        return result
 
     def _finished_promotion(self) -> RunRecord | None:
         """This run's record, if an earlier attempt finished and its model was promoted. Another
@@ -297,7 +304,7 @@ class Run:
         self._keys.store(self.home, self.id)
         if not is_retry:
             with suppress(FileNotFoundError):
-                shutil.copy(self.home.runs / earlier.id / self.pins_file.name, self.pins_file)
+                shutil.copy(self.home.runs / earlier.id / PINS, self.folder / PINS)
 
     def _active_run_on(self, track: str) -> RunRecord | None:
         """Another run that is yet to do what a scheduled one would."""
@@ -352,7 +359,7 @@ class Run:
             log.error("The run's record cannot be written: %s", error)
         send_message(self.home, self.record)
         if self.record.outcome in ui.DECISIONS:
-            trial = [ui.TRIAL] if trial_note(self.home, self.record) else []
+            trial = [ui.SIDE_RUN] if trial_note(self.home, self.record) else []
             ui.tag(self.record.outcome, *trial)
         try:
             if freed := sum(each.bytes for each in collect_garbage(self.home, wait=False)):

@@ -1,4 +1,4 @@
-"""Runs one step as a Prefect task, with its retries, its state and its entry in the run record.
+"""Runs one step as a Prefect task, with its retries and its final state.
 
 Prefect's cache is off: the store (sft's cache of step outputs) is the only one. So the UI shows
 `Cached` only if the outputs really exist, and losing Prefect's database loses no work.
@@ -7,45 +7,38 @@ Prefect's cache is off: the store (sft's cache of step outputs) is the only one.
 import logging
 import time
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import TaskRun
 from prefect.states import Completed, Failed, State
 
-from sft_core.base.errors import BadInput, Failure, Transient, Unavailable, explained
+from sft_core.base.errors import Failure, Transient, Unavailable, explained
 from sft_core.operations.progress import showing_progress
 from sft_core.pipeline.pins import LONG
-from sft_core.pipeline.step import NETWORK_RETRIES, Step
+from sft_core.pipeline.step import NETWORK_RETRIES, RunContext, Step
 from sft_core.store import Figures
 from sft_core.store.runs import StepRecord
-
-if TYPE_CHECKING:
-    from tasks.run import Run
 
 log = logging.getLogger("sft_core.steps")
 
 _STATE_NAMES = {"ran": "Completed", "cached": "Cached", "skipped": "Skipped"}
 
 
-def perform(run: "Run", step: Step[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    name = step.name
+def run_as_task(
+    run: RunContext, step: Step[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple[StepRecord, Any]:
+    """Returns the step's entry for the run record, and its result or, if it failed, its error."""
     run.done, run.notes, started = [], {}, time.monotonic()
-    run.update(step=name)
-    state, result = _as_task(run, step, *args, **kwargs)
-    done = _record_of(run, name).but(seconds=round(time.monotonic() - started, 2))
-    done = done.but(status="failed") if state.is_failed() else done
-    run.update(step=None, steps=(*run.record.steps, *([done] if name != "pin" else [])))
-    if isinstance(result, BadInput) and "train" not in [each.name for each in run.record.steps]:
-        run.pins_file.unlink(missing_ok=True)  # So that Retry reads the corrected files.
-    if state.is_failed():
-        raise result
-    log.info("%s: %s (%.1f s)", name, done.status, done.seconds)
-    return result
+    state, result = _with_retries(run, step, *args, **kwargs)
+    entry = _record_of(run, step.name).but(seconds=round(time.monotonic() - started, 2))
+    return entry.but(status="failed") if state.is_failed() else entry, result
 
 
-def _as_task(run: "Run", step: Step[..., Any], /, *args: Any, **kwargs: Any) -> tuple[State, Any]:
+def _with_retries(
+    run: RunContext, step: Step[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple[State, Any]:
     """Run the step, and return the task's final state with the step's result or exception.
 
     Only a `Transient` error is retried. If a remote host is `Unavailable`, any step gets as many
@@ -68,7 +61,7 @@ def _as_task(run: "Run", step: Step[..., Any], /, *args: Any, **kwargs: Any) -> 
         persist_result=False,
     )
     @wraps(step.work)
-    def attempt(run: "Run", *args: Any, **kwargs: Any) -> State:
+    def attempt(run: RunContext, *args: Any, **kwargs: Any) -> State:
         results.clear()
         try:
             with showing_progress(run.home, run.id):
@@ -97,7 +90,7 @@ def _summarized(figures: Figures) -> Figures:
     return figures | {"files": files[:LONG], "more_files": len(files) - LONG}
 
 
-def _record_of(run: "Run", name: str) -> StepRecord:
+def _record_of(run: RunContext, name: str) -> StepRecord:
     """The step's record. It counts as cached if it asked for work and the store had all of it."""
     cached = run.done and all(output.cached for output in run.done)
     record = StepRecord(name=name, status="cached" if cached else "ran")

@@ -1,7 +1,11 @@
-"""Stops a run when Prefect, Ctrl-C or SIGTERM says so, without Prefect reporting a crash.
+"""Stops a run when Prefect, Ctrl-C or SIGTERM says so, and keeps its record and its state in step.
 
 Prefect by itself stops only a run that a runner or a worker started, and only one that it sees
-in the state Cancelling. A paused run goes straight to Cancelled, and its task would run on.
+in the state Cancelling. A paused run goes straight to Cancelled, and its task would run on. And
+Prefect reports any stop that it did not make as a crash.
+
+A run that was killed cannot say so. It is known to be dead when nobody holds its file lock, which
+needs no heartbeat, and works after a reboot.
 """
 
 import os
@@ -26,61 +30,12 @@ from sft_core.store import Home
 from sft_core.store.runs import all_runs, read_run, run_lock
 from tasks.ui import ignoring_server_errors
 
-# JOINED: Keeps a run's record and its Prefect state in agreement when it is cancelled, paused or
-# JOINED: killed.  A run is dead when nobody holds its file lock. That needs no heartbeat, and
-# JOINED: works after reboots.
-
 CANCELLED = "The run was cancelled."
 PAUSED = "The run was paused, which ends its processes. Its checkpoints are kept."
 AFTER_THE_TIMEOUT = (
     "When the pause's timeout passes, the server of `sft serve` resumes the run. Any other server "
     "marks it Failed, and Retry then continues it."
 )
-
-
-def state_of(run_id: str | UUID) -> State | None:
-    """The run's state in Prefect, or None if this server does not know the run."""
-    with suppress(ObjectNotFound), get_client(sync_client=True) as client:
-        return client.read_flow_run(UUID(str(run_id))).state
-    return None
-
-
-def set_state(run_id: str | UUID, state: State) -> None:
-    with get_client(sync_client=True) as client:
-        client.set_flow_run_state(run_id, state, force=True)
-
-
-def is_cancellation(state: State) -> bool:
-    return state.is_cancelling() or state.is_cancelled()
-
-
-def is_pause(state: State) -> bool:
-    """Whether a live run was paused: it is Paused, or has since been resumed (Scheduled) or timed
-    out (Failed). A flow waiting in `pause_flow_run` does not count, as it needs its process."""
-    is_suspended = state.is_paused() and state.state_details.pause_reschedule
-    return bool(is_suspended) or state.is_scheduled() or state.is_failed()
-
-
-def close_dead_runs(home: Home) -> None:
-    """Mark each run whose process died as ended, in its record and in Prefect, and notify."""
-    for dead in (record.id for record in all_runs(home) if record.died_unnoticed):
-        # One process closes it at a time, and the run's lock keeps a retry from writing meanwhile.
-        with home.lock("burial"), home.lock_if_free(run_lock(dead), shared=True) as is_dead:
-            if not is_dead or not (record := read_run(home, dead)).died_unnoticed:
-                continue
-            state = None
-            with ignoring_server_errors:
-                state = state_of(dead)
-            if state and (is_cancellation(state) or state.is_paused()):
-                error = PAUSED if state.is_paused() else CANCELLED
-                record = record.but(interrupted="cancelled", error=error, resumable_by=None)
-            record.but(ended=datetime.now(UTC)).store(home)
-            if state and (state.is_running() or state.is_cancelling()):
-                end = Cancelled if state.is_cancelling() else Crashed
-                with ignoring_server_errors:
-                    set_state(dead, end(message=record.error))
-        send_message(home, record)
-
 
 _POLL_SECONDS = 2
 _GRACE_SECONDS = 30
@@ -97,23 +52,6 @@ class Stopped(Pause):
 
 class StoppedByKeyboard(Stopped, KeyboardInterrupt):
     """A stop by Ctrl-C. The flow's caller can catch it as the usual `KeyboardInterrupt`."""
-
-
-def requested_stop(flow_run: FlowRun) -> State | None:
-    """The run's state in Prefect if it has been cancelled or paused there, and otherwise None."""
-    with ignoring_server_errors:
-        if state := state_of(flow_run.id):
-            return state if is_cancellation(state) or is_pause(state) else None
-        # The flow run was deleted. That cancels a deployment's run, but not `sft run`, which can
-        # be stopped from its terminal and should survive the loss of Prefect's database.
-        return Cancelled(message=CANCELLED) if flow_run.deployment_id else None
-    return None
-
-
-def is_left_to_runner(flow_run: FlowRun, state: State) -> bool:
-    """Whether to let the runner or worker handle a recent Cancel, to avoid cancelling twice."""
-    is_fresh = abs(datetime.now(UTC) - state.timestamp) < _RUNNER_HEAD_START
-    return bool(flow_run.deployment_id) and state.is_cancelling() and is_fresh
 
 
 @contextmanager
@@ -169,3 +107,64 @@ def _cancel_task() -> Callable[[], object]:
     task_run.state, task_run.end_time = after, after.timestamp  # type: ignore[assignment]
     task_run.total_run_time += after.timestamp - before.timestamp
     return lambda: emit_task_run_state_change_event(task_run, before, after)
+
+
+def requested_stop(flow_run: FlowRun) -> State | None:
+    """The run's state in Prefect if it has been cancelled or paused there, and otherwise None."""
+    with ignoring_server_errors:
+        if state := state_of(flow_run.id):
+            return state if _is_cancellation(state) or is_pause(state) else None
+        # The flow run was deleted. That cancels a deployment's run, but not `sft run`, which can
+        # be stopped from its terminal and should survive the loss of Prefect's database.
+        return Cancelled(message=CANCELLED) if flow_run.deployment_id else None
+    return None
+
+
+def is_left_to_runner(flow_run: FlowRun, state: State) -> bool:
+    """Whether to let the runner or worker handle a recent Cancel, to avoid cancelling twice."""
+    is_fresh = abs(datetime.now(UTC) - state.timestamp) < _RUNNER_HEAD_START
+    return bool(flow_run.deployment_id) and state.is_cancelling() and is_fresh
+
+
+def close_dead_runs(home: Home) -> None:
+    """Mark each run whose process died as ended, in its record and in Prefect, and notify."""
+    for dead in (record.id for record in all_runs(home) if record.died_unnoticed):
+        # One process closes it at a time, and the run's lock keeps a retry from writing meanwhile.
+        with home.lock("burial"), home.lock_if_free(run_lock(dead), shared=True) as is_dead:
+            if not is_dead or not (record := read_run(home, dead)).died_unnoticed:
+                continue
+            state = None
+            with ignoring_server_errors:
+                state = state_of(dead)
+            if state and (_is_cancellation(state) or state.is_paused()):
+                error = PAUSED if state.is_paused() else CANCELLED
+                record = record.but(interrupted="cancelled", error=error, resumable_by=None)
+            record.but(ended=datetime.now(UTC)).store(home)
+            if state and (state.is_running() or state.is_cancelling()):
+                end = Cancelled if state.is_cancelling() else Crashed
+                with ignoring_server_errors:
+                    set_state(dead, end(message=record.error))
+        send_message(home, record)
+
+
+def state_of(run_id: str | UUID) -> State | None:
+    """The run's state in Prefect, or None if this server does not know the run."""
+    with suppress(ObjectNotFound), get_client(sync_client=True) as client:
+        return client.read_flow_run(UUID(str(run_id))).state
+    return None
+
+
+def set_state(run_id: str | UUID, state: State) -> None:
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_state(run_id, state, force=True)
+
+
+def is_pause(state: State) -> bool:
+    """Whether a live run was paused: it is Paused, or has since been resumed (Scheduled) or timed
+    out (Failed). A flow waiting in `pause_flow_run` does not count, as it needs its process."""
+    is_suspended = state.is_paused() and state.state_details.pause_reschedule
+    return bool(is_suspended) or state.is_scheduled() or state.is_failed()
+
+
+def _is_cancellation(state: State) -> bool:
+    return state.is_cancelling() or state.is_cancelled()

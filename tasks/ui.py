@@ -1,4 +1,4 @@
-"""What a run shows in the Prefect UI: one artifact for each key, and its outcome as a tag."""
+"""What a run shows in the Prefect UI: its log, progress bars, artifacts, and outcome as a tag."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -20,17 +20,46 @@ from prefect.states import Running, State
 
 from sft_core.pipeline.step import Artifact
 
-# JOINED: Ignores errors from the Prefect server, so that an outage there does not fail a training
-# JOINED: run.
-
-ignoring_server_errors = suppress(HTTPError, PrefectException)
-
-
 DECISIONS = ("promoted", "unchanged", "would-be-promoted", "not-promoted")
 """The outcomes shown as tags. They are not state names, which users' automations depend on."""
-TRIAL = "trial"
-"""A tag beside a decision. Without one, it is the user's own."""
+SIDE_RUN = "trial"
+"""The tag of a side run, beside its decision. Without a decision, that tag is the user's own."""
 _BARS: dict[str, Artifact] = {"sample": "sampling", "grade": "grading", "validate": "validating"}
+
+ignoring_server_errors = suppress(HTTPError, PrefectException)
+"""An outage of the Prefect server must not fail a training run."""
+
+
+@contextmanager
+def reporting_to_prefect(update_record: Callable[..., None]) -> Iterator[None]:
+    """Forward `sft_core`'s log to the UI, as messages, a progress bar and a Waiting state."""
+    core, handler = logging.getLogger("sft_core"), _ToPrefect(update_record)
+    core.setLevel(logging.INFO)
+    core.propagate = False
+    core.addHandler(handler)
+    try:
+        yield
+    finally:
+        core.removeHandler(handler)
+
+
+class _ToPrefect(logging.Handler):
+    def __init__(self, update_record: Callable[..., None]) -> None:
+        super().__init__()
+        self._update_record = update_record
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        with suppress(MissingContextError):
+            get_run_logger().log(record.levelno, "%s", message)
+        if (progress := getattr(record, "progress", None)) is not None:
+            show_progress(progress, message)
+        if (what := getattr(record, "waiting", None)) is not None:
+            self._update_record(waiting=what or None, blocked=getattr(record, "blocked", False))
+            with ignoring_server_errors, get_client(sync_client=True) as client:
+                if (state := client.read_flow_run(flow_run.id).state) and state.is_running():
+                    shown: State = Running(name="Waiting", message=message) if what else Running()
+                    client.set_flow_run_state(flow_run.id, shown, force=True)
 
 
 def show(key: Artifact, description: str, markdown: str) -> None:
@@ -52,7 +81,7 @@ def tag(*tags: str) -> None:
     """Replace our tags on the run. Retry and "Copy to new run" carry the old ones over."""
     with ignoring_server_errors, get_client(sync_client=True) as client:
         before = client.read_flow_run(flow_run.id).tags
-        ours = {*DECISIONS, TRIAL} if set(before) & set(DECISIONS) else set(tags)
+        ours = {*DECISIONS, SIDE_RUN} if set(before) & set(DECISIONS) else set(tags)
         others = [each for each in before if each not in ours]
         client.update_flow_run(flow_run.id, tags=[*tags, *others])
 
@@ -83,38 +112,3 @@ def _delete(keys: Sequence[Artifact]) -> None:
     with get_client(sync_client=True) as client:
         for each in _ids(keys):
             client.delete_artifact(each)
-
-
-# JOINED: Forwards `sft_core`'s log to the Prefect UI, as messages, a progress bar and a Waiting
-# JOINED: state.
-
-
-class _ToPrefect(logging.Handler):
-    def __init__(self, update_record: Callable[..., None]) -> None:
-        super().__init__()
-        self._update_record = update_record
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
-        with suppress(MissingContextError):
-            get_run_logger().log(record.levelno, "%s", message)
-        if (progress := getattr(record, "progress", None)) is not None:
-            show_progress(progress, message)
-        if (what := getattr(record, "waiting", None)) is not None:
-            self._update_record(waiting=what or None, blocked=getattr(record, "blocked", False))
-            with ignoring_server_errors, get_client(sync_client=True) as client:
-                if (state := client.read_flow_run(flow_run.id).state) and state.is_running():
-                    shown: State = Running(name="Waiting", message=message) if what else Running()
-                    client.set_flow_run_state(flow_run.id, shown, force=True)
-
-
-@contextmanager
-def reporting_to_prefect(update_record: Callable[..., None]) -> Iterator[None]:
-    core, handler = logging.getLogger("sft_core"), _ToPrefect(update_record)
-    core.setLevel(logging.INFO)
-    core.propagate = False
-    core.addHandler(handler)
-    try:
-        yield
-    finally:
-        core.removeHandler(handler)

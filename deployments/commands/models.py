@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deployments.model_server.limits import ServerLimits
+from deployments.model_server import ServerLimits
 from deployments.options import Json, OfRun, RepoId, RunId, takes_recipe
 
 if TYPE_CHECKING:

@@ -1,4 +1,7 @@
-"""The routes. `/docs` shows them, from these types and docstrings."""
+"""The model server: it listens, queues each request's rows for the model, and stops gracefully.
+
+`/docs` shows the routes, from the types and docstrings here.
+"""
 
 import asyncio
 import logging
@@ -7,7 +10,6 @@ import resource
 import signal
 import socket
 import sys
-import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -15,7 +17,6 @@ from importlib.metadata import version
 from ipaddress import ip_address
 from typing import Annotated, Any, Self
 
-import prometheus_client as prometheus
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -24,140 +25,32 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field, model_validator
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deployments.model_server.limits import ServerLimits
-from deployments.model_server.middleware import RETRY_SOON, RequestGuard
+from deployments.model_server import ServerLimits
+from deployments.model_server.middleware import (
+    RETRY_SOON,
+    RequestGuard,
+    RequestTimer,
+    ServerMetrics,
+)
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.redaction import MODEL_KEY_VARIABLE
 from sft_core.serving.batching import Order
 from sft_core.serving.locate import Locator
 from sft_core.serving.policy import Policy
-from sft_core.serving.queries import Answers, Asked, Prediction, numbered, with_max_new_tokens
+from sft_core.serving.queries import Asked, Prediction, numbered, with_max_new_tokens
 from sft_core.serving.service import ModelService, Served
 
 log = logging.getLogger("sft_core")
 
-# JOINED: What `/metrics` reports.
-
-CLIENT_LEFT = 499
-"""nginx's status for a request whose client did not wait."""
-
-_ROUTES = ("/v1/predict", "/get_reward", "/health", "/metrics")
-_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
-
-
-class Metrics:
-    def __init__(self) -> None:
-        self.registry = own = prometheus.CollectorRegistry()
-        prometheus.ProcessCollector(registry=own)
-        counter, gauge, histogram = prometheus.Counter, prometheus.Gauge, prometheus.Histogram
-        self.requests = counter("sft_requests", "Requests", ["route", "status"], registry=own)
-        self.seconds = histogram(
-            "sft_request_seconds", "Time to answer", ["route"], buckets=_SECONDS, registry=own
-        )
-        self.queued_rows = gauge("sft_queued_rows", "Rows of unanswered requests", registry=own)
-        self._rows = counter("sft_rows", "Rows answered or rejected", ["outcome"], registry=own)
-        self._batch_rows = histogram(
-            "sft_batch_rows", "Rows in a batch", buckets=[4**n for n in range(6)], registry=own
-        )
-        self._tokens = counter("sft_prompt_tokens", "Tokens of scored prompts", registry=own)
-        self._positions = counter("sft_positions", "Positions computed for them", registry=own)
-        self.model = prometheus.Info("sft_model", "The model that is loaded", registry=own)
-
-    def count_batch(self, answers: Answers) -> None:
-        self._batch_rows.observe(len(answers.predictions))
-        self._tokens.inc(answers.tokens)
-        self._positions.inc(answers.positions)
-
-    def count_rows(self, predictions: Sequence[Prediction]) -> None:
-        rejected = sum("rejected" in each for each in predictions)
-        self._rows.labels("rejected").inc(rejected)
-        self._rows.labels("answered").inc(len(predictions) - rejected)
-
-
-class Measured:
-    """Middleware that counts and times every request."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status = time.monotonic(), CLIENT_LEFT
-
-        async def noting_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            await self._app(scope, receive, noting_status)
-        except Exception:
-            status = 500
-            raise
-        finally:
-            route = scope["path"] if scope["path"] in _ROUTES else "other"
-            self._metrics.requests.labels(route, status).inc()
-            self._metrics.seconds.labels(route).observe(time.monotonic() - started)
-
-
-# JOINED: `RequestQueue`: takes a request's rows from the event loop to the model, within limits.
-
-Reading = Callable[[Served], Iterable[Asked]]
-
-
-class RequestQueue:
-    def __init__(self, resident: ModelService, limits: ServerLimits, metrics: Metrics) -> None:
-        self.resident, self._limits, self._metrics = resident, limits, metrics
-        # With one thread, no model is replaced between reading a request's rows and queueing them.
-        self._thread, self._queued = ThreadPoolExecutor(1), 0
-        self._following = self._thread.submit(resident.follow)
-        metrics.queued_rows.set_function(lambda: self._queued)
-
-    async def answer(
-        self, request: Request, count: int, read: Reading
-    ) -> tuple[Served, list[Prediction]]:
-        """The predictions for the `count` rows that `read` gives, all from one model."""
-        if count > (most := min(self._limits.rows, self._limits.queued_rows)):
-            raise HTTPException(413, f"A request may have {most:,} rows, and this has {count:,}.")
-        if self._queued + count > self._limits.queued_rows:
-            raise HTTPException(429, f"{self._queued:,} rows are waiting. Try again.", RETRY_SOON)
-        self._queued += count
-        answering = asyncio.ensure_future(self._answer(read))
-        leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect.
-        try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if not answering.done():
-                raise ClientDisconnect
-            return answering.result()
-        finally:
-            self._queued -= count
-            answering.cancel()
-            leaving.cancel()
-
-    async def check_health(self, seconds: float) -> None:
-        """Look for a new champion, but wait no longer than this for it to load."""
-        if self._following.done():
-            self._following = self._thread.submit(self.resident.follow)
-        await asyncio.to_thread(wait, [self._following], seconds)
-        if self.resident.fault:
-            raise HTTPException(503, self.resident.fault, RETRY_SOON)
-
-    async def _answer(self, read: Reading) -> tuple[Served, list[Prediction]]:
-        served, order = await asyncio.wrap_future(self._thread.submit(self._submit, read))
-        predictions = await asyncio.wrap_future(order)
-        self._metrics.count_rows(predictions)
-        return served, predictions
-
-    def _submit(self, read: Reading) -> tuple[Served, Order]:
-        self.resident.follow()
-        served = self.resident.served
-        return served, self.resident.submit(list(read(served)))
-
-
+# Longer than clients keep an idle connection, so that none sends into one that is being closed.
+_KEEP_ALIVE_SECONDS = 75
+_BACKLOG = 4096
 _SECONDS_TO_FOLLOW = 0.5
 _MOST_PROBLEMS, _MOST_KEYS = 5, 100
 _ROW = {"question": "What is 7 + 5?", "solution": "7 + 5 = 12. The answer is 12."}
+
+Reading = Callable[[Served], Iterable[Asked]]
 
 
 class PredictRequest(BaseModel, extra="forbid"):
@@ -232,24 +125,59 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 
 
+def serve_model(
+    locator: Locator,
+    host: str,
+    port: int,
+    devices: Sequence[int] | None,
+    limits: ServerLimits,
+    policy: Policy | None,
+) -> None:
+    key, metrics = os.environ.get(MODEL_KEY_VARIABLE, "").strip() or None, ServerMetrics()
+    # uvicorn takes these over. Once it has answered what it accepted, it raises them again.
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, lambda *_: sys.exit(0))
+    _allow_many_connections()
+    with (
+        _bound(host, port, key) as listener,
+        ModelService(locator, "server", devices, metrics.count_batch) as service,
+    ):
+        log.info("Loading %s", service.served.tag)
+        service.load()
+        config = uvicorn.Config(
+            make_app(service, metrics, key, limits, policy),
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            backlog=_BACKLOG,
+        )
+        listener.listen(_BACKLOG)
+        address = f"[{host}]" if ":" in host else host
+        follows = "" if locator.version() is None else ", and whichever model is promoted next"
+        url = f"http://{address}:{listener.getsockname()[1]}"
+        log.info("Serving %s%s, at %s (see %s/docs)", service.served.tag, follows, url, url)
+        _Server(config, limits.stop_seconds).run([listener])
+
+
 def make_app(
-    resident: ModelService,
-    metrics: Metrics,
+    service: ModelService,
+    metrics: ServerMetrics,
     key: str | None,
     limits: ServerLimits,
     policy: Policy | None = None,
 ) -> FastAPI:
     app = FastAPI(title="sft serve-model", version=version("sft"), redoc_url=None)
     app.add_middleware(RequestGuard, key=key, limits=limits)
-    app.add_middleware(Measured, metrics=metrics)
+    app.add_middleware(RequestTimer, metrics=metrics)
     app.exception_handler(RequestValidationError)(_explain)
     app.exception_handler(Failure)(_refuse)
-    desk = RequestQueue(resident, limits, metrics)
+    queue = RequestQueue(service, limits, metrics)
 
     @app.post("/v1/predict", responses=_REFUSALS)
     async def predict(body: PredictRequest, request: Request) -> PredictReply:
         """The model's answer for each row."""
-        served, predictions = await desk.answer(
+        served, predictions = await queue.answer(
             request,
             len(body.rows),
             lambda it: with_max_new_tokens(it.reader.of_records(body.rows), body.max_new_tokens),
@@ -259,7 +187,7 @@ def make_app(
     @app.post("/get_reward", responses=_REFUSALS)
     async def get_reward(body: RewardRequest, request: Request) -> RewardReply:
         """Rewards, in the protocol of OpenRLHF's remote reward model."""
-        served, predictions = await desk.answer(
+        served, predictions = await queue.answer(
             request,
             len(body.query),
             lambda it: it.rewarder.of_queries(
@@ -272,13 +200,13 @@ def make_app(
     @app.get("/health", responses={503: _REFUSALS[503]})
     async def health() -> Health:
         """Which model is loaded. This needs no key."""
-        await desk.check_health(_SECONDS_TO_FOLLOW)
-        return Health(model=resident.served.tag, replicas=resident.replicas, behind=resident.behind)
+        await queue.check_health(_SECONDS_TO_FOLLOW)
+        return Health(model=service.served.tag, replicas=service.replicas, behind=service.behind)
 
     @app.get("/metrics", response_class=Response)
     async def report_metrics() -> Response:
         """Counts of requests, rows and tokens, in Prometheus' text format."""
-        metrics.model.info({"tag": resident.served.tag})
+        metrics.model.info({"tag": service.served.tag})
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
@@ -303,11 +231,55 @@ async def _explain(request: Request, error: RequestValidationError) -> Response:
     return JSONResponse({"detail": f"{detail}."}, 422)
 
 
-# JOINED: Listening, serving, and stopping.
+class RequestQueue:
+    """Takes a request's rows from the event loop to the model, within the server's limits."""
 
-# Longer than clients keep an idle connection, so that none sends into one that is being closed.
-_KEEP_ALIVE_SECONDS = 75
-_BACKLOG = 4096
+    def __init__(self, service: ModelService, limits: ServerLimits, metrics: ServerMetrics) -> None:
+        self.service, self._limits, self._metrics = service, limits, metrics
+        # With one thread, no model is replaced between reading a request's rows and queueing them.
+        self._thread, self._queued = ThreadPoolExecutor(1), 0
+        self._following = self._thread.submit(service.follow)
+        metrics.queued_rows.set_function(lambda: self._queued)
+
+    async def answer(
+        self, request: Request, count: int, read: Reading
+    ) -> tuple[Served, list[Prediction]]:
+        """The predictions for the `count` rows that `read` gives, all from one model."""
+        if count > (most := min(self._limits.rows, self._limits.queued_rows)):
+            raise HTTPException(413, f"A request may have {most:,} rows, and this has {count:,}.")
+        if self._queued + count > self._limits.queued_rows:
+            raise HTTPException(429, f"{self._queued:,} rows are waiting. Try again.", RETRY_SOON)
+        self._queued += count
+        answering = asyncio.ensure_future(self._answer(read))
+        leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect.
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not answering.done():
+                raise ClientDisconnect
+            return answering.result()
+        finally:
+            self._queued -= count
+            answering.cancel()
+            leaving.cancel()
+
+    async def check_health(self, seconds: float) -> None:
+        """Look for a new champion, but wait no longer than this for it to load."""
+        if self._following.done():
+            self._following = self._thread.submit(self.service.follow)
+        await asyncio.to_thread(wait, [self._following], seconds)
+        if self.service.fault:
+            raise HTTPException(503, self.service.fault, RETRY_SOON)
+
+    async def _answer(self, read: Reading) -> tuple[Served, list[Prediction]]:
+        served, order = await asyncio.wrap_future(self._thread.submit(self._submit, read))
+        predictions = await asyncio.wrap_future(order)
+        self._metrics.count_rows(predictions)
+        return served, predictions
+
+    def _submit(self, read: Reading) -> tuple[Served, Order]:
+        self.service.follow()
+        served = self.service.served
+        return served, self.service.submit(list(read(served)))
 
 
 class _Server(uvicorn.Server):
@@ -328,41 +300,6 @@ class _Server(uvicorn.Server):
         log.warning(
             "Connections cut after %g s (--max-stop-seconds): %d", self._stop_seconds, len(left)
         )
-
-
-def serve_model(
-    locator: Locator,
-    host: str,
-    port: int,
-    devices: Sequence[int] | None,
-    limits: ServerLimits,
-    policy: Policy | None,
-) -> None:
-    key, metrics = os.environ.get(MODEL_KEY_VARIABLE, "").strip() or None, Metrics()
-    # uvicorn takes these over. Once it has answered what it accepted, it raises them again.
-    for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, lambda *_: sys.exit(0))
-    _allow_many_connections()
-    with (
-        _bound(host, port, key) as listener,
-        ModelService(locator, "server", devices, metrics.count_batch) as resident,
-    ):
-        log.info("Loading %s", resident.served.tag)
-        resident.load()
-        config = uvicorn.Config(
-            make_app(resident, metrics, key, limits, policy),
-            lifespan="off",
-            ws="none",
-            log_level="warning",
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            backlog=_BACKLOG,
-        )
-        listener.listen(_BACKLOG)
-        address = f"[{host}]" if ":" in host else host
-        follows = "" if locator.version() is None else ", and whichever model is promoted next"
-        url = f"http://{address}:{listener.getsockname()[1]}"
-        log.info("Serving %s%s, at %s (see %s/docs)", resident.served.tag, follows, url, url)
-        _Server(config, limits.stop_seconds).run([listener])
 
 
 def _bound(host: str, port: int, key: str | None) -> socket.socket:

@@ -49,6 +49,7 @@ class RunContext(Context, Protocol):
     record: RunRecord
     move: tuple[Path, Path] | None  # The project's old and new folder, if it has moved.
     done: list[Output]  # The outputs of the current step.
+    notes: dict[str, Any]  # What the current step has set with `note`.
     latest: dict[str, Output]  # For each kind of work, the first output of the last step to do it.
 
     def do_ahead(self, work: Work) -> Output: ...  # Do a later step's work now.

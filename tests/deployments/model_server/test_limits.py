@@ -12,8 +12,9 @@ import torch
 import uvicorn
 from fastapi.testclient import TestClient
 
-from deployments.model_server.app import Metrics, make_app
-from deployments.model_server.limits import ServerLimits
+from deployments.model_server import ServerLimits
+from deployments.model_server.app import make_app
+from deployments.model_server.middleware import ServerMetrics
 from sft_core.base.errors import Failure
 from sft_core.config.recipe import Request
 from sft_core.serving.locate import Locator
@@ -46,7 +47,7 @@ def client(stable):
             socket.create_server(("127.0.0.1", 0)) as listener,
         ):
             resident.load()
-            app = make_app(resident, Metrics(), KEY, LIMITS)
+            app = make_app(resident, ServerMetrics(), KEY, LIMITS)
             server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
             (thread := threading.Thread(target=server.run, args=[[listener]])).start()
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -137,7 +138,9 @@ def test_bad_rows_are_rejected_alone_and_no_rows_are_no_fault(client):
 )
 def test_a_body_of_countless_values_is_refused_before_it_takes_memory(client, item, count, status):
     body = f'{{"prompts": [], "query": [{",".join([item] * count)}]}}'
-    roomy = TestClient(make_app(client.resident, Metrics(), None, ServerLimits()), headers=JSON)
+    roomy = TestClient(
+        make_app(client.resident, ServerMetrics(), None, ServerLimits()), headers=JSON
+    )
     tracemalloc.start()
     try:
         reply, (_, peak) = roomy.post("/get_reward", content=body), tracemalloc.get_traced_memory()
@@ -176,7 +179,9 @@ def test_out_of_memory_is_a_503_and_never_a_reward(client, monkeypatch):
     ],
 )
 def test_plain_text_is_read_by_the_policys_template(client, template, response, outcome):
-    app = make_app(client.resident, Metrics(), None, LIMITS, Policy.of(tokenizer_of(template)))
+    app = make_app(
+        client.resident, ServerMetrics(), None, LIMITS, Policy.of(tokenizer_of(template))
+    )
     body = {"query": [f"Which?{response}"], "prompts": ["Which?"], "plain_text": True}
     reply = TestClient(app).post("/get_reward", json=body)
 
