@@ -23,6 +23,20 @@ OfRun = Annotated[
     str | None, typer.Option("--run", metavar="RUN", help="Use this run's model instead.")
 ]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or a prefix of it.")]
+Tag = Annotated[
+    str | None, typer.Option("--tag", metavar="TAG", help="Use the model with this tag instead.")
+]
+TrainedBy = Annotated[
+    str | None,
+    typer.Option(
+        "--recipe",
+        metavar="RECIPE",
+        help="With a repository or folder from the first release: the recipe that trained it.",
+    ),
+]
+Recipes = Annotated[
+    list[str] | None, typer.Argument(metavar="[RECIPE...]", help="By default, all built-in ones.")
+]
 
 
 def default_home() -> "Home":

@@ -16,7 +16,7 @@ import psutil
 from typer import Typer
 from typer.testing import CliRunner
 
-from deployments.commands import experiments, models, training
+from deployments import cli
 from sft_core.host.processes import free_port
 from sft_core.store.home import Home
 from sft_core.store.runs import all_runs
@@ -34,6 +34,13 @@ QUICK = {
     "lora": {"rank": 8, "alpha": 32, "dropout": 0, "modules": "all-linear"},
     "train": {"max_steps": 60, "batch_size": 8, "learning_rate": 1e-2, "save_steps": 20},
 }
+
+
+def invoke(*arguments):
+    """A subcommand in this process, whose logging stays as it is. Its errors are raised."""
+    app = Typer()
+    app.registered_commands = cli.app.registered_commands
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def heed_ctrl_c():
@@ -105,11 +112,8 @@ class User:
 
     def in_process(self, *arguments):
         """What a command prints, without its imports. For those that need no Prefect server."""
-        app = Typer()
-        for group in (training, experiments, models):
-            app.add_typer(group.app)
         with chdir(self.folder), patch.dict(os.environ, SFT_HOME=str(self.home)):
-            result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+            result = invoke(*arguments)
         assert result.exit_code == 0, result.output
         return result.stdout
 

@@ -7,14 +7,12 @@ from importlib import import_module
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
-from typer.testing import CliRunner
 
-from deployments.commands import hosting
 from sft_core.commands import random_model, smoke_test
 from sft_core.commands.smoke_test import RandomModelJob, StepTiming, TrainingResult
 from sft_core.host.workers import run_workers
 from sft_core.memory import memory_profile
-from tests.support.commands import User
+from tests.support.commands import User, invoke
 from tests.support.engines import engines_in_process
 from tests.support.models import tiny_gemma3, tiny_model
 from tests.support.trainings import SOME_STATS
@@ -43,7 +41,7 @@ def doctor(tmp_path, monkeypatch):
 
     def call(*arguments):
         command = ["doctor", "--train", "--json", *arguments]
-        result = CliRunner().invoke(hosting.app, command, catch_exceptions=False)
+        result = invoke(*command)
         return result.exit_code, json.loads(result.stdout)
 
     with nullcontext() if torch.cuda.is_available() else engines_in_process():

@@ -7,13 +7,12 @@ from unittest.mock import patch
 import pynvml
 import pytest
 import torch
-from typer.testing import CliRunner
 
-from deployments.commands import training
 from sft_core.base.errors import Failure, Transient
 from sft_core.host import hardware, torch_build
 from sft_core.host.torch_build import PUBLISHED, Answer, runs_on
 from sft_core.pipeline.preflight import check_machine
+from tests.support.commands import invoke
 from tests.support.cuda import A100, H100, RTX_4090, T4, Card, host_with
 from tests.support.pipeline import recipe_of
 from tests.support.rows import graded, write_jsonl
@@ -117,7 +116,7 @@ def test_plan_gives_the_same_refusal(installed, model_folder, tmp_path, monkeypa
     data = write_jsonl(tmp_path / "rows.jsonl", graded(40))
     arguments = ["plan", "cot-verify", "--model", str(model_folder()), "--data", str(data)]
     with installed(PYPI, "580.65.06", V100), pytest.raises(Failure, match="whl/cu126"):
-        CliRunner().invoke(training.app, arguments, catch_exceptions=False)
+        invoke(*arguments)
 
 
 def test_the_builds_and_what_they_run_on_are_as_torch_itself_has_them():

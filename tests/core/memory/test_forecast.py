@@ -5,9 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import transformers as hf
-from typer.testing import CliRunner
 
-from deployments.commands import training
 from sft_core.base.errors import BadInput
 from sft_core.config.layers import merge
 from sft_core.config.recipe import parse_assignments
@@ -25,6 +23,7 @@ from sft_core.training.batching import split_step
 from sft_core.training.job import execution_for, memory_setup, settings_for
 from sft_core.training.memory_plan import describe, forecast_for
 from tests.support import cuda
+from tests.support.commands import invoke
 from tests.support.full_size import rows
 from tests.support.models import tiny_model, with_own_code
 from tests.support.pipeline import Prepared, recipe_of
@@ -264,7 +263,7 @@ def test_plan_says_that_the_7b_does_not_fit_a_t4_and_what_would(
     data = write_jsonl(tmp_path / "rows.jsonl", graded(40))
     arguments = ["plan", "cot-verify", "--model", str(config_folder("7b")), "--data", str(data)]
     with cuda.host_with(cuda.T4):
-        result = CliRunner().invoke(training.app, [*arguments, "--json"], catch_exceptions=False)
+        result = invoke(*arguments, "--json")
     memory = json.loads(result.stdout)["memory"]
 
     assert (memory["verdict"], memory["device"]["name"]) == ("too-large", "Tesla T4")

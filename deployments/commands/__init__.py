@@ -1,1 +1,0 @@
-"""The subcommands of `sft`, grouped by topic."""
