@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from sft_core.commands.smoke_test import TOKENS, RandomModelJob
 from sft_core.host.workers import heartbeat, serve_job
-from sft_core.memory.meta_model import skeleton
+from sft_core.memory.meta_model import build_meta_model
 from sft_core.store import Figures
 from sft_core.text.profile import PROFILE, Profile
 
@@ -30,7 +30,7 @@ def write(job: RandomModelJob) -> Figures:
         shutil.copyfile(file, job.weights / file.name)
     config = job.weights / "config.json"
     config.write_text(json.dumps(_plain(json.loads(config.read_bytes()))))
-    model = skeleton(job.weights, job.dtype, trust_remote_code=job.trust_remote_code)
+    model = build_meta_model(job.weights, job.dtype, trust_remote_code=job.trust_remote_code)
     _save(_random_tensors(model), job.weights)
     _save_tokenizer(job.tokenizer)
     return {}

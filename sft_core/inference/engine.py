@@ -19,9 +19,8 @@ from sft_core.inference.sampler import Sampler
 from sft_core.inference.scorer import score_examples
 from sft_core.model.layers import expert_stacks, input_device
 from sft_core.model.loading import check_vocabulary, load_for_inference
-from sft_core.model.paths import ModelPath, PlainPath
-from sft_core.model.saved_lora import add_adapter, merge_for_good, remove_adapter
-from sft_core.model.self_check import choose_path
+from sft_core.model.lora import add_adapter, merge_for_good, remove_adapter
+from sft_core.model.paths import ModelPath, PlainPath, choose_path
 from sft_core.model.spec import ROUNDING, DeviceMap, ModelSpec
 from sft_core.store import Figures
 from sft_core.store.samples import Sample

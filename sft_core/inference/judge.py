@@ -10,8 +10,7 @@ import numpy as np
 from sft_core.inference.model_state import ModelState
 from sft_core.inference.scorer import batch_tokens, summed_losses
 from sft_core.model.out_of_memory import halving_on_oom
-from sft_core.model.paths import ModelPath, PlainPath, TreePath
-from sft_core.model.self_check import choose_path, obstacle_in_config
+from sft_core.model.paths import ModelPath, PlainPath, TreePath, choose_path, obstacle_in_config
 from sft_core.model.spec import Runtime
 from sft_core.model.tree import common_length
 from sft_core.text.token_rows import Tokens

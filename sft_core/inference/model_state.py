@@ -3,8 +3,8 @@
 from contextlib import ExitStack, closing
 from typing import Any
 
+from sft_core.model.lora import merged_adapter
 from sft_core.model.paths import ModelPath
-from sft_core.model.saved_lora import merged_adapter
 
 
 class ModelState:

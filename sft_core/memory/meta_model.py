@@ -31,20 +31,22 @@ from sft_core.model.attention import Unsupported
 from sft_core.model.layers import freeze_towers, replaced
 from sft_core.model.loading import from_config, load_config
 from sft_core.model.lora import Targets
-from sft_core.model.paths import ModelPath, PlainPath, TreePath
-from sft_core.model.routing import Router, check_router_loss
-from sft_core.model.self_check import (
+from sft_core.model.paths import (
+    ModelPath,
+    PlainPath,
+    TreePath,
     check_continues_text,
     check_trains_on_any_length,
     claims_to_be_causal,
     obstacle_in_config,
 )
+from sft_core.model.routing import Router, check_router_loss
 from sft_core.model.spec import extras_of
 
 META = torch.device("meta")
 
 
-def skeleton(
+def build_meta_model(
     folder: Path,
     dtype: Precision,
     attention: Attention = "auto",
@@ -140,7 +142,9 @@ _MOST_RANDOM_WEIGHTS = 1_000_000_000
 def survey(job: SurveyJob) -> MemoryProfile:
     settings = job.settings
     kernels.configure(hub_kernels=False)
-    model = skeleton(job.folder, settings.dtype, settings.attention, settings.trust_remote_code)
+    model = build_meta_model(
+        job.folder, settings.dtype, settings.attention, settings.trust_remote_code
+    )
     _check_suitability(model, job)
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     lora, adapts = settings.lora, None
@@ -167,7 +171,9 @@ def _check_suitability(model: Any, job: SurveyJob) -> None:
     causal is built with random weights, if that is cheap."""
     if not claims_to_be_causal(model) and model.num_parameters() < _MOST_RANDOM_WEIGHTS:
         trust = job.settings.trust_remote_code
-        model = skeleton(job.folder, "float32", trust_remote_code=trust, device=torch.device("cpu"))
+        model = build_meta_model(
+            job.folder, "float32", trust_remote_code=trust, device=torch.device("cpu")
+        )
     check_continues_text(model)
     check_trains_on_any_length(model)
 

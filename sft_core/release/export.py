@@ -185,7 +185,7 @@ class Form:
             return None
         trust = self.champion.recipe.model.trust_remote_code
         config = config_files(self._base, with_code=trust)[0]
-        version = source_version(("model/saved_lora.py", "model/lora.py"), ("transformers",))
+        version = source_version(("model/lora.py", "model/lora.py"), ("transformers",))
         inputs = {"adapter": part_of(self._stored, self.champion.files, "model")}
         settings = _Renaming(config=file_digest(config), trust=trust)
         work = Work("rename", version, _rename, settings, inputs, {"base": config.parent})
@@ -254,10 +254,10 @@ def _rename(settings: _Renaming, output: Path, adapter: Path, base: Path) -> Fig
 
 
 def rename_in_child(trust: bool, base: Path, adapter: Path, output: Path) -> bool:
-    from sft_core.memory.meta_model import skeleton
-    from sft_core.model.saved_lora import save_renamed
+    from sft_core.memory.meta_model import build_meta_model
+    from sft_core.model.lora import save_renamed
 
-    return save_renamed(skeleton(base, "float32", trust_remote_code=trust), adapter, output)
+    return save_renamed(build_meta_model(base, "float32", trust_remote_code=trust), adapter, output)
 
 
 def _listing(folder: Path) -> dict[str, Path]:

@@ -26,9 +26,8 @@ from sft_core.memory.measuring import count_weights
 from sft_core.memory.memory_profile import Shape
 from sft_core.model.layers import shape_of, text_modules, trainable
 from sft_core.model.out_of_memory import is_out_of_memory
-from sft_core.model.paths import ModelPath
+from sft_core.model.paths import ModelPath, check_continues_text, choose_path, probe
 from sft_core.model.routing import router_of
-from sft_core.model.self_check import check_continues_text, choose_path, probe
 from sft_core.model.tree import WholeRow
 from sft_core.text.token_rows import TokenRows, Tokens
 from sft_core.training.batching import Batch, BatchSchedule, longest_sequence, split_step

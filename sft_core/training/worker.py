@@ -24,10 +24,9 @@ from sft_core.host.workers import serve_job
 from sft_core.model.folder import ADAPTER_CONFIG, record_base_model
 from sft_core.model.layers import adapted_layers, freeze_towers, parameter_count, trainable
 from sft_core.model.loading import check_vocabulary, load_model
-from sft_core.model.lora import Targets
+from sft_core.model.lora import Targets, new_names
 from sft_core.model.out_of_memory import is_out_of_memory
-from sft_core.model.saved_lora import new_names
-from sft_core.model.self_check import fusing_figures
+from sft_core.model.paths import fusing_figures
 from sft_core.store.models import GROUPS, ROW_IDS
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from sft_core.host.workers import serve_job
-from sft_core.model import liger
+from sft_core.model import fused
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def interpreted_liger():
         )
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(liger, "_DEVICE_TYPE", "cpu")
+        patch.setattr(fused, "_DEVICE_TYPE", "cpu")
         patch.setattr(interpreter.GridExecutor, "__call__", counted)
         # Unlike the compiler, the interpreter makes no tensor of a float, and has no libdevice.
         patch.setattr(interpreter, "_implicit_cvt", as_compiled)

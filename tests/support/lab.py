@@ -19,7 +19,7 @@ from sft_core.base.errors import Failure
 from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, resolve, with_settings
 from sft_core.evaluation.validation import VALIDATION
-from sft_core.model.self_check import choose_path
+from sft_core.model.paths import choose_path
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.steps.validate import score_and_decide

@@ -20,7 +20,7 @@ from sft_core.inference import decoding, sampler
 from sft_core.inference.decoding import DecodingBatch, choose_decoding
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.inference.sampler import Sampler, sampling_probs
-from sft_core.model.saved_lora import merged_adapter
+from sft_core.model.lora import merged_adapter
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.turns import end_ids
 from tests.support.models import CONFIGS, tiny_model

@@ -10,7 +10,7 @@ from sft_core.config.settings import LoraSettings
 from sft_core.memory.budget import Budget
 from sft_core.memory.measuring import count_weights, measure_activations
 from sft_core.memory.memory_profile import Shape
-from sft_core.memory.meta_model import META, add_lora, as_on_device, skeleton
+from sft_core.memory.meta_model import META, add_lora, as_on_device, build_meta_model
 from sft_core.model import kernels
 from sft_core.model.files import pin_model
 from sft_core.model.lora import Targets
@@ -35,7 +35,10 @@ def budget_of(home, recipe, footprint):
 
 def really(recipe, budget, sequences, checkpointing):
     """The bytes that are alive after the forward pass, and the most at any moment."""
-    capability, model = budget.setup.device.capability, skeleton(recipe.model.name, "bfloat16")
+    capability, model = (
+        budget.setup.device.capability,
+        build_meta_model(recipe.model.name, "bfloat16"),
+    )
     if recipe.lora.rank:
         add_lora(model, Targets(recipe.lora, model))
     for parameter in filter(lambda each: each.requires_grad, model.parameters()):
@@ -111,7 +114,7 @@ def test_the_estimate_counts_adapted_experts_and_embeddings(
 def test_without_flash_attention_memory_is_still_linear_in_length(
     config_folder, kind, capability, dtype
 ):
-    model = skeleton(config_folder("7b"), dtype).train()
+    model = build_meta_model(config_folder("7b"), dtype).train()
     del model.model.layers[1:]
     model.config.num_hidden_layers = 1
 
@@ -145,7 +148,7 @@ def test_a_skeleton_measures_as_the_real_model_does(tmp_path, architecture, kind
 
     real_weights, real = measured(tiny_model(architecture, hidden_size=64))
     with as_on_device(None):
-        weights, ours = measured(skeleton(tmp_path, "float32"))
+        weights, ours = measured(build_meta_model(tmp_path, "float32"))
     shape = Shape.of(kind.name, rows(100, 100, 3))
 
     assert weights == real_weights

@@ -12,8 +12,7 @@ from transformers.integrations import hub_kernels
 from sft_core.model import kernels, loading
 from sft_core.model.loading import load_config, load_model
 from sft_core.model.lora import Targets
-from sft_core.model.paths import PlainPath, TreePath
-from sft_core.model.self_check import choose_path
+from sft_core.model.paths import PlainPath, TreePath, choose_path
 from sft_core.model.spec import numerics_for, runtime_for
 from tests.core.model.test_paths import BY_BLOCKS, IDS, SHARING, distance, gradient, row_by_row
 from tests.support.cuda import reference_flash_kernels

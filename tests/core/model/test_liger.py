@@ -11,9 +11,8 @@ from peft import LoraConfig, get_peft_model
 
 from sft_core.host.hardware import AMPERE, gpus
 from sft_core.memory import measuring
-from sft_core.model import liger
-from sft_core.model.paths import PlainPath, TreePath
-from sft_core.model.self_check import choose_path, fusing_figures
+from sft_core.model import fused
+from sft_core.model.paths import PlainPath, TreePath, choose_path, fusing_figures
 from sft_core.text.token_rows import Tokens
 from tests.core.model.test_paths import IDS, distance, gradient, row_by_row
 from tests.support import models
@@ -158,7 +157,7 @@ def test_a_backward_pass_that_fails_or_is_wrong_leaves_our_fused_operations(
     monkeypatch.setattr(logging.getLogger("sft_core"), "propagate", True)  # A command unsets it.
     path = checked(built("qwen2"))
     figures, loss = fusing_figures(path), path.summed_loss(TREE)
-    [warning] = {each.message for each in caplog.records if each.name == liger.__name__}
+    [warning] = {each.message for each in caplog.records if each.name == fused.__name__}
 
     assert figures["fused_by"] == "sft" and why in figures["no_liger_because"] and why in warning
     assert "forward" in vars(path.model.model.norm) and not functions_in(loss)
@@ -190,7 +189,7 @@ def test_the_trial_adds_no_pass_and_moves_no_gradient_or_random_state(monkeypatc
             )
 
     figures, with_liger = traces()
-    monkeypatch.setattr(liger, "find_spec", lambda name: None)
+    monkeypatch.setattr(fused, "find_spec", lambda name: None)
     lacking, without = traces()
 
     assert figures == WITH_LIGER and with_liger == without

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from sft_core.base.errors import BadInput, Failure
 from sft_core.model.loading import load_model
-from sft_core.model.saved_lora import add_adapter
-from sft_core.model.self_check import choose_path
+from sft_core.model.lora import add_adapter
+from sft_core.model.paths import choose_path
 from sft_core.model.spec import numerics_for, runtime_for
 from tests.support.pipeline import recipe_of
 from tests.support.sweep import save_base

@@ -9,12 +9,11 @@ from transformers import AutoModelForCausalLM
 
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import LoraSettings
-from sft_core.memory.meta_model import skeleton
+from sft_core.memory.meta_model import build_meta_model
 from sft_core.model import output_layer
 from sft_core.model.layers import adapted_layers, trainable
-from sft_core.model.lora import Targets
+from sft_core.model.lora import Targets, save_renamed
 from sft_core.model.paths import PlainPath, TreePath
-from sft_core.model.saved_lora import save_renamed
 from sft_core.store.outputs import list_contents
 from sft_core.text.token_rows import Tokens
 from sft_core.training import checkpoints
@@ -160,7 +159,7 @@ def test_a_released_checkpoint_is_resumed_with_the_layers_that_it_had(tmp_path):
 
 @pytest.mark.parametrize(("shards", "count"), [(1, 4), (2, 2), (4, 1)])
 def test_no_shard_of_the_7b_is_past_an_int32(tmp_path, shards, count):
-    parameters = list(skeleton(saved_config(tmp_path, "7b"), "bfloat16").parameters())
+    parameters = list(build_meta_model(saved_config(tmp_path, "7b"), "bfloat16").parameters())
     groups = split_groups([{"params": parameters, "weight_decay": 0.1}], shards)
 
     assert [id(each) for group in groups for each in group["params"]] == list(map(id, parameters))

@@ -4,8 +4,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from sft_core.model import attention, output_layer
-from sft_core.model.paths import PlainPath, TreePath
-from sft_core.model.self_check import choose_path
+from sft_core.model.paths import PlainPath, TreePath, choose_path
 from sft_core.text.token_rows import Tokens
 from tests.support.architectures import tiny
 from tests.support.models import own_losses, tiny_gemma3, tiny_model

@@ -13,9 +13,8 @@ from sft_core.base.errors import BadInput
 from sft_core.config.recipe import Request, resolve
 from sft_core.memory.measuring import measure_activations
 from sft_core.memory.meta_model import as_on_device
-from sft_core.model.paths import PlainPath, TreePath
+from sft_core.model.paths import PlainPath, TreePath, choose_path
 from sft_core.model.routing import Router, check_router_loss, router_of
-from sft_core.model.self_check import choose_path
 from sft_core.model.tree import WholeRow
 from sft_core.text.token_rows import Tokens
 from sft_core.training.job import settings_for

@@ -8,7 +8,7 @@ import torch
 
 from sft_core.host.hardware import AMPERE
 from sft_core.model import kernels
-from sft_core.model.self_check import choose_path
+from sft_core.model.paths import choose_path
 from tests.core.model.test_paths import IDS
 from tests.support.cuda import RoundingAsTf32
 from tests.support.models import tiny_model
