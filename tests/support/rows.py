@@ -10,13 +10,12 @@ import pytest
 
 from sft_core.text.token_rows import Tokens
 
-_PUBLIC = Path(os.environ.get("SFT_TEST_DATA") or Path(__file__).parents[3] / "shared/data")
-
 
 def public_file(name):
-    if not (_PUBLIC / name).exists():
-        pytest.skip(f"{name} is not in {_PUBLIC}; set SFT_TEST_DATA to the public data's folder")
-    return _PUBLIC / name
+    folder = os.environ.get("SFT_TEST_DATA")
+    if not (folder and Path(folder, name).exists()):
+        pytest.skip(f"set SFT_TEST_DATA to the folder of public data that has {name}")
+    return Path(folder, name).absolute()
 
 
 def public_rows(name):
