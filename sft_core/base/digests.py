@@ -1,4 +1,7 @@
-"""Content digests. XXH3 hashes as fast as a disk reads; it detects accidents, not attackers."""
+"""Digests of content, and the versions of code and libraries.
+
+XXH3 hashes as fast as a disk reads; it detects accidents, not attackers.
+"""
 
 import hashlib
 import json
@@ -36,12 +39,9 @@ def source_version(sources: tuple[str, ...], libraries: tuple[str, ...]) -> str:
     return digest_of([code, [version(library) for library in libraries]])
 
 
-# JOINED: The versions of libraries, for a record.
-
-
 def installed_versions(*libraries: str) -> dict[str, str]:
-    """Of those that are installed. A host may lack one that its run does not need, and sft itself
-    may run from a checkout."""
+    """The versions of those that are installed. A host may lack one that its run does not need,
+    and sft itself may run from a checkout."""
     found = {}
     for library in libraries:
         with suppress(PackageNotFoundError):

@@ -1,4 +1,7 @@
-"""A layer is the settings of one recipe file, or a run's options, before they are validated."""
+"""Layers of settings: reading one from YAML, merging them, and saying how two differ.
+
+A layer is the settings of one recipe file, or a run's options, before they are validated.
+"""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,12 +23,28 @@ from sft_core.config.settings.validation import TASK_FILES
 Layer = dict[str, Any]
 Keys = tuple[str, ...]
 
+# With aliases, ten lines of YAML can stand for a billion values.
+MAX_BYTES = 1_000_000
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
 _PATH, _SOURCES = ("data", "path"), ("data", "sources")
 _BENCHMARKS = ("validation", "benchmarks")
 _SPLITS = (("splits", "train"), ("splits", "validation"))
 _PATH_KEYS = (("model", "name"), ("model", "chat_template"), ("train", "hostfile"))
 # These belong to one location, so they are dropped when a later layer names another.
 _OF_A_LOCATION = ("revision", "config", "splits")
+
+
+class OversizedYaml(YAMLError):
+    """The YAML is too large or too deeply nested."""
+
+
+def load_yaml(source: str | bytes) -> Any:
+    if len(source) > MAX_BYTES:
+        raise OversizedYaml(f"it is larger than the limit of {MAX_BYTES:,} bytes")
+    _check_expanded_size(source)
+    return YAML(typ="safe").load(source)
 
 
 def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> Layer:
@@ -98,39 +117,6 @@ def with_absolute_paths(layer: Layer, folder: Path) -> Layer:
     return _with_named_benchmarks(layer, folder)
 
 
-def _with_absolute_files(command: str, folder: Path) -> str:
-    """A server starts in a folder of its own, where it would not find what is beside the recipe."""
-
-    def absolute(place: int, word: str) -> str:
-        option, equals, name = word.rpartition("=")
-        path = folder / Path(name).expanduser()
-        # The `serve` of `vllm serve` is no path, even if a file has that name.
-        is_meant = path.exists() if "/" in name else path.is_file() and ("." in name or not place)
-        return f"{option}{equals}{path}" if is_meant else word
-
-    with suppress(ValueError, OSError, RuntimeError):  # It is no command, or a word is no path.
-        words = shlex.split(command)
-        if (found := [absolute(*each) for each in enumerate(words)]) != words:
-            return shlex.join(found)
-    return command
-
-
-def _with_named_benchmarks(layer: Layer, folder: Path) -> Layer:
-    """Each benchmark as settings under a name, into which a later layer can merge its own."""
-    if isinstance(tasks := value_at(layer, _BENCHMARKS), str | list):
-        names = [Path(str(task)).stem for task in listed(tasks)]
-        if len(set(names)) < len(names):
-            raise BadInput("validation.benchmarks has two tasks of one name. Name each: {a: TASK}.")
-        named = dict(zip(names, listed(tasks), strict=True))
-        layer = merge(layer, nest(_BENCHMARKS, named or None))
-    for keys in _named(layer, _BENCHMARKS):
-        own = value_at(layer, keys)
-        if isinstance(task := own.get("task") if isinstance(own, dict) else own, str):
-            task = str(folder / Path(task).expanduser()) if task.endswith(TASK_FILES) else task
-            layer = merge(layer, nest(keys, {"task": task}))
-    return layer
-
-
 def sources_of(settings: Layer) -> list[Any]:
     """The model and the data as they were written, which tell a trial from the recipe's own run."""
     sections = (("data",), *_named(settings, _SOURCES))
@@ -138,36 +124,21 @@ def sources_of(settings: Layer) -> list[Any]:
     return [value_at(settings, each) for each in (("model", "name"), *keys)]
 
 
-def _named(layer: Layer, keys: Keys) -> Iterator[Keys]:
-    """The keys of each source or set under `keys`. A null removes one."""
-    if isinstance(entries := value_at(layer, keys), dict):
-        yield from ((*keys, name) for name, entry in entries.items() if entry is not None)
+def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, Any, Any]]:
+    """Each dotted key that differs, with its value before and after."""
+    before, after = dict(_flat(old)), dict(_flat(new))
+    keys = sorted(before.keys() | after.keys())
+    return [(k, before.get(k), after.get(k)) for k in keys if before.get(k) != after.get(k)]
 
 
-def _without(layer: Layer, section: Keys, names: Keys) -> Layer:
-    if not section:
-        return {key: value for key, value in layer.items() if key not in names}
-    if not isinstance(inner := layer.get(section[0]), dict):
-        return layer
-    return layer | {section[0]: _without(inner, section[1:], names)}
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Describe each change. A setting that `old` lacks and that is false in `new` is no change."""
+    changes = changed_keys(old, new)
+    return [in_words(*each) for each in changes if not (each[1] is None and each[2] is False)]
 
 
-# JOINED: YAML within stated limits. With aliases, ten lines can stand for a billion values.
-
-MAX_BYTES = 1_000_000
-MAX_VALUES = 100_000
-MAX_DEPTH = 32
-
-
-class OversizedYaml(YAMLError):
-    """The YAML is too large or too deeply nested."""
-
-
-def load_yaml(source: str | bytes) -> Any:
-    if len(source) > MAX_BYTES:
-        raise OversizedYaml(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-    _check_expanded_size(source)
-    return YAML(typ="safe").load(source)
+def in_words(key: str, old: Any, new: Any) -> str:
+    return f"{key} changed from {excerpt(old, 40)} to {excerpt(new, 40)}"
 
 
 def _check_expanded_size(source: str | bytes) -> None:
@@ -208,24 +179,51 @@ def _check_expanded_size(source: str | bytes) -> None:
             )
 
 
-# JOINED: What differs between two sets of settings, key by key.
+def _with_absolute_files(command: str, folder: Path) -> str:
+    """A server starts in a folder of its own, where it would not find what is beside the recipe."""
+
+    def absolute(place: int, word: str) -> str:
+        option, equals, name = word.rpartition("=")
+        path = folder / Path(name).expanduser()
+        # The `serve` of `vllm serve` is no path, even if a file has that name.
+        is_meant = path.exists() if "/" in name else path.is_file() and ("." in name or not place)
+        return f"{option}{equals}{path}" if is_meant else word
+
+    with suppress(ValueError, OSError, RuntimeError):  # It is no command, or a word is no path.
+        words = shlex.split(command)
+        if (found := [absolute(*each) for each in enumerate(words)]) != words:
+            return shlex.join(found)
+    return command
 
 
-def changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, Any, Any]]:
-    """Each dotted key that differs, with its value before and after."""
-    before, after = dict(_flat(old)), dict(_flat(new))
-    keys = sorted(before.keys() | after.keys())
-    return [(k, before.get(k), after.get(k)) for k in keys if before.get(k) != after.get(k)]
+def _with_named_benchmarks(layer: Layer, folder: Path) -> Layer:
+    """Each benchmark as settings under a name, into which a later layer can merge its own."""
+    if isinstance(tasks := value_at(layer, _BENCHMARKS), str | list):
+        names = [Path(str(task)).stem for task in listed(tasks)]
+        if len(set(names)) < len(names):
+            raise BadInput("validation.benchmarks has two tasks of one name. Name each: {a: TASK}.")
+        named = dict(zip(names, listed(tasks), strict=True))
+        layer = merge(layer, nest(_BENCHMARKS, named or None))
+    for keys in _named(layer, _BENCHMARKS):
+        own = value_at(layer, keys)
+        if isinstance(task := own.get("task") if isinstance(own, dict) else own, str):
+            task = str(folder / Path(task).expanduser()) if task.endswith(TASK_FILES) else task
+            layer = merge(layer, nest(keys, {"task": task}))
+    return layer
 
 
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Describe each change. A setting that `old` lacks and that is false in `new` is no change."""
-    changes = changed_keys(old, new)
-    return [in_words(*each) for each in changes if not (each[1] is None and each[2] is False)]
+def _named(layer: Layer, keys: Keys) -> Iterator[Keys]:
+    """The keys of each source or set under `keys`. A null removes one."""
+    if isinstance(entries := value_at(layer, keys), dict):
+        yield from ((*keys, name) for name, entry in entries.items() if entry is not None)
 
 
-def in_words(key: str, old: Any, new: Any) -> str:
-    return f"{key} changed from {excerpt(old, 40)} to {excerpt(new, 40)}"
+def _without(layer: Layer, section: Keys, names: Keys) -> Layer:
+    if not section:
+        return {key: value for key, value in layer.items() if key not in names}
+    if not isinstance(inner := layer.get(section[0]), dict):
+        return layer
+    return layer | {section[0]: _without(inner, section[1:], names)}
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -96,24 +96,6 @@ class Resolved(Frozen):
         """Whose champion `train.init_from` means: the recipe's, and failing that the trial's."""
         return tuple(filter(None, (self.recipes_track, self.champions_track)))
 
-    @property
-    def line(self) -> str:
-        """The released name of `track`."""
-        return self.track
-
-
-def built_in_names() -> list[str]:
-    return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
-
-
-def built_in_models() -> set[str]:
-    return {value_at(_read(path), ("model", "name")) for path in BUILT_IN.glob("*.yaml")} - {None}
-
-
-def start_folder() -> Path:
-    """The folder that relative paths in a run's options start from. `sft serve` sets its own."""
-    return Path(os.environ.get("SFT_START_FOLDER") or Path.cwd())
-
 
 def resolve(request: Request, folder: Path | None = None) -> Resolved:
     folder = folder or start_folder()
@@ -149,6 +131,19 @@ def with_options(settings: Layer, request: Request, folder: Path) -> Recipe:
     return _without_secrets(_validate(overlay(settings, options)))
 
 
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
+
+
+def built_in_models() -> set[str]:
+    return {value_at(_read(path), ("model", "name")) for path in BUILT_IN.glob("*.yaml")} - {None}
+
+
+def start_folder() -> Path:
+    """The folder that relative paths in a run's options start from. `sft serve` sets its own."""
+    return Path(os.environ.get("SFT_START_FOLDER") or Path.cwd())
+
+
 def trial_track(name: str, demo: bool, sources: list[Any]) -> str:
     return f"{name}-{'demo' if demo else 'trial'}-{digest_of(list(map(str, sources)))[:8]}"
 
@@ -163,6 +158,16 @@ def find_recipe(name: str, folder: Path) -> Path:
             f"{', '.join(built_in_names())}."
         )
     return path
+
+
+def with_settings(request: Request, typed: str = "") -> Request:
+    """The request with its overrides, whose keys may be dotted, as one nested mapping. The settings
+    that were `typed` into a form go on top."""
+    # Only the outermost keys are split. Further in, a dot may belong to a metric's name.
+    layers = [nest(key.split("."), value) for key, value in (request.overrides or {}).items()]
+    layers += [parse_assignments(_assignments(line.strip())) for line in typed.split("\n")]
+    merged: Layer = reduce(merge, layers)
+    return request.but(overrides=merged or request.overrides)
 
 
 def parse_assignments(assignments: list[str]) -> Layer:
@@ -183,6 +188,25 @@ def parse_assignments(assignments: list[str]) -> Layer:
             ) from None
         layers.append(nest(key.strip().split("."), value))
     return reduce(merge, layers, {})
+
+
+def known_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from known_keys(kind, f"{prefix}{name}.")
+
+
+def _assignments(line: str) -> list[str]:
+    """A line is one KEY=VALUE, or `--set` options as they were pasted from a shell."""
+    if not line.startswith("--set"):
+        return [line] if line else []
+    try:
+        words = shlex.split(line.removesuffix("\\"))
+    except ValueError:
+        raise BadInput(f"settings: a quote is not closed in {excerpt(line)}.") from None
+    return [word.removeprefix("--set=") for word in words if word != "--set"]
 
 
 def _with_ancestors(file: Path, demo: bool, children: tuple[Path, ...]) -> Layer:
@@ -366,36 +390,6 @@ def _explain(error: ErrorDetails) -> tuple[str, str]:
         return key, f"{key} is missing. Set it, or start the recipe with `extends: cot-verify`."
     if error["type"] == "model_type":
         return key, f"{key} should hold settings, not {excerpt(error['input'])}."
+    # pydantic gives the rest only as a sentence.
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     return key, f"{key}: {excerpt(error['input'])} {problem[0].lower()}{problem[1:]}."
-
-
-def known_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        yield prefix + name
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield from known_keys(kind, f"{prefix}{name}.")
-
-
-# JOINED: A run's overrides as people write them: with dotted keys, or typed into a form.
-
-
-def with_settings(request: Request, typed: str = "") -> Request:
-    """The request with its overrides as one nested mapping, and the `typed` settings on top."""
-    # Only the outermost keys are split. Further in, a dot may belong to a metric's name.
-    layers = [nest(key.split("."), value) for key, value in (request.overrides or {}).items()]
-    layers += [parse_assignments(_assignments(line.strip())) for line in typed.split("\n")]
-    merged: Layer = reduce(merge, layers)
-    return request.but(overrides=merged or request.overrides)
-
-
-def _assignments(line: str) -> list[str]:
-    """A line is one KEY=VALUE, or `--set` options as they were pasted from a shell."""
-    if not line.startswith("--set"):
-        return [line] if line else []
-    try:
-        words = shlex.split(line.removesuffix("\\"))
-    except ValueError:
-        raise BadInput(f"settings: a quote is not closed in {excerpt(line)}.") from None
-    return [word.removeprefix("--set=") for word in words if word != "--set"]

@@ -18,7 +18,9 @@ from sft_core.store.outputs import Part
 
 log = logging.getLogger(__name__)
 
-# JOINED: A recipe as a champion or a validation stores it.
+GROUPS, ROW_IDS = "groups.npy", "rows.npy"
+"""The ids of the groups and rows that a model was trained on. The first release saved no rows."""
+WEIGHT_FILES = "*.safetensors"
 
 
 class StoredRecipe(RootModel[dict[str, JsonValue]], frozen=True):
@@ -30,28 +32,7 @@ class StoredRecipe(RootModel[dict[str, JsonValue]], frozen=True):
 
     def settings(self) -> Recipe:
         """The recipe as typed settings, ignoring any keys that this version does not know."""
-        return _settings(self.model_dump_json())
-
-
-@lru_cache(maxsize=64)
-def _settings(stored: str) -> Recipe:
-    values = json.loads(stored)
-    try:
-        return Recipe.model_validate(values)
-    except ValidationError as error:
-        problems = {".".join(map(str, each["loc"])): each for each in error.errors()}
-    for key, problem in problems.items():
-        if problem["type"] != "extra_forbidden":
-            raise Failure(f"A model was stored by a newer sft, with another {key}. Upgrade.")
-    unknown = {key: problem["input"] for key, problem in problems.items()}
-    if ignored := ", ".join(key for key, _, _ in changed_keys(unknown, {})):
-        log.warning("A newer sft stored a model with %s, which this one ignores", ignored)
-    return Recipe.model_validate(values, extra="ignore")
-
-
-GROUPS, ROW_IDS = "groups.npy", "rows.npy"
-"""The ids of the groups and rows that a model was trained on. The first release saved no rows."""
-WEIGHT_FILES = "*.safetensors"
+        return _parsed_recipe(self.model_dump_json())
 
 
 class ModelPin(Frozen):
@@ -172,3 +153,19 @@ class Model(ModelRecord):
         scored = {key: getattr(now.data, key) for key in keys}
         own = self.recipe
         return now.but(model=own.model, lora=own.lora, data=own.data.but(**scored))
+
+
+@lru_cache(maxsize=64)
+def _parsed_recipe(stored: str) -> Recipe:
+    values = json.loads(stored)
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        problems = {".".join(map(str, each["loc"])): each for each in error.errors()}
+    for key, problem in problems.items():
+        if problem["type"] != "extra_forbidden":
+            raise Failure(f"A model was stored by a newer sft, with another {key}. Upgrade.")
+    unknown = {key: problem["input"] for key, problem in problems.items()}
+    if ignored := ", ".join(key for key, _, _ in changed_keys(unknown, {})):
+        log.warning("A newer sft stored a model with %s, which this one ignores", ignored)
+    return Recipe.model_validate(values, extra="ignore")

@@ -17,8 +17,13 @@ from sft_core.store.home import Home
 
 log = logging.getLogger(__name__)
 
-# JOINED: A listing of a folder's files and their digests, to check later that the folder is
-# JOINED: intact.
+MANIFEST = "manifest.json"
+FAILED_LOGS = "logs"
+LIBRARIES = ("sft", "torch", "transformers", "tokenizers", "trl", "peft", "deepspeed", "pyarrow")
+_MOST_EARLIER = 100
+
+Figures = dict[str, Any]
+"""What a piece of work reports, as the JSON in its manifest and in the run record."""
 
 
 class Entry(Frozen):
@@ -28,32 +33,7 @@ class Entry(Frozen):
 
 
 Contents = dict[str, Entry]
-
-
-def list_contents(folder: Path) -> Contents:
-    """List a finished folder, and fsync its files so that a power cut loses none."""
-    contents = {}
-    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-        entry = Entry(size=path.stat().st_size, digest=file_digest(path), stamp=stamp(path))
-        contents[path.relative_to(folder).as_posix()] = entry
-    return contents
-
-
-def is_intact(folder: Path, contents: Contents) -> bool:
-    """Whether the files match. Only touched ones are hashed, so 15 GB of weights take no time."""
-    try:
-        return all(
-            stamp(folder / name) == entry.stamp or file_digest(folder / name) == entry.digest
-            for name, entry in contents.items()
-        )
-    except OSError:
-        return False
-
-
-Figures = dict[str, Any]
-"""What a piece of work reports, as the JSON in its manifest and in the run record."""
+"""A folder's files by their relative paths, to check later that the folder is intact."""
 
 
 class Stats(Frozen, extra="ignore"):
@@ -65,12 +45,6 @@ class Stats(Frozen, extra="ignore"):
 
     def as_figures(self) -> Figures:
         return self.model_dump(mode="json", exclude_unset=True)
-
-
-MANIFEST = "manifest.json"
-FAILED_LOGS = "logs"
-_MOST_EARLIER = 100
-LIBRARIES = ("sft", "torch", "transformers", "tokenizers", "trl", "peft", "deepspeed", "pyarrow")
 
 
 class Part(Frozen):
@@ -129,16 +103,6 @@ _NO_KEY = KeyParts(step="", version="", settings={}, inputs={})
 _EMPTY_MANIFEST = Manifest(key=_NO_KEY, libraries={}, files={}, figures={})
 NOTHING = Output(folder=Path(), manifest=_EMPTY_MANIFEST, cached=False)
 """Stands for the output of work that has not been done. Each part of it is `UNBUILT`."""
-
-
-def part_of(folder: Path, contents: Contents, name: str, only: str = "*") -> Part:
-    """One file or subfolder, whose digest ignores whatever else the folder holds."""
-    digests = {
-        str(Path(file).relative_to(name)): entry.digest
-        for file, entry in contents.items()
-        if Path(file).is_relative_to(name) and fnmatch(file, only)
-    }
-    return Part(path=folder / name, digest=digest_of(digests))
 
 
 @dataclass(frozen=True)
@@ -230,15 +194,50 @@ class Work:
                 if key.version == now.version and self.builds_on(key, now):
                     found.append((file.stat().st_mtime_ns, file.parent))
         for _, folder in sorted(found, reverse=True)[:_MOST_EARLIER]:
-            if held.enter_context(home.lock_if_free(folder.name, shared=True)) and Output.at(
-                folder
-            ):
+            is_held = held.enter_context(home.lock_if_free(folder.name, shared=True))
+            if is_held and Output.at(folder):
                 yield folder
+
+
+Do = Callable[[Work], Output]
+"""A function that gets a `Work`'s output. A run builds and records it; a plan only looks it up."""
 
 
 def same_but_for_rows(earlier: KeyParts, now: KeyParts) -> bool:
     """For `Work.builds_on`, where each row's result depends on no other row."""
     return earlier.but(inputs=earlier.inputs | {"rows": now.inputs["rows"]}) == now
+
+
+def part_of(folder: Path, contents: Contents, name: str, only: str = "*") -> Part:
+    """One file or subfolder, whose digest ignores whatever else the folder holds."""
+    digests = {
+        str(Path(file).relative_to(name)): entry.digest
+        for file, entry in contents.items()
+        if Path(file).is_relative_to(name) and fnmatch(file, only)
+    }
+    return Part(path=folder / name, digest=digest_of(digests))
+
+
+def list_contents(folder: Path) -> Contents:
+    """List a finished folder, and fsync its files so that a power cut loses none."""
+    contents = {}
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        entry = Entry(size=path.stat().st_size, digest=file_digest(path), stamp=stamp(path))
+        contents[path.relative_to(folder).as_posix()] = entry
+    return contents
+
+
+def is_intact(folder: Path, contents: Contents) -> bool:
+    """Whether the files match. Only touched ones are hashed, so 15 GB of weights take no time."""
+    try:
+        return all(
+            stamp(folder / name) == entry.stamp or file_digest(folder / name) == entry.digest
+            for name, entry in contents.items()
+        )
+    except OSError:
+        return False
 
 
 def _clear_work_folder(work: Path) -> None:
@@ -248,7 +247,3 @@ def _clear_work_folder(work: Path) -> None:
         return
     for path in set(work.iterdir()) - {work / FAILED_LOGS}:
         shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
-
-
-Do = Callable[[Work], Output]
-"""A function that gets a `Work`'s output. A run builds and records it; a plan only looks it up."""

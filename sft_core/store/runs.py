@@ -22,8 +22,15 @@ from sft_core.store.outputs import Figures, KeyParts
 
 log = logging.getLogger(__name__)
 
-# JOINED: The figures on a run's data that its record keeps, so that a later run can say what
-# JOINED: changed.
+REPORT = "report.html"
+VALIDATION = "validation.json"
+
+Status = Literal["ran", "cached", "skipped", "failed"]
+Metrics = dict[str, float]
+Against = Literal["base model", "champion", "anchor", "other model"]
+Verdict = Literal[
+    "promoted", "unchanged", "forced", "worse", "inconclusive", "out-of-limits", "rolled-back"
+]
 
 
 class SourceSummary(Frozen):
@@ -57,6 +64,8 @@ class Overlap(Frozen):
 
 
 class DataSummary(Frozen):
+    """The figures on a run's data, from which a later run can say what has changed."""
+
     sources: tuple[SourceSummary, ...]
     mean_tokens: float
     """The mean length of a row."""
@@ -65,27 +74,12 @@ class DataSummary(Frozen):
     """How this differs from the data of the champion, in sentences. Empty if there is none."""
 
 
-REPORT = "report.html"
-VALIDATION = "validation.json"
-
-Status = Literal["ran", "cached", "skipped", "failed"]
-Metrics = dict[str, float]
-
-
-def is_bound(metric: str) -> bool:
-    """Whether the metric is one end of another's interval."""
-    return metric.endswith(("_low", "_high"))
-
-
 class StepRecord(Frozen):
     name: str
     status: Status
     seconds: float = 0
     output: Path | None = None
     figures: Figures = {}
-
-
-Against = Literal["base model", "champion", "anchor", "other model"]
 
 
 class Comparison(Frozen):
@@ -104,11 +98,6 @@ class Limit(Frozen):
     limit: float
     value: float | None
     holds: bool
-
-
-Verdict = Literal[
-    "promoted", "unchanged", "forced", "worse", "inconclusive", "out-of-limits", "rolled-back"
-]
 
 
 class Decision(Frozen):
@@ -276,28 +265,6 @@ class RunKeys(Document):
         self.save(home.runs / run_id / "keys.json")
 
 
-def summarized(key: KeyParts) -> KeyParts:
-    """Replace a key's list of files, which may be thousands long, with two digests of it."""
-    settings = key.settings
-    if isinstance(members := settings.get("members"), list) and key.step in ("download", "reread"):
-        settings = {each["section"]: _with_digests(each) for each in members}
-        settings["order"] = list(settings)
-    return key.but(settings=_with_digests(settings))
-
-
-def _with_digests(source: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(sources := source.get("sources"), list):
-        return source
-    names = digest_of([each["location"] for each in sources])
-    content = digest_of([each | {"location": ""} for each in sources])
-    return source | {"sources": {"names": names, "content": content}}
-
-
-def run_lock(run_id: str) -> str:
-    """The name of the lock that a run's process holds. If it is free, the process is gone."""
-    return f"run-{run_id}"
-
-
 def read_run(home: Home, run_id: str) -> RunRecord:
     path = home.runs / run_id / "record.json"
     record = _load(home, path, stamp(path))
@@ -309,13 +276,6 @@ def read_run(home: Home, run_id: str) -> RunRecord:
         error = "The run's process died."
         return record.ending("failed", 1, error=error, interrupted="crashed", ended=None)
     return record
-
-
-def model_id_of(home: Home, run_id: str) -> str | None:
-    """The id of the model that the run has validated, if it has come so far."""
-    with suppress(OSError, ValueError):
-        return json.loads((home.runs / run_id / VALIDATION).read_bytes())["candidate"]["id"]
-    return None
 
 
 def all_runs(home: Home) -> list[RunRecord]:
@@ -336,6 +296,40 @@ def find_run(home: Home, prefix: str) -> RunRecord:
         count = f"{len(matches)} runs have" if matches else "No run has"
         raise BadInput(f"{count} an id that starts with {prefix!r}. `sft runs` lists them.")
     return matches[0]
+
+
+def model_id_of(home: Home, run_id: str) -> str | None:
+    """The id of the model that the run has validated, if it has come so far."""
+    with suppress(OSError, ValueError):
+        return json.loads((home.runs / run_id / VALIDATION).read_bytes())["candidate"]["id"]
+    return None
+
+
+def run_lock(run_id: str) -> str:
+    """The name of the lock that a run's process holds. If it is free, the process is gone."""
+    return f"run-{run_id}"
+
+
+def is_bound(metric: str) -> bool:
+    """Whether the metric is one end of another's interval."""
+    return metric.endswith(("_low", "_high"))
+
+
+def summarized(key: KeyParts) -> KeyParts:
+    """Replace a key's list of files, which may be thousands long, with two digests of it."""
+    settings = key.settings
+    if isinstance(members := settings.get("members"), list) and key.step in ("download", "reread"):
+        settings = {each["section"]: _with_digests(each) for each in members}
+        settings["order"] = list(settings)
+    return key.but(settings=_with_digests(settings))
+
+
+def _with_digests(source: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(sources := source.get("sources"), list):
+        return source
+    names = digest_of([each["location"] for each in sources])
+    content = digest_of([each | {"location": ""} for each in sources])
+    return source | {"sources": {"names": names, "content": content}}
 
 
 # `sft serve` looks at every record every few seconds.

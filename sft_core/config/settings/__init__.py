@@ -1,6 +1,9 @@
 """Every key of a recipe, with a module for each section or group of sections.
 
 `docs/settings.md` is generated from these types and their docstrings.
+
+A field with `exclude_if` was added after a release, and is not written out while it is unset. So
+the digests of a recipe that does not use it stay the same: its pins' `asked_for`, and a sweep's id.
 """
 
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The `data` section of a recipe."""
+"""The `data` section of a recipe: its sources, and the `sample` section that each may have."""
 
 from typing import Annotated, Any, Literal
 
@@ -21,13 +21,28 @@ from sft_core.config.settings.types import (
     without_nulls,
 )
 
-# JOINED: The `sample` section of a source, whose rows are then made by sampling solutions to
-# JOINED: problems.
-
 Keep = Literal["mixed", "all", "right"]
+Role = Literal[
+    "prompt", "response", "question", "solution", "label", "statement", "choices", "messages",
+    "tools", "text", "answer", "final_answer",
+]  # fmt: skip
+FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx"]
+Balance = Literal["none", "train", "both"]
+TrainOn = Literal["all", "response", "choice"]
+TooLong = Literal["drop", "cut"]
 
 CHAMPION_OF = "champion:"
 BOX_THE_ANSWER = "\nPlease reason step by step, and put your final answer within \\boxed{}."
+VERIFIER_PROMPT = """\
+## Instruction:
+Check the proposed solution to the question below. Go through every step, and say whether \
+all of them are correct.
+
+## Question:
+{{ question }}
+
+## Proposed Solution:
+{{ solution }}"""
 
 
 class SampleSettings(Described):
@@ -65,28 +80,7 @@ class SampleSettings(Described):
     """The URL of a running OpenAI-compatible server, which is asked for each model by its name."""
 
 
-Role = Literal[
-    "prompt", "response", "question", "solution", "label", "statement", "choices", "messages",
-    "tools", "text", "answer", "final_answer",
-]  # fmt: skip
-FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx"]
-Balance = Literal["none", "train", "both"]
-TrainOn = Literal["all", "response", "choice"]
-TooLong = Literal["drop", "cut"]
-# It is not written out while unset, so older versions still read the records of other recipes.
 Sample = Annotated[SampleSettings | None, Field(exclude_if=lambda sample: sample is None)]
-
-
-VERIFIER_PROMPT = """\
-## Instruction:
-Check the proposed solution to the question below. Go through every step, and say whether \
-all of them are correct.
-
-## Question:
-{{ question }}
-
-## Proposed Solution:
-{{ solution }}"""
 
 
 class Splits(Described):

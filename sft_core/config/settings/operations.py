@@ -1,4 +1,9 @@
-"""The `publish`, `notify`, `keep` and `schedule` sections of a recipe."""
+"""The `publish`, `notify`, `keep` and `schedule` sections of a recipe.
+
+A cron expression is parsed here alone, for the recipe's check, `sft status` and Prefect. Prefect's
+own parser reads some forms differently: to it, the hour `2-2` is every hour. So it is given plain
+lists, which leave nothing to interpret.
+"""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
@@ -12,6 +17,8 @@ from sft_core.base.frozen import Described
 from sft_core.config.settings.types import Count, Positive, Whole
 
 WEBHOOK_VARIABLE = "SFT_WEBHOOK_URL"
+
+_LONGEST_CLOCK_CHANGE = timedelta(hours=2)
 
 
 class PublishSettings(Described):
@@ -62,13 +69,6 @@ class Schedule(Described):
         if zone != "UTC" and zone not in available_timezones():
             raise ValueError("is not a time zone such as Europe/Paris")
         return zone
-
-
-# JOINED: Parses cron expressions in one way for the recipe's check, `sft status` and Prefect.
-# JOINED: Prefect's own parser reads some forms differently: to it, the hour `2-2` is every hour.
-# JOINED: So it is given plain lists, which leave nothing to interpret.
-
-_LONGEST_CLOCK_CHANGE = timedelta(hours=2)
 
 
 def spelled_out(cron: str) -> str:

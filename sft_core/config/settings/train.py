@@ -1,4 +1,4 @@
-"""The `train` section of a recipe."""
+"""The `train` section of a recipe, and how it relates to the options of TRL and DeepSpeed."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_va
 from sft_core.base.frozen import Described
 from sft_core.config.settings.types import Count, Devices, Name, Number, Positive, Whole, listed
 
-# JOINED: How the arguments of `SFTConfig` relate to a recipe. Importable without torch.
+CHAMPION = "champion"
 
 # Arguments that `train.extra` refuses, because setting one there would be ignored or would break
 # a guarantee. They are listed under the advice that the error gives.
@@ -60,26 +60,13 @@ _DEEPSPEED_NOT_IN_KEY = frozenset({
 })  # fmt: skip
 
 
-def affecting_weights(config: dict[str, JsonValue], prefix: str = "") -> dict[str, JsonValue]:
-    """The part of `train.deepspeed` that may change the weights."""
-    kept: dict[str, JsonValue] = {}
-    for key, value in config.items():
-        inner = affecting_weights(value, f"{prefix}{key}.") if isinstance(value, dict) else value
-        if prefix + key not in _DEEPSPEED_NOT_IN_KEY and (inner or not value):
-            kept[key] = inner
-    return kept
-
-
-def without_reserved(extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
+def _without_reserved(extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
     """`train.extra` without its null values. Raises `ValueError` if it has a reserved argument."""
     for key in extra:
         for advice, arguments in _RESERVED.items():
             if key in arguments:
                 raise ValueError(f"cannot hold {key}: {advice}")
     return {key: value for key, value in extra.items() if value is not None}
-
-
-CHAMPION = "champion"
 
 
 class TrainSettings(Described):
@@ -128,7 +115,7 @@ class TrainSettings(Described):
         BeforeValidator(lambda value: [] if value in (None, "none") else listed(value)),
     ] = ()
     """The experiment trackers to send training metrics to."""
-    extra: Annotated[dict[str, JsonValue], AfterValidator(without_reserved)] = {}
+    extra: Annotated[dict[str, JsonValue], AfterValidator(_without_reserved)] = {}
     """Additional arguments to pass to TRL's `SFTConfig`."""
     deepspeed: dict[str, JsonValue] = {}
     """Settings to merge into the DeepSpeed configuration that sft generates."""
@@ -137,3 +124,13 @@ class TrainSettings(Described):
     @classmethod
     def _accept_deepspeed_spelling(cls, value: Any) -> Any:
         return {"cpu": True, "none": False, "None": False}.get(str(value), value)
+
+
+def affecting_weights(config: dict[str, JsonValue], prefix: str = "") -> dict[str, JsonValue]:
+    """The part of `train.deepspeed` that may change the weights."""
+    kept: dict[str, JsonValue] = {}
+    for key, value in config.items():
+        inner = affecting_weights(value, f"{prefix}{key}.") if isinstance(value, dict) else value
+        if prefix + key not in _DEEPSPEED_NOT_IN_KEY and (inner or not value):
+            kept[key] = inner
+    return kept
