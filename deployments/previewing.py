@@ -13,7 +13,7 @@ from sft_core.commands.preview import Preview, Previewed
 from sft_core.data.row_stats import kind_of, place
 from sft_core.text.encoding import Masked
 from sft_core.text.report import CLOSE, OPEN, bars, stretches
-from sft_core.text.tokenize import histogram
+from sft_core.text.steps import histogram
 
 # The summary covers more rows than are shown, but stops here so that a large dataset is quick.
 _SUMMARY_ROWS = 10_000

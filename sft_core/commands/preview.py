@@ -75,7 +75,7 @@ class SampledRows(FileRows):
 class Previewed(NamedTuple):
     file: str
     row: int
-    line: int
+    line: int | None
     label: int
     sequences: tuple[Masked, ...] = ()
     rejected: str | None = None
@@ -119,7 +119,7 @@ class Preview:
             sampled = SampledRows(source, settings, problems.folder, solvers)
             self._files[source.name] = [sampled]
             unusable = (
-                Previewed(it["file"], it["row"], it["line"], NO_LABEL, rejected=it["reason"])
+                Previewed(it.file, it.row, it.line, NO_LABEL, rejected=it.reason)
                 for it in rejections([problems])
             )
             yield from merge(

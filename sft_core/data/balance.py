@@ -22,7 +22,7 @@ from sft_core.config.settings.data import Balance
 from sft_core.data.download import data_version
 from sft_core.data.example import Example
 from sft_core.data.questions import same_questions
-from sft_core.data.row_stats import FATES, RowStats, place
+from sft_core.data.row_stats import STATUSES, BalanceStats, RowCounter, place
 from sft_core.data.source import RowTable
 from sft_core.data.split import (
     ANOTHER_ORDER,
@@ -42,7 +42,7 @@ from sft_core.data.tables import (
     rows_in,
     with_column,
 )
-from sft_core.store import UNBUILT, Figures, Home, Part, Work
+from sft_core.store import UNBUILT, Home, Part, Work
 
 _A_THIRD_ORDER = np.uint64(0xD6E8FEB86659FD93)
 
@@ -128,9 +128,9 @@ def balance(
     rows: Path,
     files: Sequence[str],
     overlap: Path | None = None,
-) -> Figures:
+) -> BalanceStats:
     keys = _decided(settings, rows, files, overlap)
-    with RowStats(output, files) as ledger, ExitStack() as stack:
+    with RowCounter(output, files) as counter, ExitStack() as stack:
         writers = {
             side: stack.enter_context(TableWriter(output / f"rows/{side}.parquet"))
             for side in ((*SPLITS, SELECTION) if settings.keep_best else SPLITS)
@@ -139,40 +139,46 @@ def balance(
             decided = keys[places]
             for name in _DECIDED:
                 block = with_column(block, name, decided[name].to_numpy())
-            for fate, writer in writers.items():
-                writer.extend(block.filter(pa.array(decided.fate == fate)))
-            _reject(ledger, block, decided.fate)
-        counts = keys[~keys.fate.isin(_REJECTIONS)].groupby(["fate", "member", "label"])
-        for (fate, member, label), count in counts.size().items():
-            ledger.count_many(fate, int(member), int(label), count)
+            for status, writer in writers.items():
+                writer.extend(block.filter(pa.array(decided.status == status)))
+            _reject(counter, block, decided.status)
+        counts = keys[~keys.status.isin(_REJECTIONS)].groupby(["status", "member", "label"])
+        for (status, member, label), count in counts.size().items():
+            counter.count_many(status, int(member), int(label), count)
     if settings.tuning:
-        hashes = keys.loc[keys.fate == "gate", ["id", "group", "question"]]
+        hashes = keys.loc[keys.status == "gate", ["id", "group", "question"]]
         np.save(output / "rows" / GATE_HASHES, np.unique(hashes))
-    return ledger.figures | {"holdout_groups": int(keys.group[keys.fate == "holdout"].nunique())}
+    return counter.stats(
+        BalanceStats, holdout_groups=keys.group[keys.status == "holdout"].nunique()
+    )
 
 
-def _reject(ledger: RowStats, block: pa.Table, fates: pd.Series) -> None:
-    is_rejected = fates.isin(_REJECTIONS)
-    for row, fate in zip(
-        rows_in(block.filter(pa.array(is_rejected))), fates[is_rejected], strict=True
+def _reject(counter: RowCounter, block: pa.Table, statuses: pd.Series) -> None:
+    is_rejected = statuses.isin(_REJECTIONS)
+    for row, status in zip(
+        rows_in(block.filter(pa.array(is_rejected))), statuses[is_rejected], strict=True
     ):
-        ledger.reject(row, _REJECTIONS[fate], is_fault=fate == "conflict")
+        counter.reject(row, _REJECTIONS[status], is_fault=status == "conflict")
 
 
 def _decided(
     settings: BalanceSettings, rows: Path, files: Sequence[str], overlap: Path | None = None
 ) -> pd.DataFrame:
     def keys_of(side: str) -> pd.DataFrame:
-        return pq.read_table(rows / f"{side}.parquet", columns=_KEYS).to_pandas().assign(fate=side)
+        return (
+            pq.read_table(rows / f"{side}.parquet", columns=_KEYS).to_pandas().assign(status=side)
+        )
 
     keys = pd.concat(map(keys_of, SPLITS), ignore_index=True)
     keys["same"] = _same_questions(rows)
     keys = decide(settings, keys, np.load(overlap) if overlap else ())
-    used = set(keys.member[keys.fate.isin([*SPLITS, SELECTION])].unique())
+    used = set(keys.member[keys.status.isin([*SPLITS, SELECTION])].unique())
     for member, share in enumerate(settings.shares or ()):
         if share.weight and member not in used:
-            fates = keys.fate[keys.member == member].value_counts()
-            why = ", ".join(f"{FATES[fate]}: {count:,}" for fate, count in fates.items() if count)
+            statuses = keys.status[keys.member == member].value_counts()
+            why = ", ".join(
+                f"{STATUSES[status]}: {count:,}" for status, count in statuses.items() if count
+            )
             raise BadInput(
                 f"data.sources.{share.name} ends up with no rows ({why or 'all are set aside'}). "
                 f"{_first_row(rows, files, member)}Change it, or set its weight to 0."
@@ -196,11 +202,13 @@ def _first_row(rows: Path, files: Sequence[str], member: int) -> str:
 def decide(
     settings: BalanceSettings, keys: pd.DataFrame, contaminated: Collection[int] = ()
 ) -> pd.DataFrame:
-    """The keys with each row's `fate`, its `stratum`, and the `times` that an epoch sees it. The
-    fate starts as the side of the row's file, and ends as its side, or why the row is dropped."""
+    """The keys with each row's `status`, its `stratum`, and the `times` that an epoch sees it.
+
+    The status starts as the side of the row's file, and ends as its side, or why it is dropped.
+    """
     shares = settings.shares or (Share(name="data"),)
     weights = pd.Series(np.array([share.weight for share in shares])[keys.member], keys.index)
-    keys = keys.assign(fate=keys.fate.astype(pd.CategoricalDtype(list(FATES))), times=1)
+    keys = keys.assign(status=keys.status.astype(pd.CategoricalDtype(list(STATUSES))), times=1)
     keys["copies"] = np.int32(1)
     _check_labels(settings, keys)
     keys["stratum"] = strata_of(keys)
@@ -209,7 +217,7 @@ def decide(
     if settings.tuning:
         _split_for_tuning(keys, settings.tuning)
     sampled = settings.sampled or ()
-    is_vote = (keys.fate == "holdout") & keys.member.isin([each.member for each in sampled])
+    is_vote = (keys.status == "holdout") & keys.member.isin([each.member for each in sampled])
     _tell_repeats_apart(keys, is_vote)
     _drop_repeats(keys)
     _decontaminate(keys, contaminated)
@@ -220,30 +228,30 @@ def decide(
     is_balanced, taken = settings.balance != "none", pd.Series(False, keys.index)
     # A row that several sources have goes to the one with the most weight that has room for it.
     for member in sorted(range(len(shares)), key=lambda member: -shares[member].weight):
-        is_own = (keys.member == member) & keys.fate.isin(SPLITS)
-        keys.loc[is_own & keys.id.isin(keys.id[taken]), "fate"] = "repeats"
+        is_own = (keys.member == member) & keys.status.isin(SPLITS)
+        keys.loc[is_own & keys.id.isin(keys.id[taken]), "status"] = "repeats"
         _cap(keys, is_own, shares[member].max_rows, is_balanced)
-        taken |= is_own & keys.fate.isin(SPLITS)
+        taken |= is_own & keys.status.isin(SPLITS)
     _weigh(keys, weights)
     _check_sides(keys)
     if settings.keep_best:
         _set_aside_for_selection(keys, settings.holdout)
     training = ("train", SELECTION)
     for side in {"none": (), "train": training, "both": (*training, "holdout")}[settings.balance]:
-        _undersample(keys, (keys.fate == side) & ~is_vote)
+        _undersample(keys, (keys.status == side) & ~is_vote)
     _cap(keys, True, settings.max_rows, is_balanced)
-    held = keys[keys.fate == "holdout"]
+    held = keys[keys.status == "holdout"]
     keys.loc[held.index, ["group", "question"]] = pooled(held)
     return keys
 
 
 def _split_for_tuning(keys: pd.DataFrame, tuning: float) -> None:
     """The gate's rows go unused, and some of the training groups are held out in their place."""
-    keys.loc[keys.fate == "holdout", "fate"] = "gate"
-    rest = keys[keys.fate == "train"].assign(group=lambda rest: rest.group * ANOTHER_ORDER)
+    keys.loc[keys.status == "holdout", "status"] = "gate"
+    rest = keys[keys.status == "train"].assign(group=lambda rest: rest.group * ANOTHER_ORDER)
     split(rest, tuning)
-    keys.loc[rest.index, "fate"] = rest.fate
-    if not set(SPLITS) <= set(rest.fate):
+    keys.loc[rest.index, "status"] = rest.status
+    if not set(SPLITS) <= set(rest.status):
         raise BadInput(
             f"With data.tuning={tuning:g}, the {rest.group.nunique():,} training groups all fall "
             "on one side, and a trial needs some to train on and some to score. Add rows."
@@ -252,22 +260,22 @@ def _split_for_tuning(keys: pd.DataFrame, tuning: float) -> None:
 
 def _set_aside_for_selection(keys: pd.DataFrame, share: float) -> None:
     """Weights that were picked on the gate's rows would seem better there than they are."""
-    rest = keys[keys.fate == "train"].assign(group=lambda rest: rest.group * _A_THIRD_ORDER)
+    rest = keys[keys.status == "train"].assign(group=lambda rest: rest.group * _A_THIRD_ORDER)
     split(rest, share)
-    if not (rest.fate == "holdout").any():
-        rest.loc[rest.same == rest.same[rest.group.idxmin()], "fate"] = "holdout"
-    if set(rest.label[rest.fate == "train"]) != set(rest.label):
+    if not (rest.status == "holdout").any():
+        rest.loc[rest.same == rest.same[rest.group.idxmin()], "status"] = "holdout"
+    if set(rest.label[rest.status == "train"]) != set(rest.label):
         raise BadInput(
             f"train.keep_best sets aside {share:.0%} of the {rest.group.nunique():,} training "
             "groups, which leaves too few to train on. Add rows, or turn it off."
         )
-    keys.loc[rest.index, "fate"] = rest.fate
-    keys.loc[rest.index[rest.fate == "holdout"], ["fate", "times"]] = SELECTION, 1
+    keys.loc[rest.index, "status"] = rest.status
+    keys.loc[rest.index[rest.status == "holdout"], ["status", "times"]] = SELECTION, 1
 
 
 def _check_groups(keys: pd.DataFrame) -> None:
     """Groups that all share their questions follow the first of them to one side."""
-    sides = set(keys.fate) & set(SPLITS)
+    sides = set(keys.status) & set(SPLITS)
     groups = keys.groupby("same").group.nunique() if len(sides) == 1 else None
     if groups is not None and (groups > 1).mean() > 0.5 and len(groups) > keys.group.nunique():
         raise BadInput(
@@ -278,14 +286,14 @@ def _check_groups(keys: pd.DataFrame) -> None:
 
 
 def _decontaminate(keys: pd.DataFrame, contaminated: Collection[int]) -> None:
-    is_trained = keys.fate == "train"
+    is_trained = keys.status == "train"
     is_measured = is_trained & keys.same.isin(keys.same[keys.question.isin(contaminated)])
     if is_measured.any() and is_measured.equals(is_trained):
         raise BadInput(
             "Every training row asks a question of validation.sets or validation.reasoning, so "
             "data.decontaminate leaves none. Measure on other questions than those of the data."
         )
-    keys.loc[is_measured, "fate"] = "contaminated"
+    keys.loc[is_measured, "status"] = "contaminated"
 
 
 def _tell_repeats_apart(keys: pd.DataFrame, is_vote: pd.Series) -> None:
@@ -298,33 +306,33 @@ def _tell_repeats_apart(keys: pd.DataFrame, is_vote: pd.Series) -> None:
 
 def _keep_samples(keys: pd.DataFrame, settings: Sampled) -> None:
     def rows() -> pd.DataFrame:
-        return keys[(keys.member == settings.member) & (keys.fate == "train")].sort_values("id")
+        return keys[(keys.member == settings.member) & (keys.status == "train")].sort_values("id")
 
     if settings.only_mixed:
         labels = rows().groupby("question").label.transform("nunique")
-        keys.loc[labels.index[labels == 1], "fate"] = "unmixed"
+        keys.loc[labels.index[labels == 1], "status"] = "unmixed"
     if settings.per_problem:
         turn = (own := rows()).groupby(["question", "label"]).cumcount()
         place = turn.groupby(own.question).rank(method="first")
-        keys.loc[place.index[place > settings.per_problem], "fate"] = "over_per_problem"
+        keys.loc[place.index[place > settings.per_problem], "status"] = "over_per_problem"
 
 
 def _drop_repeats(keys: pd.DataFrame) -> None:
     """Repeats within a source, and conflicts within the whole mix."""
-    held = keys[keys.fate == "holdout"]
+    held = keys[keys.status == "holdout"]
     keys.loc[held.index, "copies"] = (
         held.groupby(["id", "member"]).id.transform("size").astype("int32")
     )
-    remaining = keys[~keys.fate.isin(["leak", "crossing"])].sort_values("group", kind="stable")
-    keys.loc[remaining.index[remaining.duplicated(["id", "label", "member"])], "fate"] = "repeats"
+    remaining = keys[~keys.status.isin(["leak", "crossing"])].sort_values("group", kind="stable")
+    keys.loc[remaining.index[remaining.duplicated(["id", "label", "member"])], "status"] = "repeats"
     has_conflict = remaining.groupby("id").label.transform("nunique") > 1
-    keys.loc[remaining.index[has_conflict], "fate"] = "conflict"
+    keys.loc[remaining.index[has_conflict], "status"] = "conflict"
 
 
 def _cap(keys: pd.DataFrame, among: pd.Series | bool, most: int | None, is_balanced: bool) -> None:
     if not most:
         return
-    rows = keys[(keys.fate == "train") & among].sort_values(["group", "id"])
+    rows = keys[(keys.status == "train") & among].sort_values(["group", "id"])
     if is_balanced and (has_label := rows.label != NO_LABEL).any():
         # Take from each class in turn. Each stratum keeps its share, as do rows without a label.
         strata = _balanced_together(rows).where(has_label, -2)
@@ -332,15 +340,15 @@ def _cap(keys: pd.DataFrame, among: pd.Series | bool, most: int | None, is_balan
         totals = times.transform("sum").groupby(strata).transform("max")
         turn = (times.cumsum() - rows.times) * totals[has_label].max() / totals
         rows = rows.iloc[np.argsort(turn.to_numpy(), kind="stable")]
-    keys.loc[rows.index[most:], "fate"] = "over_max_rows"
+    keys.loc[rows.index[most:], "status"] = "over_max_rows"
 
 
 def _weigh(keys: pd.DataFrame, weights: pd.Series) -> None:
     """With a weight of 2.25, every row is seen twice, and a fixed quarter of them once more."""
     fraction, whole = np.modf(weights)
     draw = (keys.id.to_numpy() * ANOTHER_ORDER >> np.uint64(11)) / 2**53
-    keys["times"] = (whole + (draw < fraction)).where(keys.fate == "train", 1).astype("int32")
-    keys.loc[keys.times == 0, "fate"] = "weighted_out"
+    keys["times"] = (whole + (draw < fraction)).where(keys.status == "train", 1).astype("int32")
+    keys.loc[keys.times == 0, "status"] = "weighted_out"
 
 
 def _undersample(keys: pd.DataFrame, among: pd.Series) -> None:
@@ -349,7 +357,7 @@ def _undersample(keys: pd.DataFrame, among: pd.Series) -> None:
     strata = _balanced_together(rows := rows.sort_values("id"))
     times = rows.groupby([strata, rows.label]).times
     seen_before, rarest = times.cumsum() - rows.times, times.transform("sum").groupby(strata)
-    keys.loc[rows.index[seen_before >= rarest.transform("min")], "fate"] = "undersampled"
+    keys.loc[rows.index[seen_before >= rarest.transform("min")], "status"] = "undersampled"
 
 
 def _balanced_together(rows: pd.DataFrame) -> pd.Series:
@@ -358,7 +366,7 @@ def _balanced_together(rows: pd.DataFrame) -> pd.Series:
 
 
 def _check_sides(keys: pd.DataFrame) -> None:
-    check_sides({side: set(keys.label[keys.fate == side].unique()) for side in SPLITS})
+    check_sides({side: set(keys.label[keys.status == side].unique()) for side in SPLITS})
 
 
 def check_sides(labels: Mapping[str, set[int]]) -> None:

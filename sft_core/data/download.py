@@ -3,7 +3,6 @@
 A file that an earlier output has read, with the same settings, is copied from that output.
 """
 
-import json
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -27,7 +26,14 @@ from sft_core.data.parsers.records import UNFINISHED
 from sft_core.data.pinning import DataFile, Side, list_files
 from sft_core.data.questions import outline_of, question_of, same_questions
 from sft_core.data.row_reader import FILTERED
-from sft_core.data.row_stats import REJECTED, RowStats
+from sft_core.data.row_stats import (
+    REJECTED,
+    DownloadStats,
+    FileStats,
+    Rejection,
+    RowCounter,
+    RowStats,
+)
 from sft_core.data.source import Mix, Source, errors_under
 from sft_core.data.split import pooled
 from sft_core.data.tables import (
@@ -42,7 +48,7 @@ from sft_core.data.tables import (
     with_column,
 )
 from sft_core.data.values import Unshown
-from sft_core.store import Figures, Part, Work
+from sft_core.store import Part, Work
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +155,7 @@ def named_set_work(source: Source, rows: Part) -> Work:
     return Work("set", data_version("pyarrow", "pandas"), _without_repeats, source, {"rows": rows})
 
 
-def download(mix: Source | Mix, output: Path, earlier: Sequence[Path] = ()) -> Figures:
+def download(mix: Source | Mix, output: Path, earlier: Sequence[Path] = ()) -> DownloadStats:
     stored = {
         extent.key: _EarlierFile(folder, extent)
         for folder in reversed(earlier)
@@ -163,7 +169,7 @@ def download(mix: Source | Mix, output: Path, earlier: Sequence[Path] = ()) -> F
     _Index(files=tuple(done.extents)).save(output / _INDEX)
     if copied := sum(extent.key in stored for extent in done.extents):
         log.info(f"{copied:,} of {len(done.extents):,} files were read before, and are reused")
-    return done.ledger.figures | {"files": done.files}
+    return done.counter.stats(DownloadStats, files=done.files)
 
 
 class _Download(ExitStack):
@@ -173,9 +179,9 @@ class _Download(ExitStack):
         super().__init__()
         self._output, self._stored, self._reader = output, stored, cache(TableReader)
         self._names: list[str] = []
-        self.files: list[Figures] = []
+        self.files: list[FileStats] = []
         self.extents: list[_Extent] = []
-        self.ledger = self.enter_context(RowStats(output, self._names))
+        self.counter = self.enter_context(RowCounter(output, self._names))
         self.kept = self.enter_context(KeptColumns(kept, output / COLUMNS))
         self._tables = {
             side: self.enter_context(TableWriter(output / f"rows/{side}.parquet"))
@@ -187,15 +193,15 @@ class _Download(ExitStack):
         for file in list_files(source.pins, self._output):
             key = digest_of([file.digest, format_of(file.name), settings])
             self._add_file(source, member, file, key)
-        if not any(file["rows"] for file in self.files[first:]):
+        if not any(file.rows for file in self.files[first:]):
             samples = (extent.sample for extent in self.extents[first:])
             raise no_rows(source, dict(zip(self._names[first:], samples, strict=True)))
 
     def _add_file(self, source: Source, member: int, file: DataFile, key: str) -> None:
-        index, table, ledger = len(self.files), self._tables[file.side], self.ledger
+        index, table, counter = len(self.files), self._tables[file.side], self.counter
         self._names.append(file.name)
-        rows, kept, rejected = table.count, self.kept.count, ledger.bytes_written
-        set_aside, filtered = ledger.total("rejected"), ledger.total("filtered")
+        rows, kept, rejected = table.count, self.kept.count, counter.bytes_written
+        set_aside, filtered = counter.total("rejected"), counter.total("filtered")
         if stored := self._stored.get(key):
             columns, sample = self._copy(stored, table, index, member)
         else:
@@ -206,15 +212,15 @@ class _Download(ExitStack):
             side=file.side,
             rows=(rows, table.count),
             kept_columns=(kept, self.kept.count),
-            rejected=(rejected, ledger.bytes_written),
-            filtered=ledger.total("filtered") - filtered,
+            rejected=(rejected, counter.bytes_written),
+            filtered=counter.total("filtered") - filtered,
             columns=columns,
             sample=sample,
         )
         self.extents.append(extent)
-        count = table.count - rows + ledger.total("rejected") - set_aside
-        section = {"section": source.section} if source.section else {}
-        self.files.append({"name": file.name, "rows": count, "side": file.side} | section)
+        count = table.count - rows + counter.total("rejected") - set_aside
+        stats = FileStats(name=file.name, rows=count, side=file.side)
+        self.files.append(stats.but(section=source.section) if source.section else stats)
 
     def _read(self, file: FileRows, table: TableWriter) -> tuple[tuple[str, ...], str]:
         generator = 0
@@ -230,9 +236,9 @@ class _Download(ExitStack):
             if not isinstance(row, SetAside):
                 outline = outline_of(question_of(row.body))
                 table.add(row._replace(outline=outline, generator=generator))
-                self.ledger.count("rows", row)
+                self.counter.count("rows", row)
             elif row.reason == FILTERED:
-                self.ledger.count("filtered", row)
+                self.counter.count("filtered", row)
             else:
                 self._reject(row)
         return self.kept.relevant(file.columns), file.sample
@@ -245,24 +251,24 @@ class _Download(ExitStack):
         for block in rows.take(np.arange(*extent.rows)):
             block = with_column(with_column(block, "source", index), "member", member)
             table.extend(block)
-            self.ledger.count_block("rows", block)
+            self.counter.count_block("rows", block)
         if len(positions := np.arange(*extent.kept_columns)):
             for block in self._reader(folder / COLUMNS).take(positions):
                 self.kept.extend(index, block)
         with (folder / REJECTED).open("rb") as lines:
             lines.seek(extent.rejected[0])
             while lines.tell() < extent.rejected[1]:
-                entry = json.loads(lines.readline())
-                place = (index, entry["row"], entry["line"] or 0)
-                self._reject(SetAside(*place, entry["reason"], member=member))
-        self.ledger.count_many("filtered", member, NO_LABEL, extent.filtered)
+                entry = Rejection.parse(lines.readline())
+                place = (index, entry.row, entry.line or 0)
+                self._reject(SetAside(*place, entry.reason, member=member))
+        self.counter.count_many("filtered", member, NO_LABEL, extent.filtered)
         return extent.columns, extent.sample
 
     def _reject(self, row: SetAside) -> None:
-        self.ledger.reject(row, row.reason, is_fault=row.reason != UNFINISHED)
+        self.counter.reject(row, row.reason, is_fault=row.reason != UNFINISHED)
 
 
-def _without_repeats(source: Source, output: Path, rows: Path) -> Figures:
+def _without_repeats(source: Source, output: Path, rows: Path) -> RowStats:
     side = source.side_to_score(has_holdout=count_rows(rows / "holdout.parquet") > 0)
     keys = pd.read_parquet(table := rows / f"{side}.parquet", columns=["id", "group", "question"])
     scored = pooled(keys.assign(same=same_questions(table))).itertuples(index=False)
@@ -271,4 +277,4 @@ def _without_repeats(source: Source, output: Path, rows: Path) -> Figures:
         for row, (group, question) in zip(read_rows(table), scored, strict=True):
             if count := copies.pop(row.id, 0):
                 writer.add(row._replace(copies=count, group=group, question=question))
-    return {"rows": writer.count}
+    return RowStats(rows=writer.count)

@@ -23,7 +23,7 @@ from sft_core.data.download import data_version
 from sft_core.data.questions import IDEOGRAPHS, among, question_of
 from sft_core.data.source import RowTable
 from sft_core.data.tables import both_sides, read_blocks, read_rows, rows_in
-from sft_core.store import Figures, Output, Part, Work
+from sft_core.store import Output, Part, Stats, Work
 from sft_core.store.outputs import same_but_for_rows
 from sft_core.store.runs import Overlap
 
@@ -60,6 +60,11 @@ _NAME = re.compile(r"\b[A-Z][a-z]+\b")
 _NUMBERING = re.compile(r"\s*(question|problem|exercise|q)?\s*\d+[.):]\s", re.IGNORECASE)
 
 
+class OverlapStats(Stats):
+    questions: dict[str, int]
+    """How many each set has."""
+
+
 def overlap_work(table: RowTable, measured: Mapping[str, Part]) -> Work:
     """`measured` has each set's rows, or a JSON list of questions, by name."""
     inputs = {"rows": table.rows} | {_PREFIX + name: part for name, part in measured.items()}
@@ -74,7 +79,7 @@ def overlap(
     files: Sequence[str],
     earlier: Sequence[Path],
     **measured: Path,
-) -> Figures:
+) -> OverlapStats:
     sets = {name.removeprefix(_PREFIX): _questions(path) for name, path in sorted(measured.items())}
     tables = both_sides(rows)
     hashes = np.concatenate(
@@ -100,13 +105,13 @@ def overlap(
     np.save(output / _CHECKED, distinct)
     np.save(output / FOUND, found.question.unique())
     _list(output / LISTING, found, _where(tables, np.isin(hashes, found.question)), sets, files)
-    return {"questions": {name: len(questions) for name, questions in sets.items()}}
+    return OverlapStats(questions={name: len(questions) for name, questions in sets.items()})
 
 
 def overlaps_with(found: Output, training_rows: Path) -> Iterator[Overlap]:
     matches = pd.read_parquet(found.folder / _MATCHES)
     trained = pd.read_parquet(training_rows, columns=["question"]).question
-    for name, questions in found.figures["questions"].items():
+    for name, questions in OverlapStats.of(found).questions.items():
         own = matches[matches["set"] == name]
         yield Overlap(
             name=name,

@@ -55,6 +55,10 @@ def download(repo_id: str, commit: str, file: str) -> Path:
 Side = Literal["train", "holdout"]
 
 
+class FileChanged(BadInput):
+    """A file no longer starts with the bytes that were pinned."""
+
+
 class FilePin(Frozen):
     location: str
     size: int
@@ -181,7 +185,7 @@ def _pinned_copy(pin: FilePin, scratch: Path) -> Iterator[Path]:
                 digest.update(block)
                 copy.write(block)
         if digest.hexdigest() != pin.digest:
-            raise BadInput(f"{pin.location} was changed while this run was using it. Run again.")
+            raise FileChanged(f"{pin.location} was changed while this run was using it. Run again.")
         copy.flush()
         yield Path(copy.name)
 

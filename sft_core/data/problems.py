@@ -21,10 +21,10 @@ from sft_core.data.formats.cells import Cells, DottedColumns, as_text, plain_nam
 from sft_core.data.parsers import read_records
 from sft_core.data.pinning import Side, fetch
 from sft_core.data.row_reader import FILTERED, Filter, group_text
-from sft_core.data.row_stats import RowStats
+from sft_core.data.row_stats import FileStats, ProblemStats, RowCounter
 from sft_core.data.source import Source, errors_under, under
 from sft_core.data.tables import SetAside, TableWriter, count_rows, read_blocks
-from sft_core.store import Figures, Work
+from sft_core.store import Work
 
 # JOINED: Reading problems: a question, and the answer to grade against. `validation.reasoning`
 # JOINED: has some, and so has a source with `sample`.
@@ -43,7 +43,7 @@ class ReadProblem(NamedTuple):
 
 
 class ProblemReader:
-    """Yields the usable problems of a source. The others go to `ledger`, which the caller opens."""
+    """Yields the usable problems of a source. The others go to `counter`."""
 
     def __init__(self, source: Source, output: Path) -> None:
         self._source, self._output = source, output
@@ -51,18 +51,18 @@ class ProblemReader:
         self._dotted = DottedColumns(names)
         self._filter = Filter({plain_name(name): each for name, each in source.where.items()})
         self.names: list[str] = []
-        self._files: list[Figures] = []
-        self.ledger = RowStats(output, self.names)
+        self._files: list[FileStats] = []
+        self.counter = RowCounter(output, self.names)
 
     @property
-    def figures(self) -> Figures:
-        return self.ledger.figures | {"files": self._files}
+    def stats(self) -> ProblemStats:
+        return self.counter.stats(ProblemStats, files=self._files)
 
     def __iter__(self) -> Iterator[ReadProblem]:
         source = self._source
         for index, (name, path, side) in enumerate(fetch(source.pins, self._output)):
             self.names.append(name)
-            self._files.append({"name": name, "rows": 0, "section": source.section})
+            self._files.append(FileStats(name=name, rows=0, section=source.section))
             records = read_records(
                 path,
                 name,
@@ -78,10 +78,10 @@ class ProblemReader:
                     yield ReadProblem(place, side, *self._problem(record))
                 except Unusable as reason:
                     if str(reason) == FILTERED:
-                        self.ledger.count("filtered", place)
+                        self.counter.count("filtered", place)
                         continue
-                    self.ledger.reject(place, str(reason))
-                self._files[-1]["rows"] += 1
+                    self.counter.reject(place, str(reason))
+                self._files[-1] = self._files[-1].but(rows=self._files[-1].rows + 1)
 
     def _problem(self, record: dict[str, Any] | Unusable) -> tuple[str, str, dict[str, Any]]:
         if isinstance(record, Unusable):
@@ -167,31 +167,31 @@ def copy_problems(file: Path, output: Path, is_kept: NDArray[np.bool_]) -> None:
             questions.extend(kept)
 
 
-def _read(source: Source, output: Path) -> Figures:
-    distinct, figures = _read_distinct(source, output)
+def _read(source: Source, output: Path) -> ProblemStats:
+    distinct, stats = _read_distinct(source, output)
     kept = distinct.sort_values("hash")[: source.max_rows]  # Unrelated to the split's hash.
-    return figures | _keep(kept.index, output)
+    return stats.but(problems=_keep(kept.index, output))
 
 
-def _read_to_score(source: Source, output: Path) -> Figures:
-    distinct, figures = _read_distinct(source, output)
+def _read_to_score(source: Source, output: Path) -> ProblemStats:
+    distinct, stats = _read_distinct(source, output)
     side = source.side_to_score(has_holdout=bool((distinct.side == "holdout").any()))
     questions = pd.read_parquet(output / _ALL).question[distinct.index[distinct.side == side]]
     kept = questions.sort_values(key=lambda each: each.map(stable_hash))[: source.max_rows]
     (output / QUESTION_LIST).write_text(json.dumps(kept.tolist()))
-    return figures | _keep(kept.index, output)
+    return stats.but(problems=_keep(kept.index, output))
 
 
-def _read_distinct(source: Source, output: Path) -> tuple[pd.DataFrame, Figures]:
+def _read_distinct(source: Source, output: Path) -> tuple[pd.DataFrame, ProblemStats]:
     """Writes every problem to `_ALL`, and gives each question once, indexed by its place there."""
     reader, keys = ProblemReader(source, output), []
-    with reader.ledger as ledger, errors_under(source.section):
+    with reader.counter as counter, errors_under(source.section):
         with TableWriter(output / _ALL, _SCHEMA) as writer:
             for read in reader:
                 try:
                     writer.add(problem := _as_problem(source, read))
                 except Unusable as reason:
-                    ledger.reject(read.place, str(reason))
+                    counter.reject(read.place, str(reason))
                 else:
                     keys.append((*read.place[:3], question_hash(problem.answer)))
         table = pd.read_parquet(output / _ALL, columns=["side", "hash", "group"])
@@ -199,21 +199,21 @@ def _read_distinct(source: Source, output: Path) -> tuple[pd.DataFrame, Figures]
         has_conflict = pd.Series(places[:, 3]).groupby(table.hash).transform("nunique") > 1
         for file, row, line, _ in places[has_conflict].tolist():
             place = SetAside(file, row, line, "the same question also appears with another answer")
-            ledger.reject(place, place.reason)
-        if not keys and not reader.figures["reasons"]:
+            counter.reject(place, place.reason)
+        if not keys and not counter.total("rejected"):
             passing = " that pass data.where" * bool(source.where)
             files = file_listing(reader.names)
             raise BadInput(f"data.path: there are no problems{passing} in {files}.")
 
     # A question that is in both splits is held out, as `holdout` sorts first.
     distinct = table[~has_conflict].sort_values("side", kind="stable").drop_duplicates("hash")
-    return distinct, reader.figures | {"repeats": int((~has_conflict).sum()) - len(distinct)}
+    return distinct, reader.stats.but(repeats=int((~has_conflict).sum()) - len(distinct))
 
 
-def _keep(places: pd.Index, output: Path) -> Figures:
+def _keep(places: pd.Index, output: Path) -> int:
     copy_problems(output / _ALL, output, np.isin(np.arange(count_rows(output / _ALL)), places))
     (output / _ALL).unlink()
-    return {"problems": len(places)}
+    return len(places)
 
 
 def _as_problem(source: Source, read: ReadProblem) -> Problem:

@@ -34,13 +34,13 @@ def is_for_tuning(groups: pd.Series, tuning: float) -> pd.Series:
 
 
 def split(keys: pd.DataFrame, holdout: float) -> None:
-    """Change the `fate` of the training rows that are held out, or that can be on neither side.
+    """Change the `status` of the training rows that are held out, or that can be on neither side.
     A source that has a validation split keeps to it. `same` is as `same_questions` gives it."""
-    given = keys[keys.fate == "holdout"]
+    given = keys[keys.status == "holdout"]
     for member, held in given.groupby("member"):
         overlaps = keys.group.isin(held.group) | keys.id.isin(held.id) | keys.same.isin(held.same)
-        keys.loc[(keys.member == member) & (keys.fate == "train") & overlaps, "fate"] = "leak"
-    rows = keys.loc[keys.fate == "train", ["group", "same", "member"]]
+        keys.loc[(keys.member == member) & (keys.status == "train") & overlaps, "status"] = "leak"
+    rows = keys.loc[keys.status == "train", ["group", "same", "member"]]
     is_picked = is_held_out(rows.group, holdout) & ~rows.member.isin(given.member.unique())
     pairs = rows.assign(is_held=is_picked).drop_duplicates(["group", "same"])
     is_alone = ~pairs.group.duplicated(keep=False)
@@ -52,12 +52,12 @@ def split(keys: pd.DataFrame, holdout: float) -> None:
     linked = pairs.assign(is_given=is_given)[pairs.group.isin(pairs.group[is_shared])]
     sides, crossing = _sides(linked, set(given.same.tolist()))
     pairs.loc[linked.index, "is_held"] = sides
-    keys.loc[rows.index[rows.group.isin(pairs.group[pairs.is_held])], "fate"] = "holdout"
+    keys.loc[rows.index[rows.group.isin(pairs.group[pairs.is_held])], "status"] = "holdout"
     if crossing:
         is_crossing = pd.MultiIndex.from_frame(rows[["group", "same"]]).isin(
             pd.MultiIndex.from_frame(linked[["group", "same"]].iloc[crossing])
         )
-        keys.loc[rows.index[is_crossing], "fate"] = "crossing"
+        keys.loc[rows.index[is_crossing], "status"] = "crossing"
 
 
 def _sides(pairs: pd.DataFrame, given: set[int]) -> tuple[np.ndarray, list[int]]:
@@ -85,7 +85,7 @@ def strata_of(keys: pd.DataFrame) -> pd.Series:
     than chance. Mostly they are mere shards, whose number should not change what is trained on."""
     strata = keys.member.astype("int32")
     labelled = keys.loc[keys.label != NO_LABEL, ["source", "generator", "same", "label"]]
-    for _, rows in labelled.groupby([keys.member, keys.fate], observed=True):
+    for _, rows in labelled.groupby([keys.member, keys.status], observed=True):
         origins = rows.groupby(["source", "generator"]).ngroup()
         if not origins.any():
             continue

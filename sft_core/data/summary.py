@@ -1,4 +1,4 @@
-"""The figures of the data steps by source, and how they have moved since the champion's data."""
+"""The stats of the data steps by source, and how they have moved since the champion's data."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,45 +6,52 @@ from collections.abc import Iterator, Mapping, Sequence
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import DataSettings
 from sft_core.data.pinning import revision_of
+from sft_core.data.row_stats import UNLABELLED, EpochStats, RowStats, TokenizeStats
 from sft_core.data.source import Mix, Source
-from sft_core.store import Figures
+from sft_core.store import Output
 from sft_core.store.runs import DataSummary, RunRecord, SourceSummary
 
 
-def summary_of(data: DataSettings, mix: Source | Mix, steps: Sequence[Figures]) -> DataSummary:
-    """`steps` are the figures of the data steps, from download to tokenize."""
+def summary_of(data: DataSettings, mix: Source | Mix, outputs: Sequence[Output]) -> DataSummary:
+    """`outputs` are those of the data steps, from download to tokenize."""
+    steps, tokenized = list(map(RowStats.of, outputs)), TokenizeStats.of(outputs[-1])
     sources = []
     for index, source in enumerate(mix.members):
-        fates = [figures.get("by_source", {}).get(str(index), {}) for figures in steps]
-        counts = [Counter({fate: sum(by.values()) for fate, by in each.items()}) for each in fates]
-        versions = list(map(revision_of, source.pins))
+        own = [step.by_source.get(str(index), {}) for step in steps]
+        counts = [Counter({status: sum(by.values()) for status, by in it.items()}) for it in own]
+        epoch = tokenized.epoch.get(str(index), EpochStats())
         summary = SourceSummary(
             name=source.name,
-            version=digest_of(versions),
+            version=digest_of(list(map(revision_of, source.pins))),
             weight=data.sources[source.name].weight if data.sources else 1,
             rows=counts[0]["rows"] + counts[0]["rejected"],
-            labels=fates[0].get("rows", {}),
+            labels=own[0].get("rows", {}),
             set_aside=sum(each["rejected"] + each["too_long"] for each in counts),
             train=counts[-1]["train"],
             holdout=counts[-1]["holdout"],
-            **steps[-1]["epoch"].get(str(index), {}),
+            seen=epoch.seen,
+            tokens=epoch.tokens,
+            trained_tokens=epoch.trained_tokens,
         )
         sources.append(summary)
-    rows = sum(each.seen + each.holdout for each in sources) + steps[-1].get("selection", 0)
-    return DataSummary(sources=tuple(sources), mean_tokens=steps[-1]["tokens"] / max(rows, 1))
+    rows = sum(each.seen + each.holdout for each in sources) + tokenized.selection
+    return DataSummary(sources=tuple(sources), mean_tokens=tokenized.tokens / max(rows, 1))
 
 
 def summary_in(run: RunRecord) -> DataSummary | None:
-    """The summary that a run stored. For one that stored none, what its steps' figures tell."""
-    steps = {step.name: step.figures for step in run.steps}
-    read, tokenized = steps.get("download", {}), steps.get("tokenize", {})
-    if run.data or not (read.get("rows") and tokenized.get("train")):
+    """The summary that a run stored. For one that stored none, what its steps' stats tell."""
+    if run.data:
         return run.data
-    rows, labels = read["rows"] + read.get("rejected", 0), read["by_label"]["rows"]
-    return DataSummary(
-        sources=(SourceSummary(name="data", rows=rows, labels=labels),),
-        mean_tokens=tokenized["tokens"] / (tokenized["train"] + tokenized.get("holdout", 0)),
+    steps = {step.name: step.figures for step in run.steps}
+    read = RowStats.model_validate(steps.get("download", {}))
+    tokenized = TokenizeStats.model_validate(steps.get("tokenize", {}))
+    if not (read.rows and tokenized.train):
+        return None
+    source = SourceSummary(
+        name="data", rows=read.rows + read.rejected, labels=read.by_label["rows"]
     )
+    mean_tokens = tokenized.tokens / (tokenized.train + tokenized.holdout)
+    return DataSummary(sources=(source,), mean_tokens=mean_tokens)
 
 
 def changes_since(then: DataSummary, now: DataSummary) -> tuple[str, ...]:
@@ -82,7 +89,7 @@ def _of_source(
 
 def _label_shares(data: DataSummary) -> dict[str, float]:
     counts = sum((Counter(source.labels) for source in data.sources), Counter[str]())
-    del counts["none"]
+    del counts[UNLABELLED]
     return {label: count / counts.total() for label, count in counts.items()}
 
 

@@ -6,6 +6,7 @@ import pandas as pd
 
 from sft_core.base.errors import Failure, file_listing
 from sft_core.config.settings import Recipe
+from sft_core.data.row_stats import RowStats, TokenizeStats
 from sft_core.data.source import RowTable
 from sft_core.evaluation.rereading import as_read_by
 from sft_core.inference import scoring
@@ -14,8 +15,7 @@ from sft_core.inference.pool import EnginePool
 from sft_core.model.spec import ModelSpec
 from sft_core.store import Do, Home, Part
 from sft_core.store.models import Model
-from sft_core.text.template import template_work
-from sft_core.text.tokenize import tokenize_work
+from sft_core.text.steps import template_work, tokenize_work
 
 
 class NoReadableRow(Failure):
@@ -50,11 +50,12 @@ class Evaluator:
         """The same for any model with this recipe and tokenizer, such as one not yet trained."""
         text = self.do(template_work(recipe, table, tokenizer, to_score=True))
         tokens = self.do(tokenize_work(recipe, table.but(rows=text.part("rows")), tokenizer))
-        if tokens.figures.get("holdout"):
+        stats = TokenizeStats.of(tokens)
+        if stats.holdout:
             return tokens.part("holdout")
-        reasons = [*text.figures["reasons"], *tokens.figures["reasons"]]
-        if tokens.figures.get("too_long"):
-            reasons.append(f"longer than {tokens.figures['limit']:,} tokens (data.max_length)")
+        reasons = [*RowStats.of(text).reasons, *stats.reasons]
+        if stats.too_long:
+            reasons.append(f"longer than {stats.limit:,} tokens (data.max_length)")
         raise NoReadableRow(model_id, table, ", ".join(reasons) or "there are no rows")
 
     def scores(self, model: Model, tokens: Part, name: str = "the model") -> pd.DataFrame:

@@ -13,7 +13,7 @@ from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, Resolved
 from sft_core.config.settings import Recipe
 from sft_core.data.download import COLUMNS, columns_of, download_work, named_set_work
-from sft_core.data.row_stats import check_rejected, file_names
+from sft_core.data.row_stats import DownloadStats, check_rejected
 from sft_core.data.source import RowTable, Source
 from sft_core.data.tables import HOLDOUT, count_rows
 from sft_core.evaluation.assessment import (
@@ -80,11 +80,12 @@ def read_set(
     check_rejected([read], recipe.data.max_rejected)
     warn_of_rejections(read)
     distinct = do(named_set_work(source, read.part("rows")))
-    table = RowTable(source=source, rows=distinct.part(HOLDOUT), files=file_names(read))
+    stats = DownloadStats.of(read)
+    table = RowTable(source=source, rows=distinct.part(HOLDOUT), files=stats.file_names)
     side = source.side_to_score(has_holdout=count_rows(read.folder / HOLDOUT) > 0)
     keys = pd.read_parquet(read.folder / f"rows/{side}.parquet", columns=["id", "label"])
     conflicts = int((keys.label != keys.groupby("id").label.transform("first")).sum())
-    return Rows(table, read.folder / COLUMNS, read.figures.get("rejected", 0), conflicts)
+    return Rows(table, read.folder / COLUMNS, stats.rejected, conflicts)
 
 
 def _read(source: Source, has_recipes_columns: bool, do: Do) -> tuple[Source, Output]:

@@ -12,7 +12,7 @@ from sft_core.config.layers import changed_keys
 from sft_core.config.recipe import Resolved, start_folder
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import TooLong, TrainOn
-from sft_core.data.pinning import Pin, fetch
+from sft_core.data.pinning import FileChanged, Pin, fetch
 from sft_core.pipeline.pins import PINS, Pins
 from sft_core.store import Home, Output
 from sft_core.store.models import StoredRecipe
@@ -133,7 +133,7 @@ def _fate(pin: Pin) -> str | None:
         with TemporaryDirectory() as scratch:
             list(fetch([pin], Path(scratch)))
     except (BadInput, FileNotFoundError) as error:
-        return "changed" if "was changed" in str(error) else "gone"
+        return "changed" if isinstance(error, FileChanged) else "gone"
     except OSError as error:
         raise Failure(f"{pin.location} cannot be read: {error}") from None
     return None

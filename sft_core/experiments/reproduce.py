@@ -19,6 +19,7 @@ from sft_core.experiments.past_run import (
 )
 from sft_core.host.child import call_in_child
 from sft_core.pipeline import preflight
+from sft_core.pipeline.data_checks import check_tokenized
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.pins import asked_for
 from sft_core.serving.locate import kept_champion
@@ -28,7 +29,6 @@ from sft_core.store.gc import without_gc
 from sft_core.store.models import WEIGHT_FILES
 from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys
-from sft_core.text.tokenize import check_tokenized
 from sft_core.training.stats import TrainingStats
 
 log = logging.getLogger(__name__)
@@ -127,7 +127,7 @@ def _train(home: Home, scratch: Home, again: PastRun, then: KeyParts) -> Output:
         log.info("Reproducing run %s: %s", again.name, work.step)
         output = work.do(scratch)
         if work.step == "tokenize":
-            check_tokenized(output.figures)
+            check_tokenized(output)
         return output
 
     return DirectRun(home, again.resolved, do, until="train", pin=again.pins)["train"]

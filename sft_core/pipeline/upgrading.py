@@ -11,6 +11,7 @@ from sft_core.config.layers import changed_keys
 from sft_core.config.settings import Recipe
 from sft_core.data.download import download_work
 from sft_core.data.pinning import revision_of
+from sft_core.data.row_stats import RowStats
 from sft_core.data.source import RowTable
 from sft_core.host.hardware import precision_for
 from sft_core.model.files import weights_work
@@ -22,7 +23,7 @@ from sft_core.store import NOTHING, UNBUILT, Home, Output, Work
 from sft_core.store.models import StoredRecipe
 from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys, RunRecord, all_runs
-from sft_core.text.template import template_work
+from sft_core.text.steps import template_work
 from sft_core.training.start import start_work
 
 CORRECTED = (
@@ -138,7 +139,7 @@ def _contents(pins: Pins) -> list[Any]:
 
 def _corrected(last: _PastTraining, tokens: Output) -> str:
     figures = next((step.figures for step in last.record.steps if step.name == "tokenize"), {})
-    then, now = figures.get("train"), tokens.figures.get("train", 0)
+    then, now = RowStats.model_validate(figures).train, RowStats.of(tokens).train
     return CORRECTED.format(rows=f" ({now:,} rows, from {then:,})" if then and then != now else "")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from sft_core.base import markdown
-from sft_core.data.row_stats import FATES
+from sft_core.data.row_stats import STATUSES, RowStats, TokenizeStats
 from sft_core.data.summary import label_title, summary_tables
 from sft_core.store import Output
 from sft_core.store.runs import DataSummary
@@ -56,7 +56,7 @@ _EXAMPLES = 3
 
 def data_report(outputs: Sequence[Output], tokenizer: Path, summary: DataSummary) -> str:
     """`outputs` are those of the data steps, in order."""
-    counts = [by_label for output in outputs for by_label in output.figures["by_label"].values()]
+    counts = [by_label for each in outputs for by_label in RowStats.of(each).by_label.values()]
     labels = sorted({label for by_label in counts for label in by_label})
     header = ["Step", "Rows", "All"]
     header += map(label_title, labels)
@@ -70,16 +70,16 @@ def data_report(outputs: Sequence[Output], tokenizer: Path, summary: DataSummary
     reasons = [
         (output.manifest.key.step, markdown.code(reason), f"{count:,}")
         for output in outputs
-        for reason, count in output.figures["reasons"].items()
+        for reason, count in RowStats.of(output).reasons.items()
     ]
     if reasons:
         table = markdown.table(("Step", "Reason", "Rows"), reasons)
         sections += ["## Why rows were set aside", table]
-    if (figures := outputs[-1].figures).get("train"):
+    if (stats := TokenizeStats.of(outputs[-1])).train:
         sections += [
             "## Lengths",
-            f"{figures['tokens']:,} tokens, of which {figures['trained_tokens']:,} carry the loss.",
-            markdown.fenced(bars(figures["lengths"])),
+            f"{stats.tokens:,} tokens, of which {stats.trained_tokens:,} carry the loss.",
+            markdown.fenced(bars(stats.lengths)),
             f"## Examples\n\nThe loss falls on what is between {OPEN} and {CLOSE}.",
             *map(markdown.fenced, _examples(outputs[-1].folder / "train", tokenizer)),
         ]
@@ -88,8 +88,9 @@ def data_report(outputs: Sequence[Output], tokenizer: Path, summary: DataSummary
 
 def _row_counts(outputs: Sequence[Output], labels: list[str]) -> Iterator[list[str]]:
     for output in outputs:
-        for fate, name in FATES.items():
-            if by_label := output.figures["by_label"].get(fate):
+        stats = RowStats.of(output)
+        for status, name in STATUSES.items():
+            if by_label := stats.by_label.get(status):
                 counts = [sum(by_label.values()), *(by_label.get(label, 0) for label in labels)]
                 yield [output.manifest.key.step, name, *(f"{count:,}" for count in counts)]
 

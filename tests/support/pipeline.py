@@ -53,8 +53,7 @@ class Prepared(DirectRun):
 
     @property
     def summary(self):
-        figures = [output.figures for output in self.outputs]
-        return summary_of(self.recipe.data, self.inputs.source, figures)
+        return summary_of(self.recipe.data, self.inputs.source, self.outputs)
 
     @property
     def train(self):

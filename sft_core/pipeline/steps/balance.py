@@ -5,7 +5,8 @@ import pandas as pd
 
 from sft_core.base.errors import BadInput
 from sft_core.data.balance import balance_work
-from sft_core.data.tables import HOLDOUT
+from sft_core.data.row_stats import RowStats
+from sft_core.data.tables import HOLDOUT, NO_LABEL
 from sft_core.evaluation.gate import warn_of_few_groups
 from sft_core.evaluation.limits import check_names
 from sft_core.evaluation.pass_rates import sources_to_solve
@@ -37,11 +38,11 @@ def _check(run: RunContext, examples: Output, inputs: Downloaded) -> None:
     if run.recipe.data.tuning:
         _check_tuning_groups(examples, inputs)
         return
-    labels = examples.figures["by_label"]["holdout"].keys()
-    is_labelled = bool(labels - {"none"})
+    labels = RowStats.of(examples).labels("holdout")
+    is_labelled = bool(labels - {NO_LABEL})
     if is_labelled or not sources_to_solve(run.recipe):  # Else the gate judges on problems.
         warn_of_few_groups(run.recipe, examples.folder / HOLDOUT)
-    check_names(run.recipe, labelled=is_labelled, plain="none" in labels)
+    check_names(run.recipe, labelled=is_labelled, plain=NO_LABEL in labels)
 
 
 def _check_tuning_groups(examples: Output, inputs: Downloaded) -> None:

@@ -7,7 +7,7 @@ from sft_core.data.balance import check_mix
 from sft_core.data.download import COLUMNS, download_work, named_set_work
 from sft_core.data.overlap import FOUND, overlap_work
 from sft_core.data.problems import PROBLEMS, QUESTION_LIST, problem_table_work, problems_work
-from sft_core.data.row_stats import check_rejected, file_names
+from sft_core.data.row_stats import DownloadStats, check_rejected
 from sft_core.data.source import Mix, RowTable, Source
 from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.assessment import EvalData
@@ -70,7 +70,9 @@ def download(run: Context, pinned: Pins) -> Downloaded:
     def named_set(source: Source) -> RowTable:
         rows = _read(recipe, run.do, download_work(source))
         distinct = run.do(named_set_work(source, rows.part("rows")))
-        return RowTable(source=source, rows=distinct.part(HOLDOUT), files=file_names(rows))
+        return RowTable(
+            source=source, rows=distinct.part(HOLDOUT), files=DownloadStats.of(rows).file_names
+        )
 
     problems = pinned.problem_source(recipe)
     to_solve = problem_tables(recipe, pinned, partial(_read, recipe, run.do))
@@ -115,7 +117,7 @@ def problem_tables(recipe: Recipe, pins: Pins, do: Do) -> dict[str, Output]:
 
 def with_rows(recipe: Recipe, do: Do, inputs: Downloaded) -> Downloaded:
     rows = _read(recipe, do, download_work(inputs.source))
-    return inputs.but(rows=rows.part("rows"), files=file_names(rows))
+    return inputs.but(rows=rows.part("rows"), files=DownloadStats.of(rows).file_names)
 
 
 def with_overlap(do: Do, inputs: Downloaded) -> Downloaded:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from sft_core.config.settings import Recipe
 from sft_core.data.problems import QUESTIONS
+from sft_core.data.row_stats import ProblemStats
 from sft_core.inference.pool import EnginePool
 from sft_core.pipeline.direct_run import without_storing
 from sft_core.pipeline.pins import Pins
@@ -59,7 +60,7 @@ def _plan(planner: Planner, inputs: Downloaded) -> Downloaded:
     with without_storing(home) as do:
         for source, problems in problem_tables(recipe, pins, do).items():
             questions = problems.part(QUESTIONS)
-            wanted = problems.figures["problems"] * recipe.data.sampling[source].samples
+            wanted = ProblemStats.of(problems).problems * recipe.data.sampling[source].samples
             for solver in solvers_of(home, recipe, pins, source, do):
                 name, found = (
                     solver.generator.name,

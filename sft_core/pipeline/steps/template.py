@@ -6,7 +6,7 @@ from sft_core.pipeline.steps.download import Downloaded
 from sft_core.store import Output
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import check_options
-from sft_core.text.template import template_stream, template_work
+from sft_core.text.steps import template_stream, template_work
 
 
 @step(needs=["grade", "balance"])

@@ -5,18 +5,24 @@ from functools import partial
 
 from sft_core.base.errors import BadInput
 from sft_core.data.row_form import form_of
+from sft_core.data.row_stats import RowStats
 from sft_core.data.source import RowTable
-from sft_core.data.tables import HOLDOUT, SELECTION
+from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.evaluator import Evaluator, NoReadableRow
 from sft_core.evaluation.rereading import check_form
 from sft_core.model.champions import load_champion
-from sft_core.pipeline.data_checks import check_rejections, check_sources, summarize
+from sft_core.pipeline.data_checks import (
+    check_rejections,
+    check_sources,
+    check_tokenized,
+    summarize,
+)
 from sft_core.pipeline.step import Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.store import Output, Part
 from sft_core.store.champions import held_champions
 from sft_core.text.report import data_report
-from sft_core.text.tokenize import check_tokenized, tokenize_stream, tokenize_work
+from sft_core.text.steps import tokenize_stream, tokenize_work
 
 
 @step(needs=["grade", "template"])
@@ -35,8 +41,8 @@ def _check(run: RunContext, tokens: Output, inputs: Downloaded, text: Output) ->
     run.update(data=summary)
     report = data_report(outputs, inputs.tokenizer.path, summary)
     run.show("data-report", "What became of the rows", report)
-    check_tokenized(tokens.figures)
-    if run.recipe.train.keep_best and not tokens.figures.get(SELECTION):
+    check_tokenized(tokens)
+    if run.recipe.train.keep_best and not RowStats.of(tokens).selection:
         raise BadInput(
             "Every row that was set aside for train.keep_best is too long or unusable. Add rows, "
             "raise data.holdout, or turn it off."

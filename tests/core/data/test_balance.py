@@ -7,8 +7,8 @@ from sft_core.base.errors import BadInput
 from sft_core.data.balance import BalanceSettings, decide
 from sft_core.data.example import stable_hash
 from sft_core.data.row_stats import check_rejected
+from sft_core.pipeline.data_checks import check_tokenized
 from sft_core.text.report import data_report
-from sft_core.text.tokenize import check_tokenized
 from tests.support.pipeline import Prepared, recipe_of, rejections
 from tests.support.rows import graded, write_jsonl
 
@@ -20,14 +20,14 @@ def keys(questions):
         for q in questions
         for s in range(3)
     ]
-    table = pd.DataFrame(rows, columns=["id", "group", "label", "fate"])
+    table = pd.DataFrame(rows, columns=["id", "group", "label", "status"])
     table = table.astype({"id": "uint64", "group": "uint64"})
     return table.assign(question=table.group, same=table.group, member=0, source=0, generator=0)
 
 
-def fates(table, holdout=0.3, balance="none", max_rows=None):
+def statuses(table, holdout=0.3, balance="none", max_rows=None):
     decided = decide(BalanceSettings(holdout=holdout, balance=balance, max_rows=max_rows), table)
-    return decided.astype({"fate": str}).set_index("id").sort_index()
+    return decided.astype({"status": str}).set_index("id").sort_index()
 
 
 @pytest.fixture
@@ -55,14 +55,14 @@ def test_a_question_is_on_one_side_and_stays_there_as_data_grows(old, new, rando
     assume(len({stable_hash(question) < 0.3 * 2**64 for question in old}) == 2)
     grown = list(old | new)
     random.shuffle(grown)
-    before, after = fates(keys(old)), fates(keys(grown))
+    before, after = statuses(keys(old)), statuses(keys(grown))
 
-    assert (after.groupby("group").fate.nunique() == 1).all()
-    assert after.fate[before.index].equals(before.fate)
+    assert (after.groupby("group").status.nunique() == 1).all()
+    assert after.status[before.index].equals(before.status)
 
 
 def test_the_holdout_is_the_share_asked_for():
-    assert (fates(keys(range(5000)), holdout=0.1).fate == "holdout").mean() == pytest.approx(
+    assert (statuses(keys(range(5000)), holdout=0.1).status == "holdout").mean() == pytest.approx(
         0.1, abs=0.015
     )
 
@@ -71,30 +71,32 @@ def test_the_holdout_is_the_share_asked_for():
     ("balance", "equal"), [("none", set()), ("train", {"train"}), ("both", {"train", "holdout"})]
 )
 def test_undersampling_evens_the_classes_of_the_splits_named(balance, equal):
-    counts = fates(keys(range(200)), balance=balance).groupby(["fate", "label"]).size()
+    counts = statuses(keys(range(200)), balance=balance).groupby(["status", "label"]).size()
 
     assert {side for side in ("train", "holdout") if counts[side, 0] == counts[side, 1]} == equal
     assert counts["train", 1] + counts["holdout", 1] == 200
 
 
 def test_undersampling_mostly_keeps_its_choice_as_data_grows():
-    before, after = (fates(keys(range(count)), balance="train") for count in (500, 550))
+    before, after = (statuses(keys(range(count)), balance="train") for count in (500, 550))
 
-    assert (after.fate[before.index] == before.fate).mean() > 0.97
+    assert (after.status[before.index] == before.status).mean() > 0.97
 
 
 def test_max_rows_caps_training_rows_and_keeps_the_balance():
-    decided = fates(keys(range(200)), balance="train", max_rows=20)
+    decided = statuses(keys(range(200)), balance="train", max_rows=20)
 
-    assert decided.label[decided.fate == "train"].value_counts().to_dict() == {0: 10, 1: 10}
+    assert decided.label[decided.status == "train"].value_counts().to_dict() == {0: 10, 1: 10}
 
 
 def test_a_sources_own_validation_split_wins():
-    decided = fates(
-        pd.concat([keys(range(50)), keys(range(45, 55)).assign(fate="holdout")], ignore_index=True)
+    decided = statuses(
+        pd.concat(
+            [keys(range(50)), keys(range(45, 55)).assign(status="holdout")], ignore_index=True
+        )
     )
 
-    assert decided.fate.value_counts().to_dict() == {"train": 135, "holdout": 30, "leak": 15}
+    assert decided.status.value_counts().to_dict() == {"train": 135, "holdout": 30, "leak": 15}
 
 
 def test_repeats_are_dropped_and_an_input_with_both_labels_is_reported(prepare):
@@ -155,9 +157,10 @@ def test_max_rejected_counts_each_file_over_all_steps(home, model_folder, tmp_pa
 def test_over_long_rows_are_counted_apart_and_fail_only_when_they_are_most(prepare):
     rows = graded(40)
     rows[0]["solution"] *= 100
-    figures = prepare(rows, max_length=400, balance="none").tokenize.figures
+    tokens = prepare(rows, max_length=400, balance="none").tokenize
+    figures = tokens.figures
 
-    check_tokenized(figures)
+    check_tokenized(tokens)
     assert figures["by_label"]["too_long"] == {"1": 1} and "rejected" not in figures
     with pytest.raises(BadInput, match=r"data\.max_length"):
-        check_tokenized(prepare(rows, max_length=10).tokenize.figures)
+        check_tokenized(prepare(rows, max_length=10).tokenize)

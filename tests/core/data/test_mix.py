@@ -124,7 +124,7 @@ def decided(questions_by_source, weights, balance="none", most=None, **share):
         for q in questions
         for s in range(3)
     ]
-    keys = pd.DataFrame(rows, columns=["id", "group", "question", "member", "label", "fate"])
+    keys = pd.DataFrame(rows, columns=["id", "group", "question", "member", "label", "status"])
     keys = keys.astype(dict.fromkeys(["id", "group", "question"], "uint64"))
     keys = keys.assign(same=keys.question, source=keys.member, generator=0)
     shares = tuple(Share(name="s", weight=weight, **share) for weight in weights)
@@ -137,25 +137,25 @@ def test_how_often_a_row_is_seen_never_changes_as_the_data_grows(weight, new):
     before = decided([range(60)], [weight]).set_index("id")
     after = decided([[*new, *range(60)]], [weight]).set_index("id").loc[before.index]
 
-    assert after[["fate", "times"]].equals(before[["fate", "times"]])
-    assert (before.times[before.fate == "holdout"] == 1).all()
+    assert after[["status", "times"]].equals(before[["status", "times"]])
+    assert (before.times[before.status == "holdout"] == 1).all()
 
 
 @settings(max_examples=15)
 @given(st.lists(st.sampled_from([0.5, 1, 2.5, 3]), min_size=2, max_size=3))
 def test_balancing_evens_out_the_labels_that_an_epoch_sees(weights):
     keys = decided([range(40 * m, 40 * m + 80) for m in range(len(weights))], weights, "train")
-    seen = keys[keys.fate == "train"].groupby("label").times.sum()
-    sides = keys.assign(held=keys.fate == "holdout").groupby("question").held.nunique()
+    seen = keys[keys.status == "train"].groupby("label").times.sum()
+    sides = keys.assign(held=keys.status == "holdout").groupby("question").held.nunique()
 
     assert abs(seen[0] - seen[1]) < 3 and (sides == 1).all()
-    assert set(keys.label[keys.fate == "undersampled"]) == {0}
+    assert set(keys.label[keys.status == "undersampled"]) == {0}
 
 
 def test_a_source_that_is_added_moves_no_question_to_the_other_side():
     alone, beside = decided([range(200)], [1]), decided([range(200), range(200)], [1, 1])
 
-    assert beside.fate.tolist() == alone.fate.tolist() * 2
+    assert beside.status.tolist() == alone.status.tolist() * 2
 
 
 def test_the_overall_limit_keeps_the_labels_even(prepare):
@@ -183,7 +183,7 @@ def test_a_row_for_which_the_heavier_source_has_no_room_stays_in_the_other(prepa
 def test_a_sources_limit_counts_its_rows_before_their_weight():
     keys = decided([range(50), range(50, 100)], [1, 3], max_rows=20)
 
-    assert keys[keys.fate == "train"].groupby("member").times.sum().tolist() == [20, 60]
+    assert keys[keys.status == "train"].groupby("member").times.sum().tolist() == [20, 60]
 
 
 def test_a_question_is_held_out_in_every_format_or_in_none(prepare, tmp_path):

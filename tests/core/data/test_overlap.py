@@ -176,9 +176,10 @@ def test_overlap_is_counted_and_left_out_unless_that_is_turned_off(prepare):
 
 def test_only_new_questions_are_compared(prepare, tmp_path, monkeypatch):
     prepare(ROWS[4:], home=Home(tmp_path / "home"))
-    fresh, compared = prepare(ROWS, home=Home(tmp_path / "fresh")), []
+    fresh, compared = prepare(ROWS, home=Home(tmp_path / "fresh")), set()
+    asked_in = Benchmark.asked_in
     monkeypatch.setattr(
-        "sft_core.data.overlap.Text", lambda text: compared.append(text) or Text(text)
+        Benchmark, "asked_in", lambda self, text: compared.add(text) or asked_in(self, text)
     )
     grown = prepare(ROWS, home=Home(tmp_path / "home"))
 

@@ -24,10 +24,10 @@ def keys_of(rows):
         (m, stable_hash(g), stable_hash(q), stable_hash(n)) for n, (m, g, q) in enumerate(rows)
     ]
     keys = pd.DataFrame(hashes, columns=["member", "group", "same", "id"], dtype="uint64")
-    return keys.assign(fate="train", question=keys.same, source=0, generator=0)
+    return keys.assign(status="train", question=keys.same, source=0, generator=0)
 
 
-def fates(rows):
+def statuses(rows):
     split(keys := keys_of(rows), 0.4)
     return keys
 
@@ -39,30 +39,30 @@ def test_rows_that_are_added_move_no_other_and_put_nothing_on_both_sides(seed, g
     rows = [
         (n // 80, (n // 80, random.randrange(groups)), random.randrange(150)) for n in range(200)
     ]
-    before, after = fates(rows[:count]), fates(rows)
-    placed = after[after.fate != "crossing"]
+    before, after = statuses(rows[:count]), statuses(rows)
+    placed = after[after.status != "crossing"]
 
-    assert after.fate[:count].equals(before.fate)
-    assert (placed.groupby("group").fate.nunique() == 1).all()
-    assert (placed.groupby("same").fate.nunique() == 1).all()
+    assert after.status[:count].equals(before.status)
+    assert (placed.groupby("group").status.nunique() == 1).all()
+    assert (placed.groupby("same").status.nunique() == 1).all()
 
 
 def test_a_source_with_other_topics_moves_no_question():
     first = [(0, f"topic {n // 5}", n) for n in range(200)]
     second = [(1, f"chapter {n % 17}", n) for n in range(100, 300)]
-    alone, both = fates(first), fates(first + second)
+    alone, both = statuses(first), statuses(first + second)
 
-    assert both.fate[:200].equals(alone.fate) and set(alone.fate) == {"train", "holdout"}
-    assert set(both.fate[200:]) == {"train", "holdout", "crossing"}
-    assert set(both.same[both.fate != "crossing"]) == set(both.same)
+    assert both.status[:200].equals(alone.status) and set(alone.status) == {"train", "holdout"}
+    assert set(both.status[200:]) == {"train", "holdout", "crossing"}
+    assert set(both.same[both.status != "crossing"]) == set(both.same)
 
 
 def test_a_validation_split_takes_its_questions_from_a_topic_and_not_the_topic():
     keys = keys_of([*((0, "topic", n) for n in range(9)), (1, "exam", 0)])
-    keys.loc[9, "fate"] = "holdout"
+    keys.loc[9, "status"] = "holdout"
     split(keys, 1e-9)
 
-    assert keys.fate.tolist() == ["crossing", *["train"] * 8, "holdout"]
+    assert keys.status.tolist() == ["crossing", *["train"] * 8, "holdout"]
 
 
 def test_groups_that_all_have_the_same_questions_are_refused():

@@ -121,14 +121,16 @@ def trained(shares, column, most=None):
     keys = pd.DataFrame(dict.fromkeys(("group", "question", "same"), groups)).assign(
         id=random.integers(2**64, size=len(rows), dtype="uint64"),
         label=rows.label,
-        fate="train",
+        status="train",
         **dict.fromkeys(("member", "source", "generator"), 0) | {column: rows.stratum},
     )
     sources = tuple(Share(name=str(n)) for n in range(keys.member.nunique()))
     keys = decide(
         BalanceSettings(holdout=0.1, balance="train", max_rows=most, shares=sources), keys
     )
-    return keys[keys.fate == "train"].groupby([rows.stratum, "label"]).size().unstack(fill_value=0)
+    return (
+        keys[keys.status == "train"].groupby([rows.stratum, "label"]).size().unstack(fill_value=0)
+    )
 
 
 @pytest.mark.parametrize("column", ["member", "source", "generator"])

@@ -119,7 +119,9 @@ def test_the_order_of_the_values_has_no_bearing_on_a_chat_sweep(tmp_path, model_
 def keys_of(random, groups, members=1):
     """Two rows to each group, one of each label. Each source asks some of the same questions."""
     question = random.integers(2**64, size=groups, dtype="uint64").repeat(2)
-    keys = pd.DataFrame({"question": question, "label": np.arange(2 * groups) % 2, "fate": "train"})
+    keys = pd.DataFrame(
+        {"question": question, "label": np.arange(2 * groups) % 2, "status": "train"}
+    )
     each = [
         keys.assign(member=m, group=question + np.uint64(m * 2**61))[m * 20 :]
         for m in range(members)
@@ -137,7 +139,7 @@ def test_a_trial_neither_trains_nor_is_scored_on_a_row_of_the_gate(seed, holdout
     split = BalanceSettings(holdout=holdout, balance="none", max_rows=None)
     if members > 1:
         split = BalanceSettings(**dict(split) | {"shares": [{"name": "a"}] * members})
-    real, trial = decide(split, keys).fate, decide(split.but(tuning=tuning), keys).fate
+    real, trial = decide(split, keys).status, decide(split.but(tuning=tuning), keys).status
 
     assert (trial == "gate").equals(real == "holdout")
     assert not set(keys.question[trial == "train"]) & set(keys.question[trial == "holdout"])
@@ -157,9 +159,10 @@ def test_the_winner_of_ten_equal_trials_passes_the_gate_no_more_often_than_any_o
         rows = keys[["group", "label"]]
         trials = {str(n): with_verdicts(random, rows, 0.77) for n in range(10)}
         tuning, gate = (
-            {n: it[keys.fate == fate] for n, it in trials.items()} for fate in ("holdout", "gate")
+            {n: it[keys.status == status] for n, it in trials.items()}
+            for status in ("holdout", "gate")
         )
-        champion = {"champion": with_verdicts(random, rows, 0.8)[keys.fate == "gate"]}
+        champion = {"champion": with_verdicts(random, rows, 0.8)[keys.status == "gate"]}
         picked = best_of(tuning), str(random.integers(10)), best_of(gate)
         passes.append(
             [judge(GateSettings(tolerance=0.05), gate[n], champion, {}).promoted for n in picked]

@@ -10,7 +10,7 @@ from sft_core.data import tables
 from sft_core.data.file_rows import FileRows
 from sft_core.store import Home
 from sft_core.store.gc import collect_garbage
-from sft_core.text import template
+from sft_core.text import steps
 from sft_core.text.encoding import Encoder
 from sft_core.text.rendering import Renderer
 from tests.support.pipeline import Prepared, mix_of, recipe_of
@@ -134,7 +134,7 @@ def test_nothing_is_taken_from_a_damaged_output(prepare, folder, work):
 
 
 def test_gc_spares_an_output_while_it_is_built_on(prepare, folder, monkeypatch):
-    first, write = prepare(), template._write
+    first, write = prepare(), steps._write_rendered
     monkeypatch.setattr("sft_core.store.gc._UNCLAIMED_SECONDS", -1)
     found = []
 
@@ -142,7 +142,7 @@ def test_gc_spares_an_output_while_it_is_built_on(prepare, folder, monkeypatch):
         found.extend(each.path for each in collect_garbage(first.home, dry_run=True))
         write(*arguments)
 
-    monkeypatch.setattr(template, "_write", collecting)
+    monkeypatch.setattr(steps, "_write_rendered", collecting)
     write_jsonl(folder / "4.jsonl", graded(1, start=100))
     prepare()
 

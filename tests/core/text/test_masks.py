@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from sft_core.base.errors import BadInput
 from sft_core.data.row_stats import check_rejected
-from sft_core.text import template as template_step
+from sft_core.text import steps as template_step
 from sft_core.text.token_rows import TokenRows
 from tests.support.pipeline import Prepared, previewed, recipe_of
 from tests.support.rows import graded, public_file, write_jsonl
