@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from sft_core.commands.smoke_test import TOKENS, RandomModelJob
 from sft_core.host.workers import heartbeat, serve_job
-from sft_core.memory.meta_model import build_meta_model
+from sft_core.model.loading import build_meta_model
 from sft_core.store import Figures
 from sft_core.text.profile import PROFILE, Profile
 

@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from transformers.initialization import no_init_weights
 
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import LoraSettings
-from sft_core.config.settings.model import Attention, Precision
 from sft_core.host.workers import serve_job
 from sft_core.memory.measuring import count_weights, measure_activations
 from sft_core.memory.memory_profile import (
@@ -29,38 +27,22 @@ from sft_core.memory.memory_profile import (
 from sft_core.model import kernels
 from sft_core.model.attention import Unsupported
 from sft_core.model.layers import freeze_towers, replaced
-from sft_core.model.loading import from_config, load_config
+from sft_core.model.loading import (
+    META,
+    build_meta_model,
+    check_continues_text,
+    check_trains_on_any_length,
+    claims_to_be_causal,
+)
 from sft_core.model.lora import Targets
 from sft_core.model.paths import (
     ModelPath,
     PlainPath,
     TreePath,
-    check_continues_text,
-    check_trains_on_any_length,
-    claims_to_be_causal,
     obstacle_in_config,
 )
 from sft_core.model.routing import Router, check_router_loss
 from sft_core.model.spec import extras_of
-
-META = torch.device("meta")
-
-
-def build_meta_model(
-    folder: Path,
-    dtype: Precision,
-    attention: Attention = "auto",
-    trust_remote_code: bool = False,
-    device: torch.device = META,
-) -> Any:
-    """Build the model from the folder's config alone. On a real device its weights are random."""
-    config = load_config(folder, trust_remote_code)
-    # bfloat16 stands in for float16: it is as large, and more `meta` operations take it.
-    precision = torch.float32 if dtype == "float32" else torch.bfloat16
-    # flash-attn saves what SDPA's fused kernels do.
-    kernel = attention if attention in ("sdpa", "eager") else None
-    with device:
-        return from_config(config, precision, kernel, trust_remote_code)
 
 
 def add_lora(model: Any, targets: Targets) -> None:

@@ -1,7 +1,10 @@
 """Attention over a prefix tree (see tree.py), registered with transformers so no model is patched.
 
+FlashAttention takes the whole tree in one call. Where it does not run, each segment goes through
+SDPA or, if no fused kernel serves, through plain matrix products.
+
 Tensor names end in their shape: T tokens in the tree, Q queries and K keys of a segment, H query
-heads, G key heads, D the size of a head.
+heads, G key heads, R query heads for each of those, D the size of a head.
 """
 
 import inspect
@@ -20,115 +23,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from sft_core.model import kernels
 from sft_core.model.tree import Tree
 
-# JOINED: Causal attention by plain matrix products, a block of queries at a time.  It serves
-# JOINED: where no fused kernel does. The backward pass computes each block's weights again, so
-# JOINED: its memory grows only linearly with a row's length.  Shapes: G key heads, R query heads
-# JOINED: for each of those, Q queries, K keys, D the size of a head.
-
-# A CPU's block should fit in its cache. A GPU's must be large enough to repay a dozen launches.
-_QUERIES_ON_A_CPU, _QUERIES_ON_A_GPU = 128, 512
-
-
-class Scoring(NamedTuple):
-    """How a layer differs from plain causal attention."""
-
-    window: int | None = None
-    """How many keys a query sees, its own among them."""
-    cap: float | None = None
-    """Scores become `cap * tanh(score / cap)`."""
-
-
-def causal_mask(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
-    """A mask to add to the scores, in which the last query lines up with the last key."""
-    hidden = like.new_full((queries, keys), float("-inf"))
-    mask = hidden.triu(keys - queries + 1)
-    return mask.add_(hidden.tril_(keys - queries - window)) if window else mask
-
-
-class _Block(NamedTuple):
-    queries: slice
-    keys: slice
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    weights: Tensor
-    squashed: Tensor | None
-    """`tanh(score / cap)`."""
-
-
-def _blocks(
-    query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor, sinks_GR: Tensor | None, how: Scoring
-) -> Iterator[_Block]:
-    queries, past = query_GQRD.shape[1], key_GKD.shape[1] - query_GQRD.shape[1]
-    on_gpu = kernels.capability(query_GQRD.device) is not None
-    step = _QUERIES_ON_A_GPU if on_gpu else _QUERIES_ON_A_CPU
-    for start in range(0, queries, step):
-        size = min(step, queries - start)
-        first_key = max(0, past + start + 1 - how.window) if how.window else 0
-        rows, keys = slice(start, start + size), slice(first_key, past + start + size)
-        query = query_GQRD[:, rows].flatten(1, 2).contiguous()
-        key, value = (each[:, keys].contiguous() for each in (key_GKD, value_GKD))
-        scores, squashed = query.bmm(key.mT), None
-        if how.cap:
-            squashed = scores.div_(how.cap).tanh_()
-            scores = squashed * how.cap
-        masked = key.shape[1] if how.window else size  # Without a window, all see the older keys.
-        mask = causal_mask(size, masked, how.window, scores)
-        scores.unflatten(1, (size, -1))[..., -masked:].add_(mask[:, None])
-        if sinks_GR is not None:
-            scores = torch.cat([scores, sinks_GR.repeat(1, size)[..., None]], dim=-1)
-        yield _Block(rows, keys, query, key, value, scores.softmax(-1), squashed)
-
-
-class Blockwise(torch.autograd.Function):
-    """The queries are scaled already. A sink is a score that takes weight, and has no value."""
-
-    @staticmethod
-    def forward(
-        context: Any,
-        query_GQRD: Tensor,
-        key_GKD: Tensor,
-        value_GKD: Tensor,
-        sinks_GR: Tensor | None,
-        how: Scoring,
-    ) -> Tensor:
-        context.save_for_backward(query_GQRD, key_GKD, value_GKD, sinks_GR)
-        context.how = how
-        outputs = [
-            block.weights[..., : block.key.shape[1]].bmm(block.value)
-            for block in _blocks(query_GQRD, key_GKD, value_GKD, sinks_GR, how)
-        ]
-        return torch.cat(outputs, dim=1).unflatten(1, query_GQRD.shape[1:3])
-
-    @staticmethod
-    def backward(context: Any, d_output_GQRD: Tensor) -> tuple[Tensor | None, ...]:
-        query_GQRD, key_GKD, value_GKD, sinks_GR = context.saved_tensors
-        d_key_GKD, d_value_GKD = torch.zeros_like(key_GKD), torch.zeros_like(value_GKD)
-        d_sinks_GR = None if sinks_GR is None else torch.zeros_like(sinks_GR)
-        d_queries = []
-        for block in _blocks(query_GQRD, key_GKD, value_GKD, sinks_GR, context.how):
-            d_output, weights = d_output_GQRD[:, block.queries].flatten(1, 2), block.weights
-            d_output = d_output.contiguous()
-            d_weights = d_output.bmm(block.value.mT)
-            if d_sinks_GR is not None:
-                d_weights = torch.nn.functional.pad(d_weights, (0, 1))
-            d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
-            if d_sinks_GR is not None:
-                d_sinks_GR += d_scores[..., -1].unflatten(1, (-1, d_sinks_GR.shape[1])).sum(1)
-                d_scores, weights = d_scores[..., :-1], weights[..., :-1]
-            if block.squashed is not None:
-                d_scores = d_scores * (1 - block.squashed.square())
-            d_queries.append(d_scores.bmm(block.key))
-            d_key_GKD[:, block.keys].add_(block.query.mT.bmm(d_scores).mT)
-            d_value_GKD[:, block.keys].add_(d_output.mT.bmm(weights).mT)
-        d_query_GQRD = torch.cat(d_queries, dim=1).view_as(query_GQRD)
-        return d_query_GQRD, d_key_GKD, d_value_GKD, d_sinks_GR, None
-
-
-NAME = "prefix_tree"
+TREE_ATTENTION = "prefix_tree"
 
 # FlashAttention takes heads whose size is a multiple of this.
 _HEAD_MULTIPLE = 8
+# A CPU's block should fit in its cache. A GPU's must be large enough to repay a dozen launches.
+_QUERIES_ON_A_CPU, _QUERIES_ON_A_GPU = 128, 512
 
 
 class Unsupported(Exception):
@@ -186,9 +86,23 @@ class _Window:
         return self
 
 
-def register() -> None:
-    AttentionInterface.register(NAME, tree_attention)
-    AttentionMaskInterface.register(NAME, _tree_mask)
+class _ScoreRule(NamedTuple):
+    """How a layer differs from plain causal attention."""
+
+    window: int | None = None
+    """How many keys a query sees, its own among them."""
+    cap: float | None = None
+    """Scores become `cap * tanh(score / cap)`."""
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def register_attention() -> None:
+    AttentionInterface.register(TREE_ATTENTION, _tree_attention)
+    AttentionMaskInterface.register(TREE_ATTENTION, _tree_mask)
 
 
 def _tree_mask(
@@ -199,12 +113,7 @@ def _tree_mask(
     return _Window(local_size) if local_size else None
 
 
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
-
-
-def tree_attention(
+def _tree_attention(
     module: torch.nn.Module,
     query_1HTD: Tensor,
     key_1GTD: Tensor,
@@ -250,7 +159,7 @@ def tree_attention(
         )
     else:
         tensors = query_THD * scaling, key_TGD, value_TGD, s_aux
-        output_THD = _segment_by_segment(*tensors, segments, Scoring(window, softcap), dropout)
+        output_THD = _segment_by_segment(*tensors, segments, _ScoreRule(window, softcap), dropout)
     return output_THD[None, ..., : value_1GTD.shape[-1]], None
 
 
@@ -288,7 +197,7 @@ def _segment_by_segment(
     value_TGD: Tensor,
     sinks_H: Tensor | None,
     segments: Segments,
-    how: Scoring,
+    how: _ScoreRule,
     dropout: float,
 ) -> Tensor:
     """The fallback where FlashAttention does not run. R query heads share each key head."""
@@ -301,7 +210,7 @@ def _segment_by_segment(
         window = how.window if how.window and how.window < key_GKD.shape[1] else None
         if not dropout and (is_slow or window or how.cap or sinks_GR is not None):
             tensors = query_GQRD, key_GKD, value_GKD, sinks_GR
-            return Blockwise.apply(*tensors, Scoring(window, how.cap))
+            return _Blockwise.apply(*tensors, _ScoreRule(window, how.cap))
         return _sdpa(query_GQRD, key_GKD, value_GKD, window, dropout, on_gpu)
 
     pieces = map(
@@ -323,10 +232,102 @@ def _sdpa(
     if on_gpu:
         key, value = key.repeat(1, repeats, 1, 1), value.repeat(1, repeats, 1, 1)
     if window or (queries != keys and not on_gpu):
-        mask = causal_mask(queries, keys, window, query_GQRD)
+        mask = _causal_mask(queries, keys, window, query_GQRD)
     elif queries != keys:
         mask = causal_lower_right(queries, keys)
     options: dict[str, Any] = {"is_causal": mask is None, "scale": 1, "enable_gqa": not on_gpu}
     query_GRQD = query_GQRD.transpose(1, 2)
     output_GRQD = scaled_dot_product_attention(query_GRQD, key, value, mask, dropout, **options)
     return output_GRQD.transpose(1, 2)
+
+
+def _causal_mask(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
+    """A mask to add to the scores, in which the last query lines up with the last key."""
+    hidden = like.new_full((queries, keys), float("-inf"))
+    mask = hidden.triu(keys - queries + 1)
+    return mask.add_(hidden.tril_(keys - queries - window)) if window else mask
+
+
+class _Blockwise(torch.autograd.Function):
+    """Causal attention by plain matrix products, a block of queries at a time.
+
+    The backward pass computes each block's weights again, so its memory grows only linearly with a
+    row's length. The queries are scaled already. A sink is a score that takes weight, and has no
+    value.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any,
+        query_GQRD: Tensor,
+        key_GKD: Tensor,
+        value_GKD: Tensor,
+        sinks_GR: Tensor | None,
+        how: _ScoreRule,
+    ) -> Tensor:
+        context.save_for_backward(query_GQRD, key_GKD, value_GKD, sinks_GR)
+        context.how = how
+        outputs = [
+            block.weights[..., : block.key.shape[1]].bmm(block.value)
+            for block in _blocks(query_GQRD, key_GKD, value_GKD, sinks_GR, how)
+        ]
+        return torch.cat(outputs, dim=1).unflatten(1, query_GQRD.shape[1:3])
+
+    @staticmethod
+    def backward(context: Any, d_output_GQRD: Tensor) -> tuple[Tensor | None, ...]:
+        query_GQRD, key_GKD, value_GKD, sinks_GR = context.saved_tensors
+        d_key_GKD, d_value_GKD = torch.zeros_like(key_GKD), torch.zeros_like(value_GKD)
+        d_sinks_GR = None if sinks_GR is None else torch.zeros_like(sinks_GR)
+        d_queries = []
+        for block in _blocks(query_GQRD, key_GKD, value_GKD, sinks_GR, context.how):
+            d_output, weights = d_output_GQRD[:, block.queries].flatten(1, 2), block.weights
+            d_output = d_output.contiguous()
+            d_weights = d_output.bmm(block.value.mT)
+            if d_sinks_GR is not None:
+                d_weights = pad(d_weights, (0, 1))
+            d_scores = torch._softmax_backward_data(d_weights, weights, -1, weights.dtype)
+            if d_sinks_GR is not None:
+                d_sinks_GR += d_scores[..., -1].unflatten(1, (-1, d_sinks_GR.shape[1])).sum(1)
+                d_scores, weights = d_scores[..., :-1], weights[..., :-1]
+            if block.squashed is not None:
+                d_scores = d_scores * (1 - block.squashed.square())
+            d_queries.append(d_scores.bmm(block.key))
+            d_key_GKD[:, block.keys].add_(block.query.mT.bmm(d_scores).mT)
+            d_value_GKD[:, block.keys].add_(d_output.mT.bmm(weights).mT)
+        d_query_GQRD = torch.cat(d_queries, dim=1).view_as(query_GQRD)
+        return d_query_GQRD, d_key_GKD, d_value_GKD, d_sinks_GR, None
+
+
+class _Block(NamedTuple):
+    queries: slice
+    keys: slice
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    weights: Tensor
+    squashed: Tensor | None
+    """`tanh(score / cap)`."""
+
+
+def _blocks(
+    query_GQRD: Tensor, key_GKD: Tensor, value_GKD: Tensor, sinks_GR: Tensor | None, how: _ScoreRule
+) -> Iterator[_Block]:
+    queries, past = query_GQRD.shape[1], key_GKD.shape[1] - query_GQRD.shape[1]
+    on_gpu = kernels.capability(query_GQRD.device) is not None
+    step = _QUERIES_ON_A_GPU if on_gpu else _QUERIES_ON_A_CPU
+    for start in range(0, queries, step):
+        size = min(step, queries - start)
+        first_key = max(0, past + start + 1 - how.window) if how.window else 0
+        rows, keys = slice(start, start + size), slice(first_key, past + start + size)
+        query = query_GQRD[:, rows].flatten(1, 2).contiguous()
+        key, value = (each[:, keys].contiguous() for each in (key_GKD, value_GKD))
+        scores, squashed = query.bmm(key.mT), None
+        if how.cap:
+            squashed = scores.div_(how.cap).tanh_()
+            scores = squashed * how.cap
+        masked = key.shape[1] if how.window else size  # Without a window, all see the older keys.
+        mask = _causal_mask(size, masked, how.window, scores)
+        scores.unflatten(1, (size, -1))[..., -masked:].add_(mask[:, None])
+        if sinks_GR is not None:
+            scores = torch.cat([scores, sinks_GR.repeat(1, size)[..., None]], dim=-1)
+        yield _Block(rows, keys, query, key, value, scores.softmax(-1), squashed)

@@ -1,8 +1,14 @@
-"""The operations between a layer's matrix products, each as one step of autograd.
+"""The operations between a layer's matrix products, each fused into one step of autograd.
 
 transformers writes them as a chain of small operations. Each of those makes a pass over the
-activations, in both directions, and many keep a tensor for the backward pass. These work in place
-where they can, and keep only their inputs.
+activations, in both directions, and many keep a tensor for the backward pass. Ours work in place
+where they can, and keep only their inputs. On a GPU, Liger's Triton kernels take over once they
+have given the same results. They keep the same tensors, so the estimate of memory, which is made
+with ours on the `meta` device, holds for both.
+
+They go wherever a model's code is Llama's. transformers gives each family a copy of the code that
+they share, so one comparison of bytecode covers Qwen, Mistral, Granite and dozens more. Any other
+module is left as it is.
 
 Shapes: T tokens, D the hidden size or the size of a head.
 """
@@ -14,7 +20,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -32,7 +38,18 @@ from sft_core.model.spec import ROUNDING
 log = logging.getLogger(__name__)
 
 
-class Operations(NamedTuple):
+_DEVICE_TYPE = "cuda"
+_NOTHING_TO_FUSE = "the model has no norm, MLP or RoPE that is written as Llama's is"
+
+
+class Fusion(NamedTuple):
+    """Whose fused operations a model runs and, if they are sft's own, why they are not Liger's."""
+
+    by: Literal["liger", "sft"] | None = None
+    no_liger_because: str | None = None
+
+
+class _Operations(NamedTuple):
     """The three that Liger has kernels for too."""
 
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
@@ -41,133 +58,14 @@ class Operations(NamedTuple):
     """As transformers' `apply_rotary_pos_emb`."""
 
 
-def rms_norm(hidden: Tensor, weight_D: Tensor, epsilon: float) -> Tensor:
-    if hidden.is_cuda:  # Torch has a kernel for it.
-        return functional.rms_norm(hidden, weight_D.shape, weight_D, epsilon)
-    return _RmsNorm.apply(hidden, weight_D, epsilon)
-
-
-class _RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, hidden: Tensor, weight_D: Tensor, epsilon: float) -> Tensor:
-        norm = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = norm.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
-        context.save_for_backward(hidden, weight_D, scale)
-        return (hidden * scale).to(hidden.dtype).mul_(weight_D)
-
-    @staticmethod
-    def backward(context: Any, d_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        hidden, weight_D, scale = context.saved_tensors
-        products, wide_D = d_output.float() * hidden, weight_D.float()
-        along = (products @ wide_D)[..., None].mul_(scale.square() / hidden.shape[-1])
-        trains_weight = context.needs_input_grad[1]
-        d_weight_D = scale.flatten() @ products.flatten(0, -2) if trains_weight else None
-        d_hidden = torch.mul(d_output, wide_D, out=products).addcmul_(hidden, along, value=-1)
-        return d_hidden.mul_(scale), d_weight_D, None
-
-
-class SwiGlu(torch.autograd.Function):
-    """`silu(gate) * up`."""
-
-    @staticmethod
-    def forward(context: Any, gate: Tensor, up: Tensor) -> Tensor:
-        context.save_for_backward(gate, up)
-        return functional.silu(gate).mul_(up)
-
-    @staticmethod
-    def backward(context: Any, d_output: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = context.saved_tensors
-        d_gate = torch.ops.aten.silu_backward(d_output, gate).mul_(up)
-        return d_gate, functional.silu(gate).mul_(d_output)
-
-
-def rotary(
-    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
-) -> tuple[Tensor, Tensor]:
-    angles = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-    return Rotation.apply(query, *angles), Rotation.apply(key, *angles)
-
-
-class Rotation(torch.autograd.Function):
-    """RoPE: `heads * cos + rotate_half(heads) * sin`. Its gradient is the opposite rotation."""
-
-    @staticmethod
-    def forward(context: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        context.save_for_backward(cos, sin)
-        return _rotated(heads, cos, sin.chunk(2, -1), sign=1)
-
-    @staticmethod
-    def backward(context: Any, d_output: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = context.saved_tensors
-        return _rotated(d_output, cos, sin.chunk(2, -1)[::-1], sign=-1), None, None
-
-
-def _rotated(heads: Tensor, cos: Tensor, sines: tuple[Tensor, ...], sign: int) -> Tensor:
-    output, (first, second) = heads * cos, heads.chunk(2, -1)
-    half = first.shape[-1]
-    output[..., :half].addcmul_(second, sines[0], value=-sign)
-    output[..., half:].addcmul_(first, sines[1], value=sign)
-    return output
-
-
-class AdaptedLinear(torch.autograd.Function):
-    """A frozen linear layer and its LoRA. Both directions add the LoRA's product in place.
-    `dropped` is the input after dropout, if there is any."""
-
-    @staticmethod
-    def forward(
-        context: Any,
-        hidden: Tensor,
-        dropped: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        down: Tensor,
-        up: Tensor,
-        scale: float,
-    ) -> Tensor:
-        seen_TD = (hidden if dropped is None else dropped).flatten(0, -2)
-        low = (seen_TD @ down.T).mul_(scale)
-        context.save_for_backward(seen_TD, low, weight, down, up)
-        context.scale, context.has_dropout = scale, dropped is not None
-        output = functional.linear(hidden, weight, bias)
-        output.view(-1, len(weight)).addmm_(low, up.T)
-        return output.detach()  # With a bias it is a view, which a model may not change in place.
-
-    @staticmethod
-    def backward(context: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        seen_TD, low, weight, down, up = context.saved_tensors
-        shape, d_output = (*d_output.shape[:-1], -1), d_output.flatten(0, -2)
-        d_low = (d_output @ up).mul_(context.scale)
-        d_hidden = d_dropped = None
-        if context.needs_input_grad[0]:
-            d_hidden = d_output @ weight
-            if context.has_dropout:
-                d_dropped = (d_low @ down).view(shape)
-            else:
-                d_hidden.addmm_(d_low, down)
-            d_hidden = d_hidden.view(shape)
-        return d_hidden, d_dropped, None, None, d_low.T @ seen_TD, d_output.T @ low, None
-
-
-OWN = Operations(rms_norm, SwiGlu.apply, rotary)
-
-
-# JOINED: Puts the fused operations (fused.py, or liger.py) into a model, wherever its code is
-# JOINED: Llama's.  transformers gives each family a copy of the code that they share, so one
-# JOINED: comparison of bytecode covers Qwen, Mistral, Granite and dozens more. Any other module
-# JOINED: is left as it is.
-
-_chosen: WeakKeyDictionary[Any, Operations] = WeakKeyDictionary()
-
-
-def choose_operations(model: Any, operations: Operations) -> None:
-    """What this model is fused with from now on. Until then, it is our own."""
-    _chosen[model] = operations
+_chosen: WeakKeyDictionary[Any, _Operations] = WeakKeyDictionary()
+_no_liger_because: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
 
 
 @contextmanager
 def fused_operations(model: Any) -> Iterator[None]:
-    operations = _chosen.get(model, OWN)
+    """Run the model with fused operations: our own, unless `checking_liger` has chosen Liger's."""
+    operations = _chosen.get(model, _OWN)
     with ExitStack() as changes:
         for module in () if kernels.come_from_hub() else model.modules():
             # One with a `forward` of its own is offloaded, or has been patched.
@@ -176,10 +74,43 @@ def fused_operations(model: Any) -> Iterator[None]:
         yield
 
 
-def _fused_forward(module: Any, operations: Operations) -> Callable[..., Any] | None:
+@contextmanager
+def checking_liger(model: Any) -> Iterator[None]:
+    """Try Liger's kernels beside ours in the block's passes. If all agree, the model keeps them.
+
+    The passes go on with our results, whatever Liger does. So the ranks of ZeRO-3 stay in step,
+    even where it fails on one of them alone.
+    """
+    if model in _no_liger_because or input_device(model).type != _DEVICE_TYPE:
+        yield
+        return
+    check = _KernelCheck()
+    _chosen[model] = _Operations(*(partial(check.run, name) for name in _Operations._fields))
+    try:
+        yield
+    finally:
+        _chosen[model] = _OWN
+    _no_liger_because[model] = because = check.fault or (None if check.tried else _NOTHING_TO_FUSE)
+    if because:
+        level = logging.WARNING if check.tried else logging.INFO
+        log.log(level, "The fast path uses sft's own fused operations: %s", because)
+    else:
+        log.info("The fast path uses Liger's kernels")
+        _chosen[model] = _LIGER
+
+
+def fusion_of(model: Any) -> Fusion:
+    """What `fused_operations` puts into the model."""
+    if kernels.come_from_hub():
+        return Fusion()
+    because = _no_liger_because.get(model, "the model is not on a GPU")
+    return Fusion("sft" if because else "liger", because)
+
+
+def _fused_forward(module: Any, operations: _Operations) -> Callable[..., Any] | None:
     own = inspect.unwrap(type(module).forward)
     if _is_copy(own, llama.LlamaRMSNorm.forward):
-        return partial(_rms_norm, operations, module)
+        return partial(_norm, operations, module)
     if _is_copy(own, llama.LlamaMLP.forward) and type(module.act_fn) is SiLUActivation:
         return partial(_gated_mlp, operations, module)
     if type(module) is lora.Linear and _is_plain_lora(module):
@@ -228,11 +159,11 @@ def _is_plain_lora(layer: Any) -> bool:
     )
 
 
-def _rms_norm(operations: Operations, norm: Any, hidden: Tensor) -> Tensor:
+def _norm(operations: _Operations, norm: Any, hidden: Tensor) -> Tensor:
     return operations.rms_norm(hidden, norm.weight, norm.variance_epsilon)
 
 
-def _gated_mlp(operations: Operations, mlp: Any, hidden: Tensor) -> Tensor:
+def _gated_mlp(operations: _Operations, mlp: Any, hidden: Tensor) -> Tensor:
     return mlp.down_proj(operations.swiglu(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
 
 
@@ -243,17 +174,118 @@ def _adapted_linear(layer: Any, hidden: Tensor) -> Tensor:
     dropped = layer.lora_dropout[name](hidden)
     halves = layer.lora_A[name].weight, layer.lora_B[name].weight
     inputs = hidden, None if dropped is hidden else dropped
-    return AdaptedLinear.apply(*inputs, base.weight, base.bias, *halves, layer.scaling[name])
+    return _AdaptedLinear.apply(*inputs, base.weight, base.bias, *halves, layer.scaling[name])
 
 
-# JOINED: Liger's Triton kernels for the fused operations, and the trial that a model's use of
-# JOINED: them takes.  They save the same tensors for the backward pass as ours do. So the
-# JOINED: estimate of memory, which is made with ours on the `meta` device, holds for both.
+def _own_rms_norm(hidden: Tensor, weight_D: Tensor, epsilon: float) -> Tensor:
+    if hidden.is_cuda:  # Torch has a kernel for it.
+        return functional.rms_norm(hidden, weight_D.shape, weight_D, epsilon)
+    return _RmsNorm.apply(hidden, weight_D, epsilon)
 
-_DEVICE_TYPE = "cuda"
-_NOTHING_TO_FUSE = "the model has no norm, MLP or RoPE that is written as Llama's is"
 
-_unused_because: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight_D: Tensor, epsilon: float) -> Tensor:
+        norm = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = norm.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+        context.save_for_backward(hidden, weight_D, scale)
+        return (hidden * scale).to(hidden.dtype).mul_(weight_D)
+
+    @staticmethod
+    def backward(context: Any, d_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        hidden, weight_D, scale = context.saved_tensors
+        products, wide_D = d_output.float() * hidden, weight_D.float()
+        along = (products @ wide_D)[..., None].mul_(scale.square() / hidden.shape[-1])
+        trains_weight = context.needs_input_grad[1]
+        d_weight_D = scale.flatten() @ products.flatten(0, -2) if trains_weight else None
+        d_hidden = torch.mul(d_output, wide_D, out=products).addcmul_(hidden, along, value=-1)
+        return d_hidden.mul_(scale), d_weight_D, None
+
+
+class _SwiGlu(torch.autograd.Function):
+    """`silu(gate) * up`."""
+
+    @staticmethod
+    def forward(context: Any, gate: Tensor, up: Tensor) -> Tensor:
+        context.save_for_backward(gate, up)
+        return functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(context: Any, d_output: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = context.saved_tensors
+        d_gate = torch.ops.aten.silu_backward(d_output, gate).mul_(up)
+        return d_gate, functional.silu(gate).mul_(d_output)
+
+
+def _own_rotary(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+) -> tuple[Tensor, Tensor]:
+    angles = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    return _Rotation.apply(query, *angles), _Rotation.apply(key, *angles)
+
+
+class _Rotation(torch.autograd.Function):
+    """RoPE: `heads * cos + rotate_half(heads) * sin`. Its gradient is the opposite rotation."""
+
+    @staticmethod
+    def forward(context: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        context.save_for_backward(cos, sin)
+        return _rotated(heads, cos, sin.chunk(2, -1), sign=1)
+
+    @staticmethod
+    def backward(context: Any, d_output: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = context.saved_tensors
+        return _rotated(d_output, cos, sin.chunk(2, -1)[::-1], sign=-1), None, None
+
+
+def _rotated(heads: Tensor, cos: Tensor, sines: tuple[Tensor, ...], sign: int) -> Tensor:
+    output, (first, second) = heads * cos, heads.chunk(2, -1)
+    half = first.shape[-1]
+    output[..., :half].addcmul_(second, sines[0], value=-sign)
+    output[..., half:].addcmul_(first, sines[1], value=sign)
+    return output
+
+
+class _AdaptedLinear(torch.autograd.Function):
+    """A frozen linear layer and its LoRA. Both directions add the LoRA's product in place.
+    `dropped` is the input after dropout, if there is any."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: Tensor,
+        dropped: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        down: Tensor,
+        up: Tensor,
+        scale: float,
+    ) -> Tensor:
+        seen_TD = (hidden if dropped is None else dropped).flatten(0, -2)
+        low = (seen_TD @ down.T).mul_(scale)
+        context.save_for_backward(seen_TD, low, weight, down, up)
+        context.scale, context.has_dropout = scale, dropped is not None
+        output = functional.linear(hidden, weight, bias)
+        output.view(-1, len(weight)).addmm_(low, up.T)
+        return output.detach()  # With a bias it is a view, which a model may not change in place.
+
+    @staticmethod
+    def backward(context: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        seen_TD, low, weight, down, up = context.saved_tensors
+        shape, d_output = (*d_output.shape[:-1], -1), d_output.flatten(0, -2)
+        d_low = (d_output @ up).mul_(context.scale)
+        d_hidden = d_dropped = None
+        if context.needs_input_grad[0]:
+            d_hidden = d_output @ weight
+            if context.has_dropout:
+                d_dropped = (d_low @ down).view(shape)
+            else:
+                d_hidden.addmm_(d_low, down)
+            d_hidden = d_hidden.view(shape)
+        return d_hidden, d_dropped, None, None, d_low.T @ seen_TD, d_output.T @ low, None
+
+
+_OWN = _Operations(_own_rms_norm, _SwiGlu.apply, _own_rotary)
 
 
 def _liger_rms_norm(hidden: Tensor, weight_D: Tensor, epsilon: float) -> Tensor:
@@ -285,47 +317,19 @@ def _liger_rotary(
     return rotated[0].movedim(2, unsqueeze_dim), rotated[1].movedim(2, unsqueeze_dim)
 
 
-LIGER = Operations(_liger_rms_norm, _liger_swiglu, _liger_rotary)
-
-
-@contextmanager
-def on_trial(model: Any) -> Iterator[None]:
-    """Try Liger's kernels beside ours in the block's passes. If all agree, the model keeps them.
-
-    The passes go on with our results, whatever Liger does. So the ranks of ZeRO-3 stay in step,
-    even where it fails on one of them alone.
-    """
-    if model in _unused_because or input_device(model).type != _DEVICE_TYPE:
-        yield
-        return
-    trial = _KernelCheck()
-    choose_operations(model, Operations(*(partial(trial.run, name) for name in Operations._fields)))
-    try:
-        yield
-    finally:
-        choose_operations(model, OWN)
-    _unused_because[model] = because = trial.fault or (None if trial.tried else _NOTHING_TO_FUSE)
-    if because:
-        level = logging.WARNING if trial.tried else logging.INFO
-        log.log(level, "The fast path uses sft's own fused operations: %s", because)
-    else:
-        log.info("The fast path uses Liger's kernels")
-        choose_operations(model, LIGER)
-
-
-def unused_because(model: Any) -> str | None:
-    """None if the model has kept Liger's kernels."""
-    return _unused_because.get(model, "the model is not on a GPU")
+_LIGER = _Operations(_liger_rms_norm, _liger_swiglu, _liger_rotary)
 
 
 class _KernelCheck:
+    """Runs our operations, and compares Liger's with each the first time that it is met."""
+
     def __init__(self) -> None:
         self.tried: set[tuple[Any, ...]] = set()
         """Each operation's name, with each size and type of inputs that it has met."""
         self.fault = None if find_spec("liger_kernel") else "liger-kernel is not installed"
 
     def run(self, name: str, *inputs: Any, **options: Any) -> Any:
-        ours, theirs = (partial(getattr(each, name), **options) for each in (OWN, LIGER))
+        ours, theirs = (partial(getattr(each, name), **options) for each in (_OWN, _LIGER))
         kind = name, *((each.shape, each.dtype) for each in inputs if isinstance(each, Tensor))
         if not self.fault and kind not in self.tried:
             self.tried.add(kind)

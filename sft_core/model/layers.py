@@ -26,15 +26,21 @@ def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
     }
 
 
+def has_towers(model: Any) -> bool:
+    """Whether the model is multimodal. A tower is a part for another input than text."""
+    return model.config.get_text_config() is not model.config
+
+
 def language_model(model: Any) -> Any:
     """The part whose attention sft chooses. A tower may not support the same kinds."""
-    is_whole = model.config.get_text_config() is model.config
-    return model if is_whole or not hasattr(model.get_decoder(), "config") else model.get_decoder()
+    if has_towers(model) and hasattr(decoder := model.get_decoder(), "config"):
+        return decoder
+    return model
 
 
 def text_modules(model: Any) -> set[torch.nn.Module]:
     """The modules that text passes through: of a multimodal model, all but its towers."""
-    if model.config.get_text_config() is model.config:
+    if not has_towers(model):
         return set(model.modules())
     parts = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
     return {module for part in parts for module in part.modules()}

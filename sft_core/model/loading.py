@@ -1,6 +1,7 @@
-"""Loading a model with transformers, in a worker process."""
+"""Loading a model with transformers, and checking that it is one that continues text."""
 
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from peft.tuners.lora import model as lora_model
+from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -20,10 +22,17 @@ from transformers import (
 from transformers.utils import is_flash_attn_2_available
 
 from sft_core.base.errors import BadInput, Failure, listing
+from sft_core.config.settings.model import Attention, Precision
 from sft_core.model import kernels
-from sft_core.model.spec import DeviceMap, ModelSpec, Numerics, Runtime
+from sft_core.model.layers import has_towers, input_device
+from sft_core.model.spec import ROUNDING, DeviceMap, ModelSpec, Numerics, Runtime
+
+META = torch.device("meta")
 
 _AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM)
+# The tokens of each half of the row that shows whether a model looks ahead.
+_HALF = 8
+_ODD_LENGTH = 67
 
 
 def _may_be_quantized() -> bool:
@@ -50,7 +59,7 @@ def load_model(
     kernels.configure(runtime.hub_kernels)
     dtype, device = getattr(torch, numerics.dtype), torch.device("cuda" if runtime.cuda else "cpu")
     config = load_config(folder, runtime.trust_remote_code)
-    loader = loader or loader_for(config)
+    loader = loader or _loader_for(config)
     if numerics.quantize:
         own = f"cuda:{torch.cuda.current_device()}" if runtime.cuda else "cpu"
         placement.setdefault("device_map", {"": own})
@@ -91,12 +100,96 @@ def load_model(
     return model
 
 
+def load_for_inference(
+    spec: ModelSpec, device_map: DeviceMap | None, is_export: bool = False
+) -> Any:
+    """Load the weights, without any adapter, onto one device or as `device_map` says."""
+    placement: dict[str, Any] = {"device_map": {"": "cuda" if spec.runtime.cuda else "cpu"}}
+    if device_map:
+        limits = dict([*enumerate(device_map.gpus), ("cpu", device_map.cpu)])
+        on_disk = mkdtemp(dir=device_map.folder)
+        placement = {"device_map": "auto", "max_memory": limits, "offload_folder": on_disk}
+    placement["is_export"] = is_export and not spec.adapter
+    return load_model(spec.weights, spec.numerics, spec.runtime, **placement).eval()
+
+
+def build_meta_model(
+    folder: Path,
+    dtype: Precision,
+    attention: Attention = "auto",
+    trust_remote_code: bool = False,
+    device: torch.device = META,
+) -> Any:
+    """The model that `load_model` would give, from the folder's config alone. On the `meta` device
+    it has every shape and no weights, so even a 70B takes seconds. On another they are random."""
+    config = load_config(folder, trust_remote_code)
+    # bfloat16 stands in for float16: it is as large, and more `meta` operations take it.
+    precision = torch.float32 if dtype == "float32" else torch.bfloat16
+    # flash-attn saves what SDPA's fused kernels do.
+    kernel = attention if attention in ("sdpa", "eager") else None
+    options = {"dtype": precision, "attn_implementation": _for_text(config, kernel)}
+    with device:
+        with _explaining_load_errors():
+            if (loader := _loader_for(config)) in _AUTO_CLASSES:
+                model = loader.from_config(config, trust_remote_code=trust_remote_code, **options)
+            else:
+                model = loader._from_config(config, **options)
+        _ready_for_text(model)
+    return model
+
+
 def load_config(folder: Path, trust_remote_code: bool) -> Any:
     with _explaining_load_errors():
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def loader_for(config: Any) -> Any:
+def check_vocabulary(model: Any, ids: np.ndarray) -> None:
+    size = model.config.get_text_config().vocab_size
+    if (highest := int(ids.max())) >= size:
+        raise BadInput(
+            f"model.name: the rows use token {highest}, but the model has only {size} embeddings. "
+            "Resize and train the embeddings of added tokens first, or use a template without them."
+        )
+
+
+def check_continues_text(model: Any) -> None:
+    """Refuse a model that needs an image, or reads in both directions: transformers lists some of
+    each as causal language models. On the `meta` device, only the model's word says whether it
+    looks ahead. Leaves the model in evaluation mode."""
+    if model.config.is_encoder_decoder:
+        raise _refusal(model, "is an encoder and a decoder")
+    ids = torch.arange(1, 2 * _HALF + 1)
+    first, second = (_logits(model.eval(), each) for each in (ids, ids.clamp(max=_HALF)))
+    if first is not None and first.shape[:-1] != (1, len(ids)):
+        raise _refusal(model, "does not predict a token at each position")
+    if first is None or second is None or first.is_meta:
+        looks_ahead = claims_to_be_causal(model) is False
+    else:
+        earlier, later = (first.float() - second.float()).abs().split(_HALF, dim=1)
+        rounding = ROUNDING[str(model.dtype).removeprefix("torch.")]
+        looks_ahead = bool(earlier.mean() > rounding * later.mean())
+    if looks_ahead:
+        raise _refusal(model, "sees the tokens that it is to predict, and would learn to copy them")
+
+
+def check_trains_on_any_length(model: Any) -> None:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    if not 0 < limit < _ODD_LENGTH:
+        _logits(model.train(), torch.ones(_ODD_LENGTH, dtype=torch.long))
+    model.eval()
+
+
+def claims_to_be_causal(model: Any) -> bool | None:
+    """What its attention layers say. Some older ones say nothing, or no, and get a causal mask."""
+    claims = [
+        each.is_causal for each in model.get_decoder().modules() if hasattr(each, "is_causal")
+    ]
+    if getattr(model.config.get_text_config(), "is_decoder", None) is False and not claims:
+        return False
+    return any(claims) if claims else None
+
+
+def _loader_for(config: Any) -> Any:
     """The class that the config names, or an auto class that gives it. That is the one that servers
     load, so an adapter has to name its layers as that class does."""
     if not type(config).__module__.startswith("transformers.models."):
@@ -115,44 +208,10 @@ def loader_for(config: Any) -> Any:
     )
 
 
-def from_config(config: Any, dtype: torch.dtype, attention: str | None, trust: bool) -> Any:
-    """The model that `load_model` would give, with new weights."""
-    options = {"dtype": dtype, "attn_implementation": _for_text(config, attention)}
-    with _explaining_load_errors():
-        if (loader := loader_for(config)) in _AUTO_CLASSES:
-            model = loader.from_config(config, trust_remote_code=trust, **options)
-        else:
-            model = loader._from_config(config, **options)
-    _ready_for_text(model)
-    return model
-
-
-def load_for_inference(
-    spec: ModelSpec, device_map: DeviceMap | None, is_export: bool = False
-) -> Any:
-    """Load the weights, without any adapter, onto one device or as `device_map` says."""
-    placement: dict[str, Any] = {"device_map": {"": "cuda" if spec.runtime.cuda else "cpu"}}
-    if device_map:
-        limits = dict([*enumerate(device_map.gpus), ("cpu", device_map.cpu)])
-        on_disk = mkdtemp(dir=device_map.folder)
-        placement = {"device_map": "auto", "max_memory": limits, "offload_folder": on_disk}
-    placement["is_export"] = is_export and not spec.adapter
-    return load_model(spec.weights, spec.numerics, spec.runtime, **placement).eval()
-
-
-def check_vocabulary(model: Any, ids: np.ndarray) -> None:
-    size = model.config.get_text_config().vocab_size
-    if (highest := int(ids.max())) >= size:
-        raise BadInput(
-            f"model.name: the rows use token {highest}, but the model has only {size} embeddings. "
-            "Resize and train the embeddings of added tokens first, or use a template without them."
-        )
-
-
 def _ready_for_text(model: Any) -> None:
     """Have a multimodal model take text alone as a language model does."""
     wrapper, decoder = model.base_model, model.get_decoder()
-    if model.config.get_text_config() is model.config or decoder in (model, wrapper):
+    if not has_towers(model) or decoder in (model, wrapper):
         return
     if model.get_output_embeddings() is None:  # Its decoder is a whole language model.
         model.get_output_embeddings = decoder.get_output_embeddings
@@ -165,6 +224,7 @@ def _explaining_load_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, ImportError) as error:
+        # transformers has no type of error for this.
         if "trust_remote_code=True" in str(error):
             raise BadInput(
                 "The model comes with code of its own. If you have read and trust it, set "
@@ -175,16 +235,42 @@ def _explaining_load_errors() -> Iterator[None]:
 
 def _for_text(config: Any, attention: str | None) -> str | dict[str, str] | None:
     """A tower keeps its own kind of attention, as it may not support this one."""
-    has_towers = "text_config" in config.sub_configs
-    return {"text_config": attention} if attention and has_towers else attention
+    is_nested = "text_config" in config.sub_configs
+    return {"text_config": attention} if attention and is_nested else attention
 
 
 def _attention(config: Any, runtime: Runtime, has_flash: bool) -> str | None:
     """The attention implementation to ask for. With None, transformers takes SDPA if it can."""
     if runtime.attention != "auto":
         return runtime.attention
-    loader = loader_for(config)
+    loader = _loader_for(config)
     kind = loader._model_mapping.get(type(config), None) if loader in _AUTO_CLASSES else loader
     # Falcon claims to support it, and then raises in the first forward pass if it uses ALiBi.
     suits = getattr(kind, "_supports_flash_attn", False) and not getattr(config, "alibi", False)
     return "flash_attention_2" if suits and has_flash and is_flash_attn_2_available() else None
+
+
+@torch.no_grad()
+def _logits(model: Any, ids: Tensor) -> Tensor | None:
+    """None if a model on `meta` asks for a tensor's value, or for the kernel of a real device."""
+    device = input_device(model)
+    try:
+        return model(input_ids=ids[None].to(device), use_cache=False).logits
+    except Exception as error:
+        if _is_about_arguments(error):
+            raise _refusal(model, f"does not run on text alone ({error})") from None
+        if device.type != "meta":
+            raise
+    return None
+
+
+def _refusal(model: Any, reason: str) -> BadInput:
+    return BadInput(f"model.name: a {type(model).__name__} {reason}. Name a causal language model.")
+
+
+def _is_about_arguments(error: Exception) -> bool:
+    """Not if it is from a library of kernels, which may only want another device."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+    is_of_the_kind = isinstance(error, TypeError | ValueError | AttributeError)
+    return is_of_the_kind and packages <= {"sft_core", "torch", "transformers"}

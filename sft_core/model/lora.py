@@ -1,4 +1,4 @@
-"""The layers that a LoRA adapts, as a PEFT config and as a sentence for the log."""
+"""A model's LoRA: the layers that a new one adapts, and adding, merging or removing a saved one."""
 
 import json
 import re
@@ -52,13 +52,13 @@ from sft_core.model.spec import (
     names_table,
 )
 
-KEY_PREFIX = "base_model.model."
+_KEY_PREFIX = "base_model.model."
 """What comes before a layer's name in a saved adapter."""
 _ANY_LORA = LoraConfig()
 
 
 class Targets:
-    """What `lora.modules` means for one model."""
+    """The layers that `lora.modules` names in one model, as a PEFT config and in words."""
 
     def __init__(self, settings: LoraSettings, model: Any, text_only: bool = True) -> None:
         """`text_only` leaves out vision and audio towers, where an adapter would learn nothing."""
@@ -80,7 +80,7 @@ class Targets:
         self.has_output_layer = model.get_output_embeddings() in map(model.get_submodule, tables)
         self._is_transposed = any(isinstance(each, Conv1D) for each in linear.values())
         self._left_out = _kinds(name for name in named if name not in usable)
-        self._has_towers = len(reached) < len(set(model.modules()))
+        self._skips_towers = len(reached) < len(set(model.modules()))
         experts, total = parameter_count(*stacks.values()), parameter_count(*model.parameters())
         self._experts_share = experts / total
 
@@ -94,7 +94,7 @@ class Targets:
             lora_dropout=0 if self._experts_share else self._settings.dropout,
             target_modules=self._ends,
             target_parameters=sorted(stacks) or None,
-            exclude_modules=all_but(self._model, self._ends, self._layers),
+            exclude_modules=_all_but(self._model, self._ends, self._layers),
             fan_in_fan_out=self._is_transposed,
             # Without a task, PEFT records the model's class, and its auto classes then load that.
             task_type="CAUSAL_LM" if _is_causal_lm(self._model) else None,
@@ -122,7 +122,7 @@ class Targets:
         stacks = [each for each in layers if isinstance(each, lora.ParamWrapper)]
         kinds = ", ".join([*self._ends, *["the experts"] * bool(stacks)])
         said = f"The LoRA adapts {kinds}: {len(layers):,} layers in all."
-        if self._has_towers:
+        if self._skips_towers:
             said += " It leaves alone the layers that text does not pass through."
         if self._left_out:
             said += f" It leaves out layers that PEFT cannot adapt: {', '.join(self._left_out)}."
@@ -149,7 +149,95 @@ class Targets:
             )
 
 
-def all_but(model: Any, ends: list[str], adapted: list[str]) -> str | None:
+def add_adapter(model: Any, adapter: Path, as_it_is: bool = False) -> None:
+    """Add the adapter in place: PEFT wraps each adapted layer of `model` itself. One that was
+    trained under a text-only class is renamed first, unless it is to be loaded `as_it_is`."""
+    with TemporaryDirectory() as scratch:
+        is_renamed = not as_it_is and save_renamed(model, adapter, Path(scratch))
+        _add(model, Path(scratch) if is_renamed else adapter)
+
+
+@contextmanager
+def merged_adapter(model: Any) -> Iterator[None]:
+    """Within the block, the adapter costs nothing. Subtracting it again would round the weights,
+    so they wait in the CPU's memory. A quantized, offloaded or tied weight stays as it is."""
+
+    def restore(layer: Any, weight: torch.Tensor) -> None:
+        _weight_of(layer).data = weight.to(_weight_of(layer).device)
+        layer.merged_adapters.clear()
+
+    tied = _tied(model)
+    with ExitStack() as merged:
+        for layer in adapted_layers(model).values():
+            weight = _weight_of(layer)
+            if type(weight) is torch.nn.Parameter and not weight.is_meta and id(weight) not in tied:
+                merged.callback(restore, layer, weight.data.cpu())
+                weight.data = weight.data.clone()
+                layer.merge()
+        yield
+
+
+def merge_for_good(model: Any, offload_folder: Path | None) -> None:
+    """Merge the adapter, and take it off. An offloaded layer goes back to the disk, so only one has
+    to fit in memory."""
+    layers = adapted_layers(model)
+    if _tied(model) & {id(_weight_of(layer)) for layer in layers.values()}:
+        _untie(model)
+    for name, layer in layers.items():
+        with align_module_device(base := layer.get_base_layer()):
+            layer.merge(safe_merge=True)
+            if offload_folder and has_offloaded_params(base):
+                file = offload_folder / f"{name}.safetensors"
+                save_file({key: each.contiguous() for key, each in base.state_dict().items()}, file)
+                base._hf_hook.weights_map = load_file(file)  # Mapped, and read when used.
+                base._hf_hook.tied_params_map = None
+        heartbeat()
+    remove_adapter(model)
+
+
+def remove_adapter(model: Any) -> None:
+    for name, layer in adapted_layers(model).items():
+        if not name.endswith(".base_layer"):
+            model.set_submodule(name, layer.get_base_layer())
+    vars(model).pop("peft_config", None)
+
+
+def save_renamed(model: Any, adapter: Path, output: Path) -> bool:
+    """If the adapter names its layers as a text-only class does, and `model` has them under a
+    prefix such as `language_model`, write it to `output` with the model's names."""
+    if not (names := new_names(model, adapter)):
+        return False
+    weights = load_file(adapter / SAFETENSORS_WEIGHTS_NAME)
+    renamed = {names[key]: weight for key, weight in weights.items()}
+    save_file(renamed, output / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
+    config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
+    towers = _all_but(model, config["target_modules"], list(map(_layer_of, renamed)))
+    kind = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+    changes = {"exclude_modules": towers, "task_type": None, "auto_mapping": kind}
+    write_json(output / ADAPTER_CONFIG, config | changes)
+    return True
+
+
+def new_names(model: Any, adapter: Path) -> dict[str, str]:
+    """For each of the adapter's keys, the one that fits `model`. Empty if they fit already, or if
+    no prefix makes them fit."""
+    with safe_open(adapter / SAFETENSORS_WEIGHTS_NAME, "pt") as weights:
+        keys = list(weights.keys())
+    reached = text_modules(model)
+    modules = {name for name, each in model.named_modules() if each in reached}
+    if any(_layer_of(key) in modules for key in keys):
+        return {}
+    # The first part of a key is the text-only class's name for its decoder, or its output layer.
+    rest = {key: key.removeprefix(_KEY_PREFIX).partition(".")[2] for key in keys}
+    inner = {_layer_of(each) for each in rest.values()}
+    first = f".{min(inner, default='')}"
+    for decoder in sorted(name.removesuffix(first) for name in modules if name.endswith(first)):
+        if all(f"{decoder}.{layer}" in modules for layer in inner):
+            return {key: f"{_KEY_PREFIX}{decoder}.{each}" for key, each in rest.items()}
+    return {}
+
+
+def _all_but(model: Any, ends: list[str], adapted: list[str]) -> str | None:
     """PEFT's `exclude_modules`, for whatever has one of these endings and is not to be adapted."""
     chosen, shared = set(adapted), {part for name in adapted for part in name.split(".")}
     patterns = set()
@@ -216,7 +304,7 @@ def _adaptable(model: Any, layers: list[str]) -> set[str]:
 
 def _loadable(model: Any, layers: Iterable[str]) -> set[str]:
     """PEFT renames an adapter's keys as transformers renames a checkpoint's, which spoils a few."""
-    layer_of = {f"{KEY_PREFIX}{name}.lora_A.weight": name for name in layers}
+    layer_of = {f"{_KEY_PREFIX}{name}.lora_A.weight": name for name in layers}
     saved = dict.fromkeys(layer_of, torch.empty(1, 1, device="meta"))
     loaded = convert_peft_adapter_state_dict_for_transformers(model, _ANY_LORA, saved)
     return {layer_of[key] for key in layer_of.keys() & loaded.keys()}
@@ -241,55 +329,8 @@ def _is_linear_for_peft(model: Any, name: str) -> bool:
     return isinstance(output, torch.Tensor) and output.shape == (1, 3, layer.out_features)
 
 
-# JOINED: A saved LoRA on a loaded model: adding it, merging it into the weights, and taking it
-# JOINED: off.
-
-
-def add_adapter(model: Any, adapter: Path, as_it_is: bool = False) -> None:
-    """Add the adapter in place: PEFT wraps each adapted layer of `model` itself. One that was
-    trained under a text-only class is renamed first, unless it is to be loaded `as_it_is`."""
-    with TemporaryDirectory() as scratch:
-        is_renamed = not as_it_is and save_renamed(model, adapter, Path(scratch))
-        _add(model, Path(scratch) if is_renamed else adapter)
-
-
-def save_renamed(model: Any, adapter: Path, output: Path) -> bool:
-    """If the adapter names its layers as a text-only class does, and `model` has them under a
-    prefix such as `language_model`, write it to `output` with the model's names."""
-    if not (names := new_names(model, adapter)):
-        return False
-    weights = load_file(adapter / SAFETENSORS_WEIGHTS_NAME)
-    renamed = {names[key]: weight for key, weight in weights.items()}
-    save_file(renamed, output / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
-    config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
-    towers = all_but(model, config["target_modules"], list(map(_layer_of, renamed)))
-    kind = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
-    changes = {"exclude_modules": towers, "task_type": None, "auto_mapping": kind}
-    write_json(output / ADAPTER_CONFIG, config | changes)
-    return True
-
-
-def new_names(model: Any, adapter: Path) -> dict[str, str]:
-    """For each of the adapter's keys, the one that fits `model`. Empty if they fit already, or if
-    no prefix makes them fit."""
-    with safe_open(adapter / SAFETENSORS_WEIGHTS_NAME, "pt") as weights:
-        keys = list(weights.keys())
-    reached = text_modules(model)
-    modules = {name for name, each in model.named_modules() if each in reached}
-    if any(_layer_of(key) in modules for key in keys):
-        return {}
-    # The first part of a key is the text-only class's name for its decoder, or its output layer.
-    rest = {key: key.removeprefix(KEY_PREFIX).partition(".")[2] for key in keys}
-    inner = {_layer_of(each) for each in rest.values()}
-    first = f".{min(inner, default='')}"
-    for decoder in sorted(name.removesuffix(first) for name in modules if name.endswith(first)):
-        if all(f"{decoder}.{layer}" in modules for layer in inner):
-            return {key: f"{KEY_PREFIX}{decoder}.{each}" for key, each in rest.items()}
-    return {}
-
-
 def _layer_of(key: str) -> str:
-    return key.removeprefix(KEY_PREFIX).partition(".lora_")[0].replace(".base_layer", "")
+    return key.removeprefix(_KEY_PREFIX).partition(".lora_")[0].replace(".base_layer", "")
 
 
 def _add(model: Any, adapter: Path) -> None:
@@ -305,6 +346,7 @@ def _add(model: Any, adapter: Path) -> None:
                 model, adapter, autocast_adapter_dtype=False, strict_adapter_check="error"
             ).eval()
         except (RuntimeError, ValueError) as error:
+            # Torch has no type of error for weights of the wrong shape.
             if isinstance(error, RuntimeError) and "state_dict" not in str(error):
                 raise
             raise Failure(
@@ -318,7 +360,7 @@ def _add(model: Any, adapter: Path) -> None:
         place = execution_device(layer), model.dtype
         for key, _ in list(layer.named_parameters()):
             if key.startswith("lora_"):
-                weight = saved[f"{KEY_PREFIX}{name}.{key.replace('.default', '')}"].to(*place)
+                weight = saved[f"{_KEY_PREFIX}{name}.{key.replace('.default', '')}"].to(*place)
                 owner, _, own = key.rpartition(".")
                 setattr(layer.get_submodule(owner), own, torch.nn.Parameter(weight, False))
         if isinstance(layer, ParamWrapper) and has_offloaded_params(layer.get_base_layer()):
@@ -335,51 +377,6 @@ def _with_weights_fetched(layer: Any, *inputs: Any, **options: Any) -> Any:
             return ParamWrapper.forward(layer, *inputs, **options)
         finally:
             hook.offload = offloads
-
-
-@contextmanager
-def merged_adapter(model: Any) -> Iterator[None]:
-    """Within the block, the adapter costs nothing. Subtracting it again would round the weights,
-    so they wait in the CPU's memory. A quantized, offloaded or tied weight stays as it is."""
-
-    def restore(layer: Any, weight: torch.Tensor) -> None:
-        _weight_of(layer).data = weight.to(_weight_of(layer).device)
-        layer.merged_adapters.clear()
-
-    tied = _tied(model)
-    with ExitStack() as merged:
-        for layer in adapted_layers(model).values():
-            weight = _weight_of(layer)
-            if type(weight) is torch.nn.Parameter and not weight.is_meta and id(weight) not in tied:
-                merged.callback(restore, layer, weight.data.cpu())
-                weight.data = weight.data.clone()
-                layer.merge()
-        yield
-
-
-def merge_for_good(model: Any, offload_folder: Path | None) -> None:
-    """Merge the adapter, and take it off. An offloaded layer goes back to the disk, so only one has
-    to fit in memory."""
-    layers = adapted_layers(model)
-    if _tied(model) & {id(_weight_of(layer)) for layer in layers.values()}:
-        _untie(model)
-    for name, layer in layers.items():
-        with align_module_device(base := layer.get_base_layer()):
-            layer.merge(safe_merge=True)
-            if offload_folder and has_offloaded_params(base):
-                file = offload_folder / f"{name}.safetensors"
-                save_file({key: each.contiguous() for key, each in base.state_dict().items()}, file)
-                base._hf_hook.weights_map = load_file(file)  # Mapped, and read when used.
-                base._hf_hook.tied_params_map = None
-        heartbeat()
-    remove_adapter(model)
-
-
-def remove_adapter(model: Any) -> None:
-    for name, layer in adapted_layers(model).items():
-        if not name.endswith(".base_layer"):
-            model.set_submodule(name, layer.get_base_layer())
-    vars(model).pop("peft_config", None)
 
 
 def _tied(model: Any) -> set[int]:

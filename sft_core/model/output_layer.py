@@ -20,14 +20,14 @@ from sft_core.model.layers import forward_of, input_device, is_plain, with_forwa
 from sft_core.model.spec import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from sft_core.model.tree import Tree
 
-# JOINED: What a model does to its logits after the output layer: Granite and Cohere scale them,
-# JOINED: and Gemma 2 caps them. Each family has its own settings for that, so it is measured
-# JOINED: instead.
-
+# Logits that show the scale, which a cap leaves alone, and the cap.
 _TINY, _HUGE = 2.0**-12, 2.0**30
 
 
 class LogitMap(NamedTuple):
+    """What a model does to its logits after the output layer: Granite and Cohere scale them, and
+    Gemma 2 caps them. Each family has its own settings for that, so it is measured instead."""
+
     scale: float = 1
     cap: float | None = None
 
@@ -41,38 +41,6 @@ class LogitMap(NamedTuple):
         return (1 - (mapped / self.cap).square()) * self.scale if self.cap else self.scale
 
 
-_measured: WeakKeyDictionary[Any, LogitMap] = WeakKeyDictionary()
-
-
-def logit_map_of(model: Any) -> LogitMap:
-    if model not in _measured:
-        _measured[model] = LogitMap() if input_device(model).type == "meta" else _measure(model)
-    return _measured[model]
-
-
-@torch.no_grad()
-def _measure(model: Any) -> LogitMap:
-    """Has the output layer return a ramp of known logits, and sees what the model makes of it."""
-    ramp = torch.linspace(-100, 100, model.config.get_text_config().vocab_size)
-    ramp[:2] = torch.tensor([_TINY, _HUGE])
-
-    def ramp_for(hidden: Tensor) -> Tensor:
-        return ramp.to(hidden.device).repeat(*hidden.shape[:-1], 1)
-
-    ids = torch.ones(1, 2, dtype=torch.long, device=input_device(model))
-    with with_forward(model.get_output_embeddings(), ramp_for):
-        logits = model(input_ids=ids, use_cache=False).logits[0, -1].float().cpu()
-    scale, highest = logits[0].item() / _TINY, logits[1].item()
-    found = LogitMap(scale, highest if 0 < highest < scale * _HUGE / 2 else None)
-    if logits.shape != ramp.shape or not logits.allclose(found.apply(ramp), atol=1e-5):
-        raise Unsupported("the model changes its logits after the output layer")
-    return found
-
-
-def chunk_logits(device: torch.device) -> int:
-    return CPU_CHUNK_LOGITS if kernels.capability(device) is None else GPU_CHUNK_LOGITS
-
-
 class _Product(NamedTuple):
     """The logits are `hidden @ weight.T + bias`, plus `low @ up.T` if the layer has a LoRA."""
 
@@ -81,6 +49,15 @@ class _Product(NamedTuple):
     bias_V: Tensor | None
     low_LR: Tensor | None = None
     up_VR: Tensor | None = None
+
+
+_measured: WeakKeyDictionary[Any, LogitMap] = WeakKeyDictionary()
+
+
+def logit_map_of(model: Any) -> LogitMap:
+    if model not in _measured:
+        _measured[model] = LogitMap() if input_device(model).type == "meta" else _measure(model)
+    return _measured[model]
 
 
 @contextmanager
@@ -126,15 +103,6 @@ def returning_losses(
         yield
 
 
-def _lora_factors(layer: Any, hidden_LD: Tensor) -> tuple[Tensor, Tensor]:
-    """Both halves are called, and not read, since ZeRO-3 gathers a weight only for a call."""
-    [name] = layer.lora_A
-    down, up = layer.lora_A[name], layer.lora_B[name]
-    low_LR = down(layer.lora_dropout[name](hidden_LD.to(down.weight.dtype))) * layer.scaling[name]
-    up_RV = up(torch.eye(layer.r[name], dtype=low_LR.dtype, device=low_LR.device))
-    return low_LR.to(hidden_LD.dtype), up_RV.T.to(hidden_LD.dtype)
-
-
 @contextmanager
 def returning_logits_at(layer: Any, places: np.ndarray, in_float32: bool) -> Iterator[None]:
     """Make the layer return logits for these places of the flattened batch alone."""
@@ -155,6 +123,38 @@ def returning_logits_at(layer: Any, places: np.ndarray, in_float32: bool) -> Ite
         with_forward(base, widened) if widens else nullcontext(),
     ):
         yield
+
+
+@torch.no_grad()
+def _measure(model: Any) -> LogitMap:
+    """Has the output layer return a ramp of known logits, and sees what the model makes of it."""
+    ramp = torch.linspace(-100, 100, model.config.get_text_config().vocab_size)
+    ramp[:2] = torch.tensor([_TINY, _HUGE])
+
+    def ramp_for(hidden: Tensor) -> Tensor:
+        return ramp.to(hidden.device).repeat(*hidden.shape[:-1], 1)
+
+    ids = torch.ones(1, 2, dtype=torch.long, device=input_device(model))
+    with with_forward(model.get_output_embeddings(), ramp_for):
+        logits = model(input_ids=ids, use_cache=False).logits[0, -1].float().cpu()
+    scale, highest = logits[0].item() / _TINY, logits[1].item()
+    found = LogitMap(scale, highest if 0 < highest < scale * _HUGE / 2 else None)
+    if logits.shape != ramp.shape or not logits.allclose(found.apply(ramp), atol=1e-5):
+        raise Unsupported("the model changes its logits after the output layer")
+    return found
+
+
+def _lora_factors(layer: Any, hidden_LD: Tensor) -> tuple[Tensor, Tensor]:
+    """Both halves are called, and not read, since ZeRO-3 gathers a weight only for a call."""
+    [name] = layer.lora_A
+    down, up = layer.lora_A[name], layer.lora_B[name]
+    low_LR = down(layer.lora_dropout[name](hidden_LD.to(down.weight.dtype))) * layer.scaling[name]
+    up_RV = up(torch.eye(layer.r[name], dtype=low_LR.dtype, device=low_LR.device))
+    return low_LR.to(hidden_LD.dtype), up_RV.T.to(hidden_LD.dtype)
+
+
+def chunk_logits(device: torch.device) -> int:
+    return CPU_CHUNK_LOGITS if kernels.capability(device) is None else GPU_CHUNK_LOGITS
 
 
 def _float32_logits(hidden_LD: Tensor, weight_VD: Tensor, bias_V: Tensor | None) -> Tensor:

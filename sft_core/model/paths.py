@@ -1,7 +1,12 @@
-"""Two ways to compute the same losses: the plain path (padded rows) and the fast path (a tree)."""
+"""A batch's way through a model to its losses. There are two paths, which give the same losses.
+
+The plain path pads the rows, and runs the model as transformers does. The fast path lays them out
+as a prefix tree (tree.py), attends over that (attention.py), fuses the small operations (fused.py),
+and takes the loss inside the output layer (output_layer.py). `choose_path` takes the fast path only
+after seeing it give the plain path's losses, on this very model.
+"""
 
 import logging
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -13,10 +18,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from sft_core.base.errors import BadInput
-from sft_core.model import attention, fused, kernels
-from sft_core.model.attention import Segments, Unsupported, to_device
-from sft_core.model.fused import fused_operations
+from sft_core.model import kernels
+from sft_core.model.attention import (
+    TREE_ATTENTION,
+    Segments,
+    Unsupported,
+    register_attention,
+    to_device,
+)
+from sft_core.model.fused import Fusion, checking_liger, fused_operations, fusion_of
 from sft_core.model.layers import blocks, input_device, language_model
 from sft_core.model.output_layer import logit_map_of, returning_logits_at, returning_losses
 from sft_core.model.routing import Router
@@ -26,66 +36,11 @@ from sft_core.text.token_rows import Tokens
 
 log = logging.getLogger(__name__)
 
-# JOINED: In the last layer, a position without a label is needed only as a key and a value.  A
-# JOINED: verifier's row has one label in hundreds of tokens, so this saves most of a layer.
 
-# Parts of a layer that take each position by itself, and that no key or value depends on.
+# Parts of the last layer that take each position by itself, and that no key or value depends on.
 _SKIPPABLE = ("mlp", "self_attn.q_proj", "self_attn.o_proj")
 
-_found: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-
-
-@contextmanager
-def only_at_labels(model: Any) -> Iterator[None]:
-    """Those parts run at the labels' places alone, and give zeros elsewhere. A pass for a router's
-    loss skips nothing, since the last router must see every token."""
-    if (layer := _last_layer(model)) is None:
-        yield
-        return
-    segments: Segments | None = None
-
-    # The layer's own arguments are also there when activation checkpointing runs it again.
-    def note(_layer: Any, _inputs: Any, options: dict[str, Any]) -> None:
-        nonlocal segments
-        segments = None if options.get("output_router_logits") else Segments.among(options)
-
-    def narrow(_part: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if not segments:
-            return None
-        hidden_1TD, *rest = inputs
-        return hidden_1TD.index_select(-2, segments.on(hidden_1TD.device).labelled), *rest
-
-    def widen(_part: Any, _inputs: Any, output: Tensor | tuple[Any, ...]) -> Any:
-        if not segments:
-            return None
-        if isinstance(output, tuple):  # Some mixtures of experts add their routers' scores.
-            return widen(_part, _inputs, output[0]), *output[1:]
-        whole = output.new_zeros(*output.shape[:-2], segments.tokens, output.shape[-1])
-        whole[..., segments.on(output.device).labelled, :] = output
-        return whole
-
-    with ExitStack() as hooks:
-        hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
-        for name, part in layer.named_modules():
-            if name in _SKIPPABLE:
-                hooks.enter_context(part.register_forward_pre_hook(narrow))
-                hooks.enter_context(part.register_forward_hook(widen))
-        yield
-
-
-@torch.no_grad()
-def _last_layer(model: Any) -> Any:
-    """The layer that a pass runs last. None if it also runs earlier, as in a looped model."""
-    if model not in _found:
-        order = []
-        with ExitStack() as hooks:
-            for layer in blocks(model):
-                hook = layer.register_forward_pre_hook(lambda called, _: order.append(called))
-                hooks.enter_context(hook)
-            ids = torch.ones(1, 2, dtype=torch.long, device=input_device(model))
-            model(input_ids=ids, use_cache=False)
-        _found[model] = order[-1] if order and order.count(order[-1]) == 1 else None
-    return _found[model]
+_last_layers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class _Pass(NamedTuple):
@@ -96,6 +51,8 @@ class _Pass(NamedTuple):
 
 
 class ModelPath(ABC):
+    """A way to run a model on a batch of sequences."""
+
     name: PathName
 
     def __init__(self, model: Any) -> None:
@@ -110,6 +67,10 @@ class ModelPath(ABC):
     @abstractmethod
     def cost(sequences: Sequence[Tokens]) -> int:
         """How many positions go through the model."""
+
+    @property
+    def fusion(self) -> Fusion:
+        return Fusion()
 
     def summed_loss(self, sequences: Sequence[Tokens]) -> Tensor:
         """The sum of the losses of all target tokens, ready for a backward pass. With a `router`
@@ -193,16 +154,20 @@ class TreePath(ModelPath):
     def __init__(self, model: Any) -> None:
         """Changes how the model runs, until `close`."""
         super().__init__(model)
-        attention.register()
+        register_attention()
         if not (text := language_model(model))._can_set_attn_implementation():
             raise Unsupported("the model does not use transformers' attention interface")
         self._logit_map = logit_map_of(model)
         with ExitStack() as changes:
-            changes.enter_context(only_at_labels(model))
+            changes.enter_context(_only_at_labels(model))
             changes.enter_context(fused_operations(model))
             changes.callback(text.set_attn_implementation, text.config._attn_implementation)
-            text.set_attn_implementation(attention.NAME)
+            text.set_attn_implementation(TREE_ATTENTION)
             self._changes = changes.pop_all()
+
+    @property
+    def fusion(self) -> Fusion:
+        return fusion_of(self.model)
 
     def close(self) -> None:
         self._changes.close()
@@ -226,10 +191,6 @@ class TreePath(ModelPath):
         return _Pass(losses, router_logits, tree.row_counts)
 
 
-# JOINED: Chooses the fast path only after seeing it give the plain path's losses, on this very
-# JOINED: model.
-
-
 def choose_path(
     model: Any, ids: np.ndarray, longest: int, wanted: bool
 ) -> tuple[ModelPath, str | None]:
@@ -242,14 +203,6 @@ def choose_path(
         log.log(logging.WARNING if wanted else logging.INFO, "Using the plain path: %s", reason)
         return PlainPath(model), reason
     return TreePath(model), None
-
-
-def fusing_figures(path: ModelPath) -> dict[str, Any]:
-    """Whose fused operations a chosen path runs and, if they are not Liger's, why."""
-    if path.name == "plain" or kernels.come_from_hub():
-        return {"fused_by": None, "no_liger_because": None}
-    because = fused.unused_because(path.model)
-    return {"fused_by": "sft" if because else "liger", "no_liger_because": because}
 
 
 def probe(ids: np.ndarray, length: int) -> np.ndarray:
@@ -274,7 +227,7 @@ def _why_not_tree(model: Any, ids: np.ndarray, longest: int) -> str | None:
     first, second = _branching(text, shift=1), _branching(text, shift=2)
     expected = np.concatenate(PlainPath(model).losses(first))
     try:
-        with fused.on_trial(model), closing(TreePath(model)) as path:
+        with checking_liger(model), closing(TreePath(model)) as path:
             got, again = path.losses(first), path.losses(second)
     except Unsupported as reason:
         return str(reason)
@@ -301,70 +254,58 @@ def _branching(text: np.ndarray, shift: int) -> list[Tokens]:
     return [Tokens(ids.astype(np.int32), np.arange(len(ids) - 1, 0, -2)[::-1]) for ids in rows]
 
 
-# JOINED: Whether a model is one that continues text. transformers also lists as causal language
-# JOINED: models some that need an image, and some that read in both directions.
+@contextmanager
+def _only_at_labels(model: Any) -> Iterator[None]:
+    """Run the last layer's `_SKIPPABLE` parts at the labels' places alone, with zeros elsewhere.
 
-_HALF = 8
-_ODD_LENGTH = 67
+    There, a position without a label is needed only as a key and a value. A verifier's row has one
+    label in hundreds of tokens, so this saves most of a layer. A pass for a router's loss skips
+    nothing, since the last router must see every token.
+    """
+    if (layer := _last_layer(model)) is None:
+        yield
+        return
+    segments: Segments | None = None
 
+    # The layer's own arguments are also there when activation checkpointing runs it again.
+    def note(_layer: Any, _inputs: Any, options: dict[str, Any]) -> None:
+        nonlocal segments
+        segments = None if options.get("output_router_logits") else Segments.among(options)
 
-def check_continues_text(model: Any) -> None:
-    """On the `meta` device, only the model's word says whether it looks ahead. Leaves the model in
-    evaluation mode."""
-    if model.config.is_encoder_decoder:
-        raise _refusal(model, "is an encoder and a decoder")
-    ids = torch.arange(1, 2 * _HALF + 1)
-    first, second = (_logits(model.eval(), each) for each in (ids, ids.clamp(max=_HALF)))
-    if first is not None and first.shape[:-1] != (1, len(ids)):
-        raise _refusal(model, "does not predict a token at each position")
-    if first is None or second is None or first.is_meta:
-        looks_ahead = claims_to_be_causal(model) is False
-    else:
-        earlier, later = (first.float() - second.float()).abs().split(_HALF, dim=1)
-        rounding = ROUNDING[str(model.dtype).removeprefix("torch.")]
-        looks_ahead = bool(earlier.mean() > rounding * later.mean())
-    if looks_ahead:
-        raise _refusal(model, "sees the tokens that it is to predict, and would learn to copy them")
+    def narrow(_part: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if not segments:
+            return None
+        hidden_1TD, *rest = inputs
+        return hidden_1TD.index_select(-2, segments.on(hidden_1TD.device).labelled), *rest
 
+    def widen(_part: Any, _inputs: Any, output: Tensor | tuple[Any, ...]) -> Any:
+        if not segments:
+            return None
+        if isinstance(output, tuple):  # Some mixtures of experts add their routers' scores.
+            return widen(_part, _inputs, output[0]), *output[1:]
+        whole = output.new_zeros(*output.shape[:-2], segments.tokens, output.shape[-1])
+        whole[..., segments.on(output.device).labelled, :] = output
+        return whole
 
-def check_trains_on_any_length(model: Any) -> None:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    if not 0 < limit < _ODD_LENGTH:
-        _logits(model.train(), torch.ones(_ODD_LENGTH, dtype=torch.long))
-    model.eval()
+    with ExitStack() as hooks:
+        hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
+        for name, part in layer.named_modules():
+            if name in _SKIPPABLE:
+                hooks.enter_context(part.register_forward_pre_hook(narrow))
+                hooks.enter_context(part.register_forward_hook(widen))
+        yield
 
 
 @torch.no_grad()
-def _logits(model: Any, ids: Tensor) -> Tensor | None:
-    """None if a model on `meta` asks for a tensor's value, or for the kernel of a real device."""
-    device = input_device(model)
-    try:
-        return model(input_ids=ids[None].to(device), use_cache=False).logits
-    except Exception as error:
-        if _is_about_arguments(error):
-            raise _refusal(model, f"does not run on text alone ({error})") from None
-        if device.type != "meta":
-            raise
-    return None
-
-
-def _refusal(model: Any, reason: str) -> BadInput:
-    return BadInput(f"model.name: a {type(model).__name__} {reason}. Name a causal language model.")
-
-
-def _is_about_arguments(error: Exception) -> bool:
-    """Not if it is from a library of kernels, which may only want another device."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
-    is_of_the_kind = isinstance(error, TypeError | ValueError | AttributeError)
-    return is_of_the_kind and packages <= {"sft_core", "torch", "transformers"}
-
-
-def claims_to_be_causal(model: Any) -> bool | None:
-    """What its attention layers say. Some older ones say nothing, or no, and get a causal mask."""
-    claims = [
-        each.is_causal for each in model.get_decoder().modules() if hasattr(each, "is_causal")
-    ]
-    if getattr(model.config.get_text_config(), "is_decoder", None) is False and not claims:
-        return False
-    return any(claims) if claims else None
+def _last_layer(model: Any) -> Any:
+    """The layer that a pass runs last. None if it also runs earlier, as in a looped model."""
+    if model not in _last_layers:
+        order = []
+        with ExitStack() as hooks:
+            for layer in blocks(model):
+                hook = layer.register_forward_pre_hook(lambda called, _: order.append(called))
+                hooks.enter_context(hook)
+            ids = torch.ones(1, 2, dtype=torch.long, device=input_device(model))
+            model(input_ids=ids, use_cache=False)
+        _last_layers[model] = order[-1] if order and order.count(order[-1]) == 1 else None
+    return _last_layers[model]

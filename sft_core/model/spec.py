@@ -1,4 +1,7 @@
-"""How a model is to be loaded. Importable without torch."""
+"""How a model is to be loaded, and what the names in `lora.modules` ask of it.
+
+Importable without torch, since a training's cache key has to say both.
+"""
 
 import json
 import re
@@ -15,11 +18,24 @@ from sft_core.store import Home
 from sft_core.store.models import Model
 
 PathName = Literal["tree", "plain"]
+Extra = Literal["embeddings", "experts"]
+"""What a LoRA may adapt besides linear layers."""
 
 # How many logits the fast path holds at once: enough to keep a matrix product at full speed.
 GPU_CHUNK_LOGITS, CPU_CHUNK_LOGITS = 1 << 27, 1 << 24
 # The mean difference in a token's loss, as a share of the mean loss, that rounding can explain.
 ROUNDING = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+
+ALL_LINEAR, EXPERTS, EMBEDDINGS, OUTPUT_LAYER = "all-linear", "experts", "embed_tokens", "lm_head"
+
+# What models call their input embeddings and their output layer.
+_TABLE = re.compile(r"embed_(tokens|in|out)|(word_|tok_)?embeddings?|wte|lm_head")
+# Most checkpoints have a linear layer for each of an expert's projections. transformers stacks the
+# experts as it loads them, and joins the gate's projection to the up projection.
+_STACKED_AS = {
+    **dict.fromkeys(("gate_proj", "up_proj", "gate_up_proj", "w1", "w3"), "gate_up_proj"),
+    **dict.fromkeys(("down_proj", "w2"), "down_proj"),
+}
 
 
 class Numerics(Frozen):
@@ -119,23 +135,6 @@ def runtime_for(home: Home, recipe: Recipe, training: bool = False) -> Runtime:
     )
 
 
-# JOINED: The names in `lora.modules` that ask for more than linear layers. Importable without
-# JOINED: torch, since a training's key has to say whether it adapts those.
-
-ALL_LINEAR, EXPERTS, EMBEDDINGS, OUTPUT_LAYER = "all-linear", "experts", "embed_tokens", "lm_head"
-
-Extra = Literal["embeddings", "experts"]
-
-# What models call their input embeddings and their output layer.
-_TABLE = re.compile(r"embed_(tokens|in|out)|(word_|tok_)?embeddings?|wte|lm_head")
-# Most checkpoints have a linear layer for each of an expert's projections. transformers stacks the
-# experts as it loads them, and joins the gate's projection to the up projection.
-_STACKED_AS = {
-    **dict.fromkeys(("gate_proj", "up_proj", "gate_up_proj", "w1", "w3"), "gate_up_proj"),
-    **dict.fromkeys(("down_proj", "w2"), "down_proj"),
-}
-
-
 def names_table(name: str) -> bool:
     return bool(_TABLE.fullmatch(name.rpartition(".")[2]))
 
@@ -160,15 +159,12 @@ def extras_of(modules: Iterable[str], weights: Path) -> tuple[Extra, ...]:
     tables: tuple[Extra, ...] = ("embeddings",) if any(map(names_table, ends)) else ()
     config = weights / "config.json"
     may_ask = ends & {EXPERTS, *_STACKED_AS} and config.exists()
-    return (*tables, "experts") if may_ask and is_mixture(config) else tables
-
-
-def is_mixture(config: Path) -> bool:
-    """Whether the model with this config.json is a mixture of experts."""
-    return _counts_experts(json.loads(config.read_bytes()))
+    is_mixture = may_ask and _counts_experts(json.loads(config.read_bytes()))
+    return (*tables, "experts") if is_mixture else tables
 
 
 def _counts_experts(fields: dict[str, Any]) -> bool:
+    """Whether a config.json, at any depth, gives the model several experts."""
     return any(
         _counts_experts(value)
         if isinstance(value, dict)

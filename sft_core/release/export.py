@@ -254,7 +254,7 @@ def _rename(settings: _Renaming, output: Path, adapter: Path, base: Path) -> Fig
 
 
 def rename_in_child(trust: bool, base: Path, adapter: Path, output: Path) -> bool:
-    from sft_core.memory.meta_model import build_meta_model
+    from sft_core.model.loading import build_meta_model
     from sft_core.model.lora import save_renamed
 
     return save_renamed(build_meta_model(base, "float32", trust_remote_code=trust), adapter, output)

@@ -25,8 +25,9 @@ from sft_core.memory.forecast import LongestRow, forecast
 from sft_core.memory.measuring import count_weights
 from sft_core.memory.memory_profile import Shape
 from sft_core.model.layers import shape_of, text_modules, trainable
+from sft_core.model.loading import check_continues_text
 from sft_core.model.out_of_memory import is_out_of_memory
-from sft_core.model.paths import ModelPath, check_continues_text, choose_path, probe
+from sft_core.model.paths import ModelPath, choose_path, probe
 from sft_core.model.routing import router_of
 from sft_core.model.tree import WholeRow
 from sft_core.text.token_rows import TokenRows, Tokens

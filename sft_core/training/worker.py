@@ -26,7 +26,6 @@ from sft_core.model.layers import adapted_layers, freeze_towers, parameter_count
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.lora import Targets, new_names
 from sft_core.model.out_of_memory import is_out_of_memory
-from sft_core.model.paths import fusing_figures
 from sft_core.store.models import GROUPS, ROW_IDS
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
@@ -250,7 +249,8 @@ def _train(job: Job) -> TrainingStats:
         path=trainer.path.name,
         plain_because=trainer.plain_because,
         attention=attention if trainer.plain_because else text_config._attn_implementation,
-        **fusing_figures(trainer.path),
+        fused_by=trainer.path.fusion.by,
+        no_liger_because=trainer.path.fusion.no_liger_because,
         sharing_ratio=round(totals.tokens / totals.computed_tokens, 3),
         tokens_per_second=round(totals.tokens / totals.seconds, 1),
         micro_batch_tokens=trainer.max_tokens,

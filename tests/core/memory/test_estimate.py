@@ -10,9 +10,10 @@ from sft_core.config.settings import LoraSettings
 from sft_core.memory.budget import Budget
 from sft_core.memory.measuring import count_weights, measure_activations
 from sft_core.memory.memory_profile import Shape
-from sft_core.memory.meta_model import META, add_lora, as_on_device, build_meta_model
+from sft_core.memory.meta_model import add_lora, as_on_device
 from sft_core.model import kernels
 from sft_core.model.files import pin_model
+from sft_core.model.loading import META, build_meta_model
 from sft_core.model.lora import Targets
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.training.job import execution_for, memory_setup, settings_for
@@ -134,7 +135,7 @@ def test_without_flash_attention_memory_is_still_linear_in_length(
     ("architecture", "kind"),
     [("qwen2", TreePath), ("gpt_neox", TreePath), ("falcon", PlainPath), ("gemma2", PlainPath)],
 )
-def test_a_skeleton_measures_as_the_real_model_does(tmp_path, architecture, kind):
+def test_a_meta_model_measures_as_the_real_model_does(tmp_path, architecture, kind):
     tiny_model(architecture, hidden_size=64).save_pretrained(tmp_path)
     lora = LoraSettings(rank=4, dropout=0.1)
 

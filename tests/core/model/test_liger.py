@@ -12,7 +12,8 @@ from peft import LoraConfig, get_peft_model
 from sft_core.host.hardware import AMPERE, gpus
 from sft_core.memory import measuring
 from sft_core.model import fused
-from sft_core.model.paths import PlainPath, TreePath, choose_path, fusing_figures
+from sft_core.model.fused import Fusion
+from sft_core.model.paths import PlainPath, TreePath, choose_path
 from sft_core.text.token_rows import Tokens
 from tests.core.model.test_paths import IDS, distance, gradient, row_by_row
 from tests.support import models
@@ -33,7 +34,7 @@ TREE = [
     for ids in ([5, 9, 2, 7, 8, 3, 1], [5, 9, 2, 4, 6, 11], [5, 1, 12, 13])
 ]
 FUNCTIONS = {"LigerRMSNormFunction", "LigerSiLUMulFunction", "LigerStridedRopeFunction"}
-WITH_LIGER = {"fused_by": "liger", "no_liger_because": None}
+WITH_LIGER = Fusion("liger", None)
 OTHERS = {
     "qwen3": hf.Qwen3Config,  # It has norms of its heads.
     "exaone4": hf.Exaone4Config,  # Its norms come last, and share their gradient with a residual.
@@ -100,7 +101,7 @@ def test_with_liger_gradients_are_the_plain_paths(architecture, lora, checkpoint
     ran, got = functions_in(loss), gradient(path.model, loss)
     print(f"{architecture}: {distance(got, plain):.1e} from the plain path")
 
-    assert fusing_figures(path) == WITH_LIGER
+    assert path.fusion == WITH_LIGER
     assert ran == FUNCTIONS - ({"LigerRMSNormFunction"} if architecture == "stablelm" else set())
     assert loss.item() == pytest.approx(total, rel=1e-5)
     assert distance(got, plain) < 1e-5 and distance(got, by_row) < 1e-5
@@ -125,14 +126,14 @@ def test_in_half_precision_liger_is_as_near_to_float32_as_the_plain_path(dtype):
     paths = [kind(built("qwen2", **sizes).to(dtype)) for kind in (checked, PlainPath)]
     fast, plain = (distance(gradient(e.model, e.summed_loss(sequences)), expected) for e in paths)
 
-    assert fusing_figures(paths[0]) == WITH_LIGER
+    assert paths[0].fusion == WITH_LIGER
     assert fast < 1.5 * plain < 0.1
 
 
 def test_liger_saves_the_bytes_that_the_estimate_counts_with_our_operations():
     ours, path = (kind(built("qwen3", True, num_hidden_layers=1)) for kind in (TreePath, checked))
 
-    assert fusing_figures(path) == WITH_LIGER and not functions_in(ours.summed_loss(TREE))
+    assert path.fusion == WITH_LIGER and not functions_in(ours.summed_loss(TREE))
     assert measuring._saved_bytes(path, TREE) == measuring._saved_bytes(ours, TREE)
 
 
@@ -156,10 +157,10 @@ def test_a_backward_pass_that_fails_or_is_wrong_leaves_our_fused_operations(
     monkeypatch.setattr("liger_kernel.ops.rms_norm.rms_norm_backward", replaced)
     monkeypatch.setattr(logging.getLogger("sft_core"), "propagate", True)  # A command unsets it.
     path = checked(built("qwen2"))
-    figures, loss = fusing_figures(path), path.summed_loss(TREE)
+    fusion, loss = path.fusion, path.summed_loss(TREE)
     [warning] = {each.message for each in caplog.records if each.name == fused.__name__}
 
-    assert figures["fused_by"] == "sft" and why in figures["no_liger_because"] and why in warning
+    assert fusion.by == "sft" and why in fusion.no_liger_because and why in warning
     assert "forward" in vars(path.model.model.norm) and not functions_in(loss)
     assert distance(gradient(path.model, loss), row_by_row(built("qwen2"), TREE)[2]) < 1e-5
 
@@ -170,10 +171,10 @@ def test_angles_whose_halves_differ_are_not_left_to_liger_which_reads_one_half()
         lambda _module, _inputs, angles: [each[..., :4].repeat_interleave(2, -1) for each in angles]
     )
 
-    assert "rotary gives other results" in fusing_figures(checked(model))["no_liger_because"]
+    assert "rotary gives other results" in checked(model).fusion.no_liger_because
 
 
-def test_the_trial_adds_no_pass_and_moves_no_gradient_or_random_state(monkeypatch):
+def test_the_check_adds_no_pass_and_moves_no_gradient_or_random_state(monkeypatch):
     """Under ZeRO-3, a rank that has Liger must keep step with one that lacks it."""
 
     def traces():
@@ -181,16 +182,16 @@ def test_the_trial_adds_no_pass_and_moves_no_gradient_or_random_state(monkeypatc
         model.register_forward_pre_hook(lambda *_: passes.append(1))
         with closing(checked(model)) as path:
             gradients = [each.grad for each in model.parameters()]
-            return fusing_figures(path), (
+            return path.fusion, (
                 passes,
                 gradients,
                 torch.rand(1),
                 torch.rand(1, device=DEVICE),
             )
 
-    figures, with_liger = traces()
+    fusion, with_liger = traces()
     monkeypatch.setattr(fused, "find_spec", lambda name: None)
     lacking, without = traces()
 
-    assert figures == WITH_LIGER and with_liger == without
-    assert lacking == {"fused_by": "sft", "no_liger_because": "liger-kernel is not installed"}
+    assert fusion == WITH_LIGER and with_liger == without
+    assert lacking == Fusion("sft", "liger-kernel is not installed")

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import LoraSettings
-from sft_core.memory.meta_model import build_meta_model
 from sft_core.model import output_layer
 from sft_core.model.layers import adapted_layers, trainable
+from sft_core.model.loading import build_meta_model
 from sft_core.model.lora import Targets, save_renamed
 from sft_core.model.paths import PlainPath, TreePath
 from sft_core.store.outputs import list_contents
