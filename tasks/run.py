@@ -30,7 +30,7 @@ from sft_core.host.fork_server import forking_from
 from sft_core.host.processes import collect_garbage_rarely
 from sft_core.operations.notify import send_message
 from sft_core.operations.progress import held_up
-from sft_core.operations.run_status import fate_of, trial_note
+from sft_core.operations.run_status import model_status, side_run_note
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.preloading import fork_server
 from sft_core.pipeline.resolving import resolve_in
@@ -252,7 +252,8 @@ class Run:
         with suppress(OSError, ValueError, Failure):
             record = read_run(self.home, self.id)
             if record.state in ("completed", "not-promoted") and (
-                record.champion_moved or ((fate := fate_of(self.home, record)) and fate.by_hand)
+                record.champion_moved
+                or ((status := model_status(self.home, record)) and status.by_hand)
             ):
                 return record
         return None
@@ -359,8 +360,8 @@ class Run:
             log.error("The run's record cannot be written: %s", error)
         send_message(self.home, self.record)
         if self.record.outcome in ui.DECISIONS:
-            trial = [ui.SIDE_RUN] if trial_note(self.home, self.record) else []
-            ui.tag(self.record.outcome, *trial)
+            side_run = [ui.SIDE_RUN] if side_run_note(self.home, self.record) else []
+            ui.tag(self.record.outcome, *side_run)
         try:
             if freed := sum(each.bytes for each in collect_garbage(self.home, wait=False)):
                 log.info(f"Deleted {freed / 1e6:,.1f} MB that no recent run needs")

@@ -16,7 +16,7 @@ from prefect.states import Completed, Failed, State
 
 from sft_core.base.errors import Failure, Transient, Unavailable, explained
 from sft_core.operations.progress import showing_progress
-from sft_core.pipeline.pins import LONG
+from sft_core.pipeline.pins import LONG_LIST
 from sft_core.pipeline.step import NETWORK_RETRIES, RunContext, Step
 from sft_core.store import Figures
 from sft_core.store.runs import StepRecord
@@ -85,9 +85,9 @@ def _with_retries(
 
 def _summarized(figures: Figures) -> Figures:
     """Shorten a long list of files, as records are kept forever. The manifest lists them all."""
-    if not isinstance(files := figures.get("files"), list) or len(files) <= LONG:
+    if not isinstance(files := figures.get("files"), list) or len(files) <= LONG_LIST:
         return figures
-    return figures | {"files": files[:LONG], "more_files": len(files) - LONG}
+    return figures | {"files": files[:LONG_LIST], "more_files": len(files) - LONG_LIST}
 
 
 def _record_of(run: RunContext, name: str) -> StepRecord:

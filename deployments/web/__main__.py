@@ -19,7 +19,7 @@ from starlette.responses import FileResponse, HTMLResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sft_core.base.frozen import Frozen
-from sft_core.operations.run_status import fate_of, notes_on, trial_note
+from sft_core.operations.run_status import model_status, notes_on, side_run_note
 from sft_core.store import Home
 from sft_core.store.runs import Decision, RunRecord, read_run
 from sft_core.store.sweeps import SweepOutcome, outcome_file, page_of, sweep_of
@@ -66,7 +66,7 @@ class Banner(Frozen):
     details: str = ""
     """What follows the first line of an error, such as sample rows. It may be scrolled."""
     note: str = ""
-    """That the run is a trial, and what has become of its model."""
+    """That the run is a side run, and what has become of its model."""
     has_report: bool = False
 
 
@@ -121,15 +121,15 @@ def _decided(home: Home, record: RunRecord, decision: Decision, banner: Banner) 
     """The headline says where the model stands today, and the reason what the gate found."""
     reason = decision.reason.removeprefix(f"{banner.headline}: ")
     banner = banner.but(reason=reason[0].upper() + reason[1:], note=notes_on(home, record))
-    if fate := fate_of(home, record):
-        if fate.by_hand and not record.champion_moved:
+    if status := model_status(home, record):
+        if status.by_hand and not record.champion_moved:
             said = f"The gate said: {decision.reason}"
             banner = banner.but(outcome="promoted", headline="Promoted by hand", reason=said)
-        if fate.now == "rolled-back" and decision.verdict != "rolled-back":
+        if status.now == "rolled-back" and decision.verdict != "rolled-back":
             banner = banner.but(outcome="rolled-back", headline="Rolled back")
-        if fate.now == "replaced" and banner.outcome == "promoted":
+        if status.now == "replaced" and banner.outcome == "promoted":
             banner = banner.but(outcome="replaced", headline=f"{banner.headline}, since replaced")
-    if trial_note(home, record):
+    if side_run_note(home, record):
         outcome = "trial" if banner.outcome == "promoted" else banner.outcome
         return banner.but(outcome=outcome, headline=f"Trial: {banner.headline}")
     return banner

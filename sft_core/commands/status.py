@@ -10,7 +10,7 @@ from sft_core.store import Home
 from sft_core.store.champions import read_champions
 from sft_core.store.runs import Metrics, Published, RunRecord, all_runs
 
-GRACE = timedelta(minutes=10)
+_GRACE = timedelta(minutes=10)
 
 
 class ChampionStatus(Frozen):
@@ -45,7 +45,7 @@ class Status(Frozen):
     line: str
     """The track: the series of runs that compete for one champion."""
     sources: tuple[str, ...]
-    """The model and the data of its last run, by which a reader can tell trials apart."""
+    """The model and the data of its last run, by which a reader can tell side runs apart."""
     champion: ChampionStatus | None
     last_run: LastRun | None
     next_run: datetime | None
@@ -54,11 +54,6 @@ class Status(Frozen):
     overdue: bool
     stalled: Stall | None
     healthy: bool
-
-
-def _sources(settings: dict[str, Any]) -> tuple[str, ...]:
-    sources = (settings["data"], *settings["data"].get("sources", {}).values())
-    return (settings["model"]["name"], *(path for each in sources for path in each["path"]))
 
 
 def statuses(home: Home, now: datetime | None = None) -> list[Status]:
@@ -70,19 +65,6 @@ def statuses(home: Home, now: datetime | None = None) -> list[Status]:
         _status(home, recipe, track, records, expected.get(track), now or datetime.now(UTC))
         for track, recipe in sorted(recipes.items())
     ]
-
-
-def _last_run(runs: list[RunRecord]) -> RunRecord | None:
-    """The newest that says how the track is doing. A night that was lost to another run does until
-    that one ends. A run with `until` does not make up for a whole one that failed."""
-    going = {run.id for run in runs if run.state == "running"}
-    runs = [
-        run
-        for run in runs
-        if not run.skipped_for or (run.state == "failed" and run.skipped_for in going)
-    ]
-    whole = next((run for run in runs if not run.is_partial), None)
-    return whole if whole and whole.state == "failed" else next(iter(runs), None)
 
 
 def _status(
@@ -97,8 +79,8 @@ def _status(
     runs = [record for record in of_recipe if (record.line or recipe) == track]
     last, whole = _last_run(runs), [run for run in runs if not run.is_partial]
     due = expected.next_after(whole[0].started if whole else expected.since) if expected else None
-    overdue = due is not None and now > due + GRACE
-    # A trial that failed long ago must not keep the whole host unhealthy.
+    overdue = due is not None and now > due + _GRACE
+    # A side run that failed long ago must not keep the whole host unhealthy.
     matters = (last and last.line == recipe) or expected or last in of_recipe[:1]
     failed = last is not None and last.state == "failed" and bool(matters)
     settings = next((run.settings for run in runs if run.settings), None)
@@ -122,3 +104,21 @@ def _status(
         stalled=stalled,
         healthy=not (failed or overdue or stalled),
     )
+
+
+def _last_run(runs: list[RunRecord]) -> RunRecord | None:
+    """The newest that says how the track is doing. A night that was lost to another run does until
+    that one ends. A run with `until` does not make up for a whole one that failed."""
+    going = {run.id for run in runs if run.state == "running"}
+    runs = [
+        run
+        for run in runs
+        if not run.skipped_for or (run.state == "failed" and run.skipped_for in going)
+    ]
+    whole = next((run for run in runs if not run.is_partial), None)
+    return whole if whole and whole.state == "failed" else next(iter(runs), None)
+
+
+def _sources(settings: dict[str, Any]) -> tuple[str, ...]:
+    sources = (settings["data"], *settings["data"].get("sources", {}).values())
+    return (settings["model"]["name"], *(path for each in sources for path in each["path"]))

@@ -1,4 +1,8 @@
-"""`Sweep`: what is to be trained, on how many devices, and what came of it. It needs no Prefect."""
+"""A sweep: what is to be trained, on how many devices, and which trial is the best.
+
+The best is picked on *tuning groups*: training groups that every trial holds out. The gate's rows
+stay unseen, or the luckiest trial would win there too. Nothing here needs Prefect.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -37,70 +41,11 @@ from sft_core.training.memory_plan import forecast_for, longest_allowed
 
 log = logging.getLogger(__name__)
 
-# JOINED: Picking the best of a sweep's trials, on tuning groups that none of them was trained on.
-
 _RISK = 0.05
 
 
-class TrialScores(NamedTuple):
-    """All on the same rows, in the same order."""
-
-    trials: dict[str, pd.DataFrame]
-    bases: dict[str, pd.DataFrame]
-    """Those of each trial's base model."""
-
-
-def scores_of(home: Home, do: Do, runs: Sequence[PastRun]) -> TrialScores:
-    """Every model is scored on the first trial's tuning groups. Unless the trials differ in their
-    data, each has done that itself, and no model is loaded."""
-    steps = [DirectRun(home, it.resolved, do, until="balance", pin=it.pins) for it in runs]
-    suite = steps[0]["grade"].suite(steps[0]["balance"]).held_out_only()
-    evaluator = Evaluator(home, common_scoring(runs[0].resolved.recipe, runs), do)
-    history = read_champions(home, runs[0].resolved.champions_track).history
-    tables, bases = {}, {}
-    for run in runs:
-        model = model_of_run(home, run.record, do)
-        base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
-        ours, theirs = evaluate(evaluator, suite, model, base, history).judged
-        tables[run.record.id], bases[run.record.id] = ours, theirs["base model"]
-    common = reduce(pd.Index.intersection, (each.index for each in tables.values()))
-    first = tables[runs[0].record.id].loc[common]
-    # With another split, a tuning row of the first trial may be one of another trial's gate.
-    gates = np.concatenate([np.load(it["balance"].folder / "rows" / GATE_HASHES) for it in steps])
-    first = first[~first.index.isin(gates) & ~first.group.isin(gates)]
-    if first.group.nunique() < 2:
-        raise Failure(
-            "The trials cannot be compared: of the first one's tuning groups, too few are unused "
-            "by all the others. Try settings that leave the split as it is."
-        )
-    return TrialScores(*({run: it[run].loc[first.index] for run in it} for it in (tables, bases)))
-
-
-def best_of(scores: Mapping[str, pd.DataFrame]) -> str:
-    """The best in the gate's metric. Of equals, the one with the lowest loss."""
-    first = next(iter(scores.values()))
-
-    def merit(run: str) -> tuple[float, float]:
-        own = scores[run]
-        loss = own.loss.sum() / own.bytes.sum() if "loss" in own else 0
-        return round(gain(own, first).value, 12), -loss
-
-    return max(scores, key=merit)
-
-
-def tied_with(best: str, scores: Mapping[str, pd.DataFrame]) -> list[str]:
-    """The trials that the paired test cannot tell from the best."""
-    others = [run for run in scores if run != best]
-    return [run for run in others if not beats(scores[best], scores[run], len(others))]
-
-
-def beats(best: pd.DataFrame, other: pd.DataFrame, comparisons: int) -> bool:
-    """As the best was picked from several, the risk is shared out, by Bonferroni's rule."""
-    return gain(best, other).lower(1 - _RISK / comparisons) > 0
-
-
 class Sweep:
-    """Making one checks every trial's settings, and pins the data once for all of them."""
+    """A sweep's trials. Making one checks their settings, and pins the data once for all."""
 
     def __init__(self, home: Home, request: Request, tries: Tries) -> None:
         self.home, self._request, self.trials = home, request, trials_of(home, request, tries)
@@ -159,8 +104,8 @@ class Sweep:
             error = BadInput if records[1].exit_status == BadInput.exit_status else Failure
             raise error(f"Every trial failed. The first, run {runs[1][:8]}: {records[1].error}")
         with without_gc() as (home, do):
-            replays = [replay_of(home, record.id) for record in scored]
-            scores, bases = scores_of(home, do, replays)
+            past_runs = [replay_of(home, record.id) for record in scored]
+            scores, bases = _scores_of(home, do, past_runs)
             best = best_of(scores)
             tied, base = tied_with(best, scores), bases[best]
             trials = {runs[trial.number]: trial for trial in self.trials}
@@ -181,12 +126,12 @@ class Sweep:
                 metric=gate_metric(base),
                 groups=base.group.nunique(),
                 reference=measured(base),
-                beats_base=beats(scores[best], base, len(scores)),
+                beats_base=_beats(scores[best], base, len(scores)),
                 command=command_to_train(home, self._request, trials[best]),
                 page=sweep_file(home, self.id).with_name(REPORT),
             )
             result.page.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(result.page, sweep_page(result, replays))
+            write_atomically(result.page, sweep_page(result, past_runs))
         return result
 
     def _with_checkpoints(self) -> dict[str, int | None]:
@@ -206,10 +151,70 @@ class Sweep:
         if recipe.train.processes or recipe.train.hostfile or host.processes == 1:
             return trial
         free = sum(not home.is_locked(host.lock(slot)) for slot in host.slots)
-        if survey := try_profile(home, recipe, model, partial(Work.do, home=home)):
+        if profile := try_profile(home, recipe, model, partial(Work.do, home=home)):
             for count in range(max(1, (free or host.processes) // trials), host.processes):
                 shared = trial.with_settings(home, {"train.processes": count})
-                row = longest_allowed(recipe, survey)
-                if forecast_for(home, shared.resolved.recipe, model, survey, row).verdict == "fits":
+                row = longest_allowed(recipe, profile)
+                if (
+                    forecast_for(home, shared.resolved.recipe, model, profile, row).verdict
+                    == "fits"
+                ):
                     return shared
         return trial
+
+
+class _TrialScores(NamedTuple):
+    """Tables of scores by run, all on the same rows in the same order."""
+
+    trials: dict[str, pd.DataFrame]
+    bases: dict[str, pd.DataFrame]
+    """Those of each trial's base model."""
+
+
+def _scores_of(home: Home, do: Do, runs: Sequence[PastRun]) -> _TrialScores:
+    """Every model is scored on the first trial's tuning groups. Unless the trials differ in their
+    data, each has done that itself, and no model is loaded."""
+    steps = [DirectRun(home, it.resolved, do, until="balance", pin=it.pins) for it in runs]
+    suite = steps[0]["grade"].suite(steps[0]["balance"]).held_out_only()
+    evaluator = Evaluator(home, common_scoring(runs[0].resolved.recipe, runs), do)
+    history = read_champions(home, runs[0].resolved.champions_track).history
+    tables, bases = {}, {}
+    for run in runs:
+        model = model_of_run(home, run.record, do)
+        base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
+        ours, theirs = evaluate(evaluator, suite, model, base, history).judged
+        tables[run.record.id], bases[run.record.id] = ours, theirs["base model"]
+    common = reduce(pd.Index.intersection, (each.index for each in tables.values()))
+    first = tables[runs[0].record.id].loc[common]
+    # With another split, a tuning row of the first trial may be one of another trial's gate.
+    gates = np.concatenate([np.load(it["balance"].folder / "rows" / GATE_HASHES) for it in steps])
+    first = first[~first.index.isin(gates) & ~first.group.isin(gates)]
+    if first.group.nunique() < 2:
+        raise Failure(
+            "The trials cannot be compared: of the first one's tuning groups, too few are unused "
+            "by all the others. Try settings that leave the split as it is."
+        )
+    return _TrialScores(*({run: it[run].loc[first.index] for run in it} for it in (tables, bases)))
+
+
+def best_of(scores: Mapping[str, pd.DataFrame]) -> str:
+    """The best in the gate's metric. Of equals, the one with the lowest loss."""
+    first = next(iter(scores.values()))
+
+    def merit(run: str) -> tuple[float, float]:
+        own = scores[run]
+        loss = own.loss.sum() / own.bytes.sum() if "loss" in own else 0
+        return round(gain(own, first).value, 12), -loss
+
+    return max(scores, key=merit)
+
+
+def tied_with(best: str, scores: Mapping[str, pd.DataFrame]) -> list[str]:
+    """The trials that the paired test cannot tell from the best."""
+    others = [run for run in scores if run != best]
+    return [run for run in others if not _beats(scores[best], scores[run], len(others))]
+
+
+def _beats(best: pd.DataFrame, other: pd.DataFrame, comparisons: int) -> bool:
+    """As the best was picked from several, the risk is shared out, by Bonferroni's rule."""
+    return gain(best, other).lower(1 - _RISK / comparisons) > 0

@@ -1,1 +1,1 @@
-"""Support for unattended runs: webhook messages, stalls, schedules, and the fate of a model."""
+"""Support for unattended runs: webhook messages, stalls, schedules, and a run's later status."""

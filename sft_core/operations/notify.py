@@ -15,7 +15,7 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from sft_core.base.errors import BadInput
 from sft_core.config.settings.operations import WEBHOOK_VARIABLE
-from sft_core.operations.run_status import trial_note
+from sft_core.operations.run_status import side_run_note
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault
 from sft_core.store import Home
@@ -37,14 +37,15 @@ def send_message(home: Home, record: RunRecord) -> None:
             log.warning("No message is sent: notify.webhook_env names %s, which is unset", variable)
         return
     try:
-        fault = _post(url, json.dumps(message(record, trial_note(home, record))).encode())
+        fault = _post(url, json.dumps(message(record, side_run_note(home, record))).encode())
     except BadInput as error:
         fault = str(error)
     if fault:
         log.warning("The webhook in %s did not take the message (%s)", variable, fault)
 
 
-def message(record: RunRecord, trial: str | None) -> dict[str, object]:
+def message(record: RunRecord, side_run: str | None) -> dict[str, object]:
+    """The webhook's JSON. `side_run` is the sentence of `side_run_note`."""
     step = f" at {record.failed_step}" if record.failed_step else ""
     headline = record.outcome.replace("-", " ") + step
     lines = [f"*{_escaped(record.line or record.recipe)}*: {headline}"]
@@ -53,8 +54,8 @@ def message(record: RunRecord, trial: str | None) -> dict[str, object]:
         lines.append(f"```{detail}```")
     elif record.gate:
         lines.append(_escaped(record.gate.reason))
-    if trial:
-        lines.append(_escaped(trial))
+    if side_run:
+        lines.append(_escaped(side_run))
     if record.data and record.data.changes:
         changes = " ".join(record.data.changes)[:_LONGEST_DETAIL]
         lines.append(f"Since the champion's data: {_escaped(changes)}")
@@ -72,7 +73,7 @@ def message(record: RunRecord, trial: str | None) -> dict[str, object]:
     )
     return {
         "text": "\n".join(lines),
-        "run": fields | {"outcome": record.outcome, "trial": bool(trial)},
+        "run": fields | {"outcome": record.outcome, "trial": bool(side_run)},
     }
 
 

@@ -1,4 +1,7 @@
-"""Stall detection. A run's process touches a heartbeat file, and `sft status` reads its age."""
+"""How far a run has got, for its progress bar, and whether it has stalled, for `sft status`.
+
+A run's process touches a heartbeat file while it works, and others read that file's age.
+"""
 
 import logging
 import time
@@ -12,10 +15,28 @@ from sft_core.store.runs import RunKeys, RunRecord
 
 log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_REPORTS = 20
 _SECONDS_BETWEEN_LOOKS = 30
 _SHORTEST_STALL = timedelta(minutes=30)
 # A stalled worker is killed and restarted. Allow time for that before reporting a stall.
 _TIME_TO_RECOVER = timedelta(minutes=10)
+
+
+class Meter:
+    """Logs how far a long piece of work has got. A run shows that as a progress bar."""
+
+    def __init__(self, what: str, total: int) -> None:
+        self._what, self._total, self._reported = what, total, time.monotonic()
+
+    def update(self, done: int) -> None:
+        """Call it as often as you like. It logs only now and then."""
+        if time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:
+            self.report(done)
+
+    def report(self, done: int) -> None:
+        self._reported, share = time.monotonic(), done / max(self._total, 1)
+        message = f"{self._what}: {done:,} of {self._total:,}"
+        log.info("%s", message, extra={"progress": share})
 
 
 def showing_progress(home: Home, run_id: str) -> AbstractContextManager[None]:
@@ -64,23 +85,3 @@ def _last_progress(home: Home, run: RunRecord) -> datetime:
 
 def _heartbeat(home: Home, run_id: str) -> Path:
     return home.runs / run_id / "progress"
-
-
-# JOINED: Logging how far a long piece of work has got. A run shows that as a progress bar.
-
-_SECONDS_BETWEEN_REPORTS = 20
-
-
-class Meter:
-    def __init__(self, what: str, total: int) -> None:
-        self._what, self._total, self._reported = what, total, time.monotonic()
-
-    def update(self, done: int) -> None:
-        """Call it as often as you like. It logs only now and then."""
-        if time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:
-            self.report(done)
-
-    def report(self, done: int) -> None:
-        self._reported, share = time.monotonic(), done / max(self._total, 1)
-        message = f"{self._what}: {done:,} of {self._total:,}"
-        log.info("%s", message, extra={"progress": share})

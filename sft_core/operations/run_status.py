@@ -1,4 +1,8 @@
-"""What a run's record cannot say: whether it was a trial, and what has become of its model."""
+"""What a run's record cannot say: whether it was a side run, and what has become of its model.
+
+A *side run* has another model or other data than its recipe names, and so a track of its own.
+Messages and tags call it a trial; in the code, a trial is one run of a sweep.
+"""
 
 from contextlib import suppress
 from typing import Literal
@@ -11,7 +15,7 @@ from sft_core.store.champions import Champions, read_champions
 from sft_core.store.runs import RunRecord, model_id_of
 
 
-class Fate(Frozen):
+class ModelStatus(Frozen):
     """What has become of a model that is, or once was, a champion."""
 
     now: Literal["champion", "replaced", "rolled-back"]
@@ -20,7 +24,7 @@ class Fate(Frozen):
     in_words: str
 
 
-def fate_of(home: Home, record: RunRecord) -> Fate | None:
+def model_status(home: Home, record: RunRecord) -> ModelStatus | None:
     """None if the run has no model that has ever been a champion."""
     if not (record.line and record.gate and (model := model_id_of(home, record.id))):
         return None
@@ -31,7 +35,7 @@ def fate_of(home: Home, record: RunRecord) -> Fate | None:
         return None
     instead = f"The champion of {record.line} is {current.tag}, from run {current.run[:8]}."
     if model in champions.rolled_back:
-        return Fate(now="rolled-back", in_words=f"Its model was rolled back. {instead}")
+        return ModelStatus(now="rolled-back", in_words=f"Its model was rolled back. {instead}")
     if not (own := champions.find(model)):
         return None
     is_forced, is_own = own.decision.verdict == "forced", own.run == record.id
@@ -39,12 +43,12 @@ def fate_of(home: Home, record: RunRecord) -> Fate | None:
     promotion = f"{own.tag}, promoted {how} on {own.promoted.astimezone():%Y-%m-%d %H:%M %Z}"
     if own == current:
         in_words = f"Its model is the champion of {record.line}: {promotion}."
-        return Fate(now="champion", by_hand=is_forced and is_own, in_words=in_words)
+        return ModelStatus(now="champion", by_hand=is_forced and is_own, in_words=in_words)
     in_words = f"Its model was {promotion}, and has been replaced. {instead}"
-    return Fate(now="replaced", by_hand=is_forced and is_own, in_words=in_words)
+    return ModelStatus(now="replaced", by_hand=is_forced and is_own, in_words=in_words)
 
 
-def trial_note(home: Home, record: RunRecord) -> str | None:
+def side_run_note(home: Home, record: RunRecord) -> str | None:
     """For a run that did not compete for its recipe's champion, a sentence that says so. Under
     `sft serve --demo`, the recipe's champion is that of its demo."""
     served = []
@@ -59,6 +63,7 @@ def trial_note(home: Home, record: RunRecord) -> str | None:
 
 
 def notes_on(home: Home, record: RunRecord) -> str:
-    """Whether a run that has come to the gate is a trial, and its model's fate, in words."""
-    trial, fate = trial_note(home, record) if record.gate else None, fate_of(home, record)
-    return " ".join(filter(None, (trial, fate.in_words if fate else None)))
+    """Whether a run that has come to the gate is a side run, and its model's status."""
+    side_run = side_run_note(home, record) if record.gate else None
+    status = model_status(home, record)
+    return " ".join(filter(None, (side_run, status and status.in_words)))

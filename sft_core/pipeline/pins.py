@@ -1,4 +1,7 @@
-"""Pins: the exact versions of a run's data and models. A retry keeps them, even if newer exist."""
+"""Pins: the exact versions of a run's data and models. A retry keeps them, even if newer exist.
+
+A long list of files changes little from night to night, so it is stored in chunks that runs share.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -31,80 +34,11 @@ from sft_core.training.start import pin_start
 
 log = logging.getLogger(__name__)
 
-# JOINED: Pinning the models of `sample.models`. `champion:RECIPE` becomes that recipe's model of
-# JOINED: today.
-
-
-def pin_generators(home: Home, resolved: Resolved, base: ModelPin) -> dict[str, GeneratorPin]:
-    """By their names in the recipe. `base` is the recipe's own base model."""
-    data = resolved.recipe.data
-    return {
-        name: _pin(home, resolved, f"{data.sample_key(source)}.models", name, base)
-        for source, settings in data.sampling.items()
-        for name in settings.models
-    }
-
-
-def _pin(home: Home, resolved: Resolved, key: str, name: str, base: ModelPin) -> GeneratorPin:
-    if not name.startswith(CHAMPION_OF):
-        is_base = name == base.name
-        return GeneratorPin(base=base if is_base else pin_files(key, name, None, "config.json"))
-    track = _track_of(home, resolved, name.removeprefix(CHAMPION_OF))
-    is_own = track == resolved.champions_track
-    # A trial that has no champion yet starts from that of its recipe.
-    for each in (track, *resolved.tracks_to_continue) if is_own else (track,):
-        if champion := read_champions(home, each).current:
-            return GeneratorPin(base=champion.base, champion=champion, track=each)
-    if is_own:
-        return GeneratorPin(base=base)
-    others = ", ".join(tracks_with_champions(home))
-    raise BadInput(
-        f"{key} names {name}, but {track} has no champion. Run that recipe first."
-        + (others and f" There are champions for {others}.")
-    )
-
-
-def _track_of(home: Home, resolved: Resolved, recipe: str) -> str:
-    """`recipe` is a recipe's file, a recipe's name, or the name of any track."""
-    if recipe != resolved.recipe.name and (recipe.startswith("/") or recipe in built_in_names()):
-        other = resolve_in(home, Request(recipe=recipe, demo=resolved.demo))
-        return (
-            resolved.champions_track if other.recipe.name == resolved.recipe.name else other.track
-        )
-    return resolved.champions_track if recipe == resolved.recipe.name else recipe
-
-
-# JOINED: Long lists that change little between runs, stored in chunks that those runs share.
-
-LONG = 100
-"""A list with more entries than this is stored in chunks."""
-_USUAL_CHUNK = 128
-
-
-class Chunk(Document):
-    entries: list[Any]
-
-
-def store_list(folder: Path, entries: Sequence[Any]) -> tuple[str, ...]:
-    """Store the chunks that `folder` lacks, and return the names of all the list's chunks."""
-    # An entry's own hash decides whether a chunk ends with it, so a new entry changes one chunk.
-    hashes = (int(digest_of(entry), 16) for entry in entries)
-    ends = [end for end, number in enumerate(hashes, start=1) if number % _USUAL_CHUNK == 0]
-    names = []
-    for start, end in pairwise(sorted({0, *ends, len(entries)})):
-        chunk = list(entries[start:end])
-        names.append(name := digest_of(chunk))
-        if not (folder / f"{name}.json").exists():
-            Chunk(entries=chunk).save(folder / f"{name}.json")
-    return tuple(names)
-
-
-def load_list(folder: Path, names: Sequence[str]) -> list[Any]:
-    return [entry for name in names for entry in Chunk.load(folder / f"{name}.json").entries]
-
-
 PINS = "pins.json"
+LONG_LIST = 100
+"""A list with more files than this is stored in chunks, and is cut short in a run's record."""
 
+_USUAL_CHUNK = 128
 _NAMED_SOURCES = 30
 
 
@@ -165,8 +99,8 @@ class Pins(Document):
         fields = self.model_dump(mode="json")
         chunks = {}
         for name, files in _file_lists(fields).items():
-            if len(files) > LONG:
-                chunks[name] = store_list(home.file_lists, files)
+            if len(files) > LONG_LIST:
+                chunks[name] = _store_list(home.file_lists, files)
                 files.clear()
         Pins.model_validate(fields | ({"format": 2, "chunks": chunks} if chunks else {})).save(file)
 
@@ -175,35 +109,12 @@ class Pins(Document):
         try:
             fields = cls.load(file).model_dump(mode="json")
             for name, chunks in fields.pop("chunks", {}).items():
-                _file_lists(fields)[name].extend(load_list(home.file_lists, chunks))
+                _file_lists(fields)[name].extend(_load_list(home.file_lists, chunks))
         except (OSError, ValueError, KeyError):
             return None
         if start := fields["start"]:
             start["model"]["name"] = str(home.relocated(Path(start["model"]["name"])))
         return cls.model_validate(fields | {"format": 1})
-
-
-def _file_lists(fields: dict[str, Any]) -> dict[str, list[Any]]:
-    named = {
-        f"{kind}.{name}": files
-        for kind in ("sets", "sources")
-        for name, files in fields.get(kind, {}).items()
-    }
-    return {"data": fields["data"], "problems": fields["problems"], **named}
-
-
-def pin(recipe: Recipe) -> Pins:
-    """Pin only what the data steps need: the training data and the base model."""
-    return Pins(
-        asked_for=asked_for(recipe),
-        data=pin_sources(recipe.data),
-        sources={
-            name: _pin_source(recipe, f"data.sources.{name}", each)
-            for name, each in recipe.data.sources.items()
-        },
-        chat_template=read_chat_template(recipe.model),
-        model=pin_model(recipe.model),
-    )
 
 
 def pin_all(home: Home, resolved: Resolved) -> Pins:
@@ -218,6 +129,20 @@ def pin_all(home: Home, resolved: Resolved) -> Pins:
         },
         problems=_pin_source(recipe, "validation.reasoning", reasoning) if reasoning else (),
         benchmarks=_pin_benchmarks(recipe),
+    )
+
+
+def pin(recipe: Recipe) -> Pins:
+    """Pin only what the data steps need: the training data and the base model."""
+    return Pins(
+        asked_for=asked_for(recipe),
+        data=pin_sources(recipe.data),
+        sources={
+            name: _pin_source(recipe, f"data.sources.{name}", each)
+            for name, each in recipe.data.sources.items()
+        },
+        chat_template=read_chat_template(recipe.model),
+        model=pin_model(recipe.model),
     )
 
 
@@ -237,29 +162,6 @@ def saved_pins(
     if move and pins.asked_for == digest_of(moved(_pinned_settings(recipe), *move[::-1])):
         return Pins(**moved(pins.model_dump(mode="json"), *move)).but(asked_for=asked_for(recipe))
     return pins if pins.asked_for == asked_for(recipe) else None
-
-
-def _pin_benchmarks(recipe: Recipe) -> dict[str, TaskPin]:
-    if not recipe.validation.benchmarks or recipe.data.tuning:
-        return {}
-    if not find_spec("lm_eval"):
-        raise BadInput("validation.benchmarks: lm-eval is not installed. pip install lm-eval")
-    log.info("Loading the tasks of validation.benchmarks")
-    pins = pin_tasks(recipe.validation.benchmarks)
-    check_benchmark_names(recipe.gate, pins)
-    return pins
-
-
-def _source(recipe: Recipe, key: str, settings: ScoredSource, pins: tuple[Pin, ...]) -> Source:
-    source = Source.of(settings.in_place_of(recipe.data), pins, f"validation.{key}")
-    return source.but(split=settings.split)
-
-
-def _pin_source(
-    recipe: Recipe, section: str, source: ScoredSource | NamedSource
-) -> tuple[Pin, ...]:
-    with errors_under(section):
-        return pin_sources(source.in_place_of(recipe.data))
 
 
 def asked_for(recipe: Recipe) -> str:
@@ -283,3 +185,99 @@ def _pinned_settings(recipe: Recipe) -> dict[str, Any]:
         },
     }
     return recipe.model_dump(mode="json", include=sections)  # type: ignore[arg-type]
+
+
+def pin_generators(home: Home, resolved: Resolved, base: ModelPin) -> dict[str, GeneratorPin]:
+    """The models of `sample.models`, by their names there. `base` is the recipe's own model."""
+    data = resolved.recipe.data
+    return {
+        name: _pin_generator(home, resolved, f"{data.sample_key(source)}.models", name, base)
+        for source, settings in data.sampling.items()
+        for name in settings.models
+    }
+
+
+def _pin_generator(
+    home: Home, resolved: Resolved, key: str, name: str, base: ModelPin
+) -> GeneratorPin:
+    """`champion:RECIPE` becomes that recipe's model of today."""
+    if not name.startswith(CHAMPION_OF):
+        is_base = name == base.name
+        return GeneratorPin(base=base if is_base else pin_files(key, name, None, "config.json"))
+    track = _track_of(home, resolved, name.removeprefix(CHAMPION_OF))
+    is_own = track == resolved.champions_track
+    # A side run that has no champion yet starts from that of its recipe.
+    for each in (track, *resolved.tracks_to_continue) if is_own else (track,):
+        if champion := read_champions(home, each).current:
+            return GeneratorPin(base=champion.base, champion=champion, track=each)
+    if is_own:
+        return GeneratorPin(base=base)
+    others = ", ".join(tracks_with_champions(home))
+    raise BadInput(
+        f"{key} names {name}, but {track} has no champion. Run that recipe first."
+        + (others and f" There are champions for {others}.")
+    )
+
+
+def _track_of(home: Home, resolved: Resolved, recipe: str) -> str:
+    """`recipe` is a recipe's file, a recipe's name, or the name of any track."""
+    if recipe != resolved.recipe.name and (recipe.startswith("/") or recipe in built_in_names()):
+        other = resolve_in(home, Request(recipe=recipe, demo=resolved.demo))
+        return (
+            resolved.champions_track if other.recipe.name == resolved.recipe.name else other.track
+        )
+    return resolved.champions_track if recipe == resolved.recipe.name else recipe
+
+
+def _pin_benchmarks(recipe: Recipe) -> dict[str, TaskPin]:
+    if not recipe.validation.benchmarks or recipe.data.tuning:
+        return {}
+    if not find_spec("lm_eval"):
+        raise BadInput("validation.benchmarks: lm-eval is not installed. pip install lm-eval")
+    log.info("Loading the tasks of validation.benchmarks")
+    pins = pin_tasks(recipe.validation.benchmarks)
+    check_benchmark_names(recipe.gate, pins)
+    return pins
+
+
+def _pin_source(
+    recipe: Recipe, section: str, source: ScoredSource | NamedSource
+) -> tuple[Pin, ...]:
+    with errors_under(section):
+        return pin_sources(source.in_place_of(recipe.data))
+
+
+def _source(recipe: Recipe, key: str, settings: ScoredSource, pins: tuple[Pin, ...]) -> Source:
+    source = Source.of(settings.in_place_of(recipe.data), pins, f"validation.{key}")
+    return source.but(split=settings.split)
+
+
+def _file_lists(fields: dict[str, Any]) -> dict[str, list[Any]]:
+    named = {
+        f"{kind}.{name}": files
+        for kind in ("sets", "sources")
+        for name, files in fields.get(kind, {}).items()
+    }
+    return {"data": fields["data"], "problems": fields["problems"], **named}
+
+
+class _Chunk(Document):
+    entries: list[Any]
+
+
+def _store_list(folder: Path, entries: Sequence[Any]) -> tuple[str, ...]:
+    """Store the chunks that `folder` lacks, and return the names of all the list's chunks."""
+    # An entry's own hash decides whether a chunk ends with it, so a new entry changes one chunk.
+    hashes = (int(digest_of(entry), 16) for entry in entries)
+    ends = [end for end, number in enumerate(hashes, start=1) if number % _USUAL_CHUNK == 0]
+    names = []
+    for start, end in pairwise(sorted({0, *ends, len(entries)})):
+        chunk = list(entries[start:end])
+        names.append(name := digest_of(chunk))
+        if not (folder / f"{name}.json").exists():
+            _Chunk(entries=chunk).save(folder / f"{name}.json")
+    return tuple(names)
+
+
+def _load_list(folder: Path, names: Sequence[str]) -> list[Any]:
+    return [entry for name in names for entry in _Chunk.load(folder / f"{name}.json").entries]

@@ -9,8 +9,8 @@ from sft_core.store.runs import all_runs
 
 
 def resolve_in(home: Home, request: Request, folder: Path | None = None) -> Resolved:
-    """A trial (a run on another model or other data than the recipe's) has its own track, named
-    after its paths. If the project's folder has moved, the trial keeps the track that it had."""
+    """The request's settings and track. A side run (one on another model or other data than the
+    recipe's) has a track named after its paths, which it keeps if the project's folder moves."""
     folder = folder or start_folder()
     resolved = resolve(request, folder)
     recipe = resolved.recipe
