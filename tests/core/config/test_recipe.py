@@ -117,8 +117,8 @@ def test_a_trial_has_its_own_champion_and_no_repository_unless_it_names_one(tmp_
     ]
     tuned = resolved(file, "train.epochs=1")
 
-    assert (tuned.line, tuned.recipe.publish.repo_id) == ("prod", "team/prod")
-    assert len({"prod", *(trial.line for trial in trials)}) == 4
+    assert (tuned.track, tuned.recipe.publish.repo_id) == ("prod", "team/prod")
+    assert len({"prod", *(trial.track for trial in trials)}) == 4
     assert [trial.recipe.publish.repo_id for trial in trials] == [None] * 3
     assert resolved(file, demo=True, repo_id="me/try").recipe.publish.repo_id == "me/try"
 
