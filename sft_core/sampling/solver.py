@@ -30,7 +30,7 @@ from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
 from sft_core.model.spec import ModelSpec
 from sft_core.sampling.generators import Generator
-from sft_core.sampling.released import Origin, ReleasedSamples
+from sft_core.legacy import Origin, ReleasedSamples
 from sft_core.store import Do, Figures, Home, Part, Work
 from sft_core.store.samples import BANK, Sample, SampleBank, opened_bank
 from sft_core.text.chat_template import markup_of
