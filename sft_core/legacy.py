@@ -1,46 +1,76 @@
-"""Finding the samples that release 59db194 stored, so that none is made again.
+"""What only a store or an export of an earlier release needs. The rest knows today's formats.
 
-Its banks were named without their `Origin`, which has to be told from what else is in the store.
-It kept the solutions of `validation.reasoning` apart, as outputs of a step called `solve`.
+The first release is commit 5619491, and the second 59db194. `tests/release/` has a store of each.
+
+Most of what they wrote needs no code, as a field that was added since has a default. These few
+cases stay where the data is read:
+
+    store/runs.py          A record of the first may have secrets in its URLs.
+    store/models.py        A model of the first has no list of its rows.
+    store/samples.py       A sample of the second has no checksum.
+    training/              Their checkpoints and adapters may cover other layers than today's.
+    pipeline/upgrading.py  Their runs may have trained on rows that have been corrected since.
+
+Four keys keep the names under which they were released: `line` (the track), `witnesses` (the
+reference losses), `lesson` (in a `Lineage`), and `sources` (a `Source`'s pins).
 """
 
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sft_core.base.errors import Failure
-from sft_core.base.frozen import Document
+from pydantic import JsonValue
+
+from sft_core.base.digests import digest_of
 from sft_core.config.layers import value_at
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import CHAMPION_OF, SampleSettings
-from sft_core.store import Home, Output
-from sft_core.store.models import Model
-from sft_core.store.outputs import MANIFEST, KeyParts, Manifest, part_of
+from sft_core.config.settings.train import affecting_weights
+from sft_core.store import Home, Output, Work
+from sft_core.store.models import Model, RowForm
+from sft_core.store.outputs import MANIFEST, KeyParts, Manifest, part_of, stored_keys
 from sft_core.store.runs import RunKeys, RunRecord, all_runs
-from sft_core.store.samples import BANK, Sample
+from sft_core.store.samples import BANK, Origin, Sample
+from sft_core.text.rendering import verdicts_of
 from sft_core.text.turns import end_ids
 
 _ORIGIN = "origin.json"
 
 
-class Origin(Document):
-    """What decides a bank's samples, beside the model's weights and the sampling settings."""
+def equivalent_trainings(home: Home, work: Work, deepspeed: dict[str, JsonValue]) -> list[Work]:
+    """The same training under each cache key that it may be stored under, today's first.
 
-    end_tokens: tuple[int, ...]
-    is_endpoint: bool
-    """Nothing shows which model is behind an endpoint, so it never speaks for one of ours."""
-    command: str | None
+    The first release had all of `train.deepspeed` in the key, even what cannot change the weights.
+    """
+    configs = [affecting_weights(deepspeed), deepspeed]
+    configs += [key.settings.get("deepspeed", {}) for _, key in stored_keys(home, "train")]
+    alike = {digest_of(each): each for each in configs if affecting_weights(each) == configs[0]}
+    return [replace(work, settings=work.settings.but(deepspeed=each)) for each in alike.values()]
 
-    @property
-    def key(self) -> list[object]:
-        return [self.end_tokens, self.is_endpoint, self.command]
+
+def likely_form(recipe: Recipe, card: Path) -> RowForm:
+    """The form of the rows that an export of the first release was trained on.
+
+    It does not say, but its model card's example shows whether they came with their own prompts.
+    """
+    if recipe.data.verdict:
+        if card.exists() and b"prompt = row['prompt']" in card.read_bytes():
+            return RowForm(kind="pair", verdicts=tuple(verdicts_of(recipe.data.responses)))
+        return RowForm()
+    is_classifier = recipe.data.train_on == "choice"
+    return RowForm(kind="statement" if is_classifier else "pair", labelled=is_classifier)
 
 
 @dataclass(frozen=True)
 class ReleasedSamples:
+    """The samples that the second release stored for one model, so that none is made again.
+
+    Its banks were named without their `Origin`, which has to be told from what else is in the
+    store. It kept the solutions of `validation.reasoning` apart, as outputs of a step `solve`.
+    """
+
     home: Home
     model: Model
     origin: Origin
@@ -77,7 +107,7 @@ class ReleasedSamples:
             "serve": self.origin.command,
             "template_options": recipe.model.template_options or None,
         }
-        for folder, key in self._outputs("solve"):
+        for folder, key in stored_keys(self.home, "solve"):
             is_wanted = (
                 all(key.settings.get(name) == value for name, value in wanted.items())
                 and key.version == ("2" if is_served else "1")
@@ -91,12 +121,11 @@ class ReleasedSamples:
     def _inferred_origin(self) -> Origin:
         """Where the store no longer says, the bank is taken to be as this model's is today."""
         origin = self.origin.but(command=None)
-        uses = (key for _, key in self._outputs("sample") if key.settings["bank"] == self.key)
-        if first := next(uses, None):
+        keys = (key for _, key in stored_keys(self.home, "sample"))
+        if first := next((key for key in keys if key.settings["bank"] == self.key), None):
             tokenizer = self._part("tokenizer", "tokenizer", first.inputs["tokenizer"])
-            origin = (
-                origin.but(end_tokens=tuple(sorted(end_ids(tokenizer)))) if tokenizer else origin
-            )
+            ends = sorted(end_ids(tokenizer)) if tokenizer else origin.end_tokens
+            origin = origin.but(end_tokens=tuple(ends))
         runs = [it for it in all_runs(self.home) if self.key in RunKeys.of(self.home, it.id).used]
         return origin.but(is_endpoint=any(map(self._asks_an_endpoint, runs))) if runs else origin
 
@@ -117,20 +146,11 @@ class ReleasedSamples:
         return used == own and key.inputs["tokenizer"] == self.model.tokenizer.digest
 
     def _part(self, step: str, name: str, digest: str) -> Path | None:
-        for folder, _ in self._outputs(step):
+        for folder, _ in stored_keys(self.home, step):
             files = Manifest.load(folder / MANIFEST).files
             if part_of(folder, files, name).digest == digest and Output.at(folder):
                 return folder / name
         return None
-
-    def _outputs(self, step: str) -> Iterator[tuple[Path, KeyParts]]:
-        """Oldest first."""
-        found = []
-        for file in self.home.output(step, "").glob(f"*/{MANIFEST}"):
-            with suppress(Failure, OSError):  # It is from a newer sft, or was just deleted.
-                if manifest := Manifest.at(file):
-                    found.append((file.stat().st_mtime_ns, file.parent, manifest.key))
-        return ((folder, key) for _, folder, key in sorted(found))
 
 
 def _solved(questions: list[str], solutions: Path) -> Iterator[tuple[str, list[Sample]]]:

@@ -15,6 +15,7 @@ import pyarrow as pa
 import xxhash
 from pydantic import JsonValue
 
+from sft_core import legacy
 from sft_core.base.digests import digest_of, source_version
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.base.frozen import Frozen
@@ -30,9 +31,8 @@ from sft_core.inference.merging import merged
 from sft_core.inference.pool import EnginePool
 from sft_core.model.spec import ModelSpec
 from sft_core.sampling.generators import Generator
-from sft_core.legacy import Origin, ReleasedSamples
 from sft_core.store import Do, Figures, Home, Part, Work
-from sft_core.store.samples import BANK, Sample, SampleBank, opened_bank
+from sft_core.store.samples import BANK, Origin, Sample, SampleBank, opened_bank
 from sft_core.text.chat_template import markup_of
 from sft_core.text.profile import Profile
 from sft_core.text.turns import PromptWriter, end_ids
@@ -86,7 +86,7 @@ class Solver:
             command=command,
         )
         name = [weights, self._recipe.model.quantize, sampling]
-        self._released = ReleasedSamples(home, who.model, origin, digest_of(name))
+        self._released = legacy.ReleasedSamples(home, who.model, origin, digest_of(name))
         self._bank_key = self._released.bank_for(digest_of([*name, origin.key]))
         self._bank_file = home.samples(self._bank_key) / BANK
 

@@ -8,6 +8,7 @@ import logging
 import shutil
 from pathlib import Path
 
+from sft_core import legacy
 from sft_core.base.digests import digest_of
 from sft_core.base.errors import BadInput
 from sft_core.base.locations import is_hub_id, made_absolute
@@ -19,9 +20,8 @@ from sft_core.model.folder import ADAPTER_CONFIG
 from sft_core.release.export import CARD
 from sft_core.store import Home, Part
 from sft_core.store.export_metadata import METADATA_FILE, ExportMetadata, weights_digest
-from sft_core.store.models import Model, ModelPin, RowForm, StoredRecipe
+from sft_core.store.models import Model, ModelPin, StoredRecipe
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE, Profile
-from sft_core.text.rendering import verdicts_of
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def fetch(
         id=marker.model,
         recipe=StoredRecipe.of(own),
         base=pin,
-        form=marker.form or _likely_form(own, folder),
+        form=marker.form or legacy.likely_form(own, folder / CARD),
         tokenizer=_tokenizer(folder, weights.path, own, scratch.root / "tokenizer"),
         weights=weights,
         trained=trained,
@@ -108,17 +108,6 @@ def _check_identity(marker: ExportMetadata, adapter: Path, weights: Part, base: 
             f"This adapter on {base.name} is not the model that was validated, {marker.model[:8]}. "
             "Either that is another base model than it was trained on, or a file is damaged."
         )
-
-
-def _likely_form(recipe: Recipe, export: Path) -> RowForm:
-    """An earlier export does not say what rows it was trained on, but its card's example shows
-    whether they came with their own prompts."""
-    if recipe.data.verdict:
-        if (card := export / CARD).exists() and b"prompt = row['prompt']" in card.read_bytes():
-            return RowForm(kind="pair", verdicts=tuple(verdicts_of(recipe.data.responses)))
-        return RowForm()
-    is_classifier = recipe.data.train_on == "choice"
-    return RowForm(kind="statement" if is_classifier else "pair", labelled=is_classifier)
 
 
 def _tokenizer(export: Path, weights: Path, recipe: Recipe, folder: Path) -> Part:

@@ -187,13 +187,13 @@ class Work:
     def _earlier(self, home: Home, held: ExitStack) -> Iterator[Path]:
         """The intact outputs to build on. Their locks keep `sft gc` from deleting them."""
         assert self.builds_on
-        now, found = self.key_parts, []
-        for file in home.output(self.step, "").glob(f"*/{MANIFEST}"):
-            with suppress(Failure, OSError):  # It is from a newer sft, or was just deleted.
-                key = (Manifest.at(file) or _EMPTY_MANIFEST).key
-                if key.version == now.version and self.builds_on(key, now):
-                    found.append((file.stat().st_mtime_ns, file.parent))
-        for _, folder in sorted(found, reverse=True)[:_MOST_EARLIER]:
+        now, builds_on = self.key_parts, self.builds_on
+        usable = [
+            folder
+            for folder, key in reversed(stored_keys(home, self.step))
+            if key.version == now.version and builds_on(key, now)
+        ]
+        for folder in usable[:_MOST_EARLIER]:
             is_held = held.enter_context(home.lock_if_free(folder.name, shared=True))
             if is_held and Output.at(folder):
                 yield folder
@@ -206,6 +206,16 @@ Do = Callable[[Work], Output]
 def same_but_for_rows(earlier: KeyParts, now: KeyParts) -> bool:
     """For `Work.builds_on`, where each row's result depends on no other row."""
     return earlier.but(inputs=earlier.inputs | {"rows": now.inputs["rows"]}) == now
+
+
+def stored_keys(home: Home, step: str) -> list[tuple[Path, KeyParts]]:
+    """The folder and the key of each output of that step, oldest first. No file is checked."""
+    found = []
+    for file in home.output(step, "").glob(f"*/{MANIFEST}"):
+        with suppress(Failure, OSError):  # It is from a newer sft, or was just deleted.
+            if manifest := Manifest.at(file):
+                found.append((file.stat().st_mtime_ns, file.parent, manifest.key))
+    return [(folder, key) for _, folder, key in sorted(found)]
 
 
 def part_of(folder: Path, contents: Contents, name: str, only: str = "*") -> Part:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sft_core.base.errors import MAKE_ROOM, Failure, excerpt
+from sft_core.base.frozen import Document
 
 BANK = "samples.sqlite"
 
@@ -26,7 +27,7 @@ _SCHEMA = f"""
     PRAGMA user_version = {_FORMAT};
     COMMIT;
 """
-# SQLite does not notice a changed byte inside a text. A sample of release 59db194 has no checksum.
+# SQLite does not notice a changed byte inside a text. The second release kept no checksums.
 _CHECKSUMS = "CREATE TABLE IF NOT EXISTS checksums (sample INTEGER PRIMARY KEY, checksum INTEGER)"
 _REMEDIES = {
     **dict.fromkeys((sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR), MAKE_ROOM),
@@ -37,6 +38,19 @@ _REMEDIES = {
     ),
 }
 """For the errors that are not the file's fault."""
+
+
+class Origin(Document):
+    """What decides a bank's samples, beside the model's weights and the sampling settings."""
+
+    end_tokens: tuple[int, ...]
+    is_endpoint: bool
+    """Nothing shows which model is behind an endpoint, so it never speaks for one of ours."""
+    command: str | None
+
+    @property
+    def key(self) -> list[object]:
+        return [self.end_tokens, self.is_endpoint, self.command]
 
 
 class Sample(NamedTuple):

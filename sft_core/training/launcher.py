@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sft_core.base.digests import digest_of, installed_versions
+from sft_core import legacy
+from sft_core.base.digests import installed_versions
 from sft_core.base.errors import Transient
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
-from sft_core.config.settings.train import affecting_weights
 from sft_core.data.tables import SELECTION
 from sft_core.host.devices import Node, reserved
 from sft_core.host.hardware import accelerator_env, cuda_name, driver_version, threads_for
@@ -23,7 +23,7 @@ from sft_core.host.workers import Worker, run_workers
 from sft_core.model.spec import Runtime
 from sft_core.store import UNBUILT, Home, Output, Part, Work
 from sft_core.store.models import Lineage, ModelPin
-from sft_core.store.outputs import LIBRARIES, MANIFEST, Manifest
+from sft_core.store.outputs import LIBRARIES
 from sft_core.training import checkpoints, job
 from sft_core.training.job import ExecutionSettings, Job, OomFallback, TrainingSettings
 from sft_core.training.stats import TrainingStats
@@ -118,7 +118,7 @@ def train_work(
 def continuing(home: Home, work: Work, start: Part | None, lineage: Lineage | None) -> Work:
     """The same training, but from the model `start`. It takes over an equivalent one's cache key if
     that has already begun. `lineage` says how `start` was trained, if it is the champion."""
-    equivalents = _equivalents(home, work)
+    equivalents = legacy.equivalent_trainings(home, work, work.how["execution"].train.deepspeed)
 
     def starting_from(start: Part | None) -> Work:
         inputs = {**work.inputs, "start": start} if start else work.inputs
@@ -141,14 +141,3 @@ def lineage_of(trained: Output) -> Lineage:
     inputs = dict(trained.manifest.key.inputs)
     start = inputs.pop("start", None)
     return Lineage(lesson=trained.manifest.key.but(inputs=inputs).digest, start=start)
-
-
-def _equivalents(home: Home, work: Work) -> list[Work]:
-    """The same training under each cache key that it may be stored under. The first release had
-    all of `train.deepspeed` in the key, even what cannot change the weights."""
-    stored = (Manifest.at(file) for file in home.root.glob(f"outputs/train/*/{MANIFEST}"))
-    whole = work.how["execution"].train.deepspeed
-    configs = [affecting_weights(whole), whole]
-    configs += [each.key.settings.get("deepspeed", {}) for each in stored if each]
-    alike = {digest_of(each): each for each in configs if affecting_weights(each) == configs[0]}
-    return [replace(work, settings=work.settings.but(deepspeed=each)) for each in alike.values()]

@@ -1,4 +1,4 @@
-"""The samples of release 59db194 are used again, but only for the model that wrote them."""
+"""The samples of the second release are used again, but only for the model that wrote them."""
 
 import json
 
