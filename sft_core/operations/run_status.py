@@ -66,4 +66,4 @@ def notes_on(home: Home, record: RunRecord) -> str:
     """Whether a run that has come to the gate is a side run, and its model's status."""
     side_run = side_run_note(home, record) if record.gate else None
     status = model_status(home, record)
-    return " ".join(filter(None, (side_run, status and status.in_words)))
+    return " ".join(filter(None, (side_run, status.in_words if status else None)))
