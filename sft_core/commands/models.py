@@ -14,7 +14,7 @@ from sft_core.serving.model import predictions_for, read_rows
 from sft_core.serving.queries import Prediction, Query, numbered
 from sft_core.serving.service import ModelService
 from sft_core.store.gc import without_gc
-from sft_core.store.runs import find_run
+from sft_core.store.runs import Moment, find_run
 
 
 def promote(run: str, repo_id: str | None) -> Release:
@@ -27,7 +27,8 @@ def promote(run: str, repo_id: str | None) -> Release:
                 "never faced the gate. Train its settings with `sft run`, as the sweep's end shows."
             )
         validation = validation_of(home, record)
-        recipe, decision = validation.candidate.recipe, validation.decision.as_pending()
+        recipe = validation.candidate.recipe
+        decision = validation.decision.worded_for(Moment.PENDING)
         if is_gone(validation.candidate.base) and record.folder:  # The project may have moved.
             name = moved(recipe.model.name, record.folder, start_folder())
             recipe = recipe.but(model=recipe.model.but(name=name))

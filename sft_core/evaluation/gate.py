@@ -44,15 +44,9 @@ def judge(
     metric, note = paired.gate_metric(candidate), _on_single_labels(candidate)
     groups, limits = compared_rows(candidate).group.nunique(), check_limits(settings, metrics)
 
-    def decision(verdict: Verdict, reason: str, **fields: Any) -> Decision:
-        return Decision(
-            promoted=verdict == "promoted",
-            verdict=verdict,
-            reason=f"{verdict.replace('-', ' ').capitalize()}: {reason}{note}",
-            metric=metric,
-            groups=groups,
-            limits=limits,
-            **fields,
+    def decision(verdict: Verdict, finding: str, **fields: Any) -> Decision:
+        return Decision.of(
+            verdict, finding + note, metric=metric, groups=groups, limits=limits, **fields
         )
 
     if groups < (least := max(settings.min_groups, 2)):

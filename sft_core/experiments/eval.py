@@ -44,7 +44,7 @@ from sft_core.store import Do, Home, Output
 from sft_core.store.champions import read_champions
 from sft_core.store.gc import without_gc
 from sft_core.store.models import Model
-from sft_core.store.runs import Against, Decision, Metrics, Slice, find_run
+from sft_core.store.runs import Against, Decision, Metrics, Moment, Slice, find_run
 
 # JOINED: The rows that `sft eval --on` names. They are read as a named set is.
 
@@ -210,13 +210,13 @@ def _as_the_gate_would(
     home = evaluator.home
     pinned = run and pins.Pins.stored(home, home.runs / find_run(home, run).id / pins.PINS)
     outcome = compare(evaluator, suite, track, model, pinned.start if pinned else None)
-    found, decision = outcome.assessment, outcome.decision.as_pending()
+    found, decision = outcome.assessment, outcome.decision.worded_for(Moment.PENDING)
     if found:
         return found, decision
     base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
     found = evaluate(evaluator, suite, model, base, outcome.champions.history)
     beside = judge(evaluator.recipe.gate, *found.judged, found.metrics, found.capped)
-    reason = f"{ALREADY} Beside its base, {beside.reason.partition(': ')[2]}"
+    reason = f"{ALREADY} Beside its base, {beside.finding}"
     return found, (decision if run else beside).but(reason=reason)
 
 

@@ -2,9 +2,9 @@
 
 import json
 import logging
-import re
 from contextlib import suppress
 from datetime import UTC, datetime
+from enum import StrEnum
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -23,6 +23,8 @@ from sft_core.store.outputs import Figures, KeyParts
 log = logging.getLogger(__name__)
 
 REPORT = "report.html"
+PROMOTED_REPORT = "report-once-promoted.html"
+"""The same page, headed "Promoted". It takes the other's place when that has come true."""
 VALIDATION = "validation.json"
 
 Status = Literal["ran", "cached", "skipped", "failed"]
@@ -100,12 +102,22 @@ class Limit(Frozen):
     holds: bool
 
 
+class Moment(StrEnum):
+    """How far a model that passed the gate has come, in the words that then open its reason."""
+
+    PASSED = "Passed the gate"
+    PENDING = "Would be promoted"
+    PUBLISHING = "Promoted once it is published"
+    PROMOTED = "Promoted"
+
+
 class Decision(Frozen):
     """The result of the gate, the test of whether a run's model should replace the champion."""
 
     promoted: bool
     verdict: Verdict | None = None
     reason: str
+    """From the gate, it is the verdict in words, a colon, and the `finding`."""
     metric: str
     groups: int
     gain: float | None = None
@@ -114,9 +126,25 @@ class Decision(Frozen):
     comparisons: tuple[Comparison, ...] = ()
     limits: tuple[Limit, ...] = ()
 
-    def as_pending(self) -> Self:
-        """The same decision, worded for a model that has not been made the champion yet."""
-        return self.but(reason=re.sub("^Promoted:", "Would be promoted:", self.reason))
+    @classmethod
+    def of(cls, verdict: Verdict, finding: str, **fields: Any) -> Self:
+        reason = f"{verdict.replace('-', ' ').capitalize()}: {finding}"
+        return cls(promoted=verdict == "promoted", verdict=verdict, reason=reason, **fields)
+
+    @property
+    def finding(self) -> str:
+        """What the gate found, as it was given to `of`. Records store only the whole reason."""
+        return self.reason.split(": ", 1)[-1]
+
+    @property
+    def explanation(self) -> str:
+        """The reason, for a place under a headline that says whether the model is promoted."""
+        text = self.finding if self.verdict == "promoted" else self.reason
+        return text[:1].upper() + text[1:]
+
+    def worded_for(self, moment: Moment) -> Self:
+        """The same decision at that moment. Only the reason of a model that passed changes."""
+        return self.but(reason=f"{moment}: {self.finding}") if self.verdict == "promoted" else self
 
 
 class Slice(Frozen):
@@ -191,7 +219,10 @@ class RunRecord(Document):
 
     @property
     def decision(self) -> Decision | None:
-        return self.gate if self.champion_moved or not self.gate else self.gate.as_pending()
+        """`gate`, worded for whether the model has become the champion."""
+        if self.gate and not self.champion_moved:
+            return self.gate.worded_for(Moment.PENDING)
+        return self.gate
 
     @property
     def outcome(self) -> str:

@@ -12,7 +12,7 @@ from sft_core.evaluation.report.rendering import rendered
 from sft_core.evaluation.report.summary import headline
 from sft_core.evaluation.validation import Validation
 from sft_core.store import Home, Output
-from sft_core.store.runs import RunRecord, all_runs
+from sft_core.store.runs import Moment, RunRecord, all_runs
 from sft_core.text.rendering import verdicts_of
 from sft_core.training.stats import TrainingStats, history_of
 
@@ -59,10 +59,7 @@ class Report:
     def markdown(self, will_publish: bool) -> str:
         """For the Prefect UI. `will_publish` says whether the run will go on to publish."""
         found = self.validation
-        decision = found.decision.as_pending()
-        if will_publish and decision.promoted:
-            reason = found.decision.reason.replace("Promoted:", "Promoted once it is published:", 1)
-            decision = decision.but(reason=reason)
+        decision = found.decision.worded_for(Moment.PUBLISHING if will_publish else Moment.PENDING)
         return "\n\n".join((
             summary.decision_summary(decision, found.metrics, found.reference),
             *summary.data_changes_in_markdown(self.data_changes),

@@ -19,7 +19,7 @@ from sft_core.pipeline.steps.download import Downloaded
 from sft_core.store import Do, Output
 from sft_core.store.champions import champion_folder
 from sft_core.store.models import WEIGHT_FILES, Model, StoredRecipe
-from sft_core.store.runs import REPORT, Decision
+from sft_core.store.runs import REPORT, Decision, Moment
 from sft_core.training.launcher import lineage_of
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def validate(run: RunContext, inputs: Downloaded, examples: Output, trained: Out
         log.info("%s", validation.decision.reason)
         return validation
     validation = validation.but(report=_write_report(run, validation, scored, trained))
-    log.info("%s", validation.decision.reason.replace("Promoted:", "Passed the gate:", 1))
+    log.info("%s", validation.decision.worded_for(Moment.PASSED).reason)
     validation.save(run.folder / VALIDATION)
     run.update(
         gate=validation.decision,
