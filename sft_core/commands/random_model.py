@@ -12,7 +12,8 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from sft_core.commands.smoke_test import TOKENS, RandomModelJob
-from sft_core.host.workers import heartbeat, serve_job
+from sft_core.host.watchdog import heartbeat
+from sft_core.host.workers import serve_job
 from sft_core.model.loading import build_meta_model
 from sft_core.store import Figures
 from sft_core.text.profile import PROFILE, Profile

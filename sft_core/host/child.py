@@ -16,7 +16,8 @@ from typing import Any
 from sft_core.base.errors import Failure, Transient, explained
 from sft_core.host.fork_server import guarded_python
 from sft_core.host.processes import last_lines, scratch_folder
-from sft_core.host.workers import ENVIRONMENT, HEARTBEAT_VARIABLE, heartbeat_while_files_move
+from sft_core.host.watchdog import HEARTBEAT_VARIABLE, heartbeat_while_files_move
+from sft_core.host.workers import ENVIRONMENT
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,8 @@ model and never touches a GPU. Each worker is still a process of its own, under 
 so it can die alone and takes its memory with it. If the server is gone, workers start afresh.
 """
 
+import atexit
+import ctypes
 import fcntl
 import gc
 import json
@@ -18,21 +20,31 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from setproctitle import setproctitle
 
 from sft_core.host import guard
-from sft_core.host.forks import Fork, has_started_cuda
-from sft_core.host.processes import guarded, python_command, scratch_folder, unless_forked
+from sft_core.host.processes import (
+    guarded,
+    python_command,
+    run_as_python,
+    scratch_folder,
+    unless_forked,
+)
 
 log = logging.getLogger(__name__)
 
+FORKED_VARIABLE = "SFT_FORKED"
+"""The environment variable that tells a process that it is a fork, and may itself be forked."""
+
+_CUDA_ERROR_NOT_INITIALIZED = 3
 _IMPORT_SECONDS = 15 * 60
 _MOST_DESCRIPTORS = 8
 _ENVIRONMENT = {
@@ -181,7 +193,7 @@ def _serve(requests: socket.socket, modules: list[str]) -> None:
         import_module(module)
     gc.freeze()  # So no fork scans them, which would copy their pages.
     gc.enable()
-    if has_started_cuda():
+    if _has_started_cuda():
         return
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # No guard is left as a zombie.
     while files := socket.recv_fds(requests, 1, _MOST_DESCRIPTORS)[1]:
@@ -193,6 +205,16 @@ def _serve(requests: socket.socket, modules: list[str]) -> None:
                 os._exit(1)
         for each in files:
             os.close(each)
+
+
+def _has_started_cuda() -> bool:
+    """If it has, no fork of this process can use a GPU. The driver is asked, since torch knows
+    only of its own calls, and any library may have made one."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED
 
 
 def _become_guard(files: list[int]) -> None:
@@ -215,6 +237,62 @@ def _renumber(files: list[int], numbers: list[int]) -> None:
     for spare, number in zip(spares, numbers, strict=True):
         os.dup2(spare, number)
         os.close(spare)
+
+
+class Fork:
+    """Stands in for `subprocess.Popen([python, "-m", module, ...])`, or one with `-c`. The
+    program runs in a fork of this process, and so keeps all that this one has imported."""
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
+        self.returncode: int | None = None
+        self.pid = os.fork()
+        if not self.pid:
+            _become_python([each for each in command[1:] if each != "-u"], env)
+
+    def poll(self) -> int | None:
+        return self._reap(os.WNOHANG)
+
+    def wait(self) -> int | None:
+        return self._reap(0)
+
+    def send_signal(self, number: int) -> None:
+        if self.returncode is None:
+            os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        self.send_signal(signal.SIGKILL)
+
+    def _reap(self, options: int) -> int | None:
+        if self.returncode is None:
+            pid, status = os.waitpid(self.pid, options)
+            self.returncode = os.waitstatus_to_exitcode(status) if pid else None
+        return self.returncode
+
+
+def _become_python(arguments: list[str], environment: Mapping[str, str]) -> NoReturn:
+    """Do what a new interpreter would, except for taking every module apart at the end, which
+    for torch and transformers takes over a second."""
+    status = 1
+    try:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.environ.update({**environment, FORKED_VARIABLE: "1"})
+        sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        setproctitle(" ".join(["python", *arguments]))
+        if torch := sys.modules.get("torch"):  # It read the variable when it was imported.
+            torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
+        run_as_python(*arguments)
+        status = 0
+    except SystemExit as ending:
+        status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        try:
+            threading._shutdown()  # type: ignore[attr-defined]
+            atexit._run_exitfuncs()  # Trackers send their last figures here.
+            sys.stdout.flush()
+        finally:
+            os._exit(status)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
-"""Child processes that cannot outlive their parent, on this host or another."""
+"""Child processes that cannot outlive their parent, on this host or another.
+
+`python -m sft_core.host.processes -m MODULE ...` is `python -m MODULE ...`, with quicker imports.
+"""
 
 import atexit
 import gc
 import os
+import runpy
 import shlex
 import shutil
 import signal
@@ -95,7 +99,16 @@ def die_with(parent: int) -> None:
 
 def python_command(*arguments: str) -> list[str]:
     """For a new Python process of ours. The arguments start with `-m` or `-c`."""
-    return [sys.executable, "-m", "sft_core.host.start", *arguments]
+    return [sys.executable, "-m", "sft_core.host.processes", *arguments]
+
+
+def run_as_python(option: str, program: str, *arguments: str) -> None:
+    """`option` is `-m` or `-c`."""
+    sys.argv = [option, *arguments]
+    if option == "-m":
+        runpy.run_module(program, run_name="__main__", alter_sys=True)
+    else:
+        exec(program, {"__name__": "__main__"})
 
 
 def collect_garbage_rarely() -> None:
@@ -137,3 +150,8 @@ def _send_keepalives(pipe: IO[bytes]) -> None:
     with suppress(OSError, ValueError):
         while pipe.write(b"."):
             time.sleep(_SILENCE_SECONDS / 10)
+
+
+if __name__ == "__main__":
+    collect_garbage_rarely()
+    run_as_python(*sys.argv[1:])

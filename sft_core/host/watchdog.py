@@ -1,6 +1,11 @@
-"""Whether this process is making progress, by the kernel's counts of its I/O and CPU time."""
+"""Telling slow work from stalled work, and background threads that keep watch.
+
+A child process shows its progress by a *heartbeat*: it touches a file that its parent looks at.
+This process's own progress is its `Activity`, which the kernel counts.
+"""
 
 import multiprocessing.pool
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,11 +15,39 @@ from typing import Any, TypeVar
 
 import psutil
 
+Result = TypeVar("Result")
+
+HEARTBEAT_VARIABLE = "SFT_BEAT_FILE"
+
+_BYTES_FOR_A_HEARTBEAT = 1 << 28
 # A thread that only polls stays well below both.
 _LEAST_BYTES = 1 << 16
 _LEAST_SHARE_OF_A_CORE = 0.05
 
 _received = 0
+
+
+def heartbeat() -> None:
+    """Called in a child process, to say that it is making progress."""
+    if file := os.environ.get(HEARTBEAT_VARIABLE):
+        Path(file).touch()
+
+
+def heartbeat_while_files_move() -> None:
+    """Loading, saving or hashing a large model may take longer than a stall is allowed to."""
+
+    def bytes_moved() -> int:
+        counters = psutil.Process().io_counters()
+        return counters.read_chars + counters.read_bytes + counters.write_chars
+
+    # Some sandboxes keep no such counters.
+    with suppress(AttributeError, OSError, ValueError, RuntimeError, psutil.Error):
+        last = bytes_moved()
+        while True:
+            time.sleep(1)
+            if (now := bytes_moved()) - last > _BYTES_FOR_A_HEARTBEAT:
+                last = now
+                heartbeat()
 
 
 def note_bytes(count: int) -> None:
@@ -58,11 +91,6 @@ class Activity:
 def _bytes_of(task: Path) -> int:
     counters = dict(line.split(": ") for line in (task / "io").read_text().splitlines())
     return int(counters["rchar"]) + int(counters["wchar"])
-
-
-# JOINED: Background threads: for an action that repeats, and for a call that may never return.
-
-Result = TypeVar("Result")
 
 
 @contextmanager

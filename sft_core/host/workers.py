@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 from pydantic import TypeAdapter
 
 from sft_core.base import errors
@@ -26,6 +25,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.base.locations import write_atomically
 from sft_core.host.fork_server import guarded_python
 from sft_core.host.processes import last_lines
+from sft_core.host.watchdog import HEARTBEAT_VARIABLE, heartbeat_while_files_move
 from sft_core.store import Figures
 from sft_core.store.outputs import FAILED_LOGS
 
@@ -36,11 +36,9 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-HEARTBEAT_VARIABLE = "SFT_BEAT_FILE"
 # Until its first heartbeat a worker is loading, for which it gets at least this long.
 LOADING_MINUTES = 15
 _FULL_BELOW_BYTES = 1 << 20
-_BYTES_FOR_A_HEARTBEAT = 1 << 28
 # With the same job, these come back. Devices, peers and disks raise RuntimeError or OSError.
 _OF_THE_CODE = (
     *(TypeError, ValueError, AttributeError, LookupError),
@@ -168,29 +166,6 @@ def serve_job(kind: Any, work: Callable[[Any], Figures], resident: bool = False)
         finally:
             os._exit(1)  # A clean exit would wait for the other ranks.
     sys.stdout.flush()
-
-
-def heartbeat() -> None:
-    """Called in a worker, to say that it is making progress."""
-    if file := os.environ.get(HEARTBEAT_VARIABLE):
-        Path(file).touch()
-
-
-def heartbeat_while_files_move() -> None:
-    """Loading, saving or hashing a large model may take longer than a stall is allowed to."""
-
-    def bytes_moved() -> int:
-        counters = psutil.Process().io_counters()
-        return counters.read_chars + counters.read_bytes + counters.write_chars
-
-    # Some sandboxes keep no such counters.
-    with suppress(AttributeError, OSError, ValueError, RuntimeError, psutil.Error):
-        last = bytes_moved()
-        while True:
-            time.sleep(1)
-            if (now := bytes_moved()) - last > _BYTES_FOR_A_HEARTBEAT:
-                last = now
-                heartbeat()
 
 
 def _described(error: Exception) -> tuple[str, str]:

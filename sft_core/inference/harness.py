@@ -23,7 +23,7 @@ from transformers import AutoTokenizer, StoppingCriteria
 from sft_core.base.digests import file_digest
 from sft_core.base.errors import BadInput, Unavailable, did_you_mean, excerpt
 from sft_core.config.settings.validation import BenchmarkSettings
-from sft_core.host.workers import heartbeat
+from sft_core.host.watchdog import heartbeat
 from sft_core.inference.benchmarking import RESULTS, BenchmarkJob, Results, TaskMetric, TaskPin
 from sft_core.inference.sampler import CacheRoom
 from sft_core.model.out_of_memory import halving_on_oom

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from sft_core.base.errors import Failure
-from sft_core.host.workers import heartbeat
+from sft_core.host.watchdog import heartbeat
 from sft_core.inference.decoding import Decoding, DecodingBatch
 from sft_core.inference.generation import Prompt, Sampling
 from sft_core.model.out_of_memory import is_out_of_memory, too_large_alone

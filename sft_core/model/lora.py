@@ -29,7 +29,7 @@ from transformers.pytorch_utils import Conv1D
 
 from sft_core.base.errors import BadInput, Failure
 from sft_core.config.settings import LoraSettings
-from sft_core.host.workers import heartbeat
+from sft_core.host.watchdog import heartbeat
 from sft_core.model.folder import ADAPTER_CONFIG, write_json
 from sft_core.model.layers import (
     adapted_layers,

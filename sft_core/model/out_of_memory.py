@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 
 from sft_core.base.errors import Failure
-from sft_core.host.workers import heartbeat
+from sft_core.host.watchdog import heartbeat
 
 Item = TypeVar("Item")
 Out = TypeVar("Out")

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Document
-from sft_core.host.workers import heartbeat
+from sft_core.host.watchdog import heartbeat
 from sft_core.training import checkpoints
 from sft_core.training.trainer import Trainer
 

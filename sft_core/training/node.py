@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 from deepspeed.launcher import launch
 
-from sft_core.host import forks
+from sft_core.host.fork_server import FORKED_VARIABLE, Fork
 
 if __name__ == "__main__":
-    if forks.MARK in os.environ:
-        launch.subprocess = SimpleNamespace(Popen=forks.Fork)
+    if FORKED_VARIABLE in os.environ:
+        launch.subprocess = SimpleNamespace(Popen=Fork)
     # It sleeps for a second after each look at its ranks, even the last, and the GPUs stay held.
     launch.time = SimpleNamespace(sleep=lambda seconds: time.sleep(seconds / 20))
     launch.main()

@@ -20,7 +20,7 @@ from peft.tuners.lora import Embedding, ParamWrapper
 from torch import Tensor
 from trl import SFTTrainer
 
-from sft_core.host.workers import heartbeat
+from sft_core.host.watchdog import heartbeat
 from sft_core.memory.forecast import LongestRow, forecast
 from sft_core.memory.measuring import count_weights
 from sft_core.memory.memory_profile import Shape

@@ -24,7 +24,7 @@ def test_a_child_outlives_a_failure_and_takes_no_rank_from_its_parent(monkeypatc
 
 def test_a_child_has_stalled_only_if_its_heart_stops():
     beating = (
-        "import time; from sft_core.host.workers import heartbeat\n"
+        "import time; from sft_core.host.watchdog import heartbeat\n"
         "for _ in range(100): heartbeat(); time.sleep(0.02)"
     )
     with Child() as child:

@@ -15,7 +15,12 @@ from sft_core.host.fork_server import ForkServer, forking_from
 from sft_core.host.workers import Worker, run_workers
 from tests.support.commands import wait_for
 
-SERVING = "import os, sys; from sft_core.host.workers import *; serve_job(Frozen, lambda _: {})"
+SERVING = """
+import os, sys, time
+from sft_core.host.watchdog import heartbeat
+from sft_core.host.workers import Frozen, serve_job
+serve_job(Frozen, lambda _: {})
+"""
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ def worker(body):
     program = (
         "import os, subprocess, time\n"
         "from sft_core.base import errors, frozen\nfrom sft_core.host import workers\n"
+        "from sft_core.host.watchdog import heartbeat\n"
         f"def work(job): {body}\n"
         "workers.serve_job(frozen.Frozen, work)"
     )
@@ -52,7 +53,7 @@ def test_the_log_that_a_message_names_outlasts_the_retry_and_its_success(tmp_pat
 
 
 def test_a_worker_that_stalls_is_killed_with_all_that_it_started(tmp_path):
-    body = "print(subprocess.Popen(['sleep', '99']).pid); workers.heartbeat(); time.sleep(99)"
+    body = "print(subprocess.Popen(['sleep', '99']).pid); heartbeat(); time.sleep(99)"
     with pytest.raises(Transient, match=r"train\.stall_minutes"):
         run_workers([worker(body)], tmp_path, stall_minutes=0.01)
 
@@ -62,13 +63,13 @@ def test_a_worker_that_stalls_is_killed_with_all_that_it_started(tmp_path):
 
 
 def test_one_that_is_slow_but_gets_on_is_left_alone(tmp_path):
-    body = "return {'beats': len([workers.heartbeat() or time.sleep(0.1) for _ in range(30)])}"
+    body = "return {'beats': len([heartbeat() or time.sleep(0.1) for _ in range(30)])}"
 
     assert run_workers([worker(body)], tmp_path, stall_minutes=0.03) == [{"beats": 30}]
 
 
 def test_so_is_one_that_hashes_a_large_checkpoint(tmp_path):
     reading = "[open('/dev/zero', 'rb').read(1 << 26) and time.sleep(0.1) for _ in range(40)]"
-    body = f"workers.heartbeat(); return {{'reads': len({reading})}}"
+    body = f"heartbeat(); return {{'reads': len({reading})}}"
 
     assert run_workers([worker(body)], tmp_path, stall_minutes=0.05) == [{"reads": 40}]
