@@ -487,10 +487,10 @@ def doctor(
     from sft_core.commands.doctor import examine
 
     if train:
-        from sft_core.commands.smoke_test import rehearse
+        from sft_core.commands.smoke_test import run_smoke_test
 
         request = request_of(recipe or "cot-verify", demo, model, assignments=assignments)
-        report = rehearse(default_home(), request, on_small_model=not (recipe or model))
+        report = run_smoke_test(default_home(), request, on_small_model=not (recipe or model))
         checks = list(report.checks)
         terminal.print_json(report) if as_json else terminal.print_checks(checks)
     elif recipe or demo or model or assignments:

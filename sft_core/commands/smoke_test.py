@@ -30,7 +30,7 @@ from sft_core.inference.generation import GenerationJob, Sampling, complete
 from sft_core.inference.pool import EnginePool
 from sft_core.inference.scoring import ScoreJob, score
 from sft_core.memory.forecast import Forecast, LongestRow, gigabytes
-from sft_core.memory.memory_profile import MemoryProfile, survey
+from sft_core.memory.memory_profile import MemoryProfile, profile_work
 from sft_core.model.files import config_files, pin_model
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.pipeline.preflight import check_machine
@@ -208,7 +208,7 @@ _STEPS, _SAVED_AT, _PLAIN_STEPS = 6, 4, 2
 _HELD_OUT, _NEW_TOKENS = 16, 16
 
 
-class Rehearsal:
+class SmokeTest:
     def __init__(self, home: Home, recipe: Recipe, folder: Path) -> None:
         self._home, self._recipe, self._folder = home, recipe, folder
         self._weights, self._tokenizer = folder / "weights", folder / "tokenizer"
@@ -241,7 +241,7 @@ class Rehearsal:
         check_machine(self._recipe)
         self._model = pin_model(self._recipe.model)
         self._recipe = _shortened(self._recipe, self._home)
-        surveyed = survey(self._home, self._recipe, self._model).do(Home(self._folder))
+        surveyed = profile_work(self._home, self._recipe, self._model).do(Home(self._folder))
         found = MemoryProfile.of(surveyed)
         self._longest = longest_allowed(self._recipe, found)
         expected = forecast_for(self._home, self._recipe, self._model, found, self._longest)
@@ -387,7 +387,7 @@ class SmokeTestReport(Frozen):
     """The last lines of each worker that failed."""
 
 
-def rehearse(home: Home, request: Request, on_small_model: bool) -> SmokeTestReport:
+def run_smoke_test(home: Home, request: Request, on_small_model: bool) -> SmokeTestReport:
     """Run the rehearsal. With `on_small_model`, a small built-in config replaces the model."""
     with _scratch(home) as folder, forking_from(fork_server()) as server:
         server.start()  # The workers are forks, as in a run.
@@ -395,7 +395,7 @@ def rehearse(home: Home, request: Request, on_small_model: bool) -> SmokeTestRep
             config = write_small_config(folder / "config", for_gpu=bool(gpus()))
             request = request.but(model=str(config))
         recipe = resolve_in(home, request).recipe
-        rehearsal = Rehearsal(home, recipe, folder)
+        rehearsal = SmokeTest(home, recipe, folder)
         return SmokeTestReport(
             checks=(*examine(home), *rehearsal.checks()),
             settings=recipe.model_dump(mode="json", include={"model", "lora", "train"}),

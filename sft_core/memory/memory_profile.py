@@ -112,7 +112,7 @@ class Footprint(Frozen):
 _CODE = ("memory/*.py", "model/*.py")
 
 
-class SurveySettings(Frozen):
+class MemoryProfileSettings(Frozen):
     config: str
     """A digest of the model's config and code."""
     dtype: Precision
@@ -126,8 +126,8 @@ class SurveySettings(Frozen):
     """The limit on a row's length, which a chunk of attention must reach for the fast path."""
 
 
-class SurveyJob(Frozen):
-    settings: SurveySettings
+class MemoryProfileJob(Frozen):
+    settings: MemoryProfileSettings
     folder: Path
 
 
@@ -139,10 +139,10 @@ class MemoryProfile(Stats):
     """The most tokens that the model takes."""
 
 
-def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
+def profile_work(home: Home, recipe: Recipe, model: ModelPin) -> Work:
     """The survey as cached work."""
     files = config_files(model, recipe.model.trust_remote_code)
-    settings = SurveySettings(
+    settings = MemoryProfileSettings(
         config=digest_of({file.name: file_digest(file) for file in files}),
         dtype=numerics_for(recipe).dtype,
         attention=recipe.model.attention,
@@ -159,7 +159,7 @@ def survey(home: Home, recipe: Recipe, model: ModelPin) -> Work:
 
 def try_profile(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> MemoryProfile | None:
     """Run the survey. None if the model cannot be built without weights; it may still train."""
-    work = survey(home, recipe, model)
+    work = profile_work(home, recipe, model)
     try:
         return MemoryProfile.of(do(work))
     except (Crash, Transient) as fault:
@@ -168,7 +168,7 @@ def try_profile(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> MemoryPr
         return None
 
 
-def _survey(settings: SurveySettings, output: Path, folder: Path) -> MemoryProfile:
-    job = SurveyJob(settings=settings, folder=folder)
+def _survey(settings: MemoryProfileSettings, output: Path, folder: Path) -> MemoryProfile:
+    job = MemoryProfileJob(settings=settings, folder=folder)
     worker = Worker(["-m", "sft_core.memory.meta_model"], job, visible_gpus_env([]))
     return MemoryProfile(**run_workers([worker], output.parent)[0])

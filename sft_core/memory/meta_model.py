@@ -21,8 +21,8 @@ from sft_core.memory.memory_profile import (
     Activations,
     Footprint,
     MemoryProfile,
-    SurveyJob,
-    SurveySettings,
+    MemoryProfileJob,
+    MemoryProfileSettings,
 )
 from sft_core.model import kernels
 from sft_core.model.attention import Unsupported
@@ -121,7 +121,7 @@ def _dropout(values: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
 _MOST_RANDOM_WEIGHTS = 1_000_000_000
 
 
-def survey(job: SurveyJob) -> MemoryProfile:
+def survey(job: MemoryProfileJob) -> MemoryProfile:
     settings = job.settings
     kernels.configure(hub_kernels=False)
     model = build_meta_model(
@@ -148,7 +148,7 @@ def survey(job: SurveyJob) -> MemoryProfile:
     return MemoryProfile(footprint=footprint, adapts=adapts, longest=limit)
 
 
-def _check_suitability(model: Any, job: SurveyJob) -> None:
+def _check_suitability(model: Any, job: MemoryProfileJob) -> None:
     """Only values show for sure whether a model looks ahead. So one that does not say that it is
     causal is built with random weights, if that is cheap."""
     if not claims_to_be_causal(model) and model.num_parameters() < _MOST_RANDOM_WEIGHTS:
@@ -161,7 +161,7 @@ def _check_suitability(model: Any, job: SurveyJob) -> None:
 
 
 def _activations(
-    model: Any, settings: SurveySettings, router: Router | None, longest: int
+    model: Any, settings: MemoryProfileSettings, router: Router | None, longest: int
 ) -> Activations | None:
     def measured(path: ModelPath) -> Activations:
         path.router = router
@@ -180,4 +180,4 @@ def _activations(
 
 
 if __name__ == "__main__":
-    serve_job(SurveyJob, lambda job: survey(job).as_figures())
+    serve_job(MemoryProfileJob, lambda job: survey(job).as_figures())

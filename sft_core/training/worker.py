@@ -35,9 +35,8 @@ from sft_core.training.arguments import sft_config
 from sft_core.training.batching import BatchSchedule
 from sft_core.training.callback import CheckpointCallback
 from sft_core.training.job import ADVICE, Job
-from sft_core.training.rank_memory import PeakMemory
 from sft_core.training.stats import HISTORY, TrainingStats
-from sft_core.training.trainer import Trainer
+from sft_core.training.trainer import PeakMemory, Trainer
 
 log = logging.getLogger("sft_core.training.worker")
 
@@ -105,7 +104,7 @@ _NEAR_ZERO = 0.05
 _NEAR_COPY = 0.1
 
 
-def check_end_tokens(model: Any, rows: TokenRows, tokenizer: Path) -> None:
+def check_eos_is_trained(model: Any, rows: TokenRows, tokenizer: Path) -> None:
     # A classifier never has to stop writing.
     sample = [each for each in rows.stable_sample(_SAMPLE) if rows.examples["label"][each] < 0]
     if not sample:
@@ -195,7 +194,7 @@ def _train(job: Job) -> TrainingStats:
         freeze_towers(model)
     targets = Targets(settings.lora, model, scope.text_only) if settings.lora else None
     if targets and not targets.has_output_layer:
-        check_end_tokens(model, rows, job.tokenizer)
+        check_eos_is_trained(model, rows, job.tokenizer)
     text_config = model.config.get_text_config()
     attention = text_config._attn_implementation
     trust = runtime.trust_remote_code

@@ -22,7 +22,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.host.devices import Node
 from sft_core.host.hardware import gpus
 from sft_core.host.workers import run_workers, serve_job
-from sft_core.training import checkpoints, launcher, rank_memory, worker
+from sft_core.training import checkpoints, launcher, trainer, worker
 from sft_core.training.job import Job
 from sft_core.training.trainer import Trainer
 from tests.support.full_size import allocations
@@ -101,10 +101,10 @@ def train_each(batch):
             job.output.mkdir(parents=True)
         try:
             scope = checkpoints.NEW_SCOPE.but(own_class=name not in batch.released)
-            most = batch.most_elements.get(name, rank_memory.MOST_ELEMENTS)
+            most = batch.most_elements.get(name, trainer.MOST_ELEMENTS)
             with (
                 cramped(batch.room.get(name)),
-                patch.object(rank_memory, "MOST_ELEMENTS", most),
+                patch.object(trainer, "MOST_ELEMENTS", most),
                 patch.object(checkpoints, "NEW_SCOPE", scope),
                 eight_bit_steps() as sizes,
                 nullcontext() if job.execution.runtime.cuda else pinned_blocks() as pinned,

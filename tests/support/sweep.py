@@ -19,7 +19,7 @@ from sft_core.inference.decoding import DecodingBatch
 from sft_core.inference.generation import GenerationJob, Sampling, complete
 from sft_core.inference.merging import merged
 from sft_core.memory import meta_model
-from sft_core.memory.memory_profile import SurveyJob, survey
+from sft_core.memory.memory_profile import MemoryProfileJob, profile_work
 from sft_core.model.spec import ModelSpec
 from sft_core.release.export import export
 from sft_core.store.outputs import Work
@@ -109,10 +109,10 @@ class Sweep:
         recipe = recipe_of("cot-verify", base, self._data, **merge(SETTINGS, settings))
         try:
             prepared = Prepared(self.home, recipe, True)
-            asked = survey(self.home, recipe, prepared.inputs.pins.model).settings
+            asked = profile_work(self.home, recipe, prepared.inputs.pins.model).settings
             self._waiting[name] = (
                 prepared,
-                meta_model.survey(SurveyJob(settings=asked, folder=base)),
+                meta_model.survey(MemoryProfileJob(settings=asked, folder=base)),
             )
         except BadInput as refusal:
             theirs = why_it_cannot_train(base)

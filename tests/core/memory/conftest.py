@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from sft_core.memory import meta_model
-from sft_core.memory.memory_profile import SurveyJob, survey
+from sft_core.memory.memory_profile import MemoryProfileJob, profile_work
 from sft_core.model.files import pin_model
 from tests.support.full_size import saved_config
 
@@ -23,7 +23,7 @@ def surveyed_job():
 @pytest.fixture(scope="session")
 def surveyed(home, surveyed_job):
     def of(recipe):
-        work = survey(home, recipe, pin_model(recipe.model))
-        return surveyed_job(SurveyJob(settings=work.settings, **work.how))
+        work = profile_work(home, recipe, pin_model(recipe.model))
+        return surveyed_job(MemoryProfileJob(settings=work.settings, **work.how))
 
     return of

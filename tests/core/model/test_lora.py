@@ -18,7 +18,7 @@ from sft_core.store.outputs import list_contents
 from sft_core.text.token_rows import Tokens
 from sft_core.training import checkpoints
 from sft_core.training.job import settings_for
-from sft_core.training.rank_memory import split_groups
+from sft_core.training.trainer import split_groups
 from sft_core.training.worker import load_adapter
 from tests.support.architectures import CAUSAL, CLASSES, tiny
 from tests.support.full_size import saved_config

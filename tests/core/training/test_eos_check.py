@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from sft_core.base.errors import BadInput
 from sft_core.text.token_rows import TokenRows
-from sft_core.training.worker import check_end_tokens, is_untrained
+from sft_core.training.worker import check_eos_is_trained, is_untrained
 from tests.support.models import tiny_model
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl
@@ -41,7 +41,7 @@ def test_a_chat_lora_is_refused_and_a_verifier_is_not(home, model_folder, tmp_pa
         prepared = Prepared(home, recipe_of(recipe, model_folder(), data, data={"holdout": 0.3}))
         tokens = TokenRows(prepared.tokenize.folder / "train")
         model.lm_head.weight.data[tokens.sequences(0)[0].ids[-1]] = 0
-        check_end_tokens(model, tokens, prepared.inputs.tokenizer.path)
+        check_eos_is_trained(model, tokens, prepared.inputs.tokenizer.path)
 
     check("cot-verify", graded(40))
     with pytest.raises(BadInput, match=r"never trained on <\|im_end\|>.*lora\.rank=0"):
