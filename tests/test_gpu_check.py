@@ -113,7 +113,7 @@ import benchmarks.gpu_parts, deployments.terminal, sft, tests.conftest
 from sft_core.config.recipe import Request, resolve
 from sft_core.model.spec import runtime_for
 from sft_core.store import Home
-from sft_core.training.environment import environment_of
+from sft_core.training.launcher import environment_of
 print(*environment_of(runtime_for(Home.default(), resolve(Request(recipe="chat")).recipe)))
 """
     said = subprocess.check_output([bare / "python", "-c", program], env=environment, text=True)

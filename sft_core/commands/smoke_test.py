@@ -1,4 +1,9 @@
-"""Running `sft doctor --train`, and collecting its checks with all else that a bug report needs."""
+"""`sft doctor --train`: a smoke test that trains, resumes, scores and generates on this host.
+
+It has the recipe's model in shape only: the weights and the rows are random. Its stages call the
+pipeline's own code, and cache nothing. Each turns what it measures into checks that pass, warn or
+fail, and the report holds all else that a bug report needs.
+"""
 
 import json
 import logging
@@ -49,11 +54,14 @@ from sft_core.training.stats import TrainingStats, history_of
 
 log = logging.getLogger(__name__)
 
-# JOINED: The inputs of `sft doctor --train`: a model's config, and rows of random tokens.
 
 TOKENS = 256
 """How many different ids the rows use."""
+LOW_LOSS_SCALE: dict[str, Any] = {"fp16": {"initial_scale_power": 8}}
+"""For DeepSpeed. From its usual loss scale, float16 would skip all of a few steps."""
 
+_STEPS, _SAVED_AT, _PLAIN_STEPS = 6, 4, 2
+_HELD_OUT, _NEW_TOKENS = 16, 16
 # The rows imitate graded solutions: four share each question, and each ends in a short verdict.
 _GROUP, _USUAL_LENGTH, _VERDICT = 4, 256, 8
 
@@ -62,62 +70,30 @@ _FOR_A_GPU |= {"intermediate_size": 4864, "vocab_size": 151_936, "max_position_e
 _FOR_A_CPU = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
 _FOR_A_CPU |= {"intermediate_size": 512, "vocab_size": 4096, "max_position_embeddings": 512}
 
-
-class RandomModelJob(Frozen):
-    files: list[Path]
-    """The config, and the model's own code if it has any."""
-    dtype: Precision
-    trust_remote_code: bool
-    weights: Path
-    tokenizer: Path
-
-
-def write_small_config(folder: Path, for_gpu: bool) -> Path:
-    """Write the config to use without a recipe, so no network is needed. For a GPU it is a 0.6B."""
-    config = {"model_type": "qwen2", "num_key_value_heads": 2}
-    config |= _FOR_A_GPU if for_gpu else _FOR_A_CPU
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-def write_training_rows(
-    folder: Path, longest: LongestRow, steps: int, batch_size: int, seed: int
-) -> None:
-    """Write one epoch of that many steps. The last step has the longest row that is allowed."""
-    groups = np.arange(steps * batch_size, dtype=np.uint64) // _GROUP
-    long_one = BatchSchedule(groups, batch_size, seed).examples(steps - 1)[0]
-    write_rows(folder, len(groups), longest, long_one, with_choices=False)
-
-
-def write_rows(
-    folder: Path, count: int, longest: LongestRow, long_one: int, with_choices: bool
-) -> None:
-    """Write rows of random tokens. The one at index `long_one` is as long as `longest`."""
-    usual = min(_USUAL_LENGTH, longest.tokens)
-    lengths = np.random.RandomState(0).randint(usual // 2 + 1, usual + 1, count).tolist()
-    lengths[long_one] = longest.tokens
-    random, shared = np.random.RandomState(0), usual // 4
-    with TokenWriter(folder, with_choices) as writer:
-        for number, length in enumerate(lengths):
-            question = np.random.RandomState(number // _GROUP + 1).randint(1, TOKENS, shared)
-            ids = [*question.tolist(), *random.randint(1, TOKENS, length - shared).tolist()]
-            start = max(1, length - max(_VERDICT, round(length * longest.labelled)))
-            encoded = Encoded([Masked(ids, [(start, length)])], start, [[1], [2]], was_cut=False)
-            writer.add(number, number // _GROUP, number % 2, encoded)
-
-
-# JOINED: Turning the measurements of `sft doctor --train` into checks that pass, warn or fail.
-
 # How far a step's loss or gradient norm may differ by rounding alone.
 _ROUNDING: dict[Precision, float] = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 5e-2}
 # How far memory use may exceed the estimate: about the share of a small GPU that is kept free.
 _ESTIMATE_TOLERANCE = 0.1
+_REPORT_IT = "Please report this, with the output of `sft doctor --train --json`."
 
-REPORT_IT = "Please report this, with the output of `sft doctor --train --json`."
+_LIBRARIES = ("sft", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed")
+_KERNELS = ("bitsandbytes", "flash-attn", "liger-kernel", "triton")
+
+
+class SmokeTestReport(Frozen):
+    checks: tuple[Check, ...]
+    settings: dict[str, Any]
+    """The recipe's `model`, `lora` and `train`. Its data settings are left out."""
+    figures: Figures
+    host: dict[str, Any]
+    versions: dict[str, str]
+    logs: tuple[str, ...]
+    """The last lines of each worker that failed."""
 
 
 class StepTiming(Frozen):
+    """A training step's point in the history, as the report shows it."""
+
     loss: float
     grad_norm: float
     tokens: int
@@ -130,85 +106,37 @@ class TrainingResult(Frozen):
     steps: tuple[StepTiming, ...]
 
 
-def fit(expected: Forecast) -> Check:
-    found = (
-        f"{gigabytes(expected.bytes)} of {gigabytes(expected.usable)} on {expected.processes} × "
-        f"{expected.device.name}, with a row of {expected.row.tokens:,} tokens"
-    )
-    if expected.verdict in ("fits", "unknown"):
-        return Check(name="fit", status="ok", found=found)
-    if expected.verdict == "tight":
-        return Check(name="fit", status="warning", found=found, remedy=expected.advice)
-    return Check(name="fit", status="failed", found=expected.shortfall, remedy=expected.advice)
+class RandomModelJob(Frozen):
+    """For the worker in random_model.py."""
+
+    files: list[Path]
+    """The config, and the model's own code if it has any."""
+    dtype: Precision
+    trust_remote_code: bool
+    weights: Path
+    tokenizer: Path
 
 
-def memory(trained: TrainingResult, is_gpu: bool) -> Check:
-    measured, estimated = (
-        trained.figures.measured_memory_bytes,
-        trained.figures.estimated_memory_bytes,
-    )
-    found = f"{measured / 1e9:.2f} GB measured, {estimated / 1e9:.2f} GB estimated"
-    if not is_gpu:
-        found += ". On a CPU the measure is the growth of the whole process"
-    elif measured > (1 + _ESTIMATE_TOLERANCE) * estimated:
-        remedy = f"A run may have to fall back to smaller micro-batches. {REPORT_IT}"
-        return Check(name="memory", status="warning", found=found, remedy=remedy)
-    return Check(name="memory", status="ok", found=found)
+def run_smoke_test(home: Home, request: Request, on_small_model: bool) -> SmokeTestReport:
+    """With `on_small_model`, a small built-in config replaces the model."""
+    with _scratch(home) as folder, forking_from(fork_server()) as server:
+        server.start()  # The workers are forks, as in a run.
+        if on_small_model:
+            config = write_small_config(folder / "config", for_gpu=bool(gpus()))
+            request = request.but(model=str(config))
+        recipe = resolve_in(home, request).recipe
+        test = _SmokeTest(home, recipe, folder)
+        return SmokeTestReport(
+            checks=(*examine(home), *test.checks()),
+            settings=recipe.model_dump(mode="json", include={"model", "lora", "train"}),
+            figures=test.figures,
+            host=this_machine(),
+            versions=library_versions(),
+            logs=tuple(last_lines(file, 40) for file in _failed_logs(folder)),
+        )
 
 
-def fast_path(fast: TrainingResult, plain: TrainingResult, in_tf32: bool = False) -> Check:
-    difference, agrees = _compared(fast, plain, in_tf32)
-    found = f"losses and gradient norms are within {difference:.2g} of the plain path's"
-    if agrees:
-        return Check(name="fast path", status="ok", found=found)
-    found = f"losses or gradient norms differ from the plain path's by {difference:.1%}"
-    remedy = f"Set train.share_prefixes=false. {REPORT_IT}"
-    return Check(name="fast path", status="failed", found=found, remedy=remedy)
-
-
-def resume(
-    whole: TrainingResult,
-    resumed: TrainingResult,
-    step: int,
-    same_bytes: bool,
-    in_tf32: bool = False,
-) -> Check:
-    difference, agrees = _compared(whole, resumed, in_tf32)
-    if resumed.figures.resumed_from != step:
-        found = f"the checkpoint of step {step} was not used"
-    elif not agrees:
-        found = f"losses or gradient norms differ by {difference:.1%} after the checkpoint"
-    else:
-        how = "the same weights" if same_bytes else f"losses within {difference:.2g}"
-        return Check(name="resume", status="ok", found=f"from step {step}, to {how}")
-    return Check(name="resume", status="failed", found=found, remedy=REPORT_IT)
-
-
-def _compared(first: TrainingResult, second: TrainingResult, in_tf32: bool) -> tuple[float, bool]:
-    """The largest relative difference in the steps that both took, and whether it is rounding."""
-    differences = [
-        # A step that overflowed float16 has an infinite norm.
-        0.0 if ours == theirs else abs(ours - theirs) / max(abs(theirs), 1e-12)
-        for one, other in zip(first.steps, second.steps, strict=False)
-        for ours, theirs in ((one.loss, other.loss), (one.grad_norm, other.grad_norm))
-    ]
-    largest = math.inf if any(map(math.isnan, differences)) else max(differences)
-    # TF32 has as many digits as float16.
-    allowed = max(_ROUNDING[first.figures.dtype], _ROUNDING["float16"] if in_tf32 else 0)
-    return largest, largest <= allowed
-
-
-# JOINED: The stages of `sft doctor --train`. They call the pipeline's own code, and cache
-# JOINED: nothing.
-
-LOW_LOSS_SCALE: dict[str, Any] = {"fp16": {"initial_scale_power": 8}}
-"""For DeepSpeed. From its usual loss scale, float16 would skip all of a few steps."""
-
-_STEPS, _SAVED_AT, _PLAIN_STEPS = 6, 4, 2
-_HELD_OUT, _NEW_TOKENS = 16, 16
-
-
-class SmokeTest:
+class _SmokeTest:
     def __init__(self, home: Home, recipe: Recipe, folder: Path) -> None:
         self._home, self._recipe, self._folder = home, recipe, folder
         self._weights, self._tokenizer = folder / "weights", folder / "tokenizer"
@@ -241,12 +169,12 @@ class SmokeTest:
         check_machine(self._recipe)
         self._model = pin_model(self._recipe.model)
         self._recipe = _shortened(self._recipe, self._home)
-        surveyed = profile_work(self._home, self._recipe, self._model).do(Home(self._folder))
-        found = MemoryProfile.of(surveyed)
-        self._longest = longest_allowed(self._recipe, found)
-        expected = forecast_for(self._home, self._recipe, self._model, found, self._longest)
+        work = profile_work(self._home, self._recipe, self._model)
+        profile = MemoryProfile.of(work.do(Home(self._folder)))
+        self._longest = longest_allowed(self._recipe, profile)
+        expected = forecast_for(self._home, self._recipe, self._model, profile, self._longest)
         self.figures["forecast"] = expected.model_dump(mode="json")
-        return [fit(expected)]
+        return [_check_fit(expected)]
 
     def _training(self) -> list[Check]:
         self._write_materials()
@@ -262,7 +190,7 @@ class SmokeTest:
             how += f", without Liger's kernels: {because}" if because else ", with Liger's kernels"
         return [
             Check(name="training", status="ok", found=f"{rate:,.0f} tokens a second in {how}"),
-            memory(trained, is_gpu=bool(gpus())),
+            check_memory(trained, is_gpu=bool(gpus())),
         ]
 
     def _resume(self) -> list[Check]:
@@ -270,7 +198,7 @@ class SmokeTest:
         resumed = self._train(self._recipe, "fast")
         self.figures["resume"] = resumed.model_dump()
         is_same = before == self._digests()
-        return [resume(self._trained, resumed, _SAVED_AT, is_same, self._in_tf32)]
+        return [check_resume(self._trained, resumed, _SAVED_AT, is_same, self._in_tf32)]
 
     def _fast_path(self) -> list[Check]:
         if because := self._trained.figures.plain_because:
@@ -278,7 +206,7 @@ class SmokeTest:
         changes = {"share_prefixes": False, "max_steps": _PLAIN_STEPS, "save_steps": None}
         plain = self._train(self._recipe.but(train=self._recipe.train.but(**changes)), "plain")
         self.figures["plain"] = plain.model_dump()
-        return [fast_path(self._trained, plain, self._in_tf32)]
+        return [check_fast_path(self._trained, plain, self._in_tf32)]
 
     def _scoring(self) -> list[Check]:
         job = ScoreJob(model=self._spec(), work=self._folder, rows=self._folder / "holdout")
@@ -316,8 +244,8 @@ class SmokeTest:
         worker = Worker(["-m", "sft_core.commands.random_model"], job, visible_gpus_env([]))
         run_workers([worker], self._folder / "random")
         rows, holdout = self._folder / "rows", self._folder / "holdout"
-        write_training_rows(rows, self._longest, _STEPS, train.batch_size, train.seed)
-        write_rows(holdout, _HELD_OUT, self._longest, long_one=-1, with_choices=True)
+        _write_training_rows(rows, self._longest, _STEPS, train.batch_size, train.seed)
+        _write_rows(holdout, _HELD_OUT, self._longest, long_one=-1, with_choices=True)
 
     def _train(self, recipe: Recipe, name: str) -> TrainingResult:
         inputs = {each: self._folder / each for each in ("rows", "holdout", "weights", "tokenizer")}
@@ -372,45 +300,114 @@ def _shortened(recipe: Recipe, home: Home) -> Recipe:
     )
 
 
-_LIBRARIES = ("sft", "torch", "transformers", "trl", "peft", "accelerate", "deepspeed")
-_KERNELS = ("bitsandbytes", "flash-attn", "liger-kernel", "triton")
+def _check_fit(expected: Forecast) -> Check:
+    found = (
+        f"{gigabytes(expected.bytes)} of {gigabytes(expected.usable)} on {expected.processes} × "
+        f"{expected.device.name}, with a row of {expected.row.tokens:,} tokens"
+    )
+    if expected.verdict in ("fits", "unknown"):
+        return Check(name="fit", status="ok", found=found)
+    if expected.verdict == "tight":
+        return Check(name="fit", status="warning", found=found, remedy=expected.advice)
+    return Check(name="fit", status="failed", found=expected.shortfall, remedy=expected.advice)
 
 
-class SmokeTestReport(Frozen):
-    checks: tuple[Check, ...]
-    settings: dict[str, Any]
-    """The recipe's `model`, `lora` and `train`. Its data settings are left out."""
-    figures: Figures
-    host: dict[str, Any]
-    versions: dict[str, str]
-    logs: tuple[str, ...]
-    """The last lines of each worker that failed."""
+def check_memory(trained: TrainingResult, is_gpu: bool) -> Check:
+    measured, estimated = (
+        trained.figures.measured_memory_bytes,
+        trained.figures.estimated_memory_bytes,
+    )
+    found = f"{measured / 1e9:.2f} GB measured, {estimated / 1e9:.2f} GB estimated"
+    if not is_gpu:
+        found += ". On a CPU the measure is the growth of the whole process"
+    elif measured > (1 + _ESTIMATE_TOLERANCE) * estimated:
+        remedy = f"A run may have to fall back to smaller micro-batches. {_REPORT_IT}"
+        return Check(name="memory", status="warning", found=found, remedy=remedy)
+    return Check(name="memory", status="ok", found=found)
 
 
-def run_smoke_test(home: Home, request: Request, on_small_model: bool) -> SmokeTestReport:
-    """Run the rehearsal. With `on_small_model`, a small built-in config replaces the model."""
-    with _scratch(home) as folder, forking_from(fork_server()) as server:
-        server.start()  # The workers are forks, as in a run.
-        if on_small_model:
-            config = write_small_config(folder / "config", for_gpu=bool(gpus()))
-            request = request.but(model=str(config))
-        recipe = resolve_in(home, request).recipe
-        rehearsal = SmokeTest(home, recipe, folder)
-        return SmokeTestReport(
-            checks=(*examine(home), *rehearsal.checks()),
-            settings=recipe.model_dump(mode="json", include={"model", "lora", "train"}),
-            figures=rehearsal.figures,
-            host=this_machine(),
-            versions=library_versions(),
-            logs=tuple(last_lines(file, 40) for file in _failed_logs(folder)),
-        )
+def check_fast_path(fast: TrainingResult, plain: TrainingResult, in_tf32: bool = False) -> Check:
+    difference, agrees = _compared(fast, plain, in_tf32)
+    found = f"losses and gradient norms are within {difference:.2g} of the plain path's"
+    if agrees:
+        return Check(name="fast path", status="ok", found=found)
+    found = f"losses or gradient norms differ from the plain path's by {difference:.1%}"
+    remedy = f"Set train.share_prefixes=false. {_REPORT_IT}"
+    return Check(name="fast path", status="failed", found=found, remedy=remedy)
+
+
+def check_resume(
+    whole: TrainingResult,
+    resumed: TrainingResult,
+    step: int,
+    same_bytes: bool,
+    in_tf32: bool = False,
+) -> Check:
+    difference, agrees = _compared(whole, resumed, in_tf32)
+    if resumed.figures.resumed_from != step:
+        found = f"the checkpoint of step {step} was not used"
+    elif not agrees:
+        found = f"losses or gradient norms differ by {difference:.1%} after the checkpoint"
+    else:
+        how = "the same weights" if same_bytes else f"losses within {difference:.2g}"
+        return Check(name="resume", status="ok", found=f"from step {step}, to {how}")
+    return Check(name="resume", status="failed", found=found, remedy=_REPORT_IT)
+
+
+def _compared(first: TrainingResult, second: TrainingResult, in_tf32: bool) -> tuple[float, bool]:
+    """The largest relative difference in the steps that both took, and whether it is rounding."""
+    differences = [
+        # A step that overflowed float16 has an infinite norm.
+        0.0 if ours == theirs else abs(ours - theirs) / max(abs(theirs), 1e-12)
+        for one, other in zip(first.steps, second.steps, strict=False)
+        for ours, theirs in ((one.loss, other.loss), (one.grad_norm, other.grad_norm))
+    ]
+    largest = math.inf if any(map(math.isnan, differences)) else max(differences)
+    # TF32 has as many digits as float16.
+    allowed = max(_ROUNDING[first.figures.dtype], _ROUNDING["float16"] if in_tf32 else 0)
+    return largest, largest <= allowed
+
+
+def write_small_config(folder: Path, for_gpu: bool) -> Path:
+    """Write the config to use without a recipe, so no network is needed. For a GPU it is a 0.6B."""
+    config = {"model_type": "qwen2", "num_key_value_heads": 2}
+    config |= _FOR_A_GPU if for_gpu else _FOR_A_CPU
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _write_training_rows(
+    folder: Path, longest: LongestRow, steps: int, batch_size: int, seed: int
+) -> None:
+    """Write one epoch of that many steps. The last step has the longest row that is allowed."""
+    groups = np.arange(steps * batch_size, dtype=np.uint64) // _GROUP
+    long_one = BatchSchedule(groups, batch_size, seed).examples(steps - 1)[0]
+    _write_rows(folder, len(groups), longest, long_one, with_choices=False)
+
+
+def _write_rows(
+    folder: Path, count: int, longest: LongestRow, long_one: int, with_choices: bool
+) -> None:
+    """Write rows of random tokens. The one at index `long_one` is as long as `longest`."""
+    usual = min(_USUAL_LENGTH, longest.tokens)
+    lengths = np.random.RandomState(0).randint(usual // 2 + 1, usual + 1, count).tolist()
+    lengths[long_one] = longest.tokens
+    random, shared = np.random.RandomState(0), usual // 4
+    with TokenWriter(folder, with_choices) as writer:
+        for number, length in enumerate(lengths):
+            question = np.random.RandomState(number // _GROUP + 1).randint(1, TOKENS, shared)
+            ids = [*question.tolist(), *random.randint(1, TOKENS, length - shared).tolist()]
+            start = max(1, length - max(_VERDICT, round(length * longest.labelled)))
+            encoded = Encoded([Masked(ids, [(start, length)])], start, [[1], [2]], was_cut=False)
+            writer.add(number, number // _GROUP, number % 2, encoded)
 
 
 @contextmanager
 def _scratch(home: Home) -> Iterator[Path]:
     """A temporary folder in SFT_HOME, which all nodes see. Failed workers' logs outlast it."""
     home.work("").mkdir(parents=True, exist_ok=True)
-    folder = Path(mkdtemp(prefix="rehearsal-", dir=home.work("")))
+    folder = Path(mkdtemp(prefix="rehearsal-", dir=home.work("")))  # `sft gc` knows this name.
     try:
         yield folder
     finally:

@@ -1,7 +1,8 @@
 """The memory that one training process needs, and so how large its micro-batches may be.
 
-It depends on total sizes, never on the memory that happens to be free, so a resumed run makes the
-same micro-batches as its first attempt. Importable without torch.
+A `Budget` works that out from the model's `Footprint`, the training's `Setup` and a micro-batch's
+`Shape`. It depends on total sizes, never on the memory that happens to be free, so a resumed run
+makes the same micro-batches as its first attempt. Importable without torch.
 """
 
 from bisect import bisect_right
@@ -9,11 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from sft_core.base.frozen import Frozen
 from sft_core.host.hardware import Device
-from sft_core.memory.memory_profile import Footprint, Shape
 from sft_core.model.spec import (
     CPU_CHUNK_LOGITS,
     GPU_CHUNK_LOGITS,
@@ -21,6 +21,7 @@ from sft_core.model.spec import (
     PathName,
     bytes_of_weights,
 )
+from sft_core.model.tree import inputs_of, segment_lengths
 from sft_core.text.token_rows import Tokens
 
 BUCKET = 200_000_000
@@ -46,6 +47,92 @@ class _Tuning(NamedTuple):
 
 GPU = _Tuning(0.94, GPU_CHUNK_LOGITS, least_tokens=2048, enough_tokens=16384)
 CPU = _Tuning(0.7, CPU_CHUNK_LOGITS, least_tokens=256, enough_tokens=2048)
+
+
+class Shape(NamedTuple):
+    """The sizes of a micro-batch. The memory of its activations is a linear function of them."""
+
+    flat_tokens: int = 0
+    """Positions computed, in a batch that shares no prefix."""
+    branching_tokens: int = 0
+    """Positions computed, in a batch that shares one. Keys and values are copied for each row."""
+    gathered_keys: int = 0
+    """How many such copies there are. A long prefix with many tails has far more than tokens."""
+    scores: int = 0
+    """Pairs of a query and a key on the plain path. Eager attention keeps a weight for each."""
+    labels: int = 0
+    passes: int = 1
+    segments: int = 0
+    """The runs of tokens without a fork that a tree consists of."""
+
+    @property
+    def tokens(self) -> int:
+        return self.flat_tokens + self.branching_tokens
+
+    def bytes_at(self, rates: Sequence[float]) -> int:
+        return round(sum(rate * size for rate, size in zip(rates, self, strict=True)))
+
+    @classmethod
+    def of(cls, path: PathName, sequences: Sequence[Tokens]) -> Self:
+        labels = sum(len(each.targets) for each in sequences)
+        if path == "plain":
+            width = max((len(inputs_of(each)) for each in sequences), default=0)
+            rows = len(sequences)
+            return cls(flat_tokens=rows * width, scores=rows * width**2, labels=labels)
+        segments = segment_lengths(sequences)
+        tokens, keys = sum(own for own, _ in segments), sum(seen for _, seen in segments)
+        if keys == tokens:
+            return cls(flat_tokens=tokens, labels=labels, segments=len(segments))
+        return cls(
+            branching_tokens=tokens, gathered_keys=keys, labels=labels, segments=len(segments)
+        )
+
+
+Rates = tuple[float, ...]
+"""The bytes that one unit of each of a `Shape`'s sizes takes."""
+
+
+class Activations(Frozen):
+    """What autograd saves in a forward pass."""
+
+    path: PathName
+    everything: Rates
+    checkpointed: Rates
+    """With activation checkpointing: each layer's input, and what is saved outside the layers."""
+    largest_layer: Rates
+    flash_backward: Rates | None = None
+    """What FlashAttention allocates in a layer's backward pass, if a tree runs on it."""
+
+    def saved(self, shape: Shape, checkpointing: bool) -> int:
+        return shape.bytes_at(self.checkpointed if checkpointing else self.everything)
+
+
+class ParameterCounts(Frozen):
+    """Counts of the base model's parameters."""
+
+    total: int
+    in_towers: int = 0
+    """Those that text does not pass through, which are never trained."""
+    linear: int
+    """Those in linear layers, which quantization shrinks."""
+    stored_bits: int | None = None
+    """The bits of each linear weight, if the model's files are already quantized."""
+    largest_block: int
+    """Those in the largest layer or embedding table, which ZeRO-3 has to gather whole."""
+    tensors: dict[int, int]
+    """How many tensors there are of each size."""
+    output: int
+    vocabulary: int
+    for_each_rank: int
+    """The parameters that a LoRA of rank 1 on `lora.modules` would have."""
+
+
+class Footprint(Frozen):
+    """What a model takes under any `Setup`: its parameters, and the bytes for each token."""
+
+    weights: ParameterCounts
+    activations: Activations | None
+    """None for a model that cannot run without its real weights."""
 
 
 class Setup(Frozen):
@@ -84,6 +171,8 @@ class Need(Frozen):
 
 @dataclass(frozen=True)
 class Budget:
+    """The memory that a model with this footprint needs under this setup."""
+
     footprint: Footprint
     setup: Setup
 

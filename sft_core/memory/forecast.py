@@ -8,8 +8,7 @@ from typing import Any, Literal, Self
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.host.hardware import Device
-from sft_core.memory.budget import Budget, Need, Setup
-from sft_core.memory.memory_profile import Shape
+from sft_core.memory.budget import Budget, Need, Setup, Shape
 from sft_core.model.spec import PathName
 from sft_core.text.token_rows import Tokens
 

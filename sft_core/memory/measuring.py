@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sft_core.memory.memory_profile import Activations, ParameterCounts, Rates, Shape
+from sft_core.memory.budget import Activations, ParameterCounts, Rates, Shape
 from sft_core.model.layers import (
     base_parameters,
     blocks,

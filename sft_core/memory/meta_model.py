@@ -1,4 +1,8 @@
-"""A model on the `meta` device: every shape and no weights, so even a 70B takes only seconds."""
+"""The worker that measures a memory profile on a meta model, with the recipe's LoRA.
+
+A meta model is one on the `meta` device: every shape and no weights, so even a 70B takes only
+seconds. Its passes are made to save the tensors that they would on the real device.
+"""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -16,10 +20,9 @@ from transformers.initialization import no_init_weights
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import LoraSettings
 from sft_core.host.workers import serve_job
+from sft_core.memory.budget import Activations, Footprint
 from sft_core.memory.measuring import count_weights, measure_activations
 from sft_core.memory.memory_profile import (
-    Activations,
-    Footprint,
     MemoryProfile,
     MemoryProfileJob,
     MemoryProfileSettings,
@@ -44,6 +47,66 @@ from sft_core.model.paths import (
 from sft_core.model.routing import Router, check_router_loss
 from sft_core.model.spec import extras_of
 
+_MOST_RANDOM_WEIGHTS = 1_000_000_000
+
+
+def profile_model(job: MemoryProfileJob) -> MemoryProfile:
+    settings = job.settings
+    kernels.configure(hub_kernels=False)
+    model = build_meta_model(
+        job.folder, settings.dtype, settings.attention, settings.trust_remote_code
+    )
+    _check_suitability(model, job)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    lora, adapts = settings.lora, None
+    if lora.rank:
+        add_lora(model, targets := Targets(lora, model))
+        adapts = targets.describe()
+    else:
+        freeze_towers(model)
+    adapts_experts = bool(lora.rank) and "experts" in extras_of(lora.modules, job.folder)
+    # How many experts a token goes to has no bearing on what the router's loss keeps.
+    router = Router(1) if check_router_loss(model, settings.router_loss, adapts_experts) else None
+    with as_on_device(settings.capability):
+        kernels.keep_attention_linear(model, META)
+        activations = _activations(model, settings, router, settings.longest or limit or 0)
+    if not lora.rank:  # One is still counted, so that the forecast can advise using one.
+        lora = LoraSettings(rank=1)
+        add_lora(model, Targets(lora, model))
+    footprint = Footprint(weights=count_weights(model, lora.rank), activations=activations)
+    return MemoryProfile(footprint=footprint, adapts=adapts, longest=limit)
+
+
+def _check_suitability(model: Any, job: MemoryProfileJob) -> None:
+    """Only values show for sure whether a model looks ahead. So one that does not say that it is
+    causal is built with random weights, if that is cheap."""
+    if not claims_to_be_causal(model) and model.num_parameters() < _MOST_RANDOM_WEIGHTS:
+        trust = job.settings.trust_remote_code
+        model = build_meta_model(
+            job.folder, "float32", trust_remote_code=trust, device=torch.device("cpu")
+        )
+    check_continues_text(model)
+    check_trains_on_any_length(model)
+
+
+def _activations(
+    model: Any, settings: MemoryProfileSettings, router: Router | None, longest: int
+) -> Activations | None:
+    def measured(path: ModelPath) -> Activations:
+        path.router = router
+        return measure_activations(path)
+
+    if settings.share_prefixes and not obstacle_in_config(model, longest):
+        unsuited = (Unsupported, TypeError, ValueError, AttributeError, RuntimeError)
+        with suppress(*unsuited), closing(TreePath(model)) as path:
+            return measured(path)
+    try:
+        return measured(PlainPath(model))
+    except (RuntimeError, ValueError, IndexError, TypeError):
+        # Some models look at the values in their tensors, which a meta model does not have.
+        traceback.print_exc()
+        return None
+
 
 def add_lora(model: Any, targets: Targets) -> None:
     with no_init_weights(), targets.adapting():  # Drawing them takes seconds, even on `meta`.
@@ -55,7 +118,7 @@ def add_lora(model: Any, targets: Targets) -> None:
 
 @contextmanager
 def as_on_device(capability: float | None) -> Iterator[None]:
-    """Have a skeleton's passes save what they would on a GPU of that capability, or on a CPU."""
+    """Have a meta model's passes save what they would on a GPU of that capability, or on a CPU."""
     # PEFT turns autocast off around adapted experts, and `meta` has none to turn off.
     no_autocast = replaced(torch, "autocast", lambda *_, **__: nullcontext())
     with kernels.assuming(capability), _DeviceKernels(), no_autocast:
@@ -115,69 +178,5 @@ def _dropout(values: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
     return torch.native_dropout(values, p, True)[0] if training and p else values
 
 
-# JOINED: A worker that builds a model without weights, adds the recipe's LoRA, and measures its
-# JOINED: memory.
-
-_MOST_RANDOM_WEIGHTS = 1_000_000_000
-
-
-def survey(job: MemoryProfileJob) -> MemoryProfile:
-    settings = job.settings
-    kernels.configure(hub_kernels=False)
-    model = build_meta_model(
-        job.folder, settings.dtype, settings.attention, settings.trust_remote_code
-    )
-    _check_suitability(model, job)
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    lora, adapts = settings.lora, None
-    if lora.rank:
-        add_lora(model, targets := Targets(lora, model))
-        adapts = targets.describe()
-    else:
-        freeze_towers(model)
-    adapts_experts = bool(lora.rank) and "experts" in extras_of(lora.modules, job.folder)
-    # How many experts a token goes to has no bearing on what the router's loss keeps.
-    router = Router(1) if check_router_loss(model, settings.router_loss, adapts_experts) else None
-    with as_on_device(settings.capability):
-        kernels.keep_attention_linear(model, META)
-        activations = _activations(model, settings, router, settings.longest or limit or 0)
-    if not lora.rank:  # One is still counted, so that the forecast can advise using one.
-        lora = LoraSettings(rank=1)
-        add_lora(model, Targets(lora, model))
-    footprint = Footprint(weights=count_weights(model, lora.rank), activations=activations)
-    return MemoryProfile(footprint=footprint, adapts=adapts, longest=limit)
-
-
-def _check_suitability(model: Any, job: MemoryProfileJob) -> None:
-    """Only values show for sure whether a model looks ahead. So one that does not say that it is
-    causal is built with random weights, if that is cheap."""
-    if not claims_to_be_causal(model) and model.num_parameters() < _MOST_RANDOM_WEIGHTS:
-        trust = job.settings.trust_remote_code
-        model = build_meta_model(
-            job.folder, "float32", trust_remote_code=trust, device=torch.device("cpu")
-        )
-    check_continues_text(model)
-    check_trains_on_any_length(model)
-
-
-def _activations(
-    model: Any, settings: MemoryProfileSettings, router: Router | None, longest: int
-) -> Activations | None:
-    def measured(path: ModelPath) -> Activations:
-        path.router = router
-        return measure_activations(path)
-
-    if settings.share_prefixes and not obstacle_in_config(model, longest):
-        unsuited = (Unsupported, TypeError, ValueError, AttributeError, RuntimeError)
-        with suppress(*unsuited), closing(TreePath(model)) as path:
-            return measured(path)
-    try:
-        return measured(PlainPath(model))
-    except (RuntimeError, ValueError, IndexError, TypeError):
-        # Some models look at the values in their tensors, which a skeleton does not have.
-        traceback.print_exc()
-        return None
-
-
 if __name__ == "__main__":
-    serve_job(MemoryProfileJob, lambda job: survey(job).as_figures())
+    serve_job(MemoryProfileJob, lambda job: profile_model(job).as_figures())

@@ -1,7 +1,7 @@
 """Checkpoints that count only once they are complete.
 
 Trainer writes in place and would resume from a half-written one. So once every rank has finished, a
-seal is written, with each file's hash. A checkpoint that does not match its seal is ignored.
+manifest is written, with each file's hash. A checkpoint that does not match it is ignored.
 """
 
 import logging
@@ -14,8 +14,8 @@ from sft_core.store.outputs import Contents, is_intact, list_contents
 
 log = logging.getLogger(__name__)
 
-KEPT = 2
-_SEAL = "seal.json"
+_KEPT = 2
+_MANIFEST = "seal.json"
 
 
 class Layout(Frozen):
@@ -27,6 +27,8 @@ class Layout(Frozen):
 
 
 class Totals(Frozen):
+    """What a training has done so far, over all of its attempts."""
+
     tokens: int = 0
     computed_tokens: int = 0
     seconds: float = 0
@@ -34,7 +36,7 @@ class Totals(Frozen):
 
 class Scope(Frozen):
     """How a multimodal model is set up. A checkpoint resumes only as it was begun, and the defaults
-    are those of a seal that does not say."""
+    are those of a manifest that does not say."""
 
     text_only: bool = False
     """Whether the LoRA leaves out a vision tower. The first release adapted those too."""
@@ -58,27 +60,27 @@ def folder_of(work: Path, step: int) -> Path:
 
 
 def finish(work: Path, step: int, layout: Layout, totals: Totals, scope: Scope = NEW_SCOPE) -> None:
-    """Seal this step's checkpoint, and delete all but the newest `KEPT`."""
+    """Write this step's manifest, and delete all but the newest `_KEPT` checkpoints."""
     folder = folder_of(work, step)
-    (folder / _SEAL).unlink(missing_ok=True)
+    (folder / _MANIFEST).unlink(missing_ok=True)
     files = list_contents(folder)
     how = scope.model_dump(include=set(Scope.model_fields))
-    seal = CheckpointManifest(step=step, layout=layout, totals=totals, files=files, **how)
-    seal.save(folder / _SEAL)
-    kept = [each for each in sealed_steps(work) if each <= step][:KEPT]
+    manifest = CheckpointManifest(step=step, layout=layout, totals=totals, files=files, **how)
+    manifest.save(folder / _MANIFEST)
+    kept = [each for each in sealed_steps(work) if each <= step][:_KEPT]
     for other in set(_steps(work)) - set(kept):
         shutil.rmtree(folder_of(work, other))
 
 
 def sealed_steps(work: Path) -> list[int]:
-    return [step for step in _steps(work) if (folder_of(work, step) / _SEAL).exists()]
+    return [step for step in _steps(work) if (folder_of(work, step) / _MANIFEST).exists()]
 
 
 def check_disk(work: Path, trained_parameters: int, saves: bool) -> None:
     """Fail now if the disk is too small, and not at the first checkpoint, 15 minutes later."""
     # A checkpoint holds each weight, its fp32 master copy and two moments. The newest is written
     # before the oldest goes. The model itself is saved, and then copied for the champion.
-    needed = trained_parameters * (16 * (KEPT + 1) * saves + 8)
+    needed = trained_parameters * (16 * (_KEPT + 1) * saves + 8)
     held = sum(file.stat().st_size for file in work.glob("checkpoint-*/**/*") if file.is_file())
     if (free := shutil.disk_usage(work).free) + held < needed:
         raise Failure(
@@ -90,7 +92,7 @@ def check_disk(work: Path, trained_parameters: int, saves: bool) -> None:
 def newest_intact(work: Path, layout: Layout) -> CheckpointManifest | None:
     for step in _steps(work):
         folder = folder_of(work, step)
-        found = CheckpointManifest.at(folder / _SEAL)
+        found = CheckpointManifest.at(folder / _MANIFEST)
         if found is None or not is_intact(folder, found.files):
             log.warning("%s is incomplete or damaged, so it is skipped", folder.name)
             continue

@@ -1,10 +1,11 @@
 """TRL's `SFTTrainer`, changed to split each optimizer step into micro-batches that fit in memory.
 
-A step runs in waves. In each wave, every rank takes one micro-batch forward and backward.
+A step takes its examples from the `BatchSchedule`, and their tokens from `TokenRows`. `split_step`
+divides those into waves. In each wave, every rank takes one micro-batch forward, by a `ModelPath`
+that gives its loss, and backward.
 """
 
 import logging
-import resource
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,6 @@ from itertools import groupby
 from typing import Any
 
 import deepspeed
-import psutil
 import torch
 import torch.distributed as distributed
 from datasets import Dataset
@@ -25,10 +25,9 @@ from trl import SFTTrainer
 from sft_core.base.errors import BadInput
 from sft_core.host.hardware import Device
 from sft_core.host.watchdog import heartbeat
-from sft_core.memory.budget import Budget
+from sft_core.memory.budget import Budget, Footprint, ParameterCounts, Shape
 from sft_core.memory.forecast import LongestRow, forecast
 from sft_core.memory.measuring import count_weights, measure_activations
-from sft_core.memory.memory_profile import Footprint, ParameterCounts, Shape
 from sft_core.model import kernels
 from sft_core.model.layers import parameter_count, shape_of, text_modules, trainable
 from sft_core.model.loading import check_continues_text
@@ -43,112 +42,9 @@ from sft_core.training.job import Job, OomFallback, memory_setup
 
 log = logging.getLogger(__name__)
 
-# JOINED: The memory budget that all ranks keep to, and the memory that they really took.
 
-
-def agreed_budget(job: Job, counts: ParameterCounts, path: ModelPath, oom: OomFallback) -> Budget:
-    """The budget of the rank with the least memory: all ranks must split a step the same way."""
-    device = job.execution.runtime.device
-    if path.device.type == "cuda":  # Another node's GPUs may differ from the launching host's.
-        gpu = torch.cuda.get_device_properties(path.device)
-        capability = kernels.capability(path.device)
-        device = Device(name=gpu.name, memory=gpu.total_memory, capability=capability)
-    setup = memory_setup(job.settings, job.execution, device)
-    footprint = Footprint(weights=counts, activations=measure_activations(path))
-    own = Budget(footprint, setup.but(checkpointing=True) if oom.checkpointing else setup)
-    budgets = [own] * distributed.get_world_size()
-    distributed.all_gather_object(budgets, own)
-    return min(budgets, key=lambda each: (each.capacity(False), each.usable))
-
-
-class PeakMemory:
-    def __init__(self, cuda: bool) -> None:
-        """Create this before loading the model: on a CPU it notes what Python already holds."""
-        self._cuda = cuda
-        self._runtime = 0 if cuda else psutil.Process().memory_info().rss
-
-    def of_fullest_rank(self) -> tuple[int, int]:
-        """The peak bytes, and the part that the budget estimates: on a CPU, less Python's own."""
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        own = torch.cuda.max_memory_allocated() if self._cuda else resident
-        peak = torch.tensor([own, own - self._runtime], device="cuda" if self._cuda else "cpu")
-        distributed.all_reduce(peak, distributed.ReduceOp.MAX)
-        return int(peak[0]), int(peak[1])
-
-
-# JOINED: Keeps the tensors of an 8-bit optimizer within the size limit of bitsandbytes.
-
-# Its kernels take a tensor's size as an int32. The margin is for ZeRO's padding.
 MOST_ELEMENTS = 2**31 - 2**16
-
-
-def split_groups(groups: list[dict[str, Any]], shards: int) -> list[dict[str, Any]]:
-    """Split each parameter group that is too large into several with the same settings. ZeRO hands
-    the optimizer this rank's shard of a group as one flat tensor, which must be under the limit."""
-    most = MOST_ELEMENTS * shards
-    parts: list[dict[str, Any]] = []
-    for group in groups:
-        parts.append(group | {"params": []})
-        size = 0
-        for parameter in group["params"]:
-            if (count := parameter_count(parameter)) > most:
-                raise BadInput(
-                    f"train.adam_8bit: one of the model's tensors has {count:,} weights, which is "
-                    "more than an 8-bit optimizer can count. Turn it off, or use more GPUs."
-                )
-            if size + count > most:
-                parts.append(group | {"params": []})
-                size = 0
-            parts[-1]["params"].append(parameter)
-            size += count
-    return parts
-
-
-# JOINED: The router's loss of a whole step, taken one micro-batch at a time (see
-# JOINED: model/routing.py).
-
-
-class StepRouting:
-    """One rank's passes of a step, each with its share of the router's loss.
-
-    No backward pass can start before the whole step's load is known. So `count` every wave but the
-    first, and then `forward` them all in order. A step of one wave costs nothing more.
-    """
-
-    def __init__(self, path: ModelPath, batches: Sequence[Batch], filler: Batch) -> None:
-        """`batches` has this rank's micro-batch of each wave. An empty one runs `filler`."""
-        assert path.router
-        self._path, self._router, self._batches, self._filler = path, path.router, batches, filler
-        self._load = torch.zeros((), device=path.device)
-        # A wave's two passes draw the same dropout and jitter, and so choose the same experts.
-        self._seeds = torch.randint(2**32, (len(batches),)).tolist()
-
-    @torch.no_grad()
-    def count(self, wave: int) -> None:
-        # With one label to a row, the output layer has next to nothing to do.
-        rows = [WholeRow(ids, targets[-1:]) for ids, targets in self._batches[wave]]
-        self._load = self._load + self._run(wave, rows)[1]
-
-    def forward(self, wave: int) -> tuple[Tensor, Tensor]:
-        """The summed loss of the wave's labels, and its share of the router's term."""
-        summed, load = self._run(wave, self._batches[wave])
-        if wave == 0:
-            self._load = self._load + load.detach()
-            if distributed.is_initialized():
-                distributed.all_reduce(self._load)
-        return summed, self._router.coefficient * self._router.loss(load, self._load)
-
-    @property
-    def loss(self) -> float:
-        """The whole step's, before the coefficient, as transformers' `aux_loss` is."""
-        return self._router.loss(self._load, self._load).item()
-
-    def _run(self, wave: int, rows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
-        torch.manual_seed(self._seeds[wave])
-        summed, load = self._path.routed(rows or self._filler)
-        return summed, load * bool(rows)
-
-
+"""In one tensor of bitsandbytes, whose kernels count in int32. The margin is for ZeRO's padding."""
 # The most held-out examples to split into micro-batches at once.
 _EVAL_BATCH = 64
 
@@ -198,7 +94,7 @@ class Trainer(SFTTrainer):
             log.info("No router's loss is added: this model has none of its own")
         self.path, self.plain_because = choose_path(self._base, self.rows.ids, longest, wanted)
         self.path.router = router
-        self.budget = agreed_budget(self.job, self._counts, self.path, self._fallback)
+        self.budget = _agreed_budget(self.job, self._counts, self.path, self._fallback)
         self.path.call = self.model_wrapped
         row = LongestRow.of(longest_sequence(self.rows, self.schedule, self.args.max_steps))
         forecast(self.budget, row).enforce()
@@ -322,7 +218,7 @@ class Trainer(SFTTrainer):
             self._fallback.escalate(self.job.work, tokens, len(batch), may_checkpoint)
         heartbeat()
 
-    def _counted(self, batches: list[Batch]) -> StepRouting | None:
+    def _counted(self, batches: list[Batch]) -> "StepRouting | None":
         """The step's routing, ready for its first wave. None if no router's loss is trained."""
         if not self.path.router:
             return None
@@ -353,6 +249,84 @@ class Trainer(SFTTrainer):
             self._base.disable_input_require_grads()  # Only the reentrant kind needs them.
         else:
             self._base.activation_checkpointing_disable()
+
+
+class StepRouting:
+    """One rank's passes of a step, each with its share of the router's loss (model/routing.py).
+
+    No backward pass can start before the whole step's load is known. So `count` every wave but the
+    first, and then `forward` them all in order. A step of one wave costs nothing more.
+    """
+
+    def __init__(self, path: ModelPath, batches: Sequence[Batch], filler: Batch) -> None:
+        """`batches` has this rank's micro-batch of each wave. An empty one runs `filler`."""
+        assert path.router
+        self._path, self._router, self._batches, self._filler = path, path.router, batches, filler
+        self._load = torch.zeros((), device=path.device)
+        # A wave's two passes draw the same dropout and jitter, and so choose the same experts.
+        self._seeds = torch.randint(2**32, (len(batches),)).tolist()
+
+    @torch.no_grad()
+    def count(self, wave: int) -> None:
+        # With one label to a row, the output layer has next to nothing to do.
+        rows = [WholeRow(ids, targets[-1:]) for ids, targets in self._batches[wave]]
+        self._load = self._load + self._run(wave, rows)[1]
+
+    def forward(self, wave: int) -> tuple[Tensor, Tensor]:
+        """The summed loss of the wave's labels, and its share of the router's term."""
+        summed, load = self._run(wave, self._batches[wave])
+        if wave == 0:
+            self._load = self._load + load.detach()
+            if distributed.is_initialized():
+                distributed.all_reduce(self._load)
+        return summed, self._router.coefficient * self._router.loss(load, self._load)
+
+    @property
+    def loss(self) -> float:
+        """The whole step's, before the coefficient, as transformers' `aux_loss` is."""
+        return self._router.loss(self._load, self._load).item()
+
+    def _run(self, wave: int, rows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
+        torch.manual_seed(self._seeds[wave])
+        summed, load = self._path.routed(rows or self._filler)
+        return summed, load * bool(rows)
+
+
+def _agreed_budget(job: Job, counts: ParameterCounts, path: ModelPath, oom: OomFallback) -> Budget:
+    """The budget of the rank with the least memory: all ranks must split a step the same way."""
+    device = job.execution.runtime.device
+    if path.device.type == "cuda":  # Another node's GPUs may differ from the launching host's.
+        gpu = torch.cuda.get_device_properties(path.device)
+        capability = kernels.capability(path.device)
+        device = Device(name=gpu.name, memory=gpu.total_memory, capability=capability)
+    setup = memory_setup(job.settings, job.execution, device)
+    footprint = Footprint(weights=counts, activations=measure_activations(path))
+    own = Budget(footprint, setup.but(checkpointing=True) if oom.checkpointing else setup)
+    budgets = [own] * distributed.get_world_size()
+    distributed.all_gather_object(budgets, own)
+    return min(budgets, key=lambda each: (each.capacity(False), each.usable))
+
+
+def split_groups(groups: list[dict[str, Any]], shards: int) -> list[dict[str, Any]]:
+    """Split each parameter group that is too large into several with the same settings. ZeRO hands
+    the optimizer this rank's shard of a group as one flat tensor, which must be under the limit."""
+    most = MOST_ELEMENTS * shards
+    parts: list[dict[str, Any]] = []
+    for group in groups:
+        parts.append(group | {"params": []})
+        size = 0
+        for parameter in group["params"]:
+            if (count := parameter_count(parameter)) > most:
+                raise BadInput(
+                    f"train.adam_8bit: one of the model's tensors has {count:,} weights, which is "
+                    "more than an 8-bit optimizer can count. Turn it off, or use more GPUs."
+                )
+            if size + count > most:
+                parts.append(group | {"params": []})
+                size = 0
+            parts[-1]["params"].append(parameter)
+            size += count
+    return parts
 
 
 def _gather_whole(model: Any) -> None:

@@ -112,7 +112,7 @@ class Sweep:
             asked = profile_work(self.home, recipe, prepared.inputs.pins.model).settings
             self._waiting[name] = (
                 prepared,
-                meta_model.survey(MemoryProfileJob(settings=asked, folder=base)),
+                meta_model.profile_model(MemoryProfileJob(settings=asked, folder=base)),
             )
         except BadInput as refusal:
             theirs = why_it_cannot_train(base)
@@ -138,7 +138,7 @@ class Sweep:
         places |= {key: part.path for key, part in step.inputs.items()}
         return Job(settings=step.settings, work=self.folder / name, **places, **step.how)
 
-    def _check(self, name, job, prepared, surveyed, figures):
+    def _check(self, name, job, prepared, profile, figures):
         def stored(_settings, output):
             shutil.copytree(job.output, output, dirs_exist_ok=True)
             return {}
@@ -160,8 +160,8 @@ class Sweep:
             whole = merged(evaluator.engines, model, spec, do).path
         export(folder / "export", model)
 
-        assert figures["adapts"] == surveyed.adapts
-        counts = surveyed.footprint.weights
+        assert figures["adapts"] == profile.adapts
+        counts = profile.footprint.weights
         estimated = counts.for_each_rank * recipe.lora.rank or counts.total - counts.in_towers
         assert figures["trainable_parameters"] == estimated
         assert np.abs(np.stack(ours.choices) - np.stack(untrained.choices)).max() > 1e-3

@@ -18,7 +18,7 @@ from tests.support.models import tiny_gemma3, tiny_model
 from tests.support.trainings import SOME_STATS
 
 STAGES = ["fit", "training", "memory", "resume", "fast path", "scoring", "generation"]
-FUNCTIONS = {"meta_model": "survey", "random_model": "write"}
+FUNCTIONS = {"meta_model": "profile_model", "random_model": "write"}
 
 
 @pytest.fixture
@@ -48,7 +48,6 @@ def doctor(tmp_path, monkeypatch):
         yield call
 
 
-@pytest.mark.slow
 def test_a_host_is_proved_through_the_real_launcher_and_nothing_is_left(doctor, tmp_path):
     status, found = doctor("--set", "data.max_length=300")
     figures = found["figures"]
@@ -103,33 +102,34 @@ def trained(*pairs, **figures):
 def test_a_difference_past_rounding_fails(other, status):
     first, second = trained((9, 3), (9, 2)), trained((9, 3), other)
 
-    assert smoke_test.fast_path(first, second).status == status
-    assert smoke_test.resume(first, second, 4, same_bytes=False).status == status
+    assert smoke_test.check_fast_path(first, second).status == status
+    assert smoke_test.check_resume(first, second, 4, same_bytes=False).status == status
 
 
 def test_with_tf32_float32_may_differ_as_float16_does():
     first, near, far = (trained((9, norm), dtype="float32") for norm in (2, 2.01, 2.1))
     cases = (near, False), (near, True), (far, True)
+    statuses = [smoke_test.check_fast_path(first, *case).status for case in cases]
 
-    assert [smoke_test.fast_path(first, *e).status for e in cases] == ["failed", "ok", "failed"]
+    assert statuses == ["failed", "ok", "failed"]
 
 
 def test_a_training_that_started_again_is_no_resumption():
-    whole = trained((9, 3))
+    whole, again = trained((9, 3)), trained((9, 3), resumed_from=None)
 
-    assert smoke_test.resume(whole, trained((9, 3), resumed_from=None), 4, True).status == "failed"
+    assert smoke_test.check_resume(whole, again, 4, True).status == "failed"
 
 
 @pytest.mark.parametrize(("measured", "status"), [(19e9, "ok"), (23e9, "warning")])
 def test_a_gpu_that_takes_more_than_was_estimated_gets_a_warning(measured, status):
     figures = {"measured_memory_bytes": measured, "estimated_memory_bytes": 20e9}
 
-    assert smoke_test.memory(trained(**figures), is_gpu=True).status == status
+    assert smoke_test.check_memory(trained(**figures), is_gpu=True).status == status
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "fast_path"), [("falcon", "ok"), ("lfm2", "warning")])
-def test_the_command_rehearses_a_recipe_on_two_ranks_at_zero_3(tmp_path, architecture, fast_path):
+def test_the_command_tries_a_recipe_on_two_ranks_at_zero_3(tmp_path, architecture, fast_path):
     tiny_model(architecture, vocab_size=512).config.save_pretrained(tmp_path / "model")
     layout = ("--set", "train.processes=2", "--set", "train.zero_stage=3")
     found = User(tmp_path).json("doctor", "--train", "chat", "--model", "./model", *layout)

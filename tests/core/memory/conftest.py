@@ -15,15 +15,15 @@ def config_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def surveyed_job():
-    """What the survey's worker would say, without the seconds that starting it takes."""
-    return cache(meta_model.survey)
+def profiled_job():
+    """What the memory profile's worker would say, without the seconds that starting it takes."""
+    return cache(meta_model.profile_model)
 
 
 @pytest.fixture(scope="session")
-def surveyed(home, surveyed_job):
+def profiled(home, profiled_job):
     def of(recipe):
         work = profile_work(home, recipe, pin_model(recipe.model))
-        return surveyed_job(MemoryProfileJob(settings=work.settings, **work.how))
+        return profiled_job(MemoryProfileJob(settings=work.settings, **work.how))
 
     return of

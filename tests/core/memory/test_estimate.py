@@ -7,9 +7,8 @@ import torch
 from peft import get_peft_model
 
 from sft_core.config.settings import LoraSettings
-from sft_core.memory.budget import Budget
+from sft_core.memory.budget import Budget, Shape
 from sft_core.memory.measuring import count_weights, measure_activations
-from sft_core.memory.memory_profile import Shape
 from sft_core.memory.meta_model import add_lora, as_on_device
 from sft_core.model import kernels
 from sft_core.model.files import pin_model
@@ -74,12 +73,12 @@ def really(recipe, budget, sequences, checkpointing):
     ],
 )
 def test_the_estimate_is_within_a_tenth_of_what_autograd_saves(
-    home, tmp_path, config_folder, surveyed, name, model, sequences, path, checkpointing
+    home, tmp_path, config_folder, profiled, name, model, sequences, path, checkpointing
 ):
     with cuda.host_with(cuda.RTX_4090):
         train = {"share_prefixes": path == "tree"}
         recipe = recipe_of(name, config_folder(model), "rows.jsonl", train=train)
-        budget = budget_of(home, recipe, surveyed(recipe).footprint)
+        budget = budget_of(home, recipe, profiled(recipe).footprint)
     saved, peak = really(recipe, budget, sequences, checkpointing)
     shape = Shape.of(budget.path, sequences)
     estimate = budget.footprint.activations.saved(shape, checkpointing)
@@ -93,13 +92,13 @@ def test_the_estimate_is_within_a_tenth_of_what_autograd_saves(
 
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["kept", "checkpointed"])
 def test_the_estimate_counts_adapted_experts_and_embeddings(
-    home, config_folder, surveyed, checkpointing
+    home, config_folder, profiled, checkpointing
 ):
     with cuda.host_with(cuda.H100):
         lora = {"rank": 8, "modules": ["experts", "embed_tokens", "lm_head"]}
         settings = {"lora": lora, "train": {"router_loss": 0}}
         recipe = recipe_of("cot-verify", config_folder("moe"), "rows.jsonl", **settings)
-        budget = budget_of(home, recipe, surveyed(recipe).footprint)
+        budget = budget_of(home, recipe, profiled(recipe).footprint)
     _, peak = really(recipe, budget, FLAT, checkpointing)
     at_peak = budget.activations(Shape.of(budget.path, FLAT), checkpointing)
     print(f"peak {peak:,}, estimated {at_peak:,}")

@@ -10,10 +10,9 @@ from sft_core.base.errors import BadInput
 from sft_core.config.layers import merge
 from sft_core.config.recipe import parse_assignments
 from sft_core.host.workers import run_workers
-from sft_core.memory import memory_profile as surveying
-from sft_core.memory.budget import Budget
+from sft_core.memory import memory_profile
+from sft_core.memory.budget import Budget, Shape
 from sft_core.memory.forecast import LongestRow
-from sft_core.memory.memory_profile import Shape
 from sft_core.model.files import pin_model
 from sft_core.model.paths import TreePath
 from sft_core.pipeline import preflight
@@ -39,22 +38,22 @@ def large_host(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def survey_in_process(monkeypatch, surveyed_job):
+def profile_in_process(monkeypatch, profiled_job):
     def run(workers, _folder):
-        return [surveyed_job(workers[0].job).model_dump(mode="json")]
+        return [profiled_job(workers[0].job).as_figures()]
 
-    monkeypatch.setattr(surveying, "run_workers", run)
+    monkeypatch.setattr(memory_profile, "run_workers", run)
 
 
 @pytest.fixture
-def seven_b(home, tmp_path, config_folder, surveyed):
-    """The forecast on these cards. What a pass saves is surveyed once, on a 4090."""
+def seven_b(home, tmp_path, config_folder, profiled):
+    """The forecast on these cards. What a pass saves is measured once, on a 4090."""
 
     def recipe(**overrides):
         return recipe_of("cot-verify", config_folder("7b"), "rows.jsonl", **overrides)
 
     with cuda.host_with(cuda.RTX_4090):
-        found = surveyed(recipe())
+        found = profiled(recipe())
 
     class SevenB:
         def forecast(self, *cards, tokens=5000, **overrides):
@@ -248,9 +247,9 @@ def test_a_model_that_cannot_be_built_without_weights_is_not_refused(home, tmp_p
     code.write_text(
         code.read_text() + "Model.post_init = lambda self: self.lm_head.weight.tolist()\n"
     )
-    monkeypatch.setattr(surveying, "run_workers", run_workers)
+    monkeypatch.setattr(memory_profile, "run_workers", run_workers)
     recipe = recipe_of("cot-verify", tmp_path, "rows.jsonl", model={"trust_remote_code": True})
-    with patch.object(surveying.log, "warning") as warning:
+    with patch.object(memory_profile.log, "warning") as warning:
         preflight.check_room(home, recipe, pin_model(recipe.model), lambda work: work.do(home))
 
     assert "meta tensor" in warning.call_args.args[-1]

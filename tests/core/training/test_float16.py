@@ -8,9 +8,8 @@ from torch.nn.utils import parameters_to_vector
 from transformers import AutoModelForCausalLM
 
 from sft_core.host.hardware import gpus
-from sft_core.memory.budget import Budget
+from sft_core.memory.budget import Budget, Footprint
 from sft_core.memory.measuring import count_weights
-from sft_core.memory.memory_profile import Footprint
 from sft_core.text.token_rows import TokenRows
 from sft_core.training.batching import BatchSchedule
 from sft_core.training.job import memory_setup
