@@ -11,6 +11,7 @@ from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import STEPS, StepName, reaches
 from sft_core.data.tables import Row, SetAside
+from sft_core.model.files import fetch_weights
 from sft_core.pipeline.pins import pin_all
 from sft_core.pipeline.step import Step, built_in_step
 from sft_core.store import NOTHING, Do, Home, Output, Work
@@ -52,7 +53,7 @@ def without_storing(home: Home, scratch_in: Path | None = None) -> Iterator[Do]:
     def do(work: Work) -> Output:
         if found := work.find(home):
             return found
-        if work.step == "weights" and is_hub_id(work.key_parts.settings["name"]):
+        if work.function is fetch_weights and is_hub_id(work.key_parts.settings["name"]):
             return of_any_version(home, work) or NOTHING
         return work.do(Home(Path(scratch)))
 

@@ -230,7 +230,7 @@ def _track_of(home: Home, resolved: Resolved, recipe: str) -> str:
 
 
 def _pin_benchmarks(recipe: Recipe) -> dict[str, TaskPin]:
-    if not recipe.validation.benchmarks or recipe.data.tuning:
+    if not (recipe.validation.benchmarks and recipe.faces_gate):
         return {}
     if not find_spec("lm_eval"):
         raise BadInput("validation.benchmarks: lm-eval is not installed. pip install lm-eval")

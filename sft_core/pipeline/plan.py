@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field, computed_field
@@ -15,22 +16,23 @@ from sft_core.memory.forecast import Forecast
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.step import Step
-from sft_core.store import NOTHING, UNBUILT, Home, Output, Work
+from sft_core.store import NOTHING, UNBUILT, Do, Home, Output, Work
 from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys, all_runs, summarized
 from sft_core.training.memory_plan import planned_memory
 
 Status = Literal["cached", "run", "depends", "skipped"]
 
+_SECTIONS = {"train": "train", "score": "validation", "tokenizer": "model", "weights": "model"}
+"""For each kind of work, the recipe's section that its settings come from, if not `data`."""
 _INPUT_NAMES = {
     "holdout": "the held-out rows",
     "overlap": "the overlap with what the model is measured on",
     "adapter": "the model",
     "start": "the model of train.init_from",
 }
+_FILE_KEY_NAMES = {"sources.content": "{}", "sources.names": "the names of {}'s files"}
 _KEY_NAMES = {
-    "sources.content": "the data",
-    "sources.names": "the names of the data's files",
     "prompt_variables": "the columns of data.prompt_template",
     "kept_columns": "validation.slice_by",
     "sheet": "data.config",
@@ -54,6 +56,27 @@ class PlannedStep(Frozen):
     @property
     def cached(self) -> bool:
         return self.status == "cached"
+
+
+class Plan(Frozen):
+    recipe: str
+    steps: tuple[PlannedStep, ...]
+    memory: Forecast | None
+    """None where training is cached, or the model cannot be built without its weights."""
+
+
+def plan(home: Home, resolved: Resolved) -> Plan:
+    planner, memory = Planner(home, resolved), None
+    results = {name: planner[name] for name in ALL_STEPS}
+    if not planner.steps["train"].cached:
+        rows = None if results["tokenize"] is NOTHING else results["tokenize"].folder / "train"
+        memory = planned_memory(home, resolved.recipe, planner["pin"].model, rows)
+    return Plan(recipe=resolved.recipe.name, steps=tuple(planner.steps.values()), memory=memory)
+
+
+def explained_as(reason: str, do: Do) -> Do:
+    """`do`, for work whose key would say nothing to a user. The plan gives this reason instead."""
+    return lambda work: do(replace(work, when_missing=reason))
 
 
 class Unscored(Exception):
@@ -98,17 +121,14 @@ class Planner(DirectRun):
         return self._first.setdefault(work.step, work) is work
 
     def _find(self, work: Work) -> Output:
-        is_for_validation = not self._is_first(work) or work.step in ("set", "problems")
+        is_comparable = self._is_first(work)
         if found := None if UNBUILT in work.inputs.values() else work.find(self.home):
             self.note("cached")
             return found
-        if work.step == "overlap":
-            if not self.has_missing_work:  # Else it only follows from what has been noted.
-                self.note("run", "the overlap with what the model is measured on is to be counted")
-        elif work.step == "questions":
-            self.note("run", "there are problems to read")
-        elif is_for_validation and self._step == "download":
-            self.note("run", "there are rows of validation.sets or validation.reasoning to read")
+        if work.when_missing:
+            self.note("run", work.when_missing)
+        elif not is_comparable:
+            self.note("run")
         elif reasons := list(self._reasons(work)):
             self.note("run", *reasons)
         else:
@@ -126,9 +146,8 @@ class Planner(DirectRun):
         if now.version != last.version:
             yield "its code or a library changed"
         changes = changed_keys(last.settings, now.settings)
-        if any(
-            key == "order" for key, _, _ in changes
-        ):  # Each key of a new source would be listed.
+        if any(key == "order" for key, _, _ in changes):
+            # Or each key of a new source would be listed.
             changes = [("order", None, True)]
         for key, old, new in changes:
             if new or old is not None or now.version == last.version:  # Not just an added key.
@@ -136,22 +155,6 @@ class Planner(DirectRun):
         for name, digest in now.inputs.items():
             if digest and digest != last.inputs.get(name):
                 yield f"{_INPUT_NAMES.get(name, f'the {name}')} changed"
-
-
-class Plan(Frozen):
-    recipe: str
-    steps: tuple[PlannedStep, ...]
-    memory: Forecast | None
-    """None where training is cached, or the model cannot be built without its weights."""
-
-
-def plan(home: Home, resolved: Resolved) -> Plan:
-    planner, memory = Planner(home, resolved), None
-    results = {name: planner[name] for name in ALL_STEPS}
-    if not planner.steps["train"].cached:
-        rows = None if results["tokenize"] is NOTHING else results["tokenize"].folder / "train"
-        memory = planned_memory(home, resolved.recipe, planner["pin"].model, rows)
-    return Plan(recipe=resolved.recipe.name, steps=tuple(planner.steps.values()), memory=memory)
 
 
 def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
@@ -165,15 +168,16 @@ def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
 
 def _changed(step: str, key: str, old: Any, new: Any) -> str:
     """In words, with the recipe's own name for the setting where it has one."""
+    whose = "the data"
     if own := re.fullmatch(r"data\.sources\.([\w-]+)\.(.+)", key):
-        if own[2].startswith("sources."):
-            return f"{_KEY_NAMES[own[2]].replace('the data', f'the source {own[1]}')} changed"
         if own[2].partition(".")[0] in NamedSource.model_fields:
             return in_words(key, old, new)
-        key = own[2]
+        key, whose = own[2], f"the source {own[1]}"
+    if key in _FILE_KEY_NAMES:
+        return f"{_FILE_KEY_NAMES[key].format(whose)} changed"
     if key in _KEY_NAMES:
         return f"{_KEY_NAMES[key]} changed"
-    section = {"train": "train", "score": "validation", "tokenizer": "model", "weights": "model"}
-    full = f"{'model' if key.startswith('template_options') else section.get(step, 'data')}.{key}"
+    section = "model" if key.startswith("template_options") else _SECTIONS.get(step, "data")
+    full = f"{section}.{key}"
     is_key = any(f"{full}.".startswith(f"{known}.") for known in known_keys() if "." in known)
     return in_words(full if is_key else key, old, new)

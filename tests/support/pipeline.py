@@ -53,7 +53,7 @@ class Prepared(DirectRun):
 
     @property
     def summary(self):
-        return summary_of(self.recipe.data, self.inputs.source, self.outputs)
+        return summary_of(self.recipe.data, self.inputs.data.source, self.outputs)
 
     @property
     def train(self):

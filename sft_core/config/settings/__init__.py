@@ -39,3 +39,9 @@ class Recipe(Described):
     publish: PublishSettings = PublishSettings()
     notify: NotifySettings = NotifySettings()
     keep: KeepSettings = KeepSettings()
+
+    @property
+    def faces_gate(self) -> bool:
+        """False for a sweep's trial, which is scored on its tuning groups and on nothing else. It
+        skips the named sets, reasoning, benchmarks, the gate and the report."""
+        return not self.data.tuning

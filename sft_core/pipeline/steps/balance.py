@@ -5,6 +5,7 @@ import pandas as pd
 
 from sft_core.base.errors import BadInput
 from sft_core.data.balance import balance_work
+from sft_core.data.overlap import FOUND
 from sft_core.data.row_stats import RowStats
 from sft_core.data.tables import HOLDOUT, NO_LABEL
 from sft_core.evaluation.gate import warn_of_few_groups
@@ -13,6 +14,7 @@ from sft_core.evaluation.pass_rates import sources_to_solve
 from sft_core.pipeline.data_checks import check_rejections
 from sft_core.pipeline.step import Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
+from sft_core.pipeline.steps.grade import Graded
 from sft_core.sampling.report import check_trainable
 from sft_core.store import NOTHING, Output
 from sft_core.store.models import GROUPS
@@ -21,21 +23,23 @@ from sft_core.store.models import GROUPS
 @step(needs=["grade"])
 def balance(run: Context, inputs: Downloaded) -> Output:
     """Drop repeats, split by group, apply the weights, and undersample."""
-    if inputs.graded.keys() != inputs.to_solve.keys():
+    if isinstance(inputs, Graded):
+        for name, graded in inputs.graded.items():
+            if graded is not NOTHING:
+                check_trainable(run.recipe.data, name, graded)
+    elif inputs.to_solve:
         raise BadInput(
             "A source has `sample`, so the flow must pass what download returns through the sample "
             "and grade steps, as flows/pipeline.py does."
         )
-    for name, graded in inputs.graded.items():
-        if graded is not NOTHING:
-            check_trainable(run.recipe.data, name, graded)
-    return run.do(balance_work(run.recipe, inputs, inputs.overlapping_questions))
+    overlap = inputs.overlap.part(FOUND) if inputs.overlap else None
+    return run.do(balance_work(run.recipe, inputs.data, overlap))
 
 
 @balance.checks
 def _check(run: RunContext, examples: Output, inputs: Downloaded) -> None:
     check_rejections(run, examples)
-    if run.recipe.data.tuning:
+    if not run.recipe.faces_gate:
         _check_tuning_groups(examples, inputs)
         return
     labels = RowStats.of(examples).labels("holdout")

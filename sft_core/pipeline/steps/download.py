@@ -1,7 +1,8 @@
 """The download step."""
 
-from functools import partial
+from collections.abc import Collection, Mapping
 
+from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.data.balance import check_mix
 from sft_core.data.download import COLUMNS, download_work, named_set_work
@@ -15,44 +16,42 @@ from sft_core.evaluation.limits import REASONING
 from sft_core.model.files import tokenizer_work, weights_work
 from sft_core.pipeline.data_checks import warn_of_rejections
 from sft_core.pipeline.pins import Pins
+from sft_core.pipeline.plan import explained_as
 from sft_core.pipeline.step import NETWORK_RETRIES, Context, RunContext, step
 from sft_core.store import NOTHING, UNBUILT, Do, Output, Part, Work
 from sft_core.training.start import start_work
 
+_FOR_VALIDATION = "there are rows of validation.sets or validation.reasoning to read"
 
-class Downloaded(RowTable):
-    """The training data's rows, and everything else that the later steps read.
 
-    If a source has `sample`, there are no rows yet. The sample and grade steps fill them in.
-    """
+class Downloaded(Frozen):
+    """What the download step has read and fetched. Each later step takes it as `inputs`."""
 
     pins: Pins
-    tokenizer: Part = UNBUILT
-    weights: Part = UNBUILT
-    start: Part | None = None
-    """The model of `train.init_from`."""
-    sets: dict[str, RowTable] = {}
-    problems: Output | None = None
-    overlap: Output | None = None
-    """Which rows ask what the sets or the problems ask."""
-    to_solve: dict[str, Output] = {}
+    data: RowTable
+    """The training data. If a source has `sample`, its rows are `UNBUILT` until the grade step."""
+    to_solve: dict[str, Output]
     """The problems of each source that has `sample`."""
-    samples: dict[str, dict[str, Part]] = {}
-    """For each of those sources, each generator's."""
-    graded: dict[str, Output] = {}
+    sets: dict[str, RowTable]
+    problems: Output | None
+    """Those of `validation.reasoning`."""
+    overlap: Output | None
+    """Which rows of the data ask what the sets or the problems ask."""
+    tokenizer: Part
+    weights: Part
+    """`UNBUILT` in a run that stops before training."""
+    start: Part | None
+    """The model of `train.init_from`."""
 
     def table(self, rows: Part) -> RowTable:
-        """What a later step has made of the rows."""
-        return RowTable(source=self.source, rows=rows, files=self.files)
-
-    @property
-    def overlapping_questions(self) -> Part | None:
-        return self.overlap.part(FOUND) if self.overlap else None
+        """What a later step has made of the data's rows."""
+        return self.data.but(rows=rows)
 
     def suite(self, examples: Output) -> EvalData:
+        """All that a model is measured on. `examples` is the balance step's result."""
         return EvalData(
             held_out=self.table(examples.part(HOLDOUT)),
-            columns=self.rows.path.parent / COLUMNS,
+            columns=self.data.rows.path.parent / COLUMNS,
             sets=self.sets,
             problems=self.problems,
             base_weights=self.weights,
@@ -63,51 +62,43 @@ class Downloaded(RowTable):
 
 
 @step(NETWORK_RETRIES, needs=["pin"])
-def download(run: Context, pinned: Pins) -> Downloaded:
+def download(run: Context, pins: Pins) -> Downloaded:
     """Read the rows first and fetch the weights last, so that bad data costs no large download."""
-    recipe, source = run.recipe, pinned.data_source(run.recipe)
-
-    def named_set(source: Source) -> RowTable:
-        rows = _read(recipe, run.do, download_work(source))
-        distinct = run.do(named_set_work(source, rows.part("rows")))
-        return RowTable(
-            source=source, rows=distinct.part(HOLDOUT), files=DownloadStats.of(rows).file_names
-        )
-
-    problems = pinned.problem_source(recipe)
-    to_solve = problem_tables(recipe, pinned, partial(_read, recipe, run.do))
-    inputs = Downloaded(source=source, rows=UNBUILT, files=(), pins=pinned, to_solve=to_solve)
-    if not to_solve:
-        inputs = with_rows(recipe, run.do, inputs)
-    elif others := tuple(each for each in source.members if each.name not in to_solve):
-        # Only so that a fault in them shows before the sampling. The grade step reuses their rows.
-        _read(recipe, run.do, download_work(Mix(members=others).each_but(kept_columns=())))
-    inputs = inputs.but(
-        sets={name: named_set(each) for name, each in pinned.set_sources(recipe).items()},
-        problems=_read(recipe, run.do, problems_work(problems)) if problems else None,
-    )
-    if not to_solve:
-        inputs = with_overlap(run.do, inputs)
+    recipe, source, read = run.recipe, pins.data_source(run.recipe), checking_rejections(run)
+    to_solve = problem_tables(recipe, pins, explained_as("there are problems to read", read))
+    data = _without_rows(read, source, to_solve) if to_solve else read_rows(read, source)
+    sets = {name: _named_set(run, each) for name, each in pins.set_sources(recipe).items()}
+    problems = _reasoning_problems(read, pins.problem_source(recipe))
+    overlap = None if to_solve else find_overlap(run.do, data, sets, problems)
     if recipe.data.sources:
-        check_mix(run.home, recipe, inputs, inputs.overlapping_questions)
+        check_mix(run.home, recipe, data, overlap.part(FOUND) if overlap else None)
 
-    tokenizer = run.do(tokenizer_work(recipe.model, pinned.model, pinned.chat_template))
-    inputs, start = inputs.but(tokenizer=tokenizer.part("tokenizer")), pinned.start
-    if not run.reaches("train"):
-        return inputs
-    return inputs.but(
-        start=start and run.do(start_work(start.model)).part("start"),
-        weights=run.do(weights_work(pinned.model)).part("weights"),
+    tokenizer = run.do(tokenizer_work(recipe.model, pins.model, pins.chat_template))
+    start, weights = None, UNBUILT
+    if run.reaches("train"):
+        start = run.do(start_work(pins.start.model)).part("start") if pins.start else None
+        weights = run.do(weights_work(pins.model)).part("weights")
+    return Downloaded(
+        pins=pins,
+        data=data,
+        to_solve=to_solve,
+        sets=sets,
+        problems=problems,
+        overlap=overlap,
+        tokenizer=tokenizer.part("tokenizer"),
+        weights=weights,
+        start=start,
     )
 
 
 @download.checks
-def _check(run: RunContext, _inputs: Downloaded, pinned: Pins) -> None:
+def _check(run: RunContext, *_: object, **__: object) -> None:
     for output in run.done:
         warn_of_rejections(output)
 
 
 def problem_tables(recipe: Recipe, pins: Pins, do: Do) -> dict[str, Output]:
+    """The problems of each source that has `sample`."""
     return {
         source.name: do(problem_table_work(source, settings.max_problems))
         for source in pins.data_source(recipe).members
@@ -115,19 +106,51 @@ def problem_tables(recipe: Recipe, pins: Pins, do: Do) -> dict[str, Output]:
     }
 
 
-def with_rows(recipe: Recipe, do: Do, inputs: Downloaded) -> Downloaded:
-    rows = _read(recipe, do, download_work(inputs.source))
-    return inputs.but(rows=rows.part("rows"), files=DownloadStats.of(rows).file_names)
+def read_rows(do: Do, source: Source | Mix) -> RowTable:
+    output = do(download_work(source))
+    files = DownloadStats.of(output).file_names
+    return RowTable(source=source, rows=output.part("rows"), files=files)
 
 
-def with_overlap(do: Do, inputs: Downloaded) -> Downloaded:
-    measured = {name: table.rows for name, table in inputs.sets.items()}
-    if inputs.problems:
-        measured[REASONING] = inputs.problems.part(QUESTION_LIST)
-    return inputs.but(overlap=do(overlap_work(inputs, measured))) if measured else inputs
+def find_overlap(
+    do: Do, data: RowTable, sets: Mapping[str, RowTable], problems: Output | None
+) -> Output | None:
+    """None if the model is measured on nothing but its held-out rows."""
+    measured = {name: table.rows for name, table in sets.items()}
+    if problems:
+        measured[REASONING] = problems.part(QUESTION_LIST)
+    if not measured:
+        return None
+    if UNBUILT in (data.rows, *measured.values()):  # In a plan, which has said what is missing.
+        return NOTHING
+    reason = "the overlap with what the model is measured on is to be counted"
+    return explained_as(reason, do)(overlap_work(data, measured))
 
 
-def _read(recipe: Recipe, do: Do, work: Work) -> Output:
-    if (output := do(work)) is not NOTHING:
-        check_rejected([output], recipe.data.max_rejected)
-    return output
+def checking_rejections(run: Context) -> Do:
+    """`run.do` for work that reads rows. It raises at once if too many of them are set aside."""
+
+    def do(work: Work) -> Output:
+        if (output := run.do(work)) is not NOTHING:
+            check_rejected([output], run.recipe.data.max_rejected)
+        return output
+
+    return do
+
+
+def _without_rows(read: Do, source: Source | Mix, to_solve: Collection[str]) -> RowTable:
+    """The sources that are not sampled are read all the same, so that a fault in them shows before
+    the sampling. The grade step reuses their rows."""
+    if others := tuple(each for each in source.members if each.name not in to_solve):
+        read(download_work(Mix(members=others).each_but(kept_columns=())))
+    return RowTable(source=source, rows=UNBUILT, files=())
+
+
+def _named_set(run: Context, source: Source) -> RowTable:
+    table = read_rows(checking_rejections(run), source)
+    distinct = explained_as(_FOR_VALIDATION, run.do)(named_set_work(source, table.rows))
+    return table.but(rows=distinct.part(HOLDOUT))
+
+
+def _reasoning_problems(read: Do, source: Source | None) -> Output | None:
+    return explained_as(_FOR_VALIDATION, read)(problems_work(source)) if source else None

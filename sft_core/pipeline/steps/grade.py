@@ -2,52 +2,60 @@
 
 import logging
 
-from sft_core.config.settings import Recipe
 from sft_core.data.problems import PROBLEMS
 from sft_core.data.source import Source
 from sft_core.grading.grader import OUTCOMES
 from sft_core.pipeline.data_checks import warn_of_rejections
-from sft_core.pipeline.plan import Planner
+from sft_core.pipeline.plan import explained_as
 from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
-from sft_core.pipeline.steps.download import Downloaded, with_overlap, with_rows
+from sft_core.pipeline.steps.download import checking_rejections, find_overlap, read_rows
+from sft_core.pipeline.steps.sample import Sampled
 from sft_core.sampling import report
 from sft_core.sampling.grading import grade_samples_work, row_files
 from sft_core.sampling.solutions import RowShape
-from sft_core.store import NOTHING, Do, Output, Work
+from sft_core.store import Output
 
 log = logging.getLogger(__name__)
 
 SAMPLES_REPORT = "samples.md"
 
 
+class Graded(Sampled):
+    """The same with the graded samples, whose rows are now in `data` and counted in `overlap`."""
+
+    graded: dict[str, Output]
+    """For each source that has `sample`."""
+
+
 @step(WORKER_RETRIES, needs=["sample"])
-def grade(run: Context, inputs: Downloaded) -> Downloaded:
+def grade(run: Context, inputs: Sampled) -> Graded:
     """Label each sample by its final answer, and read the result as the source's rows."""
-    return _graded(run.recipe, run.do, inputs)
-
-
-grade.applies(lambda recipe: bool(recipe.data.sampling))
-
-
-def _graded(recipe: Recipe, do: Do, inputs: Downloaded) -> Downloaded:
     graded: dict[str, Output] = {}
+    do = explained_as("the samples, the answers, its settings or its code changed", run.do)
 
     def solved(source: Source) -> Source:
-        if not (settings := recipe.data.sampling.get(name := source.name)):
+        if not (settings := run.recipe.data.sampling.get(name := source.name)):
             return source
         problems, shape = inputs.to_solve[name].part(PROBLEMS), RowShape.of(settings)
         work = grade_samples_work(problems, inputs.samples[name], settings.samples, shape)
         graded[name] = do(work)
         return shape.source(source, row_files(graded[name]))
 
-    inputs = inputs.but(source=inputs.source.each(solved), graded=graded)
-    if not all(map(row_files, graded.values())):  # The balance step refuses to go on, and says why.
-        return inputs
-    return with_overlap(do, with_rows(recipe, do, inputs))
+    data, overlap = inputs.data.but(source=inputs.data.source.each(solved)), None
+    if all(
+        map(row_files, graded.values())
+    ):  # Else the balance step refuses to go on, and says why.
+        reason = "the graded rows are to be read again"
+        data = read_rows(explained_as(reason, checking_rejections(run)), data.source)
+        overlap = find_overlap(explained_as(reason, run.do), data, inputs.sets, inputs.problems)
+    return Graded.model_validate(dict(inputs, data=data, overlap=overlap, graded=graded))
+
+
+grade.applies(lambda recipe: bool(recipe.data.sampling))
 
 
 @grade.checks
-def _report(run: RunContext, result: Downloaded, _inputs: Downloaded) -> None:
+def _report(run: RunContext, result: Graded, _inputs: Sampled) -> None:
     graded = {run.recipe.data.sample_key(name): each for name, each in result.graded.items()}
     for key, output in graded.items():
         log.info("%s", report.outcomes_in_words(output.figures))
@@ -61,24 +69,3 @@ def _report(run: RunContext, result: Downloaded, _inputs: Downloaded) -> None:
     sources = {name: output.figures for name, output in result.graded.items()}
     totals = {name: sum(each[name] for each in sources.values()) for name in ("samples", *OUTCOMES)}
     run.note(figures=totals | {"sources": sources})
-
-
-@grade.plans
-def _plan(planner: Planner, inputs: Downloaded) -> Downloaded:
-    missing: list[str] = []
-
-    def find(work: Work) -> Output:
-        if not (found := work.find(planner.home)):
-            missing.append(work.step)
-        return found or NOTHING
-
-    result = _graded(planner.recipe, find, inputs)
-    if not missing:
-        planner.note("cached")
-        return result
-    planner.has_missing_work = True
-    if "grade" in missing:
-        planner.note("run", "the samples, the answers, its settings or its code changed")
-    else:
-        planner.note("run", "the graded rows are to be read again")
-    return result

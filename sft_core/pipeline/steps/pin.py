@@ -15,7 +15,7 @@ def pin(run: RunContext) -> Pins:
     if saved := saved_pins(run.home, file, recipe, run.move):
         saved.store(run.home, file)
         run.note(status="cached")
-        if not recipe.data.tuning:  # A sweep pins once for all its trials, and checks none.
+        if recipe.faces_gate:  # A sweep pins once for all its trials, and checks none.
             return saved
     pinned = saved or pin_all(run.home, run.resolved)
     if pinned.start:

@@ -15,19 +15,16 @@ from sft_core.sampling.generators import load_generator
 from sft_core.sampling.solver import SAMPLES, Solver
 from sft_core.store import UNBUILT, Do, Home, Part
 
-# JOINED: A recipe's generators as solvers: for a run, a plan or a preview.
 
+class Sampled(Downloaded):
+    """What was downloaded, and the solutions that the sample step has made."""
 
-def solvers_of(home: Home, recipe: Recipe, pins: Pins, source: str, do: Do) -> Iterator[Solver]:
-    """One for each generator of that source. Each is fetched only when it is asked for."""
-    section, settings = recipe.data.sample_key(source), recipe.data.sampling[source]
-    for name in settings.models:
-        generator = load_generator(home, recipe, settings, name, pins.generators[name], do)
-        yield Solver(home, recipe, section, settings, generator)
+    samples: dict[str, dict[str, Part]]
+    """For each source that has `sample`, each generator's."""
 
 
 @step(WORKER_RETRIES, needs=["download"])
-def sample(run: Context, inputs: Downloaded) -> Downloaded:
+def sample(run: Context, inputs: Downloaded) -> Sampled:
     """Have each generator solve each problem. A sample that is stored is never made again."""
     samples: dict[str, dict[str, Part]] = {source: {} for source in inputs.to_solve}
     with EnginePool() as engines:
@@ -35,7 +32,7 @@ def sample(run: Context, inputs: Downloaded) -> Downloaded:
             for solver in solvers_of(run.home, run.recipe, inputs.pins, source, run.do):
                 work = solver.work(engines, problems.part(QUESTIONS), run.do)
                 samples[source][solver.generator.name] = run.do(work).part(SAMPLES)
-    return inputs.but(samples=samples)
+    return Sampled.model_validate(dict(inputs, samples=samples))
 
 
 sample.applies(lambda recipe: bool(recipe.data.sampling))
@@ -52,7 +49,7 @@ def _count(run: RunContext, *_: Downloaded) -> None:
 
 
 @sample.plans
-def _plan(planner: Planner, inputs: Downloaded) -> Downloaded:
+def _plan(planner: Planner, inputs: Downloaded) -> Sampled:
     """Count the missing samples. For that, problems that have changed are read now."""
     home, recipe, pins = planner.home, planner.recipe, inputs.pins
     samples: dict[str, dict[str, Part]] = {source: {} for source in inputs.to_solve}
@@ -62,10 +59,8 @@ def _plan(planner: Planner, inputs: Downloaded) -> Downloaded:
             questions = problems.part(QUESTIONS)
             wanted = ProblemStats.of(problems).problems * recipe.data.sampling[source].samples
             for solver in solvers_of(home, recipe, pins, source, do):
-                name, found = (
-                    solver.generator.name,
-                    solver.work(EnginePool(), questions, do).find(home),
-                )
+                name = solver.generator.name
+                found = solver.work(EnginePool(), questions, do).find(home)
                 samples[source][name] = found.part(SAMPLES) if found else UNBUILT
                 lacking = 0 if found else wanted - sum(map(len, solver.stored(questions.path)))
                 if lacking:
@@ -73,4 +68,12 @@ def _plan(planner: Planner, inputs: Downloaded) -> Downloaded:
                 missing += lacking
     planner.note("run" if missing else "cached", *reasons)
     planner.steps["sample"] = planner.steps["sample"].but(missing_samples=missing)
-    return inputs.but(samples=samples)
+    return Sampled.model_validate(dict(inputs, samples=samples))
+
+
+def solvers_of(home: Home, recipe: Recipe, pins: Pins, source: str, do: Do) -> Iterator[Solver]:
+    """One for each generator of that source. Each is fetched only when it is asked for."""
+    section, settings = recipe.data.sample_key(source), recipe.data.sampling[source]
+    for name in settings.models:
+        generator = load_generator(home, recipe, settings, name, pins.generators[name], do)
+        yield Solver(home, recipe, section, settings, generator)

@@ -37,7 +37,7 @@ tokenize.previews(tokenize_stream)
 @tokenize.checks
 def _check(run: RunContext, tokens: Output, inputs: Downloaded, text: Output) -> None:
     outputs = check_rejections(run, tokens)
-    summary = summarize(run, inputs.source, inputs.overlap, outputs)
+    summary = summarize(run, inputs.data.source, inputs.overlap, outputs)
     run.update(data=summary)
     report = data_report(outputs, inputs.tokenizer.path, summary)
     run.show("data-report", "What became of the rows", report)
@@ -48,7 +48,7 @@ def _check(run: RunContext, tokens: Output, inputs: Downloaded, text: Output) ->
             "raise data.holdout, or turn it off."
         )
     check_sources(summary, inputs.overlap)
-    if inputs.sets and run.reaches("validate") and not run.recipe.data.tuning:
+    if inputs.sets and run.reaches("validate") and run.recipe.faces_gate:
         form = form_of(run.latest["balance"].folder / HOLDOUT, run.recipe.data.prompt_template)
         for table in inputs.sets.values():
             check_form(form, table, "The model")
