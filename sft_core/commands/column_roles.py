@@ -1,9 +1,9 @@
-"""What a file's columns are for, as far as that can be known from their names and values."""
+"""For `sft init`: where a file's rows are, and what its columns are for, as far as they show."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,17 +15,27 @@ from sft_core.base.errors import BadInput
 from sft_core.config.recipe import FILL_IN
 from sft_core.config.settings import DataSettings
 from sft_core.data import formats
+from sft_core.data.file_rows import FileRows
 from sft_core.data.folders import SPLIT_WORDS
 from sft_core.data.formats.cells import flattened, label_text, plain_name, truth_of
-from sft_core.data.parsers import format_of, read_records
+from sft_core.data.parsers import format_of
 from sft_core.data.pinning import fetch, pin_sources
 from sft_core.data.row_reader import VERDICT
 from sft_core.data.source import Source
 
-# JOINED: The first rows of a source, even if they are nested in a JSON file.
-
 _ROWS = 10_000
 _DEEPEST = 4
+
+Kind = Literal["graded", "verdict", "statement", "plain"]
+
+# In order of preference.
+_ASKING = ("question", "problem", "prompt", "query", "instruction", "ask", "input")
+_ANSWERING = ("solution", "steps", "response", "completion", "reply", "output", "answer")
+_STATING = ("statement", "claim", "sentence", "text")
+_JUDGING = re.compile(
+    r"label|verdict|correct|grade\b|score|error|mistake|wrong|right|valid|rating|reward|judg|kto"
+)
+_LONGEST_LABEL = 30
 
 
 class FirstRows(NamedTuple):
@@ -34,7 +44,20 @@ class FirstRows(NamedTuple):
     rows: list[dict[str, Any]]
 
 
+class Reading(NamedTuple):
+    """How a recipe should read a source."""
+
+    sample: FirstRows
+    kind: Kind
+    columns: dict[str, str]
+    """The roles that the recipe has to name. A column that cannot be known is `FILL_IN`."""
+    possible_labels: dict[str, Counter[str]] | None = None
+    """If the user has to say which rows are right: each column that may tell, with its values."""
+    unused: tuple[str, ...] = ()
+
+
 def sample_of(settings: DataSettings) -> FirstRows:
+    """The first rows of a source, even if they are nested in a JSON file."""
     rows = _rows(settings)
     if not rows:
         raise BadInput(f"There are no readable rows in {settings.path[0]}.")
@@ -50,81 +73,6 @@ def sample_of(settings: DataSettings) -> FirstRows:
             )
             settings = settings.but(records=expression)
     return FirstRows(settings, rows[:_ROWS])
-
-
-def _rows(settings: DataSettings) -> list[dict[str, Any]]:
-    def is_header(columns: Sequence[str]) -> bool:
-        return any(not each.rank for each, _ in formats.fitting(columns, {}))
-
-    rows: list[dict[str, Any]] = []
-    source = Source.of(settings, pin_sources(settings))
-    with TemporaryDirectory() as scratch:
-        for name, path, _ in fetch(source.pins, Path(scratch)):
-            records = read_records(
-                path, name, None, source.encoding, is_header,
-                may_be_header=lambda columns: bool(formats.fitting(columns, {})),
-                records=source.records, sheet=source.sheet,
-            )  # fmt: skip
-            rows += [cells for _, cells in islice(records, _ROWS) if isinstance(cells, dict)]
-            if len(rows) >= _ROWS:
-                break
-    return rows
-
-
-def _nested(
-    document: Any, path: str, depth: int = _DEEPEST
-) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    """Each JMESPath expression below `path` that gives a list of objects, with those objects."""
-    found = jmespath.search(path, document) if path else document
-    objects = [
-        each for each in (found if isinstance(found, list) else [found]) if isinstance(each, dict)
-    ]
-    if not objects:
-        return
-    if isinstance(found, list):
-        yield path, objects
-    first, start = objects[0], f"{path}." if path else ""
-    inner = {key: value for key, value in first.items() if isinstance(value, dict | list)}
-    steps = [_step(key, value) for key, value in islice(inner.items(), 20)]
-    if len(inner) == len(first) > 1 and set(map(str.lower, first)).isdisjoint(SPLIT_WORDS):  # Ids.
-        steps.insert(0, "*[]")
-    for step in steps if depth else ():
-        yield from _nested(document, start + step, depth - 1)
-
-
-def _step(key: str, value: Any) -> str:
-    name = key if key.isascii() and key.isidentifier() else json.dumps(key)
-    return name + "[]" * isinstance(value, list)
-
-
-def _has_texts(rows: list[dict[str, Any]]) -> bool:
-    """Whether these could be rows: they have a format, or two columns of which one is text."""
-    cells = flattened(rows[0]).values()
-    is_turn = "role" in rows[0] or "from" in rows[0]
-    has_text = len(cells) > 1 and any(isinstance(cell, str) for cell in cells)
-    return bool(formats.fitting(rows[0], {})) or (has_text and not is_turn)
-
-
-Kind = Literal["graded", "verdict", "statement", "plain"]
-
-# In order of preference.
-_ASKING = ("question", "problem", "prompt", "query", "instruction", "ask", "input")
-_ANSWERING = ("solution", "steps", "response", "completion", "reply", "output", "answer")
-_STATING = ("statement", "claim", "sentence", "text")
-_JUDGING = re.compile(
-    r"label|verdict|correct|grade\b|score|error|mistake|wrong|right|valid|rating|reward|judg|kto"
-)
-_LONGEST_LABEL = 30
-
-
-class Reading(NamedTuple):
-    sample: FirstRows
-    kind: Kind
-    columns: dict[str, str]
-    """The roles that the recipe has to name. A column that cannot be known is `FILL_IN`."""
-    possible_labels: dict[str, Counter[str]] | None = None
-    """If the user has to say which rows are right: each column that may tell, with its values."""
-    unused: tuple[str, ...] = ()
 
 
 def reading_of(sample: FirstRows, plain: bool) -> Reading:
@@ -170,6 +118,52 @@ def reading_of(sample: FirstRows, plain: bool) -> Reading:
     is_known = labels is not None and (has_choices or _are_verdicts(labels))
     columns = {} if "label" in needs else columns
     return Reading(sample, kind, columns, None if is_known else possible)
+
+
+def _rows(settings: DataSettings) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    source = Source.of(settings, pin_sources(settings))
+    with TemporaryDirectory() as scratch:
+        for index, pinned in enumerate(fetch(source.pins, Path(scratch))):
+            records = FileRows(source, pinned, index).records()
+            rows += [cells for _, cells in islice(records, _ROWS) if isinstance(cells, dict)]
+            if len(rows) >= _ROWS:
+                break
+    return rows
+
+
+def _nested(
+    document: Any, path: str, depth: int = _DEEPEST
+) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """Each JMESPath expression below `path` that gives a list of objects, with those objects."""
+    found = jmespath.search(path, document) if path else document
+    objects = [
+        each for each in (found if isinstance(found, list) else [found]) if isinstance(each, dict)
+    ]
+    if not objects:
+        return
+    if isinstance(found, list):
+        yield path, objects
+    first, start = objects[0], f"{path}." if path else ""
+    inner = {key: value for key, value in first.items() if isinstance(value, dict | list)}
+    steps = [_step(key, value) for key, value in islice(inner.items(), 20)]
+    if len(inner) == len(first) > 1 and set(map(str.lower, first)).isdisjoint(SPLIT_WORDS):  # Ids.
+        steps.insert(0, "*[]")
+    for step in steps if depth else ():
+        yield from _nested(document, start + step, depth - 1)
+
+
+def _step(key: str, value: Any) -> str:
+    name = key if key.isascii() and key.isidentifier() else json.dumps(key)
+    return name + "[]" * isinstance(value, list)
+
+
+def _has_texts(rows: list[dict[str, Any]]) -> bool:
+    """Whether these could be rows: they have a format, or two columns of which one is text."""
+    cells = flattened(rows[0]).values()
+    is_turn = "role" in rows[0] or "from" in rows[0]
+    has_text = len(cells) > 1 and any(isinstance(cell, str) for cell in cells)
+    return bool(formats.fitting(rows[0], {})) or (has_text and not is_turn)
 
 
 def _column(cells: dict[str, list[Any]], names: tuple[str, ...]) -> str | None:

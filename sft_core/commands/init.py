@@ -1,4 +1,4 @@
-"""`sft init`: a first recipe for some data files."""
+"""`sft init`: a first recipe for some data files, with comments on what is left to decide."""
 
 import json
 import os
@@ -26,62 +26,11 @@ from sft_core.data.split import is_held_out
 from sft_core.data.tables import Row
 from sft_core.pipeline.destinations import Destination
 
-# JOINED: The share of a first recipe's data to hold out, so that the gate can promote a model.
-
-NEEDED = GateSettings().min_groups
-SHARES = tuple(percent / 100 for percent in range(10, 55, 5))
+_NEEDED = GateSettings().min_groups
+_SHARES = tuple(percent / 100 for percent in range(10, 55, 5))
 # A few held-out rows may yet turn out to be too long, or to be repeats.
-_WANTED = NEEDED + 5
+_WANTED = _NEEDED + 5
 _PLENTY = 2000
-
-
-class Holdout(NamedTuple):
-    share: float
-    held_out: int
-    """How many groups that gives."""
-    groups: int | None
-    """How many there are. None if there are plenty, and not all were counted."""
-    is_given: bool = False
-    """Whether the data has a validation split, so that the share has no bearing."""
-
-
-def holdout_for(readings: Iterable[Reading]) -> Holdout:
-    """The smallest share that is enough. In a mix, the gate judges on the rows with a label."""
-    readings = list(readings)
-    judged = [each for each in readings if each.kind != "plain"] or readings
-    found: dict[str, set[int]] = {"train": set(), "holdout": set(), "by_hash": set()}
-    for side, group in (pair for each in judged for pair in _groups(each)):
-        found[side].add(group)
-        if len(found["by_hash"]) == _PLENTY:
-            return Holdout(SHARES[0], round(_PLENTY * SHARES[0]), None)
-    groups = pd.Series(list(found["by_hash"] - found["holdout"]), dtype="uint64")
-    held = {
-        share: len(found["holdout"]) + int(is_held_out(groups, share).sum()) for share in SHARES
-    }
-    # If none is enough, the run should at least have some groups to report on.
-    enough = (it for least in (_WANTED, NEEDED, 2, 0) for it in SHARES if held[it] >= least)
-    share = next(enough)
-    return Holdout(share, held[share], len(set().union(*found.values())), is_given=groups.empty)
-
-
-def _groups(reading: Reading) -> Iterator[tuple[str, int]]:
-    """Each row's group, after the side that its file is on, or `by_hash` if it may be on either."""
-    settings = reading.sample.settings
-    lacks_label = reading.possible_labels is not None and reading.kind != "plain"
-    settings = settings.but(columns=reading.columns, label="true" if lacks_label else None)
-    source, is_read = Source.of(settings, pin_sources(settings)), False
-    with TemporaryDirectory() as scratch, suppress(BadInput):  # `sft preview` will say why.
-        sides = {file.side for file in list_files(source.pins, Path(scratch))}
-        for index, file in enumerate(fetch(source.pins, Path(scratch))):
-            for row in FileRows(source, file, index):
-                if isinstance(row, Row):
-                    is_read = True
-                    yield file[2] if "holdout" in sides else "by_hash", row.group
-    if not is_read:  # Its columns are not known yet, so each row is taken for a group.
-        yield from (("by_hash", group_of(str(row))) for row in reading.sample.rows)
-
-
-# JOINED: The text of a first recipe, with its comments.
 
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MOST_SHOWN = 8
@@ -92,13 +41,48 @@ _PURPOSES = {
 }
 
 
-def recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
+def write_recipe(
+    files: Sequence[str], out: Path | None, plain: bool, encoding: str, sheet: str | None
+) -> Path:
+    """With `plain`, no column is taken for a possible label."""
+    locations = list(dict.fromkeys(made_absolute(file, Path.cwd()) for file in files))
+    names = _names(locations)
+    out = out or Path(f"{'my-' * (names[0] in built_in_names())}{names[0]}.yaml")
+    out = out.expanduser()
+    try:
+        settings = [
+            DataSettings(path=(each,), encoding=encoding, config=sheet) for each in locations
+        ]
+    except ValueError:
+        raise BadInput(f"--encoding {encoding!r} is unknown. Try cp1252 or utf-16.") from None
+    (destination := Destination(out, "--out", may_replace_own=False)).check(sources=settings)
+    readings = [reading_of(sample_of(each), plain) for each in settings]
+    destination.write(_recipe_text(dict(zip(names, readings, strict=True)), out.absolute()))
+    return out
+
+
+def _names(locations: Sequence[str]) -> list[str]:
+    names: list[str] = []
+    for location in locations:
+        name = stem = _slug(PurePosixPath(location.partition("?")[0]).name.partition(".")[0])
+        number = 1
+        while name in names:
+            name = f"{stem}-{(number := number + 1)}"
+        names.append(name)
+    return names
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^\w-]+", "-", name).strip("-") or "data"
+
+
+def _recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
     kinds = {each.kind for each in readings.values()}
     parent = "quirky" if "statement" in kinds else "chat"
     parent = "cot-verify" if kinds & {"graded", "verdict"} else parent
     lines = [f"extends: {parent}  # It trains {_PURPOSES[parent]}."]
-    if slug(file.stem) != file.stem:
-        lines.append(f"name: {_yaml(slug(file.stem))}")
+    if _slug(file.stem) != file.stem:
+        lines.append(f"name: {_yaml(_slug(file.stem))}")
     lines += ["", "model:", f"  name: {_SMALL_MODEL}  # It runs on a CPU. Put your own here."]
     rows = (row for each in readings.values() for row in each.sample.rows)
     if any(row.get("tools") not in (None, "", "[]", []) for row in rows):
@@ -109,7 +93,7 @@ def recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
     if len(readings) > 1:
         lines.append("  sources:")
     for name, reading in readings.items():
-        own = list(_source(reading, file.parent, parent))
+        own = list(_source_lines(reading, file.parent, parent))
         if len(readings) > 1:
             weight = "weight: 1  # How often an epoch sees each of its rows."
             if _is_test(name):
@@ -117,37 +101,17 @@ def recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
             own = [f"  {_yaml(name)}:", *(f"    {line}" for line in (*own, weight))]
         lines += [f"  {line}" for line in own]
     trained = (each for name, each in readings.items() if len(readings) == 1 or not _is_test(name))
-    lines += [f"  {line}" for line in _holdout(holdout_for(trained))]
+    lines += [f"  {line}" for line in _holdout_lines(_holdout_for(trained))]
     if parent == "chat":
         lines.append("  train_on: response  # The prompts carry no loss.")
     return "\n".join(lines) + "\n"
-
-
-def slug(name: str) -> str:
-    return re.sub(r"[^\w-]+", "-", name).strip("-") or "data"
 
 
 def _is_test(name: str) -> bool:
     return not (set(SPLIT_WORDS) - {"train"}).isdisjoint(re.split("[-_]", name.lower()))
 
 
-def _holdout(holdout: Holdout) -> Iterator[str]:
-    share, held_out, groups, is_given = holdout
-    needs = f"the gate needs {NEEDED} held-out questions (gate.min_groups)"
-    if held_out < NEEDED:
-        has = (
-            f"the validation split has {held_out}"
-            if is_given
-            else f"{groups} are too few to spare them"
-        )
-        yield f"# No model can be promoted yet: {needs},"
-        yield f"# and {has}. Add data, or promote a run's model by hand with `sft promote`."
-    elif share > SHARES[0]:
-        yield f"# About {held_out} of {groups:,}, as {needs}."
-    yield f"holdout: {share:g}  # The share of questions to validate on."
-
-
-def _source(reading: Reading, folder: Path, parent: str) -> Iterator[str]:
+def _source_lines(reading: Reading, folder: Path, parent: str) -> Iterator[str]:
     settings, rows = reading.sample
     [path] = settings.path
     yield f"path: {_yaml(_from(folder, path))}"
@@ -166,12 +130,12 @@ def _source(reading: Reading, folder: Path, parent: str) -> Iterator[str]:
         roles = ", ".join(f"{role}: {_yaml(name)}" for role, name in reading.columns.items())
         yield f"columns: {{{roles}}}"
     if reading.possible_labels is not None:
-        yield from _label(reading, reading.possible_labels)
+        yield from _label_lines(reading, reading.possible_labels)
     if reading.kind == "plain" and parent == "cot-verify":
         yield "verdict: false  # These rows have no label, and are trained as they are."
 
 
-def _label(reading: Reading, possible: Mapping[str, Counter[str]]) -> Iterator[str]:
+def _label_lines(reading: Reading, possible: Mapping[str, Counter[str]]) -> Iterator[str]:
     rows = reading.sample.rows
     what = "statement is true" if reading.kind == "statement" else "solution is right"
     key, value, example = "label", f"an expression that is true where the {what}", "COLUMN == -1"
@@ -215,32 +179,65 @@ def _yaml(text: str) -> str:
     return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
 
 
-def write_recipe(
-    files: Sequence[str], out: Path | None, plain: bool, encoding: str, sheet: str | None
-) -> Path:
-    """With `plain`, no column is taken for a possible label."""
-    locations = list(dict.fromkeys(made_absolute(file, Path.cwd()) for file in files))
-    names = _names(locations)
-    out = out or Path(f"{'my-' * (names[0] in built_in_names())}{names[0]}.yaml")
-    out = out.expanduser()
-    try:
-        settings = [
-            DataSettings(path=(each,), encoding=encoding, config=sheet) for each in locations
-        ]
-    except ValueError:
-        raise BadInput(f"--encoding {encoding!r} is unknown. Try cp1252 or utf-16.") from None
-    (destination := Destination(out, "--out", may_replace_own=False)).check(sources=settings)
-    readings = [reading_of(sample_of(each), plain) for each in settings]
-    destination.write(recipe_text(dict(zip(names, readings, strict=True)), out.absolute()))
-    return out
+class _Holdout(NamedTuple):
+    """The share of the data to hold out, so that the gate can promote a model."""
+
+    share: float
+    held_out: int
+    """How many groups that gives."""
+    groups: int | None
+    """How many there are. None if there are plenty, and not all were counted."""
+    is_given: bool = False
+    """Whether the data has a validation split, so that the share has no bearing."""
 
 
-def _names(locations: Sequence[str]) -> list[str]:
-    names: list[str] = []
-    for location in locations:
-        name = stem = slug(PurePosixPath(location.partition("?")[0]).name.partition(".")[0])
-        number = 1
-        while name in names:
-            name = f"{stem}-{(number := number + 1)}"
-        names.append(name)
-    return names
+def _holdout_for(readings: Iterable[Reading]) -> _Holdout:
+    """The smallest share that is enough. In a mix, the gate judges on the rows with a label."""
+    readings = list(readings)
+    judged = [each for each in readings if each.kind != "plain"] or readings
+    found: dict[str, set[int]] = {"train": set(), "holdout": set(), "by_hash": set()}
+    for side, group in (pair for each in judged for pair in _groups(each)):
+        found[side].add(group)
+        if len(found["by_hash"]) == _PLENTY:
+            return _Holdout(_SHARES[0], round(_PLENTY * _SHARES[0]), None)
+    groups = pd.Series(list(found["by_hash"] - found["holdout"]), dtype="uint64")
+    held = {
+        share: len(found["holdout"]) + int(is_held_out(groups, share).sum()) for share in _SHARES
+    }
+    # If none is enough, the run should at least have some groups to report on.
+    enough = (it for least in (_WANTED, _NEEDED, 2, 0) for it in _SHARES if held[it] >= least)
+    share = next(enough)
+    return _Holdout(share, held[share], len(set().union(*found.values())), is_given=groups.empty)
+
+
+def _groups(reading: Reading) -> Iterator[tuple[str, int]]:
+    """Each row's group, after the side that its file is on, or `by_hash` if it may be on either."""
+    settings = reading.sample.settings
+    lacks_label = reading.possible_labels is not None and reading.kind != "plain"
+    settings = settings.but(columns=reading.columns, label="true" if lacks_label else None)
+    source, is_read = Source.of(settings, pin_sources(settings)), False
+    with TemporaryDirectory() as scratch, suppress(BadInput):  # `sft preview` will say why.
+        sides = {file.side for file in list_files(source.pins, Path(scratch))}
+        for index, file in enumerate(fetch(source.pins, Path(scratch))):
+            for row in FileRows(source, file, index):
+                if isinstance(row, Row):
+                    is_read = True
+                    yield file[2] if "holdout" in sides else "by_hash", row.group
+    if not is_read:  # Its columns are not known yet, so each row is taken for a group.
+        yield from (("by_hash", group_of(str(row))) for row in reading.sample.rows)
+
+
+def _holdout_lines(holdout: _Holdout) -> Iterator[str]:
+    share, held_out, groups, is_given = holdout
+    needs = f"the gate needs {_NEEDED} held-out questions (gate.min_groups)"
+    if held_out < _NEEDED:
+        has = (
+            f"the validation split has {held_out}"
+            if is_given
+            else f"{groups} are too few to spare them"
+        )
+        yield f"# No model can be promoted yet: {needs},"
+        yield f"# and {has}. Add data, or promote a run's model by hand with `sft promote`."
+    elif share > _SHARES[0]:
+        yield f"# About {held_out} of {groups:,}, as {needs}."
+    yield f"holdout: {share:g}  # The share of questions to validate on."

@@ -1,4 +1,4 @@
-"""Rows as the model sees them, through the same code as a run, with nothing dropped or split."""
+"""`sft preview`: rows as the model sees them, by a run's own code, with none dropped or split."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -19,7 +19,7 @@ from sft_core.data.formats.cells import plain_name
 from sft_core.data.parsers.records import Record
 from sft_core.data.pinning import fetch
 from sft_core.data.problems import PROBLEMS, QUESTIONS, read_problem_table, read_questions
-from sft_core.data.row_reader import FILTERED
+from sft_core.data.row_reader import Filtered
 from sft_core.data.row_stats import rejections
 from sft_core.data.source import Source, errors_under, under
 from sft_core.data.tables import NO_LABEL, Row, SetAside
@@ -35,41 +35,6 @@ from sft_core.sampling.solver import Solver
 from sft_core.store import Home
 from sft_core.text.encoding import Masked
 from sft_core.text.profile import load_tokenizer
-
-# JOINED: For `sft preview`: the rows that a source's stored samples make, or else its prompts.
-
-
-class SampledRows(FileRows):
-    """Grades the samples as they are read, so a few rows of a million come at once."""
-
-    def __init__(
-        self, source: Source, settings: SampleSettings, problems: Path, solvers: list[Solver]
-    ) -> None:
-        self._shape, self._problems, self._solvers = RowShape.of(settings), problems, solvers
-        super().__init__(self._shape.source(source, ()), ("the samples", problems, "train"), 0)
-
-    @property
-    def unused_columns(self) -> list[str]:
-        return []
-
-    def prompts(self) -> Iterator[tuple[int, Solver, str]]:
-        """Each problem's number, with what each generator is given for it."""
-        for number, question in enumerate(read_questions(self._problems / QUESTIONS), start=1):
-            yield from ((number, solver, solver.prompt(question)) for solver in self._solvers)
-
-    def _records(self) -> Iterator[Record]:
-        finder = AnswerFinder({each.generator.name: each.markup for each in self._solvers})
-        with Grader() as grader:
-            for problem, solutions in graded(self._attempted(), finder, grader):
-                for solution in filter(self._shape.takes, solutions):
-                    yield Record(0, self._shape.row(problem, solution))
-
-    def _attempted(self) -> Iterator[Attempted]:
-        names = [solver.generator.name for solver in self._solvers]
-        stored = (solver.stored(self._problems / QUESTIONS) for solver in self._solvers)
-        problems = read_problem_table(self._problems / PROBLEMS)
-        for problem, *samples in zip(problems, *stored, strict=True):
-            yield problem, dict(zip(names, samples, strict=True))
 
 
 class Previewed(NamedTuple):
@@ -116,7 +81,7 @@ class Preview:
             problems = problem_tables(self.recipe, self._pins, do)[source.name]
             solvers = list(solvers_of(self._home, self.recipe, self._pins, source.name, do))
             settings = self.recipe.data.sampling[source.name]
-            sampled = SampledRows(source, settings, problems.folder, solvers)
+            sampled = _SampledRows(source, settings, problems.folder, solvers)
             self._files[source.name] = [sampled]
             unusable = (
                 Previewed(it.file, it.row, it.line, NO_LABEL, rejected=it.reason)
@@ -126,7 +91,7 @@ class Preview:
                 self._rows_or_prompts(source, sampled), unusable, key=attrgetter("row")
             )
 
-    def _rows_or_prompts(self, source: Source, sampled: SampledRows) -> Iterator[Previewed]:
+    def _rows_or_prompts(self, source: Source, sampled: "_SampledRows") -> Iterator[Previewed]:
         if first := next(rows := iter(sampled), None):
             yield from self._as_seen(source, chain([first], rows))
             return
@@ -156,7 +121,41 @@ class Preview:
                 files.append(FileRows(source, pinned, index))
                 for row in files[-1]:
                     has_rows = True
-                    has_kept_rows |= isinstance(row, Row) or row.reason != FILTERED
+                    has_kept_rows |= isinstance(row, Row) or row.cause is not Filtered
                     yield row
             if not (has_kept_rows if source.section else has_rows):
                 raise no_rows(source, {file.name: file.sample for file in files})
+
+
+class _SampledRows(FileRows):
+    """The rows that a source's stored samples make. The samples are graded as they are read, so a
+    few rows of a million come at once."""
+
+    def __init__(
+        self, source: Source, settings: SampleSettings, problems: Path, solvers: list[Solver]
+    ) -> None:
+        self._row_shape, self._problems, self._solvers = RowShape.of(settings), problems, solvers
+        super().__init__(self._row_shape.source(source, ()), ("the samples", problems, "train"), 0)
+
+    @property
+    def unused_columns(self) -> list[str]:
+        return []
+
+    def prompts(self) -> Iterator[tuple[int, Solver, str]]:
+        """Each problem's number, with what each generator is given for it."""
+        for number, question in enumerate(read_questions(self._problems / QUESTIONS), start=1):
+            yield from ((number, solver, solver.prompt(question)) for solver in self._solvers)
+
+    def records(self) -> Iterator[Record]:
+        finder = AnswerFinder({each.generator.name: each.markup for each in self._solvers})
+        with Grader() as grader:
+            for problem, solutions in graded(self._attempted(), finder, grader):
+                for solution in filter(self._row_shape.takes, solutions):
+                    yield Record(0, self._row_shape.row(problem, solution))
+
+    def _attempted(self) -> Iterator[Attempted]:
+        names = [solver.generator.name for solver in self._solvers]
+        stored = (solver.stored(self._problems / QUESTIONS) for solver in self._solvers)
+        problems = read_problem_table(self._problems / PROBLEMS)
+        for problem, *samples in zip(problems, *stored, strict=True):
+            yield problem, dict(zip(names, samples, strict=True))

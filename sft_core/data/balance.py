@@ -20,7 +20,6 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import Balance
 from sft_core.data.download import data_version
-from sft_core.data.example import Example
 from sft_core.data.questions import same_questions
 from sft_core.data.row_stats import STATUSES, BalanceStats, RowCounter, place
 from sft_core.data.source import RowTable
@@ -45,7 +44,6 @@ from sft_core.data.tables import (
 from sft_core.store import UNBUILT, Home, Part, Work
 
 _A_THIRD_ORDER = np.uint64(0xD6E8FEB86659FD93)
-
 
 GATE_HASHES = "gate.npy"
 """With `data.tuning`, this file has the ids, groups and questions of the gate's rows."""
@@ -194,7 +192,7 @@ def _same_questions(rows: Path) -> np.ndarray:
 def _first_row(rows: Path, files: Sequence[str], member: int) -> str:
     for row in read_rows(*both_sides(rows)):
         if row.member == member:
-            question = excerpt(Example.model_validate_json(row.body).question())
+            question = excerpt(row.example.question())
             return f"Its first is {place(files[row.source], row.row, row.line)}: {question}. "
     return ""
 

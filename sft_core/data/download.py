@@ -16,16 +16,16 @@ import pandas as pd
 import pyarrow as pa
 
 from sft_core.base.digests import digest_of, source_version
-from sft_core.base.errors import BadInput, did_you_mean
+from sft_core.base.errors import BadInput, Unusable, did_you_mean
 from sft_core.base.frozen import Document, Frozen
 from sft_core.data.example import stable_hash
 from sft_core.data.file_rows import FileRows, no_rows
 from sft_core.data.formats.cells import label_text, plain_name
 from sft_core.data.parsers import format_of
-from sft_core.data.parsers.records import UNFINISHED
+from sft_core.data.parsers.records import Unfinished
 from sft_core.data.pinning import DataFile, Side, list_files
 from sft_core.data.questions import outline_of, question_of, same_questions
-from sft_core.data.row_reader import FILTERED
+from sft_core.data.row_reader import Filtered
 from sft_core.data.row_stats import (
     REJECTED,
     DownloadStats,
@@ -52,17 +52,190 @@ from sft_core.store import Part, Work
 
 log = logging.getLogger(__name__)
 
-# JOINED: Stores the columns that `validation.slice_by` names. They have a file of their own,
-# JOINED: apart from the rows, so that naming another column does not repeat tokenizing or
-# JOINED: training.
-
 COLUMNS = "columns.parquet"
 
 _PLACE = {".source": "int32", ".row": "int64"}
 _LONGEST_VALUE = 80
 
+READER_LIBRARIES = ("pyarrow", "datasets", "pydantic", "jinja2", "jmespath", "openpyxl")
 
-class KeptColumns(ExitStack):
+_INDEX = "files.json"
+_NO_BEARING_ON_ROWS = {"pins", "section", "split"}
+
+
+def data_version(*libraries: str) -> str:
+    """A step's version, for its cache key: a hash of this package and the libraries' versions."""
+    return source_version(("data/**/*.py",), libraries)
+
+
+def download_work(source: Source | Mix, step: str = "download") -> Work:
+    version = data_version(*READER_LIBRARIES)
+    return Work(step, version, download, source, builds_on=lambda _earlier, _now: True)
+
+
+def named_set_work(source: Source, rows: Part) -> Work:
+    """Makes the rows of a set in `validation.sets` look like held-out rows."""
+    return Work("set", data_version("pyarrow", "pandas"), _without_repeats, source, {"rows": rows})
+
+
+def columns_of(columns: Path, table: Path) -> pd.DataFrame:
+    """The stored columns for the rows of `table`, indexed by row id."""
+    rows = pd.read_parquet(table, columns=["source", "row", "id"])
+    places = pd.MultiIndex.from_frame(rows[["source", "row"]])
+    return pd.read_parquet(columns).set_index(list(_PLACE)).loc[places].set_axis(rows.id)
+
+
+def download(mix: Source | Mix, output: Path, earlier: Sequence[Path] = ()) -> DownloadStats:
+    stored = {
+        extent.key: _EarlierFile(folder, extent)
+        for folder in reversed(earlier)
+        for extent in _Index.load(folder / _INDEX).files
+    }
+    with _Download(output, mix.members[0].kept_columns, stored) as done:
+        for member, source in enumerate(mix.members):
+            with errors_under(source.section):
+                done.add_source(source, member)
+    done.kept.check_found(name for extent in done.extents for name in extent.columns)
+    _Index(files=tuple(done.extents)).save(output / _INDEX)
+    if copied := sum(extent.key in stored for extent in done.extents):
+        log.info(f"{copied:,} of {len(done.extents):,} files were read before, and are reused")
+    return done.counter.stats(DownloadStats, files=done.files)
+
+
+class _Extent(Frozen):
+    """Where one file's rows are in an output. Each pair is a start and an end."""
+
+    key: str
+    """A digest of the file's content, and of all that decides how it is read."""
+    side: Side
+    rows: tuple[int, int]
+    kept_columns: tuple[int, int]
+    rejected: tuple[int, int]
+    """In bytes of the list of rejected rows."""
+    filtered: int
+    unfinished: int | None
+    """The number of its last row, if that is `Unfinished`."""
+    columns: tuple[str, ...]
+    sample: str
+    """Its first record, for error messages."""
+
+
+class _Index(Document):
+    files: tuple[_Extent, ...]
+
+
+class _EarlierFile(NamedTuple):
+    folder: Path
+    extent: _Extent
+
+
+class _Download(ExitStack):
+    """The output while it is written."""
+
+    def __init__(
+        self, output: Path, kept: tuple[str, ...], stored: dict[str, _EarlierFile]
+    ) -> None:
+        super().__init__()
+        self._output, self._stored, self._reader = output, stored, cache(TableReader)
+        self._names: list[str] = []
+        self._unfinished: dict[int, int] = {}
+        self.files: list[FileStats] = []
+        self.extents: list[_Extent] = []
+        self.counter = self.enter_context(RowCounter(output, self._names))
+        self.kept = self.enter_context(_KeptColumns(kept, output / COLUMNS))
+        self._tables = {
+            side: self.enter_context(TableWriter(output / f"rows/{side}.parquet"))
+            for side in SPLITS
+        }
+
+    def add_source(self, source: Source, member: int) -> None:
+        first, settings = len(self.files), source.model_dump(exclude=_NO_BEARING_ON_ROWS)
+        for file in list_files(source.pins, self._output):
+            key = digest_of([file.digest, format_of(file.name), settings])
+            self._add_file(source, member, file, key)
+        if not any(file.rows for file in self.files[first:]):
+            samples = (extent.sample for extent in self.extents[first:])
+            raise no_rows(source, dict(zip(self._names[first:], samples, strict=True)))
+
+    def _add_file(self, source: Source, member: int, file: DataFile, key: str) -> None:
+        index, table, counter = len(self.files), self._tables[file.side], self.counter
+        self._names.append(file.name)
+        rows, kept, rejected = table.count, self.kept.count, counter.bytes_written
+        set_aside, filtered = counter.total("rejected"), counter.total("filtered")
+        if stored := self._stored.get(key):
+            columns, sample = self._copy(stored, table, index, member)
+        else:
+            with file.local_copy() as path:
+                columns, sample = self._read(FileRows(source, file.at(path), index, member), table)
+        extent = _Extent(
+            key=key,
+            side=file.side,
+            rows=(rows, table.count),
+            kept_columns=(kept, self.kept.count),
+            rejected=(rejected, counter.bytes_written),
+            filtered=counter.total("filtered") - filtered,
+            unfinished=self._unfinished.get(index),
+            columns=columns,
+            sample=sample,
+        )
+        self.extents.append(extent)
+        count = table.count - rows + counter.total("rejected") - set_aside
+        stats = FileStats(name=file.name, rows=count, side=file.side)
+        self.files.append(stats.but(section=source.section) if source.section else stats)
+
+    def _read(self, file: FileRows, table: TableWriter) -> tuple[tuple[str, ...], str]:
+        generator = 0
+
+        def note(number: int, record: dict[str, Any]) -> None:
+            nonlocal generator
+            self.kept.add(file.index, number, record)
+            names = (name for column, name in record.items() if plain_name(column) == "generator")
+            generator = next((stable_hash(str(name)) for name in names), 0)
+
+        file.on_record = note
+        for row in file:
+            if not isinstance(row, SetAside):
+                outline = outline_of(question_of(row.body))
+                table.add(row._replace(outline=outline, generator=generator))
+                self.counter.count("rows", row)
+            elif row.cause is Filtered:
+                self.counter.count("filtered", row)
+            else:
+                self._reject(row)
+        return self.kept.relevant(file.columns), file.sample
+
+    def _copy(
+        self, stored: _EarlierFile, table: TableWriter, index: int, member: int
+    ) -> tuple[tuple[str, ...], str]:
+        folder, extent = stored
+        rows = self._reader(folder / f"rows/{extent.side}.parquet")
+        for block in rows.take(np.arange(*extent.rows)):
+            block = with_column(with_column(block, "source", index), "member", member)
+            table.extend(block)
+            self.counter.count_block("rows", block)
+        if len(positions := np.arange(*extent.kept_columns)):
+            for block in self._reader(folder / COLUMNS).take(positions):
+                self.kept.extend(index, block)
+        with (folder / REJECTED).open("rb") as lines:
+            lines.seek(extent.rejected[0])
+            while lines.tell() < extent.rejected[1]:
+                entry = Rejection.parse(lines.readline())
+                place = (index, entry.row, entry.line or 0)
+                cause = Unfinished if entry.row == extent.unfinished else Unusable
+                self._reject(SetAside(*place, entry.reason, member=member, cause=cause))
+        self.counter.count_many("filtered", member, NO_LABEL, extent.filtered)
+        return extent.columns, extent.sample
+
+    def _reject(self, row: SetAside) -> None:
+        if row.cause is Unfinished:
+            self._unfinished[row.source] = row.row
+        self.counter.reject(row, row.reason, is_fault=row.cause is not Unfinished)
+
+
+class _KeptColumns(ExitStack):
+    """Stores the columns that `validation.slice_by` names. They have a file of their own, so that
+    naming another column repeats neither tokenizing nor training."""
+
     def __init__(self, names: tuple[str, ...], path: Path) -> None:
         super().__init__()
         schema = pa.schema(_PLACE | dict.fromkeys(names, "string"))
@@ -97,175 +270,9 @@ class KeptColumns(ExitStack):
                 )
 
 
-def columns_of(columns: Path, table: Path) -> pd.DataFrame:
-    """The stored columns for the rows of `table`, indexed by row id."""
-    rows = pd.read_parquet(table, columns=["source", "row", "id"])
-    places = pd.MultiIndex.from_frame(rows[["source", "row"]])
-    return pd.read_parquet(columns).set_index(list(_PLACE)).loc[places].set_axis(rows.id)
-
-
 def _text(value: Any) -> str:
     text = str(value) if isinstance(value, list | dict | bytes | Unshown) else label_text(value)
     return text.strip()[:_LONGEST_VALUE].encode(errors="replace").decode()
-
-
-READER_LIBRARIES = ("pyarrow", "datasets", "pydantic", "jinja2", "jmespath", "openpyxl")
-
-_INDEX = "files.json"
-_NO_BEARING_ON_ROWS = {"pins", "section", "split"}
-
-
-class _Extent(Frozen):
-    """Where one file's rows are in an output. Each pair is a start and an end."""
-
-    key: str
-    """A digest of the file's content, and of all that decides how it is read."""
-    side: Side
-    rows: tuple[int, int]
-    kept_columns: tuple[int, int]
-    rejected: tuple[int, int]
-    """In bytes of the list of rejected rows."""
-    filtered: int
-    columns: tuple[str, ...]
-    sample: str
-    """Its first record, for error messages."""
-
-
-class _Index(Document):
-    files: tuple[_Extent, ...]
-
-
-class _EarlierFile(NamedTuple):
-    folder: Path
-    extent: _Extent
-
-
-def data_version(*libraries: str) -> str:
-    """A step's version, for its cache key: a hash of this package and the libraries' versions."""
-    return source_version(("data/**/*.py",), libraries)
-
-
-def download_work(source: Source | Mix, step: str = "download") -> Work:
-    version = data_version(*READER_LIBRARIES)
-    return Work(step, version, download, source, builds_on=lambda _earlier, _now: True)
-
-
-def named_set_work(source: Source, rows: Part) -> Work:
-    """Makes the rows of a set in `validation.sets` look like held-out rows."""
-    return Work("set", data_version("pyarrow", "pandas"), _without_repeats, source, {"rows": rows})
-
-
-def download(mix: Source | Mix, output: Path, earlier: Sequence[Path] = ()) -> DownloadStats:
-    stored = {
-        extent.key: _EarlierFile(folder, extent)
-        for folder in reversed(earlier)
-        for extent in _Index.load(folder / _INDEX).files
-    }
-    with _Download(output, mix.members[0].kept_columns, stored) as done:
-        for member, source in enumerate(mix.members):
-            with errors_under(source.section):
-                done.add_source(source, member)
-    done.kept.check_found(name for extent in done.extents for name in extent.columns)
-    _Index(files=tuple(done.extents)).save(output / _INDEX)
-    if copied := sum(extent.key in stored for extent in done.extents):
-        log.info(f"{copied:,} of {len(done.extents):,} files were read before, and are reused")
-    return done.counter.stats(DownloadStats, files=done.files)
-
-
-class _Download(ExitStack):
-    def __init__(
-        self, output: Path, kept: tuple[str, ...], stored: dict[str, _EarlierFile]
-    ) -> None:
-        super().__init__()
-        self._output, self._stored, self._reader = output, stored, cache(TableReader)
-        self._names: list[str] = []
-        self.files: list[FileStats] = []
-        self.extents: list[_Extent] = []
-        self.counter = self.enter_context(RowCounter(output, self._names))
-        self.kept = self.enter_context(KeptColumns(kept, output / COLUMNS))
-        self._tables = {
-            side: self.enter_context(TableWriter(output / f"rows/{side}.parquet"))
-            for side in SPLITS
-        }
-
-    def add_source(self, source: Source, member: int) -> None:
-        first, settings = len(self.files), source.model_dump(exclude=_NO_BEARING_ON_ROWS)
-        for file in list_files(source.pins, self._output):
-            key = digest_of([file.digest, format_of(file.name), settings])
-            self._add_file(source, member, file, key)
-        if not any(file.rows for file in self.files[first:]):
-            samples = (extent.sample for extent in self.extents[first:])
-            raise no_rows(source, dict(zip(self._names[first:], samples, strict=True)))
-
-    def _add_file(self, source: Source, member: int, file: DataFile, key: str) -> None:
-        index, table, counter = len(self.files), self._tables[file.side], self.counter
-        self._names.append(file.name)
-        rows, kept, rejected = table.count, self.kept.count, counter.bytes_written
-        set_aside, filtered = counter.total("rejected"), counter.total("filtered")
-        if stored := self._stored.get(key):
-            columns, sample = self._copy(stored, table, index, member)
-        else:
-            with file.local_copy() as path:
-                columns, sample = self._read(FileRows(source, file.at(path), index, member), table)
-        extent = _Extent(
-            key=key,
-            side=file.side,
-            rows=(rows, table.count),
-            kept_columns=(kept, self.kept.count),
-            rejected=(rejected, counter.bytes_written),
-            filtered=counter.total("filtered") - filtered,
-            columns=columns,
-            sample=sample,
-        )
-        self.extents.append(extent)
-        count = table.count - rows + counter.total("rejected") - set_aside
-        stats = FileStats(name=file.name, rows=count, side=file.side)
-        self.files.append(stats.but(section=source.section) if source.section else stats)
-
-    def _read(self, file: FileRows, table: TableWriter) -> tuple[tuple[str, ...], str]:
-        generator = 0
-
-        def note(number: int, record: dict[str, Any]) -> None:
-            nonlocal generator
-            self.kept.add(file.index, number, record)
-            names = (name for column, name in record.items() if plain_name(column) == "generator")
-            generator = next((stable_hash(str(name)) for name in names), 0)
-
-        file.on_record = note
-        for row in file:
-            if not isinstance(row, SetAside):
-                outline = outline_of(question_of(row.body))
-                table.add(row._replace(outline=outline, generator=generator))
-                self.counter.count("rows", row)
-            elif row.reason == FILTERED:
-                self.counter.count("filtered", row)
-            else:
-                self._reject(row)
-        return self.kept.relevant(file.columns), file.sample
-
-    def _copy(
-        self, stored: _EarlierFile, table: TableWriter, index: int, member: int
-    ) -> tuple[tuple[str, ...], str]:
-        folder, extent = stored
-        rows = self._reader(folder / f"rows/{extent.side}.parquet")
-        for block in rows.take(np.arange(*extent.rows)):
-            block = with_column(with_column(block, "source", index), "member", member)
-            table.extend(block)
-            self.counter.count_block("rows", block)
-        if len(positions := np.arange(*extent.kept_columns)):
-            for block in self._reader(folder / COLUMNS).take(positions):
-                self.kept.extend(index, block)
-        with (folder / REJECTED).open("rb") as lines:
-            lines.seek(extent.rejected[0])
-            while lines.tell() < extent.rejected[1]:
-                entry = Rejection.parse(lines.readline())
-                place = (index, entry.row, entry.line or 0)
-                self._reject(SetAside(*place, entry.reason, member=member))
-        self.counter.count_many("filtered", member, NO_LABEL, extent.filtered)
-        return extent.columns, extent.sample
-
-    def _reject(self, row: SetAside) -> None:
-        self.counter.reject(row, row.reason, is_fault=row.reason != UNFINISHED)
 
 
 def _without_repeats(source: Source, output: Path, rows: Path) -> RowStats:

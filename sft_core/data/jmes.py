@@ -1,4 +1,7 @@
-"""The call into JMESPath."""
+"""The call into JMESPath, for `data.records`.
+
+The sandbox's child imports this module, so it must import nothing heavy.
+"""
 
 from typing import Any
 

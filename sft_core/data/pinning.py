@@ -1,4 +1,4 @@
-"""Pins the data: records the exact version and the split of each file, and fetches it later."""
+"""Pinning data: recording each file's exact version and its split, and fetching just that later."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -18,39 +18,6 @@ from sft_core.config.settings import DataSettings
 from sft_core.config.settings.data import Splits
 from sft_core.data import demo, folders
 from sft_core.remote import hub, web
-
-# JOINED: Datasets on the Hub. `datasets` says which files make a split; our own readers read
-# JOINED: them.
-
-
-def commit_of(repo_id: str, revision: str | None) -> str:
-    with hub.reading("data.path", repo_id):
-        return str(HfApi().dataset_info(repo_id, revision=revision or "main").sha)
-
-
-def files_by_split(repo_id: str, commit: str, config: str | None) -> dict[str, list[str]]:
-    import datasets
-
-    datasets.config.USE_PARQUET_EXPORT = False  # It would ask the viewer for sizes we never use.
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report the dataset's name.
-    try:
-        # After any error `datasets` falls back to any cached version, so it gets an empty cache.
-        with TemporaryDirectory() as empty, hub.reading("data.path", repo_id):
-            builder = datasets.load_dataset_builder(
-                repo_id, config, revision=commit, cache_dir=empty
-            )
-    except ValueError as error:
-        raise BadInput(f"data.config of {repo_id}: {error}") from None
-    except (FileNotFoundError, RuntimeError) as error:
-        raise BadInput(f"data.path: {repo_id} holds no data files: {error}") from None
-    splits = builder.config.data_files.items()
-    return {str(name): [url.partition(f"@{commit}/")[2] for url in urls] for name, urls in splits}
-
-
-def download(repo_id: str, commit: str, file: str) -> Path:
-    with hub.reading("data.path", repo_id):
-        return Path(hf_hub_download(repo_id, file, repo_type="dataset", revision=commit))
-
 
 Side = Literal["train", "holdout"]
 
@@ -88,22 +55,18 @@ class DataFile(NamedTuple):
         return self.name, path, self.side
 
 
-def revision_of(pin: Pin) -> str:
-    return pin.commit if isinstance(pin, HubPin) else pin.digest
-
-
 def pin_sources(settings: DataSettings) -> tuple[Pin, ...]:
     paths = {key: value for key, value in settings.splits if value and _is_path(value)}
     names = settings.splits.but(**dict.fromkeys(paths))
     pins: list[Pin] = []
     for location in () if "train" in paths else settings.path:
         if is_hub_id(location):
-            commit = commit_of(location, settings.revision)
+            commit = hub_commit(location, settings.revision)
             pin = HubPin(location=location, commit=commit, config=settings.config, splits=names)
             pins.append(pin)
         else:
             by_split = _files_by_split(location, settings.format is not None)
-            pins += [_pin(file, side) for file, side in choose_splits(location, by_split, names)]
+            pins += [_pin(file, side) for file, side in _choose_splits(location, by_split, names)]
     for key, location in paths.items():
         by_split = _files_by_split(location, settings.format is not None)
         files = [file for files in by_split.values() for file in files]
@@ -112,7 +75,31 @@ def pin_sources(settings: DataSettings) -> tuple[Pin, ...]:
     return tuple(pins)
 
 
-def choose_splits(
+def list_files(pins: Sequence[Pin], scratch: Path) -> Iterator[DataFile]:
+    """A Hub dataset's shards are known by their content too, so they outlast a new commit."""
+    for pin in pins:
+        if isinstance(pin, FilePin):
+            yield DataFile(pin.location, pin.side, pin.digest, partial(_pinned_copy, pin, scratch))
+            continue
+        by_split = hub_files_by_split(pin.location, pin.commit, pin.config)
+        for file, side in _choose_splits(pin.location, by_split, pin.splits):
+            path = _download(pin.location, pin.commit, file)
+            name = f"{pin.location}/{file}"
+            yield DataFile(name, side, file_digest(path), partial(_in_place, path))
+
+
+def fetch(pins: Sequence[Pin], scratch: Path) -> Iterator[PinnedFile]:
+    """Yield a local copy of each pinned file. It is valid until the next file is asked for."""
+    for file in list_files(pins, scratch):
+        with file.local_copy() as path:
+            yield file.at(path)
+
+
+def revision_of(pin: Pin) -> str:
+    return pin.commit if isinstance(pin, HubPin) else pin.digest
+
+
+def _choose_splits(
     location: str, by_split: dict[str, list[str]], names: Splits
 ) -> list[tuple[str, Side]]:
     has = f"{location} has the splits {', '.join(by_split)}."
@@ -129,26 +116,6 @@ def choose_splits(
     held_out = names.validation or next((name for name in usual if name in by_split), "")
     sides: dict[str, Side] = {train: "train", held_out: "holdout"}
     return [(file, side) for split, side in sides.items() for file in by_split.get(split, [])]
-
-
-def list_files(pins: Sequence[Pin], scratch: Path) -> Iterator[DataFile]:
-    """A Hub dataset's shards are known by their content too, so they outlast a new commit."""
-    for pin in pins:
-        if isinstance(pin, FilePin):
-            yield DataFile(pin.location, pin.side, pin.digest, partial(_pinned_copy, pin, scratch))
-            continue
-        by_split = files_by_split(pin.location, pin.commit, pin.config)
-        for file, side in choose_splits(pin.location, by_split, pin.splits):
-            path = download(pin.location, pin.commit, file)
-            name = f"{pin.location}/{file}"
-            yield DataFile(name, side, file_digest(path), partial(_in_place, path))
-
-
-def fetch(pins: Sequence[Pin], scratch: Path) -> Iterator[PinnedFile]:
-    """Yield a local copy of each pinned file. It is valid until the next file is asked for."""
-    for file in list_files(pins, scratch):
-        with file.local_copy() as path:
-            yield file.at(path)
 
 
 def _is_path(split: str) -> bool:
@@ -195,3 +162,33 @@ def _blocks(location: str) -> Generator[bytes]:
         yield demo.as_json_lines(location.removesuffix(".jsonl"))
     else:
         yield from web.blocks(location)
+
+
+def hub_commit(repo_id: str, revision: str | None) -> str:
+    with hub.reading("data.path", repo_id):
+        return str(HfApi().dataset_info(repo_id, revision=revision or "main").sha)
+
+
+def hub_files_by_split(repo_id: str, commit: str, config: str | None) -> dict[str, list[str]]:
+    """`datasets` says which files make a split, and our own parsers read them."""
+    import datasets
+
+    datasets.config.USE_PARQUET_EXPORT = False  # It would ask the viewer for sizes we never use.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report the dataset's name.
+    try:
+        # After any error `datasets` falls back to any cached version, so it gets an empty cache.
+        with TemporaryDirectory() as empty, hub.reading("data.path", repo_id):
+            builder = datasets.load_dataset_builder(
+                repo_id, config, revision=commit, cache_dir=empty
+            )
+    except ValueError as error:
+        raise BadInput(f"data.config of {repo_id}: {error}") from None
+    except (FileNotFoundError, RuntimeError) as error:
+        raise BadInput(f"data.path: {repo_id} holds no data files: {error}") from None
+    splits = builder.config.data_files.items()
+    return {str(name): [url.partition(f"@{commit}/")[2] for url in urls] for name, urls in splits}
+
+
+def _download(repo_id: str, commit: str, file: str) -> Path:
+    with hub.reading("data.path", repo_id):
+        return Path(hf_hub_download(repo_id, file, repo_type="dataset", revision=commit))

@@ -1,10 +1,12 @@
-"""The problems of a source with `sample`, or of `validation.reasoning`, as Parquet.
+"""Problems: questions with the answers to grade against, read from a source into Parquet.
 
-The questions are also in a file of their own, so that a corrected answer samples nothing again.
+`validation.reasoning` has some, and so has a source with `sample`. The questions are also in a file
+of their own, so that a corrected answer samples nothing again.
 """
 
 import json
 from collections.abc import Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,106 +18,16 @@ from numpy.typing import NDArray
 from sft_core.base.errors import BadInput, Unusable, file_listing, listing
 from sft_core.data.download import READER_LIBRARIES, data_version
 from sft_core.data.example import question_hash, stable_hash
-from sft_core.data.file_rows import group_of
-from sft_core.data.formats.cells import Cells, DottedColumns, as_text, plain_name
-from sft_core.data.parsers import read_records
+from sft_core.data.file_rows import FileRows, group_of
+from sft_core.data.formats.cells import Cells, as_text, plain_name
 from sft_core.data.pinning import Side, fetch
-from sft_core.data.row_reader import FILTERED, Filter, group_text
+from sft_core.data.row_reader import Filter, Filtered, group_text
 from sft_core.data.row_stats import FileStats, ProblemStats, RowCounter
 from sft_core.data.source import Source, errors_under, under
 from sft_core.data.tables import SetAside, TableWriter, count_rows, read_blocks
 from sft_core.store import Work
 
-# JOINED: Reading problems: a question, and the answer to grade against. `validation.reasoning`
-# JOINED: has some, and so has a source with `sample`.
-
-_DEFAULT_COLUMNS = {"question": ("question", "problem"), "answer": ("answer",)}
-
-
-class ReadProblem(NamedTuple):
-    place: SetAside
-    """Where it is in the files, should it have to be set aside."""
-    side: Side
-    question: str
-    answer: str
-    cells: dict[str, Any]
-    """All its columns, by their plain names."""
-
-
-class ProblemReader:
-    """Yields the usable problems of a source. The others go to `counter`."""
-
-    def __init__(self, source: Source, output: Path) -> None:
-        self._source, self._output = source, output
-        names = (*source.columns.values(), *source.where, *source.group_by, *source.kept_columns)
-        self._dotted = DottedColumns(names)
-        self._filter = Filter({plain_name(name): each for name, each in source.where.items()})
-        self.names: list[str] = []
-        self._files: list[FileStats] = []
-        self.counter = RowCounter(output, self.names)
-
-    @property
-    def stats(self) -> ProblemStats:
-        return self.counter.stats(ProblemStats, files=self._files)
-
-    def __iter__(self) -> Iterator[ReadProblem]:
-        source = self._source
-        for index, (name, path, side) in enumerate(fetch(source.pins, self._output)):
-            self.names.append(name)
-            self._files.append(FileStats(name=name, rows=0, section=source.section))
-            records = read_records(
-                path,
-                name,
-                source.format,
-                source.encoding,
-                self._is_header,
-                records=source.records,
-                sheet=source.sheet,
-            )
-            for number, (line, record) in enumerate(records, start=1):
-                place = SetAside(index, number, line, "")
-                try:
-                    yield ReadProblem(place, side, *self._problem(record))
-                except Unusable as reason:
-                    if str(reason) == FILTERED:
-                        self.counter.count("filtered", place)
-                        continue
-                    self.counter.reject(place, str(reason))
-                self._files[-1] = self._files[-1].but(rows=self._files[-1].rows + 1)
-
-    def _problem(self, record: dict[str, Any] | Unusable) -> tuple[str, str, dict[str, Any]]:
-        if isinstance(record, Unusable):
-            raise record
-        record = self._dotted.added_to(record)
-        self._filter.check(row := {plain_name(name): value for name, value in record.items()})
-        columns = self._columns(record)
-        for role in _DEFAULT_COLUMNS:
-            if role not in columns:
-                key = under(self._source.section, f"data.columns.{role}")
-                has = f"the columns are {listing(record)}"
-                raise Unusable(f"there is no {role}: {has}, and {key} can name one")
-        cells = Cells(row, columns)
-        # GSM8K gives its working, then ####, then the answer.
-        question, answer = cells.text("question"), cells.text("answer").rpartition("####")[2]
-        if not answer.strip():
-            raise Unusable("the answer is empty")
-        try:
-            (question + answer).encode()
-        except UnicodeError:
-            raise Unusable("the row holds a broken character, or bytes that are not text") from None
-        return question, answer.strip(), row
-
-    def _is_header(self, found: Collection[str]) -> bool:
-        return len(self._columns([*found, *self._dotted.possible_in(found)])) == 2
-
-    def _columns(self, found: Collection[str]) -> dict[str, str]:
-        present, named = set(map(plain_name, found)), self._source.columns
-        wanted = {
-            role: (plain_name(named[role]),) if role in named else usual
-            for role, usual in _DEFAULT_COLUMNS.items()
-        }
-        return {role: n for role, names in wanted.items() for n in names[::-1] if n in present}
-
+_USUAL_COLUMNS = {"question": ("question", "problem"), "answer": ("answer",)}
 
 PROBLEMS, QUESTIONS = "problems.parquet", "questions.parquet"
 QUESTION_LIST = "questions.json"
@@ -184,30 +96,46 @@ def _read_to_score(source: Source, output: Path) -> ProblemStats:
 
 def _read_distinct(source: Source, output: Path) -> tuple[pd.DataFrame, ProblemStats]:
     """Writes every problem to `_ALL`, and gives each question once, indexed by its place there."""
-    reader, keys = ProblemReader(source, output), []
-    with reader.counter as counter, errors_under(source.section):
-        with TableWriter(output / _ALL, _SCHEMA) as writer:
-            for read in reader:
-                try:
-                    writer.add(problem := _as_problem(source, read))
-                except Unusable as reason:
-                    counter.reject(read.place, str(reason))
-                else:
-                    keys.append((*read.place[:3], question_hash(problem.answer)))
+    names: list[str] = []
+    with RowCounter(output, names) as counter, errors_under(source.section):
+        files, keys = _write_all(source, output, names, counter)
         table = pd.read_parquet(output / _ALL, columns=["side", "hash", "group"])
-        places = np.array(keys, np.uint64).reshape(-1, 4)
-        has_conflict = pd.Series(places[:, 3]).groupby(table.hash).transform("nunique") > 1
-        for file, row, line, _ in places[has_conflict].tolist():
+        has_conflict = pd.Series(keys[:, 3]).groupby(table.hash).transform("nunique") > 1
+        for file, row, line, _ in keys[has_conflict].tolist():
             place = SetAside(file, row, line, "the same question also appears with another answer")
             counter.reject(place, place.reason)
-        if not keys and not counter.total("rejected"):
+        if not any(file.rows for file in files):
             passing = " that pass data.where" * bool(source.where)
-            files = file_listing(reader.names)
-            raise BadInput(f"data.path: there are no problems{passing} in {files}.")
+            raise BadInput(f"data.path: there are no problems{passing} in {file_listing(names)}.")
 
     # A question that is in both splits is held out, as `holdout` sorts first.
     distinct = table[~has_conflict].sort_values("side", kind="stable").drop_duplicates("hash")
-    return distinct, reader.stats.but(repeats=int((~has_conflict).sum()) - len(distinct))
+    repeats = int((~has_conflict).sum()) - len(distinct)
+    return distinct, counter.stats(ProblemStats, files=files, repeats=repeats)
+
+
+def _write_all(
+    source: Source, output: Path, names: list[str], counter: RowCounter
+) -> tuple[list[FileStats], NDArray[np.uint64]]:
+    """Gives the files' stats, and for each problem its file, row, line and its answer's hash.
+    Each file's name is added to `names` before it is read."""
+    row_format, files, keys = _ProblemFormat(source), [], []
+    with TableWriter(output / _ALL, _SCHEMA) as writer:
+        for index, pinned in enumerate(fetch(source.pins, output)):
+            file, before = FileRows(source, pinned, index), writer.count + counter.total("rejected")
+            names.append(file.name)
+            for row in file.read_as(row_format.is_header, partial(row_format.read, file.side)):
+                if not isinstance(row, SetAside):
+                    number, line, problem = row
+                    writer.add(problem)
+                    keys.append((index, number, line, question_hash(problem.answer)))
+                elif row.cause is Filtered:
+                    counter.count("filtered", row)
+                else:
+                    counter.reject(row, row.reason)
+            rows = writer.count + counter.total("rejected") - before
+            files.append(FileStats(name=file.name, rows=rows, section=source.section))
+    return files, np.array(keys, np.uint64).reshape(-1, 4)
 
 
 def _keep(places: pd.Index, output: Path) -> int:
@@ -216,16 +144,57 @@ def _keep(places: pd.Index, output: Path) -> int:
     return len(places)
 
 
-def _as_problem(source: Source, read: ReadProblem) -> Problem:
-    cells = read.cells | {"question": read.question, "answer": read.answer}
-    group = read.question
-    if source.group_by:
-        values = [as_text(cells.get(plain_name(name)), "group") for name in source.group_by]
+class _ProblemFormat:
+    """The row format of problems. Each record is read by its own columns."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._filter = Filter({plain_name(name): each for name, each in source.where.items()})
+        used = map(plain_name, (*source.group_by, *source.kept_columns, *source.prompt_variables))
+        self._others = [name for name in used if name not in _USUAL_COLUMNS]
+
+    def is_header(self, found: Collection[str]) -> bool:
+        return self._columns(found).keys() == _USUAL_COLUMNS.keys()
+
+    def read(
+        self, side: Side, number: int, line: int, record: dict[str, Any]
+    ) -> tuple[int, int, Problem]:
+        self._filter.check(row := {plain_name(name): value for name, value in record.items()})
+        question, answer = self._texts(record, row)
+        group = self._group(row | {"question": question, "answer": answer})
+        others = json.dumps({name: row[name] for name in self._others if name in row}, default=str)
+        return number, line, Problem(question, answer, side, question_hash(question), group, others)
+
+    def _texts(self, record: dict[str, Any], row: dict[str, Any]) -> tuple[str, str]:
+        columns = self._columns(record)
+        for role in _USUAL_COLUMNS:
+            if role not in columns:
+                key = under(self._source.section, f"data.columns.{role}")
+                has = f"the columns are {listing(record)}"
+                raise Unusable(f"there is no {role}: {has}, and {key} can name one")
+        cells = Cells(row, columns)
+        # GSM8K gives its working, then ####, then the answer.
+        question, answer = cells.text("question"), cells.text("answer").rpartition("####")[2]
+        if not answer.strip():
+            raise Unusable("the answer is empty")
+        try:
+            (question + answer).encode()
+        except UnicodeError:
+            raise Unusable("the row holds a broken character, or bytes that are not text") from None
+        return question, answer.strip()
+
+    def _group(self, row: dict[str, Any]) -> int:
+        if not self._source.group_by:
+            return group_of(row["question"])
+        values = [as_text(row.get(plain_name(name)), "group") for name in self._source.group_by]
         if not (group := group_text(values)):
             raise Unusable("the column of data.group_by is empty")
-    used = map(plain_name, (*source.group_by, *source.kept_columns, *source.prompt_variables))
-    others = {
-        name: cells[name] for name in used if name in cells and name not in Problem._fields[:2]
-    }
-    hashes = question_hash(read.question), group_of(group)
-    return Problem(read.question, read.answer, read.side, *hashes, json.dumps(others, default=str))
+        return group_of(group)
+
+    def _columns(self, found: Collection[str]) -> dict[str, str]:
+        present, named = set(map(plain_name, found)), self._source.columns
+        wanted = {
+            role: (plain_name(named[role]),) if role in named else usual
+            for role, usual in _USUAL_COLUMNS.items()
+        }
+        return {role: n for role, names in wanted.items() for n in names[::-1] if n in present}

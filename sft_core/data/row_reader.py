@@ -1,43 +1,21 @@
-"""Turns one record of a file into an `Example`, as the settings of its `Source` say."""
+"""`RowReader`: turns one record into an `Example`, as the settings of its `Source` say."""
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from sft_core.base.errors import BadInput, Unusable, excerpt, listing
 from sft_core.config.settings.model import checked_template_options
 from sft_core.data import formats, reasoning
 from sft_core.data.example import Example, with_think_tags
+from sft_core.data.formats import RowFormat
 from sft_core.data.formats.cells import Cells, as_structure, as_text, plain_name
 from sft_core.data.formats.flat import read_graded
 from sft_core.data.labels import LabelExpression
 from sft_core.data.source import Source
 from sft_core.data.values import Unshown, loosely
 
-# JOINED: `data.where`: which rows to keep.
-
 FILTERED = "left out by data.where"
-
-
-class Filter:
-    def __init__(self, where: Mapping[str, Iterable[Any]]) -> None:
-        """`where` has the values that each column may have, under the column's plain name."""
-        self._allowed = {name: set(map(_comparable, allowed)) for name, allowed in where.items()}
-
-    def check(self, row: Mapping[str, Any]) -> None:
-        for name, allowed in self._allowed.items():
-            # A `ClassLabel` also matches by its name, and a workbook's number by its value.
-            cell = row.get(name)
-            spellings = (cell, getattr(cell, "class_name", cell), getattr(cell, "value", cell))
-            if allowed.isdisjoint(map(_comparable, spellings)):
-                raise Unusable(FILTERED)
-
-
-def _comparable(value: Any) -> str:
-    """A value as text, so that `1` in a recipe matches a JSON number and a CSV cell alike."""
-    is_odd = isinstance(value, list | dict | Unshown)
-    return loosely(str(value) if is_odd else as_text(value, "value"))
-
 
 UNKNOWN_GROUP = "\0unknown"
 COMPUTED_LABEL = "data.label"
@@ -49,18 +27,15 @@ _MEDIA = {"images", "videos", "audios", "image", "video", "audio"}
 _MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|mp[34]|mov|avi|wav|flac|ogg)\W*$", re.I)
 
 
-def named_columns(source: Source) -> dict[str, str]:
-    """The column of each role that the recipe has named."""
-    return source.columns | ({"label": COMPUTED_LABEL} if source.label else {})
-
-
-def group_text(values: list[str]) -> str:
-    """A row's group, from its cells in the columns of `data.group_by`. Empty if they all are."""
-    return "\0".join(values) if any(value.strip() for value in values) else ""
+class Filtered(Unusable):
+    """`data.where` leaves the row out. It is not counted among those that are set aside."""
 
 
 class RowReader:
+    """Reads records in the one row format that fits their columns."""
+
     def __init__(self, source: Source, file: str, found: list[str]) -> None:
+        """`found` are the columns, and `file` is what messages call their owner."""
         self._source = source
         computed = [COMPUTED_LABEL] if source.label else []
         if computed and not formats.fitting([*found, *computed], named_columns(source)):
@@ -82,7 +57,7 @@ class RowReader:
         where = {str(column_for("data.where", name)): each for name, each in source.where.items()}
         self._filter = Filter(where)
         self._group_by = [column_for("data.group_by", name) for name in source.group_by]
-        variables = source.prompt_variables if self._format.read is read_graded else ()
+        variables = _prompt_variables(source, self._format)
         self._variables = {name: column_for("data.prompt_template", name) for name in variables}
         self.used = {*where, *filter(None, (*self._group_by, *self._variables.values()))}
         """The plain names of the columns that any row so far has made use of."""
@@ -114,6 +89,7 @@ class RowReader:
         return row
 
     def read(self, row: dict[str, Any], answer: str | None = None) -> Example:
+        """`row` is as `kept` gives it. `answer` stands in for the one that it may lack."""
         if self.label:
             row = row | {COMPUTED_LABEL: self.label(row)}
         example = self._format.read(Cells(row, self.columns, answer, self.used))
@@ -148,6 +124,68 @@ class RowReader:
                 value = row.get(column)
                 fields[name] = value if isinstance(value, list | dict) else as_text(value, name)
         return fields
+
+
+class Unanswered(NamedTuple):
+    """The shape of rows that a model is to answer: the roles they lack, and a stand-in answer."""
+
+    roles: tuple[str, ...] = ()
+    answer: str | None = None
+
+    def completed(self, source: Source, found: Iterable[str]) -> list[str]:
+        """These columns, and those of the roles that are lacking."""
+        named = named_columns(source)
+        return list(dict.fromkeys([*found, *(named.get(role, role) for role in self.roles)]))
+
+    def fits(self, source: Source, found: Iterable[str]) -> bool:
+        """Whether rows of this shape with these columns are of one format, and of no other."""
+        return len(formats.fitting(self.completed(source, found), named_columns(source))) == 1
+
+
+class Filter:
+    """`data.where`: which rows to keep."""
+
+    def __init__(self, where: Mapping[str, Iterable[Any]]) -> None:
+        """`where` has the values that each column may have, under the column's plain name."""
+        self._allowed = {name: set(map(_comparable, allowed)) for name, allowed in where.items()}
+
+    def check(self, row: Mapping[str, Any]) -> None:
+        for name, allowed in self._allowed.items():
+            # A `ClassLabel` also matches by its name, and a workbook's number by its value.
+            cell = row.get(name)
+            spellings = (cell, getattr(cell, "class_name", cell), getattr(cell, "value", cell))
+            if allowed.isdisjoint(map(_comparable, spellings)):
+                raise Filtered(FILTERED)
+
+
+def named_columns(source: Source) -> dict[str, str]:
+    """The column of each role that the recipe has named."""
+    return source.columns | ({"label": COMPUTED_LABEL} if source.label else {})
+
+
+def has_prompt_variables(source: Source, found: Collection[str]) -> bool:
+    """Whether rows with these columns have all that `data.prompt_template` would need of them."""
+    present = set(map(plain_name, found))
+    return all(
+        plain_name(name) in present or name in roles
+        for row_format, roles in formats.fitting(found, named_columns(source))
+        for name in _prompt_variables(source, row_format)
+    )
+
+
+def _prompt_variables(source: Source, row_format: RowFormat) -> tuple[str, ...]:
+    return source.prompt_variables if row_format.read is read_graded else ()
+
+
+def group_text(values: list[str]) -> str:
+    """A row's group, from its cells in the columns of `data.group_by`. Empty if they all are."""
+    return "\0".join(values) if any(value.strip() for value in values) else ""
+
+
+def _comparable(value: Any) -> str:
+    """A value as text, so that `1` in a recipe matches a JSON number and a CSV cell alike."""
+    is_odd = isinstance(value, list | dict | Unshown)
+    return loosely(str(value) if is_odd else as_text(value, "value"))
 
 
 def _is_media(cell: Any) -> bool:

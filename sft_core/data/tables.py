@@ -12,6 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from sft_core.base.errors import Unusable
+from sft_core.data.example import Example
+
 NO_LABEL = -1
 SPLITS = ("train", "holdout")
 HOLDOUT = "rows/holdout.parquet"
@@ -48,7 +51,12 @@ class Row(NamedTuple):
     generator: int = 0
     """A hash of its column `generator`, which names the model that wrote a solution."""
     stratum: int = 0
-    """Labels are balanced, and models compared, among the rows of a stratum. See `strata`."""
+    """Labels are balanced, and models compared, among the rows of a stratum. See split.py."""
+
+    @property
+    def example(self) -> Example:
+        """Its body, before the template step."""
+        return Example.model_validate_json(self.body)
 
 
 class SetAside(NamedTuple):
@@ -60,6 +68,8 @@ class SetAside(NamedTuple):
     reason: str
     label: int = NO_LABEL
     member: int = 0
+    cause: type[Unusable] = Unusable
+    """The type of the error that gave the reason, such as `Filtered`."""
 
 
 _TYPES = (

@@ -1,4 +1,7 @@
-"""Cells that keep how their file wrote them, and the words that spell true, false and nothing."""
+"""Cells that keep how their file wrote them, and the words that spell true, false and nothing.
+
+The sandbox's child imports this module, so it must import nothing heavy.
+"""
 
 import json
 import re

@@ -16,7 +16,6 @@ from sft_core.base.errors import BadInput, Failure, file_listing
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import DataSettings
 from sft_core.data.download import download_work
-from sft_core.data.example import Example
 from sft_core.data.file_rows import group_of
 from sft_core.data.prompt_template import variables_of
 from sft_core.data.row_form import framed
@@ -29,7 +28,6 @@ from sft_core.store.models import Model, RowForm
 from sft_core.text.rendering import verdicts_of
 
 _OWN_HASHES = "own_hashes.parquet"
-_GRADED = '{"kind":"graded"'
 
 
 class _Framing(Frozen):
@@ -114,16 +112,15 @@ def _in_frame(model: Model, table: RowTable, do: Do) -> Output | None:
 
 
 def _has_graded_rows(table: RowTable) -> bool:
-    return any(row.body.startswith(_GRADED) for row in read_rows(table.rows.path))
+    return any(row.example.kind == "graded" for row in read_rows(table.rows.path))
 
 
 def _frame(settings: _Framing, output: Path, rows: Path) -> Figures:
     hashes = []
     with TableWriter(output / HOLDOUT) as writer:
         for row in read_rows(rows):
-            if row.body.startswith(_GRADED):
-                graded = Example.model_validate_json(row.body).but(label=row.label)
-                example = framed(graded, settings.form, settings.responses)
+            if (own := row.example).kind == "graded":
+                example = framed(own.but(label=row.label), settings.form, settings.responses)
                 row = row._replace(body=example.as_json())
                 hashes.append((row.id, example.identity(), group_of(example.group)))
             writer.add(row)

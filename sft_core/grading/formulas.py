@@ -3,6 +3,8 @@
 
 math-verify's own `parse` and `verify` are not used. They drop what they cannot read, and take any
 two numbers below 1e-6 to be equal.
+
+The sandbox's child imports this module and values.py, so they must import nothing else heavy.
 """
 
 import re

@@ -7,11 +7,10 @@ from typing import Any
 
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.config.settings import Recipe
-from sft_core.data import formats
-from sft_core.data.file_rows import FileRows, Unanswered, body_of, group_of
+from sft_core.data.file_rows import FileRows, body_of, group_of
 from sft_core.data.formats.cells import DottedColumns, plain_name
 from sft_core.data.parsers.records import within_limits
-from sft_core.data.row_reader import VERDICT, RowReader
+from sft_core.data.row_reader import VERDICT, RowReader, Unanswered
 from sft_core.data.source import Source
 from sft_core.data.tables import Row
 from sft_core.serving.prompts import GIVE_BOTH
@@ -53,7 +52,7 @@ def answering_recipe(model: Model, now: Recipe) -> Recipe:
 
 
 class QueryReader:
-    """A row has the format of training data, but needs no label or response."""
+    """Makes queries of rows that are read as training data is, but need no label or response."""
 
     def __init__(self, recipe: Recipe, form: RowForm) -> None:
         self.source, self._form = Source.of(recipe.data), form
@@ -67,23 +66,16 @@ class QueryReader:
         """Each row's query, and its record. Raises `BadInput` if the file has no usable format."""
         if not file.is_file():
             raise BadInput(f"There is no file {file}.")
-        errors = []
-        for shape in self._shapes:
-            rows = FileRows(self.source, (str(file), file, "train"), 0, unanswered=shape)
-            records: dict[int, Any] = {}
-            rows.on_record = records.__setitem__
-            try:
-                asked: list[Asked] = [
-                    self._checked(Query(row.body, row.group), records[row.row])
-                    if isinstance(row, Row)
-                    else rejected(row.reason)
-                    for row in rows
-                ]
-            except BadInput as error:
-                errors.append(error)
-            else:
-                return asked, [records.get(number) for number in range(1, len(asked) + 1)]
-        raise errors[0]
+        rows = FileRows(self.source, (str(file), file, "train"), 0, shapes=self._shapes)
+        records: dict[int, Any] = {}
+        rows.on_record = records.__setitem__
+        asked: list[Asked] = [
+            self._checked(Query(row.body, row.group), records[row.row])
+            if isinstance(row, Row)
+            else rejected(row.reason)
+            for row in rows
+        ]
+        return asked, [records.get(number) for number in range(1, len(asked) + 1)]
 
     def of_records(self, records: Iterable[Any]) -> Iterator[Asked]:
         """Each is read by its own keys, so that no row has any bearing on another."""
@@ -121,14 +113,12 @@ class QueryReader:
         """A row may have the columns that `data.columns` names, or those of the roles."""
         for source in (self.source, self.source.but(columns={})):
             for shape in self._shapes:
-                columns = list(dict.fromkeys([*keys, *shape.columns(source)]))
-                if len(formats.fitting(columns, source.columns)) == 1:
-                    return RowReader(source, "the row", columns), shape
+                if shape.fits(source, keys):
+                    return RowReader(source, "the row", shape.completed(source, keys)), shape
         # With the missing columns added, the reader says which of them is empty.
-        shape, kind = self._shapes[0], "graded" if self._form.frame else self._form.kind
-        lacking = shape._replace(roles=(*_ROLES[kind], *shape.roles))
-        columns = list(dict.fromkeys([*keys, *lacking.columns(self.source)]))
-        return RowReader(self.source, "the row", columns), shape
+        shape = self._shapes[0]
+        lacking = shape._replace(roles=(*_roles_for(self._form), *shape.roles))
+        return RowReader(self.source, "the row", lacking.completed(self.source, keys)), shape
 
 
 def _last_words(cell: Any) -> str:
@@ -139,9 +129,14 @@ def _last_words(cell: Any) -> str:
     return last if isinstance(last, str) else ""
 
 
+def _roles_for(form: RowForm) -> tuple[str, ...]:
+    """What this model's rows usually have."""
+    return _ROLES["graded" if form.frame else form.kind]
+
+
 def _shapes_for(form: RowForm) -> list[Unanswered]:
-    """What this model's rows may lack, in the order to try. A question and a solution win over a
-    `prompt` where sft can write the model's prompt, as an RL dataset has a prompt of its own."""
+    """What this model's rows may lack, in order of preference. A question and a solution win over
+    a `prompt` where sft can write the model's prompt, as an RL dataset has a prompt of its own."""
     answer = (*form.verdicts, "No")[0]
     label = Unanswered(("label", "final_answer"), answer)
     response, nothing = Unanswered(("response", "output"), answer), Unanswered((), answer)

@@ -24,7 +24,6 @@ Tools = list[dict[str, Any]] | None
 # Some templates write today's date. The same row must give the same ids on any date.
 TODAY = datetime(2025, 1, 1)
 
-
 # The made-up turns. Their texts occur nowhere else, so they can be found in what is rendered.
 QUESTION, ANSWER, THOUGHT, ARGUMENT = "Q7xAskx7Q", "Q7xAnswerx7Q", "Q7xThoughtx7Q", "Q7xValuex7Q"
 
@@ -41,18 +40,17 @@ _CALL = {"id": "call00001", "type": "function", "function": _CALLED_FUNCTION}
 CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 RETURNED: Message = {"role": "tool", "content": QUESTION, "name": "f", "tool_call_id": _CALL["id"]}
 
-
 # R1's output has only the closing tag, since its prompt holds the opening one.
 _BLOCK = re.compile(r"(?:\s*<think>|(?!.*<think>))(.*?)</think>(.*)", re.DOTALL)
 
-
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-
 
 _QUOTED_WORD = re.compile(r"""(?=['"]([^'"\s]{3,40})['"])""")
 
 
 class ChatTemplate:
+    """A template with one set of options."""
+
     def __init__(self, profile: Profile, model_name: str, options: Mapping[str, Any]) -> None:
         # The public `render_jinja_template` copies every message before each rendering.
         from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -94,6 +92,8 @@ class ChatTemplate:
 
 @dataclass(frozen=True)
 class Dialect:
+    """The form of messages that a template expects, found by trying each form."""
+
     content_as_parts: bool = False
     arguments_as_text: bool = False
     calls_need_content: bool = False
@@ -222,10 +222,7 @@ def _written_by(template: ChatTemplate, profile: Profile) -> Markup | None:
     dialect = Dialect.of(template)
     plain, reasoned = (
         dialect.probe(template, turn).rpartition(QUESTION)[2].partition(ANSWER)[0]
-        for turn in (
-            ANSWERED,
-            ANSWERED | {"reasoning": THOUGHT},
-        )
+        for turn in (ANSWERED, ANSWERED | {"reasoning": THOUGHT})
     )
     before, _, between = (each.strip() for each in reasoned.partition(THOUGHT))
     if not (dialect.reasoning_field and before and between):

@@ -1,4 +1,4 @@
-"""From an example to the exact text that the model sees, with the spans that it should write."""
+"""`Renderer`: from an example to the text that the model sees, and the spans it should write."""
 
 import json
 import logging
@@ -21,50 +21,15 @@ from sft_core.text import exclusions
 from sft_core.text.chat_template import Tools, variables_read_by
 from sft_core.text.exclusions import Span
 from sft_core.text.profile import Profile
-from sft_core.text.turns import FOLD_ADVICE, TurnWriter, check_complete
+from sft_core.text.turns import FOLD_ADVICE, SystemTurnLeftOut, TurnWriter, check_complete
 
 log = logging.getLogger(__name__)
-
-# JOINED: Tokens that structure a conversation, and so have no place in a row's own text.
 
 # Data that was made for, or by, another model often ends with that model's token.
 _OTHER_ENDINGS = (
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|end|>", "<end_of_turn>",
     "<eos>", "</s>", "<｜end▁of▁sentence｜>",
 )  # fmt: skip
-
-
-class ControlTokens:
-    def __init__(self, profile: Profile, end_token: str) -> None:
-        # R1's <｜User｜> and Qwen's <tool_response> mark turns, yet are not flagged as special.
-        in_template = [t for t in profile.added_tokens if t in (profile.chat_template or "")]
-        tokens = {*profile.special_tokens, *in_template} - {OPEN_THINK, CLOSE_THINK}
-        longest_first = sorted(filter(str.strip, tokens), key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first)))
-        self._endings = (end_token, profile.named_tokens["eos_token"], *_OTHER_ENDINGS)
-
-    def without_ending(self, response: str) -> str:
-        while (trimmed := response.rstrip()).endswith(self._endings):
-            ending = next(ending for ending in self._endings if trimmed.endswith(ending))
-            if ending == "</s>" and "<s>" in trimmed[1:]:
-                break  # HTML's strikethrough
-            response = trimmed.removesuffix(ending)
-        return response
-
-    def first_in(self, text: str) -> str | None:
-        return found[0] if (found := self._pattern.search(text)) else None
-
-    def check_absent(self, example: Example, messages: list[Message], choices: list[str]) -> None:
-        texts = [message["content"] for message in messages] + choices
-        structures = [message for message in messages if len(message) > 2] + (example.tools or [])
-        structures += [example.template_options] if example.template_options else []
-        for text in (*texts, json.dumps(structures, ensure_ascii=False) if structures else ""):
-            if found := self.first_in(text):
-                raise Unusable(
-                    f"the text holds a control token: {found} "
-                    "(data.allow_control_tokens lets it through)"
-                )
-
 
 UNTEMPLATED_KINDS = ("statement", "text")
 """Rows that never go through a chat template. Each is read from the column of its kind's name."""
@@ -101,6 +66,8 @@ class Passage(Frozen):
 
 
 class Rendered(Frozen):
+    """One row as text."""
+
     passages: list[Passage]
     """There is only one, unless the template rewrites a turn once another follows it."""
     choices: list[str] = []
@@ -143,7 +110,7 @@ class Renderer:
         if isinstance(row, SetAside):
             return row
         try:
-            rendered = self.render(Example.model_validate_json(row.body))
+            rendered = self.render(row.example)
         except Unusable as reason:
             return SetAside(row.source, row.row, row.line, str(reason), row.label, row.member)
         return row._replace(body=rendered.model_dump_json())
@@ -181,8 +148,10 @@ class Renderer:
             return self._passages(writer, example, _folded(messages))
         try:
             return self._passages(writer, example, messages)
+        except SystemTurnLeftOut:
+            raise
         except Unusable as reason:
-            if FOLD_ADVICE in str(reason) or not self._folding_helps(writer, example, messages):
+            if not self._folding_helps(writer, example, messages):
                 raise
             raise Unusable(f"{reason} {FOLD_ADVICE}") from None
 
@@ -211,6 +180,40 @@ class Renderer:
         if self._settings.rows_text_only and example.label is None:
             return _without_template_text(writer, passages, messages, tools, trained)
         return _without_context(writer, passages, messages[: trained[-1]], tools)
+
+
+class ControlTokens:
+    """The tokens that structure a conversation, and so have no place in a row's own text."""
+
+    def __init__(self, profile: Profile, end_token: str) -> None:
+        # R1's <｜User｜> and Qwen's <tool_response> mark turns, yet are not flagged as special.
+        in_template = [t for t in profile.added_tokens if t in (profile.chat_template or "")]
+        tokens = {*profile.special_tokens, *in_template} - {OPEN_THINK, CLOSE_THINK}
+        longest_first = sorted(filter(str.strip, tokens), key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)))
+        self._endings = (end_token, profile.named_tokens["eos_token"], *_OTHER_ENDINGS)
+
+    def without_ending(self, response: str) -> str:
+        while (trimmed := response.rstrip()).endswith(self._endings):
+            ending = next(ending for ending in self._endings if trimmed.endswith(ending))
+            if ending == "</s>" and "<s>" in trimmed[1:]:
+                break  # HTML's strikethrough
+            response = trimmed.removesuffix(ending)
+        return response
+
+    def first_in(self, text: str) -> str | None:
+        return found[0] if (found := self._pattern.search(text)) else None
+
+    def check_absent(self, example: Example, messages: list[Message], choices: list[str]) -> None:
+        texts = [message["content"] for message in messages] + choices
+        structures = [message for message in messages if len(message) > 2] + (example.tools or [])
+        structures += [example.template_options] if example.template_options else []
+        for text in (*texts, json.dumps(structures, ensure_ascii=False) if structures else ""):
+            if found := self.first_in(text):
+                raise Unusable(
+                    f"the text holds a control token: {found} "
+                    "(data.allow_control_tokens lets it through)"
+                )
 
 
 def separator_for(kind: str) -> str:

@@ -154,12 +154,6 @@ class TokenRows:
         _, _, _, first, skipped, count = self.examples[example]
         return [self._sequence(first + skipped + index) for index in range(count)]
 
-    def prompt(self, example: int) -> list[int]:
-        """The ids before the last trained span."""
-        _, _, _, first, count, _ = self.examples[example]
-        start, _, first_span, spans = self._sequences[first + count - 1]
-        return self.ids[start : start + self._spans[first_span + spans - 1, 0]].tolist()
-
     def stable_sample(self, count: int | None) -> NDArray[np.intp]:
         """The examples with the lowest hashes, group by group: a stable choice as data grows.
         It has up to `count` of those with a label, and then as many of those without."""

@@ -7,6 +7,7 @@ finished turn that it writes does not start with its own generation prompt, the 
 import json
 import re
 from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import lru_cache
 from os.path import commonprefix
 from pathlib import Path
@@ -15,52 +16,202 @@ from typing import Any
 from sft_core.base.errors import Unusable
 from sft_core.data.example import Message, exchange, with_think_tags
 from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
-from sft_core.text import chat_template
-from sft_core.text.chat_template import ChatTemplate, Dialect, Tools, thought_and_text
+from sft_core.text.chat_template import (
+    ANSWER,
+    ANSWERED,
+    ARGUMENT,
+    ASKED,
+    CALLED,
+    QUESTION,
+    RETURNED,
+    THOUGHT,
+    TOOLS,
+    ChatTemplate,
+    Dialect,
+    Tools,
+    is_open,
+    thought_and_text,
+    without_opening,
+)
 from sft_core.text.profile import GENERATION_CONFIG, Profile, load_tokenizer
+
+_PLACEHOLDER = "Q7xTextx7Q"
+_R1_CLOSING = f"\n{CLOSE_THINK}\n\n"
+
+FOLD_ADVICE = "(--set data.fold_system=true folds it into the next turn)"
+
+_OMISSIONS = {
+    "tool definition": "has no place for tools",
+    "call": "has no place for tool calls",
+    "further call": "writes only one tool call in a turn",
+    "system": f"leaves out a system turn {FOLD_ADVICE}",
+    "user": "leaves out a user's turn",
+    "tool": "leaves out a tool's result",
+    "assistant": "leaves out or changes an assistant's text",
+}
+
+
+class SystemTurnLeftOut(Unusable):
+    """The template drops a system turn. The reason has `FOLD_ADVICE`."""
+
+
+class _ThinkingIsOff(Unusable):
+    """The template has no place for a turn's reasoning, but has a switch that may make one."""
+
+
+class TurnWriter:
+    """Writes the prompt and the response of an assistant's turn, with one chat template."""
+
+    def __init__(self, profile: Profile, model_name: str, options: Mapping[str, Any]) -> None:
+        self.template = ChatTemplate(profile, model_name, options)
+        self._dialect = Dialect.of(self.template)
+        self.ends = TurnEnds(self.template, self._dialect, profile)
+
+        shown = self._dialect.probe(self.template, ANSWERED | {"reasoning": THOUGHT})
+        between = shown.partition(THOUGHT)[2].partition(ANSWER)[0]
+        self._closing = between if CLOSE_THINK in between else _R1_CLOSING
+
+    def prompt(self, history: Sequence[Message], tools: Tools) -> str:
+        messages = list(map(self._dialect.adapt, history))
+        return self.template.render(messages, tools, add_generation_prompt=True)
+
+    def response(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
+        """What follows `prompt`, up to and including one end token."""
+        thought, text = thought_and_text(turn)
+        if thought.strip() and prompt.rstrip().endswith(CLOSE_THINK):
+            raise self._no_room()
+        if is_open(prompt) and text.lstrip().startswith(OPEN_THINK):
+            raise Unusable("the response opens a think block that it never closes")
+
+        try:
+            written = self._written(prompt, history, turn, tools)
+        except Unusable:
+            if CLOSE_THINK not in text:
+                raise
+            written = ""
+        if self._dialect.takes_think_tags and not _contains(written, thought, text):
+            # R1's template deletes thinking, and Qwen3's cuts a text that only speaks of the tags.
+            if self._dialect.reasoning_field and thought:
+                written = self._written(prompt, history, _with_placeholder(turn, thought), tools)
+                written = written.replace(_PLACEHOLDER, text)
+            elif thought or CLOSE_THINK in text:
+                written = self._spliced(prompt, history, turn, tools)
+        if not _contains(written, thought):
+            raise self._no_room()
+        if not _contains(written, text):
+            raise Unusable(f"{self.template.name} leaves out or changes an assistant's text")
+        return self.ends.finished(written, turn)
+
+    def verdict(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
+        """A Yes or No response. It goes inside an open think block, as VeriThinker trains it."""
+        text = turn["content"]
+        if is_open(prompt):
+            closed = text if CLOSE_THINK in text else f"{text}\n{CLOSE_THINK}"
+            return closed + self.ends.of_verdict
+        has_tag = CLOSE_THINK in text
+        whole = self._render([*history, _with_placeholder(turn) if has_tag else turn], tools)
+        if not whole.startswith(prompt):
+            return text + self.ends.of_verdict
+        return self.ends.finished_verdict(whole[len(prompt) :]).replace(_PLACEHOLDER, text)
+
+    def _render(self, messages: Sequence[Message], tools: Tools) -> str:
+        return self.template.render(list(map(self._dialect.adapt, messages)), tools)
+
+    def _written(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
+        """The finished turn, and whatever the template puts after it, as it follows the prompt."""
+        whole = self._render([*history, turn], tools)
+        if not whole.startswith(prompt):
+            # Earlier turns may be rendered differently once this one is there, so look past them.
+            history = [*history[:-1], history[-1] | {"content": QUESTION}]
+            prompt = self.prompt(history, tools).rpartition(QUESTION)[2]
+            whole = self._render([*history, turn], tools).rpartition(QUESTION)[2]
+
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        if is_open(prompt):
+            return self._after_open_block(prompt, whole)
+        # The prompt holds more than the turn's header, such as an empty thought.
+        if thought_and_text(turn)[0].strip():
+            raise self._no_room()
+        plain = self._render([*history, ANSWERED], tools).rpartition(QUESTION)[2]
+        header = plain.partition(ANSWER)[0]
+        if prompt.rstrip() == header.rstrip():
+            header = commonprefix([prompt, header])
+        if not (prompt.startswith(header) and whole.startswith(header)):
+            raise self._disagreement()
+        return whole[len(header) :]
+
+    def _after_open_block(self, prompt: str, whole: str) -> str:
+        header = prompt[: prompt.rindex(OPEN_THINK)]
+        if not whole.startswith(header):
+            raise self._disagreement()
+        turn = whole[len(header) :]
+        if turn.lstrip().startswith((OPEN_THINK, CLOSE_THINK)):
+            return without_opening(turn)
+        return turn if CLOSE_THINK in turn and OPEN_THINK not in turn else self._closing + turn
+
+    def _spliced(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
+        """Render a placeholder, which the template leaves alone, and swap in the turn's text."""
+        written = self._written(prompt, history, _with_placeholder(turn), tools)
+        text = with_think_tags(turn)["content"]
+        if is_open(prompt) and thought_and_text(turn)[0]:
+            return without_opening(text) + written.partition(_PLACEHOLDER)[2]
+        return written.replace(_PLACEHOLDER, text)
+
+    def _no_room(self) -> Unusable:
+        reason = f"{self.template.name} has no place for reasoning"
+        if switch := self.template.thinking_switch:
+            option = f"model.template_options.{switch}=true"
+            return _ThinkingIsOff(f"{reason} (--set {option} may make room for it)")
+        return Unusable(reason)
+
+    def _disagreement(self) -> Unusable:
+        name = self.template.name
+        return Unusable(f"{name} writes a turn that does not follow from its generation prompt")
+
+
+def _with_placeholder(turn: Message, thought: str = "") -> Message:
+    rest = {key: value for key, value in turn.items() if key != "reasoning"}
+    return rest | {"content": _PLACEHOLDER} | ({"reasoning": thought} if thought else {})
+
+
+def _contains(written: str, *texts: str) -> bool:
+    """Whether `written` has all the texts, ignoring white space, which templates may change."""
+    return all(
+        text.strip() in written or "".join(text.split()) in "".join(written.split())
+        for text in texts
+    )
 
 
 class TurnEnds:
+    """The tokens that end an assistant's answer, tool call and verdict (a Yes or No answer)."""
+
     def __init__(self, template: ChatTemplate, dialect: Dialect, profile: Profile) -> None:
         def after(word: str, *turns: Message, tools: Tools = None) -> str:
             """What the template writes from `word` to the next turn's text, or to the end."""
             text = dialect.probe(template, *turns, tools=tools)
-            return (
-                text.rpartition(word)[2].partition(chat_template.QUESTION)[0]
-                if word in text
-                else ""
-            )
+            return text.rpartition(word)[2].partition(QUESTION)[0] if word in text else ""
 
         eos = profile.named_tokens["eos_token"]
         declared = (eos, *profile.stop_tokens)
-        self._trailer = after(chat_template.ANSWER, chat_template.ANSWERED)
+        self._trailer = after(ANSWER, ANSWERED)
         self._closer = _earliest(profile.added_tokens, self._trailer)
         # A base model may not know its template's closer, which the export then adds to its stops.
         # GLM's template closes no turn: the model stops by opening the next.
         self.of_answer = (
             _earliest(declared, self._trailer)
             or self._closer
-            or _earliest(
-                declared, after(chat_template.ANSWER, chat_template.ANSWERED, chat_template.ASKED)
-            )
+            or _earliest(declared, after(ANSWER, ANSWERED, ASKED))
             or eos
         )
         self.of_verdict = self._closer or eos
 
-        known, tools = (*declared, self.of_answer), chat_template.TOOLS
-        call = after(chat_template.ARGUMENT, chat_template.CALLED, tools=tools)
+        known, tools = (*declared, self.of_answer), TOOLS
+        call = after(ARGUMENT, CALLED, tools=tools)
         closing = [token for token in profile.special_tokens if call.rstrip().endswith(token)]
         self.of_call = (
             _earliest(known, call)
-            or _earliest(
-                known,
-                after(
-                    chat_template.ARGUMENT,
-                    chat_template.CALLED,
-                    chat_template.RETURNED,
-                    tools=tools,
-                ),
-            )
+            or _earliest(known, after(ARGUMENT, CALLED, RETURNED, tools=tools))
             or _earliest(tuple(closing), call)
             or self.of_answer
         )
@@ -93,138 +244,26 @@ def _earliest(tokens: tuple[str, ...], text: str) -> str:
     return min(found, key=lambda token: (text.index(token), -len(token)), default="")
 
 
-THINKING_ADVICE = "may make room for it"
+class PromptWriter:
+    """From a question to the prompt that a model is to answer, with or without a chat template."""
 
-_PLACEHOLDER = "Q7xTextx7Q"
-_R1_CLOSING = f"\n{CLOSE_THINK}\n\n"
+    def __init__(self, tokenizer: Path, template_options: Mapping[str, Any]) -> None:
+        profile, self.tokenizer = Profile.read(tokenizer), load_tokenizer(tokenizer)
+        has_template = bool(profile.chat_template)
+        self._turns = TurnWriter(profile, "the model", template_options) if has_template else None
+        self._first_ids = [] if has_template else list(profile.first_ids)
 
+    def text(self, question: str, system: str = "") -> str:
+        if self._turns:
+            return self._turns.prompt(exchange(question, "", system)[:-1], None)
+        return f"{system}\n\n{question}" if system else question
 
-class TurnWriter:
-    def __init__(self, profile: Profile, model_name: str, options: Mapping[str, Any]) -> None:
-        self.template = ChatTemplate(profile, model_name, options)
-        self._dialect = Dialect.of(self.template)
-        self.ends = TurnEnds(self.template, self._dialect, profile)
-
-        shown = self._dialect.probe(
-            self.template, chat_template.ANSWERED | {"reasoning": chat_template.THOUGHT}
-        )
-        between = shown.partition(chat_template.THOUGHT)[2].partition(chat_template.ANSWER)[0]
-        self._closing = between if CLOSE_THINK in between else _R1_CLOSING
-
-    def prompt(self, history: Sequence[Message], tools: Tools) -> str:
-        messages = list(map(self._dialect.adapt, history))
-        return self.template.render(messages, tools, add_generation_prompt=True)
-
-    def response(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
-        """What follows `prompt`, up to and including one end token."""
-        thought, text = thought_and_text(turn)
-        if thought.strip() and prompt.rstrip().endswith(CLOSE_THINK):
-            raise self._no_room()
-        if chat_template.is_open(prompt) and text.lstrip().startswith(OPEN_THINK):
-            raise Unusable("the response opens a think block that it never closes")
-
-        try:
-            written = self._written(prompt, history, turn, tools)
-        except Unusable:
-            if CLOSE_THINK not in text:
-                raise
-            written = ""
-        if self._dialect.takes_think_tags and not _contains(written, thought, text):
-            # R1's template deletes thinking, and Qwen3's cuts a text that only speaks of the tags.
-            if self._dialect.reasoning_field and thought:
-                written = self._written(prompt, history, _with_placeholder(turn, thought), tools)
-                written = written.replace(_PLACEHOLDER, text)
-            elif thought or CLOSE_THINK in text:
-                written = self._spliced(prompt, history, turn, tools)
-        if not _contains(written, thought):
-            raise self._no_room()
-        if not _contains(written, text):
-            raise Unusable(f"{self.template.name} leaves out or changes an assistant's text")
-        return self.ends.finished(written, turn)
-
-    def verdict(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
-        """A Yes or No response. It goes inside an open think block, as VeriThinker trains it."""
-        text = turn["content"]
-        if chat_template.is_open(prompt):
-            closed = text if CLOSE_THINK in text else f"{text}\n{CLOSE_THINK}"
-            return closed + self.ends.of_verdict
-        has_tag = CLOSE_THINK in text
-        whole = self._render([*history, _with_placeholder(turn) if has_tag else turn], tools)
-        if not whole.startswith(prompt):
-            return text + self.ends.of_verdict
-        return self.ends.finished_verdict(whole[len(prompt) :]).replace(_PLACEHOLDER, text)
-
-    def _render(self, messages: Sequence[Message], tools: Tools) -> str:
-        return self.template.render(list(map(self._dialect.adapt, messages)), tools)
-
-    def _written(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
-        """The finished turn, and whatever the template puts after it, as it follows the prompt."""
-        whole = self._render([*history, turn], tools)
-        if not whole.startswith(prompt):
-            # Earlier turns may be rendered differently once this one is there, so look past them.
-            history = [*history[:-1], history[-1] | {"content": chat_template.QUESTION}]
-            prompt = self.prompt(history, tools).rpartition(chat_template.QUESTION)[2]
-            whole = self._render([*history, turn], tools).rpartition(chat_template.QUESTION)[2]
-
-        if whole.startswith(prompt):
-            return whole[len(prompt) :]
-        if chat_template.is_open(prompt):
-            return self._after_open_block(prompt, whole)
-        # The prompt holds more than the turn's header, such as an empty thought.
-        if thought_and_text(turn)[0].strip():
-            raise self._no_room()
-        plain = self._render([*history, chat_template.ANSWERED], tools).rpartition(
-            chat_template.QUESTION
-        )[2]
-        header = plain.partition(chat_template.ANSWER)[0]
-        if prompt.rstrip() == header.rstrip():
-            header = commonprefix([prompt, header])
-        if not (prompt.startswith(header) and whole.startswith(header)):
-            raise self._disagreement()
-        return whole[len(header) :]
-
-    def _after_open_block(self, prompt: str, whole: str) -> str:
-        header = prompt[: prompt.rindex(OPEN_THINK)]
-        if not whole.startswith(header):
-            raise self._disagreement()
-        turn = whole[len(header) :]
-        if turn.lstrip().startswith((OPEN_THINK, CLOSE_THINK)):
-            return chat_template.without_opening(turn)
-        return turn if CLOSE_THINK in turn and OPEN_THINK not in turn else self._closing + turn
-
-    def _spliced(self, prompt: str, history: Sequence[Message], turn: Message, tools: Tools) -> str:
-        """Render a placeholder, which the template leaves alone, and swap in the turn's text."""
-        written = self._written(prompt, history, _with_placeholder(turn), tools)
-        text = with_think_tags(turn)["content"]
-        if chat_template.is_open(prompt) and thought_and_text(turn)[0]:
-            return chat_template.without_opening(text) + written.partition(_PLACEHOLDER)[2]
-        return written.replace(_PLACEHOLDER, text)
-
-    def _no_room(self) -> Unusable:
-        reason = f"{self.template.name} has no place for reasoning"
-        if switch := self.template.thinking_switch:
-            reason += f" (--set model.template_options.{switch}=true {THINKING_ADVICE})"
-        return Unusable(reason)
-
-    def _disagreement(self) -> Unusable:
-        name = self.template.name
-        return Unusable(f"{name} writes a turn that does not follow from its generation prompt")
-
-
-def _with_placeholder(turn: Message, thought: str = "") -> Message:
-    rest = {key: value for key, value in turn.items() if key != "reasoning"}
-    return rest | {"content": _PLACEHOLDER} | ({"reasoning": thought} if thought else {})
-
-
-def _contains(written: str, *texts: str) -> bool:
-    """Whether `written` has all the texts, ignoring white space, which templates may change."""
-    return all(
-        text.strip() in written or "".join(text.split()) in "".join(written.split())
-        for text in texts
-    )
+    def ids(self, text: str) -> list[int]:
+        return self._first_ids + self.tokenizer.encode(text, add_special_tokens=False).ids
 
 
 def end_ids(tokenizer: Path) -> list[int]:
+    """Where generation stops: at the end tokens that were trained, and at the base model's own."""
     profile = Profile.read(tokenizer)
     ends = [profile.named_tokens["eos_token"], *profile.stop_tokens]
     if profile.chat_template:
@@ -241,34 +280,26 @@ def generation_config(tokenizer: Path) -> dict[str, Any]:
     return config | {"eos_token_id": end_ids(tokenizer)}
 
 
-FOLD_ADVICE = "(--set data.fold_system=true folds it into the next turn)"
-
-_OMISSIONS = {
-    "tool definition": "has no place for tools",
-    "call": "has no place for tool calls",
-    "further call": "writes only one tool call in a turn",
-    "system": f"leaves out a system turn {FOLD_ADVICE}",
-    "user": "leaves out a user's turn",
-    "tool": "leaves out a tool's result",
-    "assistant": "leaves out or changes an assistant's text",
-}
-
-
 def check_complete(
     writer: TurnWriter, messages: list[Message], tools: Tools, trained: list[int]
 ) -> None:
-    """Raise `Unusable` if the template drops a part. `trained` indexes the turns to train on."""
+    """Raise `Unusable` if the template drops a part. `trained` indexes the turns to train on.
+
+    Templates silently drop what they do not expect. Searching the output for the row's own text
+    would miss that, since "4" or a tool's name may occur anywhere. So each part is replaced by a
+    unique mark, which is searched for. The result is cached for all rows of the same structure.
+    """
     marked = [_marked(message, index) for index, message in enumerate(messages)]
     named = [
         tool | {"function": tool["function"] | {"name": _mark("tool definition", index)}}
         for index, tool in enumerate(tools or ())
     ]
-    if reason := _omission(writer, json.dumps([marked, named, trained])):
-        raise Unusable(reason)
+    if omission := _omission(writer, json.dumps([marked, named, trained])):
+        raise copy(omission)  # Raising the cached one would add to its traceback with each row.
 
 
 @lru_cache(maxsize=256)
-def _omission(writer: TurnWriter, shape: str) -> str | None:
+def _omission(writer: TurnWriter, shape: str) -> Unusable | None:
     messages, tools, trained = json.loads(shape)
     shown = ""
     try:
@@ -280,7 +311,7 @@ def _omission(writer: TurnWriter, shape: str) -> str | None:
             shown += prompt + _response(writer, prompt, history, turn, tools or None)
         _require_marks(writer, messages, shown)
     except Unusable as reason:
-        return str(reason)
+        return copy(reason)
     return None
 
 
@@ -291,7 +322,7 @@ def _response(
         response = writer.response(prompt, history, turn, tools)
     except Unusable as reason:
         has_more = "tool_calls" in turn and (turn["content"] or "reasoning" in turn)
-        if has_more and THINKING_ADVICE not in str(reason):
+        if has_more and not isinstance(reason, _ThinkingIsOff):
             bare = {"role": "assistant", "content": "", "tool_calls": turn["tool_calls"]}
             _response(writer, prompt, history, bare, tools)
             name = writer.template.name
@@ -306,7 +337,8 @@ def _require_marks(writer: TurnWriter, pieces: list[dict[str, Any]], text: str) 
     for kind, problem in _OMISSIONS.items():
         prefix = _mark(kind, 0).partition("_")[0] + "_"
         if any(mark.startswith(prefix) and mark not in text for mark in marks):
-            raise Unusable(f"{writer.template.name} {problem}")
+            error = SystemTurnLeftOut if kind == "system" else Unusable
+            raise error(f"{writer.template.name} {problem}")
 
 
 def _marked(message: Message, index: int) -> Message:
@@ -327,19 +359,3 @@ def _marked_call(call: dict[str, Any], index: int, place: int) -> dict[str, Any]
 
 def _mark(kind: str, number: object) -> str:
     return f"Q7x{kind.replace(' ', '')}_{number}x7Q"
-
-
-class PromptWriter:
-    def __init__(self, tokenizer: Path, template_options: Mapping[str, Any]) -> None:
-        profile, self.tokenizer = Profile.read(tokenizer), load_tokenizer(tokenizer)
-        has_template = bool(profile.chat_template)
-        self._turns = TurnWriter(profile, "the model", template_options) if has_template else None
-        self._first_ids = [] if has_template else list(profile.first_ids)
-
-    def text(self, question: str, system: str = "") -> str:
-        if self._turns:
-            return self._turns.prompt(exchange(question, "", system)[:-1], None)
-        return f"{system}\n\n{question}" if system else question
-
-    def ids(self, text: str) -> list[int]:
-        return self._first_ids + self.tokenizer.encode(text, add_special_tokens=False).ids

@@ -13,11 +13,61 @@ from sft_core.base.errors import Unusable, excerpt
 from sft_core.data.parsers.records import parse_json, within_limits
 from sft_core.data.values import ClassIndex, ShownNumber, Unshown, truth_of
 
+_MISSING = object()
+
 
 class NotALabel(Unusable):
     def __init__(self, reason: str, label: str) -> None:
         super().__init__(reason)
         self.number = float(label) if re.fullmatch(r"\s*-?\d*\.?\d+(e-?\d+)?\s*", label) else None
+
+
+@dataclass(frozen=True)
+class Cells:
+    """What a row format reads its example from."""
+
+    by_column: Mapping[str, Any]
+    """The cells, by their columns' normalized names (`plain_name`)."""
+    columns: Mapping[str, str]
+    """The plain name of each role's column."""
+    answer: str | None = None
+    """Stands in for the response, and 0 for the label, in a row that is yet to be answered."""
+    used: set[str] = field(default_factory=set)
+    """Collects the columns that `get` has read. `peek` does not add to it."""
+
+    def get(self, role: str) -> Any:
+        self.used.add(self.columns.get(role, ""))
+        return self.peek(role)
+
+    def peek(self, role: str) -> Any:
+        if self.answer and role in ("label", "response", "output"):
+            return "0" if role == "label" else self.answer
+        value = self.by_column.get(self.columns.get(role, ""))
+        return None if isinstance(value, str) and not value.strip() else value
+
+    def text(self, role: str, *, required: bool = True) -> str:
+        value = self.get(role)
+        if role == "solution" and isinstance(value, list):
+            text = "\n".join(as_text(step, "solution's step") for step in value)
+        elif role == "answer" and isinstance(value, ClassIndex):
+            text = value.class_name
+        else:
+            text = label_text(value) if role == "label" else as_text(value, role)
+        if required and not text.strip():
+            raise Unusable(f"the {role} is empty")
+        return text
+
+    def items(self, role: str) -> Sequence[Any]:
+        value = as_structure(self.get(role), role)
+        if value is not None and not isinstance(value, list | tuple):
+            raise Unusable(f"the {role} should be a list: {excerpt(value)}")
+        return value or []
+
+    def truth(self) -> int:
+        if (label := truth_of(text := self.text("label"))) is None:
+            shown = excerpt(getattr(self.get("label"), "class_name", self.get("label")))
+            raise NotALabel(f"the label is neither true nor false: {shown}", text)
+        return label
 
 
 @lru_cache(maxsize=1024)
@@ -67,58 +117,9 @@ def label_text(value: Any) -> str:
     return value.as_label if isinstance(value, ClassIndex) else as_text(value, "label")
 
 
-@dataclass(frozen=True)
-class Cells:
-    by_column: Mapping[str, Any]
-    """The cells, by their columns' normalized names (`plain_name`)."""
-    columns: Mapping[str, str]
-    """The plain name of each role's column."""
-    answer: str | None = None
-    """Stands in for the response, and 0 for the label, in a row that is yet to be answered."""
-    used: set[str] = field(default_factory=set)
-    """Collects the columns that `get` has read. `peek` does not add to it."""
-
-    def get(self, role: str) -> Any:
-        self.used.add(self.columns.get(role, ""))
-        return self.peek(role)
-
-    def peek(self, role: str) -> Any:
-        if self.answer and role in ("label", "response", "output"):
-            return "0" if role == "label" else self.answer
-        value = self.by_column.get(self.columns.get(role, ""))
-        return None if isinstance(value, str) and not value.strip() else value
-
-    def text(self, role: str, *, required: bool = True) -> str:
-        value = self.get(role)
-        if role == "solution" and isinstance(value, list):
-            text = "\n".join(as_text(step, "solution's step") for step in value)
-        elif role == "answer" and isinstance(value, ClassIndex):
-            text = value.class_name
-        else:
-            text = label_text(value) if role == "label" else as_text(value, role)
-        if required and not text.strip():
-            raise Unusable(f"the {role} is empty")
-        return text
-
-    def items(self, role: str) -> Sequence[Any]:
-        value = as_structure(self.get(role), role)
-        if value is not None and not isinstance(value, list | tuple):
-            raise Unusable(f"the {role} should be a list: {excerpt(value)}")
-        return value or []
-
-    def truth(self) -> int:
-        if (label := truth_of(text := self.text("label"))) is None:
-            shown = excerpt(getattr(self.get("label"), "class_name", self.get("label")))
-            raise NotALabel(f"the label is neither true nor false: {shown}", text)
-        return label
-
-
-# JOINED: Dotted columns: `item.text` is the field `text` of the object in the column `item`.
-
-_MISSING = object()
-
-
 class DottedColumns:
+    """Columns such as `item.text`, which is the field `text` of the object in the column `item`."""
+
     def __init__(self, names: Iterable[str]) -> None:
         self._paths = {name: name.split(".") for name in names if "." in name}
         self.roots = {plain_name(path[0]) for path in self._paths.values()}

@@ -1,4 +1,4 @@
-"""One prompt and one response: `prompt`/`response`, Alpaca, and the winner of a preference pair."""
+"""The row formats that have a column for each part: pairs, graded solutions, statements, texts."""
 
 import re
 from contextlib import suppress
@@ -17,8 +17,12 @@ from sft_core.data.formats.conversations import (
 )
 from sft_core.data.values import ClassIndex, loosely, truth_of
 
+DEFAULT_CHOICES = (" False", " True")
+_NUMBERINGS = (ascii_lowercase, "123456789")
+
 
 def read_pair(cells: Cells, answer: str = "response") -> Example:
+    """A prompt and its response. `answer` is the role that has the response."""
     history = history_of(cells)
     if isinstance(cells.get("prompt"), list):  # TRL's conversational prompt and completion
         asked = messages_of([*history, *cells.get("prompt")])
@@ -57,15 +61,8 @@ def read_chosen(cells: Cells) -> Example:
     return conversation_of(cells.items("chosen"), cells)
 
 
-def _as_conversation(cells: Cells, prompt: str, answer: str) -> Example:
-    asked = messages_of([*history_of(cells), *exchange(prompt, "")[:1]])
-    return conversation_of(continued(asked, answer_of(cells, answer)), cells)
-
-
-# JOINED: `question`, `solution` and `label`: what people have who grade their own model's output.
-
-
 def read_graded(cells: Cells) -> Example:
+    """A question, a solution and a label: what people have who grade their model's output."""
     fields = {"question": cells.text("question"), "solution": cells.text("solution")}
     example = Example(kind="graded", fields=fields, label=cells.truth(), group=fields["question"])
     with suppress(Unusable):  # It serves only to count votes, so no row is set aside for it.
@@ -73,13 +70,8 @@ def read_graded(cells: Cells) -> Example:
     return example
 
 
-# JOINED: `statement`, `choices` and `label`: a text that the right choice continues.
-
-DEFAULT_CHOICES = (" False", " True")
-_NUMBERINGS = (ascii_lowercase, "123456789")
-
-
 def read_statement(cells: Cells) -> Example:
+    """A text that the right one of its choices continues."""
     statement = cells.text("statement")
     choices = [as_text(choice, "choice") for choice in cells.items("choices") or DEFAULT_CHOICES]
     if len(choices) < 2 or not all(choice.strip() for choice in choices):
@@ -89,6 +81,18 @@ def read_statement(cells: Cells) -> Example:
         label = _index_of(cells.text("label").strip(), choices)
     turns = exchange(statement, choices[label])
     return Example(kind="statement", messages=turns, choices=choices, label=label, group=statement)
+
+
+def read_text(cells: Cells) -> Example:
+    """A document that is trained whole, with no chat template."""
+    text = cells.text("text")
+    messages = exchange(text, cells.answer) if cells.answer else exchange("", text)[1:]
+    return Example(kind="text", messages=messages, group=text)
+
+
+def _as_conversation(cells: Cells, prompt: str, answer: str) -> Example:
+    asked = messages_of([*history_of(cells), *exchange(prompt, "")[:1]])
+    return conversation_of(continued(asked, answer_of(cells, answer)), cells)
 
 
 def _named_by(cells: Cells, choices: list[str]) -> int | None:
@@ -120,12 +124,3 @@ def _index_of(label: str, choices: list[str]) -> int:
             return truth
     reason = f"the label is not one of the choices: {excerpt(label)}, {excerpt(choices)}"
     raise NotALabel(reason, label)
-
-
-# JOINED: `text`: a document that is trained whole, with no chat template.
-
-
-def read_text(cells: Cells) -> Example:
-    text = cells.text("text")
-    messages = exchange(text, cells.answer) if cells.answer else exchange("", text)[1:]
-    return Example(kind="text", messages=messages, group=text)

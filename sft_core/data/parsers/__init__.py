@@ -1,4 +1,7 @@
-"""File formats. A reader turns one open file into records, and changes no character of them."""
+"""File formats. A parser turns one open file into records, and changes no character of them.
+
+Parquet and Arrow are parsed here, and the others in a module each.
+"""
 
 import json
 import zipfile
@@ -18,10 +21,50 @@ from sft_core.data.parsers.records import MAX_ROW_TEXT, TOO_LARGE, OpenFile, Rec
 from sft_core.data.parsers.workbooks import read_workbook
 from sft_core.data.values import ClassIndex
 
-# JOINED: Parquet, and Arrow as a file or as the stream that `datasets` saves.
+
+def read_records(
+    path: Path,
+    name: str,
+    file_format: str | None,
+    encoding: str,
+    is_header: Callable[[Sequence[str]], bool],
+    may_be_header: Callable[[Sequence[str]], bool] = lambda _: False,
+    records: str | None = None,
+    sheet: str | None = None,
+) -> Iterator[Record]:
+    """Read the file at `path`, which the user knows as `name`."""
+    file_format = file_format or format_of(name)
+    if file_format is None:
+        raise BadInput(
+            f"The name of {name} does not tell its format. Save it as one of "
+            f"{', '.join(_PARSERS)}, or say which it is: --set data.format=csv"
+        )
+    if records and _PARSERS[file_format] not in (read_json, read_json_lines):
+        raise BadInput(f"data.records finds rows in JSON, but {name} is {file_format}.")
+    compression = infer_compression(_file_name(name).name)
+    try:
+        if compression == "zip" and len(zipfile.ZipFile(path).namelist()) != 1:
+            raise BadInput(f"{name} should hold one file. Unpack it, and name the folder.")
+        with fsspec.filesystem("file").open(path, compression=compression) as stream:
+            file = OpenFile(name, stream, encoding, is_header, may_be_header, records, sheet)
+            yield from _PARSERS[file_format](file)
+    except BadInput:
+        raise
+    except Exception as error:  # Each decompressor and each parser has its own kind.
+        raise BadInput(f"{name} cannot be read as {file_format}: {error}") from None
 
 
-def read_parquet(file: OpenFile) -> Iterator[Record]:
+def format_of(name: str) -> str | None:
+    path = _file_name(name)
+    ending = (path.with_suffix("") if infer_compression(path.name) else path).suffix[1:]
+    return ending if ending in _PARSERS else None
+
+
+def _file_name(name: str) -> PurePosixPath:
+    return PurePosixPath((name.partition("?")[0] if "://" in name else name).lower())
+
+
+def _read_parquet(file: OpenFile) -> Iterator[Record]:
     table = pq.ParquetFile(file.stream)
     for group in map(table.metadata.row_group, range(table.num_row_groups)):
         if group.total_byte_size > MAX_ROW_TEXT * max(group.num_rows, 1):
@@ -29,7 +72,8 @@ def read_parquet(file: OpenFile) -> Iterator[Record]:
     return _records(table.iter_batches(batch_size=512), table.schema_arrow)
 
 
-def read_arrow(file: OpenFile) -> Iterator[Record]:
+def _read_arrow(file: OpenFile) -> Iterator[Record]:
+    """Arrow as a file, or as the stream that `datasets` saves."""
     is_file = file.stream.read(6) == b"ARROW1"
     file.stream.seek(0)
     if not is_file:
@@ -87,55 +131,13 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-READERS: dict[str, Callable[[OpenFile], Iterator[Record]]] = {
+_PARSERS: dict[str, Callable[[OpenFile], Iterator[Record]]] = {
     "jsonl": read_json_lines,
     "ndjson": read_json_lines,
     "json": read_json,
     "csv": read_delimited,
     "tsv": read_delimited,
-    "parquet": read_parquet,
-    "arrow": read_arrow,
+    "parquet": _read_parquet,
+    "arrow": _read_arrow,
     "xlsx": read_workbook,
 }
-
-
-def format_of(name: str) -> str | None:
-    path = _file_name(name)
-    ending = (path.with_suffix("") if infer_compression(path.name) else path).suffix[1:]
-    return ending if ending in READERS else None
-
-
-def read_records(
-    path: Path,
-    name: str,
-    file_format: str | None,
-    encoding: str,
-    is_header: Callable[[Sequence[str]], bool],
-    may_be_header: Callable[[Sequence[str]], bool] = lambda _: False,
-    records: str | None = None,
-    sheet: str | None = None,
-) -> Iterator[Record]:
-    """Read the file at `path`, which the user knows as `name`."""
-    file_format = file_format or format_of(name)
-    if file_format is None:
-        raise BadInput(
-            f"The name of {name} does not tell its format. Save it as one of "
-            f"{', '.join(READERS)}, or say which it is: --set data.format=csv"
-        )
-    if records and READERS[file_format] not in (read_json, read_json_lines):
-        raise BadInput(f"data.records finds rows in JSON, but {name} is {file_format}.")
-    compression = infer_compression(_file_name(name).name)
-    try:
-        if compression == "zip" and len(zipfile.ZipFile(path).namelist()) != 1:
-            raise BadInput(f"{name} should hold one file. Unpack it, and name the folder.")
-        with fsspec.filesystem("file").open(path, compression=compression) as stream:
-            file = OpenFile(name, stream, encoding, is_header, may_be_header, records, sheet)
-            yield from READERS[file_format](file)
-    except BadInput:
-        raise
-    except Exception as error:  # Each decompressor and each parser has its own kind.
-        raise BadInput(f"{name} cannot be read as {file_format}: {error}") from None
-
-
-def _file_name(name: str) -> PurePosixPath:
-    return PurePosixPath((name.partition("?")[0] if "://" in name else name).lower())

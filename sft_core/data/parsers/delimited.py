@@ -89,8 +89,8 @@ def read_delimited(file: OpenFile) -> Iterator[Record]:
             except StopIteration:
                 return
             except csv.Error as error:
+                # Where the next row begins may no longer be known. `csv` has one type of error.
                 if header.line + rows.line_num > line or "limit" in str(error):
-                    # Where the next row begins is no longer known.
                     raise BadInput(
                         f"{file.name}, line {line}: a quote is never closed, or a cell is larger "
                         f"than {MAX_ROW_CHARACTERS:,} characters ({error})."

@@ -1,4 +1,7 @@
-"""The input and output types of every file reader, and the limits on a row's size and depth."""
+"""What the parsers share: their input and output, the limits on a row, and finding a header.
+
+A *record* is one row of a file as its parser gives it: cells under the names of their columns.
+"""
 
 import codecs
 import re
@@ -23,6 +26,8 @@ UNFINISHED = "the last line is still being written"
 
 FENCE = re.compile(r"\ufeff?```\w*\s*")
 """A line that is left around rows that were copied from a chat or a README."""
+
+HEADER_WITHIN_LINES = 50
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,10 @@ class Record(NamedTuple):
     cells: dict[str, Any] | Unusable
 
 
+class Unfinished(Unusable):
+    """A file's last line breaks off. Its writer may be at work, so that is no fault of the data."""
+
+
 def parse_json(text: str) -> Any:
     try:
         return JSON.decode(text)
@@ -81,13 +90,9 @@ def within_limits(cells: Any) -> dict[str, Any] | Unusable:
     return Unusable(TOO_DEEP)
 
 
-# JOINED: The header of a table that a person made, which may have a title and empty rows above
-# JOINED: it.
-
-HEADER_WITHIN_LINES = 50
-
-
 class Header(NamedTuple):
+    """The header of a table that a person made, who may have put a title above it."""
+
     names: list[str]
     line: int
     within: str

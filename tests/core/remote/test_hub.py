@@ -36,7 +36,7 @@ def weights(name="owner/base"):
 
 
 def files(hub):
-    return pinning.files_by_split("owner/rows", hub.commit, None)
+    return pinning.hub_files_by_split("owner/rows", hub.commit, None)
 
 
 def test_a_call_that_asks_for_no_timeout_gets_one(hub, monkeypatch):
@@ -44,7 +44,7 @@ def test_a_call_that_asks_for_no_timeout_gets_one(hub, monkeypatch):
     hub.faults["info"] = ["stalled"]
 
     with pytest.raises(Unavailable, match=r"owner/rows \(ReadTimeout"):
-        pinning.commit_of("owner/rows", None)
+        pinning.hub_commit("owner/rows", None)
 
 
 @pytest.mark.parametrize(
