@@ -118,7 +118,7 @@ def with_absolute_paths(layer: Layer, folder: Path) -> Layer:
 
 
 def sources_of(settings: Layer) -> list[Any]:
-    """The model and the data as they were written, which tell a trial from the recipe's own run."""
+    """The model and the data as they were written, which tell a side run from the recipe's own."""
     sections = (("data",), *_named(settings, _SOURCES))
     keys = [(*section, *key) for section in sections for key in (("path",), *_SPLITS, ("config",))]
     return [value_at(settings, each) for each in (("model", "name"), *keys)]

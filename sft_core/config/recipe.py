@@ -80,11 +80,11 @@ class Resolved(Frozen):
     demo: bool
     track: str
     """The series of runs that compete for one champion (the model in use): the recipe's name. A
-    trial (a demo, or a run on another model or data than the recipe's) adds a suffix to it."""
+    side run (a demo, or a run on another model or data than the recipe's) adds a suffix to it."""
     sources: tuple[Any, ...] = ()
-    """The model and the data, as they were written. A trial's suffix is a digest of them."""
+    """The model and the data, as they were written. A side run's suffix is a digest of them."""
     recipes_track: str | None = None
-    """If the options make the run a trial: the track that it would have without them."""
+    """If the options make it a side run: the track that it would have without them."""
 
     @property
     def champions_track(self) -> str:
@@ -93,7 +93,7 @@ class Resolved(Frozen):
 
     @property
     def tracks_to_continue(self) -> tuple[str, ...]:
-        """Whose champion `train.init_from` means: the recipe's, and failing that the trial's."""
+        """Whose champion `train.init_from` means: the recipe's, and failing that the run's own."""
         return tuple(filter(None, (self.recipes_track, self.champions_track)))
 
 
@@ -107,13 +107,13 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
     sources = sources_of(settings)
     check_name(str(file))
     has_own_sources = str(sources) == str(sources_of(own))
-    trial = request.demo or not has_own_sources
+    is_side_run = request.demo or not has_own_sources
     is_tuning = value_at(settings, ("data", "tuning"))
-    if is_tuning or (trial and not value_at(options, ("publish", "repo_id"))):
+    if is_tuning or (is_side_run and not value_at(options, ("publish", "repo_id"))):
         settings = merge(settings, {"publish": {"repo_id": None}})
 
     recipe = _without_secrets(_validate(settings))
-    track = trial_track(recipe.name, request.demo, sources) if trial else recipe.name
+    track = trial_track(recipe.name, request.demo, sources) if is_side_run else recipe.name
     track += TUNING if is_tuning else ""
     usual = trial_track(recipe.name, True, sources_of(own)) if request.demo else recipe.name
     return Resolved(

@@ -9,8 +9,8 @@ from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import METRIC_NAMES, judge
 from sft_core.evaluation.paired import gate_metric
 from sft_core.model.champions import load_champion
+from sft_core.model.folder import METADATA_FILE
 from sft_core.store.champions import Champions, held_champions, read_champions
-from sft_core.store.export_metadata import METADATA_FILE
 from sft_core.store.models import Model, Start
 from sft_core.store.runs import Against, Decision
 

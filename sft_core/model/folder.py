@@ -1,20 +1,81 @@
-"""Making a trained model's folder one that transformers and PEFT load as it is."""
+"""A trained model's folder: making it one that transformers and PEFT load as it is, and `sft.json`,
+which says what model an exported folder holds, and how to write a prompt for it."""
 
 import json
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any, Self
 
+from pydantic import Field
+
+from sft_core.base.digests import digest_of, file_digest
+from sft_core.base.frozen import Document
 from sft_core.base.locations import is_hub_id
+from sft_core.config.settings import Recipe
 from sft_core.model.files import fetch_files
-from sft_core.store.models import ModelPin
+from sft_core.store.models import WEIGHT_FILES, ModelPin, ModelRecord, RowForm, StoredRecipe
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE
 from sft_core.text.turns import generation_config
 
+METADATA_FILE = "sft.json"
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIGS = ("config.json", "tokenizer_config.json")
 """The files that may have an `auto_map`, which names the code that `trust_remote_code` runs."""
 _PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
+
+_FOR_PROMPTS = {"prompt_template", "responses", "verdict", "strip_thinking", "fold_system"}
+_FOR_PROMPTS |= {"train_on", "allow_control_tokens", "max_length", "columns"}
+# No other setting is written or read. A downloaded file must not turn on `trust_remote_code`.
+_KEPT: Any = {
+    "name": True,
+    "model": {"dtype", "quantize", "template_options"},
+    "data": _FOR_PROMPTS,
+}
+
+
+class ExportMetadata(Document):
+    """The contents of `sft.json`. It is uploaded, so a digest that does not apply is left out."""
+
+    model: str
+    """The model's id. The first release wrote nothing else."""
+    form: RowForm | None = None
+    recipe: dict[str, Any] | None = None
+    """The settings that decide the model's prompts, responses and precision."""
+    weights: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
+    """The digest of the weights, unless they are an adapter that the model's id checks."""
+    trained: str | None = Field(default=None, exclude_if=lambda digest: digest is None)
+    """For an adapter whose layers were renamed, the digest that it had. The id is made from it."""
+
+    @classmethod
+    def of(
+        cls,
+        model: ModelRecord,
+        exported: Iterable[Path] | None = None,
+        trained: Iterable[Path] | None = None,
+    ) -> Self:
+        """`exported` has the files of a whole model, or of a renamed copy of `trained`."""
+        data = model.recipe.data
+        columns = {role: name for role, name in data.row_columns.items() if role != "answer"}
+        recipe = model.recipe.but(data=data.but(columns=columns))
+        return cls(
+            model=model.id,
+            form=model.form,
+            recipe=_kept(recipe),
+            weights=None if exported is None else weights_digest(exported),
+            trained=None if trained is None else weights_digest(trained),
+        )
+
+    def settings(self) -> dict[str, Any] | None:
+        """`recipe`, checked, and without the keys of a later version."""
+        if self.recipe is None:
+            return None
+        named = {**self.recipe, "model": {**self.recipe.get("model", {}), "name": self.model}}
+        return _kept(StoredRecipe(named).settings())
+
+
+def weights_digest(files: Iterable[Path]) -> str:
+    return digest_of({file.name: file_digest(file) for file in files if file.match(WEIGHT_FILES)})
 
 
 def add_tokenizer(folder: Path, tokenizer: Path) -> None:
@@ -59,11 +120,15 @@ def without_missing_code(config: Path, files: Collection[str]) -> bytes:
     return (json.dumps(fields, indent=2) + "\n").encode()
 
 
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
 def _is_there(reference: str | list[str | None], files: Collection[str]) -> bool:
     """`module.Class`, or `owner/repo--module.Class`; for a tokenizer, a slow and a fast one."""
     names = [reference] if isinstance(reference, str) else filter(None, reference)
     return all("--" in name or f"{name.rpartition('.')[0]}.py" in files for name in names)
 
 
-def write_json(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")
+def _kept(recipe: Recipe) -> dict[str, Any]:
+    return recipe.model_dump(mode="json", include=_KEPT)

@@ -1,7 +1,7 @@
-"""A promoted model's folder.
+"""A promoted model's folder, the forms in which it is handed over, and the check before an upload.
 
 model/             everything that someone needs to use the model
-merged/, adapter/  the same in another form (see forms.py), if it is not uploaded in that form
+merged/, adapter/  the same in another form (see `Form`), if it is not uploaded in that form
 tokenizer/         as the text steps read it, to score this model on later nights' rows
 groups.npy         the groups that it was trained on
 rows.npy           the ids of the rows that it was trained on
@@ -30,6 +30,8 @@ from sft_core.model.files import config_files, is_gone, pin_model
 from sft_core.model.folder import (
     ADAPTER_CONFIG,
     CONFIGS,
+    METADATA_FILE,
+    ExportMetadata,
     add_tokenizer,
     is_multimodal,
     processor_files,
@@ -37,9 +39,8 @@ from sft_core.model.folder import (
     without_missing_code,
 )
 from sft_core.model.spec import ROUNDING, ModelSpec
-from sft_core.store import Do, Figures, Home, Part, Work
+from sft_core.store import Do, Home, Part, Stats, Work
 from sft_core.store.champions import Champion, champion_folder
-from sft_core.store.export_metadata import METADATA_FILE, ExportMetadata
 from sft_core.store.models import GROUPS, ROW_IDS, WEIGHT_FILES, Model, ModelPin
 from sft_core.store.outputs import part_of
 from sft_core.text.encoding import Encoded, Masked
@@ -48,6 +49,11 @@ from sft_core.text.token_rows import TokenWriter
 from sft_core.text.turns import end_ids
 
 CARD = "README.md"
+REFERENCE_LOSSES = "witnesses.json"
+_CHECK_VERSION = "2"
+
+Files = dict[str, Path | bytes]
+"""A model's files by name: each is on disk, or is given as its content."""
 
 
 def export(folder: Path, model: Model) -> None:
@@ -69,88 +75,11 @@ def export(folder: Path, model: Model) -> None:
     )
 
 
-# JOINED: The last check before an upload: the exported folder, loaded afresh, is the validated
-# JOINED: model.
-
-REFERENCE_LOSSES = "witnesses.json"
-_VERSION = "2"
-
-
-class _Settings(Frozen):
-    as_it_is: bool
-
-
-def export_check_work(
-    engines: EnginePool,
-    model: Model,
-    spec: ModelSpec,
-    exported: Part,
-    losses: Part,
-    as_it_is: bool = True,
-) -> Work:
-    """Unless it is handed over `as_it_is`, an adapter may have a text-only class's names."""
-
-    def check(_settings: Frozen, output: Path, **_inputs: Path) -> Figures:
-        known = ReferenceLosses.load(losses.path)
-        _check_tokenizer(spec, exported.path, known)
-        job = ScoreJob(model=spec.but(numerics=known.numerics), rows=output / "rows", plain=True)
-        return _check_losses(engines, job.but(work=output.parent, is_export=as_it_is), known)
-
-    settings = _Settings(as_it_is=as_it_is)
-    inputs = {"exported": exported, "witnesses": losses, "tokenizer": model.tokenizer}
-    return Work("reload", _VERSION, check, settings, inputs | model.parts, {}, engines.close)
-
-
-def _check_losses(engines: EnginePool, job: ScoreJob, known: ReferenceLosses) -> Figures:
-    with TokenWriter(job.rows, with_choices=False) as writer:
-        for number, row in enumerate(known.rows):
-            spans = ([(at, at + 1) for at in targets] for targets in row.targets)
-            sequences = list(map(Masked, row.ids, spans))
-            writer.add(number, number, -1, Encoded(sequences, 0, [], was_cut=False))
-    scores, _ = score(engines, job, max_replicas=1)
-    expected, tokens = [row.loss for row in known.rows], int(scores.tokens.sum())
-    difference = float((scores.loss - expected).abs().sum())
-    if not difference <= 2 * ROUNDING[known.numerics.dtype] * (sum(expected) + tokens):
-        got, wanted = scores.loss.sum() / tokens, sum(expected) / tokens
-        raise _mismatch(f"its loss is {got:.4f}, where validation found {wanted:.4f}")
-    return {"loss_difference": difference / tokens}
-
-
-def _check_tokenizer(spec: ModelSpec, exported: Path, known: ReferenceLosses) -> None:
-    from transformers import AutoTokenizer, GenerationConfig
-
-    trust = spec.runtime.trust_remote_code
-    loaded = AutoTokenizer.from_pretrained(exported, trust_remote_code=trust)
-    own = load_tokenizer(spec.tokenizer)
-    for row in known.rows:
-        text = own.decode(row.ids[-1], skip_special_tokens=False)
-        bare = {"add_special_tokens": False}
-        if loaded.encode(text, **bare) != own.encode(text, **bare).ids:
-            raise _mismatch("its tokenizer gives other ids")
-    if Profile.of(loaded, None).chat_template != Profile.read(spec.tokenizer).chat_template:
-        raise _mismatch("it has another chat template")
-    if GenerationConfig.from_pretrained(exported).eos_token_id != end_ids(spec.tokenizer):
-        raise _mismatch("it would not stop at the trained end token")
-
-
-def _mismatch(how: str) -> Failure:
-    return Failure(f"The exported model is not the validated one: {how}. Nothing was uploaded.")
-
-
-# JOINED: The files of a champion in the form in which it is handed over: as it is stored, merged,
-# JOINED: or with its adapter's layers named as the base model's own class names them.
-
-Files = dict[str, Path | bytes]
-
-
-class _Renaming(Frozen):
-    config: str
-    """A digest of the base model's."""
-    trust: bool
-
-
 @dataclass(frozen=True)
 class Form:
+    """A champion's files in the form in which it is handed over: as it is stored, merged, or with
+    its adapter's layers named as the base model's own class names them."""
+
     home: Home
     track: str
     champion: Champion
@@ -185,12 +114,12 @@ class Form:
             return None
         trust = self.champion.recipe.model.trust_remote_code
         config = config_files(self._base, with_code=trust)[0]
-        version = source_version(("model/lora.py", "model/lora.py"), ("transformers",))
+        version = source_version(("model/lora.py",), ("transformers",))
         inputs = {"adapter": part_of(self._stored, self.champion.files, "model")}
-        settings = _Renaming(config=file_digest(config), trust=trust)
+        settings = _RenameSettings(config=file_digest(config), trust=trust)
         work = Work("rename", version, _rename, settings, inputs, {"base": config.parent})
         output = self.do(work)
-        return output.part("model", WEIGHT_FILES) if output.figures["renamed"] else None
+        return output.part("model", WEIGHT_FILES) if _RenameStats.of(output).renamed else None
 
     @property
     def stored_files(self) -> dict[str, Path]:
@@ -202,18 +131,18 @@ class Form:
 
     def files(self, check: bool) -> Files:
         """All but the card. With `check`, they are first loaded as anyone else would load them."""
-        files, champion, marker = self.stored_files, self.champion, None
+        files, champion, metadata = self.stored_files, self.champion, None
         if self.renamed:
-            marker = ExportMetadata.of(
+            metadata = ExportMetadata.of(
                 champion, _listing(self.renamed.path).values(), files.values()
             )
             files |= _listing(self.renamed.path)
         if whole := self._checked_and_merged(check and REFERENCE_LOSSES in champion.files):
             files = {name: path for name, path in files.items() if not name.startswith("adapter_")}
             files |= _listing(whole.path)
-            marker = ExportMetadata.of(champion, files.values())
+            metadata = ExportMetadata.of(champion, files.values())
         changed: Files = (
-            {METADATA_FILE: marker.model_dump_json(indent=1).encode()} if marker else {}
+            {METADATA_FILE: metadata.model_dump_json(indent=1).encode()} if metadata else {}
         )
         if whole:
             changed["config.json"] = without_missing_code(files["config.json"], files)
@@ -247,10 +176,99 @@ class Form:
         return pin_model(self.recipe.model) if has_moved else self.champion.base
 
 
-def _rename(settings: _Renaming, output: Path, adapter: Path, base: Path) -> Figures:
+class _CheckSettings(Frozen):
+    as_it_is: bool
+    """Whether it is handed over unmerged. If not, an adapter may have a text-only class's names."""
+
+
+class _CheckStats(Stats):
+    loss_difference: float
+
+
+def export_check_work(
+    engines: EnginePool,
+    model: Model,
+    spec: ModelSpec,
+    exported: Part,
+    losses: Part,
+    as_it_is: bool = True,
+) -> Work:
+    """The last check before an upload: the exported folder, loaded afresh, is the validated model.
+    `losses` are the reference losses that it must reproduce."""
+    inputs = {"exported": exported, "witnesses": losses, "tokenizer": model.tokenizer} | model.parts
+    settings, how = _CheckSettings(as_it_is=as_it_is), {"engines": engines, "spec": spec}
+    return Work("reload", _CHECK_VERSION, _check, settings, inputs, how, engines.close)
+
+
+def _check(
+    settings: _CheckSettings,
+    output: Path,
+    exported: Path,
+    witnesses: Path,
+    engines: EnginePool,
+    spec: ModelSpec,
+    **_model_parts: Path,
+) -> _CheckStats:
+    """`spec` only says where the model's parts are and what they run on: the precision is that of
+    the reference losses."""
+    known = ReferenceLosses.load(witnesses)
+    _check_tokenizer(spec, exported, known)
+    job = ScoreJob(model=spec.but(numerics=known.numerics), rows=output / "rows", plain=True)
+    return _check_losses(engines, job.but(work=output.parent, is_export=settings.as_it_is), known)
+
+
+def _check_losses(engines: EnginePool, job: ScoreJob, known: ReferenceLosses) -> _CheckStats:
+    with TokenWriter(job.rows, with_choices=False) as writer:
+        for number, row in enumerate(known.rows):
+            spans = ([(at, at + 1) for at in targets] for targets in row.targets)
+            sequences = list(map(Masked, row.ids, spans))
+            writer.add(number, number, -1, Encoded(sequences, 0, [], was_cut=False))
+    scores, _ = score(engines, job, max_replicas=1)
+    expected, tokens = [row.loss for row in known.rows], int(scores.tokens.sum())
+    difference = float((scores.loss - expected).abs().sum())
+    if not difference <= 2 * ROUNDING[known.numerics.dtype] * (sum(expected) + tokens):
+        got, wanted = scores.loss.sum() / tokens, sum(expected) / tokens
+        raise _mismatch(f"its loss is {got:.4f}, where validation found {wanted:.4f}")
+    return _CheckStats(loss_difference=difference / tokens)
+
+
+def _check_tokenizer(spec: ModelSpec, exported: Path, known: ReferenceLosses) -> None:
+    from transformers import AutoTokenizer, GenerationConfig
+
+    trust = spec.runtime.trust_remote_code
+    loaded = AutoTokenizer.from_pretrained(exported, trust_remote_code=trust)
+    own = load_tokenizer(spec.tokenizer)
+    for row in known.rows:
+        text = own.decode(row.ids[-1], skip_special_tokens=False)
+        bare = {"add_special_tokens": False}
+        if loaded.encode(text, **bare) != own.encode(text, **bare).ids:
+            raise _mismatch("its tokenizer gives other ids")
+    if Profile.of(loaded, None).chat_template != Profile.read(spec.tokenizer).chat_template:
+        raise _mismatch("it has another chat template")
+    if GenerationConfig.from_pretrained(exported).eos_token_id != end_ids(spec.tokenizer):
+        raise _mismatch("it would not stop at the trained end token")
+
+
+def _mismatch(how: str) -> Failure:
+    return Failure(f"The exported model is not the validated one: {how}. Nothing was uploaded.")
+
+
+class _RenameSettings(Frozen):
+    config: str
+    """A digest of the base model's."""
+    trust: bool
+
+
+class _RenameStats(Stats):
+    renamed: bool
+
+
+def _rename(settings: _RenameSettings, output: Path, adapter: Path, base: Path) -> _RenameStats:
     (folder := output / "model").mkdir()
     paths = (each.absolute() for each in (base, adapter, folder))
-    return {"renamed": call_in_child(f"{__name__}:rename_in_child", settings.trust, *paths)}
+    return _RenameStats(
+        renamed=call_in_child(f"{__name__}:rename_in_child", settings.trust, *paths)
+    )
 
 
 def rename_in_child(trust: bool, base: Path, adapter: Path, output: Path) -> bool:

@@ -14,14 +14,13 @@ from huggingface_hub.repocard import ModelCard, metadata_load
 from yaml import YAMLError
 
 from sft_core.base.errors import BadInput, Failure, file_listing
-from sft_core.model.folder import ADAPTER_CONFIG
+from sft_core.model.folder import ADAPTER_CONFIG, METADATA_FILE
 from sft_core.release.card import kept_metadata
 from sft_core.release.export import CARD
 from sft_core.remote import hub
 from sft_core.remote.hub import writing
 from sft_core.store import Home
 from sft_core.store.champions import Champion, read_champions, tracks_with_champions
-from sft_core.store.export_metadata import METADATA_FILE
 
 # Such a file, left over from an earlier model, would change how the new one loads. Any other stays,
 # as someone may have added it: a GGUF, say, or a folder with an ONNX export.
@@ -69,12 +68,12 @@ def open_repository(
                 raise
         info = api.model_info(repo_id, revision="main")
         files = [file.rfilename for file in info.siblings or ()]
-        marker, card = (
+        metadata, card = (
             Path(api.hf_hub_download(repo_id, name, revision=info.sha)) if name in files else None
             for name in (METADATA_FILE, CARD)
         )
-    model, renamed = _field_of(marker, "model"), bool(_field_of(marker, "trained"))
-    repository = Repository(repo_id, info.sha, files, model, _metadata_of(card), renamed)
+    model, renamed = _field_of(metadata, "model"), bool(_field_of(metadata, "trained"))
+    repository = Repository(repo_id, info.sha, files, model, _header_of(card), renamed)
     known = (*home.root.glob("uploaded/*"), *home.champions("").glob("*/*"))
     is_ours = repository.model in {path.name for path in known}
     if not is_ours:
@@ -96,7 +95,7 @@ def check_is_free_for(home: Home, repository: Repository, track: str) -> None:
     """The gate compares a model with its own track's champion, and with no other."""
     holders = _champions_in(home, repository)
     for other, champion in holders.items():
-        if track not in holders and other == champion.recipe.name:  # Not a trial's.
+        if track not in holders and other == champion.recipe.name:  # Not a side run's.
             raise BadInput(
                 f"publish.repo_id: {repository.repo_id} holds {champion.tag}, the champion of "
                 f"{other}, and the gate would not compare this run's model with it. Name another "
@@ -169,13 +168,13 @@ def _check_license(repository: Repository, license: str | None) -> None:
             raise BadInput(f"publish.license: the Hub refuses {license!r}: {error}") from None
 
 
-def _field_of(marker: Path | None, name: str) -> str | None:
+def _field_of(metadata: Path | None, name: str) -> str | None:
     with suppress(ValueError, LookupError, TypeError):  # Someone else's file of that name.
-        return str(json.loads(marker.read_bytes())[name]) if marker else None
+        return str(json.loads(metadata.read_bytes())[name]) if metadata else None
     return None
 
 
-def _metadata_of(card: Path | None) -> dict[str, Any]:
+def _header_of(card: Path | None) -> dict[str, Any]:
     with suppress(ValueError, YAMLError):
         return (card and metadata_load(card)) or {}
     return {}

@@ -16,10 +16,9 @@ from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, with_options
 from sft_core.config.settings import Recipe
 from sft_core.model.files import context_length, fetch_files, is_gone, pin_files, weights_work
-from sft_core.model.folder import ADAPTER_CONFIG
+from sft_core.model.folder import ADAPTER_CONFIG, METADATA_FILE, ExportMetadata, weights_digest
 from sft_core.release.export import CARD
 from sft_core.store import Home, Part
-from sft_core.store.export_metadata import METADATA_FILE, ExportMetadata, weights_digest
 from sft_core.store.models import Model, ModelPin, StoredRecipe
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE, Profile
 
@@ -39,8 +38,8 @@ def fetch(
         log.info("Fetching %s at %s", location, pin.revision[:8])
     folder = fetch_files(_KEY, pin, ("*",))
     try:
-        marker = ExportMetadata.load(folder / METADATA_FILE)
-        stored = marker.settings()
+        metadata = ExportMetadata.load(folder / METADATA_FILE)
+        stored = metadata.settings()
     except (ValueError, TypeError):
         raise BadInput(
             f"The {METADATA_FILE} of {location} is damaged, or is not from sft."
@@ -60,9 +59,9 @@ def fetch(
             "recipe that trained it: sft.load(…, recipe=RECIPE), or --recipe RECIPE."
         )
 
-    if marker.weights and marker.weights != weights_digest(folder.iterdir()):
+    if metadata.weights and metadata.weights != weights_digest(folder.iterdir()):
         raise BadInput(
-            f"The weights in {location} are not those of {marker.model[:8]}, which its "
+            f"The weights in {location} are not those of {metadata.model[:8]}, which its "
             f"{METADATA_FILE} names. A file is damaged, or is another model's. "
             "Copy the export again."
         )
@@ -70,16 +69,16 @@ def fetch(
     if (folder / ADAPTER_CONFIG).exists():
         pin = _base_of(folder, now, is_named=bool(request.model))
         weights = weights_work(pin).do(scratch).part("weights")
-        _check_identity(marker, folder, weights, pin)
+        _check_identity(metadata, folder, weights, pin)
         own = own.but(lora=own.lora.but(rank=own.lora.rank or 1))
     else:
         # A merged model is saved unquantized.
         own = own.but(lora=own.lora.but(rank=0), model=own.model.but(quantize=None))
     model = Model(
-        id=marker.model,
+        id=metadata.model,
         recipe=StoredRecipe.of(own),
         base=pin,
-        form=marker.form or legacy.likely_form(own, folder / CARD),
+        form=metadata.form or legacy.likely_form(own, folder / CARD),
         tokenizer=_tokenizer(folder, weights.path, own, scratch.root / "tokenizer"),
         weights=weights,
         trained=trained,
@@ -101,12 +100,13 @@ def _base_of(adapter: Path, now: Recipe, is_named: bool) -> ModelPin:
     return pin_files("model.name", name, revision, "config.json")
 
 
-def _check_identity(marker: ExportMetadata, adapter: Path, weights: Part, base: ModelPin) -> None:
-    trained = marker.trained or weights_digest(adapter.iterdir())
-    if digest_of([trained, weights.digest]) != marker.model:
+def _check_identity(metadata: ExportMetadata, adapter: Path, weights: Part, base: ModelPin) -> None:
+    trained = metadata.trained or weights_digest(adapter.iterdir())
+    if digest_of([trained, weights.digest]) != metadata.model:
         raise BadInput(
-            f"This adapter on {base.name} is not the model that was validated, {marker.model[:8]}. "
-            "Either that is another base model than it was trained on, or a file is damaged."
+            f"This adapter on {base.name} is not the model that was validated, "
+            f"{metadata.model[:8]}. Either that is another base model than it was trained on, or a "
+            "file is damaged."
         )
 
 
