@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from sft_core.base.errors import BadInput, Failure, file_listing
 from sft_core.base.frozen import Frozen
@@ -20,19 +20,9 @@ from sft_core.store.runs import RunRecord, StepRecord, find_run
 from sft_core.training.stats import TrainingStats
 
 
-class SettingChange(Frozen):
-    key: str
-    first: Any
-    second: Any
-
-
-def changes(first: dict[str, Any], second: dict[str, Any]) -> tuple[SettingChange, ...]:
-    return tuple(
-        SettingChange(key=key, first=a, second=b) for key, a, b in changed_keys(first, second)
-    )
-
-
 class PastRun(NamedTuple):
+    """A run that has trained a model, with the settings and the pins that it had."""
+
     record: RunRecord
     resolved: Resolved
     pins: Pins
@@ -73,10 +63,10 @@ class PastRun(NamedTuple):
         lists = (pins.data, *pins.sources.values(), *pins.sets.values(), pins.problems)
         lost: dict[str, list[str]] = {}
         for pin in dict.fromkeys(pin for each in lists for pin in each):
-            if fate := _fate(pin):
-                lost.setdefault(fate, []).append(pin.location)
+            if how := _how_lost(pin):
+                lost.setdefault(how, []).append(pin.location)
         if lost:
-            lines = (f"\n  {fate}: {file_listing(files, 20)}" for fate, files in lost.items())
+            lines = (f"\n  {how}: {file_listing(files, 20)}" for how, files in lost.items())
             raise BadInput(f"The data of run {self.name} is no longer as it was.{''.join(lines)}")
 
 
@@ -110,6 +100,18 @@ def common_scoring(recipe: Recipe, runs: Sequence[PastRun]) -> Recipe:
     return recipe.but(data=data)
 
 
+class SettingChange(Frozen):
+    key: str
+    first: Any
+    second: Any
+
+
+def changes(first: dict[str, Any], second: dict[str, Any]) -> tuple[SettingChange, ...]:
+    return tuple(
+        SettingChange(key=key, first=a, second=b) for key, a, b in changed_keys(first, second)
+    )
+
+
 def training_environment(stats: TrainingStats, otherwise: dict[str, str]) -> dict[str, str]:
     """From a training's figures, what might change its weights without being a setting."""
     own = {
@@ -127,13 +129,15 @@ def environment_changes(first: dict[str, str], second: dict[str, str]) -> tuple[
     return tuple(each for each in changes(first, second) if each.first and each.second)
 
 
-def _fate(pin: Pin) -> str | None:
+def _how_lost(pin: Pin) -> Literal["changed", "gone"] | None:
     """A file that has only grown still has its pinned bytes."""
     try:
         with TemporaryDirectory() as scratch:
             list(fetch([pin], Path(scratch)))
-    except (BadInput, FileNotFoundError) as error:
-        return "changed" if isinstance(error, FileChanged) else "gone"
+    except FileChanged:
+        return "changed"
+    except (BadInput, FileNotFoundError):
+        return "gone"
     except OSError as error:
         raise Failure(f"{pin.location} cannot be read: {error}") from None
     return None

@@ -63,47 +63,47 @@ class Reproduction(Frozen):
 
 def reproduce(run: str, overrides: dict[str, Any] | None = None) -> Reproduction:
     with without_gc() as (home, _):
-        replay = replay_of(home, run)
-        stored, again = _stored_model(home, replay), _to_train_again(replay, overrides)
-        then = RunKeys.of(home, replay.record.id).keys["train"]
+        past = replay_of(home, run)
+        stored, again = _stored_model(home, past), _to_train_again(past, overrides)
+        then = RunKeys.of(home, past.record.id).keys["train"]
         preflight.check_machine(again.resolved.recipe)
         again.check_data()
         # In work/, a killed reproduction keeps its checkpoints until `sft gc` finds them stale.
-        name = f"reproduce-{replay.record.id}"
-        with home.lock(name, f"another reproduction of run {replay.name}"):
+        name = f"reproduce-{past.record.id}"
+        with home.lock(name, f"another reproduction of run {past.name}"):
             trained = _train(home, Home(home.work(name)), again, then)
             distance = _distance(stored, trained.folder / "model")
             shutil.rmtree(home.work(name))
     stats = TrainingStats.of(trained)
     return Reproduction(
-        run=replay.record.id,
+        run=past.record.id,
         identical=distance is None,
         distance=distance,
-        losses=(replay.stats.loss, stats.loss),
+        losses=(past.stats.loss, stats.loss),
         same_tokens=trained.manifest.key.inputs["rows"] == then.inputs["rows"],
-        altered=stored == replay.record.model and not replay.trained,
-        settings=changes(_to_train_again(replay, None).settings, again.settings),
-        environment=environment_changes(replay.environment, training_environment(stats, {})),
+        altered=stored == past.record.model and not past.trained,
+        settings=changes(_to_train_again(past, None).settings, again.settings),
+        environment=environment_changes(past.environment, training_environment(stats, {})),
     )
 
 
-def _stored_model(home: Home, replay: PastRun) -> Path:
-    record = replay.record
+def _stored_model(home: Home, past: PastRun) -> Path:
+    record = past.record
     if record.model and record.model.exists():
         return record.model
     if champion := kept_champion(home, record):
-        return champion_folder(home, replay.resolved.track, champion.id) / "model"
+        return champion_folder(home, past.resolved.track, champion.id) / "model"
     raise Failure(
-        f"The model of run {replay.name}, in {record.model}, is missing, so there is nothing to "
+        f"The model of run {past.name}, in {record.model}, is missing, so there is nothing to "
         "compare with. `sft gc` keeps only keep.runs runs."
     )
 
 
-def _to_train_again(replay: PastRun, overrides: dict[str, Any] | None) -> PastRun:
+def _to_train_again(past: PastRun, overrides: dict[str, Any] | None) -> PastRun:
     """In the precision that the run had, with no trackers, and nothing that is only scored."""
-    own, pins = replay.resolved.recipe, replay.pins
+    own, pins = past.resolved.recipe, past.pins
     own = own.but(
-        model=own.model.but(dtype=replay.stats.dtype),
+        model=own.model.but(dtype=past.stats.dtype),
         train=own.train.but(report_to=()),
     )
     request = with_settings(Request(recipe=own.name, overrides=overrides))
@@ -115,7 +115,7 @@ def _to_train_again(replay: PastRun, overrides: dict[str, Any] | None) -> PastRu
     if not recipe.data.decontaminate:
         recipe = recipe.but(validation=recipe.validation.but(sets={}, reasoning=None))
         pins = pins.but(sets={}, problems=())
-    return PastRun(replay.record, replay.resolved.but(recipe=recipe), pins)
+    return PastRun(past.record, past.resolved.but(recipe=recipe), pins)
 
 
 def _train(home: Home, scratch: Home, again: PastRun, then: KeyParts) -> Output:

@@ -44,13 +44,11 @@ def check_room(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> None:
     home.root.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(home.root).free) < _LEAST_FREE_BYTES:
         raise Failure(f"Only {free >> 20} MB are free under {home.root}. {MAKE_ROOM}")
-    found = try_profile(home, recipe, model, do)
-    if (
-        found
-        and forecast_for(home, recipe, model, found, LongestRow(tokens=1)).verdict == "too-large"
-    ):
+    if not (profile := try_profile(home, recipe, model, do)):
+        return
+    if forecast_for(home, recipe, model, profile, LongestRow(tokens=1)).verdict == "too-large":
         # The remedies have to be enough for the rows too.
-        refusal = forecast_for(home, recipe, model, found, longest_allowed(recipe, found))
+        refusal = forecast_for(home, recipe, model, profile, longest_allowed(recipe, profile))
         demo = "" if gpus() else f"\n{_TRY_DEMO}"
         raise BadInput(f"{model.name} does not fit. {refusal.shortfall} {refusal.advice}{demo}")
 
