@@ -4,6 +4,7 @@ import glob
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
@@ -95,15 +96,8 @@ def fetch_tokenizer(settings: TokenizerSettings, output: Path) -> Figures:
 
 
 def save_tokenizer(settings: TokenizerSettings, source: Path, output: Path) -> Figures:
-    from transformers import AutoTokenizer
-
     name = settings.model.name
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            source, trust_remote_code=settings.trust_remote_code
-        )
-    except (OSError, ValueError, TypeError, ImportError) as error:
-        raise BadInput(f"model.name: the tokenizer of {name} does not load: {error}") from None
+    tokenizer = pretrained_tokenizer("model.name", name, source, settings.trust_remote_code)
     # With its files missing, transformers makes up a tokenizer that has only special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
         raise BadInput(f"model.name: {name} has no tokenizer files.")
@@ -117,6 +111,16 @@ def save_tokenizer(settings: TokenizerSettings, source: Path, output: Path) -> F
         shutil.copyfile(file, output / "tokenizer" / file.name)
     Profile.of(tokenizer, context_length(source)).save(output / "tokenizer" / PROFILE)
     return {"vocabulary": len(tokenizer), "chat_template": bool(tokenizer.chat_template)}
+
+
+def pretrained_tokenizer(key: str, name: str, folder: Path, trust_remote_code: bool) -> Any:
+    """transformers' tokenizer of the model `name`, which the setting `key` has named."""
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        raise BadInput(f"{key}: the tokenizer of {name} does not load: {error}") from None
 
 
 def context_length(folder: Path) -> int | None:

@@ -16,7 +16,7 @@ from sft_core.data.example import Message, with_think_tags
 from sft_core.data.formats.conversations import messages_of
 from sft_core.data.reasoning import CLOSE_THINK, KNOWN, CompletionParts, Markup, split
 from sft_core.host.child import call_in_child
-from sft_core.model.files import fetch_files, pin_files
+from sft_core.model.files import fetch_files, pin_files, pretrained_tokenizer
 from sft_core.serving.queries import NoSolution
 from sft_core.text import chat_template
 from sft_core.text.chat_template import ChatTemplate, Dialect, markup_of
@@ -117,14 +117,9 @@ def trainer_in(arguments: Mapping[str, Any]) -> Any:
 
 def fetch(name: str) -> tuple[Profile, Tokenizer]:
     """For a child process, since it configures the Hub's client and imports transformers."""
-    from transformers import AutoTokenizer
-
     pin = pin_files(_KEY, name, None, "tokenizer_config.json")
     folder = fetch_files(_KEY, pin, _TOKENIZER_FILES)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError, TypeError, ImportError) as error:
-        raise BadInput(f"{_KEY}: the tokenizer of {name} does not load: {error}") from None
+    tokenizer = pretrained_tokenizer(_KEY, name, folder, trust_remote_code=False)
     return Profile.of(tokenizer, None), tokenizer.backend_tokenizer
 
 
