@@ -225,8 +225,9 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score the champion on the held-out rows, or on any others."""
-    from deployments import findings, terminal
+    from deployments import terminal
     from sft_core.experiments.eval import EvalOptions, run_eval
+    from sft_core.experiments.report import eval_report
 
     asked = EvalOptions(
         run=run,
@@ -238,7 +239,8 @@ def evaluate(
         unseen=unseen,
         rows=rows,
     )
-    (terminal.print_json if as_json else findings.print_evaluation)(run_eval(request, asked))
+    found = run_eval(request, asked)
+    terminal.print_json(found) if as_json else terminal.show(eval_report(found))
 
 
 @app.command()
@@ -248,10 +250,12 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show what differs between two runs, and which is better."""
-    from deployments import findings, terminal
+    from deployments import terminal
     from sft_core.experiments.compare import compare_runs
+    from sft_core.experiments.report import comparison_report
 
-    (terminal.print_json if as_json else findings.print_comparison)(compare_runs(first, second))
+    found = compare_runs(first, second)
+    terminal.print_json(found) if as_json else terminal.show(comparison_report(found))
 
 
 @app.command()
@@ -265,23 +269,25 @@ def sweep(
     as_json: Json = False,
 ) -> None:
     """Train with each combination of settings, and pick the best."""
-    from deployments import findings, terminal
+    from deployments import terminal
     from deployments.foreground import sweep_here
     from sft_core.experiments.grid import parse_tries
+    from sft_core.experiments.report import sweep_report
 
     result = sweep_here(request, parse_tries(tries))
-    (terminal.print_json if as_json else findings.print_sweep)(result)
+    terminal.print_json(result) if as_json else terminal.show(sweep_report(result))
 
 
 @app.command()
 def reproduce(run: RunId, assignments: Assignments = None, as_json: Json = False) -> None:
     """Train a run's model again, and compare the weights."""
-    from deployments import findings, terminal
+    from deployments import terminal
     from sft_core.config.recipe import parse_assignments
+    from sft_core.experiments.report import reproduction_report
     from sft_core.experiments.reproduce import reproduce
 
     found = reproduce(run, parse_assignments(assignments or []))
-    (terminal.print_json if as_json else findings.print_reproduction)(found)
+    terminal.print_json(found) if as_json else terminal.show(reproduction_report(found))
 
 
 # Using a trained model: by default the champion, the last one promoted.

@@ -5,12 +5,12 @@ from itertools import islice
 from typing import Any
 
 from rich.console import Console
-from rich.text import Text
 
-from deployments.terminal import err, out, plain, print_json, print_table, say
+from deployments.terminal import err, out, print_json, print_table, say, show
 from sft_core.base.errors import listing
 from sft_core.commands.preview import Preview, Previewed
 from sft_core.data.row_stats import kind_of, place
+from sft_core.reports.sections import Paragraph, Styled
 from sft_core.text.encoding import Masked
 from sft_core.text.report import CLOSE, OPEN, bars, stretches
 from sft_core.text.steps import histogram
@@ -69,7 +69,7 @@ def _print_mix(preview: Preview, summaries: dict[str, "_Summary"]) -> None:
     total = None if None in trained.values() else sum(filter(None, trained.values()))
     rows = [
         (
-            plain(name),
+            name,
             f"{sources[name].weight:g}",
             f"{summary.rows:,}" + "+" * (not summary.is_all),
             f"{summary.rows - summary.usable:,}",
@@ -100,10 +100,12 @@ def _print_row(preview: Preview, row: Previewed, source: str) -> None:
     if row.rejected:
         say(f"Set aside: {row.rejected}\n", "red")
     for sequence in row.sequences:
-        text, loss_mask = Text(), [label >= 0 for label in sequence.labels]
-        for piece, trained in stretches(preview.tokenizer_of(row), sequence.ids, loss_mask):
-            text += plain(f"{OPEN}{piece}{CLOSE}", "bold green") if trained else plain(piece)
-        out.print(text + "\n", soft_wrap=True)
+        loss_mask = [label >= 0 for label in sequence.labels]
+        spans = (
+            Styled(f"{OPEN}{piece}{CLOSE}", "good", bold=True) if trained else piece
+            for piece, trained in stretches(preview.tokenizer_of(row), sequence.ids, loss_mask)
+        )
+        show([Paragraph((*spans, "\n"))])
 
 
 class _Summary:

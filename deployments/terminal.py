@@ -1,49 +1,35 @@
-"""What the commands print. A user's text goes in as `Text`, so it is never read as markup."""
+"""What the commands print. A user's text is never read as markup or as a control code."""
 
 import json
 import logging
-import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
-from sft_core.evaluation.report.follow_ups import follow_ups
-from sft_core.store.runs import is_bound
+from sft_core.operations.run_report import run_report, styled_state, where_published
+from sft_core.reports.sections import Paragraph, Section, Table, Text
+from sft_core.reports.terminal import plain, render
 
 if TYPE_CHECKING:
     from sft_core.commands.doctor import Check
     from sft_core.commands.status import Status
-    from sft_core.experiments.eval import Evaluation
     from sft_core.pipeline.plan import PlannedStep
     from sft_core.release.publish import Release
     from sft_core.store.gc import Garbage
-    from sft_core.store.runs import Metrics, Published, RunRecord
+    from sft_core.store.runs import Metrics, RunRecord
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
-_STYLES = {
-    **dict.fromkeys(("ran", "completed", "promoted", "run", "ok"), "green"),
-    **dict.fromkeys(("not-promoted", "depends", "warning", "cancelled"), "yellow"),
-    **dict.fromkeys(("cached", "running", "waiting", "unchanged", "would-be-promoted"), "cyan"),
-    **dict.fromkeys(("failed", "crashed"), "red"),
-    "skipped": "dim",
-}
-# The metrics that are printed. The others are in the report, and in --json.
-_HEADLINES = (
-    *("accuracy", "auroc", "best_of_n", "majority", "weighted_vote", "vote_gain", "vote_gain_low"),
-    *("pass_rate", "loss", "perplexity", "mean_tokens", "cut_off"),
-)
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+def show(sections: Iterable[Section]) -> None:
+    render(sections, out)
 
 
-def plain(text: str, style: str = "") -> Text:
-    """The text with control characters escaped, so that data cannot control the terminal."""
-    return Text(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text), style=style)
+def print_table(header: Sequence[str], rows: Sequence[Sequence[Text]]) -> None:
+    show([Table("", header, rows)])
 
 
 def print_json(value: Any, indent: int | None = 2) -> None:
@@ -55,7 +41,7 @@ def say(text: str, style: str = "", console: Console = out) -> None:
 
 
 def print_error(message: str) -> None:
-    err.print(Text("Error: ", "bold red") + plain(message), soft_wrap=True)
+    err.print(plain("Error: ", "bold red") + plain(message), soft_wrap=True)
 
 
 class _ProgressHandler(logging.Handler):
@@ -73,35 +59,15 @@ def show_progress() -> None:
 
 
 def print_record(record: "RunRecord") -> None:
-    heading = Text.assemble("\n", (record.recipe, "bold"), " ", _state(record.outcome))
-    out.print(heading + f"  {record.id}")
-    steps = [(step.name, _state(step.status), f"{step.seconds:.1f}") for step in record.steps]
-    if record.step:
-        steps.append((record.step, _state(record.outcome), record.waiting or ""))
-    print_table(("step", "status", "seconds"), steps)
-    if (decision := record.decision) and record.metrics and record.reference:
-        is_compared = decision.comparisons and decision.verdict != "unchanged"
-        against = decision.comparisons[0].against if is_compared else "reference"
-        print_metrics(record, decision.metric, against)
-        say(decision.reason)
-    elif record.is_tuning and record.metrics:
-        print_metrics(record, "accuracy", "base model")
-        say("This is a sweep's trial. It was scored on tuning groups, and faced no gate.")
-    if record.data and record.data.changes:
-        say(f"Since the champion's data: {' '.join(record.data.changes)}")
-    for name, value in (("Model", record.model), ("Report", record.report)):
-        if value:
-            say(f"{name}: {value}" + ("" if value.exists() else " (missing: see keep.runs)"))
-    _print_published(record.published)
-    for purpose, command in follow_ups(record).items():
-        say(f"{purpose}: {command}")
+    show(run_report(record))
 
 
 def print_release(release: "Release") -> None:
     verb = "is now" if release.changed else "already is"
     say(f"The champion of {release.line} {verb} {release.tag}, from run {release.run[:8]}.")
     say(f"Model: {release.folder}")
-    _print_published(release.published)
+    if release.published:
+        say(where_published(release.published))
 
 
 def print_records(records: Sequence["RunRecord"]) -> None:
@@ -110,7 +76,7 @@ def print_records(records: Sequence["RunRecord"]) -> None:
             run.id[:8],
             _when(run.started),
             run.recipe + " (sweep)" * run.is_tuning,
-            _state(run.outcome),
+            styled_state(run.outcome),
             _headline(run.metrics),
         )
         for run in records
@@ -134,7 +100,7 @@ def print_statuses(statuses: Sequence["Status"]) -> None:
             say("  champion  none")
         if last:
             when = f", {_when(last.started)}, run {last.id[:8]}"
-            out.print(Text("  last run  ") + _state(last.outcome) + when)
+            show([Paragraph(("  last run  ", styled_state(last.outcome), when))])
         if last and last.error:
             say(f"            {last.error.splitlines()[0]}", "red")
         if last and last.waiting:
@@ -164,41 +130,15 @@ def print_garbage(found: Sequence["Garbage"], dry_run: bool) -> None:
 
 def print_checks(checks: Sequence["Check"]) -> None:
     rows = [
-        (each.name, _state(each.status), plain("\n".join(filter(None, (each.found, each.remedy)))))
+        (each.name, styled_state(each.status), "\n".join(filter(None, (each.found, each.remedy))))
         for each in checks
     ]
     print_table(("check", "status", "found"), rows)
 
 
 def print_plan(steps: Sequence["PlannedStep"]) -> None:
-    rows = [(step.name, _state(step.status), plain("\n".join(step.reasons))) for step in steps]
+    rows = [(step.name, styled_state(step.status), "\n".join(step.reasons)) for step in steps]
     print_table(("step", "status", "why"), rows)
-
-
-def print_metrics(found: "RunRecord | Evaluation", gated: str, against: str) -> None:
-    metrics, reference = found.metrics or {}, found.reference or {}
-    rows = [
-        (name, value, reference.get(name, metrics.get(name.replace(".", ".base_"))))
-        for name, value in metrics.items()
-        if name.rpartition(".")[2] in _HEADLINES or _is_a_benchmarks(name, reference)
-        if not (name.startswith("sources.") and name.count(".") > 1)  # The slices show those.
-    ]
-    for each in found.slices:
-        what = f"{each.column}={each.value}" if each.column else "all"
-        metric = gated if gated in each.metrics else "loss_per_byte"  # It has no labels.
-        name = f"{metric}, {what}" + (f", against {each.label}" if each.label else "")
-        rows.append((name, each.metrics[metric], each.reference[metric]))
-    cells = [(plain(name), f"{ours:.4g}", f"{theirs:.4g}") for name, ours, theirs in rows]
-    print_table(("held out", "this model", against), cells)
-
-
-def _is_a_benchmarks(metric: str, reference: "Metrics") -> bool:
-    return metric.startswith("benchmarks.") and metric in reference and not is_bound(metric)
-
-
-def _print_published(published: "Published | None") -> None:
-    if published:
-        say(f"Published: {published.repo_id} at {published.commit}, tagged {published.tag}")
 
 
 def _headline(metrics: "Metrics | None") -> str:
@@ -207,15 +147,3 @@ def _headline(metrics: "Metrics | None") -> str:
 
 def _when(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M}"
-
-
-def _state(name: str) -> Text:
-    return Text(name.replace("would-be-", "would be "), _STYLES[name])
-
-
-def print_table(header: Sequence[str | Text], rows: Iterable[Sequence[str | Text]]) -> None:
-    columns = (Column(each, overflow="fold") for each in header)
-    table = Table(*columns, box=None, padding=(0, 2, 0, 0), header_style="dim")
-    for row in rows:
-        table.add_row(*row)
-    out.print(table, "")

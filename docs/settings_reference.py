@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from sft_core.base import markdown
 from sft_core.config.settings import Recipe
+from sft_core.reports import markdown
 
 _INTRODUCTION = """\
 # Settings

@@ -24,15 +24,13 @@ from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Crashed, Pending, State
 
 from flows.pipeline import sft
-from sft_core.base import markdown
 from sft_core.base.errors import Failure
 from sft_core.base.private_urls import keep_originals
 from sft_core.config.recipe import start_folder
-from sft_core.evaluation.report.summary import in_markdown
 from sft_core.experiments.grid import Trial
-from sft_core.experiments.results import SweepResult
+from sft_core.experiments.report import sweep_artifact
+from sft_core.experiments.results import SweepResult, sweep_outcome
 from sft_core.experiments.sweep import Sweep
-from sft_core.experiments.tables import sweep_outcome, trial_table
 from sft_core.host.child import Child, ChildDied
 from sft_core.host.fork_server import ForkServer, forking_from
 from sft_core.host.watchdog import call_within
@@ -80,21 +78,10 @@ def run_sweep(sweep: Sweep, recipe: str, tries: dict[str, list[Any]]) -> SweepRe
                 raise
             shutil.copy(result.page, page_of(*place))
             sweep_outcome(result).save(outcome_file(*place))
-        ui.show("sweep-report", "The trials, and the best of them", _in_markdown(result))
+        ui.show("sweep-report", "The trials, and the best of them", sweep_artifact(result))
         return result
 
     return sft_sweep(recipe, tries)
-
-
-def _in_markdown(result: SweepResult) -> str:
-    link = ui.report_link()
-    return "\n\n".join((
-        *([f"[Open the full report]({link})"] if link else []),
-        sweep_outcome(result).reason,
-        in_markdown([trial_table(result)]),
-        f"To train it for real: {markdown.code(result.command)}",
-        f"With plots: {markdown.code(str(result.page))}",
-    ))  # fmt: skip
 
 
 class _TrialRunner:

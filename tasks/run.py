@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cached_property
@@ -35,6 +35,7 @@ from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.preloading import fork_server
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.pipeline.step import Artifact, Step
+from sft_core.reports.sections import Section
 from sft_core.store import Home, Output, Work
 from sft_core.store.gc import collect_garbage
 from sft_core.store.home import GC_LOCK
@@ -139,14 +140,12 @@ class Run:
             raise _EndEarly
         return result
 
-    def show(self, key: Artifact, description: str, markdown: str = "") -> None:
+    def show(self, key: Artifact, description: str, report: Sequence[Section] = ()) -> None:
         """Put an artifact on the run's page. The key `training` sets the progress bar to 100%."""
         if key == "training":
             ui.show_progress(1, description)
-        elif key == "validation-report" and (link := ui.report_link()):
-            ui.show(key, description, f"[Open the full report]({link})\n\n{markdown}")
         else:
-            ui.show(key, description, markdown)
+            ui.show(key, description, report)
 
     def do(self, work: Work) -> Output:
         """Do a piece of the current step's work, or return its cached output."""

@@ -19,12 +19,15 @@ from prefect.runtime import flow_run, task_run
 from prefect.states import Running, State
 
 from sft_core.pipeline.step import Artifact
+from sft_core.reports import markdown
+from sft_core.reports.sections import Link, Paragraph, Section
 
 DECISIONS = ("promoted", "unchanged", "would-be-promoted", "not-promoted")
 """The outcomes shown as tags. They are not state names, which users' automations depend on."""
 SIDE_RUN = "trial"
 """The tag of a side run, beside its decision. Without a decision, that tag is the user's own."""
 _BARS: dict[str, Artifact] = {"sample": "sampling", "grade": "grading", "validate": "validating"}
+_WITH_A_PAGE: tuple[Artifact, ...] = ("validation-report", "sweep-report")
 
 ignoring_server_errors = suppress(HTTPError, PrefectException)
 """An outage of the Prefect server must not fail a training run."""
@@ -62,10 +65,12 @@ class _ToPrefect(logging.Handler):
                     client.set_flow_run_state(flow_run.id, shown, force=True)
 
 
-def show(key: Artifact, description: str, markdown: str) -> None:
+def show(key: Artifact, description: str, report: Sequence[Section]) -> None:
+    if key in _WITH_A_PAGE and (link := _report_link()):
+        report = [Paragraph(Link("Open the full report", link)), *report]
     with ignoring_server_errors:
         _delete([key])
-        create_markdown_artifact(markdown, key, description)
+        create_markdown_artifact(markdown.render(report), key, description)
 
 
 def show_progress(share: float, description: str) -> None:
@@ -92,7 +97,7 @@ def clear() -> None:
         _delete(get_args(Artifact))
 
 
-def report_link() -> str | None:
+def _report_link() -> str | None:
     """The link to the run's HTML report, or None if the server lacks sft's routes. The link has
     no host or port, so that it works through an SSH tunnel."""
     with ignoring_server_errors, get_client(sync_client=True) as client:

@@ -14,6 +14,7 @@ from sft_core.evaluation.metrics import compared_rows, is_labelled, judged_rows,
 from sft_core.evaluation.metrics.accuracy import correct
 from sft_core.evaluation.pass_rates import PASS_RATE
 from sft_core.operations.progress import Meter
+from sft_core.reports.sections import Span, WithInterval
 from sft_core.store.runs import Metrics, is_bound
 
 _ONE_SIDE = 0.975
@@ -45,10 +46,10 @@ class Difference(Frozen):
         return cls(metric=metric, low=low, high=high, **figures)
 
     @property
-    def in_words(self) -> str:
+    def in_words(self) -> Span:
         figures = (self.difference, self.low or 0, self.high or 0)
         difference, low, high = (f"{round(each, 3) + 0.0:+.3f}" for each in figures)
-        return difference if self.low is None else f"{difference} ({low} to {high})"
+        return difference if self.low is None else WithInterval(difference, f"{low} to {high}")
 
     @property
     def is_clear(self) -> bool:

@@ -23,7 +23,8 @@ from sft_core.experiments.past_run import (
     environment_changes,
     replay_of,
 )
-from sft_core.experiments.results import Flip, RunComparison
+from sft_core.experiments.report import comparison_page
+from sft_core.experiments.results import Conclusion, Flip, RunComparison
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.serving.locate import model_of_run
 from sft_core.store import Do, Home
@@ -33,8 +34,6 @@ from sft_core.store.models import Model
 
 
 def compare_runs(first_run: str, second_run: str) -> RunComparison:
-    from sft_core.experiments.pages import comparison_page  # matplotlib takes a second to load.
-
     with without_gc() as (home, do):
         first, second = runs = replay_of(home, first_run), replay_of(home, second_run)
         models = [model_of_run(home, each.record, do, each.resolved.recipe.model) for each in runs]
@@ -46,10 +45,11 @@ def compare_runs(first_run: str, second_run: str) -> RunComparison:
         groups = compared_rows(found.judged[0]).group.nunique()
         data = changes(*map(_versions, runs))
         summaries = [summary for each in runs if (summary := summary_in(each.record))]
+        conclusion = _conclusion(gated, better.name, groups, models[0].id == models[1].id)
         comparison = RunComparison(
             first=first.record.id,
             second=second.record.id,
-            conclusion=_conclusion(gated, better.name, groups, models[0].id == models[1].id),
+            conclusion=str(conclusion),
             better=better.record.id if gated.is_clear else None,
             metric=metric,
             differences=measured,
@@ -64,7 +64,7 @@ def compare_runs(first_run: str, second_run: str) -> RunComparison:
             environment=environment_changes(first.environment, second.environment),
             page=home.runs / second.record.id / f"compared-with-{first.name}.html",
         )
-        write_atomically(comparison.page, comparison_page(comparison, runs, found))
+        write_atomically(comparison.page, comparison_page(comparison, conclusion, runs, found))
     return comparison
 
 
@@ -127,11 +127,11 @@ def _flips(table: RowTable, found: Assessment) -> Iterator[Flip]:
         yield Flip(file=table.files[each.pop("source")], **each)
 
 
-def _conclusion(gated: Difference, ahead: str, groups: int, is_one_model: bool) -> str:
+def _conclusion(gated: Difference, ahead: str, groups: int, is_one_model: bool) -> Conclusion:
     if is_one_model and not gated.difference:
-        return "There is no difference: the two runs have the same weights."
-    opening = f"Run {ahead} is better" if gated.is_clear else "The two cannot be told apart"
-    return (
-        f"{opening}: on {groups:,} groups, the {METRIC_NAMES[gated.metric]} of the second less "
-        f"that of the first is {gated.in_words}."
+        return Conclusion("There is no difference", "the two runs have the same weights.")
+    return Conclusion(
+        f"Run {ahead} is better" if gated.is_clear else "The two cannot be told apart",
+        f"on {groups:,} groups, the {METRIC_NAMES[gated.metric]} of the second less that of the "
+        f"first is {gated.in_words}.",
     )

@@ -13,7 +13,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.base.private_urls import concealed
 from sft_core.config.layers import merge, nest, value_at
 from sft_core.config.recipe import Request, Resolved, parse_assignments
-from sft_core.evaluation.report.follow_ups import named_options
+from sft_core.operations.run_report import named_options
 from sft_core.pipeline import preflight
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.store import Home

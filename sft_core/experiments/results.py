@@ -1,12 +1,14 @@
-"""What a comparison and a sweep find, as their `--json` gives it."""
+"""What a comparison and a sweep find, as their `--json` gives it, and what follows from that."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sft_core.base.frozen import Frozen
+from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.paired import Difference
 from sft_core.experiments.past_run import SettingChange
 from sft_core.store.runs import Metrics
+from sft_core.store.sweeps import SweepOutcome
 
 
 class Flip(Frozen):
@@ -17,6 +19,16 @@ class Flip(Frozen):
     label: int
     first: int
     second: int
+
+
+class Conclusion(NamedTuple):
+    """Which of two runs is better, and why. `RunComparison` has it as one sentence."""
+
+    headline: str
+    finding: str
+
+    def __str__(self) -> str:
+        return f"{self.headline}: {self.finding}"
 
 
 class RunComparison(Frozen):
@@ -66,3 +78,38 @@ class SweepResult(Frozen):
     command: str
     """What trains the best trial's settings for real."""
     page: Path
+
+
+def standing(result: SweepResult, trial: TrialResult) -> str:
+    if not trial.metrics:
+        return "failed"
+    if trial.id != result.best:
+        return "tied" if trial.tied_with_best else "worse"
+    return "tied" if any(each.tied_with_best for each in result.runs) else "best"
+
+
+def sweep_outcome(result: SweepResult) -> SweepOutcome:
+    """A trial is called the best only if it clearly beats each other one, and the base model."""
+    numbers = {each.id: count for count, each in enumerate(result.runs, start=1)}
+    best = numbers[result.best]
+    tied = [str(numbers[each.id]) for each in result.runs if standing(result, each) == "tied"]
+    judged = f"{METRIC_NAMES[result.metric]}, on {result.groups:,} tuning groups"
+    if tied:
+        trials = f"Trials {', '.join(tied[:-1])} and {tied[-1]}"
+        reason = f"{trials} cannot be told apart in {judged}. Trial {best} is picked from the tie."
+        found = SweepOutcome(outcome="tie", headline=f"{trials} are tied", reason=reason)
+    elif sum(bool(each.metrics) for each in result.runs) > 1:
+        reason = f"Trial {best} is clearly better than each of the others in {judged}."
+        found = SweepOutcome(outcome="best", headline=f"Trial {best} is the best", reason=reason)
+    else:
+        reason = f"Trial {best} has no other to be compared with. It was judged by {judged}."
+        found = SweepOutcome(
+            outcome="alone", headline=f"Only trial {best} has a model", reason=reason
+        )
+    if result.beats_base:
+        return found
+    return SweepOutcome(
+        outcome="no-gain",
+        headline="No trial clearly beats the base model",
+        reason=f"{reason} It is not clearly better than the base model.",
+    )

@@ -22,6 +22,7 @@ from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.paired import gain, gate_metric, measured
 from sft_core.experiments.grid import Trial, Tries, command_to_train, identity_of, trials_of
 from sft_core.experiments.past_run import PastRun, common_scoring, replay_of
+from sft_core.experiments.report import sweep_page
 from sft_core.experiments.results import SweepResult, TrialResult
 from sft_core.host.child import call_in_child
 from sft_core.host.devices import this_host
@@ -97,8 +98,6 @@ class Sweep:
 
     def result(self, runs: Mapping[int, str]) -> SweepResult:
         """`runs` has each trial's run, finished or failed."""
-        from sft_core.experiments.pages import sweep_page  # matplotlib takes a second to load.
-
         records = {trial.number: read_run(self.home, runs[trial.number]) for trial in self.trials}
         if not (scored := [it for it in records.values() if it.state == "completed"]):
             error = BadInput if records[1].exit_status == BadInput.exit_status else Failure

@@ -10,6 +10,7 @@ from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import StepName
 from sft_core.remote import policy
+from sft_core.reports.sections import Section
 from sft_core.store import Home, Output, Work
 from sft_core.store.runs import RunRecord
 
@@ -56,7 +57,7 @@ class RunContext(Context, Protocol):
     def claim(self, key: str) -> None: ...  # Keep that output or champion from `sft gc`.
     def note(self, **fields: Any) -> None: ...  # Set fields of the current step's record.
     def update(self, **fields: Any) -> None: ...  # Set fields of the run's record.
-    def show(self, key: Artifact, description: str, markdown: str = "") -> None: ...  # In the UI.
+    def show(self, key: Artifact, description: str, report: Sequence[Section] = ()) -> None: ...
 
 
 class Step(Generic[Arguments, Result]):

@@ -9,7 +9,6 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from jinja2 import Environment
 
-from sft_core.base import markdown
 from sft_core.base.errors import Unusable
 from sft_core.base.locations import is_hub_id
 from sft_core.base.redaction import redacted
@@ -17,10 +16,12 @@ from sft_core.config.settings import DataSettings, PublishSettings
 from sft_core.data.example import Example, exchange
 from sft_core.data.formats.flat import DEFAULT_CHOICES
 from sft_core.data.prompt_template import variables_of
-from sft_core.evaluation.report.summary import decision_summary
+from sft_core.evaluation.metric_tables import decision_summary
 from sft_core.host.hardware import precision_for
 from sft_core.inference.generation import MAX_NEW_TOKENS
 from sft_core.model.folder import is_multimodal
+from sft_core.reports import markdown
+from sft_core.reports.sections import CodeBlock, Paragraph, Section, Span, Table, Titled, Verbatim
 from sft_core.store.champions import Champion
 from sft_core.store.models import ModelRecord
 from sft_core.text.chat_template import TODAY
@@ -144,27 +145,28 @@ def model_card(
     revision = base.revision if is_hub_id(base.name) else champion.base_digest
     sources = [("Base model", base.name, revision)]
     sources += [("Data", *each) for each in champion.data.items()][:_MOST_SOURCES]
-    rows = [(role, _shown(name), markdown.code(revision)) for role, name, revision in sources]
+    rows: list[tuple[Span, ...]] = [
+        (role, _shown(name), Verbatim(revision)) for role, name, revision in sources
+    ]
     if (more := len(champion.data) - _MOST_SOURCES) > 0:
         rows.append(("Data", f"{more:,} more files", ""))
     settings = json.dumps(recipe.model_dump(include=_SETTINGS), indent=2, ensure_ascii=False)  # type: ignore[arg-type]
     repo = publish.repo_id or "."
     usage = usage_example(champion, tokenizer, repo, is_adapter, _loader(config))
-    sections = (
-        f"---\n{metadata.to_yaml()}\n---",
-        f"# {markdown.code(recipe.name)}",
-        f"{'A LoRA adapter for' if is_adapter else 'A fine-tune of'} {_shown(base.name)}. "
-        f"This is {markdown.code(champion.tag)}.",
-        f"## Use\n\n{markdown.fenced(usage, 'python')}",
-        f"With sft installed, {markdown.code(f'sft.load({repo!r})')} writes the prompts for you.",
-        "## Evaluation",
-        decision_summary(champion.decision, champion.metrics, champion.reference),
-        "## Sources",
-        markdown.table(("", "Name", "Commit, or digest of the content"), rows),
-        *_how_sampled(recipe.data),
-        f"## Recipe\n\n{markdown.fenced(settings, 'json')}",
-    )
-    return "\n\n".join(sections) + "\n"
+    what = "A LoRA adapter for " if is_adapter else "A fine-tune of "
+    load = Verbatim(f"sft.load({repo!r})")
+    with_sft = Paragraph(("With sft installed, ", load, " writes the prompts for you."))
+    source_table = Table("", ("", "Name", "Commit, or digest of the content"), rows)
+    evidence = decision_summary(champion.decision, champion.metrics, champion.reference)
+    sections: list[Section] = [
+        Paragraph((what, _shown(base.name), ". This is ", Verbatim(champion.tag), ".")),
+        Titled("Use", [CodeBlock(usage, "python"), with_sft]),
+        Titled("Evaluation", evidence),
+        Titled("Sources", [source_table, *_how_sampled(recipe.data)]),
+        Titled("Recipe", [CodeBlock(settings, "json")]),
+    ]
+    body = markdown.render([Titled(Verbatim(recipe.name), sections)], level=1)
+    return f"---\n{metadata.to_yaml()}\n---\n\n{body}\n"
 
 
 def kept_metadata(on_hub: Mapping[str, Any], license: str | None) -> dict[str, Any]:
@@ -182,15 +184,17 @@ def _loader(config: bytes | None) -> str:
     return fields["architectures"][0] if has_towers else CAUSAL_LM
 
 
-def _how_sampled(data: DataSettings) -> list[str]:
+def _how_sampled(data: DataSettings) -> list[Paragraph]:
     if not (names := dict.fromkeys(name for own in data.sampling.values() for name in own.models)):
         return []
-    return [
-        f"Solutions were sampled from {', '.join(map(_shown, names))}, and labelled automatically "
-        "by their final answers alone. One that is labelled right may still have a wrong step."
-    ]
+    listed = [span for name in names for span in (_shown(name), ", ")]
+    caveat = (
+        "and labelled automatically by their final answers alone. One that is labelled right may "
+        "still have a wrong step."
+    )
+    return [Paragraph(("Solutions were sampled from ", *listed, caveat))]
 
 
-def _shown(location: str) -> str:
+def _shown(location: str) -> Verbatim:
     name = location if is_hub_id(location) else PurePosixPath(redacted(location)).name
-    return markdown.code(name.partition("?")[0])
+    return Verbatim(name.partition("?")[0])

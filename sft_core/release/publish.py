@@ -16,7 +16,6 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.evaluation.exposure import QUESTIONS, trained_questions
 from sft_core.evaluation.gate import becomes_anchor
-from sft_core.evaluation.report.summary import as_promoted
 from sft_core.evaluation.validation import Validation
 from sft_core.release import hub
 from sft_core.release.card import model_card
@@ -24,7 +23,7 @@ from sft_core.release.export import CARD, REFERENCE_LOSSES, Files, Form, export
 from sft_core.store import Do, Home
 from sft_core.store.champions import Champion, Champions, champion_folder, locked_champions
 from sft_core.store.outputs import Contents, is_intact, list_contents
-from sft_core.store.runs import REPORT, Published
+from sft_core.store.runs import PROMOTED_REPORT, REPORT, Published
 
 log = logging.getLogger(__name__)
 
@@ -137,8 +136,8 @@ class Publisher:
         if validation.witnesses:  # The losses that the export must reproduce.
             validation.witnesses.save(draft / REFERENCE_LOSSES)
         if validation.report and validation.report.exists():
-            page = as_promoted(validation.report.read_text(encoding="utf-8"))
-            (draft / REPORT).write_text(page, encoding="utf-8")
+            promoted = validation.report.with_name(PROMOTED_REPORT)
+            shutil.copy(promoted if promoted.exists() else validation.report, draft / REPORT)
         files = list_contents(draft)
         for name in files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

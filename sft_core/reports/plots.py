@@ -55,7 +55,7 @@ class Plot:
 
 @dataclass(frozen=True)
 class LossCurve:
-    by_step: Mapping[float, float]
+    by_step: Mapping[int, float]
     colour: str
     label: str | None
     line: str = "solid"

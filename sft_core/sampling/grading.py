@@ -19,6 +19,7 @@ from sft_core.data.problems import Problem, read_problem_table
 from sft_core.data.tables import TableWriter, count_rows
 from sft_core.grading.grader import OUTCOMES, Grader, grading_version
 from sft_core.operations.progress import Meter
+from sft_core.reports.sections import without_middle
 from sft_core.sampling.solutions import (
     AnswerFinder,
     Attempted,
@@ -29,7 +30,6 @@ from sft_core.sampling.solutions import (
 )
 from sft_core.sampling.solver import read_markup, read_samples
 from sft_core.store import Figures, Output, Part, Work
-from sft_core.text.report import without_middle
 
 # JOINED: The figures on a source's graded samples. They are counted in passing, in constant
 # JOINED: memory.

@@ -4,11 +4,10 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 
-from sft_core.base import markdown
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import DataSettings
-from sft_core.data.summary import TextTable
 from sft_core.grading.grader import OUTCOMES
+from sft_core.reports.sections import CodeBlock, Paragraph, Section, Styled, Table, Titled, Verbatim
 from sft_core.sampling.grading import EXAMPLES, UNUSED
 from sft_core.store import Figures, Output
 
@@ -66,39 +65,50 @@ def warnings_about(key: str, figures: Figures) -> Iterator[str]:
         )
 
 
-def sample_tables(figures: Figures) -> Iterator[TextTable]:
-    generators = figures["by_generator"].items()
-    rows = [(name, *(f"{counts[each]:,}" for each in OUTCOMES)) for name, counts in generators]
-    yield "Samples by generator", ("Generator", *map(_title, OUTCOMES)), rows
+def samples_report(graded: Mapping[str, Output]) -> list[Section]:
+    """`graded` has each source's output, under the key of its `sample`."""
+    return [Titled(Verbatim(key), list(_of_source(key, output))) for key, output in graded.items()]
+
+
+def _of_source(key: str, graded: Output) -> Iterator[Section]:
+    figures = graded.figures
+    yield Paragraph(f"{outcomes_in_words(figures)}.")
+    for warning in warnings_about(key, figures):
+        yield Paragraph((Styled("Warning:", bold=True), f" {warning}"))
+    yield from sample_tables(figures)
+    for outcome, examples in json.loads((graded.folder / EXAMPLES).read_bytes()).items():
+        if examples:
+            yield Titled(f"Examples: {_title(outcome).lower()}", list(map(_example, examples)))
+    yield Paragraph(("Every sample is in ", Verbatim(graded.folder), "."))
+
+
+def sample_tables(figures: Figures, source: str | None = None) -> Iterator[Table]:
+    """The titles name the `source`, if one is given."""
+    of = f": {source}" if source else ""
+    rows = [
+        (Verbatim(name), *(f"{counts[each]:,}" for each in OUTCOMES))
+        for name, counts in figures["by_generator"].items()
+    ]
+    yield Table(f"Samples by generator{of}", ("Generator", *map(_title, OUTCOMES)), rows)
 
     problems = max(figures["problems"], 1)
-    rows = [(name, f"{n:,}", f"{n / problems:.0%}") for name, n in figures["pass_rates"].items()]
-    yield "Pass rates", ("Of a problem's samples", "Problems", "Share"), rows
+    rows = [
+        (Verbatim(name), f"{count:,}", f"{count / problems:.0%}")
+        for name, count in figures["pass_rates"].items()
+    ]
+    yield Table(f"Pass rates{of}", ("Of a problem's samples", "Problems", "Share"), rows)
 
     rows = [
-        (outcome, *(f"{spread[name]:,.0f}" for name in ("p10", "median", "p90", "mean")))
+        (Verbatim(outcome), *(f"{spread[name]:,.0f}" for name in ("p10", "median", "p90", "mean")))
         for outcome, spread in figures["tokens"].items()
     ]
-    yield "Lengths of solutions, in tokens", ("Outcome", "10%", "Median", "90%", "Mean"), rows
+    header = ("Outcome", "10%", "Median", "90%", "Mean")
+    yield Table(f"Lengths of solutions, in tokens{of}", header, rows)
 
 
-def samples_report(graded: Mapping[str, Output]) -> str:
-    """In Markdown. `graded` has each source's output, under the key of its `sample`."""
-    sections = []
-    for key, output in graded.items():
-        figures = output.figures
-        sections += [f"## {markdown.code(key)}", f"{outcomes_in_words(figures)}."]
-        sections += (f"**Warning:** {markdown.escaped(it)}" for it in warnings_about(key, figures))
-        for title, header, rows in sample_tables(figures):
-            named = ([markdown.code(name), *cells] for name, *cells in rows)
-            sections += [f"### {title}", markdown.table(header, named)]
-        for outcome, examples in json.loads((output.folder / EXAMPLES).read_bytes()).items():
-            sections += [f"### Examples: {_title(outcome).lower()}"] if examples else []
-            for example in examples:
-                parts = (f"{name}: {text}" for name, text in example.items() if text is not None)
-                sections.append(markdown.fenced("\n".join(parts)))
-        sections.append(f"Every sample is in {markdown.code(str(output.folder))}.")
-    return "\n\n".join(sections)
+def _example(parts: Mapping[str, str | None]) -> CodeBlock:
+    lines = (f"{name}: {text}" for name, text in parts.items() if text is not None)
+    return CodeBlock("\n".join(lines))
 
 
 def _unusable(key: str, figures: Figures) -> Iterator[str]:

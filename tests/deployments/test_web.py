@@ -14,8 +14,8 @@ from deployments.web.__main__ import run_routes
 from sft_core.commands.models import promote, roll_back
 from sft_core.config.recipe import Request, resolve
 from sft_core.config.settings import KeepSettings
+from sft_core.experiments.results import sweep_outcome
 from sft_core.experiments.sweep import Sweep
-from sft_core.experiments.tables import sweep_outcome
 from sft_core.operations.schedules import save_schedules
 from sft_core.store.home import Home
 from sft_core.store.runs import Decision, RunRecord, StepRecord, read_run

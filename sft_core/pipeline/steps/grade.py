@@ -10,6 +10,7 @@ from sft_core.pipeline.plan import explained_as
 from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
 from sft_core.pipeline.steps.download import checking_rejections, find_overlap, read_rows
 from sft_core.pipeline.steps.sample import Sampled
+from sft_core.reports import markdown
 from sft_core.sampling import report
 from sft_core.sampling.grading import grade_samples_work, row_files
 from sft_core.sampling.solutions import RowShape
@@ -63,9 +64,10 @@ def _report(run: RunContext, result: Graded, _inputs: Sampled) -> None:
             log.warning("%s", warning)
     for output in run.done:
         warn_of_rejections(output)
-    (file := run.folder / SAMPLES_REPORT).write_text(text := report.samples_report(graded), "utf-8")
+    sections, file = report.samples_report(graded), run.folder / SAMPLES_REPORT
+    file.write_text(markdown.render(sections), "utf-8")
     log.info("The report on the samples: %s", file)
-    run.show("samples-report", "Outcomes, pass rates, lengths and examples", text)
+    run.show("samples-report", "Outcomes, pass rates, lengths and examples", sections)
     sources = {name: output.figures for name, output in result.graded.items()}
     totals = {name: sum(each[name] for each in sources.values()) for name in ("samples", *OUTCOMES)}
     run.note(figures=totals | {"sources": sources})

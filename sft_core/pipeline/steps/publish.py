@@ -2,7 +2,6 @@
 
 import logging
 
-from sft_core.evaluation.report.summary import as_promoted
 from sft_core.evaluation.validation import Validation
 from sft_core.pipeline.plan import Planner
 from sft_core.pipeline.step import NETWORK_RETRIES, RunContext, step
@@ -12,7 +11,7 @@ from sft_core.release.export import Form
 from sft_core.release.publish import ChampionMoved, Publisher
 from sft_core.store import Output
 from sft_core.store.champions import Champion, read_champions
-from sft_core.store.runs import REPORT
+from sft_core.store.runs import PROMOTED_REPORT, REPORT
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +35,8 @@ def publish(
             if validation.decision.verdict == "unchanged":
                 _restore_promotion(run)
             if validation.decision.verdict != "unchanged":
-                if (file := run.folder / REPORT).exists():
-                    file.write_text(as_promoted(file.read_text("utf-8")), "utf-8")
+                if (page := run.folder / PROMOTED_REPORT).exists():
+                    page.replace(run.folder / REPORT)
                 log.info("The champion of %s is now %s", release.line, release.tag)
             return
 

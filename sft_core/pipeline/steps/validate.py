@@ -3,7 +3,6 @@
 import logging
 from pathlib import Path
 
-from sft_core.base import markdown
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
 from sft_core.data.row_form import form_of
@@ -11,11 +10,13 @@ from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.assessment import Assessment
 from sft_core.evaluation.comparison import compare
 from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.report import ValidationReport
 from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
 from sft_core.model.spec import numerics_for
 from sft_core.pipeline.plan import Planner, Status, Unscored
 from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
+from sft_core.reports.sections import Paragraph, Styled, Verbatim
 from sft_core.store import Do, Output
 from sft_core.store.champions import champion_folder
 from sft_core.store.models import WEIGHT_FILES, Model, StoredRecipe
@@ -116,16 +117,14 @@ def _write_report(
     run: RunContext, validation: Validation, scored: Assessment | None, trained: Output
 ) -> Path:
     if scored:
-        from sft_core.evaluation.report.page import Report  # matplotlib takes a second to load.
-
-        report = Report(run.home, run.record, validation, scored, trained)
-        file = run.folder / REPORT
-        file.write_text(report.html(), encoding="utf-8")
-        run.show("validation-plots", "Loss, calibration and past runs", report.plots_in_markdown())
-        text = report.markdown(will_publish=run.reaches("publish"))
+        report = ValidationReport(run.home, run.record, validation, scored, trained)
+        file = report.save(run.folder)
+        run.show("validation-plots", "Loss, calibration and past runs", [report.plots])
+        sections = report.artifact(Moment.PUBLISHING if run.reaches("publish") else Moment.PENDING)
     else:
         file = champion_folder(run.home, run.resolved.track, validation.candidate.id) / REPORT
-        text = f"**{validation.decision.reason}** Nothing was scored."
-    text += f"\n\nAs one file: {markdown.code(str(file))}"
-    run.show("validation-report", "The gate's decision", text)
+        reason = Styled(validation.decision.reason, bold=True)
+        sections = [Paragraph((reason, " Nothing was scored."))]
+    sections.append(Paragraph(("As one file: ", Verbatim(file))))
+    run.show("validation-report", "The gate's decision", sections)
     return file

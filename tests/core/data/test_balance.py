@@ -8,6 +8,7 @@ from sft_core.data.balance import BalanceSettings, decide
 from sft_core.data.example import stable_hash
 from sft_core.data.row_stats import check_rejected
 from sft_core.pipeline.data_checks import check_tokenized
+from sft_core.reports import markdown
 from sft_core.text.report import data_report
 from tests.support.pipeline import Prepared, recipe_of, rejections
 from tests.support.rows import graded, write_jsonl
@@ -111,7 +112,8 @@ def test_repeats_are_dropped_and_an_input_with_both_labels_is_reported(prepare):
     assert [(each["row"], each["reason"]) for each in rejections(prepared.balance)] == [
         (row, "the same input also appears with another label") for row in (3, 82)
     ]
-    report = data_report(prepared.outputs, prepared.inputs.tokenizer.path, prepared.summary)
+    sections = data_report(prepared.outputs, prepared.inputs.tokenizer.path, prepared.summary)
+    report = markdown.render(sections)
     assert (
         "| download | read | 82 | 41 | 41 |" in report
         and "| balance | repeats | 1 | 0 | 1 |" in report

@@ -14,6 +14,7 @@ from sft_core.config.settings.data import VERIFIER_PROMPT
 from sft_core.data.balance import BalanceSettings, Share, decide
 from sft_core.data.example import stable_hash
 from sft_core.data.tables import SPLITS, read_rows
+from sft_core.reports import markdown
 from sft_core.store import Home
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.report import data_report
@@ -111,7 +112,8 @@ def test_an_epoch_sees_each_source_as_often_as_its_weight_says(prepare):
     assert [each.trained_tokens for each in prepared.summary.sources] == [
         targets[m] for m in range(3)
     ]
-    report = data_report(prepared.outputs, prepared.inputs.tokenizer.path, prepared.summary)
+    sections = data_report(prepared.outputs, prepared.inputs.tokenizer.path, prepared.summary)
+    report = markdown.render(sections)
     [line] = [each for each in report.splitlines() if each.startswith("| ` thrice ` | 3 |")]
     assert f"| {sum(thrice):,} |" in line and line.endswith(f"{targets[1] / targets.total():.1%} |")
 

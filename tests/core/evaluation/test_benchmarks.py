@@ -9,9 +9,10 @@ from lm_eval.tasks import TaskManager
 
 import sft
 from sft_core.config.recipe import resolve
-from sft_core.evaluation.report.summary import decision_summary
+from sft_core.evaluation.metric_tables import decision_summary
 from sft_core.inference import benchmarking, harness
 from sft_core.pipeline import pins
+from sft_core.reports import markdown
 from sft_core.store.champions import read_champions
 from tests.support.lab import Lab
 from tests.support.rows import write_jsonl
@@ -100,8 +101,8 @@ def test_a_limit_refuses_a_model_that_was_made_to_forget(lab):
 
     assert (found.decision.verdict, lab.built) == ("out-of-limits", [])
     assert f"{LIMIT} is -0.5" in found.decision.reason
-    assert "The benchmark choosing" in decision_summary(
-        found.decision, found.metrics, found.reference
+    assert "The benchmark choosing" in markdown.render(
+        decision_summary(found.decision, found.metrics, found.reference)
     )
     compared = {it.metric: it for it in sft.compare(lab.champion, forgetful).differences}
     assert compared["benchmarks.choosing.acc"].high < -0.3

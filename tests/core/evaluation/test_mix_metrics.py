@@ -4,8 +4,8 @@ import pytest
 
 from sft_core.base.errors import BadInput
 from sft_core.evaluation.limits import check_names
-from sft_core.evaluation.report import tables
-from sft_core.evaluation.report.summary import decision_summary, in_markdown
+from sft_core.evaluation.metric_tables import decision_summary, slice_tables
+from sft_core.reports import markdown
 from tests.support.league import League
 from tests.support.rows import graded, write_jsonl
 
@@ -35,10 +35,10 @@ def test_the_gate_judges_the_labelled_rows_and_the_others_have_their_own_metrics
         and by_source["graded"].metrics["accuracy"] == found.metrics["accuracy"]
     )
     assert by_source["worked"].rows > 30 and "accuracy" not in by_source["worked"].metrics
-    assert "Held-out rows without a label" in decision_summary(
-        found.decision, found.metrics, found.reference
+    assert "Held-out rows without a label" in markdown.render(
+        decision_summary(found.decision, found.metrics, found.reference)
     )
-    shown = in_markdown(tables.slice_tables(found.slices, "accuracy", "Base"))
+    shown = markdown.render(slice_tables(found.slices, "accuracy", "Base"), level=3)
     accuracy, loss = shown.split("### Loss per byte by source")
     assert (
         "` graded ` | 80 |" in accuracy and "` worked ` |" in loss and "| 2.000 | 2.000 |" in loss

@@ -1,19 +1,25 @@
-"""The report's tables as plain text, which the HTML page and the Markdown each format."""
+"""A decision and its metrics as tables, for the validation report and the model card.
+
+They need only stored figures. What needs the scores of single rows is in `report.py`.
+"""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-import pandas as pd
-
-from sft_core.data.summary import summary_tables
 from sft_core.evaluation.benchmarks import BENCHMARKS
 from sft_core.evaluation.gate import gain_style
 from sft_core.evaluation.metrics import PLAIN
-from sft_core.evaluation.metrics.accuracy import confusion
 from sft_core.evaluation.pass_rates import PASS_RATE
 from sft_core.evaluation.slices import BY_SOURCE, SOURCES
-from sft_core.sampling.report import sample_tables
-from sft_core.store.runs import Decision, Metrics, RunRecord, Slice, is_bound
+from sft_core.reports.sections import (
+    Paragraph,
+    Section,
+    Span,
+    Styled,
+    Table,
+    Verbatim,
+    WithInterval,
+)
+from sft_core.store.runs import Decision, Metrics, Slice, is_bound
 
 _TITLES = {
     "accuracy": "Balanced accuracy",
@@ -30,20 +36,12 @@ _TITLES = {
 }
 
 
-class UserText(str):
-    """Text that a user wrote, which must be shown as it is."""
-
-
-class Table(NamedTuple):
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return "–"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
+def decision_summary(decision: Decision, metrics: Metrics, reference: Metrics) -> list[Section]:
+    return [
+        Paragraph(Styled(decision.reason, bold=True)),
+        gate_table(decision),
+        *metric_tables(metrics, reference, reference_name(decision)),
+    ]
 
 
 def reference_name(decision: Decision) -> str:
@@ -58,7 +56,7 @@ def gate_table(decision: Decision) -> Table:
         rows.append((f"Gain over the {each.against}", found, needed, each.bound > each.needed))
     for limit in decision.limits:
         needed = f"at {'least' if limit.kind == 'min' else 'most'} {limit.limit:g}"
-        rows.append((UserText(limit.metric), number(limit.value), needed, limit.holds))
+        rows.append((Verbatim(limit.metric), number(limit.value), needed, limit.holds))
     marked = [(*row, "yes" if holds else "no") for *row, holds in rows]
     return Table("The gate", ("Check", "Found", "Needed", "Holds"), marked)
 
@@ -74,22 +72,16 @@ def metric_tables(metrics: Metrics, reference: Metrics, against: str) -> Iterato
             continue
         names = [name for name in ours if not is_bound(name)]
         rows = [
-            (_title(name), with_interval(name, ours), with_interval(name, theirs)) for name in names
+            (metric_title(name), with_interval(name, ours), with_interval(name, theirs))
+            for name in names
         ]
         title = f"The set {prefix}" if prefix else "Held-out rows"
         if prefix.startswith(f"{BENCHMARKS}."):  # Its metrics keep the harness's names.
             title = f"The benchmark {prefix.partition('.')[2]}"
-            rows = [(UserText(name), *row[1:]) for name, row in zip(names, rows, strict=True)]
+            rows = [(Verbatim(name), *row[1:]) for name, row in zip(names, rows, strict=True)]
         if prefix == PLAIN and "rows" not in ours:  # A set of that name would count its rows.
             title = "Held-out rows without a label"
         yield Table(title, ("Metric", "This model", against), rows)
-
-
-def confusion_table(scores: pd.DataFrame, names: Sequence[str]) -> Table:
-    counts = confusion(scores)
-    called = [UserText(names[label]) if label < len(names) else str(label) for label in counts]
-    rows = [(called[label], *(f"{count:,}" for count in row)) for label, row in counts.iterrows()]
-    return Table("Confusion", ("Label ↓ Verdict →", *called), rows)
 
 
 def slice_tables(slices: Sequence[Slice], metric: str, against: str) -> Iterator[Table]:
@@ -99,18 +91,31 @@ def slice_tables(slices: Sequence[Slice], metric: str, against: str) -> Iterator
     for column, label in dict.fromkeys((each.column, each.label) for each in slices):
         rows = [_slice_row(s, metric) for s in slices if (s.column, s.label) == (column, label)]
         what = (column or "all") + (f", against {label}" if label else "")
-        header = (UserText(what), "Rows", "This model", against)
-        yield Table(f"{_title(metric)} by slice", header, rows)
+        header = (Verbatim(what), "Rows", "This model", against)
+        yield Table(f"{metric_title(metric)} by slice", header, rows)
 
 
-def data_tables(run: RunRecord) -> Iterator[Table]:
-    found = list(summary_tables(run.data)) if run.data else []
-    graded = next((step.figures for step in run.steps if step.name == "grade"), {})
-    for name, figures in graded.get("sources", {}).items():
-        of = f": {name}" * (len(graded["sources"]) > 1)
-        found += ((title + of, header, rows) for title, header, rows in sample_tables(figures))
-    for title, header, rows in found:
-        yield Table(title, header, [(UserText(name), *cells) for name, *cells in rows])
+def metric_title(name: str) -> str:
+    kind, _, label = name.rpartition("_")
+    if label.isdecimal():
+        return f"{kind.capitalize()} for label {label}"
+    return _TITLES.get(name, name.replace("_", " ").capitalize())
+
+
+def with_interval(name: str, metrics: Metrics) -> Span:
+    if name in ("rows", "overlap") and name in metrics:
+        return f"{metrics[name]:,.0f}"
+    if f"{name}_low" in metrics:
+        low, high = metrics[f"{name}_low"], metrics[f"{name}_high"]
+        interval = f"{low:.3f}{'–' if low >= 0 else ' to '}{high:.3f}"
+        return WithInterval(f"{metrics[name]:.3f}", interval)
+    return number(metrics.get(name))
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
 
 
 def _source_tables(slices: Sequence[Slice], against: str) -> Iterator[Table]:
@@ -125,9 +130,9 @@ def _source_tables(slices: Sequence[Slice], against: str) -> Iterator[Table]:
             yield Table(title, header, rows)
 
 
-def _slice_row(each: Slice, metric: str) -> Sequence[str]:
+def _slice_row(each: Slice, metric: str) -> Sequence[Span]:
     figures = (with_interval(metric, each.metrics), with_interval(metric, each.reference))
-    return UserText(each.value), f"{each.rows:,}", *figures
+    return Verbatim(each.value), f"{each.rows:,}", *figures
 
 
 def _reasoning_table(found: Metrics) -> Table:
@@ -144,19 +149,3 @@ def _reasoning_table(found: Metrics) -> Table:
 def _within(prefix: str, metrics: Metrics) -> Metrics:
     parts = ((name.rpartition("."), value) for name, value in metrics.items())
     return {name: value for (start, _, name), value in parts if start == prefix}
-
-
-def _title(name: str) -> str:
-    kind, _, label = name.rpartition("_")
-    if label.isdecimal():
-        return f"{kind.capitalize()} for label {label}"
-    return _TITLES.get(name, name.replace("_", " ").capitalize())
-
-
-def with_interval(name: str, metrics: Metrics) -> str:
-    if name in ("rows", "overlap") and name in metrics:
-        return f"{metrics[name]:,.0f}"
-    if f"{name}_low" in metrics:
-        low, high = metrics[f"{name}_low"], metrics[f"{name}_high"]
-        return f"{metrics[name]:.3f} ({low:.3f}{'–' if low >= 0 else ' to '}{high:.3f})"
-    return number(metrics.get(name))

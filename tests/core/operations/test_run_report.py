@@ -6,7 +6,7 @@ import pytest
 from deployments.cli import app
 from sft_core.commands import models
 from sft_core.config.recipe import Request, resolve
-from sft_core.evaluation.report.follow_ups import follow_ups
+from sft_core.operations.run_report import follow_ups
 from sft_core.store.runs import Comparison, Decision, RunRecord
 
 

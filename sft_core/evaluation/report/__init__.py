@@ -1,1 +1,0 @@
-"""The evidence for a decision: one HTML page, and the same in Markdown for the UI and the card."""
