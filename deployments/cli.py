@@ -317,8 +317,8 @@ def predict(
     RECIPE may also be a published repository or an exported folder.
     """
     from deployments import terminal
-    from sft_core.commands.models import predict_file
     from sft_core.serving.locate import Locator
+    from sft_core.serving.model import predict_file
 
     locator = Locator(request, tag, run, trained_by)
     for prediction in predict_file(locator, file, best, vote, max_new_tokens):

@@ -115,9 +115,9 @@ def predict(
 ) -> list[dict[str, Any]]:
     """Return the champion's answer for each row of a file or list. Each call loads the model,
     so use `load` for many calls."""
-    from sft_core.commands.models import predict_file
     from sft_core.config.layers import merge
     from sft_core.serving.locate import Locator
+    from sft_core.serving.model import predict_file
 
     request = _request(recipe, options)
     if isinstance(rows, str | PathLike):

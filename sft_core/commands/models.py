@@ -1,7 +1,5 @@
 """The commands that move a champion by hand: `sft promote` and `sft rollback`."""
 
-from pathlib import Path
-
 from sft_core.base.errors import BadInput
 from sft_core.base.locations import moved
 from sft_core.config.recipe import Request, start_folder
@@ -9,10 +7,7 @@ from sft_core.config.settings import PublishSettings
 from sft_core.model.files import is_gone
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.release.publish import Publisher, Release
-from sft_core.serving.locate import Locator, validation_of
-from sft_core.serving.model import predictions_for, read_rows
-from sft_core.serving.queries import Prediction, Query, numbered
-from sft_core.serving.service import ModelService
+from sft_core.serving.locate import validation_of
 from sft_core.store.gc import without_gc
 from sft_core.store.runs import Moment, find_run
 
@@ -52,23 +47,3 @@ def roll_back(request: Request) -> Release:
     with without_gc() as (home, do):
         resolved = resolve_in(home, request)
         return Publisher(home, resolved.track, resolved.recipe, do).roll_back()
-
-
-# JOINED: `sft predict`: load a model, answer the rows of one file, and let the devices go.
-
-
-def predict_file(
-    locator: Locator, file: Path, best: bool, vote: bool, max_new_tokens: int | None
-) -> list[Prediction]:
-    """A prediction for each row, in order, or with `best` or `vote` for each question."""
-    with ModelService(locator, "command") as resident:
-        asked, records = read_rows(resident.served, file, picks=best or vote)
-        if any(isinstance(row, Query) for row in asked):
-            resident.load()
-            predictions = predictions_for(resident, asked, records, best, vote, max_new_tokens)
-        else:
-            predictions = numbered([row for row in asked if not isinstance(row, Query)])
-    if all("rejected" in each for each in predictions):
-        why = next((f" Row {each['row']}: {each['rejected']}." for each in predictions), "")
-        raise BadInput(f"{file} has no row that the model can answer.{why}")
-    return predictions

@@ -113,9 +113,9 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
         settings = merge(settings, {"publish": {"repo_id": None}})
 
     recipe = _without_secrets(_validate(settings))
-    track = trial_track(recipe.name, request.demo, sources) if is_side_run else recipe.name
+    track = side_run_track(recipe.name, request.demo, sources) if is_side_run else recipe.name
     track += TUNING if is_tuning else ""
-    usual = trial_track(recipe.name, True, sources_of(own)) if request.demo else recipe.name
+    usual = side_run_track(recipe.name, True, sources_of(own)) if request.demo else recipe.name
     return Resolved(
         recipe=recipe,
         demo=request.demo,
@@ -144,7 +144,7 @@ def start_folder() -> Path:
     return Path(os.environ.get("SFT_START_FOLDER") or Path.cwd())
 
 
-def trial_track(name: str, demo: bool, sources: list[Any]) -> str:
+def side_run_track(name: str, demo: bool, sources: list[Any]) -> str:
     return f"{name}-{'demo' if demo else 'trial'}-{digest_of(list(map(str, sources)))[:8]}"
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sft_core.base.locations import moved
-from sft_core.config.recipe import Request, Resolved, resolve, start_folder, trial_track
+from sft_core.config.recipe import Request, Resolved, resolve, side_run_track, start_folder
 from sft_core.store import Home
 from sft_core.store.runs import all_runs
 
@@ -24,7 +24,7 @@ def resolve_in(home: Home, request: Request, folder: Path | None = None) -> Reso
     for old in dict.fromkeys(run.folder for run in runs if run.folder):
         if not old.exists():
             sources = moved(list(resolved.sources), folder, old)
-            track = trial_track(recipe.name, resolved.demo, sources)
+            track = side_run_track(recipe.name, resolved.demo, sources)
             if home.champions(track).exists():
                 return resolved.but(track=track + resolved.track.removeprefix(own))
     return resolved

@@ -1,4 +1,7 @@
-"""Finding the model that a user names, and keeping `sft gc` away from it while it is in use."""
+"""Finding the model that a user names, and making sure that it stays that model while it is in use.
+
+`Locator` keeps `sft gc` away from its files, and `Fingerprint` notices if they are written to.
+"""
 
 import glob
 import logging
@@ -36,6 +39,7 @@ from sft_core.store.runs import RunRecord, find_run
 log = logging.getLogger(__name__)
 
 _YAML = (".yaml", ".yml")
+_READ_BY_A_MODEL = (".safetensors", ".bin", ".json", ".jinja", ".py")
 
 
 class Located(NamedTuple):
@@ -233,13 +237,6 @@ def _withdrawn(home: Home, track: str, tag: str) -> Path | None:
     return next(filter(Path.exists, folders), None)
 
 
-# JOINED: `Fingerprint`: makes sure that a loaded model stays the one that its tag names.  A base
-# JOINED: model's weights are links to the user's own files. A process that is started again reads
-# JOINED: them anew, and one that is running may have them mapped into its memory.
-
-_READ_BY_A_MODEL = (".safetensors", ".bin", ".json", ".jinja", ".py")
-
-
 class _File(NamedTuple):
     path: Path
     inode: int
@@ -247,6 +244,12 @@ class _File(NamedTuple):
 
 
 class Fingerprint:
+    """The digests of a loaded model's files.
+
+    A base model's weights are links to the user's own files. A process that is started again reads
+    them anew, and one that is running may have them mapped into its memory.
+    """
+
     def __init__(self, tag: str, spec: ModelSpec) -> None:
         folders = dict.fromkeys(filter(None, (spec.weights, spec.adapter, spec.tokenizer)))
         paths = (path for folder in folders for path in sorted(folder.iterdir()))

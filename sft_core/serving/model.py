@@ -18,6 +18,7 @@ from sft_core.evaluation.final_answers import answer_of
 from sft_core.grading.grader import Grader
 from sft_core.host.processes import unless_forked
 from sft_core.operations.progress import Meter
+from sft_core.serving.locate import Locator
 from sft_core.serving.policy import Policy, says_something, trainer_in
 from sft_core.serving.queries import Asked, Prediction, Query, numbered, with_max_new_tokens
 from sft_core.serving.service import ModelService, Served
@@ -144,6 +145,26 @@ class LoadedModel:
             options = getattr(trainer, "chat_template_kwargs", None)
             self._of_trainers[trainer] = Policy.of(trainer.processing_class, options)
         return self._of_trainers[trainer]
+
+
+def predict_file(
+    locator: Locator, file: Path, best: bool, vote: bool, max_new_tokens: int | None
+) -> list[Prediction]:
+    """`sft predict`: load a model, answer the rows of one file, and let the devices go.
+
+    There is a prediction for each row, in order, or with `best` or `vote` for each question.
+    """
+    with ModelService(locator, "command") as service:
+        asked, records = read_rows(service.served, file, picks=best or vote)
+        if any(isinstance(row, Query) for row in asked):
+            service.load()
+            predictions = predictions_for(service, asked, records, best, vote, max_new_tokens)
+        else:
+            predictions = numbered([row for row in asked if not isinstance(row, Query)])
+    if all("rejected" in each for each in predictions):
+        why = next((f" Row {each['row']}: {each['rejected']}." for each in predictions), "")
+        raise BadInput(f"{file} has no row that the model can answer.{why}")
+    return predictions
 
 
 def read_rows(served: Served, rows: Rows, picks: bool) -> tuple[list[Asked], list[Any]]:

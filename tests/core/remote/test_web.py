@@ -13,7 +13,7 @@ from sft_core.base import private_urls
 from sft_core.base.errors import BadInput, Unavailable
 from sft_core.base.redaction import redacted
 from sft_core.commands.status import statuses
-from sft_core.config.recipe import Request, resolve, trial_track, with_settings
+from sft_core.config.recipe import Request, resolve, side_run_track, with_settings
 from sft_core.config.settings import DataSettings
 from sft_core.data.pinning import fetch, pin_sources
 from sft_core.host.processes import free_port
@@ -124,7 +124,7 @@ def test_a_url_that_is_no_source_stays_as_it_is_and_a_trial_keeps_its_line():
     data, model = resolved.recipe.data, resolved.recipe.model.name
 
     assert (data.prompt_template, data.where) == (texts["prompt_template"], {"link": (url,)})
-    assert resolved.track == trial_track("chat", False, [model, url, None, None, None])
+    assert resolved.track == side_run_track("chat", False, [model, url, None, None, None])
     assert data.path != resolve(Request(recipe="chat", data=url + "0")).recipe.data.path
 
 
