@@ -21,7 +21,7 @@ from sft_core.experiments.past_run import (
     changes,
     common_scoring,
     environment_changes,
-    replay_of,
+    load_past_run,
 )
 from sft_core.experiments.report import comparison_page
 from sft_core.experiments.results import Conclusion, Flip, RunComparison
@@ -35,7 +35,7 @@ from sft_core.store.models import Model
 
 def compare_runs(first_run: str, second_run: str) -> RunComparison:
     with without_gc() as (home, do):
-        first, second = runs = replay_of(home, first_run), replay_of(home, second_run)
+        first, second = runs = load_past_run(home, first_run), load_past_run(home, second_run)
         models = [model_of_run(home, each.record, do, each.resolved.recipe.model) for each in runs]
         owner, suite, found = _on_rows_of_either(home, do, runs, models)
         measured = (*found.differences(), *_reasoning(first, second))

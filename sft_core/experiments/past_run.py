@@ -70,7 +70,7 @@ class PastRun(NamedTuple):
             raise BadInput(f"The data of run {self.name} is no longer as it was.{''.join(lines)}")
 
 
-def replay_of(home: Home, run: str) -> PastRun:
+def load_past_run(home: Home, run: str) -> PastRun:
     """Raises `BadInput` for a run that is unknown, or has not finished a training."""
     record = find_run(home, run)
     if record.state == "running":

@@ -14,7 +14,7 @@ from sft_core.experiments.past_run import (
     SettingChange,
     changes,
     environment_changes,
-    replay_of,
+    load_past_run,
     training_environment,
 )
 from sft_core.host.child import call_in_child
@@ -63,7 +63,7 @@ class Reproduction(Frozen):
 
 def reproduce(run: str, overrides: dict[str, Any] | None = None) -> Reproduction:
     with without_gc() as (home, _):
-        past = replay_of(home, run)
+        past = load_past_run(home, run)
         stored, again = _stored_model(home, past), _to_train_again(past, overrides)
         then = RunKeys.of(home, past.record.id).keys["train"]
         preflight.check_machine(again.resolved.recipe)

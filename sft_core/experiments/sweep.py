@@ -21,7 +21,7 @@ from sft_core.evaluation.assessment import base_of, evaluate
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.paired import gain, gate_metric, measured
 from sft_core.experiments.grid import Trial, Tries, command_to_train, identity_of, trials_of
-from sft_core.experiments.past_run import PastRun, common_scoring, replay_of
+from sft_core.experiments.past_run import PastRun, common_scoring, load_past_run
 from sft_core.experiments.report import sweep_page
 from sft_core.experiments.results import SweepResult, TrialResult
 from sft_core.host.child import call_in_child
@@ -79,7 +79,7 @@ class Sweep:
         for trial in self.trials if runs else ():
             trained = Planner(self.home, trial.resolved, self.pins_of(trial))["train"]
             run = by_model.get((trial.identity, trained.folder / "model"))
-            if run and run.metrics and replay_of(self.home, run.id).pins == self.pins_of(trial):
+            if run and run.metrics and load_past_run(self.home, run.id).pins == self.pins_of(trial):
                 found[trial.number] = run.id
         return found
 
@@ -103,7 +103,7 @@ class Sweep:
             error = BadInput if records[1].exit_status == BadInput.exit_status else Failure
             raise error(f"Every trial failed. The first, run {runs[1][:8]}: {records[1].error}")
         with without_gc() as (home, do):
-            past_runs = [replay_of(home, record.id) for record in scored]
+            past_runs = [load_past_run(home, record.id) for record in scored]
             scores, bases = _scores_of(home, do, past_runs)
             best = best_of(scores)
             tied, base = tied_with(best, scores), bases[best]
