@@ -17,11 +17,12 @@ from sft_core.config.settings import DataSettings
 from sft_core.data import formats
 from sft_core.data.file_rows import FileRows
 from sft_core.data.folders import SPLIT_WORDS
-from sft_core.data.formats.cells import flattened, label_text, plain_name, truth_of
+from sft_core.data.formats.cells import flattened, label_text, plain_name
 from sft_core.data.parsers import format_of
 from sft_core.data.pinning import fetch, pin_sources
 from sft_core.data.row_reader import VERDICT
 from sft_core.data.source import Source
+from sft_core.data.values import truth_of
 
 _ROWS = 10_000
 _DEEPEST = 4

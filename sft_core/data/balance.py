@@ -43,11 +43,11 @@ from sft_core.data.tables import (
 )
 from sft_core.store import UNBUILT, Home, Part, Work
 
-_A_THIRD_ORDER = np.uint64(0xD6E8FEB86659FD93)
-
 GATE_HASHES = "gate.npy"
 """With `data.tuning`, this file has the ids, groups and questions of the gate's rows."""
 
+# As `ANOTHER_ORDER`, and unrelated to it.
+_A_THIRD_ORDER = np.uint64(0xD6E8FEB86659FD93)
 _KEYS = ["id", "group", "label", "question", "member", "source", "generator"]
 _DECIDED = ("id", "group", "question", "times", "copies", "stratum")
 _REJECTIONS = {
@@ -65,7 +65,7 @@ class Share(Frozen):
     max_rows: int | None = None
 
 
-class Sampled(Frozen):
+class SampleChoice(Frozen):
     """Which rows of a source with `sample` to train on."""
 
     member: int
@@ -79,7 +79,7 @@ class BalanceSettings(Frozen):
     balance: Balance
     max_rows: int | None
     shares: tuple[Share, ...] | None = None
-    sampled: tuple[Sampled, ...] | None = None
+    sampled: tuple[SampleChoice, ...] | None = None
     keep_best: Literal[True] | None = None
 
     @classmethod
@@ -90,7 +90,7 @@ class BalanceSettings(Frozen):
             for name, source in data.sources.items()
         )
         sampled = tuple(
-            Sampled(member=member, only_mixed=own.keep == "mixed", per_problem=own.per_problem)
+            SampleChoice(member=member, only_mixed=own.keep == "mixed", per_problem=own.per_problem)
             for member, name in enumerate(data.sources or ["data"])
             if (own := data.sampling.get(name))
         )
@@ -302,7 +302,7 @@ def _tell_repeats_apart(keys: pd.DataFrame, is_vote: pd.Series) -> None:
         keys.loc[is_vote, "id"] = ids + earlier.astype("uint64")
 
 
-def _keep_samples(keys: pd.DataFrame, settings: Sampled) -> None:
+def _keep_samples(keys: pd.DataFrame, settings: SampleChoice) -> None:
     def rows() -> pd.DataFrame:
         return keys[(keys.member == settings.member) & (keys.status == "train")].sort_values("id")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from sft_core.base.errors import BadInput
 from sft_core.base.locations import DEMO_PREFIX
-from sft_core.data.formats.flat import SOLUTION_HEADING
+from sft_core.data.example import SOLUTION_HEADING
 
 Rows = Iterator[dict[str, Any]]
 

@@ -35,12 +35,12 @@ _CHECKED, _REWORDED, _MATCHES = "checked.npy", "reworded.parquet", "matches.parq
 _MATCH_TYPES = {"question": "uint64", "set": "str", "index": "int64"}
 _PREFIX = "validation."  # Keeps a set's name apart from the work's other arguments.
 
-
-N = 8
+_GRAM_WORDS = 8
 # A question without numbers is looked up by its 8-grams, except those that more than this share.
 _RARE = 50
 
-Gram = tuple[str, ...]
+_Gram = tuple[str, ...]
+
 _WORD = re.compile(
     rf"[^\W\d_{IDEOGRAPHS}]+|\d+(?:,\d{{3}})*(?:\.\d+)?|[+*/^=<>%×÷{IDEOGRAPHS}]|-(?![a-z])"
 )
@@ -185,10 +185,10 @@ class Text:
             words = [word if word.isalpha() else _plain_number(word) for word in words]
         self.words: list[str] = list(map(_IN_DIGITS.get, words, words))
 
-    def grams(self) -> Iterator[Gram]:
-        return zip(*(self.words[start:] for start in range(N)), strict=False)
+    def grams(self) -> Iterator[_Gram]:
+        return zip(*(self.words[start:] for start in range(_GRAM_WORDS)), strict=False)
 
-    def template_grams(self) -> Iterator[Gram]:
+    def template_grams(self) -> Iterator[_Gram]:
         """Its 8-grams, with one word in the place of every name, and one for every number."""
         blanked = Text(_NAME.sub("name", self._text))
         blanked.words = ["0" if _is_number(word) else word for word in blanked.words]
@@ -196,27 +196,27 @@ class Text:
 
 
 class _Question:
-    def __init__(self, index: int, text: Text, instruction: set[Gram]) -> None:
+    def __init__(self, index: int, text: Text, instruction: set[_Gram]) -> None:
         self.index, self._words, self.grams = index, text.words, list(text.grams())
         shared = _covered(at for at, gram in enumerate(self.grams) if gram in instruction)
         self._numbering = range(len(Text(text.numbering).words))
         self._own = set(range(len(text.words))) - shared - set(self._numbering)
         self.numbers = {self._words[at] for at in self._own if _is_number(self._words[at])}
 
-    def is_asked_in(self, text: Text, places: Mapping[Gram, int]) -> bool:
+    def is_asked_in(self, text: Text, places: Mapping[_Gram, int]) -> bool:
         """`places` has the position of each of the text's 8-grams."""
         starts = [at for at, gram in enumerate(self.grams) if gram in places]
         covered = _covered(starts)
-        if len(self._own) < N:  # Too short to be reworded and still be told from others.
+        if len(self._own) < _GRAM_WORDS:  # Too short to be reworded and still be told from others.
             is_alike = self._own <= covered and 2 * len(covered) > len(self._words)
         else:
             is_alike = 2 * len(self._own & covered) > len(self._own)
         if not is_alike:
             return False
         theirs = [places[self.grams[at]] for at in starts]
-        return self._has_same_numbers(text, text.words[min(theirs) : max(theirs) + N])
+        return self._has_same_numbers(text, text.words[min(theirs) : max(theirs) + _GRAM_WORDS])
 
-    def is_made_from(self, grams: Iterable[Gram], template: set[Gram]) -> bool:
+    def is_made_from(self, grams: Iterable[_Gram], template: set[_Gram]) -> bool:
         covered = _covered(at for at, gram in enumerate(grams) if gram in template)
         return 2 * len(self._own & covered) > len(self._own)
 
@@ -236,15 +236,17 @@ class _Question:
 
 
 class Benchmark:
+    """A set's questions, indexed to find those that a text rewords."""
+
     def __init__(self, questions: Sequence[str]) -> None:
         texts = list(map(Text, questions))
         shares = Counter(gram for text in texts for gram in set(text.grams()))
         instruction = {gram for gram, count in shares.items() if count > max(2, len(texts) / 2)}
         self._grams = shares.keys() - instruction
-        self._exact: dict[Gram, list[int]] = defaultdict(list)
+        self._exact: dict[_Gram, list[int]] = defaultdict(list)
         # Each question is listed under something that any text that asks it must have.
         self._by_number: dict[str, list[_Question]] = defaultdict(list)
-        self._by_gram: dict[Gram, list[_Question]] = defaultdict(list)
+        self._by_gram: dict[_Gram, list[_Question]] = defaultdict(list)
         indexed = [_Question(index, text, instruction) for index, text in enumerate(texts)]
         uses = Counter(number for question in indexed for number in question.numbers)
         counts = Counter(gram for text in texts for gram in set(text.template_grams()))
@@ -290,4 +292,4 @@ def _plain_number(word: str) -> str:
 
 
 def _covered(starts: Iterable[int]) -> set[int]:
-    return {at for start in starts for at in range(start, start + N)}
+    return {at for start in starts for at in range(start, start + _GRAM_WORDS)}

@@ -14,6 +14,7 @@ from scipy.special import chdtrc
 
 from sft_core.data.tables import NO_LABEL
 
+# How often origins that are alike may be taken for different strata.
 _RISK = 0.001
 # Origins whose shares of each label agree to this are one stratum, so that small files add up.
 _STEP = 0.02

@@ -1,6 +1,7 @@
 """Calls a function in a subprocess, under the kernel's limits on time and memory.
 
 Neither Jinja's sandbox nor JMESPath bounds those: `9 ** 9 ** 9` and `[@, @][]` are valid programs.
+The child imports this module and the function's, so both must import nothing heavy.
 """
 
 import atexit

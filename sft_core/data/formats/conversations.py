@@ -9,7 +9,8 @@ from typing import Any
 
 from sft_core.base.errors import Unusable, excerpt
 from sft_core.data.example import Example, Message, exchange
-from sft_core.data.formats.cells import Cells, as_structure, as_text, truth_of
+from sft_core.data.formats.cells import Cells, as_structure, as_text
+from sft_core.data.values import truth_of
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -49,6 +49,6 @@ def test_the_webhook_says_what_changed():
     changed = data(a=(1, 1)).but(changes=("The source a gained 1 row (1 → 2).",))
     record = RunRecord(id="a", recipe="mine", started="2026-01-01T00:00Z", data=changed)
 
-    sent = message(record, trial=None)
+    sent = message(record, side_run=None)
     assert "Since the champion's data: The source a gained 1 row" in sent["text"]
     assert sent["run"]["data"]["sources"][0]["rows"] == 2
