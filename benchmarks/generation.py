@@ -17,7 +17,7 @@ from benchmarks import workloads
 from benchmarks.training import spread
 from sft_core.config.settings.data import BOX_THE_ANSWER
 from sft_core.inference.engine import Engine
-from sft_core.inference.generation import Prompt, Sampling
+from sft_core.inference.interface import Prompt, Sampling
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.store.home import Home
 from sft_core.store.samples import Sample

@@ -31,9 +31,9 @@ from sft_core.host.fork_server import forking_from
 from sft_core.host.hardware import cores, driver_version, gpus, host_memory, visible_gpus_env
 from sft_core.host.processes import last_lines
 from sft_core.host.workers import Worker, run_workers
-from sft_core.inference.generation import GenerationJob, Sampling, complete
-from sft_core.inference.pool import EnginePool
-from sft_core.inference.scoring import ScoreJob, score
+from sft_core.inference.interface import Sampling
+from sft_core.inference.jobs import GenerationJob, ScoreJob, ScoreSettings, complete, score
+from sft_core.inference.replicas import Replicas
 from sft_core.memory.forecast import Forecast, LongestRow, gigabytes
 from sft_core.memory.memory_profile import MemoryProfile, profile_work
 from sft_core.model.files import config_files, pin_model
@@ -209,12 +209,16 @@ class _SmokeTest:
         return [check_fast_path(self._trained, plain, self._in_tf32)]
 
     def _scoring(self) -> list[Check]:
-        job = ScoreJob(model=self._spec(), work=self._folder, rows=self._folder / "holdout")
+        spec, rows = self._spec(), self._folder / "holdout"
+        settings = ScoreSettings.of(spec.numerics)
+        job = ScoreJob(model=spec, work=self._folder, settings=settings, rows=rows)
         started = time.monotonic()
-        with EnginePool() as engines:
-            _, found = score(engines, job)
-        self.figures["scoring"] = found | {"seconds": round(time.monotonic() - started, 1)}
-        said = f"{found['rows']} rows on the {found['path']} path"
+        with Replicas() as replicas:
+            _, found = score(replicas, job)
+        self.figures["scoring"] = found.as_figures() | {
+            "seconds": round(time.monotonic() - started, 1)
+        }
+        said = f"{found.rows} rows on the {found.path} path"
         return [Check(name="scoring", status="ok", found=said)]
 
     def _generation(self) -> list[Check]:
@@ -225,8 +229,8 @@ class _SmokeTest:
         )
         prompts = [list(range(1, length)) for length in (4, 9, 16, 25)]
         started = time.monotonic()
-        with EnginePool() as engines:
-            tokens = sum(each.tokens for each in complete(engines, job, prompts))
+        with Replicas() as replicas:
+            tokens = sum(each.tokens for each in complete(replicas, job, prompts))
         seconds = round(time.monotonic() - started, 1)
         self.figures["generation"] = {"tokens": tokens, "seconds": seconds}
         said = f"{tokens} tokens for {len(prompts)} prompts"

@@ -22,7 +22,7 @@ from sft_core.evaluation.metrics import is_labelled, judged_rows, metrics_of
 from sft_core.evaluation.paired import Difference, differences
 from sft_core.evaluation.rereading import trained_on
 from sft_core.evaluation.slices import SOURCES, slices_by_source, slices_of, source_metrics
-from sft_core.inference.benchmarking import Results, TaskPin
+from sft_core.inference.interface import Results, TaskPin
 from sft_core.model.champions import with_base
 from sft_core.store import Do, Output, Part
 from sft_core.store.models import Model, ModelRecord
@@ -125,7 +125,7 @@ def evaluate(
         if name == HELD_OUT or who in ("candidate", first)
     }
     scores, results, anchored = {}, {}, limited_gains(recipe.gate)
-    with evaluator.engines:
+    with evaluator.replicas:
         for (who, name), rows in tokens.items():
             scores[who, name] = evaluator.scores(models[who], rows, f"the {who}")
             for task, pin in suite.benchmarks.items() if name == HELD_OUT else ():

@@ -9,9 +9,18 @@ from sft_core.config.settings import Recipe
 from sft_core.data.row_stats import RowStats, TokenizeStats
 from sft_core.data.source import RowTable
 from sft_core.evaluation.rereading import as_read_by
-from sft_core.inference import scoring
-from sft_core.inference.benchmarking import RESULTS, BenchmarkJob, Results, TaskPin, benchmark_work
-from sft_core.inference.pool import EnginePool
+from sft_core.inference.interface import Results, TaskPin
+from sft_core.inference.jobs import (
+    RESULTS,
+    SCORES,
+    BenchmarkKey,
+    BenchmarkNames,
+    Executor,
+    ScoreSettings,
+    benchmark_work,
+    score_work,
+)
+from sft_core.inference.replicas import Replicas
 from sft_core.model.spec import ModelSpec
 from sft_core.store import Do, Home, Part
 from sft_core.store.models import Model
@@ -31,13 +40,13 @@ class NoReadableRow(Failure):
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Call it inside `with evaluator.engines`. A model stays loaded until that block ends."""
+    """Call it inside `with evaluator.replicas`. A model stays loaded until that block ends."""
 
     home: Home
     recipe: Recipe
     """This run's. Each model keeps its own prompt, chat template, tokenizer and precision."""
     do: Do
-    engines: EnginePool = field(default_factory=EnginePool)
+    replicas: Replicas = field(default_factory=Replicas)
 
     def tokens(self, model: Model, table: RowTable) -> Part:
         """The table's rows as this model reads them."""
@@ -60,22 +69,17 @@ class Evaluator:
 
     def scores(self, model: Model, tokens: Part, name: str = "the model") -> pd.DataFrame:
         """A row for each example, with its group. `name` is for progress messages."""
-        spec, max_rows = self._spec(model), self.recipe.validation.max_rows
-        job = scoring.ScoreJob(model=spec, rows=tokens.path, max_rows=max_rows, name=name)
-        work = scoring.score_work(self.engines, job, {"rows": tokens, **model.parts})
-        return pd.read_parquet(self.do(work).folder / scoring.SCORES).set_index("id")
+        spec = self._spec(model)
+        settings = ScoreSettings.of(spec.numerics, self.recipe.validation.max_rows)
+        work = score_work(settings, model, tokens, Executor.of(self.replicas, spec), name)
+        return pd.read_parquet(self.do(work).folder / SCORES).set_index("id")
 
     def benchmark(self, model: Model, name: str, pin: TaskPin, who: str) -> Results:
         """The model's results on one of `validation.benchmarks`."""
-        job = BenchmarkJob(
-            model=self._spec(model),
-            name=name,
-            who=who,
-            settings=self.recipe.validation.benchmarks[name],
-            pin=pin,
-            template_options=model.recipe.model.template_options,
-        )
-        work = benchmark_work(self.engines, job, {"tokenizer": model.tokenizer, **model.parts})
+        spec, settings = self._spec(model), self.recipe.validation.benchmarks[name]
+        key = BenchmarkKey.of(spec.numerics, settings, pin, model.recipe.model.template_options)
+        names = BenchmarkNames(settings.task, name, who)
+        work = benchmark_work(key, model, Executor.of(self.replicas, spec), names)
         return Results.load(self.do(work).folder / RESULTS)
 
     def _spec(self, model: Model) -> ModelSpec:

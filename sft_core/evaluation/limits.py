@@ -10,7 +10,7 @@ from sft_core.evaluation import pass_rates
 from sft_core.evaluation.benchmarks import BENCHMARKS, benchmark_names, over_the_anchor
 from sft_core.evaluation.metrics import FOR_ALL_ROWS, FOR_LABELLED_ROWS, PLAIN
 from sft_core.evaluation.slices import SOURCES
-from sft_core.inference.benchmarking import TaskPin
+from sft_core.inference.interface import TaskPin
 from sft_core.store.runs import Limit, Metrics
 
 REASONING = "reasoning"

@@ -59,7 +59,9 @@ def solve_held_out(
         settings = recipe.data.sampling[source].but(endpoint=None)
         section, generator = recipe.data.sample_key(source), Generator(name=name, model=model)
         solver = Solver(evaluator.home, recipe, section, settings, generator)
-        samples = {"": do(solver.work(evaluator.engines, chosen.part(QUESTIONS), do)).part(SAMPLES)}
+        samples = {
+            "": do(solver.work(evaluator.replicas, chosen.part(QUESTIONS), do)).part(SAMPLES)
+        }
         shape = RowShape(keep="all")
         graded = do(grade_samples_work(chosen.part(PROBLEMS), samples, settings.samples, shape))
         tables.append(pass_rates(graded))

@@ -46,7 +46,7 @@ def solve(evaluator: Evaluator, problems: Output, model: Model, name: str) -> pd
     settings = _sample_settings(own, name, markup)
     # A server's flags, such as a quantization, must be the same for both of the models.
     solver = Solver(evaluator.home, evaluator.recipe, _SECTION, settings, generator, own.serve)
-    samples = do(solver.work(evaluator.engines, problems.part(QUESTIONS), do)).part(SAMPLES)
+    samples = do(solver.work(evaluator.replicas, problems.part(QUESTIONS), do)).part(SAMPLES)
     # A sample does not say which string stopped it, so any other may have cut the reasoning short.
     stops, ends = (
         {it.strip() for it in settings.stop},

@@ -291,7 +291,7 @@ def _scores(
     """Each model's, on the rows that all can read, with a column `trained_on`."""
     table, do = rows.table, evaluator.do
     tokens = {name: evaluator.tokens(model, table) for name, model in models.items()}
-    with evaluator.engines:
+    with evaluator.replicas:
         scores = [evaluator.scores(models[who], each, f"the {who}") for who, each in tokens.items()]
     scores = with_keys(common_rows("the source", scores), table, do)
     earlier = [each.recipe.data for each in read_champions(evaluator.home, track).history]

@@ -1,28 +1,39 @@
 """`Child`: a Python process whose functions this one calls, over a socket.
 
-A worker (workers.py) suits jobs of minutes, on any host. A call here needs no files and no
-polling. Whatever the function imports or sets stays out of the caller's process.
+Whatever a function imports or sets stays out of the caller's process, and is still there for the
+next call. A call needs no files and no polling, so it may be as short as one batch of a server.
 """
 
 import logging
 import os
+import socket
+import struct
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
-from multiprocessing.connection import Connection, Pipe
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from sft_core.base.errors import Failure, Transient, explained
 from sft_core.host.fork_server import guarded_python
 from sft_core.host.processes import last_lines, scratch_folder
-from sft_core.host.watchdog import HEARTBEAT_VARIABLE, heartbeat_while_files_move
-from sft_core.host.workers import ENVIRONMENT
+from sft_core.host.watchdog import (
+    HEARTBEAT_VARIABLE,
+    LOADING_MINUTES,
+    StallTimer,
+    heartbeat_while_files_move,
+)
+from sft_core.host.workers import ENVIRONMENT, as_failure, job_failure, stall_failure
 
 log = logging.getLogger(__name__)
 
 # The caller may be one rank of a training. With these, transformers would take the child for one.
 _OF_A_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ACCELERATE_", "FSDP_")
+_SECONDS_BETWEEN_LOOKS = 0.25
+# A large call does not fit in the socket, so a child that has hung would block its sender for good.
+_SEND_TIMEOUT = struct.pack("ll", 60 * LOADING_MINUTES, 0)
 
 
 class ChildDied(Transient):
@@ -37,62 +48,104 @@ class Child(ExitStack):
         environment: dict[str, str] | None = None,
         prefix: str = "",
         pass_fds: Sequence[int] = (),
+        name: str = "child",
     ) -> None:
-        """What the child logs is logged here, after `prefix`."""
+        """What the child logs is logged here, after `prefix`. `ps` shows its `name`."""
         super().__init__()
         self._prefix = prefix
         folder = self.enter_context(scratch_folder())
         self._log, self._heartbeat = folder / "child.log", folder / "beat"
-        self._connection, theirs = Pipe()
-        self.enter_context(self._connection)
+        ours, theirs = socket.socketpair()
+        for end in (ours, theirs):
+            end.setblocking(True)  # The caller's program may have set a default timeout.
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
+        self._connection = self.enter_context(Connection(ours.detach()))
         variables = ENVIRONMENT | {HEARTBEAT_VARIABLE: str(self._heartbeat)} | (environment or {})
         with theirs:
-            script = f"from {__name__} import serve; serve({theirs.fileno()})"
+            arguments = ["-c", f"from {__name__} import serve; serve({theirs.fileno()})", name]
             passed = [theirs.fileno(), *pass_fds]
-            self.enter_context(
-                guarded_python(["-c", script], variables, self._log, pass_fds=passed)
-            )
+            self.enter_context(guarded_python(arguments, variables, self._log, pass_fds=passed))
 
     def send(self, function: str, *arguments: Any) -> None:
         """Start a call. `function` is `module:name`, so that this process need not import it."""
-        try:
+        with suppress(OSError):  # It has died or stalled, which the wait for its result will tell.
             self._connection.send((function, arguments))
-        except OSError:
-            raise self._death() from None
 
     def result(self, stall_minutes: float | None = None) -> Any:
         """Wait for the call's result. A `Failure` that it raised is raised here."""
-        while True:
-            try:
-                self._await_message(stall_minutes)
-                kind, value = self._connection.recv()
-            except (EOFError, OSError):
-                raise self._death() from None
-            if kind == "failure":
-                raise value
-            if kind == "result":
-                return value
-            log.log(value[0], "%s%s", self._prefix, value[1])
-
-    def _await_message(self, stall_minutes: float | None) -> None:
-        self._heartbeat.unlink(missing_ok=True)
-        while not self._connection.poll(stall_minutes and 60 * stall_minutes):
-            if not self._heartbeat.exists():
-                raise ChildDied(
-                    f"The model's process made no progress for {stall_minutes:g} minutes "
-                    "(train.stall_minutes)."
-                )
-            self._heartbeat.unlink()
-
-    def _death(self) -> ChildDied:
-        ending = last_lines(self._log, 5) if self._log.exists() else ""
-        return ChildDied(f"The model's process died.\n{ending}".strip())
+        return results_of([self], stall_minutes)[0]
 
 
 def call_in_child(function: str, *arguments: Any) -> Any:
     with Child() as child:
         child.send(function, *arguments)
         return child.result()
+
+
+def results_of(
+    children: Sequence[Child], stall_minutes: float | None, work: Path | None = None
+) -> list[Any]:
+    """Wait for the call of each child, and raise as soon as one fails.
+
+    With the `work` folder of a step, the calls are its job. Then, as for a worker, that folder
+    shows their progress and keeps the log of one that fails, and the error says whether to retry.
+    """
+    calls = [_PendingCall(child, stall_minutes, work) for child in children]
+    while busy := [call for call in calls if not call.is_done]:
+        for call in _with_a_message(busy):
+            call.receive()
+        for call in (call for call in busy if not call.is_done):
+            call.check_progress()
+    return [call.result for call in calls]
+
+
+class _PendingCall:
+    def __init__(self, child: Child, stall_minutes: float | None, work: Path | None) -> None:
+        self.connection, self._log, self._prefix = child._connection, child._log, child._prefix
+        self._work, self._timer = work, StallTimer(child._heartbeat, stall_minutes, work)
+        self._crash: Failure | None = None
+        self.is_done = False
+        self.result: Any = None
+
+    def receive(self) -> None:
+        try:
+            kind, value = self.connection.recv()
+        except (EOFError, OSError):
+            raise self._death() from None
+        if kind == "result":
+            self.is_done, self.result = True, value
+        elif kind == "failure":
+            raise job_failure(value, self._log, self._work) if self._work else value
+        elif kind == "crash":
+            self._crash = value  # Its traceback is in the log once the process has ended.
+        else:
+            level, message, progress = value
+            extra = {"progress": progress} if self._work else {}
+            log.log(level, "%s%s", self._prefix, message, extra=extra)
+
+    def check_progress(self) -> None:
+        if not (minutes := self._timer.stalled_for()):
+            return
+        if self._work:
+            raise stall_failure(minutes, self._log, self._work)
+        raise ChildDied(
+            f"The model's process made no progress for {minutes:g} minutes (train.stall_minutes)."
+        )
+
+    def _death(self) -> Failure:
+        if self._work:
+            return job_failure(self._crash, self._log, self._work)
+        ending = last_lines(self._log, 5) if self._log.exists() else ""
+        return ChildDied(f"The model's process died.\n{ending}".strip())
+
+
+def _with_a_message(calls: list[_PendingCall]) -> list[_PendingCall]:
+    """Those that have a message, or have ended, within a moment."""
+    try:
+        ready = wait([call.connection for call in calls], _SECONDS_BETWEEN_LOOKS)
+    except OSError:  # Another thread has closed a child.
+        return [call for call in calls if call.connection.closed]
+    return [call for call in calls if call.connection in ready]
 
 
 def serve(descriptor: int) -> None:
@@ -104,11 +157,12 @@ def serve(descriptor: int) -> None:
     core.setLevel(logging.INFO)
     threading.Thread(target=heartbeat_while_files_move, daemon=True).start()
     while True:
-        function, arguments = connection.recv()
         try:
+            function, arguments = connection.recv()
             connection.send(("result", resolve_name(function)(*arguments)))
-        except (Failure, OSError) as error:
+        except Exception as error:
             if not isinstance(failure := explained(error), Failure):
+                connection.send(("crash", as_failure(error)))
                 raise
             connection.send(("failure", failure))
 
@@ -119,4 +173,5 @@ class _ToParent(logging.Handler):
         self._connection = connection
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._connection.send(("log", (record.levelno, record.getMessage())))
+        progress = getattr(record, "progress", None)
+        self._connection.send(("log", (record.levelno, record.getMessage(), progress)))

@@ -18,6 +18,8 @@ import psutil
 Result = TypeVar("Result")
 
 HEARTBEAT_VARIABLE = "SFT_BEAT_FILE"
+LOADING_MINUTES = 15
+"""The least time that a child gets to load a model, however little a stall may take."""
 
 _BYTES_FOR_A_HEARTBEAT = 1 << 28
 # A thread that only polls stays well below both.
@@ -48,6 +50,34 @@ def heartbeat_while_files_move() -> None:
             if (now := bytes_moved()) - last > _BYTES_FOR_A_HEARTBEAT:
                 last = now
                 heartbeat()
+
+
+class StallTimer:
+    """The parent's side of a heartbeat. It times the child's silence, from the start of one job."""
+
+    def __init__(self, file: Path, minutes: float | None, work: Path | None = None) -> None:
+        """A job with a `work` folder shows its progress there, for `sft status`. Until its first
+        heartbeat it counts as loading."""
+        file.unlink(missing_ok=True)
+        self._file, self._minutes, self._work = file, minutes, work
+        # The file's time may be another host's, so it is only ever compared with itself.
+        self._last_beat, self._heard = 0, time.monotonic()
+
+    def stalled_for(self) -> float | None:
+        """The minutes of silence that were allowed, once they have passed."""
+        beat = 0
+        with suppress(FileNotFoundError):
+            beat = self._file.stat().st_mtime_ns
+        if beat != self._last_beat:
+            self._last_beat, self._heard = beat, time.monotonic()
+            if self._work:
+                with suppress(OSError):
+                    os.utime(self._work)
+        if self._minutes is None:
+            return None
+        is_loading = self._work and not beat
+        allowed = max(self._minutes, LOADING_MINUTES) if is_loading else self._minutes
+        return allowed if time.monotonic() - self._heard > 60 * allowed else None
 
 
 def note_bytes(count: int) -> None:

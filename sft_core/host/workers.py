@@ -1,7 +1,8 @@
-"""Worker processes, which load models so that the flow's own process never has to.
+"""Workers: processes that do one job and end, such as DeepSpeed's ranks, on any host.
 
 A step and its worker talk through files in one folder. The job goes in. Log records, heartbeats,
 errors and the result come out. An exit status is ignored, as DeepSpeed's can be 0 after a kill.
+A process that stays for many calls is a `Child` (child.py).
 """
 
 import json
@@ -13,7 +14,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.base.locations import write_atomically
 from sft_core.host.fork_server import guarded_python
 from sft_core.host.processes import last_lines
-from sft_core.host.watchdog import HEARTBEAT_VARIABLE, heartbeat_while_files_move
+from sft_core.host.watchdog import HEARTBEAT_VARIABLE, StallTimer, heartbeat_while_files_move
 from sft_core.store import Figures
 from sft_core.store.outputs import FAILED_LOGS
 
@@ -36,8 +37,6 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-# Until its first heartbeat a worker is loading, for which it gets at least this long.
-LOADING_MINUTES = 15
 _FULL_BELOW_BYTES = 1 << 20
 # With the same job, these come back. Devices, peers and disks raise RuntimeError or OSError.
 _OF_THE_CODE = (
@@ -49,131 +48,115 @@ _OF_A_FILE = (json.JSONDecodeError, UnicodeError)
 
 @dataclass(frozen=True)
 class Worker:
-    """How to start a worker, and its first job."""
+    """How to start a worker, and its job."""
 
     arguments: list[str]
     """For Python. The worker's folder is appended."""
     job: Frozen
     environment: Mapping[str, str]
     host: str | None = None
-    resident: bool = False
-    """Whether it stays after a job, and waits for the next."""
-
-
-class RunningWorker(ExitStack):
-    """The step's side of a worker. Closing it kills the process."""
-
-    def __init__(self, worker: Worker, folder: Path) -> None:
-        super().__init__()
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        self.folder, self.result, self.log = folder, folder / "result.json", folder / "worker.log"
-        self._resident, self._heartbeat = worker.resident, folder / "beat"
-        (events := folder / "events.jsonl").touch()
-        self._events, self._partial_line = self.enter_context(events.open("rb")), b""
-        self.send(worker.job)
-        variables = ENVIRONMENT | {HEARTBEAT_VARIABLE: str(self._heartbeat), **worker.environment}
-        arguments = [*worker.arguments, str(folder)]
-        self.process = self.enter_context(
-            guarded_python(arguments, variables, self.log, worker.host)
-        )
-
-    def send(self, job: Frozen) -> None:
-        for file in (self.result, self._heartbeat):
-            file.unlink(missing_ok=True)
-        # The heartbeat's time is another host's, so it is only ever compared with itself.
-        self._last_heartbeat, self._heard = 0, time.monotonic()
-        write_atomically(self.folder / "job.json", job.model_dump_json())
-
-    def has_stopped(self) -> bool:
-        """Whether it has finished its job or died. Logs what it has logged since the last call."""
-        stopped = self.process.poll() is not None or (self._resident and self.result.exists())
-        *lines, self._partial_line = (self._partial_line + self._events.read()).split(b"\n")
-        for level, message, progress in map(json.loads, lines):
-            log.log(level, "%s", message, extra={"progress": progress})
-        return stopped
-
-    def check_progress(self, work: Path, stall_minutes: float | None) -> None:
-        latest = self._heartbeat.stat().st_mtime_ns if self._heartbeat.exists() else 0
-        if latest != self._last_heartbeat:
-            self._last_heartbeat, self._heard = latest, time.monotonic()
-            with suppress(OSError):  # `sft status` looks for progress in the work folder.
-                os.utime(work)
-        if stall_minutes is None:
-            return
-        allowed = stall_minutes if latest else max(stall_minutes, LOADING_MINUTES)
-        if time.monotonic() - self._heard > 60 * allowed:
-            raise errors.Transient(
-                f"The worker made no progress for {allowed:g} minutes (train.stall_minutes), "
-                f"and was killed. Its log is {_keep_log(self.log, work)}"
-            )
 
 
 def run_workers(
     workers: Sequence[Worker], work: Path, stall_minutes: float | None = None
 ) -> list[Figures]:
-    """Run the workers side by side, each on its one job, and return their results."""
+    """Run the workers side by side, and return their results. `work` is the work folder of their
+    job, which keeps the log of a worker that fails."""
     with ExitStack() as stack:
         running = [
-            stack.enter_context(RunningWorker(worker, work / f"worker-{index}"))
+            stack.enter_context(_RunningWorker(worker, work / f"worker-{index}", stall_minutes))
             for index, worker in enumerate(workers)
         ]
-        return await_results(running, work, stall_minutes)
+        busy = list(running)
+        while busy:
+            time.sleep(0.05)
+            for worker in list(busy):
+                if not worker.has_ended():
+                    if minutes := worker.timer.stalled_for():
+                        raise stall_failure(minutes, worker.log, work)
+                elif worker.result.exists():
+                    busy.remove(worker)
+                else:
+                    raise _first_failure(worker, running, work)
+        return [json.loads(worker.result.read_bytes()) for worker in running]
 
 
-def await_results(
-    workers: Sequence[RunningWorker], work: Path, stall_minutes: float | None
-) -> list[Figures]:
-    """`work` is the work folder of their jobs, which keeps the log of a worker that fails."""
-    busy = list(workers)
-    while busy:
-        time.sleep(0.05)
-        for worker in list(busy):
-            if not worker.has_stopped():
-                worker.check_progress(work, stall_minutes)
-            elif worker.result.exists():
-                busy.remove(worker)
-            else:
-                raise _failure(worker, workers, work)
-    return [json.loads(worker.result.read_bytes()) for worker in workers]
-
-
-def serve_job(kind: Any, work: Callable[[Any], Figures], resident: bool = False) -> None:
-    """The whole `main` of a worker. `kind` is the type of its jobs."""
+def serve_job(kind: Any, work: Callable[[Any], Figures]) -> None:
+    """The whole `main` of a worker. `kind` is the type of its job."""
     folder, rank = Path(sys.argv[-1]), int(os.environ.get("RANK", "0"))
     if rank == 0:
         core = logging.getLogger("sft_core")
         core.addHandler(_EventWriter(folder / "events.jsonl"))
         core.setLevel(logging.INFO)
     threading.Thread(target=heartbeat_while_files_move, daemon=True).start()
-    job = folder / "job.json"
     try:
-        while True:
-            result = work(TypeAdapter(kind).validate_json(job.read_bytes()))
-            if resident:
-                job.unlink()
-            if os.environ.get("LOCAL_RANK", "0") == "0":
-                write_atomically(folder / "result.json", json.dumps(result))
-            if not resident:
-                break
-            while not job.exists():
-                time.sleep(0.02)
+        result = work(TypeAdapter(kind).validate_json((folder / "job.json").read_bytes()))
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            write_atomically(folder / "result.json", json.dumps(result))
     except Exception as error:
         try:
-            described = _described(error)
-            write_atomically(folder / f"error-{time.time_ns()}-{rank}.json", json.dumps(described))
+            failure = as_failure(error)
+            report = json.dumps([type(failure).__name__, str(failure)])
+            write_atomically(folder / f"error-{time.time_ns()}-{rank}.json", report)
             traceback.print_exc()
         finally:
             os._exit(1)  # A clean exit would wait for the other ranks.
     sys.stdout.flush()
 
 
-def _described(error: Exception) -> tuple[str, str]:
-    """The kind of `Failure` that the step is to raise, and its message."""
+def as_failure(error: Exception) -> errors.Failure:
+    """A job's error as a `Crash` if the job would raise it again, and else as a `Transient`."""
     if isinstance(error, errors.Failure):
-        return type(error).__name__, str(error)
+        return error
     is_certain = isinstance(error, _OF_THE_CODE) and not isinstance(error, _OF_A_FILE)
-    return "Crash" if is_certain else "Transient", f"{type(error).__name__}: {error}"
+    return (errors.Crash if is_certain else errors.Transient)(f"{type(error).__name__}: {error}")
+
+
+def job_failure(reported: errors.Failure | None, log_file: Path, work: Path) -> errors.Failure:
+    """What a step raises for a process that has failed in its job, or died without a report."""
+    # Each library words a full disk in its own way, and then the error cannot be written either.
+    if min(shutil.disk_usage(each).free for each in (log_file.parent, work)) < _FULL_BELOW_BYTES:
+        return errors.Failure(f"No space is left for {work}. {errors.MAKE_ROOM}")
+    if reported is None:
+        kept = _keep_log(log_file, work)
+        return errors.Transient(f"The worker died. The end of {kept}:\n{last_lines(kept, 5)}")
+    if type(reported) in (errors.Crash, errors.Transient):
+        return type(reported)(f"{reported}\nThe worker's log is {_keep_log(log_file, work)}")
+    return reported
+
+
+def stall_failure(minutes: float, log_file: Path, work: Path) -> errors.Failure:
+    return errors.Transient(
+        f"The worker made no progress for {minutes:g} minutes (train.stall_minutes), "
+        f"and was killed. Its log is {_keep_log(log_file, work)}"
+    )
+
+
+class _RunningWorker(ExitStack):
+    """The step's side of a worker. Closing it kills the process."""
+
+    def __init__(self, worker: Worker, folder: Path, stall_minutes: float | None) -> None:
+        super().__init__()
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        self.folder, self.result, self.log = folder, folder / "result.json", folder / "worker.log"
+        (events := folder / "events.jsonl").touch()
+        self._events, self._partial_line = self.enter_context(events.open("rb")), b""
+        write_atomically(folder / "job.json", worker.job.model_dump_json())
+        self.timer = StallTimer(heartbeat := folder / "beat", stall_minutes, folder.parent)
+        variables = ENVIRONMENT | {HEARTBEAT_VARIABLE: str(heartbeat), **worker.environment}
+        arguments = [*worker.arguments, str(folder)]
+        self._process = self.enter_context(
+            guarded_python(arguments, variables, self.log, worker.host)
+        )
+
+    def has_ended(self) -> bool:
+        """It also logs what the worker has logged since the last call."""
+        has_ended = self._process.poll() is not None
+        *lines, self._partial_line = (self._partial_line + self._events.read()).split(b"\n")
+        for level, message, progress in map(json.loads, lines):
+            log.log(level, "%s", message, extra={"progress": progress})
+        return has_ended
 
 
 class _EventWriter(logging.FileHandler):
@@ -181,19 +164,15 @@ class _EventWriter(logging.FileHandler):
         return json.dumps([record.levelno, record.getMessage(), getattr(record, "progress", None)])
 
 
-def _failure(dead: RunningWorker, workers: Sequence[RunningWorker], work: Path) -> errors.Failure:
+def _first_failure(
+    dead: _RunningWorker, workers: Sequence[_RunningWorker], work: Path
+) -> errors.Failure:
     """The first error is the cause: the ranks that fail after it only lost a peer."""
-    # Each library words a full disk in its own way, and then the error cannot be written either.
-    if min(shutil.disk_usage(each).free for each in (dead.folder, work)) < _FULL_BELOW_BYTES:
-        return errors.Failure(f"No space is left for {work}. {errors.MAKE_ROOM}")
     reports = [file for worker in workers for file in worker.folder.glob("error-*.json")]
-    if first := min(reports, key=lambda file: file.name, default=None):
-        kind, message = json.loads(first.read_bytes())
-        if kind in ("Crash", "Transient"):
-            message += f"\nThe worker's log is {_keep_log(first.parent / 'worker.log', work)}"
-        return getattr(errors, kind)(message)
-    kept = _keep_log(dead.log, work)
-    return errors.Transient(f"The worker died. The end of {kept}:\n{last_lines(kept, 5)}")
+    if not (first := min(reports, key=lambda file: file.name, default=None)):
+        return job_failure(None, dead.log, work)
+    kind, message = json.loads(first.read_bytes())
+    return job_failure(getattr(errors, kind)(message), first.parent / "worker.log", work)
 
 
 def _keep_log(log_file: Path, work: Path) -> Path:

@@ -1,1 +1,1 @@
-"""Using a finished model: scoring rows, generating text, merging an adapter, grading answers."""
+"""Using a finished model: an engine, its replicas, their jobs, and servers that generate."""

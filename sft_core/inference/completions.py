@@ -18,7 +18,8 @@ from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.base.frozen import Frozen
 from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE
 from sft_core.data.reasoning import Markup
-from sft_core.inference.generation import GenerationJob, Prompt
+from sft_core.inference.interface import Prompt
+from sft_core.inference.jobs import GenerationJob
 from sft_core.remote import policy
 from sft_core.remote.policy import Fault
 from sft_core.store.samples import Sample, SampleBank
@@ -156,14 +157,12 @@ class CompletionClient:
     async def _complete(self, prompt: Prompt) -> list[Sample]:
         """A server that is busy, or that has answered other requests meanwhile, gets just this
         request again. One that answers none is down, and the step's own retries wait for it."""
-        whole, pauses = self._request(prompt), iter(policy.retry_delays())
+        whole, backoff = self._request(prompt), policy.Backoff()
         omissions = iter(self._omissions(whole))
         left_out = next(omissions)
         while True:
-            answers, request = (
-                self._answers,
-                {name: whole[name] for name in whole.keys() - left_out},
-            )
+            answers = self._answers
+            request = {name: whole[name] for name in whole.keys() - left_out}
             answer, asked = await self._ask(prompt, request)
             if not isinstance(answer, Fault):
                 self._answers += 1
@@ -175,10 +174,9 @@ class CompletionClient:
                 continue
             if fault.status == 429:
                 self._window.narrow()
-            if not fault.is_retryable or (pause := next(pauses, None)) is None:
+            if (pause := backoff.pause_after(fault, asked)) is None:
                 raise self._failure(fault)
             with suppress(TimeoutError):
-                pause = max(pause, min(asked, policy.RATE_WINDOW_SECONDS))
                 await asyncio.wait_for(self._stopping.wait(), pause)
             if self._stopping.is_set() or (fault.status != 429 and self._answers == answers):
                 raise self._failure(fault)
@@ -278,6 +276,7 @@ class CompletionClient:
         if fault.is_retryable:
             return Unavailable(f"{section}: the server is not available ({fault}).")
         advice = f" Put its key in {ENDPOINT_KEY_VARIABLE}." if fault.status in (401, 403) else ""
+        # A server names the field that it refuses only in the words of its answer.
         if self._server.markup.needs_special_tokens and "skip_special_tokens" in fault.reason:
             advice = " Only special tokens show where its reasoning ends. Use vLLM, or no server."
         return Failure(f"{section}: the server refused to run {self._model} ({fault}).{advice}")

@@ -1,4 +1,8 @@
-"""Generation through an OpenAI-compatible server, such as vLLM."""
+"""Generation through an OpenAI-compatible server, such as vLLM.
+
+The server is a running `endpoint`, or is started by a recipe's `serve` command: on the run's
+devices, in the command's own Python environment, and for this host alone.
+"""
 
 import json
 import os
@@ -25,15 +29,20 @@ from sft_core.host.devices import reserved
 from sft_core.host.hardware import visible_gpus_env
 from sft_core.host.processes import free_port, guarded, last_lines
 from sft_core.inference.completions import CompletionClient, ServerSettings
-from sft_core.inference.generation import GenerationJob, Prompt, unfinished
+from sft_core.inference.interface import Prompt
+from sft_core.inference.jobs import GenerationJob, unfinished
 from sft_core.model.folder import add_tokenizer
 from sft_core.remote import policy
 from sft_core.store.samples import opened_bank
 from sft_core.text.profile import GENERATION_CONFIG
 from sft_core.text.turns import end_ids
 
-# JOINED: Running a recipe's `serve` command: on the run's devices, in the command's own Python
-# JOINED: environment, and for this host alone.
+# vLLM runs up to 1,024 on a large GPU. A request's sequences all count until its last has ended.
+_SEQUENCES_ON_A_DEVICE = 2 * 1024
+_OTHER_OPEN_FILES = 256
+# Servers take what a request leaves out from the model's generation config, and not all of them
+# let a request set it. So the config says what our own sampler does.
+_PLAIN_SAMPLING = {"do_sample": True, "repetition_penalty": 1.0}
 
 _LOOPBACK = "127.0.0.1"
 _START_SECONDS = 1800
@@ -47,6 +56,67 @@ _OWN_ENVIRONMENT = (
     "Install a server such as vLLM in an environment of its own, as its pins would break sft's, "
     "and give its path."
 )
+
+
+def generate_by_server(
+    job: GenerationJob, server: ServerSettings, prompts: Iterable[Prompt]
+) -> None:
+    """Add the samples that the job's bank lacks. If there are none, no server is started."""
+    with opened_bank(job.bank_file) as bank:
+        wanted = unfinished(job, bank, prompts)
+        if not (first := next(wanted, None)):
+            return
+        model = server.model_name or str(_whole_model(job))
+        sequences = _SEQUENCES_ON_A_DEVICE * job.model.runtime.processes
+        connections = _allow_connections(sequences)
+        with _connected(job, server, model) as connect:
+            completions = CompletionClient(job, server, connect, model, sequences, connections)
+            completions.complete_all(chain([first], wanted), bank)
+
+
+def _allow_connections(wanted: int) -> int:
+    """Raise this process's limit on open files, which is often 1,024. Returns how many
+    connections it then allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = max(soft, min(wanted + _OTHER_OPEN_FILES, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return max(1, min(wanted, limit - _OTHER_OPEN_FILES))
+
+
+@contextmanager
+def _connected(
+    job: GenerationJob, server: ServerSettings, model: str
+) -> Iterator[Callable[[], httpx.AsyncClient]]:
+    """Yields a maker of clients, one for each request. A shared client would look through all of
+    its connections whenever a request starts or ends."""
+    own_key = os.environ.get(ENDPOINT_KEY_VARIABLE, "").strip()
+    redact_logs("httpx")
+    with (
+        nullcontext((revealed(server.endpoint), own_key))
+        if server.endpoint
+        else started(job, server, model, own_key)
+    ) as (address, key):
+        yield partial(
+            httpx.AsyncClient,
+            base_url=address.partition("?")[0].rstrip("/").removesuffix("/v1"),
+            params=address.partition("?")[2],
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(policy.timeout(), read=None),
+            verify=httpx.create_ssl_context(),
+            trust_env=bool(server.endpoint),
+        )
+
+
+def _whole_model(job: GenerationJob) -> Path:
+    folder = job.work / "model"
+    shutil.rmtree(folder, ignore_errors=True)
+    add_tokenizer(folder, job.model.tokenizer)
+    config = {"top_k": job.sampling.top_k or 0, "eos_token_id": end_ids(job.model.tokenizer)}
+    (folder / GENERATION_CONFIG).write_text(json.dumps(_PLAIN_SAMPLING | config))
+    for file in job.model.weights.iterdir():
+        if not (folder / file.name).exists():
+            (folder / file.name).symlink_to(file.resolve())
+    return folder
 
 
 def server_command(section: str, serve: str) -> list[str]:
@@ -163,72 +233,3 @@ def _is_environment(folder: Path) -> bool:
 
 def _path() -> str:
     return os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
-
-
-# vLLM runs up to 1,024 on a large GPU. A request's sequences all count until its last has ended.
-_SEQUENCES_ON_A_DEVICE = 2 * 1024
-_OTHER_OPEN_FILES = 256
-# Servers take what a request leaves out from the model's generation config, and not all of them
-# let a request set it. So the config says what our own sampler does.
-_PLAIN_SAMPLING = {"do_sample": True, "repetition_penalty": 1.0}
-
-
-def generate_by_server(
-    job: GenerationJob, server: ServerSettings, prompts: Iterable[Prompt]
-) -> None:
-    """Add the samples that the job's bank lacks. If there are none, no server is started."""
-    with opened_bank(job.bank_file) as bank:
-        wanted = unfinished(job, bank, prompts)
-        if not (first := next(wanted, None)):
-            return
-        model = server.model_name or str(_whole_model(job))
-        sequences = _SEQUENCES_ON_A_DEVICE * job.model.runtime.processes
-        connections = _allow_connections(sequences)
-        with _connected(job, server, model) as connect:
-            completions = CompletionClient(job, server, connect, model, sequences, connections)
-            completions.complete_all(chain([first], wanted), bank)
-
-
-def _allow_connections(wanted: int) -> int:
-    """Raise this process's limit on open files, which is often 1,024. Returns how many
-    connections it then allows."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit = max(soft, min(wanted + _OTHER_OPEN_FILES, hard))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-    return max(1, min(wanted, limit - _OTHER_OPEN_FILES))
-
-
-@contextmanager
-def _connected(
-    job: GenerationJob, server: ServerSettings, model: str
-) -> Iterator[Callable[[], httpx.AsyncClient]]:
-    """Yields a maker of clients, one for each request. A shared client would look through all of
-    its connections whenever a request starts or ends."""
-    own_key = os.environ.get(ENDPOINT_KEY_VARIABLE, "").strip()
-    redact_logs("httpx")
-    with (
-        nullcontext((revealed(server.endpoint), own_key))
-        if server.endpoint
-        else started(job, server, model, own_key)
-    ) as (address, key):
-        yield partial(
-            httpx.AsyncClient,
-            base_url=address.partition("?")[0].rstrip("/").removesuffix("/v1"),
-            params=address.partition("?")[2],
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(policy.timeout(), read=None),
-            verify=httpx.create_ssl_context(),
-            trust_env=bool(server.endpoint),
-        )
-
-
-def _whole_model(job: GenerationJob) -> Path:
-    folder = job.work / "model"
-    shutil.rmtree(folder, ignore_errors=True)
-    add_tokenizer(folder, job.model.tokenizer)
-    config = {"top_k": job.sampling.top_k or 0, "eos_token_id": end_ids(job.model.tokenizer)}
-    (folder / GENERATION_CONFIG).write_text(json.dumps(_PLAIN_SAMPLING | config))
-    for file in job.model.weights.iterdir():
-        if not (folder / file.name).exists():
-            (folder / file.name).symlink_to(file.resolve())
-    return folder

@@ -1,4 +1,4 @@
-"""The only module that imports `lm-eval`. It runs in a worker or a child process."""
+"""The only module that imports `lm-eval`. It runs in a replica, or in another child process."""
 
 import json
 import re
@@ -24,12 +24,11 @@ from sft_core.base.digests import file_digest
 from sft_core.base.errors import BadInput, Unavailable, did_you_mean, excerpt
 from sft_core.config.settings.validation import BenchmarkSettings
 from sft_core.host.watchdog import heartbeat
-from sft_core.inference.benchmarking import RESULTS, BenchmarkJob, Results, TaskMetric, TaskPin
+from sft_core.inference.interface import Results, TaskMetric, TaskPin
 from sft_core.inference.sampler import CacheRoom
 from sft_core.model.out_of_memory import halving_on_oom
 from sft_core.model.spec import ModelSpec
 from sft_core.operations.progress import Meter
-from sft_core.store import Figures
 
 # The harness finds a GPU's batch size by running out of memory, which on a CPU is fatal.
 _CPU_BATCH = 8
@@ -60,21 +59,30 @@ def pin_tasks(benchmarks: dict[str, BenchmarkSettings]) -> dict[str, TaskPin]:
     return pins
 
 
-def run_benchmark(model: Any, job: BenchmarkJob) -> Figures:
-    settings, runtime = job.settings, job.model.runtime
-    loaded = _load(job.name, settings)
-    if _digest(loaded, settings) != job.pin.digest:
+def run_benchmark(
+    model: Any,
+    spec: ModelSpec,
+    settings: BenchmarkSettings,
+    digest: str,
+    template_options: dict[str, Any],
+    name: str,
+    who: str,
+) -> Results:
+    """`digest` is that of the task's pin. `name` and `who` are the benchmark and the model, for
+    messages."""
+    loaded = _load(name, settings)
+    if _digest(loaded, settings) != digest:
         raise BadInput(
-            f"validation.benchmarks.{job.name}: the task, its data or lm-eval has changed since "
+            f"validation.benchmarks.{name}: the task, its data or lm-eval has changed since "
             "the run began. Start a new run, which finds the training cached."
         )
     tokenizer = AutoTokenizer.from_pretrained(
-        job.model.tokenizer, trust_remote_code=runtime.trust_remote_code
+        spec.tokenizer, trust_remote_code=spec.runtime.trust_remote_code
     )
     if settings.chat_template and not tokenizer.chat_template:
-        raise BadInput(f"validation.benchmarks.{job.name}.chat_template: {job.who} has none.")
-    wrapped = BatchedModel(model, job.model, tokenizer, dict(job.template_options))
-    wrapped.set_cache_hook(_ProgressHook(f"Running {job.name} on {job.who}", loaded))
+        raise BadInput(f"validation.benchmarks.{name}.chat_template: {who} has none.")
+    wrapped = BatchedModel(model, spec, tokenizer, dict(template_options))
+    wrapped.set_cache_hook(_ProgressHook(f"Running {name} on {who}", loaded))
     with model.register_forward_hook(lambda *_: heartbeat()):
         found = simple_evaluate(
             wrapped,
@@ -85,9 +93,7 @@ def run_benchmark(model: Any, job: BenchmarkJob) -> Figures:
             apply_chat_template=settings.chat_template,
             bootstrap_iters=0,
         )
-    results = Results(measures=dict(_measures(loaded, found)))
-    results.save(job.output / RESULTS)
-    return {name: each.value for name, each in results.measures.items()}
+    return Results(measures=dict(_measures(loaded, found)))
 
 
 class BatchedModel(HFLM):

@@ -15,42 +15,15 @@ from torch import Tensor
 from sft_core.base.errors import Failure
 from sft_core.host.watchdog import heartbeat
 from sft_core.inference.decoding import Decoding, DecodingBatch
-from sft_core.inference.generation import Prompt, Sampling
+from sft_core.inference.interface import Prompt, Sampling
 from sft_core.model.out_of_memory import is_out_of_memory, too_large_alone
 from sft_core.model.spec import ModelSpec
 from sft_core.store.samples import Sample
 from sft_core.text.profile import Profile, load_tokenizer
 from sft_core.text.turns import end_ids
 
-# JOINED: The chance of each next token, by what the recipe says and nothing else. A model's own
-# JOINED: defaults may hold a repetition penalty.
-
 # Sorting a whole vocabulary can take longer than the model does, and these few nearly always do.
 _LIKELIEST = 512
-
-
-def sampling_probs(logits_BV: Tensor, sampling: Sampling) -> Tensor:
-    """For a temperature above 0. They add up to less than 1 if `top_p` leaves tokens out."""
-    logits_BV, vocabulary = logits_BV / sampling.temperature, logits_BV.shape[1]
-    if sampling.top_k:
-        lowest_B1 = logits_BV.topk(min(sampling.top_k, vocabulary)).values[:, -1:]
-        logits_BV.masked_fill_(logits_BV < lowest_B1, float("-inf"))
-    chances_BV = logits_BV.softmax(-1)
-    if sampling.top_p == 1:
-        return chances_BV
-    likeliest = chances_BV.topk(min(_LIKELIEST, vocabulary)).values
-    lowest_B1, is_flat = _last_needed(likeliest, sampling.top_p), likeliest.sum(-1) < sampling.top_p
-    in_order = chances_BV[is_flat].sort(descending=True).values
-    lowest_B1[is_flat] = _last_needed(in_order, sampling.top_p)
-    return chances_BV.masked_fill_(chances_BV < lowest_B1, 0)
-
-
-def _last_needed(descending: Tensor, total: float) -> Tensor:
-    """In each row, the chance with which the sum reaches `total`."""
-    before = (descending.cumsum(-1) < total).sum(-1, keepdim=True)
-    return descending.gather(-1, before.clamp_(max=descending.shape[1] - 1))
-
-
 _MOST_SAMPLES = 256
 # Of the memory that the weights leave. A cache has spare columns, and is copied as it grows.
 _FOR_KEYS_AND_VALUES = 0.5
@@ -201,6 +174,30 @@ class Sampler:
 
 def _length(prompt: Prompt) -> int:
     return len(prompt.ids)
+
+
+def sampling_probs(logits_BV: Tensor, sampling: Sampling) -> Tensor:
+    """The probability of each next token, by what the recipe says and nothing else: a model's own
+    defaults may hold a repetition penalty. The temperature must be above 0. They add up to less
+    than 1 if `top_p` leaves tokens out."""
+    logits_BV, vocabulary = logits_BV / sampling.temperature, logits_BV.shape[1]
+    if sampling.top_k:
+        lowest_B1 = logits_BV.topk(min(sampling.top_k, vocabulary)).values[:, -1:]
+        logits_BV.masked_fill_(logits_BV < lowest_B1, float("-inf"))
+    probs_BV = logits_BV.softmax(-1)
+    if sampling.top_p == 1:
+        return probs_BV
+    likeliest = probs_BV.topk(min(_LIKELIEST, vocabulary)).values
+    lowest_B1, is_flat = _last_needed(likeliest, sampling.top_p), likeliest.sum(-1) < sampling.top_p
+    in_order = probs_BV[is_flat].sort(descending=True).values
+    lowest_B1[is_flat] = _last_needed(in_order, sampling.top_p)
+    return probs_BV.masked_fill_(probs_BV < lowest_B1, 0)
+
+
+def _last_needed(descending: Tensor, total: float) -> Tensor:
+    """In each row, the probability with which the sum reaches `total`."""
+    before = (descending.cumsum(-1) < total).sum(-1, keepdim=True)
+    return descending.gather(-1, before.clamp_(max=descending.shape[1] - 1))
 
 
 class CacheRoom:

@@ -10,6 +10,7 @@ _MODULES = (
     "sft_core.training.callback",
     "sft_core.training.arguments",
     "sft_core.inference.engine",
+    "sft_core.inference.jobs",
 )
 
 

@@ -18,7 +18,7 @@ from sft_core.data.formats.flat import DEFAULT_CHOICES
 from sft_core.data.prompt_template import variables_of
 from sft_core.evaluation.metric_tables import decision_summary
 from sft_core.host.hardware import precision_for
-from sft_core.inference.generation import MAX_NEW_TOKENS
+from sft_core.inference.interface import MAX_NEW_TOKENS
 from sft_core.model.folder import is_multimodal
 from sft_core.reports import markdown
 from sft_core.reports.sections import CodeBlock, Paragraph, Section, Span, Table, Titled, Verbatim

@@ -22,9 +22,8 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.evaluation.validation import ReferenceLosses
 from sft_core.host.child import call_in_child
-from sft_core.inference.merging import merged
-from sft_core.inference.pool import EnginePool
-from sft_core.inference.scoring import ScoreJob, score
+from sft_core.inference.jobs import Executor, ScoreJob, ScoreSettings, merged, score
+from sft_core.inference.replicas import Replicas
 from sft_core.model.champions import load_champion
 from sft_core.model.files import config_files, is_gone, pin_model
 from sft_core.model.folder import (
@@ -157,14 +156,14 @@ class Form:
         model = load_champion(self.home, self.track, champion, self.do, self.recipe.model)
         model = model.but(trained=self.renamed or model.trained)
         spec = ModelSpec.of(self.home, model.scoring_recipe(self.recipe), model)
-        with EnginePool() as engines:
+        with Replicas() as replicas:
             if check:
                 exported = part_of(self._stored, champion.files, "model")
                 losses = part_of(self._stored, champion.files, REFERENCE_LOSSES)
                 self.do(
-                    export_check_work(engines, model, spec, exported, losses, not self.is_merged)
+                    export_check_work(replicas, model, spec, exported, losses, not self.is_merged)
                 )
-            return merged(engines, model, spec, self.do) if self.is_merged else None
+            return merged(replicas, model, spec, self.do) if self.is_merged else None
 
     @property
     def _stored(self) -> Path:
@@ -186,7 +185,7 @@ class _CheckStats(Stats):
 
 
 def export_check_work(
-    engines: EnginePool,
+    replicas: Replicas,
     model: Model,
     spec: ModelSpec,
     exported: Part,
@@ -196,8 +195,8 @@ def export_check_work(
     """The last check before an upload: the exported folder, loaded afresh, is the validated model.
     `losses` are the reference losses that it must reproduce."""
     inputs = {"exported": exported, "witnesses": losses, "tokenizer": model.tokenizer} | model.parts
-    settings, how = _CheckSettings(as_it_is=as_it_is), {"engines": engines, "spec": spec}
-    return Work("reload", _CHECK_VERSION, _check, settings, inputs, how, engines.close)
+    settings, how = _CheckSettings(as_it_is=as_it_is), {"executor": Executor.of(replicas, spec)}
+    return Work("reload", _CHECK_VERSION, _check, settings, inputs, how, replicas.close)
 
 
 def _check(
@@ -205,25 +204,30 @@ def _check(
     output: Path,
     exported: Path,
     witnesses: Path,
-    engines: EnginePool,
-    spec: ModelSpec,
-    **_model_parts: Path,
+    tokenizer: Path,
+    executor: Executor,
+    **weights: Path,
 ) -> _CheckStats:
-    """`spec` only says where the model's parts are and what they run on: the precision is that of
-    the reference losses."""
     known = ReferenceLosses.load(witnesses)
+    spec = executor.spec(known.numerics, **weights).but(tokenizer=tokenizer)
     _check_tokenizer(spec, exported, known)
-    job = ScoreJob(model=spec.but(numerics=known.numerics), rows=output / "rows", plain=True)
-    return _check_losses(engines, job.but(work=output.parent, is_export=settings.as_it_is), known)
+    job = ScoreJob(
+        model=spec,
+        work=output.parent,
+        is_export=settings.as_it_is,
+        settings=ScoreSettings(model=known.numerics, plain=True),
+        rows=output / "rows",
+    )
+    return _check_losses(executor.replicas, job, known)
 
 
-def _check_losses(engines: EnginePool, job: ScoreJob, known: ReferenceLosses) -> _CheckStats:
+def _check_losses(replicas: Replicas, job: ScoreJob, known: ReferenceLosses) -> _CheckStats:
     with TokenWriter(job.rows, with_choices=False) as writer:
         for number, row in enumerate(known.rows):
             spans = ([(at, at + 1) for at in targets] for targets in row.targets)
             sequences = list(map(Masked, row.ids, spans))
             writer.add(number, number, -1, Encoded(sequences, 0, [], was_cut=False))
-    scores, _ = score(engines, job, max_replicas=1)
+    scores, _ = score(replicas, job, max_replicas=1)
     expected, tokens = [row.loss for row in known.rows], int(scores.tokens.sum())
     difference = float((scores.loss - expected).abs().sum())
     if not difference <= 2 * ROUNDING[known.numerics.dtype] * (sum(expected) + tokens):

@@ -26,9 +26,9 @@ from sft_core.data.reasoning import Markup
 from sft_core.data.tables import TableWriter, read_blocks
 from sft_core.inference.completions import ServerSettings
 from sft_core.inference.endpoint import generate_by_server
-from sft_core.inference.generation import GenerationJob, Goal, Prompt, Sampling, generate
-from sft_core.inference.merging import merged
-from sft_core.inference.pool import EnginePool
+from sft_core.inference.interface import Prompt, Sampling
+from sft_core.inference.jobs import GenerationJob, Goal, generate, merged
+from sft_core.inference.replicas import Replicas
 from sft_core.model.spec import ModelSpec
 from sft_core.sampling.generators import Generator
 from sft_core.store import Do, Figures, Home, Part, Work
@@ -107,7 +107,7 @@ class Solver:
         except Unusable as reason:
             raise BadInput(f"{self._section}: {self.generator.name}: {reason}") from None
 
-    def work(self, engines: EnginePool, questions: Part, do: Do) -> Work:
+    def work(self, replicas: Replicas, questions: Part, do: Do) -> Work:
         """Makes the samples that the bank lacks, and writes out those of these questions."""
         key = SampleKey(
             bank=self._bank_key,
@@ -117,11 +117,11 @@ class Solver:
             template_options=self._recipe.model.template_options,
         )
         inputs = {"questions": questions, "tokenizer": self.generator.model.tokenizer}
-        sample = partial(self._sample, engines, do)
+        sample = partial(self._sample, replicas, do)
         # A new version lists the bank's samples again, and makes none of them twice.
         version = source_version(("sampling/solver.py", "data/reasoning.py", "text/*.py"), ())
         return Work(
-            "sample", version, sample, key, inputs, before_waiting=engines.close, bank=key.bank
+            "sample", version, sample, key, inputs, before_waiting=replicas.close, bank=key.bank
         )
 
     def stored(self, questions: Path) -> Iterator[list[Sample]]:
@@ -135,11 +135,11 @@ class Solver:
         return [each._replace(text=self._settings.prefill + each.text) for each in samples]
 
     def _sample(
-        self, engines: EnginePool, do: Do, _key: SampleKey, output: Path, questions: Path, **_: Path
+        self, replicas: Replicas, do: Do, _key: SampleKey, output: Path, questions: Path, **_: Path
     ) -> Figures:
         numbers, name = tuple(range(self._settings.samples)), self.generator.name
         keys = [_key_of(self.prompt(question)) for question in read_questions(questions)]
-        with self._bank_to_ourselves(engines), opened_bank(self._bank_file) as bank:
+        with self._bank_to_ourselves(replicas), opened_bank(self._bank_file) as bank:
             bank.check()
             self._released.keep(self._bank_key)
             for question, samples in self._released.solutions(self._settings, self._recipe):
@@ -157,7 +157,7 @@ class Solver:
                     )
                     if gap
                 )
-                self._generate(engines, do, output.parent, goal, prompts)
+                self._generate(replicas, do, output.parent, goal, prompts)
                 goal.meter().report(missing)
             (output / SAMPLES).mkdir()
             (output / SAMPLES / _MARKUP).write_text(self.markup.model_dump_json())
@@ -169,7 +169,7 @@ class Solver:
         return {"samples": total, "sampled": missing}
 
     def _generate(
-        self, engines: EnginePool, do: Do, work: Path, goal: Goal, prompts: Iterator[Prompt]
+        self, replicas: Replicas, do: Do, work: Path, goal: Goal, prompts: Iterator[Prompt]
     ) -> None:
         own, model = self._settings, self.generator.model
         spec = ModelSpec.of(self._home, self._recipe, model)
@@ -177,10 +177,10 @@ class Solver:
             model=spec, work=work, sampling=self._sampling, bank=self._bank_file, goal=goal
         )
         if not (own.serve or own.endpoint):
-            generate(engines, job, prompts)
+            generate(replicas, job, prompts)
             return
-        whole = spec.but(weights=merged(engines, model, spec, do).path, adapter=None)
-        engines.close()  # The server may need the devices.
+        whole = spec.but(weights=merged(replicas, model, spec, do).path, adapter=None)
+        replicas.close()  # The server may need the devices.
         server = ServerSettings(
             section=self._section,
             serve=own.serve,
@@ -190,11 +190,11 @@ class Solver:
         )
         generate_by_server(job.but(model=whole), server, prompts)
 
-    def _bank_to_ourselves(self, engines: EnginePool) -> ExitStack:
+    def _bank_to_ourselves(self, replicas: Replicas) -> ExitStack:
         """Or two runs with problems in common would both sample those."""
         held = ExitStack()
         if not held.enter_context(self._home.lock_if_free(self._bank_key)):
-            engines.close()
+            replicas.close()
             what = f"another run to finish sampling from {self.generator.name}"
             held.enter_context(self._home.lock(self._bank_key, what))
         return held

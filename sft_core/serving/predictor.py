@@ -10,10 +10,8 @@ from sft_core.base.errors import BadInput, Failure, Unusable
 from sft_core.data.example import Example
 from sft_core.evaluation.metrics.calibration import probabilities
 from sft_core.inference.engine import Engine
-from sft_core.inference.generation import Prompt, Sampling
-from sft_core.inference.judge import Case, Judge
+from sft_core.inference.interface import Prompt, Sampling, Sequences, continuations
 from sft_core.memory.budget import GPU
-from sft_core.model.spec import DeviceMap
 from sft_core.serving.prompts import TrainedPrompt
 from sft_core.serving.queries import Answers, Load, Prediction, Query, bisect_failures, rejected
 from sft_core.store.samples import Sample
@@ -27,26 +25,25 @@ _SHORT_ROW = 1024
 
 
 class Predictor:
-    def __init__(self) -> None:
-        self._engine = Engine()
-
-    def use(self, load: Load, device_map: DeviceMap | None) -> None:
-        spec, recipe, self._form = load.spec, load.recipe, load.form
+    def __init__(self, engine: Engine, load: Load) -> None:
+        """The engine has loaded the model."""
+        spec, recipe, self._form, self._engine = load.spec, load.recipe, load.form, engine
         profile, self._data = Profile.read(spec.tokenizer), recipe.data
         self._renderer = Renderer(TemplateSettings.of(recipe), profile, recipe.model.template_name)
         self._encoder = Encoder(TokenizeSettings.of(recipe.data), spec.tokenizer)
         self._prompt = TrainedPrompt(
             load.form, recipe.data, self._renderer, self._encoder.tokenizer, load.held_out
         )
-        self._engine.use(spec, device_map)
-        self._judge = self._engine.judge if load.form.labelled else None
-        if self._judge and load.reserves_memory:
-            self._reserve_memory(self._judge, load.max_length)
+        if load.form.labelled:
+            # A broken model must fail now, and not row by row.
+            engine.losses([continuations(engine.probe_ids(), [[0]])], in_float32=True)
+            if load.reserves_memory:
+                self._reserve_memory(load.max_length)
 
     def answer(self, batch: Sequence[Query]) -> Answers:
         return bisect_failures(self._answer, batch, Failure)
 
-    def _reserve_memory(self, judge: Judge, max_length: int | None) -> None:
+    def _reserve_memory(self, max_length: int | None) -> None:
         """Run the longest row, and a full batch. Torch keeps the GPU memory that they took, so an
         RL trainer that grows later cannot take it."""
         longest = max_length or GPU.enough_tokens
@@ -54,14 +51,15 @@ class Predictor:
         short = min(longest, _SHORT_ROW)
         text = self._encoder.tokenizer.encode(self._data.prompt_template).ids
 
-        def case(first: int, length: int) -> Case:
+        def row(first: int, length: int) -> Sequences:
             ids = np.resize(np.array(text, np.int32), length - 1)
             ids[0] = first  # So that no two share a prefix.
-            return Case(ids, [[0], [1]])
+            return continuations(ids, [[0], [1]])
 
         try:
-            judge.log_likelihoods([case(0, longest)])
-            judge.log_likelihoods([case(n, short) for n in range(GPU.enough_tokens // _SHORT_ROW)])
+            self._engine.losses([row(0, longest)], in_float32=True)
+            full = [row(first, short) for first in range(GPU.enough_tokens // _SHORT_ROW)]
+            self._engine.losses(full, in_float32=True)
         except Failure as failure:
             raise Failure(
                 f"The model cannot score a row of {longest:,} tokens here. Free memory on its "
@@ -84,19 +82,19 @@ class Predictor:
         prompts = {at: row.sequences[-1].ids[: row.prompt_length] for at, row in rows.items()}
         if rows:
             self._engine.check_vocabulary(np.array(list(map(max, prompts.values()))))
-        if not self._judge:
+        if not self._form.labelled:
             found |= self._responses(batch, prompts)
             return Answers([found[index] for index in range(len(batch))])
 
-        cases = [Case(np.array(prompts[at], np.int32), row.choices) for at, row in rows.items()]
-        before = self._judge.positions
-        for index, likelihoods in zip(rows, self._judge.log_likelihoods(cases), strict=True):
+        asked = [continuations(prompts[at], row.choices) for at, row in rows.items()]
+        losses = self._engine.losses(asked, in_float32=True)
+        for index, of_choices in zip(rows, losses.by_row, strict=True):
             words = examples[index].choices or self._verdicts
-            found[index] = _verdict(likelihoods, words)
+            found[index] = _verdict(-of_choices, words)
         return Answers(
             [found[index] for index in range(len(batch))],
             tokens=sum(map(len, prompts.values())),
-            positions=self._judge.positions - before,
+            positions=losses.positions,
         )
 
     @property
@@ -157,7 +155,3 @@ def _verdict(log_likelihoods: np.ndarray, words: Sequence[str]) -> Prediction:
         return prediction | {"log_odds": None}
     odds = float(log_likelihoods[1] - log_likelihoods[0])
     return prediction | {"log_odds": odds, "score": chances[1]}
-
-
-PREDICTOR = Predictor()
-"""The one that a replica's calls go to."""

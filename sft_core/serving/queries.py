@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sft_core.base.errors import BadInput, Failure, Transient, Unusable
 from sft_core.config.settings import Recipe
 from sft_core.data.example import Example
-from sft_core.inference.generation import MAX_NEW_TOKENS
+from sft_core.inference.interface import MAX_NEW_TOKENS
 from sft_core.model.spec import ModelSpec
 from sft_core.store.models import RowForm
 from sft_core.text.encoding import OverLong

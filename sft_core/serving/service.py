@@ -3,26 +3,31 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pydantic import TypeAdapter
 
 from sft_core.base.errors import BadInput, Failure, excerpt
 from sft_core.config.settings import TrainSettings
 from sft_core.config.settings.types import Devices
+from sft_core.host.child import ChildDied
 from sft_core.host.devices import reserved
 from sft_core.host.hardware import gpus
+from sft_core.host.watchdog import LOADING_MINUTES
+from sft_core.inference.replicas import ModelJob, Replica, Replicas
 from sft_core.model.spec import ModelSpec
 from sft_core.serving.batching import Batcher, Order, Pace
 from sft_core.serving.locate import Fingerprint, Located, Locator
-from sft_core.serving.queries import Answers, Asked, Load, Query
+from sft_core.serving.queries import Answers, Asked, Load, Query, bisect_failures
 from sft_core.serving.reading import QueryReader, answering_recipe
-from sft_core.serving.replicas import Replica, Replicas
 from sft_core.serving.rewards import Rewarder
+
+if TYPE_CHECKING:
+    from sft_core.inference.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -87,8 +92,7 @@ class ModelService(ExitStack):
             )
         if self._use == "server" and runtime.cuda:
             log.info("Until this server stops, no run can use the GPUs %s", list(node.slots))
-        most = 1 if self._use == "library" and self._devices is None else None
-        self._replicas = self.enter_context(Replicas(node, most))
+        self._replicas = self.enter_context(Replicas(node))
         self._batcher = self._start(self.served)
         self.callback(lambda: self._batcher.close())
 
@@ -162,13 +166,21 @@ class ModelService(ExitStack):
         return train.but(processes=None) if self._use == "library" else train
 
     def _start(self, served: Served) -> Batcher:
-        self._replicas.use(served.load, served.files)
+        job = _StartPredictor(model=served.load.spec, load=served.load)
+        most = 1 if self._use == "library" and self._devices is None else None
+        try:
+            with _unchanged(served.files):
+                self._replicas.run(job, most)
+        except Failure:
+            self._replicas.close()
+            raise
         pace = _ON_A_GPU if served.load.spec.runtime.cuda else _ON_A_CPU
         if self._use == "server":
             pace = pace._replace(quiet_seconds=_QUIET_SECONDS, longest_seconds=_LONGEST_SECONDS)
-        return Batcher([partial(self._answer, each) for each in self._replicas.members], pace)
+        replicas = [_RestartingReplica(each, job, served.files) for each in self._replicas.members]
+        return Batcher([partial(self._answer, each) for each in replicas], pace)
 
-    def _answer(self, replica: Replica, batch: list[Query]) -> Answers:
+    def _answer(self, replica: "_RestartingReplica", batch: list[Query]) -> Answers:
         try:
             answers = replica.answer(batch)
         except Failure as failure:
@@ -177,6 +189,75 @@ class ModelService(ExitStack):
         if self._on_batch:
             self._on_batch(answers)
         return answers
+
+
+class _StartPredictor(ModelJob):
+    load: Load
+
+    @property
+    def stall_minutes(self) -> float | None:
+        minutes = self.model.runtime.stall_minutes
+        return minutes and max(minutes, LOADING_MINUTES)
+
+    def run(self, engine: "Engine") -> None:
+        from sft_core.serving.predictor import Predictor  # It imports torch.
+
+        engine.session = Predictor(engine, self.load)
+
+
+class _AnswerBatch(NamedTuple):
+    batch: Sequence[Query]
+
+    def run(self, engine: "Engine") -> Answers:
+        return engine.session.answer(self.batch)
+
+
+class _RestartingReplica:
+    """A replica that answers queries. If its process dies, a new one loads the model again."""
+
+    def __init__(self, replica: Replica, start: _StartPredictor, files: Fingerprint) -> None:
+        self._replica, self._start, self._files = replica, start, files
+
+    def answer(self, batch: Sequence[Query]) -> Answers:
+        """A row fails if the process dies on it alone, twice."""
+        answers = bisect_failures(self._answer_or_retry, batch, ChildDied)
+        self._files.check(is_running=True)
+        return answers
+
+    def _answer_or_retry(self, batch: Sequence[Query]) -> Answers:
+        try:
+            return self._answer(batch)
+        except ChildDied:
+            if len(batch) > 1:
+                raise
+        return self._answer(batch)
+
+    def _answer(self, batch: Sequence[Query]) -> Answers:
+        if not self._replica.is_running:
+            self._restart()
+        try:
+            return self._replica.run(_AnswerBatch(batch), self._start.model.runtime.stall_minutes)
+        except ChildDied as death:
+            if not self._replica.is_closed:
+                log.warning("%s\nIt is started again.", death)
+            raise
+
+    def _restart(self) -> None:
+        try:
+            with _unchanged(self._files):
+                self._replica.run(self._replica.loading(self._start), self._start.stall_minutes)
+        except Failure as failure:  # No row is to blame for this, so it must not be a `ChildDied`.
+            self._replica.stop()
+            raise Failure(str(failure)) from None
+
+
+@contextmanager
+def _unchanged(files: Fingerprint) -> Iterator[None]:
+    """Around a load. If that fails, a changed file is the better reason."""
+    try:
+        yield
+    finally:
+        files.check(is_running=False)
 
 
 def _checked(devices: object) -> tuple[int, ...]:

@@ -93,17 +93,17 @@ class Host(ExitStack):
 
     def process(self, name):
         """Once it is there."""
-        words = {
-            "worker": (" -m sft_core.", ".worker"),
-            "launcher": ("sft_core.training.node",),
-            "fork server": ("sft_core.host.fork_server",),
-            "flow": ("prefect.", "engine"),
-            "server": ("-m deployments.web",),
-            "runner": ("deployments.runner",),
+        kinds = {
+            "worker": [(" -m sft_core.", ".worker"), ("sft-replica",)],
+            "launcher": [("sft_core.training.node",)],
+            "fork server": [("sft_core.host.fork_server",)],
+            "flow": [("prefect.", "engine")],
+            "server": [("-m deployments.web",)],
+            "runner": [("deployments.runner",)],
         }[name]
 
         def find():
-            found = self.user.processes(*words)
+            found = [each for words in kinds for each in self.user.processes(*words)]
             return [each for each in found if "guard.py" not in " ".join(each.cmdline())]
 
         return wait_for(lambda: _or_false(find), every=0.01)[0]

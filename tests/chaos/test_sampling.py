@@ -186,7 +186,7 @@ def test_a_kill_while_grading_samples_nothing_and_mislabels_nothing(host, random
     assert host.endpoint.written.total() == PROBLEMS * SAMPLES
 
 
-@pytest.mark.parametrize("victim", [("prefect.", "engine"), ("inference.worker",)], ids=str)
+@pytest.mark.parametrize("victim", [("prefect.", "engine"), ("sft-replica",)], ids=str)
 def test_a_kill_while_our_own_engine_samples_repeats_no_finished_sample(host, random, victim):
     host.start(by_endpoint=False)
     host.reach(random)

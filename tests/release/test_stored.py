@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import sft
 from sft_core.base.errors import Failure
-from sft_core.inference import scoring
+from sft_core.inference.jobs import SCORE_VERSION
 from sft_core.store.champions import champions_file, read_champions
 from sft_core.store.gc import collect_garbage
 from sft_core.store.home import Home
@@ -119,7 +119,7 @@ def test_scoring_gives_the_released_scores_for_as_long_as_its_version_is_the_rel
     scores = ("accuracy", "auroc", "brier", "loss", "loss_per_byte")
 
     assert fields(released) <= fields(found)
-    assert scoring.VERSION == "1"
+    assert SCORE_VERSION == "1"
     assert_holds(found["metrics"], {name: released["metrics"][name] for name in scores})
 
 

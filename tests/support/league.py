@@ -14,7 +14,7 @@ import pandas as pd
 
 from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, resolve
-from sft_core.inference.scoring import SCORES
+from sft_core.inference.jobs import SCORES
 from sft_core.pipeline.direct_run import DirectRun
 from sft_core.pipeline.steps.validate import score_and_decide
 from sft_core.release.publish import Publisher

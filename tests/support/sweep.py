@@ -16,8 +16,8 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.layers import merge
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.inference.decoding import DecodingBatch
-from sft_core.inference.generation import GenerationJob, Sampling, complete
-from sft_core.inference.merging import merged
+from sft_core.inference.interface import Sampling
+from sft_core.inference.jobs import GenerationJob, complete, merged
 from sft_core.memory import meta_model
 from sft_core.memory.memory_profile import MemoryProfileJob, profile_work
 from sft_core.model.spec import ModelSpec
@@ -149,15 +149,15 @@ class Sweep:
         recipe, folder = prepared.recipe, self.folder / name
         model = prepared.candidate(do(Work("train", str(folder), stored, Frozen())))
         spec, holdout = ModelSpec.of(self.home, recipe, model), prepared.tokenize.part("holdout")
-        with engines_in_process(), (evaluator := Evaluator(self.home, recipe, do)).engines:
+        with engines_in_process(), (evaluator := Evaluator(self.home, recipe, do)).replicas:
             ours = evaluator.scores(model, holdout)
             untrained = evaluator.scores(model.untrained(), holdout)
             greedy = Sampling(max_tokens=5, temperature=0)
             writing = GenerationJob(model=spec, work=folder, sampling=greedy)
-            written = complete(evaluator.engines, writing, PROMPTS)
-            [worker, *_] = evaluator.engines._workers
-            figures["has_cache"] = issubclass(worker.engine._decoding, DecodingBatch)
-            whole = merged(evaluator.engines, model, spec, do).path
+            written = complete(evaluator.replicas, writing, PROMPTS)
+            [replica, *_] = evaluator.replicas.members
+            figures["has_cache"] = issubclass(replica.started().engine._decoding, DecodingBatch)
+            whole = merged(evaluator.replicas, model, spec, do).path
         export(folder / "export", model)
 
         assert figures["adapts"] == profile.adapts

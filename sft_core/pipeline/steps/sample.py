@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sft_core.config.settings import Recipe
 from sft_core.data.problems import QUESTIONS
 from sft_core.data.row_stats import ProblemStats
-from sft_core.inference.pool import EnginePool
+from sft_core.inference.replicas import Replicas
 from sft_core.pipeline.direct_run import without_storing
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.plan import Planner
@@ -27,10 +27,10 @@ class Sampled(Downloaded):
 def sample(run: Context, inputs: Downloaded) -> Sampled:
     """Have each generator solve each problem. A sample that is stored is never made again."""
     samples: dict[str, dict[str, Part]] = {source: {} for source in inputs.to_solve}
-    with EnginePool() as engines:
+    with Replicas() as replicas:
         for source, problems in inputs.to_solve.items():
             for solver in solvers_of(run.home, run.recipe, inputs.pins, source, run.do):
-                work = solver.work(engines, problems.part(QUESTIONS), run.do)
+                work = solver.work(replicas, problems.part(QUESTIONS), run.do)
                 samples[source][solver.generator.name] = run.do(work).part(SAMPLES)
     return Sampled.model_validate(dict(inputs, samples=samples))
 
@@ -60,7 +60,7 @@ def _plan(planner: Planner, inputs: Downloaded) -> Sampled:
             wanted = ProblemStats.of(problems).problems * recipe.data.sampling[source].samples
             for solver in solvers_of(home, recipe, pins, source, do):
                 name = solver.generator.name
-                found = solver.work(EnginePool(), questions, do).find(home)
+                found = solver.work(Replicas(), questions, do).find(home)
                 samples[source][name] = found.part(SAMPLES) if found else UNBUILT
                 lacking = 0 if found else wanted - sum(map(len, solver.stored(questions.path)))
                 if lacking:

@@ -10,7 +10,7 @@ from lm_eval.tasks import TaskManager
 import sft
 from sft_core.config.recipe import resolve
 from sft_core.evaluation.metric_tables import decision_summary
-from sft_core.inference import benchmarking, harness
+from sft_core.inference import harness, jobs
 from sft_core.pipeline import pins
 from sft_core.reports import markdown
 from sft_core.store.champions import read_champions
@@ -59,7 +59,7 @@ def lab(tmp_path_factory, model_folder):
     }
     with Lab(folder, model_folder(), chats("bad"), **settings) as lab:
         patch = lab.enter_context(pytest.MonkeyPatch.context())
-        patch.setattr(benchmarking, "call_in_child", lambda _, tasks: harness.pin_tasks(tasks))
+        patch.setattr(jobs, "call_in_child", lambda _, tasks: harness.pin_tasks(tasks))
         patch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "datasets")
         lab.champion = lab.run(promote=True)
         lab.first = lab.validation

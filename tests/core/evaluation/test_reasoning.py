@@ -137,7 +137,7 @@ def test_the_ratio_and_the_gain_are_the_candidates_over_the_bases_on_unseen_prob
     data = {"path": str(write_jsonl(tmp_path / "rows.jsonl", graded(80))), "decontaminate": False}
     league = League(tmp_path, model_folder(), data, validation={"reasoning": str(problems)})
 
-    def generate(_engines, job, prompts):
+    def generate(_replicas, job, prompts):
         text, tokens = ("2", 30) if job.model.adapter else ("1", 40)
         with opened_bank(job.bank_file) as bank:
             bank.add(Sample(each.key, 0, text, tokens, cut_off=False) for each in prompts)
@@ -170,7 +170,7 @@ def test_another_serve_command_solves_the_problems_again(prepare, tmp_path):
 
 def solved(prepared):
     problems = prepared.inputs.problems
-    with (evaluator := Evaluator(prepared.home, prepared.recipe, prepared.do)).engines:
+    with (evaluator := Evaluator(prepared.home, prepared.recipe, prepared.do)).replicas:
         found = reasoning.compare(evaluator, problems, prepared.base, prepared.base)
     return found, [it._asdict() for it in read_samples(prepared.done["sample"].folder / SAMPLES)]
 

@@ -21,7 +21,8 @@ from sft_core.data.reasoning import Markup
 from sft_core.inference import endpoint
 from sft_core.inference.completions import ServerSettings
 from sft_core.inference.endpoint import generate_by_server, server_command, started
-from sft_core.inference.generation import GenerationJob, Prompt, Sampling
+from sft_core.inference.interface import Prompt, Sampling
+from sft_core.inference.jobs import GenerationJob
 from sft_core.inference.sampler import Sampler
 from sft_core.model.spec import ModelSpec
 from sft_core.store.samples import opened_bank

@@ -8,15 +8,14 @@ from peft.tuners import lora
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from sft_core.inference import losses
 from sft_core.inference.engine import Engine
-from sft_core.inference.generation import Prompt, Sampling
-from sft_core.inference.judge import Case
-from sft_core.text.encoding import Encoded, Masked
-from sft_core.text.token_rows import TokenRows, TokenWriter
+from sft_core.inference.interface import Prompt, Sampling, continuations
+from sft_core.text.token_rows import Tokens
 from tests.support.models import own_losses
 
 IDS = list(range(40, 100))
-SHORT, LONG = (Case(np.array(IDS[:length], np.int32), [[7], [8]]) for length in (9, 60))
+SHORT, LONG = (continuations(IDS[:length], [[7], [8]]) for length in (9, 60))
 
 
 @pytest.fixture(scope="module")
@@ -54,10 +53,9 @@ def calls_of(monkeypatch, kind, method):
     return calls
 
 
-def assert_verdicts_are_those_of(model, judge):
-    for case, found in zip((SHORT, LONG), judge.log_likelihoods([SHORT, LONG]), strict=True):
-        expected = [-own_losses(model, each).item() for each in case.sequences()]
-        assert found == pytest.approx(expected, rel=1e-5)
+def assert_losses_are_those_of(model, engine):
+    for row, found in zip((SHORT, LONG), engine.losses([SHORT, LONG], True).by_row, strict=True):
+        assert found == pytest.approx([own_losses(model, each).item() for each in row], rel=1e-5)
 
 
 def test_an_adapter_is_merged_once_for_all_batches_and_jobs(engine, specs, monkeypatch):
@@ -69,31 +67,41 @@ def test_an_adapter_is_merged_once_for_all_batches_and_jobs(engine, specs, monke
     assert len(merged) == len(set(merged)) == 2 * 7
 
 
-def test_a_judge_patches_its_model_once(engine, specs, monkeypatch):
-    judge, expected = engine.judge, by_peft(specs[0])
+def test_a_model_is_patched_once_for_all_batches(engine, specs, monkeypatch):
+    expected = by_peft(specs[0])
+    engine.losses([SHORT])
     patched = calls_of(monkeypatch, PreTrainedModel, "set_attn_implementation")
     for _ in range(3):
-        assert_verdicts_are_those_of(expected, judge)
+        assert_losses_are_those_of(expected, engine)
 
     assert not patched
 
 
-def test_a_judge_takes_each_path_in_turn_for_a_model_whose_chunk_some_rows_outgrow(engine, specs):
+def test_the_self_check_runs_once_for_each_adapter_that_is_loaded(engine, specs, monkeypatch):
+    checks = calls_of(monkeypatch, losses, "choose_path")
+    for spec in (specs[0], specs[0], specs[1]):
+        engine.use(spec)
+        assert engine.plain_because(np.array(IDS), 60) is None
+        engine.losses([SHORT])
+
+    assert len(checks) == 2
+
+
+def test_rows_take_each_path_in_turn_for_a_model_whose_chunk_some_outgrow(engine, specs):
     engine.model.config.attention_chunk_size = 56
-    judge = engine.judge
     for _ in range(2):
-        assert_verdicts_are_those_of(by_peft(specs[0]), judge)
+        assert_losses_are_those_of(by_peft(specs[0]), engine)
+
+    assert "attends to 56 tokens" in engine.plain_because(np.array(IDS), 61)
 
 
-def test_verdicts_samples_and_scores_in_any_order_are_those_of_a_new_engine(specs, tmp_path):
-    with TokenWriter(tmp_path / "rows", with_choices=False) as writer:
-        writer.add(0, 0, -1, Encoded([Masked(IDS, [(10, 20)])], 10, [], was_cut=False))
-    rows = TokenRows(tmp_path / "rows")
+def test_verdicts_samples_and_losses_in_any_order_are_those_of_a_new_engine(specs):
+    row = [Tokens.spanning(IDS, [(10, 20)])]
     calls = [
         generated,
-        lambda engine: engine.judge.log_likelihoods([LONG])[0].tolist(),
-        lambda engine: engine.score(rows, [0], None)[0].loss.item(),
-        lambda engine: engine.score(rows, [0], None, plain=True)[0].loss.item(),
+        lambda engine: engine.losses([LONG], in_float32=True).by_row[0].tolist(),
+        lambda engine: engine.losses([row]).by_row[0].item(),
+        lambda engine: engine.losses([row], plain=True).by_row[0].item(),
         lambda engine: engine.model(torch.tensor([IDS])).logits.tolist(),
     ]
 

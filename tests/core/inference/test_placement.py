@@ -1,7 +1,7 @@
 """A model that is too large for one device is scored, asked, merged and checked all the same."""
 
 import json
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,18 +16,16 @@ from sft_core.base.frozen import Frozen
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.validation import ReferenceLosses
 from sft_core.host import hardware
-from sft_core.inference import pool
-from sft_core.inference.generation import GenerationJob, Sampling, complete
-from sft_core.inference.merging import merged
-from sft_core.inference.pool import EnginePool
-from sft_core.inference.scoring import SCORES
+from sft_core.inference.interface import Sampling
+from sft_core.inference.jobs import SCORES, GenerationJob, complete, merged
+from sft_core.inference.replicas import ModelJob, Replicas
 from sft_core.model import loading
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.release.export import export, export_check_work
 from sft_core.store.home import Home
 from sft_core.store.outputs import Work, list_contents, part_of
 from tests.support import cuda
-from tests.support.engines import engines_in_process
+from tests.support.engines import ChildInProcess, engines_in_process
 from tests.support.models import save_model
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl
@@ -61,18 +59,18 @@ def everything(home, folder, prepared, model):
         outputs.append(work.do(store))
         return outputs[-1]
 
-    with (evaluator := Evaluator(home, recipe, do)).engines:
-        engines, scores = evaluator.engines, evaluator.scores(model, holdout)
+    with (evaluator := Evaluator(home, recipe, do)).replicas:
+        replicas, scores = evaluator.replicas, evaluator.scores(model, holdout)
         evaluator.scores(model.untrained(), holdout)  # So that the adapter comes off, and on again.
         written = complete(
-            engines, GenerationJob(model=spec, work=folder, sampling=sampling), prompts
+            replicas, GenerationJob(model=spec, work=folder, sampling=sampling), prompts
         )
         export(exported := folder / "export", model)
         ReferenceLosses.of(spec.numerics, scores, holdout.path).save(exported / "witnesses.json")
         files = list_contents(exported)
         parts = (part_of(exported, files, name) for name in ("model", "witnesses.json"))
-        do(export_check_work(engines, model, spec, *parts))
-        whole = merged(engines, model, spec, do).path
+        do(export_check_work(replicas, model, spec, *parts))
+        whole = merged(replicas, model, spec, do).path
     return SimpleNamespace(
         path=outputs[0].figures["path"],
         base_losses=pd.read_parquet(outputs[1].folder / SCORES).loss.to_numpy(),
@@ -134,7 +132,7 @@ def test_a_split_model_gives_what_a_whole_one_does(
     assert split.scores == pytest.approx(whole.scores, rel=1e-6)
     assert split.base_losses == pytest.approx(whole.base_losses, rel=1e-6)
     torch.testing.assert_close(split.merged, whole.merged)
-    assert not list(home.work("").glob("device-*")) and not list(elsewhere.iterdir())
+    assert not list(home.work("").glob("sft-scratch-*")) and not list(elsewhere.iterdir())
 
 
 @pytest.mark.skipif(bool(hardware.gpus()), reason="splits over a CPU's memory and the disk")
@@ -165,9 +163,7 @@ def test_a_qlora_is_validated_quantized_and_merged_where_its_base_does_not_fit(h
 def test_each_replica_gets_as_many_gpus_as_it_needs(
     home, tmp_path, monkeypatch, billions, cards, quantize, seen
 ):
-    started = []
-    monkeypatch.setattr(pool, "RunningWorker", lambda each, _: nullcontext(started.append(each)))
-    monkeypatch.setattr(pool, "await_results", lambda *_: [{}])
+    monkeypatch.setattr(ChildInProcess, "result", lambda child: child)
     (tmp_path / "config.json").write_text(json.dumps({"dtype": "bfloat16"}))
     with (tmp_path / "pytorch_model.bin").open("wb") as sparse:
         sparse.truncate(round(2e9 * billions))
@@ -175,15 +171,14 @@ def test_each_replica_gets_as_many_gpus_as_it_needs(
         recipe = recipe_of("cot-verify", tmp_path, "rows.jsonl", model={"quantize": quantize})
         how = {"numerics": numerics_for(recipe), "runtime": runtime_for(home, recipe)}
         spec = ModelSpec(weights=tmp_path, tokenizer=tmp_path, **how)
-        with EnginePool() as engines:
-            engines.run(pool.EngineJob(model=spec, work=tmp_path))
+        with engines_in_process(), Replicas() as replicas:
+            started = replicas.run(ModelJob(model=spec, work=tmp_path))
     (tmp_path / "pytorch_model.bin").unlink()
     gpus = seen[0].count(",") + 1
 
     assert [each.environment["CUDA_VISIBLE_DEVICES"] for each in started] == seen
-    assert [(e.job.replica, e.job.replicas) for e in started] == [
+    sent = [each.arguments[0] for each in started]
+    assert [(e.job.replica, e.job.replicas) for e in sent] == [
         (n, len(seen)) for n in range(len(seen))
     ]
-    assert all(
-        len(e.job.device_map.gpus) == gpus if gpus > 1 else not e.job.device_map for e in started
-    )
+    assert all(len(e.device_map.gpus) == gpus if gpus > 1 else not e.device_map for e in sent)

@@ -18,7 +18,7 @@ from transformers import (
 
 from sft_core.inference import decoding, sampler
 from sft_core.inference.decoding import DecodingBatch, choose_decoding
-from sft_core.inference.generation import Prompt, Sampling
+from sft_core.inference.interface import Prompt, Sampling
 from sft_core.inference.sampler import Sampler, sampling_probs
 from sft_core.model.lora import merged_adapter
 from sft_core.text.profile import load_tokenizer

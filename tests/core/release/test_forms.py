@@ -9,13 +9,13 @@ import sft
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.evaluation.validation import ReferenceLoss, ReferenceLosses
-from sft_core.inference.merging import merged
-from sft_core.inference.pool import EnginePool
+from sft_core.inference.jobs import merged
+from sft_core.inference.replicas import Replicas
 from sft_core.model.spec import ModelSpec, numerics_for
 from sft_core.release.card import usage_example
 from sft_core.release.export import export, export_check_work
 from sft_core.store.outputs import Work, list_contents, part_of
-from tests.support.loaded import children_in_process
+from tests.support.engines import children_in_process
 from tests.support.models import save_model
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl
@@ -57,9 +57,9 @@ def adapted(home, tmp_path):
 
 def test_a_merged_model_with_tied_embeddings_has_the_logits_of_base_plus_adapter(home, adapted):
     model, expected = adapted("cot-verify", "graded", "qwen2_5", tie_word_embeddings=True)
-    with EnginePool() as engines:
+    with Replicas() as replicas:
         spec = ModelSpec.of(home, model.recipe, model)
-        folder = merged(engines, model, spec, lambda work: work.do(home)).path
+        folder = merged(replicas, model, spec, lambda work: work.do(home)).path
     loaded, ids = AutoModelForCausalLM.from_pretrained(folder), torch.arange(40)[None]
 
     assert not list(folder.glob("adapter*"))
@@ -76,10 +76,10 @@ def test_an_export_that_is_not_the_validated_model_is_caught(home, adapted, tmp_
     parts = (part_of(folder, list_contents(folder), name) for name in ("model", "witnesses.json"))
 
     with (
-        EnginePool() as engines,
+        Replicas() as replicas,
         pytest.raises(Failure, match=r"found 0\.0100\. Nothing was uploaded"),
     ):
-        export_check_work(engines, model, ModelSpec.of(home, model.recipe, model), *parts).do(home)
+        export_check_work(replicas, model, ModelSpec.of(home, model.recipe, model), *parts).do(home)
 
 
 @pytest.mark.slow

@@ -20,8 +20,8 @@ from sft_core.pipeline.plan import plan
 from sft_core.release import export
 from sft_core.release.publish import Publisher
 from sft_core.store.champions import read_champions
+from tests.support.engines import children_in_process
 from tests.support.lab import Lab
-from tests.support.loaded import children_in_process
 from tests.support.rows import graded
 from tests.support.sweep import PROCESSOR, as_a_stranger, save_base
 

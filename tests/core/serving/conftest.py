@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.loaded import children_in_process
+from tests.support.engines import children_in_process
 from tests.support.verifiers import Stable, worded
 
 

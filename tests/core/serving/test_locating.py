@@ -17,10 +17,10 @@ from sft_core.host import hardware
 from sft_core.host.devices import this_host
 from sft_core.serving import service
 from sft_core.serving.locate import Locator
-from sft_core.serving.replicas import Replica
 from sft_core.serving.service import ModelService
 from sft_core.store.gc import collect_garbage
 from tests.release.releases import FIRST
+from tests.support.engines import ChildInProcess
 from tests.support.verifiers import worded
 
 ROW = {"question": "Which?", "solution": "good"}
@@ -163,7 +163,7 @@ def test_each_use_takes_its_own_gpus(new_stable, monkeypatch, use, devices, rank
     cards = tuple(hardware.Gpu(index, f"GPU-{index}", 80 << 30, 9.0) for index in range(4, 8))
     for module in (hardware, devices_module, service):
         monkeypatch.setattr(module, "gpus", lambda: cards)
-    monkeypatch.setattr(Replica, "finish_loading", lambda _: None)
+    monkeypatch.setattr(ChildInProcess, "result", lambda _: None)
     monkeypatch.setenv("LOCAL_RANK", rank or "")
     node = this_host(stable.recipe.train)
 
@@ -191,7 +191,7 @@ def other_weights(file):
 
 
 def restart(verifier):
-    verifier._resident._replicas.members[0]._stop()
+    verifier._resident._replicas.members[0].stop()
 
 
 def test_a_base_that_is_overwritten_gives_an_error_and_no_other_scores(

@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from random import Random
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,12 +20,14 @@ from sft_core.config.recipe import Request
 from sft_core.data.example import Example
 from sft_core.data.tables import HOLDOUT, read_rows
 from sft_core.host.child import ChildDied
-from sft_core.inference import judge
+from sft_core.inference import losses
+from sft_core.inference.engine import Engine
+from sft_core.inference.interface import Losses
 from sft_core.memory.budget import CPU
 from sft_core.serving.locate import Locator
 from sft_core.serving.predictor import Predictor
 from sft_core.serving.service import ModelService
-from tests.support.loaded import ChildInProcess
+from tests.support.engines import ChildInProcess
 from tests.support.rows import write_jsonl
 from tests.support.verifiers import unlabelled, worded
 
@@ -190,7 +191,7 @@ def test_a_huge_row_is_refused_without_being_tokenized(new_stable, monkeypatch):
     stable = new_stable()
     stable.promote()
     with sft.load(stable.file) as verifier:
-        encoder = verifier._resident._replicas.members[0]._child._own.ANSWERER._encoder
+        encoder = verifier._resident._replicas.members[0]._child.engine.session._encoder
         real, seen = encoder.tokenizer, []
         counting = SimpleNamespace(encode=lambda text: seen.append(text) or real.encode(text))
         monkeypatch.setattr(encoder, "tokenizer", counting)
@@ -205,11 +206,11 @@ def test_a_text_with_no_solution_is_never_the_best(new_stable, monkeypatch):
     stable.promote()
     solutions = [r"\boxed{}", "<think>good", "4"]
 
-    def prefers_long_rows(_judge, cases):
-        return [np.array([0.0, len(case.prompt) / 100]) for case in cases]
+    def prefers_long_rows(_engine, rows, **_):
+        return Losses([np.array([0.0, -len(row[0].ids) / 100]) for row in rows], 0)
 
     with sft.load(stable.file) as verifier:
-        monkeypatch.setattr(judge.Judge, "log_likelihoods", prefers_long_rows)
+        monkeypatch.setattr(Engine, "losses", prefers_long_rows)
         [best] = verifier.predict([{"question": "Q", "solution": s} for s in solutions], best=True)
 
     assert best["input"]["solution"] == "4"
@@ -325,7 +326,7 @@ def test_out_of_memory_splits_the_batch_and_a_row_that_fits_nowhere_fails_its_ca
 ):
     stable = new_stable()
     stable.promote()
-    rows, real = unlabelled(worded(8, seed=2)), judge.summed_losses
+    rows, real = unlabelled(worded(8, seed=2)), losses._summed_losses
 
     def short_of_memory(path, sequences, in_float32):
         if path.cost(sequences) > 300:
@@ -334,7 +335,7 @@ def test_out_of_memory_splits_the_batch_and_a_row_that_fits_nowhere_fails_its_ca
 
     with sft.load(stable.file) as verifier:
         expected = scores_of(verifier.predict(rows))
-        monkeypatch.setattr(judge, "summed_losses", short_of_memory)
+        monkeypatch.setattr(losses, "_summed_losses", short_of_memory)
         long = rows[0] | {"solution": "good " * 400}
         with pytest.raises(sft.Failure, match="Out of memory"):
             verifier.reward(["Which?"] * 2, ["good", long["solution"]])
@@ -348,7 +349,7 @@ def test_on_a_gpu_the_peak_is_reached_at_load_and_a_lack_of_memory_is_told_then(
 ):
     stable = new_stable(data={"max_length": 700})
     stable.promote()
-    real, costs, room = judge.summed_losses, [], 10_000
+    real, costs, room = losses._summed_losses, [], 10_000
 
     def measured(path, sequences, in_float32):
         costs.append((path.cost(sequences), max(len(each.ids) for each in sequences)))
@@ -358,13 +359,14 @@ def test_on_a_gpu_the_peak_is_reached_at_load_and_a_lack_of_memory_is_told_then(
 
     with ModelService(Locator(Request(recipe=str(stable.file))), "library") as resident:
         load = resident.served.load._replace(reserves_memory=True)
-        monkeypatch.setattr(judge, "summed_losses", measured)
-        Predictor().use(load, None)
+        (engine := Engine()).use(load.spec)
+        monkeypatch.setattr(losses, "_summed_losses", measured)
+        Predictor(engine, load)
         assert max(length for _, length in costs) == 700
         assert max(cost for cost, _ in costs) > CPU.enough_tokens - 700
         room = 600
         with pytest.raises(sft.Failure, match="cannot score a row of 700 tokens"):
-            Predictor().use(load, None)
+            Predictor(engine, load)
 
 
 def test_a_row_that_kills_the_process_fails_its_own_call_alone(new_stable, monkeypatch):
@@ -374,8 +376,9 @@ def test_a_row_that_kills_the_process_fails_its_own_call_alone(new_stable, monke
     deaths = []
 
     def fragile(child, stall_minutes=None):
-        batch = child._arguments[0]
-        is_poisoned = isinstance(batch, list) and any("poison" in each.body for each in batch)
+        is_poisoned = any(
+            "poison" in each.body for each in getattr(child.arguments[0], "batch", ())
+        )
         if is_poisoned or not can_load:
             deaths.append(child)
             raise ChildDied("Killed.")
@@ -400,25 +403,6 @@ def test_a_row_that_kills_the_process_fails_its_own_call_alone(new_stable, monke
             verifier.reward(["Which?"], ["good"])
         can_load = True
         assert scores_of(verifier.predict(rows)) == expected
-
-
-@pytest.mark.parametrize("seed", range(20))
-@pytest.mark.parametrize("batches", [judge._as_trees, judge._as_padded])
-def test_batches_hold_each_row_once_and_keep_to_the_budget(batches, seed):
-    random = Random(seed)
-    stems = [[7] * 9 + random.choices(range(50), k=random.randint(1, 40)) for _ in range(12)]
-    prompts = [
-        random.choice(stems) + random.choices(range(50), k=random.randint(0, 60)) for _ in range(50)
-    ]
-    cases = [judge.Case(torch.tensor(each).int().numpy(), [[1], [2]]) for each in prompts]
-    budget, most = random.choice([60, 300, 5000]), random.choice([None, 1, 7])
-    found = list(batches(cases, list(range(50)), budget, most))
-
-    assert sorted(index for batch in found for index in batch) == list(range(50))
-    for batch in found:
-        path = judge.TreePath if batches is judge._as_trees else judge.PlainPath
-        assert len(batch) <= (most or 50)
-        assert len(batch) == 1 or path.cost([cases[i].sequences()[0] for i in batch]) <= budget
 
 
 def test_a_model_that_is_partly_on_disk_gives_the_same_scores(new_stable, monkeypatch):

@@ -19,10 +19,9 @@ from sft_core.base.errors import Failure
 from sft_core.config.recipe import Request
 from sft_core.serving.locate import Locator
 from sft_core.serving.policy import Policy
-from sft_core.serving.replicas import Replica
-from sft_core.serving.service import ModelService
+from sft_core.serving.service import ModelService, _RestartingReplica, _StartPredictor
 from tests.support.commands import wait_for
-from tests.support.loaded import children_in_process
+from tests.support.engines import children_in_process
 from tests.support.templates import tokenizer_of
 from tests.support.verifiers import Stable, worded
 
@@ -61,7 +60,7 @@ def client(stable):
 @pytest.fixture
 def held_up(monkeypatch):
     """The model answers nothing until `gate` is set. `seen` has the rows that reached it."""
-    gate, real = threading.Event(), Replica.answer
+    gate, real = threading.Event(), _RestartingReplica.answer
     gate.seen = []
 
     def slow(replica, batch):
@@ -69,7 +68,7 @@ def held_up(monkeypatch):
         assert gate.wait(60)
         return real(replica, batch)
 
-    monkeypatch.setattr(Replica, "answer", slow)
+    monkeypatch.setattr(_RestartingReplica, "answer", slow)
     yield gate
     gate.set()
 
@@ -158,7 +157,7 @@ def test_out_of_memory_is_a_503_and_never_a_reward(client, monkeypatch):
 
     reward = {"query": ["Which? good"], "prompts": ["Which?"]}
     with monkeypatch.context() as shortage:
-        shortage.setattr("sft_core.inference.judge.summed_losses", exhausted)
+        shortage.setattr("sft_core.inference.losses._summed_losses", exhausted)
         for reply in (client.post("/get_reward", json=reward), predict(client, ROW)):
             assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
             assert "Out of memory" in reply.json()["detail"]
@@ -241,8 +240,8 @@ def test_a_model_that_cannot_start_gives_503_until_it_can(client, stable, monkey
     monkeypatch.setattr("sft_core.serving.service._SECONDS_BETWEEN_STARTS", 0)
     tag = stable.promote().tag if promotes else predict(client, ROW).json()["model"]
     with monkeypatch.context() as outage:
-        for method in ("answer", "finish_loading"):
-            outage.setattr(Replica, method, broken)
+        outage.setattr(_RestartingReplica, "answer", broken)
+        outage.setattr(_StartPredictor, "run", broken)
         reward = {"query": ["Which? good"], "prompts": ["Which?"]}
         for reply in (client.post("/get_reward", json=reward), client.get("/health")):
             assert (reply.status_code, reply.json()) == (503, {"detail": "No device."})
@@ -252,18 +251,18 @@ def test_a_model_that_cannot_start_gives_503_until_it_can(client, stable, monkey
 
 @pytest.mark.parametrize("fault", ["files", "loading"])
 def test_a_champion_that_does_not_load_leaves_the_last_in_place(client, stable, monkeypatch, fault):
-    before, real = predict(client, ROW).json(), Replica.finish_loading
+    before, real = predict(client, ROW).json(), _StartPredictor.run
     release = stable.promote()
 
-    def failing(replica):
-        if replica._load.spec.adapter == release.folder:
+    def failing(job, engine):
+        if job.model.adapter == release.folder:
             raise Failure("It is damaged.")
-        real(replica)
+        real(job, engine)
 
     if fault == "files":
         (release.folder / "adapter_model.safetensors").write_bytes(b"")
     else:
-        monkeypatch.setattr(Replica, "finish_loading", failing)
+        monkeypatch.setattr(_StartPredictor, "run", failing)
 
     assert predict(client, ROW).json() == before
     assert "is damaged" in client.get("/health").json()["behind"]

@@ -1,7 +1,6 @@
-"""Which jobs share a worker and a load, with real workers."""
+"""Which jobs share a process and a load, with real processes."""
 
 import threading
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.host.child import call_in_child
 from sft_core.host.devices import reserved, this_host
-from sft_core.inference import pool
+from sft_core.inference import replicas
 from sft_core.model.spec import numerics_for, runtime_for
 from sft_core.pipeline.steps.validate import score_and_decide
 from sft_core.release.publish import Publisher
@@ -27,16 +26,15 @@ from tests.support.models import own_losses
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl
 
-# The engine's worker, with a line in a file for each model that transformers loads in it.
+# Makes a process write a line in a file for each model that transformers loads in it.
 COUNTING = """
-import runpy, transformers
+import transformers
 kind = transformers.AutoModelForCausalLM
 load = kind.from_pretrained
 def counted(folder, **options):
     print(folder, file=open({file!r}, "a"), flush=True)
     return load(folder, **options)
 kind.from_pretrained = counted
-runpy.run_module("sft_core.inference.worker", run_name="__main__")
 """
 
 
@@ -90,13 +88,15 @@ def test_a_lora_its_champion_and_its_anchor_are_scored_on_three_tables_with_one_
     first, second = (champions := read_champions(home, track)).history
     champions.but(history=(first, second.but(anchor=first.id))).save(champions_file(home, track))
 
-    starts, loads, real = [], tmp_path / "loads", pool.RunningWorker
+    starts, loads, real = [], tmp_path / "loads", replicas.Child
 
-    def counting(worker, folder):
-        starts.append(worker)
-        return real(replace(worker, arguments=["-c", COUNTING.format(file=str(loads))]), folder)
+    def counting(*arguments, **options):
+        starts.append(child := real(*arguments, **options))
+        child.send("builtins:exec", COUNTING.format(file=str(loads)), {})
+        child.result()
+        return child
 
-    monkeypatch.setattr(pool, "RunningWorker", counting)
+    monkeypatch.setattr(replicas, "Child", counting)
     sets = {
         name: str(write_jsonl(tmp_path / f"{name}.jsonl", graded(n)))
         for name, n in (("a", 3), ("b", 4))
@@ -140,7 +140,7 @@ def test_a_run_gives_up_its_devices_while_it_waits_for_work_that_may_need_them(p
         return work.do(home)
 
     def score_both():
-        with engines_in_process(), (evaluator := Evaluator(home, prepared.recipe, do)).engines:
+        with engines_in_process(), (evaluator := Evaluator(home, prepared.recipe, do)).replicas:
             for each in (model, prepared.base):
                 evaluator.scores(each, tokens)
 
@@ -153,7 +153,7 @@ def test_a_run_gives_up_its_devices_while_it_waits_for_work_that_may_need_them(p
 ADAPTING = """
 import sys
 from sft_core.model.loading import load_model
-from sft_core.model.saved_lora import add_adapter
+from sft_core.model.lora import add_adapter
 
 add_adapter(model := load_model(base, numerics, runtime), adapter)
 layer = type(model.model.layers[0].self_attn.q_proj).__name__

@@ -1,0 +1,29 @@
+from random import Random
+
+import pytest
+
+from sft_core.inference import losses
+from sft_core.inference.interface import continuations
+from sft_core.model.paths import PlainPath, TreePath
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("choices", [[[1], [2]], [[1, 3, 4], [2, 3]]])
+@pytest.mark.parametrize("batches", [losses._as_trees, losses._as_padded])
+def test_batches_hold_each_row_once_and_keep_to_the_budget(batches, choices, seed):
+    random = Random(seed)
+    stems = [[7] * 9 + random.choices(range(50), k=random.randint(1, 40)) for _ in range(12)]
+    prompts = [
+        random.choice(stems) + random.choices(range(50), k=random.randint(0, 60)) for _ in range(50)
+    ]
+    rows = [continuations(each, choices) for each in prompts]
+    budget, most = random.choice([60, 300, 5000]), random.choice([None, 1, 7])
+    found = list(batches(rows, list(range(50)), budget, most))
+
+    assert sorted(index for batch in found for index in batch) == list(range(50))
+    path = TreePath if batches is losses._as_trees else PlainPath
+    computed = len(choices) if len(choices[0]) > 1 else 1  # Choices of one token share their input.
+    for batch in found:
+        sequences = [each for index in batch for each in rows[index][:computed]]
+        assert len(batch) <= (most or 50)
+        assert len(batch) == 1 or path.cost(sequences) <= budget
