@@ -127,7 +127,7 @@ def plan(request: "Request", as_json: Json = False) -> None:
     from deployments import terminal
     from sft_core.pipeline.plan import plan
     from sft_core.pipeline.resolving import resolve_in
-    from sft_core.training.memory_plan import describe
+    from sft_core.training.job import describe
 
     home = default_home()
     planned = plan(home, resolve_in(home, request))

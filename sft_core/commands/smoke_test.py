@@ -48,8 +48,7 @@ from sft_core.text.encoding import Encoded, Masked
 from sft_core.text.token_rows import TokenWriter
 from sft_core.training import launcher
 from sft_core.training.batching import BatchSchedule
-from sft_core.training.job import execution_for, settings_for
-from sft_core.training.memory_plan import forecast_for, longest_allowed
+from sft_core.training.job import execution_for, forecast_for, longest_allowed, settings_for
 from sft_core.training.stats import TrainingStats, history_of
 
 log = logging.getLogger(__name__)

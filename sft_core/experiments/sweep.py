@@ -37,8 +37,8 @@ from sft_core.store.gc import without_gc
 from sft_core.store.models import Model
 from sft_core.store.runs import REPORT, Against, RunKeys, all_runs, read_run
 from sft_core.store.sweeps import SweepRecord, sweep_file
-from sft_core.training.checkpoints import sealed_steps
-from sft_core.training.memory_plan import forecast_for, longest_allowed
+from sft_core.training.checkpoints import complete_steps
+from sft_core.training.job import forecast_for, longest_allowed
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ class Sweep:
         found = {}
         for run in reversed(all_runs(self.home)):
             key = RunKeys.of(self.home, run.id).keys.get("train") if run.is_tuning else None
-            if key and run.settings and sealed_steps(self.home.work(key.digest)):
+            if key and run.settings and complete_steps(self.home.work(key.digest)):
                 found[identity_of(run.settings)] = run.settings["train"]["processes"]
         return found
 

@@ -19,7 +19,7 @@ from sft_core.pipeline.step import Step
 from sft_core.store import NOTHING, UNBUILT, Do, Home, Output, Work
 from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys, all_runs, summarized
-from sft_core.training.memory_plan import planned_memory
+from sft_core.training.job import planned_memory
 
 Status = Literal["cached", "run", "depends", "skipped"]
 

@@ -14,7 +14,7 @@ from sft_core.memory.forecast import LongestRow
 from sft_core.memory.memory_profile import try_profile
 from sft_core.store import Do, Home
 from sft_core.store.models import ModelPin
-from sft_core.training.memory_plan import forecast_for, longest_allowed
+from sft_core.training.job import forecast_for, longest_allowed
 
 _TRY_DEMO = "Add --demo (as a deployment parameter, demo=true) to run a small size on this machine."
 _LEAST_FREE_BYTES = 1 << 28

@@ -67,12 +67,12 @@ def finish(work: Path, step: int, layout: Layout, totals: Totals, scope: Scope =
     how = scope.model_dump(include=set(Scope.model_fields))
     manifest = CheckpointManifest(step=step, layout=layout, totals=totals, files=files, **how)
     manifest.save(folder / _MANIFEST)
-    kept = [each for each in sealed_steps(work) if each <= step][:_KEPT]
+    kept = [each for each in complete_steps(work) if each <= step][:_KEPT]
     for other in set(_steps(work)) - set(kept):
         shutil.rmtree(folder_of(work, other))
 
 
-def sealed_steps(work: Path) -> list[int]:
+def complete_steps(work: Path) -> list[int]:
     return [step for step in _steps(work) if (folder_of(work, step) / _MANIFEST).exists()]
 
 

@@ -59,7 +59,7 @@ def train(
     job = Job(settings=settings, execution=execution, output=output, work=work, **inputs)
 
     def progress() -> tuple[list[int], OomFallback]:
-        return checkpoints.sealed_steps(work), OomFallback.of(work)
+        return checkpoints.complete_steps(work), OomFallback.of(work)
 
     with reserved(runtime.home, runtime.nodes) as nodes:
         while True:

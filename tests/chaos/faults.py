@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from sft_core.training.checkpoints import folder_of, sealed_steps
+from sft_core.training.checkpoints import complete_steps, folder_of
 from tests.chaos.host import MAX_STEPS, OUTPUTS, SAVE_STEPS
 from tests.support.commands import wait_for
 
@@ -59,7 +59,7 @@ def cut_checkpoint(host, step, random):
     kill("flow")(host, step, random)
     host.assert_no_process_is_left()
     [work] = {each.parent for each in host.user.home.glob("work/*/checkpoint-*")}
-    _spoil(folder_of(work, sealed_steps(work)[0]), random, cut=True)
+    _spoil(folder_of(work, complete_steps(work)[0]), random, cut=True)
 
 
 def damage_output(host, step, random):

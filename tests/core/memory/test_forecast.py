@@ -19,8 +19,7 @@ from sft_core.pipeline import preflight
 from sft_core.text.token_rows import TokenRows
 from sft_core.training import job
 from sft_core.training.batching import split_step
-from sft_core.training.job import execution_for, memory_setup, settings_for
-from sft_core.training.memory_plan import describe, forecast_for
+from sft_core.training.job import describe, execution_for, forecast_for, memory_setup, settings_for
 from tests.support import cuda
 from tests.support.commands import invoke
 from tests.support.full_size import rows
