@@ -127,13 +127,12 @@ def plan(request: "Request", as_json: Json = False) -> None:
     from deployments import terminal
     from sft_core.pipeline.plan import plan
     from sft_core.pipeline.resolving import resolve_in
-    from sft_core.training.job import describe
 
     home = default_home()
     planned = plan(home, resolve_in(home, request))
     terminal.print_json(planned) if as_json else terminal.print_plan(planned.steps)
     if planned.memory and not as_json:
-        terminal.say(describe(planned.memory))
+        terminal.say(planned.memory.describe())
 
 
 @app.command()

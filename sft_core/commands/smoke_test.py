@@ -53,7 +53,6 @@ from sft_core.training.stats import TrainingStats, history_of
 
 log = logging.getLogger(__name__)
 
-
 TOKENS = 256
 """How many different ids the rows use."""
 LOW_LOSS_SCALE: dict[str, Any] = {"fp16": {"initial_scale_power": 8}}

@@ -89,12 +89,49 @@ class Forecast(Frozen):
         ]
         return "\n  ".join(["It would fit with any one of these:", *lines])
 
+    def describe(self) -> str:
+        """As `sft plan` prints it."""
+        need, checkpointed = self.need, ", checkpointed" * self.checkpointing
+        is_pass = need.working == self.activations
+        working = f"a row of {self.row.tokens:,} tokens{checkpointed}" if is_pass else "its step"
+        parts = {
+            "weights": need.weights,
+            "gradients": need.gradients,
+            "optimizer": need.optimizer,
+            working: need.working,
+            "in all": self.bytes,
+            "usable": self.usable,
+        }
+        width = max(map(len, parts))
+        lines = [f"Memory for each process, on {self.processes} × {self.device.name}:"]
+        lines += [f"  {name:{width}}  {gigabytes(size):>9}" for name, size in parts.items()]
+        if self.offloaded:
+            lines.append(
+                f"Each also keeps {gigabytes(self.offloaded)} in the CPU's memory, of which its "
+                f"share is {gigabytes(self.host_bytes)}."
+            )
+        return "\n".join(filter(None, (*lines, self._conclusion(), self.adapts)))
+
     def enforce(self) -> None:
         """Raise if training cannot fit. If it is only tight, warn: the estimate may be wrong."""
         if self.verdict == "too-large":
             raise BadInput(f"{self.shortfall} {self.advice}")
         if self.verdict == "tight":
             log.warning("Memory may run out. %s %s", self.shortfall, self.advice)
+
+    def _conclusion(self) -> str:
+        if self.verdict == "unknown":
+            return "The driver does not tell how much memory there is."
+        if self.verdict != "fits":
+            opening = "Memory may run out." if self.verdict == "tight" else "It does not fit."
+            return f"{opening} {self.advice}"
+        if self.micro_batch_tokens is None:
+            return "That fits, but this model's activations are known only once training starts."
+        how = "with" if self.always_checkpoints else "without"
+        return (
+            f"It fits. A micro-batch holds up to {self.micro_batch_tokens:,} tokens, {how} "
+            "activation checkpointing."
+        )
 
 
 def forecast(budget: Budget, row: LongestRow) -> Forecast:

@@ -21,7 +21,6 @@ from sft_core.store.models import ModelPin
 
 log = logging.getLogger(__name__)
 
-
 _STEP = "survey"  # Its name in the store.
 _CODE = ("memory/*.py", "model/*.py")
 

@@ -37,7 +37,6 @@ from sft_core.model.spec import ROUNDING
 
 log = logging.getLogger(__name__)
 
-
 _DEVICE_TYPE = "cuda"
 _NOTHING_TO_FUSE = "the model has no norm, MLP or RoPE that is written as Llama's is"
 

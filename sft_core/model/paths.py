@@ -36,7 +36,6 @@ from sft_core.text.token_rows import Tokens
 
 log = logging.getLogger(__name__)
 
-
 # Parts of the last layer that take each position by itself, and that no key or value depends on.
 _SKIPPABLE = ("mlp", "self_attn.q_proj", "self_attn.o_proj")
 

@@ -1,4 +1,8 @@
-"""What the train step hands to its worker. Importable without torch."""
+"""What the train step hands to its worker, and the memory that it is forecast to take.
+
+The settings come in two parts: those that decide the weights, and so the cache key, and those that
+change only how the work is done. Importable without torch.
+"""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +18,7 @@ from sft_core.config.settings.train import NOT_IN_KEY, affecting_weights
 from sft_core.host.hardware import Device, chosen_gpus, host_memory
 from sft_core.host.torch_build import check_torch
 from sft_core.memory.budget import BUCKET, Budget, Setup
-from sft_core.memory.forecast import Forecast, LongestRow, Remedy, forecast, gigabytes
+from sft_core.memory.forecast import Forecast, LongestRow, Remedy, forecast
 from sft_core.memory.memory_profile import MemoryProfile, try_profile
 from sft_core.model.spec import Extra, Numerics, Runtime, extras_of, numerics_for, runtime_for
 from sft_core.store import Home
@@ -23,6 +27,14 @@ from sft_core.text.token_rows import TokenRows
 
 # Raise this when the same settings and rows would give other weights. It costs users a retraining.
 VERSION = "1"
+
+OOM_ADVICE = (
+    "Try train.zero_stage=3, train.offload=true, model.quantize=4bit, a lower lora.rank or "
+    "data.max_length, or more GPUs."
+)
+_FALLBACK_FILE = "relief.json"
+# For a recipe without `data.max_length`, whose model may accept a million tokens.
+_ASSUMED_TOKENS = 4096
 
 
 class Selection(Frozen):
@@ -78,6 +90,28 @@ class Job(Frozen):
     """The model that `train.init_from` names."""
     output: Path
     work: Path
+
+
+class OomFallback(Document):
+    """How the next attempt saves memory after one ran out of it. The batch size never changes."""
+
+    checkpointing: bool = False
+    max_tokens: int | None = None
+
+    @classmethod
+    def of(cls, work: Path) -> Self:
+        return cls.load(work / _FALLBACK_FILE) if (work / _FALLBACK_FILE).exists() else cls()
+
+    def escalate(self, work: Path, tokens: int, sequences: int, may_checkpoint: bool) -> NoReturn:
+        """Save the next remedy for a micro-batch that did not fit, and end this attempt."""
+        if may_checkpoint:
+            more, remedy = self.but(checkpointing=True), "checkpoints its activations"
+        elif sequences > 1:
+            more, remedy = self.but(max_tokens=tokens // 2), f"holds at most {tokens // 2:,}"
+        else:
+            raise Failure(f"Out of memory, even for one row of {tokens:,} tokens. {OOM_ADVICE}")
+        more.save(work / _FALLBACK_FILE)
+        raise Transient(f"Out of memory at {tokens:,} tokens. The next attempt {remedy}.")
 
 
 def settings_for(recipe: Recipe, weights: Path | None = None) -> TrainingSettings:
@@ -137,66 +171,30 @@ def memory_setup(settings: TrainingSettings, execution: ExecutionSettings, devic
     )
 
 
-# JOINED: How the next attempt saves memory after training ran out of it. The batch size never
-# JOINED: changes.
-
-ADVICE = (
-    "Try train.zero_stage=3, train.offload=true, model.quantize=4bit, a lower lora.rank or "
-    "data.max_length, or more GPUs."
-)
-_FILE = "relief.json"
-
-
-class OomFallback(Document):
-    checkpointing: bool = False
-    max_tokens: int | None = None
-
-    @classmethod
-    def of(cls, work: Path) -> Self:
-        return cls.load(work / _FILE) if (work / _FILE).exists() else cls()
-
-    def escalate(self, work: Path, tokens: int, sequences: int, may_checkpoint: bool) -> NoReturn:
-        """Save the next remedy for a micro-batch that did not fit, and end this attempt."""
-        if may_checkpoint:
-            more, remedy = self.but(checkpointing=True), "checkpoints its activations"
-        elif sequences > 1:
-            more, remedy = self.but(max_tokens=tokens // 2), f"holds at most {tokens // 2:,}"
-        else:
-            raise Failure(f"Out of memory, even for one row of {tokens:,} tokens. {ADVICE}")
-        more.save(work / _FILE)
-        raise Transient(f"Out of memory at {tokens:,} tokens. The next attempt {remedy}.")
-
-
-# JOINED: Forecasting a recipe's memory before it runs, and describing that. Importable without
-# JOINED: torch.
-
-# For a recipe without `data.max_length`, whose model may accept a million tokens.
-_ASSUMED_TOKENS = 4096
-
-
 def forecast_for(
-    home: Home, recipe: Recipe, model: ModelPin, found: MemoryProfile, row: LongestRow
+    home: Home, recipe: Recipe, model: ModelPin, profile: MemoryProfile, row: LongestRow
 ) -> Forecast:
+    """Whether the recipe fits this host's devices, with `row` as its longest."""
     execution = execution_for(home, recipe, model)
     setup = memory_setup(settings_for(recipe), execution, execution.runtime.device)
-    result = forecast(Budget(found.footprint, setup), row).but(adapts=found.adapts)
+    result = forecast(Budget(profile.footprint, setup), row).but(adapts=profile.adapts)
     # On a mixed host, it may be only the smallest card that is in the way.
     larger = [gpu.index for gpu in chosen_gpus(recipe.train) if gpu.memory > setup.device.memory]
     if result.verdict == "fits" or not larger or recipe.train.hostfile or recipe.train.processes:
         return result
     without = recipe.but(train=recipe.train.but(devices=tuple(larger)))
-    if (other := forecast_for(home, without, model, found, row)).verdict != "fits":
+    if (other := forecast_for(home, without, model, profile, row)).verdict != "fits":
         return result
     remedy = Remedy(settings=(f"train.devices={','.join(map(str, larger))}",), bytes=other.bytes)
     return result.but(remedies=(remedy, *result.remedies))
 
 
-def longest_allowed(recipe: Recipe, found: MemoryProfile) -> LongestRow:
+def longest_allowed(recipe: Recipe, profile: MemoryProfile) -> LongestRow:
     """The longest row that the recipe allows. It is assumed until the rows have been tokenized."""
     tokens = recipe.data.max_length or _ASSUMED_TOKENS
     is_classifier = recipe.data.verdict or recipe.data.train_on == "choice"
     return LongestRow(
-        tokens=min(tokens, found.longest or tokens), labelled=0 if is_classifier else 1
+        tokens=min(tokens, profile.longest or tokens), labelled=0 if is_classifier else 1
     )
 
 
@@ -206,51 +204,13 @@ def planned_memory(
     """The forecast for `sft plan`, which stores nothing. `rows` are the tokenized rows, if any."""
     check_torch(recipe.train)  # Or the forecast would be for devices that the run cannot use.
     with TemporaryDirectory() as scratch:
-        found = try_profile(
+        profile = try_profile(
             home, recipe, model, lambda w: w.find(home) or w.do(Home(Path(scratch)))
         )
-    if not found:
+    if not profile:
         return None
-    row = longest_allowed(recipe, found)
+    row = longest_allowed(recipe, profile)
     if rows and (rows / "ids").stat().st_size:
         tokenized = TokenRows(rows)
         row = LongestRow.of(tokenized.longest_of(np.arange(len(tokenized))))
-    return forecast_for(home, recipe, model, found, row)
-
-
-def describe(found: Forecast) -> str:
-    need, checkpointed = found.need, ", checkpointed" * found.checkpointing
-    is_pass = need.working == found.activations
-    working = f"a row of {found.row.tokens:,} tokens{checkpointed}" if is_pass else "its step"
-    parts = {
-        "weights": need.weights,
-        "gradients": need.gradients,
-        "optimizer": need.optimizer,
-        working: need.working,
-        "in all": found.bytes,
-        "usable": found.usable,
-    }
-    width = max(map(len, parts))
-    lines = [f"Memory for each process, on {found.processes} × {found.device.name}:"]
-    lines += [f"  {name:{width}}  {gigabytes(size):>9}" for name, size in parts.items()]
-    if found.offloaded:
-        lines.append(
-            f"Each also keeps {gigabytes(found.offloaded)} in the CPU's memory, of which its share "
-            f"is {gigabytes(found.host_bytes)}."
-        )
-    return "\n".join(filter(None, (*lines, _verdict(found), found.adapts)))
-
-
-def _verdict(found: Forecast) -> str:
-    if found.verdict == "unknown":
-        return "The driver does not tell how much memory there is."
-    if found.verdict != "fits":
-        opening = "Memory may run out." if found.verdict == "tight" else "It does not fit."
-        return f"{opening} {found.advice}"
-    if found.micro_batch_tokens is None:
-        return "That fits, but this model's activations are known only once training starts."
-    how = "with" if found.always_checkpoints else "without"
-    return (
-        f"It fits. A micro-batch holds up to {found.micro_batch_tokens:,} tokens, {how} "
-        "activation checkpointing."
-    )
+    return forecast_for(home, recipe, model, profile, row)

@@ -1,4 +1,4 @@
-"""The train step: start the worker under DeepSpeed's launcher on each node, and follow it."""
+"""Training as cached work: its key, and running it under DeepSpeed's launcher on each node."""
 
 import base64
 import json
@@ -24,30 +24,66 @@ from sft_core.model.spec import Runtime
 from sft_core.store import UNBUILT, Home, Output, Part, Work
 from sft_core.store.models import Lineage, ModelPin
 from sft_core.store.outputs import LIBRARIES
-from sft_core.training import checkpoints, job
-from sft_core.training.job import ExecutionSettings, Job, OomFallback, TrainingSettings
+from sft_core.training import checkpoints
+from sft_core.training.job import (
+    VERSION,
+    ExecutionSettings,
+    Job,
+    OomFallback,
+    TrainingSettings,
+    execution_for,
+    settings_for,
+)
 from sft_core.training.stats import TrainingStats
 
 log = logging.getLogger(__name__)
 
-# JOINED: The software and hardware of a training. Another of either may give other weights.
+# Besides those in every manifest.
+_MORE_LIBRARIES = ("accelerate", "bitsandbytes", "numpy")
 
-_ALSO = ("accelerate", "bitsandbytes", "numpy")
+
+def train_work(
+    home: Home, recipe: Recipe, base: ModelPin, weights: Part, tokenizer: Part, tokens: Output
+) -> Work:
+    """A training that starts from the base model."""
+    # The key needs no tokenizer, as the rows are ids, and rows to measure on only to pick by them.
+    keyed, unkeyed = {"rows": tokens.part("train"), "weights": weights}, {"tokenizer": tokenizer}
+    if recipe.train.keep_best:
+        keyed["holdout"] = tokens.part(SELECTION)
+    else:
+        unkeyed["holdout"] = tokens.part("holdout")
+    how: dict[str, Any] = {name: part.path for name, part in unkeyed.items()}
+    how["execution"] = execution_for(home, recipe, base)
+    settings = settings_for(recipe, None if weights == UNBUILT else weights.path)
+    return Work("train", VERSION, train, settings, keyed, how)
 
 
-def environment_of(runtime: Runtime) -> dict[str, str]:
-    """Of this host, even where the training has several."""
-    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    found = {
-        "python": platform.python_version(),
-        **installed_versions(*LIBRARIES, *_ALSO),
-        "processor": processor[1] if processor else platform.machine(),
-        "device": runtime.device.name,
-        "hosts": str(len(runtime.nodes)),
-    }
-    if runtime.cuda:
-        return found | {"driver": str(driver_version())} | installed_versions("liger-kernel")
-    return found | {"threads": threads_for(runtime.nodes[0].processes)["OMP_NUM_THREADS"]}
+def continuing(home: Home, work: Work, start: Part | None, lineage: Lineage | None) -> Work:
+    """The same training, but from the model `start`. It takes over an equivalent one's cache key if
+    that has already begun. `lineage` says how `start` was trained, if it is the champion."""
+    equivalents = legacy.equivalent_trainings(home, work, work.how["execution"].train.deepspeed)
+
+    def starting_from(start: Part | None) -> Work:
+        inputs = {**work.inputs, "start": start} if start else work.inputs
+        works = [replace(each, inputs=inputs) for each in equivalents]
+        for each in works:
+            if home.output(each.step, each.key).exists() or home.work(each.key).exists():
+                return each
+        return works[0]
+
+    # A champion is not trained again on the very rows and settings that made it.
+    if start and lineage and lineage.key_without_start in [each.key for each in equivalents]:
+        if not lineage.start:
+            return starting_from(None)
+        if (own := starting_from(UNBUILT.but(digest=lineage.start))).find(home):
+            return own
+    return starting_from(start)
+
+
+def lineage_of(trained: Output) -> Lineage:
+    inputs = dict(trained.manifest.key.inputs)
+    start = inputs.pop("start", None)
+    return Lineage(lesson=trained.manifest.key.but(inputs=inputs).digest, start=start)
 
 
 def train(
@@ -95,49 +131,17 @@ def launchers(
     return workers
 
 
-# JOINED: Training as cached work: its cache key, and finding an equivalent training that is
-# JOINED: stored.
-
-
-def train_work(
-    home: Home, recipe: Recipe, base: ModelPin, weights: Part, tokenizer: Part, tokens: Output
-) -> Work:
-    """A training that starts from the base model."""
-    # The key needs no tokenizer, as the rows are ids, and rows to measure on only to pick by them.
-    keyed, unkeyed = {"rows": tokens.part("train"), "weights": weights}, {"tokenizer": tokenizer}
-    if recipe.train.keep_best:
-        keyed["holdout"] = tokens.part(SELECTION)
-    else:
-        unkeyed["holdout"] = tokens.part("holdout")
-    how: dict[str, Any] = {name: part.path for name, part in unkeyed.items()}
-    how["execution"] = job.execution_for(home, recipe, base)
-    settings = job.settings_for(recipe, None if weights == UNBUILT else weights.path)
-    return Work("train", job.VERSION, train, settings, keyed, how)
-
-
-def continuing(home: Home, work: Work, start: Part | None, lineage: Lineage | None) -> Work:
-    """The same training, but from the model `start`. It takes over an equivalent one's cache key if
-    that has already begun. `lineage` says how `start` was trained, if it is the champion."""
-    equivalents = legacy.equivalent_trainings(home, work, work.how["execution"].train.deepspeed)
-
-    def starting_from(start: Part | None) -> Work:
-        inputs = {**work.inputs, "start": start} if start else work.inputs
-        works = [replace(each, inputs=inputs) for each in equivalents]
-        for each in works:
-            if home.output(each.step, each.key).exists() or home.work(each.key).exists():
-                return each
-        return works[0]
-
-    # A champion is not trained again on the very rows and settings that made it.
-    if start and lineage and lineage.key_without_start in [each.key for each in equivalents]:
-        if not lineage.start:
-            return starting_from(None)
-        if (own := starting_from(UNBUILT.but(digest=lineage.start))).find(home):
-            return own
-    return starting_from(start)
-
-
-def lineage_of(trained: Output) -> Lineage:
-    inputs = dict(trained.manifest.key.inputs)
-    start = inputs.pop("start", None)
-    return Lineage(lesson=trained.manifest.key.but(inputs=inputs).digest, start=start)
+def environment_of(runtime: Runtime) -> dict[str, str]:
+    """The software and hardware of a training, as others may give other weights. It is that of
+    this host, even where the training has several."""
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    found = {
+        "python": platform.python_version(),
+        **installed_versions(*LIBRARIES, *_MORE_LIBRARIES),
+        "processor": processor[1] if processor else platform.machine(),
+        "device": runtime.device.name,
+        "hosts": str(len(runtime.nodes)),
+    }
+    if runtime.cuda:
+        return found | {"driver": str(driver_version())} | installed_versions("liger-kernel")
+    return found | {"threads": threads_for(runtime.nodes[0].processes)["OMP_NUM_THREADS"]}

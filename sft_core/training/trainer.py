@@ -42,7 +42,6 @@ from sft_core.training.job import Job, OomFallback, memory_setup
 
 log = logging.getLogger(__name__)
 
-
 MOST_ELEMENTS = 2**31 - 2**16
 """In one tensor of bitsandbytes, whose kernels count in int32. The margin is for ZeRO's padding."""
 # The most held-out examples to split into micro-batches at once.

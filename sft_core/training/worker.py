@@ -40,12 +40,11 @@ from sft_core.training import checkpoints
 from sft_core.training.arguments import sft_config
 from sft_core.training.batching import BatchSchedule
 from sft_core.training.callback import CheckpointCallback
-from sft_core.training.job import ADVICE, Job
+from sft_core.training.job import OOM_ADVICE, Job
 from sft_core.training.stats import HISTORY, TrainingStats
 from sft_core.training.trainer import Trainer
 
 log = logging.getLogger("sft_core.training.worker")
-
 
 # While one rank writes and hashes a checkpoint the others wait, and DeepSpeed would give up after
 # ten minutes. It is `train.stall_minutes` that ends a training which hangs.
@@ -63,7 +62,7 @@ def train(job: Job) -> TrainingStats:
         return _train(job)
     except Exception as error:
         if is_out_of_memory(error):  # Not in a micro-batch, so a smaller one would not help.
-            raise Failure(f"Out of memory for the model itself. {ADVICE}\n{error}") from None
+            raise Failure(f"Out of memory for the model itself. {OOM_ADVICE}\n{error}") from None
         # transformers raises a plain ValueError for this.
         if "DeepSpeed config values that mismatch" in str(error):
             raise BadInput(f"train.deepspeed disagrees with another setting.\n{error}") from None

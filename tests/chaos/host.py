@@ -86,8 +86,8 @@ class Host(ExitStack):
 
     def wait_for_checkpoint(self, step):
         def newest():
-            seals = self.user.home.glob("work/*/checkpoint-*/seal.json")
-            return max((int(each.parent.name.split("-")[1]) for each in seals), default=0)
+            manifests = self.user.home.glob("work/*/checkpoint-*/seal.json")
+            return max((int(each.parent.name.split("-")[1]) for each in manifests), default=0)
 
         wait_for(lambda: _or_false(newest) >= step, every=0.01)
 

@@ -19,7 +19,7 @@ from sft_core.pipeline import preflight
 from sft_core.text.token_rows import TokenRows
 from sft_core.training import job
 from sft_core.training.batching import split_step
-from sft_core.training.job import describe, execution_for, forecast_for, memory_setup, settings_for
+from sft_core.training.job import execution_for, forecast_for, memory_setup, settings_for
 from tests.support import cuda
 from tests.support.commands import invoke
 from tests.support.full_size import rows
@@ -176,7 +176,7 @@ def test_each_setting_that_is_advised_does_fit(seven_b, cards, overrides, expect
     found = seven_b.forecast(*cards, **overrides)
     assert found.verdict in ("tight", "too-large")
     assert (expected,) in [remedy.settings for remedy in found.remedies]
-    assert f"--set {expected}  (" in describe(found)
+    assert f"--set {expected}  (" in found.describe()
 
     for remedy in found.remedies:
         changed = merge(overrides, parse_assignments(list(remedy.settings)))
