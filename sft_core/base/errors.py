@@ -1,7 +1,8 @@
 """Failures that come with their own explanation, and so need no traceback."""
 
 import errno
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 from sft_core.base.redaction import redacted
@@ -15,14 +16,18 @@ class Failure(Exception):
     exit_status = 1
 
     def __str__(self) -> str:
-        """The message, with any tokens and URL credentials removed."""
-        return redacted(super().__str__())
+        """The message, which may come in parts, with any tokens and URL credentials removed."""
+        return redacted("".join(map(str, self.args)))
 
 
 class BadInput(Failure):
     """A setting or the data is wrong. The message names the key, or the file and row."""
 
     exit_status = 2
+
+
+class SettingKey(str):
+    """A setting's key as a part of its own in a `BadInput`, which `key_known_as` can exchange."""
 
 
 class Crash(Failure):
@@ -39,6 +44,20 @@ class Unavailable(Transient):
 
 class Unusable(Exception):
     """One row cannot be used. It is set aside with this reason, and the step goes on."""
+
+
+@contextmanager
+def key_known_as(key: str, name: str) -> Iterator[None]:
+    """Make errors about the setting `key` call it `name`, under which the user gave its value."""
+    try:
+        yield
+    except BadInput as error:
+        parts = (
+            SettingKey(name) if isinstance(part, SettingKey) and part == key else part
+            for part in error.args
+        )
+        error.args = tuple(parts)
+        raise
 
 
 def explained(error: BaseException) -> BaseException:

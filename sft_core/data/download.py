@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 
 from sft_core.base.digests import digest_of, source_version
-from sft_core.base.errors import BadInput, Unusable, did_you_mean
+from sft_core.base.errors import BadInput, SettingKey, Unusable, did_you_mean
 from sft_core.base.frozen import Document, Frozen
 from sft_core.data.example import stable_hash
 from sft_core.data.file_rows import FileRows, no_rows
@@ -265,8 +265,9 @@ class _KeptColumns(ExitStack):
         for name in self._names:
             if plain_name(name) not in found:
                 raise BadInput(
-                    f"validation.slice_by names {name!r}, but the data has the columns "
-                    f"{', '.join(sorted(found))}. {did_you_mean(name, found)}"
+                    SettingKey("validation.slice_by"),
+                    f" names {name!r}, but the data has the columns "
+                    f"{', '.join(sorted(found))}. {did_you_mean(name, found)}",
                 )
 
 

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
-from sft_core.base.errors import BadInput, Failure
+from sft_core.base.errors import BadInput, Failure, key_known_as
 from sft_core.base.frozen import Frozen
 from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, Resolved
@@ -149,15 +150,11 @@ def run_eval(request: Request, asked: EvalOptions) -> Evaluation:
     if asked.by:
         slicing = {"validation": {"slice_by": list(asked.by)}}
         request = request.but(overrides=merge(request.overrides or {}, slicing))
-    try:
-        with without_gc() as (home, do):
-            if asked.on:
-                return _on_source(home, do, request, asked.on, asked)
-            return _on_held_out(home, do, request, asked)
-    except BadInput as error:
-        if not asked.by:
-            raise
-        raise BadInput(str(error).replace("validation.slice_by", "--by")) from None
+    naming = key_known_as("validation.slice_by", "--by") if asked.by else nullcontext()
+    with naming, without_gc() as (home, do):
+        if asked.on:
+            return _on_source(home, do, request, asked.on, asked)
+        return _on_held_out(home, do, request, asked)
 
 
 def _on_source(home: Home, do: Do, request: Request, on: str, asked: EvalOptions) -> Evaluation:

@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from sft_core.base.digests import digest_of, file_digest, source_version, stamp
-from sft_core.base.errors import BadInput
+from sft_core.base.errors import BadInput, SettingKey
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import is_hub_id
 from sft_core.config.settings import ModelSettings
@@ -20,6 +20,7 @@ from sft_core.store import Figures, Work
 from sft_core.store.models import ModelPin
 from sft_core.text.profile import PROFILE, Profile
 
+_KEY = SettingKey("model.name")
 _TOKENIZER_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
 # All that transformers reads of a folder. Other subfolders, such as checkpoints, are not the model.
 _LOADED = ("*", "additional_chat_templates/*")
@@ -38,14 +39,14 @@ class TokenizerSettings(Frozen):
 
 
 def pin_model(settings: ModelSettings) -> ModelPin:
-    return pin_files("model.name", settings.name, settings.revision, "config.json")
+    return pin_files(_KEY, settings.name, settings.revision, "config.json")
 
 
 def pin_files(key: str, name: str, revision: str | None, config: str) -> ModelPin:
     """Pin the folder or Hub repository that the setting `key` names. It must contain `config`."""
     if not is_hub_id(name):
         if not (Path(name) / config).is_file():
-            raise BadInput(f"{key}: {name} is not a folder with a {config}.")
+            raise BadInput(SettingKey(key), f": {name} is not a folder with a {config}.")
         files = (file for pattern in _LOADED for file in Path(name).glob(pattern) if file.is_file())
         stamps = {str(file.relative_to(name)): stamp(file) for file in files}
         return ModelPin(name=name, revision=digest_of(stamps))
@@ -61,9 +62,9 @@ def _snapshot_with(key: str, name: str, revision: str | None, file: str) -> Path
 def config_files(model: ModelPin, with_code: bool) -> list[Path]:
     """config.json, which pinning has cached, and if asked the model's code, which needs the Hub."""
     if with_code or not is_hub_id(model.name):
-        folder = fetch_files("model.name", model, _MODEL_FILES).absolute()
+        folder = fetch_files(_KEY, model, _MODEL_FILES).absolute()
     else:
-        folder = _snapshot_with("model.name", model.name, model.revision, "config.json")
+        folder = _snapshot_with(_KEY, model.name, model.revision, "config.json")
     return [folder / "config.json", *(sorted(folder.glob("*.py")) if with_code else ())]
 
 
@@ -89,7 +90,7 @@ def weights_work(model: ModelPin) -> Work:
 
 
 def fetch_tokenizer(settings: TokenizerSettings, output: Path) -> Figures:
-    source = fetch_files("model.name", settings.model, _TOKENIZER_FILES).absolute()
+    source = fetch_files(_KEY, settings.model, _TOKENIZER_FILES).absolute()
     if is_forking():  # A fork has transformers, which takes four seconds to import.
         return call_in_child(f"{__name__}:save_tokenizer", settings, source, output.absolute())
     return save_tokenizer(settings, source, output)
@@ -97,12 +98,12 @@ def fetch_tokenizer(settings: TokenizerSettings, output: Path) -> Figures:
 
 def save_tokenizer(settings: TokenizerSettings, source: Path, output: Path) -> Figures:
     name = settings.model.name
-    tokenizer = pretrained_tokenizer("model.name", name, source, settings.trust_remote_code)
+    tokenizer = pretrained_tokenizer(_KEY, name, source, settings.trust_remote_code)
     # With its files missing, transformers makes up a tokenizer that has only special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
-        raise BadInput(f"model.name: {name} has no tokenizer files.")
+        raise BadInput(_KEY, f": {name} has no tokenizer files.")
     if not tokenizer.is_fast or tokenizer.eos_token is None:
-        raise BadInput(f"model.name: {name} needs a tokenizer.json and an end-of-text token.")
+        raise BadInput(_KEY, f": {name} needs a tokenizer.json and an end-of-text token.")
     tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
 
     tokenizer.save_pretrained(output / "tokenizer")
@@ -120,7 +121,9 @@ def pretrained_tokenizer(key: str, name: str, folder: Path, trust_remote_code: b
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, TypeError, ImportError) as error:
-        raise BadInput(f"{key}: the tokenizer of {name} does not load: {error}") from None
+        raise BadInput(
+            SettingKey(key), f": the tokenizer of {name} does not load: {error}"
+        ) from None
 
 
 def context_length(folder: Path) -> int | None:
@@ -152,17 +155,19 @@ def _weight_files(model: ModelPin) -> set[Path]:
     if is_gone(model):
         raise BadInput(
             f"The base model's folder, {model.name}, is missing. If it has moved, put its new "
-            "place in the recipe's model.name, or leave a link to it at the old one."
+            "place in the recipe's ",
+            _KEY,
+            ", or leave a link to it at the old one.",
         )
     for usual, index in _WEIGHT_FORMATS:
-        source = fetch_files("model.name", model, (*_MODEL_FILES, usual, index))
+        source = fetch_files(_KEY, model, (*_MODEL_FILES, usual, index))
         shards: tuple[str, ...] = (usual,)
         if not any(source.glob(usual)) and (source / index).exists():  # Shards of any name.
             named = set(json.loads((source / index).read_bytes())["weight_map"].values())
-            fetch_files("model.name", model, shards := tuple(map(glob.escape, named)))
+            fetch_files(_KEY, model, shards := tuple(map(glob.escape, named)))
         if found := {file for pattern in shards for file in source.glob(pattern)}:
             return found | {file for each in (*_MODEL_FILES, index) for file in source.glob(each)}
-    raise BadInput(f"model.name: {model.name} has no weights in safetensors or PyTorch format.")
+    raise BadInput(_KEY, f": {model.name} has no weights in safetensors or PyTorch format.")
 
 
 def fetch_files(key: str, model: ModelPin, patterns: tuple[str, ...]) -> Path:

@@ -19,7 +19,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_r
 from huggingface_hub.utils._http import hf_request_event_hook
 from huggingface_hub.utils._xet import abort_xet_session
 
-from sft_core.base.errors import BadInput, Failure, Unavailable
+from sft_core.base.errors import BadInput, Failure, SettingKey, Unavailable
 from sft_core.base.redaction import redact_logs
 from sft_core.host.watchdog import Activity, every
 from sft_core.remote import policy
@@ -57,7 +57,9 @@ def reading(key: str, name: str, cache_will_do: bool = False) -> Iterator[None]:
         with calling(name, strict=not cache_will_do):
             yield
     except errors.HFValidationError as error:
-        raise BadInput(f"{key}: {name} is not a local path, nor a Hub id: {error}") from None
+        raise BadInput(
+            SettingKey(key), f": {name} is not a local path, nor a Hub id: {error}"
+        ) from None
     except Refused as refused:
         raise _why_unreadable(key, name, refused) from None
 
@@ -160,18 +162,22 @@ def _why_unreadable(key: str, name: str, refused: Refused) -> Failure:
         section = key.partition(".")[0]
         return BadInput(f"{section}.revision: {name} has no such branch, tag or commit.")
     if isinstance(error, errors.RemoteEntryNotFoundError):
-        return BadInput(f"{key}: {name} has no {error.response.url.path.rpartition('/')[2]}.")
+        return BadInput(
+            SettingKey(key), f": {name} has no {error.response.url.path.rpartition('/')[2]}."
+        )
     if isinstance(error, errors.GatedRepoError):
         return BadInput(
-            f"{key}: {name} is gated ({fault}). Ask for access on its page. {_TOKEN_ADVICE}, with "
-            "a token of that account that may read gated repositories."
+            SettingKey(key),
+            f": {name} is gated ({fault}). Ask for access on its page. {_TOKEN_ADVICE}, with "
+            "a token of that account that may read gated repositories.",
         )
     if fault.status in (401, 403, 404):
         return BadInput(
-            f"{key}: {name} is not a local path, and the Hub does not serve it ({fault}). "
-            f"Check the name. If it is private or gated: {_TOKEN_ADVICE}."
+            SettingKey(key),
+            f": {name} is not a local path, and the Hub does not serve it ({fault}). "
+            f"Check the name. If it is private or gated: {_TOKEN_ADVICE}.",
         )
-    return BadInput(f"{key}: the Hub refused to serve {name} ({fault}).")
+    return BadInput(SettingKey(key), f": the Hub refused to serve {name} ({fault}).")
 
 
 def _why_unwritable(repo_id: str, fault: Fault) -> Failure:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from sft_core.base.errors import BadInput
+from sft_core.base.errors import key_known_as
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import is_hub_id
 from sft_core.config.settings import Recipe
@@ -46,12 +46,10 @@ def load_generator(
     if pin.base.name != own.name:
         dtype = "auto" if own.dtype == "float16_on_gpu" else own.dtype  # That is for one model.
         own = ModelSettings(name=name, dtype=dtype, trust_remote_code=own.trust_remote_code)
-    try:
+    with key_known_as("model.name", "sample.models"):
         tokenizer = do(tokenizer_work(own, pin.base, read_chat_template(own))).part("tokenizer")
         is_remote = served_as and is_hub_id(served_as)  # Its weights are of no use here.
         weights = UNBUILT if is_remote else do(weights_work(pin.base)).part("weights")
-    except BadInput as error:
-        raise BadInput(str(error).replace("model.name", "sample.models")) from None
     model = Model(
         id=weights.digest,
         recipe=StoredRecipe.of(recipe.but(model=own)),
