@@ -27,7 +27,7 @@ from sft_core.grading.grader import Grader
 from sft_core.model.files import tokenizer_work
 from sft_core.pipeline import pins
 from sft_core.pipeline.direct_run import streamed, without_storing
-from sft_core.pipeline.pins import pin_generators
+from sft_core.pipeline.model_refs import ModelResolver
 from sft_core.pipeline.steps.download import problem_tables
 from sft_core.pipeline.steps.sample import solvers_of
 from sft_core.sampling.solutions import AnswerFinder, Attempted, RowShape, graded
@@ -51,7 +51,8 @@ class Previewed(NamedTuple):
 class Preview:
     def __init__(self, home: Home, resolved: Resolved) -> None:
         self._home, self.recipe, pinned = home, resolved.recipe, pins.pin(resolved.recipe)
-        self._pins = pinned.but(generators=pin_generators(home, resolved, pinned.model))
+        generators = ModelResolver(home, resolved).pin_generators(pinned.model)
+        self._pins = pinned.but(generators=generators)
         self.sources = pinned.data_source(self.recipe).members
         self._files: dict[str, list[FileRows]] = {}
 

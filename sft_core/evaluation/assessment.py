@@ -23,7 +23,7 @@ from sft_core.evaluation.paired import Difference, differences
 from sft_core.evaluation.rereading import trained_on
 from sft_core.evaluation.slices import SOURCES, slices_by_source, slices_of, source_metrics
 from sft_core.inference.interface import Results, TaskPin
-from sft_core.model.champions import with_base
+from sft_core.model.files import with_base
 from sft_core.store import Do, Output, Part
 from sft_core.store.models import Model, ModelRecord
 from sft_core.store.runs import Against, Metrics, Slice

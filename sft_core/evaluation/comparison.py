@@ -8,7 +8,7 @@ from sft_core.evaluation.assessment import Assessment, EvalData, base_of, evalua
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import METRIC_NAMES, judge
 from sft_core.evaluation.paired import gate_metric
-from sft_core.model.champions import load_champion
+from sft_core.model.files import load_champion
 from sft_core.model.folder import METADATA_FILE
 from sft_core.store.champions import Champions, held_champions, read_champions
 from sft_core.store.models import Model, Start

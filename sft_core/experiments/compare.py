@@ -26,7 +26,7 @@ from sft_core.experiments.past_run import (
 from sft_core.experiments.report import comparison_page
 from sft_core.experiments.results import Conclusion, Flip, RunComparison
 from sft_core.pipeline.direct_run import DirectRun
-from sft_core.serving.locate import model_of_run
+from sft_core.pipeline.model_refs import model_of_run
 from sft_core.store import Do, Home
 from sft_core.store.champions import read_champions
 from sft_core.store.gc import without_gc

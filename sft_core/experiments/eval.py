@@ -1,6 +1,5 @@
 """`sft eval`: how good a model is, on the held-out rows or on any others."""
 
-import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -34,13 +33,13 @@ from sft_core.evaluation.paired import Difference, differences
 from sft_core.evaluation.rereading import trained_on
 from sft_core.evaluation.slices import slices_by_source, slices_of, source_metrics
 from sft_core.experiments.rows_file import check_destination, write_rows
-from sft_core.model.champions import base_model, load_champion, with_base
+from sft_core.model.files import with_base
 from sft_core.pipeline import pins
 from sft_core.pipeline.data_checks import warn_of_rejections
 from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.model_refs import ModelRef, ModelResolver
 from sft_core.pipeline.pins import pin_set
 from sft_core.pipeline.resolving import resolve_in
-from sft_core.serving.locate import chosen_model, current_champion, tagged_champion
 from sft_core.store import Do, Home, Output
 from sft_core.store.champions import read_champions
 from sft_core.store.gc import without_gc
@@ -219,23 +218,20 @@ def _as_the_gate_would(
 
 def _models(home: Home, do: Do, resolved: Resolved, asked: EvalOptions) -> dict[str, Model]:
     """The model to score and then its reference, if it has one, each under what it is called."""
-    recipe, track, against = resolved.recipe, resolved.track, asked.against
-    model = base_model(recipe, do) if asked.base else chosen_model(home, resolved, asked.run, do)
-    if not against:
+    resolver = ModelResolver(home, resolved)
+    model = resolver.load(ModelRef.from_options(asked.run, base=asked.base), do).model
+    if not asked.against:
         return {"model": model}
-    if against == "base":
-        return {"model": model, "base model": with_base(model, do, recipe.model).untrained()}
-    if against == "champion" or re.fullmatch(r"v\d+(-\w+)?", against):
-        is_tag = against != "champion"
-        found = tagged_champion(home, track, against) if is_tag else current_champion(home, track)
-        name = f"champion {found.tag}" if is_tag else "champion"
-        return {"model": model, name: load_champion(home, track, found, do, recipe.model)}
-    if not re.fullmatch(r"[0-9a-f-]+", against):
+    if not (against := ModelRef.parse(asked.against, "base", "champion", "tag", "run")):
         raise BadInput(
-            f"--against takes base, champion, a tag such as v2, or a run's id, not {against!r}."
+            "--against takes base, champion, a tag such as v2, or a run's id, "
+            f"not {asked.against!r}."
         )
-    name = f"run {find_run(home, against).id[:8]}"
-    return {"model": model, name: chosen_model(home, resolved, against, do)}
+    if against.kind == "base":  # The model's own, since the recipe may name another by now.
+        base = with_base(model, do, resolved.recipe.model).untrained()
+        return {"model": model, "base model": base}
+    reference = resolver.load(against, do)
+    return {"model": model, reference.title: reference.model}
 
 
 def _measure(

@@ -21,10 +21,9 @@ from sft_core.host.child import call_in_child
 from sft_core.pipeline import preflight
 from sft_core.pipeline.data_checks import check_tokenized
 from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.model_refs import folder_of_run
 from sft_core.pipeline.pins import asked_for
-from sft_core.serving.locate import kept_champion
 from sft_core.store import UNBUILT, Home, Output, Work
-from sft_core.store.champions import champion_folder
 from sft_core.store.gc import without_gc
 from sft_core.store.models import WEIGHT_FILES
 from sft_core.store.outputs import KeyParts
@@ -88,11 +87,8 @@ def reproduce(run: str, overrides: dict[str, Any] | None = None) -> Reproduction
 
 
 def _stored_model(home: Home, past: PastRun) -> Path:
-    record = past.record
-    if record.model and record.model.exists():
-        return record.model
-    if champion := kept_champion(home, record):
-        return champion_folder(home, past.resolved.track, champion.id) / "model"
+    if folder := folder_of_run(home, record := past.record):
+        return folder
     raise Failure(
         f"The model of run {past.name}, in {record.model}, is missing, so there is nothing to "
         "compare with. `sft gc` keeps only keep.runs runs."

@@ -28,9 +28,9 @@ from sft_core.host.child import call_in_child
 from sft_core.host.devices import this_host
 from sft_core.memory.memory_profile import try_profile
 from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.model_refs import model_of_run
 from sft_core.pipeline.pins import Pins, asked_for, pin_all
 from sft_core.pipeline.plan import Planner
-from sft_core.serving.locate import model_of_run
 from sft_core.store import Do, Home, Work
 from sft_core.store.champions import read_champions
 from sft_core.store.gc import without_gc

@@ -16,22 +16,19 @@ from sft_core.base.digests import digest_of
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Document
 from sft_core.base.locations import moved
-from sft_core.config.recipe import Request, Resolved, built_in_names
+from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Recipe
-from sft_core.config.settings.data import CHAMPION_OF, NamedSource
+from sft_core.config.settings.data import NamedSource
 from sft_core.config.settings.validation import ScoredSource
 from sft_core.data.pinning import Pin, pin_sources, revision_of
 from sft_core.data.source import Mix, Source, errors_under
 from sft_core.evaluation.limits import check_benchmark_names
 from sft_core.inference.interface import TaskPin
 from sft_core.inference.jobs import pin_tasks
-from sft_core.model.files import pin_files, pin_model, read_chat_template
-from sft_core.pipeline.resolving import resolve_in
-from sft_core.sampling.generators import GeneratorPin
+from sft_core.model.files import pin_model, read_chat_template
+from sft_core.pipeline.model_refs import GeneratorPin, ModelResolver
 from sft_core.store import Home
-from sft_core.store.champions import read_champions, tracks_with_champions
 from sft_core.store.models import ModelPin, Start
-from sft_core.training.start import pin_start
 
 log = logging.getLogger(__name__)
 
@@ -121,9 +118,10 @@ class Pins(Document):
 def pin_all(home: Home, resolved: Resolved) -> Pins:
     recipe, pins = resolved.recipe, pin(resolved.recipe)
     sets, reasoning = recipe.validation.sets, recipe.validation.reasoning
+    models = ModelResolver(home, resolved)
     return pins.but(
-        start=pin_start(home, resolved.tracks_to_continue, recipe, pins.model),
-        generators=pin_generators(home, resolved, pins.model),
+        start=models.pin_start(pins.model),
+        generators=models.pin_generators(pins.model),
         sets={
             name: _pin_source(recipe, f"validation.sets.{name}", each)
             for name, each in sets.items()
@@ -186,48 +184,6 @@ def _pinned_settings(recipe: Recipe) -> dict[str, Any]:
         },
     }
     return recipe.model_dump(mode="json", include=sections)  # type: ignore[arg-type]
-
-
-def pin_generators(home: Home, resolved: Resolved, base: ModelPin) -> dict[str, GeneratorPin]:
-    """The models of `sample.models`, by their names there. `base` is the recipe's own model."""
-    data = resolved.recipe.data
-    return {
-        name: _pin_generator(home, resolved, f"{data.sample_key(source)}.models", name, base)
-        for source, settings in data.sampling.items()
-        for name in settings.models
-    }
-
-
-def _pin_generator(
-    home: Home, resolved: Resolved, key: str, name: str, base: ModelPin
-) -> GeneratorPin:
-    """`champion:RECIPE` becomes that recipe's model of today."""
-    if not name.startswith(CHAMPION_OF):
-        is_base = name == base.name
-        return GeneratorPin(base=base if is_base else pin_files(key, name, None, "config.json"))
-    track = _track_of(home, resolved, name.removeprefix(CHAMPION_OF))
-    is_own = track == resolved.champions_track
-    # A side run that has no champion yet starts from that of its recipe.
-    for each in (track, *resolved.tracks_to_continue) if is_own else (track,):
-        if champion := read_champions(home, each).current:
-            return GeneratorPin(base=champion.base, champion=champion, track=each)
-    if is_own:
-        return GeneratorPin(base=base)
-    others = ", ".join(tracks_with_champions(home))
-    raise BadInput(
-        f"{key} names {name}, but {track} has no champion. Run that recipe first."
-        + (others and f" There are champions for {others}.")
-    )
-
-
-def _track_of(home: Home, resolved: Resolved, recipe: str) -> str:
-    """`recipe` is a recipe's file, a recipe's name, or the name of any track."""
-    if recipe != resolved.recipe.name and (recipe.startswith("/") or recipe in built_in_names()):
-        other = resolve_in(home, Request(recipe=recipe, demo=resolved.demo))
-        return (
-            resolved.champions_track if other.recipe.name == resolved.recipe.name else other.track
-        )
-    return resolved.champions_track if recipe == resolved.recipe.name else recipe
 
 
 def _pin_benchmarks(recipe: Recipe) -> dict[str, TaskPin]:

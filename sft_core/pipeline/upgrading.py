@@ -14,7 +14,7 @@ from sft_core.data.pinning import revision_of
 from sft_core.data.row_stats import RowStats
 from sft_core.data.source import RowTable
 from sft_core.host.hardware import precision_for
-from sft_core.model.files import weights_work
+from sft_core.model.files import start_work, weights_work
 from sft_core.pipeline.direct_run import DirectRun, of_any_version, without_storing
 from sft_core.pipeline.pins import PINS, Pins
 from sft_core.pipeline.plan import PlannedStep, Planner
@@ -24,7 +24,6 @@ from sft_core.store.models import StoredRecipe
 from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys, RunRecord, all_runs
 from sft_core.text.steps import template_work
-from sft_core.training.start import start_work
 
 CORRECTED = (
     "this version corrects what the recipe trains on{rows}; `sft preview` shows the rows, and the "

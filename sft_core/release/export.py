@@ -24,8 +24,7 @@ from sft_core.evaluation.validation import ReferenceLosses
 from sft_core.host.child import call_in_child
 from sft_core.inference.jobs import Executor, ScoreJob, ScoreSettings, merged, score
 from sft_core.inference.replicas import Replicas
-from sft_core.model.champions import load_champion
-from sft_core.model.files import config_files, is_gone, pin_model
+from sft_core.model.files import config_files, is_gone, load_champion, pin_model
 from sft_core.model.folder import (
     ADAPTER_CONFIG,
     CONFIGS,

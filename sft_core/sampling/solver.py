@@ -30,8 +30,8 @@ from sft_core.inference.interface import Prompt, Sampling
 from sft_core.inference.jobs import GenerationJob, Goal, generate, merged
 from sft_core.inference.replicas import Replicas
 from sft_core.model.spec import ModelSpec
-from sft_core.sampling.generators import Generator
 from sft_core.store import Do, Figures, Home, Part, Work
+from sft_core.store.models import Model
 from sft_core.store.samples import BANK, Origin, Sample, SampleBank, opened_bank
 from sft_core.text.chat_template import markup_of
 from sft_core.text.profile import Profile
@@ -44,6 +44,16 @@ SAMPLES = "samples"
 
 _TABLE, _MARKUP = "samples.parquet", "markup.json"
 _SCHEMA = pa.schema(zip(Sample._fields, ("int64", "int32", "string", "int32", "bool"), strict=True))
+
+
+class Generator(Frozen):
+    """A model that writes solutions, such as one of `sample.models`."""
+
+    name: str
+    """What reports call it, and the rows' `generator` column."""
+    model: Model
+    served_as: str | None = None
+    """Its name at `sample.endpoint`. A champion has none, and is asked for as a folder."""
 
 
 class SampleKey(Frozen):

@@ -218,6 +218,11 @@ class RunRecord(Document):
         return published and self.gate is not None and self.gate.verdict != "unchanged"
 
     @property
+    def track(self) -> str:
+        """`line`, or the recipe's name for a run that failed before it had a track."""
+        return self.line or self.recipe
+
+    @property
     def decision(self) -> Decision | None:
         """`gate`, worded for whether the model has become the champion."""
         if self.gate and not self.champion_moved:

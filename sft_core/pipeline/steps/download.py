@@ -13,13 +13,12 @@ from sft_core.data.source import Mix, RowTable, Source
 from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.assessment import EvalData
 from sft_core.evaluation.limits import REASONING
-from sft_core.model.files import tokenizer_work, weights_work
+from sft_core.model.files import start_work, tokenizer_work, weights_work
 from sft_core.pipeline.data_checks import warn_of_rejections
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.plan import explained_as
 from sft_core.pipeline.step import NETWORK_RETRIES, Context, RunContext, step
 from sft_core.store import NOTHING, UNBUILT, Do, Output, Part, Work
-from sft_core.training.start import start_work
 
 _FOR_VALIDATION = "there are rows of validation.sets or validation.reasoning to read"
 

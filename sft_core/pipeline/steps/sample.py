@@ -1,18 +1,23 @@
 """The sample step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from sft_core.config.settings import Recipe
+from sft_core.base.errors import key_known_as
+from sft_core.base.locations import is_hub_id
+from sft_core.config.settings import ModelSettings, Recipe
+from sft_core.config.settings.data import CHAMPION_OF, SampleSettings
 from sft_core.data.problems import QUESTIONS
 from sft_core.data.row_stats import ProblemStats
 from sft_core.inference.replicas import Replicas
+from sft_core.model.files import base_model, load_champion
 from sft_core.pipeline.direct_run import without_storing
+from sft_core.pipeline.model_refs import GeneratorPin
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.plan import Planner
 from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded, problem_tables
-from sft_core.sampling.generators import load_generator
-from sft_core.sampling.solver import SAMPLES, Solver
+from sft_core.sampling.solver import SAMPLES, Generator, Solver
 from sft_core.store import UNBUILT, Do, Home, Part
 
 
@@ -75,5 +80,34 @@ def solvers_of(home: Home, recipe: Recipe, pins: Pins, source: str, do: Do) -> I
     """One for each generator of that source. Each is fetched only when it is asked for."""
     section, settings = recipe.data.sample_key(source), recipe.data.sampling[source]
     for name in settings.models:
-        generator = load_generator(home, recipe, settings, name, pins.generators[name], do)
+        generator = _load_generator(home, recipe, settings, name, pins.generators[name], do)
         yield Solver(home, recipe, section, settings, generator)
+
+
+def _load_generator(
+    home: Home, recipe: Recipe, settings: SampleSettings, name: str, pin: GeneratorPin, do: Do
+) -> Generator:
+    """Fetch what it takes to run the model `name`, one of `settings.models`."""
+    shown = _short_name(name, settings.models)
+    if pin.champion:
+        champion = load_champion(home, pin.track, pin.champion, do, recipe.model)
+        return Generator(name=shown, model=champion)
+
+    own, served_as = recipe.model, pin.base.name if settings.endpoint else None
+    if pin.base.name != own.name:
+        dtype = "auto" if own.dtype == "float16_on_gpu" else own.dtype  # That is for one model.
+        own = ModelSettings(name=name, dtype=dtype, trust_remote_code=own.trust_remote_code)
+    is_remote = served_as and is_hub_id(served_as)  # Its weights are of no use here.
+    with key_known_as("model.name", "sample.models"):
+        model = base_model(recipe.but(model=own), pin.base, do, with_weights=not is_remote)
+    return Generator(name=shown, model=model, served_as=served_as)
+
+
+def _short_name(name: str, among: Sequence[str]) -> str:
+    """A path's last part, unless another generator's path ends alike."""
+
+    def short(name: str) -> str:
+        prefix = CHAMPION_OF if name.startswith(CHAMPION_OF) else ""
+        return name if is_hub_id(name) else prefix + Path(name.removeprefix(prefix)).name
+
+    return short(name) if list(map(short, among)).count(short(name)) == 1 else name

@@ -10,7 +10,7 @@ from sft_core.data.source import RowTable
 from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.evaluator import Evaluator, NoReadableRow
 from sft_core.evaluation.rereading import check_form
-from sft_core.model.champions import load_champion
+from sft_core.model.files import load_champion
 from sft_core.pipeline.data_checks import (
     check_rejections,
     check_sources,

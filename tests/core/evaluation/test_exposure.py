@@ -7,7 +7,7 @@ import pytest
 
 from sft_core.base.errors import BadInput
 from sft_core.evaluation.exposure import QUESTIONS, were_trained_on
-from sft_core.model.champions import load_champion
+from sft_core.model.files import load_champion
 from tests.support.league import League
 from tests.support.rows import graded, write_jsonl
 
