@@ -5,6 +5,7 @@ The first release is commit 5619491, and the second 59db194. `tests/release/` ha
 Most of what they wrote needs no code, as a field that was added since has a default. These few
 cases stay where the data is read:
 
+    pipeline/pins.py       Their pins may be of format 1.
     store/runs.py          A record of the first may have secrets in its URLs.
     store/models.py        A model of the first has no list of its rows.
     store/samples.py       A sample of the second has no checksum.

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -29,8 +29,7 @@ class Document(Frozen):
     """A JSON file with a format version, which is replaced whole or not at all."""
 
     format: int = 1
-    NEWEST: ClassVar[int] = 1
-    """The highest format that this version reads."""
+    """The default is the format that this version writes, and the highest that it reads."""
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -42,7 +41,7 @@ class Document(Frozen):
         fields = json.loads(path.read_bytes())
         newer = Failure(f"{path} was written by a newer sft. Upgrade to read it.")
         number = fields.get("format") if isinstance(fields, dict) else None
-        if isinstance(number, int) and number > cls.NEWEST:
+        if isinstance(number, int) and number > cls.model_fields["format"].default:
             raise newer
         try:
             return cls.model_validate(fields)

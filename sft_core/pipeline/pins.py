@@ -10,8 +10,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
-
 from sft_core.base.digests import digest_of
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Document
@@ -41,23 +39,23 @@ _NAMED_SOURCES = 30
 
 
 class Pins(Document):
-    NEWEST = 2
-
+    format: int = 2
+    """Format 1 is the same, without `chunks`."""
     asked_for: str
     """A digest of the settings that were resolved. If they change, the run pins again."""
     data: tuple[Pin, ...]
-    sources: dict[str, tuple[Pin, ...]] = Field(default={}, exclude_if=lambda sources: not sources)
+    sources: dict[str, tuple[Pin, ...]] = {}
     """Those of `data.sources`, in which case `data` is empty."""
     model: ModelPin
     chat_template: str | None
     start: Start | None = None
     sets: dict[str, tuple[Pin, ...]] = {}
     problems: tuple[Pin, ...] = ()
-    generators: dict[str, GeneratorPin] = Field(default={}, exclude_if=lambda found: not found)
+    generators: dict[str, GeneratorPin] = {}
     """The models of each source's `sample`."""
-    benchmarks: dict[str, TaskPin] = Field(default={}, exclude_if=lambda found: not found)
-    chunks: dict[str, tuple[str, ...]] = Field(default={}, exclude_if=lambda chunks: not chunks)
-    """Format 2 stores each long list of files apart, and has the names of its chunks here."""
+    benchmarks: dict[str, TaskPin] = {}
+    chunks: dict[str, tuple[str, ...]] = {}
+    """On disk, the names of the chunks that hold each long list of files."""
 
     @property
     def data_revisions(self) -> dict[str, str]:
@@ -100,19 +98,19 @@ class Pins(Document):
             if len(files) > LONG_LIST:
                 chunks[name] = _store_list(home.file_lists, files)
                 files.clear()
-        Pins.model_validate(fields | ({"format": 2, "chunks": chunks} if chunks else {})).save(file)
+        Pins.model_validate(fields | {"chunks": chunks}).save(file)
 
     @classmethod
     def stored(cls, home: Home, file: Path) -> "Pins | None":
         try:
-            fields = cls.load(file).model_dump(mode="json")
-            for name, chunks in fields.pop("chunks", {}).items():
+            fields = cls.load(file).model_dump(mode="json", exclude={"format"})
+            for name, chunks in fields.pop("chunks").items():
                 _file_lists(fields)[name].extend(_load_list(home.file_lists, chunks))
         except (OSError, ValueError, KeyError):
             return None
         if start := fields["start"]:
             start["model"]["name"] = str(home.relocated(Path(start["model"]["name"])))
-        return cls.model_validate(fields | {"format": 1})
+        return cls.model_validate(fields)
 
 
 def pin_all(home: Home, resolved: Resolved) -> Pins:
@@ -213,7 +211,7 @@ def _file_lists(fields: dict[str, Any]) -> dict[str, list[Any]]:
     named = {
         f"{kind}.{name}": files
         for kind in ("sets", "sources")
-        for name, files in fields.get(kind, {}).items()
+        for name, files in fields[kind].items()
     }
     return {"data": fields["data"], "problems": fields["problems"], **named}
 
