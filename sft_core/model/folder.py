@@ -19,6 +19,7 @@ from sft_core.text.profile import GENERATION_CONFIG, PROFILE
 from sft_core.text.turns import generation_config
 
 METADATA_FILE = "sft.json"
+CARD = "README.md"
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIGS = ("config.json", "tokenizer_config.json")
 """The files that may have an `auto_map`, which names the code that `trust_remote_code` runs."""

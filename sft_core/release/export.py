@@ -46,7 +46,6 @@ from sft_core.text.profile import Profile, load_tokenizer
 from sft_core.text.token_rows import TokenWriter
 from sft_core.text.turns import end_ids
 
-CARD = "README.md"
 REFERENCE_LOSSES = "witnesses.json"
 _CHECK_VERSION = "2"
 

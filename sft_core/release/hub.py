@@ -14,9 +14,8 @@ from huggingface_hub.repocard import ModelCard, metadata_load
 from yaml import YAMLError
 
 from sft_core.base.errors import BadInput, Failure, file_listing
-from sft_core.model.folder import ADAPTER_CONFIG, METADATA_FILE
+from sft_core.model.folder import ADAPTER_CONFIG, CARD, METADATA_FILE
 from sft_core.release.card import kept_metadata
-from sft_core.release.export import CARD
 from sft_core.remote import hub
 from sft_core.remote.hub import writing
 from sft_core.store import Home

@@ -17,9 +17,10 @@ from sft_core.config.settings import Recipe
 from sft_core.evaluation.exposure import QUESTIONS, trained_questions
 from sft_core.evaluation.gate import becomes_anchor
 from sft_core.evaluation.validation import Validation
+from sft_core.model.folder import CARD
 from sft_core.release import hub
 from sft_core.release.card import model_card
-from sft_core.release.export import CARD, REFERENCE_LOSSES, Files, Form, export
+from sft_core.release.export import REFERENCE_LOSSES, Files, Form, export
 from sft_core.store import Do, Home
 from sft_core.store.champions import Champion, Champions, champion_folder, locked_champions
 from sft_core.store.outputs import Contents, is_intact, list_contents

@@ -16,8 +16,13 @@ from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, with_options
 from sft_core.config.settings import Recipe
 from sft_core.model.files import context_length, fetch_files, is_gone, pin_files, weights_work
-from sft_core.model.folder import ADAPTER_CONFIG, METADATA_FILE, ExportMetadata, weights_digest
-from sft_core.release.export import CARD
+from sft_core.model.folder import (
+    ADAPTER_CONFIG,
+    CARD,
+    METADATA_FILE,
+    ExportMetadata,
+    weights_digest,
+)
 from sft_core.store import Home, Part
 from sft_core.store.models import Model, ModelPin, StoredRecipe
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE, Profile

@@ -89,7 +89,7 @@ def _unneeded(home: Home) -> Iterator[tuple[Kind, Path, str]]:
     """Yield each deletable path, with its kind and the lock that a process using it would hold."""
     records, by_track = all_runs(home), defaultdict(list)
     for record in records:
-        by_track[record.line or record.recipe].append(record)
+        by_track[record.track].append(record)
     used = {record.id: frozenset(RunKeys.of(home, record.id).used) for record in records}
 
     active = (run for run in records if run.state == "running" or run.resumable_by)
