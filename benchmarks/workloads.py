@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 
 from sft_core.config.recipe import Request, Resolved, resolve
 from sft_core.config.settings import Recipe
-from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.store.home import Home
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,6 +92,6 @@ def recipe_for(data: Path, model: str, /, **overrides: Any) -> Recipe:
     return resolve(request).recipe
 
 
-def steps_of(home: Home, recipe: Recipe, **options: Any) -> DirectRun:
+def steps_of(home: Home, recipe: Recipe, **options: Any) -> LazySteps:
     resolved = Resolved(recipe=recipe, demo=False, track=recipe.name)
-    return DirectRun(home, resolved, lambda work: work.do(home), **options)
+    return LazySteps(home, resolved, lambda work: work.do(home), **options)

@@ -26,7 +26,7 @@ from sft_core.data.tables import NO_LABEL, Row, SetAside
 from sft_core.grading.grader import Grader
 from sft_core.model.files import tokenizer_work
 from sft_core.pipeline import pins
-from sft_core.pipeline.direct_run import streamed, without_storing
+from sft_core.pipeline.lazy_steps import streamed, without_storing
 from sft_core.pipeline.model_refs import ModelResolver
 from sft_core.pipeline.steps.download import problem_tables
 from sft_core.pipeline.steps.sample import solvers_of

@@ -25,7 +25,7 @@ from sft_core.experiments.past_run import (
 )
 from sft_core.experiments.report import comparison_page
 from sft_core.experiments.results import Conclusion, Flip, RunComparison
-from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.model_refs import model_of_run
 from sft_core.store import Do, Home
 from sft_core.store.champions import read_champions
@@ -94,7 +94,7 @@ def _on_rows_of_either(
 
 
 def _suite(home: Home, do: Do, run: PastRun) -> EvalData:
-    steps = DirectRun(home, run.resolved, do, until="balance", pin=run.pins)
+    steps = LazySteps(home, run.resolved, do, until="balance", pin=run.pins)
     try:
         suite = steps["grade"].suite(steps["balance"])
     except (BadInput, FileNotFoundError):

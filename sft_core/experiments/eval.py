@@ -36,7 +36,7 @@ from sft_core.experiments.rows_file import check_destination, write_rows
 from sft_core.model.files import with_base
 from sft_core.pipeline import pins
 from sft_core.pipeline.data_checks import warn_of_rejections
-from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.model_refs import ModelRef, ModelResolver
 from sft_core.pipeline.pins import pin_set
 from sft_core.pipeline.resolving import resolve_in
@@ -175,7 +175,7 @@ def _on_held_out(home: Home, do: Do, request: Request, asked: EvalOptions) -> Ev
     if not is_the_gates:
         alone = resolved.recipe.validation.but(sets={}, reasoning=None, benchmarks={})
         resolved = resolved.but(recipe=resolved.recipe.but(validation=alone))
-    steps = DirectRun(home, resolved, do, pin=pins.pin_all(home, resolved).but(start=None))
+    steps = LazySteps(home, resolved, do, pin=pins.pin_all(home, resolved).but(start=None))
     evaluator, suite = Evaluator(home, resolved.recipe, do), steps["grade"].suite(steps["balance"])
     if not is_the_gates:
         rows = Rows(suite.held_out, suite.columns)

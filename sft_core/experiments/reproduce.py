@@ -20,7 +20,7 @@ from sft_core.experiments.past_run import (
 from sft_core.host.child import call_in_child
 from sft_core.pipeline import preflight
 from sft_core.pipeline.data_checks import check_tokenized
-from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.model_refs import folder_of_run
 from sft_core.pipeline.pins import asked_for
 from sft_core.store import UNBUILT, Home, Output, Work
@@ -126,7 +126,7 @@ def _train(home: Home, scratch: Home, again: PastRun, then: KeyParts) -> Output:
             check_tokenized(output)
         return output
 
-    return DirectRun(home, again.resolved, do, until="train", pin=again.pins)["train"]
+    return LazySteps(home, again.resolved, do, until="train", pin=again.pins)["train"]
 
 
 def _check_start(again: PastRun, work: Work, then: KeyParts) -> None:

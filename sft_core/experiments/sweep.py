@@ -27,7 +27,7 @@ from sft_core.experiments.results import SweepResult, TrialResult
 from sft_core.host.child import call_in_child
 from sft_core.host.devices import this_host
 from sft_core.memory.memory_profile import try_profile
-from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.model_refs import model_of_run
 from sft_core.pipeline.pins import Pins, asked_for, pin_all
 from sft_core.pipeline.plan import Planner
@@ -173,7 +173,7 @@ class _TrialScores(NamedTuple):
 def _scores_of(home: Home, do: Do, runs: Sequence[PastRun]) -> _TrialScores:
     """Every model is scored on the first trial's tuning groups. Unless the trials differ in their
     data, each has done that itself, and no model is loaded."""
-    steps = [DirectRun(home, it.resolved, do, until="balance", pin=it.pins) for it in runs]
+    steps = [LazySteps(home, it.resolved, do, until="balance", pin=it.pins) for it in runs]
     suite = steps[0]["grade"].suite(steps[0]["balance"]).held_out_only()
     evaluator = Evaluator(home, common_scoring(runs[0].resolved.recipe, runs), do)
     history = read_champions(home, runs[0].resolved.champions_track).history

@@ -13,7 +13,7 @@ from sft_core.config.recipe import Resolved, known_keys
 from sft_core.config.settings.data import NamedSource
 from sft_core.config.steps import ALL_STEPS
 from sft_core.memory.forecast import Forecast
-from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.step import Step
 from sft_core.store import NOTHING, UNBUILT, Do, Home, Output, Work
@@ -83,7 +83,7 @@ class Unscored(Exception):
     """Validation needs scores that are not in the store, so the plan can see no further."""
 
 
-class Planner(DirectRun):
+class Planner(LazySteps):
     """Looks up each step's work and does none. Later steps get `NOTHING` for a missing output."""
 
     def __init__(self, home: Home, resolved: Resolved, pins: Pins | None = None) -> None:

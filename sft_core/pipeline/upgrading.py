@@ -15,7 +15,7 @@ from sft_core.data.row_stats import RowStats
 from sft_core.data.source import RowTable
 from sft_core.host.hardware import precision_for
 from sft_core.model.files import start_work, weights_work
-from sft_core.pipeline.direct_run import DirectRun, of_any_version, without_storing
+from sft_core.pipeline.lazy_steps import LazySteps, of_any_version, without_storing
 from sft_core.pipeline.pins import PINS, Pins
 from sft_core.pipeline.plan import PlannedStep, Planner
 from sft_core.pipeline.step import built_in_step
@@ -68,14 +68,14 @@ def upgrade_effect(planner: Planner, pins: Pins) -> PlannedStep | None:
             versions[work.step] = work.version
             return do(work)
 
-        steps = DirectRun(home, resolved, noting, until="tokenize", pin=pins)
+        steps = LazySteps(home, resolved, noting, until="tokenize", pin=pins)
         inputs, tokens = steps["grade"], steps["tokenize"]
         start = pins.start and (of_any_version(home, start_work(pins.start.model)) or NOTHING)
         inputs = inputs.but(
             weights=do(weights_work(pins.model)).part("weights"),
             start=start and start.part("start"),
         )
-        lookup = DirectRun(home, resolved, lambda work: work.find(home) or NOTHING, pin=pins)
+        lookup = LazySteps(home, resolved, lambda work: work.find(home) or NOTHING, pin=pins)
         is_cached = lookup.perform(built_in_step("train"), inputs, tokens) is not NOTHING
 
     then, planned = last.keys, planner.steps["train"]

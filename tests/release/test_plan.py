@@ -9,7 +9,7 @@ import pytest
 from sft_core.config.recipe import Request, parse_assignments, resolve
 from sft_core.host import hardware
 from sft_core.model.files import pin_files, weights_work
-from sft_core.pipeline.direct_run import without_storing
+from sft_core.pipeline.lazy_steps import without_storing
 from sft_core.pipeline.plan import Planner
 from sft_core.store import NOTHING, Home
 from tests.release.releases import (

@@ -8,7 +8,7 @@ from sft_core.config.recipe import Request, parse_assignments, resolve
 from sft_core.data.problems import QUESTIONS
 from sft_core.evaluation import reasoning
 from sft_core.evaluation.evaluator import Evaluator
-from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.steps.sample import solvers_of
 from sft_core.sampling import solver
 from sft_core.store.gc import collect_garbage
@@ -28,7 +28,7 @@ def resolved(folder, recipe, *assignments):
 
 def steps_of(folder, recipe, *assignments):
     home = Home(folder / "home")
-    return DirectRun(home, resolved(folder, recipe, *assignments), lambda work: work.do(home))
+    return LazySteps(home, resolved(folder, recipe, *assignments), lambda work: work.do(home))
 
 
 def stored(steps):

@@ -20,7 +20,7 @@ from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, resolve, with_settings
 from sft_core.evaluation.validation import VALIDATION
 from sft_core.model.paths import choose_path
-from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.steps.validate import score_and_decide
 from sft_core.release.publish import Publisher
@@ -67,7 +67,7 @@ class Lab(ExitStack):
             self.built += [work.step] * (not output.cached)
             return output
 
-        steps = DirectRun(self.home, resolved, do, pin=pins)
+        steps = LazySteps(self.home, resolved, do, pin=pins)
         steps["pin"].store(self.home, self.home.runs / run / PINS)
         record = RunRecord(
             id=run,

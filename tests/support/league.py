@@ -15,7 +15,7 @@ import pandas as pd
 from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, resolve
 from sft_core.inference.jobs import SCORES
-from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.steps.validate import score_and_decide
 from sft_core.release.publish import Publisher
 from sft_core.store.champions import read_champions
@@ -51,7 +51,7 @@ class League:
         record = {"recipe": self.track, "started": datetime.now(UTC), "state": "completed"}
         stored = self.recipe.model_dump(mode="json")
         RunRecord(id=str(uuid4()), settings=stored, **record).store(self.home)
-        return DirectRun(self.home, resolved, lambda work: self.do(work))
+        return LazySteps(self.home, resolved, lambda work: self.do(work))
 
     def train(self, prepared, accuracy):
         """A model that is right on that share of the groups, and on all that a worse one is."""

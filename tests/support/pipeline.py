@@ -7,7 +7,7 @@ from sft_core.commands.preview import Preview
 from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, Resolved, resolve
 from sft_core.data.summary import summary_of
-from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.steps.validate import candidate
 from sft_core.store.models import Model, StoredRecipe
 
@@ -35,7 +35,7 @@ def previewed(home, recipe):
     return list(preview_of(home, recipe))
 
 
-class Prepared(DirectRun):
+class Prepared(LazySteps):
     """The data steps, done."""
 
     def __init__(self, home, recipe, weights=False):
@@ -72,7 +72,7 @@ class Prepared(DirectRun):
 def train_work_of(steps):
     """What the train step asks for, not yet done."""
     results = {name: steps[name] for name in ("pin", "grade", "tokenize")}
-    return DirectRun(steps.home, steps.resolved, lambda work: work, **results)["train"]
+    return LazySteps(steps.home, steps.resolved, lambda work: work, **results)["train"]
 
 
 def rejections(output):

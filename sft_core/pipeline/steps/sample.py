@@ -11,7 +11,7 @@ from sft_core.data.problems import QUESTIONS
 from sft_core.data.row_stats import ProblemStats
 from sft_core.inference.replicas import Replicas
 from sft_core.model.files import base_model, load_champion
-from sft_core.pipeline.direct_run import without_storing
+from sft_core.pipeline.lazy_steps import without_storing
 from sft_core.pipeline.model_refs import GeneratorPin
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.plan import Planner

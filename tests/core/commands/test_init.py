@@ -12,7 +12,7 @@ from sft_core.commands.init import write_recipe
 from sft_core.commands.preview import Preview
 from sft_core.config.recipe import Request, resolve
 from sft_core.data.tables import HOLDOUT
-from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.lazy_steps import LazySteps
 from tests.support.rows import graded, public_file, write_jsonl
 
 
@@ -179,7 +179,7 @@ def test_a_small_file_holds_out_enough_for_the_gate_and_little_more(
     file = init(write_jsonl(tmp_path / "rows.jsonl", rows))
     file.write_text(file.read_text().replace("label: FILL_IN", "label: ok"))
     resolved = resolve(Request(recipe=str(file), model=str(model_folder())))
-    split = DirectRun(home, resolved, lambda work: work.do(home))["balance"]
+    split = LazySteps(home, resolved, lambda work: work.do(home))["balance"]
     groups = pd.read_parquet(split.folder / HOLDOUT).group.nunique()
 
     assert groups >= resolved.recipe.gate.min_groups

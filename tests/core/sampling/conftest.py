@@ -5,7 +5,7 @@ import pytest
 
 from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, resolve
-from sft_core.pipeline.direct_run import DirectRun
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.store.home import Home
 from tests.support.rows import write_jsonl
 from tests.support.solvers import Solvers, sums
@@ -29,7 +29,7 @@ class Project:
         return resolve(Request(recipe=str(file)))
 
     def steps(self, **settings):
-        return DirectRun(self.home, self.resolved(**settings), lambda work: work.do(self.home))
+        return LazySteps(self.home, self.resolved(**settings), lambda work: work.do(self.home))
 
     def made(self, **settings):
         """How many samples the endpoint writes for a run up to the grade step."""

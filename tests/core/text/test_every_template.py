@@ -9,7 +9,7 @@ from sft_core.base.errors import Unusable
 from sft_core.data.file_rows import FileRows
 from sft_core.data.row_stats import kind_of
 from sft_core.data.source import Source
-from sft_core.pipeline.direct_run import streamed
+from sft_core.pipeline.lazy_steps import streamed
 from tests.support.oracle import Oracle
 from tests.support.pipeline import recipe_of
 from tests.support.rows import write_jsonl

@@ -19,7 +19,7 @@ from sft_core.store.outputs import MANIFEST, Manifest
 from sft_core.text.encoding import EncodedRow
 
 
-class DirectRun:
+class LazySteps:
     """`steps["tokenize"]` is that step's result. It is worked out when it is first asked for,
     after the steps that it needs. `do` decides whether work is really done, or only looked up."""
 
