@@ -34,7 +34,7 @@ from sft_core.operations.run_status import model_status, side_run_note
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.preloading import fork_server
 from sft_core.pipeline.resolving import resolve_in
-from sft_core.pipeline.step import Artifact, Step
+from sft_core.pipeline.step import Artifact, Done, Step
 from sft_core.reports.sections import Section
 from sft_core.store import Home, Output, Work
 from sft_core.store.gc import collect_garbage
@@ -82,8 +82,8 @@ class Run:
         self.folder = self.home.runs / self.id
         self.latest: dict[str, Output] = {}
         """For each kind of work (`Work.step`), the first output of the last step that did it."""
-        self.done: list[Output] = []
-        """The outputs of the current step, in order."""
+        self.done: list[Done] = []
+        """The work of the current step, in order."""
         self.notes: dict[str, Any] = {}
         """The fields that the current step has set with `note`."""
         self._setup_error: BaseException | None = None
@@ -158,9 +158,9 @@ class Run:
         output = work.do(self.home)
         if not output.cached and self.reaches("train"):
             self._fork_server.start()  # Its imports overlap with the steps before the training.
-        if all(each.manifest.key.step != work.step for each in self.done):
+        if all(each.work.step != work.step for each in self.done):
             self.latest[work.step] = output
-        self.done.append(output)
+        self.done.append(Done(work, output))
         return output
 
     def do_ahead(self, work: Work) -> Output:

@@ -92,8 +92,9 @@ def _summarized(figures: Figures) -> Figures:
 
 def _record_of(run: RunContext, name: str) -> StepRecord:
     """The step's record. It counts as cached if it asked for work and the store had all of it."""
-    cached = run.done and all(output.cached for output in run.done)
+    outputs = [each.output for each in run.done]
+    cached = outputs and all(each.cached for each in outputs)
     record = StepRecord(name=name, status="cached" if cached else "ran")
-    if run.done:
-        record = record.but(output=run.done[0].folder, figures=_summarized(run.done[0].figures))
+    if outputs:
+        record = record.but(output=outputs[0].folder, figures=_summarized(outputs[0].figures))
     return record.but(**run.notes)

@@ -43,7 +43,7 @@ def compare(
         latest = read_champions(home, track)
         if latest.reference_ids == champions.reference_ids:
             break
-    if evaluator.recipe.data.tuning:
+    if not evaluator.recipe.faces_gate:
         return Outcome(latest, _on_tuning_groups(found), found)
     gate = evaluator.recipe.gate
     decision = judge(gate, *found.judged, found.metrics, found.capped)

@@ -8,7 +8,7 @@ import multiprocessing.pool
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,8 @@ HEARTBEAT_VARIABLE = "SFT_BEAT_FILE"
 LOADING_MINUTES = 15
 """The least time that a child gets to load a model, however little a stall may take."""
 
+_THIS_PROCESS = Path("/proc/self")
+_READ_AND_WRITTEN = ("rchar", "wchar")
 _BYTES_FOR_A_HEARTBEAT = 1 << 28
 # A thread that only polls stays well below both.
 _LEAST_BYTES = 1 << 16
@@ -36,18 +38,16 @@ def heartbeat() -> None:
 
 
 def heartbeat_while_files_move() -> None:
-    """Loading, saving or hashing a large model may take longer than a stall is allowed to."""
+    """Loading, saving or hashing a large model may take longer than a stall is allowed to.
 
-    def bytes_moved() -> int:
-        counters = psutil.Process().io_counters()
-        return counters.read_chars + counters.read_bytes + counters.write_chars
-
-    # Some sandboxes keep no such counters.
-    with suppress(AttributeError, OSError, ValueError, RuntimeError, psutil.Error):
-        last = bytes_moved()
+    Unlike `Activity`, this ignores CPU time, since a rank spins while it waits for a dead peer.
+    """
+    counters = (*_READ_AND_WRITTEN, "read_bytes")  # Weights are read through a memory map.
+    with suppress(OSError):
+        last = _bytes_of(_THIS_PROCESS, counters)
         while True:
             time.sleep(1)
-            if (now := bytes_moved()) - last > _BYTES_FOR_A_HEARTBEAT:
+            if (now := _bytes_of(_THIS_PROCESS, counters)) - last > _BYTES_FOR_A_HEARTBEAT:
                 last = now
                 heartbeat()
 
@@ -108,19 +108,20 @@ class Activity:
         for thread in psutil.Process().threads():
             if thread.id in self._others:
                 with suppress(OSError):  # One that has ended keeps its last figures.
-                    count = _bytes_of(Path(f"/proc/self/task/{thread.id}"))
+                    count = _bytes_of(_THIS_PROCESS / "task" / str(thread.id))
                     self._others[thread.id] = (count, thread.user_time + thread.system_time)
         count, seconds = _received, time.process_time()
         with suppress(OSError):
-            count += _bytes_of(Path("/proc/self"))
+            count += _bytes_of(_THIS_PROCESS)
         others = self._others.values()
         count, seconds = count - sum(n for n, _ in others), seconds - sum(s for _, s in others)
         return count, seconds, time.monotonic()
 
 
-def _bytes_of(task: Path) -> int:
-    counters = dict(line.split(": ") for line in (task / "io").read_text().splitlines())
-    return int(counters["rchar"]) + int(counters["wchar"])
+def _bytes_of(task: Path, counters: Sequence[str] = _READ_AND_WRITTEN) -> int:
+    """The sum of the kernel's I/O counters. Raises `OSError` in a sandbox that keeps none."""
+    found = dict(line.split(": ") for line in (task / "io").read_text().splitlines())
+    return sum(int(found.get(name, 0)) for name in counters)
 
 
 @contextmanager

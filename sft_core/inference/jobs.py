@@ -96,8 +96,9 @@ def score_work(
 ) -> Work:
     """Its output has the table of `score`. `name` is what progress messages call the model."""
     inputs, how = {"rows": rows, **model.parts}, {"executor": executor, "name": name}
+    close = executor.replicas.close
     return Work(
-        "score", SCORE_VERSION, _save_scores, settings, inputs, how, executor.replicas.close
+        "score", SCORE_VERSION, _save_scores, settings, inputs, how, close, is_inference=True
     )
 
 
@@ -360,12 +361,10 @@ def benchmark_work(
     key: BenchmarkKey, model: Model, executor: Executor, names: BenchmarkNames
 ) -> Work:
     """Runs a task of EleutherAI's `lm-eval`. Its output has the `Results`."""
-    inputs, how = (
-        {"tokenizer": model.tokenizer, **model.parts},
-        {"executor": executor, "names": names},
-    )
+    inputs = {"tokenizer": model.tokenizer, **model.parts}
+    how, close = {"executor": executor, "names": names}, executor.replicas.close
     return Work(
-        "benchmark", BENCHMARK_VERSION, _benchmark, key, inputs, how, executor.replicas.close
+        "benchmark", BENCHMARK_VERSION, _benchmark, key, inputs, how, close, is_inference=True
     )
 
 

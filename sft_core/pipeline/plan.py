@@ -12,6 +12,7 @@ from sft_core.config.layers import changed_keys, in_words
 from sft_core.config.recipe import Resolved, known_keys
 from sft_core.config.settings.data import NamedSource
 from sft_core.config.steps import ALL_STEPS
+from sft_core.inference.jobs import ScoreSettings
 from sft_core.memory.forecast import Forecast
 from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.pins import Pins
@@ -109,7 +110,8 @@ class Planner(LazySteps):
         )
 
     def find_or_stop(self, work: Work) -> Output:
-        is_comparable = self._is_first(work) and work.step == "score"
+        """A `do` for validation, which reads each output and so cannot go on without it."""
+        is_comparable = self._is_first(work) and isinstance(work.settings, ScoreSettings)
         if found := work.find(self.home):
             return found
         reasons = list(self._reasons(work)) if is_comparable else []

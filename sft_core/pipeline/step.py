@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Generic, Literal, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Recipe
@@ -29,6 +29,13 @@ Artifact = Literal[
 ]  # fmt: skip
 
 
+class Done(NamedTuple):
+    """A piece of work that a step has asked for, and its output."""
+
+    work: Work
+    output: Output
+
+
 class Context(Protocol):
     """The first argument of a step's work. A run is one, and so is `sft plan`'s planner."""
 
@@ -49,7 +56,7 @@ class RunContext(Context, Protocol):
     folder: Path
     record: RunRecord
     move: tuple[Path, Path] | None  # The project's old and new folder, if it has moved.
-    done: list[Output]  # The outputs of the current step.
+    done: list[Done]  # The work of the current step, in order.
     notes: dict[str, Any]  # What the current step has set with `note`.
     latest: dict[str, Output]  # For each kind of work, the first output of the last step to do it.
 

@@ -30,7 +30,7 @@ from sft_core.inference.interface import Prompt, Sampling
 from sft_core.inference.jobs import GenerationJob, Goal, generate, merged
 from sft_core.inference.replicas import Replicas
 from sft_core.model.spec import ModelSpec
-from sft_core.store import Do, Figures, Home, Part, Work
+from sft_core.store import Do, Home, Part, Stats, Work
 from sft_core.store.models import Model
 from sft_core.store.samples import BANK, Origin, Sample, SampleBank, opened_bank
 from sft_core.text.chat_template import markup_of
@@ -62,6 +62,13 @@ class SampleKey(Frozen):
     system: str
     instruction: str
     template_options: dict[str, JsonValue]
+
+
+class BankStats(Stats):
+    samples: int
+    """Those that were asked for."""
+    sampled: int
+    """Those of them that the bank lacked, and that were made."""
 
 
 class Solver:
@@ -131,7 +138,14 @@ class Solver:
         # A new version lists the bank's samples again, and makes none of them twice.
         version = source_version(("sampling/solver.py", "data/reasoning.py", "text/*.py"), ())
         return Work(
-            "sample", version, sample, key, inputs, before_waiting=replicas.close, bank=key.bank
+            "sample",
+            version,
+            sample,
+            key,
+            inputs,
+            before_waiting=replicas.close,
+            bank=key.bank,
+            is_inference=True,
         )
 
     def stored(self, questions: Path) -> Iterator[list[Sample]]:
@@ -146,7 +160,7 @@ class Solver:
 
     def _sample(
         self, replicas: Replicas, do: Do, _key: SampleKey, output: Path, questions: Path, **_: Path
-    ) -> Figures:
+    ) -> BankStats:
         numbers, name = tuple(range(self._settings.samples)), self.generator.name
         keys = [_key_of(self.prompt(question)) for question in read_questions(questions)]
         with self._bank_to_ourselves(replicas), opened_bank(self._bank_file) as bank:
@@ -176,7 +190,7 @@ class Solver:
                     for sample in self._samples_in(bank, key):
                         table.add(sample)
         assert table.count == total
-        return {"samples": total, "sampled": missing}
+        return BankStats(samples=total, sampled=missing)
 
     def _generate(
         self, replicas: Replicas, do: Do, work: Path, goal: Goal, prompts: Iterator[Prompt]

@@ -127,6 +127,8 @@ class Work:
     The function then gets the folders of those outputs as `earlier`, newest first."""
     bank: str | None = None
     """The key of a bank of samples that the function fills. `sft gc` keeps it with the output."""
+    is_inference: bool = False
+    """Whether it has a model score or write something, as against preparing rows or files."""
     when_missing: str | None = None
     """Why `sft plan` says it will run. By default, the plan says how its key has changed."""
 

@@ -92,8 +92,8 @@ def download(run: Context, pins: Pins) -> Downloaded:
 
 @download.checks
 def _check(run: RunContext, *_: object, **__: object) -> None:
-    for output in run.done:
-        warn_of_rejections(output)
+    for each in run.done:
+        warn_of_rejections(each.output)
 
 
 def problem_tables(recipe: Recipe, pins: Pins, do: Do) -> dict[str, Output]:

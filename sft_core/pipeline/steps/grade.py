@@ -62,8 +62,8 @@ def _report(run: RunContext, result: Graded, _inputs: Sampled) -> None:
         log.info("%s", report.outcomes_in_words(output.figures))
         for warning in report.warnings_about(key, output.figures):
             log.warning("%s", warning)
-    for output in run.done:
-        warn_of_rejections(output)
+    for each in run.done:
+        warn_of_rejections(each.output)
     sections, file = report.samples_report(graded), run.folder / SAMPLES_REPORT
     file.write_text(markdown.render(sections), "utf-8")
     log.info("The report on the samples: %s", file)

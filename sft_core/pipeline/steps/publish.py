@@ -34,7 +34,7 @@ def publish(
             run.update(published=release.published)
             if validation.decision.verdict == "unchanged":
                 _restore_promotion(run)
-            if validation.decision.verdict != "unchanged":
+            else:
                 if (page := run.folder / PROMOTED_REPORT).exists():
                     page.replace(run.folder / REPORT)
                 log.info("The champion of %s is now %s", release.line, release.tag)

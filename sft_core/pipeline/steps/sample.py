@@ -17,7 +17,7 @@ from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.plan import Planner
 from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded, problem_tables
-from sft_core.sampling.solver import SAMPLES, Generator, Solver
+from sft_core.sampling.solver import SAMPLES, BankStats, Generator, Solver
 from sft_core.store import UNBUILT, Do, Home, Part
 
 
@@ -46,11 +46,12 @@ sample.applies(lambda recipe: bool(recipe.data.sampling))
 @sample.checks
 def _count(run: RunContext, *_: Downloaded) -> None:
     """Report the step as `ran` only if a sample was made, not if stored ones were listed."""
-    outputs = [each for each in run.done if each.manifest.key.step == "sample"]
-    made = sum(each.figures["sampled"] for each in outputs if not each.cached)
-    figures = {"samples": sum({it.folder: it.figures["samples"] for it in outputs}.values())}
+    outputs = [output for work, output in run.done if work.bank]
+    made = sum(BankStats.of(each).sampled for each in outputs if not each.cached)
+    distinct = {each.folder: each for each in outputs}.values()
+    totals = BankStats(samples=sum(BankStats.of(each).samples for each in distinct), sampled=made)
     status = "ran" if made else "cached"
-    run.note(status=status, output=outputs[0].folder, figures=figures | {"sampled": made})
+    run.note(status=status, output=outputs[0].folder, figures=totals.as_figures())
 
 
 @sample.plans

@@ -14,9 +14,10 @@ from sft_core.evaluation.report import ValidationReport
 from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
 from sft_core.model.spec import numerics_for
 from sft_core.pipeline.plan import Planner, Status, Unscored
-from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
+from sft_core.pipeline.step import WORKER_RETRIES, Context, Done, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.reports.sections import Paragraph, Styled, Verbatim
+from sft_core.sampling.solver import BankStats
 from sft_core.store import Do, Output
 from sft_core.store.champions import champion_folder
 from sft_core.store.models import WEIGHT_FILES, Model, StoredRecipe
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 def validate(run: RunContext, inputs: Downloaded, examples: Output, trained: Output) -> Validation:
     """Score the new model and the champion (or base model), and decide whether to promote it."""
     validation, scored = score_and_decide(run, run.do, inputs, examples, trained)
-    if run.recipe.data.tuning:  # The gate has no say, so the record gets no decision.
+    if not run.recipe.faces_gate:  # So its record gets no decision.
         validation.save(run.folder / VALIDATION)
         run.update(metrics=validation.metrics, reference=validation.reference)
         log.info("%s", validation.decision.reason)
@@ -51,12 +52,16 @@ def validate(run: RunContext, inputs: Downloaded, examples: Output, trained: Out
 @validate.checks
 def _note_scoring(run: RunContext, *_: object, **__: object) -> None:
     """Report the step as `ran` only if a model did work, not if rows were merely tokenized."""
-    by_models = ("score", "sample", "benchmark")
-    outputs = [each for each in run.done if each.manifest.key.step in by_models]
-    is_stored = (each.cached or each.figures.get("sampled") == 0 for each in outputs)
-    run.note(status="cached" if all(is_stored) else "ran")
-    if outputs:
-        run.note(output=outputs[0].folder, figures=outputs[0].figures)
+    done = [each for each in run.done if each.work.is_inference]
+    run.note(status="ran" if any(map(_needed_a_model, done)) else "cached")
+    if done:
+        run.note(output=done[0].output.folder, figures=done[0].output.figures)
+
+
+def _needed_a_model(done: Done) -> bool:
+    """Samples that a bank already had are only listed."""
+    work, output = done
+    return not output.cached and not (work.bank and BankStats.of(output).sampled == 0)
 
 
 @validate.plans
@@ -81,8 +86,8 @@ def score_and_decide(
 ) -> tuple[Validation, Assessment | None]:
     model = candidate(run.recipe, inputs, examples, trained)
     evaluator, suite = Evaluator(run.home, run.recipe, do), inputs.suite(examples)
-    suite, init_from = suite.held_out_only() if run.recipe.data.tuning else suite, inputs.pins.start
-    outcome = compare(evaluator, suite, run.resolved.track, model, init_from)
+    suite = suite if run.recipe.faces_gate else suite.held_out_only()
+    outcome = compare(evaluator, suite, run.resolved.track, model, inputs.pins.start)
     champion, scored = outcome.champions.current, outcome.assessment
     metrics = scored.metrics if scored else champion.metrics if champion else {}
     losses = scored and ReferenceLosses.of(numerics_for(run.recipe), scored.scores, scored.tokens)
