@@ -75,7 +75,7 @@ def print_records(records: Sequence["RunRecord"]) -> None:
         (
             run.id[:8],
             _when(run.started),
-            run.recipe + " (sweep)" * run.is_tuning,
+            run.recipe + " (sweep)" * run.is_trial,
             styled_state(run.outcome),
             _headline(run.metrics),
         )

@@ -135,7 +135,7 @@ def _banner_and_report(home: Home, run_id: str, state: State | None) -> tuple[Ba
         record = read_run(home, run_id)
     except FileNotFoundError:
         return _of_sweep(home, run_id, state)
-    sweep = sweep_of(home, run_id) if record.is_tuning else None
+    sweep = sweep_of(home, run_id) if record.is_trial else None
     return _run_banner(home, record, state), page_of(home, sweep.id) if sweep else record.report
 
 
@@ -172,7 +172,7 @@ def _run_banner(home: Home, record: RunRecord, state: State | None) -> Banner:
         return plain.but(reason=f"For {record.waiting}.")
     if record.skipped_for:
         return plain.but(reason=f"Run {record.skipped_for[:8]} was still going.")
-    if record.is_tuning and record.state == "completed":
+    if record.is_trial and record.state == "completed":
         reason = "It was scored on tuning groups. It faced no gate, and is never promoted."
         return plain.but(headline="A sweep's trial", reason=reason)
     return _decided(home, record, record.decision, plain) if record.decision else plain

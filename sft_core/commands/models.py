@@ -16,7 +16,7 @@ def promote(run: str, repo_id: str | None) -> Release:
     """Make a run's model the champion, whatever the gate said."""
     with without_gc() as (home, do):
         record = find_run(home, run)
-        if record.is_tuning:
+        if record.is_trial:
             raise BadInput(
                 f"Run {record.id[:8]} is a sweep's trial, which left some training rows out and "
                 "never faced the gate. Train its settings with `sft run`, as the sweep's end shows."

@@ -57,7 +57,7 @@ class Status(Frozen):
 
 
 def statuses(home: Home, now: datetime | None = None) -> list[Status]:
-    records = [record for record in all_runs(home) if not record.is_tuning]
+    records = [record for record in all_runs(home) if not record.is_trial]
     expected = {each.line: each for each in read_schedules(home)}
     recipes = {each.line: each.recipe for each in expected.values()}
     recipes |= {record.line or record.recipe: record.recipe for record in records}

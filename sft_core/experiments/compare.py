@@ -74,7 +74,7 @@ def _on_rows_of_either(
     """The newer run's rows are tried first, so the order of the two changes only the signs. A
     trial's come last, as any other run has trained on its tuning groups."""
     errors: list[Failure] = []
-    for run in sorted(runs, key=lambda it: (not it.record.is_tuning, it.record.started))[::-1]:
+    for run in sorted(runs, key=lambda it: (not it.record.is_trial, it.record.started))[::-1]:
         try:
             suite = _suite(home, do, run)
             evaluator = Evaluator(home, common_scoring(run.resolved.recipe, runs), do)
@@ -100,7 +100,7 @@ def _suite(home: Home, do: Do, run: PastRun) -> EvalData:
     except (BadInput, FileNotFoundError):
         run.check_data()
         raise
-    return suite.held_out_only() if run.record.is_tuning else replace(suite, problems=None)
+    return suite.held_out_only() if run.record.is_trial else replace(suite, problems=None)
 
 
 def _reasoning(first: PastRun, second: PastRun) -> Iterator[Difference]:

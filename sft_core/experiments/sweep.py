@@ -71,7 +71,7 @@ class Sweep:
 
     def finished(self) -> dict[int, str]:
         """By trial, an earlier run that has the model which its settings and data would give."""
-        runs = [run for run in all_runs(self.home) if run.is_tuning and run.state == "completed"]
+        runs = [run for run in all_runs(self.home) if run.is_trial and run.state == "completed"]
         earlier = SweepRecord.at(sweep_file(self.home, self.id))
         runs.sort(key=lambda run: (bool(earlier and run.id in earlier.runs), run.started))
         by_model = {(identity_of(run.settings or {}), run.model): run for run in runs}
@@ -137,7 +137,7 @@ class Sweep:
         """The `train.processes` of each half-trained trial, which it needs again to go on."""
         found = {}
         for run in reversed(all_runs(self.home)):
-            key = RunKeys.of(self.home, run.id).keys.get("train") if run.is_tuning else None
+            key = RunKeys.of(self.home, run.id).keys.get("train") if run.is_trial else None
             if key and run.settings and complete_steps(self.home.work(key.digest)):
                 found[identity_of(run.settings)] = run.settings["train"]["processes"]
         return found

@@ -37,7 +37,7 @@ def run_report(record: RunRecord) -> Iterator[Section]:
         against = decision.comparisons[0].against if is_compared else "reference"
         yield chief_metrics(metrics, reference, record.slices, decision.metric, against)
         yield Paragraph(decision.reason)
-    elif record.is_tuning and metrics:
+    elif record.is_trial and metrics:
         yield chief_metrics(metrics, reference or {}, record.slices, "accuracy", "base model")
         yield Paragraph(
             "This is a sweep's trial. It was scored on tuning groups, and faced no gate."

@@ -54,7 +54,7 @@ def side_run_note(home: Home, record: RunRecord) -> str | None:
     served = []
     with suppress(Failure):  # A run must be able to end, whatever has become of that file.
         served = [each.line for each in read_schedules(home) if each.recipe == record.recipe]
-    if record.is_tuning or record.line in (None, record.recipe, *served):
+    if record.is_trial or record.line in (None, record.recipe, *served):
         return None
     return (
         "This is a trial: its model or data is not the recipe's own, so the champion of "

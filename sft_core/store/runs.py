@@ -256,7 +256,7 @@ class RunRecord(Document):
         return any(each.get("sample") for each in (data, *data.get("sources", {}).values()))
 
     @property
-    def is_tuning(self) -> bool:
+    def is_trial(self) -> bool:
         """Whether it is a sweep's trial, which is scored on tuning groups and faces no gate."""
         return bool(((self.settings or {}).get("data") or {}).get("tuning"))
 

@@ -67,7 +67,7 @@ def test_a_sweep_survives_kills_does_nothing_twice_and_leaves_the_champion(user,
     for process in user.processes("host.child"):
         os.kill(process.pid, signal.SIGKILL)
     result = json.loads(again.communicate()[0])
-    trials = [run for run in user.records() if run.is_tuning]
+    trials = [run for run in user.records() if run.is_trial]
 
     assert again.returncode == 0
     assert result["runs"][0]["id"] == done_before.id
