@@ -7,6 +7,7 @@ import json
 import os
 import shlex
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -315,12 +316,16 @@ def predict(
 
     RECIPE may also be a published repository or an exported folder.
     """
-    from deployments import terminal
-    from sft_core.serving.locate import Locator
-    from sft_core.serving.model import predict_file
+    from sft_core.pipeline.preloading import preloading_for_serving
 
-    locator = Locator(request, tag, run, trained_by)
-    for prediction in predict_file(locator, file, best, vote, max_new_tokens):
+    with preloading_for_serving():
+        from deployments import terminal
+        from sft_core.serving.locate import Locator
+        from sft_core.serving.model import predict_file
+
+        locator = Locator(request, tag, run, trained_by)
+        predictions = predict_file(locator, file, best, vote, max_new_tokens)
+    for prediction in predictions:
         terminal.print_json(prediction, indent=None)
 
 
@@ -369,18 +374,23 @@ def serve_model(
     Without --tag or --run, it follows promotions and rollbacks. RECIPE may also be a published
     repository or an exported folder.
     """
-    from deployments.model_server.app import serve_model
-    from sft_core.serving.locate import Locator
-    from sft_core.serving.policy import Policy
+    from sft_core.pipeline.preloading import preloading_for_serving
 
-    limits = ServerLimits(
-        body_bytes=max_body_mb << 20,
-        rows=max_rows,
-        queued_rows=max_queue,
-        stop_seconds=max_stop_seconds,
-    )
-    locator, known = Locator(request, tag, run, trained_by), Policy.named(policy, policy_options)
-    serve_model(locator, host, port, devices or None, limits, known)
+    with ExitStack() as until_loaded:
+        until_loaded.enter_context(preloading_for_serving())
+        from deployments.model_server.app import serve_model
+        from sft_core.serving.locate import Locator
+        from sft_core.serving.policy import Policy
+
+        limits = ServerLimits(
+            body_bytes=max_body_mb << 20,
+            rows=max_rows,
+            queued_rows=max_queue,
+            stop_seconds=max_stop_seconds,
+        )
+        locator = Locator(request, tag, run, trained_by)
+        known = Policy.named(policy, policy_options)
+        serve_model(locator, host, port, devices or None, limits, known, until_loaded.close)
 
 
 @app.command()

@@ -115,19 +115,22 @@ def predict(
 ) -> list[dict[str, Any]]:
     """Return the champion's answer for each row of a file or list. Each call loads the model,
     so use `load` for many calls."""
-    from sft_core.config.layers import merge
-    from sft_core.serving.locate import Locator
-    from sft_core.serving.model import predict_file
+    from sft_core.pipeline.preloading import preloading_for_serving
 
-    request = _request(recipe, options)
-    if isinstance(rows, str | PathLike):
-        return predict_file(Locator(request, tag, run), Path(rows), best, vote, max_new_tokens)
-    json_lines = {"data": {"format": "jsonl", "encoding": "utf-8", "records": None}}
-    request = request.but(overrides=merge(request.overrides or {}, json_lines))
-    with TemporaryDirectory() as scratch:
-        file = Path(scratch, "rows.jsonl")
-        file.write_text("".join(json.dumps(dict(row)) + "\n" for row in rows))
-        return predict_file(Locator(request, tag, run), file, best, vote, max_new_tokens)
+    with preloading_for_serving():
+        from sft_core.config.layers import merge
+        from sft_core.serving.locate import Locator
+        from sft_core.serving.model import predict_file
+
+        request = _request(recipe, options)
+        if isinstance(rows, str | PathLike):
+            return predict_file(Locator(request, tag, run), Path(rows), best, vote, max_new_tokens)
+        json_lines = {"data": {"format": "jsonl", "encoding": "utf-8", "records": None}}
+        request = request.but(overrides=merge(request.overrides or {}, json_lines))
+        with TemporaryDirectory() as scratch:
+            file = Path(scratch, "rows.jsonl")
+            file.write_text("".join(json.dumps(dict(row)) + "\n" for row in rows))
+            return predict_file(Locator(request, tag, run), file, best, vote, max_new_tokens)
 
 
 def load(
@@ -150,16 +153,19 @@ def load(
     `policy` is the tokenizer, folder or Hub id of the model whose completions `reward` gets, and
     `policy_options` are the variables of its chat template. TRL's trainers need neither.
     """
-    from sft_core.serving.locate import Locator
-    from sft_core.serving.model import LoadedModel
-    from sft_core.serving.policy import Policy
-    from sft_core.serving.service import ModelService
+    from sft_core.pipeline.preloading import preloading_for_serving
 
-    known = Policy.named(policy, policy_options)
-    locator = Locator(
-        _request(source, options), tag and str(tag), run, fspath(recipe) if recipe else None
-    )
-    return LoadedModel(ModelService(locator, "library", devices), known)
+    with preloading_for_serving():
+        from sft_core.serving.locate import Locator
+        from sft_core.serving.model import LoadedModel
+        from sft_core.serving.policy import Policy
+        from sft_core.serving.service import ModelService
+
+        known = Policy.named(policy, policy_options)
+        locator = Locator(
+            _request(source, options), tag and str(tag), run, fspath(recipe) if recipe else None
+        )
+        return LoadedModel(ModelService(locator, "library", devices), known)
 
 
 def promote(run: str, *, repo_id: str | None = None) -> "Release":

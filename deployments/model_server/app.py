@@ -132,6 +132,7 @@ def serve_model(
     devices: Sequence[int] | None,
     limits: ServerLimits,
     policy: Policy | None,
+    on_loaded: Callable[[], object],
 ) -> None:
     key, metrics = os.environ.get(MODEL_KEY_VARIABLE, "").strip() or None, ServerMetrics()
     # uvicorn takes these over. Once it has answered what it accepted, it raises them again.
@@ -144,6 +145,7 @@ def serve_model(
     ):
         log.info("Loading %s", service.served.tag)
         service.load()
+        on_loaded()
         config = uvicorn.Config(
             make_app(service, metrics, key, limits, policy),
             lifespan="off",

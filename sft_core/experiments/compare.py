@@ -27,6 +27,7 @@ from sft_core.experiments.report import comparison_page
 from sft_core.experiments.results import Conclusion, Flip, RunComparison
 from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.model_refs import model_of_run
+from sft_core.pipeline.preloading import preloading_for_scoring
 from sft_core.store import Do, Home
 from sft_core.store.champions import read_champions
 from sft_core.store.gc import without_gc
@@ -34,7 +35,7 @@ from sft_core.store.models import Model
 
 
 def compare_runs(first_run: str, second_run: str) -> RunComparison:
-    with without_gc() as (home, do):
+    with without_gc() as (home, plain_do), preloading_for_scoring(home, plain_do) as do:
         first, second = runs = load_past_run(home, first_run), load_past_run(home, second_run)
         models = [model_of_run(home, each.record, do, each.resolved.recipe.model) for each in runs]
         owner, suite, found = _on_rows_of_either(home, do, runs, models)

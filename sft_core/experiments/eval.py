@@ -39,6 +39,7 @@ from sft_core.pipeline.data_checks import warn_of_rejections
 from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.model_refs import ModelRef, ModelResolver
 from sft_core.pipeline.pins import pin_set
+from sft_core.pipeline.preloading import preloading_for_scoring
 from sft_core.pipeline.resolving import resolve_in
 from sft_core.store import Do, Home, Output
 from sft_core.store.champions import read_champions
@@ -150,7 +151,7 @@ def run_eval(request: Request, asked: EvalOptions) -> Evaluation:
         slicing = {"validation": {"slice_by": list(asked.by)}}
         request = request.but(overrides=merge(request.overrides or {}, slicing))
     naming = key_known_as("validation.slice_by", "--by") if asked.by else nullcontext()
-    with naming, without_gc() as (home, do):
+    with naming, without_gc() as (home, plain_do), preloading_for_scoring(home, plain_do) as do:
         if asked.on:
             return _on_source(home, do, request, asked.on, asked)
         return _on_held_out(home, do, request, asked)

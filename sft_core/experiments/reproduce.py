@@ -23,6 +23,7 @@ from sft_core.pipeline.data_checks import check_tokenized
 from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.model_refs import folder_of_run
 from sft_core.pipeline.pins import asked_for
+from sft_core.pipeline.preloading import preloading_for_training
 from sft_core.store import UNBUILT, Home, Output, Work
 from sft_core.store.gc import without_gc
 from sft_core.store.models import WEIGHT_FILES
@@ -61,7 +62,7 @@ class Reproduction(Frozen):
 
 
 def reproduce(run: str, overrides: dict[str, Any] | None = None) -> Reproduction:
-    with without_gc() as (home, _):
+    with without_gc() as (home, _), preloading_for_training():
         past = load_past_run(home, run)
         stored, again = _stored_model(home, past), _to_train_again(past, overrides)
         then = RunKeys.of(home, past.record.id).keys["train"]

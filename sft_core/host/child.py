@@ -18,7 +18,7 @@ from typing import Any
 
 from sft_core.base.errors import Failure, Transient, explained
 from sft_core.host.fork_server import guarded_python
-from sft_core.host.processes import last_lines, scratch_folder
+from sft_core.host.processes import last_lines, scratch_folder, socket_pair
 from sft_core.host.watchdog import (
     HEARTBEAT_VARIABLE,
     LOADING_MINUTES,
@@ -55,9 +55,7 @@ class Child(ExitStack):
         self._prefix = prefix
         folder = self.enter_context(scratch_folder())
         self._log, self._heartbeat = folder / "child.log", folder / "beat"
-        ours, theirs = socket.socketpair()
-        for end in (ours, theirs):
-            end.setblocking(True)  # The caller's program may have set a default timeout.
+        ours, theirs = socket_pair()
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
         self._connection = self.enter_context(Connection(ours.detach()))
         variables = ENVIRONMENT | {HEARTBEAT_VARIABLE: str(self._heartbeat)} | (environment or {})

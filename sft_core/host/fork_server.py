@@ -1,4 +1,5 @@
-"""A process that imports the model libraries once, so that a run's workers need not.
+"""A process that imports the model libraries once, so that the workers and replicas of a run or
+a command need not.
 
     run ── fork server ── guard ── worker
                        └─ guard ── DeepSpeed's launcher ── ranks
@@ -36,6 +37,7 @@ from sft_core.host.processes import (
     python_command,
     run_as_python,
     scratch_folder,
+    socket_pair,
     unless_forked,
 )
 
@@ -63,7 +65,7 @@ class Process(Protocol):
 
 
 class ForkServer(ExitStack):
-    """The run's side. The process starts when it is first needed, and ends when this is closed."""
+    """The parent's side. The process starts when first needed, and ends when this is closed."""
 
     def __init__(self, modules: Sequence[str], environment: Mapping[str, str]) -> None:
         """`environment` has the variables that those modules read as they are imported."""
@@ -87,7 +89,7 @@ class ForkServer(ExitStack):
         """Begin the imports, without waiting for them."""
         with self._starting:
             if self._requests is None:
-                self._requests, theirs = socket.socketpair()
+                self._requests, theirs = socket_pair()
                 self.enter_context(self._requests)
                 log_file = self.enter_context(scratch_folder()) / "fork-server.log"
                 with theirs:
@@ -114,7 +116,7 @@ class ForkServer(ExitStack):
             "numbers": [0, 1, 2, *pass_fds],
         }
         with ExitStack() as unless_started, suppress(OSError, ValueError):
-            lifeline, theirs = socket.socketpair()
+            lifeline, theirs = socket_pair()
             unless_started.enter_context(lifeline).settimeout(_IMPORT_SECONDS)
             with theirs, log_file.open("ab") as output:
                 files = [theirs.fileno(), output.fileno(), output.fileno(), *pass_fds]

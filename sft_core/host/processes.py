@@ -118,6 +118,14 @@ def collect_garbage_rarely() -> None:
     atexit.register(gc.freeze)  # And it would look once more at the end.
 
 
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Both ends block, even if the user's program has set a default timeout."""
+    first, second = socket.socketpair()
+    first.setblocking(True)
+    second.setblocking(True)
+    return first, second
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

@@ -115,9 +115,8 @@ def metric(server, name):
     return sum(each.value for family in families for each in family.samples if each.name == name)
 
 
-def replicas_of(server):
-    below = psutil.Process(server.pid).children(recursive=True)
-    return [each for each in below if not each.children() and "import serve" in each.cmdline()[-1]]
+def replicas_of(user):
+    return [each for each in user.processes("sft-replica") if not each.children()]
 
 
 def test_the_command_the_library_the_server_and_validation_agree(server, user, stable):
@@ -140,7 +139,7 @@ def test_loading_changes_nothing_in_the_caller_and_needs_no_home(user, stable, t
     assert not list(tmp_path.iterdir()) and not elsewhere.processes()
 
 
-def test_callers_of_one_row_each_share_prefixes(server, stable):
+def test_callers_of_one_row_each_share_prefixes(server, user, stable):
     names = ("sft_prompt_tokens_total", "sft_positions_total", "sft_batch_rows_count")
     before = [metric(server, name) for name in names]
     with ThreadPoolExecutor(32) as threads:
@@ -149,7 +148,7 @@ def test_callers_of_one_row_each_share_prefixes(server, stable):
 
     assert [each["predictions"][0]["score"] for each in replies] == expected(stable)
     assert batches < len(replies) / 2 and positions < tokens / 2
-    assert server.client.get("/health").json()["replicas"] == len(replicas_of(server)) == 2
+    assert server.client.get("/health").json()["replicas"] == len(replicas_of(user)) == 2
 
 
 @pytest.mark.parametrize("policy", ["llama3", "mistral", "qwen2_5"])
@@ -196,17 +195,17 @@ def test_the_example_for_verl_gives_the_score(server, stable, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_replica_that_is_killed_costs_no_request(server, stable):
-    killed = replicas_of(server)[0]
+def test_a_replica_that_is_killed_costs_no_request(server, user, stable):
+    killed = replicas_of(user)[0]
     killed.kill()
     served = server.client.post("/v1/predict", json={"rows": stable.rows}).json()["predictions"]
 
     assert [each["score"] for each in served] == expected(stable)
-    assert len(replicas_of(server)) == 2 and killed not in replicas_of(server)
+    assert len(replicas_of(user)) == 2 and killed not in replicas_of(user)
 
 
 @pytest.mark.slow
-def test_a_soak_loses_no_request_and_memory_stays_flat(server, stable):
+def test_a_soak_loses_no_request_and_memory_stays_flat(server, user, stable):
     """10,000 requests from 32 clients, with a promotion, a rollback and gc among them."""
     [first], outcomes, memory = stable.expected, Counter(), {}
     address = httpx.URL(server.url)
@@ -219,7 +218,7 @@ def test_a_soak_loses_no_request_and_memory_stays_flat(server, stable):
         collect_garbage(stable.home)
 
     def measure(name):
-        processes = (psutil.Process(server.pid), *replicas_of(server))
+        processes = (psutil.Process(server.pid), *replicas_of(user))
         memory[name] = [(each.memory_full_info().uss, each.num_fds()) for each in processes]
 
     events = {
@@ -292,7 +291,7 @@ def test_the_next_request_follows_a_promotion_and_a_rollback(server, stable):
 
 
 def test_sigterm_finishes_what_was_accepted_and_leaves_no_process(server, user, stable):
-    replicas = replicas_of(server)
+    replicas = replicas_of(user)
     for each in replicas:
         each.suspend()
     with ThreadPoolExecutor(len(stable.rows)) as threads:
