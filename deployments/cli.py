@@ -127,7 +127,7 @@ def plan(request: "Request", as_json: Json = False) -> None:
     """Show which steps would run and why, and the memory needed."""
     from deployments import terminal
     from sft_core.pipeline.plan import plan
-    from sft_core.pipeline.resolving import resolve_in
+    from sft_core.pipeline.tracks import resolve_in
 
     home = default_home()
     planned = plan(home, resolve_in(home, request))
@@ -148,7 +148,7 @@ def preview(
     """Show rows as the model sees them, and which tokens are trained."""
     from deployments.previewing import print_json_lines, print_rows
     from sft_core.commands.preview import Preview
-    from sft_core.pipeline.resolving import resolve_in
+    from sft_core.pipeline.tracks import resolve_in
 
     rows = rows or ("all" if as_json else "3")
     if rows != "all" and not rows.isdecimal():

@@ -20,7 +20,7 @@ from sft_core.experiments.grid import Tries
 from sft_core.experiments.results import SweepResult
 from sft_core.experiments.sweep import Sweep
 from sft_core.pipeline import preflight
-from sft_core.pipeline.resolving import resolve_in
+from sft_core.pipeline.tracks import resolve_in
 from sft_core.store import Home
 from sft_core.store.runs import RunRecord, find_run, read_run
 

@@ -28,7 +28,7 @@ from sft_core.base.frozen import Document
 from sft_core.base.locations import write_atomically
 from sft_core.config.recipe import Request, Resolved, built_in_names, find_recipe
 from sft_core.host.processes import guarded, last_lines, python_command
-from sft_core.pipeline.resolving import resolve_in
+from sft_core.pipeline.tracks import resolve_in
 from sft_core.store import Home
 
 log = logging.getLogger("sft_core.serve")

@@ -33,8 +33,8 @@ from sft_core.operations.progress import held_up
 from sft_core.operations.run_status import model_status, side_run_note
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.preloading import fork_server
-from sft_core.pipeline.resolving import resolve_in
 from sft_core.pipeline.step import Artifact, Done, Step
+from sft_core.pipeline.tracks import resolve_in
 from sft_core.reports.sections import Section
 from sft_core.store import Home, Output, Work
 from sft_core.store.gc import collect_garbage

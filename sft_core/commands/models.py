@@ -6,7 +6,7 @@ from sft_core.config.recipe import Request, start_folder
 from sft_core.config.settings import PublishSettings
 from sft_core.model.files import is_gone
 from sft_core.pipeline.model_refs import validation_of
-from sft_core.pipeline.resolving import resolve_in
+from sft_core.pipeline.tracks import resolve_in
 from sft_core.release.publish import Publisher, Release
 from sft_core.store.gc import without_gc
 from sft_core.store.runs import Moment, find_run

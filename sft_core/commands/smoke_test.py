@@ -40,7 +40,7 @@ from sft_core.model.files import config_files, pin_model
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
 from sft_core.pipeline.preflight import check_machine
 from sft_core.pipeline.preloading import fork_server
-from sft_core.pipeline.resolving import resolve_in
+from sft_core.pipeline.tracks import resolve_in
 from sft_core.store import Figures, Home
 from sft_core.store.models import ModelPin
 from sft_core.store.outputs import FAILED_LOGS

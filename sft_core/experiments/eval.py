@@ -40,7 +40,7 @@ from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.model_refs import ModelRef, ModelResolver
 from sft_core.pipeline.pins import pin_set
 from sft_core.pipeline.preloading import preloading_for_scoring
-from sft_core.pipeline.resolving import resolve_in
+from sft_core.pipeline.tracks import resolve_in
 from sft_core.store import Do, Home, Output
 from sft_core.store.champions import read_champions
 from sft_core.store.gc import without_gc

@@ -15,7 +15,7 @@ from sft_core.config.layers import merge, nest, value_at
 from sft_core.config.recipe import Request, Resolved, parse_assignments
 from sft_core.operations.run_report import named_options
 from sft_core.pipeline import preflight
-from sft_core.pipeline.resolving import resolve_in
+from sft_core.pipeline.tracks import resolve_in
 from sft_core.store import Home
 
 Tries = Mapping[str, Sequence[Any]]

@@ -33,7 +33,7 @@ from sft_core.model.files import (
     pin_model,
     with_base,
 )
-from sft_core.pipeline.resolving import resolve_in
+from sft_core.pipeline.tracks import resolve_in
 from sft_core.store import Do, Home, Output
 from sft_core.store.champions import (
     Champion,

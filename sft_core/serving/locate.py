@@ -22,7 +22,7 @@ from sft_core.host.child import call_in_child
 from sft_core.host.processes import scratch_folder
 from sft_core.model.spec import ModelSpec
 from sft_core.pipeline.model_refs import ModelRef, ModelResolver
-from sft_core.pipeline.resolving import resolve_in
+from sft_core.pipeline.tracks import resolve_in
 from sft_core.release.export import REFERENCE_LOSSES
 from sft_core.store import Home, Output, Work
 from sft_core.store.champions import (

@@ -5,7 +5,7 @@ import pytest
 from docs.settings_reference import settings_reference
 from sft_core.base.errors import BadInput
 from sft_core.config.recipe import Request, parse_assignments
-from sft_core.pipeline.resolving import resolve_in
+from sft_core.pipeline.tracks import resolve_in
 from sft_core.store.home import Home
 
 
