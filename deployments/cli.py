@@ -271,8 +271,8 @@ def sweep(
     """Train with each combination of settings, and pick the best."""
     from deployments import terminal
     from deployments.foreground import sweep_here
-    from sft_core.experiments.grid import parse_tries
     from sft_core.experiments.report import sweep_report
+    from sft_core.experiments.sweep import parse_tries
 
     result = sweep_here(request, parse_tries(tries))
     terminal.print_json(result) if as_json else terminal.show(sweep_report(result))

@@ -16,9 +16,8 @@ from sft_core.base.locations import moved
 from sft_core.base.private_urls import concealed
 from sft_core.config.recipe import Request, start_folder, with_settings
 from sft_core.config.steps import ALL_STEPS, reaches
-from sft_core.experiments.grid import Tries
 from sft_core.experiments.results import SweepResult
-from sft_core.experiments.sweep import Sweep
+from sft_core.experiments.sweep import Sweep, Tries
 from sft_core.pipeline import preflight
 from sft_core.pipeline.tracks import resolve_in
 from sft_core.store import Home

@@ -27,10 +27,9 @@ from flows.pipeline import sft
 from sft_core.base.errors import Failure
 from sft_core.base.private_urls import keep_originals
 from sft_core.config.recipe import start_folder
-from sft_core.experiments.grid import Trial
 from sft_core.experiments.report import sweep_artifact
 from sft_core.experiments.results import SweepResult, sweep_outcome
-from sft_core.experiments.sweep import Sweep
+from sft_core.experiments.sweep import Sweep, Trial
 from sft_core.host.child import Child, ChildDied
 from sft_core.host.fork_server import ForkServer, forking_from
 from sft_core.host.watchdog import call_within

@@ -4,6 +4,7 @@ Layers are merged in this order, later ones winning: each file from the furthest
 each followed by its `demo` section on a demo run, and then the run's own options.
 """
 
+import json
 import os
 import re
 import shlex
@@ -188,6 +189,14 @@ def parse_assignments(assignments: list[str]) -> Layer:
             ) from None
         layers.append(nest(key.strip().split("."), value))
     return reduce(merge, layers, {})
+
+
+def as_yaml(value: Any) -> str:
+    """A value as `--set` takes it: a plain word bare, and anything else as JSON."""
+    text = json.dumps(value, ensure_ascii=False)
+    text = "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
+    is_word = isinstance(value, str) and value.replace("/", "").replace(".", "").isidentifier()
+    return value if is_word and parse_assignments([f"a={value}"]) == {"a": value} else text
 
 
 def known_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[str]:

@@ -8,13 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from sft_core.base.errors import file_listing
+from sft_core.config.recipe import as_yaml
 from sft_core.evaluation.assessment import Assessment
 from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.metric_tables import number, with_interval
 from sft_core.evaluation.metrics import is_labelled
 from sft_core.evaluation.paired import Difference
 from sft_core.evaluation.report import DATE, changed_rows
-from sft_core.experiments.grid import as_yaml
 from sft_core.experiments.past_run import PastRun, SettingChange
 from sft_core.experiments.results import (
     Conclusion,

@@ -11,13 +11,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sft
-from sft_core.config.recipe import Request, parse_assignments, resolve
+from sft_core.config.recipe import Request, as_yaml, parse_assignments, resolve
 from sft_core.config.settings import GateSettings, KeepSettings
 from sft_core.data.balance import BalanceSettings, decide
 from sft_core.evaluation.gate import judge
 from sft_core.experiments import sweep as sweeping
-from sft_core.experiments.grid import as_yaml, command_to_train, parse_tries, trials_of
-from sft_core.experiments.sweep import Sweep, best_of, tied_with
+from sft_core.experiments.sweep import (
+    Sweep,
+    best_of,
+    command_to_train,
+    parse_tries,
+    tied_with,
+    trials_of,
+)
 from sft_core.host.devices import reserved, this_host
 from sft_core.store.gc import collect_garbage
 from sft_core.store.runs import RunKeys, find_run
