@@ -30,7 +30,7 @@ from sft_core.pipeline.lazy_steps import streamed, without_storing
 from sft_core.pipeline.model_refs import ModelResolver
 from sft_core.pipeline.steps.download import problem_tables
 from sft_core.pipeline.steps.sample import solvers_of
-from sft_core.sampling.solutions import AnswerFinder, Attempted, RowShape, graded
+from sft_core.sampling.grading import AnswerFinder, Attempted, RowShape, grade_solutions
 from sft_core.sampling.solver import Solver
 from sft_core.store import Home
 from sft_core.text.encoding import Masked
@@ -61,7 +61,7 @@ class Preview:
         return load_tokenizer(self._tokenizer_folder)
 
     def tokenizer_of(self, row: Previewed) -> Tokenizer:
-        return row.asked.writer.tokenizer if row.asked else self.tokenizer
+        return row.asked.prompts.writer.tokenizer if row.asked else self.tokenizer
 
     def unused_columns(self, source: Source) -> list[str]:
         """The columns that no row read so far has used, and that no slice names."""
@@ -96,8 +96,8 @@ class Preview:
         if first := next(rows := iter(sampled), None):
             yield from self._as_seen(source, chain([first], rows))
             return
-        for number, solver, text in sampled.prompts():
-            prompt = Masked(solver.writer.ids(text), [])
+        for number, solver, question in sampled.prompts():
+            prompt = Masked(solver.prompts.ids(question), [])
             yield Previewed("the problems", number, 0, NO_LABEL, (prompt,), asked=solver)
 
     def _as_seen(self, source: Source, rows: Iterator[Row | SetAside]) -> Iterator[Previewed]:
@@ -143,14 +143,14 @@ class _SampledRows(FileRows):
         return []
 
     def prompts(self) -> Iterator[tuple[int, Solver, str]]:
-        """Each problem's number, with what each generator is given for it."""
+        """Each problem's number and question, for each generator."""
         for number, question in enumerate(read_questions(self._problems / QUESTIONS), start=1):
-            yield from ((number, solver, solver.prompt(question)) for solver in self._solvers)
+            yield from ((number, solver, question) for solver in self._solvers)
 
     def records(self) -> Iterator[Record]:
         finder = AnswerFinder({each.generator.name: each.markup for each in self._solvers})
         with Grader() as grader:
-            for problem, solutions in graded(self._attempted(), finder, grader):
+            for problem, solutions in grade_solutions(self._attempted(), finder, grader):
                 for solution in filter(self._row_shape.takes, solutions):
                     yield Record(0, self._row_shape.row(problem, solution))
 

@@ -18,8 +18,7 @@ from sft_core.data.split import is_for_tuning, is_held_out
 from sft_core.data.tables import both_sides, read_rows
 from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.evaluator import Evaluator
-from sft_core.sampling.grading import grade_samples_work, pass_rates
-from sft_core.sampling.solutions import RowShape
+from sft_core.sampling.grading import RowShape, grade_samples_work, pass_rates
 from sft_core.sampling.solver import SAMPLES, Generator, Solver
 from sft_core.store import Figures, Part, Work
 from sft_core.store.models import Model

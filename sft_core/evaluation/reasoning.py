@@ -9,8 +9,7 @@ from sft_core.data.problems import PROBLEMS, QUESTIONS, read_questions
 from sft_core.data.reasoning import Markup
 from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.exposure import were_trained_on
-from sft_core.sampling.grading import grade_samples_work, problem_results
-from sft_core.sampling.solutions import RowShape
+from sft_core.sampling.grading import RowShape, grade_samples_work, problem_results
 from sft_core.sampling.solver import SAMPLES, Generator, Solver, generator_markup
 from sft_core.store import Output
 from sft_core.store.models import Model

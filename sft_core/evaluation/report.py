@@ -48,6 +48,7 @@ from sft_core.reports.sections import (
     Verbatim,
     without_middle,
 )
+from sft_core.sampling.grading import GradeStats
 from sft_core.sampling.report import sample_tables
 from sft_core.store import Home, Output
 from sft_core.store.models import Model
@@ -162,7 +163,8 @@ def _data_tables(run: RunRecord) -> Iterator[Table]:
     graded = next((step.figures for step in run.steps if step.name == "grade"), {})
     sources = graded.get("sources", {})
     for name, figures in sources.items():
-        yield from sample_tables(figures, source=name if len(sources) > 1 else None)
+        stats = GradeStats.model_validate(figures)
+        yield from sample_tables(stats, source=name if len(sources) > 1 else None)
 
 
 class _Result(NamedTuple):

@@ -22,8 +22,9 @@ followed by each of its choices."""
 
 def continuations(prompt: Sequence[int] | np.ndarray, choices: list[list[int]]) -> list[Tokens]:
     """The prompt followed by each choice, with only the choice to be predicted."""
-    whole = (np.concatenate([prompt, choice]) for choice in choices)
-    return [Tokens.spanning(ids, [(len(prompt), len(ids))]) for ids in whole]
+    start = np.asarray(prompt, np.int32)
+    whole = (np.concatenate([start, choice]) for choice in choices)
+    return [Tokens.spanning(ids, [(len(start), len(ids))]) for ids in whole]
 
 
 class Losses(NamedTuple):

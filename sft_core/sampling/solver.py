@@ -6,8 +6,8 @@ are dear, and a move to other hardware does not make them wrong.
 """
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -57,6 +57,8 @@ class Generator(Frozen):
 
 
 class SampleKey(Frozen):
+    """Which of a bank's samples a work lists, besides its questions and its tokenizer."""
+
     bank: str
     samples: int
     system: str
@@ -83,8 +85,131 @@ class Solver:
     ) -> None:
         """`section` is where the settings are in the recipe. `command` is the server's, if its
         samples must be kept apart from those of any other."""
-        self._home, self._section, self._settings, self.generator = home, section, settings, who
-        self._recipe = who.model.scoring_recipe(recipe)
+        self.generator, own_recipe = who, who.model.scoring_recipe(recipe)
+        self._source = _SampleSource(home, own_recipe, section, settings, who, command)
+        self._key = SampleKey(
+            bank=self._source.key,
+            samples=settings.samples,
+            system=settings.system,
+            instruction=settings.instruction,
+            template_options=own_recipe.model.template_options,
+        )
+
+    @property
+    def markup(self) -> Markup:
+        return self._source.markup
+
+    @cached_property
+    def prompts(self) -> "Prompts":
+        return Prompts(self._key, self.generator.model.tokenizer.path, self._source)
+
+    def work(self, replicas: Replicas, questions: Part, do: Do) -> Work:
+        """Makes the samples that the bank lacks, and writes out those of these questions."""
+        inputs = {"questions": questions, "tokenizer": self.generator.model.tokenizer}
+        how = {"source": self._source, "replicas": replicas, "do": do}
+        # A new version lists the bank's samples again, and makes none of them twice.
+        version = source_version(("sampling/solver.py", "data/reasoning.py", "text/*.py"), ())
+        return Work(
+            "sample",
+            version,
+            _sample,
+            self._key,
+            inputs,
+            how,
+            replicas.close,
+            bank=self._key.bank,
+            is_inference=True,
+        )
+
+    def stored(self, questions: Path) -> Iterator[list[Sample]]:
+        """For each question, those of its samples that the bank has. It makes none."""
+        file = self._source.file
+        with opened_bank(file if file.exists() else None) as bank:
+            for question in read_questions(questions):
+                yield self._source.first(bank, self.prompts.key(question), self._key.samples)
+
+
+def _sample(
+    settings: SampleKey,
+    output: Path,
+    questions: Path,
+    tokenizer: Path,
+    source: "_SampleSource",
+    replicas: Replicas,
+    do: Do,
+) -> BankStats:
+    """`source` fills the bank that the settings name."""
+    prompts, numbers = Prompts(settings, tokenizer, source), tuple(range(settings.samples))
+    keys = list(map(prompts.key, read_questions(questions)))
+    with source.opened(replicas) as bank:
+        for question, samples in source.released_solutions():
+            key = prompts.key(question)
+            bank.add(each._replace(prompt=key) for each in samples)
+        gaps = [len(bank.missing(key, numbers)) for key in keys]
+        total, missing = len(keys) * len(numbers), sum(gaps)
+        log.info(f"{source.name}: {total - missing:,} of {total:,} samples are already stored")
+        if missing:
+            goal = Goal(what=f"Sampling from {source.name}", samples=missing, offset=-len(bank))
+            wanted = (
+                Prompt(key=key, ids=prompts.ids(question), numbers=numbers)
+                for question, key, gap in zip(read_questions(questions), keys, gaps, strict=True)
+                if gap
+            )
+            source.generate(wanted, goal, output.parent, replicas, do)
+            goal.meter().report(missing)
+        (output / SAMPLES).mkdir()
+        (output / SAMPLES / _MARKUP).write_text(source.markup.model_dump_json())
+        with TableWriter(output / SAMPLES / _TABLE, _SCHEMA) as table:
+            for key in keys:
+                for sample in source.first(bank, key, settings.samples):
+                    table.add(sample)
+    assert table.count == total
+    return BankStats(samples=total, sampled=missing)
+
+
+class Prompts:
+    """How questions are put to a generator."""
+
+    def __init__(self, settings: SampleKey, tokenizer: Path, source: "_SampleSource") -> None:
+        self._settings, self._source = settings, source
+        self.writer = PromptWriter(tokenizer, settings.template_options)
+
+    def text(self, question: str) -> str:
+        own, source = self._settings, self._source
+        try:
+            return self.writer.text(question + own.instruction, own.system) + source.prefill
+        except Unusable as reason:
+            raise BadInput(f"{source.section}: {source.name}: {reason}") from None
+
+    def ids(self, question: str) -> list[int]:
+        return self.writer.ids(self.text(question))
+
+    def key(self, question: str) -> int:
+        """Its name in the bank. SQLite's integers are signed."""
+        return xxhash.xxh3_64_intdigest(self.text(question).encode()) >> 1
+
+
+class _SampleSource:
+    """A bank, and the generator that fills it. Of a recipe's `sample`, the generator gets only the
+    `Sampling`, which is in the bank's `key` as a whole."""
+
+    def __init__(
+        self,
+        home: Home,
+        recipe: Recipe,
+        section: str,
+        settings: SampleSettings,
+        who: Generator,
+        command: str | None,
+    ) -> None:
+        self._home, self._recipe, self._generator = home, recipe, who
+        self.section, self.name, self.prefill = section, who.name, settings.prefill
+        self._server = ServerSettings(
+            section=section,
+            serve=settings.serve,
+            endpoint=settings.endpoint,
+            model_name=who.served_as,
+        )
         self._sampling = Sampling(
             max_tokens=settings.max_tokens,
             temperature=settings.temperature,
@@ -96,132 +221,51 @@ class Solver:
         )
         # Of a Hub model at an endpoint only the name is known, and not the revision.
         weights = {name: part.digest or who.served_as for name, part in who.model.parts.items()}
-        sampling = self._sampling.model_dump(exclude_none=True)
         origin = Origin(
             end_tokens=tuple(sorted(end_ids(who.model.tokenizer.path))),
             is_endpoint=bool(settings.endpoint),
             command=command,
         )
-        name = [weights, self._recipe.model.quantize, sampling]
+        name = [weights, recipe.model.quantize, self._sampling.model_dump(exclude_none=True)]
         self._released = legacy.ReleasedSamples(home, who.model, origin, digest_of(name))
-        self._bank_key = self._released.bank_for(digest_of([*name, origin.key]))
-        self._bank_file = home.samples(self._bank_key) / BANK
+        self.released_solutions = partial(self._released.solutions, settings, recipe)
+        self.key = self._released.bank_for(digest_of([*name, origin.key]))
+        self.file = home.samples(self.key) / BANK
 
     @cached_property
     def markup(self) -> Markup:
-        return generator_markup(self._section, self.generator)
+        return generator_markup(self.section, self._generator)
 
-    @cached_property
-    def writer(self) -> PromptWriter:
-        return PromptWriter(
-            self.generator.model.tokenizer.path, self._recipe.model.template_options
-        )
-
-    def prompt(self, question: str) -> str:
-        own = self._settings
-        try:
-            return self.writer.text(question + own.instruction, own.system) + own.prefill
-        except Unusable as reason:
-            raise BadInput(f"{self._section}: {self.generator.name}: {reason}") from None
-
-    def work(self, replicas: Replicas, questions: Part, do: Do) -> Work:
-        """Makes the samples that the bank lacks, and writes out those of these questions."""
-        key = SampleKey(
-            bank=self._bank_key,
-            samples=self._settings.samples,
-            system=self._settings.system,
-            instruction=self._settings.instruction,
-            template_options=self._recipe.model.template_options,
-        )
-        inputs = {"questions": questions, "tokenizer": self.generator.model.tokenizer}
-        sample = partial(self._sample, replicas, do)
-        # A new version lists the bank's samples again, and makes none of them twice.
-        version = source_version(("sampling/solver.py", "data/reasoning.py", "text/*.py"), ())
-        return Work(
-            "sample",
-            version,
-            sample,
-            key,
-            inputs,
-            before_waiting=replicas.close,
-            bank=key.bank,
-            is_inference=True,
-        )
-
-    def stored(self, questions: Path) -> Iterator[list[Sample]]:
-        """For each question, those of its samples that the bank has. It makes none."""
-        with opened_bank(self._bank_file if self._bank_file.exists() else None) as bank:
-            for question in read_questions(questions):
-                yield self._samples_in(bank, _key_of(self.prompt(question)))
-
-    def _samples_in(self, bank: SampleBank, key: int) -> list[Sample]:
-        samples = bank.first(key, self._settings.samples)
-        return [each._replace(text=self._settings.prefill + each.text) for each in samples]
-
-    def _sample(
-        self, replicas: Replicas, do: Do, _key: SampleKey, output: Path, questions: Path, **_: Path
-    ) -> BankStats:
-        numbers, name = tuple(range(self._settings.samples)), self.generator.name
-        keys = [_key_of(self.prompt(question)) for question in read_questions(questions)]
-        with self._bank_to_ourselves(replicas), opened_bank(self._bank_file) as bank:
+    @contextmanager
+    def opened(self, replicas: Replicas) -> Iterator[SampleBank]:
+        """The bank, to ourselves. Or two runs with problems in common would both sample those."""
+        with ExitStack() as held:
+            if not held.enter_context(self._home.lock_if_free(self.key)):
+                replicas.close()
+                what = f"another run to finish sampling from {self.name}"
+                held.enter_context(self._home.lock(self.key, what))
+            bank = held.enter_context(opened_bank(self.file))
             bank.check()
-            self._released.keep(self._bank_key)
-            for question, samples in self._released.solutions(self._settings, self._recipe):
-                key = _key_of(self.prompt(question))
-                bank.add(each._replace(prompt=key) for each in samples)
-            gaps = [len(bank.missing(key, numbers)) for key in keys]
-            total, missing = len(keys) * len(numbers), sum(gaps)
-            log.info(f"{name}: {total - missing:,} of {total:,} samples are already stored")
-            if missing:
-                goal = Goal(what=f"Sampling from {name}", samples=missing, offset=-len(bank))
-                prompts = (
-                    Prompt(key=key, ids=self.writer.ids(self.prompt(question)), numbers=numbers)
-                    for question, key, gap in zip(
-                        read_questions(questions), keys, gaps, strict=True
-                    )
-                    if gap
-                )
-                self._generate(replicas, do, output.parent, goal, prompts)
-                goal.meter().report(missing)
-            (output / SAMPLES).mkdir()
-            (output / SAMPLES / _MARKUP).write_text(self.markup.model_dump_json())
-            with TableWriter(output / SAMPLES / _TABLE, _SCHEMA) as table:
-                for key in keys:
-                    for sample in self._samples_in(bank, key):
-                        table.add(sample)
-        assert table.count == total
-        return BankStats(samples=total, sampled=missing)
+            self._released.keep(self.key)
+            yield bank
 
-    def _generate(
-        self, replicas: Replicas, do: Do, work: Path, goal: Goal, prompts: Iterator[Prompt]
+    def first(self, bank: SampleBank, prompt: int, count: int) -> list[Sample]:
+        return [each._replace(text=self.prefill + each.text) for each in bank.first(prompt, count)]
+
+    def generate(
+        self, prompts: Iterable[Prompt], goal: Goal, work: Path, replicas: Replicas, do: Do
     ) -> None:
-        own, model = self._settings, self.generator.model
+        model = self._generator.model
         spec = ModelSpec.of(self._home, self._recipe, model)
         job = GenerationJob(
-            model=spec, work=work, sampling=self._sampling, bank=self._bank_file, goal=goal
+            model=spec, work=work, sampling=self._sampling, bank=self.file, goal=goal
         )
-        if not (own.serve or own.endpoint):
+        if not (self._server.serve or self._server.endpoint):
             generate(replicas, job, prompts)
             return
         whole = spec.but(weights=merged(replicas, model, spec, do).path, adapter=None)
         replicas.close()  # The server may need the devices.
-        server = ServerSettings(
-            section=self._section,
-            serve=own.serve,
-            endpoint=own.endpoint,
-            model_name=self.generator.served_as,
-            markup=self.markup,
-        )
-        generate_by_server(job.but(model=whole), server, prompts)
-
-    def _bank_to_ourselves(self, replicas: Replicas) -> ExitStack:
-        """Or two runs with problems in common would both sample those."""
-        held = ExitStack()
-        if not held.enter_context(self._home.lock_if_free(self._bank_key)):
-            replicas.close()
-            what = f"another run to finish sampling from {self.generator.name}"
-            held.enter_context(self._home.lock(self._bank_key, what))
-        return held
+        generate_by_server(job.but(model=whole), self._server.but(markup=self.markup), prompts)
 
 
 def generator_markup(section: str, generator: Generator) -> Markup:
@@ -240,7 +284,3 @@ def read_samples(folder: Path) -> Iterator[Sample]:
     """Those of a work's output: each question's in turn, and the same number for each."""
     for _, block in read_blocks(folder / _TABLE):
         yield from map(Sample._make, zip(*block.to_pydict().values(), strict=True))
-
-
-def _key_of(prompt: str) -> int:
-    return xxhash.xxh3_64_intdigest(prompt.encode()) >> 1  # SQLite's integers are signed.

@@ -12,8 +12,7 @@ from sft_core.pipeline.steps.download import checking_rejections, find_overlap, 
 from sft_core.pipeline.steps.sample import Sampled
 from sft_core.reports import markdown
 from sft_core.sampling import report
-from sft_core.sampling.grading import grade_samples_work, row_files
-from sft_core.sampling.solutions import RowShape
+from sft_core.sampling.grading import GradeStats, RowShape, grade_samples_work, row_files
 from sft_core.store import Output
 
 log = logging.getLogger(__name__)
@@ -59,8 +58,8 @@ grade.applies(lambda recipe: bool(recipe.data.sampling))
 def _report(run: RunContext, result: Graded, _inputs: Sampled) -> None:
     graded = {run.recipe.data.sample_key(name): each for name, each in result.graded.items()}
     for key, output in graded.items():
-        log.info("%s", report.outcomes_in_words(output.figures))
-        for warning in report.warnings_about(key, output.figures):
+        log.info("%s", report.outcomes_in_words(stats := GradeStats.of(output)))
+        for warning in report.warnings_about(key, stats):
             log.warning("%s", warning)
     for each in run.done:
         warn_of_rejections(each.output)
@@ -68,6 +67,7 @@ def _report(run: RunContext, result: Graded, _inputs: Sampled) -> None:
     file.write_text(markdown.render(sections), "utf-8")
     log.info("The report on the samples: %s", file)
     run.show("samples-report", "Outcomes, pass rates, lengths and examples", sections)
-    sources = {name: output.figures for name, output in result.graded.items()}
-    totals = {name: sum(each[name] for each in sources.values()) for name in ("samples", *OUTCOMES)}
-    run.note(figures=totals | {"sources": sources})
+    sources = {name: GradeStats.of(output) for name, output in result.graded.items()}
+    totals = {"samples": sum(each.samples for each in sources.values())}
+    totals |= {name: sum(each.count(name) for each in sources.values()) for name in OUTCOMES}
+    run.note(figures=totals | {"sources": {name: it.as_figures() for name, it in sources.items()}})

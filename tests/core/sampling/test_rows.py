@@ -12,6 +12,7 @@ from sft_core.config.recipe import Request, resolve
 from sft_core.data.tables import read_rows
 from sft_core.pipeline.step import built_in_step
 from sft_core.reports import markdown
+from sft_core.sampling.grading import GradeStats
 from sft_core.sampling.report import samples_report, warnings_about
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
@@ -237,7 +238,7 @@ def test_the_report_warns_of_a_shortcut_to_the_label(project, model_folder, othe
 
     project.server.solve = solve
     project.made(sample={"models": [model_folder(), other_model]})
-    warnings = list(warnings_about("data.sample", project.graded.figures))
+    warnings = list(warnings_about("data.sample", GradeStats.of(project.graded)))
     report = markdown.render(samples_report({"data.sample": project.graded}))
 
     assert [each.partition(" alone")[0] for each in warnings] == [shortcut] * bool(shortcut)
