@@ -7,9 +7,9 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from sft_core.evaluation.bounds import Estimate
 from sft_core.evaluation.paired import Difference
 from sft_core.inference.interface import Results, TaskMetric, TaskPin
+from sft_core.metrics.bounds import Estimate
 from sft_core.store.runs import Metrics
 
 BENCHMARKS = "benchmarks"

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from sft_core.evaluation.assessment import Assessment, EvalData, base_of, evaluate
-from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.evaluate import Assessment, EvalData, base_of, evaluate
 from sft_core.evaluation.gate import METRIC_NAMES, judge
 from sft_core.evaluation.paired import gate_metric
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.model.files import load_champion
 from sft_core.model.folder import METADATA_FILE
 from sft_core.store.champions import Champions, held_champions, read_champions

@@ -9,10 +9,10 @@ import pandas as pd
 from sft_core.base.frozen import Frozen
 from sft_core.data.example import SOLUTION_HEADING, Example
 from sft_core.data.tables import read_rows
-from sft_core.evaluation.metrics.voting import ABSTAINS
 from sft_core.grading.answers import final_answer
 from sft_core.grading.grader import Grader, classes_of, grading_version
 from sft_core.grading.parsing import normalize_answer
+from sft_core.metrics.voting import ABSTAINS
 from sft_core.store import Do, Figures, Part, Work
 
 log = logging.getLogger(__name__)

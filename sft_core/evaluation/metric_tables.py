@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from sft_core.evaluation.benchmarks import BENCHMARKS
 from sft_core.evaluation.gate import gain_style
-from sft_core.evaluation.metrics import PLAIN
-from sft_core.evaluation.pass_rates import PASS_RATE
 from sft_core.evaluation.slices import BY_SOURCE, SOURCES
+from sft_core.evaluation.solving import PASS_RATE
+from sft_core.metrics import PLAIN
 from sft_core.reports.sections import (
     Paragraph,
     Section,

@@ -8,11 +8,11 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from sft_core.base.frozen import Frozen
-from sft_core.evaluation import pass_rates
-from sft_core.evaluation.bounds import Estimate
-from sft_core.evaluation.metrics import compared_rows, is_labelled, judged_rows, metrics_of
-from sft_core.evaluation.metrics.accuracy import correct
-from sft_core.evaluation.pass_rates import PASS_RATE
+from sft_core.evaluation import solving
+from sft_core.evaluation.solving import PASS_RATE
+from sft_core.metrics import compared_rows, is_labelled, judged_rows, metrics_of
+from sft_core.metrics.bounds import Estimate
+from sft_core.metrics.classification import correct
 from sft_core.operations.progress import Meter
 from sft_core.reports.sections import Span, WithInterval
 from sft_core.store.runs import Metrics, is_bound
@@ -73,7 +73,7 @@ def gain(ours: pd.DataFrame, theirs: pd.DataFrame) -> Estimate:
 
 def measured(scores: pd.DataFrame) -> Metrics:
     """The metrics of a table of scores, or of one of pass rates."""
-    return pass_rates.measure(scores) if PASS_RATE in scores else metrics_of(scores)
+    return solving.measure(scores) if PASS_RATE in scores else metrics_of(scores)
 
 
 def differences(ours: pd.DataFrame, theirs: pd.DataFrame, prefix: str = "") -> list[Difference]:

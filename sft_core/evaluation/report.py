@@ -9,7 +9,7 @@ import pandas as pd
 
 from sft_core.data.example import Example, with_think_tags
 from sft_core.data.tables import Row, read_rows
-from sft_core.evaluation.assessment import Assessment
+from sft_core.evaluation.evaluate import Assessment
 from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.metric_tables import (
     decision_summary,
@@ -19,8 +19,8 @@ from sft_core.evaluation.metric_tables import (
     reference_name,
     slice_tables,
 )
-from sft_core.evaluation.metrics import accuracy, calibration, is_labelled, voting
 from sft_core.evaluation.validation import Validation
+from sft_core.metrics import classification, is_labelled, voting
 from sft_core.operations.run_report import follow_ups
 from sft_core.reports import html
 from sft_core.reports.plots import (
@@ -238,7 +238,7 @@ def _quality(scores: pd.DataFrame) -> pd.Series:
     if not is_labelled(scores):
         return -scores.loss / scores.bytes
     pairs = zip(scores.choices, scores.label, strict=True)
-    of_true_label = [calibration.probabilities(choices)[label] for choices, label in pairs]
+    of_true_label = [classification.probabilities(choices)[label] for choices, label in pairs]
     return pd.Series(of_true_label, scores.index)
 
 
@@ -249,7 +249,7 @@ def _quality_name(row: Row) -> str:
 def _change(ours: pd.DataFrame, theirs: pd.DataFrame) -> pd.Series:
     """Above 0 for a row that got better. A labelled row counts only if its verdict changed."""
     if is_labelled(ours):
-        return accuracy.correct(ours) - accuracy.correct(theirs)
+        return classification.correct(ours) - classification.correct(theirs)
     return _quality(ours) - _quality(theirs)
 
 
@@ -258,7 +258,7 @@ def confusion_tables(scores: pd.DataFrame, model: Model) -> list[Table]:
         return []
     is_graded = model.form.kind == "graded"
     names = verdicts_of(model.recipe.data.responses) if is_graded else model.form.verdicts
-    counts = accuracy.confusion(scores)
+    counts = classification.confusion(scores)
     called = [Verbatim(names[label]) if label < len(names) else str(label) for label in counts]
     rows = [(called[label], *(f"{count:,}" for count in row)) for label, row in counts.iterrows()]
     return [Table("Confusion", ("Label ↓ Verdict →", *called), rows)]
@@ -271,7 +271,7 @@ def calibration_plots(ours: pd.DataFrame, theirs: pd.DataFrame, against: str) ->
     def draw(axes: "Axes") -> None:
         axes.plot([0, 1], [0, 1], color="#cbd5e1", linestyle=":")
         for scores, name, colour in ((theirs, against.lower(), THEIRS), (ours, "this model", OURS)):
-            bins = calibration.curve(scores)
+            bins = classification.curve(scores)
             axes.plot(bins.forecast, bins.outcome, color=colour, label=name, linewidth=1)
             sizes = 8 + 150 * bins.rows / bins.rows.sum()
             axes.scatter(bins.forecast, bins.outcome, s=sizes, color=colour, zorder=3)

@@ -18,11 +18,11 @@ from sft_core.config.settings import DataSettings
 from sft_core.data.download import download_work
 from sft_core.data.file_rows import group_of
 from sft_core.data.prompt_template import variables_of
-from sft_core.data.row_form import framed
 from sft_core.data.row_reader import UNKNOWN_GROUP
 from sft_core.data.source import RowTable
 from sft_core.data.tables import HOLDOUT, SPLITS, TableWriter, read_rows
 from sft_core.evaluation.exposure import were_trained_on
+from sft_core.objectives.ready_made import framed
 from sft_core.store import Do, Figures, Home, Output, Work
 from sft_core.store.models import Model, RowForm
 from sft_core.text.rendering import verdicts_of

@@ -7,7 +7,7 @@ import pandas as pd
 from sft_core.config.settings.validation import Slicing
 from sft_core.data.formats.cells import truth_of
 from sft_core.data.source import RowTable
-from sft_core.evaluation.metrics import is_labelled, metrics_of
+from sft_core.metrics import is_labelled, metrics_of
 from sft_core.store.runs import Metrics, Slice
 
 BY_SOURCE = "data.sources"

@@ -9,13 +9,10 @@ from sft_core.base.errors import BadInput, Failure
 from sft_core.base.locations import write_atomically
 from sft_core.data.source import RowTable
 from sft_core.data.summary import changes_since, summary_in
-from sft_core.evaluation.assessment import HELD_OUT, AllSeen, Assessment, EvalData, evaluate
-from sft_core.evaluation.evaluator import Evaluator
-from sft_core.evaluation.gate import METRIC_NAMES
-from sft_core.evaluation.limits import REASONING
-from sft_core.evaluation.metrics import compared_rows, is_labelled
-from sft_core.evaluation.metrics.accuracy import correct, picks
+from sft_core.evaluation.evaluate import HELD_OUT, AllSeen, Assessment, EvalData, evaluate
+from sft_core.evaluation.gate import METRIC_NAMES, REASONING
 from sft_core.evaluation.paired import Difference, gate_metric
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.experiments.past_run import (
     PastRun,
     changes,
@@ -25,6 +22,8 @@ from sft_core.experiments.past_run import (
 )
 from sft_core.experiments.report import comparison_page
 from sft_core.experiments.results import Conclusion, Flip, RunComparison
+from sft_core.metrics import compared_rows, is_labelled
+from sft_core.metrics.classification import correct, picks
 from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.model_refs import model_of_run
 from sft_core.pipeline.preloading import preloading_for_scoring

@@ -16,7 +16,8 @@ from sft_core.data.download import COLUMNS, columns_of, download_work, named_set
 from sft_core.data.row_stats import DownloadStats, check_rejected
 from sft_core.data.source import RowTable, Source
 from sft_core.data.tables import HOLDOUT, count_rows
-from sft_core.evaluation.assessment import (
+from sft_core.evaluation.comparison import ALREADY, compare
+from sft_core.evaluation.evaluate import (
     HELD_OUT,
     Assessment,
     EvalData,
@@ -25,14 +26,13 @@ from sft_core.evaluation.assessment import (
     evaluate,
     with_keys,
 )
-from sft_core.evaluation.comparison import ALREADY, compare
-from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.gate import judge
-from sft_core.evaluation.metrics import judged_rows, metrics_of
 from sft_core.evaluation.paired import Difference, differences
 from sft_core.evaluation.rereading import trained_on
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.slices import slices_by_source, slices_of, source_metrics
 from sft_core.experiments.rows_file import check_destination, write_rows
+from sft_core.metrics import judged_rows, metrics_of
 from sft_core.model.files import with_base
 from sft_core.pipeline import pins
 from sft_core.pipeline.data_checks import warn_of_rejections

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 
 from sft_core.base.errors import file_listing
 from sft_core.config.recipe import as_yaml
-from sft_core.evaluation.assessment import Assessment
+from sft_core.evaluation.evaluate import Assessment
 from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.metric_tables import number, with_interval
-from sft_core.evaluation.metrics import is_labelled
 from sft_core.evaluation.paired import Difference
 from sft_core.evaluation.report import DATE, changed_rows
 from sft_core.experiments.past_run import PastRun, SettingChange
@@ -23,6 +22,7 @@ from sft_core.experiments.results import (
     standing,
     sweep_outcome,
 )
+from sft_core.metrics import is_labelled
 from sft_core.operations.run_report import chief_metrics
 from sft_core.reports import html
 from sft_core.reports.plots import BAD, GOOD, OURS, THEIRS, WIDE, LossCurve, Plot, loss_plot

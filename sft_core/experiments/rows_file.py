@@ -16,7 +16,7 @@ from sft_core.config.settings import Recipe
 from sft_core.data.file_rows import FileRows
 from sft_core.data.pinning import list_files
 from sft_core.data.source import RowTable
-from sft_core.evaluation.metrics.calibration import probabilities
+from sft_core.metrics.classification import probabilities
 from sft_core.pipeline.destinations import Destination
 
 _ENDINGS = (".jsonl", ".csv")

@@ -23,9 +23,9 @@ from sft_core.base.private_urls import concealed
 from sft_core.config.layers import merge, nest, value_at
 from sft_core.config.recipe import Request, Resolved, as_yaml, parse_assignments
 from sft_core.data.balance import GATE_HASHES
-from sft_core.evaluation.assessment import base_of, evaluate
-from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.evaluate import base_of, evaluate
 from sft_core.evaluation.paired import gain, gate_metric, measured
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.experiments.past_run import PastRun, common_scoring, load_past_run
 from sft_core.experiments.report import sweep_page
 from sft_core.experiments.results import SweepResult, TrialResult

@@ -20,7 +20,7 @@ from sft_core.config.settings.data import NamedSource
 from sft_core.config.settings.validation import ScoredSource
 from sft_core.data.pinning import Pin, pin_sources, revision_of
 from sft_core.data.source import Mix, Source, errors_under
-from sft_core.evaluation.limits import check_benchmark_names
+from sft_core.evaluation.gate import check_benchmark_names
 from sft_core.inference.interface import TaskPin
 from sft_core.inference.jobs import pin_tasks
 from sft_core.model.files import pin_model, read_chat_template

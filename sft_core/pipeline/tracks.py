@@ -15,7 +15,7 @@ def resolve_in(home: Home, request: Request, folder: Path | None = None) -> Reso
     resolved = resolve(request, folder)
     recipe = resolved.recipe
     if recipe.gate.min or recipe.gate.max or recipe.validation.sets:
-        from sft_core.evaluation.limits import check_names  # It imports pandas, which is slow.
+        from sft_core.evaluation.gate import check_names  # It imports pandas, which is slow.
 
         check_names(recipe)
     if (own := resolved.champions_track) == recipe.name or home.champions(own).exists():

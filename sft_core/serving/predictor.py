@@ -8,11 +8,11 @@ import numpy as np
 
 from sft_core.base.errors import BadInput, Failure, Unusable
 from sft_core.data.example import Example
-from sft_core.evaluation.metrics.calibration import probabilities
 from sft_core.inference.engine import Engine
 from sft_core.inference.interface import Prompt, Sampling, Sequences, continuations
 from sft_core.memory.budget import GPU
-from sft_core.serving.prompts import TrainedPrompt
+from sft_core.metrics.classification import probabilities
+from sft_core.objectives.ready_made import TrainedPrompt
 from sft_core.serving.queries import Answers, Load, Prediction, Query, bisect_failures, rejected
 from sft_core.store.samples import Sample
 from sft_core.text.encoding import Encoded, Encoder, OverLong, TokenizeSettings

@@ -22,8 +22,15 @@ from sft_core.inference.replicas import ModelJob, Replica, Replicas
 from sft_core.model.spec import ModelSpec
 from sft_core.serving.batching import Batcher, Order, Pace
 from sft_core.serving.locate import Fingerprint, Located, Locator
-from sft_core.serving.queries import Answers, Asked, Load, Query, bisect_failures
-from sft_core.serving.reading import QueryReader, answering_recipe
+from sft_core.serving.queries import (
+    Answers,
+    Asked,
+    Load,
+    Query,
+    QueryReader,
+    answering_recipe,
+    bisect_failures,
+)
 from sft_core.serving.rewards import Rewarder
 
 if TYPE_CHECKING:

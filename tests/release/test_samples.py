@@ -6,8 +6,8 @@ import pytest
 
 from sft_core.config.recipe import Request, parse_assignments, resolve
 from sft_core.data.problems import QUESTIONS
-from sft_core.evaluation import reasoning
-from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation import solving
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.steps.sample import solvers_of
 from sft_core.sampling import solver
@@ -68,6 +68,6 @@ def test_the_solutions_of_a_validation_are_not_made_again(folder, monkeypatch):
     monkeypatch.setattr(solver, "generate", None)
     prepared = Prepared(Home(folder / "home"), resolved(folder, "mix.yaml").recipe, weights=True)
     evaluator = Evaluator(prepared.home, prepared.recipe, prepared.do)
-    found = reasoning.solve(evaluator, prepared.inputs.problems, prepared.base, "the base")
+    found = solving.solve(evaluator, prepared.inputs.problems, prepared.base, "the base")
 
     assert found.mean_tokens.mean() == SECOND.said["mix"]["metrics"]["reasoning.base_mean_tokens"]

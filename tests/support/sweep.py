@@ -14,7 +14,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.config.layers import merge
-from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.inference.decoding import DecodingBatch
 from sft_core.inference.interface import Sampling
 from sft_core.inference.jobs import GenerationJob, complete, merged

@@ -8,9 +8,8 @@ from sft_core.data.balance import balance_work
 from sft_core.data.overlap import FOUND
 from sft_core.data.row_stats import RowStats
 from sft_core.data.tables import HOLDOUT, NO_LABEL
-from sft_core.evaluation.gate import warn_of_few_groups
-from sft_core.evaluation.limits import check_names
-from sft_core.evaluation.pass_rates import sources_to_solve
+from sft_core.evaluation.gate import check_names, warn_of_few_groups
+from sft_core.evaluation.solving import sources_to_solve
 from sft_core.pipeline.data_checks import check_rejections
 from sft_core.pipeline.step import Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded

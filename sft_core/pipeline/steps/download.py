@@ -11,8 +11,8 @@ from sft_core.data.problems import PROBLEMS, QUESTION_LIST, problem_table_work, 
 from sft_core.data.row_stats import DownloadStats, check_rejected
 from sft_core.data.source import Mix, RowTable, Source
 from sft_core.data.tables import HOLDOUT
-from sft_core.evaluation.assessment import EvalData
-from sft_core.evaluation.limits import REASONING
+from sft_core.evaluation.evaluate import EvalData
+from sft_core.evaluation.gate import REASONING
 from sft_core.model.files import start_work, tokenizer_work, weights_work
 from sft_core.pipeline.data_checks import warn_of_rejections
 from sft_core.pipeline.pins import Pins

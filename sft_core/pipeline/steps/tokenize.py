@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 from sft_core.base.errors import BadInput
-from sft_core.data.row_form import form_of
 from sft_core.data.row_stats import RowStats
 from sft_core.data.source import RowTable
 from sft_core.data.tables import HOLDOUT
-from sft_core.evaluation.evaluator import Evaluator, NoReadableRow
 from sft_core.evaluation.rereading import check_form
+from sft_core.evaluation.scoring import Evaluator, NoReadableRow
 from sft_core.model.files import load_champion
+from sft_core.objectives.ready_made import form_of
 from sft_core.pipeline.data_checks import (
     check_rejections,
     check_sources,

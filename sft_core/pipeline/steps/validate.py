@@ -5,14 +5,14 @@ from pathlib import Path
 
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
-from sft_core.data.row_form import form_of
 from sft_core.data.tables import HOLDOUT
-from sft_core.evaluation.assessment import Assessment
 from sft_core.evaluation.comparison import compare
-from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.evaluate import Assessment
 from sft_core.evaluation.report import ValidationReport
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
 from sft_core.model.spec import numerics_for
+from sft_core.objectives.ready_made import form_of
 from sft_core.pipeline.plan import Planner, Status, Unscored
 from sft_core.pipeline.step import WORKER_RETRIES, Context, Done, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded

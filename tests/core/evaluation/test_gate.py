@@ -4,8 +4,8 @@ import pytest
 
 from sft_core.config.settings import GateSettings
 from sft_core.evaluation import gate
-from sft_core.evaluation.metrics import metrics_of
-from sft_core.evaluation.metrics.accuracy import correct
+from sft_core.metrics import metrics_of
+from sft_core.metrics.classification import correct
 from tests.support.scores import texts, verdicts
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sft_core.base.errors import BadInput
-from sft_core.evaluation.limits import check_names
+from sft_core.evaluation.gate import check_names
 from sft_core.evaluation.metric_tables import decision_summary, slice_tables
 from sft_core.reports import markdown
 from tests.support.league import League

@@ -6,8 +6,8 @@ import pytest
 
 from sft_core.base.errors import BadInput
 from sft_core.data.problems import PROBLEMS, read_problem_table
-from sft_core.evaluation import reasoning
-from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation import solving
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.host.processes import free_port
 from sft_core.sampling import solver
 from sft_core.sampling.solver import SAMPLES, read_samples
@@ -32,7 +32,7 @@ def prepare(model_folder, tmp_path):
     def run(problems, model=None, **reasoning):
         settings = {
             "model": {"dtype": "float32"},
-            "validation": {"reasoning": {"path": str(problems), **reasoning}},
+            "validation": {"reasoning": {"path": str(problems), **solving}},
         }
         data = write_jsonl(tmp_path / "rows.jsonl", graded(400))
         return Prepared(home, recipe_of("cot-verify", model or model_folder(), data, **settings), 1)
@@ -75,7 +75,7 @@ def measured(prepare, server, tmp_path):
         file = write_jsonl(tmp_path / "p.jsonl", problems or sums(4))
         prepared = prepare(file, model, endpoint=server.origin, **settings)
         evaluator, base = Evaluator(prepared.home, prepared.recipe, prepared.do), prepared.base
-        return reasoning.compare(evaluator, prepared.inputs.problems, base, base)
+        return solving.compare(evaluator, prepared.inputs.problems, base, base)
 
     return measure
 
@@ -156,7 +156,7 @@ def bank_of(prepared):
 
     evaluator = Evaluator(prepared.home, prepared.recipe, stop)
     with pytest.raises(LookupError) as raised:
-        reasoning.solve(evaluator, prepared.inputs.problems, prepared.base, "the model")
+        solving.solve(evaluator, prepared.inputs.problems, prepared.base, "the model")
     return str(raised.value)
 
 
@@ -171,7 +171,7 @@ def test_another_serve_command_solves_the_problems_again(prepare, tmp_path):
 def solved(prepared):
     problems = prepared.inputs.problems
     with (evaluator := Evaluator(prepared.home, prepared.recipe, prepared.do)).replicas:
-        found = reasoning.compare(evaluator, problems, prepared.base, prepared.base)
+        found = solving.compare(evaluator, problems, prepared.base, prepared.base)
     return found, [it._asdict() for it in read_samples(prepared.done["sample"].folder / SAMPLES)]
 
 

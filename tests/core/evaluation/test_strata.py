@@ -9,10 +9,9 @@ from sft_core.base.errors import BadInput
 from sft_core.config.settings import GateSettings
 from sft_core.data.balance import BalanceSettings, Share, decide
 from sft_core.evaluation import paired
-from sft_core.evaluation.gate import judge
-from sft_core.evaluation.limits import check_names
+from sft_core.evaluation.gate import check_names, judge
 from sft_core.evaluation.metric_tables import slice_tables
-from sft_core.evaluation.metrics import metrics_of
+from sft_core.metrics import metrics_of
 from tests.support.league import League
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import write_jsonl

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from sft_core.config.settings.validation import BenchmarkSettings
-from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.host.hardware import gpus
 from sft_core.inference import jobs
 from sft_core.inference.interface import TaskPin

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from sft_core.base.frozen import Frozen
-from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.validation import ReferenceLosses
 from sft_core.host import hardware
 from sft_core.inference.interface import Sampling

@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from sft_core.base.frozen import Frozen
-from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.host.child import call_in_child
 from sft_core.host.devices import reserved, this_host
 from sft_core.inference import replicas

@@ -1,7 +1,7 @@
 import pytest
 
 from sft_core.base.errors import BadInput
-from sft_core.evaluation.evaluator import Evaluator
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.pipeline.steps.tokenize import check_sets
 from tests.support.league import League
 from tests.support.rows import graded, write_jsonl

@@ -1,7 +1,7 @@
 import pytest
 
 from sft_core.data.example import Example, exchange
-from sft_core.data.row_form import Blank, frame_of
+from sft_core.objectives.ready_made import Blank, frame_of
 
 PARTS = [(f"What is {n} + 1?", f"Step 1: add.\nIt is {n + 1}.") for n in range(9)]
 

@@ -8,9 +8,9 @@ from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
 from sft_core.config.settings.validation import Slicing
-from sft_core.evaluation.metrics import calibration, metrics_of
-from sft_core.evaluation.metrics.accuracy import confusion
 from sft_core.evaluation.slices import slices_of
+from sft_core.metrics import classification, metrics_of
+from sft_core.metrics.classification import confusion
 from tests.support.scores import noisy, texts, verdicts
 
 
@@ -39,7 +39,7 @@ def test_auroc_brier_and_calibration_are_scikit_learns(seed):
     came_true, forecast = calibration_curve(scores.label, yes, n_bins=10)
     counts = np.histogram(yes, 10, (0, 1))[0]
     assert found["brier"] == pytest.approx(sk.brier_score_loss(scores.label, yes))
-    assert calibration.curve(scores).outcome.to_numpy() == pytest.approx(came_true)
+    assert classification.curve(scores).outcome.to_numpy() == pytest.approx(came_true)
     assert found["calibration_error"] == pytest.approx(
         np.average(abs(came_true - forecast), weights=counts[counts > 0])
     )

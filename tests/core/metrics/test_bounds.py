@@ -8,7 +8,7 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import binomtest, norm, t
 
-from sft_core.evaluation.bounds import Estimate
+from sft_core.metrics.bounds import Estimate
 
 TOLERANCE, TRIALS = 0.02, 1000
 SIZES = (30, *(pytest.param(size, marks=pytest.mark.slow) for size in (100, 300, 1000)))

@@ -11,18 +11,17 @@ import pandas as pd
 from sft_core.base.errors import Failure
 from sft_core.data.download import columns_of
 from sft_core.data.source import RowTable
-from sft_core.evaluation import pass_rates, reasoning
+from sft_core.evaluation import solving
 from sft_core.evaluation.benchmarks import anchor_gains, benchmark_differences, benchmark_metrics
-from sft_core.evaluation.evaluator import Evaluator
 from sft_core.evaluation.exposure import were_trained_on
 from sft_core.evaluation.final_answers import with_ballots
-from sft_core.evaluation.gate import is_capped
-from sft_core.evaluation.limits import limited_gains
-from sft_core.evaluation.metrics import is_labelled, judged_rows, metrics_of
+from sft_core.evaluation.gate import is_capped, limited_gains
 from sft_core.evaluation.paired import Difference, differences
 from sft_core.evaluation.rereading import trained_on
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.slices import SOURCES, slices_by_source, slices_of, source_metrics
 from sft_core.inference.interface import Results, TaskPin
+from sft_core.metrics import is_labelled, judged_rows, metrics_of
 from sft_core.model.files import with_base
 from sft_core.store import Do, Output, Part
 from sft_core.store.models import Model, ModelRecord
@@ -84,7 +83,7 @@ class Assessment:
     pairs: dict[str, tuple[pd.DataFrame, pd.DataFrame]]
     """All the scores of the model and its first reference: for `HELD_OUT`, and for each set."""
     benchmarks: dict[str, tuple[Results, Results]]
-    pass_rates: tuple[pd.DataFrame, dict[Against, pd.DataFrame]] | None = None
+    solving: tuple[pd.DataFrame, dict[Against, pd.DataFrame]] | None = None
     """The model's and its references', on the held-out problems of a recipe with `keep: right`."""
 
     @property
@@ -134,7 +133,7 @@ def evaluate(
         rates = _pass_rates(evaluator, suite, models)
         if suite.problems:
             base = base_of(evaluator, suite, model)
-            on_problems = reasoning.compare(evaluator, suite.problems, model, base)
+            on_problems = solving.compare(evaluator, suite.problems, model, base)
 
     def unseen_rows(name: str, table: RowTable) -> tuple[list[pd.DataFrame], int]:
         """Each model's scores of the rows that none was trained on, and the count of others."""
@@ -153,7 +152,7 @@ def evaluate(
     metrics, reference = metrics_of(ours), metrics_of(theirs[0])
     pairs = {HELD_OUT: (ours, theirs[0])}
     if rates:
-        solved, solved_before = map(pass_rates.measure, rates[:2])
+        solved, solved_before = map(solving.measure, rates[:2])
         # The gate's metric comes first, as lists of runs show the first.
         metrics = metrics | solved if is_labelled(judged_rows(ours)) else solved | metrics
         reference |= solved_before
@@ -183,7 +182,7 @@ def evaluate(
         found |= by_source
     for found, solved_by in zip((metrics, reference), rates, strict=False):
         for source, own in solved_by.groupby("source") if recipe.data.sources else ():
-            found |= _prefixed(f"{SOURCES}.{source}.", pass_rates.measure(own))
+            found |= _prefixed(f"{SOURCES}.{source}.", solving.measure(own))
     ours, theirs = judged_rows(ours), list(map(judged_rows, theirs))
     if slice_by := recipe.validation.slice_by:
         columns = columns_of(suite.columns, held_out.rows.path)
@@ -213,10 +212,10 @@ def _pass_rates(
     evaluator: Evaluator, suite: EvalData, models: Mapping[str, Model]
 ) -> list[pd.DataFrame]:
     """Each model's, on the held-out problems that none of them was trained on."""
-    if not (sources := pass_rates.sources_to_solve(evaluator.recipe)):
+    if not (sources := solving.sources_to_solve(evaluator.recipe)):
         return []
     tables = [
-        pass_rates.solve_held_out(evaluator, suite.sampled, suite.split, model, f"the {who}")
+        solving.solve_held_out(evaluator, suite.sampled, suite.split, model, f"the {who}")
         for who, model in models.items()
     ]
     problems = pd.concat(

@@ -9,11 +9,11 @@ A new metric is a module with `NAMES` and `measure`, listed here.
 
 import pandas as pd
 
-from sft_core.evaluation.bounds import balancing_shares
-from sft_core.evaluation.metrics import accuracy, calibration, likelihood, ranking, voting
+from sft_core.metrics import classification, likelihood, voting
+from sft_core.metrics.bounds import balancing_shares
 from sft_core.store.runs import Metrics
 
-FOR_LABELLED_ROWS = (accuracy, ranking, voting, calibration)
+FOR_LABELLED_ROWS = (classification, voting)
 FOR_ALL_ROWS = (likelihood,)
 PLAIN = "plain"
 """In a mix of rows with and without labels, the metrics of the latter have this prefix."""

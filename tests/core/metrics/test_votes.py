@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
-from sft_core.evaluation.metrics import metrics_of, voting
+from sft_core.metrics import metrics_of, voting
 from tests.support.league import League
 from tests.support.rows import public_file, write_jsonl
 

@@ -11,8 +11,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import expit
 
-from sft_core.evaluation.bounds import Estimate
-from sft_core.evaluation.metrics.ranking import is_binary
+from sft_core.metrics.bounds import Estimate
+from sft_core.metrics.classification import is_binary
 
 NAMES = ("majority", "weighted_vote", "vote_gain", "vote_gain_low", "vote_gain_high")
 ABSTAINS = -1

@@ -1,0 +1,160 @@
+"""How often a model solves the held-out problems. The gate judges on that for `keep: right`, as a
+loss on a generator's own samples would favour that generator."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from sft_core.base.digests import source_version
+from sft_core.base.frozen import Frozen
+from sft_core.config.settings import Recipe
+from sft_core.config.settings.data import SampleSettings
+from sft_core.config.settings.validation import END_OF_THINKING, ReasoningSettings
+from sft_core.data.balance import GATE_HASHES
+from sft_core.data.example import question_hash
+from sft_core.data.problems import PROBLEMS, QUESTIONS, copy_problems, read_questions
+from sft_core.data.questions import question_of
+from sft_core.data.reasoning import Markup
+from sft_core.data.split import is_for_tuning, is_held_out
+from sft_core.data.tables import both_sides, read_rows
+from sft_core.evaluation.exposure import were_trained_on
+from sft_core.evaluation.scoring import Evaluator
+from sft_core.metrics.bounds import Estimate
+from sft_core.sampling.grading import RowShape, grade_samples_work, pass_rates, problem_results
+from sft_core.sampling.solver import SAMPLES, Generator, Solver, generator_markup
+from sft_core.store import Figures, Output, Part, Work
+from sft_core.store.models import Model
+from sft_core.store.runs import Metrics
+from sft_core.text.profile import Profile
+
+PASS_RATE = "pass_rate"
+NAMES = (PASS_RATE, "pass_rate_low", "pass_rate_high")
+
+
+class HeldOutSettings(Frozen):
+    holdout: float
+    tuning: float | None
+    max_rows: int | None
+
+
+def sources_to_solve(recipe: Recipe) -> list[str]:
+    return [name for name, own in recipe.data.sampling.items() if own.keep == "right"]
+
+
+def solve_held_out(
+    evaluator: Evaluator, problems: Mapping[str, Part], split: Part, model: Model, name: str
+) -> pd.DataFrame:
+    """Each held-out problem's `group` and `pass_rate`. `split` has the balance step's rows.
+
+    The samples go into the model's own bank, where a round that it generates for will find them.
+    """
+    recipe, do, tables = evaluator.recipe, evaluator.do, []
+    held_out = HeldOutSettings(
+        holdout=recipe.data.holdout, tuning=recipe.data.tuning, max_rows=recipe.validation.max_rows
+    )
+    version = source_version(("evaluation/solving.py", "data/**/*.py"), ("pyarrow",))
+    for source in sources_to_solve(recipe):
+        inputs = {"problems": problems[source], "rows": split}
+        chosen = do(Work("held-out", version, _choose, held_out, inputs))
+        # An endpoint has the generators. It cannot be expected to load a model of ours.
+        settings = recipe.data.sampling[source].but(endpoint=None)
+        section, generator = recipe.data.sample_key(source), Generator(name=name, model=model)
+        solver = Solver(evaluator.home, recipe, section, settings, generator)
+        samples = {
+            "": do(solver.work(evaluator.replicas, chosen.part(QUESTIONS), do)).part(SAMPLES)
+        }
+        shape = RowShape(keep="all")
+        graded = do(grade_samples_work(chosen.part(PROBLEMS), samples, settings.samples, shape))
+        tables.append(pass_rates(graded))
+    return pd.concat(tables).groupby(level=0).first()
+
+
+def measure(rates: pd.DataFrame) -> Metrics:
+    estimate = Estimate.of_mean(rates.group, rates[PASS_RATE], least=0)
+    low, high = estimate.interval(least=0)
+    return dict(zip(NAMES, (float(rates[PASS_RATE].mean()), low, high), strict=True))
+
+
+def _choose(settings: HeldOutSettings, output: Path, problems: Path, rows: Path) -> Figures:
+    """The held-out rows will not do, as they lack the problems that no generator solved."""
+    table = pd.read_parquet(problems, columns=["side", "hash", "group"])
+    training, held_out = both_sides(rows)
+    trained = pd.read_parquet(training, columns=["question"]).question
+    # A held-out row's own `question` may be that of another row, which asks it in other words.
+    held = np.fromiter(
+        (question_hash(question_of(it.body)) for it in read_rows(held_out)), "uint64"
+    )
+    is_meant = table.side == "holdout"
+    is_meant = is_meant if is_meant.any() else is_held_out(table.group, settings.holdout)
+    if settings.tuning:
+        is_the_gates = is_meant | table.hash.isin(np.load(rows / GATE_HASHES))
+        is_meant = ~is_the_gates & is_for_tuning(table.group, settings.tuning)
+    chosen = table[table.hash.isin(held) | (is_meant & ~table.hash.isin(trained))]
+    chosen = chosen.sort_values(["group", "hash"])[: settings.max_rows]
+    copy_problems(problems, output, np.isin(table.index, chosen.index))
+    return {"problems": len(chosen)}
+
+
+# JOINED: `validation.reasoning`: does a model solve problems in fewer tokens than its base, and
+# JOINED: as accurately? It samples and grades as a source with `sample` does.
+
+_SECTION = "validation.reasoning"
+
+
+def compare(evaluator: Evaluator, problems: Output, model: Model, base: Model) -> Metrics:
+    """On the problems that the model was not trained on. A figure that none of them can give is
+    absent, so that a limit on it fails."""
+    questions = list(read_questions(problems.folder / QUESTIONS))
+    is_seen = were_trained_on(evaluator.home, model, questions, evaluator.do)
+    metrics: Metrics = {"overlap": int(is_seen.sum())}
+    if is_seen.all():
+        return metrics
+    ours = _means(solve(evaluator, problems, model, "the candidate")[~is_seen])
+    theirs = _means(solve(evaluator, problems, base, "the base model")[~is_seen])
+    metrics = ours | {f"base_{name}": value for name, value in theirs.items()} | metrics
+    if "accuracy" in ours:
+        metrics["accuracy_gain"] = ours["accuracy"] - theirs["accuracy"]
+    return metrics | {"token_ratio": ours["mean_tokens"] / max(theirs["mean_tokens"], 1)}
+
+
+def solve(evaluator: Evaluator, problems: Output, model: Model, name: str) -> pd.DataFrame:
+    """The model's results on each problem. `name` is for progress messages."""
+    own, do = evaluator.recipe.validation.reasoning, evaluator.do
+    assert own
+    generator = Generator(name=name, model=model)
+    markup = generator_markup(_SECTION, generator)
+    settings = _sample_settings(own, name, markup)
+    # A server's flags, such as a quantization, must be the same for both of the models.
+    solver = Solver(evaluator.home, evaluator.recipe, _SECTION, settings, generator, own.serve)
+    samples = do(solver.work(evaluator.replicas, problems.part(QUESTIONS), do)).part(SAMPLES)
+    # A sample does not say which string stopped it, so any other may have cut the reasoning short.
+    stops, ends = (
+        {it.strip() for it in settings.stop},
+        Profile.read(model.tokenizer.path).special_tokens,
+    )
+    stops_after_reasoning = markup.closing in stops and stops <= {markup.closing, *ends}
+    work = grade_samples_work(
+        problems.part(PROBLEMS),
+        {"": samples},
+        own.samples,
+        RowShape(keep="all"),
+        stops_after_reasoning,
+    )
+    return problem_results(do(work))
+
+
+def _sample_settings(own: ReasoningSettings, name: str, markup: Markup) -> SampleSettings:
+    shared = {key: value for key, value in own if key in SampleSettings.model_fields}
+    if own.stop == (END_OF_THINKING,) and markup.closing != END_OF_THINKING.strip():
+        shared["stop"] = (markup.closing,)
+    return SampleSettings(models=(name,), **shared)
+
+
+def _means(results: pd.DataFrame) -> Metrics:
+    """Only a reference can excuse a problem, or a model would gain by answers that nobody can read.
+    So both models' accuracies are over the same problems."""
+    means = results[["ungradable", "mean_tokens", "cut_off"]].mean()
+    readable = results.pass_rate[results.is_readable]
+    return ({"accuracy": float(readable.mean())} if len(readable) else {}) | means.to_dict()

@@ -1,0 +1,1 @@
+"""What kind of model a recipe trains."""
