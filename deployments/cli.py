@@ -131,7 +131,7 @@ def plan(request: "Request", as_json: Json = False) -> None:
 
     home = default_home()
     planned = plan(home, resolve_in(home, request))
-    terminal.print_json(planned) if as_json else terminal.print_plan(planned.steps)
+    terminal.print_json(planned) if as_json else terminal.print_plan(planned)
     if planned.memory and not as_json:
         terminal.say(planned.memory.describe())
 

@@ -15,7 +15,7 @@ from sft_core.reports.terminal import plain, render
 if TYPE_CHECKING:
     from sft_core.commands.doctor import Check
     from sft_core.commands.status import Status
-    from sft_core.pipeline.plan import PlannedStep
+    from sft_core.pipeline.plan import Plan
     from sft_core.release.publish import Release
     from sft_core.store.gc import Garbage
     from sft_core.store.runs import Metrics, RunRecord
@@ -136,9 +136,11 @@ def print_checks(checks: Sequence["Check"]) -> None:
     print_table(("check", "status", "found"), rows)
 
 
-def print_plan(steps: Sequence["PlannedStep"]) -> None:
-    rows = [(step.name, styled_state(step.status), "\n".join(step.reasons)) for step in steps]
+def print_plan(plan: "Plan") -> None:
+    rows = [(it.name, styled_state(it.status), "\n".join(it.reasons)) for it in plan.steps]
     print_table(("step", "status", "why"), rows)
+    doubt = ", as far as the settings tell" if plan.objective_from == "settings" else ""
+    say(f"Objective: {plan.objective}{doubt}.")
 
 
 def _headline(metrics: "Metrics | None") -> str:

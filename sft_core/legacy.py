@@ -29,12 +29,13 @@ from sft_core.config.layers import value_at
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import CHAMPION_OF, SampleSettings
 from sft_core.config.settings.train import affecting_weights
+from sft_core.data.example import verdicts_of
+from sft_core.objectives import expected_form
 from sft_core.store import Home, Output, Work
 from sft_core.store.models import Model, RowForm
 from sft_core.store.outputs import MANIFEST, KeyParts, Manifest, part_of, stored_keys
 from sft_core.store.runs import RunKeys, RunRecord, all_runs
 from sft_core.store.samples import BANK, Origin, Sample
-from sft_core.text.rendering import verdicts_of
 from sft_core.text.turns import end_ids
 
 _ORIGIN = "origin.json"
@@ -56,12 +57,9 @@ def likely_form(recipe: Recipe, card: Path) -> RowForm:
 
     It does not say, but its model card's example shows whether they came with their own prompts.
     """
-    if recipe.data.verdict:
-        if card.exists() and b"prompt = row['prompt']" in card.read_bytes():
-            return RowForm(kind="pair", verdicts=tuple(verdicts_of(recipe.data.responses)))
-        return RowForm()
-    is_classifier = recipe.data.train_on == "choice"
-    return RowForm(kind="statement" if is_classifier else "pair", labelled=is_classifier)
+    if recipe.data.verdict and card.exists() and b"prompt = row['prompt']" in card.read_bytes():
+        return RowForm(kind="pair", verdicts=tuple(verdicts_of(recipe.data.responses)))
+    return expected_form(recipe)
 
 
 @dataclass(frozen=True)

@@ -35,10 +35,11 @@ from deployments.model_server.middleware import (
 )
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.redaction import MODEL_KEY_VARIABLE
+from sft_core.objectives.base import Prediction
 from sft_core.serving.batching import Order
 from sft_core.serving.locate import Locator
 from sft_core.serving.policy import Policy
-from sft_core.serving.queries import Asked, Prediction, numbered, with_max_new_tokens
+from sft_core.serving.queries import Asked, numbered, with_max_new_tokens
 from sft_core.serving.service import ModelService, Served
 
 log = logging.getLogger("sft_core")

@@ -18,7 +18,8 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.model_server import ServerLimits
-from sft_core.serving.queries import Answers, Prediction
+from sft_core.objectives.base import Prediction
+from sft_core.serving.queries import Answers
 
 RETRY_SOON = {"Retry-After": "1"}
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import xxhash
@@ -95,6 +96,11 @@ def exchange(prompt: str, response: str, system: str = "") -> list[Message]:
         {"role": "user", "content": prompt},
         {"role": "assistant", "content": response},
     ]
+
+
+def verdicts_of(responses: Sequence[str]) -> list[str]:
+    """The word that each response starts with."""
+    return [response.split()[0].rstrip(",.:;!") for response in responses]
 
 
 def with_think_tags(message: Message) -> Message:

@@ -1,9 +1,13 @@
-"""Measuring a model and its references on the held-out rows, the named sets and the problems."""
+"""`evaluate`: measuring a model beside its references. A run, `sft eval`, `sft compare` and a sweep
+all call it. `face_gate` takes the champion and the anchor as references, and adds the decision."""
 
+import json
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,29 +15,35 @@ import pandas as pd
 from sft_core.base.errors import Failure
 from sft_core.data.download import columns_of
 from sft_core.data.source import RowTable
-from sft_core.evaluation import solving
 from sft_core.evaluation.benchmarks import anchor_gains, benchmark_differences, benchmark_metrics
 from sft_core.evaluation.exposure import were_trained_on
-from sft_core.evaluation.final_answers import with_ballots
-from sft_core.evaluation.gate import is_capped, limited_gains
-from sft_core.evaluation.paired import Difference, differences
+from sft_core.evaluation.final_answers import with_final_answers
+from sft_core.evaluation.gate import REASONING, held_out_keys, is_capped, judge, limited_gains
+from sft_core.evaluation.paired import Difference, ScoreTables, prefixed
 from sft_core.evaluation.rereading import trained_on
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.slices import SOURCES, slices_by_source, slices_of, source_metrics
+from sft_core.evaluation.solving import SampledProblems, against_base, solve_held_out
 from sft_core.inference.interface import Results, TaskPin
-from sft_core.metrics import is_labelled, judged_rows, metrics_of
-from sft_core.model.files import with_base
-from sft_core.store import Do, Output, Part
-from sft_core.store.models import Model, ModelRecord
-from sft_core.store.runs import Against, Metrics, Slice
+from sft_core.model.files import load_champion, with_base
+from sft_core.model.folder import METADATA_FILE
+from sft_core.objectives import objective_for_table, objective_of
+from sft_core.store import UNBUILT, Output, Part
+from sft_core.store.champions import Champions, held_champions, read_champions
+from sft_core.store.models import Model, ModelRecord, Start
+from sft_core.store.runs import Decision, Metrics, Slice
 
 log = logging.getLogger(__name__)
 
-HELD_OUT = ""  # The held-out rows among the named sets, none of which can have this name.
+ALREADY = "This model already is the champion."
+CANDIDATE, BASE, _CHAMPION, _ANCHOR = "candidate", "base model", "champion", "anchor"
+
+_HELD_OUT = ""  # The held-out rows among the named sets, none of which can have this name.
 
 
 class AllSeen(Failure):
-    def __init__(self, what: str) -> None:
+    def __init__(self, what: str, count: int) -> None:
+        self.count = count
         super().__init__(
             f"The models were trained on every held-out {what}, so they cannot be compared. "
             "Undo the change to the split, or rename the recipe to start with no champion."
@@ -42,23 +52,24 @@ class AllSeen(Failure):
 
 @dataclass(frozen=True)
 class EvalData:
-    """Everything that this run's models are measured on."""
+    """Everything that models are to be measured on."""
 
     held_out: RowTable
     columns: Path
     """The held-out rows' values in the columns of `validation.slice_by`."""
-    sets: Mapping[str, RowTable]
-    problems: Output | None
-    base_weights: Part
+    is_mix: bool = False
+    """Whether they come from `data.sources`, so that each source is measured too."""
+    title: str = "the held-out data"
+    base_weights: Part = UNBUILT
     """This run's, which an earlier adapter probably shares."""
-    sampled: Mapping[str, Part]
-    """The problems of each source that has `sample`."""
-    split: Part
-    """The rows on both sides, which tell which of those problems are held out."""
-    benchmarks: Mapping[str, TaskPin]
+    sets: Mapping[str, RowTable] = field(default_factory=dict)
+    to_solve: SampledProblems | None = None
+    reasoning: Output | None = None
+    """The problems of `validation.reasoning`."""
+    benchmarks: Mapping[str, TaskPin] = field(default_factory=dict)
 
     def held_out_only(self) -> "EvalData":
-        return replace(self, sets={}, problems=None, benchmarks={})
+        return replace(self, sets={}, reasoning=None, benchmarks={})
 
 
 @dataclass(frozen=True)
@@ -69,137 +80,93 @@ class Assessment:
     """The held-out examples."""
     tokens: Path
     """The same, as the model reads them."""
-    scores: pd.DataFrame
-    """Of the rows with a label, if there are any. So are `reference_scores`."""
-    reference_scores: dict[Against, pd.DataFrame]
+    held_out: ScoreTables
+    """Each table's column `trained_on` says whether its model was trained on the row."""
     left_out: int
     """Held-out rows that were not used, because one of the models was trained on them."""
     capped: bool
     """Whether `validation.max_rows` left some unscored."""
+    sets: dict[str, ScoreTables]
+    pass_rates: ScoreTables | None
+    """On the held-out problems, for a recipe with `keep: right`."""
+    benchmarks: dict[str, tuple[Results, Results]]
     metrics: Metrics
     reference_metrics: Metrics
-    """Those of the first reference: the champion, or else the base model."""
+    """Those of the first reference."""
     slices: tuple[Slice, ...]
-    pairs: dict[str, tuple[pd.DataFrame, pd.DataFrame]]
-    """All the scores of the model and its first reference: for `HELD_OUT`, and for each set."""
-    benchmarks: dict[str, tuple[Results, Results]]
-    solving: tuple[pd.DataFrame, dict[Against, pd.DataFrame]] | None = None
-    """The model's and its references', on the held-out problems of a recipe with `keep: right`."""
 
     @property
-    def judged(self) -> tuple[pd.DataFrame, dict[Against, pd.DataFrame]]:
+    def gated(self) -> ScoreTables:
         """What the gate compares."""
-        if self.pass_rates and not is_labelled(self.scores):
-            return self.pass_rates
-        return self.scores, self.reference_scores
+        return _gated(self.held_out, self.pass_rates)
 
     def differences(self) -> tuple[Difference, ...]:
         """Each metric beside that of the first reference, with a paired interval."""
-        found = []
-        if self.pass_rates:
-            found += differences(self.pass_rates[0], next(iter(self.pass_rates[1].values())))
-        for name, pair in self.pairs.items():
-            found += differences(*pair, prefix=name and f"{name}.")
+        found = self.pass_rates.differences() if self.pass_rates else []
+        found += self.held_out.differences()
+        for name, scores in self.sets.items():
+            found += scores.differences(prefix=f"{name}.")
         return (*found, *benchmark_differences(self.benchmarks))
 
 
 def evaluate(
     evaluator: Evaluator,
     suite: EvalData,
-    model: Model,
-    references: Mapping[Against, Model],
+    models: Mapping[str, Model],
     history: Sequence[ModelRecord] = (),
+    keep_seen: bool = False,
 ) -> Assessment:
-    """No figure counts a row that one of the models was trained on. The anchor takes no named set,
-    and only the benchmarks with a limit on their gain. `history` has the earlier champions, from
-    which one of these models may have continued training."""
-    recipe, do, held_out = evaluator.recipe, evaluator.do, suite.held_out
-    models, first = dict([("candidate", model), *references.items()]), next(iter(references))
-    earlier = [each.recipe.data for each in history]
-    # Everything is tokenized before a device is taken, and in an order that loads each model once.
-    tokens = {
-        (who, name): evaluator.tokens(each, table)
-        for who, each in models.items()
-        for name, table in {HELD_OUT: held_out, **suite.sets}.items()
-        if name == HELD_OUT or who in ("candidate", first)
-    }
-    scores, results, anchored = {}, {}, limited_gains(recipe.gate)
-    with evaluator.replicas:
-        for (who, name), rows in tokens.items():
-            scores[who, name] = evaluator.scores(models[who], rows, f"the {who}")
-            for task, pin in suite.benchmarks.items() if name == HELD_OUT else ():
-                if who in ("candidate", first) or task in anchored:
-                    results[who, task] = evaluator.benchmark(models[who], task, pin, f"the {who}")
-        rates = _pass_rates(evaluator, suite, models)
-        if suite.problems:
-            base = base_of(evaluator, suite, model)
-            on_problems = solving.compare(evaluator, suite.problems, model, base)
+    """`models` has the one to measure and then its references, each under what it is called.
 
-    def unseen_rows(name: str, table: RowTable) -> tuple[list[pd.DataFrame], int]:
-        """Each model's scores of the rows that none was trained on, and the count of others."""
-        takers = [who for who in models if (who, name) in scores]
-        what = f"set {name}" if name else "the held-out data"
-        common = with_keys(common_rows(what, [scores[who, name] for who in takers]), table, do)
-        seen = (
-            trained_on(evaluator.home, models[it], table, common[0], earlier, do) for it in takers
-        )
-        is_seen = pd.concat(seen, axis=1).any(axis=1)
-        return [each[~is_seen] for each in common], int(is_seen.sum())
+    Unless `keep_seen`, no figure counts a row that one of them was trained on. `history` has the
+    earlier champions, from which one may have continued training.
+    """
+    raw = _run_models(evaluator, suite, models)
+    compare = partial(_on_common_rows, evaluator, models, history)
+    scored = compare(suite.title, suite.held_out, raw.scores[_HELD_OUT])
+    held_out = scored if keep_seen else _unseen(scored)
+    if held_out.ours.empty:
+        raise AllSeen("row", len(scored.ours))
 
-    (ours, *theirs), left_out = unseen_rows(HELD_OUT, held_out)
-    if ours.empty:
-        raise AllSeen("row")
-    metrics, reference = metrics_of(ours), metrics_of(theirs[0])
-    pairs = {HELD_OUT: (ours, theirs[0])}
-    if rates:
-        solved, solved_before = map(solving.measure, rates[:2])
-        # The gate's metric comes first, as lists of runs show the first.
-        metrics = metrics | solved if is_labelled(judged_rows(ours)) else solved | metrics
-        reference |= solved_before
+    # Ours and the reference's. The gate's metric comes first, as lists of runs show the first.
+    measured = filter(None, (_gated(held_out, raw.pass_rates), held_out, raw.pass_rates))
+    figures = [(each.metrics, each.reference_metrics) for each in measured]
+    sets = {}
     for name, table in suite.sets.items():
-        (own, other), overlap = unseen_rows(name, table)
-        if overlap:
+        whole = compare(f"set {name}", table, raw.scores[name])
+        own = _unseen(whole)
+        if overlap := len(whole.ours) - len(own.ours):
             log.warning(
-                f"The set {name} is measured on {len(own):,} of its {len(own) + overlap:,} rows. "
+                f"The set {name} is measured on {len(own.ours):,} of its {len(whole.ours):,} rows. "
                 "One of the models was trained on the others' questions or groups."
             )
-        if own.label.nunique() == scores["candidate", name].label.nunique():  # No class is lost.
-            pairs[name] = own, other
-            metrics |= _prefixed(f"{name}.", metrics_of(own))
-            reference |= _prefixed(f"{name}.", metrics_of(other))
-        metrics |= _prefixed(f"{name}.", {"rows": len(own), "overlap": overlap})
-    if suite.problems:
-        metrics |= _prefixed("reasoning.", on_problems)
-    benchmarks = {n: (results["candidate", n], results[first, n]) for n in suite.benchmarks}
-    on_benchmarks = benchmark_metrics(benchmarks)
-    metrics, reference = metrics | on_benchmarks[0], reference | on_benchmarks[1]
-    beside_anchor = (n for n in suite.benchmarks if ("anchor", n) in results)
-    metrics |= anchor_gains(
-        {n: (results["candidate", n], results["anchor", n]) for n in beside_anchor}
-    )
-    slices = tuple(slices_by_source(held_out, ours, theirs[0])) if recipe.data.sources else ()
-    for found, by_source in zip((metrics, reference), source_metrics(slices), strict=True):
-        found |= by_source
-    for found, solved_by in zip((metrics, reference), rates, strict=False):
-        for source, own in solved_by.groupby("source") if recipe.data.sources else ():
-            found |= _prefixed(f"{SOURCES}.{source}.", solving.measure(own))
-    ours, theirs = judged_rows(ours), list(map(judged_rows, theirs))
-    if slice_by := recipe.validation.slice_by:
-        columns = columns_of(suite.columns, held_out.rows.path)
-        slices += tuple(slices_of(slice_by, columns, ours, theirs[0]))
+        all_labels = next(iter(raw.scores[name].values())).label
+        if own.ours.label.nunique() == all_labels.nunique():  # No class is lost.
+            sets[name] = own
+            figures.append(_under(name, own))
+        figures.append((prefixed(name, {"rows": len(own.ours), "overlap": overlap}), {}))
+    figures.append((prefixed(REASONING, raw.reasoning), {}))
+    figures += [benchmark_metrics(raw.benchmarks), (anchor_gains(raw.beside_anchor), {})]
+
+    slices = tuple(slices_by_source(suite.held_out, held_out)) if suite.is_mix else ()
+    figures.append(source_metrics(slices))
+    if raw.pass_rates and suite.is_mix:
+        figures += _by_source(raw.pass_rates)
+    if slice_by := evaluator.recipe.validation.slice_by:
+        columns = columns_of(suite.columns, suite.held_out.rows.path)
+        slices += tuple(slices_of(slice_by, columns, held_out.judged))
     return Assessment(
-        table=held_out.rows.path,
-        tokens=tokens["candidate", HELD_OUT].path,
-        scores=ours,
-        reference_scores=dict(zip(references, theirs, strict=True)),
-        left_out=left_out,
-        capped=is_capped(recipe, held_out.rows.path),
-        metrics=metrics,
-        reference_metrics=reference,
+        table=suite.held_out.rows.path,
+        tokens=raw.tokens,
+        held_out=held_out,
+        left_out=len(scored.ours) - len(held_out.ours),
+        capped=is_capped(evaluator.recipe, held_out_keys(suite.held_out.rows.path)),
+        sets=sets,
+        pass_rates=raw.pass_rates,
+        benchmarks=raw.benchmarks,
+        metrics={name: value for ours, _ in figures for name, value in ours.items()},
+        reference_metrics={name: value for _, theirs in figures for name, value in theirs.items()},
         slices=slices,
-        pairs=pairs,
-        benchmarks=benchmarks,
-        pass_rates=(rates[0], dict(zip(references, rates[1:], strict=True))) if rates else None,
     )
 
 
@@ -208,47 +175,176 @@ def base_of(evaluator: Evaluator, suite: EvalData, model: Model) -> Model:
     return with_base(model, evaluator.do, suite.base_weights).untrained()
 
 
-def _pass_rates(
-    evaluator: Evaluator, suite: EvalData, models: Mapping[str, Model]
-) -> list[pd.DataFrame]:
-    """Each model's, on the held-out problems that none of them was trained on."""
-    if not (sources := solving.sources_to_solve(evaluator.recipe)):
-        return []
-    tables = [
-        solving.solve_held_out(evaluator, suite.sampled, suite.split, model, f"the {who}")
+class Outcome(NamedTuple):
+    champions: Champions
+    decision: Decision
+    assessment: Assessment | None
+    """None where the model already is the champion, and nothing was scored."""
+
+
+def face_gate(
+    evaluator: Evaluator, suite: EvalData, track: str, model: Model, start: Start | None
+) -> Outcome:
+    """Scoring can take hours. If the champion changes meanwhile, the new one is scored too."""
+    home = evaluator.home
+    while True:
+        with held_champions(home, track) as champions:
+            champion = champions.current
+            if champion and champion.id == model.id:
+                unchanged = champion.decision.but(verdict="unchanged", reason=ALREADY)
+                return Outcome(champions, unchanged, None)
+            references = {
+                name: load_champion(home, track, each, evaluator.do, suite.base_weights)
+                for name, each in zip((_CHAMPION, _ANCHOR), champions.references, strict=False)
+            } or {BASE: base_of(evaluator, suite, model)}
+            found = evaluate(evaluator, suite, {CANDIDATE: model, **references}, champions.history)
+        latest = read_champions(home, track)
+        if latest.reference_ids == champions.reference_ids:
+            break
+    if not evaluator.recipe.faces_gate:
+        return Outcome(latest, _on_tuning_groups(found), found)
+    decision = judge(evaluator.recipe.gate, found.gated, found.metrics, found.capped)
+    if withdrawn := _withdrawn(latest, model, start):
+        reason = f"Rolled back: someone withdrew {withdrawn}, and only `sft promote` restores it."
+        decision = decision.but(promoted=False, verdict="rolled-back", reason=reason)
+    return Outcome(latest, decision, found)
+
+
+class _RawResults(NamedTuple):
+    tokens: Path
+    scores: dict[str, dict[str, pd.DataFrame]]
+    """By table, and then by model."""
+    pass_rates: ScoreTables | None
+    reasoning: Metrics
+    benchmarks: dict[str, tuple[Results, Results]]
+    beside_anchor: dict[str, tuple[Results, Results]]
+
+
+def _run_models(evaluator: Evaluator, suite: EvalData, models: Mapping[str, Model]) -> _RawResults:
+    """All that needs a device. Everything is tokenized before one is taken, and in an order that
+    loads each model once. The anchor takes no named set, and only the benchmarks with a limit on
+    their gain."""
+    pair, anchored = list(models)[:2], limited_gains(evaluator.recipe.gate)
+    ours, tables = pair[0], {_HELD_OUT: suite.held_out, **suite.sets}
+    tokens = {
+        (who, name): evaluator.tokens(model, table)
         for who, model in models.items()
-    ]
-    problems = pd.concat(
-        pd.read_parquet(suite.sampled[name].path, columns=["hash", "question"]).assign(source=name)
-        for name in sources
+        for name, table in tables.items()
+        if name == _HELD_OUT or who in pair
+    }
+    scores: dict[str, dict[str, pd.DataFrame]] = {name: {} for name in tables}
+    results: dict[str, dict[str, Results]] = {task: {} for task in suite.benchmarks}
+    reasoning = Metrics()
+    with evaluator.replicas:
+        for (who, name), rows in tokens.items():
+            scores[name][who] = evaluator.scores(models[who], rows, f"the {who}")
+            for task, pin in suite.benchmarks.items() if name == _HELD_OUT else ():
+                if who in pair or task in anchored:
+                    results[task][who] = evaluator.benchmark(models[who], task, pin, f"the {who}")
+        pass_rates = _pass_rates(evaluator, suite.to_solve, models) if suite.to_solve else None
+        if suite.reasoning:
+            base = base_of(evaluator, suite, models[ours])
+            reasoning = against_base(evaluator, suite.reasoning, models[ours], base)
+    return _RawResults(
+        tokens=tokens[ours, _HELD_OUT].path,
+        scores=scores,
+        pass_rates=pass_rates,
+        reasoning=reasoning,
+        benchmarks={task: (by[ours], by[pair[1]]) for task, by in results.items()},
+        beside_anchor={t: (by[ours], by[_ANCHOR]) for t, by in results.items() if _ANCHOR in by},
     )
-    problems = problems.drop_duplicates("hash").set_index("hash").loc[tables[0].index]
-    is_seen = np.zeros(len(problems), bool)
-    for model in models.values():
-        is_seen |= tables[0].group.isin(model.groups()).to_numpy()
-        is_seen |= were_trained_on(evaluator.home, model, list(problems.question), evaluator.do)
-    tables = [table.assign(source=problems.source)[~is_seen] for table in tables]
-    if tables[0].empty:
-        raise AllSeen("problem")
-    return tables
 
 
-def with_keys(scores: list[pd.DataFrame], table: RowTable, do: Do) -> list[pd.DataFrame]:
-    """Each model's scores, with the columns that the metrics need to know of the rows."""
-    columns = ["id", "question", "member", "stratum"]
-    keys = pd.read_parquet(table.rows.path, columns=columns).set_index("id")
-    return [it.assign(**keys.loc[it.index]) for it in with_ballots(scores, table.rows, do)]
-
-
-def common_rows(what: str, tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
+def _on_common_rows(
+    evaluator: Evaluator,
+    models: Mapping[str, Model],
+    history: Sequence[ModelRecord],
+    what: str,
+    table: RowTable,
+    scores: dict[str, pd.DataFrame],
+) -> ScoreTables:
     """A row may be too long for one model's tokenizer and not for another's."""
-    ids = tables[0].index
-    for table in tables[1:]:
-        ids = ids[ids.isin(table.index)]
+    home, do, earlier = evaluator.home, evaluator.do, [each.recipe.data for each in history]
+    ids = reduce(lambda ids, more: ids[ids.isin(more)], (each.index for each in scores.values()))
     if ids.empty:
         raise Failure(f"There is no row of {what} that all the models can read.")
-    return [table.loc[ids] for table in tables]
+    keys = pd.read_parquet(table.rows.path, columns=["id", "question", "member", "stratum"])
+    keys = keys.set_index("id").loc[ids]
+    common = with_final_answers([each.loc[ids] for each in scores.values()], table.rows, do)
+    tables = {
+        who: own.assign(**keys, trained_on=trained_on(home, models[who], table, own, earlier, do))
+        for who, own in zip(scores, common, strict=True)
+    }
+    return _side_by_side(models, tables)
 
 
-def _prefixed(prefix: str, metrics: Metrics) -> Metrics:
-    return {prefix + name: value for name, value in metrics.items()}
+def _side_by_side(models: Mapping[str, Model], tables: dict[str, pd.DataFrame]) -> ScoreTables:
+    (ours, table), *references = tables.items()
+    return ScoreTables.of(objective_of(models[ours]).name, table, dict(references))
+
+
+def _unseen(scores: ScoreTables) -> ScoreTables:
+    is_seen = np.any([each.trained_on for each in (scores.ours, *scores.references.values())], 0)
+    return scores.each(lambda table: table[~is_seen])
+
+
+def _gated(held_out: ScoreTables, pass_rates: ScoreTables | None) -> ScoreTables:
+    if not pass_rates:
+        return held_out
+    objective = objective_for_table(held_out.objective.name, held_out.ours, pass_rates.ours)
+    return pass_rates if objective is pass_rates.objective else held_out
+
+
+def _under(prefix: str, scores: ScoreTables) -> tuple[Metrics, Metrics]:
+    return prefixed(prefix, scores.metrics), prefixed(prefix, scores.reference_metrics)
+
+
+def _by_source(pass_rates: ScoreTables) -> Iterator[tuple[Metrics, Metrics]]:
+    for source, own in pass_rates.ours.groupby("source"):
+        yield _under(f"{SOURCES}.{source}", pass_rates.only(own.index))
+
+
+def _pass_rates(
+    evaluator: Evaluator, sampled: SampledProblems, models: Mapping[str, Model]
+) -> ScoreTables:
+    """Each model's, on the held-out problems that none of them was trained on."""
+    tables = {
+        who: solve_held_out(evaluator, sampled, it, f"the {who}") for who, it in models.items()
+    }
+    first = next(iter(tables.values()))
+    problems = pd.concat(
+        pd.read_parquet(part.path, columns=["hash", "question"]).assign(source=name)
+        for name, part in sampled.by_source.items()
+    )
+    problems = problems.drop_duplicates("hash").set_index("hash").loc[first.index]
+    is_seen = np.zeros(len(problems), bool)
+    for model in models.values():
+        is_seen |= first.group.isin(model.groups()).to_numpy()
+        is_seen |= were_trained_on(evaluator.home, model, list(problems.question), evaluator.do)
+    if is_seen.all():
+        raise AllSeen("problem", len(problems))
+    return _side_by_side(models, tables).each(
+        lambda it: it.assign(source=problems.source)[~is_seen]
+    )
+
+
+def _on_tuning_groups(found: Assessment) -> Decision:
+    gate, groups = found.gated.objective.gate, found.gated.judged.ours.group.nunique()
+    reason = (
+        f"On {groups:,} tuning groups, the {gate.title} is {found.metrics[gate.name]:.3f}, "
+        f"and the base model's is {found.reference_metrics[gate.name]:.3f}."
+    )
+    return Decision(promoted=False, reason=reason, metric=gate.name, groups=groups)
+
+
+def _withdrawn(champions: Champions, model: Model, start: Start | None) -> str | None:
+    if model.id in champions.rolled_back:
+        return "this model"
+    if start and model.lineage and model.lineage.start:
+        # A champion is pinned by its id. A copy of its folder says the same in its metadata.
+        parent, metadata = start.model.revision, Path(start.model.name, METADATA_FILE)
+        if metadata.is_absolute() and metadata.exists():
+            parent = json.loads(metadata.read_bytes())["model"]
+        if parent in champions.rolled_back:
+            return "the model that this one went on from"
+    return None

@@ -17,20 +17,20 @@ from sft_core.store import Do, Figures, Part, Work
 
 log = logging.getLogger(__name__)
 
-_BALLOTS = "ballots.parquet"
+_ANSWERS = "answers.parquet"
 _TYPES = {"id": "uint64", "question": "uint64", "copies": "int32", "answer": "int32"}
 _LEAST_ANSWERED = 0.5
 _MOST_DISPUTED = 0.25
 
 
-def with_ballots(scores: list[pd.DataFrame], rows: Part, do: Do) -> list[pd.DataFrame]:
+def with_final_answers(scores: list[pd.DataFrame], rows: Part, do: Do) -> list[pd.DataFrame]:
     """Each model's scores of these rows, with the columns that the vote metrics need. They stay as
     they are if no question has several solutions, or if most have no final answer of their own."""
     keys = pd.read_parquet(rows.path, columns=["question", "label", "copies"])
     if not (keys[keys.label >= 0].groupby("question").copies.sum() > 1).any():
         return scores
     version = grading_version("evaluation/final_answers.py")
-    found = do(Work("ballots", version, _find_answers, Frozen(), {"rows": rows}))
+    found = do(Work("final-answers", version, _find_answers, Frozen(), {"rows": rows}))
     if found.figures["answered"] < _LEAST_ANSWERED:
         return scores
     if found.figures["has_column"] and (disputed := found.figures["disputed"]) > _MOST_DISPUTED:
@@ -40,8 +40,8 @@ def with_ballots(scores: list[pd.DataFrame], rows: Part, do: Do) -> list[pd.Data
             "solution's own answer, and not the reference."
         )
         return scores
-    ballots = pd.read_parquet(found.folder / _BALLOTS).set_index("id")
-    return [each.join(ballots) for each in scores]
+    answers = pd.read_parquet(found.folder / _ANSWERS).set_index("id")
+    return [each.join(answers) for each in scores]
 
 
 def _find_answers(_settings: Frozen, output: Path, rows: Path) -> Figures:
@@ -64,7 +64,7 @@ def _find_answers(_settings: Frozen, output: Path, rows: Path) -> Figures:
         numbers.get((question, answer), ABSTAINS) for _, question, _, answer, _ in found
     ]
     table = table.astype(_TYPES | {"label": "int32"})
-    table[list(_TYPES)].to_parquet(output / _BALLOTS, index=False)
+    table[list(_TYPES)].to_parquet(output / _ANSWERS, index=False)
     voters = table[table.answer != ABSTAINS]
     labels = voters.groupby(["question", "answer"]).label.nunique().groupby("question").max()
     return {

@@ -7,35 +7,26 @@ anchor before it. A candidate must be within `gate.tolerance` of both, so losses
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
 
 from sft_core.base.errors import BadInput, did_you_mean
 from sft_core.config.settings import GateSettings, Recipe
-from sft_core.data.split import has_several_labels
-from sft_core.evaluation import paired, solving
 from sft_core.evaluation.benchmarks import BENCHMARKS, benchmark_names, over_the_anchor
+from sft_core.evaluation.paired import PLAIN, ScoreTables
 from sft_core.evaluation.slices import SOURCES
-from sft_core.evaluation.solving import PASS_RATE
 from sft_core.inference.interface import TaskPin
-from sft_core.metrics import (
-    FOR_ALL_ROWS,
-    FOR_LABELLED_ROWS,
-    PLAIN,
-    compared_rows,
-    judged_rows,
-)
+from sft_core.metrics import LIKELIHOOD, PASS_RATE
 from sft_core.metrics.bounds import Estimate
+from sft_core.objectives import OBJECTIVES, check_objective, objective_for_table
+from sft_core.objectives.base import GateMetric, Objective
 from sft_core.store.runs import Against, Comparison, Decision, Limit, Metrics, Verdict
 
 log = logging.getLogger(__name__)
-
-# JOINED: `gate.min` and `gate.max`. A misspelt metric is caught before the training, not after
-# JOINED: it.
 
 REASONING = "reasoning"
 REASONING_NAMES = (
@@ -44,31 +35,35 @@ REASONING_NAMES = (
 )
 
 
-def check_names(recipe: Recipe, labelled: bool = True, plain: bool = True) -> None:
-    """`labelled` and `plain` say whether there may be held-out rows with a label, and without."""
-    for name in (REASONING, PLAIN) if recipe.data.sources else (REASONING,):
-        if name in recipe.validation.sets:
+def check_names(recipe: Recipe, held_out: pd.DataFrame | None = None) -> None:
+    """Catch a misspelt objective or limit before the training. With the `held_out_keys`, also catch
+    a limit that those rows cannot give."""
+    check_objective(recipe.objective)
+    data, validation = recipe.data, recipe.validation
+    for name in (REASONING, PLAIN) if data.sources else (REASONING,):
+        if name in validation.sets:
             raise BadInput(f"validation.sets: the name {name} is taken. Choose another.")
-    every = [name for module in (*FOR_LABELLED_ROWS, *FOR_ALL_ROWS) for name in module.NAMES]
-    of_rows = every if labelled else [name for each in FOR_ALL_ROWS for name in each.NAMES]
-    known, in_sets = list(of_rows), (*every, "rows", "overlap")
-    if recipe.data.sources and labelled and plain:
-        known += [f"{PLAIN}.{name}" for each in FOR_ALL_ROWS for name in each.NAMES]
-    if solving.sources_to_solve(recipe) and plain:
-        known += solving.NAMES
-    known += [f"{prefix}.{name}" for prefix in recipe.validation.sets for name in in_sets]
-    for source in recipe.data.sources:
-        solved = solving.NAMES if source in solving.sources_to_solve(recipe) else ()
+    every = [name for each in OBJECTIVES for name in each.metric_names()]
+    every = [name for name in every if name not in PASS_RATE.names]
+    of_rows, whose, has_plain = every, "this recipe", bool(data.sources)
+    if held_out is not None:
+        objective = objective_for_table(recipe.objective, held_out)
+        of_rows, whose = objective.metric_names(), objective.rows
+        has_plain = len(objective.judged_rows(held_out)) < len(held_out)
+    known = [*of_rows, *(PASS_RATE.names if data.sources_to_solve else ())]
+    known += [f"{PLAIN}.{name}" for name in LIKELIHOOD.names if has_plain]
+    known += [f"{set_}.{name}" for set_ in validation.sets for name in (*every, "rows", "overlap")]
+    for source in data.sources:
+        solved = PASS_RATE.names if source in data.sources_to_solve else ()
         known += [f"{SOURCES}.{source}.{name}" for name in (*of_rows, *solved, "rows")]
-    known += [f"{REASONING}.{name}" for name in REASONING_NAMES if recipe.validation.reasoning]
+    known += [f"{REASONING}.{name}" for name in REASONING_NAMES if validation.reasoning]
     for kind, limits in (("min", recipe.gate.min), ("max", recipe.gate.max)):
         for name in limits:
-            if name.startswith(f"{BENCHMARKS}.") and recipe.validation.benchmarks:
+            if name.startswith(f"{BENCHMARKS}.") and validation.benchmarks:
                 continue  # Its metrics are known once its task is loaded.
             if re.sub(r"_\d+$", "_0", name) not in known:
-                rows = "this recipe" if labelled else "rows without labels"
                 raise BadInput(
-                    f"gate.{kind}: {name} is not a metric of {rows}. {did_you_mean(name, known)}"
+                    f"gate.{kind}: {name} is not a metric of {whose}. {did_you_mean(name, known)}"
                 )
 
 
@@ -103,67 +98,44 @@ def check_limits(settings: GateSettings, metrics: Metrics) -> tuple[Limit, ...]:
     )
 
 
-METRIC_NAMES = {
-    "accuracy": "balanced accuracy",
-    "loss_per_byte": "loss per byte",
-    PASS_RATE: "pass rate",
-}
-"""What the gate may judge on."""
-
-
 def judge(
-    settings: GateSettings,
-    candidate: pd.DataFrame,
-    references: Mapping[Against, pd.DataFrame],
-    metrics: Metrics,
-    capped: bool = False,
+    settings: GateSettings, scores: ScoreTables, metrics: Metrics, capped: bool = False
 ) -> Decision:
-    """All tables hold the same examples in the same order. The anchor, if it is another model than
-    the champion, comes last. `capped` says that `validation.max_rows` left examples unscored."""
-    metric, note = paired.gate_metric(candidate), _on_single_labels(candidate)
-    groups, limits = compared_rows(candidate).group.nunique(), check_limits(settings, metrics)
+    """The anchor, if it is another model than the champion, is the last of the references.
+    `capped` says that `validation.max_rows` left examples unscored."""
+    objective, rows, groups = scores.objective, scores.judged.ours, scores.groups
+    gate, limits = objective.gate, check_limits(settings, metrics)
 
     def decision(verdict: Verdict, finding: str, **fields: Any) -> Decision:
+        finding = " ".join(filter(None, (finding, objective.caveat(rows))))
         return Decision.of(
-            verdict, finding + note, metric=metric, groups=groups, limits=limits, **fields
+            verdict, finding, metric=gate.name, groups=groups, limits=limits, **fields
         )
 
+    lack = objective.cannot_judge(rows)
     if groups < (least := max(settings.min_groups, 2)):
-        return decision(
-            "inconclusive",
-            f"there are {groups} held-out groups, and gate.min_groups asks for {least}. "
-            f"{way_to_more_groups(capped).capitalize()}.",
-        )
+        lack = f"there are {groups} held-out groups, and gate.min_groups asks for {least}."
+    if lack:
+        return decision("inconclusive", f"{lack} {way_to_more_groups(capped).capitalize()}.")
 
-    if metric == "accuracy" and candidate.label.nunique() < 2:
-        return decision(
-            "inconclusive",
-            "the held-out rows that could be used all have one label, so a model that always gives "
-            f"it would pass. {way_to_more_groups(capped).capitalize()}.",
-        )
-
-    gains = {against: paired.gain(candidate, each) for against, each in references.items()}
+    gains = scores.gains()
     comparisons = tuple(_compare(gain, name, settings.tolerance) for name, gain in gains.items())
     first = comparisons[0]
     figures = {"comparisons": comparisons, "gain": first.gain, "bound": first.bound}
     short = [each for each in comparisons if not each.bound > each.needed]
     if worse := [each for each in short if each.upper < 0]:
-        return decision("worse", _in_words(worse[0], metric, groups), **figures)
+        return decision("worse", _in_words(worse[0], gate, groups), **figures)
     if broken := [limit for limit in limits if not limit.holds]:
         return decision("out-of-limits", "; ".join(map(_breach, broken)) + ".", **figures)
     if short:
         advice = _what_would_settle(short[0], gains[short[0].against], capped)
-        return decision("inconclusive", _in_words(short[0], metric, groups) + advice, **figures)
-    return decision("promoted", _in_words(first, metric, groups), **figures)
+        return decision("inconclusive", _in_words(short[0], gate, groups) + advice, **figures)
+    return decision("promoted", _in_words(first, gate, groups), **figures)
 
 
 def becomes_anchor(decision: Decision) -> bool:
     """A model does if it is clearly better than the anchor, or if someone promotes it by hand."""
     return decision.verdict == "forced" or decision.comparisons[-1].bound > 0
-
-
-def gain_style(metric: str) -> Callable[[float], str]:
-    return "{:+.3f}".format if metric in ("accuracy", PASS_RATE) else "{:+.1%}".format
 
 
 def groups_for_a_tie(tolerance: float) -> int | None:
@@ -177,20 +149,23 @@ def way_to_more_groups(capped: bool) -> str:
     return "add data, or raise data.holdout"
 
 
-def is_capped(recipe: Recipe, held_out: Path) -> bool:
-    most = recipe.validation.max_rows
-    return most is not None and most < len(
-        judged_rows(pd.read_parquet(held_out, columns=["label"]))
-    )
+def held_out_keys(table: Path) -> pd.DataFrame:
+    """What an objective needs to know of rows, before any model has scored them."""
+    return pd.read_parquet(table, columns=["group", "id", "label", "stratum"])
 
 
-def warn_of_few_groups(recipe: Recipe, held_out: Path) -> None:
-    """Say before any training if the gate will have too few groups, or sources with one label."""
-    rows = judged_rows(pd.read_parquet(held_out, columns=["group", "id", "label", "stratum"]))
+def is_capped(recipe: Recipe, held_out: pd.DataFrame) -> bool:
+    most, objective = recipe.validation.max_rows, objective_for_table(recipe.objective, held_out)
+    return most is not None and most < len(objective.judged_rows(held_out))
+
+
+def warn_of_few_groups(recipe: Recipe, objective: Objective, held_out: pd.DataFrame) -> None:
+    """Say before any training if the gate will have too few groups, or will leave some out."""
+    rows = objective.judged_rows(held_out)
     rows = rows.sort_values(["group", "id"])[: recipe.validation.max_rows]  # As scoring picks.
-    if note := _on_single_labels(rows):
-        log.warning("%s", note.strip())
-    groups = compared_rows(rows).group.nunique()
+    if caveat := objective.caveat(rows):
+        log.warning("%s", caveat)
+    groups = objective.compared_rows(rows).group.nunique()
     if groups < recipe.gate.min_groups:
         need = f"gate.min_groups asks for {recipe.gate.min_groups}"
     elif groups < (least := groups_for_a_tie(recipe.gate.tolerance) or 0):
@@ -201,23 +176,9 @@ def warn_of_few_groups(recipe: Recipe, held_out: Path) -> None:
     log.warning("The gate will judge on %d groups, and %s. For more, %s", groups, need, advice)
 
 
-def _on_single_labels(scores: pd.DataFrame) -> str:
-    """A sentence on how the sources with one label are treated, if there are any."""
-    if "stratum" not in scores or scores.stratum.nunique() < 2 or scores.label.nunique() < 2:
-        return ""
-    if not has_several_labels(scores).any():
-        return (
-            " No source has held-out rows of both labels, so a model that only tells the sources "
-            "apart does well on them."
-        )
-    left_out = len(scores) - len(compared_rows(scores))
-    counted = f"{left_out:,} held-out {'row' if left_out == 1 else 'rows'}"
-    return f" The gain leaves out {counted} from sources with one label." * bool(left_out)
-
-
-def _compare(gain: Estimate, against: Against, tolerance: float) -> Comparison:
+def _compare(gain: Estimate, against: str, tolerance: float) -> Comparison:
     return Comparison(
-        against=against,
+        against=cast(Against, against),
         gain=round(gain.value, 12) + 0.0,  # A tie is 0, and not a rounding error to either side.
         bound=gain.lower(),
         upper=gain.upper(),
@@ -225,8 +186,8 @@ def _compare(gain: Estimate, against: Against, tolerance: float) -> Comparison:
     )
 
 
-def _in_words(each: Comparison, metric: str, groups: int) -> str:
-    show, name = gain_style(metric), METRIC_NAMES[metric]
+def _in_words(each: Comparison, gate: GateMetric, groups: int) -> str:
+    show, name = gate.show, gate.title
     return (
         f"the gain in {name} over the {each.against} is {show(each.gain)} on "
         f"{groups:,} groups, and its 95% lower bound, {show(each.bound)}, is "

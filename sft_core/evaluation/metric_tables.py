@@ -3,13 +3,13 @@
 They need only stored figures. What needs the scores of single rows is in `report.py`.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from sft_core.evaluation.benchmarks import BENCHMARKS
-from sft_core.evaluation.gate import gain_style
+from sft_core.evaluation.paired import PLAIN
 from sft_core.evaluation.slices import BY_SOURCE, SOURCES
-from sft_core.evaluation.solving import PASS_RATE
-from sft_core.metrics import PLAIN
+from sft_core.objectives import OBJECTIVES, gate_metric, objective_for_metrics
 from sft_core.reports.sections import (
     Paragraph,
     Section,
@@ -21,18 +21,11 @@ from sft_core.reports.sections import (
 )
 from sft_core.store.runs import Decision, Metrics, Slice, is_bound
 
-_TITLES = {
-    "accuracy": "Balanced accuracy",
-    "auroc": "AUROC",
-    "best_of_n": "Right, if the model picks one solution per question",
-    "random_pick": "Right, if one is picked at random",
-    "oracle": "Right, if the best is always picked",
-    "majority": "Right, by a majority vote",
-    "weighted_vote": "Right, by a vote that the model weighs",
-    "vote_gain": "Gain of the weighted vote over the majority",
-    "pass_rate": "Pass rate on held-out problems",
-    "brier": "Brier score",
-    "overlap": "Rows left out, as a model was trained on them",
+_TITLES = {"overlap": "Rows left out, as a model was trained on them"} | {
+    name: title
+    for objective in OBJECTIVES
+    for metrics in objective.metric_sets
+    for name, title in metrics.titles.items()
 }
 
 
@@ -49,7 +42,7 @@ def reference_name(decision: Decision) -> str:
 
 
 def gate_table(decision: Decision) -> Table:
-    show, rows = gain_style(decision.metric), []
+    show, rows = gate_metric(decision.metric).show, []
     for each in decision.comparisons:
         found = f"{show(each.gain)}, lower bound {show(each.bound)}"
         needed = f"bound above {show(each.needed)}"
@@ -84,14 +77,16 @@ def metric_tables(metrics: Metrics, reference: Metrics, against: str) -> Iterato
         yield Table(title, ("Metric", "This model", against), rows)
 
 
-def slice_tables(slices: Sequence[Slice], metric: str, against: str) -> Iterator[Table]:
-    yield from _source_tables([each for each in slices if each.column == BY_SOURCE], against)
+def slice_tables(slices: Sequence[Slice], gated: str, against: str) -> Iterator[Table]:
+    """`gated` is the metric of the decision."""
+    yield from _source_tables([each for each in slices if each.column == BY_SOURCE], gated, against)
     slices = [each for each in slices if each.column != BY_SOURCE]
-    metric = "loss_per_byte" if metric == PASS_RATE else metric  # Slices are of rows.
     for column, label in dict.fromkeys((each.column, each.label) for each in slices):
-        rows = [_slice_row(s, metric) for s in slices if (s.column, s.label) == (column, label)]
+        own = [each for each in slices if (each.column, each.label) == (column, label)]
+        metric = objective_for_metrics(gated, own[0].metrics).gate.name
         what = (column or "all") + (f", against {label}" if label else "")
         header = (Verbatim(what), "Rows", "This model", against)
+        rows = [_slice_row(each, metric) for each in own]
         yield Table(f"{metric_title(metric)} by slice", header, rows)
 
 
@@ -118,16 +113,13 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}"
 
 
-def _source_tables(slices: Sequence[Slice], against: str) -> Iterator[Table]:
-    header = ("Source", "Rows", "This model", against)
-    for title, metric, labels in (
-        ("Balanced accuracy by source", "accuracy", 2),
-        ("Recall in the sources with one label", "accuracy", 1),
-        ("Loss per byte by source", "loss_per_byte", 0),
-    ):
-        own = (s for s in slices if min(sum("recall" in name for name in s.metrics), 2) == labels)
-        if rows := [_slice_row(each, metric) for each in own]:
-            yield Table(title, header, rows)
+def _source_tables(slices: Sequence[Slice], gated: str, against: str) -> Iterator[Table]:
+    tables = defaultdict(list)
+    for each in slices:
+        title, metric = objective_for_metrics(gated, each.metrics).source_table(each.metrics)
+        tables[metric != gated, title].append(_slice_row(each, metric))
+    for (_, title), rows in sorted(tables.items()):
+        yield Table(title, ("Source", "Rows", "This model", against), rows)
 
 
 def _slice_row(each: Slice, metric: str) -> Sequence[Span]:

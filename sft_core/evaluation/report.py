@@ -5,12 +5,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import pandas as pd
-
 from sft_core.data.example import Example, with_think_tags
 from sft_core.data.tables import Row, read_rows
 from sft_core.evaluation.evaluate import Assessment
-from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.metric_tables import (
     decision_summary,
     gate_table,
@@ -19,8 +16,9 @@ from sft_core.evaluation.metric_tables import (
     reference_name,
     slice_tables,
 )
+from sft_core.evaluation.paired import ScoreTables
 from sft_core.evaluation.validation import Validation
-from sft_core.metrics import classification, is_labelled, voting
+from sft_core.objectives import gate_metric
 from sft_core.operations.run_report import follow_ups
 from sft_core.reports import html
 from sft_core.reports.plots import (
@@ -28,7 +26,6 @@ from sft_core.reports.plots import (
     GOOD,
     NARROW,
     OURS,
-    THEIRS,
     LossCurve,
     Plot,
     loss_plot,
@@ -45,15 +42,12 @@ from sft_core.reports.sections import (
     SideBySide,
     Table,
     Titled,
-    Verbatim,
     without_middle,
 )
 from sft_core.sampling.grading import GradeStats
 from sft_core.sampling.report import sample_tables
 from sft_core.store import Home, Output
-from sft_core.store.models import Model
 from sft_core.store.runs import PROMOTED_REPORT, REPORT, Decision, Moment, RunRecord, all_runs
-from sft_core.text.rendering import verdicts_of
 from sft_core.text.report import data_changes, summary_tables
 from sft_core.training.report import losses_of
 from sft_core.training.stats import TrainingStats
@@ -75,23 +69,23 @@ class ValidationReport:
     ) -> None:
         self._run, self._validation = run, validation
         decision, against = validation.decision, reference_name(validation.decision)
-        ours, theirs = found.scores, next(iter(found.reference_scores.values()))
-        training, held_out = losses_of(trained)
+        scores, model = found.held_out.judged, validation.candidate
+        objective, (training, held_out) = scores.objective, losses_of(trained)
         losses = [LossCurve(training, OURS, "training"), LossCurve(held_out, BAD, "held out")]
         plots = [
-            *vote_plots(ours),
-            loss_plot("Loss", losses, NARROW),
-            *calibration_plots(ours, theirs, against),
+            *objective.plots(
+                scores.ours, scores.theirs, against, loss_plot("Loss", losses, NARROW)
+            ),
             _past_runs_plot(home, run, decision, validation.metrics[decision.metric]),
         ]
         self.plots = Plots(plots)
         self._details = [
-            *confusion_tables(ours, validation.candidate),
+            *objective.tables(scores.ours, model.form, model.recipe.data),
             *slice_tables(validation.slices, decision.metric, against),
             *_data_tables(run),
         ]
         self._data_changes = data_changes(run.data) if run.data else []
-        self._changed_rows = changed_rows(ours, theirs, found.table)
+        self._changed_rows = changed_rows(scores, found.table)
         self._commands = Commands(follow_ups(run.but(gate=decision)))
         self._footnote = _footnote(validation, TrainingStats.of(trained), found.left_out)
 
@@ -134,12 +128,13 @@ class ValidationReport:
     def _headline(self, moment: Moment) -> Headline:
         run, found, decision = self._run, self._validation, self._validation.decision
         sides = {"This model": found.metrics, reference_name(decision): found.reference}
+        title = gate_metric(decision.metric).title
         return Headline(
             context=f"{run.line} · {run.started.astimezone():{DATE}} · run\N{NBSP}{run.id[:8]}",
             title=moment if decision.promoted else "Not promoted",
             reason=decision.explanation,
             figures=[
-                KeyFigure(name, number(metrics[decision.metric]), METRIC_NAMES[decision.metric])
+                KeyFigure(name, number(metrics[decision.metric]), title)
                 for name, metrics in sides.items()
             ],
             tone="good" if decision.promoted else "warning",
@@ -182,7 +177,7 @@ def _past_runs_plot(home: Home, record: RunRecord, decision: Decision, value: fl
         if decision.metric in run.metrics and run.gate.verdict != "unchanged"
     )
     results = [*earlier, _Result(record.started, value, decision.promoted)][-_MOST_RUNS:]
-    metric = METRIC_NAMES[decision.metric].capitalize()
+    metric = gate_metric(decision.metric).title.capitalize()
 
     def date(at: float, _: float) -> str:
         return f"{results[int(at)].started.astimezone():%d %b}" if 0 <= at < len(results) else ""
@@ -204,11 +199,11 @@ def _past_runs_plot(home: Home, record: RunRecord, decision: Decision, value: fl
     return Plot(f"{metric} over past runs", draw)
 
 
-def changed_rows(ours: pd.DataFrame, theirs: pd.DataFrame, table: Path) -> SideBySide:
+def changed_rows(scores: ScoreTables, table: Path) -> SideBySide:
     """The held-out rows on which our model gained most over theirs, and those where it lost."""
-    now, before = _quality(ours), _quality(theirs)
+    before, now, change, names = scores.objective.row_changes(scores.ours, scores.theirs)
     gain = (now - before).sort_values(kind="stable")
-    change = _change(ours, theirs).loc[gain.index]
+    change = change.loc[gain.index]
     better, worse = gain.index[change > 0][::-1], gain.index[change < 0]
     wanted = {*better[:_READ_ROWS].tolist(), *worse[:_READ_ROWS].tolist()}
     rows = {row.id: row for row in read_rows(table) if row.id in wanted}
@@ -217,7 +212,7 @@ def changed_rows(ours: pd.DataFrame, theirs: pd.DataFrame, table: Path) -> SideB
         captions: dict[str, str] = {}  # By the row's text, since held-out samples may repeat.
         for row in (rows[row_id] for row_id in ids[:_READ_ROWS]):
             span = f"{abs(before.loc[row.id]):.3f} → {abs(now.loc[row.id]):.3f}"
-            captions.setdefault(_text_of(row), f"Row {row.row:,}: {_quality_name(row)} {span}")
+            captions.setdefault(_text_of(row), f"Row {row.row:,}: {names.loc[row.id]} {span}")
         shown = [(caption, text) for text, caption in captions.items()][:_SHOWN_ROWS]
         return Titled(f"Rows that got {direction}: {len(ids):,}", [Examples(shown)])
 
@@ -231,72 +226,3 @@ def _text_of(row: Row) -> str:
         *((each["role"], each["content"]) for each in map(with_think_tags, example.messages)),
     ]
     return "\n\n".join(f"{name}: {without_middle(str(text), 600)}" for name, text in parts)
-
-
-def _quality(scores: pd.DataFrame) -> pd.Series:
-    """How well the model did on each row. More is better."""
-    if not is_labelled(scores):
-        return -scores.loss / scores.bytes
-    pairs = zip(scores.choices, scores.label, strict=True)
-    of_true_label = [classification.probabilities(choices)[label] for choices, label in pairs]
-    return pd.Series(of_true_label, scores.index)
-
-
-def _quality_name(row: Row) -> str:
-    return f"probability of the true label ({row.label})" if row.label >= 0 else "loss per byte"
-
-
-def _change(ours: pd.DataFrame, theirs: pd.DataFrame) -> pd.Series:
-    """Above 0 for a row that got better. A labelled row counts only if its verdict changed."""
-    if is_labelled(ours):
-        return classification.correct(ours) - classification.correct(theirs)
-    return _quality(ours) - _quality(theirs)
-
-
-def confusion_tables(scores: pd.DataFrame, model: Model) -> list[Table]:
-    if not is_labelled(scores):
-        return []
-    is_graded = model.form.kind == "graded"
-    names = verdicts_of(model.recipe.data.responses) if is_graded else model.form.verdicts
-    counts = classification.confusion(scores)
-    called = [Verbatim(names[label]) if label < len(names) else str(label) for label in counts]
-    rows = [(called[label], *(f"{count:,}" for count in row)) for label, row in counts.iterrows()]
-    return [Table("Confusion", ("Label ↓ Verdict →", *called), rows)]
-
-
-def calibration_plots(ours: pd.DataFrame, theirs: pd.DataFrame, against: str) -> list[Plot]:
-    if not is_labelled(ours):
-        return []
-
-    def draw(axes: "Axes") -> None:
-        axes.plot([0, 1], [0, 1], color="#cbd5e1", linestyle=":")
-        for scores, name, colour in ((theirs, against.lower(), THEIRS), (ours, "this model", OURS)):
-            bins = classification.curve(scores)
-            axes.plot(bins.forecast, bins.outcome, color=colour, label=name, linewidth=1)
-            sizes = 8 + 150 * bins.rows / bins.rows.sum()
-            axes.scatter(bins.forecast, bins.outcome, s=sizes, color=colour, zorder=3)
-        axes.set(title="Calibration", xlabel="probability given", ylabel="share that came true")
-        axes.legend(loc="upper left")
-
-    return [Plot("Calibration", draw)]
-
-
-def vote_plots(scores: pd.DataFrame) -> list[Plot]:
-    if not is_labelled(scores) or not len(votes := voting.curve(scores)):
-        return []
-
-    def draw(axes: "Axes") -> None:
-        for column, name, colour, style in (
-            ("oracle", "oracle", THEIRS, ":"),
-            ("weighted_vote", "weighted vote", OURS, ".-"),
-            ("best_of_n", "best of n", GOOD, ".--"),
-            ("majority", "majority", BAD, ".-"),
-        ):
-            axes.plot(votes.index, votes[column], style, color=colour, label=name)
-        axes.set(title="Questions answered rightly", xlabel="samples for each question")
-        tick_whole_numbers(axes, 8)
-        lowest, highest = axes.get_ylim()
-        axes.set_ylim(lowest - (highest - lowest) / 3)  # Room for the legend.
-        axes.legend(loc="lower center", ncols=2, columnspacing=1)
-
-    return [Plot("Votes by the number of samples", draw)]

@@ -22,33 +22,28 @@ from sft_core.data.row_reader import UNKNOWN_GROUP
 from sft_core.data.source import RowTable
 from sft_core.data.tables import HOLDOUT, SPLITS, TableWriter, read_rows
 from sft_core.evaluation.exposure import were_trained_on
-from sft_core.objectives.ready_made import framed
+from sft_core.objectives import objective_of
+from sft_core.objectives.ready_made import ReadyMade
 from sft_core.store import Do, Figures, Home, Output, Work
-from sft_core.store.models import Model, RowForm
-from sft_core.text.rendering import verdicts_of
+from sft_core.store.models import Model
 
 _OWN_HASHES = "own_hashes.parquet"
 
 
-class _Framing(Frozen):
-    form: RowForm
-    responses: tuple[str, ...]
-
-
 def as_read_by(model: Model, table: RowTable, do: Do) -> RowTable:
     """The table with the columns that the model's own prompt needs."""
-    own = model.recipe.data
-    check_form(model.form, table, f"Model {model.id[:8]}")
+    own, objective = model.recipe.data, objective_of(model)
+    check_frame(objective.ready_made(model.form, own), table, f"Model {model.id[:8]}")
     if in_frame := _in_frame(model, table, do):
         return table.but(rows=in_frame.part(HOLDOUT))
-    if model.form.kind != "graded" or _keeps_same_text(own, table):
+    if not objective.prompt_template(model.form, own) or _keeps_same_text(own, table):
         return table
     return table.but(rows=_reread(table, own, own.group_by, do).part(HOLDOUT))
 
 
-def check_form(form: RowForm, table: RowTable, who: str) -> None:
+def check_frame(prompts: ReadyMade | None, table: RowTable, who: str) -> None:
     """A score under a prompt that a model has never seen says little about that model."""
-    if form.verdicts and not form.frame and _has_graded_rows(table):
+    if prompts and not prompts.frame and _has_graded_rows(table):
         raise BadInput(
             f"{who} is trained on ready-made prompts, and sft cannot tell how those frame a "
             f"question and a solution, which {file_listing(table.files)} has apart. Give its rows "
@@ -103,24 +98,22 @@ def _reread(table: RowTable, own: DataSettings, group_by: tuple[str, ...], do: D
 
 
 def _in_frame(model: Model, table: RowTable, do: Do) -> Output | None:
-    form, responses = model.form, model.recipe.data.responses
-    if not (form.frame and _has_graded_rows(table)):
+    prompts = objective_of(model).ready_made(model.form, model.recipe.data)
+    if not (prompts and prompts.frame and _has_graded_rows(table)):
         return None
-    is_own = tuple(verdicts_of(responses)) == form.verdicts
-    settings = _Framing(form=form, responses=responses if is_own else form.verdicts)
-    return do(Work("frame", _version(), _frame, settings, {"rows": table.rows}))
+    return do(Work("frame", _version(), _frame, prompts, {"rows": table.rows}))
 
 
 def _has_graded_rows(table: RowTable) -> bool:
     return any(row.example.kind == "graded" for row in read_rows(table.rows.path))
 
 
-def _frame(settings: _Framing, output: Path, rows: Path) -> Figures:
+def _frame(prompts: ReadyMade, output: Path, rows: Path) -> Figures:
     hashes = []
     with TableWriter(output / HOLDOUT) as writer:
         for row in read_rows(rows):
             if (own := row.example).kind == "graded":
-                example = framed(own.but(label=row.label), settings.form, settings.responses)
+                example = prompts.framed(own.but(label=row.label))
                 row = row._replace(body=example.as_json())
                 hashes.append((row.id, example.identity(), group_of(example.group)))
             writer.add(row)
@@ -142,7 +135,8 @@ def _align(_settings: Frozen, output: Path, held_out: Path, reread: Path) -> Fig
 
 
 def _version() -> str:
-    return source_version(("evaluation/rereading.py", "data/**/*.py"), ("pyarrow",))
+    sources = ("evaluation/rereading.py", "objectives/ready_made.py", "data/**/*.py")
+    return source_version(sources, ("pyarrow",))
 
 
 def _save_hashes(hashes: list[tuple[int, int, int]], output: Path) -> Figures:

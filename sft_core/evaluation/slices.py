@@ -7,7 +7,7 @@ import pandas as pd
 from sft_core.config.settings.validation import Slicing
 from sft_core.data.formats.cells import truth_of
 from sft_core.data.source import RowTable
-from sft_core.metrics import is_labelled, metrics_of
+from sft_core.evaluation.paired import ScoreTables, prefixed
 from sft_core.store.runs import Metrics, Slice
 
 BY_SOURCE = "data.sources"
@@ -18,57 +18,48 @@ SOURCES = "sources"
 _MOST_VALUES = 20
 
 
-def slices_by_source(
-    held_out: RowTable, ours: pd.DataFrame, theirs: pd.DataFrame | None = None
-) -> Iterator[Slice]:
-    for member, rows in ours.groupby("member"):
-        yield Slice(
-            column=BY_SOURCE,
-            label=None,
-            value=held_out.source.members[member].name,
-            rows=len(rows),
-            metrics=metrics_of(rows),
-            reference={} if theirs is None else metrics_of(theirs.loc[rows.index]),
-        )
+def slices_by_source(held_out: RowTable, scores: ScoreTables) -> Iterator[Slice]:
+    for member, rows in scores.ours.groupby("member"):
+        yield _slice(scores.only(rows.index), BY_SOURCE, held_out.source.members[member].name)
 
 
 def source_metrics(slices: Sequence[Slice]) -> tuple[Metrics, Metrics]:
-    """The model's and the reference's, from the slices that are sources."""
+    """The model's and the reference's, from the slices of `slices_by_source`."""
     metrics, reference = Metrics(), Metrics()
-    for each in (each for each in slices if each.column == BY_SOURCE):
-        for found, own in (
-            (metrics, each.metrics | {"rows": each.rows}),
-            (reference, each.reference),
-        ):
-            found |= {f"{SOURCES}.{each.value}.{name}": value for name, value in own.items()}
+    for each in slices:
+        metrics |= prefixed(f"{SOURCES}.{each.value}", each.metrics | {"rows": each.rows})
+        reference |= prefixed(f"{SOURCES}.{each.value}", each.reference)
     return metrics, reference
 
 
 def slices_of(
-    slicings: Sequence[Slicing],
-    columns: pd.DataFrame,
-    ours: pd.DataFrame,
-    theirs: pd.DataFrame | None = None,
+    slicings: Sequence[Slicing], columns: pd.DataFrame, scores: ScoreTables
 ) -> Iterator[Slice]:
-    columns = columns.loc[ours.index]
     for by in slicings:
-        labels = ours.label
-        if by.label and is_labelled(ours):
-            labels = columns[by.label].combine(ours.choices.map(len), _label).dropna().astype(int)
-        values = _binned(columns[by.column]) if by.column else pd.Series("all", ours.index)
-        for value, rows in labels.groupby(values[labels.index], observed=True):
-            metrics, reference = (
-                {} if scores is None else metrics_of(scores.loc[rows.index].assign(label=rows))
-                for scores in (ours, theirs)
-            )
-            yield Slice(
-                column=by.column,
-                label=by.label,
-                value=str(value),
-                rows=len(rows),
-                metrics=metrics,
-                reference=reference,
-            )
+        cells = columns.loc[scores.ours.index]
+        values = _binned(cells[by.column]) if by.column else pd.Series("all", cells.index)
+        labelled = _relabelled(scores, cells[by.label]) if by.label else scores
+        for value, rows in labelled.ours.groupby(values[labelled.ours.index], observed=True):
+            yield _slice(labelled.only(rows.index), by.column, str(value), by.label)
+
+
+def _slice(scores: ScoreTables, column: str | None, value: str, label: str | None = None) -> Slice:
+    return Slice(
+        column=column,
+        label=label,
+        value=value,
+        rows=len(scores.ours),
+        metrics=scores.metrics,
+        reference=scores.reference_metrics,
+    )
+
+
+def _relabelled(scores: ScoreTables, cells: pd.Series) -> ScoreTables:
+    """The rows whose cell names one of their choices, with that as their label."""
+    if not (choices := scores.ours.choices.map(len)).all():
+        return scores
+    labels = cells.combine(choices, _label).dropna().astype(int)
+    return scores.only(labels.index).each(lambda table: table.assign(label=labels))
 
 
 def _label(text: str, choices: int) -> int | None:

@@ -1,15 +1,18 @@
-"""How often a model solves the held-out problems. The gate judges on that for `keep: right`, as a
-loss on a generator's own samples would favour that generator."""
+"""Having a model solve problems, which are sampled and graded as those of a source with `sample`.
+
+`solve_held_out` gives the pass rate that the gate judges on for `keep: right`. `against_base` is
+for `validation.reasoning`: does a model solve problems in fewer tokens than its base, and as well?
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from sft_core.base.digests import source_version
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import SampleSettings
 from sft_core.config.settings.validation import END_OF_THINKING, ReasoningSettings
 from sft_core.data.balance import GATE_HASHES
@@ -21,7 +24,6 @@ from sft_core.data.split import is_for_tuning, is_held_out
 from sft_core.data.tables import both_sides, read_rows
 from sft_core.evaluation.exposure import were_trained_on
 from sft_core.evaluation.scoring import Evaluator
-from sft_core.metrics.bounds import Estimate
 from sft_core.sampling.grading import RowShape, grade_samples_work, pass_rates, problem_results
 from sft_core.sampling.solver import SAMPLES, Generator, Solver, generator_markup
 from sft_core.store import Figures, Output, Part, Work
@@ -29,8 +31,14 @@ from sft_core.store.models import Model
 from sft_core.store.runs import Metrics
 from sft_core.text.profile import Profile
 
-PASS_RATE = "pass_rate"
-NAMES = (PASS_RATE, "pass_rate_low", "pass_rate_high")
+_SECTION = "validation.reasoning"
+
+
+class SampledProblems(NamedTuple):
+    by_source: Mapping[str, Part]
+    """The problems of each source with `keep: right`."""
+    split: Part
+    """The balance step's rows, which tell which of those are held out."""
 
 
 class HeldOutSettings(Frozen):
@@ -39,14 +47,10 @@ class HeldOutSettings(Frozen):
     max_rows: int | None
 
 
-def sources_to_solve(recipe: Recipe) -> list[str]:
-    return [name for name, own in recipe.data.sampling.items() if own.keep == "right"]
-
-
 def solve_held_out(
-    evaluator: Evaluator, problems: Mapping[str, Part], split: Part, model: Model, name: str
+    evaluator: Evaluator, problems: SampledProblems, model: Model, name: str
 ) -> pd.DataFrame:
-    """Each held-out problem's `group` and `pass_rate`. `split` has the balance step's rows.
+    """Each held-out problem's `group` and `pass_rate`.
 
     The samples go into the model's own bank, where a round that it generates for will find them.
     """
@@ -55,8 +59,8 @@ def solve_held_out(
         holdout=recipe.data.holdout, tuning=recipe.data.tuning, max_rows=recipe.validation.max_rows
     )
     version = source_version(("evaluation/solving.py", "data/**/*.py"), ("pyarrow",))
-    for source in sources_to_solve(recipe):
-        inputs = {"problems": problems[source], "rows": split}
+    for source, own in problems.by_source.items():
+        inputs = {"problems": own, "rows": problems.split}
         chosen = do(Work("held-out", version, _choose, held_out, inputs))
         # An endpoint has the generators. It cannot be expected to load a model of ours.
         settings = recipe.data.sampling[source].but(endpoint=None)
@@ -69,12 +73,6 @@ def solve_held_out(
         graded = do(grade_samples_work(chosen.part(PROBLEMS), samples, settings.samples, shape))
         tables.append(pass_rates(graded))
     return pd.concat(tables).groupby(level=0).first()
-
-
-def measure(rates: pd.DataFrame) -> Metrics:
-    estimate = Estimate.of_mean(rates.group, rates[PASS_RATE], least=0)
-    low, high = estimate.interval(least=0)
-    return dict(zip(NAMES, (float(rates[PASS_RATE].mean()), low, high), strict=True))
 
 
 def _choose(settings: HeldOutSettings, output: Path, problems: Path, rows: Path) -> Figures:
@@ -97,13 +95,7 @@ def _choose(settings: HeldOutSettings, output: Path, problems: Path, rows: Path)
     return {"problems": len(chosen)}
 
 
-# JOINED: `validation.reasoning`: does a model solve problems in fewer tokens than its base, and
-# JOINED: as accurately? It samples and grades as a source with `sample` does.
-
-_SECTION = "validation.reasoning"
-
-
-def compare(evaluator: Evaluator, problems: Output, model: Model, base: Model) -> Metrics:
+def against_base(evaluator: Evaluator, problems: Output, model: Model, base: Model) -> Metrics:
     """On the problems that the model was not trained on. A figure that none of them can give is
     absent, so that a limit on it fails."""
     questions = list(read_questions(problems.folder / QUESTIONS))

@@ -9,9 +9,9 @@ from sft_core.base.errors import BadInput, Failure
 from sft_core.base.locations import write_atomically
 from sft_core.data.source import RowTable
 from sft_core.data.summary import changes_since, summary_in
-from sft_core.evaluation.evaluate import HELD_OUT, AllSeen, Assessment, EvalData, evaluate
-from sft_core.evaluation.gate import METRIC_NAMES, REASONING
-from sft_core.evaluation.paired import Difference, gate_metric
+from sft_core.evaluation.evaluate import CANDIDATE, AllSeen, Assessment, EvalData, evaluate
+from sft_core.evaluation.gate import REASONING
+from sft_core.evaluation.paired import Difference, ScoreTables
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.experiments.past_run import (
     PastRun,
@@ -22,8 +22,7 @@ from sft_core.experiments.past_run import (
 )
 from sft_core.experiments.report import comparison_page
 from sft_core.experiments.results import Conclusion, Flip, RunComparison
-from sft_core.metrics import compared_rows, is_labelled
-from sft_core.metrics.classification import correct, picks
+from sft_core.objectives import gate_metric
 from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.model_refs import model_of_run
 from sft_core.pipeline.preloading import preloading_for_scoring
@@ -39,10 +38,9 @@ def compare_runs(first_run: str, second_run: str) -> RunComparison:
         models = [model_of_run(home, each.record, do, each.resolved.recipe.model) for each in runs]
         owner, suite, found = _on_rows_of_either(home, do, runs, models)
         measured = (*found.differences(), *_reasoning(first, second))
-        metric = gate_metric(found.judged[0])
-        gated = next(each for each in measured if each.metric == metric)
-        better = runs[(gated.difference > 0) != (metric == "loss_per_byte")]
-        groups = compared_rows(found.judged[0]).group.nunique()
+        gate, groups = found.gated.objective.gate, found.gated.groups
+        gated = next(each for each in measured if each.metric == gate.name)
+        better = runs[(gated.difference > 0) != gate.is_loss]
         data = changes(*map(_versions, runs))
         summaries = [summary for each in runs if (summary := summary_in(each.record))]
         conclusion = _conclusion(gated, better.name, groups, models[0].id == models[1].id)
@@ -51,13 +49,13 @@ def compare_runs(first_run: str, second_run: str) -> RunComparison:
             second=second.record.id,
             conclusion=str(conclusion),
             better=better.record.id if gated.is_clear else None,
-            metric=metric,
+            metric=gate.name,
             differences=measured,
             rows_of=owner.record.id,
-            rows=len(found.pairs[HELD_OUT][0]),
+            rows=len(found.held_out.ours),
             groups=groups,
             left_out=found.left_out,
-            flipped=tuple(_flips(suite.held_out, found)),
+            flipped=tuple(_flips(suite.held_out, found.held_out.judged)),
             settings=changes(first.settings, second.settings),
             data=data,
             data_summary=changes_since(*summaries) if data and len(summaries) == 2 else (),
@@ -79,8 +77,8 @@ def _on_rows_of_either(
             suite = _suite(home, do, run)
             evaluator = Evaluator(home, common_scoring(run.resolved.recipe, runs), do)
             history = read_champions(home, run.resolved.champions_track).history
-            found = evaluate(evaluator, suite, models[1], {"other model": models[0]}, history)
-            return run, suite, found
+            pair = {CANDIDATE: models[1], "other model": models[0]}
+            return run, suite, evaluate(evaluator, suite, pair, history)
         except BadInput as error:
             errors.append(error)
         except AllSeen:
@@ -96,11 +94,11 @@ def _on_rows_of_either(
 def _suite(home: Home, do: Do, run: PastRun) -> EvalData:
     steps = LazySteps(home, run.resolved, do, until="balance", pin=run.pins)
     try:
-        suite = steps["grade"].suite(steps["balance"])
+        suite = steps["grade"].suite(run.resolved.recipe, steps["balance"])
     except (BadInput, FileNotFoundError):
         run.check_data()
         raise
-    return suite.held_out_only() if run.record.is_trial else replace(suite, problems=None)
+    return suite.held_out_only() if run.record.is_trial else replace(suite, reasoning=None)
 
 
 def _reasoning(first: PastRun, second: PastRun) -> Iterator[Difference]:
@@ -116,13 +114,11 @@ def _versions(run: PastRun) -> dict[str, str]:
     return run.pins.data_revisions | {run.pins.model.name: run.pins.model.revision}
 
 
-def _flips(table: RowTable, found: Assessment) -> Iterator[Flip]:
-    ours, theirs = found.scores, found.reference_scores["other model"]
-    if not is_labelled(ours):
+def _flips(table: RowTable, scores: ScoreTables) -> Iterator[Flip]:
+    if (rows := scores.objective.flips(scores.ours, scores.theirs)) is None:
         return
     places = pd.read_parquet(table.rows.path, columns=["id", "source", "row"]).set_index("id")
-    rows = places.loc[ours.index].assign(label=ours.label, first=picks(theirs), second=picks(ours))
-    rows = rows[correct(ours) != correct(theirs)].sort_values(["source", "row"])
+    rows = rows.join(places).sort_values(["source", "row"])
     for each in rows.to_dict("records"):
         yield Flip(file=table.files[each.pop("source")], **each)
 
@@ -130,8 +126,9 @@ def _flips(table: RowTable, found: Assessment) -> Iterator[Flip]:
 def _conclusion(gated: Difference, ahead: str, groups: int, is_one_model: bool) -> Conclusion:
     if is_one_model and not gated.difference:
         return Conclusion("There is no difference", "the two runs have the same weights.")
+    title = gate_metric(gated.metric).title
     return Conclusion(
         f"Run {ahead} is better" if gated.is_clear else "The two cannot be told apart",
-        f"on {groups:,} groups, the {METRIC_NAMES[gated.metric]} of the second less that of the "
+        f"on {groups:,} groups, the {title} of the second less that of the "
         f"first is {gated.in_words}.",
     )

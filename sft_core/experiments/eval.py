@@ -1,7 +1,7 @@
 """`sft eval`: how good a model is, on the held-out rows or on any others."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,27 +12,25 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, Resolved
 from sft_core.config.settings import Recipe
-from sft_core.data.download import COLUMNS, columns_of, download_work, named_set_work
+from sft_core.data.download import COLUMNS, download_work, named_set_work
 from sft_core.data.row_stats import DownloadStats, check_rejected
 from sft_core.data.source import RowTable, Source
 from sft_core.data.tables import HOLDOUT, count_rows
-from sft_core.evaluation.comparison import ALREADY, compare
 from sft_core.evaluation.evaluate import (
-    HELD_OUT,
+    ALREADY,
+    BASE,
+    CANDIDATE,
+    AllSeen,
     Assessment,
     EvalData,
     base_of,
-    common_rows,
     evaluate,
-    with_keys,
+    face_gate,
 )
 from sft_core.evaluation.gate import judge
-from sft_core.evaluation.paired import Difference, differences
-from sft_core.evaluation.rereading import trained_on
+from sft_core.evaluation.paired import Difference
 from sft_core.evaluation.scoring import Evaluator
-from sft_core.evaluation.slices import slices_by_source, slices_of, source_metrics
 from sft_core.experiments.rows_file import check_destination, write_rows
-from sft_core.metrics import judged_rows, metrics_of
 from sft_core.model.files import with_base
 from sft_core.pipeline import pins
 from sft_core.pipeline.data_checks import warn_of_rejections
@@ -45,65 +43,9 @@ from sft_core.store import Do, Home, Output
 from sft_core.store.champions import read_champions
 from sft_core.store.gc import without_gc
 from sft_core.store.models import Model
-from sft_core.store.runs import Against, Decision, Metrics, Moment, Slice, find_run
-
-# JOINED: The rows that `sft eval --on` names. They are read as a named set is.
+from sft_core.store.runs import Decision, Metrics, Moment, Slice, find_run
 
 _NAME = "on"
-
-
-class Rows(NamedTuple):
-    table: RowTable
-    columns: Path
-    """Their values in the columns to slice by."""
-    set_aside: int = 0
-    conflicts: int = 0
-    """Rows that repeat an earlier one but for their label. The first label counts."""
-
-
-def with_set(request: Request, on: str) -> Request:
-    """The request with `on` as the path of a named set, all of whose rows are scored unless the
-    request itself sets a limit."""
-    overrides = merge({"validation": {"max_rows": None}}, request.overrides or {})
-    own = {"validation": {"sets": {_NAME: {"path": on}}}}
-    return request.but(overrides=merge(overrides, own))
-
-
-def read_set(
-    recipe: Recipe, on: str, split: str | None, kept_columns: tuple[str, ...], do: Do
-) -> Rows:
-    """`recipe` has been through `with_set`. `on` may also be the name of a set of its own."""
-    name = on if on in recipe.validation.sets else _NAME
-    settings = recipe.validation.sets[name]
-    settings = settings.but(split=split or settings.split)
-    source = pin_set(recipe, name, settings).but(kept_columns=kept_columns)
-    source, read = _read(source, settings.columns is None, do)
-    check_rejected([read], recipe.data.max_rejected)
-    warn_of_rejections(read)
-    distinct = do(named_set_work(source, read.part("rows")))
-    stats = DownloadStats.of(read)
-    table = RowTable(source=source, rows=distinct.part(HOLDOUT), files=stats.file_names)
-    side = source.side_to_score(has_holdout=count_rows(read.folder / HOLDOUT) > 0)
-    keys = pd.read_parquet(read.folder / f"rows/{side}.parquet", columns=["id", "label"])
-    conflicts = int((keys.label != keys.groupby("id").label.transform("first")).sum())
-    return Rows(table, read.folder / COLUMNS, stats.rejected, conflicts)
-
-
-def _read(source: Source, has_recipes_columns: bool, do: Do) -> tuple[Source, Output]:
-    """The file may lack the columns of `data.group_by`, and may use the standard names where the
-    training data has its own. An error is reported for the recipe's columns."""
-    ungrouped = source.but(group_by=())
-    readings = [source, ungrouped]
-    if has_recipes_columns:
-        readings.append(ungrouped.but(columns={}, label=None))
-    errors: dict[str, BadInput] = {}
-    for each in readings:
-        if (work := download_work(each)).key not in errors:
-            try:
-                return each, do(work)
-            except BadInput as error:
-                errors[work.key] = error
-    raise errors[download_work(ungrouped).key]
 
 
 class EvalOptions(Frozen):
@@ -140,6 +82,13 @@ class Evaluation(Frozen):
     """How many were not, for each reason."""
 
 
+class _RowsToScore(NamedTuple):
+    data: EvalData
+    set_aside: int = 0
+    conflicts: int = 0
+    """Rows that repeat an earlier one but for their label. The first label counts."""
+
+
 def run_eval(request: Request, asked: EvalOptions) -> Evaluation:
     if asked.run and asked.base:
         raise BadInput("--run and --base each name the model to score. Give one of them.")
@@ -158,13 +107,13 @@ def run_eval(request: Request, asked: EvalOptions) -> Evaluation:
 
 
 def _on_source(home: Home, do: Do, request: Request, on: str, asked: EvalOptions) -> Evaluation:
-    resolved = resolve_in(home, with_set(request, on))
+    resolved = resolve_in(home, _with_set(request, on))
     if asked.rows:
         check_destination(asked.rows, resolved.recipe, request)
     recipe, models = resolved.recipe, _models(home, do, resolved, asked)
     if not asked.by:  # The recipe's own slices are of columns of the training data.
         recipe = recipe.but(validation=recipe.validation.but(slice_by=()))
-    rows = read_set(recipe, on, asked.split, asked.by, do)
+    rows = _read_set(recipe, on, asked.split, asked.by, do)
     return _measure(Evaluator(home, recipe, do), resolved.track, rows, models, asked)
 
 
@@ -177,25 +126,25 @@ def _on_held_out(home: Home, do: Do, request: Request, asked: EvalOptions) -> Ev
         alone = resolved.recipe.validation.but(sets={}, reasoning=None, benchmarks={})
         resolved = resolved.but(recipe=resolved.recipe.but(validation=alone))
     steps = LazySteps(home, resolved, do, pin=pins.pin_all(home, resolved).but(start=None))
-    evaluator, suite = Evaluator(home, resolved.recipe, do), steps["grade"].suite(steps["balance"])
+    evaluator = Evaluator(home, resolved.recipe, do)
+    suite = steps["grade"].suite(resolved.recipe, steps["balance"])
     if not is_the_gates:
-        rows = Rows(suite.held_out, suite.columns)
+        rows = _RowsToScore(replace(suite, to_solve=None))
         return _measure(evaluator, resolved.track, rows, models, asked.but(unseen=True))
     [model] = models.values()
     found, decision = _as_the_gate_would(evaluator, suite, resolved.track, model, asked.run)
-    ours, theirs = (each.assign(trained_on=False) for each in found.pairs[HELD_OUT])
     if asked.rows:
-        write_rows(asked.rows, suite.held_out, {"": ours, "reference_": theirs})
+        write_rows(asked.rows, suite.held_out, found.held_out)
     return Evaluation(
         recipe=resolved.recipe.name,
         model=model.folder,
-        against=next(iter(found.reference_scores)),
+        against=next(iter(found.held_out.references)),
         metrics=found.metrics,
         reference=found.reference_metrics,
         differences=found.differences(),
         slices=found.slices,
         gate=decision,
-        rows=len(ours),
+        rows=len(found.held_out.ours),
         left_out={"trained on": found.left_out} if found.left_out else {},
     )
 
@@ -206,13 +155,13 @@ def _as_the_gate_would(
     """A run's model is compared with the champion, and the champion with its base model."""
     home = evaluator.home
     pinned = run and pins.Pins.stored(home, home.runs / find_run(home, run).id / pins.PINS)
-    outcome = compare(evaluator, suite, track, model, pinned.start if pinned else None)
+    outcome = face_gate(evaluator, suite, track, model, pinned.start if pinned else None)
     found, decision = outcome.assessment, outcome.decision.worded_for(Moment.PENDING)
     if found:
         return found, decision
-    base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
-    found = evaluate(evaluator, suite, model, base, outcome.champions.history)
-    beside = judge(evaluator.recipe.gate, *found.judged, found.metrics, found.capped)
+    models = {CANDIDATE: model, BASE: base_of(evaluator, suite, model)}
+    found = evaluate(evaluator, suite, models, outcome.champions.history)
+    beside = judge(evaluator.recipe.gate, found.gated, found.metrics, found.capped)
     reason = f"{ALREADY} Beside its base, {beside.finding}"
     return found, (decision if run else beside).but(reason=reason)
 
@@ -230,73 +179,96 @@ def _models(home: Home, do: Do, resolved: Resolved, asked: EvalOptions) -> dict[
         )
     if against.kind == "base":  # The model's own, since the recipe may name another by now.
         base = with_base(model, do, resolved.recipe.model).untrained()
-        return {"model": model, "base model": base}
+        return {"model": model, BASE: base}
     reference = resolver.load(against, do)
     return {"model": model, reference.title: reference.model}
 
 
 def _measure(
-    evaluator: Evaluator, track: str, rows: Rows, models: dict[str, Model], asked: EvalOptions
+    evaluator: Evaluator,
+    track: str,
+    rows: _RowsToScore,
+    models: dict[str, Model],
+    asked: EvalOptions,
 ) -> Evaluation:
-    recipe, table = evaluator.recipe, rows.table
-    scores = _scores(evaluator, track, rows, models)
-    keys = pd.read_parquet(table.rows.path, columns=["source", "copies"])
-    unread = "too long or unreadable" + ", or past validation.max_rows" * bool(
-        recipe.validation.max_rows
-    )
+    recipe, table = evaluator.recipe, rows.data.held_out
+    history = read_champions(evaluator.home, track).history
+    try:
+        found = evaluate(evaluator, rows.data, models, history, keep_seen=not asked.unseen)
+    except AllSeen as seen:
+        message = f"All {seen.count:,} rows were trained on, so none is left to score."
+        raise Failure(message) from None
+    scores, keys = found.held_out, pd.read_parquet(table.rows.path, columns=["source", "copies"])
+    if asked.rows:
+        write_rows(asked.rows, table, scores)
+    past_limit = ", or past validation.max_rows" if recipe.validation.max_rows else ""
     left_out = {
         "set aside": rows.set_aside,
         "repeats": int(keys.copies.sum()) - len(keys) - rows.conflicts,
         "repeats with another label": rows.conflicts,
-        unread: len(keys) - len(scores[0]),
+        f"too long or unreadable{past_limit}": len(keys) - len(scores.ours) - found.left_out,
+        "trained on": found.left_out,
     }
-    if asked.unseen:
-        seen = pd.concat([each.trained_on for each in scores], axis=1).any(axis=1)
-        if seen.all():
-            raise Failure(f"All {len(seen):,} rows were trained on, so none is left to score.")
-        scores, left_out["trained on"] = [each[~seen] for each in scores], int(seen.sum())
-    if asked.rows:
-        write_rows(asked.rows, table, dict(zip(("", "reference_"), scores, strict=False)))
-    ours, theirs = scores[0], scores[1] if asked.against else None
     model, *_ = models.values()
-    is_mix = bool(recipe.data.sources) and not asked.on
-    sources = tuple(slices_by_source(table, ours, theirs)) if is_mix else ()
-    own, other = source_metrics(sources)
     return Evaluation(
         recipe=recipe.name,
         model=(model.trained or model.weights).path,
-        against=None if theirs is None else list(models)[1],
-        metrics=metrics_of(ours) | own,
-        reference={} if theirs is None else metrics_of(theirs) | other,
-        differences=() if theirs is None else tuple(differences(ours, theirs)),
-        slices=sources + _slices(evaluator, rows, scores),
+        against=next(iter(scores.references), None),
+        metrics=found.metrics,
+        reference=found.reference_metrics,
+        differences=found.differences(),
+        slices=found.slices,
         gate=None,
         files=tuple(table.files[index] for index in keys.source.unique()) if asked.on else (),
-        rows=len(ours),
-        trained_on=int(ours.trained_on.sum()),
-        reference_trained_on=0 if theirs is None else int(theirs.trained_on.sum()),
+        rows=len(scores.ours),
+        trained_on=int(scores.ours.trained_on.sum()),
+        reference_trained_on=int(scores.theirs.trained_on.sum()) if scores.references else 0,
         left_out={reason: count for reason, count in left_out.items() if count},
     )
 
 
-def _scores(
-    evaluator: Evaluator, track: str, rows: Rows, models: dict[str, Model]
-) -> list[pd.DataFrame]:
-    """Each model's, on the rows that all can read, with a column `trained_on`."""
-    table, do = rows.table, evaluator.do
-    tokens = {name: evaluator.tokens(model, table) for name, model in models.items()}
-    with evaluator.replicas:
-        scores = [evaluator.scores(models[who], each, f"the {who}") for who, each in tokens.items()]
-    scores = with_keys(common_rows("the source", scores), table, do)
-    earlier = [each.recipe.data for each in read_champions(evaluator.home, track).history]
-    return [
-        each.assign(trained_on=trained_on(evaluator.home, model, table, each, earlier, do))
-        for model, each in zip(models.values(), scores, strict=True)
-    ]
+def _with_set(request: Request, on: str) -> Request:
+    """The request with `on` as the path of a named set, all of whose rows are scored unless the
+    request itself sets a limit."""
+    overrides = merge({"validation": {"max_rows": None}}, request.overrides or {})
+    own = {"validation": {"sets": {_NAME: {"path": on}}}}
+    return request.but(overrides=merge(overrides, own))
 
 
-def _slices(evaluator: Evaluator, rows: Rows, scores: Sequence[pd.DataFrame]) -> tuple[Slice, ...]:
-    if not (slice_by := evaluator.recipe.validation.slice_by):
-        return ()
-    columns = columns_of(rows.columns, rows.table.rows.path)
-    return tuple(slices_of(slice_by, columns, *map(judged_rows, scores)))
+def _read_set(
+    recipe: Recipe, on: str, split: str | None, kept_columns: tuple[str, ...], do: Do
+) -> _RowsToScore:
+    """`recipe` has been through `_with_set`. `on` may also be the name of a set of its own."""
+    name = on if on in recipe.validation.sets else _NAME
+    settings = recipe.validation.sets[name]
+    settings = settings.but(split=split or settings.split)
+    source = pin_set(recipe, name, settings).but(kept_columns=kept_columns)
+    source, read = _read(source, settings.columns is None, do)
+    check_rejected([read], recipe.data.max_rejected)
+    warn_of_rejections(read)
+    distinct = do(named_set_work(source, read.part("rows")))
+    stats = DownloadStats.of(read)
+    table = RowTable(source=source, rows=distinct.part(HOLDOUT), files=stats.file_names)
+    side = source.side_to_score(has_holdout=count_rows(read.folder / HOLDOUT) > 0)
+    keys = pd.read_parquet(read.folder / f"rows/{side}.parquet", columns=["id", "label"])
+    conflicts = int((keys.label != keys.groupby("id").label.transform("first")).sum())
+    return _RowsToScore(
+        EvalData(table, read.folder / COLUMNS, title="the source"), stats.rejected, conflicts
+    )
+
+
+def _read(source: Source, has_recipes_columns: bool, do: Do) -> tuple[Source, Output]:
+    """The file may lack the columns of `data.group_by`, and may use the standard names where the
+    training data has its own. An error is reported for the recipe's columns."""
+    ungrouped = source.but(group_by=())
+    readings = [source, ungrouped]
+    if has_recipes_columns:
+        readings.append(ungrouped.but(columns={}, label=None))
+    errors: dict[str, BadInput] = {}
+    for each in readings:
+        if (work := download_work(each)).key not in errors:
+            try:
+                return each, do(work)
+            except BadInput as error:
+                errors[work.key] = error
+    raise errors[download_work(ungrouped).key]

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from sft_core.base.errors import file_listing
 from sft_core.config.recipe import as_yaml
 from sft_core.evaluation.evaluate import Assessment
-from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.metric_tables import number, with_interval
 from sft_core.evaluation.paired import Difference
 from sft_core.evaluation.report import DATE, changed_rows
@@ -22,7 +21,7 @@ from sft_core.experiments.results import (
     standing,
     sweep_outcome,
 )
-from sft_core.metrics import is_labelled
+from sft_core.objectives import gate_metric
 from sft_core.operations.run_report import chief_metrics
 from sft_core.reports import html
 from sft_core.reports.plots import BAD, GOOD, OURS, THEIRS, WIDE, LossCurve, Plot, loss_plot
@@ -131,7 +130,7 @@ def comparison_page(
 ) -> str:
     first, second = runs
     gated = next(each for each in found.differences if each.metric == found.metric)
-    metric = METRIC_NAMES[found.metric]
+    metric = gate_metric(found.metric).title
     headline = Headline(
         context=f"Run {first.name} and run {second.name}",
         title=conclusion.headline,
@@ -148,15 +147,19 @@ def comparison_page(
         for table in _change_tables(found)
     )
     data_summary = [Bullets(found.data_summary)] if found.data_summary else []
-    flips = _flips_in_words(found) if is_labelled(scored.scores) else ""
+    rows = scored.held_out.judged
+    can_flip = rows.objective.flips(rows.ours, rows.theirs) is not None
     sections: list[Section] = [
         headline,
         SideBySide(
             [_difference_table(found.differences, first.name, second.name)],
             [Plots(_loss_plots(curves)), settings, data, *data_summary, environment],
         ),
-        Titled("From the first run to the second", [Paragraph(flips)]),
-        changed_rows(scored.scores, scored.reference_scores["other model"], scored.table),
+        Titled(
+            "From the first run to the second",
+            [Paragraph(_flips_in_words(found) if can_flip else "")],
+        ),
+        changed_rows(rows, scored.table),
         _comparison_footnote(found, runs),
     ]
     return html.render(f"{first.name} and {second.name}", sections)
@@ -223,7 +226,7 @@ def sweep_page(result: SweepResult, runs: Sequence[PastRun]) -> str:
         title=found.headline,
         reason=found.reason,
         figures=[
-            KeyFigure(name, number(metrics[metric]), METRIC_NAMES[metric])
+            KeyFigure(name, number(metrics[metric]), gate_metric(metric).title)
             for name, metrics in sides.items()
         ],
         tone="good" if found.outcome == "best" else "info" if result.beats_base else "warning",
@@ -295,7 +298,7 @@ def _draw_results(result: SweepResult, axes: "Axes") -> None:
     if len(values) <= _MOST_CURVES:
         axes.set_xticks(values, [f"{value:g}" for value in values])
         axes.minorticks_off()
-    axes.set(title=f"{METRIC_NAMES[name].capitalize()} on the tuning groups", xlabel=key)
+    axes.set(title=f"{gate_metric(name).title.capitalize()} on the tuning groups", xlabel=key)
     handles = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
     axes.legend(handles.values(), handles.keys())
 

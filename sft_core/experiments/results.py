@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sft_core.base.frozen import Frozen
-from sft_core.evaluation.gate import METRIC_NAMES
 from sft_core.evaluation.paired import Difference
 from sft_core.experiments.past_run import SettingChange
+from sft_core.objectives import gate_metric
 from sft_core.store.runs import Metrics
 from sft_core.store.sweeps import SweepOutcome
 
@@ -93,7 +93,7 @@ def sweep_outcome(result: SweepResult) -> SweepOutcome:
     numbers = {each.id: count for count, each in enumerate(result.runs, start=1)}
     best = numbers[result.best]
     tied = [str(numbers[each.id]) for each in result.runs if standing(result, each) == "tied"]
-    judged = f"{METRIC_NAMES[result.metric]}, on {result.groups:,} tuning groups"
+    judged = f"{gate_metric(result.metric).title}, on {result.groups:,} tuning groups"
     if tied:
         trials = f"Trials {', '.join(tied[:-1])} and {tied[-1]}"
         reason = f"{trials} cannot be told apart in {judged}. Trial {best} is picked from the tie."

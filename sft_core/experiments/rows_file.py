@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +16,8 @@ from sft_core.config.settings import Recipe
 from sft_core.data.file_rows import FileRows
 from sft_core.data.pinning import list_files
 from sft_core.data.source import RowTable
-from sft_core.metrics.classification import probabilities
+from sft_core.data.tables import NO_LABEL
+from sft_core.evaluation.paired import ScoreTables
 from sft_core.pipeline.destinations import Destination
 
 _ENDINGS = (".jsonl", ".csv")
@@ -37,13 +38,13 @@ def check_destination(file: Path, recipe: Recipe, request: Request) -> None:
     Destination(file, "--rows").check(recipes)
 
 
-def write_rows(file: Path, table: RowTable, scores: Mapping[str, pd.DataFrame]) -> None:
-    """`scores` has each model's, under the prefix of its columns. Rows keep the source's order."""
-    first = next(iter(scores.values()))
+def write_rows(file: Path, table: RowTable, scores: ScoreTables) -> None:
+    """Rows keep the source's order."""
     keys = pd.read_parquet(table.rows.path, columns=["id", "source", "row", "copies"])
-    keys = keys[keys.id.isin(first.index)]
+    keys = keys[keys.id.isin(scores.ours.index)]
     by_place = {(it.source, it.row): (it.id, it.copies) for it in keys.itertuples()}
-    by_id = {prefix: each.to_dict("index") for prefix, each in scores.items()}
+    tables = zip(("", "reference_"), (scores.ours, *scores.references.values()), strict=False)
+    by_id = {prefix: each.to_dict("index") for prefix, each in tables}
     rows = []
     for source, number, record in _records(table):
         if (source, number) in by_place:
@@ -51,22 +52,15 @@ def write_rows(file: Path, table: RowTable, scores: Mapping[str, pd.DataFrame]) 
             own = by_id[""][key]
             row = {"file": table.files[source], "row": number, "copies": copies}
             row |= {"group": f"g{own['group']:016x}"}  # As a number, a spreadsheet would round it.
-            row |= {"label": own["label"]} if own["label"] >= 0 else {}
+            row |= {"label": own["label"]} if own["label"] != NO_LABEL else {}
             for prefix, each in by_id.items():
-                row |= {prefix + name: value for name, value in _scored(each[key]).items()}
+                found = scores.objective.row_fields(each[key])
+                found |= {name: each[key][name] for name in ("loss", "tokens", "trained_on")}
+                row |= {prefix + name: value for name, value in found.items()}
             for name, value in record.items():
                 row[_free(name, row, record)] = value
             rows.append(row)
     Destination(file, "--rows").write(_as_text(rows, file))
-
-
-def _scored(scores: dict[str, Any]) -> dict[str, Any]:
-    found = {}
-    if scores["label"] >= 0:
-        chances, pick = probabilities(scores["choices"].astype(float)), scores["choices"].argmax()
-        found = {"prediction": int(pick), "correct": bool(pick == scores["label"])}
-        found |= {"score": chances[1]} if len(chances) == 2 else {"scores": chances.tolist()}
-    return found | {name: scores[name] for name in ("loss", "tokens", "trained_on")}
 
 
 def _free(column: str, row: dict[str, Any], record: dict[str, Any]) -> str:

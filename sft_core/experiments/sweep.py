@@ -23,8 +23,7 @@ from sft_core.base.private_urls import concealed
 from sft_core.config.layers import merge, nest, value_at
 from sft_core.config.recipe import Request, Resolved, as_yaml, parse_assignments
 from sft_core.data.balance import GATE_HASHES
-from sft_core.evaluation.evaluate import base_of, evaluate
-from sft_core.evaluation.paired import gain, gate_metric, measured
+from sft_core.evaluation.evaluate import BASE, CANDIDATE, base_of, evaluate
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.experiments.past_run import PastRun, common_scoring, load_past_run
 from sft_core.experiments.report import sweep_page
@@ -32,6 +31,7 @@ from sft_core.experiments.results import SweepResult, TrialResult
 from sft_core.host.child import call_in_child
 from sft_core.host.devices import this_host
 from sft_core.memory.memory_profile import try_profile
+from sft_core.objectives.base import GateMetric, Objective
 from sft_core.operations.run_report import named_options
 from sft_core.pipeline import preflight
 from sft_core.pipeline.lazy_steps import LazySteps
@@ -42,8 +42,7 @@ from sft_core.pipeline.tracks import resolve_in
 from sft_core.store import Do, Home, Work
 from sft_core.store.champions import read_champions
 from sft_core.store.gc import without_gc
-from sft_core.store.models import Model
-from sft_core.store.runs import REPORT, Against, RunKeys, all_runs, read_run
+from sft_core.store.runs import REPORT, RunKeys, all_runs, read_run
 from sft_core.store.sweeps import SweepRecord, sweep_file
 from sft_core.training.checkpoints import complete_steps
 from sft_core.training.job import forecast_for, longest_allowed
@@ -143,9 +142,9 @@ class Sweep:
             raise error(f"Every trial failed. The first, run {runs[1][:8]}: {records[1].error}")
         with without_gc() as (home, do):
             past_runs = [load_past_run(home, record.id) for record in scored]
-            scores, bases = _scores_of(home, do, past_runs)
-            best = best_of(scores)
-            tied, base = tied_with(best, scores), bases[best]
+            objective, scores, bases = _scores_of(home, do, past_runs)
+            best = best_of(objective.gate, scores)
+            tied, base = tied_with(objective.gate, best, scores), bases[best]
             trials = {runs[trial.number]: trial for trial in self.trials}
             result = SweepResult(
                 id=self.id,
@@ -155,16 +154,16 @@ class Sweep:
                     TrialResult(
                         id=run,
                         settings=trial.settings,
-                        metrics=measured(scores[run]) if run in scores else {},
+                        metrics=objective.metrics(scores[run]) if run in scores else {},
                         tied_with_best=run in tied,
                         error=records[trial.number].error,
                     )
                     for run, trial in trials.items()
                 ),
-                metric=gate_metric(base),
+                metric=objective.gate.name,
                 groups=base.group.nunique(),
-                reference=measured(base),
-                beats_base=_beats(scores[best], base, len(scores)),
+                reference=objective.metrics(base),
+                beats_base=_beats(objective.gate, scores[best], base, len(scores)),
                 command=command_to_train(home, self._request, trials[best]),
                 page=sweep_file(home, self.id).with_name(REPORT),
             )
@@ -300,6 +299,7 @@ def _assignments(settings: Mapping[str, Any]) -> list[str]:
 class _TrialScores(NamedTuple):
     """Tables of scores by run, all on the same rows in the same order."""
 
+    objective: Objective
     trials: dict[str, pd.DataFrame]
     bases: dict[str, pd.DataFrame]
     """Those of each trial's base model."""
@@ -309,15 +309,16 @@ def _scores_of(home: Home, do: Do, runs: Sequence[PastRun]) -> _TrialScores:
     """Every model is scored on the first trial's tuning groups. Unless the trials differ in their
     data, each has done that itself, and no model is loaded."""
     steps = [LazySteps(home, it.resolved, do, until="balance", pin=it.pins) for it in runs]
-    suite = steps[0]["grade"].suite(steps[0]["balance"]).held_out_only()
-    evaluator = Evaluator(home, common_scoring(runs[0].resolved.recipe, runs), do)
+    recipe = runs[0].resolved.recipe
+    suite = steps[0]["grade"].suite(recipe, steps[0]["balance"]).held_out_only()
+    evaluator = Evaluator(home, common_scoring(recipe, runs), do)
     history = read_champions(home, runs[0].resolved.champions_track).history
     tables, bases = {}, {}
     for run in runs:
         model = model_of_run(home, run.record, do)
-        base: dict[Against, Model] = {"base model": base_of(evaluator, suite, model)}
-        ours, theirs = evaluate(evaluator, suite, model, base, history).judged
-        tables[run.record.id], bases[run.record.id] = ours, theirs["base model"]
+        pair = {CANDIDATE: model, BASE: base_of(evaluator, suite, model)}
+        scores = evaluate(evaluator, suite, pair, history).gated.judged
+        tables[run.record.id], bases[run.record.id] = scores.ours, scores.theirs
     common = reduce(pd.Index.intersection, (each.index for each in tables.values()))
     first = tables[runs[0].record.id].loc[common]
     # With another split, a tuning row of the first trial may be one of another trial's gate.
@@ -328,27 +329,28 @@ def _scores_of(home: Home, do: Do, runs: Sequence[PastRun]) -> _TrialScores:
             "The trials cannot be compared: of the first one's tuning groups, too few are unused "
             "by all the others. Try settings that leave the split as it is."
         )
-    return _TrialScores(*({run: it[run].loc[first.index] for run in it} for it in (tables, bases)))
+    trials, bases = ({run: it[run].loc[first.index] for run in it} for it in (tables, bases))
+    return _TrialScores(scores.objective, trials, bases)
 
 
-def best_of(scores: Mapping[str, pd.DataFrame]) -> str:
+def best_of(gate: GateMetric, scores: Mapping[str, pd.DataFrame]) -> str:
     """The best in the gate's metric. Of equals, the one with the lowest loss."""
     first = next(iter(scores.values()))
 
     def merit(run: str) -> tuple[float, float]:
         own = scores[run]
         loss = own.loss.sum() / own.bytes.sum() if "loss" in own else 0
-        return round(gain(own, first).value, 12), -loss
+        return round(gate.gain(own, first).value, 12), -loss
 
     return max(scores, key=merit)
 
 
-def tied_with(best: str, scores: Mapping[str, pd.DataFrame]) -> list[str]:
+def tied_with(gate: GateMetric, best: str, scores: Mapping[str, pd.DataFrame]) -> list[str]:
     """The trials that the paired test cannot tell from the best."""
     others = [run for run in scores if run != best]
-    return [run for run in others if not _beats(scores[best], scores[run], len(others))]
+    return [run for run in others if not _beats(gate, scores[best], scores[run], len(others))]
 
 
-def _beats(best: pd.DataFrame, other: pd.DataFrame, comparisons: int) -> bool:
+def _beats(gate: GateMetric, best: pd.DataFrame, other: pd.DataFrame, comparisons: int) -> bool:
     """As the best was picked from several, the risk is shared out, by Bonferroni's rule."""
-    return gain(best, other).lower(1 - _RISK / comparisons) > 0
+    return gate.gain(best, other).lower(1 - _RISK / comparisons) > 0

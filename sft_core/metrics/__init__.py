@@ -1,44 +1,56 @@
-"""From a model's scores, one row for each example, to the figures that describe it.
+"""From a model's *scores*, a table with a row for each example, to the figures that describe it.
 
-The table has the columns `group`, `question`, `stratum`, `label` (-1 for none), `choices` (the
-log-likelihood of each), `loss`, `tokens` and `bytes`. Solutions that can vote also have `answer`
-and `copies`.
-
-A new metric is a module with `NAMES` and `measure`, listed here.
+| Column | Has |
+| --- | --- |
+| `group`, `question`, `stratum` | Which rows belong together |
+| `label` | The true choice, or -1 for a row that has none |
+| `loss`, `tokens`, `bytes` | The summed loss of the row's own answer, and that answer's size |
+| `choices` | The log-likelihood of each choice |
+| `predicted_FIELD` | Each field of the prediction that the objective makes of those |
+| `answer`, `copies` | For solutions that can vote: their final answer, and how often they occur |
 """
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import pandas as pd
 
-from sft_core.metrics import classification, likelihood, voting
-from sft_core.metrics.bounds import balancing_shares
-from sft_core.store.runs import Metrics
-
-FOR_LABELLED_ROWS = (classification, voting)
-FOR_ALL_ROWS = (likelihood,)
-PLAIN = "plain"
-"""In a mix of rows with and without labels, the metrics of the latter have this prefix."""
+from sft_core.metrics.bounds import Estimate
 
 
-def is_labelled(scores: pd.DataFrame) -> bool:
-    return bool((scores.label >= 0).all())
+class MetricSet(NamedTuple):
+    """Metrics that are worked out together. An objective lists those that it reports."""
+
+    measure: Callable[[pd.DataFrame], Mapping[str, float]]
+    """It leaves out a metric that these rows cannot give."""
+    names: tuple[str, ...]
+    """All that it may give, to check a limit's name by. `NAME_0` stands for one of each label."""
+    titles: Mapping[str, str] = {}
+    """What a report calls a metric, where its name will not do."""
 
 
-def judged_rows(scores: pd.DataFrame) -> pd.DataFrame:
-    """The rows that the gate judges on: those with a label, if there are any."""
-    has_label = scores.label >= 0
-    return scores[has_label] if has_label.any() else scores
+def _likelihood(scores: pd.DataFrame) -> dict[str, float]:
+    """The loss is a mean over tokens, and not over rows or batches."""
+    loss = scores.loss.sum() / scores.tokens.sum()
+    return {
+        "loss": loss,
+        "perplexity": math.exp(min(loss, 700)),
+        "loss_per_byte": scores.loss.sum() / scores.bytes.sum(),
+    }
 
 
-def compared_rows(scores: pd.DataFrame) -> pd.DataFrame:
-    """The rows that count towards a gain: not those of a stratum with one label, beside others."""
-    has_strata = "stratum" in scores and scores.stratum.nunique() > 1
-    return scores[balancing_shares(scores) > 0] if has_strata else scores
+LIKELIHOOD = MetricSet(_likelihood, ("loss", "perplexity", "loss_per_byte"))
 
 
-def metrics_of(scores: pd.DataFrame) -> Metrics:
-    if len(judged := judged_rows(scores)) < len(scores):
-        plain = metrics_of(scores[scores.label < 0])
-        return metrics_of(judged) | {f"{PLAIN}.{name}": value for name, value in plain.items()}
-    modules = (*FOR_LABELLED_ROWS, *FOR_ALL_ROWS) if is_labelled(scores) else FOR_ALL_ROWS
-    measured = (module.measure(scores) for module in modules)
-    return {name: float(value) for metrics in measured for name, value in metrics.items()}
+def _pass_rate(problems: pd.DataFrame) -> dict[str, float]:
+    """Its table is not of scores: it has each held-out problem's `group` and `pass_rate`."""
+    low, high = Estimate.of_mean(problems.group, problems.pass_rate, least=0).interval(least=0)
+    return {"pass_rate": problems.pass_rate.mean(), "pass_rate_low": low, "pass_rate_high": high}
+
+
+PASS_RATE = MetricSet(
+    _pass_rate,
+    ("pass_rate", "pass_rate_low", "pass_rate_high"),
+    {"pass_rate": "Pass rate on held-out problems"},
+)

@@ -1,14 +1,37 @@
-"""Balanced accuracy with its 95% interval, and each class's precision and recall."""
+"""Metrics of a pick among choices: accuracy, ranking and calibration."""
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
+from sft_core.metrics import MetricSet
 from sft_core.metrics.bounds import Estimate, balancing_shares, strata_in
 
-ACCURACY_NAMES = ("accuracy", "accuracy_low", "accuracy_high", "precision_0", "recall_0")
+_TENTHS = np.linspace(0, 1, 11)[1:-1]
 
 
-def measure_accuracy(scores: pd.DataFrame) -> dict[str, float]:
+def picks(scores: pd.DataFrame) -> pd.Series:
+    return scores.predicted_label.astype(int)
+
+
+def correct(scores: pd.DataFrame) -> pd.Series:
+    return (picks(scores) == scores.label).astype(int)
+
+
+def is_binary(scores: pd.DataFrame) -> bool:
+    return bool(scores.predicted_log_odds.notna().all())
+
+
+def confusion(scores: pd.DataFrame) -> pd.DataFrame:
+    """A row for each label, and a column for each pick."""
+    picked = picks(scores).to_numpy()
+    counts = np.zeros((max(picked.max(), scores.label.max()) + 1,) * 2, int)
+    np.add.at(counts, (scores.label.to_numpy(), picked), 1)
+    return pd.DataFrame(counts)
+
+
+def _accuracy(scores: pd.DataFrame) -> dict[str, float]:
+    """Balanced accuracy with its 95% interval, and each class's precision and recall."""
     right = correct(scores)
     estimate = Estimate.of_balanced_mean(scores, right, least=0)
     value = round(float(balancing_shares(scores) @ right), 12)  # Rounded, so that a half is 0.5.
@@ -22,47 +45,34 @@ def measure_accuracy(scores: pd.DataFrame) -> dict[str, float]:
     return metrics
 
 
-def picks(scores: pd.DataFrame) -> pd.Series:
-    return pd.Series([each.argmax() for each in scores.choices], scores.index)
+ACCURACY = MetricSet(
+    _accuracy,
+    ("accuracy", "accuracy_low", "accuracy_high", "precision_0", "recall_0"),
+    {"accuracy": "Balanced accuracy"},
+)
 
 
-def correct(scores: pd.DataFrame) -> pd.Series:
-    return (picks(scores) == scores.label).astype(int)
+def auroc(values: ArrayLike, right: ArrayLike, wrong: ArrayLike) -> float:
+    """The chance that a right solution has a higher value than a wrong one, with a tie as half.
+    `right` and `wrong` say how many of them have each of the values."""
+    places = np.unique(values, return_inverse=True)[1]
+    right, wrong = np.bincount(places, right), np.bincount(places, wrong)
+    return float(right @ (wrong.cumsum() - wrong / 2) / (right.sum() * wrong.sum()))
 
 
-def confusion(scores: pd.DataFrame) -> pd.DataFrame:
-    """A row for each label, and a column for each pick."""
-    picked = picks(scores).to_numpy()
-    counts = np.zeros((max(picked.max(), scores.label.max()) + 1,) * 2, int)
-    np.add.at(counts, (scores.label.to_numpy(), picked), 1)
-    return pd.DataFrame(counts)
-
-
-# JOINED: How well a verdict's confidence orders solutions: within each stratum, and each
-# JOINED: question.
-
-RANKING_NAMES = ("auroc", "best_of_n", "random_pick", "oracle")
-
-
-def measure_ranking(scores: pd.DataFrame) -> dict[str, float]:
+def _ranking(scores: pd.DataFrame) -> dict[str, float]:
+    """How well a verdict's confidence orders solutions: within each stratum, and each question."""
     if not is_binary(scores):
         return {}
     # Log-odds, since probabilities near 1 round to a tie.
-    rows = scores.assign(odds=[yes - no for no, yes in scores.choices])
-    return _auroc(rows) | _best_of_n(rows[rows.duplicated("question", keep=False)])
-
-
-def is_binary(scores: pd.DataFrame) -> bool:
-    return all(len(each) == 2 for each in scores.choices)
-
-
-def _auroc(rows: pd.DataFrame) -> dict[str, float]:
-    if rows.label.nunique() < 2:
-        return {}
-    shares, is_right, strata = balancing_shares(rows), rows.label == 1, strata_in(rows)
-    wrong_below = rows.odds.groupby(strata).rank() - rows.odds.groupby([strata, is_right]).rank()
-    wins = wrong_below / (~is_right).groupby(strata).transform("sum").clip(lower=1)
-    return {"auroc": round(np.average(wins[is_right], weights=shares[is_right]), 12)}
+    rows = scores[["question", "label"]].assign(odds=scores.predicted_log_odds.astype(float))
+    found = {}
+    if rows.label.nunique() > 1:
+        rows = rows.assign(share=balancing_shares(scores), stratum=strata_in(scores))
+        strata = (own for _, own in rows[rows.share > 0].groupby("stratum"))
+        weighed = (it.share.sum() * auroc(it.odds, it.label, 1 - it.label) for it in strata)
+        found["auroc"] = round(sum(weighed), 12)
+    return found | _best_of_n(rows[rows.duplicated("question", keep=False)])
 
 
 def _best_of_n(rows: pd.DataFrame) -> dict[str, float]:
@@ -77,47 +87,39 @@ def _best_of_n(rows: pd.DataFrame) -> dict[str, float]:
     }
 
 
-# JOINED: Calibration: whether a verdict that is given with 80% probability is right 80% of the
-# JOINED: time.  With two choices the forecast is the probability of label 1; with more, that of
-# JOINED: the pick.
+RANKING = MetricSet(
+    _ranking,
+    ("auroc", "best_of_n", "random_pick", "oracle"),
+    {
+        "auroc": "AUROC",
+        "best_of_n": "Right, if the model picks one solution per question",
+        "random_pick": "Right, if one is picked at random",
+        "oracle": "Right, if the best is always picked",
+    },
+)
 
-CALIBRATION_NAMES = ("calibration_error", "brier")
 
-_EDGES = np.linspace(0, 1, 11)[1:-1]
-
-
-def measure_calibration(scores: pd.DataFrame) -> dict[str, float]:
+def calibration_curve(scores: pd.DataFrame) -> pd.DataFrame:
+    """The mean `forecast` and `outcome`, and the number of `rows`, in each tenth that has any."""
     rows = _forecasts(scores)
-    bins = _binned(rows)
+    bins = rows.groupby(np.searchsorted(_TENTHS, rows.forecast))
+    return bins.mean().assign(rows=bins.size())
+
+
+def _calibration(scores: pd.DataFrame) -> dict[str, float]:
+    """Whether a verdict that is given with 80% probability is right 80% of the time."""
+    rows, bins = _forecasts(scores), calibration_curve(scores)
     return {
         "calibration_error": np.average((bins.forecast - bins.outcome).abs(), weights=bins.rows),
         "brier": ((rows.forecast - rows.outcome) ** 2).mean(),
     }
 
 
-def probabilities(log_likelihoods: np.ndarray) -> np.ndarray:
-    return np.exp(log_likelihoods - np.logaddexp.reduce(log_likelihoods))
-
-
-def curve(scores: pd.DataFrame) -> pd.DataFrame:
-    """The mean `forecast` and `outcome`, and the number of `rows`, in each tenth that has any."""
-    return _binned(_forecasts(scores))
-
-
 def _forecasts(scores: pd.DataFrame) -> pd.DataFrame:
-    chances = list(map(probabilities, scores.choices))
+    """With two choices the forecast is the probability of label 1; with more, that of the pick."""
     if is_binary(scores):
-        return pd.DataFrame({"forecast": [each[1] for each in chances], "outcome": scores.label})
-    return pd.DataFrame({"forecast": [each.max() for each in chances], "outcome": correct(scores)})
+        return pd.DataFrame({"forecast": scores.predicted_score, "outcome": scores.label})
+    return pd.DataFrame({"forecast": scores.predicted_probability, "outcome": correct(scores)})
 
 
-def _binned(rows: pd.DataFrame) -> pd.DataFrame:
-    bins = rows.groupby(np.searchsorted(_EDGES, rows.forecast))
-    return bins.mean().assign(rows=bins.size())
-
-
-NAMES = (*ACCURACY_NAMES, *RANKING_NAMES, *CALIBRATION_NAMES)
-
-
-def measure(scores: pd.DataFrame) -> dict[str, float]:
-    return measure_accuracy(scores) | measure_ranking(scores) | measure_calibration(scores)
+CALIBRATION = MetricSet(_calibration, ("calibration_error", "brier"), {"brier": "Brier score"})

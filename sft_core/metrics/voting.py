@@ -11,10 +11,10 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import expit
 
+from sft_core.metrics import MetricSet
 from sft_core.metrics.bounds import Estimate
 from sft_core.metrics.classification import is_binary
 
-NAMES = ("majority", "weighted_vote", "vote_gain", "vote_gain_low", "vote_gain_high")
 ABSTAINS = -1
 """The `answer` of a solution that has none. The others are numbered within their question."""
 
@@ -23,7 +23,7 @@ _ORDERS = 64
 _MOST_POINTS = 12
 
 
-def measure(scores: pd.DataFrame) -> dict[str, float]:
+def _votes(scores: pd.DataFrame) -> dict[str, float]:
     if not (questions := list(_questions(scores))):
         return {}
     rows = (each.results(np.ones((1, len(each)), bool))[:, 0] for each in questions)
@@ -40,7 +40,18 @@ def measure(scores: pd.DataFrame) -> dict[str, float]:
     }
 
 
-def curve(scores: pd.DataFrame) -> pd.DataFrame:
+VOTING = MetricSet(
+    _votes,
+    ("majority", "weighted_vote", "vote_gain", "vote_gain_low", "vote_gain_high"),
+    {
+        "majority": "Right, by a majority vote",
+        "weighted_vote": "Right, by a vote that the model weighs",
+        "vote_gain": "Gain of the weighted vote over the majority",
+    },
+)
+
+
+def vote_curve(scores: pd.DataFrame) -> pd.DataFrame:
     """Each method's figure, indexed by the number of solutions that it may choose among. It is a
     mean over seeded draws of that many. A question that has fewer takes part with all it has."""
     if not (questions := list(_questions(scores))):
@@ -92,7 +103,7 @@ def _questions(scores: pd.DataFrame) -> Iterator[_Votes]:
     if "answer" not in scores or not is_binary(scores):
         return
     rows = scores.iloc[np.arange(len(scores)).repeat(scores.copies)]
-    odds = np.array([yes - no for no, yes in rows.choices])
+    odds = rows.predicted_log_odds.to_numpy(float)
     groups, answers, labels = (rows[name].to_numpy() for name in ("group", "answer", "label"))
     for places in rows.groupby("question").indices.values():
         if len(places) > 1:

@@ -30,6 +30,7 @@ _FOR_PROMPTS |= {"train_on", "allow_control_tokens", "max_length", "columns"}
 # No other setting is written or read. A downloaded file must not turn on `trust_remote_code`.
 _KEPT: Any = {
     "name": True,
+    "objective": True,
     "model": {"dtype", "quantize", "template_options"},
     "data": _FOR_PROMPTS,
 }

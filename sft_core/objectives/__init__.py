@@ -1,1 +1,116 @@
-"""What kind of model a recipe trains."""
+"""The kinds of model, and which of them a recipe, a model or a table has.
+
+Nothing outside this package asks which kind it is dealing with: it finds the `Objective` here, and
+calls that. A new kind is one module, and an entry in `OBJECTIVES`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+
+from sft_core.base.errors import BadInput, did_you_mean
+from sft_core.config.settings import Recipe
+from sft_core.data.example import Example
+from sft_core.data.tables import read_rows
+from sft_core.objectives import chat, classifier, solver, verifier
+from sft_core.objectives.base import GateMetric, Objective
+from sft_core.objectives.ready_made import frame_of
+from sft_core.store.models import ModelRecord, RowForm
+from sft_core.store.runs import Metrics
+
+OBJECTIVES: tuple[Objective, ...] = (
+    verifier.Verifier(),
+    classifier.Classifier(),
+    solver.ProblemSolver(),
+    chat.Chat(),
+)
+"""The first that fits is taken, unless the recipe names another. These four fit any rows between
+them, so one that is listed after them is only ever chosen by its name."""
+
+_MOST_ROWS = 1000
+
+
+def objective_of(model: ModelRecord) -> Objective:
+    return objective_for(model.recipe, model.form)
+
+
+def objective_for(recipe: Recipe, form: RowForm) -> Objective:
+    """Of a model that this recipe trains on rows of this form."""
+    named = recipe.objective
+    found = next(it for it in _in_order(named) if it.takes(form) and it.applies_to(recipe))
+    if named and found.name != named:
+        raise BadInput(
+            f"objective: {named} needs {next(_in_order(named)).needs}, and these rows would train "
+            f"a {found.name} model. Change the data, or the objective."
+        )
+    return found
+
+
+def objective_for_example(named: str | None, example: Example) -> Objective:
+    """The one that renders a row. A mix may have rows that the `named` one does not take."""
+    return _taking(named, example.kind, example.label is not None or example.kind == "graded")
+
+
+def objective_for_table(named: str | None, *tables: pd.DataFrame) -> Objective:
+    """The one that measures these scores, or the first that measures one of several tables. A
+    named set or a source may have other rows than the model's own."""
+    return next(each for each in _in_order(named) if any(map(each.measures, tables)))
+
+
+def objective_for_metrics(gated: str, metrics: Metrics) -> Objective:
+    """The one that measured a slice. `gated` is the metric of the decision on all the rows."""
+    in_order = sorted(OBJECTIVES, key=lambda each: each.gate.name != gated)
+    return next(each for each in in_order if each.gate.name in metrics)
+
+
+def gate_metric(name: str) -> GateMetric:
+    """The metric that a stored decision names."""
+    return next(each.gate for each in OBJECTIVES if each.gate.name == name)
+
+
+def form_of(held_out: Path, prompt_template: str | None = None) -> RowForm:
+    """The form of a training's rows, which its model keeps. In a mix, graded solutions stand for
+    the model's task, or else any rows with a label."""
+    bodies: dict[int, list[str]] = defaultdict(list)
+    for row in read_rows(held_out):
+        if len(bodies[row.member]) < _MOST_ROWS:
+            bodies[row.member].append(row.body)
+    sources = [list(map(Example.model_validate_json, each)) for each in bodies.values()]
+    examples = min(sources, key=lambda each: (each[0].kind != "graded", each[0].label is None))
+    first = examples[0]
+    verdicts = tuple(first.choices) if first.kind != "statement" else ()
+    form = RowForm(kind=first.kind, labelled=first.label is not None, verdicts=verdicts)
+    return form.but(frame=frame_of(examples, prompt_template)) if verdicts else form
+
+
+def expected_form(recipe: Recipe) -> RowForm:
+    """The likeliest form of rows that are not at hand, from the settings alone."""
+    if recipe.data.verdict:
+        return RowForm()
+    has_choices = recipe.data.train_on == "choice"
+    return RowForm(kind="statement" if has_choices else "pair", labelled=has_choices)
+
+
+def expected_objective(recipe: Recipe) -> Objective:
+    """Before any row has been read."""
+    named = recipe.objective
+    return next(_in_order(named)) if named else objective_for(recipe, expected_form(recipe))
+
+
+def check_objective(named: str | None) -> None:
+    if named and named not in (names := {each.name for each in OBJECTIVES}):
+        raise BadInput(f"objective: {named} is not an objective. {did_you_mean(named, names)}")
+
+
+@cache
+def _taking(named: str | None, kind: str, labelled: bool) -> Objective:
+    form = RowForm(kind=kind, labelled=labelled)
+    return next(each for each in _in_order(named) if each.takes(form))
+
+
+def _in_order(named: str | None) -> Iterator[Objective]:
+    check_objective(named)
+    return iter(sorted(OBJECTIVES, key=lambda each: each.name != named))

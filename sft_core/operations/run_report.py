@@ -69,7 +69,9 @@ def chief_metrics(
     rows = [
         (name, value, reference.get(name, metrics.get(name.replace(".", ".base_"))))
         for name, value in metrics.items()
-        if name.rpartition(".")[2] in _CHIEF_METRICS or _is_a_benchmarks(name, reference)
+        if name == gated
+        or name.rpartition(".")[2] in _CHIEF_METRICS
+        or _is_a_benchmarks(name, reference)
         if not (name.startswith("sources.") and name.count(".") > 1)  # The slices show those.
     ]
     for each in slices:

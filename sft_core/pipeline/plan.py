@@ -12,8 +12,10 @@ from sft_core.config.layers import changed_keys, in_words
 from sft_core.config.recipe import Resolved, known_keys
 from sft_core.config.settings.data import NamedSource
 from sft_core.config.steps import ALL_STEPS
+from sft_core.data.tables import HOLDOUT
 from sft_core.inference.jobs import ScoreSettings
 from sft_core.memory.forecast import Forecast
+from sft_core.objectives import expected_objective, form_of, objective_for
 from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.step import Step
@@ -61,18 +63,29 @@ class PlannedStep(Frozen):
 
 class Plan(Frozen):
     recipe: str
+    objective: str
+    objective_from: Literal["rows", "settings"]
+    """Until the rows have been read, the objective is the one that the settings suggest."""
     steps: tuple[PlannedStep, ...]
     memory: Forecast | None
     """None where training is cached, or the model cannot be built without its weights."""
 
 
 def plan(home: Home, resolved: Resolved) -> Plan:
-    planner, memory = Planner(home, resolved), None
+    planner, memory, recipe = Planner(home, resolved), None, resolved.recipe
     results = {name: planner[name] for name in ALL_STEPS}
     if not planner.steps["train"].cached:
         rows = None if results["tokenize"] is NOTHING else results["tokenize"].folder / "train"
-        memory = planned_memory(home, resolved.recipe, planner["pin"].model, rows)
-    return Plan(recipe=resolved.recipe.name, steps=tuple(planner.steps.values()), memory=memory)
+        memory = planned_memory(home, recipe, planner["pin"].model, rows)
+    examples = results["balance"]
+    form = None if examples is NOTHING else form_of(examples.folder / HOLDOUT)
+    return Plan(
+        recipe=recipe.name,
+        objective=(objective_for(recipe, form) if form else expected_objective(recipe)).name,
+        objective_from="rows" if form else "settings",
+        steps=tuple(planner.steps.values()),
+        memory=memory,
+    )
 
 
 def explained_as(reason: str, do: Do) -> Do:

@@ -14,7 +14,7 @@ def resolve_in(home: Home, request: Request, folder: Path | None = None) -> Reso
     folder = folder or start_folder()
     resolved = resolve(request, folder)
     recipe = resolved.recipe
-    if recipe.gate.min or recipe.gate.max or recipe.validation.sets:
+    if recipe.objective or recipe.gate.min or recipe.gate.max or recipe.validation.sets:
         from sft_core.evaluation.gate import check_names  # It imports pandas, which is slow.
 
         check_names(recipe)

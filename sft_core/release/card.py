@@ -13,13 +13,12 @@ from sft_core.base.errors import Unusable
 from sft_core.base.locations import is_hub_id
 from sft_core.base.redaction import redacted
 from sft_core.config.settings import DataSettings, PublishSettings
-from sft_core.data.example import Example, exchange
-from sft_core.data.formats.flat import DEFAULT_CHOICES
-from sft_core.data.prompt_template import variables_of
+from sft_core.data.example import Example
 from sft_core.evaluation.metric_tables import decision_summary
 from sft_core.host.hardware import precision_for
 from sft_core.inference.interface import MAX_NEW_TOKENS
 from sft_core.model.folder import is_multimodal
+from sft_core.objectives import objective_of
 from sft_core.reports import markdown
 from sft_core.reports.sections import CodeBlock, Paragraph, Section, Span, Table, Titled, Verbatim
 from sft_core.store.champions import Champion
@@ -32,81 +31,13 @@ from sft_core.text.rendering import (
     Renderer,
     TemplateSettings,
     separator_for,
-    verdicts_of,
 )
 from sft_core.text.turns import end_ids
-
-# JOINED: The model card's example: Python that does not need sft, and answers as `sft predict`
-# JOINED: does.
 
 CAUSAL_LM = "AutoModelForCausalLM"
 
 # transformers passes no function to a template, so a macro stands in for its clock.
 _DATE = re.compile(r"""strftime_now\(\s*['"]([^'"]*)['"]""")
-_TEXTS = {
-    "question": "What is 7 + 5?",
-    "solution": "7 + 5 = 12. The answer is 12.",
-    "statement": "Statement: Paris is in France. True or false?",
-    "prompt": "What is 7 + 5?",
-    "text": "The sum of 7 and 5 is",
-}
-
-
-def usage_example(
-    model: ModelRecord, tokenizer: Path, repo: str, is_adapter: bool, loader: str = CAUSAL_LM
-) -> str:
-    """`loader` is the class of transformers that loads a whole model."""
-    recipe, kind, profile = model.recipe, model.form.kind, Profile.read(tokenizer)
-    names = variables_of(recipe.data.prompt_template) if kind == "graded" else ()
-    names = names or (kind if kind in UNTEMPLATED_KINDS else "prompt",)
-    row = {name: _TEXTS.get(name, "...") for name in names}
-    if frame := model.form.frame:
-        row["prompt"] = frame.around(_TEXTS["question"], _TEXTS["solution"])
-    # Whatever a user wrote goes in through `repr`, so it stays text.
-    jinja = Environment(trim_blocks=True)
-    jinja.filters["repr"] = repr
-    return jinja.from_string(Path(__file__).with_suffix(".jinja").read_text()).render(
-        repo=repo,
-        is_adapter=is_adapter,
-        loader="AutoPeftModelForCausalLM" if is_adapter else loader,
-        dtype=precision_for(recipe),
-        quantized=is_adapter and recipe.model.quantize,
-        trust=recipe.model.trust_remote_code,
-        row=row,
-        prompt_template=recipe.data.prompt_template if kind == "graded" else None,
-        templated=profile.chat_template and kind not in UNTEMPLATED_KINDS,
-        options=recipe.model.template_options,
-        dates={form: TODAY.strftime(form) for form in _DATE.findall(profile.chat_template or "")},
-        date_macro="{% macro strftime_now(form) %}{{ dates[form] }}{% endmacro %}",
-        separator=separator_for(kind),
-        first_ids=list(profile.first_ids),
-        choices=_choices(model, tokenizer) if model.form.labelled else None,
-        end_ids=end_ids(tokenizer),
-        max_new_tokens=MAX_NEW_TOKENS,
-    )
-
-
-def _choices(model: ModelRecord, tokenizer: Path) -> dict[str, list[int]]:
-    """The ids that follow a prompt under each label, by the code that validation used."""
-    data, is_statement = model.recipe.data, model.form.kind == "statement"
-    words = DEFAULT_CHOICES if is_statement else model.form.verdicts or verdicts_of(data.responses)
-    example = Example(
-        kind="statement" if is_statement else "pair",
-        messages=exchange("Q", words[0]),
-        choices=list(words),
-        label=0,
-        group="",
-    )
-    renderer = Renderer(TemplateSettings.of(model.recipe), Profile.read(tokenizer), model.base.name)
-    settings = TokenizeSettings.of(data).but(max_length=None)
-    rendered = [renderer.render(example)]
-    [encoded] = Encoder(settings, tokenizer).encode(rendered, [0])
-    if isinstance(encoded, Unusable):  # The default choices, which these rows did not use.
-        [encoded] = Encoder(settings.but(train_on="response"), tokenizer).encode(rendered, [0])
-    assert not isinstance(encoded, Unusable)
-    return {word.strip(): ids for word, ids in zip(words, encoded.choices, strict=True)}
-
-
 _DATA_SETTINGS = {"train_on", "balance", "holdout", "max_length", "too_long"}
 _DATA_SETTINGS |= {"strip_thinking", "fold_system"}
 _SETTINGS = {
@@ -167,6 +98,50 @@ def model_card(
     ]
     body = markdown.render([Titled(Verbatim(recipe.name), sections)], level=1)
     return f"---\n{metadata.to_yaml()}\n---\n\n{body}\n"
+
+
+def usage_example(
+    model: ModelRecord, tokenizer: Path, repo: str, is_adapter: bool, loader: str = CAUSAL_LM
+) -> str:
+    """Python that does not need sft, and answers as `sft predict` does. `loader` is the class of
+    transformers that loads a whole model."""
+    recipe, kind, profile = model.recipe, model.form.kind, Profile.read(tokenizer)
+    objective = objective_of(model)
+    chooser = objective.card_choices(model.form, recipe.data)
+    # Whatever a user wrote goes in through `repr`, so it stays text.
+    jinja = Environment(trim_blocks=True)
+    jinja.filters["repr"] = repr
+    return jinja.from_string(Path(__file__).with_suffix(".jinja").read_text()).render(
+        repo=repo,
+        is_adapter=is_adapter,
+        loader="AutoPeftModelForCausalLM" if is_adapter else loader,
+        dtype=precision_for(recipe),
+        quantized=is_adapter and recipe.model.quantize,
+        trust=recipe.model.trust_remote_code,
+        row=objective.card_row(model.form, recipe.data),
+        prompt_template=objective.prompt_template(model.form, recipe.data),
+        templated=profile.chat_template and kind not in UNTEMPLATED_KINDS,
+        options=recipe.model.template_options,
+        dates={form: TODAY.strftime(form) for form in _DATE.findall(profile.chat_template or "")},
+        date_macro="{% macro strftime_now(form) %}{{ dates[form] }}{% endmacro %}",
+        separator=separator_for(kind),
+        first_ids=list(profile.first_ids),
+        choices=_choice_ids(chooser, model, tokenizer) if chooser else None,
+        end_ids=end_ids(tokenizer),
+        max_new_tokens=MAX_NEW_TOKENS,
+    )
+
+
+def _choice_ids(example: Example, model: ModelRecord, tokenizer: Path) -> dict[str, list[int]]:
+    """The ids that follow a prompt under each label, by the code that validation used."""
+    renderer = Renderer(TemplateSettings.of(model.recipe), Profile.read(tokenizer), model.base.name)
+    settings = TokenizeSettings.of(model.recipe.data).but(max_length=None)
+    rendered = [renderer.render(example)]
+    [encoded] = Encoder(settings, tokenizer).encode(rendered, [0])
+    if isinstance(encoded, Unusable):  # The default choices, which these rows did not use.
+        [encoded] = Encoder(settings.but(train_on="response"), tokenizer).encode(rendered, [0])
+    assert not isinstance(encoded, Unusable)
+    return {word.strip(): ids for word, ids in zip(example.choices, encoded.choices, strict=True)}
 
 
 def kept_metadata(on_hub: Mapping[str, Any], license: str | None) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from sft_core.data.source import Source
 from sft_core.data.tables import TableWriter, count_rows
 from sft_core.grading.answers import stated_answer
 from sft_core.grading.grader import OUTCOMES, Grader, Outcome, grading_version
+from sft_core.metrics.classification import auroc
 from sft_core.operations.progress import Meter
 from sft_core.reports.sections import without_middle
 from sft_core.sampling.solver import read_markup, read_samples
@@ -359,12 +360,9 @@ class _Counts:
 
 
 def _auroc(right: Counter[float], wrong: Counter[float]) -> float:
-    """The chance that a right solution has the higher value, given how often each value occurs."""
-    wins = below = 0.0
-    for value in sorted(right | wrong):
-        wins += right[value] * (below + wrong[value] / 2)
-        below += wrong[value]
-    return wins / (right.total() * wrong.total())
+    """From how often each value occurs among the right solutions, and among the wrong ones."""
+    values = list(right | wrong)
+    return auroc(values, [right[each] for each in values], [wrong[each] for each in values])
 
 
 def _spread(lengths: Counter[int]) -> LengthSpread:

@@ -13,7 +13,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from sft_core.base.errors import Failure
-from sft_core.serving.queries import Answers, Asked, Prediction, Query
+from sft_core.objectives.base import Prediction
+from sft_core.serving.queries import Answers, Asked, Query
 
 
 class Pace(NamedTuple):

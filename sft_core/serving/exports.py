@@ -55,7 +55,7 @@ def fetch(
         now = recipe or with_options(stored, request, start)
         exported = with_options(stored, Request(recipe=location), start)
         settings = now.model.but(template_options=exported.model.template_options)
-        own = now.but(model=settings, data=exported.data)
+        own = now.but(objective=exported.objective, model=settings, data=exported.data)
     elif recipe:
         own = now = recipe
     else:

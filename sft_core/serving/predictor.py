@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
 
 import numpy as np
 
@@ -11,13 +11,14 @@ from sft_core.data.example import Example
 from sft_core.inference.engine import Engine
 from sft_core.inference.interface import Prompt, Sampling, Sequences, continuations
 from sft_core.memory.budget import GPU
-from sft_core.metrics.classification import probabilities
-from sft_core.objectives.ready_made import TrainedPrompt
-from sft_core.serving.queries import Answers, Load, Prediction, Query, bisect_failures, rejected
+from sft_core.objectives import objective_for
+from sft_core.objectives.base import EncodedQuery, Generated, Prediction
+from sft_core.objectives.ready_made import PromptSamples
+from sft_core.serving.queries import Answers, Load, Query, bisect_failures, rejected
 from sft_core.store.samples import Sample
 from sft_core.text.encoding import Encoded, Encoder, OverLong, TokenizeSettings
 from sft_core.text.profile import Profile
-from sft_core.text.rendering import Rendered, Renderer, TemplateSettings, verdicts_of
+from sft_core.text.rendering import Rendered, Renderer, TemplateSettings
 
 # Text is counted in pieces of this many characters, until it is surely too long.
 _PIECE = 1 << 14
@@ -25,31 +26,55 @@ _SHORT_ROW = 1024
 
 
 class Predictor:
+    """It renders and encodes queries as training did, and has the objective answer them. For that,
+    it is the objective's `Inference`."""
+
     def __init__(self, engine: Engine, load: Load) -> None:
         """The engine has loaded the model."""
-        spec, recipe, self._form, self._engine = load.spec, load.recipe, load.form, engine
-        profile, self._data = Profile.read(spec.tokenizer), recipe.data
+        spec, recipe, self._load, self._engine = load.spec, load.recipe, load, engine
+        profile, self._objective = Profile.read(spec.tokenizer), objective_for(recipe, load.form)
         self._renderer = Renderer(TemplateSettings.of(recipe), profile, recipe.model.template_name)
         self._encoder = Encoder(TokenizeSettings.of(recipe.data), spec.tokenizer)
-        self._prompt = TrainedPrompt(
-            load.form, recipe.data, self._renderer, self._encoder.tokenizer, load.held_out
-        )
-        if load.form.labelled:
-            # A broken model must fail now, and not row by row.
-            engine.losses([continuations(engine.probe_ids(), [[0]])], in_float32=True)
-            if load.reserves_memory:
-                self._reserve_memory(load.max_length)
+        samples = PromptSamples(list(map(self._decode, load.held_out)), self._prompt_of)
+        self._in_own_prompt = self._objective.prompter(load.form, recipe.data, samples)
+        self._tokens = self._positions = 0
+        self._objective.warm_up(self)
 
     def answer(self, batch: Sequence[Query]) -> Answers:
         return bisect_failures(self._answer, batch, Failure)
 
-    def _reserve_memory(self, max_length: int | None) -> None:
+    def log_likelihoods(self, queries: Sequence[EncodedQuery]) -> list[np.ndarray]:
+        asked = [continuations(each.prompt, each.choices) for each in queries]
+        losses = self._engine.losses(asked, in_float32=True)
+        self._tokens += sum(len(each.prompt) for each in queries)
+        self._positions += losses.positions
+        return [-of_choices for of_choices in losses.by_row]
+
+    def generate(self, queries: Sequence[EncodedQuery]) -> list[Generated]:
+        samples: list[Sample] = []
+        for limit in sorted({each.max_new_tokens for each in queries}):
+            asked = [
+                Prompt(key=index, ids=each.prompt)
+                for index, each in enumerate(queries)
+                if each.max_new_tokens == limit
+            ]
+            self._engine.generate(asked, Sampling(max_tokens=limit), samples.extend)
+        samples.sort(key=lambda each: each.prompt)
+        return [Generated(each.text, each.tokens, each.cut_off) for each in samples]
+
+    def prepare_to_score(self) -> None:
+        # A broken model must fail now, and not row by row.
+        self._engine.losses([continuations(self._engine.probe_ids(), [[0]])], in_float32=True)
+        if self._load.reserves_memory:
+            self._reserve_memory()
+
+    def _reserve_memory(self) -> None:
         """Run the longest row, and a full batch. Torch keeps the GPU memory that they took, so an
         RL trainer that grows later cannot take it."""
-        longest = max_length or GPU.enough_tokens
+        longest = self._load.max_length or GPU.enough_tokens
         longest = min(longest, self._encoder.limit or longest)
         short = min(longest, _SHORT_ROW)
-        text = self._encoder.tokenizer.encode(self._data.prompt_template).ids
+        text = self._encoder.tokenizer.encode(self._load.recipe.data.prompt_template).ids
 
         def row(first: int, length: int) -> Sequences:
             ids = np.resize(np.array(text, np.int32), length - 1)
@@ -68,38 +93,27 @@ class Predictor:
 
     def _answer(self, batch: Sequence[Query]) -> Answers:
         examples = [query.example for query in batch]
-        found, rows = {}, {}
-        for index, result in self._encoded(batch, examples):
-            if isinstance(result, Unusable):
-                found[index] = rejected(result)
-            elif (length := len(result.sequences[-1].ids)) > (batch[index].max_length or length):
-                limit = f"data.max_length is {batch[index].max_length:,}"
-                found[index] = rejected(
+        found: dict[int, Prediction] = {}
+        queries: dict[int, EncodedQuery] = {}
+        for at, row in self._encoded(batch, examples):
+            if isinstance(row, Unusable):
+                found[at] = rejected(row)
+            elif (length := len(row.sequences[-1].ids)) > (batch[at].max_length or length):
+                limit = f"data.max_length is {batch[at].max_length:,}"
+                found[at] = rejected(
                     OverLong(f"the row is too long: {length:,} tokens, and {limit}")
                 )
             else:
-                rows[index] = result
-        prompts = {at: row.sequences[-1].ids[: row.prompt_length] for at, row in rows.items()}
-        if rows:
-            self._engine.check_vocabulary(np.array(list(map(max, prompts.values()))))
-        if not self._form.labelled:
-            found |= self._responses(batch, prompts)
-            return Answers([found[index] for index in range(len(batch))])
-
-        asked = [continuations(prompts[at], row.choices) for at, row in rows.items()]
-        losses = self._engine.losses(asked, in_float32=True)
-        for index, of_choices in zip(rows, losses.by_row, strict=True):
-            words = examples[index].choices or self._verdicts
-            found[index] = _verdict(-of_choices, words)
-        return Answers(
-            [found[index] for index in range(len(batch))],
-            tokens=sum(map(len, prompts.values())),
-            positions=losses.positions,
-        )
-
-    @property
-    def _verdicts(self) -> Sequence[str]:
-        return self._form.verdicts or verdicts_of(self._data.responses)
+                prompt = row.sequences[-1].ids[: row.prompt_length]
+                queries[at] = EncodedQuery(
+                    examples[at], prompt, row.choices, batch[at].max_new_tokens
+                )
+        self._tokens = self._positions = 0
+        if asked := list(queries.values()):
+            self._engine.check_vocabulary(np.array([max(each.prompt) for each in asked]))
+            answers = self._objective.answer(self, asked, self._load.form, self._load.recipe.data)
+            found |= zip(queries, answers, strict=True)
+        return Answers([found[at] for at in range(len(batch))], self._tokens, self._positions)
 
     def _encoded(
         self, batch: Sequence[Query], examples: list[Example]
@@ -107,7 +121,7 @@ class Predictor:
         rendered: dict[int, Rendered] = {}
         for index, example in enumerate(examples):
             try:
-                row = self._renderer.render(self._prompt.around(example))
+                row = self._renderer.render(self._in_own_prompt(example))
                 self._check_size(row.passages[-1].text, batch[index].max_length)
                 rendered[index] = row
             except (Unusable, BadInput) as reason:
@@ -126,32 +140,10 @@ class Predictor:
             size = f"{len(text):,} characters, and the limit is {limit:,} tokens"
             raise OverLong(f"the row is too long: {size}")
 
-    def _responses(
-        self, batch: Sequence[Query], prompts: dict[int, list[int]]
-    ) -> dict[int, Prediction]:
-        def limit_of(index: int) -> int:
-            return batch[index].max_new_tokens
+    def _prompt_of(self, example: Example) -> str:
+        [passage] = self._renderer.render(example).passages
+        text = passage.text[: passage.responses[-1][0]]
+        return self._decode(self._encoder.tokenizer.encode(text, add_special_tokens=False).ids)
 
-        samples: list[Sample] = []
-        for limit, indexes in groupby(sorted(prompts, key=limit_of), limit_of):
-            asked = [Prompt(key=index, ids=prompts[index]) for index in indexes]
-            self._engine.generate(asked, Sampling(max_tokens=limit), samples.extend)
-        return {
-            each.prompt: {"response": each.text, "tokens": each.tokens, "cut_off": each.cut_off}
-            for each in samples
-        }
-
-
-def _verdict(log_likelihoods: np.ndarray, words: Sequence[str]) -> Prediction:
-    chances, label = probabilities(log_likelihoods).tolist(), int(log_likelihoods.argmax())
-    names = [word.strip() for word in words]
-    prediction = {
-        "verdict": names[label],
-        "label": label,
-        "probability": chances[label],
-        "probabilities": dict(zip(names, chances, strict=True)),
-    }
-    if len(names) != 2:
-        return prediction | {"log_odds": None}
-    odds = float(log_likelihoods[1] - log_likelihoods[0])
-    return prediction | {"log_odds": odds, "score": chances[1]}
+    def _decode(self, ids: list[int]) -> str:
+        return self._encoder.tokenizer.decode(ids, skip_special_tokens=False)

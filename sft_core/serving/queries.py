@@ -1,4 +1,5 @@
-"""What goes to a model's process, and what comes back."""
+"""`QueryReader`, which makes queries of a caller's rows, and the types that go to a model's process
+and come back."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -9,19 +10,17 @@ from sft_core.base.errors import BadInput, Failure, Transient, Unusable
 from sft_core.config.settings import Recipe
 from sft_core.data.example import Example
 from sft_core.data.file_rows import FileRows, body_of, group_of
-from sft_core.data.formats.cells import DottedColumns, plain_name
+from sft_core.data.formats.cells import DottedColumns
 from sft_core.data.parsers.records import within_limits
-from sft_core.data.row_reader import VERDICT, RowReader, Unanswered
+from sft_core.data.row_reader import RowReader, Unanswered
 from sft_core.data.source import Source
 from sft_core.data.tables import Row
 from sft_core.inference.interface import MAX_NEW_TOKENS
 from sft_core.model.spec import ModelSpec
-from sft_core.objectives.ready_made import GIVE_BOTH
+from sft_core.objectives import objective_for, objective_of
+from sft_core.objectives.base import Prediction
 from sft_core.store.models import Model, RowForm
 from sft_core.text.encoding import OverLong
-
-Prediction = dict[str, Any]
-"""A line of `sft predict`."""
 
 
 class NoSolution(Unusable):
@@ -112,23 +111,9 @@ def bisect_failures(
     )
 
 
-# JOINED: From a caller's rows, in a file or in memory, to the queries that a model answers.
-
-_ROLES = {
-    "graded": ("question", "solution"),
-    "statement": ("statement",),
-    "text": ("text",),
-    "conversation": ("messages",),
-    "instruction": ("instruction",),
-    "pair": ("prompt",),
-}
-
-
 def answering_recipe(model: Model, now: Recipe) -> Recipe:
     """The model's own prompt settings, with today's for reading rows and for the devices."""
-    own, form = model.recipe.data, model.form
-    # A model that was trained on ready-made prompts never used its recipe's template.
-    prompt_template = now.data.prompt_template if form.verdicts else own.prompt_template
+    own = objective_of(model).query_settings(model.form, model.recipe.data, now.data)
     data = own.but(
         format=now.data.format,
         encoding=now.data.encoding,
@@ -136,9 +121,7 @@ def answering_recipe(model: Model, now: Recipe) -> Recipe:
         config=now.data.config,
         records=now.data.records,
         columns=now.data.row_columns,
-        prompt_template=prompt_template,
         label=None,
-        verdict=form.is_verifier,
         train_on="choice" if own.train_on == "choice" else "response",
         where={},
         group_by=(),
@@ -155,9 +138,8 @@ class QueryReader:
         self.source, self._form = Source.of(recipe.data), form
         self._dotted = DottedColumns(self.source.columns.values())
         self._reader_for = lru_cache(maxsize=64)(self._new_reader)
-        self._shapes = _shapes_for(form)
-        named = plain_name(self.source.columns.get("solution", "solution"))
-        self._solution_columns = {named, "solution", "completion", "response", "output"}
+        self._objective = objective_for(recipe, form)
+        self._shapes = self._objective.query_shapes(form)
 
     def of_file(self, file: Path) -> tuple[list[Asked], list[Any]]:
         """Each row's query, and its record. Raises `BadInput` if the file has no usable format."""
@@ -193,17 +175,10 @@ class QueryReader:
         return self._checked(Query(body_of(example), group_of(example.group)), cells)
 
     def _checked(self, query: Query, record: Mapping[str, Any]) -> Asked:
-        """A row with a `prompt` is read as a finished one, which its solution must be part of."""
-        if not self._form.is_verifier or (example := query.example).kind in ("graded", "statement"):
-            return query
-        prompt = "".join(example.messages[-2]["content"].split())
-        for name, cell in record.items():
-            if plain_name(name) not in self._solution_columns:
-                continue
-            text = _last_words(cell)
-            is_verdict = plain_name(name) != "solution" and VERDICT.match(text)
-            if not is_verdict and "".join(text.split()) not in prompt:
-                return rejected(f"the solution in `{name}` is not in the row's prompt. {GIVE_BOTH}")
+        try:
+            self._objective.check_record(query.example, record, self.source)
+        except Unusable as reason:
+            return rejected(reason)
         return query
 
     def _new_reader(self, keys: tuple[str, ...]) -> tuple[RowReader, Unanswered]:
@@ -214,31 +189,5 @@ class QueryReader:
                     return RowReader(source, "the row", shape.completed(source, keys)), shape
         # With the missing columns added, the reader says which of them is empty.
         shape = self._shapes[0]
-        lacking = shape._replace(roles=(*_roles_for(self._form), *shape.roles))
+        lacking = shape._replace(roles=(*self._objective.query_roles(self._form), *shape.roles))
         return RowReader(self.source, "the row", lacking.completed(self.source, keys)), shape
-
-
-def _last_words(cell: Any) -> str:
-    """A cell's text, its last step, or what the assistant says at the end of its turns."""
-    last = cell[-1] if isinstance(cell, list) and cell else cell
-    if isinstance(last, dict) and last.get("role") == "assistant":
-        last = last.get("content")
-    return last if isinstance(last, str) else ""
-
-
-def _roles_for(form: RowForm) -> tuple[str, ...]:
-    """What this model's rows usually have."""
-    return _ROLES["graded" if form.frame else form.kind]
-
-
-def _shapes_for(form: RowForm) -> list[Unanswered]:
-    """What this model's rows may lack, in order of preference. A question and a solution win over
-    a `prompt` where sft can write the model's prompt, as an RL dataset has a prompt of its own."""
-    answer = (*form.verdicts, "No")[0]
-    label = Unanswered(("label", "final_answer"), answer)
-    response, nothing = Unanswered(("response", "output"), answer), Unanswered((), answer)
-    if not form.labelled:
-        return [nothing, response] if form.kind == "text" else [response, nothing]
-    if not form.is_verifier:
-        return [label]
-    return [response, label] if form.verdicts and not form.frame else [label, response]

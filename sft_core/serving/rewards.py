@@ -14,6 +14,8 @@ from sft_core.data.formats.cells import plain_name
 from sft_core.data.parsers.records import MAX_ROW_CHARACTERS, TOO_LARGE
 from sft_core.data.row_reader import RowReader
 from sft_core.data.source import Source
+from sft_core.objectives import objective_of
+from sft_core.objectives.base import Prediction
 from sft_core.serving.locate import Located
 from sft_core.serving.policy import (
     KEEP_SPECIAL_TOKENS,
@@ -23,7 +25,7 @@ from sft_core.serving.policy import (
     question_of,
     solution_of,
 )
-from sft_core.serving.queries import Asked, Forfeit, NoSolution, Prediction, Query, rejected
+from sft_core.serving.queries import Asked, Forfeit, NoSolution, Query, rejected
 from sft_core.text.encoding import OverLong
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import ControlTokens
@@ -42,11 +44,15 @@ _UNKNOWN_POLICY = (
 class Rewarder:
     def __init__(self, located: Located, source: Source) -> None:
         """`source` has the model's settings for reading a row."""
-        model = located.model
-        if not model.form.is_verifier:
+        model, objective = located.model, objective_of(located.model)
+        if not objective.reward:
             raise BadInput(f"Only a verifier gives rewards, and {located.tag} is not one.")
+        self._reward, prompts = (
+            objective.reward,
+            objective.ready_made(model.form, model.recipe.data),
+        )
         # A frame leaves no place for other variables.
-        variables = () if model.form.frame else source.prompt_variables
+        variables = () if prompts and prompts.frame else source.prompt_variables
         self._extras = [name for name in variables if name not in _ROLES]
         own = source.but(columns={}, prompt_variables=variables)
         self._reader = RowReader(own, "the row", [*_ROLES, *self._extras])
@@ -129,7 +135,7 @@ class Rewarder:
             if kind not in self._warned and len(self._warned) < _MOST_WARNINGS:
                 self._warned.add(kind)
                 log.warning("A completion gets a reward of 0, as will any like it: %s", reason)
-        return [each.get("score", 0.0) for each in predictions]
+        return [0.0 if "rejected" in each else self._reward(each) for each in predictions]
 
     def _query(
         self,

@@ -20,6 +20,7 @@ from sft_core.host.hardware import gpus
 from sft_core.host.watchdog import LOADING_MINUTES
 from sft_core.inference.replicas import ModelJob, Replica, Replicas
 from sft_core.model.spec import ModelSpec
+from sft_core.objectives import objective_of
 from sft_core.serving.batching import Batcher, Order, Pace
 from sft_core.serving.locate import Fingerprint, Located, Locator
 from sft_core.serving.queries import (
@@ -158,8 +159,8 @@ class ModelService(ExitStack):
         spec = ModelSpec.of(located.home, recipe, model)
         # A command has its devices to itself, and a CPU's memory cannot be held.
         reserves = spec.runtime.cuda and self._use != "command"
-        has_unknown_prompt = model.form.verdicts and not model.form.frame
-        held_out = self._locator.held_out(model) if has_unknown_prompt else []
+        prompts = objective_of(model).ready_made(model.form, model.recipe.data)
+        held_out = self._locator.held_out(model) if prompts and not prompts.frame else []
         load = Load(spec, recipe, model.form, held_out, located.now.data.max_length, reserves)
         files = Fingerprint(located.tag, spec)
         return Served(located, load, files, QueryReader(recipe, model.form))

@@ -78,10 +78,6 @@ class RowForm(Frozen):
     frame: PromptFrame | None = Field(default=None, exclude_if=lambda frame: frame is None)
     """What their prompts have in common, if they came with their own."""
 
-    @property
-    def is_verifier(self) -> bool:
-        return self.labelled and self.kind != "statement"
-
 
 class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
     """A model's identity and origin: its recipe, base model and data. It holds no file paths."""
@@ -152,7 +148,8 @@ class Model(ModelRecord):
         keys = ("train_on", "max_length", "too_long", "sources")
         scored = {key: getattr(now.data, key) for key in keys}
         own = self.recipe
-        return now.but(model=own.model, lora=own.lora, data=own.data.but(**scored))
+        data = own.data.but(**scored)
+        return now.but(objective=own.objective, model=own.model, lora=own.lora, data=data)
 
 
 @lru_cache(maxsize=64)

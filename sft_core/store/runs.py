@@ -183,6 +183,8 @@ class RunRecord(Document):
     ended: datetime | None = None
     line: str | None = None
     """The run's track: the series of runs that compete for one champion."""
+    objective: str | None = None
+    """The kind of model that it trains, once its rows have been read."""
     url: str | None = None
     steps: tuple[StepRecord, ...] = ()
     data: DataSummary | None = Field(default=None, exclude_if=lambda data: data is None)

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Literal, Self
@@ -13,10 +13,10 @@ from pydantic import Field, JsonValue
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
-from sft_core.data.example import Example, Message, exchange, is_context_only, with_think_tags
-from sft_core.data.prompt_template import render_prompt
+from sft_core.data.example import Example, Message, is_context_only, with_think_tags
 from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
 from sft_core.data.tables import Row, SetAside
+from sft_core.objectives import objective_for_example
 from sft_core.text import exclusions
 from sft_core.text.chat_template import Tools, variables_read_by
 from sft_core.text.exclusions import Span
@@ -36,6 +36,7 @@ UNTEMPLATED_KINDS = ("statement", "text")
 
 
 class TemplateSettings(Frozen):
+    objective: str | None = None
     prompt_template: str
     responses: tuple[str, str]
     allow_control_tokens: bool
@@ -47,6 +48,7 @@ class TemplateSettings(Frozen):
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
         return cls(
+            objective=recipe.objective,
             prompt_template=recipe.data.prompt_template,
             responses=recipe.data.responses,
             allow_control_tokens=recipe.data.allow_control_tokens,
@@ -84,13 +86,11 @@ class Renderer:
         self._control = ControlTokens(profile, ends.of_answer if ends else self._eos)
 
     def render(self, example: Example) -> Rendered:
-        messages, choices = example.messages, example.choices
-        if example.kind == "graded":
-            prompt = render_prompt(self._settings.prompt_template, example.fields)
-            messages = exchange(prompt, self._settings.responses[example.label or 0])
-            choices = verdicts_of(self._settings.responses)
-        messages = list(map(self._without_ending, messages))
-        if not self._settings.allow_control_tokens:
+        settings = self._settings
+        objective = objective_for_example(settings.objective, example)
+        example = objective.render(example, settings.prompt_template, settings.responses)
+        messages, choices = list(map(self._without_ending, example.messages)), example.choices
+        if not settings.allow_control_tokens:
             self._control.check_absent(example, messages, choices)
 
         templated = bool(self._profile.chat_template) and example.kind not in UNTEMPLATED_KINDS
@@ -220,10 +220,6 @@ def separator_for(kind: str) -> str:
     """What follows a prompt where no chat template is used. A pair, a statement or a text carries
     its own markers and spacing; our own prompts do not."""
     return "" if kind in ("pair", *UNTEMPLATED_KINDS) else "\n\n"
-
-
-def verdicts_of(responses: Sequence[str]) -> list[str]:
-    return [response.split()[0].rstrip(",.:;!") for response in responses]
 
 
 def check_options(options: Mapping[str, JsonValue], profile: Profile) -> None:

@@ -55,7 +55,8 @@ _STATUS_FILE = "fates.npy"
 
 
 def template_work(recipe: Recipe, table: RowTable, tokenizer: Part, to_score: bool = False) -> Work:
-    version = source_version(("text/*.py", "data/**/*.py"), ("pyarrow", "transformers", "jinja2"))
+    sources = ("text/*.py", "objectives/*.py", "data/**/*.py")
+    version = source_version(sources, ("pyarrow", "transformers", "jinja2"))
     settings = TemplateSettings.of(recipe).but(rows_text_only=to_score or None)
     inputs = {"rows": table.rows, "tokenizer": tokenizer}
     how = {"files": table.files, "model_name": recipe.model.template_name}

@@ -3,13 +3,33 @@
 import numpy as np
 import pandas as pd
 
+from sft_core.evaluation.paired import ScoreTables
+from sft_core.objectives import objective_for_table
+
+
+def predicted(table):
+    return ScoreTables.of(None, table, {}).ours
+
+
+def metrics_of(table):
+    return ScoreTables.of(None, table, {}).metrics
+
+
+def picking(rows, picks):
+    """With the one prediction that the gate reads, which a simulation need not make row by row."""
+    picks = np.asarray(picks, int)
+    return rows.assign(choices=list(np.eye(2)[picks]), predicted_label=picks)
+
+
+def beside(ours, references):
+    """Of tables that have their predictions."""
+    return ScoreTables(objective_for_table(None, ours), ours, references)
+
 
 def verdicts(right, rows_per_group=1):
     labels = (np.arange(len(right)) % 3 == 0).astype(int)
-    picks = np.where(right, labels, 1 - labels)
-    table = pd.DataFrame(
-        {"group": np.arange(len(right)), "label": labels, "choices": list(np.eye(2)[picks])}
-    )
+    rows = pd.DataFrame({"group": np.arange(len(right)), "label": labels})
+    table = picking(rows, np.where(right, labels, 1 - labels))
     return pd.concat([table] * rows_per_group, ignore_index=True).assign(
         question=lambda rows: rows.group, stratum=0, loss=1.0, tokens=1, bytes=1
     )

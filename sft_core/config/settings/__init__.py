@@ -29,6 +29,8 @@ class Recipe(Described):
 
     name: Annotated[Name, Field(pattern=r"^\w[\w .-]*$")]
     """The name of the recipe's deployment and track. By default, the recipe file's stem."""
+    objective: Annotated[Name | None, Field(exclude_if=lambda name: name is None)] = None
+    """The kind of model: `verifier`, `classifier` or `chat`. By default, the rows decide."""
     schedule: Schedule | None = None
     model: ModelSettings
     data: DataSettings

@@ -220,6 +220,11 @@ class DataSettings(SourceSettings):
         }
         return {name: sample for name, sample in samples.items() if sample}
 
+    @property
+    def sources_to_solve(self) -> list[str]:
+        """Those with `keep: right`, whose held-out problems a model is given to solve."""
+        return [name for name, own in self.sampling.items() if own.keep == "right"]
+
     def sample_key(self, source: str) -> str:
         """Where that source's `sample` is in the recipe."""
         return f"data.sources.{source}.sample" if self.sources else "data.sample"

@@ -6,10 +6,9 @@ import pandas as pd
 from sft_core.base.errors import BadInput
 from sft_core.data.balance import balance_work
 from sft_core.data.overlap import FOUND
-from sft_core.data.row_stats import RowStats
-from sft_core.data.tables import HOLDOUT, NO_LABEL
-from sft_core.evaluation.gate import check_names, warn_of_few_groups
-from sft_core.evaluation.solving import sources_to_solve
+from sft_core.data.tables import HOLDOUT
+from sft_core.evaluation.gate import check_names, held_out_keys, warn_of_few_groups
+from sft_core.objectives import form_of, objective_for
 from sft_core.pipeline.data_checks import check_rejections
 from sft_core.pipeline.step import Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
@@ -38,14 +37,16 @@ def balance(run: Context, inputs: Downloaded) -> Output:
 @balance.checks
 def _check(run: RunContext, examples: Output, inputs: Downloaded) -> None:
     check_rejections(run, examples)
-    if not run.recipe.faces_gate:
+    recipe, held_out = run.recipe, examples.folder / HOLDOUT
+    objective = objective_for(recipe, form_of(held_out))
+    run.update(objective=objective.name)
+    if not recipe.faces_gate:
         _check_tuning_groups(examples, inputs)
         return
-    labels = RowStats.of(examples).labels("holdout")
-    is_labelled = bool(labels - {NO_LABEL})
-    if is_labelled or not sources_to_solve(run.recipe):  # Else the gate judges on problems.
-        warn_of_few_groups(run.recipe, examples.folder / HOLDOUT)
-    check_names(run.recipe, labelled=is_labelled, plain=NO_LABEL in labels)
+    keys = held_out_keys(held_out)
+    if objective.measures(keys):  # Or the gate judges on something else than these rows.
+        warn_of_few_groups(recipe, objective, keys)
+    check_names(recipe, keys)
 
 
 def _check_tuning_groups(examples: Output, inputs: Downloaded) -> None:

@@ -13,6 +13,7 @@ from sft_core.data.source import Mix, RowTable, Source
 from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.evaluate import EvalData
 from sft_core.evaluation.gate import REASONING
+from sft_core.evaluation.solving import SampledProblems
 from sft_core.model.files import start_work, tokenizer_work, weights_work
 from sft_core.pipeline.data_checks import warn_of_rejections
 from sft_core.pipeline.pins import Pins
@@ -46,16 +47,19 @@ class Downloaded(Frozen):
         """What a later step has made of the data's rows."""
         return self.data.but(rows=rows)
 
-    def suite(self, examples: Output) -> EvalData:
+    def suite(self, recipe: Recipe, examples: Output) -> EvalData:
         """All that a model is measured on. `examples` is the balance step's result."""
+        to_solve = {
+            name: self.to_solve[name].part(PROBLEMS) for name in recipe.data.sources_to_solve
+        }
         return EvalData(
             held_out=self.table(examples.part(HOLDOUT)),
             columns=self.data.rows.path.parent / COLUMNS,
-            sets=self.sets,
-            problems=self.problems,
+            is_mix=bool(recipe.data.sources),
             base_weights=self.weights,
-            sampled={name: each.part(PROBLEMS) for name, each in self.to_solve.items()},
-            split=examples.part("rows"),
+            sets=self.sets,
+            to_solve=SampledProblems(to_solve, examples.part("rows")) if to_solve else None,
+            reasoning=self.problems,
             benchmarks=self.pins.benchmarks,
         )
 

@@ -7,10 +7,10 @@ from sft_core.base.errors import BadInput
 from sft_core.data.row_stats import RowStats
 from sft_core.data.source import RowTable
 from sft_core.data.tables import HOLDOUT
-from sft_core.evaluation.rereading import check_form
+from sft_core.evaluation.rereading import check_frame
 from sft_core.evaluation.scoring import Evaluator, NoReadableRow
 from sft_core.model.files import load_champion
-from sft_core.objectives.ready_made import form_of
+from sft_core.objectives import form_of, objective_for
 from sft_core.pipeline.data_checks import (
     check_rejections,
     check_sources,
@@ -50,8 +50,9 @@ def _check(run: RunContext, tokens: Output, inputs: Downloaded, text: Output) ->
     check_sources(summary, inputs.overlap)
     if inputs.sets and run.reaches("validate") and run.recipe.faces_gate:
         form = form_of(run.latest["balance"].folder / HOLDOUT, run.recipe.data.prompt_template)
+        prompts = objective_for(run.recipe, form).ready_made(form, run.recipe.data)
         for table in inputs.sets.values():
-            check_form(form, table, "The model")
+            check_frame(prompts, table, "The model")
         check_sets(Evaluator(run.home, run.recipe, run.do_ahead), run.resolved.track, inputs)
 
 

@@ -6,13 +6,12 @@ from pathlib import Path
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
 from sft_core.data.tables import HOLDOUT
-from sft_core.evaluation.comparison import compare
-from sft_core.evaluation.evaluate import Assessment
+from sft_core.evaluation.evaluate import Assessment, face_gate
 from sft_core.evaluation.report import ValidationReport
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
 from sft_core.model.spec import numerics_for
-from sft_core.objectives.ready_made import form_of
+from sft_core.objectives import form_of
 from sft_core.pipeline.plan import Planner, Status, Unscored
 from sft_core.pipeline.step import WORKER_RETRIES, Context, Done, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
@@ -85,12 +84,13 @@ def score_and_decide(
     run: Context, do: Do, inputs: Downloaded, examples: Output, trained: Output
 ) -> tuple[Validation, Assessment | None]:
     model = candidate(run.recipe, inputs, examples, trained)
-    evaluator, suite = Evaluator(run.home, run.recipe, do), inputs.suite(examples)
+    evaluator, suite = Evaluator(run.home, run.recipe, do), inputs.suite(run.recipe, examples)
     suite = suite if run.recipe.faces_gate else suite.held_out_only()
-    outcome = compare(evaluator, suite, run.resolved.track, model, inputs.pins.start)
+    outcome = face_gate(evaluator, suite, run.resolved.track, model, inputs.pins.start)
     champion, scored = outcome.champions.current, outcome.assessment
     metrics = scored.metrics if scored else champion.metrics if champion else {}
-    losses = scored and ReferenceLosses.of(numerics_for(run.recipe), scored.scores, scored.tokens)
+    numerics = numerics_for(run.recipe)
+    losses = scored and ReferenceLosses.of(numerics, scored.held_out.judged.ours, scored.tokens)
     return Validation(
         candidate=model,
         against=champion.id if champion else None,

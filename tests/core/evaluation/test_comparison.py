@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from sft_core.base.errors import Failure
-from sft_core.evaluation.gate import warn_of_few_groups
+from sft_core.evaluation.gate import held_out_keys, warn_of_few_groups
 from sft_core.release.publish import ChampionMoved
 from sft_core.store.champions import champion_folder
 from sft_core.store.gc import collect_garbage
@@ -44,6 +44,11 @@ def test_the_anchor_stops_a_slow_decline_and_moves_up_with_a_better_model(league
     assert league.night(0.95, **lenient).candidate.id == league.champions.anchor.id
 
 
+def foretell(league):
+    found = league.found
+    warn_of_few_groups(league.recipe, found.held_out.objective, held_out_keys(found.table))
+
+
 @pytest.mark.parametrize(
     ("settings", "remedy"),
     [
@@ -57,11 +62,11 @@ def test_too_few_groups_are_foretold_with_the_setting_that_gives_more(
 ):
     monkeypatch.setattr(logging.getLogger("sft_core"), "propagate", True)  # A run turns it off.
     league.night(0.9)
-    warn_of_few_groups(league.recipe, league.found.table)
+    foretell(league)
     assert not caplog.text
 
     decision = league.night(0.9, **settings).decision
-    warn_of_few_groups(league.recipe, league.found.table)
+    foretell(league)
 
     assert decision.verdict == "inconclusive" and remedy in decision.reason.lower()
     assert f"judge on {decision.groups} groups" in caplog.text and remedy in caplog.text
@@ -82,7 +87,7 @@ def test_no_model_is_judged_on_a_row_that_it_was_trained_on(league, then, now, n
     seen = held_out.id.isin(trained["id"])
 
     assert league.found.left_out == seen.sum() > 100
-    assert set(league.found.scores.index) == set(held_out.id[~seen])
+    assert set(league.found.held_out.ours.index) == set(held_out.id[~seen])
 
 
 def test_once_the_old_grouping_is_gone_rows_are_known_by_their_ids_or_it_says_why_not(league):

@@ -39,7 +39,7 @@ def test_a_set_is_kept_out_of_training_and_measured_on_what_neither_model_has_se
 
     for metrics in (left_in, beside_that_champion):
         assert (metrics["exam.overlap"], metrics["exam.rows"]) == (2 * seen, 120 - 2 * seen)
-    assert len(league.found.pairs["exam"][0]) == 120 - 2 * seen < 100
+    assert len(league.found.sets["exam"].ours) == 120 - 2 * seen < 100
 
 
 def test_a_limit_fails_on_a_set_that_was_all_trained_on(league, tmp_path):
@@ -83,7 +83,7 @@ def test_the_gate_leaves_out_what_the_champion_saw_before_the_data_was_wrapped(l
     held = pd.read_parquet(league.found.table)
     is_seen = held.body.str.extract(r"Question (\d+)")[0].astype(int).isin(trained)
 
-    assert set(league.found.scores.index) == set(held.id[~is_seen])
+    assert set(league.found.held_out.ours.index) == set(held.id[~is_seen])
     assert league.found.left_out == is_seen.sum() > 20
 
 

@@ -4,14 +4,13 @@ import pytest
 
 from sft_core.config.settings import GateSettings
 from sft_core.evaluation import gate
-from sft_core.metrics import metrics_of
 from sft_core.metrics.classification import correct
-from tests.support.scores import texts, verdicts
+from tests.support.scores import beside, metrics_of, texts, verdicts
 
 
 def judge(settings, ours, theirs, has_champion):
     against = "champion" if has_champion else "base model"
-    return gate.judge(settings, ours, {against: theirs}, metrics_of(ours))
+    return gate.judge(settings, beside(ours, {against: theirs}), metrics_of(ours))
 
 
 def two_models(groups, only_ours, only_theirs, **options):
@@ -97,7 +96,9 @@ def drawn(random, gain, groups=1000, disagreement=0.1):
 def test_four_points_worse_hardly_ever_ships_and_two_better_nearly_always(gain, least, most):
     random = np.random.RandomState(0)
     pairs = (drawn(random, gain) for _ in range(400))
-    promoted = [gate.judge(GateSettings(), a, {"champion": b}, {}).promoted for a, b in pairs]
+    promoted = [
+        gate.judge(GateSettings(), beside(a, {"champion": b}), {}).promoted for a, b in pairs
+    ]
 
     assert least <= np.mean(promoted) < most
 
@@ -120,7 +121,7 @@ def test_a_slow_decline_is_stopped_by_the_anchor_and_by_nothing_else(anchored, l
         candidate = model(shipped - 0.001)
         disagreements.append(np.mean(correct(candidate) != correct(champion)))
         references = {"champion": champion} | ({"anchor": anchor} if anchored else {})
-        if (decision := gate.judge(GateSettings(), candidate, references, {})).promoted:
+        if (decision := gate.judge(GateSettings(), beside(candidate, references), {})).promoted:
             champion, shipped = candidate, shipped - 0.001
             anchor = candidate if gate.becomes_anchor(decision) else anchor
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sft_core.base.errors import BadInput
-from sft_core.evaluation.gate import check_names
+from sft_core.evaluation.gate import check_names, held_out_keys
 from sft_core.evaluation.metric_tables import decision_summary, slice_tables
 from sft_core.reports import markdown
 from tests.support.league import League
@@ -47,9 +47,10 @@ def test_the_gate_judges_the_labelled_rows_and_the_others_have_their_own_metrics
 
 def test_a_limit_guards_the_rows_without_a_label(league):
     assert league.night(0.9, gate={"max": {"plain.loss": 1.5}}).decision.verdict == "out-of-limits"
-    check_names(league.recipe)
+    keys = held_out_keys(league.found.table)
+    check_names(league.recipe, keys)
     with pytest.raises(BadInput, match=r"plain\.loss is not a metric"):
-        check_names(league.recipe, plain=False)
+        check_names(league.recipe, keys[keys.label >= 0])
 
 
 def test_a_champion_with_another_prompt_reads_every_source_its_own_way(league):

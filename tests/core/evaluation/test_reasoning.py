@@ -32,7 +32,7 @@ def prepare(model_folder, tmp_path):
     def run(problems, model=None, **reasoning):
         settings = {
             "model": {"dtype": "float32"},
-            "validation": {"reasoning": {"path": str(problems), **solving}},
+            "validation": {"reasoning": {"path": str(problems), **reasoning}},
         }
         data = write_jsonl(tmp_path / "rows.jsonl", graded(400))
         return Prepared(home, recipe_of("cot-verify", model or model_folder(), data, **settings), 1)
@@ -75,7 +75,7 @@ def measured(prepare, server, tmp_path):
         file = write_jsonl(tmp_path / "p.jsonl", problems or sums(4))
         prepared = prepare(file, model, endpoint=server.origin, **settings)
         evaluator, base = Evaluator(prepared.home, prepared.recipe, prepared.do), prepared.base
-        return solving.compare(evaluator, prepared.inputs.problems, base, base)
+        return solving.against_base(evaluator, prepared.inputs.problems, base, base)
 
     return measure
 
@@ -171,7 +171,7 @@ def test_another_serve_command_solves_the_problems_again(prepare, tmp_path):
 def solved(prepared):
     problems = prepared.inputs.problems
     with (evaluator := Evaluator(prepared.home, prepared.recipe, prepared.do)).replicas:
-        found = solving.compare(evaluator, problems, prepared.base, prepared.base)
+        found = solving.against_base(evaluator, problems, prepared.base, prepared.base)
     return found, [it._asdict() for it in read_samples(prepared.done["sample"].folder / SAMPLES)]
 
 

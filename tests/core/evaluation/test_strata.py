@@ -8,14 +8,12 @@ from sklearn import metrics as sk
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import GateSettings
 from sft_core.data.balance import BalanceSettings, Share, decide
-from sft_core.evaluation import paired
 from sft_core.evaluation.gate import check_names, judge
 from sft_core.evaluation.metric_tables import slice_tables
-from sft_core.metrics import metrics_of
 from tests.support.league import League
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import write_jsonl
-from tests.support.scores import noisy
+from tests.support.scores import beside, metrics_of, noisy, picking
 
 
 def solutions(random, shares, groups=100, rows=4):
@@ -31,8 +29,11 @@ def solutions(random, shares, groups=100, rows=4):
 
 
 def saying(rows, verdicts):
-    choices = list(np.eye(2)[np.asarray(verdicts, int)])
-    return rows.assign(choices=choices, loss=1.0, tokens=1, bytes=1)
+    return picking(rows, verdicts).assign(loss=1.0, tokens=1, bytes=1)
+
+
+def gain_of(ours, theirs):
+    return beside(ours, {"other": theirs}).gains()["other"]
 
 
 BASES = {
@@ -47,9 +48,7 @@ def promoted(base, groups, rows_per_group, trials, within_sources=True):
     for _ in range(trials):
         rows = solutions(random, (0.25, 0.7), groups, rows_per_group)
         ours, theirs = saying(rows, rows.stratum), saying(rows, BASES[base](random, rows))
-        passes += (
-            paired.gain(ours if within_sources else ours.assign(stratum=0), theirs).lower() > 0
-        )
+        passes += gain_of(ours if within_sources else ours.assign(stratum=0), theirs).lower() > 0
     return passes / trials
 
 
@@ -81,7 +80,7 @@ def test_the_gates_other_rates_hold_within_sources(gain, groups, least, most):
         odds = [(0.1 - gain) / 2, (0.1 + gain) / 2, 0.9]
         change = random.choice([-1, 1, 0], 2 * groups, p=odds)[rows.group]
         ours, theirs = (saying(rows, rows.label ^ (change == each)) for each in (-1, 1))
-        passes.append(paired.gain(ours, theirs).lower() > -0.02)
+        passes.append(gain_of(ours, theirs).lower() > -0.02)
 
     assert least <= np.mean(passes) <= most
 
@@ -100,14 +99,14 @@ def test_accuracy_and_auroc_are_scikit_learns_within_each_source_weighed_by_prec
 def decision_on(shares):
     rows = solutions(np.random.default_rng(0), shares)
     ours, base = saying(rows, rows.stratum == 1), saying(rows, np.ones(len(rows)))
-    return judge(GateSettings(), ours, {"base model": base}, {})
+    return judge(GateSettings(), beside(ours, {"base model": base}), {})
 
 
 def test_sources_with_one_label_count_only_if_no_source_has_both_and_the_reason_says_so():
-    beside, alone, one_class = map(decision_on, [(0, 1, 0.5), (0, 1), (1, 1)])
+    among, alone, one_class = map(decision_on, [(0, 1, 0.5), (0, 1), (1, 1)])
 
-    assert (beside.promoted, beside.gain, beside.groups) == (False, 0, 100)
-    assert "leaves out 800 held-out rows from sources with one label" in beside.reason
+    assert (among.promoted, among.gain, among.groups) == (False, 0, 100)
+    assert "leaves out 800 held-out rows from sources with one label" in among.reason
     assert alone.promoted and "No source has held-out rows of both labels" in alone.reason
     assert one_class.verdict == "inconclusive" and "all have one label" in one_class.reason
 
@@ -184,7 +183,7 @@ def test_a_sources_metric_is_a_limit_and_the_report_sets_a_source_with_one_label
     found = league.night(
         0.8, gate={"min": {"sources.weak.accuracy": 0.6, "sources.wrong.recall_0": 0.99}}
     )
-    scores = league.found.scores.query("member == 0")
+    scores = league.found.held_out.ours.query("member == 0")
     tables = {
         it.title: [row[0] for row in it.rows] for it in slice_tables(found.slices, "accuracy", "")
     }

@@ -25,12 +25,14 @@ from sft_core.experiments.sweep import (
     trials_of,
 )
 from sft_core.host.devices import reserved, this_host
+from sft_core.objectives import gate_metric
 from sft_core.store.gc import collect_garbage
 from sft_core.store.runs import RunKeys, find_run
 from sft_core.store.sweeps import SweepRecord
 from sft_core.training import checkpoints
 from tests.support.lab import Lab
 from tests.support.rows import graded, write_jsonl
+from tests.support.scores import beside, picking
 
 RATES = {"train.learning_rate": [1e-7, 1e-6, 5e-3, 1e-2]}
 
@@ -151,9 +153,12 @@ def test_a_trial_neither_trains_nor_is_scored_on_a_row_of_the_gate(seed, holdout
     assert not set(keys.question[trial == "train"]) & set(keys.question[trial == "holdout"])
 
 
+ACCURACY = gate_metric("accuracy")
+
+
 def with_verdicts(random, rows, accuracy):
     picks = np.where(random.random(len(rows)) < accuracy, rows.label, 1 - rows.label)
-    return rows.assign(choices=list(np.eye(2)[picks]))
+    return picking(rows, picks)
 
 
 def test_the_winner_of_ten_equal_trials_passes_the_gate_no_more_often_than_any_of_them():
@@ -169,9 +174,12 @@ def test_the_winner_of_ten_equal_trials_passes_the_gate_no_more_often_than_any_o
             for status in ("holdout", "gate")
         )
         champion = {"champion": with_verdicts(random, rows, 0.8)[keys.status == "gate"]}
-        picked = best_of(tuning), str(random.integers(10)), best_of(gate)
+        picked = best_of(ACCURACY, tuning), str(random.integers(10)), best_of(ACCURACY, gate)
         passes.append(
-            [judge(GateSettings(tolerance=0.05), gate[n], champion, {}).promoted for n in picked]
+            [
+                judge(GateSettings(tolerance=0.05), beside(gate[n], champion), {}).promoted
+                for n in picked
+            ]
         )
     winner, anyone, peeking = np.array(passes, float).T
 
@@ -187,7 +195,7 @@ def test_of_equal_trials_hardly_any_is_called_worse_than_the_luckiest():
     rows, called = keys_of(random, 100)[["group", "label"]], 0
     for _ in range(20):
         trials = {str(n): with_verdicts(random, rows, 0.8) for n in range(6)}
-        called += 5 - len(tied_with(best_of(trials), trials))
+        called += 5 - len(tied_with(ACCURACY, best_of(ACCURACY, trials), trials))
 
     assert called <= 5
 

@@ -108,10 +108,10 @@ def test_a_lora_its_champion_and_its_anchor_are_scored_on_three_tables_with_one_
     assert len(list(home.root.glob("outputs/score/*"))) - before == 3 + 2 + 2
     assert (len(starts), loads.read_text().splitlines()) == (1, [str(prepared.inputs.weights.path)])
     assert (
-        list(found.reference_scores) == ["champion", "anchor"]
+        list(found.held_out.references) == ["champion", "anchor"]
         and "b.accuracy" in found.reference_metrics
     )
-    tables = (found.scores, *found.reference_scores.values())
+    tables = (found.held_out.ours, *found.held_out.references.values())
     for scores, adapter in zip(tables, (candidate, champion, anchor), strict=True):
         expected = peft_losses(prepared, adapter, scores.index)
         assert scores.loss.tolist() == pytest.approx(expected, rel=1e-5)

@@ -8,10 +8,11 @@ from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
 from sft_core.config.settings.validation import Slicing
+from sft_core.evaluation.paired import ScoreTables
 from sft_core.evaluation.slices import slices_of
-from sft_core.metrics import classification, metrics_of
+from sft_core.metrics import classification
 from sft_core.metrics.classification import confusion
-from tests.support.scores import noisy, texts, verdicts
+from tests.support.scores import metrics_of, noisy, predicted, texts, verdicts
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -24,7 +25,9 @@ def test_accuracy_precision_recall_and_confusion_are_scikit_learns(seed, classes
     assert found["accuracy"] == pytest.approx(sk.balanced_accuracy_score(scores.label, picks))
     assert [found[f"precision_{label}"] for label in range(classes)] == pytest.approx(precision)
     assert [found[f"recall_{label}"] for label in range(classes)] == pytest.approx(recall)
-    assert (confusion(scores).to_numpy() == sk.confusion_matrix(scores.label, picks)).all()
+    assert (
+        confusion(predicted(scores)).to_numpy() == sk.confusion_matrix(scores.label, picks)
+    ).all()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -39,7 +42,9 @@ def test_auroc_brier_and_calibration_are_scikit_learns(seed):
     came_true, forecast = calibration_curve(scores.label, yes, n_bins=10)
     counts = np.histogram(yes, 10, (0, 1))[0]
     assert found["brier"] == pytest.approx(sk.brier_score_loss(scores.label, yes))
-    assert classification.curve(scores).outcome.to_numpy() == pytest.approx(came_true)
+    assert classification.calibration_curve(predicted(scores)).outcome.to_numpy() == pytest.approx(
+        came_true
+    )
     assert found["calibration_error"] == pytest.approx(
         np.average(abs(came_true - forecast), weights=counts[counts > 0])
     )
@@ -82,7 +87,8 @@ def test_bob_is_scored_against_alices_labels():
     columns = pd.DataFrame(
         {"who": np.where(is_bob, "Bob", "Alice"), "alice": np.where(alice, "1", "False")}
     )
-    _, bob = slices_of([Slicing(column="who", label="alice")], columns, ours, theirs)
+    both = ScoreTables.of(None, ours, {"champion": theirs})
+    _, bob = slices_of([Slicing(column="who", label="alice")], columns, both)
 
     assert (bob.value, bob.rows) == ("Bob", 200)
     for found, scores in ((bob.metrics, ours), (bob.reference, theirs)):
@@ -92,7 +98,7 @@ def test_bob_is_scored_against_alices_labels():
 
 def test_a_column_of_many_numbers_is_sliced_into_quartiles():
     scores, columns = noisy(0), pd.DataFrame({"difficulty": map(str, range(400))})
-    slices = slices_of([Slicing(column="difficulty")], columns, scores, scores)
+    slices = slices_of([Slicing(column="difficulty")], columns, ScoreTables.of(None, scores, {}))
 
     assert [(each.value, each.rows) for each in slices] == [
         (f"{low} to {low + 99}", 100) for low in range(0, 400, 100)

@@ -10,9 +10,10 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
-from sft_core.metrics import metrics_of, voting
+from sft_core.metrics.voting import VOTING, vote_curve
 from tests.support.league import League
 from tests.support.rows import public_file, write_jsonl
+from tests.support.scores import metrics_of, predicted
 
 
 def solutions(seed, questions=60, each=5, skill=1.0):
@@ -26,6 +27,10 @@ def solutions(seed, questions=60, each=5, skill=1.0):
     return pd.DataFrame(table).assign(
         label=(answers == 0).astype(int), odds=odds, choices=choices, loss=1.0, tokens=1, bytes=1
     )
+
+
+def votes(scores):
+    return VOTING.measure(predicted(scores))
 
 
 def elected(rows, weight):
@@ -43,17 +48,17 @@ def test_the_votes_are_those_of_a_plain_count(seed):
     questions = [list(rows.itertuples()) for _, rows in scores.groupby("question")]
     majority = fmean(elected(rows, lambda row: row.copies) for rows in questions)
     weighted = fmean(elected(rows, lambda row: row.copies * expit(row.odds)) for rows in questions)
-    found = voting.measure(scores)
+    found = votes(scores)
 
-    assert [found[name] for name in voting.NAMES[:3]] == pytest.approx(
+    assert [found[name] for name in VOTING.names[:3]] == pytest.approx(
         [majority, weighted, weighted - majority]
     )
     assert found["vote_gain_low"] < found["vote_gain"] < found["vote_gain_high"]
 
 
 def test_the_interval_covers_the_true_gain():
-    true = voting.measure(solutions(0, questions=8000))["vote_gain"]
-    found = [voting.measure(solutions(seed, questions=40)) for seed in range(1, 101)]
+    true = votes(solutions(0, questions=8000))["vote_gain"]
+    found = [votes(solutions(seed, questions=40)) for seed in range(1, 101)]
 
     assert sum(each["vote_gain_low"] <= true <= each["vote_gain_high"] for each in found) >= 92
 
@@ -62,7 +67,7 @@ def test_the_curve_is_the_mean_over_all_subsets_and_ends_at_the_metrics():
     scores = solutions(0)
     scores["choices"] = [np.array([0, odds + at / 1e4]) for at, odds in enumerate(scores.odds)]
     scores["odds"] = [each[1] for each in scores.choices]
-    curve, found = voting.curve(scores), metrics_of(scores)
+    curve, found = vote_curve(predicted(scores)), metrics_of(scores)
     questions = [
         rows.sort_values("odds", ascending=False) for _, rows in scores.groupby("question")
     ]

@@ -90,14 +90,17 @@ def test_a_verifier_is_refreshed_on_another_recipes_champion(league, made, tmp_p
 def test_a_sweeps_trial_samples_from_the_champion_and_solves_none_of_the_gates_problems(
     league, made
 ):
-    champion, gates = league.night(0.8).candidate, league.found.judged[0]
+    champion, gates = league.night(0.8).candidate, league.found.gated.judged.ours
     prepared = league.prepare(data={"tuning": 0.5})
     validation, found = league.validate(prepared, league.train(prepared, 1.0))
     [difference, *_] = found.differences()
 
     assert prepared["pin"].generators["champion:mine"].champion.id == champion.id
     assert (validation.decision.metric, validation.decision.promoted) == ("pass_rate", False)
-    assert len(found.judged[0]) > 25 and not found.judged[0].group.isin(gates.group).any()
+    assert (
+        len(found.gated.judged.ours) > 25
+        and not found.gated.judged.ours.group.isin(gates.group).any()
+    )
     assert difference.metric == "pass_rate" and 0 < difference.low < difference.difference
 
 
