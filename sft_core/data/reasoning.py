@@ -125,11 +125,6 @@ KNOWN = (
 )
 
 
-def opened_by(prompt: str) -> Markup | None:
-    """The known markup whose block this prompt leaves open, if it does."""
-    return next((found for each in KNOWN if (found := each.after(prompt)).starts_open), None)
-
-
 def split(completion: str, markup: Markup | None = None) -> CompletionParts:
     """The reasoning, and what follows its last end. `markup` is the model's own, if that is known.
     The time is linear in the completion's length."""

@@ -20,7 +20,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.data.file_rows import group_of
 from sft_core.data.questions import among, clauses_of, question_of, row_asking
 from sft_core.data.tables import TableWriter, read_blocks, read_rows
-from sft_core.store import Do, Figures, Home, Output, Part, Work
+from sft_core.store import Do, Figures, Home, Output, Part, Stats, Work
 from sft_core.store.models import Model
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,11 @@ class _Trained(Frozen):
     """A digest of those that the model noted."""
     count: int
     found: int
+
+
+class TrainedOnStats(Stats):
+    lost: float
+    """The share of the model's rows whose text the store no longer has."""
 
 
 class _Asked(Frozen):
@@ -66,7 +71,7 @@ def were_trained_on(
         inputs["rows"] = asked
     else:
         settings, how["questions"] = _Asked(questions=digest_of(list(asked))), asked
-    if lost := trained.figures["lost"]:
+    if lost := TrainedOnStats.of(trained).lost:
         log.warning(
             f"The store has lost {lost:.0%} of the text that model {model.id[:8]} was trained on. "
             "A question that those rows wrapped in an instruction is not recognized without it."
@@ -114,7 +119,7 @@ def _folder_of(table: Path) -> Path:
 
 def _copy_questions(
     settings: _Trained, output: Path, places: Mapping[Path, NDArray[np.bool_]]
-) -> Figures:
+) -> TrainedOnStats:
     """The tables may be an earlier version's, so only their text and noted hashes are used."""
     with TableWriter(output / QUESTIONS) as writer:
         for table, is_wanted in places.items():
@@ -122,7 +127,7 @@ def _copy_questions(
                 columns = block.filter(is_wanted[rows]).select(["body", "id", "group"]).to_pydict()
                 for body, identity, group in zip(*columns.values(), strict=True):
                     writer.add(row_asking(question_of(body), identity, group))
-    return {"lost": 1 - settings.found / max(settings.count, 1)}
+    return TrainedOnStats(lost=1 - settings.found / max(settings.count, 1))
 
 
 def _find_seen(

@@ -13,7 +13,7 @@ from sft_core.grading.answers import final_answer
 from sft_core.grading.grader import Grader, classes_of, grading_version
 from sft_core.grading.parsing import normalize_answer
 from sft_core.metrics.voting import ABSTAINS
-from sft_core.store import Do, Figures, Part, Work
+from sft_core.store import Do, Part, Stats, Work
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,15 @@ _ANSWERS = "answers.parquet"
 _TYPES = {"id": "uint64", "question": "uint64", "copies": "int32", "answer": "int32"}
 _LEAST_ANSWERED = 0.5
 _MOST_DISPUTED = 0.25
+
+
+class FinalAnswerStats(Stats):
+    has_column: bool
+    """Whether any row gave its answer in the column `final_answer`."""
+    answered: float
+    """The share of solutions that have a final answer."""
+    disputed: float
+    """The share of questions in which solutions with one answer have different labels."""
 
 
 def with_final_answers(scores: list[pd.DataFrame], rows: Part, do: Do) -> list[pd.DataFrame]:
@@ -31,11 +40,12 @@ def with_final_answers(scores: list[pd.DataFrame], rows: Part, do: Do) -> list[p
         return scores
     version = grading_version("evaluation/final_answers.py")
     found = do(Work("final-answers", version, _find_answers, Frozen(), {"rows": rows}))
-    if found.figures["answered"] < _LEAST_ANSWERED:
+    stats = FinalAnswerStats.of(found)
+    if stats.answered < _LEAST_ANSWERED:
         return scores
-    if found.figures["has_column"] and (disputed := found.figures["disputed"]) > _MOST_DISPUTED:
+    if stats.has_column and stats.disputed > _MOST_DISPUTED:
         log.warning(
-            f"In {disputed:.0%} of the questions, solutions with the same final answer have "
+            f"In {stats.disputed:.0%} of the questions, solutions with the same final answer have "
             "different labels, so no votes are counted. The column final_answer should hold each "
             "solution's own answer, and not the reference."
         )
@@ -44,7 +54,7 @@ def with_final_answers(scores: list[pd.DataFrame], rows: Part, do: Do) -> list[p
     return [each.join(answers) for each in scores]
 
 
-def _find_answers(_settings: Frozen, output: Path, rows: Path) -> Figures:
+def _find_answers(_settings: Frozen, output: Path, rows: Path) -> FinalAnswerStats:
     found, spellings, has_column = [], defaultdict(set), False
     for row in read_rows(rows):
         example = Example.model_validate_json(row.body)
@@ -67,11 +77,11 @@ def _find_answers(_settings: Frozen, output: Path, rows: Path) -> Figures:
     table[list(_TYPES)].to_parquet(output / _ANSWERS, index=False)
     voters = table[table.answer != ABSTAINS]
     labels = voters.groupby(["question", "answer"]).label.nunique().groupby("question").max()
-    return {
-        "has_column": has_column,
-        "answered": len(voters) / (table.label >= 0).sum(),
-        "disputed": (labels > 1).sum() / max(len(labels), 1),
-    }
+    return FinalAnswerStats(
+        has_column=has_column,
+        answered=len(voters) / (table.label >= 0).sum(),
+        disputed=(labels > 1).sum() / max(len(labels), 1),
+    )
 
 
 def answer_of(example: Example) -> str | None:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sft_core.data.reasoning import KNOWN, Markup, opened_by, split
+from sft_core.data.reasoning import KNOWN, Markup, split
 from sft_core.text.chat_template import markup_of
 from sft_core.text.profile import Profile
 from tests.support.policies import ANSWER, EACH_REASONER, THOUGHT, reasoner
@@ -27,7 +27,8 @@ def test_every_reasoning_template_is_split_with_and_without_its_tokenizer(name):
 
     assert Markup.model_validate_json(own.model_dump_json()) == own
     assert own.starts_open == (policy.thinking == THOUGHT)
-    for markup in (own, opened_by(policy.prompt(ASKED))):
+    known = (each.after(policy.prompt(ASKED)) for each in KNOWN)
+    for markup in (own, next((each for each in known if each.starts_open), None)):
         assert split(policy.whole, markup) == (THOUGHT, ANSWER, "finished")
         assert split(policy.thinking, markup) == (THOUGHT, "", "unfinished")
         assert split(policy.thought, markup) == (THOUGHT, "", "finished")
