@@ -39,6 +39,8 @@ _PURPOSES = {
     "quirky": "a classifier, which answers in one token",
     "chat": "a model that learns to write the responses",
 }
+_OWN_LINES = {"chat": ["  train_on: response  # The prompts carry no loss."]}
+"""Where a drafted recipe's `data` differs from that of the built-in one."""
 
 
 def write_recipe(
@@ -102,9 +104,7 @@ def _recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
         lines += [f"  {line}" for line in own]
     trained = (each for name, each in readings.items() if len(readings) == 1 or not _is_test(name))
     lines += [f"  {line}" for line in _holdout_lines(_holdout_for(trained))]
-    if parent == "chat":
-        lines.append("  train_on: response  # The prompts carry no loss.")
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *_OWN_LINES.get(parent, ())]) + "\n"
 
 
 def _is_test(name: str) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from contextlib import nullcontext
 from textwrap import dedent
 
@@ -11,7 +10,7 @@ import pytest
 from flows import pipeline
 from sft_core.config.steps import ALL_STEPS, STEPS
 from sft_core.pipeline.step import built_in_step
-from tests.support.commands import User
+from tests.support.commands import User, copy_of_source
 from tests.support.pipeline import ROOT
 from tests.support.rows import graded, write_jsonl
 
@@ -48,17 +47,14 @@ def test_every_declared_step_is_registered():
 @pytest.fixture
 def extended(tmp_path):
     """A copy of the source, with the three changes that CONTRIBUTING.md describes."""
-    for package in ("sft", "sft_core", "tasks", "flows", "deployments"):
-        shutil.copytree(ROOT / package, tmp_path / "source" / package)
+    source = copy_of_source(tmp_path / "source")
     guide = (ROOT / "CONTRIBUTING.md").read_text().partition("## A step")[2]
-    file, register, flow = (
-        tmp_path / "source" / name for name in re.findall(r"`(\S+\.py)`", guide)[:3]
-    )
+    file, register, flow = (source / name for name in re.findall(r"`(\S+\.py)`", guide)[:3])
     line = re.search(r"`(tasks\..*?)`", guide)[1]
     file.write_text(dedent(re.search(r"```python\n(.*?) *```", guide, re.S)[1]))
     register.write_text(register.read_text().replace('"tokenize",', '"tokenize", "long_rows",'))
     flow.write_text(re.sub(r"( +)tokens = .*\n", rf"\g<0>\1{line}\n", flow.read_text()))
-    return User(tmp_path, PYTHONPATH=str(tmp_path / "source"))
+    return User(tmp_path, PYTHONPATH=str(source))
 
 
 @pytest.mark.slow

@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import chdir, suppress
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
+from uuid import uuid4
 
 import httpx
 import psutil
@@ -62,6 +65,13 @@ def statuses(record):
 
 def ran(record):
     return [name for name, status in statuses(record).items() if status == "ran"]
+
+
+def copy_of_source(folder):
+    """For a test to change, and to put on `PYTHONPATH`."""
+    for package in ("sft", "sft_core", "tasks", "flows", "deployments"):
+        shutil.copytree(Path(cli.__file__).parents[1] / package, folder / package)
+    return folder
 
 
 class User:
@@ -135,6 +145,24 @@ class User:
         url = self.exports["PREFECT_API_URL"]
         self.api = httpx.Client(base_url=url, auth=login, timeout=60)
         return server
+
+    @contextmanager
+    def serving_model(self, *arguments):
+        """`sft serve-model &`. The process gets a `url`, a `log` and a `client` with the key."""
+        log = self.folder / f"serve-model-{uuid4().hex}.log"
+        with log.open("w") as file:
+            process = self.start("sft", "serve-model", *arguments, "--port", 0, stderr=file)
+        try:
+            wait_for(lambda: "http://" in log.read_text() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            process.url, process.log = re.search(r"http://\S+", log.read_text())[0], log
+            key = self.environment.get("SFT_MODEL_KEY")
+            headers = {"Authorization": f"Bearer {key}"} if key else {}
+            with httpx.Client(base_url=process.url, headers=headers, timeout=120) as process.client:
+                yield process
+        finally:
+            process.kill()
+            process.wait()
 
     def set_state(self, run_id, kind):
         """What the UI's Retry and Cancel buttons send."""

@@ -2,13 +2,11 @@
 
 import asyncio
 import json
-import re
 import runpy
 import signal
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from random import Random
 
 import aiohttp
@@ -79,26 +77,9 @@ def user(stable):
     return User(stable.folder, SFT_MODEL_KEY=KEY)
 
 
-@contextmanager
-def serving(user, *options):
-    log = user.folder / f"serve{len(options)}.log"
-    with log.open("w") as file:
-        process = user.start("sft", "serve-model", "mine.yaml", "--port", 0, *options, stderr=file)
-    try:
-        wait_for(lambda: "http://" in log.read_text() or process.poll() is not None)
-        assert process.poll() is None, log.read_text()
-        process.url, process.log = re.search(r"http://\S+", log.read_text())[0], log
-        headers = {"Authorization": f"Bearer {KEY}"}
-        with httpx.Client(base_url=process.url, headers=headers, timeout=120) as process.client:
-            yield process
-    finally:
-        process.kill()
-        process.wait()
-
-
 @pytest.fixture(scope="module")
 def server(user):
-    with serving(user, "--device", 0, "--device", 1) as process:
+    with user.serving_model("mine.yaml", "--device", 0, "--device", 1) as process:
         yield process
 
 
@@ -309,7 +290,10 @@ def test_sigterm_finishes_what_was_accepted_and_leaves_no_process(server, user, 
 
 def test_sigterm_has_a_limit_though_a_client_never_reads_its_reply(user, model_folder):
     policy = "--policy", model_folder("deepseek_r1_distill"), "--policy-options", "{}"
-    with serving(user, "--max-stop-seconds", 1, *policy) as server, socket.socket() as deaf:
+    with (
+        user.serving_model("mine.yaml", "--max-stop-seconds", 1, *policy) as server,
+        socket.socket() as deaf,
+    ):
         cut_off = {"query": ["Which?good"], "prompts": ["Which?"], "plain_text": True}
         assert server.client.post("/get_reward", json=cut_off).json()["rewards"] == [0]
 
@@ -338,7 +322,7 @@ def _refuses(address):
 @pytest.mark.slow
 def test_with_a_tag_it_stays_on_that_model_which_gc_leaves_alone(user, stable):
     pinned = promote(stable)
-    with serving(user, "--tag", pinned.tag) as server:
+    with user.serving_model("mine.yaml", "--tag", pinned.tag) as server:
         promote(stable), promote(stable)
         collect_garbage(stable.home)
         reply = ask(server, stable.rows[0])
