@@ -320,8 +320,8 @@ def predict(
 
     with preloading_for_serving():
         from deployments import terminal
+        from sft_core.serving.loaded_model import predict_file
         from sft_core.serving.locate import Locator
-        from sft_core.serving.model import predict_file
 
         locator = Locator(request, tag, run, trained_by)
         predictions = predict_file(locator, file, best, vote, max_new_tokens)

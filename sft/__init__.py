@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from sft_core.experiments.reproduce import Reproduction
     from sft_core.experiments.results import RunComparison, SweepResult
     from sft_core.release.publish import Release
-    from sft_core.serving.model import LoadedModel
+    from sft_core.serving.loaded_model import LoadedModel
     from sft_core.store.runs import RunRecord
 
 __all__ = [
@@ -119,8 +119,8 @@ def predict(
 
     with preloading_for_serving():
         from sft_core.config.layers import merge
+        from sft_core.serving.loaded_model import predict_file
         from sft_core.serving.locate import Locator
-        from sft_core.serving.model import predict_file
 
         request = _request(recipe, options)
         if isinstance(rows, str | PathLike):
@@ -156,8 +156,8 @@ def load(
     from sft_core.pipeline.preloading import preloading_for_serving
 
     with preloading_for_serving():
+        from sft_core.serving.loaded_model import LoadedModel
         from sft_core.serving.locate import Locator
-        from sft_core.serving.model import LoadedModel
         from sft_core.serving.policy import Policy
         from sft_core.serving.service import ModelService
 

@@ -1,4 +1,8 @@
-"""The steps as Prefect tasks. `tasks.balance(run, inputs)` runs the step of that name."""
+"""The steps as Prefect tasks. `tasks.balance(run, inputs)` runs the step of that name.
+
+Each is declared in `sft_core/pipeline/steps/NAME.py`. Calling it goes to `Run.perform` (run.py),
+which has `run_as_task` (step_task.py) call the step's function. That hands its `Work` to `run.do`.
+"""
 
 from typing import Any
 

@@ -129,8 +129,9 @@ def evaluate(
         raise AllSeen("row", len(scored.ours))
 
     # Ours and the reference's. The gate's metric comes first, as lists of runs show the first.
-    measured = filter(None, (_gated(held_out, raw.pass_rates), held_out, raw.pass_rates))
-    figures = [(each.metrics, each.reference_metrics) for each in measured]
+    gated = _gated(held_out, raw.pass_rates)
+    others = [each for each in (held_out, raw.pass_rates) if each and each is not gated]
+    figures = [(each.metrics, each.reference_metrics) for each in (gated, *others)]
     sets = {}
     for name, table in suite.sets.items():
         whole = compare(f"set {name}", table, raw.scores[name])
@@ -285,7 +286,9 @@ def _side_by_side(models: Mapping[str, Model], tables: dict[str, pd.DataFrame]) 
 
 def _unseen(scores: ScoreTables) -> ScoreTables:
     is_seen = np.any([each.trained_on for each in (scores.ours, *scores.references.values())], 0)
-    return scores.each(lambda table: table[~is_seen])
+    unseen = scores.each(lambda table: table[~is_seen])
+    # Of a mix, only rows of another kind may be left.
+    return replace(unseen, objective=objective_for_table(scores.objective.name, unseen.ours))
 
 
 def _gated(held_out: ScoreTables, pass_rates: ScoreTables | None) -> ScoreTables:

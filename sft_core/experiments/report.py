@@ -86,7 +86,8 @@ def eval_report(found: "Evaluation") -> Iterator[Section]:
 
 
 def _slice_tables(found: "Evaluation") -> Iterator[Table]:
-    names = [name for name in ("accuracy", "auroc", "loss") if name in found.metrics]
+    wanted = dict.fromkeys((next(iter(found.metrics)), "auroc", "loss"))  # The chief one is first.
+    names = [name for name in wanted if name in found.metrics]
     other = names[:1] if found.against else []
     for column in dict.fromkeys(each.column for each in found.slices):
         rows = [

@@ -313,14 +313,16 @@ def _scores_of(home: Home, do: Do, runs: Sequence[PastRun]) -> _TrialScores:
     suite = steps[0]["grade"].suite(recipe, steps[0]["balance"]).held_out_only()
     evaluator = Evaluator(home, common_scoring(recipe, runs), do)
     history = read_champions(home, runs[0].resolved.champions_track).history
-    tables, bases = {}, {}
+    scored = {}
     for run in runs:
         model = model_of_run(home, run.record, do)
         pair = {CANDIDATE: model, BASE: base_of(evaluator, suite, model)}
-        scores = evaluate(evaluator, suite, pair, history).gated.judged
-        tables[run.record.id], bases[run.record.id] = scores.ours, scores.theirs
-    common = reduce(pd.Index.intersection, (each.index for each in tables.values()))
-    first = tables[runs[0].record.id].loc[common]
+        scored[run.record.id] = evaluate(evaluator, suite, pair, history).gated.judged
+    common = reduce(pd.Index.intersection, (each.ours.index for each in scored.values()))
+    objective, first = (
+        scored[runs[0].record.id].objective,
+        scored[runs[0].record.id].ours.loc[common],
+    )
     # With another split, a tuning row of the first trial may be one of another trial's gate.
     gates = np.concatenate([np.load(it["balance"].folder / "rows" / GATE_HASHES) for it in steps])
     first = first[~first.index.isin(gates) & ~first.group.isin(gates)]
@@ -329,8 +331,11 @@ def _scores_of(home: Home, do: Do, runs: Sequence[PastRun]) -> _TrialScores:
             "The trials cannot be compared: of the first one's tuning groups, too few are unused "
             "by all the others. Try settings that leave the split as it is."
         )
-    trials, bases = ({run: it[run].loc[first.index] for run in it} for it in (tables, bases))
-    return _TrialScores(scores.objective, trials, bases)
+    return _TrialScores(
+        objective,
+        trials={run: each.ours.loc[first.index] for run, each in scored.items()},
+        bases={run: each.theirs.loc[first.index] for run, each in scored.items()},
+    )
 
 
 def best_of(gate: GateMetric, scores: Mapping[str, pd.DataFrame]) -> str:

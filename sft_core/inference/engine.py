@@ -38,8 +38,8 @@ class Engine:
 
     def __init__(self) -> None:
         self._state = _ModelState()
-        self.session: Any = None
-        """What a job has prepared for the jobs after it, until the next `use`."""
+        self.prepared: Any = None
+        """What a job leaves for the jobs after it, until the next `use`: serving's `Predictor`."""
 
     def use(
         self, spec: ModelSpec, device_map: DeviceMap | None = None, is_export: bool = False
@@ -47,7 +47,7 @@ class Engine:
         """Make this the model that the other methods use, loading only what is new. `device_map`
         says where to put a model that is too large for one device. An export has to load as
         transformers and PEFT alone would load it, with no weight missing or left over."""
-        self.session = None
+        self.prepared = None
         if self._model is not None and spec.load_key != self._spec.load_key:
             self._state.reset()
             self._model = None

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.special import expit
 
 from sft_core.metrics import MetricSet
 from sft_core.metrics.bounds import Estimate
@@ -71,8 +70,10 @@ def vote_curve(scores: pd.DataFrame) -> pd.DataFrame:
 class _Votes:
     """One question's solutions, with each copy of a repeated one."""
 
-    def __init__(self, group: int, answers: NDArray, labels: NDArray, odds: NDArray) -> None:
-        self.group, self._labels, self._odds = group, labels, odds
+    def __init__(
+        self, group: int, answers: NDArray, labels: NDArray, odds: NDArray, scores: NDArray
+    ) -> None:
+        self.group, self._labels, self._odds, self._scores = group, labels, odds, scores
         self._votes = answers[:, None] == np.arange(max(answers.max() + 1, 1))
 
     def __len__(self) -> int:
@@ -89,7 +90,7 @@ class _Votes:
             chance = _of_the_best(np.where(counts > 0, tally, -np.inf), is_right)
             return np.where(counts.any(-1), chance, at_random)
 
-        weights = (drawn * expit(self._odds)) @ self._votes
+        weights = (drawn * self._scores) @ self._votes
         best = _of_the_best(np.where(drawn, self._odds, -np.inf), self._labels)
         return np.array([elected(counts), elected(weights), best, (drawn * self._labels).max(-1)])
 
@@ -103,8 +104,8 @@ def _questions(scores: pd.DataFrame) -> Iterator[_Votes]:
     if "answer" not in scores or not is_binary(scores):
         return
     rows = scores.iloc[np.arange(len(scores)).repeat(scores.copies)]
-    odds = rows.predicted_log_odds.to_numpy(float)
     groups, answers, labels = (rows[name].to_numpy() for name in ("group", "answer", "label"))
-    for places in rows.groupby("question").indices.values():
-        if len(places) > 1:
-            yield _Votes(groups[places[0]], answers[places], labels[places], odds[places])
+    odds, chances = rows[["predicted_log_odds", "predicted_score"]].to_numpy(float).T
+    for at in rows.groupby("question").indices.values():
+        if len(at) > 1:
+            yield _Votes(groups[at[0]], answers[at], labels[at], odds[at], chances[at])

@@ -44,6 +44,7 @@ _last_layers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 class _Pass(NamedTuple):
     losses: Tensor
+    """Of each label, a token to be predicted. Under autograd, the fast path has only their sum."""
     router_logits: Sequence[Tensor]
     row_counts: np.ndarray
     """How many rows each position stands for: none if it is padding, several if it is shared."""
@@ -95,7 +96,8 @@ class ModelPath(ABC):
     def _forward(self, sequences: Sequence[Tokens], routed: bool = False) -> _Pass: ...
 
     def _run(self, ids: np.ndarray, routed: bool, **options: Any) -> tuple[Tensor, Any]:
-        """The model's logits and, if `routed`, its routers'."""
+        """What the model returns as its logits, which on the fast path are losses already. Then, if
+        `routed`, its routers' logits."""
         options |= {"output_router_logits": True} if routed else {}
         output = self.call(input_ids=to_device(ids, self.device), use_cache=False, **options)
         return output.logits, output.router_logits if routed else ()
@@ -257,9 +259,9 @@ def _branching(text: np.ndarray, shift: int) -> list[Tokens]:
 def _only_at_labels(model: Any) -> Iterator[None]:
     """Run the last layer's `_SKIPPABLE` parts at the labels' places alone, with zeros elsewhere.
 
-    There, a position without a label is needed only as a key and a value. A verifier's row has one
-    label in hundreds of tokens, so this saves most of a layer. A pass for a router's loss skips
-    nothing, since the last router must see every token.
+    There, a position without a label is needed only as a key and a value. A verifier's row has a
+    few labels in hundreds of tokens, so this saves most of a layer. A pass for a router's loss
+    skips nothing, since the last router must see every token.
     """
     if (layer := _last_layer(model)) is None:
         yield

@@ -38,15 +38,21 @@ def objective_of(model: ModelRecord) -> Objective:
 
 
 def objective_for(recipe: Recipe, form: RowForm) -> Objective:
-    """Of a model that this recipe trains on rows of this form."""
+    """The one that the recipe names, or else that of a model which it trains on such rows."""
     named = recipe.objective
-    found = next(it for it in _in_order(named) if it.takes(form) and it.applies_to(recipe))
-    if named and found.name != named:
+    applying = (each for each in _in_order(named) if each.applies_to(recipe))
+    return next(each for each in applying if each.name == named or each.takes(form))
+
+
+def checked_objective(recipe: Recipe, form: RowForm) -> Objective:
+    """The same, for a training, whose rows must suit it."""
+    if not (named := objective_for(recipe, form)).takes(form):
+        other = objective_for(recipe.but(objective=None), form)
         raise BadInput(
-            f"objective: {named} needs {next(_in_order(named)).needs}, and these rows would train "
-            f"a {found.name} model. Change the data, or the objective."
+            f"objective: {named.name} needs {named.needs}, and these rows would train a "
+            f"{other.name} model. Change the data, or the objective."
         )
-    return found
+    return named
 
 
 def objective_for_example(named: str | None, example: Example) -> Objective:
@@ -92,12 +98,6 @@ def expected_form(recipe: Recipe) -> RowForm:
         return RowForm()
     has_choices = recipe.data.train_on == "choice"
     return RowForm(kind="statement" if has_choices else "pair", labelled=has_choices)
-
-
-def expected_objective(recipe: Recipe) -> Objective:
-    """Before any row has been read."""
-    named = recipe.objective
-    return next(_in_order(named)) if named else objective_for(recipe, expected_form(recipe))
 
 
 def check_objective(named: str | None) -> None:

@@ -153,7 +153,8 @@ class Objective(ABC):
     def prompter(
         self, form: RowForm, data: DataSettings, samples: PromptSamples
     ) -> Callable[[Example], Example]:
-        """A function that puts a caller's row into the trained prompt, or raises `Unusable`."""
+        """A function that readies a caller's row for `render`, as a training row would have come.
+        It raises `Unusable` for a row that cannot be given the trained prompt."""
 
     def warm_up(self, model: Inference) -> None:
         """Called once, when a model has been loaded to answer callers."""
@@ -163,11 +164,12 @@ class Objective(ABC):
     def answer(
         self, model: Inference, queries: Sequence[EncodedQuery], form: RowForm, data: DataSettings
     ) -> list[Prediction]:
-        """The predictions for a batch of callers' rows."""
+        """The predictions for a batch of callers' rows. Validation does not come here: it keeps the
+        log-likelihoods of the held-out rows in the store, and hands those to `with_predictions`."""
 
     def predict(self, log_likelihoods: np.ndarray) -> Prediction:
         """What the model has said of a row, given the log-likelihood of each of its choices.
-        `answer` and the metrics both come here, so the gate measures what a caller gets."""
+        `answer` and `with_predictions` both call it, so the gate measures what a caller gets."""
         return {}
 
     reward: Callable[[Prediction], float] | None = None

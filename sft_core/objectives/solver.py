@@ -18,6 +18,8 @@ def _gain(ours: pd.DataFrame, theirs: pd.DataFrame) -> Estimate:
 
 
 class ProblemSolver(Chat):
+    """It keeps the name `chat`, and is listed before `Chat`, so it is taken where it applies."""
+
     gate = GateMetric("pass_rate", "pass rate", _gain)
     metric_sets = (PASS_RATE,)
 

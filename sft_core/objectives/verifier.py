@@ -25,6 +25,8 @@ _CARD_TEXTS = {
     "question": "What is 7 + 5?",
     "solution": "7 + 5 = 12. The answer is 12.",
     "prompt": "What is 7 + 5?",
+    "statement": "Statement: Paris is in France. True or false?",
+    "text": "The sum of 7 and 5 is",
 }
 _SOLUTION_COLUMNS = ("solution", "completion", "response", "output")
 
@@ -136,7 +138,7 @@ class _TrainedPrompt:
         if self._form.frame:
             return self._ready_made.framed(example.but(label=0))
         if not self._form.verdicts:
-            return example
+            return example  # `render` writes its prompt, as in training.
         if self._fault_of_template:
             raise Unusable(self._fault_of_template)
         return self._as_pair(example, render_prompt(self._data.prompt_template, example.fields))

@@ -38,7 +38,8 @@ def run_report(record: RunRecord) -> Iterator[Section]:
         yield chief_metrics(metrics, reference, record.slices, decision.metric, against)
         yield Paragraph(decision.reason)
     elif record.is_trial and metrics:
-        yield chief_metrics(metrics, reference or {}, record.slices, "accuracy", "base model")
+        first = next(iter(metrics))
+        yield chief_metrics(metrics, reference or {}, record.slices, first, "base model")
         yield Paragraph(
             "This is a sweep's trial. It was scored on tuning groups, and faced no gate."
         )
@@ -76,7 +77,7 @@ def chief_metrics(
     ]
     for each in slices:
         what = f"{each.column}={each.value}" if each.column else "all"
-        metric = gated if gated in each.metrics else "loss_per_byte"  # It has no labels.
+        metric = gated if gated in each.metrics else "loss_per_byte"  # Any rows have that.
         name = f"{metric}, {what}" + (f", against {each.label}" if each.label else "")
         rows.append((name, each.metrics[metric], each.reference[metric]))
     cells = [(name, f"{ours:.4g}", f"{theirs:.4g}") for name, ours, theirs in rows]

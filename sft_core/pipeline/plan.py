@@ -15,7 +15,7 @@ from sft_core.config.steps import ALL_STEPS
 from sft_core.data.tables import HOLDOUT
 from sft_core.inference.jobs import ScoreSettings
 from sft_core.memory.forecast import Forecast
-from sft_core.objectives import expected_objective, form_of, objective_for
+from sft_core.objectives import checked_objective, expected_form, form_of, objective_for
 from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.step import Step
@@ -78,11 +78,14 @@ def plan(home: Home, resolved: Resolved) -> Plan:
         rows = None if results["tokenize"] is NOTHING else results["tokenize"].folder / "train"
         memory = planned_memory(home, recipe, planner["pin"].model, rows)
     examples = results["balance"]
-    form = None if examples is NOTHING else form_of(examples.folder / HOLDOUT)
+    if examples is NOTHING:
+        objective = objective_for(recipe, expected_form(recipe))
+    else:
+        objective = checked_objective(recipe, form_of(examples.folder / HOLDOUT))
     return Plan(
         recipe=recipe.name,
-        objective=(objective_for(recipe, form) if form else expected_objective(recipe)).name,
-        objective_from="rows" if form else "settings",
+        objective=objective.name,
+        objective_from="settings" if examples is NOTHING else "rows",
         steps=tuple(planner.steps.values()),
         memory=memory,
     )

@@ -47,6 +47,7 @@ class Context(Protocol):
     def recipe(self) -> Recipe: ...
     def reaches(self, step: StepName) -> bool: ...
     def do(self, work: Work, /) -> Output: ...
+    def perform(self, step: "Step[..., Any]", /, *arguments: Any) -> Any: ...
 
 
 class RunContext(Context, Protocol):
@@ -83,7 +84,9 @@ class Step(Generic[Arguments, Result]):
         self.preview: Callable[..., Any] | None = None
         self.only_if: Callable[[Recipe], bool] | None = None
 
-    def __call__(self, run: Any, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def __call__(
+        self, run: Context, /, *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
         return run.perform(self, *args, **kwargs)
 
     def is_part_of(self, run: Context) -> bool:

@@ -1,4 +1,4 @@
-"""The model's own process: from queries to predictions, by the code that validation uses."""
+"""`Predictor`: from queries to predictions, in a replica's process."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from sft_core.memory.budget import GPU
 from sft_core.objectives import objective_for
 from sft_core.objectives.base import EncodedQuery, Generated, Prediction
 from sft_core.objectives.ready_made import PromptSamples
-from sft_core.serving.queries import Answers, Load, Query, bisect_failures, rejected
+from sft_core.serving.queries import Answers, PredictorSpec, Query, bisect_failures, rejected
 from sft_core.store.samples import Sample
 from sft_core.text.encoding import Encoded, Encoder, OverLong, TokenizeSettings
 from sft_core.text.profile import Profile
@@ -29,7 +29,7 @@ class Predictor:
     """It renders and encodes queries as training did, and has the objective answer them. For that,
     it is the objective's `Inference`."""
 
-    def __init__(self, engine: Engine, load: Load) -> None:
+    def __init__(self, engine: Engine, load: PredictorSpec) -> None:
         """The engine has loaded the model."""
         spec, recipe, self._load, self._engine = load.spec, load.recipe, load, engine
         profile, self._objective = Profile.read(spec.tokenizer), objective_for(recipe, load.form)
@@ -104,6 +104,7 @@ class Predictor:
                     OverLong(f"the row is too long: {length:,} tokens, and {limit}")
                 )
             else:
+                # The reader gave the row a stand-in for its answer, which is cut off here.
                 prompt = row.sequences[-1].ids[: row.prompt_length]
                 queries[at] = EncodedQuery(
                     examples[at], prompt, row.choices, batch[at].max_new_tokens

@@ -31,7 +31,7 @@ class Forfeit(Prediction):
     """The rejection of a row that has no solution, or is over a limit. It alone earns a 0."""
 
 
-class Load(NamedTuple):
+class PredictorSpec(NamedTuple):
     """A model's weights, and how it reads a row."""
 
     spec: ModelSpec

@@ -47,10 +47,8 @@ class Rewarder:
         model, objective = located.model, objective_of(located.model)
         if not objective.reward:
             raise BadInput(f"Only a verifier gives rewards, and {located.tag} is not one.")
-        self._reward, prompts = (
-            objective.reward,
-            objective.ready_made(model.form, model.recipe.data),
-        )
+        self._reward = objective.reward
+        prompts = objective.ready_made(model.form, model.recipe.data)
         # A frame leaves no place for other variables.
         variables = () if prompts and prompts.frame else source.prompt_variables
         self._extras = [name for name in variables if name not in _ROLES]

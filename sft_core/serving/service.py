@@ -26,7 +26,7 @@ from sft_core.serving.locate import Fingerprint, Located, Locator
 from sft_core.serving.queries import (
     Answers,
     Asked,
-    Load,
+    PredictorSpec,
     Query,
     QueryReader,
     answering_recipe,
@@ -36,6 +36,7 @@ from sft_core.serving.rewards import Rewarder
 
 if TYPE_CHECKING:
     from sft_core.inference.engine import Engine
+    from sft_core.serving.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class Served:
     """One model, and the ways of putting rows to it."""
 
     located: Located
-    load: Load
+    load: PredictorSpec
     files: Fingerprint
     reader: QueryReader
 
@@ -161,7 +162,9 @@ class ModelService(ExitStack):
         reserves = spec.runtime.cuda and self._use != "command"
         prompts = objective_of(model).ready_made(model.form, model.recipe.data)
         held_out = self._locator.held_out(model) if prompts and not prompts.frame else []
-        load = Load(spec, recipe, model.form, held_out, located.now.data.max_length, reserves)
+        load = PredictorSpec(
+            spec, recipe, model.form, held_out, located.now.data.max_length, reserves
+        )
         files = Fingerprint(located.tag, spec)
         return Served(located, load, files, QueryReader(recipe, model.form))
 
@@ -200,7 +203,9 @@ class ModelService(ExitStack):
 
 
 class _StartPredictor(ModelJob):
-    load: Load
+    """Runs in a replica, and leaves a `Predictor` with its engine."""
+
+    load: PredictorSpec
 
     @property
     def stall_minutes(self) -> float | None:
@@ -210,14 +215,17 @@ class _StartPredictor(ModelJob):
     def run(self, engine: "Engine") -> None:
         from sft_core.serving.predictor import Predictor  # It imports torch.
 
-        engine.session = Predictor(engine, self.load)
+        engine.prepared = Predictor(engine, self.load)
 
 
 class _AnswerBatch(NamedTuple):
+    """Runs in a replica, and calls `Predictor.answer` there."""
+
     batch: Sequence[Query]
 
     def run(self, engine: "Engine") -> Answers:
-        return engine.session.answer(self.batch)
+        predictor: Predictor = engine.prepared
+        return predictor.answer(self.batch)
 
 
 class _RestartingReplica:

@@ -2,7 +2,7 @@
 
 `steps` takes each row that the balance step has kept through these modules:
 
-    rendering   makes its text, with the model's chat_template, one of its turns at a time
+    rendering   has the objective write its turns, and the model's chat_template their text
     encoding    makes its ids, and the spans of them that carry the loss
     token_rows  stores those for the trainer, and for scoring
 """

@@ -21,7 +21,7 @@ from sft_core.memory.budget import BUCKET, Budget, Setup
 from sft_core.memory.forecast import Forecast, LongestRow, Remedy, forecast
 from sft_core.memory.memory_profile import MemoryProfile, try_profile
 from sft_core.model.spec import Extra, Numerics, Runtime, extras_of, numerics_for, runtime_for
-from sft_core.objectives import expected_objective
+from sft_core.objectives import expected_form, objective_for
 from sft_core.store import Home
 from sft_core.store.models import ModelPin
 from sft_core.text.token_rows import TokenRows
@@ -193,7 +193,7 @@ def forecast_for(
 def longest_allowed(recipe: Recipe, profile: MemoryProfile) -> LongestRow:
     """The longest row that the recipe allows. It is assumed until the rows have been tokenized."""
     tokens = recipe.data.max_length or _ASSUMED_TOKENS
-    share = expected_objective(recipe).trained_share
+    share = objective_for(recipe, expected_form(recipe)).trained_share
     return LongestRow(tokens=min(tokens, profile.longest or tokens), labelled=share)
 
 

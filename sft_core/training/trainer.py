@@ -81,7 +81,8 @@ class Trainer(SFTTrainer):
         self._filler = [Tokens.spanning(probe(rows.ids, 2), [(1, 2)])]
 
     def prepare_path(self) -> None:
-        """Choose the forward pass and the memory budget. Call it once DeepSpeed has the model."""
+        """Set `path`, the forward pass, and the memory budget. `callback.py` calls this as training
+        begins, once DeepSpeed has the model."""
         longest = max(rows.longest for rows in (self.rows, self.holdout) if rows)
         wanted = self.job.execution.runtime.share_prefixes
         settings = self.job.settings

@@ -11,7 +11,7 @@ from flows.pipeline import sft as flow
 from sft import tasks
 from sft_core.config.recipe import built_in_names
 from sft_core.config.settings import Recipe
-from sft_core.serving.model import LoadedModel
+from sft_core.serving.loaded_model import LoadedModel
 
 
 def interface():

@@ -8,7 +8,7 @@ from sft_core.data.balance import balance_work
 from sft_core.data.overlap import FOUND
 from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.gate import check_names, held_out_keys, warn_of_few_groups
-from sft_core.objectives import form_of, objective_for
+from sft_core.objectives import checked_objective, form_of
 from sft_core.pipeline.data_checks import check_rejections
 from sft_core.pipeline.step import Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
@@ -38,7 +38,7 @@ def balance(run: Context, inputs: Downloaded) -> Output:
 def _check(run: RunContext, examples: Output, inputs: Downloaded) -> None:
     check_rejections(run, examples)
     recipe, held_out = run.recipe, examples.folder / HOLDOUT
-    objective = objective_for(recipe, form_of(held_out))
+    objective = checked_objective(recipe, form_of(held_out))
     run.update(objective=objective.name)
     if not recipe.faces_gate:
         _check_tuning_groups(examples, inputs)

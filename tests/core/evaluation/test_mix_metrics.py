@@ -3,6 +3,7 @@
 import pytest
 
 from sft_core.base.errors import BadInput
+from sft_core.evaluation import evaluate
 from sft_core.evaluation.gate import check_names, held_out_keys
 from sft_core.evaluation.metric_tables import decision_summary, slice_tables
 from sft_core.reports import markdown
@@ -43,6 +44,14 @@ def test_the_gate_judges_the_labelled_rows_and_the_others_have_their_own_metrics
     assert (
         "` graded ` | 80 |" in accuracy and "` worked ` |" in loss and "| 2.000 | 2.000 |" in loss
     )
+
+
+def test_if_a_model_has_seen_every_labelled_row_the_gate_judges_the_others(league, monkeypatch):
+    monkeypatch.setattr(evaluate, "trained_on", lambda *arguments: arguments[3].label >= 0)
+    found = league.night(0.9)
+
+    assert found.decision.metric == "loss_per_byte" and found.decision.groups > 30
+    assert "loss_per_byte" in found.metrics and "accuracy" not in found.metrics
 
 
 def test_a_limit_guards_the_rows_without_a_label(league):
