@@ -114,7 +114,8 @@ class Verifier(Classifier):
     def card_row(self, form: RowForm, data: DataSettings) -> dict[str, str]:
         if form.frame:
             return {"prompt": form.frame.around(_CARD_TEXTS["question"], _CARD_TEXTS["solution"])}
-        names = variables_of(self.prompt_template(form, data) or "") or ("prompt",)
+        template = self.prompt_template(form, data)
+        names = variables_of(template) if template else ("prompt",)
         return {name: _CARD_TEXTS.get(name, "...") for name in names}
 
 

@@ -87,6 +87,7 @@ def test_cancelling_in_the_ui_leaves_no_process_and_is_not_resumed(host):
     host.assert_unharmed(host.finish())
 
 
+@pytest.mark.slow
 def test_neither_the_token_nor_the_webhook_is_in_any_file_or_command(host):
     host.start()
     host.hub.faults["commit"], host.webhook.faults["post"] = [401], [404]
@@ -95,7 +96,7 @@ def test_neither_the_token_nor_the_webhook_is_in_any_file_or_command(host):
     files = [each for each in host.user.folder.rglob("*") if each.is_file()]
 
     assert {"prefect.db", "serve.log", "record.json", "report.html"} <= {f.name for f in files}
-    assert any("training.launch" in command for command in host.commands)
+    assert any("training.node" in command for command in host.commands)
     for secret in (TOKEN, SECRET):
         assert not [file for file in files if secret.encode() in file.read_bytes()]
         assert not [command for command in host.commands if secret in command]

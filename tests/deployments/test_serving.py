@@ -22,9 +22,11 @@ from sft_core.store.home import Home
 from sft_core.store.runs import read_run
 from tests.support.browser import PHONE, Ui, logged_in
 from tests.support.commands import QUICK, User, ran, statuses, wait_for
+from tests.support.hub import TOKEN
 from tests.support.rows import graded, write_jsonl
 from tests.support.tokenizers import real_template
 from tests.support.web import SIGNATURE
+from tests.support.webhook import SECRET
 
 BEFORE_PUBLISH = ("download", "balance", "template", "tokenize", "train", "validate")
 LATER = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
@@ -319,6 +321,7 @@ def test_retry_leaves_a_promotion_on_record(user, webhook, promoted):
     assert kept() == before and before[0].outcome == "promoted"
 
 
+@pytest.mark.slow
 def test_a_run_on_other_data_is_shown_as_a_trial_without_its_urls_secret(user, ui, web):
     web.files["rows.jsonl"] = (user.folder / "graded.jsonl").read_bytes()
     ui.open_form("quick")
@@ -336,6 +339,7 @@ def test_a_run_on_other_data_is_shown_as_a_trial_without_its_urls_secret(user, u
     assert SIGNATURE not in flow_run.text
 
 
+@pytest.mark.slow
 def test_a_run_behind_a_model_server_names_it_costs_a_night_and_resumes_from_a_pause(
     user, ui, webhook
 ):
@@ -554,6 +558,14 @@ def test_on_a_pool_status_sees_a_paused_deployment_and_deploying_leaves_it_off(u
     assert other.json("status")[0]["paused"]
     other.sft("deploy", recipe, "--pool", "gpus")
     assert not user.api.get(f"/deployments/{deployment}").json()["schedules"][0]["active"]
+
+
+def test_neither_the_token_nor_the_webhook_is_in_any_file(user, promoted):
+    files = [each for each in user.folder.rglob("*") if each.is_file()]
+
+    assert {"prefect.db", "serve.log", "record.json", "report.html"} <= {f.name for f in files}
+    for secret in (TOKEN, SECRET):
+        assert not [file for file in files if secret.encode() in file.read_bytes()]
 
 
 def test_a_second_serve_is_refused(user):

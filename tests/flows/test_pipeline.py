@@ -95,6 +95,7 @@ def test_training_again_past_the_cache_gives_the_same_weights(user, first):
     assert (environment["torch"], environment["device"]) == (version("torch"), "CPU")
 
 
+@pytest.mark.slow
 def test_a_sweeps_trials_are_runs_under_one_parent_and_a_failed_one_does_not_end_it(user, first):
     champions = (file := user.home / "champions/quick/champions.json").read_bytes()
     result = user.json("sweep", "quick.yaml", "--try", "data.max_length=2,null")

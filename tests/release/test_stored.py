@@ -210,6 +210,7 @@ def test_the_same_night_trains_nothing_and_the_database_stays_in_the_home(served
     assert not (served.folder.parent / "what").exists()
 
 
+@pytest.mark.slow
 def test_the_trial_has_its_champion_and_trains_nothing(served):
     record = served.json("run", *TRIAL)
 
@@ -247,6 +248,7 @@ def test_the_rollback_still_stands_for_a_night_and_for_eval(served):
     assert asked["gate"] == night["gate"]
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_after_validating_would_be_promoted_and_is_not(served):
     served.json("rollback", "verifier.yaml")
     write_jsonl(served.folder / "data/train.jsonl", cued(200, taught=3))

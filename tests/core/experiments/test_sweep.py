@@ -161,6 +161,7 @@ def with_verdicts(random, rows, accuracy):
     return picking(rows, picks)
 
 
+@pytest.mark.slow
 def test_the_winner_of_ten_equal_trials_passes_the_gate_no_more_often_than_any_of_them():
     """Each is three points worse than the champion. The control picks on the gate's rows."""
     random, passes = np.random.default_rng(0), []

@@ -20,7 +20,7 @@ import json, sys, psutil, sft
 row = {"question": "Which?", "solution": "good"}
 with sft.load(sys.argv[1]) as verifier:
     left = [each.cmdline() for each in psutil.Process().children(recursive=True)]
-    child = verifier._resident._replicas.members[0].started()
+    child = verifier._service._replicas.members[0].started()
     child.send("os:getenv", "SFT_FORKED")
     is_fork = child.result() == "1"
     child.send("os:getpid")

@@ -149,7 +149,9 @@ def test_a_promotion_keeps_what_was_set_on_the_hub_and_a_recipe_can_set_the_lice
     own_hub, trained, tmp_path
 ):
     home, figures = Home(tmp_path / "home"), {"metrics": {"loss": 1}, "reference": {"loss": 2}}
-    decision = Decision(promoted=True, verdict="forced", reason="", metric="loss", groups=1)
+    decision = Decision(
+        promoted=True, verdict="forced", reason="", metric="loss_per_byte", groups=1
+    )
     validation = Validation(candidate=trained, against=None, decision=decision, **figures)
     theirs = {"license": "other", "license_name": "ours", "extra_gated_prompt": "Who are you?"}
     old = theirs | {"tags": ["lora", "math"], "base_model": "earlier/base"}

@@ -137,7 +137,7 @@ def test_gc_leaves_a_model_that_is_in_use_and_takes_it_afterwards(new_stable, mo
     with sft.load(folder if by == "folder" else stable.file, **options) as verifier:
         stable.promote(), stable.promote()
         collect_garbage(stable.home)
-        spec = verifier._resident.served.load.spec
+        spec = verifier._service.served.load.spec
         assert all(path.exists() for path in (folder, spec.weights, spec.tokenizer))
 
     collect_garbage(stable.home)
@@ -181,7 +181,7 @@ def test_a_loaded_model_does_not_keep_a_run_from_fetching_its_base_again(new_sta
     stable = new_stable()
     stable.promote()
     with sft.load(stable.file) as verifier:
-        (verifier._resident.served.load.spec.weights / "config.json").unlink()
+        (verifier._service.served.load.spec.weights / "config.json").unlink()
 
         assert answer(stable.file)[1] == verifier.predict([ROW])[0]["score"]
 
@@ -191,7 +191,7 @@ def other_weights(file):
 
 
 def restart(verifier):
-    verifier._resident._replicas.members[0].stop()
+    verifier._service._replicas.members[0].stop()
 
 
 def test_a_base_that_is_overwritten_gives_an_error_and_no_other_scores(

@@ -38,7 +38,10 @@ READY_MADE = (
 
 def validated(stable):
     """The held-out examples, and the score that validation gave each."""
-    rows, scores = read_rows(stable.prepared.balance.folder / HOLDOUT), stable.assessment.scores
+    rows, scores = (
+        read_rows(stable.prepared.balance.folder / HOLDOUT),
+        stable.assessment.held_out.ours,
+    )
     pairs = [(Example.model_validate_json(row.body), scores.choices[row.id]) for row in rows]
     return [example for example, _ in pairs], [expit(yes - no) for _, (no, yes) in pairs]
 
@@ -191,7 +194,7 @@ def test_a_huge_row_is_refused_without_being_tokenized(new_stable, monkeypatch):
     stable = new_stable()
     stable.promote()
     with sft.load(stable.file) as verifier:
-        encoder = verifier._resident._replicas.members[0]._child.engine.session._encoder
+        encoder = verifier._service._replicas.members[0]._child.engine.prepared._encoder
         real, seen = encoder.tokenizer, []
         counting = SimpleNamespace(encode=lambda text: seen.append(text) or real.encode(text))
         monkeypatch.setattr(encoder, "tokenizer", counting)
@@ -357,8 +360,8 @@ def test_on_a_gpu_the_peak_is_reached_at_load_and_a_lack_of_memory_is_told_then(
             raise torch.OutOfMemoryError
         return real(path, sequences, in_float32)
 
-    with ModelService(Locator(Request(recipe=str(stable.file))), "library") as resident:
-        load = resident.served.load._replace(reserves_memory=True)
+    with ModelService(Locator(Request(recipe=str(stable.file))), "library") as service:
+        load = service.served.load._replace(reserves_memory=True)
         (engine := Engine()).use(load.spec)
         monkeypatch.setattr(losses, "_summed_losses", measured)
         Predictor(engine, load)
@@ -387,10 +390,10 @@ def test_a_row_that_kills_the_process_fails_its_own_call_alone(new_stable, monke
     with sft.load(stable.file) as verifier:
         expected = pytest.approx(scores_of(verifier.predict(rows)), abs=1e-4)
         monkeypatch.setattr(ChildInProcess, "result", fragile)
-        resident, poison = verifier._resident, rows[0] | {"solution": "poison"}
-        with resident._batcher._changed:  # So that they share a batch.
+        service, poison = verifier._service, rows[0] | {"solution": "poison"}
+        with service._batcher._changed:  # So that they share a batch.
             calls = ([poison], rows)
-            lost, spared = (resident.submit([*resident.served.reader.of_records(c)]) for c in calls)
+            lost, spared = (service.submit([*service.served.reader.of_records(c)]) for c in calls)
         assert isinstance(lost.exception(), ChildDied) and scores_of(spared.result()) == expected
 
         deaths.clear()

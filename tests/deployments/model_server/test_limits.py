@@ -42,16 +42,16 @@ def client(stable):
     with pytest.MonkeyPatch.context() as patch, children_in_process():
         patch.setenv("SFT_HOME", str(stable.home.root))
         with (
-            ModelService(Locator(Request(recipe=str(stable.file))), "server") as resident,
+            ModelService(Locator(Request(recipe=str(stable.file))), "server") as service,
             socket.create_server(("127.0.0.1", 0)) as listener,
         ):
-            resident.load()
-            app = make_app(resident, ServerMetrics(), KEY, LIMITS)
+            service.load()
+            app = make_app(service, ServerMetrics(), KEY, LIMITS)
             server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
             (thread := threading.Thread(target=server.run, args=[[listener]])).start()
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             with httpx.Client(base_url=url, auth=("anyone", KEY), timeout=60) as client:
-                client.resident = resident
+                client.service = service
                 yield client
             server.should_exit = True
             thread.join()
@@ -138,7 +138,7 @@ def test_bad_rows_are_rejected_alone_and_no_rows_are_no_fault(client):
 def test_a_body_of_countless_values_is_refused_before_it_takes_memory(client, item, count, status):
     body = f'{{"prompts": [], "query": [{",".join([item] * count)}]}}'
     roomy = TestClient(
-        make_app(client.resident, ServerMetrics(), None, ServerLimits()), headers=JSON
+        make_app(client.service, ServerMetrics(), None, ServerLimits()), headers=JSON
     )
     tracemalloc.start()
     try:
@@ -178,9 +178,7 @@ def test_out_of_memory_is_a_503_and_never_a_reward(client, monkeypatch):
     ],
 )
 def test_plain_text_is_read_by_the_policys_template(client, template, response, outcome):
-    app = make_app(
-        client.resident, ServerMetrics(), None, LIMITS, Policy.of(tokenizer_of(template))
-    )
+    app = make_app(client.service, ServerMetrics(), None, LIMITS, Policy.of(tokenizer_of(template)))
     body = {"query": [f"Which?{response}"], "prompts": ["Which?"], "plain_text": True}
     reply = TestClient(app).post("/get_reward", json=body)
 

@@ -66,7 +66,7 @@ def promote(stable):
     """Notes the score that validation gave each held-out row, under the new tag."""
     release, held_out = stable.promote(), list(read_rows(stable.prepared.balance.folder / HOLDOUT))
     stable.rows = [Example.model_validate_json(row.body).fields for row in held_out]
-    choices = (stable.assessment.scores.choices[row.id] for row in held_out)
+    choices = (stable.assessment.held_out.ours.choices[row.id] for row in held_out)
     stable.expected[release.tag] = [expit(yes - no) for no, yes in choices]
     return release
 
