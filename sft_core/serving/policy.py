@@ -1,4 +1,8 @@
-"""`Policy`: the model that an RL job trains, as far as its tokenizer and chat template tell."""
+"""`Policy`, the model that an RL job trains, and the question and solution in what the job sends.
+
+Where the policy is not known, its special tokens are told by their shape. The tests hold that to
+every chat template that TRL ships.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -122,10 +126,6 @@ def fetch(name: str) -> tuple[Profile, Tokenizer]:
     tokenizer = pretrained_tokenizer(_KEY, name, folder, trust_remote_code=False)
     return Profile.of(tokenizer, None), tokenizer.backend_tokenizer
 
-
-# JOINED: The question and the solution in what an RL job sends, which is written for its policy.
-# JOINED: Where the `Policy` is not known, its special tokens are told by their shape. The tests
-# JOINED: hold that to every chat template that TRL ships.
 
 NAME_THE_POLICY = "sft.load(…, policy=TOKENIZER), or sft serve-model --policy MODEL"
 KEEP_SPECIAL_TOKENS = (
