@@ -49,8 +49,7 @@ from sft_core.sampling.report import sample_tables
 from sft_core.store import Home, Output
 from sft_core.store.runs import PROMOTED_REPORT, REPORT, Decision, Moment, RunRecord, all_runs
 from sft_core.text.report import data_changes, summary_tables
-from sft_core.training.report import losses_of
-from sft_core.training.stats import TrainingStats
+from sft_core.training.stats import TrainingStats, losses_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

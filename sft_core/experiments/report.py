@@ -44,7 +44,7 @@ from sft_core.reports.sections import (
     without_middle,
 )
 from sft_core.store.runs import is_bound
-from sft_core.training.report import losses_of
+from sft_core.training.stats import losses_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,8 +6,7 @@ from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.upgrading import upgrade_effect
 from sft_core.store import NOTHING, Output
 from sft_core.training.launcher import continuing, train_work
-from sft_core.training.report import training_report
-from sft_core.training.stats import TrainingStats
+from sft_core.training.stats import TrainingStats, training_report
 
 
 @step(WORKER_RETRIES, needs=["grade", "tokenize"])
