@@ -61,7 +61,9 @@ class Scorer:
             return [np.array(list(islice(sums, len(rows[index])))) for index in batch]
 
         for kind, indexes in self._by_path(rows, plain).items():
-            path, batches = self._open_path(kind), _as_trees if kind is TreePath else _as_padded
+            path = self._open_path(kind)
+            in_rows = partial(_as_padded, mixes_lengths=path.device.type == "cuda")
+            batches = _as_trees if kind is TreePath else in_rows
             for batch in batches(rows, indexes, _budget(path), self._runtime.micro_batch_size):
                 found.update(zip(batch, halving_on_oom(partial(compute, path), batch), strict=True))
                 if on_batch:
@@ -121,15 +123,22 @@ def _as_trees(
 
 
 def _as_padded(
-    rows: Sequence[Sequences], indexes: list[int], budget: int, most_rows: int | None
+    rows: Sequence[Sequences],
+    indexes: list[int],
+    budget: int,
+    most_rows: int | None,
+    mixes_lengths: bool,
 ) -> Iterator[list[int]]:
-    """From the longest row to the shortest, so that a batch has little padding."""
+    """From the longest row to the shortest, so that a batch has little padding. Only a GPU gains
+    from padding a row to another's length, and that moves the output of a few models."""
     batch: list[int] = []
     lines = 0
     for index in sorted(indexes, key=lambda index: -_length(rows[index])):
         # Sequences that differ only in their labels go through the model once.
         own = len({inputs_of(each).tobytes() for each in rows[index]})
-        if batch and (len(batch) == most_rows or (lines + own) * _length(rows[batch[0]]) > budget):
+        width = _length(rows[batch[0] if batch else index])
+        fits = (lines + own) * width <= budget and (mixes_lengths or _length(rows[index]) == width)
+        if batch and (len(batch) == most_rows or not fits):
             yield batch
             batch, lines = [], 0
         batch.append(index)

@@ -1,3 +1,4 @@
+from functools import partial
 from random import Random
 
 import pytest
@@ -9,7 +10,9 @@ from sft_core.model.paths import PlainPath, TreePath
 
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("choices", [[[1], [2]], [[1, 3, 4], [2, 3]]])
-@pytest.mark.parametrize("batches", [losses._as_trees, losses._as_padded])
+@pytest.mark.parametrize(
+    "batches", [losses._as_trees, partial(losses._as_padded, mixes_lengths=True)]
+)
 def test_batches_hold_each_row_once_and_keep_to_the_budget(batches, choices, seed):
     random = Random(seed)
     stems = [[7] * 9 + random.choices(range(50), k=random.randint(1, 40)) for _ in range(12)]
@@ -27,3 +30,12 @@ def test_batches_hold_each_row_once_and_keep_to_the_budget(batches, choices, see
         sequences = [each for index in batch for each in rows[index][:computed]]
         assert len(batch) <= (most or 50)
         assert len(batch) == 1 or path.cost(sequences) <= budget
+
+
+@pytest.mark.parametrize(
+    ("mixes", "batches"), [(True, [[1, 3, 0, 2]]), (False, [[1, 3], [0], [2]])]
+)
+def test_a_row_is_padded_to_anothers_length_only_where_that_pays(mixes, batches):
+    rows = [continuations([at] * length, [[1], [2]]) for at, length in enumerate((5, 9, 3, 9))]
+
+    assert list(losses._as_padded(rows, [0, 1, 2, 3], 100, None, mixes)) == batches
