@@ -177,6 +177,8 @@ def test_killing_the_flow_while_it_samples_loses_only_the_requests_in_flight(hos
 
 @pytest.mark.parametrize("victim", [("prefect.", "engine"), ("sandbox import serve",)], ids=str)
 def test_a_kill_while_grading_samples_nothing_and_mislabels_nothing(host, random, victim):
+    # Hundreds of requests at once can outlast `IMPATIENT` on two cores, and would be made again.
+    host.endpoint.faults["complete"] = [429]
     host.start()
     wait_for(lambda: host.record and host.record.step == "grade", every=0.02)
     time.sleep(random.uniform(0.5, 1.5))
