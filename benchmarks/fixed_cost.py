@@ -44,7 +44,8 @@ def _recipe(folder: Path, seed: int) -> Path:
         part.save_pretrained(folder / "base")
     settings = {
         "extends": "cot-verify",
-        "model": {"name": str(folder / "base")},
+        # In bfloat16, which some processors would get, not every seed's model learns.
+        "model": {"name": str(folder / "base"), "dtype": "float32"},
         "data": {
             "path": str(workloads.write(folder / "rows.jsonl", rows)),
             "holdout": 0.25,

@@ -457,6 +457,7 @@ def test_a_link_to_the_report_leads_a_stranger_to_the_login(ui, promoted):
     stranger.close()
 
 
+@pytest.mark.slow
 def test_a_relative_path_starts_where_serve_did_and_overrides_may_have_dots(user, stopped_by_a_set):
     record = read_run(Home(user.home), stopped_by_a_set)
     download, balance, *_ = record.steps
@@ -465,6 +466,7 @@ def test_a_relative_path_starts_where_serve_did_and_overrides_may_have_dots(user
     assert (balance.figures["train"], record.settings["data"]["max_length"]) == (10, 200)
 
 
+@pytest.mark.slow
 def test_a_set_whose_rows_are_all_too_long_fails_before_training(user, stopped_by_a_set):
     record = read_run(Home(user.home), stopped_by_a_set)
 

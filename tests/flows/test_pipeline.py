@@ -162,6 +162,7 @@ with tasks.server():
 """
 
 
+@pytest.mark.slow
 def test_a_step_that_is_called_twice_is_recorded_twice(user, first):
     user.call("python", "-c", TWICE)
     steps = user.records()[0].steps

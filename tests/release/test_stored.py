@@ -239,6 +239,7 @@ def test_the_half_trained_run_resumes_on_its_own_data_and_names_what_has_changed
     ]
 
 
+@pytest.mark.slow
 def test_the_rollback_still_stands_for_a_night_and_for_eval(served):
     write_jsonl(served.folder / "data/train.jsonl", cued(200, taught=4))
     night = served.json("run", "verifier.yaml", status=3)
