@@ -321,7 +321,6 @@ def test_retry_leaves_a_promotion_on_record(user, webhook, promoted):
     assert kept() == before and before[0].outcome == "promoted"
 
 
-@pytest.mark.slow
 def test_a_run_on_other_data_is_shown_as_a_trial_without_its_urls_secret(user, ui, web):
     web.files["rows.jsonl"] = (user.folder / "graded.jsonl").read_bytes()
     ui.open_form("quick")
