@@ -74,6 +74,9 @@ class BankStats(Stats):
 
 
 class Solver:
+    """Of a recipe's `sample`, the generator gets only the `Sampling`, which is in the name of the
+    bank as a whole."""
+
     def __init__(
         self,
         home: Home,
@@ -85,125 +88,8 @@ class Solver:
     ) -> None:
         """`section` is where the settings are in the recipe. `command` is the server's, if its
         samples must be kept apart from those of any other."""
-        self.generator, own_recipe = who, who.model.scoring_recipe(recipe)
-        self._source = _SampleSource(home, own_recipe, section, settings, who, command)
-        self._key = SampleKey(
-            bank=self._source.key,
-            samples=settings.samples,
-            system=settings.system,
-            instruction=settings.instruction,
-            template_options=own_recipe.model.template_options,
-        )
-
-    @property
-    def markup(self) -> Markup:
-        return self._source.markup
-
-    @cached_property
-    def prompts(self) -> "Prompts":
-        return Prompts(self._key, self.generator.model.tokenizer.path, self._source)
-
-    def work(self, replicas: Replicas, questions: Part, do: Do) -> Work:
-        """Makes the samples that the bank lacks, and writes out those of these questions."""
-        inputs = {"questions": questions, "tokenizer": self.generator.model.tokenizer}
-        how = {"source": self._source, "replicas": replicas, "do": do}
-        # A new version lists the bank's samples again, and makes none of them twice.
-        version = source_version(("sampling/solver.py", "data/reasoning.py", "text/*.py"), ())
-        return Work(
-            "sample",
-            version,
-            _sample,
-            self._key,
-            inputs,
-            how,
-            replicas.close,
-            bank=self._key.bank,
-            is_inference=True,
-        )
-
-    def stored(self, questions: Path) -> Iterator[list[Sample]]:
-        """For each question, those of its samples that the bank has. It makes none."""
-        file = self._source.file
-        with opened_bank(file if file.exists() else None) as bank:
-            for question in read_questions(questions):
-                yield self._source.first(bank, self.prompts.key(question), self._key.samples)
-
-
-def _sample(
-    settings: SampleKey,
-    output: Path,
-    questions: Path,
-    tokenizer: Path,
-    source: "_SampleSource",
-    replicas: Replicas,
-    do: Do,
-) -> BankStats:
-    """`source` fills the bank that the settings name."""
-    prompts, numbers = Prompts(settings, tokenizer, source), tuple(range(settings.samples))
-    keys = list(map(prompts.key, read_questions(questions)))
-    with source.opened(replicas) as bank:
-        for question, samples in source.released_solutions():
-            key = prompts.key(question)
-            bank.add(each._replace(prompt=key) for each in samples)
-        gaps = [len(bank.missing(key, numbers)) for key in keys]
-        total, missing = len(keys) * len(numbers), sum(gaps)
-        log.info(f"{source.name}: {total - missing:,} of {total:,} samples are already stored")
-        if missing:
-            goal = Goal(what=f"Sampling from {source.name}", samples=missing, offset=-len(bank))
-            wanted = (
-                Prompt(key=key, ids=prompts.ids(question), numbers=numbers)
-                for question, key, gap in zip(read_questions(questions), keys, gaps, strict=True)
-                if gap
-            )
-            source.generate(wanted, goal, output.parent, replicas, do)
-            goal.meter().report(missing)
-        (output / SAMPLES).mkdir()
-        (output / SAMPLES / _MARKUP).write_text(source.markup.model_dump_json())
-        with TableWriter(output / SAMPLES / _TABLE, _SCHEMA) as table:
-            for key in keys:
-                for sample in source.first(bank, key, settings.samples):
-                    table.add(sample)
-    assert table.count == total
-    return BankStats(samples=total, sampled=missing)
-
-
-class Prompts:
-    """How questions are put to a generator."""
-
-    def __init__(self, settings: SampleKey, tokenizer: Path, source: "_SampleSource") -> None:
-        self._settings, self._source = settings, source
-        self.writer = PromptWriter(tokenizer, settings.template_options)
-
-    def text(self, question: str) -> str:
-        own, source = self._settings, self._source
-        try:
-            return self.writer.text(question + own.instruction, own.system) + source.prefill
-        except Unusable as reason:
-            raise BadInput(f"{source.section}: {source.name}: {reason}") from None
-
-    def ids(self, question: str) -> list[int]:
-        return self.writer.ids(self.text(question))
-
-    def key(self, question: str) -> int:
-        """Its name in the bank. SQLite's integers are signed."""
-        return xxhash.xxh3_64_intdigest(self.text(question).encode()) >> 1
-
-
-class _SampleSource:
-    """A bank, and the generator that fills it. Of a recipe's `sample`, the generator gets only the
-    `Sampling`, which is in the bank's `key` as a whole."""
-
-    def __init__(
-        self,
-        home: Home,
-        recipe: Recipe,
-        section: str,
-        settings: SampleSettings,
-        who: Generator,
-        command: str | None,
-    ) -> None:
-        self._home, self._recipe, self._generator = home, recipe, who
-        self.section, self.name, self.prefill = section, who.name, settings.prefill
+        self._home, self._recipe, self.generator = home, who.model.scoring_recipe(recipe), who
+        self.section, self.prefill = section, settings.prefill
         self._server = ServerSettings(
             section=section,
             serve=settings.serve,
@@ -226,27 +112,62 @@ class _SampleSource:
             is_endpoint=bool(settings.endpoint),
             command=command,
         )
-        name = [weights, recipe.model.quantize, self._sampling.model_dump(exclude_none=True)]
+        name = [weights, self._recipe.model.quantize, self._sampling.model_dump(exclude_none=True)]
         self._released = legacy.ReleasedSamples(home, who.model, origin, digest_of(name))
-        self.released_solutions = partial(self._released.solutions, settings, recipe)
-        self.key = self._released.bank_for(digest_of([*name, origin.key]))
-        self.file = home.samples(self.key) / BANK
+        self.released_solutions = partial(self._released.solutions, settings, self._recipe)
+        bank = self._released.bank_for(digest_of([*name, origin.key]))
+        self._file = home.samples(bank) / BANK
+        self._key = SampleKey(
+            bank=bank,
+            samples=settings.samples,
+            system=settings.system,
+            instruction=settings.instruction,
+            template_options=self._recipe.model.template_options,
+        )
 
     @cached_property
     def markup(self) -> Markup:
-        return generator_markup(self.section, self._generator)
+        return generator_markup(self.section, self.generator)
+
+    @cached_property
+    def prompts(self) -> "Prompts":
+        return Prompts(self._key, self.generator.model.tokenizer.path, self)
+
+    def work(self, replicas: Replicas, questions: Part, do: Do) -> Work:
+        """Makes the samples that the bank lacks, and writes out those of these questions."""
+        inputs = {"questions": questions, "tokenizer": self.generator.model.tokenizer}
+        how = {"solver": self, "replicas": replicas, "do": do}
+        # A new version lists the bank's samples again, and makes none of them twice.
+        version = source_version(("sampling/solver.py", "data/reasoning.py", "text/*.py"), ())
+        return Work(
+            "sample",
+            version,
+            _sample,
+            self._key,
+            inputs,
+            how,
+            replicas.close,
+            bank=self._key.bank,
+            is_inference=True,
+        )
+
+    def stored(self, questions: Path) -> Iterator[list[Sample]]:
+        """For each question, those of its samples that the bank has. It makes none."""
+        with opened_bank(self._file if self._file.exists() else None) as bank:
+            for question in read_questions(questions):
+                yield self.first(bank, self.prompts.key(question), self._key.samples)
 
     @contextmanager
     def opened(self, replicas: Replicas) -> Iterator[SampleBank]:
         """The bank, to ourselves. Or two runs with problems in common would both sample those."""
         with ExitStack() as held:
-            if not held.enter_context(self._home.lock_if_free(self.key)):
+            if not held.enter_context(self._home.lock_if_free(self._key.bank)):
                 replicas.close()
-                what = f"another run to finish sampling from {self.name}"
-                held.enter_context(self._home.lock(self.key, what))
-            bank = held.enter_context(opened_bank(self.file))
+                what = f"another run to finish sampling from {self.generator.name}"
+                held.enter_context(self._home.lock(self._key.bank, what))
+            bank = held.enter_context(opened_bank(self._file))
             bank.check()
-            self._released.keep(self.key)
+            self._released.keep(self._key.bank)
             yield bank
 
     def first(self, bank: SampleBank, prompt: int, count: int) -> list[Sample]:
@@ -255,10 +176,10 @@ class _SampleSource:
     def generate(
         self, prompts: Iterable[Prompt], goal: Goal, work: Path, replicas: Replicas, do: Do
     ) -> None:
-        model = self._generator.model
+        model = self.generator.model
         spec = ModelSpec.of(self._home, self._recipe, model)
         job = GenerationJob(
-            model=spec, work=work, sampling=self._sampling, bank=self.file, goal=goal
+            model=spec, work=work, sampling=self._sampling, bank=self._file, goal=goal
         )
         if not (self._server.serve or self._server.endpoint):
             generate(replicas, job, prompts)
@@ -266,6 +187,66 @@ class _SampleSource:
         whole = spec.but(weights=merged(replicas, model, spec, do).path, adapter=None)
         replicas.close()  # The server may need the devices.
         generate_by_server(job.but(model=whole), self._server.but(markup=self.markup), prompts)
+
+
+def _sample(
+    settings: SampleKey,
+    output: Path,
+    questions: Path,
+    tokenizer: Path,
+    solver: Solver,
+    replicas: Replicas,
+    do: Do,
+) -> BankStats:
+    """`solver` fills the bank that the settings name."""
+    prompts, numbers = Prompts(settings, tokenizer, solver), tuple(range(settings.samples))
+    keys = list(map(prompts.key, read_questions(questions)))
+    with solver.opened(replicas) as bank:
+        for question, samples in solver.released_solutions():
+            key = prompts.key(question)
+            bank.add(each._replace(prompt=key) for each in samples)
+        gaps = [len(bank.missing(key, numbers)) for key in keys]
+        name, total, missing = solver.generator.name, len(keys) * len(numbers), sum(gaps)
+        log.info(f"{name}: {total - missing:,} of {total:,} samples are already stored")
+        if missing:
+            goal = Goal(what=f"Sampling from {name}", samples=missing, offset=-len(bank))
+            wanted = (
+                Prompt(key=key, ids=prompts.ids(question), numbers=numbers)
+                for question, key, gap in zip(read_questions(questions), keys, gaps, strict=True)
+                if gap
+            )
+            solver.generate(wanted, goal, output.parent, replicas, do)
+            goal.meter().report(missing)
+        (output / SAMPLES).mkdir()
+        (output / SAMPLES / _MARKUP).write_text(solver.markup.model_dump_json())
+        with TableWriter(output / SAMPLES / _TABLE, _SCHEMA) as table:
+            for key in keys:
+                for sample in solver.first(bank, key, settings.samples):
+                    table.add(sample)
+    assert table.count == total
+    return BankStats(samples=total, sampled=missing)
+
+
+class Prompts:
+    """How questions are put to a generator."""
+
+    def __init__(self, settings: SampleKey, tokenizer: Path, solver: Solver) -> None:
+        self._settings, self._solver = settings, solver
+        self.writer = PromptWriter(tokenizer, settings.template_options)
+
+    def text(self, question: str) -> str:
+        own, solver = self._settings, self._solver
+        try:
+            return self.writer.text(question + own.instruction, own.system) + solver.prefill
+        except Unusable as reason:
+            raise BadInput(f"{solver.section}: {solver.generator.name}: {reason}") from None
+
+    def ids(self, question: str) -> list[int]:
+        return self.writer.ids(self.text(question))
+
+    def key(self, question: str) -> int:
+        """Its name in the bank. SQLite's integers are signed."""
+        return xxhash.xxh3_64_intdigest(self.text(question).encode()) >> 1
 
 
 def generator_markup(section: str, generator: Generator) -> Markup:
