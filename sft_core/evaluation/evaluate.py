@@ -153,15 +153,15 @@ def evaluate(
     figures.append(source_metrics(slices))
     if raw.pass_rates and suite.is_mix:
         figures += _by_source(raw.pass_rates)
-    if slice_by := evaluator.recipe.validation.slice_by:
-        columns = columns_of(suite.columns, suite.held_out.rows.path)
-        slices += tuple(slices_of(slice_by, columns, held_out.judged))
+    recipe, rows = evaluator.recipe, suite.held_out.rows.path
+    if slice_by := recipe.validation.slice_by:
+        slices += tuple(slices_of(slice_by, columns_of(suite.columns, rows), held_out.judged))
     return Assessment(
-        table=suite.held_out.rows.path,
+        table=rows,
         tokens=raw.tokens,
         held_out=held_out,
         left_out=len(scored.ours) - len(held_out.ours),
-        capped=is_capped(evaluator.recipe, held_out_keys(suite.held_out.rows.path)),
+        capped=bool(recipe.validation.max_rows) and is_capped(recipe, held_out_keys(rows)),
         sets=sets,
         pass_rates=raw.pass_rates,
         benchmarks=raw.benchmarks,

@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import threading
+from abc import abstractmethod
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -57,8 +58,8 @@ class ModelJob(Frozen):
     def stall_minutes(self) -> float | None:
         return self.model.runtime.stall_minutes
 
-    def run(self, engine: "Engine") -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def run(self, engine: "Engine") -> Any: ...
 
 
 class Replicas(ExitStack):

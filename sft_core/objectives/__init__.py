@@ -6,7 +6,7 @@ calls that. A new kind is one module, and an entry in `OBJECTIVES`.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import pandas as pd
@@ -14,10 +14,11 @@ import pandas as pd
 from sft_core.base.errors import BadInput, did_you_mean
 from sft_core.config.settings import Recipe
 from sft_core.data.example import Example
-from sft_core.data.tables import read_rows
+from sft_core.data.tables import HOLDOUT, read_rows
 from sft_core.objectives import chat, classifier, solver, verifier
 from sft_core.objectives.base import GateMetric, Objective
 from sft_core.objectives.ready_made import frame_of
+from sft_core.store import Output
 from sft_core.store.models import ModelRecord, RowForm
 from sft_core.store.runs import Metrics
 
@@ -77,9 +78,14 @@ def gate_metric(name: str) -> GateMetric:
     return next(each.gate for each in OBJECTIVES if each.gate.name == name)
 
 
-def form_of(held_out: Path, prompt_template: str | None = None) -> RowForm:
-    """The form of a training's rows, which its model keeps. In a mix, graded solutions stand for
-    the model's task, or else any rows with a label."""
+def form_of(recipe: Recipe, examples: Output) -> RowForm:
+    """The form of the balance step's rows, which their model keeps. In a mix, graded solutions
+    stand for the model's task, or else any rows with a label."""
+    return _form_of(examples.folder / HOLDOUT, recipe.data.prompt_template)
+
+
+@lru_cache(maxsize=1)  # Three steps of a run ask, and a stored output never changes.
+def _form_of(held_out: Path, prompt_template: str | None) -> RowForm:
     bodies: dict[int, list[str]] = defaultdict(list)
     for row in read_rows(held_out):
         if len(bodies[row.member]) < _MOST_ROWS:

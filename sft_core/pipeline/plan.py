@@ -12,7 +12,6 @@ from sft_core.config.layers import changed_keys, in_words
 from sft_core.config.recipe import Resolved, known_keys
 from sft_core.config.settings.data import NamedSource
 from sft_core.config.steps import ALL_STEPS
-from sft_core.data.tables import HOLDOUT
 from sft_core.inference.jobs import ScoreSettings
 from sft_core.memory.forecast import Forecast
 from sft_core.objectives import checked_objective, expected_form, form_of, objective_for
@@ -81,7 +80,7 @@ def plan(home: Home, resolved: Resolved) -> Plan:
     if examples is NOTHING:
         objective = objective_for(recipe, expected_form(recipe))
     else:
-        objective = checked_objective(recipe, form_of(examples.folder / HOLDOUT))
+        objective = checked_objective(recipe, form_of(recipe, examples))
     return Plan(
         recipe=recipe.name,
         objective=objective.name,

@@ -37,13 +37,13 @@ def balance(run: Context, inputs: Downloaded) -> Output:
 @balance.checks
 def _check(run: RunContext, examples: Output, inputs: Downloaded) -> None:
     check_rejections(run, examples)
-    recipe, held_out = run.recipe, examples.folder / HOLDOUT
-    objective = checked_objective(recipe, form_of(held_out))
+    recipe = run.recipe
+    objective = checked_objective(recipe, form_of(recipe, examples))
     run.update(objective=objective.name)
     if not recipe.faces_gate:
         _check_tuning_groups(examples, inputs)
         return
-    keys = held_out_keys(held_out)
+    keys = held_out_keys(examples.folder / HOLDOUT)
     if objective.measures(keys):  # Or the gate judges on something else than these rows.
         warn_of_few_groups(recipe, objective, keys)
     check_names(recipe, keys)

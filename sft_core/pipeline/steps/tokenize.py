@@ -6,7 +6,6 @@ from functools import partial
 from sft_core.base.errors import BadInput
 from sft_core.data.row_stats import RowStats
 from sft_core.data.source import RowTable
-from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.rereading import check_frame
 from sft_core.evaluation.scoring import Evaluator, NoReadableRow
 from sft_core.model.files import load_champion
@@ -49,7 +48,7 @@ def _check(run: RunContext, tokens: Output, inputs: Downloaded, text: Output) ->
         )
     check_sources(summary, inputs.overlap)
     if inputs.sets and run.reaches("validate") and run.recipe.faces_gate:
-        form = form_of(run.latest["balance"].folder / HOLDOUT, run.recipe.data.prompt_template)
+        form = form_of(run.recipe, run.latest["balance"])
         prompts = objective_for(run.recipe, form).ready_made(form, run.recipe.data)
         for table in inputs.sets.values():
             check_frame(prompts, table, "The model")

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
-from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.evaluate import Assessment, face_gate
 from sft_core.evaluation.report import ValidationReport
 from sft_core.evaluation.scoring import Evaluator
@@ -110,7 +109,7 @@ def candidate(recipe: Recipe, inputs: Downloaded, examples: Output, trained: Out
         recipe=StoredRecipe.of(recipe),
         base=inputs.pins.model,
         data=inputs.pins.data_revisions,
-        form=form_of(examples.folder / HOLDOUT, recipe.data.prompt_template),
+        form=form_of(recipe, examples),
         lineage=lineage_of(trained),
         tokenizer=inputs.tokenizer,
         weights=inputs.weights,

@@ -150,6 +150,11 @@ def test_a_qlora_is_validated_quantized_and_merged_where_its_base_does_not_fit(h
     )
 
 
+class IdleJob(ModelJob):
+    def run(self, engine):
+        return None
+
+
 @pytest.mark.parametrize(
     ("billions", "cards", "quantize", "seen"),
     [
@@ -172,7 +177,7 @@ def test_each_replica_gets_as_many_gpus_as_it_needs(
         how = {"numerics": numerics_for(recipe), "runtime": runtime_for(home, recipe)}
         spec = ModelSpec(weights=tmp_path, tokenizer=tmp_path, **how)
         with engines_in_process(), Replicas() as replicas:
-            started = replicas.run(ModelJob(model=spec, work=tmp_path))
+            started = replicas.run(IdleJob(model=spec, work=tmp_path))
     (tmp_path / "pytorch_model.bin").unlink()
     gpus = seen[0].count(",") + 1
 
