@@ -3,7 +3,8 @@
 import re
 import signal
 import stat
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -253,8 +254,30 @@ class TestSchedules:
         assert "Traceback" not in user.log.read_text()
 
 
-def test_after_a_401_a_retry_publishes_alone_in_one_commit_what_peft_loads(user, hub, tmp_path):
-    run_id = fail_at_publish(user, hub, "owner/first")
+@pytest.fixture(scope="module")
+def first_run(user, hub):
+    """The id of a run that trains and fails at publish, and the commands of its processes."""
+    commands = set()
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(fail_at_publish, user, hub, "owner/first")
+        while not wait([run], timeout=0.5).done:
+            for process in user.processes():
+                with suppress(psutil.Error):
+                    commands.add(" ".join(process.cmdline()))
+    return run.result(), commands
+
+
+def test_neither_the_token_nor_the_webhook_is_in_any_command(first_run):
+    _, commands = first_run
+
+    assert any("training.node" in command for command in commands)
+    assert not [command for command in commands if TOKEN in command or SECRET in command]
+
+
+def test_after_a_401_a_retry_publishes_alone_in_one_commit_what_peft_loads(
+    user, hub, first_run, tmp_path
+):
+    run_id, _ = first_run
     assert not list(user.home.glob("champions/*/champions.json"))
     # What arrives between a failure and its retry is for the next run.
     data, original = user.folder / "graded.jsonl", (user.folder / "graded.jsonl").read_bytes()

@@ -95,7 +95,6 @@ def test_training_again_past_the_cache_gives_the_same_weights(user, first):
     assert (environment["torch"], environment["device"]) == (version("torch"), "CPU")
 
 
-@pytest.mark.slow
 def test_a_sweeps_trials_are_runs_under_one_parent_and_a_failed_one_does_not_end_it(user, first):
     champions = (file := user.home / "champions/quick/champions.json").read_bytes()
     result = user.json("sweep", "quick.yaml", "--try", "data.max_length=2,null")
@@ -162,7 +161,6 @@ with tasks.server():
 """
 
 
-@pytest.mark.slow
 def test_a_step_that_is_called_twice_is_recorded_twice(user, first):
     user.call("python", "-c", TWICE)
     steps = user.records()[0].steps

@@ -137,6 +137,17 @@ def test_a_model_is_not_promoted_over_a_champion_that_it_has_not_faced(league):
     assert league.validate(prepared, trained)[0].decision.verdict == "worse"
 
 
+def test_the_next_night_does_not_undo_a_rollback(league):
+    league.night(0.7)
+    prepared = league.prepare(train={"seed": 1})
+    trained = league.train(prepared, 0.9)
+    league.publisher.promote("run", league.validate(prepared, trained)[0])
+    league.publisher.roll_back()
+
+    decision = league.validate(prepared, trained)[0].decision
+    assert (decision.verdict, decision.promoted) == ("rolled-back", False)
+
+
 def test_a_model_that_went_on_from_a_withdrawn_one_is_refused(league):
     league.night(0.7)
     league.night(0.8)
