@@ -12,6 +12,8 @@ from pathlib import Path
 
 import xxhash
 
+_version = cache(version)  # Every output records these, and each means parsing a long file.
+
 
 def digest_of(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
@@ -36,7 +38,7 @@ def source_version(sources: tuple[str, ...], libraries: tuple[str, ...]) -> str:
     if not all(matches):
         raise FileNotFoundError(f"One of {sources} matches no file, so changes would go unnoticed")
     code = [file_digest(path) for paths in matches for path in paths]
-    return digest_of([code, [version(library) for library in libraries]])
+    return digest_of([code, [_version(library) for library in libraries]])
 
 
 def installed_versions(*libraries: str) -> dict[str, str]:
@@ -45,5 +47,5 @@ def installed_versions(*libraries: str) -> dict[str, str]:
     found = {}
     for library in libraries:
         with suppress(PackageNotFoundError):
-            found[library] = version(library)
+            found[library] = _version(library)
     return found

@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -136,8 +136,10 @@ def built_in_names() -> list[str]:
     return sorted(path.stem for path in BUILT_IN.glob("*.yaml"))
 
 
-def built_in_models() -> set[str]:
-    return {value_at(_read(path), ("model", "name")) for path in BUILT_IN.glob("*.yaml")} - {None}
+@cache
+def built_in_models() -> frozenset[str]:
+    names = (value_at(_read(path), ("model", "name")) for path in BUILT_IN.glob("*.yaml"))
+    return frozenset(filter(None, names))
 
 
 def start_folder() -> Path:
