@@ -314,6 +314,7 @@ def test_after_a_401_a_retry_publishes_alone_in_one_commit_what_peft_loads(
     assert any(re.match(r"step 60/60  loss \d", log["message"]) for log in logs)
 
 
+@pytest.mark.slow
 def test_a_run_started_in_the_form_shows_its_failure_and_after_retry_its_decision(user, hub, ui):
     hub.faults["commit"] = [401]
     ui.open_form("quick")
@@ -344,12 +345,16 @@ def test_retry_leaves_a_promotion_on_record(user, webhook, promoted):
     assert kept() == before and before[0].outcome == "promoted"
 
 
-def test_a_run_on_other_data_is_shown_as_a_trial_without_its_urls_secret(user, ui, web):
-    web.files["rows.jsonl"] = (user.folder / "graded.jsonl").read_bytes()
+def test_a_run_on_other_data_is_retried_in_the_ui_as_a_trial_without_its_urls_secret(user, ui, web):
     ui.open_form("quick")
     ui.page.get_by_label("settings (Optional)").fill(f"data.path={web.signed('rows.jsonl')}")
     run_id = ui.submit()
+    wait_for(lambda: user.state_of(run_id) == "Failed")
     ui.open_run(run_id)
+    expect(ui.decision).to_contain_text(re.compile("Failed.*no file.*rows.jsonl"))
+
+    web.files["rows.jsonl"] = (user.folder / "graded.jsonl").read_bytes()
+    ui.choose("Retry")
     expect(ui.decision).to_contain_text(re.compile("Trial: Promoted.*of quick is untouched"))
     expect(ui.decision).to_have_attribute("data-outcome", "trial")
     ui.decision.get_by_role("link").click()

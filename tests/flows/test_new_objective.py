@@ -76,6 +76,10 @@ def test_it_is_trained_and_gated_on_its_own_metric(record, grades):
     assert grades == pytest.approx([0, 1, 2] * 2, abs=0.3)
 
 
+def test_its_run_had_a_server_of_its_own_and_took_it_down(user, record):
+    assert (user.home / "prefect/prefect.db").exists() and not user.processes("deployments.web")
+
+
 def test_the_report_has_its_metric_and_its_table(record):
     page = Path(record["report"]).read_text()
 

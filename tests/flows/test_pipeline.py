@@ -131,7 +131,9 @@ def test_the_same_run_again_does_nothing_and_never_imports_torch(user, first):
     assert user.json("runs")[0]["id"] == record["id"]
 
 
-@pytest.mark.parametrize("folder", ["examples", "tests/release/first"])
+@pytest.mark.parametrize(
+    "folder", ["tests/release/first", pytest.param("examples", marks=pytest.mark.slow)]
+)
 def test_the_examples_own_step_is_recorded_and_can_stop_the_run(user, first, folder):
     example = ("python", ROOT / folder / "own_step.py", "quick.yaml")
     user.call(*example, 10**9)
@@ -399,6 +401,7 @@ def test_a_champion_with_another_tokenizer_is_scored_with_its_own(user, first, m
     )
 
 
+@pytest.mark.slow
 def test_with_no_server_up_a_run_starts_its_own_and_takes_it_down(user, tmp_path):
     alone = User(tmp_path)
     record = alone.json("run", user.folder / "quick.yaml", "--until", "balance")

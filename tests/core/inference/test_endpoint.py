@@ -325,6 +325,7 @@ def test_vllms_text_has_the_special_tokens_that_our_sampler_keeps(
     assert served.tokens == own[0].tokens - (not returns_ids)  # Only the ids show the end token.
 
 
+@pytest.mark.slow
 def test_transformers_serve_writes_what_generate_does_as_serve_and_as_an_endpoint(job):
     """The real server, which refuses vLLM's fields and ignores `n`."""
     tokenizer = AutoTokenizer.from_pretrained(job.model.tokenizer)

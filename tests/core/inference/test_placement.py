@@ -107,11 +107,11 @@ def candidate(home, folder, architecture, rank, quantize=None, targets=None, **c
     ("architecture", "rank", "config", "path"),
     [
         ("qwen2", 4, {}, "tree"),
-        ("llama", 4, {"tie_word_embeddings": True}, "tree"),
-        ("gpt_neox", 4, {}, "tree"),
+        pytest.param("llama", 4, {"tie_word_embeddings": True}, "tree", marks=pytest.mark.slow),
+        pytest.param("gpt_neox", 4, {}, "tree", marks=pytest.mark.slow),
         ("llama", 4, {"tie_word_embeddings": True, "targets": ["embed_tokens", "lm_head"]}, "tree"),
         ("qwen3_moe", 4, {}, "tree"),  # PEFT's `all-linear` has its experts.
-        ("falcon", 0, {}, "tree"),
+        pytest.param("falcon", 0, {}, "tree", marks=pytest.mark.slow),
         ("lfm2", 0, {"layer_types": ["conv", "full_attention"] * 3}, "plain"),
     ],
 )

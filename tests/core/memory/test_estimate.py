@@ -64,7 +64,7 @@ def really(recipe, budget, sequences, checkpointing):
     [
         pytest.param("cot-verify", "7b", FLAT, "tree", id="7b-flat", marks=SLOW),
         pytest.param("cot-verify", "7b", BRANCHING, "tree", id="7b-branching"),
-        pytest.param("quirky", "falcon", rows(0, 2048, 2), "tree", id="alibi"),
+        pytest.param("quirky", "falcon", rows(0, 2048, 2), "tree", id="alibi", marks=SLOW),
         pytest.param("chat", "falcon", rows(0, 2048, 2, labels=2047), "plain", id="alibi-plain"),
         pytest.param("cot-verify", "gemma2", rows(0, 4000, 1), "tree", id="capped", marks=SLOW),
         pytest.param(

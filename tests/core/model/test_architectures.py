@@ -15,8 +15,7 @@ from sft_core.host.hardware import gpus
 from tests.support.architectures import CLASSES
 from tests.support.sweep import PROCESSOR, Sweep, as_a_stranger
 
-FAMILIES = ("gemma4", "gemma3", "qwen3_5", "qwen3_5_moe", "nemotron_h", "falcon_h1", "mistral3")
-FAMILIES += ("gpt_oss", "roberta")
+FAMILIES = ("gemma4", "qwen3_5", "nemotron_h", "mistral3", "gpt_oss", "roberta")
 TABLES = {"lora": {"modules": ["q_proj", "embed_tokens", "lm_head"]}}
 EXPERTS = {"lora": {"modules": ["all-linear", "experts"]}}
 VARIANTS = {

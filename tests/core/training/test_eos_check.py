@@ -19,7 +19,9 @@ def untrained(model, *tokens):
 
 
 @pytest.mark.parametrize("from_the_mean", [True, False])
-@pytest.mark.parametrize(("name", "end"), [(SMOL, 2), ("EleutherAI/pythia-160m", 0)])
+@pytest.mark.parametrize(
+    ("name", "end"), [(SMOL, 2), pytest.param("EleutherAI/pythia-160m", 0, marks=pytest.mark.slow)]
+)
 def test_a_real_models_end_token_passes_and_a_new_or_unused_one_does_not(name, end, from_the_mean):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     size, unused = model.config.vocab_size, 9 if name == SMOL else 50_300
