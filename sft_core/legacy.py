@@ -12,8 +12,9 @@ cases stay where the data is read:
     training/              Their checkpoints and adapters may cover other layers than today's.
     pipeline/upgrading.py  Their runs may have trained on rows that have been corrected since.
 
-Four keys keep the names under which they were released: `line` (the track), `witnesses` (the
-reference losses), `lesson` (in a `Lineage`), and `sources` (a `Source`'s pins).
+Five keys keep the names under which they were released: `line` (the track), `witnesses` (the
+reference losses), `lesson` (in a `Lineage`), `sources` (a `Source`'s pins), and the column `source`
+(a `Row`'s file).
 """
 
 import json

@@ -28,7 +28,8 @@ _BLOCKS_HELD = 4
 
 class Row(NamedTuple):
     source: int
-    """The index of the row's file. Its name is not stored, so renaming it changes no digest."""
+    """The index of the row's file; `member` is that of its `Source`. The file's name is not stored,
+    so renaming it changes no digest."""
     row: int
     line: int
     """0 where the file has no lines."""

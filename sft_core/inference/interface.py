@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from sft_core.base.digests import digest_of
 from sft_core.base.frozen import Document, Frozen
+from sft_core.text.encoding import Masked
 from sft_core.text.profile import Profile
 from sft_core.text.token_rows import Tokens
 
@@ -21,10 +22,9 @@ followed by each of its choices."""
 
 
 def continuations(prompt: Sequence[int] | np.ndarray, choices: list[list[int]]) -> list[Tokens]:
-    """The prompt followed by each choice, with only the choice to be predicted."""
-    start = np.asarray(prompt, np.int32)
-    whole = (np.concatenate([start, choice]) for choice in choices)
-    return [Tokens.spanning(ids, [(len(start), len(ids))]) for ids in whole]
+    """A sequence for each choice, as the held-out rows have them."""
+    start = np.asarray(prompt).tolist()
+    return [Tokens.spanning(*Masked.continuing(start, choice)) for choice in choices]
 
 
 class Losses(NamedTuple):

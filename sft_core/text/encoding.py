@@ -50,6 +50,11 @@ class Masked(NamedTuple):
     ids: Ids
     spans: list[Span]
 
+    @classmethod
+    def continuing(cls, prompt: Ids, choice: Ids) -> Self:
+        """The prompt followed by a choice, with only the choice to be predicted."""
+        return cls(prompt + choice, [(len(prompt), len(prompt) + len(choice))])
+
     @property
     def labels(self) -> Ids:
         labels = [-100] * len(self.ids)

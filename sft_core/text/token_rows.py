@@ -51,10 +51,7 @@ class TokenWriter(ExitStack):
         choices = []
         if self._with_choices:
             prompt = encoded.sequences[-1].ids[: encoded.prompt_length]
-            choices = [
-                Masked(prompt + choice, [(len(prompt), len(prompt) + len(choice))])
-                for choice in encoded.choices
-            ]
+            choices = [Masked.continuing(prompt, choice) for choice in encoded.choices]
         counts = (label, self._sequences, len(encoded.sequences), len(choices))
         self._files["examples"].write(array("Q", (identity, group)))
         self._files["examples"].write(array("q", counts))
