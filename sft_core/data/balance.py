@@ -23,13 +23,7 @@ from sft_core.data.download import data_version
 from sft_core.data.questions import same_questions
 from sft_core.data.row_stats import STATUSES, BalanceStats, RowCounter, place
 from sft_core.data.source import RowTable
-from sft_core.data.split import (
-    ANOTHER_ORDER,
-    has_several_labels,
-    pooled,
-    split,
-    strata_of,
-)
+from sft_core.data.split import ANOTHER_ORDER, has_several_labels, pooled, split, strata_of
 from sft_core.data.tables import (
     NO_LABEL,
     SELECTION,

@@ -22,11 +22,7 @@ from sft_core.config.settings import LoraSettings
 from sft_core.host.workers import serve_job
 from sft_core.memory.budget import Activations, Footprint
 from sft_core.memory.measuring import count_weights, measure_activations
-from sft_core.memory.memory_profile import (
-    MemoryProfile,
-    MemoryProfileJob,
-    MemoryProfileSettings,
-)
+from sft_core.memory.memory_profile import MemoryProfile, MemoryProfileJob, MemoryProfileSettings
 from sft_core.model import kernels
 from sft_core.model.attention import Unsupported
 from sft_core.model.layers import freeze_towers, replaced
@@ -38,12 +34,7 @@ from sft_core.model.loading import (
     claims_to_be_causal,
 )
 from sft_core.model.lora import Targets
-from sft_core.model.paths import (
-    ModelPath,
-    PlainPath,
-    TreePath,
-    obstacle_in_config,
-)
+from sft_core.model.paths import ModelPath, PlainPath, TreePath, obstacle_in_config
 from sft_core.model.routing import Router, check_router_loss
 from sft_core.model.spec import extras_of
 

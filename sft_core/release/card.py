@@ -26,12 +26,7 @@ from sft_core.store.models import ModelRecord
 from sft_core.text.chat_template import TODAY
 from sft_core.text.encoding import Encoder, TokenizeSettings
 from sft_core.text.profile import Profile
-from sft_core.text.rendering import (
-    UNTEMPLATED_KINDS,
-    Renderer,
-    TemplateSettings,
-    separator_for,
-)
+from sft_core.text.rendering import UNTEMPLATED_KINDS, Renderer, TemplateSettings, separator_for
 from sft_core.text.turns import end_ids
 
 CAUSAL_LM = "AutoModelForCausalLM"

@@ -25,9 +25,7 @@ from sft_core.pipeline.model_refs import ModelRef, ModelResolver
 from sft_core.pipeline.tracks import resolve_in
 from sft_core.release.export import REFERENCE_LOSSES
 from sft_core.store import Home, Output, Work
-from sft_core.store.champions import (
-    champions_file,
-)
+from sft_core.store.champions import champions_file
 from sft_core.store.home import GC_LOCK
 from sft_core.store.models import Model
 from sft_core.store.runs import find_run

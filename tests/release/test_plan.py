@@ -12,15 +12,7 @@ from sft_core.model.files import pin_files, weights_work
 from sft_core.pipeline.lazy_steps import without_storing
 from sft_core.pipeline.plan import Planner
 from sft_core.store import NOTHING, Home
-from tests.release.releases import (
-    FIRST,
-    MISTRAINED,
-    SECOND,
-    SWEEP,
-    TRIAL,
-    at_endpoint,
-    fields,
-)
+from tests.release.releases import FIRST, MISTRAINED, SECOND, SWEEP, TRIAL, at_endpoint, fields
 from tests.support.commands import User
 from tests.support.cuda import A100, host_with
 from tests.support.rows import cued, write_jsonl

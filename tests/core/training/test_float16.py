@@ -13,13 +13,7 @@ from sft_core.memory.measuring import count_weights
 from sft_core.text.token_rows import TokenRows
 from sft_core.training.batching import BatchSchedule
 from sft_core.training.job import memory_setup
-from tests.core.training.test_worker import (
-    RESUMABLE,
-    SGD,
-    Bench,
-    assert_same_weights,
-    two_ranks,
-)
+from tests.core.training.test_worker import RESUMABLE, SGD, Bench, assert_same_weights, two_ranks
 from tests.support.models import own_losses
 
 # A step has several passes, whose scaled gradients have to add up.
