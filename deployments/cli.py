@@ -36,6 +36,7 @@ from sft_core.host.processes import collect_garbage_rarely
 if TYPE_CHECKING:
     from sft_core.config.recipe import Request
     from sft_core.store.runs import RunRecord
+
 app = typer.Typer(
     epilog="Exit status: 0 done, 1 a step failed, 2 bad settings or data, 3 not promoted.",
     no_args_is_help=True,
