@@ -18,7 +18,7 @@ from sft_core.data.source import RowTable
 from sft_core.evaluation.benchmarks import anchor_gains, benchmark_differences, benchmark_metrics
 from sft_core.evaluation.exposure import were_trained_on
 from sft_core.evaluation.final_answers import with_final_answers
-from sft_core.evaluation.gate import REASONING, held_out_keys, is_capped, judge, limited_gains
+from sft_core.evaluation.gate import REASONING, is_capped, judge, limited_gains
 from sft_core.evaluation.paired import Difference, ScoreTables, prefixed
 from sft_core.evaluation.rereading import trained_on
 from sft_core.evaluation.scoring import Evaluator
@@ -161,7 +161,7 @@ def evaluate(
         tokens=raw.tokens,
         held_out=held_out,
         left_out=len(scored.ours) - len(held_out.ours),
-        capped=bool(recipe.validation.max_rows) and is_capped(recipe, held_out_keys(rows)),
+        capped=is_capped(recipe, rows),
         sets=sets,
         pass_rates=raw.pass_rates,
         benchmarks=raw.benchmarks,

@@ -154,15 +154,17 @@ def held_out_keys(table: Path) -> pd.DataFrame:
     return pd.read_parquet(table, columns=["group", "id", "label", "stratum"])
 
 
-def is_capped(recipe: Recipe, held_out: pd.DataFrame) -> bool:
-    most, objective = recipe.validation.max_rows, objective_for_table(recipe.objective, held_out)
-    return most is not None and most < len(objective.judged_rows(held_out))
+def is_capped(recipe: Recipe, table: Path) -> bool:
+    if (most := recipe.validation.max_rows) is None:
+        return False
+    held_out = held_out_keys(table)
+    return most < len(objective_for_table(recipe.objective, held_out).judged_rows(held_out))
 
 
 def warn_of_few_groups(recipe: Recipe, objective: Objective, held_out: pd.DataFrame) -> None:
     """Say before any training if the gate will have too few groups, or will leave some out."""
-    rows = objective.judged_rows(held_out)
-    rows = rows.sort_values(["group", "id"])[: recipe.validation.max_rows]  # As scoring picks.
+    judged = objective.judged_rows(held_out)
+    rows = judged.sort_values(["group", "id"])[: recipe.validation.max_rows]  # As scoring picks.
     if caveat := objective.caveat(rows):
         log.warning("%s", caveat)
     groups = objective.compared_rows(rows).group.nunique()
@@ -172,7 +174,7 @@ def warn_of_few_groups(recipe: Recipe, objective: Objective, held_out: pd.DataFr
         need = f"a model that only equals the champion needs about {least}"
     else:
         return
-    advice = way_to_more_groups(is_capped(recipe, held_out))
+    advice = way_to_more_groups(capped=len(rows) < len(judged))
     log.warning("The gate will judge on %d groups, and %s. For more, %s", groups, need, advice)
 
 
