@@ -136,7 +136,6 @@ def test_its_runs_can_be_compared_and_trained_again(fresh):
 
 
 @pytest.mark.parametrize("fresh", [FIRST], indirect=True, ids=str)
-@pytest.mark.slow
 def test_a_missing_base_is_called_missing_with_the_way_to_point_at_it(fresh):
     shutil.rmtree(fresh.folder / "base")
     error = fresh.sft("predict", "verifier.yaml", "--input", "asked.jsonl", status=2).stderr
