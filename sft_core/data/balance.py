@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -75,6 +75,9 @@ class BalanceSettings(Frozen):
     shares: tuple[Share, ...] | None = None
     sampled: tuple[SampleChoice, ...] | None = None
     keep_best: Literal[True] | None = None
+    junk: float | None = None
+    prompt_template: str | None = None
+    """These two are set by `trust/junk.py`, which adds to this step's output."""
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
@@ -107,11 +110,11 @@ def balance_work(recipe: Recipe, table: RowTable, overlap: Part | None = None) -
     return Work("balance", version, balance, settings, inputs, {"files": table.files})
 
 
-def check_mix(home: Home, recipe: Recipe, table: RowTable, overlap: Part | None) -> None:
-    """Raise now what the step would raise later. It writes nothing."""
-    if UNBUILT not in (table.rows, overlap) and not balance_work(recipe, table, overlap).find(home):
-        found = overlap.path if overlap and recipe.data.decontaminate else None
-        _decided(BalanceSettings.of(recipe), table.rows.path, table.files, found)
+def check_mix(home: Home, work: Work) -> None:
+    """Raise now what this work of the step would raise later. It writes nothing."""
+    if UNBUILT not in work.inputs.values() and not work.find(home):
+        paths = {name: part.path for name, part in work.inputs.items()}
+        _decided(cast(BalanceSettings, work.settings), **paths, **work.how)
 
 
 def balance(
@@ -140,8 +143,11 @@ def balance(
     if settings.tuning:
         hashes = keys.loc[keys.status == "gate", ["id", "group", "question"]]
         np.save(output / "rows" / GATE_HASHES, np.unique(hashes))
+    labels = keys.label[keys.was_held_out & (keys.label != NO_LABEL)]
     return counter.stats(
-        BalanceStats, holdout_groups=keys.group[keys.status == "holdout"].nunique()
+        BalanceStats,
+        holdout_groups=keys.group[keys.status == "holdout"].nunique(),
+        prior=labels.eq(1).mean() if len(labels) else None,
     )
 
 
@@ -228,7 +234,7 @@ def decide(
     _check_sides(keys)
     if settings.keep_best:
         _set_aside_for_selection(keys, settings.holdout)
-    training = ("train", SELECTION)
+    keys["was_held_out"], training = keys.status == "holdout", ("train", SELECTION)
     for side in {"none": (), "train": training, "both": (*training, "holdout")}[settings.balance]:
         _undersample(keys, (keys.status == side) & ~is_vote)
     _cap(keys, True, settings.max_rows, is_balanced)

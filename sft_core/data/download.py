@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 
 from sft_core.base.digests import digest_of, source_version
-from sft_core.base.errors import BadInput, SettingKey, Unusable, did_you_mean
+from sft_core.base.errors import BadInput, SettingKey, Unusable, did_you_mean, listing
 from sft_core.base.frozen import Document, Frozen
 from sft_core.data.example import stable_hash
 from sft_core.data.file_rows import FileRows, no_rows
@@ -184,12 +184,12 @@ class _Download(ExitStack):
         self.files.append(stats.but(section=source.section) if source.section else stats)
 
     def _read(self, file: FileRows, table: TableWriter) -> tuple[tuple[str, ...], str]:
-        generator = 0
+        generator, wanted = 0, plain_name(file.source.generator or "generator")
 
         def note(number: int, record: dict[str, Any]) -> None:
             nonlocal generator
             self.kept.add(file.index, number, record)
-            names = (name for column, name in record.items() if plain_name(column) == "generator")
+            names = (name for column, name in record.items() if plain_name(column) == wanted)
             generator = next((stable_hash(str(name)) for name in names), 0)
 
         file.on_record = note
@@ -202,6 +202,7 @@ class _Download(ExitStack):
                 self.counter.count("filtered", row)
             else:
                 self._reject(row)
+        _check_generator(file)
         return self.kept.relevant(file.columns), file.sample
 
     def _copy(
@@ -269,6 +270,15 @@ class _KeptColumns(ExitStack):
                     f" names {name!r}, but the data has the columns "
                     f"{', '.join(sorted(found))}. {did_you_mean(name, found)}",
                 )
+
+
+def _check_generator(file: FileRows) -> None:
+    """A named set takes its columns from `data`, and need not say who wrote its solutions."""
+    named, is_a_set = file.source.generator, (file.source.section or "").startswith("validation.")
+    found = set(map(plain_name, file.columns))
+    if named and found and not is_a_set and plain_name(named) not in found:
+        has = f"{file.name} has the columns {listing(file.columns)}"
+        raise BadInput(f"data.columns.generator is {named!r}, but {has}.")
 
 
 def _text(value: Any) -> str:

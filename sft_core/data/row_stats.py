@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import pyarrow as pa
 from pydantic import Field
@@ -50,6 +50,7 @@ class RowStats(Stats):
     weighted_out: int = _status("left out by their weight")
     undersampled: int = _status("undersampled")
     over_max_rows: int = _status("past max_rows")
+    junk: int = _status("added by data.junk")
     too_long: int = _status("too long")
 
     by_label: dict[str, ByLabel] = {}
@@ -99,6 +100,16 @@ class ProblemStats(DownloadStats):
 
 class BalanceStats(RowStats):
     holdout_groups: int = 0
+    prior: float | None = None
+    """The share of label 1 among the held-out rows that have a label, before undersampling."""
+
+    def with_rows(self, status: str, label: int, by_member: Counter[int]) -> Self:
+        """With a status that no row had so far."""
+        by_source = {member: dict(own) for member, own in self.by_source.items()}
+        for member, rows in by_member.items():
+            by_source[str(member)][status] = {str(label): rows}
+        by_label = self.by_label | {status: {str(label): by_member.total()}}
+        return self.but(**{status: by_member.total()}, by_label=by_label, by_source=by_source)
 
 
 class EpochStats(Stats):

@@ -34,6 +34,8 @@ class Source(Frozen, serialize_by_alias=True):
     sheet: str | None = None
     records: str | None = None
     columns: dict[str, str]
+    generator: str | None = Field(default=None, exclude_if=lambda column: column is None)
+    """The column of that role, which any row format may have, and so is not among `columns`."""
     label: str | None = None
     where: dict[str, tuple[JsonValue, ...]]
     group_by: tuple[str, ...]
@@ -58,7 +60,8 @@ class Source(Frozen, serialize_by_alias=True):
             encoding=data.encoding,
             sheet=None if any(map(is_hub_id, data.path)) else data.config,
             records=data.records,
-            columns=data.columns,  # type: ignore[arg-type]
+            columns={role: name for role, name in data.columns.items() if role != "generator"},
+            generator=data.columns.get("generator"),
             label=data.label,
             where=data.where,
             group_by=data.group_by,

@@ -24,7 +24,7 @@ from sft_core.config.settings.types import (
 Keep = Literal["mixed", "all", "right"]
 Role = Literal[
     "prompt", "response", "question", "solution", "label", "statement", "choices", "messages",
-    "tools", "text", "answer", "final_answer",
+    "tools", "text", "answer", "final_answer", "generator",
 ]  # fmt: skip
 FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx"]
 Balance = Literal["none", "train", "both"]
@@ -192,6 +192,8 @@ class DataSettings(SourceSettings):
     """Rows that agree in these columns stay on one side of the split. By default, the question."""
     balance: Balance = "none"
     """The splits to undersample, so that within each source every label has as many rows."""
+    junk: Annotated[Number, Field(le=1, exclude_if=lambda share: not share)] = 0
+    """For a verifier: add this share of the training rows as negatives that solve nothing."""
     train_on: TrainOn = "response"
     """The tokens in the loss: all of them, the assistant's turns, or a choice's first token."""
     allow_control_tokens: bool = False

@@ -16,6 +16,7 @@ from sft_core.pipeline.steps.grade import Graded
 from sft_core.sampling.report import check_trainable
 from sft_core.store import NOTHING, Output
 from sft_core.store.models import GROUPS
+from sft_core.trust.junk import with_junk
 
 
 @step(needs=["grade"])
@@ -31,7 +32,7 @@ def balance(run: Context, inputs: Downloaded) -> Output:
             "and grade steps, as flows/pipeline.py does."
         )
     overlap = inputs.overlap.part(FOUND) if inputs.overlap else None
-    return run.do(balance_work(run.recipe, inputs.data, overlap))
+    return run.do(with_junk(balance_work(run.recipe, inputs.data, overlap), run.recipe.data))
 
 
 @balance.checks

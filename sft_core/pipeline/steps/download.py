@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
-from sft_core.data.balance import check_mix
+from sft_core.data.balance import balance_work, check_mix
 from sft_core.data.download import COLUMNS, download_work, named_set_work
 from sft_core.data.overlap import FOUND, overlap_work
 from sft_core.data.problems import PROBLEMS, QUESTION_LIST, problem_table_work, problems_work
@@ -20,6 +20,7 @@ from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.plan import explained_as
 from sft_core.pipeline.step import NETWORK_RETRIES, Context, RunContext, step
 from sft_core.store import NOTHING, UNBUILT, Do, Output, Part, Work
+from sft_core.trust.junk import with_junk
 
 _FOR_VALIDATION = "there are rows of validation.sets or validation.reasoning to read"
 
@@ -74,7 +75,8 @@ def download(run: Context, pins: Pins) -> Downloaded:
     problems = _reasoning_problems(read, pins.problem_source(recipe))
     overlap = None if to_solve else find_overlap(run.do, data, sets, problems)
     if recipe.data.sources:
-        check_mix(run.home, recipe, data, overlap.part(FOUND) if overlap else None)
+        work = balance_work(recipe, data, overlap.part(FOUND) if overlap else None)
+        check_mix(run.home, with_junk(work, recipe.data))
 
     tokenizer = run.do(tokenizer_work(recipe.model, pins.model, pins.chat_template))
     start, weights = None, UNBUILT
