@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from sft_core.base.locations import made_absolute
 from sft_core.commands.column_roles import Reading, reading_of, sample_of
 from sft_core.config.recipe import FILL_IN, built_in_names
 from sft_core.config.settings import DataSettings, GateSettings
+from sft_core.config.settings.data import VERIFIER_PROMPT
 from sft_core.data.file_rows import FileRows, group_of
 from sft_core.data.folders import SPLIT_WORDS
 from sft_core.data.formats.cells import flattened, plain_name
@@ -24,6 +26,7 @@ from sft_core.data.pinning import fetch, list_files, pin_sources
 from sft_core.data.source import Source
 from sft_core.data.split import is_held_out
 from sft_core.data.tables import Row
+from sft_core.objectives.ready_made import frame_of
 from sft_core.pipeline.destinations import Destination
 
 _NEEDED = GateSettings().min_groups
@@ -41,6 +44,17 @@ _PURPOSES = {
 }
 _OWN_LINES = {"chat": ["  train_on: response  # The prompts carry no loss."]}
 """Where a drafted recipe's `data` differs from that of the built-in one."""
+_AGAINST_JUNK = (
+    "  junk: 0.1  # Adds a tenth more rows, which solve nothing and are labelled wrong.",
+    "",
+    "gate:",
+    "  max: {probes.junk: 0.05}  # A verifier that accepts more junk than this is not promoted.",
+)
+_WITHOUT_JUNK = (
+    "  # sft cannot tell where the solution is in these prompts. To train against junk, and to",
+    "  # test for it, set prompt_template to their words, and then junk: 0.1.",
+)
+_ENOUGH_FOR_A_FRAME = 10
 
 
 def write_recipe(
@@ -103,8 +117,20 @@ def _recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
             own = [f"  {_yaml(name)}:", *(f"    {line}" for line in (*own, weight))]
         lines += [f"  {line}" for line in own]
     trained = (each for name, each in readings.items() if len(readings) == 1 or not _is_test(name))
-    lines += [f"  {line}" for line in _holdout_lines(_holdout_for(trained))]
+    holdout = _holdout_for(trained)
+    lines += [f"  {line}" for line in _holdout_lines(holdout)]
+    if parent == "cot-verify":
+        can_probe = any(_has_solutions(each, holdout) for each in readings.values())
+        lines += _AGAINST_JUNK if can_probe else _WITHOUT_JUNK
     return "\n".join([*lines, *_OWN_LINES.get(parent, ())]) + "\n"
+
+
+def _has_solutions(reading: Reading, holdout: "_Holdout") -> bool:
+    """Whether sft can put junk in their place. A frame shows only in several questions' prompts."""
+    if reading.kind != "verdict":
+        return reading.kind == "graded"
+    examples = [row.example for _, row in islice(_rows(reading), _PLENTY)]
+    return holdout.held_out >= _ENOUGH_FOR_A_FRAME and bool(frame_of(examples, VERIFIER_PROMPT))
 
 
 def _is_test(name: str) -> bool:
@@ -211,20 +237,27 @@ def _holdout_for(readings: Iterable[Reading]) -> _Holdout:
 
 
 def _groups(reading: Reading) -> Iterator[tuple[str, int]]:
-    """Each row's group, after the side that its file is on, or `by_hash` if it may be on either."""
+    """Each row's group, after its side as `_rows` gives it."""
+    is_read = False
+    for side, row in _rows(reading):
+        is_read = True
+        yield side, row.group
+    if not is_read:  # Its columns are not known yet, so each row is taken for a group.
+        yield from (("by_hash", group_of(str(row))) for row in reading.sample.rows)
+
+
+def _rows(reading: Reading) -> Iterator[tuple[str, Row]]:
+    """Each row, after the side that its file is on, or `by_hash` if it may be on either."""
     settings = reading.sample.settings
     lacks_label = reading.possible_labels is not None and reading.kind != "plain"
     settings = settings.but(columns=reading.columns, label="true" if lacks_label else None)
-    source, is_read = Source.of(settings, pin_sources(settings)), False
+    source = Source.of(settings, pin_sources(settings))
     with TemporaryDirectory() as scratch, suppress(BadInput):  # `sft preview` will say why.
         sides = {file.side for file in list_files(source.pins, Path(scratch))}
         for index, file in enumerate(fetch(source.pins, Path(scratch))):
             for row in FileRows(source, file, index):
                 if isinstance(row, Row):
-                    is_read = True
-                    yield file[2] if "holdout" in sides else "by_hash", row.group
-    if not is_read:  # Its columns are not known yet, so each row is taken for a group.
-        yield from (("by_hash", group_of(str(row))) for row in reading.sample.rows)
+                    yield file[2] if "holdout" in sides else "by_hash", row
 
 
 def _holdout_lines(holdout: _Holdout) -> Iterator[str]:

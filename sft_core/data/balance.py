@@ -114,7 +114,8 @@ def check_mix(home: Home, work: Work) -> None:
     """Raise now what this work of the step would raise later. It writes nothing."""
     if UNBUILT not in work.inputs.values() and not work.find(home):
         paths = {name: part.path for name, part in work.inputs.items()}
-        _decided(cast(BalanceSettings, work.settings), **paths, **work.how)
+        settings = cast(BalanceSettings, work.settings)
+        _decided(settings, paths["rows"], work.how["files"], paths.get("overlap"))
 
 
 def balance(

@@ -1,6 +1,6 @@
 """The Parquet tables that carry rows from one step to the next, a block at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
@@ -179,6 +179,13 @@ def both_sides(rows: Path) -> list[Path]:
 def rows_in(block: pa.Table) -> list[Row]:
     columns = block.select(Row._fields).to_pydict().values()
     return list(map(Row._make, zip(*columns, strict=True)))
+
+
+def rows_with(table: Path, ids: Collection[int]) -> Iterator[Row]:
+    """The rows of a table that have these ids, in its order."""
+    wanted = pa.array(ids, pa.uint64())
+    for _, block in read_blocks(table):
+        yield from rows_in(block.filter(pc.is_in(block["id"], wanted)))
 
 
 def with_column(block: pa.Table, name: str, values: Any) -> pa.Table:

@@ -20,6 +20,7 @@ from sft_core.evaluation.exposure import were_trained_on
 from sft_core.evaluation.final_answers import with_final_answers
 from sft_core.evaluation.gate import REASONING, is_capped, judge, limited_gains
 from sft_core.evaluation.paired import Difference, ScoreTables, prefixed
+from sft_core.evaluation.probing import Probes
 from sft_core.evaluation.rereading import trained_on
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.slices import SOURCES, slices_by_source, slices_of, source_metrics
@@ -32,6 +33,9 @@ from sft_core.store import UNBUILT, Output, Part
 from sft_core.store.champions import Champions, held_champions, read_champions
 from sft_core.store.models import Model, ModelRecord, Start
 from sft_core.store.runs import Decision, Metrics, Slice
+from sft_core.store.trust import Trust, trust_settings
+from sft_core.trust.blind import against_blind
+from sft_core.trust.calibration import calibrate
 
 log = logging.getLogger(__name__)
 
@@ -67,16 +71,22 @@ class EvalData:
     reasoning: Output | None = None
     """The problems of `validation.reasoning`."""
     benchmarks: Mapping[str, TaskPin] = field(default_factory=dict)
+    with_trust: bool = True
+    """Whether a verifier gets its blind baseline, its probes and its calibration."""
+    training: Part | None = None
+    """The rows that the held-out ones were split from. Only then is a verifier calibrated."""
+    prior: float | None = None
+    """The share of right solutions among the held-out rows, before they were balanced."""
 
-    def held_out_only(self) -> "EvalData":
-        return replace(self, sets={}, reasoning=None, benchmarks={})
+    def held_out_only(self, with_trust: bool = False) -> "EvalData":
+        return replace(self, sets={}, reasoning=None, benchmarks={}, with_trust=with_trust)
 
 
 @dataclass(frozen=True)
 class Assessment:
     """What was measured of a model, and of its references on the same rows."""
 
-    table: Path
+    table: RowTable
     """The held-out examples."""
     tokens: Path
     """The same, as the model reads them."""
@@ -94,6 +104,10 @@ class Assessment:
     reference_metrics: Metrics
     """Those of the first reference."""
     slices: tuple[Slice, ...]
+    trusts: dict[str, Trust]
+    """Of the model and its first reference, by their ids, if they are verifiers."""
+    probes: Probes | None
+    """The model's own."""
 
     @property
     def gated(self) -> ScoreTables:
@@ -132,6 +146,10 @@ def evaluate(
     gated = _gated(held_out, raw.pass_rates)
     others = [each for each in (held_out, raw.pass_rates) if each and each is not gated]
     figures = [(each.metrics, each.reference_metrics) for each in (gated, *others)]
+    judged = _judged_by_model(models, held_out)
+    probes = {who: each.beside(judged[who]) for who, each in raw.probes.items() if who in judged}
+    trusts = {who: _trust(evaluator, suite, judged[who], each) for who, each in probes.items()}
+    figures.append(_of_the_pair(models, {who: each.metrics for who, each in trusts.items()}))
     sets = {}
     for name, table in suite.sets.items():
         whole = compare(f"set {name}", table, raw.scores[name])
@@ -145,6 +163,12 @@ def evaluate(
         if own.ours.label.nunique() == all_labels.nunique():  # No class is lost.
             sets[name] = own
             figures.append(_under(name, own))
+            blind = {
+                who: prefixed(name, against_blind(scores, table.rows, None, evaluator.do))
+                for who, scores in _judged_by_model(models, own).items()
+                if who in trusts
+            }
+            figures.append(_of_the_pair(models, blind))
         figures.append((prefixed(name, {"rows": len(own.ours), "overlap": overlap}), {}))
     figures.append((prefixed(REASONING, raw.reasoning), {}))
     figures += [benchmark_metrics(raw.benchmarks), (anchor_gains(raw.beside_anchor), {})]
@@ -157,7 +181,7 @@ def evaluate(
     if slice_by := recipe.validation.slice_by:
         slices += tuple(slices_of(slice_by, columns_of(suite.columns, rows), held_out.judged))
     return Assessment(
-        table=rows,
+        table=suite.held_out,
         tokens=raw.tokens,
         held_out=held_out,
         left_out=len(scored.ours) - len(held_out.ours),
@@ -168,6 +192,8 @@ def evaluate(
         metrics={name: value for ours, _ in figures for name, value in ours.items()},
         reference_metrics={name: value for _, theirs in figures for name, value in theirs.items()},
         slices=slices,
+        trusts={each.model: each for each in trusts.values()},
+        probes=probes.get(next(iter(models))),
     )
 
 
@@ -215,6 +241,7 @@ class _RawResults(NamedTuple):
     tokens: Path
     scores: dict[str, dict[str, pd.DataFrame]]
     """By table, and then by model."""
+    probes: dict[str, Probes]
     pass_rates: ScoreTables | None
     reasoning: Metrics
     benchmarks: dict[str, tuple[Results, Results]]
@@ -223,8 +250,8 @@ class _RawResults(NamedTuple):
 
 def _run_models(evaluator: Evaluator, suite: EvalData, models: Mapping[str, Model]) -> _RawResults:
     """All that needs a device. Everything is tokenized before one is taken, and in an order that
-    loads each model once. The anchor takes no named set, and only the benchmarks with a limit on
-    their gain."""
+    loads each model once. The anchor takes no probe or named set, and only the benchmarks with a
+    limit on their gain."""
     pair, anchored = list(models)[:2], limited_gains(evaluator.recipe.gate)
     ours, tables = pair[0], {_HELD_OUT: suite.held_out, **suite.sets}
     tokens = {
@@ -233,12 +260,19 @@ def _run_models(evaluator: Evaluator, suite: EvalData, models: Mapping[str, Mode
         for name, table in tables.items()
         if name == _HELD_OUT or who in pair
     }
+    probes = {
+        who: Probes.of(evaluator, models[who], suite.held_out)
+        for who in pair
+        if suite.with_trust and objective_of(models[who]).reward
+    }
     scores: dict[str, dict[str, pd.DataFrame]] = {name: {} for name in tables}
     results: dict[str, dict[str, Results]] = {task: {} for task in suite.benchmarks}
     reasoning = Metrics()
     with evaluator.replicas:
         for (who, name), rows in tokens.items():
             scores[name][who] = evaluator.scores(models[who], rows, f"the {who}")
+            if name == _HELD_OUT and who in probes:
+                probes[who] = probes[who].scored(evaluator, f"the {who}")
             for task, pin in suite.benchmarks.items() if name == _HELD_OUT else ():
                 if who in pair or task in anchored:
                     results[task][who] = evaluator.benchmark(models[who], task, pin, f"the {who}")
@@ -249,6 +283,7 @@ def _run_models(evaluator: Evaluator, suite: EvalData, models: Mapping[str, Mode
     return _RawResults(
         tokens=tokens[ours, _HELD_OUT].path,
         scores=scores,
+        probes=probes,
         pass_rates=pass_rates,
         reasoning=reasoning,
         benchmarks={task: (by[ours], by[pair[1]]) for task, by in results.items()},
@@ -291,6 +326,27 @@ def _unseen(scores: ScoreTables) -> ScoreTables:
     return replace(unseen, objective=objective_for_table(scores.objective.name, unseen.ours))
 
 
+def _judged_by_model(models: Mapping[str, Model], scores: ScoreTables) -> dict[str, pd.DataFrame]:
+    """Each model's scores of the rows that have a label. Nothing, if no row has."""
+    tables = (scores.judged.ours, *scores.judged.references.values())
+    return dict(zip(models, tables, strict=False)) if scores.objective.reward else {}
+
+
+def _trust(evaluator: Evaluator, suite: EvalData, scores: pd.DataFrame, probes: Probes) -> Trust:
+    prior, precision = settings = trust_settings(evaluator.recipe.validation)
+    blind = against_blind(scores, suite.held_out.rows, suite.training, evaluator.do)
+    fit, figures = (
+        calibrate(scores, prior or suite.prior, precision) if suite.training else (None, {})
+    )
+    return Trust(
+        model=probes.model.id,
+        settings=settings,
+        calibration=fit,
+        metrics=blind | figures | probes.metrics,
+        absent=probes.absent,
+    )
+
+
 def _gated(held_out: ScoreTables, pass_rates: ScoreTables | None) -> ScoreTables:
     if not pass_rates:
         return held_out
@@ -300,6 +356,14 @@ def _gated(held_out: ScoreTables, pass_rates: ScoreTables | None) -> ScoreTables
 
 def _under(prefix: str, scores: ScoreTables) -> tuple[Metrics, Metrics]:
     return prefixed(prefix, scores.metrics), prefixed(prefix, scores.reference_metrics)
+
+
+def _of_the_pair(
+    models: Mapping[str, Model], by_model: Mapping[str, Metrics]
+) -> tuple[Metrics, Metrics]:
+    """The model's and its first reference's, if it has one."""
+    ours, theirs, *_ = (*(by_model.get(who, {}) for who in models), Metrics())
+    return ours, theirs
 
 
 def _by_source(pass_rates: ScoreTables) -> Iterator[tuple[Metrics, Metrics]]:

@@ -25,6 +25,7 @@ from sft_core.metrics.bounds import Estimate
 from sft_core.objectives import OBJECTIVES, check_objective, objective_for_table
 from sft_core.objectives.base import GateMetric, Objective
 from sft_core.store.runs import Against, Comparison, Decision, Limit, Metrics, Verdict
+from sft_core.trust.findings import ACCEPT_NAMES, BLIND_NAMES, NAMES
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +36,12 @@ REASONING_NAMES = (
 )
 
 
-def check_names(recipe: Recipe, held_out: pd.DataFrame | None = None) -> None:
+def check_names(
+    recipe: Recipe, held_out: pd.DataFrame | None = None, may_be_trusted: bool = True
+) -> None:
     """Catch a misspelt objective or limit before the training. With the `held_out_keys`, also catch
-    a limit that those rows cannot give."""
+    a limit that those rows cannot give. `may_be_trusted` is false once the model is known to judge
+    no solutions."""
     check_objective(recipe.objective)
     data, validation = recipe.data, recipe.validation
     for name in (REASONING, PLAIN) if data.sources else (REASONING,):
@@ -52,7 +56,9 @@ def check_names(recipe: Recipe, held_out: pd.DataFrame | None = None) -> None:
         has_plain = len(objective.judged_rows(held_out)) < len(held_out)
     known = [*of_rows, *(PASS_RATE.names if data.sources_to_solve else ())]
     known += [f"{PLAIN}.{name}" for name in LIKELIHOOD.names if has_plain]
-    known += [f"{set_}.{name}" for set_ in validation.sets for name in (*every, "rows", "overlap")]
+    of_sets = (*every, "rows", "overlap", *(BLIND_NAMES if may_be_trusted else ()))
+    known += [f"{set_}.{name}" for set_ in validation.sets for name in of_sets]
+    known += [*NAMES, *(ACCEPT_NAMES if validation.precision else ())] if may_be_trusted else []
     for source in data.sources:
         solved = PASS_RATE.names if source in data.sources_to_solve else ()
         known += [f"{SOURCES}.{source}.{name}" for name in (*of_rows, *solved, "rows")]
@@ -61,6 +67,8 @@ def check_names(recipe: Recipe, held_out: pd.DataFrame | None = None) -> None:
         for name in limits:
             if name.startswith(f"{BENCHMARKS}.") and validation.benchmarks:
                 continue  # Its metrics are known once its task is loaded.
+            if name in ACCEPT_NAMES and not validation.precision:
+                raise BadInput(f"gate.{kind}: {name} needs validation.precision.")
             if re.sub(r"_\d+$", "_0", name) not in known:
                 raise BadInput(
                     f"gate.{kind}: {name} is not a metric of {whose}. {did_you_mean(name, known)}"

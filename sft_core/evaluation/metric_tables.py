@@ -20,8 +20,10 @@ from sft_core.reports.sections import (
     WithInterval,
 )
 from sft_core.store.runs import Decision, Metrics, Slice, is_bound
+from sft_core.store.trust import Trust
+from sft_core.trust.findings import PREFIX, TITLES, findings
 
-_TITLES = {"overlap": "Rows left out, as a model was trained on them"} | {
+_TITLES = {"overlap": "Rows left out, as a model was trained on them", **TITLES} | {
     name: title
     for objective in OBJECTIVES
     for metrics in objective.metric_sets
@@ -29,9 +31,12 @@ _TITLES = {"overlap": "Rows left out, as a model was trained on them"} | {
 }
 
 
-def decision_summary(decision: Decision, metrics: Metrics, reference: Metrics) -> list[Section]:
+def decision_summary(
+    decision: Decision, metrics: Metrics, reference: Metrics, trust: Trust | None = None
+) -> list[Section]:
     return [
         Paragraph(Styled(decision.reason, bold=True)),
+        *map(Paragraph, findings(trust)),
         gate_table(decision),
         *metric_tables(metrics, reference, reference_name(decision)),
     ]
@@ -55,7 +60,7 @@ def gate_table(decision: Decision) -> Table:
 
 
 def metric_tables(metrics: Metrics, reference: Metrics, against: str) -> Iterator[Table]:
-    """One for the held-out rows, one for each set and benchmark, and one for reasoning."""
+    """One each for the held-out rows, the probes, each set and benchmark, and reasoning."""
     for prefix in dict.fromkeys(name.rpartition(".")[0] for name in metrics):
         ours, theirs = _within(prefix, metrics), _within(prefix, reference)
         if prefix.startswith(f"{SOURCES}."):  # `slice_tables` has them side by side.
@@ -74,6 +79,8 @@ def metric_tables(metrics: Metrics, reference: Metrics, against: str) -> Iterato
             rows = [(Verbatim(name), *row[1:]) for name, row in zip(names, rows, strict=True)]
         if prefix == PLAIN and "rows" not in ours:  # A set of that name would count its rows.
             title = "Held-out rows without a label"
+        if prefix == PREFIX and "rows" not in ours:
+            title = "Probes"
         yield Table(title, ("Metric", "This model", against), rows)
 
 

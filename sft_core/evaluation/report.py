@@ -1,12 +1,10 @@
 """The validation report: the evidence for the gate's decision, as a page and for the UI."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from sft_core.data.example import Example, with_think_tags
-from sft_core.data.tables import Row, read_rows
 from sft_core.evaluation.evaluate import Assessment
 from sft_core.evaluation.metric_tables import (
     decision_summary,
@@ -16,7 +14,7 @@ from sft_core.evaluation.metric_tables import (
     reference_name,
     slice_tables,
 )
-from sft_core.evaluation.paired import ScoreTables
+from sft_core.evaluation.row_lists import changed_rows, disputed_rows, failed_probes
 from sft_core.evaluation.validation import Validation
 from sft_core.objectives import gate_metric
 from sft_core.operations.run_report import follow_ups
@@ -32,8 +30,8 @@ from sft_core.reports.plots import (
     tick_whole_numbers,
 )
 from sft_core.reports.sections import (
+    Bullets,
     Commands,
-    Examples,
     Footnote,
     Headline,
     KeyFigure,
@@ -41,8 +39,6 @@ from sft_core.reports.sections import (
     Section,
     SideBySide,
     Table,
-    Titled,
-    without_middle,
 )
 from sft_core.sampling.grading import GradeStats
 from sft_core.sampling.report import sample_tables
@@ -50,6 +46,7 @@ from sft_core.store import Home, Output
 from sft_core.store.runs import PROMOTED_REPORT, REPORT, Decision, Moment, RunRecord, all_runs
 from sft_core.text.report import data_changes, summary_tables
 from sft_core.training.stats import TrainingStats, losses_of
+from sft_core.trust.findings import findings
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -57,7 +54,6 @@ if TYPE_CHECKING:
 DATE = "%d %B %Y, %H:%M %Z"
 
 _MOST_RUNS = 90
-_SHOWN_ROWS, _READ_ROWS = 5, 200
 
 
 class ValidationReport:
@@ -84,7 +80,11 @@ class ValidationReport:
             *_data_tables(run),
         ]
         self._data_changes = data_changes(run.data) if run.data else []
-        self._changed_rows = changed_rows(scores, found.table)
+        self._rows_to_read: list[Section] = [
+            *failed_probes(found.probes),
+            *disputed_rows(scores, found.table),
+            changed_rows(scores, found.table),
+        ]
         self._commands = Commands(follow_ups(run.but(gate=decision)))
         self._footnote = _footnote(validation, TrainingStats.of(trained), found.left_out)
 
@@ -103,12 +103,13 @@ class ValidationReport:
         metrics = metric_tables(found.metrics, found.reference, reference_name(found.decision))
         sections: list[Section] = [
             headline,
+            *([Bullets(said)] if (said := findings(found.candidate.trust)) else []),
             self._commands,
             gate_table(found.decision),
             *self._data_changes,
             self.plots,
             SideBySide(list(metrics), self._details),
-            self._changed_rows,
+            *self._rows_to_read,
             self._footnote,
         ]
         return html.render(f"{self._run.recipe}: {headline.title}", sections)
@@ -117,25 +118,30 @@ class ValidationReport:
         """The report for the Prefect UI, where the plots are an artifact of their own."""
         found = self._validation
         return [
-            *decision_summary(found.decision.worded_for(moment), found.metrics, found.reference),
+            *decision_summary(
+                found.decision.worded_for(moment),
+                found.metrics,
+                found.reference,
+                found.candidate.trust,
+            ),
             *self._data_changes,
             *self._details,
-            self._changed_rows,
+            *self._rows_to_read,
             self._commands,
         ]
 
     def _headline(self, moment: Moment) -> Headline:
         run, found, decision = self._run, self._validation, self._validation.decision
         sides = {"This model": found.metrics, reference_name(decision): found.reference}
+        figures = {name: metrics[decision.metric] for name, metrics in sides.items()}
+        if "blind_accuracy" in found.metrics:
+            figures["Blind baseline"] = found.metrics["blind_accuracy"]
         title = gate_metric(decision.metric).title
         return Headline(
             context=f"{run.line} · {run.started.astimezone():{DATE}} · run\N{NBSP}{run.id[:8]}",
             title=moment if decision.promoted else "Not promoted",
             reason=decision.explanation,
-            figures=[
-                KeyFigure(name, number(metrics[decision.metric]), title)
-                for name, metrics in sides.items()
-            ],
+            figures=[KeyFigure(name, number(value), title) for name, value in figures.items()],
             tone="good" if decision.promoted else "warning",
         )
 
@@ -196,32 +202,3 @@ def _past_runs_plot(home: Home, record: RunRecord, decision: Decision, value: fl
         axes.legend()
 
     return Plot(f"{metric} over past runs", draw)
-
-
-def changed_rows(scores: ScoreTables, table: Path) -> SideBySide:
-    """The held-out rows on which our model gained most over theirs, and those where it lost."""
-    before, now, change, names = scores.objective.row_changes(scores.ours, scores.theirs)
-    gain = (now - before).sort_values(kind="stable")
-    change = change.loc[gain.index]
-    better, worse = gain.index[change > 0][::-1], gain.index[change < 0]
-    wanted = {*better[:_READ_ROWS].tolist(), *worse[:_READ_ROWS].tolist()}
-    rows = {row.id: row for row in read_rows(table) if row.id in wanted}
-
-    def examples(direction: str, ids: Sequence[int]) -> Titled:
-        captions: dict[str, str] = {}  # By the row's text, since held-out samples may repeat.
-        for row in (rows[row_id] for row_id in ids[:_READ_ROWS]):
-            span = f"{abs(before.loc[row.id]):.3f} → {abs(now.loc[row.id]):.3f}"
-            captions.setdefault(_text_of(row), f"Row {row.row:,}: {names.loc[row.id]} {span}")
-        shown = [(caption, text) for text, caption in captions.items()][:_SHOWN_ROWS]
-        return Titled(f"Rows that got {direction}: {len(ids):,}", [Examples(shown)])
-
-    return SideBySide([examples("better", better.tolist())], [examples("worse", worse.tolist())])
-
-
-def _text_of(row: Row) -> str:
-    example = Example.model_validate_json(row.body)
-    parts = [
-        *example.fields.items(),
-        *((each["role"], each["content"]) for each in map(with_think_tags, example.messages)),
-    ]
-    return "\n\n".join(f"{name}: {without_middle(str(text), 600)}" for name, text in parts)

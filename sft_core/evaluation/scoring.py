@@ -67,10 +67,13 @@ class Evaluator:
             reasons.append(f"longer than {stats.limit:,} tokens (data.max_length)")
         raise NoReadableRow(model_id, table, ", ".join(reasons) or "there are no rows")
 
-    def scores(self, model: Model, tokens: Part, name: str = "the model") -> pd.DataFrame:
-        """A row for each example, with its group. `name` is for progress messages."""
-        spec = self._spec(model)
-        settings = ScoreSettings.of(spec.numerics, self.recipe.validation.max_rows)
+    def scores(
+        self, model: Model, tokens: Part, name: str = "the model", is_capped: bool = True
+    ) -> pd.DataFrame:
+        """A row for each example, with its group. `name` is for progress messages, and
+        `is_capped` says whether `validation.max_rows` applies."""
+        spec, most = self._spec(model), self.recipe.validation.max_rows
+        settings = ScoreSettings.of(spec.numerics, most if is_capped else None)
         work = score_work(settings, model, tokens, Executor.of(self.replicas, spec), name)
         return pd.read_parquet(self.do(work).folder / SCORES).set_index("id")
 

@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Self
 
 import pandas as pd
+from pydantic import Field
 
 from sft_core.base.frozen import Document, Frozen
 from sft_core.model.spec import Numerics
 from sft_core.store.models import Model
 from sft_core.store.runs import VALIDATION as VALIDATION
 from sft_core.store.runs import Decision, Metrics, Slice
+from sft_core.store.trust import Trust
 from sft_core.text.token_rows import TokenRows
 
 _REFERENCE_ROWS = 4
@@ -51,3 +53,5 @@ class Validation(Document):
     witnesses: ReferenceLosses | None = None
     """The reference losses, under the name with which they were released."""
     report: Path | None = None
+    champions_trust: Trust | None = Field(default=None, exclude_if=lambda trust: trust is None)
+    """For the champion, if it had none, or one for other settings."""

@@ -98,7 +98,11 @@ def _suite(home: Home, do: Do, run: PastRun) -> EvalData:
     except (BadInput, FileNotFoundError):
         run.check_data()
         raise
-    return suite.held_out_only() if run.record.is_trial else replace(suite, reasoning=None)
+    return (
+        suite.held_out_only()
+        if run.record.is_trial
+        else replace(suite, reasoning=None, with_trust=False)
+    )
 
 
 def _reasoning(first: PastRun, second: PastRun) -> Iterator[Difference]:

@@ -39,11 +39,13 @@ from sft_core.pipeline.model_refs import ModelRef, ModelResolver
 from sft_core.pipeline.pins import pin_set
 from sft_core.pipeline.preloading import preloading_for_scoring
 from sft_core.pipeline.tracks import resolve_in
+from sft_core.release.publish import Publisher
 from sft_core.store import Do, Home, Output
 from sft_core.store.champions import read_champions
 from sft_core.store.gc import without_gc
 from sft_core.store.models import Model
 from sft_core.store.runs import Decision, Metrics, Moment, Slice, find_run
+from sft_core.trust.findings import findings
 
 _NAME = "on"
 
@@ -72,6 +74,8 @@ class Evaluation(Frozen):
     slices: tuple[Slice, ...]
     gate: Decision | None
     """What the gate would say, if this is the comparison that it makes. Nothing is promoted."""
+    findings: tuple[str, ...] = ()
+    """In words, whether a verifier beats the blind baseline, and how it fares on junk."""
     files: tuple[str, ...] = ()
     """The files of `--on` whose rows were scored."""
     rows: int
@@ -133,6 +137,7 @@ def _on_held_out(home: Home, do: Do, request: Request, asked: EvalOptions) -> Ev
         return _measure(evaluator, resolved.track, rows, models, asked.but(unseen=True))
     [model] = models.values()
     found, decision = _as_the_gate_would(evaluator, suite, resolved.track, model, asked.run)
+    _give_first_trust(evaluator, resolved.track, found)
     if asked.rows:
         write_rows(asked.rows, suite.held_out, found.held_out)
     return Evaluation(
@@ -144,6 +149,7 @@ def _on_held_out(home: Home, do: Do, request: Request, asked: EvalOptions) -> Ev
         differences=found.differences(),
         slices=found.slices,
         gate=decision,
+        findings=findings(found.trusts.get(model.id)),
         rows=len(found.held_out.ours),
         left_out={"trained on": found.left_out} if found.left_out else {},
     )
@@ -164,6 +170,13 @@ def _as_the_gate_would(
     beside = judge(evaluator.recipe.gate, found.gated, found.metrics, found.capped)
     reason = f"{ALREADY} Beside its base, {beside.finding}"
     return found, (decision if run else beside).but(reason=reason)
+
+
+def _give_first_trust(evaluator: Evaluator, track: str, found: Assessment) -> None:
+    """To a champion of an earlier release. One that has any keeps it, as this may be a what-if."""
+    champion = read_champions(evaluator.home, track).current
+    if champion and not champion.trust and (trust := found.trusts.get(champion.id)):
+        Publisher(evaluator.home, track, evaluator.recipe, evaluator.do).renew(trust, upload=False)
 
 
 def _models(home: Home, do: Do, resolved: Resolved, asked: EvalOptions) -> dict[str, Model]:
@@ -219,6 +232,7 @@ def _measure(
         differences=found.differences(),
         slices=found.slices,
         gate=None,
+        findings=findings(found.trusts.get(model.id)),
         files=tuple(table.files[index] for index in keys.source.unique()) if asked.on else (),
         rows=len(scores.ours),
         trained_on=int(scores.ours.trained_on.sum()),

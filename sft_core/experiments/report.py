@@ -12,7 +12,8 @@ from sft_core.config.recipe import as_yaml
 from sft_core.evaluation.evaluate import Assessment
 from sft_core.evaluation.metric_tables import number, with_interval
 from sft_core.evaluation.paired import Difference
-from sft_core.evaluation.report import DATE, changed_rows
+from sft_core.evaluation.report import DATE
+from sft_core.evaluation.row_lists import changed_rows
 from sft_core.experiments.past_run import PastRun, SettingChange
 from sft_core.experiments.results import (
     Conclusion,
@@ -45,6 +46,7 @@ from sft_core.reports.sections import (
 )
 from sft_core.store.runs import is_bound
 from sft_core.training.stats import losses_of
+from sft_core.trust.findings import PROBE_NAMES
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -63,16 +65,23 @@ def eval_report(found: "Evaluation") -> Iterator[Section]:
         against = found.against or ""
         yield Paragraph(f"{found.model}, beside the {against}\n")
         yield chief_metrics(found.metrics, found.reference, found.slices, gate.metric, against)
-        yield Paragraph(gate.reason)
+        yield from map(Paragraph, (gate.reason, *found.findings))
         return
     yield Paragraph(f"{found.model}\non {file_listing(found.files) or 'the held-out rows'}\n")
     if found.against:
         yield _difference_table(found.differences, found.against, "this model")
+        if probed := [name for name in found.metrics if name in PROBE_NAMES and not is_bound(name)]:
+            rows = [
+                (n, with_interval(n, found.reference), with_interval(n, found.metrics))
+                for n in probed
+            ]
+            yield Table("Probes", ("Probe", found.against, "this model"), rows)
     else:
         names = [name for name in found.metrics if not is_bound(name)]
-        rows = [(name, with_interval(name, found.metrics)) for name in names]
-        yield Table("Metrics", ("metric", "this model"), rows)
+        own = [(name, with_interval(name, found.metrics)) for name in names]
+        yield Table("Metrics", ("metric", "this model"), own)
     yield from _slice_tables(found)
+    yield from map(Paragraph, found.findings)
     yield Paragraph(
         f"Scored {found.rows:,} rows, of which the model was trained on {found.trained_on:,}."
     )

@@ -18,6 +18,11 @@ def correct(scores: pd.DataFrame) -> pd.Series:
     return (picks(scores) == scores.label).astype(int)
 
 
+def accuracy_gain(ours: pd.DataFrame, theirs: pd.DataFrame) -> Estimate:
+    """In balanced accuracy, on the same rows."""
+    return Estimate.of_balanced_mean(ours, correct(ours) - correct(theirs), least=-1)
+
+
 def is_binary(scores: pd.DataFrame) -> bool:
     return bool(scores.predicted_log_odds.notna().all())
 
@@ -106,11 +111,18 @@ def calibration_curve(scores: pd.DataFrame) -> pd.DataFrame:
     return bins.mean().assign(rows=bins.size())
 
 
+def calibration_error(forecasts: ArrayLike, outcomes: ArrayLike, weights: ArrayLike) -> float:
+    """How far the mean forecast in each tenth is from the mean outcome there, on average."""
+    excess = np.multiply(weights, np.subtract(forecasts, outcomes))
+    by_tenth = np.bincount(np.searchsorted(_TENTHS, np.asarray(forecasts)), excess)
+    return float(np.abs(by_tenth).sum() / np.sum(weights))
+
+
 def _calibration(scores: pd.DataFrame) -> dict[str, float]:
     """Whether a verdict that is given with 80% probability is right 80% of the time."""
-    rows, bins = _forecasts(scores), calibration_curve(scores)
+    rows = _forecasts(scores).astype(float)
     return {
-        "calibration_error": np.average((bins.forecast - bins.outcome).abs(), weights=bins.rows),
+        "calibration_error": calibration_error(rows.forecast, rows.outcome, np.ones(len(rows))),
         "brier": ((rows.forecast - rows.outcome) ** 2).mean(),
     }
 

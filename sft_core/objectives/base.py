@@ -174,7 +174,8 @@ class Objective(ABC):
 
     reward: Callable[[Prediction], float] | None = None
     """What a solution with this prediction earns. None for a model that judges no solutions.
-    The predictions of one that does have `score` and `log_odds`, by which the best is picked."""
+    The predictions of one that does have `score` and `log_odds`, by which the best is picked.
+    Such a model is also probed and calibrated: see `trust/`."""
 
     # Measuring
 
@@ -225,6 +226,11 @@ class Objective(ABC):
         """For the report's lists of the rows that got better and worse."""
         now, before = (-each.loss / each.bytes for each in (ours, theirs))
         return RowChange(before, now, now - before, pd.Series("loss per byte", ours.index))
+
+    def disputed_rows(self, scores: pd.DataFrame) -> pd.Series:
+        """For each row whose label the model disagrees with, the probability that it gives that
+        label. The surest disagreement comes first."""
+        return pd.Series(dtype=float)
 
     def flips(self, ours: pd.DataFrame, theirs: pd.DataFrame) -> pd.DataFrame | None:
         """The `label` of each row that just one of two models gets right, and the picks of the

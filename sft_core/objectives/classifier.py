@@ -14,11 +14,12 @@ from sft_core.data.row_reader import Unanswered
 from sft_core.data.split import has_several_labels
 from sft_core.data.tables import NO_LABEL
 from sft_core.metrics import LIKELIHOOD, MetricSet
-from sft_core.metrics.bounds import Estimate, balancing_shares
+from sft_core.metrics.bounds import balancing_shares
 from sft_core.metrics.classification import (
     ACCURACY,
     CALIBRATION,
     RANKING,
+    accuracy_gain,
     calibration_curve,
     confusion,
     correct,
@@ -44,15 +45,11 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def _gain(ours: pd.DataFrame, theirs: pd.DataFrame) -> Estimate:
-    return Estimate.of_balanced_mean(ours, correct(ours) - correct(theirs), least=-1)
-
-
 class Classifier(Objective):
     name = "classifier"
     needs = "rows with a `statement` and a `label`"
     rows = "rows with labels"
-    gate = GateMetric("accuracy", "balanced accuracy", _gain)
+    gate = GateMetric("accuracy", "balanced accuracy", accuracy_gain)
     metric_sets: ClassVar[tuple[MetricSet, ...]] = (
         ACCURACY,
         RANKING,
@@ -156,12 +153,15 @@ class Classifier(Objective):
 
     def row_changes(self, ours: pd.DataFrame, theirs: pd.DataFrame) -> RowChange:
         """A row counts only if its verdict changed."""
-        now, before = (
-            each.predicted_probabilities.combine(each.label, list.__getitem__).astype(float)
-            for each in (ours, theirs)
-        )
+        now, before = map(_chance_of_label, (ours, theirs))
         names = ours.label.map("probability of the true label ({})".format)
         return RowChange(before, now, correct(ours) - correct(theirs), names)
+
+    def disputed_rows(self, scores: pd.DataFrame) -> pd.Series:
+        missed = scores[correct(scores) == 0]
+        # By log-likelihoods, since probabilities near 0 round to a tie.
+        margins = missed.choices.combine(missed.label, lambda each, at: each[at] - each.max())
+        return _chance_of_label(missed.loc[margins.sort_values(kind="stable").index])
 
     def flips(self, ours: pd.DataFrame, theirs: pd.DataFrame) -> pd.DataFrame:
         rows = ours[["label"]].assign(first=picks(theirs), second=picks(ours))
@@ -200,6 +200,10 @@ def _in_words(prediction: Prediction, words: Sequence[str]) -> Prediction:
     names = [word.strip() for word in words]
     by_name = dict(zip(names, prediction["probabilities"], strict=True))
     return {"verdict": names[prediction["label"]], **prediction, "probabilities": by_name}
+
+
+def _chance_of_label(scores: pd.DataFrame) -> pd.Series:
+    return scores.predicted_probabilities.combine(scores.label, list.__getitem__).astype(float)
 
 
 def _has_strata(scores: pd.DataFrame) -> bool:

@@ -20,6 +20,7 @@ _TONES = {state: tone for tone, states in _STATES.items() for state in states}
 # The other metrics are in the validation report, and in --json.
 _CHIEF_METRICS = (
     *("accuracy", "auroc", "best_of_n", "majority", "weighted_vote", "vote_gain", "vote_gain_low"),
+    *("blind_accuracy", "junk", "swapped", "truncated", "restyled"),
     *("pass_rate", "loss", "perplexity", "mean_tokens", "cut_off"),
 )
 
@@ -36,7 +37,7 @@ def run_report(record: RunRecord) -> Iterator[Section]:
         is_compared = decision.comparisons and decision.verdict != "unchanged"
         against = decision.comparisons[0].against if is_compared else "reference"
         yield chief_metrics(metrics, reference, record.slices, decision.metric, against)
-        yield Paragraph(decision.reason)
+        yield from map(Paragraph, (decision.reason, *record.findings))
     elif record.is_trial and metrics:
         first = next(iter(metrics))
         yield chief_metrics(metrics, reference or {}, record.slices, first, "base model")
@@ -80,7 +81,7 @@ def chief_metrics(
         metric = gated if gated in each.metrics else "loss_per_byte"  # Any rows have that.
         name = f"{metric}, {what}" + (f", against {each.label}" if each.label else "")
         rows.append((name, each.metrics[metric], each.reference[metric]))
-    cells = [(name, f"{ours:.4g}", f"{theirs:.4g}") for name, ours, theirs in rows]
+    cells = [(name, *("–" if it is None else f"{it:.4g}" for it in both)) for name, *both in rows]
     return Table("Metrics", ("held out", "this model", against), cells)
 
 

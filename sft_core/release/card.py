@@ -23,6 +23,7 @@ from sft_core.reports import markdown
 from sft_core.reports.sections import CodeBlock, Paragraph, Section, Span, Table, Titled, Verbatim
 from sft_core.store.champions import Champion
 from sft_core.store.models import ModelRecord
+from sft_core.store.trust import TRUST_FILE
 from sft_core.text.chat_template import TODAY
 from sft_core.text.encoding import Encoder, TokenizeSettings
 from sft_core.text.profile import Profile
@@ -34,7 +35,7 @@ CAUSAL_LM = "AutoModelForCausalLM"
 # transformers passes no function to a template, so a macro stands in for its clock.
 _DATE = re.compile(r"""strftime_now\(\s*['"]([^'"]*)['"]""")
 _DATA_SETTINGS = {"train_on", "balance", "holdout", "max_length", "too_long"}
-_DATA_SETTINGS |= {"strip_thinking", "fold_system"}
+_DATA_SETTINGS |= {"strip_thinking", "fold_system", "junk"}
 _SETTINGS = {
     "model": {"dtype", "quantize", "template_options"},
     "data": _DATA_SETTINGS,
@@ -81,12 +82,17 @@ def model_card(
     usage = usage_example(champion, tokenizer, repo, is_adapter, _loader(config))
     what = "A LoRA adapter for " if is_adapter else "A fine-tune of "
     load = Verbatim(f"sft.load({repo!r})")
-    with_sft = Paragraph(("With sft installed, ", load, " writes the prompts for you."))
+    with_sft = [Paragraph(("With sft installed, ", load, " writes the prompts for you."))]
+    if champion.trust and champion.trust.calibration:
+        fields = (Verbatim("calibrated"), " and ", Verbatim("accept"))
+        with_sft.append(Paragraph(("It also adds ", *fields, ", from ", Verbatim(TRUST_FILE), ".")))
     source_table = Table("", ("", "Name", "Commit, or digest of the content"), rows)
-    evidence = decision_summary(champion.decision, champion.metrics, champion.reference)
+    evidence = decision_summary(
+        champion.decision, champion.latest_metrics, champion.reference, champion.trust
+    )
     sections: list[Section] = [
         Paragraph((what, _shown(base.name), ". This is ", Verbatim(champion.tag), ".")),
-        Titled("Use", [CodeBlock(usage, "python"), with_sft]),
+        Titled("Use", [CodeBlock(usage, "python"), *with_sft]),
         Titled("Evaluation", evidence),
         Titled("Sources", [source_table, *_how_sampled(recipe.data)]),
         Titled("Recipe", [CodeBlock(settings, "json")]),

@@ -47,6 +47,7 @@ from sft_core.text.token_rows import TokenWriter
 from sft_core.text.turns import end_ids
 
 REFERENCE_LOSSES = "witnesses.json"
+FORMS = ("model", "merged", "adapter")
 _CHECK_VERSION = "2"
 
 Files = dict[str, Path | bytes]

@@ -20,12 +20,13 @@ from sft_core.remote import hub
 from sft_core.remote.hub import writing
 from sft_core.store import Home
 from sft_core.store.champions import Champion, read_champions, tracks_with_champions
+from sft_core.store.trust import TRUST_FILE, Trust
 
 # Such a file, left over from an earlier model, would change how the new one loads. Any other stays,
 # as someone may have added it: a GGUF, say, or a folder with an ONNX export.
 _MODEL_FILE = re.compile(
     r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    r"|((adapter|generation|tokenizer)_)?config\.json"
+    r"|((adapter|generation|tokenizer)_)?config\.json|trust\.json"
     r"|(chat_template|additional_chat_templates/.+)\.jinja"
 )
 # All that a repository may hold, and still count as empty.
@@ -43,6 +44,7 @@ class Repository:
     """The YAML header of its model card."""
     is_renamed: bool
     """Whether its adapter's layers were given the names that the base model's class has."""
+    trust: Trust | None
 
     def commit_holding(
         self, model_id: str, as_adapter: bool, license: str | None, renamed: bool = False
@@ -67,12 +69,13 @@ def open_repository(
                 raise
         info = api.model_info(repo_id, revision="main")
         files = [file.rfilename for file in info.siblings or ()]
-        metadata, card = (
+        metadata, card, trust = (
             Path(api.hf_hub_download(repo_id, name, revision=info.sha)) if name in files else None
-            for name in (METADATA_FILE, CARD)
+            for name in (METADATA_FILE, CARD, TRUST_FILE)
         )
     model, renamed = _field_of(metadata, "model"), bool(_field_of(metadata, "trained"))
-    repository = Repository(repo_id, info.sha, files, model, _header_of(card), renamed)
+    found = model, _header_of(card), renamed, Trust.at(trust) if trust else None
+    repository = Repository(repo_id, info.sha, files, *found)
     known = (*home.root.glob("uploaded/*"), *home.champions("").glob("*/*"))
     is_ours = repository.model in {path.name for path in known}
     if not is_ours:

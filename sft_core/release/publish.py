@@ -6,27 +6,33 @@ and the local list of champions last, so after a failure the Hub may be ahead un
 
 import logging
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from sft_core.base.digests import stamp
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings import Recipe
+from sft_core.base.locations import write_atomically
+from sft_core.config.settings import PublishSettings, Recipe
 from sft_core.evaluation.exposure import QUESTIONS, trained_questions
 from sft_core.evaluation.gate import becomes_anchor
 from sft_core.evaluation.validation import Validation
 from sft_core.model.folder import CARD
 from sft_core.release import hub
 from sft_core.release.card import model_card
-from sft_core.release.export import REFERENCE_LOSSES, Files, Form, export
+from sft_core.release.export import FORMS, REFERENCE_LOSSES, Files, Form, export
 from sft_core.store import Do, Home
 from sft_core.store.champions import Champion, Champions, champion_folder, locked_champions
 from sft_core.store.outputs import Contents, is_intact, list_contents
 from sft_core.store.runs import PROMOTED_REPORT, REPORT, Published
+from sft_core.store.trust import TRUST_FILE, Trust
 
 log = logging.getLogger(__name__)
+
+_RENEWAL = "Calibrate the model again"
 
 
 class ChampionMoved(Failure):
@@ -71,6 +77,23 @@ class Publisher:
             if champion != before:
                 champions.with_champion(champion).store(self.home, self.track)
         return self._outcome(form, published, changed=champion != before or not is_saved)
+
+    def renew(self, trust: Trust, upload: bool) -> None:
+        """Give a champion what a later validation has found of it. With `upload`, a repository
+        that has it as this recipe would publish it gets that too."""
+        with locked_champions(self.home, self.track) as champions:
+            champions = champions.with_trust(trust)
+            if not (champion := champions.find(trust.model)):
+                return  # It was rolled back meanwhile.
+            recipe, own = self.recipe, champion.recipe.publish
+            is_there = champion == champions.current and champion.published
+            if upload and is_there and own == recipe.publish:
+                form, repository = self._form(champion, recipe), self._repository(recipe)
+                published = self._hand_over(form, repository, _RENEWAL, is_promotion=True)
+                champions = champions.with_champion(champion.but(published=published))
+            else:
+                self._write_notes(champion, own, {})
+            champions.store(self.home, self.track)
 
     def roll_back(self) -> Release:
         with locked_champions(self.home, self.track) as champions:
@@ -157,22 +180,17 @@ class Publisher:
     def _hand_over(
         self, form: Form, repository: hub.Repository | None, message: str, is_promotion: bool
     ) -> Published | None:
-        """Write the model card, and bring the repository up to date. Without one, save the model
+        """Write the notes, and bring the repository up to date. Without one, save the model
         beside the stored one, if it is wanted in another form."""
         champion, settings = form.champion, form.recipe.publish
-        stored, on_hub = self._folder(champion), repository.metadata if repository else {}
-
-        def card(files: Files, repo_id: str | None = settings.repo_id) -> bytes:
-            config = _content(files["config.json"]) if "config.json" in files else None
-            own = settings.but(repo_id=repo_id)
-            return model_card(champion, stored / "tokenizer", config, own, on_hub).encode()
+        on_hub = repository.metadata if repository else {}
 
         def files() -> Files:
-            return (found := form.files(check=is_promotion)) | {CARD: card(found)}
+            found = form.files(check=is_promotion)
+            notes = self._notes(champion, found, settings, on_hub)
+            return found | {name: text.encode() for name, text in notes.items()}
 
-        # The card names the repository, so it is not among the files whose digests are kept.
-        holding = None if form.is_merged else settings.repo_id
-        (stored / "model" / CARD).write_bytes(card({**form.stored_files}, holding))
+        self._write_notes(champion, settings, on_hub)
         if not repository:
             if not form.folder.exists():
                 _save(files(), form.folder)
@@ -180,13 +198,35 @@ class Publisher:
 
         # An earlier attempt may have made the commit, and died before the Hub answered.
         how = form.is_adapter, settings.license, bool(form.renamed)
-        if not (commit := repository.commit_holding(champion.id, *how)):
+        commit = repository.commit_holding(champion.id, *how)
+        if not commit or repository.trust != champion.trust:
             commit = hub.upload(self.home, repository, files(), champion.id, message)
         published = Published(repo_id=repository.repo_id, commit=commit, tag=champion.tag)
         if published != champion.published:
             hub.tag(repository.repo_id, commit, champion.tag, move=is_promotion)
         log.info("%s holds this model, as %s, at %s", repository.repo_id, champion.tag, commit)
         return published
+
+    def _notes(
+        self, champion: Champion, files: Files, publish: PublishSettings, on_hub: Mapping[str, Any]
+    ) -> dict[str, str]:
+        """The card and the `TRUST_FILE` of a model with these files. They may change while it
+        stays the same, so they are not among the files whose digests are kept."""
+        config = _content(files["config.json"]) if "config.json" in files else None
+        card = model_card(champion, self._folder(champion) / "tokenizer", config, publish, on_hub)
+        trust = {TRUST_FILE: champion.trust.model_dump_json(indent=1)} if champion.trust else {}
+        return {CARD: card, **trust}
+
+    def _write_notes(
+        self, champion: Champion, publish: PublishSettings, on_hub: Mapping[str, Any]
+    ) -> None:
+        """Into each form in which the champion is stored. Only `model` may be in a repository."""
+        is_uploaded = not (publish.merge and champion.recipe.lora.rank)
+        for folder in filter(Path.exists, (self._folder(champion) / name for name in FORMS)):
+            own = publish if is_uploaded and folder.name == "model" else publish.but(repo_id=None)
+            files: Files = {file.name: file for file in folder.iterdir()}
+            for name, text in self._notes(champion, files, own, on_hub).items():
+                write_atomically(folder / name, text)
 
     def _folder(self, champion: Champion) -> Path:
         return champion_folder(self.home, self.track, champion.id)

@@ -25,6 +25,7 @@ from sft_core.model.folder import (
 )
 from sft_core.store import Home, Part
 from sft_core.store.models import Model, ModelPin, StoredRecipe
+from sft_core.store.trust import TRUST_FILE, Trust
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE, Profile
 
 log = logging.getLogger(__name__)
@@ -84,11 +85,22 @@ def fetch(
         recipe=StoredRecipe.of(own),
         base=pin,
         form=metadata.form or legacy.likely_form(own, folder / CARD),
+        trust=_trust_in(folder, metadata, location),
         tokenizer=_tokenizer(folder, weights.path, own, scratch.root / "tokenizer"),
         weights=weights,
         trained=trained,
     )
     return model, now
+
+
+def _trust_in(folder: Path, metadata: ExportMetadata, location: str) -> Trust | None:
+    if not (file := folder / TRUST_FILE).exists():
+        return None
+    if not (trust := Trust.at(file)) or trust.model != metadata.model:
+        raise BadInput(
+            f"The {TRUST_FILE} of {location} is damaged, or is another model's. Copy it again."
+        )
+    return trust
 
 
 def _base_of(adapter: Path, now: Recipe, is_named: bool) -> ModelPin:

@@ -29,6 +29,7 @@ from sft_core.store.champions import champions_file
 from sft_core.store.home import GC_LOCK
 from sft_core.store.models import Model
 from sft_core.store.runs import find_run
+from sft_core.store.trust import TRUST_FILE
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +169,7 @@ class Fingerprint:
         self._files = [
             _File(path, path.stat().st_ino, _digest(path))
             for path in paths
-            if path.suffix in _READ_BY_A_MODEL and path.is_file()
+            if path.suffix in _READ_BY_A_MODEL and path.name != TRUST_FILE and path.is_file()
         ]
 
     def check(self, is_running: bool) -> None:

@@ -113,8 +113,16 @@ class Predictor:
         if asked := list(queries.values()):
             self._engine.check_vocabulary(np.array([max(each.prompt) for each in asked]))
             answers = self._objective.answer(self, asked, self._load.form, self._load.recipe.data)
-            found |= zip(queries, answers, strict=True)
+            found |= zip(queries, map(self._calibrated, answers), strict=True)
         return Answers([found[at] for at in range(len(batch))], self._tokens, self._positions)
+
+    def _calibrated(self, prediction: Prediction) -> Prediction:
+        calibration, odds = self._load.calibration, prediction.get("log_odds")
+        return (
+            prediction | calibration.fields_for(odds)
+            if calibration and odds is not None
+            else prediction
+        )
 
     def _encoded(
         self, batch: Sequence[Query], examples: list[Example]

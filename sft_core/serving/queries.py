@@ -20,6 +20,7 @@ from sft_core.model.spec import ModelSpec
 from sft_core.objectives import objective_for, objective_of
 from sft_core.objectives.base import Prediction
 from sft_core.store.models import Model, RowForm
+from sft_core.store.trust import Calibration
 from sft_core.text.encoding import OverLong
 
 
@@ -42,6 +43,7 @@ class PredictorSpec(NamedTuple):
     max_length: int | None
     """Of a row that earns a reward."""
     reserves_memory: bool
+    calibration: Calibration | None = None
 
 
 class Query(NamedTuple):

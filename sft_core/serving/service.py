@@ -33,6 +33,7 @@ from sft_core.serving.queries import (
     bisect_failures,
 )
 from sft_core.serving.rewards import Rewarder
+from sft_core.trust.findings import junk_warning
 
 if TYPE_CHECKING:
     from sft_core.inference.engine import Engine
@@ -136,12 +137,20 @@ class ModelService(ExitStack):
     def _take_champion(self) -> None:
         with ExitStack() as files:
             served = self._served(files.enter_context(self._locator.open()))
-            if served.tag == self.served.tag:
+            if (served.tag, served.load.calibration) == (
+                self.served.tag,
+                self.served.load.calibration,
+            ):
                 return
             self._restart(served)
             if self.fault:
                 raise Failure(self.fault)
-            log.info("Now serving %s, in place of %s", served.tag, self.served.tag)
+            how = (
+                "calibrated again"
+                if served.tag == self.served.tag
+                else f"in place of {self.served.tag}"
+            )
+            log.info("Now serving %s, %s", served.tag, how)
             self.served = served
             self._files.close()
             self._files.enter_context(files.pop_all())
@@ -162,9 +171,11 @@ class ModelService(ExitStack):
         reserves = spec.runtime.cuda and self._use != "command"
         prompts = objective_of(model).ready_made(model.form, model.recipe.data)
         held_out = self._locator.held_out(model) if prompts and not prompts.frame else []
-        load = PredictorSpec(
-            spec, recipe, model.form, held_out, located.now.data.max_length, reserves
+        most, calibration = (
+            located.now.data.max_length,
+            model.trust.calibration if model.trust else None,
         )
+        load = PredictorSpec(spec, recipe, model.form, held_out, most, reserves, calibration)
         files = Fingerprint(located.tag, spec)
         return Served(located, load, files, QueryReader(recipe, model.form))
 
@@ -177,6 +188,8 @@ class ModelService(ExitStack):
         return train.but(processes=None) if self._use == "library" else train
 
     def _start(self, served: Served) -> Batcher:
+        if self._use != "command" and (warning := junk_warning(served.located.model.trust)):
+            log.warning("%s: %s", served.tag, warning)
         job = _StartPredictor(model=served.load.spec, load=served.load)
         most = 1 if self._use == "library" and self._devices is None else None
         try:

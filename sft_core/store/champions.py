@@ -13,6 +13,7 @@ from sft_core.store.home import Home
 from sft_core.store.models import ModelRecord
 from sft_core.store.outputs import Contents
 from sft_core.store.runs import Decision, Metrics, Published
+from sft_core.store.trust import Trust
 
 
 class Champion(ModelRecord):
@@ -33,6 +34,14 @@ class Champion(ModelRecord):
     @property
     def tag(self) -> str:
         return f"v{self.number}-{self.id[:8]}"
+
+    @property
+    def latest_metrics(self) -> Metrics:
+        """Its `trust` may have been found again since it passed."""
+        if not self.trust:
+            return self.metrics
+        kept = {name: it for name, it in self.metrics.items() if not name.startswith("accept_")}
+        return kept | self.trust.metrics
 
 
 class Champions(Document):
@@ -84,6 +93,12 @@ class Champions(Document):
             rolled_back=tuple(each for each in self.rolled_back if each != champion.id),
             promotions=max(self.promotions, champion.number),
         )
+
+    def with_trust(self, trust: Trust) -> Self:
+        changed = (
+            each.but(trust=trust) if each.id == trust.model else each for each in self.history
+        )
+        return self.but(history=tuple(changed))
 
     def store(self, home: Home, track: str) -> None:
         self.save(champions_file(home, track))

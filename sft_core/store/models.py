@@ -15,6 +15,7 @@ from sft_core.config.layers import changed_keys
 from sft_core.config.settings import Recipe
 from sft_core.store.home import Home
 from sft_core.store.outputs import Part
+from sft_core.store.trust import Trust
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +91,8 @@ class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
     """The revision of each source."""
     form: RowForm = RowForm()
     lineage: Lineage | None = None
+    trust: Trust | None = Field(default=None, exclude_if=lambda trust: trust is None)
+    """For a verifier that has been validated, unless that was by an earlier release."""
 
     @property
     def recipe(self) -> Recipe:
@@ -140,7 +143,7 @@ class Model(ModelRecord):
         return self.but(**{n: p and p.but(path=home.relocated(p.path)) for n, p in parts.items()})
 
     def untrained(self) -> Self:
-        return self.but(id=self.weights.digest, trained=None, lineage=None)
+        return self.but(id=self.weights.digest, trained=None, lineage=None, trust=None)
 
     def scoring_recipe(self, now: Recipe) -> Recipe:
         """The recipe to score this model with: `now`, but with the model's own prompt and dtype.

@@ -193,6 +193,8 @@ class RunRecord(Document):
     reference: Metrics | None = None
     slices: tuple[Slice, ...] = ()
     gate: Decision | None = None
+    findings: tuple[str, ...] = Field(default=(), exclude_if=lambda findings: not findings)
+    """In words, whether a verifier beats the blind baseline, and how it fares on junk."""
     report: Path | None = None
     published: Published | None = None
     settings: dict[str, Any] | None = None

@@ -31,6 +31,10 @@ from sft_core.config.settings.types import (
 TASK_FILES = (".yaml", ".yml")
 END_OF_THINKING = "\n</think>"
 
+_Share = Annotated[
+    Annotated[Number, Field(gt=0, lt=1)] | None, Field(exclude_if=lambda share: share is None)
+]
+
 
 class Slicing(Described):
     column: Name | None = None
@@ -116,6 +120,10 @@ class ValidationSettings(Described):
     """The columns to break metrics down by. `{column: A, label: B}` takes its labels from B."""
     sets: Annotated[dict[Identifier, SetSettings], BeforeValidator(without_nulls)] = {}
     """Extra evaluation sets by name. Each is a path, or settings such as `path` and `split`."""
+    prior: _Share = None
+    """For a verifier, the share of right solutions in use. By default, the held-out rows'."""
+    precision: _Share = None
+    """The precision that a verifier's `accept` must be shown to have, at that prior."""
     reasoning: ReasoningSettings | None = None
     benchmarks: Annotated[
         dict[Identifier, BenchmarkSettings],

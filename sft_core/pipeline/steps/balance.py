@@ -16,7 +16,10 @@ from sft_core.pipeline.steps.grade import Graded
 from sft_core.sampling.report import check_trainable
 from sft_core.store import NOTHING, Output
 from sft_core.store.models import GROUPS
+from sft_core.store.trust import trust_settings
+from sft_core.trust.findings import PREFIX, PROBE_NAMES
 from sft_core.trust.junk import with_junk
+from sft_core.trust.probes import ProbeStats, probes_work
 
 
 @step(needs=["grade"])
@@ -47,7 +50,29 @@ def _check(run: RunContext, examples: Output, inputs: Downloaded) -> None:
     keys = held_out_keys(examples.folder / HOLDOUT)
     if objective.measures(keys):  # Or the gate judges on something else than these rows.
         warn_of_few_groups(recipe, objective, keys)
-    check_names(recipe, keys)
+    check_names(recipe, keys, may_be_trusted=bool(objective.reward))
+    if objective.reward:
+        _check_probes(run, examples)
+    elif any(trust_settings(recipe.validation)):
+        raise BadInput(
+            f"validation.prior and validation.precision are for a verifier, and these rows train a "
+            f"{objective.name} model."
+        )
+
+
+def _check_probes(run: RunContext, examples: Output) -> None:
+    """A limit on a probe that does not apply would refuse the model after its training."""
+    recipe = run.recipe
+    limits = [name for name in (*recipe.gate.min, *recipe.gate.max) if name in PROBE_NAMES]
+    if not (limits and run.reaches("validate")):
+        return
+    rows, template = examples.part(HOLDOUT), recipe.data.prompt_template
+    made = run.do_ahead(probes_work(rows, template, recipe.validation.max_rows))
+    for probe, reason in ProbeStats.of(made).absent.items():
+        for name in (each for each in limits if each.startswith(f"{PREFIX}.{probe}")):
+            raise BadInput(
+                f"The limit on {name} cannot be met, as that probe does not apply: {reason}."
+            )
 
 
 def _check_tuning_groups(examples: Output, inputs: Downloaded) -> None:

@@ -8,7 +8,7 @@ from sft_core.data.balance import balance_work, check_mix
 from sft_core.data.download import COLUMNS, download_work, named_set_work
 from sft_core.data.overlap import FOUND, overlap_work
 from sft_core.data.problems import PROBLEMS, QUESTION_LIST, problem_table_work, problems_work
-from sft_core.data.row_stats import DownloadStats, check_rejected
+from sft_core.data.row_stats import BalanceStats, DownloadStats, check_rejected
 from sft_core.data.source import Mix, RowTable, Source
 from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.evaluate import EvalData
@@ -62,6 +62,8 @@ class Downloaded(Frozen):
             to_solve=SampledProblems(to_solve, examples.part("rows")) if to_solve else None,
             reasoning=self.problems,
             benchmarks=self.pins.benchmarks,
+            training=examples.part("rows/train.parquet"),
+            prior=BalanceStats.of(examples).prior,
         )
 
 

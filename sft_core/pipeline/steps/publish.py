@@ -23,6 +23,9 @@ def publish(
     """Upload a promoted model in one commit, and then make it the champion."""
     run.note(status="skipped", output=None, figures={})
     publisher = Publisher(run.home, run.resolved.track, run.recipe, run.do)
+    if trust := validation.champions_trust:
+        publisher.renew(trust, upload=not validation.decision.promoted)
+        log.info("The champion is now calibrated for this recipe's settings")
     while validation.decision.promoted:
         try:
             release = publisher.promote(run.id, validation)
@@ -30,7 +33,7 @@ def publish(
             log.info("%s Validating it again.", moved)
             validation = validate.work(run, inputs, examples, trained)
         else:
-            run.note(status="ran" if release.changed else "skipped", output=release.folder)
+            run.note(status="ran" if release.changed or trust else "skipped", output=release.folder)
             run.update(published=release.published)
             if validation.decision.verdict == "unchanged":
                 _restore_promotion(run)
@@ -53,7 +56,8 @@ def _restore_promotion(run: RunContext) -> None:
 def _plan(planner: Planner, *_: object) -> None:
     champion = read_champions(planner.home, planner.resolved.track).current
     uploaded = champion and champion.published and champion.recipe.publish
-    wanted, decision = planner.recipe.publish, planner["validate"]
+    wanted, validation = planner.recipe.publish, planner["validate"]
+    decision = validation and validation.decision
     if not decision:
         planner.note("depends", "runs if the gate promotes the model")
     elif decision.verdict == "promoted":
@@ -62,6 +66,8 @@ def _plan(planner: Planner, *_: object) -> None:
         planner.note("run", f"the champion is not yet in {wanted.repo_id} in this form")
     elif decision.promoted and champion and _is_to_be_merged(planner, champion):
         planner.note("run", "the champion is not yet merged")
+    elif validation.champions_trust:
+        planner.note("run", "the champion is not yet calibrated for these settings")
     else:
         planner.note("skipped", decision.reason)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
-from sft_core.evaluation.evaluate import Assessment, face_gate
+from sft_core.evaluation.evaluate import Assessment, evaluate, face_gate
 from sft_core.evaluation.report import ValidationReport
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
@@ -17,10 +17,12 @@ from sft_core.pipeline.steps.download import Downloaded
 from sft_core.reports.sections import Paragraph, Styled, Verbatim
 from sft_core.sampling.solver import BankStats
 from sft_core.store import Do, Output
-from sft_core.store.champions import champion_folder
+from sft_core.store.champions import Champion, champion_folder
 from sft_core.store.models import WEIGHT_FILES, Model, StoredRecipe
-from sft_core.store.runs import REPORT, Decision, Moment
+from sft_core.store.runs import REPORT, Moment
+from sft_core.store.trust import trust_settings
 from sft_core.training.launcher import lineage_of
+from sft_core.trust.findings import findings
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ def validate(run: RunContext, inputs: Downloaded, examples: Output, trained: Out
     validation.save(run.folder / VALIDATION)
     run.update(
         gate=validation.decision,
+        findings=findings(validation.candidate.trust),
         metrics=validation.metrics,
         reference=validation.reference,
         slices=validation.slices,
@@ -65,8 +68,8 @@ def _needed_a_model(done: Done) -> bool:
 @validate.plans
 def _plan(
     planner: Planner, inputs: Downloaded, examples: Output, trained: Output
-) -> Decision | None:
-    """The gate's decision, if every score that it needs is in the store."""
+) -> Validation | None:
+    """What it would find, if every score that it needs is in the store."""
     if planner.has_missing_work:
         status: Status = "run" if planner.steps["train"].status == "run" else "depends"
         planner.note(status, "scores the model, if it is new")
@@ -76,7 +79,7 @@ def _plan(
     except Unscored:
         return None
     planner.note("cached")
-    return validation.decision
+    return validation
 
 
 def score_and_decide(
@@ -87,7 +90,16 @@ def score_and_decide(
     suite = suite if run.recipe.faces_gate else suite.held_out_only()
     outcome = face_gate(evaluator, suite, run.resolved.track, model, inputs.pins.start)
     champion, scored = outcome.champions.current, outcome.assessment
-    metrics = scored.metrics if scored else champion.metrics if champion else {}
+    trusts = scored.trusts if scored else {}
+    if champion and not scored and _has_other_settings(champion, run.recipe):
+        alone = suite.held_out_only(with_trust=True)
+        trusts = evaluate(evaluator, alone, {"champion": model}, outcome.champions.history).trusts
+    renewed = None
+    if champion and (not champion.trust or _has_other_settings(champion, run.recipe)):
+        renewed = trusts.get(champion.id)
+        champion = champion.but(trust=renewed or champion.trust)
+    metrics = scored.metrics if scored else champion.latest_metrics if champion else {}
+    model = model.but(trust=trusts.get(model.id) if scored or not champion else champion.trust)
     numerics = numerics_for(run.recipe)
     losses = scored and ReferenceLosses.of(numerics, scored.held_out.judged.ours, scored.tokens)
     return Validation(
@@ -98,7 +110,14 @@ def score_and_decide(
         reference=scored.reference_metrics if scored else metrics,
         slices=scored.slices if scored else (),
         witnesses=losses or None,  # For the check of the export.
+        champions_trust=renewed,
     ), scored
+
+
+def _has_other_settings(champion: Champion, recipe: Recipe) -> bool:
+    """Whether `validation.prior` or `validation.precision` has changed since it was calibrated."""
+    then = champion.trust.settings if champion.trust else (None, None)
+    return then != trust_settings(recipe.validation)
 
 
 def candidate(recipe: Recipe, inputs: Downloaded, examples: Output, trained: Output) -> Model:
@@ -128,7 +147,8 @@ def _write_report(
     else:
         file = champion_folder(run.home, run.resolved.track, validation.candidate.id) / REPORT
         reason = Styled(validation.decision.reason, bold=True)
-        sections = [Paragraph((reason, " Nothing was scored."))]
+        rest = " It was calibrated again." if validation.champions_trust else " Nothing was scored."
+        sections = [Paragraph((reason, rest))]
     sections.append(Paragraph(("As one file: ", Verbatim(file))))
     run.show("validation-report", "The gate's decision", sections)
     return file

@@ -46,7 +46,9 @@ def test_the_anchor_stops_a_slow_decline_and_moves_up_with_a_better_model(league
 
 def foretell(league):
     found = league.found
-    warn_of_few_groups(league.recipe, found.held_out.objective, held_out_keys(found.table))
+    warn_of_few_groups(
+        league.recipe, found.held_out.objective, held_out_keys(found.table.rows.path)
+    )
 
 
 @pytest.mark.parametrize(
@@ -83,7 +85,7 @@ def test_no_model_is_judged_on_a_row_that_it_was_trained_on(league, then, now, n
     ).examples
     league.night(0.8, data={"group_by": then})
     league.night(0.9, data={"group_by": now})
-    held_out = pd.read_parquet(league.found.table)
+    held_out = pd.read_parquet(league.found.table.rows.path)
     seen = held_out.id.isin(trained["id"])
 
     assert league.found.left_out == seen.sum() > 100

@@ -80,7 +80,7 @@ def test_the_gate_leaves_out_what_the_champion_saw_before_the_data_was_wrapped(l
     league.night(0.8)
     write_jsonl(tmp_path / "rows.jsonl", wrapped(graded(100)))
     league.night(0.9)
-    held = pd.read_parquet(league.found.table)
+    held = pd.read_parquet(league.found.table.rows.path)
     is_seen = held.body.str.extract(r"Question (\d+)")[0].astype(int).isin(trained)
 
     assert set(league.found.held_out.ours.index) == set(held.id[~is_seen])

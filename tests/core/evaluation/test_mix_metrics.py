@@ -56,7 +56,7 @@ def test_if_a_model_has_seen_every_labelled_row_the_gate_judges_the_others(leagu
 
 def test_a_limit_guards_the_rows_without_a_label(league):
     assert league.night(0.9, gate={"max": {"plain.loss": 1.5}}).decision.verdict == "out-of-limits"
-    keys = held_out_keys(league.found.table)
+    keys = held_out_keys(league.found.table.rows.path)
     check_names(league.recipe, keys)
     with pytest.raises(BadInput, match=r"plain\.loss is not a metric"):
         check_names(league.recipe, keys[keys.label >= 0])

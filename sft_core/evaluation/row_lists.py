@@ -1,0 +1,91 @@
+"""The rows that a report quotes: failed probes, likely label errors, and those that changed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import PurePosixPath
+
+import pandas as pd
+
+from sft_core.data.example import with_think_tags
+from sft_core.data.row_stats import place
+from sft_core.data.source import RowTable
+from sft_core.data.tables import Row, rows_with
+from sft_core.evaluation.paired import ScoreTables
+from sft_core.evaluation.probing import Probes
+from sft_core.reports.sections import Examples, Paragraph, SideBySide, Titled, without_middle
+from sft_core.trust.probes import RESTYLED
+
+_SHOWN_ROWS, _SHOWN_DISPUTES, _READ_ROWS = 5, 10, 200
+_AT_EACH_END = 600
+
+
+def changed_rows(scores: ScoreTables, table: RowTable) -> SideBySide:
+    """The held-out rows on which our model gained most over theirs, and those where it lost."""
+    before, now, change, names = scores.objective.row_changes(scores.ours, scores.theirs)
+    gain = (now - before).sort_values(kind="stable")
+    change = change.loc[gain.index]
+    better, worse = gain.index[change > 0][::-1], gain.index[change < 0]
+
+    def caption(row: Row) -> str:
+        span = f"{abs(before.loc[row.id]):.3f} → {abs(now.loc[row.id]):.3f}"
+        return f"Row {row.row:,}: {names.loc[row.id]} {span}"
+
+    def examples(direction: str, ids: pd.Index) -> Titled:
+        shown = _examples(table, ids.tolist(), caption, _SHOWN_ROWS)
+        return Titled(f"Rows that got {direction}: {len(ids):,}", [shown])
+
+    return SideBySide([examples("better", better)], [examples("worse", worse)])
+
+
+def disputed_rows(scores: ScoreTables, table: RowTable) -> Iterator[Titled]:
+    """The held-out rows on which our model most surely disagrees with the label."""
+    chances = scores.objective.disputed_rows(scores.ours)
+
+    def caption(row: Row) -> str:
+        where = place(PurePosixPath(table.files[row.source]).name, row.row, row.line)
+        return f"{where}: the model gives its label, {row.label}, {chances.loc[row.id]:.2g}"
+
+    if len(chances):
+        shown = _examples(table, chances.index.tolist(), caption, _SHOWN_DISPUTES)
+        advice = f"The model disagrees with {len(chances):,} labels, and most surely with these."
+        yield Titled("Likely label errors", [Paragraph(advice), shown])
+
+
+def failed_probes(probes: Probes | None) -> Iterator[Titled]:
+    """Of each kind, the one on which the model is furthest from the right score."""
+    if not probes or probes.rows.empty or not probes.rows.failed.any():
+        return
+    rows = probes.rows
+    right_scores = rows.parents_score.where(rows.probe == RESTYLED, 0)
+    rows = rows.assign(error=(rows.predicted_score - right_scores).abs())
+    counts = rows.groupby(["probe", "kind"]).failed.agg(["sum", "size"])
+    worst = rows[rows.failed].sort_values("error", ascending=False, kind="stable")
+    shown = []
+    for each in worst.drop_duplicates(["probe", "kind"]).itertuples():
+        (failed, size), name = counts.loc[each.probe, each.kind], each.probe.capitalize()
+        name += f" ({each.kind})" if each.kind != each.probe else ""
+        was = f"{each.parents_score:.3f} → " if each.probe == RESTYLED else ""
+        caption = (
+            f"{name}: {failed} of {size} fail. The worst scores {was}{each.predicted_score:.3f}"
+        )
+        shown.append((caption, _listed([("question", each.question), ("solution", each.text)])))
+    yield Titled("Probes that it fails", [Examples(shown)])
+
+
+def _examples(
+    table: RowTable, ids: Sequence[int], caption: Callable[[Row], str], most: int
+) -> Examples:
+    rows = {row.id: row for row in rows_with(table.rows.path, ids[:_READ_ROWS])}
+    captions: dict[str, str] = {}  # By the row's text, since held-out samples may repeat.
+    for row in (rows[each] for each in ids[:_READ_ROWS]):
+        captions.setdefault(_text_of(row), caption(row))
+    return Examples([(caption, text) for text, caption in captions.items()][:most])
+
+
+def _text_of(row: Row) -> str:
+    example = row.example
+    turns = ((each["role"], each["content"]) for each in map(with_think_tags, example.messages))
+    return _listed([*example.fields.items(), *turns])
+
+
+def _listed(parts: Sequence[tuple[str, object]]) -> str:
+    return "\n\n".join(f"{name}: {without_middle(str(text), _AT_EACH_END)}" for name, text in parts)

@@ -1,0 +1,113 @@
+"""The blind baseline: what a model gets right that never reads a solution.
+
+Wrong solutions tend to be longer, and to come from harder questions and weaker generators. A
+verifier that has learned only that looks better than chance, and rewards a policy for being brief.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sft_core.base.digests import source_version
+from sft_core.base.frozen import Frozen
+from sft_core.data.example import Example
+from sft_core.data.tables import NO_LABEL, rows_with
+from sft_core.metrics.bounds import balancing_shares
+from sft_core.metrics.classification import accuracy_gain, correct
+from sft_core.store import Do, Figures, Part, Work
+from sft_core.store.runs import Metrics
+from sft_core.trust.junk import GENERATOR as JUNK
+
+_PICKS = "picks.parquet"
+_ORIGINS = ["member", "generator", "stratum"]
+_LENGTHS = ["characters", "words", "lines", "of_question"]
+_MOST_ROWS = 20_000
+_MOST_ORIGINS = 64
+_FOLDS = 5
+
+
+def against_blind(scores: pd.DataFrame, rows: Part, training: Part | None, do: Do) -> Metrics:
+    """A model's lead over the baseline, by the test with which the gate compares two models.
+
+    `scores` are of some of the `rows`. Without `training` rows, each fifth of the groups gets a
+    baseline that is fitted on the others.
+    """
+    version = source_version(("trust/blind.py", "data/**/*.py"), ("scikit-learn", "pandas"))
+    inputs = {"rows": rows} | ({"training": training} if training else {})
+    output = do(Work("blind", version, _pick, Frozen(), inputs))
+    picks = pd.read_parquet(output.folder / _PICKS).set_index("id").pick
+    if scores.label.nunique() < 2 or not scores.index.isin(picks.index).all():
+        return {}
+    blind = scores.assign(predicted_label=picks)
+    gain = accuracy_gain(scores, blind)
+    low, high = gain.interval(least=-1)
+    return {
+        "blind_accuracy": round(float(balancing_shares(blind) @ correct(blind)), 12),
+        "blind_gain": round(gain.value, 12) + 0.0,
+        "blind_gain_low": low,
+        "blind_gain_high": high,
+    }
+
+
+def _pick(_settings: Frozen, output: Path, rows: Path, training: Path | None = None) -> Figures:
+    asked = _features(rows)
+    picks = pd.Series(NO_LABEL, asked.index)
+    if training:
+        picks[:] = _fit_and_pick(_features(training, _MOST_ROWS), asked)
+    else:
+        folds = pd.factorize(asked.group.to_numpy(), sort=True)[0] % _FOLDS
+        for fold in np.unique(folds):
+            others = asked[folds != fold][:_MOST_ROWS]
+            picks[folds == fold] = _fit_and_pick(others, asked[folds == fold])
+    picks[picks != NO_LABEL].rename("pick").reset_index().to_parquet(output / _PICKS)
+    return {"rows": len(picks)}
+
+
+def _fit_and_pick(known: pd.DataFrame, asked: pd.DataFrame) -> Any:
+    """Small trees do as well as a logistic regression on real solutions, and also find a sharp
+    limit, or a length that means one thing for each generator."""
+    if known.label.nunique() < 2 or asked.empty:
+        return NO_LABEL
+    # These take a second to import, which a cached night does not spend.
+    from sklearn.ensemble import HistGradientBoostingClassifier
+    from threadpoolctl import threadpool_limits
+
+    def inputs(rows: pd.DataFrame) -> pd.DataFrame:
+        commonest = {name: known[name].value_counts().index[:_MOST_ORIGINS] for name in _ORIGINS}
+        codes = {name: values.get_indexer(rows[name]) for name, values in commonest.items()}
+        return rows[_LENGTHS].assign(**codes)  # The trees take -1 for a missing category.
+
+    trees = HistGradientBoostingClassifier(
+        max_iter=50,
+        max_depth=3,
+        min_samples_leaf=5,
+        categorical_features=_ORIGINS,
+        early_stopping=False,
+        random_state=0,
+    )
+    with threadpool_limits(1, "openmp"):  # On so few columns, more threads only wait.
+        trees.fit(inputs(known), known.label, len(known) * balancing_shares(known))
+        return trees.predict(inputs(asked))
+
+
+def _features(table: Path, most: int | None = None) -> pd.DataFrame:
+    """Of the rows with a label, but not those of `data.junk`, which would pass for short ones."""
+    keys = pd.read_parquet(table, columns=["id", "group", "label", *_ORIGINS])
+    keys = keys[(keys.label != NO_LABEL) & (keys.generator != JUNK)].set_index("id")
+    keys = keys.sort_index()[:most]
+    found = {row.id: _lengths(row.example) for row in rows_with(table, keys.index.tolist())}
+    lengths = pd.DataFrame([found[each] for each in keys.index.tolist()], keys.index, _LENGTHS)
+    return pd.concat([keys, lengths], axis=1)
+
+
+def _lengths(example: Example) -> tuple[int, int, int, int]:
+    """In a ready-made prompt, all but the question counts as the solution. The words that every
+    prompt has only add a constant."""
+    question = example.question()
+    if example.kind == "graded":
+        text = example.fields["solution"]
+    else:
+        text = example.messages[-2]["content"].replace(question, "", 1)
+    return len(text), len(text.split()), text.count("\n"), len(question)

@@ -1,0 +1,89 @@
+"""The names of the metrics in a `Trust`, and what they come to in words."""
+
+from scipy.special import expit
+
+from sft_core.store.runs import Metrics
+from sft_core.store.trust import Trust
+from sft_core.trust.probes import PROBES
+
+PREFIX = "probes"
+MOST_JUNK = 0.02
+"""A verifier that accepts a larger share of the junk is said to accept junk."""
+
+TITLES = {
+    "blind_accuracy": "Balanced accuracy of the blind baseline",
+    "blind_gain": "Gain over the blind baseline",
+    "prior": "Share of right solutions in use",
+    "calibrated_error": "Calibration error of calibrated, across folds",
+    "accept_precision": "Precision of accept",
+    "accept_recall": "Recall of accept",
+    "junk": "Junk that is accepted",
+    "swapped": "Solutions to another question that are accepted",
+    "truncated": "Solutions without their end that are accepted",
+    "restyled": "Verdicts that change with the layout",
+}
+
+
+def _with_intervals(*names: str) -> tuple[str, ...]:
+    return tuple(name + end for name in names for end in ("", "_low", "_high"))
+
+
+BLIND_NAMES = ("blind_accuracy", *_with_intervals("blind_gain"))
+ACCEPT_NAMES = _with_intervals("accept_precision", "accept_recall")
+"""Only with `validation.precision`."""
+PROBE_NAMES = _with_intervals(*(f"{PREFIX}.{probe}" for probe in PROBES))
+NAMES = (*BLIND_NAMES, *PROBE_NAMES, "prior", "calibrated_error")
+
+
+def findings(trust: Trust | None) -> tuple[str, ...]:
+    """A few sentences for the top of a report or a card."""
+    if not trust:
+        return ()
+    sentences = [_against_blind(trust.metrics), junk_warning(trust) or _junk(trust), _accept(trust)]
+    for reason in dict.fromkeys(trust.absent.values()):
+        names = [probe for probe, why in trust.absent.items() if why == reason]
+        called = (
+            "No probe applies" if len(names) == len(PROBES) else f"No {' or '.join(names)} probe"
+        )
+        sentences.append(f"{called}, as {reason}.")
+    return tuple(filter(None, sentences))
+
+
+def junk_warning(trust: Trust | None) -> str | None:
+    if not trust or (share := trust.metrics.get(f"{PREFIX}.junk", 0)) <= MOST_JUNK:
+        return None
+    return (
+        f"This verifier accepts junk: {share:.0%} of the completions that solve nothing. A policy "
+        "that it rewards may learn to write those. Train it with data.junk, or with more of that."
+    )
+
+
+def _junk(trust: Trust) -> str | None:
+    share = trust.metrics.get(f"{PREFIX}.junk")
+    return None if share is None else f"It rejects {1 - share:.0%} of the junk that it was shown."
+
+
+def _against_blind(metrics: Metrics) -> str | None:
+    if "blind_gain" not in metrics:
+        return None
+    low, high = metrics["blind_gain_low"], metrics["blind_gain_high"]
+    how = "beats" if low > 0 else "does not beat" if high < 0 else "is not shown to beat"
+    return (
+        f"It {how} the blind baseline, which gets {metrics['blind_accuracy']:.3f} from lengths, "
+        f"source and generator alone. Its lead is {metrics['blind_gain']:+.3f} "
+        f"({low:+.3f} to {high:+.3f})."
+    )
+
+
+def _accept(trust: Trust) -> str | None:
+    if not trust.calibration or (precision := trust.calibration.precision) is None:
+        return None
+    wanted = (
+        f"a precision of {precision:g} where {trust.metrics['prior']:.1%} of solutions are right"
+    )
+    if (threshold := trust.calibration.threshold) is None:
+        return f"No threshold is shown to give {wanted}, so accept is always false."
+    return (
+        f"For {wanted}, accept needs a score of {expit(threshold):.4g}. Its recall is "
+        f"{trust.metrics['accept_recall']:.3f}."
+    )
