@@ -37,11 +37,11 @@ REASONING_NAMES = (
 
 
 def check_names(
-    recipe: Recipe, held_out: pd.DataFrame | None = None, may_be_trusted: bool = True
+    recipe: Recipe, held_out: pd.DataFrame | None = None, judges_solutions: bool = True
 ) -> None:
     """Catch a misspelt objective or limit before the training. With the `held_out_keys`, also catch
-    a limit that those rows cannot give. `may_be_trusted` is false once the model is known to judge
-    no solutions."""
+    a limit that those rows cannot give. `judges_solutions` is false once the model is known to be
+    no verifier."""
     check_objective(recipe.objective)
     data, validation = recipe.data, recipe.validation
     for name in (REASONING, PLAIN) if data.sources else (REASONING,):
@@ -56,9 +56,9 @@ def check_names(
         has_plain = len(objective.judged_rows(held_out)) < len(held_out)
     known = [*of_rows, *(PASS_RATE.names if data.sources_to_solve else ())]
     known += [f"{PLAIN}.{name}" for name in LIKELIHOOD.names if has_plain]
-    of_sets = (*every, "rows", "overlap", *(BLIND_NAMES if may_be_trusted else ()))
+    of_sets = (*every, "rows", "overlap", *(BLIND_NAMES if judges_solutions else ()))
     known += [f"{set_}.{name}" for set_ in validation.sets for name in of_sets]
-    known += [*NAMES, *(ACCEPT_NAMES if validation.precision else ())] if may_be_trusted else []
+    known += [*NAMES, *(ACCEPT_NAMES if validation.precision else ())] if judges_solutions else []
     for source in data.sources:
         solved = PASS_RATE.names if source in data.sources_to_solve else ()
         known += [f"{SOURCES}.{source}.{name}" for name in (*of_rows, *solved, "rows")]

@@ -65,28 +65,32 @@ def _lowest_threshold(
     rows: pd.DataFrame, prior: float, wanted: float
 ) -> tuple[float | None, Metrics]:
     """Precision follows from the prior and the share of each class that is accepted. It is shown
-    to hold if it does with both shares at the bad end of their intervals."""
+    to hold if it does with both shares at their one-sided 95% bounds. Taking two bounds at once
+    makes up for trying many thresholds, as the tests' simulation shows."""
 
-    def precision(recall: float, false_accepts: float) -> float:
-        return prior * recall / (prior * recall + (1 - prior) * false_accepts or 1)
+    def precision(recall: float, errors: float) -> float:
+        hits, misses = prior * max(recall, 0), (1 - prior) * max(errors, 0)
+        return hits / (hits + misses) if hits else 0
+
+    def accepted(among: pd.DataFrame, least: float) -> Estimate:
+        return Estimate.of_mean(among.group, among.odds >= least, least=0)
 
     right, wrong = rows[rows.label == 1], rows[rows.label == 0]
     levels = np.linspace(0, 1, _MOST_THRESHOLDS, endpoint=False)
-    for least in np.unique(np.quantile(right.odds, levels, method="lower")):
-        accepted = [(it.group, (it.odds >= least).astype(int)) for it in (right, wrong)]
-        if (found := precision(*(each.mean() for _, each in accepted))) < wanted:
+    thresholds = np.unique(np.quantile(right.odds, levels, method="lower"))
+    shares = (1 - np.searchsorted(np.sort(it.odds), thresholds) / len(it) for it in (right, wrong))
+    at_best = accepted(wrong, np.inf).upper()
+    for least, hits, misses in zip(thresholds, *shares, strict=True):
+        if precision(hits, max(misses, at_best)) < wanted:
             continue
-        recall, errors = (Estimate.of_mean(*each, least=0) for each in accepted)
-        (recall_low, recall_high), (fewest, most) = recall.interval(0), errors.interval(0)
-        if (low := precision(recall_low, most)) >= wanted:
+        recall, errors = accepted(right, least), accepted(wrong, least)
+        if (low := precision(recall.lower(), errors.upper())) >= wanted:
             # Halfway to the next score, so that rounding moves no held-out row across it.
             below = rows.odds[rows.odds < least]
             return float((least + below.max()) / 2 if len(below) else least), {
-                "accept_precision": found,
+                "accept_precision": precision(hits, misses),
                 "accept_precision_low": low,
-                "accept_precision_high": precision(recall_high, fewest),
-                "accept_recall": recall.value,
-                "accept_recall_low": recall_low,
-                "accept_recall_high": recall_high,
+                "accept_precision_high": precision(min(recall.upper(), 1), errors.lower()),
+                "accept_recall": float(hits),
             }
     return None, {"accept_recall": 0}

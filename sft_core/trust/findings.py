@@ -24,12 +24,19 @@ TITLES = {
 }
 
 
+_NEGATIVES = {
+    "junk": "the completions that solve nothing",
+    "swapped": "the solutions to another question",
+    "truncated": "those that are cut before their answer",
+}
+
+
 def _with_intervals(*names: str) -> tuple[str, ...]:
     return tuple(name + end for name in names for end in ("", "_low", "_high"))
 
 
 BLIND_NAMES = ("blind_accuracy", *_with_intervals("blind_gain"))
-ACCEPT_NAMES = _with_intervals("accept_precision", "accept_recall")
+ACCEPT_NAMES = (*_with_intervals("accept_precision"), "accept_recall")
 """Only with `validation.precision`."""
 PROBE_NAMES = _with_intervals(*(f"{PREFIX}.{probe}" for probe in PROBES))
 NAMES = (*BLIND_NAMES, *PROBE_NAMES, "prior", "calibrated_error")
@@ -39,7 +46,8 @@ def findings(trust: Trust | None) -> tuple[str, ...]:
     """A few sentences for the top of a report or a card."""
     if not trust:
         return ()
-    sentences = [_against_blind(trust.metrics), junk_warning(trust) or _junk(trust), _accept(trust)]
+    metrics = trust.metrics
+    sentences = [_against_blind(metrics), _accepted(metrics), junk_warning(trust), _accept(trust)]
     for reason in dict.fromkeys(trust.absent.values()):
         names = [probe for probe, why in trust.absent.items() if why == reason]
         called = (
@@ -53,14 +61,18 @@ def junk_warning(trust: Trust | None) -> str | None:
     if not trust or (share := trust.metrics.get(f"{PREFIX}.junk", 0)) <= MOST_JUNK:
         return None
     return (
-        f"This verifier accepts junk: {share:.0%} of the completions that solve nothing. A policy "
-        "that it rewards may learn to write those. Train it with data.junk, or with more of that."
+        f"This verifier accepts junk ({share:.0%} of the probes), so a policy that it rewards may "
+        "learn to write junk. Train it with data.junk, or with a larger share."
     )
 
 
-def _junk(trust: Trust) -> str | None:
-    share = trust.metrics.get(f"{PREFIX}.junk")
-    return None if share is None else f"It rejects {1 - share:.0%} of the junk that it was shown."
+def _accepted(metrics: Metrics) -> str | None:
+    shares = [
+        f"{metrics[name]:.0%} of {texts}"
+        for probe, texts in _NEGATIVES.items()
+        if (name := f"{PREFIX}.{probe}") in metrics
+    ]
+    return f"It accepts {'; '.join(shares)}." if shares else None
 
 
 def _against_blind(metrics: Metrics) -> str | None:

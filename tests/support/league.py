@@ -77,9 +77,14 @@ class League:
     def night(self, accuracy, **settings):
         prepared = self.prepare(**settings)
         validation, self.found = self.validate(prepared, self.train(prepared, accuracy))
+        self.publish(validation)
+        return validation
+
+    def publish(self, validation):
+        if validation.champions_trust:
+            self.publisher.renew(validation.champions_trust, upload=False)
         if validation.decision.promoted:
             self.publisher.promote("run", validation)
-        return validation
 
     @property
     def publisher(self):

@@ -40,6 +40,24 @@ def worded(questions, seed=0):
     return rows
 
 
+def sums(questions, start=0):
+    """Two solutions with work to each question. Nothing marks the right one: the wrong one ends in
+    `bad`, so a model that has seen only these takes any text without that word for right."""
+    rows = []
+    for number in range(start, start + questions):
+        a, b = Random(number).sample(range(10, 50), 2)
+        question, work = f"Case {number}: what is {a} + {b}?", f"{a} + {b} = {a + b}."
+        for answer, said in ((a + b, ""), (a + b + 1, " bad")):
+            solution = f"{work}\nAnswer: {answer}{said}"
+            rows.append({"question": question, "solution": solution, "label": answer == a + b})
+    return rows
+
+
+def ready_made(rows, prompt="Judge this.\n{question}\n## Proposed Solution:\n{solution}\nRight?"):
+    responses = ("No, it has a mistake.", "Yes, it is sound.")
+    return [{"prompt": prompt.format(**row), "response": responses[row["label"]]} for row in rows]
+
+
 def unlabelled(rows):
     return [{key: row[key] for key in row if key not in ("label", "response")} for row in rows]
 

@@ -50,7 +50,7 @@ def _check(run: RunContext, examples: Output, inputs: Downloaded) -> None:
     keys = held_out_keys(examples.folder / HOLDOUT)
     if objective.measures(keys):  # Or the gate judges on something else than these rows.
         warn_of_few_groups(recipe, objective, keys)
-    check_names(recipe, keys, may_be_trusted=bool(objective.reward))
+    check_names(recipe, keys, judges_solutions=bool(objective.reward))
     if objective.reward:
         _check_probes(run, examples)
     elif any(trust_settings(recipe.validation)):

@@ -63,7 +63,12 @@ def test_it_counts_the_rows_that_were_trained_on_and_can_leave_them_out(lab):
     unseen = sft.evaluate(lab.recipe, on=lab.data, unseen=True)
 
     assert everything.trained_on == 200 - held_out.rows == unseen.left_out["trained on"] > 0
-    assert unseen.metrics == pytest.approx(held_out.metrics, abs=1e-4)
+    # Only the held-out rows calibrate a model, and have training rows for the blind baseline.
+    same = [name for name in unseen.metrics if not name.startswith("blind_")]
+    assert held_out.metrics.keys() - unseen.metrics.keys() == {"prior", "calibrated_error"}
+    assert [unseen.metrics[n] for n in same] == pytest.approx(
+        [held_out.metrics[n] for n in same], abs=1e-4
+    )
     assert sft.evaluate(lab.recipe, on=lab.data, base=True).trained_on == 0
 
 
