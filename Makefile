@@ -59,6 +59,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.pipeline $(if $(GRADED),--graded $(GRADED))
 	$(BIN)/python -m benchmarks.nights
 	$(BIN)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.trust cost
 	$(BIN)/python -m benchmarks.serving $(if $(GRADED),--graded $(GRADED))
 
 # It installs nothing, so it also runs on a host whose own Python has the libraries.

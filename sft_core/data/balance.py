@@ -75,8 +75,8 @@ class BalanceSettings(Frozen):
     shares: tuple[Share, ...] | None = None
     sampled: tuple[SampleChoice, ...] | None = None
     keep_best: Literal[True] | None = None
-    junk: float | None = None
-    prompt_template: str | None = None
+    junk: float = 0
+    junk_template: str | None = None
     """These two are set by `trust/junk.py`, which adds to this step's output."""
 
     @classmethod

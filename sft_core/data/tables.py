@@ -13,13 +13,15 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from sft_core.base.errors import Unusable
-from sft_core.data.example import Example
+from sft_core.data.example import Example, stable_hash
 
 NO_LABEL = -1
 SPLITS = ("train", "holdout")
 HOLDOUT = "rows/holdout.parquet"
 SELECTION = "selection"
 """With `train.keep_best`, a third side: the rows on which the best weights are picked."""
+JUNK = stable_hash("data.junk")
+"""The `generator` of the rows that this setting adds."""
 
 _BLOCK_ROWS = 4096
 _BLOCK_BYTES = 4 << 20

@@ -124,14 +124,14 @@ def _common_frame(examples: list[Example]) -> PromptFrame | None:
         return None  # Their instructions differ.
 
     before = _found(rf"^(.*{QUESTION_HEADING}\s*|.*\n)", commonprefix(openings))
-    ending = _found(r"\n.*|\s*\Z", _common_suffix(openings))
+    ending = _found(r"\n.*|\s*\Z", common_suffix(openings))
     if QUESTION_HEADING not in before and _LABEL.match(commonprefix(openings)[len(before) :]):
         return None  # It may be the prompt's, or the start of every question.
     return PromptFrame(
         system=systems.pop(),
         before=before,
         between=ending + SOLUTION_HEADING + _found(r"^\s*", commonprefix(closings)),
-        after=_found(r"\n.*", _common_suffix(closings)),
+        after=_found(r"\n.*", common_suffix(closings)),
     )
 
 
@@ -162,7 +162,7 @@ def _share_words(values: Sequence[str], name: str, before: str) -> bool:
     few rows of one question may well share a line that has its answer, so one with a digit is no
     sign. A solution does not end by asking something."""
     opening, is_one = commonprefix(values), len(set(values)) == 1
-    if opening[:1].isspace() or _common_suffix(list(values))[-1:].isspace():
+    if opening[:1].isspace() or common_suffix(list(values))[-1:].isspace():
         return True
     # A single question that has its label may itself start with `Solve for x:`.
     if _LABEL.match(opening) and not (is_one and before.rstrip().endswith(":")):
@@ -177,7 +177,7 @@ def _is_words(line: str) -> bool:
     return not re.search(r"\d|\\", line) and bool(re.search(r"[^\W\d]{2}(?:[:?>]|\W+\w)", line))
 
 
-def _common_suffix(texts: list[str]) -> str:
+def common_suffix(texts: list[str]) -> str:
     return commonprefix([text[::-1] for text in texts])[::-1]
 
 

@@ -40,6 +40,7 @@ _KEY_NAMES = {
     "sheet": "data.config",
     "order": "the list of data.sources",
     "shares": "a weight or max_rows of data.sources",
+    "junk_template": "the prompts of data.junk",
     "sampled": "keep or per_problem",
     "lora_extras": "whether the experts and embeddings in lora.modules are trained",
     "is_mix": "data.sources",

@@ -5,9 +5,11 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from tokenizers import Tokenizer
 
 from sft_core.data.row_stats import STATUSES, UNLABELLED, RowStats, TokenizeStats
+from sft_core.data.tables import JUNK
 from sft_core.reports.sections import (
     Bullets,
     CodeBlock,
@@ -45,11 +47,19 @@ def data_report(outputs: Sequence[Output], tokenizer: Path, summary: DataSummary
     if (stats := TokenizeStats.of(outputs[-1])).train:
         tokens = f"{stats.tokens:,} tokens, of which {stats.trained_tokens:,} carry the loss."
         legend = Paragraph(f"The loss falls on what is between {OPEN} and {CLOSE}.")
-        examples = _examples(outputs[-1].folder / "train", tokenizer)
+        rows = TokenRows(outputs[-1].folder / "train")
+        examples = _examples(rows, rows.stable_sample(_EXAMPLES), tokenizer)
         sections += [
             Titled("Lengths", [Paragraph(tokens), CodeBlock(bars(stats.lengths))]),
             Titled("Examples", [legend, *map(CodeBlock, examples)]),
         ]
+        for output in (each for each in outputs if RowStats.of(each).junk):
+            keys = pd.read_parquet(
+                output.folder / "rows/train.parquet", columns=["id", "generator"]
+            )
+            added = np.isin(rows.examples["id"][rows.distinct], keys.id[keys.generator == JUNK])
+            examples = _examples(rows, rows.distinct[added][: 2 * _EXAMPLES], tokenizer)
+            sections.append(Titled("Examples of data.junk", list(map(CodeBlock, examples))))
     return sections
 
 
@@ -102,9 +112,9 @@ def _counts(*counts: int) -> list[str]:
     return [f"{count:,}" for count in counts]
 
 
-def _examples(folder: Path, tokenizer_folder: Path) -> Iterator[str]:
-    rows, tokenizer = TokenRows(folder), load_tokenizer(tokenizer_folder)
-    for example in rows.stable_sample(_EXAMPLES):
+def _examples(rows: TokenRows, shown: np.ndarray, tokenizer_folder: Path) -> Iterator[str]:
+    tokenizer = load_tokenizer(tokenizer_folder)
+    for example in shown:
         ids, targets = rows.sequences(int(example))[-1]
         trained = np.isin(range(len(ids)), targets).tolist()
         text = marked(stretches(tokenizer, ids.tolist(), trained))

@@ -13,12 +13,11 @@ import pandas as pd
 from sft_core.base.digests import source_version
 from sft_core.base.frozen import Frozen
 from sft_core.data.example import Example
-from sft_core.data.tables import NO_LABEL, rows_with
+from sft_core.data.tables import JUNK, NO_LABEL, rows_with
 from sft_core.metrics.bounds import balancing_shares
 from sft_core.metrics.classification import accuracy_gain, correct
 from sft_core.store import Do, Figures, Part, Work
 from sft_core.store.runs import Metrics
-from sft_core.trust.junk import GENERATOR as JUNK
 
 _PICKS = "picks.parquet"
 _ORIGINS = ["member", "generator", "stratum"]

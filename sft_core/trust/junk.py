@@ -19,23 +19,19 @@ from sft_core.base.digests import digest_of
 from sft_core.base.errors import BadInput
 from sft_core.config.settings import DataSettings
 from sft_core.data.balance import BalanceSettings, balance
-from sft_core.data.example import stable_hash
 from sft_core.data.row_stats import BalanceStats
 from sft_core.data.split import ANOTHER_ORDER
-from sft_core.data.tables import Row, TableWriter, read_blocks, read_rows
+from sft_core.data.tables import JUNK, Row, TableWriter, read_blocks, read_rows
 from sft_core.store import Work
 from sft_core.trust.negatives import JUNK_KINDS, Wording, swapped, truncated
 from sft_core.trust.solutions import (
     NO_SOLUTIONS,
     RIGHT,
     WRONG,
-    Solution,
+    RowSolution,
     SolutionFinder,
     trust_version,
 )
-
-GENERATOR = stable_hash("data.junk")
-"""The `generator` of the added rows."""
 
 WORDING = Wording(
     openings=(
@@ -108,25 +104,25 @@ _MOST_TRIES = 10 * len(_KINDS)
 
 def with_junk(work: Work, data: DataSettings) -> Work:
     """The work of the balance step, which then also adds what `data.junk` asks for."""
+    work = replace(work, version=digest_of([work.version, trust_version()]))
     if not data.junk:
         return work
-    settings = work.settings.but(junk=data.junk, prompt_template=data.prompt_template)
-    version = digest_of([work.version, trust_version()])
-    return replace(work, version=version, function=_balance_and_add, settings=settings)
+    settings = work.settings.but(junk=data.junk, junk_template=data.prompt_template)
+    return replace(work, function=_balance_and_add, settings=settings)
 
 
 def _balance_and_add(settings: BalanceSettings, output: Path, **inputs: Any) -> BalanceStats:
-    assert settings.junk and settings.prompt_template
+    assert settings.junk_template
     stats, table = balance(settings, output, **inputs), output / "rows/train.parquet"
     real, added = table.rename(output / "real.parquet"), Counter[int]()
-    finder = SolutionFinder(real, settings.prompt_template)
-    if not finder.layouts:
+    finder = SolutionFinder(real, settings.junk_template)
+    if not finder.by_member:
         raise BadInput(f"data.junk is for a verifier, and {NO_SOLUTIONS}. Or set data.junk to 0.")
     with TableWriter(table) as writer:
         for _, block in read_blocks(real):
             writer.extend(block)
         for row in _negatives(real, finder, settings.junk):
-            writer.add(row._replace(generator=GENERATOR))
+            writer.add(row._replace(generator=JUNK))
             added[row.member] += 1
     real.unlink()
     return stats.with_rows("junk", WRONG, added)
@@ -134,10 +130,10 @@ def _balance_and_add(settings: BalanceSettings, output: Path, **inputs: Any) -> 
 
 def _negatives(table: Path, finder: SolutionFinder, share: float) -> Iterator[Row]:
     keys = pd.read_parquet(table, columns=["id", "label", "member"])
-    known, keys = set(keys.id.tolist()), keys[keys.member.isin(list(finder.layouts))]
+    known, keys = set(keys.id.tolist()), keys[keys.member.isin(list(finder.by_member))]
     right = keys.id[keys.label == RIGHT].sort_values(key=lambda ids: ids * ANOTHER_ORDER)
     quotas = Counter(islice(cycle(right.tolist()), round(share * len(keys))))
-    others: deque[Solution] = deque(maxlen=_OTHERS_KEPT)
+    others: deque[RowSolution] = deque(maxlen=_OTHERS_KEPT)
     for row in read_rows(table):
         if not (row.id in quotas and (solution := finder.in_row(row))):
             continue
@@ -148,7 +144,7 @@ def _negatives(table: Path, finder: SolutionFinder, share: float) -> Iterator[Ro
         others.appendleft(solution)
 
 
-def _texts(solution: Solution, others: Sequence[Solution]) -> Iterator[str]:
+def _texts(solution: RowSolution, others: Sequence[RowSolution]) -> Iterator[str]:
     random = Random(solution.row.id)
     for kind in islice(cycle(random.sample(_KINDS, len(_KINDS))), _MOST_TRIES):
         if kind in JUNK_KINDS:

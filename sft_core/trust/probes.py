@@ -23,7 +23,7 @@ from sft_core.trust.solutions import (
     NO_SOLUTIONS,
     RIGHT,
     WRONG,
-    Solution,
+    RowSolution,
     SolutionFinder,
     trust_version,
 )
@@ -98,19 +98,19 @@ def _make_probes(settings: ProbeSettings, output: Path, rows: Path) -> ProbeStat
                     made[row.id] = row.id, probe, kind, parent.row.id, parent.question, text
     table = pd.DataFrame(made.values(), columns=_COLUMNS, dtype=object)
     table.astype({"id": "uint64", "parent": "uint64"}).to_parquet(output / PROBE_LIST)
-    reasons = _WHY_NONE if finder.layouts else dict.fromkeys(PROBES, NO_SOLUTIONS)
+    reasons = _WHY_NONE if finder.by_member else dict.fromkeys(PROBES, NO_SOLUTIONS)
     return ProbeStats(absent={n: why for n, why in reasons.items() if n not in set(table.probe)})
 
 
 def _parents(
     table: Path, finder: SolutionFinder, max_rows: int | None
-) -> list[tuple[Solution, Solution]]:
+) -> list[tuple[RowSolution, RowSolution]]:
     """For some of the questions that are scored: the first solution, and the first right one if
     there is any. Those that have one come first, and then the order is that of scoring."""
     keys = pd.read_parquet(table, columns=["id", "group", "question", "label", "member"])
     keys = keys[keys.label != NO_LABEL].sort_values(["group", "id"])[:max_rows]
     count = min(max(len(keys) // _ROWS_FOR_A_QUESTION, _LEAST_QUESTIONS), _MOST_QUESTIONS)
-    keys = keys[keys.member.isin(list(finder.layouts))]
+    keys = keys[keys.member.isin(list(finder.by_member))]
     firsts = keys.drop_duplicates("question").set_index("question").id
     best = keys.sort_values("label", ascending=False, kind="stable").drop_duplicates("question")
     pairs = list(zip(firsts[best.question[:count]].tolist(), best.id[:count].tolist(), strict=True))
@@ -120,8 +120,8 @@ def _parents(
 
 
 def _probes_of(
-    first: Solution, best: Solution, others: Sequence[Solution]
-) -> Iterator[tuple[str, str, Solution, str | None]]:
+    first: RowSolution, best: RowSolution, others: Sequence[RowSolution]
+) -> Iterator[tuple[str, str, RowSolution, str | None]]:
     random = Random(best.row.id)
     for kind in JUNK_KINDS:
         yield "junk", kind, best, WORDING.junk(kind, best, random)

@@ -1,4 +1,4 @@
-"""`Solution`: the text that a verifier judges in a row, and the row with another text in its place.
+"""`RowSolution`: the text that a verifier judges in a row, and the row with another in its place.
 
 It is a graded row's `solution`, or what a ready-made prompt has between the words of its frame.
 """
@@ -10,13 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import pandas as pd
+
 from sft_core.base.digests import source_version
 from sft_core.data.example import SOLUTION_HEADING, Example
 from sft_core.data.file_rows import body_of
 from sft_core.data.prompt_template import variables_of
-from sft_core.data.tables import NO_LABEL, Row, read_rows
+from sft_core.data.tables import NO_LABEL, Row, rows_with
 from sft_core.grading.answers import final_answer
-from sft_core.objectives.ready_made import frame_of
+from sft_core.objectives.ready_made import common_suffix, frame_of
 from sft_core.store.models import PromptFrame
 
 WRONG, RIGHT = 0, 1
@@ -28,6 +30,7 @@ NO_SOLUTIONS = (
 
 _ROWS_TO_LEARN_FROM = 1000
 _ARITHMETIC = re.compile(r"[\w)}] ?(?:[-+*/×÷^]|\\times|\\cdot) ?[\w(\\].{0,80}=")
+_CLOSING_QUESTION = re.compile(r" [^\W\d].*[?:]\s*\Z")
 _WORDS_OF_WORK = 20
 # Where more of the right solutions than this are bare answers, one more of those is right too.
 _MOST_BARE = 0.05
@@ -39,7 +42,7 @@ def trust_version() -> str:
     return source_version(sources, ("pyarrow", "pandas"))
 
 
-class Layout(NamedTuple):
+class Conventions(NamedTuple):
     """What the rows of one source have in common."""
 
     frame: PromptFrame | None
@@ -50,10 +53,10 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Solution:
+class RowSolution:
     row: Row
     example: Example
-    layout: Layout
+    conventions: Conventions
     question: str
     text: str
 
@@ -63,7 +66,7 @@ class Solution:
 
     def replaced_by(self, text: str, label: int) -> Row:
         """The row with this text in the solution's place, under its own label or as wrong."""
-        example, (frame, rejection, _) = self.example.but(label=label), self.layout
+        example, (frame, rejection, _) = self.example.but(label=label), self.conventions
         if frame and _is_ready_made(example):
             *context, asked, response = example.messages
             asked = asked | {"content": frame.around(self.question, text)}
@@ -78,44 +81,50 @@ class Solution:
 
 
 class SolutionFinder:
-    """It learns each source's `Layout` from its first rows in a table."""
+    """It learns each source's `Conventions` from a sample of its rows in a table."""
 
     def __init__(self, table: Path, prompt_template: str) -> None:
         self._template = prompt_template
+        keys = pd.read_parquet(table, columns=["id", "label", "member"]).sort_values("id")
+        ids = keys[keys.label != NO_LABEL].groupby("member").id.head(_ROWS_TO_LEARN_FROM)
         samples: dict[int, list[Row]] = defaultdict(list)
-        for row in read_rows(table):
-            if row.label != NO_LABEL and len(samples[row.member]) < _ROWS_TO_LEARN_FROM:
-                samples[row.member].append(row)
-        layouts = {member: self._layout_of(rows) for member, rows in samples.items()}
-        self.layouts = {member: layout for member, layout in layouts.items() if layout}
+        for row in rows_with(table, ids.tolist()):
+            samples[row.member].append(row)
+        found = {member: self._conventions_of(rows) for member, rows in samples.items()}
+        self.by_member = {member: each for member, each in found.items() if each}
         """Of the sources in which it finds any."""
 
-    def in_row(self, row: Row) -> Solution | None:
-        layout = self.layouts.get(row.member)
-        return self._in_row(row, layout) if layout and row.label != NO_LABEL else None
+    def in_row(self, row: Row) -> RowSolution | None:
+        conventions = self.by_member.get(row.member)
+        return self._in_row(row, conventions) if conventions and row.label != NO_LABEL else None
 
-    def _layout_of(self, rows: list[Row]) -> Layout | None:
+    def _conventions_of(self, rows: list[Row]) -> Conventions | None:
         prompts = [it for it in (row.example for row in rows) if _is_ready_made(it)]
         said = Counter(it.messages[-1]["content"] for it in prompts if it.label == WRONG)
-        layout = Layout(
-            frame=frame_of(prompts, self._template) if prompts else None,
-            rejection=next(
-                (text for text, count in said.items() if count > said.total() / 2), None
-            ),
-        )
-        if not (found := [it for row in rows if (it := self._in_row(row, layout))]):
+        usual = (text for text, count in said.items() if count > said.total() / 2)
+        conventions = Conventions(self._frame_of(prompts), rejection=next(usual, None))
+        if not (found := [it for row in rows if (it := self._in_row(row, conventions))]):
             return None
         work = [shows_work(each.text) for each in found if each.row.label == RIGHT]
-        return layout._replace(needs_work=work.count(False) < _MOST_BARE * len(work))
+        return conventions._replace(needs_work=work.count(False) < _MOST_BARE * len(work))
 
-    def _in_row(self, row: Row, layout: Layout) -> Solution | None:
+    def _frame_of(self, examples: list[Example]) -> PromptFrame | None:
+        """A frame ends in whole lines. If a question follows each solution on its own line, a text
+        without it would be told from the others by that alone."""
+        if not (examples and (frame := frame_of(examples, self._template))):
+            return None
+        prompts = [each.messages[-2]["content"].removesuffix(frame.after) for each in examples]
+        asked = _CLOSING_QUESTION.search(common_suffix(prompts))
+        return frame.but(after=asked[0] + frame.after) if asked else frame
+
+    def _in_row(self, row: Row, conventions: Conventions) -> RowSolution | None:
         example, parts = row.example, None
         if example.kind == "graded":
             if set(variables_of(self._template)).intersection(_copies_of_solution(example)):
                 parts = example.fields["question"], example.fields["solution"]
-        elif layout.frame and _is_ready_made(example):
-            parts = _parts(layout.frame, example.messages[-2]["content"])
-        return Solution(row, example, layout, *parts) if parts else None
+        elif conventions.frame and _is_ready_made(example):
+            parts = _parts(conventions.frame, example.messages[-2]["content"])
+        return RowSolution(row, example, conventions, *parts) if parts else None
 
 
 def shows_work(solution: str) -> bool:

@@ -238,6 +238,34 @@ def test_a_new_learning_rate_reruns_train_onwards_and_a_worse_model_is_refused(u
 
 
 @pytest.mark.slow
+def test_a_new_precision_calibrates_the_champion_again_and_scores_nothing(user, first):
+    wanted = ("--set", "validation.precision=0.8")
+    assert planned(user, *wanted)["publish"][0] == "run"
+    record, restored = user.json("run", "quick.yaml", *wanted), user.json("run", "quick.yaml")
+
+    assert ran(record) == ran(restored) == ["publish"] and not record["champion_moved"]
+    assert record["metrics"]["accept_recall"] > 0.5 and restored["metrics"] == first["metrics"]
+    assert any("For a precision of 0.8" in each for each in record["findings"])
+    assert "blind baseline" in Path(first["report"]).read_text().partition("The gate")[0]
+
+
+@pytest.mark.parametrize(
+    ("response", "settings", "words"),
+    [
+        ("Yes", {"gate": {"max": {"probes.junk": 0.1}}}, "cannot tell where the solution is"),
+        ("Hello", {"validation": {"precision": 0.9}}, "are for a verifier"),
+    ],
+)
+def test_what_cannot_be_trusted_is_refused_before_training(user, response, settings, words):
+    rows = [{"prompt": f"Say {n}", "response": ("No", response)[n % 2]} for n in range(100)]
+    file = write_jsonl(user.folder / f"{response}.jsonl", rows)
+    own = {"data": {"path": file.name, "verdict": response == "Yes", "balance": "none"}}
+    own = merge(merge(QUICK, own), {"model": {"name": str(user.base)}, **settings})
+    record = user.json("run", user.recipe(f"said-{response}", **own), status=2)
+
+    assert statuses(record)["balance"] == "failed" and words in record["error"]
+
+
 def test_a_deleted_or_damaged_output_is_rebuilt_alone(user, first):
     shutil.rmtree(output_of(first, "balance"))
     with (output_of(first, "tokenize") / "train/ids").open("r+b") as ids:

@@ -14,6 +14,7 @@ from sft_core.config.recipe import Request, resolve
 from sft_core.data.tables import HOLDOUT
 from sft_core.pipeline.lazy_steps import LazySteps
 from tests.support.rows import graded, public_file, write_jsonl
+from tests.support.verifiers import ready_made, sums
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +54,25 @@ def test_a_public_file_previews_at_once(preview, name, has_labels):
 
     assert row.label >= 0 if has_labels else row.label == -1
     assert row.sequences or "too long" in row.rejected
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_on"),
+    [
+        (sums(100), True),
+        (ready_made(sums(100)), True),
+        (ready_made(sums(100), "{question} {solution} Is it so?"), False),
+        ([{"prompt": f"Say {n}", "response": "Hello"} for n in range(100)], False),
+    ],
+)
+def test_a_verifier_is_trained_against_junk_if_its_solutions_can_be_found(
+    home, model_folder, tmp_path, rows, is_on
+):
+    file = init(write_jsonl(tmp_path / "rows.jsonl", rows))
+    resolved = resolve(Request(recipe=str(file), model=str(model_folder())))
+    examples = LazySteps(home, resolved, lambda work: work.do(home), until="balance")["balance"]
+
+    assert ("junk" in examples.figures) == ("probes.junk" in resolved.recipe.gate.max) == is_on
 
 
 def test_positions_stop_at_the_marked_line_which_shows_them(preview):

@@ -105,7 +105,7 @@ def test_a_lora_its_champion_and_its_anchor_are_scored_on_three_tables_with_one_
     before = len(list(home.root.glob("outputs/score/*")))
     _, found = score_and_decide(prepared, prepared.do, prepared.inputs, prepared.balance, candidate)
 
-    assert len(list(home.root.glob("outputs/score/*"))) - before == 3 + 2 + 2
+    assert len(list(home.root.glob("outputs/score/*"))) - before == 3 + 2 + 2 + 1  # Its probes.
     assert (len(starts), loads.read_text().splitlines()) == (1, [str(prepared.inputs.weights.path)])
     assert (
         list(found.held_out.references) == ["champion", "anchor"]

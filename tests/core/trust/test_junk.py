@@ -6,8 +6,10 @@ import pytest
 
 from sft_core.base.errors import BadInput
 from sft_core.data.row_stats import BalanceStats
-from sft_core.data.tables import HOLDOUT, read_rows
+from sft_core.data.tables import HOLDOUT, JUNK, read_rows
 from sft_core.grading.answers import final_answer
+from sft_core.reports import markdown
+from sft_core.text.report import data_report
 from sft_core.trust import junk, probes
 from tests.support.pipeline import Prepared, mix_of, recipe_of
 from tests.support.rows import graded, public_file, public_rows, write_jsonl
@@ -29,7 +31,7 @@ def prepare(home, model_folder, tmp_path):
 def sides(prepared):
     """The training rows of the data, those that were added, and the held-out ones."""
     train = list(read_rows(prepared.balance.folder / "rows/train.parquet"))
-    added = [row for row in train if row.generator == junk.GENERATOR]
+    added = [row for row in train if row.generator == JUNK]
     return (
         train[: len(train) - len(added)],
         added,
@@ -88,6 +90,30 @@ def test_a_bare_answer_is_not_called_wrong_where_right_solutions_are_bare(prepar
     assert any(map(states_its_answer, sides(prepare(sums(100), 1))[1]))
 
 
+def test_where_solutions_reason_some_of_the_junk_does_too(prepare):
+    rows = [row | {"solution": f"<think>\nHm.\n</think>\n\n{row['solution']}"} for row in sums(100)]
+    made_up = [it for it in map(solution, sides(prepare(rows, 1))[1]) if "Hm." not in it]
+
+    assert 0.3 < sum("</think>" in each for each in made_up) / len(made_up) < 0.7
+
+
+def test_a_file_that_is_sorted_by_label_gets_the_same_kinds(prepare):
+    rows = sorted(sums(1600), key=lambda row: row["label"])
+
+    assert any(solution(row).startswith("####") for row in sides(prepare(rows, 0.1))[1])
+
+
+def test_the_data_report_counts_and_shows_it(prepare):
+    prepared = prepare(sums(100))
+    _, added, _ = sides(prepared)
+    shown = markdown.render(
+        data_report(prepared.outputs, prepared.inputs.tokenizer.path, prepared.summary)
+    )
+
+    assert re.search(rf"added by data.*junk \| {len(added)} ", shown)
+    assert solution(added[0]) in shown.partition("Examples of data")[2]
+
+
 def test_rows_that_are_added_later_change_little_of_the_junk(prepare):
     before, after = ({row.id for row in sides(prepare(sums(n)))[1]} for n in (400, 420))
 
@@ -108,6 +134,7 @@ def test_its_words_are_not_those_of_the_probes():
     [
         "Judge this.\n{question}\n## Proposed Solution:\n{solution}\nRight?",
         "Task: {question}\nAttempt: {solution}\nRight?",
+        "{question}\n## Proposed Solution:\n{solution} Is that right?",
     ],
 )
 def test_ready_made_prompts_keep_their_frame_and_their_response(prepare, prompt):
