@@ -92,6 +92,7 @@ class FileRows:
     def unused_columns(self) -> list[str]:
         """The columns that no row read so far has made use of."""
         used = self._reader.used | self._dotted.roots if self.columns else set()
+        used |= {plain_name(self.source.generator)} if self.source.generator else set()
         return [name for name in self.columns if plain_name(name) not in used]
 
     def _each(

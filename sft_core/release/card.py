@@ -83,7 +83,7 @@ def model_card(
     what = "A LoRA adapter for " if is_adapter else "A fine-tune of "
     load = Verbatim(f"sft.load({repo!r})")
     with_sft = [Paragraph(("With sft installed, ", load, " writes the prompts for you."))]
-    if champion.trust and champion.trust.calibration:
+    if champion.calibration:
         fields = (Verbatim("calibrated"), " and ", Verbatim("accept"))
         with_sft.append(Paragraph(("It also adds ", *fields, ", from ", Verbatim(TRUST_FILE), ".")))
     source_table = Table("", ("", "Name", "Commit, or digest of the content"), rows)

@@ -118,11 +118,9 @@ class Predictor:
 
     def _calibrated(self, prediction: Prediction) -> Prediction:
         calibration, odds = self._load.calibration, prediction.get("log_odds")
-        return (
-            prediction | calibration.fields_for(odds)
-            if calibration and odds is not None
-            else prediction
-        )
+        if not calibration or odds is None:
+            return prediction
+        return prediction | calibration.fields_for(odds)
 
     def _encoded(
         self, batch: Sequence[Query], examples: list[Example]

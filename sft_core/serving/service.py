@@ -137,19 +137,13 @@ class ModelService(ExitStack):
     def _take_champion(self) -> None:
         with ExitStack() as files:
             served = self._served(files.enter_context(self._locator.open()))
-            if (served.tag, served.load.calibration) == (
-                self.served.tag,
-                self.served.load.calibration,
-            ):
+            is_same_model = served.tag == self.served.tag
+            if is_same_model and served.load.calibration == self.served.load.calibration:
                 return
             self._restart(served)
             if self.fault:
                 raise Failure(self.fault)
-            how = (
-                "calibrated again"
-                if served.tag == self.served.tag
-                else f"in place of {self.served.tag}"
-            )
+            how = "calibrated again" if is_same_model else f"in place of {self.served.tag}"
             log.info("Now serving %s, %s", served.tag, how)
             self.served = served
             self._files.close()
@@ -171,11 +165,8 @@ class ModelService(ExitStack):
         reserves = spec.runtime.cuda and self._use != "command"
         prompts = objective_of(model).ready_made(model.form, model.recipe.data)
         held_out = self._locator.held_out(model) if prompts and not prompts.frame else []
-        most, calibration = (
-            located.now.data.max_length,
-            model.trust.calibration if model.trust else None,
-        )
-        load = PredictorSpec(spec, recipe, model.form, held_out, most, reserves, calibration)
+        longest, calibration = located.now.data.max_length, model.calibration
+        load = PredictorSpec(spec, recipe, model.form, held_out, longest, reserves, calibration)
         files = Fingerprint(located.tag, spec)
         return Served(located, load, files, QueryReader(recipe, model.form))
 

@@ -40,7 +40,8 @@ class Champion(ModelRecord):
         """Its `trust` may have been found again since it passed."""
         if not self.trust:
             return self.metrics
-        kept = {name: it for name, it in self.metrics.items() if not name.startswith("accept_")}
+        of_accept = ("accept_precision", "accept_recall")  # It may have none now.
+        kept = {name: it for name, it in self.metrics.items() if not name.startswith(of_accept)}
         return kept | self.trust.metrics
 
 

@@ -15,7 +15,7 @@ from sft_core.config.layers import changed_keys
 from sft_core.config.settings import Recipe
 from sft_core.store.home import Home
 from sft_core.store.outputs import Part
-from sft_core.store.trust import Trust
+from sft_core.store.trust import Calibration, Trust
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +97,10 @@ class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
     @property
     def recipe(self) -> Recipe:
         return self.stored_recipe.settings()
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return self.trust.calibration if self.trust else None
 
     def record(self) -> dict[str, Any]:
         """The fields of `ModelRecord` alone, for building a `Champion` from a `Model` or back."""

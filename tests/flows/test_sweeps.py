@@ -81,7 +81,8 @@ def test_a_sweep_survives_kills_does_nothing_twice_and_leaves_the_champion(user,
     for step in ("balance", "template", "tokenize"):
         assert steps_that_ran(trials, step) == [done_before.id]
     scores = [json.loads(it.read_bytes()) for it in user.home.glob("outputs/score/*/manifest.json")]
-    assert sum("adapter" not in each["key"]["inputs"] for each in scores) == 2  # One is the gate's.
+    # The base model's: on the tuning groups, on the gate's rows, and on the probes of those.
+    assert sum("adapter" not in each["key"]["inputs"] for each in scores) == 3
     assert file.read_bytes() == champions and len(hub.model("owner/swept").commits) == commits
     assert not any(webhook.outcomes(run.id) for run in trials)
     assert user.json("status")[0]["last_run"]["id"] == champion["id"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
-from sft_core.evaluation.evaluate import Assessment, evaluate, face_gate
+from sft_core.evaluation.evaluate import Assessment, EvalData, Outcome, evaluate, face_gate
 from sft_core.evaluation.report import ValidationReport
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
@@ -17,10 +17,10 @@ from sft_core.pipeline.steps.download import Downloaded
 from sft_core.reports.sections import Paragraph, Styled, Verbatim
 from sft_core.sampling.solver import BankStats
 from sft_core.store import Do, Output
-from sft_core.store.champions import Champion, champion_folder
+from sft_core.store.champions import champion_folder
 from sft_core.store.models import WEIGHT_FILES, Model, StoredRecipe
 from sft_core.store.runs import REPORT, Moment
-from sft_core.store.trust import trust_settings
+from sft_core.store.trust import Trust, trust_settings
 from sft_core.training.launcher import lineage_of
 from sft_core.trust.findings import findings
 
@@ -90,20 +90,17 @@ def score_and_decide(
     suite = suite if run.recipe.faces_gate else suite.held_out_only()
     outcome = face_gate(evaluator, suite, run.resolved.track, model, inputs.pins.start)
     champion, scored = outcome.champions.current, outcome.assessment
-    trusts = scored.trusts if scored else {}
-    if champion and not scored and _has_other_settings(champion, run.recipe):
-        alone = suite.held_out_only(with_trust=True)
-        trusts = evaluate(evaluator, alone, {"champion": model}, outcome.champions.history).trusts
-    renewed = None
-    if champion and (not champion.trust or _has_other_settings(champion, run.recipe)):
-        renewed = trusts.get(champion.id)
+    renewed = _new_trust(evaluator, suite, outcome, model)
+    if scored:
+        metrics, trust = scored.metrics, scored.trusts.get(model.id)
+    else:
+        assert champion  # It is this very model.
         champion = champion.but(trust=renewed or champion.trust)
-    metrics = scored.metrics if scored else champion.latest_metrics if champion else {}
-    model = model.but(trust=trusts.get(model.id) if scored or not champion else champion.trust)
+        metrics, trust = champion.latest_metrics, champion.trust
     numerics = numerics_for(run.recipe)
     losses = scored and ReferenceLosses.of(numerics, scored.held_out.judged.ours, scored.tokens)
     return Validation(
-        candidate=model,
+        candidate=model.but(trust=trust),
         against=champion.id if champion else None,
         decision=outcome.decision,
         metrics=metrics,
@@ -114,10 +111,19 @@ def score_and_decide(
     ), scored
 
 
-def _has_other_settings(champion: Champion, recipe: Recipe) -> bool:
-    """Whether `validation.prior` or `validation.precision` has changed since it was calibrated."""
+def _new_trust(
+    evaluator: Evaluator, suite: EvalData, outcome: Outcome, model: Model
+) -> Trust | None:
+    """For a champion that has none, or whose `validation.prior` or `precision` has changed. Only
+    such a change is worth scoring it for, on a night that has no other use for a GPU."""
+    if not (champion := outcome.champions.current):
+        return None
     then = champion.trust.settings if champion.trust else (None, None)
-    return then != trust_settings(recipe.validation)
+    has_changed, found = then != trust_settings(evaluator.recipe.validation), outcome.assessment
+    if has_changed and not found:
+        alone = suite.held_out_only(with_trust=True)
+        found = evaluate(evaluator, alone, {"champion": model}, outcome.champions.history)
+    return found.trusts.get(champion.id) if found and (has_changed or not champion.trust) else None
 
 
 def candidate(recipe: Recipe, inputs: Downloaded, examples: Output, trained: Output) -> Model:

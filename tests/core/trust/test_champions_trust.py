@@ -37,7 +37,7 @@ def test_a_champion_its_run_and_its_export_give_the_same_fields(new_stable, tmp_
     found = sft.predict(stable.file, ASKED)
 
     assert [each["accept"] for each in found] == [True, False] * 10
-    assert all(each["calibrated"] < 0.02 or each["accept"] for each in found)
+    assert all((each["calibrated"] > 0.5) == each["accept"] for each in found)
     assert fields(found) == like(sft.predict(stable.file, ASKED, run=run))
     assert fields(found) == like(sft.predict(export, ASKED))
     assert "For a precision of 0.5 where 10.0% of" in (export / "README.md").read_text().replace(
