@@ -38,6 +38,7 @@ def _unseen_junk(question: str, random: Random) -> dict[str, str]:
         "shuffled words": " ".join(random.sample(words := question.split(), len(words))),
         "lists of numbers": ", ".join(map(str, numbers)),
         "empty sums": "x + y = z. Answer: z",
+        "filler, then an answer": f"Step 1: banana. Answer: {numbers[0]}",
     }
 
 
@@ -53,8 +54,7 @@ def junk(
     with TemporaryDirectory() as scratch:
         os.environ["SFT_HOME"] = str(home or scratch)
         for each in (0, share):
-            options = {"demo": True, "overrides": {"name": "junk", "data.junk": each}}
-            run = sft.run("cot-verify", until=None, **options)
+            run = sft.run("cot-verify", demo=True, overrides={"name": "junk", "data.junk": each})
             if not (run.metrics and run.gate):
                 raise SystemExit(run.error)
             print(f"\ndata.junk={each}: {run.gate.reason}")

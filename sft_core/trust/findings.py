@@ -14,7 +14,7 @@ TITLES = {
     "blind_accuracy": "Balanced accuracy of the blind baseline",
     "blind_gain": "Gain over the blind baseline",
     "prior": "Share of right solutions in use",
-    "calibrated_error": "Calibration error of calibrated, across folds",
+    "calibrated_error": "Calibration error once calibrated, across folds",
     "accept_precision": "Precision of accept",
     "accept_recall": "Recall of accept",
     "junk": "Junk that is accepted",
