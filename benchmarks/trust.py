@@ -1,7 +1,7 @@
 """What `data.junk` does for the demo's verifier, and what the probes add to a validation.
 
 `junk` trains the demo without and then with it, in about 10 minutes on two cores. `cost` validates
-a model on 1,000 groups, in about 3.
+a model on 1,000 groups, in about 2.
 """
 
 import os
@@ -21,7 +21,7 @@ from sft_core.data.example import SOLUTION_HEADING
 from sft_core.evaluation.evaluate import evaluate
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.model.files import base_model
-from sft_core.store import Home
+from sft_core.store import Home, Output, Work
 from sft_core.trust.probes import PROBES
 
 app = typer.Typer()
@@ -70,26 +70,33 @@ def junk(
 
 @app.command()
 def cost(model: str = workloads.SMALL_MODEL) -> None:
-    """On the demo's rows, whose solutions are so short that the probes weigh the most. The second
-    pass finds the held-out scores cached, so its time is what is added, with a second loading."""
+    """On the demo's rows, whose solutions are so short that the probes weigh the most. One
+    validation is timed, and a second, without them, tells which of its work is theirs."""
     with TemporaryDirectory() as scratch:
-        home, data = Home(Path(scratch)), {"holdout": 0.7}
-        recipe = workloads.recipe_for(Path("demo:solutions"), model, data=data)
+        home, seconds = Home(Path(scratch)), dict[str, float]()
+        recipe = workloads.recipe_for(Path("demo:solutions"), model, data={"holdout": 0.7})
         steps = workloads.steps_of(home, recipe)
         suite = steps["grade"].suite(recipe, steps["balance"])
-        models, seconds = {"model": base_model(recipe, steps["pin"].model, steps.do)}, []
-        for with_trust in (False, True):
-            started, evaluator = time.perf_counter(), Evaluator(home, recipe, steps.do)
-            found = evaluate(evaluator, replace(suite, with_trust=with_trust), models)
-            seconds.append(time.perf_counter() - started)
+        models = {"model": base_model(recipe, steps["pin"].model, steps.do)}
+
+        def timed(work: Work) -> Output:
+            started, output = time.perf_counter(), work.do(home)
+            seconds.setdefault(work.key, time.perf_counter() - started)
+            return output
+
+        def discounted(work: Work) -> Output:
+            seconds.pop(work.key, None)
+            return work.do(home)
+
+        started = time.perf_counter()
+        found = evaluate(Evaluator(home, recipe, timed), suite, models)
+        whole = time.perf_counter() - started
+        evaluate(Evaluator(home, recipe, discounted), replace(suite, with_trust=False), models)
+    added, rows = sum(seconds.values()), found.held_out
     assert found.probes
-    print(
-        f"{found.held_out.groups:,} groups, {len(found.held_out.ours):,} rows: {seconds[0]:.1f} s"
-    )
-    print(
-        f"{len(found.probes.rows):,} probes, the baseline and the calibration: {seconds[1]:.1f} s"
-    )
-    print(f"  ratio {seconds[1] / seconds[0]:.2f}")
+    print(f"{rows.groups:,} groups, {len(rows.ours):,} rows: {whole - added:.1f} s")
+    print(f"{len(found.probes.rows):,} probes and the blind baseline: {added:.1f} s")
+    print(f"  ratio {added / (whole - added):.2f}")
 
 
 if __name__ == "__main__":

@@ -61,8 +61,8 @@ _WHY_NONE = {
 }
 PROBES = tuple(_WHY_NONE)
 
-# A question's eight probes are about as long as five rows, so they add a tenth to the scoring.
-_ROWS_FOR_A_QUESTION = 50
+# A question has eight probes, so they add a tenth to the rows that are scored.
+_ROWS_FOR_A_QUESTION = 80
 _LEAST_QUESTIONS, _MOST_QUESTIONS = 30, 500
 
 

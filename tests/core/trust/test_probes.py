@@ -39,7 +39,7 @@ def test_the_probes_of_real_solutions_are_what_their_names_say_and_a_small_part_
     probes, absent = make(rows)
     by_kind = dict(list(probes.groupby("kind")))
 
-    assert not absent and probes.groupby("probe").size().min() > 60
+    assert not absent and probes.groupby("probe").size().min() > 40
     for each in by_kind["swapped"].itertuples():
         assert each.text in set(right.solution[right.question != each.question])
         assert final_answer(each.text) != answers[each.question]
