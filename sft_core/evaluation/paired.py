@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from sft_core.base.frozen import Frozen
-from sft_core.metrics.bounds import Estimate
+from sft_core.metrics.bounds import Estimate, folds_by_group
 from sft_core.objectives import objective_for_table
 from sft_core.objectives.base import Objective
 from sft_core.operations.progress import Meter
@@ -133,7 +133,7 @@ class ScoreTables:
     def _jackknife(self, found: Metrics) -> Iterator[tuple[str, tuple[float, float]]]:
         """Leaves out one block of groups at a time. That suits any metric, as a bootstrap would,
         but takes 40 passes over the rows where a bootstrap takes thousands."""
-        blocks = pd.factorize(self.ours.group.to_numpy(), sort=True)[0] % _BLOCKS
+        blocks = folds_by_group(self.ours.group, _BLOCKS)
         count, replicates = int(blocks.max()) + 1, []
         meter = Meter("Working out the intervals", count)
         for block in range(count):

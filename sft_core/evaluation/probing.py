@@ -66,7 +66,7 @@ class Probes:
     def metrics(self) -> Metrics:
         found = Metrics()
         for probe in (each for each in PROBES if each not in self.absent):
-            rate, low, high = failure_rate(self.rows[self.rows.probe == probe])
+            rate, low, high = _failure_rate(self.rows[self.rows.probe == probe])
             name = f"{PREFIX}.{probe}"
             found |= {name: rate, f"{name}_low": low, f"{name}_high": high}
         return found
@@ -78,7 +78,7 @@ class Probes:
         return {each: self.inapplicable.get(each, _UNSCORED) for each in missing}
 
 
-def failure_rate(probes: pd.DataFrame) -> tuple[float, float, float]:
+def _failure_rate(probes: pd.DataFrame) -> tuple[float, float, float]:
     """With its 95% interval, for which the probes of one group count as one."""
     estimate = Estimate.of_mean(probes.group, probes.failed.astype(int), least=0)
     return float(probes.failed.mean()), *estimate.interval(least=0)

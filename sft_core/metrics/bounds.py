@@ -108,6 +108,11 @@ def balancing_shares(scores: pd.DataFrame) -> np.ndarray:
     return (precisions / precisions.sum() / kinds)[strata] / sizes[strata, labels]
 
 
+def folds_by_group(groups: pd.Series, count: int) -> np.ndarray:
+    """Each row's fold, from 0. The rows of a group share one."""
+    return pd.factorize(groups.to_numpy(), sort=True)[0] % count
+
+
 def strata_in(scores: pd.DataFrame) -> np.ndarray:
     """Each row's stratum, numbered from 0. If none has two labels, they all count as one."""
     if "stratum" in scores and np.ptp(scores.stratum.to_numpy()):

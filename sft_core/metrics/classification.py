@@ -18,6 +18,11 @@ def correct(scores: pd.DataFrame) -> pd.Series:
     return (picks(scores) == scores.label).astype(int)
 
 
+def balanced_accuracy(scores: pd.DataFrame) -> float:
+    """Rounded, so that a half is 0.5."""
+    return round(float(balancing_shares(scores) @ correct(scores)), 12)
+
+
 def accuracy_gain(ours: pd.DataFrame, theirs: pd.DataFrame) -> Estimate:
     """In balanced accuracy, on the same rows."""
     return Estimate.of_balanced_mean(ours, correct(ours) - correct(theirs), least=-1)
@@ -37,11 +42,8 @@ def confusion(scores: pd.DataFrame) -> pd.DataFrame:
 
 def _accuracy(scores: pd.DataFrame) -> dict[str, float]:
     """Balanced accuracy with its 95% interval, and each class's precision and recall."""
-    right = correct(scores)
-    estimate = Estimate.of_balanced_mean(scores, right, least=0)
-    value = round(float(balancing_shares(scores) @ right), 12)  # Rounded, so that a half is 0.5.
-    low, high = estimate.interval(least=0)
-    metrics = {"accuracy": value, "accuracy_low": low, "accuracy_high": high}
+    low, high = Estimate.of_balanced_mean(scores, correct(scores), least=0).interval(least=0)
+    metrics = {"accuracy": balanced_accuracy(scores), "accuracy_low": low, "accuracy_high": high}
     counts = confusion(scores)
     for label in sorted(scores.label.unique()):
         hits = counts.loc[label, label]

@@ -14,8 +14,8 @@ from sft_core.base.digests import source_version
 from sft_core.base.frozen import Frozen
 from sft_core.data.example import Example
 from sft_core.data.tables import JUNK, NO_LABEL, rows_with
-from sft_core.metrics.bounds import balancing_shares
-from sft_core.metrics.classification import accuracy_gain, correct
+from sft_core.metrics.bounds import balancing_shares, folds_by_group
+from sft_core.metrics.classification import accuracy_gain, balanced_accuracy
 from sft_core.store import Do, Figures, Part, Work
 from sft_core.store.runs import Metrics
 
@@ -33,7 +33,8 @@ def against_blind(scores: pd.DataFrame, rows: Part, training: Part | None, do: D
     `scores` are of some of the `rows`. Without `training` rows, each fifth of the groups gets a
     baseline that is fitted on the others.
     """
-    version = source_version(("trust/blind.py", "data/**/*.py"), ("scikit-learn", "pandas"))
+    sources = ("trust/blind.py", "metrics/bounds.py", "data/**/*.py")
+    version = source_version(sources, ("scikit-learn", "pandas"))
     inputs = {"rows": rows} | ({"training": training} if training else {})
     output = do(Work("blind", version, _pick, Frozen(), inputs))
     picks = pd.read_parquet(output.folder / _PICKS).set_index("id").pick
@@ -43,7 +44,7 @@ def against_blind(scores: pd.DataFrame, rows: Part, training: Part | None, do: D
     gain = accuracy_gain(scores, blind)
     low, high = gain.interval(least=-1)
     return {
-        "blind_accuracy": round(float(balancing_shares(blind) @ correct(blind)), 12),
+        "blind_accuracy": balanced_accuracy(blind),
         "blind_gain": round(gain.value, 12) + 0.0,
         "blind_gain_low": low,
         "blind_gain_high": high,
@@ -56,7 +57,7 @@ def _pick(_settings: Frozen, output: Path, rows: Path, training: Path | None = N
     if training:
         picks[:] = _fit_and_pick(_features(training, _MOST_ROWS), asked)
     else:
-        folds = pd.factorize(asked.group.to_numpy(), sort=True)[0] % _FOLDS
+        folds = folds_by_group(asked.group, _FOLDS)
         for fold in np.unique(folds):
             others = asked[folds != fold][:_MOST_ROWS]
             picks[folds == fold] = _fit_and_pick(others, asked[folds == fold])

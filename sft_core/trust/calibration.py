@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import isotonic_regression
 
-from sft_core.metrics.bounds import Estimate
+from sft_core.metrics.bounds import Estimate, folds_by_group
 from sft_core.metrics.classification import calibration_error
 from sft_core.store.runs import Metrics
 from sft_core.store.trust import Calibration
@@ -51,7 +51,7 @@ def _fit(rows: pd.DataFrame, prior: float) -> Calibration:
 
 def _error_across_folds(rows: pd.DataFrame, prior: float) -> Metrics:
     """Each row's chance comes from a fit that has not seen its group."""
-    folds = pd.factorize(rows.group.to_numpy(), sort=True)[0] % _FOLDS
+    folds = folds_by_group(rows.group, _FOLDS)
     chances = np.empty(len(rows))
     for fold in np.unique(folds):
         if (others := rows[folds != fold]).label.nunique() < 2:
