@@ -141,6 +141,10 @@ def print_plan(plan: "Plan") -> None:
     print_table(("step", "status", "why"), rows)
     doubt = ", as far as the settings tell" if plan.objective_from == "settings" else ""
     say(f"Objective: {plan.objective}{doubt}.")
+    if plan.cost:
+        say(plan.cost.describe())
+    elif not all(it.cached for it in plan.steps if it.name == "train"):
+        say("Cost: known once the rows are tokenized, which `sft run --until tokenize` does.")
 
 
 def _headline(metrics: "Metrics | None") -> str:

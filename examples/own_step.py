@@ -39,6 +39,9 @@ def thrifty(recipe: str, most: int) -> State:
         budget(run, tokens, most)  # The one new line.
         trained = tasks.train(run, inputs, tokens)
         validation = tasks.validate(run, inputs, examples, trained)
+        if validation.falls_back:
+            trained = tasks.train(run, inputs, tokens, validation)
+            validation = tasks.validate(run, inputs, examples, trained)
         tasks.publish(run, inputs, examples, trained, validation)
     return run.state
 

@@ -57,5 +57,8 @@ def sft(
         tokens = tasks.tokenize(run, inputs, text)
         trained = tasks.train(run, inputs, tokens)
         validation = tasks.validate(run, inputs, examples, trained)
+        if validation.falls_back:  # The gate has refused an increment, so train in full.
+            trained = tasks.train(run, inputs, tokens, validation)
+            validation = tasks.validate(run, inputs, examples, trained)
         tasks.publish(run, inputs, examples, trained, validation)  # Only if the gate allows.
     return run.state

@@ -25,6 +25,7 @@ from sft_core.config.layers import differences
 from sft_core.config.recipe import Request, Resolved, start_folder, with_settings
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import StepName, reaches
+from sft_core.evaluation.validation import Validation
 from sft_core.host.devices import holding_devices_as
 from sft_core.host.fork_server import forking_from
 from sft_core.host.processes import collect_garbage_rarely
@@ -40,6 +41,8 @@ from sft_core.store import Home, Output, Work
 from sft_core.store.gc import collect_garbage
 from sft_core.store.home import GC_LOCK
 from sft_core.store.runs import (
+    REPORT,
+    VALIDATION,
     RunKeys,
     RunRecord,
     all_runs,
@@ -107,6 +110,7 @@ class Run:
         """The project's old and new folder, if it has moved since the attempt being resumed."""
         self._settings_text = settings
         self._keys = RunKeys()
+        self._falls_back = False
         self._earlier: RunRecord | None = None
         self._fork_server = fork_server()
 
@@ -135,8 +139,13 @@ class Run:
         """Run the step as a Prefect task. This is what calling a step in a flow does."""
         if self._setup_error:
             raise self._setup_error
+        if self._falls_back and step.name == "train":
+            self._set_increment_aside()
+        elif self._falls_back and self.until == "validate":  # The flow has no fallback.
+            raise _EndEarly
         result = self._perform(step, *args, **kwargs) if step.is_part_of(self) else args[0]
-        if step.name == self.until:
+        self._falls_back |= isinstance(result, Validation) and result.falls_back
+        if step.name == self.until and not self._falls_back:
             raise _EndEarly
         return result
 
@@ -244,6 +253,13 @@ class Run:
             raise result
         log.info("%s: %s (%.1f s)", step.name, entry.status, entry.seconds)
         return result
+
+    def _set_increment_aside(self) -> None:
+        """From here on, the run's record, keys and files are those of its full training."""
+        self._falls_back, self.record = False, self.record.falling_back()
+        del self.latest["train"]
+        for name in (VALIDATION, REPORT):
+            (self.folder / name).unlink(missing_ok=True)
 
     def _finished_promotion(self) -> RunRecord | None:
         """This run's record, if an earlier attempt finished and its model was promoted. Another

@@ -269,7 +269,7 @@ class _SmokeTest:
 
 
 def train_in(
-    folder: Path, home: Home, recipe: Recipe, model: ModelPin, inputs: dict[str, Path]
+    folder: Path, home: Home, recipe: Recipe, model: ModelPin, inputs: dict[str, Any]
 ) -> TrainingResult:
     """Train, and cache nothing. A second training in the folder resumes from the checkpoint."""
     shutil.rmtree(output := folder / "output", ignore_errors=True)

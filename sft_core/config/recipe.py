@@ -283,6 +283,13 @@ def _validate(settings: Layer) -> Recipe:
     _check_data(recipe.data)
     if recipe.train.keep_best and not recipe.train.eval_steps:
         raise BadInput("train.keep_best needs train.eval_steps, to know which is the best.")
+    if recipe.train.patience and not recipe.train.keep_best:
+        raise BadInput("train.patience needs train.keep_best, on whose groups it watches the loss.")
+    if recipe.train.incremental and recipe.train.init_from:
+        raise BadInput(
+            "train.incremental continues from the champion, or else starts from the base model, so "
+            "it cannot have a train.init_from. Unset one of them."
+        )
     if "router_aux_loss_coef" in recipe.train.extra:  # TRL reads it in a method that we replace.
         raise BadInput("train.extra cannot hold router_aux_loss_coef: set train.router_loss.")
     if recipe.model.quantize and not recipe.lora.rank:

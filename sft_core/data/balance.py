@@ -39,11 +39,14 @@ from sft_core.store import UNBUILT, Home, Part, Work
 
 GATE_HASHES = "gate.npy"
 """With `data.tuning`, this file has the ids, groups and questions of the gate's rows."""
+LEFT_OUT = "left_out.parquet"
+"""The rows that are not trained on. One `is_spare` if it could be, but there are enough like it."""
 
 # As `ANOTHER_ORDER`, and unrelated to it.
 _A_THIRD_ORDER = np.uint64(0xD6E8FEB86659FD93)
 _KEYS = ["id", "group", "label", "question", "member", "source", "generator"]
 _DECIDED = ("id", "group", "question", "times", "copies", "stratum")
+_SPARE = ("unmixed", "over_per_problem", "weighted_out", "undersampled", "over_max_rows")
 _REJECTIONS = {
     "conflict": "the same input also appears with another label",
     "leak": "its group or its question is in the validation split",
@@ -144,6 +147,9 @@ def balance(
     if settings.tuning:
         hashes = keys.loc[keys.status == "gate", ["id", "group", "question"]]
         np.save(output / "rows" / GATE_HASHES, np.unique(hashes))
+    rest = keys[~keys.status.isin(["train", "repeats"])]
+    rest = rest.assign(is_spare=rest.status.isin(_SPARE) & ~rest.was_held_out & ~rest.was_selected)
+    rest[["id", "group", "label", "is_spare"]].to_parquet(output / LEFT_OUT, index=False)
     labels = keys.label[keys.was_held_out & (keys.label != NO_LABEL)]
     return counter.stats(
         BalanceStats,
@@ -235,7 +241,8 @@ def decide(
     _check_sides(keys)
     if settings.keep_best:
         _set_aside_for_selection(keys, settings.holdout)
-    keys["was_held_out"], training = keys.status == "holdout", ("train", SELECTION)
+    keys["was_held_out"], keys["was_selected"] = keys.status == "holdout", keys.status == SELECTION
+    training = ("train", SELECTION)
     for side in {"none": (), "train": training, "both": (*training, "holdout")}[settings.balance]:
         _undersample(keys, (keys.status == side) & ~is_vote)
     _cap(keys, True, settings.max_rows, is_balanced)

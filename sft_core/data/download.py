@@ -1,19 +1,23 @@
 """The download step: reads every pinned file of a source, and stores its rows as Parquet.
 
-A file that an earlier output has read, with the same settings, is copied from that output.
+A file that an earlier output has read, with the same settings, is copied from that output. So is
+each line of graded samples that it has read, as their file changes whenever one is added.
 """
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from sft_core.base.digests import digest_of, source_version
 from sft_core.base.errors import BadInput, SettingKey, Unusable, did_you_mean, listing
@@ -21,10 +25,12 @@ from sft_core.base.frozen import Document, Frozen
 from sft_core.data.example import stable_hash
 from sft_core.data.file_rows import FileRows, no_rows
 from sft_core.data.formats.cells import label_text, plain_name
+from sft_core.data.new_lines import new_lines
 from sft_core.data.parsers import format_of
 from sft_core.data.parsers.records import Unfinished
-from sft_core.data.pinning import DataFile, Side, list_files
+from sft_core.data.pinning import DataFile, PinnedFile, Side, list_files
 from sft_core.data.questions import outline_of, question_of, same_questions
+from sft_core.data.reuse import NEW
 from sft_core.data.row_reader import Filtered
 from sft_core.data.row_stats import (
     REJECTED,
@@ -40,6 +46,7 @@ from sft_core.data.tables import (
     HOLDOUT,
     NO_LABEL,
     SPLITS,
+    Row,
     SetAside,
     TableReader,
     TableWriter,
@@ -59,7 +66,7 @@ _LONGEST_VALUE = 80
 
 READER_LIBRARIES = ("pyarrow", "datasets", "pydantic", "jinja2", "jmespath", "openpyxl")
 
-_INDEX = "files.json"
+_INDEX, _LINES = "files.json", "{}.lines.npy"
 _NO_BEARING_ON_ROWS = {"pins", "section", "split"}
 
 
@@ -91,11 +98,14 @@ def download(mix: Source | Mix, output: Path, earlier: Sequence[Path] = ()) -> D
         for folder in reversed(earlier)
         for extent in _Index.load(folder / _INDEX).files
     }
-    with _Download(output, mix.members[0].kept_columns, stored) as done:
+    with _Download(output, mix.members[0].kept_columns, stored, earlier) as done:
         for member, source in enumerate(mix.members):
             with errors_under(source.section):
                 done.add_source(source, member)
     done.kept.check_found(name for extent in done.extents for name in extent.columns)
+    for side, hashes in done.lines.items():
+        if len(hashes):
+            np.save(output / _LINES.format(side), hashes)
     _Index(files=tuple(done.extents)).save(output / _INDEX)
     if copied := sum(extent.key in stored for extent in done.extents):
         log.info(f"{copied:,} of {len(done.extents):,} files were read before, and are reused")
@@ -133,9 +143,16 @@ class _Download(ExitStack):
     """The output while it is written."""
 
     def __init__(
-        self, output: Path, kept: tuple[str, ...], stored: dict[str, _EarlierFile]
+        self,
+        output: Path,
+        kept: tuple[str, ...],
+        stored: dict[str, _EarlierFile],
+        earlier: Sequence[Path],
     ) -> None:
         super().__init__()
+        self._earlier, self._kept_places = earlier, cache(_kept_places)
+        self.lines = dict.fromkeys(SPLITS, np.empty(0, np.uint64))
+        """For each side's rows, the hash of the line, or 0 if the source is not `by_line`."""
         self._output, self._stored, self._reader = output, stored, cache(TableReader)
         self._names: list[str] = []
         self._unfinished: dict[int, int] = {}
@@ -162,11 +179,14 @@ class _Download(ExitStack):
         self._names.append(file.name)
         rows, kept, rejected = table.count, self.kept.count, counter.bytes_written
         set_aside, filtered = counter.total("rejected"), counter.total("filtered")
-        if stored := self._stored.get(key):
-            columns, sample = self._copy(stored, table, index, member)
+        if not source.by_line and (stored := self._stored.get(key)):
+            columns, sample = self._copy(stored, index, member)
         else:
             with file.local_copy() as path:
-                columns, sample = self._read(FileRows(source, file.at(path), index, member), table)
+                read = self._read_new_lines if source.by_line else self._read_all
+                done = read(source, file.at(path), index, member)
+            _check_generator(done)
+            columns, sample = self.kept.relevant(done.columns), done.sample
         extent = _Extent(
             key=key,
             side=file.side,
@@ -183,37 +203,84 @@ class _Download(ExitStack):
         stats = FileStats(name=file.name, rows=count, side=file.side)
         self.files.append(stats.but(section=source.section) if source.section else stats)
 
-    def _read(self, file: FileRows, table: TableWriter) -> tuple[tuple[str, ...], str]:
+    def _read_all(self, source: Source, pinned: PinnedFile, index: int, member: int) -> FileRows:
+        for row in self._rows_of(file := FileRows(source, pinned, index, member)):
+            self._add(row, file.side)
+        return file
+
+    def _read_new_lines(
+        self, source: Source, pinned: PinnedFile, index: int, member: int
+    ) -> FileRows:
+        name, path, side = pinned
+        settings = source.model_dump(exclude=_NO_BEARING_ON_ROWS)
+        with new_lines(path, settings, self._earlier, _LINES.format(side)) as (reuse, lines):
+            file = FileRows(source, (name, lines, side), index, member)
+            rows = self._rows_of(file, numbers=np.flatnonzero(reuse.is_new) + 1)
+            start, is_row = self._tables[side].count, ~reuse.is_new
+            for run, output, position in reuse.stretches():
+                if output != NEW:
+                    self._copy_lines(self._earlier[output], position, run, file, member)
+                    continue
+                for at, row in enumerate(islice(rows, run.stop - run.start), start=run.start):
+                    self._add(row, side)
+                    is_row[at] = isinstance(row, Row)
+        others = np.zeros(start - len(self.lines[side]), np.uint64)
+        self.lines[side] = np.concatenate([self.lines[side], others, reuse.hashes[is_row]])
+        return file
+
+    def _rows_of(
+        self, file: FileRows, numbers: NDArray[np.intp] | None = None
+    ) -> Iterator[Row | SetAside]:
+        """With `numbers`, the file has only those lines of the real one."""
         generator, wanted = 0, plain_name(file.source.generator or "generator")
 
         def note(number: int, record: dict[str, Any]) -> None:
             nonlocal generator
-            self.kept.add(file.index, number, record)
+            self.kept.add(file.index, number if numbers is None else numbers[number - 1], record)
             names = (name for column, name in record.items() if plain_name(column) == wanted)
             generator = next((stable_hash(str(name)) for name in names), 0)
 
         file.on_record = note
         for row in file:
-            if not isinstance(row, SetAside):
-                outline = outline_of(question_of(row.body))
-                table.add(row._replace(outline=outline, generator=generator))
-                self.counter.count("rows", row)
-            elif row.cause is Filtered:
-                self.counter.count("filtered", row)
-            else:
-                self._reject(row)
-        _check_generator(file)
-        return self.kept.relevant(file.columns), file.sample
+            if numbers is not None:
+                row = row._replace(row=(number := int(numbers[row.row - 1])), line=number)
+            if isinstance(row, Row):
+                row = row._replace(outline=outline_of(question_of(row.body)), generator=generator)
+            yield row
 
-    def _copy(
-        self, stored: _EarlierFile, table: TableWriter, index: int, member: int
-    ) -> tuple[tuple[str, ...], str]:
+    def _add(self, row: Row | SetAside, side: Side) -> None:
+        if isinstance(row, Row):
+            self._tables[side].add(row)
+            self.counter.count("rows", row)
+        elif row.cause is Filtered:
+            self.counter.count("filtered", row)
+        else:
+            self._reject(row)
+
+    def _copy_lines(
+        self, folder: Path, position: int, lines: slice, file: FileRows, member: int
+    ) -> None:
+        """The rows of these lines, which start at `position` in that output's table."""
+        first, rows = lines.start + 1, self._reader(folder / f"rows/{file.side}.parquet")
+        for block in rows.take(position + np.arange(lines.stop - lines.start)):
+            numbers = np.arange(first, first := first + len(block))
+            if self.kept.has_any:
+                kept = np.searchsorted(self._kept_places(folder), _places(block, "source", "row"))
+                cells = pa.concat_tables(self._reader(folder / COLUMNS).take(kept))
+                self.kept.extend(file.index, with_column(cells, ".row", numbers))
+            block = with_column(with_column(block, "row", numbers), "line", numbers)
+            self._add_block(block, file.side, file.index, member)
+
+    def _add_block(self, block: pa.Table, side: Side, index: int, member: int) -> None:
+        block = with_column(with_column(block, "source", index), "member", member)
+        self._tables[side].extend(block)
+        self.counter.count_block("rows", block)
+
+    def _copy(self, stored: _EarlierFile, index: int, member: int) -> tuple[tuple[str, ...], str]:
         folder, extent = stored
         rows = self._reader(folder / f"rows/{extent.side}.parquet")
         for block in rows.take(np.arange(*extent.rows)):
-            block = with_column(with_column(block, "source", index), "member", member)
-            table.extend(block)
-            self.counter.count_block("rows", block)
+            self._add_block(block, extent.side, index, member)
         if len(positions := np.arange(*extent.kept_columns)):
             for block in self._reader(folder / COLUMNS).take(positions):
                 self.kept.extend(index, block)
@@ -244,6 +311,10 @@ class _KeptColumns(ExitStack):
         self._table = self.enter_context(TableWriter(path, schema)) if names else None
 
     @property
+    def has_any(self) -> bool:
+        return bool(self._names)
+
+    @property
     def count(self) -> int:
         return self._table.count if self._table else 0
 
@@ -270,6 +341,15 @@ class _KeptColumns(ExitStack):
                     f" names {name!r}, but the data has the columns "
                     f"{', '.join(sorted(found))}. {did_you_mean(name, found)}",
                 )
+
+
+def _kept_places(output: Path) -> NDArray[np.int64]:
+    return _places(pq.read_table(output / COLUMNS, columns=list(_PLACE)), *_PLACE)
+
+
+def _places(table: pa.Table, file: str, row: str) -> NDArray[np.int64]:
+    """Each row's file and number as one value, which rises through an output."""
+    return table[file].to_numpy().astype(np.int64) << 40 | table[row].to_numpy()
 
 
 def _check_generator(file: FileRows) -> None:

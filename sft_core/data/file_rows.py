@@ -39,7 +39,8 @@ from sft_core.data.values import ClassIndex
 _Item = TypeVar("_Item")
 _HeaderTest = Callable[[Sequence[str]], bool]
 
-_SAMPLE_ROWS = 200
+SAMPLE_ROWS = 200
+"""A file's format is recognized from this many of its first rows."""
 _KTO_COLUMNS = {"label", "kto_tag", "correct", "is_correct"}
 
 
@@ -73,7 +74,7 @@ class FileRows:
     def __iter__(self) -> Iterator[Row | SetAside]:
         """The rows as examples, in the format that the columns of the first ones show."""
         records = self.records()
-        if sample := list(islice(records, _SAMPLE_ROWS)):
+        if sample := list(islice(records, SAMPLE_ROWS)):
             self._recognize(sample)
             yield from self._each(chain(sample, records), self._row)
 
@@ -147,7 +148,7 @@ class FileRows:
         found: list[str] = []
         # The shape decides which line is the header, and under a wrong one a table may not parse.
         with suppress(BadInput):
-            found = _columns_of(islice(self._parse_as(shape), _SAMPLE_ROWS))
+            found = _columns_of(islice(self._parse_as(shape), SAMPLE_ROWS))
         return (
             bool(found)
             and shape.fits(self.source, found)

@@ -50,6 +50,9 @@ class Source(Frozen, serialize_by_alias=True):
     """The most problems to keep, if it holds problems."""
     for_earlier_model: Literal[True] | None = None
     """Set when rereading for an earlier model, whose recipe may name columns that are now gone."""
+    by_line: Literal[True] | None = None
+    """Set for JSON Lines that sft has written. Each line is a row, and means the same whatever the
+    others are, so one that was read before need not be read again."""
 
     @classmethod
     def of(cls, data: DataSettings, pins: tuple[Pin, ...] = (), section: str | None = None) -> Self:

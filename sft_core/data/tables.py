@@ -17,7 +17,7 @@ from sft_core.data.example import Example, stable_hash
 
 NO_LABEL = -1
 SPLITS = ("train", "holdout")
-HOLDOUT = "rows/holdout.parquet"
+TRAINING, HOLDOUT = "rows/train.parquet", "rows/holdout.parquet"
 SELECTION = "selection"
 """With `train.keep_best`, a third side: the rows on which the best weights are picked."""
 JUNK = stable_hash("data.junk")

@@ -210,7 +210,12 @@ class Outcome(NamedTuple):
 
 
 def face_gate(
-    evaluator: Evaluator, suite: EvalData, track: str, model: Model, start: Start | None
+    evaluator: Evaluator,
+    suite: EvalData,
+    track: str,
+    model: Model,
+    start: Start | None,
+    tries: int = 1,
 ) -> Outcome:
     """Scoring can take hours. If the champion changes meanwhile, the new one is scored too."""
     home = evaluator.home
@@ -230,7 +235,7 @@ def face_gate(
             break
     if not evaluator.recipe.faces_gate:
         return Outcome(latest, _on_tuning_groups(found), found)
-    decision = judge(evaluator.recipe.gate, found.gated, found.metrics, found.capped)
+    decision = judge(evaluator.recipe.gate, found.gated, found.metrics, found.capped, tries)
     if withdrawn := _withdrawn(latest, model, start):
         reason = f"Rolled back: someone withdrew {withdrawn}, and only `sft promote` restores it."
         decision = decision.but(promoted=False, verdict="rolled-back", reason=reason)
@@ -407,6 +412,8 @@ def _on_tuning_groups(found: Assessment) -> Decision:
 def _withdrawn(champions: Champions, model: Model, start: Start | None) -> str | None:
     if model.id in champions.rolled_back:
         return "this model"
+    if model.increment and model.increment.ancestors[-1].id in champions.rolled_back:
+        return "the model that this one went on from"
     if start and model.lineage and model.lineage.start:
         # A champion is pinned by its id. A copy of its folder says the same in its metadata.
         parent, metadata = start.model.revision, Path(start.model.name, METADATA_FILE)

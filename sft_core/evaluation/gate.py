@@ -8,6 +8,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -28,6 +29,9 @@ from sft_core.store.runs import Against, Comparison, Decision, Limit, Metrics, V
 from sft_core.trust.findings import ACCEPT_NAMES, BLIND_NAMES, NAMES
 
 log = logging.getLogger(__name__)
+
+TRIES_OF_AN_INCREMENT = 2
+"""Its own, and that of the full training which follows if it is refused."""
 
 REASONING = "reasoning"
 REASONING_NAMES = (
@@ -107,18 +111,22 @@ def check_limits(settings: GateSettings, metrics: Metrics) -> tuple[Limit, ...]:
 
 
 def judge(
-    settings: GateSettings, scores: ScoreTables, metrics: Metrics, capped: bool = False
+    settings: GateSettings,
+    scores: ScoreTables,
+    metrics: Metrics,
+    capped: bool = False,
+    tries: int = 1,
 ) -> Decision:
     """The anchor, if it is another model than the champion, is the last of the references.
-    `capped` says that `validation.max_rows` left examples unscored."""
+    `capped` says that `validation.max_rows` left examples unscored. `tries` is how many models the
+    run may put forward."""
     objective, rows, groups = scores.objective, scores.judged.ours, scores.groups
     gate, limits = objective.gate, check_limits(settings, metrics)
 
     def decision(verdict: Verdict, finding: str, **fields: Any) -> Decision:
         finding = " ".join(filter(None, (finding, objective.caveat(rows))))
-        return Decision.of(
-            verdict, finding, metric=gate.name, groups=groups, limits=limits, **fields
-        )
+        fields |= {"groups": groups, "limits": limits, "tries": tries}
+        return Decision.of(verdict, finding, metric=gate.name, **fields)
 
     lack = objective.cannot_judge(rows)
     if groups < (least := max(settings.min_groups, 2)):
@@ -126,19 +134,22 @@ def judge(
     if lack:
         return decision("inconclusive", f"{lack} {way_to_more_groups(capped).capitalize()}.")
 
-    gains = scores.gains()
-    comparisons = tuple(_compare(gain, name, settings.tolerance) for name, gain in gains.items())
+    gains, confidence = scores.gains(), _confidence(tries)
+    in_words = partial(_in_words, gate=gate, groups=groups, confidence=confidence)
+    comparisons = tuple(
+        _compare(gain, name, settings.tolerance, confidence) for name, gain in gains.items()
+    )
     first = comparisons[0]
     figures = {"comparisons": comparisons, "gain": first.gain, "bound": first.bound}
     short = [each for each in comparisons if not each.bound > each.needed]
     if worse := [each for each in short if each.upper < 0]:
-        return decision("worse", _in_words(worse[0], gate, groups), **figures)
+        return decision("worse", in_words(worse[0]), **figures)
     if broken := [limit for limit in limits if not limit.holds]:
         return decision("out-of-limits", "; ".join(map(_breach, broken)) + ".", **figures)
     if short:
-        advice = _what_would_settle(short[0], gains[short[0].against], capped)
-        return decision("inconclusive", _in_words(short[0], gate, groups) + advice, **figures)
-    return decision("promoted", _in_words(first, gate, groups), **figures)
+        advice = _what_would_settle(short[0], gains[short[0].against], confidence, capped)
+        return decision("inconclusive", in_words(short[0]) + advice, **figures)
+    return decision("promoted", in_words(first), **figures)
 
 
 def becomes_anchor(decision: Decision) -> bool:
@@ -146,9 +157,15 @@ def becomes_anchor(decision: Decision) -> bool:
     return decision.verdict == "forced" or decision.comparisons[-1].bound > 0
 
 
-def groups_for_a_tie(tolerance: float) -> int | None:
+def lacks_only_groups(decision: Decision) -> bool:
+    """Whether there are too few to judge on, or more groups like these would let the model pass."""
+    is_within = all(each.gain > each.needed for each in decision.comparisons)
+    return decision.verdict == "inconclusive" and is_within
+
+
+def groups_for_a_tie(tolerance: float, tries: int = 1) -> int | None:
     """The fewest groups on which a model that equals the champion passes, with even classes."""
-    return _rounded(Estimate(np.zeros(1), -1, 1).groups_to_exceed(-tolerance))
+    return _rounded(Estimate(np.zeros(1), -1, 1).groups_to_exceed(-tolerance, _confidence(tries)))
 
 
 def way_to_more_groups(capped: bool) -> str:
@@ -176,9 +193,10 @@ def warn_of_few_groups(recipe: Recipe, objective: Objective, held_out: pd.DataFr
     if caveat := objective.caveat(rows):
         log.warning("%s", caveat)
     groups = objective.compared_rows(rows).group.nunique()
+    tries = TRIES_OF_AN_INCREMENT if recipe.train.incremental else 1
     if groups < recipe.gate.min_groups:
         need = f"gate.min_groups asks for {recipe.gate.min_groups}"
-    elif groups < (least := groups_for_a_tie(recipe.gate.tolerance) or 0):
+    elif groups < (least := groups_for_a_tie(recipe.gate.tolerance, tries) or 0):
         need = f"a model that only equals the champion needs about {least}"
     else:
         return
@@ -186,28 +204,33 @@ def warn_of_few_groups(recipe: Recipe, objective: Objective, held_out: pd.DataFr
     log.warning("The gate will judge on %d groups, and %s. For more, %s", groups, need, advice)
 
 
-def _compare(gain: Estimate, against: str, tolerance: float) -> Comparison:
+def _confidence(tries: int) -> float:
+    """Each try gets its share of the 5% risk (Bonferroni), so that together they have no more."""
+    return 1 - 0.05 / tries
+
+
+def _compare(gain: Estimate, against: str, tolerance: float, confidence: float) -> Comparison:
     return Comparison(
         against=cast(Against, against),
         gain=round(gain.value, 12) + 0.0,  # A tie is 0, and not a rounding error to either side.
-        bound=gain.lower(),
-        upper=gain.upper(),
+        bound=gain.lower(confidence),
+        upper=gain.upper(confidence),
         needed=0.0 if against == "base model" else -tolerance,
     )
 
 
-def _in_words(each: Comparison, gate: GateMetric, groups: int) -> str:
+def _in_words(each: Comparison, gate: GateMetric, groups: int, confidence: float) -> str:
     show, name = gate.show, gate.title
     return (
         f"the gain in {name} over the {each.against} is {show(each.gain)} on "
-        f"{groups:,} groups, and its 95% lower bound, {show(each.bound)}, is "
+        f"{groups:,} groups, and its {100 * confidence:g}% lower bound, {show(each.bound)}, is "
         f"{'above' if each.bound > each.needed else 'not above'} {show(each.needed)}."
     )
 
 
-def _what_would_settle(each: Comparison, gain: Estimate, capped: bool) -> str:
-    to_pass = gain.groups_to_exceed(each.needed)
-    if not (groups := _rounded(to_pass or gain.negated().groups_to_exceed(0))):
+def _what_would_settle(each: Comparison, gain: Estimate, confidence: float, capped: bool) -> str:
+    to_pass = gain.groups_to_exceed(each.needed, confidence)
+    if not (groups := _rounded(to_pass or gain.negated().groups_to_exceed(0, confidence))):
         return " The two do equally well here."
     remedies = way_to_more_groups(capped)
     if to_pass and each.against != "base model":

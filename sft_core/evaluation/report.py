@@ -17,7 +17,7 @@ from sft_core.evaluation.metric_tables import (
 from sft_core.evaluation.row_lists import changed_rows, disputed_rows, failed_probes
 from sft_core.evaluation.validation import Validation
 from sft_core.objectives import gate_metric
-from sft_core.operations.run_report import follow_ups
+from sft_core.operations.run_report import follow_ups, mode_in_words
 from sft_core.reports import html
 from sft_core.reports.plots import (
     BAD,
@@ -35,13 +35,15 @@ from sft_core.reports.sections import (
     Footnote,
     Headline,
     KeyFigure,
+    Paragraph,
     Plots,
     Section,
     SideBySide,
     Table,
+    Titled,
 )
-from sft_core.sampling.grading import GradeStats
 from sft_core.sampling.report import sample_tables
+from sft_core.sampling.stats import GradeStats
 from sft_core.store import Home, Output
 from sft_core.store.runs import PROMOTED_REPORT, REPORT, Decision, Moment, RunRecord, all_runs
 from sft_core.text.report import data_changes, summary_tables
@@ -80,6 +82,8 @@ class ValidationReport:
             *_data_tables(run),
         ]
         self._data_changes = data_changes(run.data) if run.data else []
+        mode = " ".join(mode_in_words(run))
+        self._mode = [Titled("Training", [Paragraph(mode)])] if mode else []
         self._rows_to_read: list[Section] = [
             *failed_probes(found.probes),
             *disputed_rows(scores, found.table),
@@ -106,6 +110,7 @@ class ValidationReport:
             *([Bullets(said)] if (said := findings(found.candidate.trust)) else []),
             self._commands,
             gate_table(found.decision),
+            *self._mode,
             *self._data_changes,
             self.plots,
             SideBySide(list(metrics), self._details),
@@ -124,6 +129,7 @@ class ValidationReport:
                 found.reference,
                 found.candidate.trust,
             ),
+            *self._mode,
             *self._data_changes,
             *self._details,
             *self._rows_to_read,

@@ -55,3 +55,5 @@ class Validation(Document):
     report: Path | None = None
     champions_trust: Trust | None = Field(default=None, exclude_if=lambda trust: trust is None)
     """For the champion, if it had none, or one for other settings."""
+    falls_back: bool = Field(default=False, exclude_if=lambda falls_back: not falls_back)
+    """Whether the candidate is a refused increment, and the run should now train in full."""

@@ -160,8 +160,10 @@ def _as_the_gate_would(
 ) -> tuple[Assessment, Decision]:
     """A run's model is compared with the champion, and the champion with its base model."""
     home = evaluator.home
-    pinned = run and pins.Pins.stored(home, home.runs / find_run(home, run).id / pins.PINS)
-    outcome = face_gate(evaluator, suite, track, model, pinned.start if pinned else None)
+    record = find_run(home, run) if run else None
+    pinned = record and pins.Pins.stored(home, home.runs / record.id / pins.PINS)
+    start, tries = pinned.start if pinned else None, record and record.gate and record.gate.tries
+    outcome = face_gate(evaluator, suite, track, model, start, tries or 1)
     found, decision = outcome.assessment, outcome.decision.worded_for(Moment.PENDING)
     if found:
         return found, decision

@@ -18,6 +18,7 @@ from sft_core.experiments.past_run import (
     training_environment,
 )
 from sft_core.host.child import call_in_child
+from sft_core.model.files import is_gone, start_work
 from sft_core.pipeline import preflight
 from sft_core.pipeline.data_checks import check_tokenized
 from sft_core.pipeline.lazy_steps import LazySteps
@@ -68,6 +69,7 @@ def reproduce(run: str, overrides: dict[str, Any] | None = None) -> Reproduction
         then = RunKeys.of(home, past.record.id).keys["train"]
         preflight.check_machine(again.resolved.recipe)
         again.check_data()
+        _check_parent(home, again)
         # In work/, a killed reproduction keeps its checkpoints until `sft gc` finds them stale.
         name = f"reproduce-{past.record.id}"
         with home.lock(name, f"another reproduction of run {past.name}"):
@@ -99,10 +101,12 @@ def _stored_model(home: Home, past: PastRun) -> Path:
 def _to_train_again(past: PastRun, overrides: dict[str, Any] | None) -> PastRun:
     """In the precision that the run had, with no trackers, and nothing that is only scored."""
     own, pins = past.resolved.recipe, past.pins
+    is_increment = past.record.training.get("mode") == "incremental"
     own = own.but(
         model=own.model.but(dtype=past.stats.dtype),
-        train=own.train.but(report_to=()),
+        train=own.train.but(report_to=(), incremental=is_increment),
     )
+    pins = pins.but(parent=pins.parent and pins.parent.but(is_forced=True))
     request = with_settings(Request(recipe=own.name, overrides=overrides))
     recipe = with_options(own.model_dump(mode="json"), request, start_folder())
     if asked_for(recipe) != asked_for(own):
@@ -128,6 +132,16 @@ def _train(home: Home, scratch: Home, again: PastRun, then: KeyParts) -> Output:
         return output
 
     return LazySteps(home, again.resolved, do, until="train", pin=again.pins)["train"]
+
+
+def _check_parent(home: Home, again: PastRun) -> None:
+    if not (again.resolved.recipe.train.incremental and (parent := again.pins.parent)):
+        return
+    if is_gone(pin := parent.pin(home)) and not start_work(pin).find(home):
+        raise Failure(
+            f"Run {again.name} went on from {parent.champion.tag}, which `sft gc` has deleted "
+            "(keep.runs and keep.champions)."
+        )
 
 
 def _check_start(again: PastRun, work: Work, then: KeyParts) -> None:

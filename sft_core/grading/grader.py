@@ -63,8 +63,10 @@ class Grader(ExitStack):
         self._used: dict[str, Expression | None] = {}
         self._parse = lru_cache(maxsize=1 << 14)(Parser(self._evaluate).parse)
 
-    def save(self, folder: Path) -> None:
-        (folder / _FORMULAS).write_bytes(pickle.dumps(dict(sorted(self._used.items()))))
+    def save(self, folder: Path, keeps_earlier: bool = False) -> None:
+        """The formulas that it was asked about and, with `keeps_earlier`, the others it knows."""
+        kept = self._known if keeps_earlier else self._used
+        (folder / _FORMULAS).write_bytes(pickle.dumps(dict(sorted(kept.items()))))
 
     def outcomes(self, pairs: Sequence[tuple[str | None, str]]) -> list[Outcome]:
         """For each final answer, with the reference that it should equal."""

@@ -9,6 +9,7 @@ import logging
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
@@ -21,6 +22,7 @@ from tokenizers import Tokenizer
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings.validation import BenchmarkSettings
+from sft_core.data.reuse import Reuse
 from sft_core.host.child import ChildDied, call_in_child
 from sft_core.inference.interface import Prompt, Sampling, TaskPin
 from sft_core.inference.replicas import ModelJob, Replicas
@@ -28,6 +30,7 @@ from sft_core.model.spec import ModelSpec, Numerics, PathName, Runtime
 from sft_core.operations.progress import Meter
 from sft_core.store import Do, Part, Stats, Work
 from sft_core.store.models import Model
+from sft_core.store.outputs import MANIFEST, KeyParts, Manifest, same_but_for_rows
 from sft_core.store.samples import BANK, Sample, SampleBank, opened_bank
 from sft_core.text.profile import Profile, load_tokenizer
 from sft_core.text.token_rows import TokenRows, Tokens
@@ -40,6 +43,7 @@ log = logging.getLogger(__name__)
 # Raise one when the same inputs and settings would give another result.
 SCORE_VERSION, MERGE_VERSION, BENCHMARK_VERSION = "1", "2", "2"
 SCORES, RESULTS = "scores.parquet", "results.json"
+_FINGERPRINTS = "fingerprints.npy"
 
 # Rows and prompts go to an engine in parts, so that a million are never in memory at once.
 _TOKENS_AT_ONCE = 1 << 20
@@ -89,6 +93,8 @@ class ScoreStats(Stats):
     path: PathName
     plain_because: str | None
     rows: int
+    reused: int = 0
+    """Those of the rows that the model had scored before."""
 
 
 def score_work(
@@ -97,8 +103,14 @@ def score_work(
     """Its output has the table of `score`. `name` is what progress messages call the model."""
     inputs, how = {"rows": rows, **model.parts}, {"executor": executor, "name": name}
     close = executor.replicas.close
-    return Work(
-        "score", SCORE_VERSION, _save_scores, settings, inputs, how, close, is_inference=True
+    work = Work("score", SCORE_VERSION, _save_scores, settings, inputs, how, close)
+    return replace(work, builds_on=_is_same_model, is_inference=True)
+
+
+def _is_same_model(earlier: KeyParts, now: KeyParts) -> bool:
+    """`max_rows` only picks the rows."""
+    return same_but_for_rows(
+        *(key.but(settings=key.settings | {"max_rows": None}) for key in (earlier, now))
     )
 
 
@@ -108,13 +120,30 @@ def _save_scores(
     rows: Path,
     executor: Executor,
     name: str,
+    earlier: Sequence[Path],
     **weights: Path,
 ) -> ScoreStats:
-    model = executor.spec(settings.model, **weights)
-    job = ScoreJob(model=model, work=output.parent, settings=settings, rows=rows, name=name)
-    scores, stats = score(executor.replicas, job)
-    scores.reset_index().to_parquet(output / SCORES, index=False)
-    return stats
+    """The model scores only the examples that no earlier output has."""
+    tokens = TokenRows(rows)
+    examples = tokens.stable_sample(settings.max_rows)
+    reuse = Reuse(tokens.fingerprints(examples), earlier, _FINGERPRINTS)
+    keys = pd.DataFrame(tokens.examples[examples])[["id", "group", "label"]]
+    tables, reused = [], int((~reuse.is_new).sum())
+    for index, found, positions in reuse.by_output():
+        stored = pd.read_parquet(earlier[index] / SCORES).iloc[positions].set_axis(found)
+        tables.append(stored.assign(**keys.iloc[found]))
+        stats = ScoreStats.model_validate(Manifest.load(earlier[index] / MANIFEST).figures)
+    if reused:
+        log.info(f"Scoring {name}: {reused:,} of {len(keys):,} rows were scored before")
+    if reuse.is_new.any():
+        model, new = executor.spec(settings.model, **weights), examples[reuse.is_new].tolist()
+        job = ScoreJob(model=model, work=output.parent, settings=settings, rows=rows, name=name)
+        scores, stats = score(executor.replicas, job.but(examples=tuple(new)))
+        tables.append(scores.reset_index())
+    table = pd.concat(tables).sort_values(["group", "id"])
+    table.to_parquet(output / SCORES, index=False)
+    reuse.save(output, pd.Index(keys.id).get_indexer(table.id))
+    return stats.but(rows=len(table), reused=reused)
 
 
 def score(
@@ -145,6 +174,8 @@ class ScoreJob(ModelJob):
     settings: ScoreSettings
     rows: Path
     name: str = "the model"
+    examples: tuple[int, ...] | None = None
+    """By default, as many as the settings allow."""
 
     @property
     def shares(self) -> Path:
@@ -153,9 +184,8 @@ class ScoreJob(ModelJob):
 
     def run(self, engine: "Engine") -> ScoreStats:
         rows, tokenizer = TokenRows(self.rows), load_tokenizer(self.model.tokenizer)
-        ours = np.array_split(rows.stable_sample(self.settings.max_rows), self.replicas)[
-            self.replica
-        ]
+        examples = self.examples or rows.stable_sample(self.settings.max_rows)
+        ours = np.array_split(examples, self.replicas)[self.replica]
         engine.check_vocabulary(rows.ids)
         because = None if self.settings.plain else engine.plain_because(rows.ids, rows.longest)
         plain = bool(self.settings.plain or because)

@@ -47,10 +47,10 @@ class Estimate:
     def negated(self) -> "Estimate":
         return Estimate(-self.by_group, -self.best, -self.worst)
 
-    def groups_to_exceed(self, needed: float) -> int | None:
+    def groups_to_exceed(self, needed: float, confidence: float = 0.95) -> int | None:
         """How many groups like these would bring the lower bound above `needed`."""
         counts = range(1, _MOST_GROUPS + 1)
-        first = bisect_right(counts, needed, key=lambda groups: self.lower(groups=groups))
+        first = bisect_right(counts, needed, key=lambda groups: self.lower(confidence, groups))
         return counts[first] if first < len(counts) else None
 
     @classmethod

@@ -17,9 +17,9 @@ from sft_core.host.child import call_in_child
 from sft_core.host.fork_server import is_forking
 from sft_core.remote import hub
 from sft_core.store import UNBUILT, Do, Home, Part, Stats, Work
-from sft_core.store.champions import Champion, champion_folder
-from sft_core.store.models import GROUPS, ROW_IDS, WEIGHT_FILES, Model, ModelPin, StoredRecipe
-from sft_core.store.outputs import is_intact, part_of
+from sft_core.store.champions import Champion, intact_folder
+from sft_core.store.models import ROW_LISTS, WEIGHT_FILES, Model, ModelPin, StoredRecipe
+from sft_core.store.outputs import part_of
 from sft_core.text.profile import PROFILE, Profile
 
 _KEY = SettingKey("model.name")
@@ -69,12 +69,7 @@ def base_model(recipe: Recipe, pin: ModelPin, do: Do, with_weights: bool = True)
 def load_champion(
     home: Home, track: str, champion: Champion, do: Do, *known: Part | ModelSettings
 ) -> Model:
-    folder = champion_folder(home, track, champion.id)
-    if not is_intact(folder, champion.files):
-        raise Failure(
-            f"The champion in {folder} is {'damaged' if folder.exists() else 'missing'}. Restore "
-            f"it, or move {folder.parent} away to start again from the base model."
-        )
+    folder = intact_folder(home, track, champion)
     model = Model(
         **champion.record(),
         tokenizer=part_of(folder, champion.files, "tokenizer"),
@@ -233,7 +228,7 @@ def fetch_start(model: ModelPin, output: Path) -> Stats:
         raise BadInput(f"{_START_KEY}: {model.name} has no weights in safetensors format.")
     (output / "start").mkdir()
     # Next to a model that sft trained are lists of the rows it has seen, which the gate needs.
-    seen = (*source.parent.glob(GROUPS), *source.parent.glob(ROW_IDS))
+    seen = (file for name in ROW_LISTS for file in source.parent.glob(name))
     for file in {*seen, *(file for pattern in _START_FILES for file in source.glob(pattern))}:
         shutil.copyfile(file, output / "start" / file.name)
     return Stats()

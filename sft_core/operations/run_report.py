@@ -32,6 +32,7 @@ def run_report(record: RunRecord) -> Iterator[Section]:
     if record.step:
         steps.append((record.step, outcome, record.waiting or ""))
     yield Table("Steps", ("step", "status", "seconds"), steps)
+    yield from map(Paragraph, mode_in_words(record))
     metrics, reference = record.metrics, record.reference
     if (decision := record.decision) and metrics and reference:
         is_compared = decision.comparisons and decision.verdict != "unchanged"
@@ -53,6 +54,22 @@ def run_report(record: RunRecord) -> Iterator[Section]:
     if record.published:
         yield Paragraph(where_published(record.published))
     yield Commands(follow_ups(record))
+
+
+def mode_in_words(record: RunRecord) -> Iterator[str]:
+    """With `train.incremental`: the kind of training, why, and its cost beside a full one's."""
+    own, refused = record.training, record.refused_increment
+    if "full_tokens" not in own:
+        return
+    yield f"The training is {own['mode']}, as {own['mode_because']}."
+    if "new_rows" in own:
+        yield (
+            f"With a replay of {own['replayed_rows']:,} old rows, it took {own['tokens']:,} "
+            f"tokens, or {own['tokens'] / own['full_tokens']:.0%} of a full training's "
+            f"{own['full_tokens']:,}."
+        )
+    elif refused:
+        yield f"It took {own['tokens']:,} tokens, and the increment {refused.figures['tokens']:,}."
 
 
 def styled_state(state: str) -> Styled:

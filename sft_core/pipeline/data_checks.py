@@ -11,7 +11,7 @@ from sft_core.data.overlap import LISTING, overlaps_with
 from sft_core.data.row_stats import REJECTED, UNLABELLED, RowStats, TokenizeStats, check_rejected
 from sft_core.data.source import Mix, Source
 from sft_core.data.summary import changes_since, summary_in, summary_of
-from sft_core.data.tables import SPLITS
+from sft_core.data.tables import SPLITS, TRAINING
 from sft_core.pipeline.step import RunContext
 from sft_core.store import Home, Output
 from sft_core.store.champions import read_champions
@@ -56,7 +56,7 @@ def summarize(
     """`outputs` are those of the data steps, in order."""
     summary = summary_of(run.recipe.data, source, outputs)
     if overlap:
-        training_rows = run.latest["template"].folder / "rows/train.parquet"
+        training_rows = run.latest["template"].folder / TRAINING
         summary = summary.but(overlap=tuple(overlaps_with(overlap, training_rows)))
     if then := _champions_data(run.home, run.resolved.track):
         summary = summary.but(changes=changes_since(then, summary))

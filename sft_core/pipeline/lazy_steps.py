@@ -1,18 +1,21 @@
 """The steps outside a flow: their work, but no checks, retries or run record."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from sft_core.base.errors import Failure
 from sft_core.base.locations import is_hub_id
 from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import STEPS, StepName, reaches
+from sft_core.data.row_stats import RowStats
 from sft_core.data.tables import Row, SetAside
-from sft_core.model.files import fetch_weights
-from sft_core.pipeline.pins import pin_all
+from sft_core.model.files import fetch_weights, start_work, weights_work
+from sft_core.pipeline.pins import Pins, pin_all
 from sft_core.pipeline.step import Step, built_in_step
 from sft_core.store import NOTHING, Do, Home, Output, Work
 from sft_core.store.outputs import MANIFEST, Manifest
@@ -29,6 +32,7 @@ class LazySteps:
         self.home, self.resolved, self.recipe = home, resolved, resolved.recipe
         self.do, self._until = do, until
         self._results = results | {"pin": results.get("pin") or pin_all(home, resolved)}
+        self.latest = {name: each for name, each in results.items() if isinstance(each, Output)}
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._results:
@@ -36,6 +40,8 @@ class LazySteps:
             arguments = [self[each] for each in step.needs]
             is_ours = step.is_part_of(self)
             self._results[name] = self.perform(step, *arguments) if is_ours else arguments[0]
+            if isinstance(result := self._results[name], Output):
+                self.latest[name] = result
         return self._results[name]
 
     def perform(self, step: Step[..., Any], *arguments: Any) -> Any:
@@ -43,6 +49,40 @@ class LazySteps:
 
     def reaches(self, step: StepName) -> bool:
         return reaches(self._until, step)
+
+
+class Rehearsal(LazySteps, ExitStack):
+    """The data steps of the next run, done `without_storing`, each when it is first asked for."""
+
+    def __init__(self, home: Home, resolved: Resolved, pins: Pins) -> None:
+        ExitStack.__init__(self)
+        LazySteps.__init__(self, home, resolved, self._noting, until="tokenize", pin=pins)
+        self.versions: dict[str, str] = {}
+        """Of each kind of work so far."""
+
+    @cached_property
+    def inputs(self) -> Any:
+        """The grade step's result, with the digests of what a training would start from."""
+        pins = self["pin"]
+        start = pins.start and (of_any_version(self.home, start_work(pins.start.model)) or NOTHING)
+        weights = self._do(weights_work(pins.model)).part("weights")
+        return self["grade"].but(weights=weights, start=start and start.part("start"))
+
+    @property
+    def succeeds(self) -> bool:
+        """Whether it ends with tokens to train on. If not, the run will say what is wrong."""
+        with suppress(Failure):
+            return bool(self.inputs and RowStats.of(self["tokenize"]).train)
+        return False
+
+    @cached_property
+    def _do(self) -> Do:
+        root = self.home.root
+        return self.enter_context(without_storing(self.home, root if root.exists() else None))
+
+    def _noting(self, work: Work) -> Output:
+        self.versions[work.step] = work.version
+        return self._do(work)
 
 
 @contextmanager
@@ -55,7 +95,7 @@ def without_storing(home: Home, scratch_in: Path | None = None) -> Iterator[Do]:
             return found
         if work.function is fetch_weights and is_hub_id(work.key_parts.settings["name"]):
             return of_any_version(home, work) or NOTHING
-        return work.do(Home(Path(scratch)))
+        return work.do(Home(Path(scratch)), reusing=home)
 
     with TemporaryDirectory(dir=scratch_in) as scratch:
         yield do

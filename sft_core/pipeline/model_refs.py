@@ -96,6 +96,20 @@ class GeneratorPin(Frozen):
     """The champion's."""
 
 
+class Parent(Frozen):
+    """The champion as a run with `train.incremental` has found it, to which it may add."""
+
+    champion: Champion
+    track: str
+    follows_rollback: bool
+    """Whether a later champion was rolled back."""
+    is_forced: bool = False
+    """For `sft reproduce`, whose increment stays one under other settings."""
+
+    def pin(self, home: Home) -> ModelPin:
+        return _pin_champion(home, self.track, self.champion)
+
+
 @dataclass(frozen=True)
 class ModelResolver:
     """Finds the models that one recipe's options and settings name, as the store is today."""
@@ -141,8 +155,7 @@ class ModelResolver:
         for track, champion in champions.items():
             if _can_continue(champion, recipe, base):
                 log.info("Training continues from %s, the champion of %s", champion.tag, track)
-                folder = champion_folder(self.home, track, champion.id) / "model"
-                model = ModelPin(name=str(folder), revision=champion.id)
+                model = _pin_champion(self.home, track, champion)
                 return Start(model=model, lineage=champion.lineage)
         if champions:
             track, champion = next(iter(champions.items()))
@@ -154,6 +167,16 @@ class ModelResolver:
             )
         log.info("%s has no champion yet, so training starts from the base model", tracks[0])
         return None
+
+    def pin_parent(self) -> Parent | None:
+        """Always the champion of the run's own track, as that is the one it will face."""
+        if not self.resolved.recipe.train.incremental:
+            return None
+        champions = read_champions(self.home, track := self.resolved.track)
+        if not (champion := champions.current):
+            return None
+        follows_rollback = champion.number < champions.promotions
+        return Parent(champion=champion, track=track, follows_rollback=follows_rollback)
 
     def pin_generators(self, base: ModelPin) -> dict[str, GeneratorPin]:
         """The models of each `sample.models`, by their names. `base` is the recipe's own."""
@@ -258,6 +281,11 @@ def _kept_champion(home: Home, record: RunRecord) -> Champion | None:
     validation = Validation.at(home.runs / record.id / VALIDATION)
     champion = validation and read_champions(home, track).find(validation.candidate.id)
     return champion if champion and champion_folder(home, track, champion.id).exists() else None
+
+
+def _pin_champion(home: Home, track: str, champion: Champion) -> ModelPin:
+    folder = champion_folder(home, track, champion.id) / "model"
+    return ModelPin(name=str(folder), revision=champion.id)
 
 
 def _can_continue(champion: Champion, recipe: Recipe, base: ModelPin) -> bool:

@@ -10,6 +10,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from sft_core.base.digests import digest_of
 from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Document
@@ -18,13 +20,13 @@ from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import NamedSource
 from sft_core.config.settings.validation import ScoredSource
-from sft_core.data.pinning import Pin, pin_sources, revision_of
+from sft_core.data.pinning import FilePin, Pin, pin_sources, revision_of
 from sft_core.data.source import Mix, Source, errors_under
 from sft_core.evaluation.gate import check_benchmark_names
 from sft_core.inference.interface import TaskPin
 from sft_core.inference.jobs import pin_tasks
 from sft_core.model.files import pin_model, read_chat_template
-from sft_core.pipeline.model_refs import GeneratorPin, ModelResolver
+from sft_core.pipeline.model_refs import GeneratorPin, ModelResolver, Parent
 from sft_core.store import Home
 from sft_core.store.models import ModelPin, Start
 
@@ -49,6 +51,7 @@ class Pins(Document):
     model: ModelPin
     chat_template: str | None
     start: Start | None = None
+    parent: Parent | None = Field(default=None, exclude_if=lambda parent: parent is None)
     sets: dict[str, tuple[Pin, ...]] = {}
     problems: tuple[Pin, ...] = ()
     generators: dict[str, GeneratorPin] = {}
@@ -67,6 +70,13 @@ class Pins(Document):
         ]
         named, rest = revisions[:_NAMED_SOURCES], revisions[_NAMED_SOURCES:]
         return dict(named) | ({f"{len(rest):,} more files": digest_of(rest)} if rest else {})
+
+    @property
+    def data_bytes(self) -> int | None:
+        """The size of the data's files. That of a Hub dataset is not known."""
+        pins = [each for own in (self.data, *self.sources.values()) for each in own]
+        files = [each for each in pins if isinstance(each, FilePin)]
+        return sum(each.size for each in files) if len(files) == len(pins) else None
 
     def data_source(self, recipe: Recipe) -> Source | Mix:
         named = (name for each in recipe.validation.slice_by for name in (each.column, each.label))
@@ -119,6 +129,7 @@ def pin_all(home: Home, resolved: Resolved) -> Pins:
     models = ModelResolver(home, resolved)
     return pins.but(
         start=models.pin_start(pins.model),
+        parent=models.pin_parent(),
         generators=models.pin_generators(pins.model),
         sets={
             name: _pin_source(recipe, f"validation.sets.{name}", each)
@@ -174,7 +185,7 @@ def _pinned_settings(recipe: Recipe) -> dict[str, Any]:
     sections = {
         "model": {"name", "revision", "chat_template"},
         "data": data,
-        "train": {"init_from"},
+        "train": {"init_from", "incremental"},
         "validation": {
             "sets": {"__all__": source},
             "reasoning": source,

@@ -15,9 +15,10 @@ from sft_core.config.steps import ALL_STEPS
 from sft_core.inference.jobs import ScoreSettings
 from sft_core.memory.forecast import Forecast
 from sft_core.objectives import checked_objective, expected_form, form_of, objective_for
+from sft_core.pipeline.cost import TrainingCost
 from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.pins import Pins
-from sft_core.pipeline.step import Step
+from sft_core.pipeline.step import Step, built_in_step
 from sft_core.store import NOTHING, UNBUILT, Do, Home, Output, Work
 from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys, all_runs, summarized
@@ -69,10 +70,14 @@ class Plan(Frozen):
     steps: tuple[PlannedStep, ...]
     memory: Forecast | None
     """None where training is cached, or the model cannot be built without its weights."""
+    cost: TrainingCost | None
+    """None until the rows are tokenized, if that is too much work for a plan."""
 
 
 def plan(home: Home, resolved: Resolved) -> Plan:
     planner, memory, recipe = Planner(home, resolved), None, resolved.recipe
+    if (validation := planner["validate"]) and validation.falls_back:
+        planner.fall_back()
     results = {name: planner[name] for name in ALL_STEPS}
     if not planner.steps["train"].cached:
         rows = None if results["tokenize"] is NOTHING else results["tokenize"].folder / "train"
@@ -88,6 +93,7 @@ def plan(home: Home, resolved: Resolved) -> Plan:
         objective_from="settings" if examples is NOTHING else "rows",
         steps=tuple(planner.steps.values()),
         memory=memory,
+        cost=planner.cost,
     )
 
 
@@ -106,6 +112,7 @@ class Planner(LazySteps):
     def __init__(self, home: Home, resolved: Resolved, pins: Pins | None = None) -> None:
         super().__init__(home, resolved, self._find, pin=pins)
         self.steps: dict[str, PlannedStep] = {}
+        self.cost: TrainingCost | None = None
         self.has_missing_work = False
         self._last = _last_keys(home, resolved)
         self._first: dict[str, Work] = {}
@@ -116,6 +123,20 @@ class Planner(LazySteps):
         if step.name not in self.steps:
             self.note("run", "it has no work that is cached")
         return result
+
+    @property
+    def lacks_samples(self) -> bool:
+        return any(step.missing_samples for step in self.steps.values())
+
+    def fall_back(self) -> None:
+        """Plan the full training and its validation, in place of those of a refused increment."""
+        del self.steps["train"], self.steps["validate"]
+        arguments = self["grade"], self["tokenize"], self._results.pop("validate")
+        self._results["train"] = self.perform(built_in_step("train"), *arguments)
+
+    def look_up(self, work: Work) -> Output:
+        """A `do` that adds nothing to the plan."""
+        return (UNBUILT not in work.inputs.values() and work.find(self.home)) or NOTHING
 
     def note(self, status: Status, *reasons: str) -> None:
         """Add to the plan of the current step, which is cached only if all of its work is."""
@@ -140,7 +161,7 @@ class Planner(LazySteps):
 
     def _find(self, work: Work) -> Output:
         is_comparable = self._is_first(work)
-        if found := None if UNBUILT in work.inputs.values() else work.find(self.home):
+        if (found := self.look_up(work)) is not NOTHING:
             self.note("cached")
             return found
         if work.when_missing:
@@ -169,7 +190,7 @@ class Planner(LazySteps):
             changes = [("order", None, True)]
         for key, old, new in changes:
             if new or old is not None or now.version == last.version:  # Not just an added key.
-                yield _changed(work.step, key, old, new)
+                yield setting_changed(work.step, key, old, new)
         for name, digest in now.inputs.items():
             if digest and digest != last.inputs.get(name):
                 yield f"{_INPUT_NAMES.get(name, f'the {name}')} changed"
@@ -184,7 +205,7 @@ def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
     return {step: summarized(key) for step, key in keys.items()}
 
 
-def _changed(step: str, key: str, old: Any, new: Any) -> str:
+def setting_changed(step: str, key: str, old: Any, new: Any) -> str:
     """In words, with the recipe's own name for the setting where it has one."""
     whose = "the data"
     if own := re.fullmatch(r"data\.sources\.([\w-]+)\.(.+)", key):

@@ -40,6 +40,7 @@ class Context(Protocol):
     """The first argument of a step's work. A run is one, and so is `sft plan`'s planner."""
 
     home: Home
+    latest: dict[str, Output]  # For each kind of work, the first output of the last step to do it.
 
     @property
     def resolved(self) -> Resolved: ...
@@ -59,7 +60,6 @@ class RunContext(Context, Protocol):
     move: tuple[Path, Path] | None  # The project's old and new folder, if it has moved.
     done: list[Done]  # The work of the current step, in order.
     notes: dict[str, Any]  # What the current step has set with `note`.
-    latest: dict[str, Output]  # For each kind of work, the first output of the last step to do it.
 
     def do_ahead(self, work: Work) -> Output: ...  # Do a later step's work now.
     def claim(self, key: str) -> None: ...  # Keep that output or champion from `sft gc`.

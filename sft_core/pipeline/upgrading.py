@@ -14,12 +14,11 @@ from sft_core.data.pinning import revision_of
 from sft_core.data.row_stats import RowStats
 from sft_core.data.source import RowTable
 from sft_core.host.hardware import precision_for
-from sft_core.model.files import start_work, weights_work
-from sft_core.pipeline.lazy_steps import LazySteps, of_any_version, without_storing
+from sft_core.pipeline.lazy_steps import LazySteps, Rehearsal
 from sft_core.pipeline.pins import PINS, Pins
 from sft_core.pipeline.plan import PlannedStep, Planner
 from sft_core.pipeline.step import built_in_step
-from sft_core.store import NOTHING, UNBUILT, Home, Output, Work
+from sft_core.store import NOTHING, UNBUILT, Home, Output
 from sft_core.store.models import StoredRecipe
 from sft_core.store.outputs import KeyParts
 from sft_core.store.runs import RunKeys, RunRecord, all_runs
@@ -51,32 +50,19 @@ class _PastTraining(NamedTuple):
     pins: Pins
 
 
-def upgrade_effect(planner: Planner, pins: Pins) -> PlannedStep | None:
+def upgrade_effect(planner: Planner, rehearsal: Rehearsal) -> PlannedStep | None:
     """The plan for the train step, or None if an upgrade has no bearing on it, or if more than the
     code has changed, in which case the plan already says what."""
     home, resolved, recipe = planner.home, planner.resolved, planner.recipe
-    if any(step.missing_samples for step in planner.steps.values()):
+    if planner.lacks_samples:
         return None
-    last = _last_training(home, resolved.track)
+    last, pins = _last_training(home, resolved.track), planner["pin"]
     if not (last and _may_be_upgraded(last, recipe, pins) and _has_same_input(last, recipe, pins)):
         return None
 
-    versions: dict[str, str] = {}
-    with without_storing(home, scratch_in=home.root) as do:
-
-        def noting(work: Work) -> Output:
-            versions[work.step] = work.version
-            return do(work)
-
-        steps = LazySteps(home, resolved, noting, until="tokenize", pin=pins)
-        inputs, tokens = steps["grade"], steps["tokenize"]
-        start = pins.start and (of_any_version(home, start_work(pins.start.model)) or NOTHING)
-        inputs = inputs.but(
-            weights=do(weights_work(pins.model)).part("weights"),
-            start=start and start.part("start"),
-        )
-        lookup = LazySteps(home, resolved, lambda work: work.find(home) or NOTHING, pin=pins)
-        is_cached = lookup.perform(built_in_step("train"), inputs, tokens) is not NOTHING
+    inputs, tokens, versions = rehearsal.inputs, rehearsal["tokenize"], rehearsal.versions
+    lookup = LazySteps(home, resolved, planner.look_up, pin=pins, balance=rehearsal["balance"])
+    is_cached = lookup.perform(built_in_step("train"), inputs, tokens) is not NOTHING
 
     then, planned = last.keys, planner.steps["train"]
     is_corrected = (

@@ -22,7 +22,7 @@ from sft_core.objectives import objective_of
 from sft_core.reports import markdown
 from sft_core.reports.sections import CodeBlock, Paragraph, Section, Span, Table, Titled, Verbatim
 from sft_core.store.champions import Champion
-from sft_core.store.models import ModelRecord
+from sft_core.store.models import Ancestor, ModelRecord
 from sft_core.store.trust import TRUST_FILE
 from sft_core.text.chat_template import TODAY
 from sft_core.text.encoding import Encoder, TokenizeSettings
@@ -95,6 +95,7 @@ def model_card(
         Titled("Use", [CodeBlock(usage, "python"), *with_sft]),
         Titled("Evaluation", evidence),
         Titled("Sources", [source_table, *_how_sampled(recipe.data)]),
+        *_lineage(champion),
         Titled("Recipe", [CodeBlock(settings, "json")]),
     ]
     body = markdown.render([Titled(Verbatim(recipe.name), sections)], level=1)
@@ -158,6 +159,20 @@ def _loader(config: bytes | None) -> str:
     fields = json.loads(config or "{}")
     has_towers = is_multimodal(fields) and not fields.get("auto_map")
     return fields["architectures"][0] if has_towers else CAUSAL_LM
+
+
+def _lineage(champion: Champion) -> list[Section]:
+    if not (increment := champion.increment):
+        if not champion.recipe.train.incremental:
+            return []
+        return [Titled("Lineage", [Paragraph("It was trained in full, from the base model.")])]
+    own = Ancestor(id=champion.id, tag=champion.tag, new_rows=increment.new_rows)
+    rows = [
+        (Verbatim(it.tag), f"Incremental, on {it.new_rows:,} new rows" if it.new_rows else "Full")
+        for it in (*increment.ancestors, own)
+    ]
+    words = "The first was trained from the base model. Each other continues the one above it."
+    return [Titled("Lineage", [Table("", ("Model", "Training"), rows), Paragraph(words)])]
 
 
 def _how_sampled(data: DataSettings) -> list[Paragraph]:

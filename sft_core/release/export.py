@@ -5,6 +5,7 @@ merged/, adapter/  the same in another form (see `Form`), if it is not uploaded 
 tokenizer/         as the text steps read it, to score this model on later nights' rows
 groups.npy         the groups that it was trained on
 rows.npy           the ids of the rows that it was trained on
+learnt.parquet     their labels and their tokens' hashes, for `train.incremental`
 questions.parquet  their questions, so that it is never judged on one of them
 witnesses.json     reference losses: a few rows, with the losses that validation found for them
 report.html        the evidence on which it was promoted
@@ -39,7 +40,7 @@ from sft_core.model.folder import (
 from sft_core.model.spec import ROUNDING, ModelSpec
 from sft_core.store import Do, Home, Part, Stats, Work
 from sft_core.store.champions import Champion, champion_folder
-from sft_core.store.models import GROUPS, ROW_IDS, WEIGHT_FILES, Model, ModelPin
+from sft_core.store.models import ROW_LISTS, WEIGHT_FILES, Model, ModelPin
 from sft_core.store.outputs import part_of
 from sft_core.text.encoding import Encoded, Masked
 from sft_core.text.profile import Profile, load_tokenizer
@@ -58,7 +59,7 @@ def export(folder: Path, model: Model) -> None:
     shutil.copytree(model.folder, folder / "model")
     add_tokenizer(folder / "model", model.tokenizer.path)
     shutil.copytree(model.tokenizer.path, folder / "tokenizer")
-    for file in (model.folder.parent / GROUPS, *model.folder.parent.glob(ROW_IDS)):
+    for file in (file for name in ROW_LISTS for file in model.folder.parent.glob(name)):
         shutil.copy(file, folder)
     if model.is_adapter:
         record_base_model(folder / "model", model.base)

@@ -1,51 +1,53 @@
 """Grading samples, and the rows that they become.
 
 A *solution* is a sample with its final answer and its outcome. The cached work writes them as JSON
-Lines, which are read like any other data.
+Lines, which are read like any other data. A *batch* is one generator's samples for one problem. The
+lines and outcomes of a batch that an earlier output has graded are copied from there.
 """
 
 import json
-from collections import Counter
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
 
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings.data import Keep, SampleSettings
-from sft_core.data.example import with_think_tags
+from sft_core.data.example import stable_hash, with_think_tags
 from sft_core.data.pinning import FilePin, Pin, Side
 from sft_core.data.problems import Problem, read_problem_table
 from sft_core.data.reasoning import Markup, split
+from sft_core.data.reuse import NEW, Reuse
 from sft_core.data.source import Source
-from sft_core.data.tables import TableWriter, count_rows
+from sft_core.data.tables import TableReader, read_blocks
 from sft_core.grading.answers import stated_answer
 from sft_core.grading.grader import OUTCOMES, Grader, Outcome, grading_version
-from sft_core.metrics.classification import auroc
 from sft_core.operations.progress import Meter
 from sft_core.reports.sections import without_middle
-from sft_core.sampling.solver import read_markup, read_samples
-from sft_core.store import Output, Part, Stats, Work
+from sft_core.sampling.solver import SAMPLE_TABLE, read_markup
+from sft_core.sampling.stats import GradedSamples, GradeStats
+from sft_core.store import Output, Part, Work
 from sft_core.store.samples import Sample
 from sft_core.text.chat_template import CLOSE_THINK
+
+log = logging.getLogger(__name__)
 
 UNUSED, EXAMPLES = "unused.jsonl", "examples.json"
 
 _FILES: dict[Side, str] = {"train": "solutions.jsonl", "holdout": "validation.jsonl"}
-_RESULTS = "results.parquet"
-_RESULT_SCHEMA = pa.schema(
-    {"question": "uint64", "group": "uint64", "is_readable": "bool"}
-    | dict.fromkeys(("pass_rate", "ungradable", "cut_off", "mean_tokens"), "float64")
-)
+_LINE_FILES = (*_FILES.values(), UNUSED)
+_RESULTS, _HASHES, _BATCHES = "results.parquet", "hashes.npy", "batches.npy"
+_COPY_BYTES = 8 << 20
 # Enough to keep every grading process busy, and few enough to fit in memory at any length.
 _PROBLEMS_AT_ONCE = 128
-_PASS_RATES = ("none right", "up to 25%", "up to 50%", "up to 75%", "below 100%", "all right")
 _EXAMPLES_OF_AN_OUTCOME = 2
 
 
@@ -127,6 +129,7 @@ class RowShape(Frozen):
             label=None,
             where={},
             verdict=False,
+            by_line=True,
         )
 
 
@@ -135,44 +138,6 @@ class GradeSettings(Frozen):
     samples: int
     rows: RowShape
     stops_after_reasoning: bool
-
-
-class LengthSpread(Stats):
-    p10: int
-    median: int
-    p90: int
-    mean: float
-
-
-class Shortcuts(Stats):
-    """The AUROC of a verifier that saw only a solution's length, or only its generator. Nothing is
-    set if the solutions to train on lack a label."""
-
-    length: float = 0.5
-    generator: float = 0.5
-    rarer_label: int = 0
-    """How many solutions have it."""
-
-
-class GradeStats(Stats):
-    problems: int
-    mixed_problems: int
-    """Those with both a right and a wrong solution."""
-    samples: int
-    right: int
-    wrong: int
-    cut_off: int
-    no_answer: int
-    ungradable: int
-    by_generator: dict[str, dict[Outcome, int]]
-    pass_rates: dict[str, int]
-    """How many problems are in each range."""
-    tokens: dict[str, LengthSpread]
-    """Of the right solutions, and of the wrong ones."""
-    shortcuts: Shortcuts
-
-    def count(self, outcome: Outcome) -> int:
-        return getattr(self, outcome)
 
 
 def grade_samples_work(
@@ -190,7 +155,7 @@ def grade_samples_work(
         stops_after_reasoning=stops_after_reasoning,
     )
     inputs = {"problems": problems} | {f"samples_{n}": p for n, p in enumerate(samples.values())}
-    version = grading_version("sampling/grading.py")
+    version = grading_version("sampling/grading.py", "sampling/stats.py", "data/reuse.py")
     return Work("grade", version, _grade, settings, inputs, builds_on=lambda _earlier, _now: True)
 
 
@@ -234,140 +199,143 @@ def grade_solutions(
 def _grade(
     settings: GradeSettings, output: Path, problems: Path, earlier: Sequence[Path], **samples: Path
 ) -> GradeStats:
-    shape, counts = settings.rows, _Counts(settings.generators, settings.rows.keep)
-    meter = Meter("Grading the problems", count := count_rows(problems))
-    markups = dict(zip(settings.generators, map(read_markup, samples.values()), strict=True))
-    finder = AnswerFinder(markups, settings.stops_after_reasoning)
-    with ExitStack() as stack:
-        grader = stack.enter_context(Grader(earlier))
-        results = stack.enter_context(TableWriter(output / _RESULTS, _RESULT_SCHEMA))
-        files = {
-            side: stack.enter_context((output / name).open("w", encoding="utf-8"))
-            for side, name in (*_FILES.items(), ("unused", UNUSED))
+    batches = _Batches(settings, problems, list(samples.values()))
+    reuse = Reuse(batches.hashes, earlier, _HASHES)
+    new = np.flatnonzero(reuse.is_new)
+    meter = Meter("Grading the samples", total := batches.tokens.size)
+    if reused := total - len(new) * settings.samples:
+        log.info(f"{reused:,} of {total:,} samples were graded before, and are reused")
+    with Grader(earlier) as grader, _BatchWriter(output, settings, len(reuse.hashes)) as writer:
+        graded = grade_solutions(batches.attempted(new), batches.finder, grader)
+        for run, index, start in reuse.stretches():
+            if index != NEW:
+                writer.copy(earlier[index], start, run.stop - run.start)
+                continue
+            for problem, solutions in islice(graded, run.stop - run.start):
+                writer.add(problem, solutions, grader.can_read(problem.answer))
+                meter.update(writer.count * settings.samples)
+        grader.save(output, keeps_earlier=bool(reused))
+    reuse.save(output)
+    meter.report(total)
+
+    outcomes = writer.batches["outcomes"].reshape(batches.tokens.shape)
+    found = GradedSamples(settings.generators, outcomes, batches.tokens)
+    results = pd.read_parquet(problems, columns=["hash", "group"]).assign(
+        is_readable=writer.batches["is_readable"][:: len(settings.generators)],
+        pass_rate=found.share("right"),
+        ungradable=found.share("ungradable"),
+        cut_off=found.share("cut_off"),
+        mean_tokens=found.tokens.mean(axis=(1, 2)),
+    )
+    results.rename(columns={"hash": "question"}).to_parquet(output / _RESULTS, index=False)
+    examples = {each: list(_examples(batches, found.are(each))) for each in OUTCOMES}
+    (output / EXAMPLES).write_text(json.dumps(examples))
+    return found.stats(settings.rows.keep)
+
+
+class _Batches:
+    """Those to grade, numbered problem by problem, and within one in the generators' order."""
+
+    def __init__(self, settings: GradeSettings, problems: Path, samples: Sequence[Path]) -> None:
+        self._settings, self._problems = settings, TableReader(problems)
+        self._samples = [TableReader(folder / SAMPLE_TABLE) for folder in samples]
+        markups = dict(zip(settings.generators, map(read_markup, samples), strict=True))
+        self.finder = AnswerFinder(markups, settings.stops_after_reasoning)
+
+        asked = np.fromiter(map(stable_hash, read_problem_table(problems)), np.uint64)
+        shape, hashes, tokens = (len(asked), settings.samples), [], []
+        for name, folder in zip(settings.generators, samples, strict=True):
+            how = (
+                settings.but(generators=(name,)).model_dump_json(),
+                markups[name].model_dump_json(),
+            )
+            own, lengths = (each.reshape(shape) for each in _hashes_and_lengths(folder))
+            digest = partial(xxhash.xxh3_64_intdigest, seed=stable_hash(how))
+            hashes.append(np.fromiter(map(digest, np.column_stack([asked, own])), np.uint64))
+            tokens.append(lengths)
+        self.hashes = np.stack(hashes, axis=1).ravel()
+        """For each batch, of all that its lines and outcomes depend on."""
+        self.tokens: NDArray[Any] = np.stack(tokens, axis=1)
+
+    def attempted(self, numbers: NDArray[np.intp]) -> Iterator[Attempted]:
+        names, count = self._settings.generators, self._settings.samples
+        problems, generators = np.divmod(numbers, len(names))
+        streams = [
+            _taken(table, (problems[generators == at, None] * count + np.arange(count)).ravel())
+            for at, table in enumerate(self._samples)
+        ]
+        for problem, at in zip(_taken(self._problems, problems), generators, strict=True):
+            yield Problem(*problem), {names[at]: [Sample(*it) for it in islice(streams[at], count)]}
+
+
+class _BatchWriter(ExitStack):
+    """Writes the lines of each batch in turn, and in `_BATCHES` what it takes to copy them."""
+
+    def __init__(self, output: Path, settings: GradeSettings, count: int) -> None:
+        super().__init__()
+        self._shape, self.count = settings.rows, 0
+        self._files = {name: self.enter_context((output / name).open("wb")) for name in _LINE_FILES}
+        fields = [("bytes", "<i8", (len(_LINE_FILES),)), ("outcomes", "i1", (settings.samples,))]
+        self.batches = np.zeros(count, [*fields, ("is_readable", "?")])
+        self._stored = cache(_stored_batches)
+        self.callback(np.save, output / _BATCHES, self.batches)
+
+    def add(self, problem: Problem, solutions: Sequence[Solution], is_readable: bool) -> None:
+        sizes = dict.fromkeys(_LINE_FILES, 0)
+        for solution in solutions:
+            line = json.dumps(self._shape.row(problem, solution), ensure_ascii=False) + "\n"
+            name = _FILES[cast(Side, problem.side)] if self._shape.takes(solution) else UNUSED
+            sizes[name] += self._files[name].write(line.encode())
+        outcomes = [OUTCOMES.index(each.outcome) for each in solutions]
+        self.batches[self.count] = list(sizes.values()), outcomes, is_readable
+        self.count += 1
+
+    def copy(self, folder: Path, first: int, count: int) -> None:
+        batches, starts = self._stored(folder)
+        for name, start, end in zip(_LINE_FILES, *starts[[first, first + count]], strict=True):
+            with (folder / name).open("rb") as lines:
+                lines.seek(start)
+                for at in range(start, end, _COPY_BYTES):
+                    self._files[name].write(lines.read(min(_COPY_BYTES, end - at)))
+        self.batches[self.count :][:count] = batches[first:][:count]
+        self.count += count
+
+
+def _stored_batches(folder: Path) -> tuple[NDArray, NDArray[np.int64]]:
+    """With the place at which each starts in each file, and then the files' ends."""
+    batches = np.load(folder / _BATCHES)
+    return batches, np.pad(batches["bytes"].cumsum(axis=0), ((1, 0), (0, 0)))
+
+
+def _hashes_and_lengths(samples: Path) -> tuple[NDArray[np.uint64], NDArray[np.int32]]:
+    hashes, lengths = [np.empty(0, np.uint64)], [np.empty(0, np.int32)]
+    for _, block in read_blocks(samples / SAMPLE_TABLE):
+        lengths.append(block["tokens"].to_numpy())
+        seeds = (2 * lengths[-1] + block["cut_off"].to_numpy()).tolist()
+        texts = block["text"].cast("binary").to_pylist()
+        hashes.append(np.fromiter(map(xxhash.xxh3_64_intdigest, texts, seeds), np.uint64))
+    return np.concatenate(hashes), np.concatenate(lengths)
+
+
+def _taken(table: TableReader, positions: NDArray[np.intp]) -> Iterator[tuple[Any, ...]]:
+    for block in table.take(positions):
+        yield from zip(*block.to_pydict().values(), strict=True)
+
+
+def _examples(batches: _Batches, has_outcome: NDArray[np.bool_]) -> Iterator[dict[str, str | None]]:
+    """One each of the first problems that have such a sample."""
+    for number in np.flatnonzero(has_outcome.any(axis=(1, 2)))[:_EXAMPLES_OF_AN_OUTCOME]:
+        generator, place = np.argwhere(has_outcome[number])[-1]
+        [(problem, own)] = batches.attempted(np.array([number * has_outcome.shape[1] + generator]))
+        [(name, samples)] = own.items()
+        solution = batches.finder.solution(name, samples[place])
+        yield {
+            "question": without_middle(problem.question, 400),
+            f"solution by {name}": without_middle(solution.sample.text, 600),
+            "its answer": solution.final_answer,
+            "the reference": without_middle(problem.answer, 200),
         }
-        for problem, solutions in grade_solutions(
-            _attempted(settings, problems, samples), finder, grader
-        ):
-            for solution in solutions:
-                line = json.dumps(shape.row(problem, solution), ensure_ascii=False) + "\n"
-                files[problem.side if shape.takes(solution) else "unused"].write(line)
-            counts.add(problem, solutions)
-            is_readable = grader.can_read(problem.answer)
-            results.add((problem.hash, problem.group, is_readable, *_means(solutions)))
-            meter.update(results.count)
-        grader.save(output)
-    meter.report(count)
-    (output / EXAMPLES).write_text(json.dumps(counts.examples))
-    return counts.stats()
-
-
-def _means(solutions: Sequence[Solution]) -> tuple[float, ...]:
-    shares = (fmean(it.outcome == name for it in solutions) for name in ("ungradable", "cut_off"))
-    return _pass_rate(solutions), *shares, fmean(each.sample.tokens for each in solutions)
-
-
-def _attempted(
-    settings: GradeSettings, problems: Path, samples: Mapping[str, Path]
-) -> Iterator[Attempted]:
-    streams = dict(zip(settings.generators, map(read_samples, samples.values()), strict=True))
-    for problem in read_problem_table(problems):
-        yield (
-            problem,
-            {name: list(islice(each, settings.samples)) for name, each in streams.items()},
-        )
-
-
-def _pass_rate(solutions: Sequence[Solution]) -> float:
-    """The share that are right, of all five outcomes."""
-    return sum(each.outcome == "right" for each in solutions) / len(solutions)
 
 
 def _with_outcome(solution: Solution, outcome: Outcome) -> Solution:
     return solution if solution.sample.cut_off else solution._replace(outcome=outcome)
-
-
-class _Counts:
-    """Counts a source's graded samples in passing, in constant memory."""
-
-    def __init__(self, generators: Sequence[str], keep: Keep) -> None:
-        self._keep = keep
-        self._outcomes = {name: Counter[Outcome]() for name in generators}
-        self._pass_rates = dict.fromkeys(_PASS_RATES, 0)
-        self._mixed = 0
-        self._lengths = {outcome: Counter[int]() for outcome in ("right", "wrong")}
-        self._trainable = Counter[tuple[str, str, int]]()
-        """The solutions of the problems that `keep` trains on, by outcome, generator and length."""
-        self.examples: dict[str, list[dict[str, str | None]]] = {each: [] for each in OUTCOMES}
-
-    def add(self, problem: Problem, solutions: Sequence[Solution]) -> None:
-        rate, outcomes = _pass_rate(solutions), {each.outcome: each for each in solutions}
-        self._pass_rates[_PASS_RATES[-1 if rate == 1 else int(np.ceil(4 * rate))]] += 1
-        self._mixed += (is_mixed := outcomes.keys() >= {"right", "wrong"})
-        for generator, sample, _, outcome in solutions:
-            self._outcomes[generator][outcome] += 1
-            if outcome in self._lengths:
-                self._lengths[outcome][sample.tokens] += 1
-                if self._keep == "all" or (self._keep == "mixed" and is_mixed):
-                    self._trainable[outcome, generator, sample.tokens] += 1
-        for outcome, each in outcomes.items():
-            if len(self.examples[outcome]) < _EXAMPLES_OF_AN_OUTCOME:
-                example = {
-                    "question": without_middle(problem.question, 400),
-                    f"solution by {each.generator}": without_middle(each.sample.text, 600),
-                    "its answer": each.final_answer,
-                    "the reference": without_middle(problem.answer, 200),
-                }
-                self.examples[outcome].append(example)
-
-    def stats(self) -> GradeStats:
-        total = sum(self._outcomes.values(), Counter[Outcome]())
-        return GradeStats(
-            problems=sum(self._pass_rates.values()),
-            mixed_problems=self._mixed,
-            samples=total.total(),
-            right=total["right"],
-            wrong=total["wrong"],
-            cut_off=total["cut_off"],
-            no_answer=total["no_answer"],
-            ungradable=total["ungradable"],
-            by_generator={
-                name: {outcome: counts[outcome] for outcome in OUTCOMES}
-                for name, counts in self._outcomes.items()
-            },
-            pass_rates=self._pass_rates,
-            tokens={outcome: _spread(each) for outcome, each in self._lengths.items() if each},
-            shortcuts=self._shortcuts(),
-        )
-
-    def _shortcuts(self) -> Shortcuts:
-        by_length = {outcome: Counter[float]() for outcome in self._lengths}
-        by_name = {outcome: Counter[str]() for outcome in self._lengths}
-        for (outcome, generator, tokens), count in self._trainable.items():
-            by_length[outcome][tokens] += count
-            by_name[outcome][generator] += count
-        if not all(by_name.values()):
-            return Shortcuts()
-        by_rate = {outcome: Counter[float]() for outcome in self._lengths}
-        for outcome, counts in by_name.items():
-            for name, count in counts.items():
-                right, wrong = by_name["right"][name], by_name["wrong"][name]
-                by_rate[outcome][right / (right + wrong)] += count
-        return Shortcuts(
-            length=_auroc(**by_length),
-            generator=_auroc(**by_rate),
-            rarer_label=min(each.total() for each in by_name.values()),
-        )
-
-
-def _auroc(right: Counter[float], wrong: Counter[float]) -> float:
-    """From how often each value occurs among the right solutions, and among the wrong ones."""
-    values = list(right | wrong)
-    return auroc(values, [right[each] for each in values], [wrong[each] for each in values])
-
-
-def _spread(lengths: Counter[int]) -> LengthSpread:
-    values = sorted(lengths)
-    counts = [lengths[value] for value in values]
-    places = np.searchsorted(np.cumsum(counts), np.array([0.1, 0.5, 0.9]) * sum(counts))
-    p10, median, p90 = (values[at] for at in places)
-    return LengthSpread(p10=p10, median=median, p90=p90, mean=fmean(values, counts))

@@ -8,7 +8,8 @@ from sft_core.base.errors import BadInput
 from sft_core.config.settings import DataSettings
 from sft_core.grading.grader import OUTCOMES, Outcome
 from sft_core.reports.sections import CodeBlock, Paragraph, Section, Styled, Table, Titled, Verbatim
-from sft_core.sampling.grading import EXAMPLES, UNUSED, GradeStats
+from sft_core.sampling.grading import EXAMPLES, UNUSED
+from sft_core.sampling.stats import GradeStats
 from sft_core.store import Output
 
 _SHORTCUT_AUROC = 0.7

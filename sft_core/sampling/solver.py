@@ -23,7 +23,7 @@ from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import SampleSettings
 from sft_core.data.problems import read_questions
 from sft_core.data.reasoning import Markup
-from sft_core.data.tables import TableWriter, read_blocks
+from sft_core.data.tables import TableWriter
 from sft_core.inference.completions import ServerSettings
 from sft_core.inference.endpoint import generate_by_server
 from sft_core.inference.interface import Prompt, Sampling
@@ -42,7 +42,10 @@ log = logging.getLogger(__name__)
 SAMPLES = "samples"
 """In a work's output: a folder with the samples, and with how their model marks its reasoning."""
 
-_TABLE, _MARKUP = "samples.parquet", "markup.json"
+SAMPLE_TABLE = "samples.parquet"
+"""In that folder: each question's samples in turn, and the same number for each."""
+
+_MARKUP = "markup.json"
 _SCHEMA = pa.schema(zip(Sample._fields, ("int64", "int32", "string", "int32", "bool"), strict=True))
 
 
@@ -219,7 +222,7 @@ def _sample(
             goal.meter().report(missing)
         (output / SAMPLES).mkdir()
         (output / SAMPLES / _MARKUP).write_text(solver.markup.model_dump_json())
-        with TableWriter(output / SAMPLES / _TABLE, _SCHEMA) as table:
+        with TableWriter(output / SAMPLES / SAMPLE_TABLE, _SCHEMA) as table:
             for key in keys:
                 for sample in solver.first(bank, key, settings.samples):
                     table.add(sample)
@@ -259,9 +262,3 @@ def generator_markup(section: str, generator: Generator) -> Markup:
 
 def read_markup(folder: Path) -> Markup:
     return Markup.model_validate_json((folder / _MARKUP).read_bytes())
-
-
-def read_samples(folder: Path) -> Iterator[Sample]:
-    """Those of a work's output: each question's in turn, and the same number for each."""
-    for _, block in read_blocks(folder / _TABLE):
-        yield from map(Sample._make, zip(*block.to_pydict().values(), strict=True))

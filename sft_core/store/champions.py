@@ -11,7 +11,7 @@ from sft_core.base.errors import Failure
 from sft_core.base.frozen import Document
 from sft_core.store.home import Home
 from sft_core.store.models import ModelRecord
-from sft_core.store.outputs import Contents
+from sft_core.store.outputs import Contents, is_intact
 from sft_core.store.runs import Decision, Metrics, Published
 from sft_core.store.trust import Trust
 
@@ -124,6 +124,16 @@ def model_lock(model_id: str) -> str:
 
 def champion_folder(home: Home, track: str, model_id: str) -> Path:
     return home.champions(track) / model_id
+
+
+def intact_folder(home: Home, track: str, champion: Champion) -> Path:
+    folder = champion_folder(home, track, champion.id)
+    if not is_intact(folder, champion.files):
+        raise Failure(
+            f"The champion in {folder} is {'damaged' if folder.exists() else 'missing'}. Restore "
+            f"it, or move {folder.parent} away to start again from the base model."
+        )
+    return folder
 
 
 def read_champions(home: Home, track: str) -> Champions:

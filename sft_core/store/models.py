@@ -14,13 +14,16 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.layers import changed_keys
 from sft_core.config.settings import Recipe
 from sft_core.store.home import Home
-from sft_core.store.outputs import Part
+from sft_core.store.outputs import KeyParts, Part
 from sft_core.store.trust import Calibration, Trust
 
 log = logging.getLogger(__name__)
 
 GROUPS, ROW_IDS = "groups.npy", "rows.npy"
 """The ids of the groups and rows that a model was trained on. The first release saved no rows."""
+LEARNT = "learnt.parquet"
+"""The same rows, with their labels and their tokens' hashes. Neither release saved it."""
+ROW_LISTS = (GROUPS, ROW_IDS, LEARNT)
 WEIGHT_FILES = "*.safetensors"
 
 
@@ -47,6 +50,30 @@ class Lineage(Frozen, validate_by_name=True, serialize_by_alias=True):
     """The cache key of the model's training, computed without the weights that it started from."""
     start: str | None
     """The digest of the weights that it started from, or None for the base model."""
+    key: KeyParts | None = Field(default=None, exclude_if=lambda key: key is None)
+    """The whole key, unless an earlier release stored the model."""
+
+
+class Ancestor(Frozen):
+    id: str
+    tag: str
+    new_rows: int | None = None
+    """None if it was trained in full."""
+
+
+class Increment(Frozen):
+    """A training that continues from the champion, on new rows and a replay of old ones."""
+
+    ancestors: tuple[Ancestor, ...]
+    """From the last full training to that champion."""
+    new_rows: int
+    replayed_rows: int
+    steps: int
+    warmup_steps: int
+    learning_rate: float
+    """The peak, from which it falls linearly to zero."""
+    examples: str
+    """A digest of which examples it takes."""
 
 
 class Start(Frozen):
@@ -101,6 +128,12 @@ class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
     @property
     def calibration(self) -> Calibration | None:
         return self.trust.calibration if self.trust else None
+
+    @property
+    def increment(self) -> Increment | None:
+        """None for a model that was trained in full."""
+        own = self.lineage and self.lineage.key and self.lineage.key.settings.get("increment")
+        return Increment.model_validate(own) if own else None
 
     def record(self) -> dict[str, Any]:
         """The fields of `ModelRecord` alone, for building a `Champion` from a `Model` or back."""

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from sft_core.base.digests import digest_of, file_digest, installed_versions, stamp
 from sft_core.base.errors import Failure
@@ -132,6 +132,12 @@ class Work:
     when_missing: str | None = None
     """Why `sft plan` says it will run. By default, the plan says how its key has changed."""
 
+    @classmethod
+    def stored(cls, key: KeyParts) -> Self:
+        """The work that has this key, for finding its output. Its inputs are not at hand."""
+        inputs = {name: UNBUILT.but(digest=digest) for name, digest in key.inputs.items()}
+        return cls(key.step, key.version, _gone, _StoredSettings(**key.settings), inputs)
+
     @property
     def key_parts(self) -> KeyParts:
         return KeyParts(
@@ -149,19 +155,20 @@ class Work:
     def find(self, home: Home) -> Output | None:
         return Output.at(home.output(self.step, self.key))
 
-    def do(self, home: Home) -> Output:
-        """The stored output, built first if it is missing or damaged."""
+    def do(self, home: Home, reusing: Home | None = None) -> Output:
+        """The stored output, built first if it is missing or damaged. `reusing` has the outputs
+        that it builds on, if `home` is only a scratch folder."""
         if found := self.find(home):
             return found
         with home.lock_if_free(self.key) as is_ours:
             if is_ours:
-                return self.find(home) or self._build(home)
+                return self.find(home) or self._build(home, reusing or home)
         if self.before_waiting:
             self.before_waiting()
         with home.lock(self.key, f"another run to finish the same {self.step} step"):
-            return self.find(home) or self._build(home)
+            return self.find(home) or self._build(home, reusing or home)
 
-    def _build(self, home: Home) -> Output:
+    def _build(self, home: Home, reusing: Home) -> Output:
         folder, scratch = home.output(self.step, self.key), home.work(self.key) / "output"
         if folder.exists():
             log.warning("The stored output of %s is damaged, and is built again", self.step)
@@ -171,8 +178,8 @@ class Work:
         try:
             paths = {name: part.path for name, part in self.inputs.items()}
             with ExitStack() as held:
-                earlier = {"earlier": list(self._earlier(home, held))} if self.builds_on else {}
-                stats = self.function(self.settings, scratch, **paths, **self.how, **earlier)
+                more = {"earlier": list(self._earlier(reusing, held))} if self.builds_on else {}
+                stats = self.function(self.settings, scratch, **paths, **self.how, **more)
             figures = stats.as_figures() if isinstance(stats, Stats) else stats
             key, files = self.key_parts, list_contents(scratch)
             manifest = Manifest(key=key, libraries=libraries, files=files, figures=figures)
@@ -201,6 +208,14 @@ class Work:
             is_held = held.enter_context(home.lock_if_free(folder.name, shared=True))
             if is_held and Output.at(folder):
                 yield folder
+
+
+class _StoredSettings(Frozen, extra="allow"):
+    pass
+
+
+def _gone(*_: object, **__: object) -> NoReturn:
+    raise Failure("An output was deleted while the run was using it. Retry.")
 
 
 Do = Callable[[Work], Output]

@@ -88,7 +88,7 @@ class Comparison(Frozen):
     against: Against
     gain: float
     bound: float
-    """The one-sided 95% lower bound of the gain."""
+    """The one-sided lower bound of the gain, which is 95% sure for one try."""
     upper: float
     needed: float
     """The value that `bound` must exceed for the candidate to pass."""
@@ -125,6 +125,8 @@ class Decision(Frozen):
     """`gain` and `bound` repeat the first comparison: with the champion, or else the base model."""
     comparisons: tuple[Comparison, ...] = ()
     limits: tuple[Limit, ...] = ()
+    tries: int = Field(default=1, exclude_if=lambda tries: tries == 1)
+    """How many models its run might have put forward. They share the risk."""
 
     @classmethod
     def of(cls, verdict: Verdict, finding: str, **fields: Any) -> Self:
@@ -145,6 +147,16 @@ class Decision(Frozen):
     def worded_for(self, moment: Moment) -> Self:
         """The same decision at that moment. Only the reason of a model that passed changes."""
         return self.but(reason=f"{moment}: {self.finding}") if self.verdict == "promoted" else self
+
+
+class RefusedIncrement(Frozen):
+    """A run's first try, after which it trained in full."""
+
+    gate: Decision
+    figures: Figures
+    """Those of its train step."""
+    seconds: float
+    """Of its training and its validation."""
 
 
 class Slice(Frozen):
@@ -193,6 +205,7 @@ class RunRecord(Document):
     reference: Metrics | None = None
     slices: tuple[Slice, ...] = ()
     gate: Decision | None = None
+    refused_increment: RefusedIncrement | None = Field(default=None, exclude_if=lambda it: not it)
     findings: tuple[str, ...] = Field(default=(), exclude_if=lambda findings: not findings)
     """In words, whether a verifier beats the blind baseline, and how it fares on junk."""
     report: Path | None = None
@@ -245,6 +258,11 @@ class RunRecord(Document):
         return "skipped" if self.skipped_for else "completed"
 
     @property
+    def training(self) -> Figures:
+        """The train step's figures, if it has ended."""
+        return next((step.figures for step in self.steps if step.name == "train"), {})
+
+    @property
     def failed_step(self) -> str | None:
         return next((step.name for step in self.steps if step.status == "failed"), None)
 
@@ -267,6 +285,16 @@ class RunRecord(Document):
     @property
     def died_unnoticed(self) -> bool:
         return self.interrupted is not None and self.ended is None
+
+    def falling_back(self) -> Self:
+        """The record as it was before the train step, but for a summary of what came since."""
+        assert self.gate
+        first = [step.name for step in self.steps].index("train")
+        seconds = round(sum(step.seconds for step in self.steps[first:]), 2)
+        refused = RefusedIncrement(gate=self.gate, figures=self.training, seconds=seconds)
+        results = ("model", "metrics", "reference", "slices", "gate", "findings", "report")
+        cleared = {name: RunRecord.model_fields[name].default for name in results}
+        return self.but(steps=self.steps[:first], refused_increment=refused, **cleared)
 
     def ending(self, state: str, exit_status: int, **fields: Any) -> Self:
         steps, named = list(self.steps), {step.name for step in self.steps}

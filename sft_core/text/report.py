@@ -9,7 +9,7 @@ import pandas as pd
 from tokenizers import Tokenizer
 
 from sft_core.data.row_stats import STATUSES, UNLABELLED, RowStats, TokenizeStats
-from sft_core.data.tables import JUNK
+from sft_core.data.tables import JUNK, TRAINING
 from sft_core.reports.sections import (
     Bullets,
     CodeBlock,
@@ -54,9 +54,7 @@ def data_report(outputs: Sequence[Output], tokenizer: Path, summary: DataSummary
             Titled("Examples", [legend, *map(CodeBlock, examples)]),
         ]
         for output in (each for each in outputs if RowStats.of(each).junk):
-            keys = pd.read_parquet(
-                output.folder / "rows/train.parquet", columns=["id", "generator"]
-            )
+            keys = pd.read_parquet(output.folder / TRAINING, columns=["id", "generator"])
             added = np.isin(rows.examples["id"][rows.distinct], keys.id[keys.generator == JUNK])
             examples = _examples(rows, rows.distinct[added][: 2 * _EXAMPLES], tokenizer)
             sections.append(Titled("Examples of data.junk", list(map(CodeBlock, examples))))

@@ -1,7 +1,6 @@
 """The work of the template and tokenize steps: a `Renderer`, then an `Encoder`, over whole tables.
 
-A row's text and its ids depend on nothing but that row. So each output lists a hash of every row
-that went into it, and the next one copies the results for the hashes that it has too.
+A row's text and its ids depend on nothing but that row. So each output reuses earlier ones'.
 """
 
 import logging
@@ -23,6 +22,7 @@ from numpy.typing import NDArray
 from sft_core.base.digests import source_version
 from sft_core.base.errors import Unusable
 from sft_core.config.settings import Recipe
+from sft_core.data.reuse import NEW, Reuse
 from sft_core.data.row_stats import EpochStats, RowCounter, RowStats, TokenizeStats
 from sft_core.data.source import RowTable
 from sft_core.data.tables import (
@@ -32,7 +32,6 @@ from sft_core.data.tables import (
     TableWriter,
     read_blocks,
     rows_in,
-    runs,
     with_column,
 )
 from sft_core.host.hardware import cores
@@ -46,7 +45,6 @@ from sft_core.text.token_rows import TokenRows, TokenWriter, repeat_examples
 
 log = logging.getLogger(__name__)
 
-_NEW = -1
 # For fewer rows than this, a process does not repay the second that it takes to start.
 _ROWS_PER_PROCESS = 15_000
 # What the tokenize step has done with a row.
@@ -101,7 +99,7 @@ def template(
     profile = Profile.read(tokenizer)
     with RowCounter(output, files) as counter:
         for table in sorted(rows.glob("*.parquet")) if rows.is_dir() else [rows]:
-            reuse = _Reuse(table, earlier, in_order=True)
+            reuse = _RowReuse(table, earlier, in_order=True)
             processes = max(1, min(cores(), 16, reuse.new_rows // _ROWS_PER_PROCESS))
             setup = (
                 {"initializer": _set_up_renderer, "initargs": (os.getpid(),)}
@@ -147,51 +145,20 @@ def tokenize(
     )
 
 
-class _Reuse:
-    """The rows of a table that an earlier output of the same step has already dealt with."""
+class _RowReuse(Reuse):
+    """For the rows of a table."""
 
     def __init__(self, table: Path, earlier: Sequence[Path], in_order: bool = False) -> None:
-        """With `in_order`, an output is of no use if its rows have been shuffled since."""
-        self._table, self._file = table, f"{table.stem}.inputs.npy"
-        self.hashes = np.fromiter(_hashes(table), np.uint64)
-        self.outputs = np.full(len(self.hashes), _NEW, np.int32)
-        """For each row, the index of the earlier output that has it, or `_NEW`."""
-        self.positions = np.zeros(len(self.hashes), np.int64)
-        """For each row, its place in that output's list."""
-        for index, folder in enumerate(earlier):
-            if (folder / self._file).exists() and (self.outputs == _NEW).any():
-                self._take_from(index, np.load(folder / self._file), in_order)
-        self.new_rows = int((self.outputs == _NEW).sum())
-        if reused := len(self.hashes) - self.new_rows:
+        hashes = np.fromiter(_hashes(table), np.uint64)
+        super().__init__(hashes, earlier, f"{table.stem}.inputs.npy", in_order)
+        self._table, self.new_rows = table, int(self.is_new.sum())
+        if reused := len(hashes) - self.new_rows:
             side = "training" if table.stem == "train" else "held-out"
-            log.info(
-                f"{reused:,} of {len(self.hashes):,} {side} rows were done before, and are reused"
-            )
+            log.info(f"{reused:,} of {len(hashes):,} {side} rows were done before, and are reused")
 
     def new_rows_by_block(self) -> Iterator[list[Row]]:
         for places, block in read_blocks(self._table):
-            yield rows_in(block.filter(self.outputs[places] == _NEW))
-
-    def stretches(self, rows: slice) -> Iterator[tuple[slice, int, int]]:
-        """Cut these rows into stretches that are all new, or that lie in a row in one output.
-        Each is a slice of `rows`, with the index of its output and its first position there."""
-        outputs, positions = self.outputs[rows], self.positions[rows]
-        breaks = (np.diff(outputs) != 0) | ((np.diff(positions) != 1) & (outputs[1:] != _NEW))
-        for run in runs(breaks, len(outputs)):
-            yield run, int(outputs[run.start]), int(positions[run.start])
-
-    def save(self, output: Path, has_result: NDArray[np.bool_]) -> None:
-        np.save(output / self._file, self.hashes[has_result])
-
-    def _take_from(self, index: int, theirs: NDArray[np.uint64], in_order: bool) -> None:
-        if not len(theirs):
-            return
-        order, rows = np.argsort(theirs), np.flatnonzero(self.outputs == _NEW)
-        positions = order[np.searchsorted(theirs[order], self.hashes[rows]) % len(order)]
-        is_there = theirs[positions] == self.hashes[rows]
-        rows, positions = rows[is_there], positions[is_there]
-        if not in_order or (np.diff(positions) < 0).sum() <= 10 + len(rows) // 100:
-            self.outputs[rows], self.positions[rows] = index, positions
+            yield rows_in(block.filter(self.outputs[places] == NEW))
 
 
 def _hashes(table: Path) -> Iterator[int]:
@@ -203,7 +170,7 @@ def _hashes(table: Path) -> Iterator[int]:
 def _write_rendered(
     output: Path,
     table: Path,
-    reuse: _Reuse,
+    reuse: _RowReuse,
     stored: Sequence[Path],
     rendered: Iterable[list[Row | SetAside]],
     counter: RowCounter,
@@ -213,10 +180,10 @@ def _write_rendered(
     with TableWriter(output / "rows" / table.name) as writer:
         for (places, block), new_rows in zip(read_blocks(table), rendered, strict=True):
             outputs, bodies = reuse.outputs[places], np.empty(len(block), object)
-            for index in set(outputs.tolist()) - {_NEW}:
+            for index in set(outputs.tolist()) - {NEW}:
                 found = reader(stored[index]).take(reuse.positions[places][outputs == index])
                 bodies[outputs == index] = pa.concat_tables(found)["body"].to_numpy()
-            for at, row in zip(np.flatnonzero(outputs == _NEW), new_rows, strict=True):
+            for at, row in zip(np.flatnonzero(outputs == NEW), new_rows, strict=True):
                 if isinstance(row, SetAside):
                     counter.reject(row, row.reason)
                     is_kept[places.start + at] = False
@@ -243,14 +210,14 @@ def _write_tokens(
     output: Path, table: Path, encoder: Encoder, earlier: Sequence[Path], counter: RowCounter
 ) -> NDArray[np.int8]:
     """Encode the table's new rows, and copy the ids of the others. Returns each row's status."""
-    side, reuse = table.stem, _Reuse(table, earlier)
+    side, reuse = table.stem, _RowReuse(table, earlier)
     stored = cache(lambda index: _EarlierSide(earlier[index], side))
     statuses, encoded = np.empty(len(reuse.hashes), np.int8), _encoded(encoder, reuse)
     with TokenWriter(output / side, with_choices=side == "holdout") as writer:
         for places, block in read_blocks(table):
             ids, groups = block["id"].to_numpy(), block["group"].to_numpy()
             for run, index, start in reuse.stretches(places):
-                if index == _NEW:
+                if index == NEW:
                     rows = islice(encoded, run.stop - run.start)
                     statuses[places][run] = [_add_tokens(writer, counter, *each) for each in rows]
                 else:
@@ -260,7 +227,7 @@ def _write_tokens(
     return statuses
 
 
-def _encoded(encoder: Encoder, reuse: _Reuse) -> Iterator[EncodedRow]:
+def _encoded(encoder: Encoder, reuse: _RowReuse) -> Iterator[EncodedRow]:
     """Encode new rows two blocks at a time, so the tokenizer's threads work while Python does."""
     with ThreadPoolExecutor(2) as pool:
         pending = []

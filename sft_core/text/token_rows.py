@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from sft_core.text.encoding import Encoded, Masked
@@ -130,6 +131,27 @@ class TokenRows:
         before = np.concatenate([[0], np.cumsum(self._spans[:, 1] - self._spans[:, 0])])
         trained = before[sequences["first"] + sequences["spans"]] - before[sequences["first"]]
         return sequences["length"], owners[is_own], trained
+
+    def lengths(self) -> NDArray[np.int64]:
+        """Each example's number of tokens, without its choices."""
+        before = np.concatenate([[0], np.cumsum(self._sequences["length"])])
+        firsts = self.examples["first"]
+        return before[firsts + self.examples["sequences"]] - before[firsts]
+
+    def fingerprints(self, examples: NDArray[np.intp]) -> NDArray[np.uint64]:
+        """A hash of each one's ids, mask and choices, which is all that a model gets of it."""
+        table, ids = self._sequences.view(np.int64).reshape(-1, 4), np.asarray(self.ids)
+
+        def fingerprint(first: int, own: int, choices: int) -> int:
+            hashed = xxhash.xxh3_64(seed=own)
+            for start, length, first_span, spans in table[first : first + own + choices].tolist():
+                hashed.update(array("q", (length, spans)))
+                hashed.update(ids[start : start + length].data)
+                hashed.update(self._spans[first_span : first_span + spans].tobytes())
+            return hashed.intdigest()
+
+        places = self.examples[examples][["first", "sequences", "choices"]].tolist()
+        return np.fromiter((fingerprint(*each) for each in places), np.uint64)
 
     @property
     def longest(self) -> int:

@@ -54,6 +54,9 @@ def sft_config(job: Job, steps: int) -> SFTConfig:
         "max_length": None,
         "dataset_kwargs": {"skip_prepare_dataset": True},
     }
+    if settings.increment:
+        ours |= settings.increment.model_dump(include={"learning_rate", "warmup_steps"})
+        ours |= {"lr_scheduler_type": "linear", "lr_scheduler_kwargs": None}
     return _config(defaults | extra | ours)
 
 
@@ -96,6 +99,8 @@ def deepspeed_config(job: Job) -> dict[str, Any]:
         "zero_force_ds_cpu_optimizer": False,  # Offloading then needs no compiler.
     }
     merged = merge(config, job.execution.train.deepspeed)
+    if job.settings.increment:
+        merged.pop("scheduler", None)
     # At stage 0, DeepSpeed divides the gradients by a loss scale that it never multiplied the loss
     # by, so they all but vanish. Stage 1 computes what stage 0 should, in no more memory.
     if job.settings.model.dtype == "float16" and not value_at(merged, _STAGE):

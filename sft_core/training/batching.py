@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import count
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sft_core.text.token_rows import TokenRows, Tokens
+from sft_core.training.job import TrainingSettings
 
 Batch = list[Tokens]
 Cost = Callable[[Sequence[Tokens]], int]
@@ -20,10 +22,34 @@ _LONGEST_RUN = 8
 class BatchSchedule:
     """The examples of each step. They depend only on the seed, the step's number and the data."""
 
-    def __init__(self, groups: NDArray[np.uint64], batch_size: int, seed: int) -> None:
-        self._groups, self._batch_size, self._seed = groups, batch_size, seed
-        self.steps_per_epoch = math.ceil(len(groups) / batch_size)
+    def __init__(
+        self,
+        groups: NDArray[np.uint64],
+        batch_size: int,
+        seed: int,
+        chosen: NDArray[np.intp] | None = None,
+    ) -> None:
+        """`groups` has each example's. With `chosen`, an epoch is of those examples alone."""
+        self._chosen = np.arange(len(groups)) if chosen is None else chosen
+        self._groups, self._batch_size, self._seed = groups[self._chosen], batch_size, seed
+        self.steps = self.steps_per_epoch = math.ceil(len(self._groups) / batch_size)
         self._order = lru_cache(maxsize=1)(self._shuffle)
+
+    @classmethod
+    def of(
+        cls, rows: TokenRows, settings: TrainingSettings, chosen: NDArray[np.intp] | None = None
+    ) -> Self:
+        """With as many `steps` as the settings ask for."""
+        schedule = cls(rows.groups_to_shuffle, settings.batch_size, settings.seed, chosen)
+        steps = settings.increment.steps if settings.increment else settings.max_steps
+        schedule.steps = steps or math.ceil((settings.epochs or 1) * schedule.steps_per_epoch)
+        return schedule
+
+    def tokens(self, rows: TokenRows) -> int:
+        """Those of all its steps."""
+        (epochs, more), lengths = divmod(self.steps, self.steps_per_epoch), rows.lengths()
+        last = self._order(epochs)[: more * self._batch_size]
+        return int(epochs * lengths[self._chosen].sum() + lengths[last].sum())
 
     def examples(self, step: int) -> NDArray[np.intp]:
         epoch, index = divmod(step, self.steps_per_epoch)
@@ -36,7 +62,8 @@ class BatchSchedule:
         groups = self._groups[order]
         place_in_group = np.arange(len(order)) - np.searchsorted(groups, groups)
         runs = np.cumsum(place_in_group % _LONGEST_RUN == 0) - 1
-        return order[np.argsort(random.permutation(runs[-1] + 1)[runs], kind="stable")]
+        order = order[np.argsort(random.permutation(runs[-1] + 1)[runs], kind="stable")]
+        return self._chosen[order]
 
 
 def longest_sequence(rows: TokenRows, schedule: BatchSchedule, steps: int) -> Tokens:

@@ -21,6 +21,8 @@ from sft_core.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 _BEST = "best.json"
+# For `train.patience`, a loss has not fallen unless by this share. Some creep down for ever.
+_LEAST_FALL = 0.001
 
 
 class Best(Document):
@@ -36,7 +38,8 @@ class CheckpointCallback(TrainerCallback):
         self, trainer: Trainer, layout: checkpoints.Layout, scope: checkpoints.Scope
     ) -> None:
         self._trainer, self._layout, self._work = trainer, layout, trainer.job.work
-        self._scope = scope
+        self._scope, selection = scope, trainer.job.settings.keep_best
+        self._patience = selection.patience if selection else None
         self.best = Best.load(self._work / _BEST) if (self._work / _BEST).exists() else None
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -58,6 +61,8 @@ class CheckpointCallback(TrainerCallback):
         if args.fp16 and self._trainer.model_wrapped.optimizer.overflow:
             self._note_skipped(state.global_step, state.max_steps)
         control.should_save |= votes > 0
+        if self._patience and control.should_evaluate:  # This step may turn out to be the last.
+            control.should_log = True
         if state.global_step == state.max_steps:
             # Trainer, resumed from a checkpoint of the last step, would take one step more.
             control.should_save = False
@@ -104,6 +109,16 @@ class CheckpointCallback(TrainerCallback):
         self, args: Any, state: Any, control: Any, metrics: dict[str, float], **_: Any
     ) -> None:
         previous, loss = self.best, metrics["eval_loss"]
+        # A checkpoint has the history, so a resumed training stops where it would have.
+        losses = [each["eval_loss"] for each in state.log_history if "eval_loss" in each]
+        if self._patience and state.global_step < state.max_steps:
+            earlier, recent = losses[: -self._patience], losses[-self._patience :]
+            if earlier and not min(recent) < (1 - _LEAST_FALL) * min(earlier):
+                log.info(
+                    "step %d: the loss has stopped falling (train.patience)", state.global_step
+                )
+                # Resumed from a checkpoint of this step, it would go on.
+                control.should_training_stop, control.should_save = True, False
         if not self._trainer.job.settings.keep_best or (previous and not loss < previous.loss):
             return
         self.best = Best(step=state.global_step, loss=loss)

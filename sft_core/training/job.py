@@ -23,7 +23,7 @@ from sft_core.memory.memory_profile import MemoryProfile, try_profile
 from sft_core.model.spec import Extra, Numerics, Runtime, extras_of, numerics_for, runtime_for
 from sft_core.objectives import expected_form, objective_for
 from sft_core.store import Home
-from sft_core.store.models import ModelPin
+from sft_core.store.models import Increment, ModelPin
 from sft_core.text.token_rows import TokenRows
 
 # Raise this when the same settings and rows would give other weights. It costs users a retraining.
@@ -43,6 +43,7 @@ class Selection(Frozen):
 
     eval_steps: int
     max_rows: int | None
+    patience: int | None = None
 
 
 class TrainingSettings(Frozen):
@@ -62,6 +63,8 @@ class TrainingSettings(Frozen):
     keep_best: Selection | None
     extra: dict[str, JsonValue]
     deepspeed: dict[str, JsonValue]
+    increment: Increment | None = None
+    """It overrides the number of steps and the learning rate's schedule of the full training."""
 
     @property
     def adapts_experts(self) -> bool:
@@ -88,7 +91,11 @@ class Job(Frozen):
     weights: Path
     tokenizer: Path
     start: Path | None = None
-    """The model that `train.init_from` names."""
+    """The model that `train.init_from` names, or for an increment the champion."""
+    chosen: Path | None = None
+    """For an increment, an array of the examples that it takes."""
+    table: Path | None = None
+    """The rows before they were rendered, if some of them are junk."""
     output: Path
     work: Path
 
@@ -119,7 +126,11 @@ def settings_for(recipe: Recipe, weights: Path | None = None) -> TrainingSetting
     """`weights` is the base model's folder. Without it, `lora_extras` is not known."""
     extras = extras_of(recipe.lora.modules, weights) if weights and recipe.lora.rank else ()
     train = recipe.train
-    best = Selection(eval_steps=train.eval_steps or 0, max_rows=recipe.validation.max_rows)
+    best = Selection(
+        eval_steps=train.eval_steps or 0,
+        max_rows=recipe.validation.max_rows,
+        patience=train.patience,
+    )
     return TrainingSettings(
         max_steps=train.max_steps,
         batch_size=train.batch_size,

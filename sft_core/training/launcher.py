@@ -10,6 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sft_core import legacy
 from sft_core.base.digests import installed_versions
 from sft_core.base.errors import Transient
@@ -24,7 +27,9 @@ from sft_core.model.spec import Runtime
 from sft_core.store import UNBUILT, Home, Output, Part, Work
 from sft_core.store.models import Lineage, ModelPin
 from sft_core.store.outputs import LIBRARIES
+from sft_core.text.token_rows import TokenRows
 from sft_core.training import checkpoints
+from sft_core.training.batching import BatchSchedule
 from sft_core.training.job import (
     VERSION,
     ExecutionSettings,
@@ -43,9 +48,15 @@ _MORE_LIBRARIES = ("accelerate", "bitsandbytes", "numpy")
 
 
 def train_work(
-    home: Home, recipe: Recipe, base: ModelPin, weights: Part, tokenizer: Part, tokens: Output
+    home: Home,
+    recipe: Recipe,
+    base: ModelPin,
+    weights: Part,
+    tokenizer: Part,
+    tokens: Output,
+    table: Path | None = None,
 ) -> Work:
-    """A training that starts from the base model."""
+    """A training that starts from the base model. `table` is as in a `Job`."""
     # The key needs no tokenizer, as the rows are ids, and rows to measure on only to pick by them.
     keyed, unkeyed = {"rows": tokens.part("train"), "weights": weights}, {"tokenizer": tokenizer}
     if recipe.train.keep_best:
@@ -53,7 +64,7 @@ def train_work(
     else:
         unkeyed["holdout"] = tokens.part("holdout")
     how: dict[str, Any] = {name: part.path for name, part in unkeyed.items()}
-    how["execution"] = execution_for(home, recipe, base)
+    how |= {"execution": execution_for(home, recipe, base), "table": table}
     settings = settings_for(recipe, None if weights == UNBUILT else weights.path)
     return Work("train", VERSION, train, settings, keyed, how)
 
@@ -81,17 +92,30 @@ def continuing(home: Home, work: Work, start: Part | None, lineage: Lineage | No
 
 
 def lineage_of(trained: Output) -> Lineage:
-    inputs = dict(trained.manifest.key.inputs)
-    start = inputs.pop("start", None)
-    return Lineage(lesson=trained.manifest.key.but(inputs=inputs).digest, start=start)
+    key = trained.manifest.key
+    start = (inputs := dict(key.inputs)).pop("start", None)
+    return Lineage(lesson=key.but(inputs=inputs).digest, start=start, key=key)
+
+
+def tokens_to_train(full: Work) -> int:
+    """Those of a `train_work` that is not cached."""
+    assert isinstance(full.settings, TrainingSettings)
+    rows = TokenRows(full.inputs["rows"].path)
+    return BatchSchedule.of(rows, full.settings).tokens(rows)
 
 
 def train(
-    settings: TrainingSettings, output: Path, execution: ExecutionSettings, **inputs: Path
+    settings: TrainingSettings,
+    output: Path,
+    execution: ExecutionSettings,
+    chosen: NDArray[np.intp] | None = None,
+    **inputs: Any,
 ) -> TrainingStats:
     """Run the training. After a transient failure, restart it with the GPUs still held, provided
     that the attempt made progress. So a long training does not use up the task's few retries."""
     work, runtime = output.parent, execution.runtime
+    if chosen is not None:
+        np.save(inputs.setdefault("chosen", work / "chosen.npy"), chosen)
     job = Job(settings=settings, execution=execution, output=output, work=work, **inputs)
 
     def progress() -> tuple[list[int], OomFallback]:

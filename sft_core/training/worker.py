@@ -6,7 +6,6 @@ output folder.
 
 import json
 import logging
-import math
 import re
 import resource
 import shutil
@@ -32,7 +31,6 @@ from sft_core.model.layers import adapted_layers, freeze_towers, parameter_count
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.lora import Targets, new_names
 from sft_core.model.out_of_memory import is_out_of_memory
-from sft_core.store.models import GROUPS, ROW_IDS
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
 from sft_core.text.turns import end_ids
@@ -41,6 +39,7 @@ from sft_core.training.arguments import sft_config
 from sft_core.training.batching import BatchSchedule
 from sft_core.training.callback import CheckpointCallback
 from sft_core.training.job import OOM_ADVICE, Job
+from sft_core.training.learnt import save_learnt
 from sft_core.training.stats import HISTORY, TrainingStats
 from sft_core.training.trainer import Trainer
 
@@ -78,8 +77,8 @@ def _train(job: Job) -> TrainingStats:
     resumed = checkpoints.newest_intact(job.work, layout)
 
     rows = TokenRows(job.rows)
-    schedule = BatchSchedule(rows.groups_to_shuffle, settings.batch_size, settings.seed)
-    steps = settings.max_steps or math.ceil((settings.epochs or 1) * schedule.steps_per_epoch)
+    schedule = BatchSchedule.of(rows, settings, np.load(job.chosen) if job.chosen else None)
+    steps = schedule.steps
     arguments = sft_config(job, steps)  # Before the model, which ZeRO-3 shards as it loads.
     memory = _PeakMemory(runtime.cuda)
     scope = resumed or checkpoints.NEW_SCOPE
@@ -127,7 +126,7 @@ def _train(job: Job) -> TrainingStats:
             shutil.copytree(best.folder(job.work), job.output / "model")
         _finish_output(job, rows, history)
     return TrainingStats(
-        steps=steps,
+        steps=trainer.state.global_step,
         tokens=totals.tokens,
         train_seconds=round(totals.seconds, 3),
         resumed_from=resumed.step if resumed else None,
@@ -180,10 +179,7 @@ def _finish_output(job: Job, rows: TokenRows, history: list[dict[str, float]]) -
     if job.settings.lora:
         _check_adapter_moved(model)
         record_base_model(model, job.execution.base)
-    # So that the gate can leave out whatever a model was trained on, if the split ever moves.
-    for file, column in ((GROUPS, "group"), (ROW_IDS, "id")):
-        earlier = map(np.load, job.start.glob(file)) if job.start else ()
-        np.save(job.output / file, np.unique(np.concatenate([rows.examples[column], *earlier])))
+    save_learnt(job.output, rows, job.table, job.start)
     (job.output / HISTORY).write_text(json.dumps(history, indent=1))
 
 

@@ -21,7 +21,7 @@ from sft_core.config.settings import DataSettings
 from sft_core.data.balance import BalanceSettings, balance
 from sft_core.data.row_stats import BalanceStats
 from sft_core.data.split import ANOTHER_ORDER
-from sft_core.data.tables import JUNK, Row, TableWriter, read_blocks, read_rows
+from sft_core.data.tables import JUNK, TRAINING, Row, TableWriter, read_blocks, read_rows
 from sft_core.store import Work
 from sft_core.trust.negatives import JUNK_KINDS, Wording, swapped, truncated
 from sft_core.trust.solutions import (
@@ -113,7 +113,7 @@ def with_junk(work: Work, data: DataSettings) -> Work:
 
 def _balance_and_add(settings: BalanceSettings, output: Path, **inputs: Any) -> BalanceStats:
     assert settings.junk_template
-    stats, table = balance(settings, output, **inputs), output / "rows/train.parquet"
+    stats, table = balance(settings, output, **inputs), output / TRAINING
     real, added = table.rename(output / "real.parquet"), Counter[int]()
     finder = SolutionFinder(real, settings.junk_template)
     if not finder.by_member:

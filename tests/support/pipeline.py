@@ -71,7 +71,7 @@ class Prepared(LazySteps):
 
 def train_work_of(steps):
     """What the train step asks for, not yet done."""
-    results = {name: steps[name] for name in ("pin", "grade", "tokenize")}
+    results = {name: steps[name] for name in ("pin", "grade", "balance", "tokenize")}
     return LazySteps(steps.home, steps.resolved, lambda work: work, **results)["train"]
 
 

@@ -10,7 +10,7 @@ from sft_core.data.overlap import FOUND, overlap_work
 from sft_core.data.problems import PROBLEMS, QUESTION_LIST, problem_table_work, problems_work
 from sft_core.data.row_stats import BalanceStats, DownloadStats, check_rejected
 from sft_core.data.source import Mix, RowTable, Source
-from sft_core.data.tables import HOLDOUT
+from sft_core.data.tables import HOLDOUT, TRAINING
 from sft_core.evaluation.evaluate import EvalData
 from sft_core.evaluation.gate import REASONING
 from sft_core.evaluation.solving import SampledProblems
@@ -62,7 +62,7 @@ class Downloaded(Frozen):
             to_solve=SampledProblems(to_solve, examples.part("rows")) if to_solve else None,
             reasoning=self.problems,
             benchmarks=self.pins.benchmarks,
-            training=examples.part("rows/train.parquet"),
+            training=examples.part(TRAINING),
             prior=BalanceStats.of(examples).prior,
         )
 

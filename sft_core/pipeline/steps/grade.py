@@ -12,7 +12,8 @@ from sft_core.pipeline.steps.download import checking_rejections, find_overlap, 
 from sft_core.pipeline.steps.sample import Sampled
 from sft_core.reports import markdown
 from sft_core.sampling import report
-from sft_core.sampling.grading import GradeStats, RowShape, grade_samples_work, row_files
+from sft_core.sampling.grading import RowShape, grade_samples_work, row_files
+from sft_core.sampling.stats import GradeStats
 from sft_core.store import Output
 
 log = logging.getLogger(__name__)

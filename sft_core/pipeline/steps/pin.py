@@ -20,6 +20,8 @@ def pin(run: RunContext) -> Pins:
     pinned = saved or pin_all(run.home, run.resolved)
     if pinned.start:
         run.claim(pinned.start.model.revision)  # If it is the champion, that is its id.
+    if pinned.parent:
+        run.claim(pinned.parent.champion.id)
     for generator in pinned.generators.values():
         if generator.champion:
             run.claim(generator.champion.id)

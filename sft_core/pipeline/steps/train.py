@@ -1,32 +1,108 @@
 """The train step."""
 
+import logging
+
+from sft_core.data.tables import TRAINING
+from sft_core.evaluation.validation import Validation
+from sft_core.pipeline.cost import TrainingCost, last_speed
+from sft_core.pipeline.lazy_steps import Rehearsal
+from sft_core.pipeline.modes import Mode, ModeChooser, Trained, Training, mode_of
 from sft_core.pipeline.plan import Planner
 from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.upgrading import upgrade_effect
-from sft_core.store import NOTHING, Output
-from sft_core.training.launcher import continuing, train_work
+from sft_core.store import NOTHING, Output, Work
+from sft_core.training.launcher import continuing, tokens_to_train, train_work
 from sft_core.training.stats import TrainingStats, training_report
+
+log = logging.getLogger(__name__)
+
+# `sft plan` tokenizes up to this much data just to state a cost, which takes some seconds.
+_BYTES_TO_REHEARSE = 20_000_000
 
 
 @step(WORKER_RETRIES, needs=["grade", "tokenize"])
-def train(run: Context, inputs: Downloaded, tokens: Output) -> Output:
-    """Train under DeepSpeed, from the last complete checkpoint if there is one."""
-    base, start = inputs.pins.model, inputs.pins.start
-    work = train_work(run.home, run.recipe, base, inputs.weights, inputs.tokenizer, tokens)
-    return run.do(continuing(run.home, work, inputs.start, start.lineage if start else None))
+def train(
+    run: Context, inputs: Downloaded, tokens: Output, refused: Validation | None = None
+) -> Output:
+    """Train under DeepSpeed, from the last complete checkpoint if there is one. `refused` is the
+    validation of this run's increment, after which it trains in full."""
+    if not run.recipe.train.incremental:
+        return run.do(_full_training(run, inputs, tokens))
+    training = _chosen(run, inputs, tokens, refused)
+    log.info("The training is %s, as %s", training.mode.mode, training.mode.mode_because)
+    return Trained(**dict(training.do(run.do)), mode=training.mode)
 
 
 @train.checks
-def _report(run: RunContext, trained: Output, inputs: Downloaded, tokens: Output) -> None:
+def _report(run: RunContext, trained: Output, *_: object, **__: object) -> None:
+    figures = trained.figures | mode_of(trained).model_dump(exclude={"tries"}, exclude_none=True)
+    run.note(status="cached" if trained.cached else "ran", output=trained.folder, figures=figures)
     run.update(model=trained.folder / "model")
     run.show("training", f"Trained for {TrainingStats.of(trained).steps:,} steps")
     run.show("training-report", "Parameters, speed and loss", training_report(trained))
 
 
 @train.plans
-def _plan(planner: Planner, inputs: Downloaded, tokens: Output) -> Output:
-    trained = train.work(planner, inputs, tokens)
-    if trained is NOTHING and (effect := upgrade_effect(planner, inputs.pins)):
-        planner.steps["train"] = effect
+def _plan(
+    planner: Planner, inputs: Downloaded, tokens: Output, refused: Validation | None = None
+) -> Output:
+    """The mode and the cost depend on the tokens. If those are missing, they are rehearsed."""
+    with Rehearsal(planner.home, planner.resolved, inputs.pins) as rehearsal:
+        if tokens is not NOTHING:
+            training = _chosen(planner, inputs, tokens, refused)
+        elif _is_worth_rehearsing(planner, inputs) and rehearsal.succeeds:
+            training = _chosen(rehearsal, rehearsal.inputs, rehearsal["tokenize"], refused)
+        else:
+            training = None
+        found = training.do(planner.look_up) if training else NOTHING
+        if training and planner.recipe.train.incremental:
+            trained = _note_mode(planner, training.mode, found, is_known=tokens is not NOTHING)
+        else:
+            trained = planner.do(_full_training(planner, inputs, tokens))
+            if trained is NOTHING and (effect := upgrade_effect(planner, rehearsal)):
+                planner.steps["train"] = effect
+    if training:
+        planner.cost = TrainingCost(
+            mode=training.mode.mode,
+            mode_because=training.mode.mode_because,
+            tokens=training.tokens if found is NOTHING else 0,
+            full_tokens=training.mode.full_tokens or training.tokens,
+            tokens_per_second=last_speed(planner.home, planner.resolved),
+        )
     return trained
+
+
+def _full_training(run: Context, inputs: Downloaded, tokens: Output) -> Work:
+    base, start = inputs.pins.model, inputs.pins.start
+    table = run.latest["balance"].folder / TRAINING if run.recipe.data.junk else None
+    work = train_work(run.home, run.recipe, base, inputs.weights, inputs.tokenizer, tokens, table)
+    return continuing(run.home, work, inputs.start, start.lineage if start else None)
+
+
+def _chosen(
+    run: Context, inputs: Downloaded, tokens: Output, refused: Validation | None
+) -> Training:
+    full = _full_training(run, inputs, tokens)
+    if not run.recipe.train.incremental:
+        return Training(Mode(), full, tokens_to_train(full))
+    parent, examples = inputs.pins.parent, run.latest["balance"]
+    chooser = ModeChooser(run.home, run.recipe, parent, full, examples, inputs.tokenizer)
+    return chooser.choose(refused.decision if refused else None)
+
+
+def _is_worth_rehearsing(planner: Planner, inputs: Downloaded) -> bool:
+    """With a champion to add to, it costs only the new rows, and nothing else tells the mode."""
+    if planner.lacks_samples:
+        return False
+    size = inputs.pins.data_bytes
+    return bool(inputs.pins.parent) or (size is not None and size <= _BYTES_TO_REHEARSE)
+
+
+def _note_mode(planner: Planner, mode: Mode, found: Output, is_known: bool) -> Output:
+    """Unless the tokens are known, later steps cannot be looked up, even if this one is cached."""
+    planner.note("run" if found is NOTHING else "cached", f"{mode.mode}, as {mode.mode_because}")
+    if found is NOTHING or not is_known:
+        planner.has_missing_work = True
+        return NOTHING
+    return Trained(**dict(found), mode=mode)

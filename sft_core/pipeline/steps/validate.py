@@ -1,16 +1,20 @@
 """The validate step."""
 
 import logging
+from collections import Counter
 from pathlib import Path
 
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
 from sft_core.evaluation.evaluate import Assessment, EvalData, Outcome, evaluate, face_gate
+from sft_core.evaluation.gate import lacks_only_groups
 from sft_core.evaluation.report import ValidationReport
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
+from sft_core.inference.jobs import ScoreStats
 from sft_core.model.spec import numerics_for
 from sft_core.objectives import form_of
+from sft_core.pipeline.modes import mode_of
 from sft_core.pipeline.plan import Planner, Status, Unscored
 from sft_core.pipeline.step import WORKER_RETRIES, Context, Done, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
@@ -56,13 +60,26 @@ def _note_scoring(run: RunContext, *_: object, **__: object) -> None:
     done = [each for each in run.done if each.work.is_inference]
     run.note(status="ran" if any(map(_needed_a_model, done)) else "cached")
     if done:
-        run.note(output=done[0].output.folder, figures=done[0].output.figures)
+        scored = Counter[str]()
+        for work, output in (each for each in done if each.work.step == "score"):
+            scored[work.how["name"].removeprefix("the ")] += _rows_scored(output)
+        first = done[0].output
+        run.note(output=first.folder, figures=first.figures | {"scored": dict(scored)})
 
 
 def _needed_a_model(done: Done) -> bool:
-    """Samples that a bank already had are only listed."""
+    """Samples that a bank already had are only listed, and earlier scores only copied."""
     work, output = done
-    return not output.cached and not (work.bank and BankStats.of(output).sampled == 0)
+    if output.cached:
+        return False
+    if work.step == "score":
+        return _rows_scored(output) > 0
+    return not work.bank or BankStats.of(output).sampled > 0
+
+
+def _rows_scored(output: Output) -> int:
+    stats = ScoreStats.of(output)
+    return 0 if output.cached else stats.rows - stats.reused
 
 
 @validate.plans
@@ -88,7 +105,9 @@ def score_and_decide(
     model = candidate(run.recipe, inputs, examples, trained)
     evaluator, suite = Evaluator(run.home, run.recipe, do), inputs.suite(run.recipe, examples)
     suite = suite if run.recipe.faces_gate else suite.held_out_only()
-    outcome = face_gate(evaluator, suite, run.resolved.track, model, inputs.pins.start)
+    mode = mode_of(trained)
+    outcome = face_gate(evaluator, suite, run.resolved.track, model, inputs.pins.start, mode.tries)
+    may_do_better = not (outcome.decision.promoted or lacks_only_groups(outcome.decision))
     champion, scored = outcome.champions.current, outcome.assessment
     renewed = _new_trust(evaluator, suite, outcome, model)
     if scored:
@@ -108,6 +127,7 @@ def score_and_decide(
         slices=scored.slices if scored else (),
         witnesses=losses or None,  # For the check of the export.
         champions_trust=renewed,
+        falls_back=mode.has_fallback and may_do_better,
     ), scored
 
 

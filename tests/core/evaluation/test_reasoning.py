@@ -2,6 +2,7 @@ import subprocess
 from functools import partial
 
 import httpx
+import pyarrow.parquet as pq
 import pytest
 
 from sft_core.base.errors import BadInput
@@ -10,7 +11,7 @@ from sft_core.evaluation import solving
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.host.processes import free_port
 from sft_core.sampling import solver
-from sft_core.sampling.solver import SAMPLES, read_samples
+from sft_core.sampling.solver import SAMPLE_TABLE, SAMPLES
 from sft_core.store.home import Home
 from sft_core.store.samples import Sample, opened_bank
 from tests.support.commands import User, wait_for
@@ -172,7 +173,7 @@ def solved(prepared):
     problems = prepared.inputs.problems
     with (evaluator := Evaluator(prepared.home, prepared.recipe, prepared.do)).replicas:
         found = solving.against_base(evaluator, problems, prepared.base, prepared.base)
-    return found, [it._asdict() for it in read_samples(prepared.done["sample"].folder / SAMPLES)]
+    return found, pq.read_table(prepared.done["sample"].folder / SAMPLES / SAMPLE_TABLE).to_pylist()
 
 
 @pytest.mark.slow

@@ -12,8 +12,8 @@ from sft_core.config.recipe import Request, resolve
 from sft_core.data.tables import read_rows
 from sft_core.pipeline.step import built_in_step
 from sft_core.reports import markdown
-from sft_core.sampling.grading import GradeStats
 from sft_core.sampling.report import samples_report, warnings_about
+from sft_core.sampling.stats import GradeStats
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
 from tests.support.rows import graded, write_jsonl

@@ -1,0 +1,255 @@
+"""`train.incremental`: whether a run trains in full, from the base model, or only adds an
+*increment* to the champion. Where there is any doubt, it trains in full and says why."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from sft_core.base.digests import digest_of
+from sft_core.base.frozen import Frozen
+from sft_core.config.layers import changed_keys
+from sft_core.config.settings import Recipe
+from sft_core.data.balance import LEFT_OUT, BalanceSettings
+from sft_core.data.tables import TRAINING
+from sft_core.evaluation.gate import TRIES_OF_AN_INCREMENT
+from sft_core.model.files import start_work
+from sft_core.pipeline.model_refs import Parent
+from sft_core.pipeline.plan import setting_changed
+from sft_core.store import Do, Home, Output, Part, Work
+from sft_core.store.champions import intact_folder
+from sft_core.store.models import LEARNT, Ancestor, Increment
+from sft_core.store.outputs import KeyParts, part_of
+from sft_core.store.runs import Decision
+from sft_core.text.encoding import TokenizeSettings
+from sft_core.text.rendering import TemplateSettings
+from sft_core.text.token_rows import TokenRows
+from sft_core.training.batching import BatchSchedule
+from sft_core.training.job import TrainingSettings
+from sft_core.training.launcher import tokens_to_train
+from sft_core.training.learnt import learnable, withdrawn
+from sft_core.training.replay import examples_of_increment, size_of_increment
+
+# With the default replay, an increment for this share of new rows costs 3/4 of a full training.
+_MOST_NEW = 0.25
+# An increment's peak learning rate, as a share of the recipe's, and the share of its steps that
+# lead up to it. The recipe's own warm-up may be longer than all of it. See benchmarks/increments.py.
+PEAK_RATE, _WARMUP = 0.5, 0.2
+
+
+class Mode(Frozen):
+    """What kind of training a run has. Its fields are among the train step's figures."""
+
+    mode: Literal["full", "incremental"] = "full"
+    mode_because: str = "train.incremental is off"
+    tries: int = 1
+    """How many of the run's models may face the gate, which shares its risk among them."""
+    full_tokens: int | None = None
+    """Those of a full training on this run's rows."""
+    new_rows: int | None = None
+    replayed_rows: int | None = None
+
+    @property
+    def has_fallback(self) -> bool:
+        return self.mode == "incremental" and self.tries > 1
+
+
+class Trained(Output):
+    """The train step's result for a recipe with `train.incremental`."""
+
+    mode: Mode
+
+
+def mode_of(trained: Output) -> Mode:
+    return trained.mode if isinstance(trained, Trained) else Mode()
+
+
+@dataclass(frozen=True)
+class Training:
+    mode: Mode
+    work: Work
+    tokens: int
+    """Those that the work trains on, if it is not cached."""
+    start: Work | None = None
+    """For an increment, the work that copies the champion."""
+
+    def do(self, do: Do) -> Output:
+        start = {"start": do(self.start).part("start")} if self.start else {}
+        return do(replace(self.work, inputs={**self.work.inputs, **start}))
+
+
+@dataclass(frozen=True)
+class ModeChooser:
+    """It reads the store, and writes nothing. The same pins always give the same choice."""
+
+    home: Home
+    recipe: Recipe
+    parent: Parent | None
+    full: Work
+    """The training from the base model."""
+    examples: Output
+    """The balance step's result."""
+    tokenizer: Part
+
+    def choose(self, refused: Decision | None = None) -> Training:
+        """`refused` is what the gate has said of this run's increment."""
+        if refused:
+            finding = refused.finding.removesuffix(".")
+            return self._in_full(
+                f"the gate refused the increment: {finding}", TRIES_OF_AN_INCREMENT
+            )
+        if self.recipe.data.tuning:
+            return self._in_full("the champion has learnt the tuning groups")
+        if not self.parent:
+            return self._in_full("there is no champion yet")
+        is_free = not self.parent.is_forced
+        if is_free and (because := self._other_settings() or self._withdrawn_rows()):
+            return self._in_full(because)
+        if not self._is_new.any():
+            return self._as_it_is()
+        if is_free and (because := self._call_for_a_new_start()):
+            return self._in_full(because)
+        return self._increment()
+
+    def _other_settings(self) -> str | None:
+        """How the champion was trained otherwise than this recipe says."""
+        champion, now = self._parent.champion, self.full.key_parts
+        if not (champion.lineage and champion.lineage.key and LEARNT in champion.files):
+            return "an earlier release trained the champion, and kept no list of what it learnt"
+        then = self._champions_key
+        if "start" in then.inputs and not champion.increment:
+            return "the champion was trained with train.init_from"
+        if then.inputs["weights"] != now.inputs["weights"]:
+            return "the base model changed"
+        if then.version != now.version:
+            return "this version of sft trains differently"
+        own = {key: value for key, value in then.settings.items() if key != "increment"}
+        changes = [setting_changed("train", *each) for each in changed_keys(own, now.settings)]
+        if then.inputs["rows"] != now.inputs["rows"]:  # Or they have made no difference.
+            of_rows = changed_keys(_row_settings(champion.recipe), _row_settings(self.recipe))
+            changes += [setting_changed("balance", *each) for each in of_rows]
+        return ", and ".join(changes)
+
+    def _withdrawn_rows(self) -> str | None:
+        left_out = pd.read_parquet(self.examples.folder / LEFT_OUT)
+        gone = withdrawn(self._learnt, learnable(self._rows), left_out)
+        tokenizer = part_of(self.home.root, self._parent.champion.files, "tokenizer")
+        if gone.rewritten and tokenizer.digest != self.tokenizer.digest:
+            return "the chat template or the tokenizer changed"
+        counts = [f"{n:,} {how.replace('_', ' ')}" for how, n in gone._asdict().items() if n]
+        return (
+            f"rows that the champion learnt have changed: {', '.join(counts)}" if counts else None
+        )
+
+    def _call_for_a_new_start(self) -> str | None:
+        if self._parent.follows_rollback:
+            return "there has been a rollback since the last promotion"
+        if (share := self._is_new.mean()) > _MOST_NEW:
+            return f"{share:.0%} of the rows are new, which is more than {_MOST_NEW:.0%}"
+        if len(self._ancestors) > (most := self.recipe.train.max_increments):
+            return f"the increments in a row have reached train.max_increments, {most}"
+        return None
+
+    def _in_full(self, because: str, tries: int = 1) -> Training:
+        mode = Mode(mode_because=because, tries=tries, full_tokens=self._full_tokens)
+        return Training(mode, self.full, self._full_tokens)
+
+    def _as_it_is(self) -> Training:
+        """The champion's own training, whose output `sft gc` keeps."""
+        work, champion = Work.stored(self._champions_key), self._parent.champion
+        if not (self._parent.is_forced or work.find(self.home)):
+            return self._in_full("the champion's training is no longer in the store")
+        mode = Mode(
+            mode="incremental" if champion.increment else "full",
+            mode_because=f"no row is new since {champion.tag}",
+            full_tokens=self._full_tokens,
+        )
+        return Training(mode, work, 0)
+
+    def _increment(self) -> Training:
+        rows, is_new, settings, parent = self._rows, self._is_new, self._settings, self._parent
+        steps, new = BatchSchedule.of(rows, settings).steps, int(is_new.sum())
+        size = size_of_increment(new, self.recipe.train.replay, len(rows), steps)
+        seed = int(digest_of([settings.seed, parent.champion.id])[:8], 16)
+        chosen = examples_of_increment(rows, self.examples.folder / TRAINING, is_new, size, seed)
+        steps = math.ceil(steps * len(chosen) / len(rows))
+        increment = Increment(
+            ancestors=self._ancestors,
+            new_rows=new,
+            replayed_rows=len(chosen) - new,
+            steps=steps,
+            warmup_steps=int(_WARMUP * steps),
+            learning_rate=PEAK_RATE * settings.learning_rate,
+            examples=digest_of(chosen.tolist()),
+        )
+        mode = Mode(
+            mode="incremental",
+            mode_because=f"{new:,} of {len(rows):,} rows are new since {parent.champion.tag}",
+            tries=TRIES_OF_AN_INCREMENT,
+            full_tokens=self._full_tokens,
+            new_rows=new,
+            replayed_rows=increment.replayed_rows,
+        )
+        settings = settings.but(increment=increment)
+        work = replace(self.full, settings=settings, how={**self.full.how, "chosen": chosen})
+        tokens = BatchSchedule.of(rows, settings, chosen).tokens(rows)
+        return Training(mode, work, tokens, start_work(parent.pin(self.home)))
+
+    @property
+    def _parent(self) -> Parent:
+        assert self.parent
+        return self.parent
+
+    @property
+    def _champions_key(self) -> KeyParts:
+        lineage = self._parent.champion.lineage
+        assert lineage and lineage.key
+        return lineage.key
+
+    @property
+    def _ancestors(self) -> tuple[Ancestor, ...]:
+        """Those of an increment on the champion."""
+        champion = self._parent.champion
+        own = champion.increment
+        last = Ancestor(id=champion.id, tag=champion.tag, new_rows=own.new_rows if own else None)
+        return (*own.ancestors, last) if own else (last,)
+
+    @property
+    def _settings(self) -> TrainingSettings:
+        assert isinstance(self.full.settings, TrainingSettings)
+        return self.full.settings
+
+    @cached_property
+    def _rows(self) -> TokenRows:
+        return TokenRows(self.full.inputs["rows"].path)
+
+    @cached_property
+    def _full_tokens(self) -> int:
+        return tokens_to_train(self.full)
+
+    @cached_property
+    def _learnt(self) -> pd.DataFrame:
+        """From an increment's copy of the champion if there is one, as that may outlast it."""
+        parent = self._parent
+        if copy := start_work(parent.pin(self.home)).find(self.home):
+            return pd.read_parquet(copy.folder / "start" / LEARNT)
+        return pd.read_parquet(intact_folder(self.home, parent.track, parent.champion) / LEARNT)
+
+    @cached_property
+    def _is_new(self) -> np.ndarray:
+        """For each example of an epoch."""
+        return ~pd.Series(self._rows.examples["id"]).isin(self._learnt.id).to_numpy()
+
+
+def _row_settings(recipe: Recipe) -> dict[str, Any]:
+    """Those that decide which rows are trained on, how often, and in what words."""
+    steps = (
+        BalanceSettings.of(recipe),
+        TemplateSettings.of(recipe),
+        TokenizeSettings.of(recipe.data),
+    )
+    found = {key: it for each in steps for key, it in each.model_dump(mode="json").items()}
+    return found | recipe.data.model_dump(mode="json", include={"junk", "group_by"})
