@@ -5,6 +5,7 @@ the demo's model through two, in about 8 on two cores.
 """
 
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
@@ -28,7 +29,7 @@ from sft_core.store.runs import RunRecord
 app = typer.Typer()
 
 _QUESTIONS, _GROWTH, _EXAM = 4000, 0.02, 1000
-_FIRST_KINDS, _FILLERS = 20, 30
+_FIRST_KINDS, _NIGHTS_OF_A_KIND, _FILLERS = 20, 4, 30
 _RECIPE: dict[str, Any] = {
     "extends": "cot-verify",
     "model": {"name": "./model", "dtype": "float32"},
@@ -40,7 +41,7 @@ _RECIPE: dict[str, Any] = {
         "train_on": "choice",
     },
     "lora": {"rank": 16, "alpha": 32, "dropout": 0, "modules": "all-linear"},
-    "train": {"incremental": True, "epochs": 3, "batch_size": 32, "learning_rate": 5e-3},
+    "train": {"incremental": True, "epochs": 3, "batch_size": 16, "learning_rate": 3e-3},
 }
 
 
@@ -101,7 +102,7 @@ def nights(
     rate: Annotated[float, typer.Option(help="Of the recipe's learning rate.")] = modes.PEAK_RATE,
     gate: Annotated[bool, typer.Option(help="Without it, every increment is promoted.")] = True,
 ) -> None:
-    """Each night adds 2%, all of one new kind."""
+    """Each night adds 2%, all of a new kind, which changes every fourth night."""
     modes.PEAK_RATE = rate
     settings = {} if replay is None else {"train.replay": replay}
     settings |= {} if gate else {"gate.tolerance": 1}
@@ -112,15 +113,22 @@ def nights(
 
 
 def _run_nights(seed: int, count: int, settings: dict[str, Any]) -> None:
-    random, kinds, size, runs = Random(seed), _FIRST_KINDS + count, 0, []
+    random, size, runs = Random(seed), 0, []
+    kinds = _FIRST_KINDS + math.ceil(count / _NIGHTS_OF_A_KIND)
     _save_model(Path("model"), kinds, seed)
     Path(recipe := "nightly.yaml").write_text(json.dumps(_RECIPE))
-    for night, kind in enumerate(range(_FIRST_KINDS - 1, kinds)):
-        added = round(_GROWTH * size) or _QUESTIONS
-        rows = _questions(random, added, range(kind if night else 0, kind + 1))
+    for night in range(1 + count):
+        added, kind = round(_GROWTH * size), _FIRST_KINDS + (night - 1) // _NIGHTS_OF_A_KIND
+        rows = _questions(random, added or _QUESTIONS, range(kind if night else 0, kind + 1))
         workloads.write(Path(f"data/{night:02}.jsonl"), rows)
         runs.append(_night(recipe, overrides=settings))
-        size += added
+        size += added or _QUESTIONS
+        last = runs[-1]
+        times = ", ".join(f"{step.name} {step.seconds:.0f}" for step in last.steps[3:])
+        typer.echo(
+            f"Night {night}: {last.training['mode']}, {last.outcome} {last.gate.gain} ({times})",
+            err=True,
+        )
 
     spent, retraining = sum(map(_tokens, runs)), sum(run.training["full_tokens"] for run in runs)
     full = sum(run.training["mode"] == "full" for run in runs)

@@ -1,7 +1,6 @@
 """`train.incremental`: whether a run trains in full, from the base model, or only adds an
 *increment* to the champion. Where there is any doubt, it trains in full and says why."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -31,10 +30,10 @@ from sft_core.training.batching import BatchSchedule
 from sft_core.training.job import TrainingSettings
 from sft_core.training.launcher import tokens_to_train
 from sft_core.training.learnt import learnable, withdrawn
-from sft_core.training.replay import examples_of_increment, size_of_increment
+from sft_core.training.replay import increment_order
 
-# With the default replay, an increment for this share of new rows costs 3/4 of a full training.
-_MOST_NEW = 0.25
+# With the default replay, an increment for this share of new rows costs 4/5 of a full training.
+_MOST_NEW = 0.2
 # An increment's peak learning rate, as a share of the recipe's, and the share of its steps that
 # lead up to it. The recipe's own warm-up may be longer than all of it. See benchmarks/increments.py.
 PEAK_RATE, _WARMUP = 0.5, 0.2
@@ -170,33 +169,30 @@ class ModeChooser:
         return Training(mode, work, 0)
 
     def _increment(self) -> Training:
-        rows, is_new, settings, parent = self._rows, self._is_new, self._settings, self._parent
-        steps, new = BatchSchedule.of(rows, settings).steps, int(is_new.sum())
-        size = size_of_increment(new, self.recipe.train.replay, len(rows), steps)
-        seed = int(digest_of([settings.seed, parent.champion.id])[:8], 16)
-        chosen = examples_of_increment(rows, self.examples.folder / TRAINING, is_new, size, seed)
-        steps = math.ceil(steps * len(chosen) / len(rows))
+        rows, is_new, settings = self._rows, self._is_new, self._settings
+        champion = self._parent.champion
+        table, replay = self.examples.folder / TRAINING, self.recipe.train.replay
+        seed = int(digest_of([settings.seed, champion.id])[:8], 16)
+        order = increment_order(rows, table, is_new, settings, replay, seed)
+        schedule, new = BatchSchedule.of(rows, settings, order), int(is_new[rows.distinct].sum())
         increment = Increment(
             ancestors=self._ancestors,
             new_rows=new,
-            replayed_rows=len(chosen) - new,
-            steps=steps,
-            warmup_steps=int(_WARMUP * steps),
+            order=digest_of(order.tolist()),
+            warmup_steps=int(_WARMUP * schedule.steps),
             learning_rate=PEAK_RATE * settings.learning_rate,
-            examples=digest_of(chosen.tolist()),
         )
         mode = Mode(
             mode="incremental",
-            mode_because=f"{new:,} of {len(rows):,} rows are new since {parent.champion.tag}",
+            mode_because=f"{new:,} of {len(rows.distinct):,} rows are new since {champion.tag}",
             tries=TRIES_OF_AN_INCREMENT,
             full_tokens=self._full_tokens,
             new_rows=new,
-            replayed_rows=increment.replayed_rows,
+            replayed_rows=len(np.unique(rows.examples["id"][order[~is_new[order]]])),
         )
-        settings = settings.but(increment=increment)
-        work = replace(self.full, settings=settings, how={**self.full.how, "chosen": chosen})
-        tokens = BatchSchedule.of(rows, settings, chosen).tokens(rows)
-        return Training(mode, work, tokens, start_work(parent.pin(self.home)))
+        how = {**self.full.how, "order": order}
+        work = replace(self.full, settings=settings.but(increment=increment), how=how)
+        return Training(mode, work, schedule.tokens(rows), start_work(self._parent.pin(self.home)))
 
     @property
     def _parent(self) -> Parent:

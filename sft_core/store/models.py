@@ -67,13 +67,11 @@ class Increment(Frozen):
     ancestors: tuple[Ancestor, ...]
     """From the last full training to that champion."""
     new_rows: int
-    replayed_rows: int
-    steps: int
+    order: str
+    """A digest of the examples that it takes, in their order."""
     warmup_steps: int
     learning_rate: float
     """The peak, from which it falls linearly to zero."""
-    examples: str
-    """A digest of which examples it takes."""
 
 
 class Start(Frozen):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from typing import Self
 
@@ -22,48 +22,46 @@ _LONGEST_RUN = 8
 class BatchSchedule:
     """The examples of each step. They depend only on the seed, the step's number and the data."""
 
-    def __init__(
-        self,
-        groups: NDArray[np.uint64],
-        batch_size: int,
-        seed: int,
-        chosen: NDArray[np.intp] | None = None,
-    ) -> None:
-        """`groups` has each example's. With `chosen`, an epoch is of those examples alone."""
-        self._chosen = np.arange(len(groups)) if chosen is None else chosen
-        self._groups, self._batch_size, self._seed = groups[self._chosen], batch_size, seed
-        self.steps = self.steps_per_epoch = math.ceil(len(self._groups) / batch_size)
-        self._order = lru_cache(maxsize=1)(self._shuffle)
+    def __init__(self, groups: NDArray[np.uint64], batch_size: int, seed: int) -> None:
+        self._batch_size = batch_size
+        self.steps = self.steps_per_epoch = math.ceil(len(groups) / batch_size)
+        self._order: Callable[[int], NDArray[np.intp]]
+        self._order = lru_cache(maxsize=1)(partial(shuffled, groups, seed))
 
     @classmethod
     def of(
-        cls, rows: TokenRows, settings: TrainingSettings, chosen: NDArray[np.intp] | None = None
+        cls, rows: TokenRows, settings: TrainingSettings, order: NDArray[np.intp] | None = None
     ) -> Self:
-        """With as many `steps` as the settings ask for."""
-        schedule = cls(rows.groups_to_shuffle, settings.batch_size, settings.seed, chosen)
-        steps = settings.increment.steps if settings.increment else settings.max_steps
-        schedule.steps = steps or math.ceil((settings.epochs or 1) * schedule.steps_per_epoch)
+        """With as many `steps` as the settings ask for. An increment has its own `order` of the
+        examples, which it goes through once."""
+        schedule = cls(rows.groups_to_shuffle, settings.batch_size, settings.seed)
+        if order is None:
+            for_epochs = math.ceil((settings.epochs or 1) * schedule.steps_per_epoch)
+            schedule.steps = settings.max_steps or for_epochs
+        else:
+            schedule.steps = schedule.steps_per_epoch = math.ceil(len(order) / settings.batch_size)
+            schedule._order = lambda _epoch: order
         return schedule
-
-    def tokens(self, rows: TokenRows) -> int:
-        """Those of all its steps."""
-        (epochs, more), lengths = divmod(self.steps, self.steps_per_epoch), rows.lengths()
-        last = self._order(epochs)[: more * self._batch_size]
-        return int(epochs * lengths[self._chosen].sum() + lengths[last].sum())
 
     def examples(self, step: int) -> NDArray[np.intp]:
         epoch, index = divmod(step, self.steps_per_epoch)
         return self._order(epoch)[index * self._batch_size :][: self._batch_size]
 
-    def _shuffle(self, epoch: int) -> NDArray[np.intp]:
-        random = np.random.RandomState([self._seed, epoch])  # NumPy never changes its stream.
-        order = random.permutation(len(self._groups))
-        order = order[np.argsort(self._groups[order], kind="stable")]
-        groups = self._groups[order]
-        place_in_group = np.arange(len(order)) - np.searchsorted(groups, groups)
-        runs = np.cumsum(place_in_group % _LONGEST_RUN == 0) - 1
-        order = order[np.argsort(random.permutation(runs[-1] + 1)[runs], kind="stable")]
-        return self._chosen[order]
+    def tokens(self, rows: TokenRows) -> int:
+        """Those of all its steps."""
+        (epochs, more), lengths = divmod(self.steps, self.steps_per_epoch), rows.lengths()
+        last = self._order(epochs)[: more * self._batch_size]
+        return int(epochs * lengths[self._order(0)].sum() + lengths[last].sum())
+
+
+def shuffled(groups: NDArray[np.uint64], seed: int, epoch: int) -> NDArray[np.intp]:
+    """An order of the examples that have these groups, in which a group stays together."""
+    random = np.random.RandomState([seed, epoch])  # NumPy never changes its stream.
+    order = random.permutation(len(groups))
+    order = order[np.argsort(groups[order], kind="stable")]
+    place_in_group = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    runs = np.cumsum(place_in_group % _LONGEST_RUN == 0) - 1
+    return order[np.argsort(random.permutation(runs[-1] + 1)[runs], kind="stable")]
 
 
 def longest_sequence(rows: TokenRows, schedule: BatchSchedule, steps: int) -> Tokens:

@@ -92,8 +92,8 @@ class Job(Frozen):
     tokenizer: Path
     start: Path | None = None
     """The model that `train.init_from` names, or for an increment the champion."""
-    chosen: Path | None = None
-    """For an increment, an array of the examples that it takes."""
+    order: Path | None = None
+    """For an increment, an array of its examples in turn."""
     table: Path | None = None
     """The rows before they were rendered, if some of them are junk."""
     output: Path

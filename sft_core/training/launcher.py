@@ -108,14 +108,14 @@ def train(
     settings: TrainingSettings,
     output: Path,
     execution: ExecutionSettings,
-    chosen: NDArray[np.intp] | None = None,
+    order: NDArray[np.intp] | None = None,
     **inputs: Any,
 ) -> TrainingStats:
     """Run the training. After a transient failure, restart it with the GPUs still held, provided
     that the attempt made progress. So a long training does not use up the task's few retries."""
     work, runtime = output.parent, execution.runtime
-    if chosen is not None:
-        np.save(inputs.setdefault("chosen", work / "chosen.npy"), chosen)
+    if order is not None:
+        np.save(inputs.setdefault("order", work / "order.npy"), order)
     job = Job(settings=settings, execution=execution, output=output, work=work, **inputs)
 
     def progress() -> tuple[list[int], OomFallback]:

@@ -77,7 +77,7 @@ def _train(job: Job) -> TrainingStats:
     resumed = checkpoints.newest_intact(job.work, layout)
 
     rows = TokenRows(job.rows)
-    schedule = BatchSchedule.of(rows, settings, np.load(job.chosen) if job.chosen else None)
+    schedule = BatchSchedule.of(rows, settings, np.load(job.order) if job.order else None)
     steps = schedule.steps
     arguments = sft_config(job, steps)  # Before the model, which ZeRO-3 shards as it loads.
     memory = _PeakMemory(runtime.cuda)

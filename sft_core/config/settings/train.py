@@ -9,7 +9,7 @@ from sft_core.config.settings.types import Count, Devices, Name, Number, Positiv
 
 CHAMPION = "champion"
 
-_REPLAY, _MAX_INCREMENTS = 2, 20
+_REPLAY, _MAX_INCREMENTS = 3, 20
 
 # Arguments that `train.extra` refuses, because setting one there would be ignored or would break
 # a guarantee. They are listed under the advice that the error gives.
