@@ -134,7 +134,7 @@ def judge(
     if lack:
         return decision("inconclusive", f"{lack} {way_to_more_groups(capped).capitalize()}.")
 
-    gains, confidence = scores.gains(), _confidence(tries)
+    gains, confidence = scores.gains(), confidence_for(tries)
     in_words = partial(_in_words, gate=gate, groups=groups, confidence=confidence)
     comparisons = tuple(
         _compare(gain, name, settings.tolerance, confidence) for name, gain in gains.items()
@@ -165,7 +165,9 @@ def lacks_only_groups(decision: Decision) -> bool:
 
 def groups_for_a_tie(tolerance: float, tries: int = 1) -> int | None:
     """The fewest groups on which a model that equals the champion passes, with even classes."""
-    return _rounded(Estimate(np.zeros(1), -1, 1).groups_to_exceed(-tolerance, _confidence(tries)))
+    return _rounded(
+        Estimate(np.zeros(1), -1, 1).groups_to_exceed(-tolerance, confidence_for(tries))
+    )
 
 
 def way_to_more_groups(capped: bool) -> str:
@@ -204,7 +206,7 @@ def warn_of_few_groups(recipe: Recipe, objective: Objective, held_out: pd.DataFr
     log.warning("The gate will judge on %d groups, and %s. For more, %s", groups, need, advice)
 
 
-def _confidence(tries: int) -> float:
+def confidence_for(tries: int) -> float:
     """Each try gets its share of the 5% risk (Bonferroni), so that together they have no more."""
     return 1 - 0.05 / tries
 

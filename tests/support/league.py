@@ -16,12 +16,16 @@ from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, resolve
 from sft_core.inference.jobs import SCORES
 from sft_core.pipeline.lazy_steps import LazySteps
+from sft_core.pipeline.modes import mode_of
+from sft_core.pipeline.step import built_in_step
 from sft_core.pipeline.steps.validate import score_and_decide
 from sft_core.release.publish import Publisher
 from sft_core.store.champions import read_champions
 from sft_core.store.home import Home
 from sft_core.store.runs import RunRecord
 from sft_core.text.token_rows import TokenRows
+from sft_core.training import launcher
+from sft_core.training.learnt import save_learnt
 from tests.support.pipeline import train_work_of
 from tests.support.trainings import SOME_STATS
 
@@ -57,9 +61,7 @@ class League:
         """A model that is right on that share of the groups, and on all that a worse one is."""
 
         def pretend(_settings, output, rows, **_):
-            (output / "model").mkdir()
-            (output / "model" / WEIGHTS).write_text(json.dumps([accuracy, str(uuid4())]))
-            (output / "model/adapter_config.json").write_text('{"target_modules": []}')
+            _write_model(output, accuracy, str(uuid4()))
             examples = TokenRows(rows).examples
             np.save(output / "groups.npy", examples["group"])
             if self.notes_row_ids:
@@ -80,6 +82,25 @@ class League:
         self.publish(validation)
         return validation
 
+    def nightly(self, increment=0.9, full=0.9, **settings):
+        """A night of the real train step, with its fallback. Returns each try's mode, and keeps
+        the last `validation`. The arguments say how good each kind of training turns out."""
+        self._accuracies = {True: increment, False: full}
+        steps, train, modes = self.prepare(**settings), built_in_step("train"), []
+        trained = steps["train"]
+        while True:
+            modes.append(mode_of(trained))
+            self.validation, self.found = self.validate(steps, trained)
+            if not self.validation.falls_back:
+                self.publish(self.validation)
+                return modes
+            trained = steps.perform(train, steps["grade"], steps["tokenize"], self.validation)
+
+    def _learn(self, settings, output, rows, table, start=None, **_):
+        _write_model(output, self._accuracies[settings.increment is not None], output.parent.name)
+        save_learnt(output, TokenRows(rows), table, start)
+        return SOME_STATS
+
     def publish(self, validation):
         if validation.champions_trust:
             self.publisher.renew(validation.champions_trust, upload=False)
@@ -96,7 +117,15 @@ class League:
                 self.before_scoring = None
                 interruption()
             work = replace(work, function=_score)
+        if work.function is launcher.train:
+            work = replace(work, function=self._learn)
         return work.do(self.home)
+
+
+def _write_model(output, accuracy, name):
+    (output / "model").mkdir()
+    (output / "model" / WEIGHTS).write_text(json.dumps([accuracy, name]))
+    (output / "model/adapter_config.json").write_text('{"target_modules": []}')
 
 
 def _score(settings, output, rows, adapter=None, **_):

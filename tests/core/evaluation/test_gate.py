@@ -103,6 +103,29 @@ def test_four_points_worse_hardly_ever_ships_and_two_better_nearly_always(gain, 
     assert least <= np.mean(promoted) < most
 
 
+def test_with_two_tries_a_tie_needs_195_groups():
+    def tie(groups):
+        rows = verdicts(np.ones(groups, bool)).assign(label=np.arange(groups) % 2)
+        return gate.judge(GateSettings(), beside(rows, {"champion": rows}), {}, tries=2)
+
+    assert gate.groups_for_a_tie(0.02, tries=2) == 195
+    assert "97.5% lower bound" in tie(180).reason and "About 195 groups" in tie(180).reason
+    assert gate.lacks_only_groups(tie(180)) and gate.lacks_only_groups(tie(10))
+    assert tie(196).promoted
+
+
+@pytest.mark.parametrize(
+    ("only_theirs", "verdict", "lacks_only_groups"),
+    [(33, "inconclusive", True), (45, "inconclusive", False), (90, "worse", False)],
+)
+def test_more_groups_would_help_only_a_model_that_seems_within_the_tolerance(
+    only_theirs, verdict, lacks_only_groups
+):
+    decision = judge(GateSettings(), *two_models(501, 30, only_theirs), has_champion=True)
+
+    assert (decision.verdict, gate.lacks_only_groups(decision)) == (verdict, lacks_only_groups)
+
+
 @pytest.mark.parametrize(("anchored", "least", "most"), [(True, 0, 0.02), (False, 0.05, 0.2)])
 def test_a_slow_decline_is_stopped_by_the_anchor_and_by_nothing_else(anchored, least, most):
     """Each night's candidate is a tenth of a point worse than the champion."""

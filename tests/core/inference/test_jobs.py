@@ -18,6 +18,7 @@ from sft_core.inference.jobs import (
     Executor,
     ScoreJob,
     ScoreSettings,
+    ScoreStats,
     benchmark_work,
     merged,
     score_work,
@@ -25,12 +26,13 @@ from sft_core.inference.jobs import (
 from sft_core.inference.replicas import ModelJob, Replicas
 from sft_core.model.spec import ModelSpec
 from sft_core.release.export import export_check_work
-from sft_core.store import NOTHING
+from sft_core.store import NOTHING, Home
 from sft_core.text.token_rows import TokenRows
 from tests.support.engines import engines_in_process
 from tests.support.models import own_losses
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import graded, write_jsonl
+from tests.support.scores import metrics_of
 
 
 def test_replicas_that_share_the_rows_give_each_rows_own_scores(home, model_folder, tmp_path):
@@ -83,6 +85,47 @@ def test_scores_do_not_depend_on_how_many_rows_are_in_memory(prepared, base, tmp
     assert (whole.index.dtype, whole.group.dtype) == ("uint64", "uint64")
     pd.testing.assert_frame_equal(in_parts.drop(columns="choices"), whole.drop(columns="choices"))
     assert np.stack(in_parts.choices) == pytest.approx(np.stack(whole.choices), rel=1e-5)
+
+
+def scored(home, model, rows, folder, **settings):
+    """The base model's scores of the held-out rows, and the figures of that work."""
+    settings |= {"model": {"dtype": "float32"}, "train": {"processes": 1}}
+    recipe = recipe_of("cot-verify", model, write_jsonl(folder / "rows.jsonl", rows), **settings)
+    prepared = Prepared(home, recipe.but(data=recipe.data.but(holdout=0.5)), True)
+    with engines_in_process(), (evaluator := Evaluator(home, recipe, prepared.do)).replicas:
+        scores = evaluator.scores(prepared.base, prepared.tokenize.part("holdout"))
+    return scores, ScoreStats.of(prepared.done["score"])
+
+
+def test_a_model_scores_only_the_rows_that_it_has_not_scored(model_folder, tmp_path):
+    home, model, rows = Home(tmp_path / "home"), model_folder(), graded(400)
+    first, _ = scored(home, model, rows, tmp_path)
+    rows = [*rows[:300], *graded(4, 1000), *rows[320:]]
+    again, stats = scored(home, model, rows, tmp_path)
+    fresh, _ = scored(Home(tmp_path / "fresh"), model, rows, tmp_path)
+
+    assert 0 < stats.rows - stats.reused == len(fresh.index.difference(first.index)) <= 8
+    pd.testing.assert_frame_equal(again.drop(columns="choices"), fresh.drop(columns="choices"))
+    assert np.stack(again.choices) == pytest.approx(np.stack(fresh.choices), rel=1e-5)
+    assert metrics_of(again.assign(question=0)) == pytest.approx(
+        metrics_of(fresh.assign(question=0))
+    )
+
+
+def test_a_row_is_scored_again_if_the_model_gets_other_tokens_or_is_another(model_folder, tmp_path):
+    home, model, rows = Home(tmp_path / "home"), model_folder(), graded(20)
+    first, _ = scored(home, model, rows, tmp_path)
+    flipped, stats = scored(home, model, [r | {"label": not r["label"]} for r in rows], tmp_path)
+    others = [
+        scored(home, model, rows, tmp_path, data={"train_on": "all"}),
+        scored(home, model, rows, tmp_path, data={"responses": ["No", "Yes"]}),
+        scored(home, model_folder(architecture="qwen2"), rows, tmp_path),
+    ]
+    fewer, of_fewer = scored(home, model, rows, tmp_path, validation={"max_rows": 5})
+
+    assert flipped.index.equals(first.index) and (flipped.label != first.label).all()
+    assert [each.reused for each in (stats, *(stats for _, stats in others))] == [0] * 4
+    assert of_fewer.reused == 5 and fewer.loss.equals(first.loss[:5])
 
 
 class CountLayers(ModelJob):

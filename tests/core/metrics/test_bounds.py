@@ -8,6 +8,7 @@ import pytest
 from scipy.optimize import brentq
 from scipy.stats import binomtest, norm, t
 
+from sft_core.evaluation.gate import TRIES_OF_AN_INCREMENT, confidence_for
 from sft_core.metrics.bounds import Estimate
 
 TOLERANCE, TRIALS = 0.02, 1000
@@ -45,27 +46,32 @@ def loss_gain(random, groups, rows, gain, disagreement, sigma, only_loses):
     return Estimate.of_relative_fall(*map(pd.DataFrame, tables))
 
 
-def promoted(draw, *arguments, trials=TRIALS):
-    random = np.random.default_rng(0)
-    return np.mean([draw(random, *arguments).lower() > -TOLERANCE for _ in range(trials)])
+def promoted(draw, *arguments, trials=TRIALS, tries=1):
+    """The share of nights on which any try passes. Tries that are unrelated are the worst case."""
+    random, confidence = np.random.default_rng(0), confidence_for(tries)
+    passes = (
+        any(draw(random, *arguments).lower(confidence) > -TOLERANCE for _ in range(tries))
+        for _ in range(trials)
+    )
+    return sum(passes) / trials
 
 
-def verdict_rates(groups, gain, trials=TRIALS):
+def verdict_rates(groups, gain, trials=TRIALS, tries=1):
     cases = product((1, 4), (0.5, 0.2), (-gain, 0.1, 0.2), ("any", "the rare class"))
     return {
         (rows, share, differ, hit): promoted(
-            verdict_gain, groups, rows, share, gain, differ, hit, trials=trials
+            verdict_gain, groups, rows, share, gain, differ, hit, trials=trials, tries=tries
         )
         for rows, share, differ, hit in cases
         if hit == "any" or (share == 0.2 and differ == -gain)
     }
 
 
-def loss_rates(groups, gain, trials=TRIALS):
+def loss_rates(groups, gain, trials=TRIALS, tries=1):
     kinds = [(0.05, True), (0.2, True), (1, True), (0.2, False), (1, False)]
     return {
         (rows, differ, sigma, only): promoted(
-            loss_gain, groups, rows, gain, differ, sigma, only, trials=trials
+            loss_gain, groups, rows, gain, differ, sigma, only, trials=trials, tries=tries
         )
         for (differ, only), (rows, sigma) in product(kinds, [(1, 1.5), (4, 1)])
     }
@@ -77,6 +83,24 @@ def loss_rates(groups, gain, trials=TRIALS):
 def test_a_worse_model_is_seldom_promoted_however_few_the_groups(rates, groups, gain):
     is_close = rates is verdict_rates and (gain == -TOLERANCE or groups <= 100)
     found = rates(groups, gain, TRIALS if is_close else 400)
+
+    assert {case: rate for case, rate in found.items() if rate > ALLOWED[gain]} == {}
+
+
+@pytest.mark.parametrize(
+    ("rates", "groups", "gain"),
+    [
+        (verdict_rates, 30, -0.05),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in product((verdict_rates, loss_rates), (30, 60, 100, 300), ALLOWED)
+            if case != (verdict_rates, 30, -0.05)
+        ),
+    ],
+)
+def test_nor_does_a_night_with_an_increment_and_its_fallback_end_with_one(rates, groups, gain):
+    found = rates(groups, gain, TRIALS if rates is verdict_rates else 400, TRIES_OF_AN_INCREMENT)
+    print(f"{rates.__name__}, {groups} groups, a gain of {gain}: {max(found.values()):.1%}")
 
     assert {case: rate for case, rate in found.items() if rate > ALLOWED[gain]} == {}
 

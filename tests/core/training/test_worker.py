@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from sft_core.config.layers import merge
 from sft_core.host.hardware import gpus
+from sft_core.store.models import Increment
 from sft_core.text.token_rows import TokenRows
 from sft_core.training.batching import BatchSchedule
 from sft_core.training.job import Job, OomFallback
@@ -118,6 +120,16 @@ class Bench:
         return {name: Trained(job, results[name]) for name, job in jobs.items()}
 
 
+def add_increment(bench, name, start, **options):
+    """Of six steps, under a recipe whose own schedule would teach it nothing in that time."""
+    slow = {"extra": {"warmup_steps": 1000, "lr_scheduler_type": "constant_with_warmup"}}
+    bench.add(name, RESUMABLE, {"train": slow}, **options)
+    np.save(order := bench.folder / "order.npy", np.arange(30) % 7)
+    own = Increment(ancestors=(), new_rows=2, order="", warmup_steps=1, learning_rate=5e-3)
+    job, start = bench.jobs[name], bench.jobs[start].output / "model"
+    bench.jobs[name] = job.but(settings=job.settings.but(increment=own), order=order, start=start)
+
+
 @pytest.fixture(scope="module")
 def bench(home, model_folder, tmp_path_factory):
     return Bench(home, model_folder, tmp_path_factory.mktemp("trainings"))
@@ -173,7 +185,14 @@ def one(bench):
     # It picks on other responses than it learns, whose loss falls at first and then rises.
     bench.add("other", {"data": {"responses": ["hello world", "world hello"], "verdict": False}})
     bench.add("best", max_steps=12, eval_steps=2, keep_best=True)
-    bench.jobs["best"] = bench.jobs["best"].but(holdout=bench.jobs.pop("other").holdout)
+    patient = {"max_steps": 40, "eval_steps": 2, "keep_best": True, "patience": 2, "save_steps": 2}
+    bench.add("patient", {"train": {"extra": {"logging_steps": 100}}}, **patient)
+    bench.add("patient-resumed", work="patient", **patient)
+    other = bench.jobs.pop("other").holdout
+    for name in ("best", "patient", "patient-resumed"):
+        bench.jobs[name] = bench.jobs[name].but(holdout=other)
+    add_increment(bench, "increment", start="whole")
+    add_increment(bench, "increment-resumed", start="whole", work="increment")
     bench.add("nan", SGD, learning_rate=1e30)
     bench.add("still", max_steps=1)
     bench.add("typo", extra={"weight_decai": 0.1})
@@ -529,6 +548,45 @@ def test_keep_best_ends_with_the_weights_of_the_lowest_held_out_loss(one):
     assert losses[0] > min(losses) < losses[-1]
     assert one["best"].figures["best_step"] == 2 * (losses.index(min(losses)) + 1)
     assert held_out_loss(one["best"]) == pytest.approx(min(losses), rel=1e-4)
+
+
+def test_patience_stops_once_the_loss_has_stopped_falling_and_keeps_the_best(one):
+    losses, figures = one["patient"].history("eval_loss"), one["patient"].figures
+
+    assert losses.index(min(losses)) == len(losses) - 3
+    assert figures["steps"] == 2 * len(losses) == figures["best_step"] + 4 < 40
+    assert (
+        figures["loss"] == one["patient"].history("loss")[-1] != one["patient"].history("loss")[0]
+    )
+    assert held_out_loss(one["patient"]) == pytest.approx(min(losses), rel=1e-4)
+
+
+def test_patience_stops_a_resumed_training_at_the_same_step(one):
+    whole, resumed = one["patient"].figures, one["patient-resumed"].figures
+
+    assert (resumed["resumed_from"], resumed["steps"]) == (whole["steps"] - 2, whole["steps"])
+    torch.testing.assert_close(
+        one["patient-resumed"].weights, one["patient"].weights, rtol=0, atol=0
+    )
+
+
+def test_an_increment_has_its_own_examples_and_schedule_and_resumes_to_the_same_weights(one):
+    whole, resumed = one["increment"], one["increment-resumed"]
+    rows, order = TokenRows(whole.job.rows), np.load(whole.job.order)
+
+    assert whole.history("learning_rate") == pytest.approx([0, 5e-3, 4e-3, 3e-3, 2e-3, 1e-3])
+    assert whole.figures["tokens"] == sum(len(rows.sequences(each)[0].ids) for each in order)
+    assert resumed.figures["resumed_from"] == 4
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["whole", "chat", "mix-tree", "quirky"])
+def test_a_schedule_knows_beforehand_how_many_tokens_it_trains(one, name):
+    rows = TokenRows(one[name].job.rows)
+
+    assert (
+        BatchSchedule.of(rows, one[name].job.settings).tokens(rows) == one[name].figures["tokens"]
+    )
 
 
 @pytest.mark.parametrize("tracker", TRACKERS)
