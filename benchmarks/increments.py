@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -30,6 +30,7 @@ app = typer.Typer()
 
 _QUESTIONS, _GROWTH, _EXAM = 4000, 0.02, 1000
 _FIRST_KINDS, _NIGHTS_OF_A_KIND, _FILLERS = 20, 4, 30
+_WORDS = ["".join(letters) for letters in product("bdfgklmnprst", "aeiou", "lnrs", "ao")]
 _RECIPE: dict[str, Any] = {
     "extends": "cot-verify",
     "model": {"name": "./model", "dtype": "float32"},
@@ -48,12 +49,12 @@ _RECIPE: dict[str, Any] = {
 def _questions(random: Random, count: int, kinds: range) -> Iterator[dict[str, Any]]:
     """Each kind has a word that marks a right solution and one that marks a wrong one, somewhere
     among filler. So no row says anything about the words of another kind."""
-    fillers = [f"w{number}" for number in range(_FILLERS)]
+    fillers = _WORDS[:_FILLERS]
     for _ in range(count):
         question, kind = " ".join(random.choices(fillers, k=6)), random.choice(kinds)
         for label in (False, True):
             words = random.choices(fillers, k=2)
-            words.insert(random.randrange(3), f"w{_FILLERS + 2 * kind + label}")
+            words.insert(random.randrange(3), _WORDS[_FILLERS + 2 * kind + label])
             yield {"question": question, "solution": " ".join(words), "label": label}
 
 
@@ -62,7 +63,7 @@ def _save_model(folder: Path, kinds: int, seed: int) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-    words = ["<end>", "<other>", "No", "Yes", *(f"w{n}" for n in range(_FILLERS + 2 * kinds))]
+    words = ["<end>", "<other>", "No", "Yes", *_WORDS[: _FILLERS + 2 * kinds]]
     by_word = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<other>"))
     by_word.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=by_word, eos_token="<end>").save_pretrained(folder)
@@ -123,20 +124,15 @@ def _run_nights(seed: int, count: int, settings: dict[str, Any]) -> None:
         workloads.write(Path(f"data/{night:02}.jsonl"), rows)
         runs.append(_night(recipe, overrides=settings))
         size += added or _QUESTIONS
-        last = runs[-1]
-        times = ", ".join(f"{step.name} {step.seconds:.0f}" for step in last.steps[3:])
-        typer.echo(
-            f"Night {night}: {last.training['mode']}, {last.outcome} {last.gate.gain} ({times})",
-            err=True,
-        )
+        typer.echo(f"Night {night}: {runs[-1].training['mode']}, {runs[-1].outcome}", err=True)
 
     spent, retraining = sum(map(_tokens, runs)), sum(run.training["full_tokens"] for run in runs)
     full = sum(run.training["mode"] == "full" for run in runs)
+    promoted = sum(run.champion_moved for run in runs)
     print(
-        f"Seed {seed}: {spent:,} tokens, or {spent / retraining:.1%} of retraining's {retraining:,}."
-        f" Of {len(runs)} nights, {full} trained in full, and"
-        f" {sum(run.champion_moved for run in runs)} were promoted."
+        f"Seed {seed}: of {len(runs)} nights, {full} trained in full and {promoted} were promoted"
     )
+    print(f"  {spent:,} tokens, or {spent / retraining:.1%} of the {retraining:,} of retraining")
     fresh = _night(recipe, until="validate", overrides=settings | {"train.incremental": False})
     for name, own in (("old", range(_FIRST_KINDS)), ("new", range(_FIRST_KINDS, kinds))):
         exam = workloads.write(Path(f"{name}.jsonl"), _questions(random, _EXAM, own))

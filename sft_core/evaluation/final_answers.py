@@ -2,6 +2,8 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -14,6 +16,7 @@ from sft_core.grading.grader import Grader, classes_of, grading_version
 from sft_core.grading.parsing import normalize_answer
 from sft_core.metrics.voting import ABSTAINS
 from sft_core.store import Do, Part, Stats, Work
+from sft_core.store.outputs import same_but_for_rows
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +42,8 @@ def with_final_answers(scores: list[pd.DataFrame], rows: Part, do: Do) -> list[p
     if not (keys[keys.label >= 0].groupby("question").copies.sum() > 1).any():
         return scores
     version = grading_version("evaluation/final_answers.py")
-    found = do(Work("final-answers", version, _find_answers, Frozen(), {"rows": rows}))
+    work = Work("final-answers", version, _find_answers, Frozen(), {"rows": rows})
+    found = do(replace(work, builds_on=same_but_for_rows))
     stats = FinalAnswerStats.of(found)
     if stats.answered < _LEAST_ANSWERED:
         return scores
@@ -54,7 +58,9 @@ def with_final_answers(scores: list[pd.DataFrame], rows: Part, do: Do) -> list[p
     return [each.join(answers) for each in scores]
 
 
-def _find_answers(_settings: Frozen, output: Path, rows: Path) -> FinalAnswerStats:
+def _find_answers(
+    _settings: Frozen, output: Path, rows: Path, earlier: Sequence[Path]
+) -> FinalAnswerStats:
     found, spellings, has_column = [], defaultdict(set), False
     for row in read_rows(rows):
         example = Example.model_validate_json(row.body)
@@ -62,8 +68,9 @@ def _find_answers(_settings: Frozen, output: Path, rows: Path) -> FinalAnswerSta
         answer = answer_of(example) if row.label >= 0 else None
         found.append((row.id, row.question, row.copies, answer, row.label))
         spellings[row.question].update([answer] if answer else [])
-    with Grader() as grader:
+    with Grader(earlier) as grader:
         values = grader.values(answer for each in spellings.values() for answer in each)
+        grader.save(output)
     numbers: dict[tuple[int, str | None], int] = {}
     for question, answers in spellings.items():
         classes = classes_of({answer: values[answer] for answer in answers})

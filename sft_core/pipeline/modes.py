@@ -35,7 +35,8 @@ from sft_core.training.replay import increment_order
 # With the default replay, an increment for this share of new rows costs 4/5 of a full training.
 _MOST_NEW = 0.2
 # An increment's peak learning rate, as a share of the recipe's, and the share of its steps that
-# lead up to it. The recipe's own warm-up may be longer than all of it. See benchmarks/increments.py.
+# lead up to it. The recipe's own warm-up may be longer than all of it.
+# docs/performance.md has the experiment.
 PEAK_RATE, _WARMUP = 0.5, 0.2
 
 
