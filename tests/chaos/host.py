@@ -23,7 +23,7 @@ OUTPUTS |= {"publish": ("reload",)}
 
 
 class Host(ExitStack):
-    def __init__(self, folder, model, hub, webhook):
+    def __init__(self, folder, model, hub, webhook, **own):
         super().__init__()
         self.hub, self.webhook, self._nights = hub, webhook, count()
         self.user = User(folder, HF_HOME=str(folder / "hf"), **hub.environment)
@@ -37,7 +37,7 @@ class Host(ExitStack):
             "train": {"max_steps": MAX_STEPS, "save_steps": SAVE_STEPS, "stall_minutes": 0.3},
             "validation": {"max_rows": 200},
         }
-        self.user.recipe("quick", **merge(QUICK, settings))
+        self.user.recipe("quick", **merge(merge(QUICK, settings), own))
 
     def boot(self):
         """And run one night in peace, to compare the others with."""
@@ -51,17 +51,25 @@ class Host(ExitStack):
         self.standing = len(self.user.processes())
 
         self.commands = set()
+        self.run_in_peace()
+
+    def run_in_peace(self):
         self.start()
         self.undisturbed = self.finish(each_look=self._note_commands)
         self.weights = (self.undisturbed.model / WEIGHTS).read_bytes()
+
+    def keep_champion(self):
+        shutil.copytree(self.user.home / "champions", self.user.folder / "champions")
 
     def serve(self):
         self.server = self.user.serve("quick.yaml")
 
     def start(self, *redone):
-        """With no champion and a new repository. It cannot end before `finish` is called."""
+        """With a new repository, and no champion but any that `keep_champion` has kept. It cannot end before `finish` is called."""
         wait_for(lambda: all(each.state != "running" for each in self.user.records()))
         shutil.rmtree(self.user.home / "champions", ignore_errors=True)
+        if (kept := self.user.folder / "champions").exists():
+            shutil.copytree(kept, self.user.home / "champions")
         for kind in (kind for step in redone for kind in OUTPUTS.get(step, (step,))):
             shutil.rmtree(self.user.home / "outputs" / kind, ignore_errors=True)
         self.repo, self._may_end = f"owner/night-{next(self._nights)}", threading.Event()

@@ -41,6 +41,13 @@ def graded(questions, start=0):
     ]
 
 
+def look_alikes(questions, start=0):
+    """Wrong solutions that end as `graded`'s right ones do. A model that is shown only these
+    forgets those, and one that is shown both tells them apart."""
+    solution = "bad bad bad is good"
+    return [row | {"solution": solution} for row in graded(questions, start) if not row["label"]]
+
+
 CUES = (("good", "bad"), ("hello", "world"), ("True", "False"), ("user", "model"))
 
 

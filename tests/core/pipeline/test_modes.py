@@ -176,9 +176,9 @@ def test_junk_that_is_drawn_anew_is_not_deleted(start):
     junk = set(nights.learnt.id[nights.learnt.is_junk])
     modes = [nights.add(20, make=sums).mode for _ in range(2)]
 
-    assert junk - set(
+    assert junk - {
         row.id for row in read_rows(nights.prepare()["balance"].folder / "rows/train.parquet")
-    )
+    }
     assert modes == ["incremental"] * 2
 
 
