@@ -17,7 +17,7 @@ from sft_core.evaluation.metric_tables import (
 from sft_core.evaluation.row_lists import changed_rows, disputed_rows, failed_probes
 from sft_core.evaluation.validation import Validation
 from sft_core.objectives import gate_metric
-from sft_core.operations.run_report import follow_ups, mode_in_words
+from sft_core.operations.run_report import follow_ups, training_in_words
 from sft_core.reports import html
 from sft_core.reports.plots import (
     BAD,
@@ -82,7 +82,7 @@ class ValidationReport:
             *_data_tables(run),
         ]
         self._data_changes = data_changes(run.data) if run.data else []
-        mode = " ".join(mode_in_words(run))
+        mode = " ".join(training_in_words(run))
         self._mode = [Titled("Training", [Paragraph(mode)])] if mode else []
         self._rows_to_read: list[Section] = [
             *failed_probes(found.probes),

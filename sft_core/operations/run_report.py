@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sft_core.reports.sections import Commands, Paragraph, Section, Styled, Table, Tone
+from sft_core.store import Figures
 from sft_core.store.runs import Metrics, Published, RunRecord, Slice, is_bound
 
 _STATES: dict[Tone, tuple[str, ...]] = {
@@ -17,6 +18,7 @@ _STATES: dict[Tone, tuple[str, ...]] = {
     "faint": ("skipped",),
 }
 _TONES = {state: tone for tone, states in _STATES.items() for state in states}
+_KINDS = {"full": "A full training", "incremental": "An incremental training"}
 # The other metrics are in the validation report, and in --json.
 _CHIEF_METRICS = (
     *("accuracy", "auroc", "best_of_n", "majority", "weighted_vote", "vote_gain", "vote_gain_low"),
@@ -32,7 +34,7 @@ def run_report(record: RunRecord) -> Iterator[Section]:
     if record.step:
         steps.append((record.step, outcome, record.waiting or ""))
     yield Table("Steps", ("step", "status", "seconds"), steps)
-    yield from map(Paragraph, mode_in_words(record))
+    yield from map(Paragraph, training_in_words(record))
     metrics, reference = record.metrics, record.reference
     if (decision := record.decision) and metrics and reference:
         is_compared = decision.comparisons and decision.verdict != "unchanged"
@@ -56,20 +58,28 @@ def run_report(record: RunRecord) -> Iterator[Section]:
     yield Commands(follow_ups(record))
 
 
-def mode_in_words(record: RunRecord) -> Iterator[str]:
-    """With `train.incremental`: the kind of training, why, and its cost beside a full one's."""
+def mode_in_words(figures: Figures) -> str:
+    """The kind of training and the reason for it, from the train step's figures."""
+    kind = "The champion's training stands" if figures.get("new_rows") == 0 else None
+    return f"{kind or _KINDS[figures['mode']]}, as {figures['mode_because']}"
+
+
+def training_in_words(record: RunRecord) -> Iterator[str]:
+    """With `train.incremental`: the mode, and the tokens trained beside a full training's."""
     own, refused = record.training, record.refused_increment
     if "full_tokens" not in own:
         return
-    yield f"The training is {own['mode']}, as {own['mode_because']}."
-    if "new_rows" in own:
+    yield f"{mode_in_words(own)}."
+    tokens, full = own["tokens"], own["full_tokens"]
+    if own.get("new_rows"):
         yield (
-            f"With a replay of {own['replayed_rows']:,} old rows, it took {own['tokens']:,} "
-            f"tokens, or {own['tokens'] / own['full_tokens']:.0%} of a full training's "
-            f"{own['full_tokens']:,}."
+            f"With a replay of {own['replayed_rows']:,} old rows, it took {tokens:,} tokens, or "
+            f"{tokens / full:.0%} of a full training's {full:,}."
         )
     elif refused:
-        yield f"It took {own['tokens']:,} tokens, and the increment {refused.figures['tokens']:,}."
+        yield f"It took {tokens:,} tokens, and the increment {refused.figures['tokens']:,}."
+    elif "new_rows" not in own:
+        yield f"It took {tokens:,} tokens."
 
 
 def styled_state(state: str) -> Styled:

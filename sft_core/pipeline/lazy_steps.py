@@ -1,23 +1,21 @@
 """The steps outside a flow: their work, but no checks, retries or run record."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from sft_core.base.errors import Failure
 from sft_core.base.locations import is_hub_id
 from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import STEPS, StepName, reaches
-from sft_core.data.row_stats import RowStats
 from sft_core.data.tables import Row, SetAside
 from sft_core.model.files import fetch_weights, start_work, weights_work
 from sft_core.pipeline.pins import Pins, pin_all
 from sft_core.pipeline.step import Step, built_in_step
-from sft_core.store import NOTHING, Do, Home, Output, Work
+from sft_core.store import NOTHING, Do, Home, Output, Part, Work
 from sft_core.store.outputs import MANIFEST, Manifest
 from sft_core.text.encoding import EncodedRow
 
@@ -61,19 +59,12 @@ class Rehearsal(LazySteps, ExitStack):
         """Of each kind of work so far."""
 
     @cached_property
-    def inputs(self) -> Any:
-        """The grade step's result, with the digests of what a training would start from."""
+    def starting_point(self) -> dict[str, Part | None]:
+        """The download step's `weights` and `start`, of which only the digests can be relied on."""
         pins = self["pin"]
         start = pins.start and (of_any_version(self.home, start_work(pins.start.model)) or NOTHING)
         weights = self._do(weights_work(pins.model)).part("weights")
-        return self["grade"].but(weights=weights, start=start and start.part("start"))
-
-    @property
-    def succeeds(self) -> bool:
-        """Whether it ends with tokens to train on. If not, the run will say what is wrong."""
-        with suppress(Failure):
-            return bool(self.inputs and RowStats.of(self["tokenize"]).train)
-        return False
+        return {"weights": weights, "start": start and start.part("start")}
 
     @cached_property
     def _do(self) -> Do:

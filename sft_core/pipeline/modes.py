@@ -18,7 +18,7 @@ from sft_core.evaluation.gate import TRIES_OF_AN_INCREMENT
 from sft_core.model.files import start_work
 from sft_core.pipeline.model_refs import Parent
 from sft_core.pipeline.plan import setting_changed
-from sft_core.store import Do, Home, Output, Part, Work
+from sft_core.store import Do, Figures, Home, Output, Part, Work
 from sft_core.store.champions import intact_folder
 from sft_core.store.models import LEARNT, Ancestor, Increment
 from sft_core.store.outputs import KeyParts, part_of
@@ -50,7 +50,12 @@ class Mode(Frozen):
     full_tokens: int | None = None
     """Those of a full training on this run's rows."""
     new_rows: int | None = None
+    """For an increment. It is 0 if the champion's own training stands."""
     replayed_rows: int | None = None
+
+    @property
+    def figures(self) -> Figures:
+        return self.model_dump(exclude={"tries"}, exclude_none=True)
 
     @property
     def has_fallback(self) -> bool:
@@ -166,6 +171,7 @@ class ModeChooser:
             mode="incremental" if champion.increment else "full",
             mode_because=f"no row is new since {champion.tag}",
             full_tokens=self._full_tokens,
+            new_rows=0,
         )
         return Training(mode, work, 0)
 

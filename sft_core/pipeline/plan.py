@@ -212,6 +212,8 @@ def setting_changed(step: str, key: str, old: Any, new: Any) -> str:
         if own[2].partition(".")[0] in NamedSource.model_fields:
             return in_words(key, old, new)
         key, whose = own[2], f"the source {own[1]}"
+    if key.startswith("increment."):
+        return "train.incremental changed"
     if key in _FILE_KEY_NAMES:
         return f"{_FILE_KEY_NAMES[key].format(whose)} changed"
     if key in _KEY_NAMES:

@@ -60,7 +60,8 @@ def upgrade_effect(planner: Planner, rehearsal: Rehearsal) -> PlannedStep | None
     if not (last and _may_be_upgraded(last, recipe, pins) and _has_same_input(last, recipe, pins)):
         return None
 
-    inputs, tokens, versions = rehearsal.inputs, rehearsal["tokenize"], rehearsal.versions
+    inputs = rehearsal["grade"].but(**rehearsal.starting_point)
+    tokens, versions = rehearsal["tokenize"], rehearsal.versions
     lookup = LazySteps(home, resolved, planner.look_up, pin=pins, balance=rehearsal["balance"])
     is_cached = lookup.perform(built_in_step("train"), inputs, tokens) is not NOTHING
 

@@ -36,11 +36,13 @@ CAUSAL_LM = "AutoModelForCausalLM"
 _DATE = re.compile(r"""strftime_now\(\s*['"]([^'"]*)['"]""")
 _DATA_SETTINGS = {"train_on", "balance", "holdout", "max_length", "too_long"}
 _DATA_SETTINGS |= {"strip_thinking", "fold_system", "junk"}
+_TRAIN_SETTINGS = {"epochs", "max_steps", "batch_size", "learning_rate", "seed", "extra"}
+_TRAIN_SETTINGS |= {"incremental", "replay", "patience"}
 _SETTINGS = {
     "model": {"dtype", "quantize", "template_options"},
     "data": _DATA_SETTINGS,
     "lora": True,
-    "train": {"epochs", "max_steps", "batch_size", "learning_rate", "seed", "extra"},
+    "train": _TRAIN_SETTINGS,
     "gate": True,
 }
 _MOST_SOURCES = 31

@@ -2,8 +2,11 @@
 
 import logging
 
+from sft_core.base.errors import Failure
+from sft_core.data.row_stats import RowStats
 from sft_core.data.tables import TRAINING
 from sft_core.evaluation.validation import Validation
+from sft_core.operations.run_report import mode_in_words
 from sft_core.pipeline.cost import TrainingCost, last_speed
 from sft_core.pipeline.lazy_steps import Rehearsal
 from sft_core.pipeline.modes import Mode, ModeChooser, Trained, Training, mode_of
@@ -30,13 +33,13 @@ def train(
     if not run.recipe.train.incremental:
         return run.do(_full_training(run, inputs, tokens))
     training = _chosen(run, inputs, tokens, refused)
-    log.info("The training is %s, as %s", training.mode.mode, training.mode.mode_because)
+    log.info("%s", mode_in_words(training.mode.figures))
     return Trained(**dict(training.do(run.do)), mode=training.mode)
 
 
 @train.checks
 def _report(run: RunContext, trained: Output, *_: object, **__: object) -> None:
-    figures = trained.figures | mode_of(trained).model_dump(exclude={"tries"}, exclude_none=True)
+    figures = trained.figures | mode_of(trained).figures
     run.note(status="cached" if trained.cached else "ran", output=trained.folder, figures=figures)
     run.update(model=trained.folder / "model")
     run.show("training", f"Trained for {TrainingStats.of(trained).steps:,} steps")
@@ -47,17 +50,11 @@ def _report(run: RunContext, trained: Output, *_: object, **__: object) -> None:
 def _plan(
     planner: Planner, inputs: Downloaded, tokens: Output, refused: Validation | None = None
 ) -> Output:
-    """The mode and the cost depend on the tokens. If those are missing, they are rehearsed."""
     with Rehearsal(planner.home, planner.resolved, inputs.pins) as rehearsal:
-        if tokens is not NOTHING:
-            training = _chosen(planner, inputs, tokens, refused)
-        elif _is_worth_rehearsing(planner, inputs) and rehearsal.succeeds:
-            training = _chosen(rehearsal, rehearsal.inputs, rehearsal["tokenize"], refused)
-        else:
-            training = None
+        training = _foreseen(planner, rehearsal, inputs, tokens, refused)
         found = training.do(planner.look_up) if training else NOTHING
-        if training and planner.recipe.train.incremental:
-            trained = _note_mode(planner, training.mode, found, is_known=tokens is not NOTHING)
+        if planner.recipe.train.incremental and (training or inputs.pins.parent):
+            trained = _plan_mode(planner, training, found, has_tokens=tokens is not NOTHING)
         else:
             trained = planner.do(_full_training(planner, inputs, tokens))
             if trained is NOTHING and (effect := upgrade_effect(planner, rehearsal)):
@@ -91,18 +88,41 @@ def _chosen(
     return chooser.choose(refused.decision if refused else None)
 
 
-def _is_worth_rehearsing(planner: Planner, inputs: Downloaded) -> bool:
-    """With a champion to add to, it costs only the new rows, and nothing else tells the mode."""
-    if planner.lacks_samples:
-        return False
-    size = inputs.pins.data_bytes
-    return bool(inputs.pins.parent) or (size is not None and size <= _BYTES_TO_REHEARSE)
+def _foreseen(
+    planner: Planner,
+    rehearsal: Rehearsal,
+    inputs: Downloaded,
+    tokens: Output,
+    refused: Validation | None,
+) -> Training | None:
+    """The mode and the cost depend on the tokens. Missing ones are rehearsed if the data is small,
+    or if there is a champion to add to, as then only the new rows take time."""
+    steps: Context = planner
+    if tokens is NOTHING:
+        size = inputs.pins.data_bytes
+        is_quick = inputs.pins.parent or (size is not None and size <= _BYTES_TO_REHEARSE)
+        if planner.lacks_samples or planner.recipe.data.tuning or not is_quick:
+            return None
+        try:
+            steps, inputs, tokens = rehearsal, rehearsal["grade"], rehearsal["tokenize"]
+        except Failure:  # The run will say what is wrong.
+            return None
+    if not RowStats.of(tokens).train:
+        return None
+    if planner.home.output("train", "").exists():  # Or hashing the weights would tell nothing.
+        inputs = inputs.but(**rehearsal.starting_point)
+    return _chosen(steps, inputs, tokens, refused)
 
 
-def _note_mode(planner: Planner, mode: Mode, found: Output, is_known: bool) -> Output:
-    """Unless the tokens are known, later steps cannot be looked up, even if this one is cached."""
-    planner.note("run" if found is NOTHING else "cached", f"{mode.mode}, as {mode.mode_because}")
-    if found is NOTHING or not is_known:
-        planner.has_missing_work = True
-        return NOTHING
-    return Trained(**dict(found), mode=mode)
+def _plan_mode(
+    planner: Planner, training: Training | None, found: Output, has_tokens: bool
+) -> Output:
+    """Without the real tokens, later steps cannot be looked up, even if this one is cached."""
+    if training:
+        planner.note("run" if found is NOTHING else "cached", mode_in_words(training.mode.figures))
+    else:
+        planner.note("depends", "the rows will tell whether it is incremental or full")
+    if training and has_tokens and found is not NOTHING:
+        return Trained(**dict(found), mode=training.mode)
+    planner.has_missing_work = True
+    return NOTHING

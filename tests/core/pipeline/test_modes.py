@@ -298,7 +298,7 @@ def test_the_plan_tells_the_mode_and_the_cost_before_the_rows_are_read_and_store
     assert set(nights.home.root.glob("outputs/*/*")) == stored
     [train] = (step for step in planned.steps if step.name == "train")
     [mode] = nights.nightly()
-    assert (train.status, train.reasons) == ("run", (f"incremental, as {mode.mode_because}",))
+    assert train.reasons == (f"An incremental training, as {mode.mode_because}",)
     assert planned.cost.full_tokens == mode.full_tokens > 3 * planned.cost.tokens > 0
 
 
