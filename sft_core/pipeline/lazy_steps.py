@@ -61,10 +61,11 @@ class Rehearsal(LazySteps, ExitStack):
     @cached_property
     def starting_point(self) -> dict[str, Part | None]:
         """The download step's `weights` and `start`, of which only the digests can be relied on."""
-        pins = self["pin"]
-        start = pins.start and (of_any_version(self.home, start_work(pins.start.model)) or NOTHING)
-        weights = self._do(weights_work(pins.model)).part("weights")
-        return {"weights": weights, "start": start and start.part("start")}
+        pins, start = self["pin"], None
+        if pins.start:
+            copy = of_any_version(self.home, start_work(pins.start.model))
+            start = (copy or NOTHING).part("start")
+        return {"weights": self._do(weights_work(pins.model)).part("weights"), "start": start}
 
     @cached_property
     def _do(self) -> Do:

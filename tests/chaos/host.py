@@ -65,7 +65,8 @@ class Host(ExitStack):
         self.server = self.user.serve("quick.yaml")
 
     def start(self, *redone):
-        """With a new repository, and no champion but any that `keep_champion` has kept. It cannot end before `finish` is called."""
+        """With a new repository, and no champion but any that `keep_champion` has kept. It cannot
+        end before `finish` is called."""
         wait_for(lambda: all(each.state != "running" for each in self.user.records()))
         shutil.rmtree(self.user.home / "champions", ignore_errors=True)
         if (kept := self.user.folder / "champions").exists():
