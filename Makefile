@@ -58,6 +58,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.fixed_cost $(BESIDE)
 	$(BIN)/python -m benchmarks.pipeline $(if $(GRADED),--graded $(GRADED))
 	$(BIN)/python -m benchmarks.nights
+	$(BIN)/python -m benchmarks.increments nights
+	$(BIN)/python -m benchmarks.increments demo
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.trust cost
 	$(BIN)/python -m benchmarks.serving $(if $(GRADED),--graded $(GRADED))

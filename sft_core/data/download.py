@@ -6,7 +6,7 @@ each line of graded samples that it has read, as their file changes whenever one
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
 from itertools import islice
@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from sft_core.base.digests import digest_of, source_version
-from sft_core.base.errors import BadInput, SettingKey, Unusable, did_you_mean, listing
+from sft_core.base.errors import BadInput, Unusable, listing
 from sft_core.base.frozen import Document, Frozen
 from sft_core.data.example import stable_hash
 from sft_core.data.file_rows import FileRows, no_rows
-from sft_core.data.formats.cells import label_text, plain_name
+from sft_core.data.formats.cells import plain_name
+from sft_core.data.kept_columns import COLUMNS, KeptColumns
 from sft_core.data.new_lines import new_lines
 from sft_core.data.parsers import format_of
 from sft_core.data.parsers.records import Unfinished
@@ -54,15 +54,9 @@ from sft_core.data.tables import (
     read_rows,
     with_column,
 )
-from sft_core.data.values import Unshown
 from sft_core.store import Part, Work
 
 log = logging.getLogger(__name__)
-
-COLUMNS = "columns.parquet"
-
-_PLACE = {".source": "int32", ".row": "int64"}
-_LONGEST_VALUE = 80
 
 READER_LIBRARIES = ("pyarrow", "datasets", "pydantic", "jinja2", "jmespath", "openpyxl")
 
@@ -83,13 +77,6 @@ def download_work(source: Source | Mix, step: str = "download") -> Work:
 def named_set_work(source: Source, rows: Part) -> Work:
     """Makes the rows of a set in `validation.sets` look like held-out rows."""
     return Work("set", data_version("pyarrow", "pandas"), _without_repeats, source, {"rows": rows})
-
-
-def columns_of(columns: Path, table: Path) -> pd.DataFrame:
-    """The stored columns for the rows of `table`, indexed by row id."""
-    rows = pd.read_parquet(table, columns=["source", "row", "id"])
-    places = pd.MultiIndex.from_frame(rows[["source", "row"]])
-    return pd.read_parquet(columns).set_index(list(_PLACE)).loc[places].set_axis(rows.id)
 
 
 def download(mix: Source | Mix, output: Path, earlier: Sequence[Path] = ()) -> DownloadStats:
@@ -150,7 +137,7 @@ class _Download(ExitStack):
         earlier: Sequence[Path],
     ) -> None:
         super().__init__()
-        self._earlier, self._kept_places = earlier, cache(_kept_places)
+        self._earlier = earlier
         self.lines = dict.fromkeys(SPLITS, np.empty(0, np.uint64))
         """For each side's rows, the hash of the line, or 0 if the source is not `by_line`."""
         self._output, self._stored, self._reader = output, stored, cache(TableReader)
@@ -159,7 +146,7 @@ class _Download(ExitStack):
         self.files: list[FileStats] = []
         self.extents: list[_Extent] = []
         self.counter = self.enter_context(RowCounter(output, self._names))
-        self.kept = self.enter_context(_KeptColumns(kept, output / COLUMNS))
+        self.kept = self.enter_context(KeptColumns(kept, output / COLUMNS))
         self._tables = {
             side: self.enter_context(TableWriter(output / f"rows/{side}.parquet"))
             for side in SPLITS
@@ -264,10 +251,7 @@ class _Download(ExitStack):
         first, rows = lines.start + 1, self._reader(folder / f"rows/{file.side}.parquet")
         for block in rows.take(position + np.arange(lines.stop - lines.start)):
             numbers = np.arange(first, first := first + len(block))
-            if self.kept.has_any:
-                kept = np.searchsorted(self._kept_places(folder), _places(block, "source", "row"))
-                cells = pa.concat_tables(self._reader(folder / COLUMNS).take(kept))
-                self.kept.extend(file.index, with_column(cells, ".row", numbers))
+            self.kept.copy_for(folder, block, file.index, numbers)
             block = with_column(with_column(block, "row", numbers), "line", numbers)
             self._add_block(block, file.side, file.index, member)
 
@@ -281,9 +265,7 @@ class _Download(ExitStack):
         rows = self._reader(folder / f"rows/{extent.side}.parquet")
         for block in rows.take(np.arange(*extent.rows)):
             self._add_block(block, extent.side, index, member)
-        if len(positions := np.arange(*extent.kept_columns)):
-            for block in self._reader(folder / COLUMNS).take(positions):
-                self.kept.extend(index, block)
+        self.kept.copy(folder, np.arange(*extent.kept_columns), index)
         with (folder / REJECTED).open("rb") as lines:
             lines.seek(extent.rejected[0])
             while lines.tell() < extent.rejected[1]:
@@ -300,58 +282,6 @@ class _Download(ExitStack):
         self.counter.reject(row, row.reason, is_fault=row.cause is not Unfinished)
 
 
-class _KeptColumns(ExitStack):
-    """Stores the columns that `validation.slice_by` names. They have a file of their own, so that
-    naming another column repeats neither tokenizing nor training."""
-
-    def __init__(self, names: tuple[str, ...], path: Path) -> None:
-        super().__init__()
-        schema = pa.schema(_PLACE | dict.fromkeys(names, "string"))
-        self._names = names
-        self._table = self.enter_context(TableWriter(path, schema)) if names else None
-
-    @property
-    def has_any(self) -> bool:
-        return bool(self._names)
-
-    @property
-    def count(self) -> int:
-        return self._table.count if self._table else 0
-
-    def add(self, file_index: int, row: int, record: dict[str, Any]) -> None:
-        if self._table:
-            cells = {plain_name(name): value for name, value in record.items()}
-            texts = (_text(cells.get(plain_name(name))) for name in self._names)
-            self._table.add((file_index, row, *texts))
-
-    def extend(self, file_index: int, block: pa.Table) -> None:
-        if self._table:
-            self._table.extend(with_column(block, ".source", file_index))
-
-    def relevant(self, columns: Iterable[str]) -> tuple[str, ...]:
-        """What `check_found` needs to know of a file's columns."""
-        return tuple(map(plain_name, columns)) if self._names else ()
-
-    def check_found(self, columns: Iterable[str]) -> None:
-        found = set(columns)
-        for name in self._names:
-            if plain_name(name) not in found:
-                raise BadInput(
-                    SettingKey("validation.slice_by"),
-                    f" names {name!r}, but the data has the columns "
-                    f"{', '.join(sorted(found))}. {did_you_mean(name, found)}",
-                )
-
-
-def _kept_places(output: Path) -> NDArray[np.int64]:
-    return _places(pq.read_table(output / COLUMNS, columns=list(_PLACE)), *_PLACE)
-
-
-def _places(table: pa.Table, file: str, row: str) -> NDArray[np.int64]:
-    """Each row's file and number as one value, which rises through an output."""
-    return table[file].to_numpy().astype(np.int64) << 40 | table[row].to_numpy()
-
-
 def _check_generator(file: FileRows) -> None:
     """A named set takes its columns from `data`, and need not say who wrote its solutions."""
     named, is_a_set = file.source.generator, (file.source.section or "").startswith("validation.")
@@ -359,11 +289,6 @@ def _check_generator(file: FileRows) -> None:
     if named and found and not is_a_set and plain_name(named) not in found:
         has = f"{file.name} has the columns {listing(file.columns)}"
         raise BadInput(f"data.columns.generator is {named!r}, but {has}.")
-
-
-def _text(value: Any) -> str:
-    text = str(value) if isinstance(value, list | dict | bytes | Unshown) else label_text(value)
-    return text.strip()[:_LONGEST_VALUE].encode(errors="replace").decode()
 
 
 def _without_repeats(source: Source, output: Path, rows: Path) -> RowStats:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from sft_core.base.errors import Failure
-from sft_core.data.download import columns_of
+from sft_core.data.kept_columns import columns_of
 from sft_core.data.source import RowTable
 from sft_core.evaluation.benchmarks import anchor_gains, benchmark_differences, benchmark_metrics
 from sft_core.evaluation.exposure import were_trained_on

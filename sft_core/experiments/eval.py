@@ -12,7 +12,8 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, Resolved
 from sft_core.config.settings import Recipe
-from sft_core.data.download import COLUMNS, download_work, named_set_work
+from sft_core.data.download import download_work, named_set_work
+from sft_core.data.kept_columns import COLUMNS
 from sft_core.data.row_stats import DownloadStats, check_rejected
 from sft_core.data.source import RowTable, Source
 from sft_core.data.tables import HOLDOUT, count_rows

@@ -86,42 +86,42 @@ class Training:
         return do(replace(self.work, inputs={**self.work.inputs, **start}))
 
 
+def in_full(full: Work, because: str, tries: int = 1) -> Training:
+    """`full` is the training from the base model."""
+    tokens = tokens_to_train(full)
+    return Training(Mode(mode_because=because, tries=tries, full_tokens=tokens), full, tokens)
+
+
+def fallback(full: Work, refused: Decision) -> Training:
+    because = f"the gate refused the increment: {refused.finding.removesuffix('.')}"
+    return in_full(full, because, refused.tries)
+
+
 @dataclass(frozen=True)
 class ModeChooser:
-    """It reads the store, and writes nothing. The same pins always give the same choice."""
+    """For a run that has a champion. It writes nothing, and the same pins give the same choice."""
 
     home: Home
     recipe: Recipe
-    parent: Parent | None
+    parent: Parent
     full: Work
-    """The training from the base model."""
     examples: Output
     """The balance step's result."""
     tokenizer: Part
 
-    def choose(self, refused: Decision | None = None) -> Training:
-        """`refused` is what the gate has said of this run's increment."""
-        if refused:
-            finding = refused.finding.removesuffix(".")
-            return self._in_full(
-                f"the gate refused the increment: {finding}", TRIES_OF_AN_INCREMENT
-            )
-        if self.recipe.data.tuning:
-            return self._in_full("the champion has learnt the tuning groups")
-        if not self.parent:
-            return self._in_full("there is no champion yet")
+    def choose(self) -> Training:
         is_free = not self.parent.is_forced
         if is_free and (because := self._other_settings() or self._withdrawn_rows()):
-            return self._in_full(because)
+            return in_full(self.full, because)
         if not self._is_new.any():
             return self._as_it_is()
         if is_free and (because := self._call_for_a_new_start()):
-            return self._in_full(because)
+            return in_full(self.full, because)
         return self._increment()
 
     def _other_settings(self) -> str | None:
         """How the champion was trained otherwise than this recipe says."""
-        champion, now = self._parent.champion, self.full.key_parts
+        champion, now = self.parent.champion, self.full.key_parts
         if not (champion.lineage and champion.lineage.key and LEARNT in champion.files):
             return "an earlier release trained the champion, and kept no list of what it learnt"
         then = self._champions_key
@@ -141,16 +141,15 @@ class ModeChooser:
     def _withdrawn_rows(self) -> str | None:
         left_out = pd.read_parquet(self.examples.folder / LEFT_OUT)
         gone = withdrawn(self._learnt, learnable(self._rows), left_out)
-        tokenizer = part_of(self.home.root, self._parent.champion.files, "tokenizer")
+        tokenizer = part_of(self.home.root, self.parent.champion.files, "tokenizer")
         if gone.rewritten and tokenizer.digest != self.tokenizer.digest:
             return "the chat template or the tokenizer changed"
-        counts = [f"{n:,} {how.replace('_', ' ')}" for how, n in gone._asdict().items() if n]
-        return (
-            f"rows that the champion learnt have changed: {', '.join(counts)}" if counts else None
-        )
+        counts = (f"{n:,} {how.replace('_', ' ')}" for how, n in gone._asdict().items() if n)
+        listed = ", ".join(counts)
+        return f"rows that the champion learnt have changed: {listed}" if listed else None
 
     def _call_for_a_new_start(self) -> str | None:
-        if self._parent.follows_rollback:
+        if self.parent.follows_rollback:
             return "there has been a rollback since the last promotion"
         if (share := self._is_new.mean()) > _MOST_NEW:
             return f"{share:.0%} of the rows are new, which is more than {_MOST_NEW:.0%}"
@@ -158,26 +157,22 @@ class ModeChooser:
             return f"the increments in a row have reached train.max_increments, {most}"
         return None
 
-    def _in_full(self, because: str, tries: int = 1) -> Training:
-        mode = Mode(mode_because=because, tries=tries, full_tokens=self._full_tokens)
-        return Training(mode, self.full, self._full_tokens)
-
     def _as_it_is(self) -> Training:
         """The champion's own training, whose output `sft gc` keeps."""
-        work, champion = Work.stored(self._champions_key), self._parent.champion
-        if not (self._parent.is_forced or work.find(self.home)):
-            return self._in_full("the champion's training is no longer in the store")
+        work, champion = Work.stored(self._champions_key), self.parent.champion
+        if not (self.parent.is_forced or work.find(self.home)):
+            return in_full(self.full, "the champion's training is no longer in the store")
         mode = Mode(
             mode="incremental" if champion.increment else "full",
             mode_because=f"no row is new since {champion.tag}",
-            full_tokens=self._full_tokens,
+            full_tokens=tokens_to_train(self.full),
             new_rows=0,
         )
         return Training(mode, work, 0)
 
     def _increment(self) -> Training:
         rows, is_new, settings = self._rows, self._is_new, self._settings
-        champion = self._parent.champion
+        champion = self.parent.champion
         table, replay = self.examples.folder / TRAINING, self.recipe.train.replay
         seed = int(digest_of([settings.seed, champion.id])[:8], 16)
         order = increment_order(rows, table, is_new, settings, replay, seed)
@@ -193,29 +188,24 @@ class ModeChooser:
             mode="incremental",
             mode_because=f"{new:,} of {len(rows.distinct):,} rows are new since {champion.tag}",
             tries=TRIES_OF_AN_INCREMENT,
-            full_tokens=self._full_tokens,
+            full_tokens=tokens_to_train(self.full),
             new_rows=new,
             replayed_rows=len(np.unique(rows.examples["id"][order[~is_new[order]]])),
         )
         how = {**self.full.how, "order": order}
         work = replace(self.full, settings=settings.but(increment=increment), how=how)
-        return Training(mode, work, schedule.tokens(rows), start_work(self._parent.pin(self.home)))
-
-    @property
-    def _parent(self) -> Parent:
-        assert self.parent
-        return self.parent
+        return Training(mode, work, schedule.tokens(rows), start_work(self.parent.pin(self.home)))
 
     @property
     def _champions_key(self) -> KeyParts:
-        lineage = self._parent.champion.lineage
+        lineage = self.parent.champion.lineage
         assert lineage and lineage.key
         return lineage.key
 
     @property
     def _ancestors(self) -> tuple[Ancestor, ...]:
         """Those of an increment on the champion."""
-        champion = self._parent.champion
+        champion = self.parent.champion
         own = champion.increment
         last = Ancestor(id=champion.id, tag=champion.tag, new_rows=own.new_rows if own else None)
         return (*own.ancestors, last) if own else (last,)
@@ -230,13 +220,9 @@ class ModeChooser:
         return TokenRows(self.full.inputs["rows"].path)
 
     @cached_property
-    def _full_tokens(self) -> int:
-        return tokens_to_train(self.full)
-
-    @cached_property
     def _learnt(self) -> pd.DataFrame:
         """From an increment's copy of the champion if there is one, as that may outlast it."""
-        parent = self._parent
+        parent = self.parent
         if copy := start_work(parent.pin(self.home)).find(self.home):
             return pd.read_parquet(copy.folder / "start" / LEARNT)
         return pd.read_parquet(intact_folder(self.home, parent.track, parent.champion) / LEARNT)

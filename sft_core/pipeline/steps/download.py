@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.data.balance import balance_work, check_mix
-from sft_core.data.download import COLUMNS, download_work, named_set_work
+from sft_core.data.download import download_work, named_set_work
+from sft_core.data.kept_columns import COLUMNS
 from sft_core.data.overlap import FOUND, overlap_work
 from sft_core.data.problems import PROBLEMS, QUESTION_LIST, problem_table_work, problems_work
 from sft_core.data.row_stats import BalanceStats, DownloadStats, check_rejected

@@ -9,12 +9,12 @@ from sft_core.evaluation.validation import Validation
 from sft_core.operations.run_report import mode_in_words
 from sft_core.pipeline.cost import TrainingCost, last_speed
 from sft_core.pipeline.lazy_steps import Rehearsal
-from sft_core.pipeline.modes import Mode, ModeChooser, Trained, Training, mode_of
+from sft_core.pipeline.modes import Mode, ModeChooser, Trained, Training, fallback, in_full, mode_of
 from sft_core.pipeline.plan import Planner
 from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.upgrading import upgrade_effect
-from sft_core.store import NOTHING, Output, Work
+from sft_core.store import NOTHING, UNBUILT, Output, Work
 from sft_core.training.launcher import continuing, tokens_to_train, train_work
 from sft_core.training.stats import TrainingStats, training_report
 
@@ -83,9 +83,13 @@ def _chosen(
     full = _full_training(run, inputs, tokens)
     if not run.recipe.train.incremental:
         return Training(Mode(), full, tokens_to_train(full))
-    parent, examples = inputs.pins.parent, run.latest["balance"]
-    chooser = ModeChooser(run.home, run.recipe, parent, full, examples, inputs.tokenizer)
-    return chooser.choose(refused.decision if refused else None)
+    if refused:
+        return fallback(full, refused.decision)
+    if not (parent := inputs.pins.parent):
+        is_trial = run.recipe.data.tuning
+        return in_full(full, "it is a sweep's trial" if is_trial else "there is no champion yet")
+    examples = run.latest["balance"]
+    return ModeChooser(run.home, run.recipe, parent, full, examples, inputs.tokenizer).choose()
 
 
 def _foreseen(
@@ -98,20 +102,19 @@ def _foreseen(
     """The mode and the cost depend on the tokens. Missing ones are rehearsed if the data is small,
     or if there is a champion to add to, as then only the new rows take time."""
     steps: Context = planner
-    if tokens is NOTHING:
-        size = inputs.pins.data_bytes
-        is_quick = inputs.pins.parent or (size is not None and size <= _BYTES_TO_REHEARSE)
-        if planner.lacks_samples or planner.recipe.data.tuning or not is_quick:
-            return None
-        try:
-            steps, inputs, tokens = rehearsal, rehearsal["grade"], rehearsal["tokenize"]
-        except Failure:  # The run will say what is wrong.
-            return None
-    if not RowStats.of(tokens).train:
+    size = inputs.pins.data_bytes
+    is_quick = inputs.pins.parent or (size is not None and size <= _BYTES_TO_REHEARSE)
+    if tokens is NOTHING and (planner.lacks_samples or planner.recipe.data.tuning or not is_quick):
         return None
-    if planner.home.output("train", "").exists():  # Or hashing the weights would tell nothing.
-        inputs = inputs.but(**rehearsal.starting_point)
-    return _chosen(steps, inputs, tokens, refused)
+    try:
+        if tokens is NOTHING:
+            steps, inputs, tokens = rehearsal, rehearsal["grade"], rehearsal["tokenize"]
+        # If nothing has been trained, hashing the weights would tell nothing.
+        if inputs.weights == UNBUILT and planner.home.output("train", "").exists():
+            inputs = inputs.but(**rehearsal.starting_point)
+    except Failure:  # The run will say what is wrong.
+        return None
+    return _chosen(steps, inputs, tokens, refused) if RowStats.of(tokens).train else None
 
 
 def _plan_mode(
