@@ -70,11 +70,12 @@ def training_in_words(record: RunRecord) -> Iterator[str]:
     if "full_tokens" not in own:
         return
     yield f"{mode_in_words(own)}."
-    tokens, full = own["tokens"], own["full_tokens"]
+    tokens, full, train = own["tokens"], own["full_tokens"], (record.settings or {})["train"]
     if own.get("new_rows"):
+        caveat = " without train.patience" if train.get("patience") else ""
         yield (
             f"With a replay of {own['replayed_rows']:,} old rows, it took {tokens:,} tokens, or "
-            f"{tokens / full:.0%} of a full training's {full:,}."
+            f"{tokens / full:.0%} of a full training's {full:,}{caveat}."
         )
     elif refused:
         yield f"It took {tokens:,} tokens, and the increment {refused.figures['tokens']:,}."

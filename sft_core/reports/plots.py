@@ -75,6 +75,8 @@ def loss_plot(title: str, curves: Sequence[LossCurve], inches: tuple[float, floa
                 linestyle=curve.line,
                 marker="." if len(curve.by_step) <= _MOST_MARKED_POINTS else None,
             )
+        axes.update_datalim([(0, 0)], updatex=False)  # Or a flat curve would lie on the top edge.
+        axes.autoscale_view()
         axes.set(title=title, xlabel="step", ylim=(0, None))
         tick_whole_numbers(axes, 6, steps=[1, 2, 5, 10])
         axes.legend(ncols=2 if sum(bool(curve.label) for curve in drawn) > 5 else 1)

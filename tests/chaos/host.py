@@ -20,12 +20,13 @@ MAX_STEPS, SAVE_STEPS = 100, 10
 # What must be missing from the store for each step to have work to do.
 OUTPUTS = {"download": ("download", "tokenizer", "weights"), "validate": ("score",)}
 OUTPUTS |= {"publish": ("reload",)}
+_NIGHTS = count()  # Hosts may share a Hub.
 
 
 class Host(ExitStack):
     def __init__(self, folder, model, hub, webhook, **own):
         super().__init__()
-        self.hub, self.webhook, self._nights = hub, webhook, count()
+        self.hub, self.webhook = hub, webhook
         self.user = User(folder, HF_HOME=str(folder / "hf"), **hub.environment)
         # By LFS, whose routes the campaign's faults name. `test_remote.py` has those of Xet.
         self.user.environment |= webhook.environment | {"HF_HUB_DISABLE_XET": "1"}
@@ -73,7 +74,7 @@ class Host(ExitStack):
             shutil.copytree(kept, self.user.home / "champions")
         for kind in (kind for step in redone for kind in OUTPUTS.get(step, (step,))):
             shutil.rmtree(self.user.home / "outputs" / kind, ignore_errors=True)
-        self.repo, self._may_end = f"owner/night-{next(self._nights)}", threading.Event()
+        self.repo, self._may_end = f"owner/night-{next(_NIGHTS)}", threading.Event()
         self.hub.faults = {"tag": [self._may_end]}
         deployment = self.user.api.get("/deployments/name/sft/quick").json()["id"]
         run = {"parameters": {"repo_id": self.repo}, "state": {"type": "SCHEDULED"}}
