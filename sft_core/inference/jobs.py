@@ -139,10 +139,11 @@ def _save_scores(
         model, new = executor.spec(settings.model, **weights), examples[reuse.is_new].tolist()
         job = ScoreJob(model=model, work=output.parent, settings=settings, rows=rows, name=name)
         scores, stats = score(executor.replicas, job.but(examples=tuple(new)))
-        tables.append(scores.reset_index())
+        places = pd.Index(examples).get_indexer(scores.pop("example"))
+        tables.append(scores.reset_index().set_axis(places))
     table = pd.concat(tables).sort_values(["group", "id"])
     table.to_parquet(output / SCORES, index=False)
-    reuse.save(output, pd.Index(keys.id).get_indexer(table.id))
+    reuse.save(output, table.index.to_numpy())
     return stats.but(rows=len(table), reused=reused)
 
 
@@ -151,8 +152,8 @@ def score(
 ) -> tuple[pd.DataFrame, ScoreStats]:
     """A table with a row for each example, by id, and how it was computed.
 
-    Its columns are `group`, `label`, `loss`, `tokens`, `bytes`, and in `choices` the
-    log-likelihood of each choice.
+    Its columns are `group`, `label`, `loss`, `tokens`, `bytes`, in `choices` the log-likelihood of
+    each choice, and in `example` its place among the rows.
     """
     shutil.rmtree(job.shares, ignore_errors=True)
     job.shares.mkdir()
@@ -225,7 +226,8 @@ def _table_of(
         size = sum(len(tokenizer.decode(ids).encode()) for ids in targets)
         loss, choices = sum(sums[: len(own)].tolist()), -sums[len(own) :]
         scores.append((loss, sum(map(len, targets)), max(1, size), choices))
-    known = pd.DataFrame(rows.examples[[each.number for each in part]])[["id", "group", "label"]]
+    numbers = [each.number for each in part]
+    known = pd.DataFrame(rows.examples[numbers])[["id", "group", "label"]].assign(example=numbers)
     return known.join(pd.DataFrame(scores, columns=["loss", "tokens", "bytes", "choices"]))
 
 

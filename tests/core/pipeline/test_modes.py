@@ -9,6 +9,7 @@ from sft_core.base.errors import BadInput, Failure
 from sft_core.config.layers import merge
 from sft_core.data.tables import read_rows
 from sft_core.pipeline.plan import plan
+from sft_core.pipeline.steps import train as train_step
 from sft_core.store.champions import champion_folder
 from sft_core.store.models import LEARNT
 from tests.support.commands import QUICK
@@ -312,6 +313,18 @@ def test_the_plan_goes_on_to_the_fallback_of_an_increment_that_is_refused(start)
     assert (cost.mode, cost.tokens) == ("full", cost.full_tokens) and "refused" in cost.mode_because
     nights.nightly(full=0.6)
     assert [step.status for step in nights.plan.steps[-3:]] == ["cached", "cached", "skipped"]
+
+
+def test_the_plan_of_any_recipe_has_a_cost_unless_that_would_take_long(start, monkeypatch):
+    nights = start()
+    nights.rows += graded(10, 1000)
+    resolved = nights.prepare(train={"incremental": False}).resolved
+    cost = plan(nights.home, resolved).cost
+    monkeypatch.setattr(train_step, "_BYTES_TO_REHEARSE", 100)
+
+    assert (cost.mode, cost.tokens) == ("full", nights.plan.cost.full_tokens)
+    assert plan(nights.home, resolved).cost is None and cost.minutes is None
+    assert cost.but(tokens=90_000, tokens_per_second=100).minutes == 15
 
 
 @pytest.mark.parametrize(
