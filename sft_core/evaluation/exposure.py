@@ -37,7 +37,7 @@ _PLACES = (
 _MOST_CLAUSES = 60
 
 
-class _Trained(Frozen):
+class _Noted(Frozen):
     hashes: str
     """A digest of those that the model noted."""
     count: int
@@ -95,7 +95,7 @@ def trained_questions(home: Home, model: Model, do: Do) -> Output:
                     places[table], missing = is_wanted, missing[~pd.Index(missing).isin(own)]
             if not len(missing):
                 break
-        settings = _Trained(hashes=digest, count=count, found=count - len(missing))
+        settings = _Noted(hashes=digest, count=count, found=count - len(missing))
         return do(Work("trained-on", _version(), _copy_questions, settings, {}, {"places": places}))
 
 
@@ -118,7 +118,7 @@ def _folder_of(table: Path) -> Path:
 
 
 def _copy_questions(
-    settings: _Trained, output: Path, places: Mapping[Path, NDArray[np.bool_]]
+    settings: _Noted, output: Path, places: Mapping[Path, NDArray[np.bool_]]
 ) -> TrainedOnStats:
     """The tables may be an earlier version's, so only their text and noted hashes are used."""
     with TableWriter(output / QUESTIONS) as writer:

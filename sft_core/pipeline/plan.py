@@ -12,6 +12,7 @@ from sft_core.config.layers import changed_keys, in_words
 from sft_core.config.recipe import Resolved, known_keys
 from sft_core.config.settings.data import NamedSource
 from sft_core.config.steps import ALL_STEPS
+from sft_core.evaluation.validation import Validation
 from sft_core.inference.jobs import ScoreSettings
 from sft_core.memory.forecast import Forecast
 from sft_core.objectives import checked_objective, expected_form, form_of, objective_for
@@ -76,13 +77,13 @@ class Plan(Frozen):
 
 def plan(home: Home, resolved: Resolved) -> Plan:
     planner, memory, recipe = Planner(home, resolved), None, resolved.recipe
-    if (validation := planner["validate"]) and validation.falls_back:
-        planner.fall_back()
-    results = {name: planner[name] for name in ALL_STEPS}
+    for name in ALL_STEPS:
+        if isinstance(result := planner[name], Validation) and result.falls_back:
+            planner.fall_back()
     if not planner.steps["train"].cached:
-        rows = None if results["tokenize"] is NOTHING else results["tokenize"].folder / "train"
+        rows = None if planner["tokenize"] is NOTHING else planner["tokenize"].folder / "train"
         memory = planned_memory(home, recipe, planner["pin"].model, rows)
-    examples = results["balance"]
+    examples = planner["balance"]
     if examples is NOTHING:
         objective = objective_for(recipe, expected_form(recipe))
     else:
@@ -131,8 +132,9 @@ class Planner(LazySteps):
     def fall_back(self) -> None:
         """Plan the full training and its validation, in place of those of a refused increment."""
         del self.steps["train"], self.steps["validate"]
-        arguments = self["grade"], self["tokenize"], self._results.pop("validate")
-        self._results["train"] = self.perform(built_in_step("train"), *arguments)
+        train, validate, results = built_in_step("train"), built_in_step("validate"), self._results
+        results["train"] = self.perform(train, self["grade"], self["tokenize"], self["validate"])
+        results["validate"] = self.perform(validate, *(self[name] for name in validate.needs))
 
     def look_up(self, work: Work) -> Output:
         """A `do` that adds nothing to the plan."""

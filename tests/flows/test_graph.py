@@ -15,6 +15,10 @@ from tests.support.pipeline import ROOT
 from tests.support.rows import graded, write_jsonl
 
 
+class Named(str):
+    falls_back = False
+
+
 class Listener:
     """In place of a run. Each step's result is its name."""
 
@@ -26,7 +30,7 @@ class Listener:
 
     def perform(self, step, *arguments):
         self.calls.append((step.name, arguments))
-        return step.name
+        return Named(step.name)
 
 
 def test_the_flow_calls_the_registered_steps_in_order_each_with_what_it_needs(monkeypatch):

@@ -19,14 +19,13 @@ from tests.support.tokenizers import real_template
 from tests.support.verifiers import sums
 
 SETTINGS = merge(QUICK, {"train": {"incremental": True}, "gate": {"tolerance": 0.1}})
-del SETTINGS["data"]["holdout"]
 
 
 class Nights(League):
     def __init__(self, folder, base, rows, **settings):
         self.rows, self.file = rows, folder / "rows.jsonl"
-        data = SETTINGS["data"] | {"path": str(self.file)} | settings.pop("data", {})
-        own = merge({key: it for key, it in SETTINGS.items() if key != "data"}, settings)
+        own = dict(merge(SETTINGS, settings))
+        data = own.pop("data") | {"path": str(self.file)}
         super().__init__(folder, base, data, **own)
 
     def prepare(self, **settings):
