@@ -29,7 +29,7 @@ from sft_core.store.runs import RunRecord
 app = typer.Typer()
 
 _QUESTIONS, _GROWTH, _EXAM = 4000, 0.02, 1000
-_FIRST_KINDS, _NIGHTS_OF_A_KIND, _FILLERS = 20, 4, 30
+_FIRST_KINDS, _FILLERS = 20, 30
 _WORDS = ["".join(letters) for letters in product("bdfgklmnprst", "aeiou", "lnrs", "ao")]
 _RECIPE: dict[str, Any] = {
     "extends": "cot-verify",
@@ -99,27 +99,28 @@ def _tokens(run: RunRecord) -> int:
 def nights(
     seed: Annotated[list[int] | None, typer.Option(help="By default 1, 2 and 3.")] = None,
     count: int = 20,
+    span: Annotated[int, typer.Option(help="The nights that add rows of one new kind.")] = 4,
     replay: Annotated[float | None, typer.Option(help="train.replay")] = None,
     rate: Annotated[float, typer.Option(help="Of the recipe's learning rate.")] = modes.PEAK_RATE,
     gate: Annotated[bool, typer.Option(help="Without it, every increment is promoted.")] = True,
 ) -> None:
-    """Each night adds 2%, all of a new kind, which changes every fourth night."""
+    """Each night adds 2%, all of a new kind."""
     modes.PEAK_RATE = rate
     settings = {} if replay is None else {"train.replay": replay}
     settings |= {} if gate else {"gate.tolerance": 1}
     with preloading_for_training():
         for each in seed or (1, 2, 3):
             with _project():
-                _run_nights(each, count, settings | {"train.seed": each})
+                _run_nights(each, count, span, settings | {"train.seed": each})
 
 
-def _run_nights(seed: int, count: int, settings: dict[str, Any]) -> None:
+def _run_nights(seed: int, count: int, span: int, settings: dict[str, Any]) -> None:
     random, size, runs = Random(seed), 0, []
-    kinds = _FIRST_KINDS + math.ceil(count / _NIGHTS_OF_A_KIND)
+    kinds = _FIRST_KINDS + math.ceil(count / span)
     _save_model(Path("model"), kinds, seed)
     Path(recipe := "nightly.yaml").write_text(json.dumps(_RECIPE))
     for night in range(1 + count):
-        added, kind = round(_GROWTH * size), _FIRST_KINDS + (night - 1) // _NIGHTS_OF_A_KIND
+        added, kind = round(_GROWTH * size), _FIRST_KINDS + (night - 1) // span
         rows = _questions(random, added or _QUESTIONS, range(kind if night else 0, kind + 1))
         workloads.write(Path(f"data/{night:02}.jsonl"), rows)
         runs.append(_night(recipe, overrides=settings))
