@@ -1,7 +1,7 @@
 """What `train.incremental` saves, and what it costs in accuracy. Both tasks are toys.
 
 `nights` runs a tiny model through twenty nights, in about 5 minutes a seed on one core. `demo` runs
-the demo's model through two, in about 8 on two cores.
+the demo's model through two, in about 4 on two cores.
 """
 
 import json

@@ -2,7 +2,7 @@
 
 The endpoint is a stand-in in this process, which answers at once. Its solutions have about 700
 characters, and one problem in a hundred has fractions, which take math-verify to compare. About
-20 minutes on two cores.
+12 minutes on two cores.
 """
 
 import json
