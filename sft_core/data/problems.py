@@ -24,7 +24,7 @@ from sft_core.data.pinning import Side, fetch
 from sft_core.data.row_reader import Filter, Filtered, group_text
 from sft_core.data.row_stats import FileStats, ProblemStats, RowCounter
 from sft_core.data.source import Source, errors_under, under
-from sft_core.data.tables import SetAside, TableWriter, count_rows, read_blocks
+from sft_core.data.tables import SetAside, TableWriter, count_rows, read_blocks, tuples_in
 from sft_core.store import Work
 
 _USUAL_COLUMNS = {"question": ("question", "problem"), "answer": ("answer",)}
@@ -62,7 +62,7 @@ def problems_work(source: Source) -> Work:
 
 def read_problem_table(file: Path) -> Iterator[Problem]:
     for _, block in read_blocks(file):
-        yield from map(Problem._make, zip(*block.to_pydict().values(), strict=True))
+        yield from map(Problem._make, tuples_in(block))
 
 
 def read_questions(file: Path) -> Iterator[str]:

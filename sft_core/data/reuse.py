@@ -34,11 +34,15 @@ class Reuse:
     def is_new(self) -> NDArray[np.bool_]:
         return self.outputs == NEW
 
-    def by_output(self) -> Iterator[tuple[int, NDArray[np.intp], NDArray[np.int64]]]:
-        """The index of each output that is of use, the items that it has, and their positions."""
-        for index in sorted(set(self.outputs.tolist()) - {NEW}):
-            items = np.flatnonzero(self.outputs == index)
-            yield index, items, self.positions[items]
+    def by_output(
+        self, items: slice = slice(None)
+    ) -> Iterator[tuple[int, NDArray[np.intp], NDArray[np.int64]]]:
+        """The index of each output that has some of these items, their places among `items`, and
+        their positions there."""
+        outputs, positions = self.outputs[items], self.positions[items]
+        for index in sorted(set(outputs.tolist()) - {NEW}):
+            found = np.flatnonzero(outputs == index)
+            yield index, found, positions[found]
 
     def stretches(self, items: slice = slice(None)) -> Iterator[tuple[slice, int, int]]:
         """Cut these items into stretches that are all new, or that lie in a row in one output.

@@ -178,9 +178,12 @@ def both_sides(rows: Path) -> list[Path]:
     return [rows / f"{side}.parquet" for side in SPLITS]
 
 
+def tuples_in(block: pa.Table) -> Iterator[tuple[Any, ...]]:
+    return zip(*block.to_pydict().values(), strict=True)
+
+
 def rows_in(block: pa.Table) -> list[Row]:
-    columns = block.select(Row._fields).to_pydict().values()
-    return list(map(Row._make, zip(*columns, strict=True)))
+    return list(map(Row._make, tuples_in(block.select(Row._fields))))
 
 
 def rows_with(table: Path, ids: Collection[int]) -> Iterator[Row]:

@@ -6,8 +6,8 @@ from pydantic import computed_field
 
 from sft_core.base.frozen import Frozen
 from sft_core.config.recipe import Resolved
+from sft_core.pipeline.tracks import earlier_runs
 from sft_core.store import Home
-from sft_core.store.runs import all_runs
 
 
 class TrainingCost(Frozen):
@@ -48,12 +48,9 @@ class TrainingCost(Frozen):
 
 def last_speed(home: Home, resolved: Resolved) -> float | None:
     """Tokens a second in the recipe's last training of this model, on this track if it has one."""
-    recipe = resolved.recipe
-    runs = [
+    runs = (
         run
-        for run in all_runs(home)
-        if run.recipe == recipe.name and run.settings
-        if run.settings["model"]["name"] == recipe.model.name
-    ]
-    runs.sort(key=lambda run: run.line != resolved.track)
+        for run in earlier_runs(home, resolved)
+        if run.settings and run.settings["model"]["name"] == resolved.recipe.model.name
+    )
     return next(filter(None, (run.training.get("tokens_per_second") for run in runs)), None)

@@ -20,7 +20,7 @@ from sft_core.pipeline.model_refs import Parent
 from sft_core.pipeline.plan import setting_changed
 from sft_core.store import Do, Figures, Home, Output, Part, Work
 from sft_core.store.champions import intact_folder
-from sft_core.store.models import LEARNT, Ancestor, Increment
+from sft_core.store.models import LEARNT, Increment
 from sft_core.store.outputs import KeyParts, part_of
 from sft_core.store.runs import Decision
 from sft_core.text.encoding import TokenizeSettings
@@ -153,7 +153,7 @@ class ModeChooser:
             return "there has been a rollback since the last promotion"
         if (share := self._is_new.mean()) > _MOST_NEW:
             return f"{share:.0%} of the rows are new, which is more than {_MOST_NEW:.0%}"
-        if len(self._ancestors) > (most := self.recipe.train.max_increments):
+        if len(self.parent.champion.ancestry) > (most := self.recipe.train.max_increments):
             return f"the increments in a row have reached train.max_increments, {most}"
         return None
 
@@ -178,7 +178,7 @@ class ModeChooser:
         order = increment_order(rows, table, is_new, settings, replay, seed)
         schedule, new = BatchSchedule.of(rows, settings, order), int(is_new[rows.distinct].sum())
         increment = Increment(
-            ancestors=self._ancestors,
+            ancestors=champion.ancestry,
             new_rows=new,
             order=digest_of(order.tolist()),
             warmup_steps=int(_WARMUP * schedule.steps),
@@ -201,14 +201,6 @@ class ModeChooser:
         lineage = self.parent.champion.lineage
         assert lineage and lineage.key
         return lineage.key
-
-    @property
-    def _ancestors(self) -> tuple[Ancestor, ...]:
-        """Those of an increment on the champion."""
-        champion = self.parent.champion
-        own = champion.increment
-        last = Ancestor(id=champion.id, tag=champion.tag, new_rows=own.new_rows if own else None)
-        return (*own.ancestors, last) if own else (last,)
 
     @property
     def _settings(self) -> TrainingSettings:

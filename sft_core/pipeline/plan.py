@@ -20,9 +20,10 @@ from sft_core.pipeline.cost import TrainingCost
 from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.pins import Pins
 from sft_core.pipeline.step import Step, built_in_step
+from sft_core.pipeline.tracks import earlier_runs
 from sft_core.store import NOTHING, UNBUILT, Do, Home, Output, Work
 from sft_core.store.outputs import KeyParts
-from sft_core.store.runs import RunKeys, all_runs, summarized
+from sft_core.store.runs import RunKeys, summarized
 from sft_core.training.job import planned_memory
 
 Status = Literal["cached", "run", "depends", "skipped"]
@@ -200,9 +201,8 @@ class Planner(LazySteps):
 
 def _last_keys(home: Home, resolved: Resolved) -> dict[str, KeyParts]:
     """For each kind of work, its key in the last run of this track, or else of this recipe."""
-    runs = [run for run in all_runs(home) if run.recipe == resolved.recipe.name]
     keys: dict[str, KeyParts] = {}
-    for run in sorted(runs, key=lambda run: run.line != resolved.track):
+    for run in earlier_runs(home, resolved):
         keys = RunKeys.of(home, run.id).keys | keys
     return {step: summarized(key) for step, key in keys.items()}
 

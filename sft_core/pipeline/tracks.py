@@ -5,7 +5,13 @@ from pathlib import Path
 from sft_core.base.locations import moved
 from sft_core.config.recipe import Request, Resolved, resolve, side_run_track, start_folder
 from sft_core.store import Home
-from sft_core.store.runs import all_runs
+from sft_core.store.runs import RunRecord, all_runs
+
+
+def earlier_runs(home: Home, resolved: Resolved) -> list[RunRecord]:
+    """The recipe's runs, newest first, but those of this track before any others."""
+    runs = (run for run in all_runs(home) if run.recipe == resolved.recipe.name)
+    return sorted(runs, key=lambda run: run.line != resolved.track)
 
 
 def resolve_in(home: Home, request: Request, folder: Path | None = None) -> Resolved:

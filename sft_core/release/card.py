@@ -22,7 +22,7 @@ from sft_core.objectives import objective_of
 from sft_core.reports import markdown
 from sft_core.reports.sections import CodeBlock, Paragraph, Section, Span, Table, Titled, Verbatim
 from sft_core.store.champions import Champion
-from sft_core.store.models import Ancestor, ModelRecord
+from sft_core.store.models import ModelRecord
 from sft_core.store.trust import TRUST_FILE
 from sft_core.text.chat_template import TODAY
 from sft_core.text.encoding import Encoder, TokenizeSettings
@@ -164,14 +164,13 @@ def _loader(config: bytes | None) -> str:
 
 
 def _lineage(champion: Champion) -> list[Section]:
-    if not (increment := champion.increment):
+    if not champion.increment:
         if not champion.recipe.train.incremental:
             return []
         return [Titled("Lineage", [Paragraph("It was trained in full, from the base model.")])]
-    own = Ancestor(id=champion.id, tag=champion.tag, new_rows=increment.new_rows)
     rows = [
         (Verbatim(it.tag), f"Incremental, on {it.new_rows:,} new rows" if it.new_rows else "Full")
-        for it in (*increment.ancestors, own)
+        for it in champion.ancestry
     ]
     words = "The first was trained from the base model. Each other continues the one above it."
     return [Titled("Lineage", [Table("", ("Model", "Training"), rows), Paragraph(words)])]

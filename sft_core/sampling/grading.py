@@ -10,7 +10,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
@@ -27,7 +27,7 @@ from sft_core.data.problems import Problem, read_problem_table
 from sft_core.data.reasoning import Markup, split
 from sft_core.data.reuse import NEW, Reuse
 from sft_core.data.source import Source
-from sft_core.data.tables import TableReader, read_blocks
+from sft_core.data.tables import TableReader, read_blocks, tuples_in
 from sft_core.grading.answers import stated_answer
 from sft_core.grading.grader import OUTCOMES, Grader, Outcome, grading_version
 from sft_core.operations.progress import Meter
@@ -318,8 +318,7 @@ def _hashes_and_lengths(samples: Path) -> tuple[NDArray[np.uint64], NDArray[np.i
 
 
 def _taken(table: TableReader, positions: NDArray[np.intp]) -> Iterator[tuple[Any, ...]]:
-    for block in table.take(positions):
-        yield from zip(*block.to_pydict().values(), strict=True)
+    return chain.from_iterable(map(tuples_in, table.take(positions)))
 
 
 def _examples(batches: _Batches, has_outcome: NDArray[np.bool_]) -> Iterator[dict[str, str | None]]:

@@ -10,7 +10,7 @@ from typing import Self
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Document
 from sft_core.store.home import Home
-from sft_core.store.models import ModelRecord
+from sft_core.store.models import Ancestor, ModelRecord
 from sft_core.store.outputs import Contents, is_intact
 from sft_core.store.runs import Decision, Metrics, Published
 from sft_core.store.trust import Trust
@@ -34,6 +34,13 @@ class Champion(ModelRecord):
     @property
     def tag(self) -> str:
         return f"v{self.number}-{self.id[:8]}"
+
+    @property
+    def ancestry(self) -> tuple[Ancestor, ...]:
+        """The champions from the last one that was trained in full to this one."""
+        own = self.increment
+        last = Ancestor(id=self.id, tag=self.tag, new_rows=own.new_rows if own else None)
+        return (*own.ancestors, last) if own else (last,)
 
     @property
     def latest_metrics(self) -> Metrics:

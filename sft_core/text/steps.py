@@ -180,9 +180,9 @@ def _write_rendered(
     with TableWriter(output / "rows" / table.name) as writer:
         for (places, block), new_rows in zip(read_blocks(table), rendered, strict=True):
             outputs, bodies = reuse.outputs[places], np.empty(len(block), object)
-            for index in set(outputs.tolist()) - {NEW}:
-                found = reader(stored[index]).take(reuse.positions[places][outputs == index])
-                bodies[outputs == index] = pa.concat_tables(found)["body"].to_numpy()
+            for index, found, positions in reuse.by_output(places):
+                rows = pa.concat_tables(reader(stored[index]).take(positions))
+                bodies[found] = rows["body"].to_numpy()
             for at, row in zip(np.flatnonzero(outputs == NEW), new_rows, strict=True):
                 if isinstance(row, SetAside):
                     counter.reject(row, row.reason)

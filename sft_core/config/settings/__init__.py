@@ -20,7 +20,7 @@ from sft_core.config.settings.operations import (
     Schedule,
 )
 from sft_core.config.settings.train import TrainSettings
-from sft_core.config.settings.types import Name
+from sft_core.config.settings.types import Name, omitted_if
 from sft_core.config.settings.validation import GateSettings, ValidationSettings
 
 
@@ -29,7 +29,7 @@ class Recipe(Described):
 
     name: Annotated[Name, Field(pattern=r"^\w[\w .-]*$")]
     """The name of the recipe's deployment and track. By default, the recipe file's stem."""
-    objective: Annotated[Name | None, Field(exclude_if=lambda name: name is None)] = None
+    objective: Annotated[Name | None, omitted_if(None)] = None
     """The kind of model: `verifier`, `classifier` or `chat`. By default, the rows decide."""
     schedule: Schedule | None = None
     model: ModelSettings

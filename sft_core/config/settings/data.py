@@ -18,6 +18,7 @@ from sft_core.config.settings.types import (
     Values,
     Whole,
     listed,
+    omitted_if,
     without_nulls,
 )
 
@@ -80,7 +81,7 @@ class SampleSettings(Described):
     """The URL of a running OpenAI-compatible server, which is asked for each model by its name."""
 
 
-Sample = Annotated[SampleSettings | None, Field(exclude_if=lambda sample: sample is None)]
+Sample = Annotated[SampleSettings | None, omitted_if(None)]
 
 
 class Splits(Described):
@@ -184,9 +185,7 @@ class DataSettings(SourceSettings):
     """Prepend each system turn to the next user turn, for a chat template with no system role."""
     holdout: Annotated[Number, Field(gt=0, lt=1)] = 0.1
     """The share of groups (of related rows) to hold out, if the source has no validation split."""
-    tuning: Annotated[
-        Annotated[Number, Field(gt=0, lt=1)] | None, Field(exclude_if=lambda share: share is None)
-    ] = None
+    tuning: Annotated[Annotated[Number, Field(gt=0, lt=1)] | None, omitted_if(None)] = None
     """The share of training groups that a sweep's trial is scored on. It is never promoted."""
     group_by: Annotated[tuple[Name, ...], BeforeValidator(lambda names: listed(names or []))] = ()
     """Rows that agree in these columns stay on one side of the split. By default, the question."""

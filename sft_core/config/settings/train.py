@@ -5,7 +5,16 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_validator
 
 from sft_core.base.frozen import Described
-from sft_core.config.settings.types import Count, Devices, Name, Number, Positive, Whole, listed
+from sft_core.config.settings.types import (
+    Count,
+    Devices,
+    Name,
+    Number,
+    Positive,
+    Whole,
+    listed,
+    omitted_if,
+)
 
 CHAMPION = "champion"
 
@@ -62,11 +71,6 @@ _DEEPSPEED_NOT_IN_KEY = frozenset({
 })  # fmt: skip
 
 
-def _omitted_if(default: object) -> Any:
-    """For a setting that is newer than a release, so that it changes no stored recipe or digest."""
-    return Field(exclude_if=lambda value: value == default)
-
-
 def _without_reserved(extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
     """`train.extra` without its null values. Raises `ValueError` if it has a reserved argument."""
     for key in extra:
@@ -89,7 +93,7 @@ class TrainSettings(Described):
     """The peak learning rate."""
     seed: Annotated[Whole, Field(lt=2**32)] = 42
     """The random seed for the adapter, dropout and row order. It does not affect the split."""
-    router_loss: Annotated[Number | None, _omitted_if(None)] = None
+    router_loss: Annotated[Number | None, omitted_if(None)] = None
     """The coefficient of the router's loss. By default the model's with adapted experts, else 0."""
     adam_8bit: bool = False
     """Use 8-bit AdamW when every weight is trained (`lora.rank: 0`)."""
@@ -101,17 +105,17 @@ class TrainSettings(Described):
     """After this many minutes without progress, a worker is killed and its step is resumed."""
     init_from: Name | None = None
     """The weights to continue training from: `champion`, or an adapter's folder or Hub id."""
-    incremental: Annotated[bool, _omitted_if(False)] = False
+    incremental: Annotated[bool, omitted_if(False)] = False
     """Continue from the champion, on the new rows and a replay of old ones, where that is safe."""
-    replay: Annotated[Number, _omitted_if(_REPLAY)] = _REPLAY
+    replay: Annotated[Number, omitted_if(_REPLAY)] = _REPLAY
     """With `incremental`, the number of old rows to train on for each new one."""
-    max_increments: Annotated[Count, _omitted_if(_MAX_INCREMENTS)] = _MAX_INCREMENTS
+    max_increments: Annotated[Count, omitted_if(_MAX_INCREMENTS)] = _MAX_INCREMENTS
     """With `incremental`, the number of increments after which a training is full again."""
     eval_steps: Count | None = None
     """The number of optimizer steps between measurements of the held-out loss."""
     keep_best: bool = False
     """End with the weights that did best on groups set aside from training. Needs `eval_steps`."""
-    patience: Annotated[Count | None, _omitted_if(None)] = None
+    patience: Annotated[Count | None, omitted_if(None)] = None
     """With `keep_best`, stop once this many measurements in a row have not lowered the loss."""
     processes: Count | None = None
     """The number of training processes (ranks). By default, one for each GPU, or one on a CPU."""

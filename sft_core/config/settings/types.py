@@ -9,6 +9,11 @@ def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def omitted_if(default: object) -> Any:
+    """For a setting that is newer than a release, so that it changes no stored recipe or digest."""
+    return Field(exclude_if=lambda value: value == default)
+
+
 def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")

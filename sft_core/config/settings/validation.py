@@ -25,15 +25,14 @@ from sft_core.config.settings.types import (
     Values,
     Whole,
     listed,
+    omitted_if,
     without_nulls,
 )
 
 TASK_FILES = (".yaml", ".yml")
 END_OF_THINKING = "\n</think>"
 
-_Share = Annotated[
-    Annotated[Number, Field(gt=0, lt=1)] | None, Field(exclude_if=lambda share: share is None)
-]
+_Share = Annotated[Annotated[Number, Field(gt=0, lt=1)] | None, omitted_if(None)]
 
 
 class Slicing(Described):
