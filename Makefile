@@ -58,7 +58,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.fixed_cost $(BESIDE)
 	$(BIN)/python -m benchmarks.pipeline $(if $(GRADED),--graded $(GRADED))
 	$(BIN)/python -m benchmarks.nights
-	$(BIN)/python -m benchmarks.increments nights
+	for seed in 1 2 3; do $(BIN)/python -m benchmarks.increments nights --seed $$seed || exit; done
 	$(BIN)/python -m benchmarks.increments demo
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.trust cost

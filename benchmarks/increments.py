@@ -97,7 +97,7 @@ def _tokens(run: RunRecord) -> int:
 
 @app.command()
 def nights(
-    seed: Annotated[list[int] | None, typer.Option(help="By default 1, 2 and 3.")] = None,
+    seed: int = 1,
     count: int = 20,
     span: Annotated[int, typer.Option(help="The nights that add rows of one new kind.")] = 4,
     replay: Annotated[float | None, typer.Option(help="train.replay")] = None,
@@ -108,10 +108,9 @@ def nights(
     modes.PEAK_RATE = rate
     settings = {} if replay is None else {"train.replay": replay}
     settings |= {} if gate else {"gate.tolerance": 1}
-    with preloading_for_training():
-        for each in seed or (1, 2, 3):
-            with _project():
-                _run_nights(each, count, span, settings | {"train.seed": each})
+    # One seed to a process: after several servers, Prefect's client hangs at exit.
+    with preloading_for_training(), _project():
+        _run_nights(seed, count, span, settings | {"train.seed": seed})
 
 
 def _run_nights(seed: int, count: int, span: int, settings: dict[str, Any]) -> None:
