@@ -24,17 +24,24 @@ def print_json_lines(preview: Preview, rows: int | None) -> None:
         text = preview.tokenizer_of(row).decode(sequence.ids, skip_special_tokens=False)
         return {"text": text, "input_ids": sequence.ids, "labels": sequence.labels}
 
+    def of_answer(row: Previewed, sequences: tuple[Masked, ...]) -> dict[str, Any]:
+        *earlier, last = (as_json(row, sequence) for sequence in sequences)
+        return last | ({"earlier": earlier} if earlier else {})
+
     every_row = ((source, row) for source in preview.sources for row in preview.rows_of(source))
     set_aside = []
     for number, (source, row) in enumerate(islice(every_row, rows), start=1):
-        line = {"row": number} | ({"source": source.name} if source.section else {})
+        line: dict[str, Any] = {"row": number}
+        line |= {"source": source.name} if source.section else {}
         line |= {"prompt_for": row.asked.generator.name} if row.asked else {}
         if row.rejected:
             print_json(line | {"rejected": row.rejected}, indent=None)
             set_aside.append(f"row {number}: {row.rejected}")
             continue
-        *earlier, last = (as_json(row, sequence) for sequence in row.sequences)
-        print_json(line | last | ({"earlier": earlier} if earlier else {}), indent=None)
+        line |= of_answer(row, row.sequences)
+        if row.rejected_answer:
+            line["rejected_answer"] = of_answer(row, row.rejected_answer)
+        print_json(line, indent=None)
     _print_unused_columns(preview, err)
     if set_aside:
         say(f"Rows left out: {len(set_aside):,}. The first is {set_aside[0]}", "yellow", err)
@@ -99,7 +106,9 @@ def _print_row(preview: Preview, row: Previewed, source: str) -> None:
     say(f"── {source}{place(row.file, row.row, row.line)}{asked}", "bold")
     if row.rejected:
         say(f"Set aside: {row.rejected}\n", "red")
-    for sequence in row.sequences:
+    for sequence in (*row.sequences, *row.rejected_answer):
+        if row.rejected_answer and sequence is row.rejected_answer[0]:
+            say("is preferred to", "bold")
         loss_mask = [label >= 0 for label in sequence.labels]
         spans = (
             Styled(f"{OPEN}{piece}{CLOSE}", "good", bold=True) if trained else piece
@@ -131,7 +140,7 @@ class _Summary:
             self._examples.setdefault(reason, example)
         elif row.label >= 0:
             self.labels[str(row.label)] += 1
-        for ids, spans in row.sequences:
+        for ids, spans in (*row.sequences, *row.rejected_answer):
             self._lengths[len(ids)] += 1
             self.tokens += len(ids)
             self._trained += sum(end - start for start, end in spans)

@@ -44,6 +44,8 @@ class Previewed(NamedTuple):
     label: int
     sequences: tuple[Masked, ...] = ()
     rejected: str | None = None
+    rejected_answer: tuple[Masked, ...] = ()
+    """For a preference pair. `sequences` have its chosen answer."""
     asked: Solver | None = None
     """Set if this is a problem's prompt for that generator, as there are no sampled rows yet."""
 
@@ -107,7 +109,8 @@ class Preview:
             if isinstance(result, Unusable):
                 yield Previewed(*place, rejected=under(source.section, str(result)))
             else:
-                yield Previewed(*place, tuple(result.sequences))
+                other = tuple(result.rejected)
+                yield Previewed(*place, tuple(result.sequences), rejected_answer=other)
 
     @cached_property
     def _tokenizer_folder(self) -> Path:

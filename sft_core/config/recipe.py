@@ -37,7 +37,7 @@ from sft_core.config.layers import (
     with_absolute_paths,
 )
 from sft_core.config.settings import DataSettings, Recipe
-from sft_core.config.settings.data import VERIFIER_PROMPT, NamedSource, SampleSettings
+from sft_core.config.settings.data import CHAMPION_OF, VERIFIER_PROMPT, NamedSource, SampleSettings
 from sft_core.config.settings.operations import spelled_out
 from sft_core.config.settings.train import CHAMPION
 from sft_core.config.settings.validation import BenchmarkSettings
@@ -296,7 +296,8 @@ def _validate(settings: Layer) -> Recipe:
         raise BadInput("model.quantize freezes the weights, so it needs a lora.rank above 0.")
     if recipe.train.offload and not recipe.train.zero_stage:
         raise BadInput("train.offload needs a train.zero_stage above 0.")
-    if recipe.train.init_from not in (None, CHAMPION) and not recipe.lora.rank:
+    start = recipe.train.init_from or CHAMPION
+    if not (recipe.lora.rank or start == CHAMPION or start.startswith(CHAMPION_OF)):
         raise BadInput("train.init_from takes an adapter. For a whole model, set model.name.")
     if recipe.model.quantize and recipe.train.zero_stage == 3:
         raise BadInput("model.quantize does not work with train.zero_stage 3. Use stage 2.")

@@ -85,8 +85,25 @@ def problems(random: Random) -> Rows:
         yield {"question": f"Numbers: {listed}. What is the {which} number?", "answer": answer}
 
 
+def preferences(random: Random) -> Rows:
+    """Two answers to a word problem. The worse one takes the wrong operation, or does not show its
+    working, or evades the question. It is as often the shorter as the longer."""
+    for _ in range(1200):
+        question, sign, a, b = _problem(random)
+        other = random.choice([each for each in _OPERATIONS if each != sign])
+        result, slip = (_OPERATIONS[each](a, b) for each in (sign, other))
+        worse = random.choice([
+            *[f"{a} {other} {b} = {slip}, so the answer is {slip}."] * 2,
+            f"The answer is {slip}.",
+            f"There are many ways to think about {a} and {b}, so it is hard to say.",
+        ])  # fmt: skip
+        chosen = f"{a} {sign} {b} = {result}, so the answer is {result}."
+        yield {"prompt": question, "chosen": chosen, "rejected": worse}
+
+
 _DATASETS = {
-    DEMO_PREFIX + rows.__name__: rows for rows in (solutions, conversations, statements, problems)
+    DEMO_PREFIX + rows.__name__: rows
+    for rows in (solutions, conversations, statements, problems, preferences)
 }
 
 

@@ -284,7 +284,7 @@ class _Download(ExitStack):
 
 def _check_generator(file: FileRows) -> None:
     """A named set takes its columns from `data`, and need not say who wrote its solutions."""
-    named, is_a_set = file.source.generator, (file.source.section or "").startswith("validation.")
+    named, is_a_set = file.source.generator, file.source.is_scored_only
     found = set(map(plain_name, file.columns))
     if named and found and not is_a_set and plain_name(named) not in found:
         has = f"{file.name} has the columns {listing(file.columns)}"

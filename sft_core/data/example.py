@@ -41,6 +41,15 @@ class Example(Frozen):
     """The row's own variables for the chat template."""
     final_answer: str | None = None
     """The answer that a graded solution arrives at, if the row has a column for it."""
+    rejected: list[Message] = Field(default_factory=list)
+    """For a preference pair, the turns of the worse answer. `messages` ends with the better."""
+    prompt_turns: int = 0
+    """For a preference pair, how many of `messages` come before either answer."""
+
+    def answers(self) -> tuple["Example", "Example"]:
+        """A preference pair as two chat rows: the chosen one, and the rejected one."""
+        chosen = self.but(rejected=[], prompt_turns=0)
+        return chosen, chosen.but(messages=[*self.messages[: self.prompt_turns], *self.rejected])
 
     def as_json(self) -> str:
         return self.but(group="").model_dump_json(exclude_defaults=True)

@@ -11,6 +11,7 @@ from sft_core.data.example import Example, with_think_tags
 from sft_core.data.formats import RowFormat
 from sft_core.data.formats.cells import Cells, as_structure, as_text, plain_name
 from sft_core.data.formats.flat import read_graded
+from sft_core.data.formats.pairs import with_rejected
 from sft_core.data.labels import LabelExpression
 from sft_core.data.source import Source
 from sft_core.data.values import Unshown, loosely
@@ -46,6 +47,16 @@ class RowReader:
                 )
         self._format, self.columns = formats.recognize(file, found, named_columns(source), computed)
         present = set(map(plain_name, found))
+        if source.pairs and "rejected" not in self.columns and {"chosen", "rejected"} <= present:
+            named = source.columns | {"chosen": "chosen"}  # And not a `response` beside them.
+            self._format, self.columns = formats.recognize(file, found, named)
+        self._reads_pairs = bool(source.pairs) and self.columns.get("rejected") in present
+        if source.pairs and not (self._reads_pairs or source.is_scored_only):
+            raise BadInput(
+                f"Preference pairs need a chosen and a rejected answer, and {file} has the columns "
+                f"{listing(found)}. Name them in data.columns.chosen and data.columns.rejected, or "
+                "make pairs from prompts, with data.sample.keep=pairs."
+            )
 
         def column_for(key: str, name: str) -> str | None:
             if plain_name(name) in present:
@@ -92,8 +103,10 @@ class RowReader:
         """`row` is as `kept` gives it. `answer` stands in for the one that it may lack."""
         if self.label:
             row = row | {COMPUTED_LABEL: self.label(row)}
-        example = self._format.read(Cells(row, self.columns, answer, self.used))
-        if example.kind == "graded":
+        example = self._format.read(cells := Cells(row, self.columns, answer, self.used))
+        if self._reads_pairs:
+            example = with_rejected(example, cells)
+        elif example.kind == "graded":
             example = example.but(fields=self._fields(example, row))
         elif self._source.verdict and example.label is None:
             example = _with_verdict(example)

@@ -50,6 +50,8 @@ class Source(Frozen, serialize_by_alias=True):
     """The most problems to keep, if it holds problems."""
     for_earlier_model: Literal[True] | None = None
     """Set when rereading for an earlier model, whose recipe may name columns that are now gone."""
+    pairs: Literal[True] | None = None
+    """Set if each row's `rejected` answer is read too."""
     by_line: Literal[True] | None = None
     """Set for JSON Lines that sft has written. Each line is a row, and means the same whatever the
     others are, so one that was read before need not be read again."""
@@ -76,6 +78,10 @@ class Source(Frozen, serialize_by_alias=True):
     @property
     def name(self) -> str:
         return (self.section or "data").rpartition(".")[2]
+
+    @property
+    def is_scored_only(self) -> bool:
+        return (self.section or "").startswith("validation.")
 
     @property
     def members(self) -> tuple["Source", ...]:

@@ -22,11 +22,12 @@ from sft_core.evaluation.gate import REASONING, is_capped, judge, limited_gains
 from sft_core.evaluation.paired import Difference, ScoreTables, prefixed
 from sft_core.evaluation.probing import Probes
 from sft_core.evaluation.rereading import trained_on
+from sft_core.evaluation.rewards import references_of, with_rewards, with_written_lengths
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.slices import SOURCES, slices_by_source, slices_of, source_metrics
 from sft_core.evaluation.solving import SampledProblems, against_base, solve_held_out
 from sft_core.inference.interface import Results, TaskPin
-from sft_core.model.files import load_champion, with_base
+from sft_core.model.files import load_champion, untrained
 from sft_core.model.folder import METADATA_FILE
 from sft_core.objectives import objective_for_table, objective_of
 from sft_core.store import UNBUILT, Output, Part
@@ -98,7 +99,7 @@ class Assessment:
     """Whether `validation.max_rows` left some unscored."""
     sets: dict[str, ScoreTables]
     pass_rates: ScoreTables | None
-    """On the held-out problems, for a recipe with `keep: right`."""
+    """On the held-out problems, for a recipe with `keep: right` or `keep: pairs`."""
     benchmarks: dict[str, tuple[Results, Results]]
     metrics: Metrics
     reference_metrics: Metrics
@@ -199,7 +200,7 @@ def evaluate(
 
 def base_of(evaluator: Evaluator, suite: EvalData, model: Model) -> Model:
     """The model before its training. For a full fine-tune, that may have to be fetched again."""
-    return with_base(model, evaluator.do, suite.base_weights).untrained()
+    return untrained(model, evaluator.do, suite.base_weights)
 
 
 class Outcome(NamedTuple):
@@ -272,10 +273,16 @@ def _run_models(evaluator: Evaluator, suite: EvalData, models: Mapping[str, Mode
     }
     scores: dict[str, dict[str, pd.DataFrame]] = {name: {} for name in tables}
     results: dict[str, dict[str, Results]] = {task: {} for task in suite.benchmarks}
-    reasoning = Metrics()
+    reasoning, has_pairs = Metrics(), objective_of(models[ours]).has_pairs
+    references = references_of(evaluator, models, suite.base_weights) if has_pairs else {}
     with evaluator.replicas:
         for (who, name), rows in tokens.items():
             scores[name][who] = evaluator.scores(models[who], rows, f"the {who}")
+            if has_pairs:
+                own = with_rewards(evaluator, models[who], references[who], rows, scores[name][who])
+                if name == _HELD_OUT and who in pair:
+                    own = with_written_lengths(evaluator, models[who], rows, own, f"the {who}")
+                scores[name][who] = own
             if name == _HELD_OUT and who in probes:
                 probes[who] = probes[who].scored(evaluator, f"the {who}")
             for task, pin in suite.benchmarks.items() if name == _HELD_OUT else ():

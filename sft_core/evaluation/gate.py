@@ -23,7 +23,7 @@ from sft_core.evaluation.slices import SOURCES
 from sft_core.inference.interface import TaskPin
 from sft_core.metrics import LIKELIHOOD, PASS_RATE
 from sft_core.metrics.bounds import Estimate
-from sft_core.objectives import OBJECTIVES, check_objective, objective_for_table
+from sft_core.objectives import OBJECTIVES, check_recipe, objective_for_table
 from sft_core.objectives.base import GateMetric, Objective
 from sft_core.store.runs import Against, Comparison, Decision, Limit, Metrics, Verdict
 from sft_core.trust.findings import ACCEPT_NAMES, BLIND_NAMES, NAMES
@@ -46,7 +46,7 @@ def check_names(
     """Catch a misspelt objective or limit before the training. With the `held_out_keys`, also catch
     a limit that those rows cannot give. `judges_solutions` is false once the model is known to be
     no verifier."""
-    check_objective(recipe.objective)
+    check_recipe(recipe)
     data, validation = recipe.data, recipe.validation
     for name in (REASONING, PLAIN) if data.sources else (REASONING,):
         if name in validation.sets:

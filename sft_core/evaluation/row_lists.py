@@ -84,7 +84,8 @@ def _examples(
 def _text_of(row: Row) -> str:
     example = row.example
     turns = ((each["role"], each["content"]) for each in map(with_think_tags, example.messages))
-    return _listed([*example.fields.items(), *turns])
+    rejected = (("rejected", each["content"]) for each in map(with_think_tags, example.rejected))
+    return _listed([*example.fields.items(), *turns, *rejected])
 
 
 def _listed(parts: Sequence[tuple[str, object]]) -> str:

@@ -72,18 +72,18 @@ class Evaluator:
     ) -> pd.DataFrame:
         """A row for each example, with its group. `name` is for progress messages, and
         `is_capped` says whether `validation.max_rows` applies."""
-        spec, most = self._spec(model), self.recipe.validation.max_rows
+        spec, most = self.spec(model), self.recipe.validation.max_rows
         settings = ScoreSettings.of(spec.numerics, most if is_capped else None)
         work = score_work(settings, model, tokens, Executor.of(self.replicas, spec), name)
         return pd.read_parquet(self.do(work).folder / SCORES).set_index("id")
 
     def benchmark(self, model: Model, name: str, pin: TaskPin, who: str) -> Results:
         """The model's results on one of `validation.benchmarks`."""
-        spec, settings = self._spec(model), self.recipe.validation.benchmarks[name]
+        spec, settings = self.spec(model), self.recipe.validation.benchmarks[name]
         key = BenchmarkKey.of(spec.numerics, settings, pin, model.recipe.model.template_options)
         names = BenchmarkNames(settings.task, name, who)
         work = benchmark_work(key, model, Executor.of(self.replicas, spec), names)
         return Results.load(self.do(work).folder / RESULTS)
 
-    def _spec(self, model: Model) -> ModelSpec:
+    def spec(self, model: Model) -> ModelSpec:
         return ModelSpec.of(self.home, model.scoring_recipe(self.recipe), model)

@@ -32,7 +32,7 @@ from sft_core.evaluation.gate import judge
 from sft_core.evaluation.paired import Difference
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.experiments.rows_file import check_destination, write_rows
-from sft_core.model.files import with_base
+from sft_core.model.files import untrained
 from sft_core.pipeline import pins
 from sft_core.pipeline.data_checks import warn_of_rejections
 from sft_core.pipeline.lazy_steps import LazySteps
@@ -194,7 +194,7 @@ def _models(home: Home, do: Do, resolved: Resolved, asked: EvalOptions) -> dict[
             f"not {asked.against!r}."
         )
     if against.kind == "base":  # The model's own, since the recipe may name another by now.
-        base = with_base(model, do, resolved.recipe.model).untrained()
+        base = untrained(model, do, resolved.recipe.model)
         return {"model": model, BASE: base}
     reference = resolver.load(against, do)
     return {"model": model, reference.title: reference.model}

@@ -8,7 +8,7 @@ which need no torch. Cached work builds its job from the settings in its key, it
 import logging
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -19,6 +19,7 @@ import pandas as pd
 from pydantic import JsonValue
 from tokenizers import Tokenizer
 
+from sft_core.base.digests import digest_of
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings.validation import BenchmarkSettings
@@ -78,6 +79,8 @@ class ScoreSettings(Frozen):
 
     model: Numerics
     max_rows: int | None = None
+    examples: str | None = None
+    """A digest of the places of the rows to score, if `max_rows` does not pick them."""
     verdicts: Literal["float32"] | None = None
     """Set for a half-precision model, whose verdicts the first release scored in that precision."""
     plain: Literal[True] | None = None
@@ -107,11 +110,24 @@ def score_work(
     return replace(work, builds_on=_is_same_model, is_inference=True)
 
 
+def reference_work(
+    numerics: Numerics,
+    parts: Mapping[str, Part],
+    rows: Part,
+    examples: list[int],
+    executor: Executor,
+) -> Work:
+    """The scores that DPO needs of its reference, which has these `parts`, on some pairs."""
+    settings = ScoreSettings.of(numerics).but(examples=digest_of(examples))
+    how = {"executor": executor, "name": "the reference", "places": examples}
+    inputs, close = {"rows": rows, **parts}, executor.replicas.close
+    work = Work("reference", SCORE_VERSION, _save_scores, settings, inputs, how, close)
+    return replace(work, builds_on=_is_same_model, is_inference=True)
+
+
 def _is_same_model(earlier: KeyParts, now: KeyParts) -> bool:
-    """`max_rows` only picks the rows."""
-    return same_but_for_rows(
-        *(key.but(settings=key.settings | {"max_rows": None}) for key in (earlier, now))
-    )
+    picking = {"max_rows": None, "examples": None}
+    return same_but_for_rows(*(key.but(settings=key.settings | picking) for key in (earlier, now)))
 
 
 def _save_scores(
@@ -121,11 +137,12 @@ def _save_scores(
     executor: Executor,
     name: str,
     earlier: Sequence[Path],
+    places: Sequence[int] = (),
     **weights: Path,
 ) -> ScoreStats:
     """The model scores only the examples that no earlier output has."""
     tokens = TokenRows(rows)
-    examples = tokens.stable_sample(settings.max_rows)
+    examples = np.array(places) if places else tokens.stable_sample(settings.max_rows)
     reuse = Reuse(tokens.fingerprints(examples), earlier, _FINGERPRINTS)
     keys = pd.DataFrame(tokens.examples[examples])[["id", "group", "label"]]
     tables, reused = [], int((~reuse.is_new).sum())
@@ -164,6 +181,7 @@ def score(
 
 class _ToScore(NamedTuple):
     number: int
+    has_label: bool
     own: list[Tokens]
     choices: list[Tokens]
 
@@ -194,7 +212,7 @@ class ScoreJob(ModelJob):
         tables = []
         for part in _in_parts(rows, ours.tolist()):
             asked = [each.own + each.choices for each in part]
-            losses = engine.losses(asked, bool(part[0].choices), plain, on_batch)
+            losses = engine.losses(asked, part[0].has_label, plain, on_batch)
             tables.append(_table_of(rows, part, losses.by_row, tokenizer))
         if tables:
             pd.concat(tables, ignore_index=True).to_parquet(self.shares / f"{self.replica}.parquet")
@@ -202,12 +220,13 @@ class ScoreJob(ModelJob):
 
 
 def _in_parts(rows: TokenRows, numbers: list[int]) -> Iterator[list[_ToScore]]:
-    """Examples with choices are kept apart from those without, as only they need float32."""
+    """Examples with a label are kept apart from those without, as only they need float32."""
     part: list[_ToScore] = []
     tokens = 0
     for number in numbers:
-        example = _ToScore(number, rows.sequences(number), rows.choices(number))
-        if part and (tokens > _TOKENS_AT_ONCE or bool(example.choices) != bool(part[0].choices)):
+        has_label = bool(rows.examples["label"][number] >= 0)
+        example = _ToScore(number, has_label, rows.sequences(number), rows.choices(number))
+        if part and (tokens > _TOKENS_AT_ONCE or has_label != part[0].has_label):
             yield part
             part, tokens = [], 0
         part.append(example)
@@ -220,7 +239,7 @@ def _table_of(
     rows: TokenRows, part: list[_ToScore], losses: list[np.ndarray], tokenizer: Tokenizer
 ) -> pd.DataFrame:
     scores = []
-    for (_, own, _), sums in zip(part, losses, strict=True):
+    for (*_, own, _), sums in zip(part, losses, strict=True):
         targets = [sequence.ids[sequence.targets].tolist() for sequence in own]
         # Without special tokens, whose spelling differs from one tokenizer to the next.
         size = sum(len(tokenizer.decode(ids).encode()) for ids in targets)

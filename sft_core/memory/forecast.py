@@ -10,6 +10,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.host.hardware import Device
 from sft_core.memory.budget import Budget, Need, Setup, Shape
 from sft_core.model.spec import PathName
+from sft_core.model.tree import WholeRow, tree_size
 from sft_core.text.token_rows import Tokens
 
 log = logging.getLogger(__name__)
@@ -29,8 +30,11 @@ class LongestRow(Frozen):
     """The share of its tokens that have a label."""
 
     @classmethod
-    def of(cls, sequence: Tokens) -> Self:
-        return cls(tokens=len(sequence.ids), labelled=len(sequence.targets) / len(sequence.ids))
+    def of(cls, *sequences: Tokens) -> Self:
+        """A preference pair counts as one row, with its prompt once."""
+        tokens = tree_size([WholeRow(*each) for each in sequences])
+        labels = sum(len(each.targets) for each in sequences)
+        return cls(tokens=tokens, labelled=min(1, labels / tokens))
 
     def shape(self, path: PathName) -> Shape:
         labels = max(1, round(self.labelled * self.tokens))

@@ -18,7 +18,14 @@ from sft_core.host.fork_server import is_forking
 from sft_core.remote import hub
 from sft_core.store import UNBUILT, Do, Home, Part, Stats, Work
 from sft_core.store.champions import Champion, intact_folder
-from sft_core.store.models import ROW_LISTS, WEIGHT_FILES, Model, ModelPin, StoredRecipe
+from sft_core.store.models import (
+    ROW_LISTS,
+    WEIGHT_FILES,
+    Model,
+    ModelPin,
+    StoredRecipe,
+    reference_in,
+)
 from sft_core.store.outputs import part_of
 from sft_core.text.profile import PROFILE, Profile
 
@@ -75,6 +82,7 @@ def load_champion(
         tokenizer=part_of(folder, champion.files, "tokenizer"),
         weights=UNBUILT.but(digest=champion.base_digest),
         trained=part_of(folder, champion.files, "model", WEIGHT_FILES),
+        reference=reference_in(folder, champion.files),
     )
     return with_base(model, do, *known) if model.is_adapter else model
 
@@ -97,6 +105,12 @@ def with_base(model: Model, do: Do, *known: Part | ModelSettings) -> Model:
             "the recipe another name to start again."
         )
     return model.but(weights=weights)
+
+
+def untrained(model: Model, do: Do, *known: Part | ModelSettings) -> Model:
+    """`Model.untrained`, with whatever weights it needs. `known` is as for `with_base`."""
+    is_whole = model.reference and not model.is_adapter
+    return (model if is_whole else with_base(model, do, *known)).untrained()
 
 
 def pin_model(settings: ModelSettings) -> ModelPin:

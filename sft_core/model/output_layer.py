@@ -4,8 +4,9 @@ Shapes: T tokens, L labels, C labels of a chunk, D the hidden size, V the vocabu
 of the layer's LoRA.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,9 @@ from sft_core.model.tree import Tree
 
 # Logits that show the scale, which a cap leaves alone, and the cap.
 _TINY, _HUGE = 2.0**-12, 2.0**30
+
+Criterion = Callable[[Tensor], Tensor]
+"""Makes one loss of several, such as DPO's of each sequence's. Without one, they are summed."""
 
 
 class LogitMap(NamedTuple):
@@ -62,9 +66,14 @@ def logit_map_of(model: Any) -> LogitMap:
 
 @contextmanager
 def returning_losses(
-    model: Any, tree: Tree, logit_map: LogitMap, in_float32: bool = False
+    model: Any,
+    tree: Tree,
+    logit_map: LogitMap,
+    in_float32: bool = False,
+    criterion: Criterion | None = None,
 ) -> Iterator[None]:
-    """Make the model return each label's loss in place of logits; under autograd, their sum."""
+    """Make the model return each label's loss in place of logits. Under autograd it is their sum,
+    or what the `criterion` makes of each sequence's."""
     layer, whole = model.get_output_embeddings(), forward_of(model)
     base = without_adapter(layer)
     if not is_plain(base):
@@ -77,11 +86,10 @@ def returning_losses(
         hidden_LD = hidden_1TD.squeeze(0)[places_L]
         update = () if layer is base or layer.merged else _lora_factors(layer, hidden_LD)
         product = _Product(hidden_LD, base.weight, base.bias, *update)
-        if torch.is_grad_enabled():
-            return _SummedLoss.apply(*product, targets_L, counts_L, logit_map).view(1, 1, 1)
-        chunks = _logits(product, logit_map, in_float32)
-        by_chunk = [-_log_softmax(each).gather(1, targets_L[rows, None]) for rows, each in chunks]
-        return torch.cat(by_chunk).unsqueeze(0)
+        if not torch.is_grad_enabled():
+            return _label_losses(product, targets_L, logit_map, in_float32).view(1, -1, 1)
+        weigh = criterion and partial(_weighed_by, criterion, tree)
+        return _FusedLoss.apply(*product, targets_L, weigh or counts_L, logit_map).view(1, 1, 1)
 
     # The model would scale or cap the losses, as it takes them for logits. They still have to be
     # in its output, on which DeepSpeed hangs the start of the backward pass.
@@ -123,6 +131,11 @@ def returning_logits_at(layer: Any, places: np.ndarray, in_float32: bool) -> Ite
         with_forward(base, widened) if widens else nullcontext(),
     ):
         yield
+
+
+def sums_by_sequence(losses_L: Tensor, lengths: Sequence[int]) -> Tensor:
+    """In float64, as a criterion may want the small difference between two large sums."""
+    return torch.stack([each.sum() for each in losses_L.double().split(list(lengths))])
 
 
 @torch.no_grad()
@@ -183,8 +196,32 @@ def _log_softmax(logits_CV: Tensor) -> Tensor:
     return logits_CV.log_softmax(-1, dtype=torch.float32)
 
 
-class _SummedLoss(torch.autograd.Function):
-    """The summed cross-entropy. It takes gradients in `forward`, so no logit is computed twice."""
+def _label_losses(
+    product: _Product, targets_L: Tensor, logit_map: LogitMap, in_float32: bool = False
+) -> Tensor:
+    chunks = _logits(product, logit_map, in_float32)
+    by_chunk = [-_log_softmax(each).gather(1, targets_L[rows, None]) for rows, each in chunks]
+    return torch.cat(by_chunk).squeeze(1)
+
+
+@torch.enable_grad()
+def _weighed_by(criterion: Criterion, tree: Tree, losses_L: Tensor) -> tuple[Tensor, Tensor]:
+    """The criterion's value, and its derivative by each label's loss, which is that label's weight.
+    In DPO, that of a label which both answers have is 0."""
+    losses_L = losses_L.detach().requires_grad_()
+    in_order = losses_L[to_device(np.concatenate(tree.labels_of), losses_L.device)]
+    total = criterion(sums_by_sequence(in_order, list(map(len, tree.labels_of))))
+    return total.detach().float(), torch.autograd.grad(total, losses_L)[0]
+
+
+class _FusedLoss(torch.autograd.Function):
+    """A weighted sum of the labels' cross-entropies. It takes gradients in `forward`, so no logit
+    is computed twice.
+
+    `weights` has them, or is a function that needs every label's loss to give the total and the
+    weights. The gradients of the layer's inputs can be scaled afterwards, label by label. Its own
+    are sums over labels, so only if it is trained does such a function cost a second pass.
+    """
 
     @staticmethod
     def forward(
@@ -195,22 +232,25 @@ class _SummedLoss(torch.autograd.Function):
         low_LR: Tensor | None,
         up_VR: Tensor | None,
         targets_L: Tensor,
-        counts_L: Tensor,
+        weights: Tensor | Callable[[Tensor], tuple[Tensor, Tensor]],
         logit_map: LogitMap,
     ) -> Tensor:
         _, trains_weight, trains_bias, *_ = context.needs_input_grad
-        total = counts_L.new_zeros(())
+        product = _Product(hidden_LD, weight_VD, bias_V, low_LR, up_VR)
+        total, losses_L = None, targets_L.new_empty(len(targets_L), dtype=torch.float32)
+        if callable(weights) and (trains_weight or trains_bias or up_VR is not None):
+            total, weights = weights(_label_losses(product, targets_L, logit_map))
+        counts_L = torch.ones_like(losses_L) if callable(weights) else weights
         d_hidden_LD = torch.empty_like(hidden_LD)
         d_weight_VD = counts_L.new_zeros(weight_VD.shape) if trains_weight else None
         d_bias_V = counts_L.new_zeros(len(weight_VD)) if trains_bias else None
         d_low_LR = None if low_LR is None else torch.empty_like(low_LR)
         d_up_VR = None if up_VR is None else counts_L.new_zeros(up_VR.shape)
-        product = _Product(hidden_LD, weight_VD, bias_V, low_LR, up_VR)
         for rows, logits_CV in _logits(product, logit_map):
             log_p_CV = _log_softmax(logits_CV)
             target_C1, count_C1 = targets_L[rows, None], counts_L[rows, None]
             picked_C1 = log_p_CV.gather(1, target_C1)
-            total -= (picked_C1 * count_C1).sum()
+            losses_L[rows] = -picked_C1.squeeze(1)
             # softmax - one_hot. The counts are multiplied in later, on smaller tensors.
             error_CV = log_p_CV.exp_().scatter_(1, target_C1, picked_C1.expm1())
             if logit_map != LogitMap():
@@ -224,8 +264,11 @@ class _SummedLoss(torch.autograd.Function):
             if not (low_LR is None or up_VR is None or d_low_LR is None or d_up_VR is None):
                 d_low_LR[rows] = (error_CV @ up_VR.to(error_CV.dtype)) * count_C1
                 d_up_VR += error_CV.T @ (low_LR[rows] * count_C1).to(error_CV.dtype)
+        if callable(weights):
+            total, counts_L = weights(losses_L)
+            d_hidden_LD *= counts_L[:, None]
         context.gradients = d_hidden_LD, d_weight_VD, d_bias_V, d_low_LR, d_up_VR
-        return total
+        return (losses_L * counts_L).sum() if total is None else total
 
     @staticmethod
     def backward(context: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:

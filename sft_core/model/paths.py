@@ -28,7 +28,13 @@ from sft_core.model.attention import (
 )
 from sft_core.model.fused import Fusion, checking_liger, fused_operations, fusion_of
 from sft_core.model.layers import blocks, input_device, language_model
-from sft_core.model.output_layer import logit_map_of, returning_logits_at, returning_losses
+from sft_core.model.output_layer import (
+    Criterion,
+    logit_map_of,
+    returning_logits_at,
+    returning_losses,
+    sums_by_sequence,
+)
 from sft_core.model.routing import Router
 from sft_core.model.spec import ROUNDING, PathName
 from sft_core.model.tree import Tree, build_tree, inputs_of, tree_size
@@ -44,7 +50,8 @@ _last_layers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 class _Pass(NamedTuple):
     losses: Tensor
-    """Of each label, a token to be predicted. Under autograd, the fast path has only their sum."""
+    """Of each label, a token to be predicted. Under autograd, the fast path has only their sum.
+    With a criterion, either path has only its value."""
     router_logits: Sequence[Tensor]
     row_counts: np.ndarray
     """How many rows each position stands for: none if it is padding, several if it is shared."""
@@ -72,15 +79,22 @@ class ModelPath(ABC):
     def fusion(self) -> Fusion:
         return Fusion()
 
-    def summed_loss(self, sequences: Sequence[Tokens]) -> Tensor:
-        """The sum of the losses of all target tokens, ready for a backward pass. With a `router`
-        it is the very pass of `routed`, so that its memory is measured as training will use it."""
-        return self.routed(sequences)[0] if self.router else self._forward(sequences).losses.sum()
+    def summed_loss(
+        self, sequences: Sequence[Tokens], criterion: Criterion | None = None
+    ) -> Tensor:
+        """The sum of the losses of all target tokens, or what the `criterion` makes of each
+        sequence's, ready for a backward pass. With a `router` it is the very pass of `routed`, so
+        that its memory is measured as training will use it."""
+        if self.router:
+            return self.routed(sequences, criterion)[0]
+        return self._forward(sequences, criterion).losses.sum()
 
-    def routed(self, sequences: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
+    def routed(
+        self, sequences: Sequence[Tokens], criterion: Criterion | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The summed loss, and the load that the sequences put on the experts."""
         assert self.router
-        losses, router_logits, rows = self._forward(sequences, routed=True)
+        losses, router_logits, rows = self._forward(sequences, criterion, routed=True)
         rows_T = to_device(rows.astype(np.float32), self.device)
         return losses.sum(), self.router.load(router_logits, rows_T)
 
@@ -93,7 +107,9 @@ class ModelPath(ABC):
         """Undo what the path has changed in the model."""
 
     @abstractmethod
-    def _forward(self, sequences: Sequence[Tokens], routed: bool = False) -> _Pass: ...
+    def _forward(
+        self, sequences: Sequence[Tokens], criterion: Criterion | None, routed: bool = False
+    ) -> _Pass: ...
 
     def _run(self, ids: np.ndarray, routed: bool, **options: Any) -> tuple[Tensor, Any]:
         """What the model returns as its logits, which on the fast path are losses already. Then, if
@@ -116,11 +132,15 @@ class PlainPath(ModelPath):
     @torch.no_grad()
     def losses(self, sequences: Sequence[Tokens], in_float32: bool = False) -> list[np.ndarray]:
         ends = np.cumsum([len(sequence.targets) for sequence in sequences])
-        losses = self._forward(sequences, in_float32=in_float32).losses
+        losses = self._forward(sequences, None, in_float32=in_float32).losses
         return np.split(losses.cpu().numpy(), ends[:-1])
 
     def _forward(
-        self, sequences: Sequence[Tokens], routed: bool = False, in_float32: bool = False
+        self,
+        sequences: Sequence[Tokens],
+        criterion: Criterion | None,
+        routed: bool = False,
+        in_float32: bool = False,
     ) -> _Pass:
         width = self.cost(sequences) // len(sequences)
         ids, rows = np.zeros((len(sequences), width), np.int64), list(range(len(sequences)))
@@ -143,6 +163,8 @@ class PlainPath(ModelPath):
         logits = logits if is_narrowed else logits[to_device(places, logits.device)]
         wanted = to_device(np.concatenate(targets), logits.device)
         losses = cross_entropy(logits.float(), wanted, reduction="none")
+        if criterion:
+            losses = criterion(sums_by_sequence(losses, list(map(len, targets)))).float()
         return _Pass(losses, router_logits, is_token.flatten())
 
 
@@ -179,13 +201,21 @@ class TreePath(ModelPath):
         losses = self._on_tree(tree, in_float32=in_float32).losses.flatten().float().cpu().numpy()
         return [losses[labels] for labels in tree.labels_of]
 
-    def _forward(self, sequences: Sequence[Tokens], routed: bool = False) -> _Pass:
-        return self._on_tree(build_tree(sequences), routed)
+    def _forward(
+        self, sequences: Sequence[Tokens], criterion: Criterion | None, routed: bool = False
+    ) -> _Pass:
+        return self._on_tree(build_tree(sequences), criterion, routed)
 
-    def _on_tree(self, tree: Tree, routed: bool = False, in_float32: bool = False) -> _Pass:
+    def _on_tree(
+        self,
+        tree: Tree,
+        criterion: Criterion | None = None,
+        routed: bool = False,
+        in_float32: bool = False,
+    ) -> _Pass:
         segments = Segments(tree)
         arguments = segments.as_arguments(self.device)
-        with returning_losses(self.model, tree, self._logit_map, in_float32):
+        with returning_losses(self.model, tree, self._logit_map, in_float32, criterion):
             losses, router_logits = self._run(tree.ids[None], routed, **arguments)
         if segments.calls < self.model.config.get_text_config().num_hidden_layers:
             raise Unsupported("some of the model's layers mix tokens by other means than attention")

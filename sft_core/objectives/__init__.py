@@ -15,7 +15,7 @@ from sft_core.base.errors import BadInput, did_you_mean
 from sft_core.config.settings import Recipe
 from sft_core.data.example import Example
 from sft_core.data.tables import HOLDOUT, read_rows
-from sft_core.objectives import chat, classifier, solver, verifier
+from sft_core.objectives import chat, classifier, preference, solver, verifier
 from sft_core.objectives.base import GateMetric, Objective
 from sft_core.objectives.ready_made import frame_of
 from sft_core.store import Output
@@ -27,9 +27,11 @@ OBJECTIVES: tuple[Objective, ...] = (
     classifier.Classifier(),
     solver.ProblemSolver(),
     chat.Chat(),
+    preference.SolvingPreference(),
+    preference.Preference(),
 )
-"""The first that fits is taken, unless the recipe names another. These four fit any rows between
-them, so one that is listed after them is only ever chosen by its name."""
+"""The first that fits is taken, unless the recipe names another. Between them, the first four fit
+any rows but pairs, so one that is listed after them is only ever chosen by its name."""
 
 _MOST_ROWS = 1000
 
@@ -95,18 +97,31 @@ def _form_of(held_out: Path, prompt_template: str | None) -> RowForm:
     first = examples[0]
     verdicts = tuple(first.choices) if first.kind != "statement" else ()
     form = RowForm(kind=first.kind, labelled=first.label is not None, verdicts=verdicts)
+    form = form.but(paired=bool(first.rejected))
     return form.but(frame=frame_of(examples, prompt_template)) if verdicts else form
 
 
 def expected_form(recipe: Recipe) -> RowForm:
     """The likeliest form of rows that are not at hand, from the settings alone."""
+    if reads_pairs(recipe):
+        return RowForm(kind="pair", labelled=False, paired=True)
     if recipe.data.verdict:
         return RowForm()
     has_choices = recipe.data.train_on == "choice"
     return RowForm(kind="statement" if has_choices else "pair", labelled=has_choices)
 
 
-def check_objective(named: str | None) -> None:
+def reads_pairs(recipe: Recipe) -> bool:
+    return any(each.has_pairs for each in OBJECTIVES if each.name == recipe.objective)
+
+
+def check_recipe(recipe: Recipe) -> None:
+    """Refuse an objective that does not exist, or that the other settings cannot suit."""
+    if recipe.objective:
+        next(_in_order(recipe.objective)).check(recipe)
+
+
+def _check_name(named: str | None) -> None:
     if named and named not in (names := {each.name for each in OBJECTIVES}):
         raise BadInput(f"objective: {named} is not an objective. {did_you_mean(named, names)}")
 
@@ -118,5 +133,5 @@ def _taking(named: str | None, kind: str, labelled: bool) -> Objective:
 
 
 def _in_order(named: str | None) -> Iterator[Objective]:
-    check_objective(named)
+    _check_name(named)
     return iter(sorted(OBJECTIVES, key=lambda each: each.name != named))

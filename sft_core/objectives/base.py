@@ -106,6 +106,9 @@ class Objective(ABC):
     metric_sets: ClassVar[tuple[MetricSet, ...]]
     trained_share: ClassVar[float] = 1
     """Of a long row's tokens, the share that may carry a loss. Memory is estimated by it."""
+    has_pairs: ClassVar[bool] = False
+    """Whether a row's rejected answer is read too. The model is then trained by DPO, and its scores
+    are set beside those of its reference."""
 
     # Rendering
 
@@ -116,6 +119,10 @@ class Objective(ABC):
     def applies_to(self, recipe: Recipe) -> bool:
         """For an objective that needs more of a recipe than its rows."""
         return True
+
+    def check(self, recipe: Recipe) -> None:
+        """Raise `BadInput` before any row is read, if the recipe that names it cannot suit it."""
+        return
 
     def render(self, example: Example, prompt_template: str, responses: Sequence[str]) -> Example:
         """The example with the turns that the model is to see. Training, validation and serving

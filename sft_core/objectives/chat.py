@@ -26,7 +26,7 @@ class Chat(Objective):
     metric_sets: ClassVar[tuple[MetricSet, ...]] = (LIKELIHOOD,)
 
     def takes(self, form: RowForm) -> bool:
-        return not form.labelled
+        return not (form.labelled or form.paired)
 
     def query_shapes(self, form: RowForm) -> list[Unanswered]:
         response, nothing = Unanswered(("response", "output"), "No"), Unanswered((), "No")

@@ -18,8 +18,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 from sft_core.base.errors import BadInput, Failure, listing
 from sft_core.base.frozen import Frozen
-from sft_core.config.layers import differences
-from sft_core.config.recipe import Request, Resolved, built_in_names
+from sft_core.config.layers import changed_keys, differences
+from sft_core.config.recipe import Request, Resolved, as_yaml, built_in_names
 from sft_core.config.settings import ModelSettings, Recipe
 from sft_core.config.settings.data import CHAMPION_OF
 from sft_core.config.settings.train import CHAMPION
@@ -148,8 +148,10 @@ class ModelResolver:
         key, recipe = "train.init_from", self.resolved.recipe
         if (name := recipe.train.init_from) is None:
             return None
-        if not ModelRef.parse(name, "champion"):
+        if not (ref := ModelRef.parse(name, "champion", "champion of")):
             return Start(model=pin_files(key, name, None, "adapter_config.json"))
+        if ref.name and (track := self._track_of(ref.name)) != self.resolved.champions_track:
+            return self._pin_other_start(track, base)
         tracks = self.resolved.tracks_to_continue
         champions = {it: own for it in tracks if (own := read_champions(self.home, it).current)}
         for track, champion in champions.items():
@@ -167,6 +169,27 @@ class ModelResolver:
             )
         log.info("%s has no champion yet, so training starts from the base model", tracks[0])
         return None
+
+    def _pin_other_start(self, track: str, base: ModelPin) -> Start:
+        """Another recipe's champion. It must exist, and have been taught the same turns."""
+        key, recipe = "train.init_from", self.resolved.recipe
+        if not (champion := read_champions(self.home, track).current):
+            raise BadInput(
+                f"{key}: {track} has no champion. Run that recipe first.{self._other_tracks()}"
+            )
+        theirs, ours = (each.model.chat_template for each in (champion.recipe, recipe))
+        if not _can_continue(champion, recipe, base) or (theirs and not ours):
+            wanted = changed_keys(_shape(recipe), _shape(champion.recipe))
+            wanted += [("model.chat_template", ours, theirs)] if theirs and not ours else []
+            settings = ", ".join(
+                f"{name}={as_yaml(it)}" for name, _, it in wanted if it is not None
+            )
+            raise BadInput(
+                f"{key}: to continue {champion.tag}, the champion of {track}, this recipe needs "
+                f"its {settings}."
+            )
+        log.info("Training starts from %s, the champion of %s", champion.tag, track)
+        return Start(model=_pin_champion(self.home, track, champion))
 
     def pin_parent(self) -> Parent | None:
         """Always the champion of the run's own track, as that is the one it will face."""

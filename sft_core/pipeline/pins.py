@@ -26,6 +26,7 @@ from sft_core.evaluation.gate import check_benchmark_names
 from sft_core.inference.interface import TaskPin
 from sft_core.inference.jobs import pin_tasks
 from sft_core.model.files import pin_model, read_chat_template
+from sft_core.objectives import reads_pairs
 from sft_core.pipeline.model_refs import GeneratorPin, ModelResolver, Parent
 from sft_core.store import Home
 from sft_core.store.models import ModelPin, Start
@@ -86,7 +87,7 @@ class Pins(Document):
             for name, each in recipe.data.sources.items()
         )
         source = Mix(members=members) if members else Source.of(recipe.data, self.data)
-        return source.each_but(kept_columns=kept)
+        return source.each_but(kept_columns=kept, pairs=reads_pairs(recipe) or None)
 
     def set_sources(self, recipe: Recipe) -> dict[str, Source]:
         sets = recipe.validation.sets
@@ -99,7 +100,7 @@ class Pins(Document):
         if not (reasoning := recipe.validation.reasoning):
             return None
         source = _source(recipe, "reasoning", reasoning, self.problems)
-        return source.but(max_rows=reasoning.max_rows, prompt_variables=())
+        return source.but(max_rows=reasoning.max_rows, prompt_variables=(), pairs=None)
 
     def store(self, home: Home, file: Path) -> None:
         fields = self.model_dump(mode="json")
@@ -215,7 +216,7 @@ def _pin_source(
 
 def _source(recipe: Recipe, key: str, settings: ScoredSource, pins: tuple[Pin, ...]) -> Source:
     source = Source.of(settings.in_place_of(recipe.data), pins, f"validation.{key}")
-    return source.but(split=settings.split)
+    return source.but(split=settings.split, pairs=reads_pairs(recipe) or None)
 
 
 def _file_lists(fields: dict[str, Any]) -> dict[str, list[Any]]:

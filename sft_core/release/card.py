@@ -37,8 +37,9 @@ _DATE = re.compile(r"""strftime_now\(\s*['"]([^'"]*)['"]""")
 _DATA_SETTINGS = {"train_on", "balance", "holdout", "max_length", "too_long"}
 _DATA_SETTINGS |= {"strip_thinking", "fold_system", "junk"}
 _TRAIN_SETTINGS = {"epochs", "max_steps", "batch_size", "learning_rate", "seed", "extra"}
-_TRAIN_SETTINGS |= {"incremental", "replay", "patience"}
+_TRAIN_SETTINGS |= {"incremental", "replay", "patience", "beta"}
 _SETTINGS = {
+    "objective": True,
     "model": {"dtype", "quantize", "template_options"},
     "data": _DATA_SETTINGS,
     "lora": True,

@@ -40,7 +40,7 @@ from sft_core.model.folder import (
 from sft_core.model.spec import ROUNDING, ModelSpec
 from sft_core.store import Do, Home, Part, Stats, Work
 from sft_core.store.champions import Champion, champion_folder
-from sft_core.store.models import ROW_LISTS, WEIGHT_FILES, Model, ModelPin
+from sft_core.store.models import REFERENCE, ROW_LISTS, WEIGHT_FILES, Model, ModelPin
 from sft_core.store.outputs import part_of
 from sft_core.text.encoding import Encoded, Masked
 from sft_core.text.profile import Profile, load_tokenizer
@@ -59,6 +59,8 @@ def export(folder: Path, model: Model) -> None:
     shutil.copytree(model.folder, folder / "model")
     add_tokenizer(folder / "model", model.tokenizer.path)
     shutil.copytree(model.tokenizer.path, folder / "tokenizer")
+    if model.reference:
+        shutil.copytree(model.reference.path, folder / REFERENCE)
     for file in (file for name in ROW_LISTS for file in model.folder.parent.glob(name)):
         shutil.copy(file, folder)
     if model.is_adapter:

@@ -14,7 +14,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.layers import changed_keys
 from sft_core.config.settings import Recipe
 from sft_core.store.home import Home
-from sft_core.store.outputs import KeyParts, Part
+from sft_core.store.outputs import Contents, KeyParts, Part, part_of
 from sft_core.store.trust import Calibration, Trust
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,8 @@ LEARNT = "learnt.parquet"
 """The same rows, with their labels and their tokens' hashes. Neither release saved it."""
 ROW_LISTS = (GROUPS, ROW_IDS, LEARNT)
 WEIGHT_FILES = "*.safetensors"
+REFERENCE = "reference"
+"""Beside a model that DPO trained from another than its base: a copy of that one."""
 
 
 class StoredRecipe(RootModel[dict[str, JsonValue]], frozen=True):
@@ -103,6 +105,8 @@ class RowForm(Frozen):
     """How the rows spelled No and Yes, if they came with their own responses."""
     frame: PromptFrame | None = Field(default=None, exclude_if=lambda frame: frame is None)
     """What their prompts have in common, if they came with their own."""
+    paired: bool = Field(default=False, exclude_if=lambda paired: not paired)
+    """Whether each had a rejected answer too."""
 
 
 class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):
@@ -149,6 +153,8 @@ class Model(ModelRecord):
     weights: Part
     """The base model's weights. `trained` is the adapter or the fully trained weights, if any."""
     trained: Part | None
+    reference: Part | None = Field(default=None, exclude_if=lambda part: part is None)
+    """Its `REFERENCE`, if it has one."""
 
     @property
     def is_adapter(self) -> bool:
@@ -175,10 +181,13 @@ class Model(ModelRecord):
 
     def relocated(self, home: Home) -> Self:
         parts = {"tokenizer": self.tokenizer, "weights": self.weights, "trained": self.trained}
+        parts |= {"reference": self.reference}
         return self.but(**{n: p and p.but(path=home.relocated(p.path)) for n, p in parts.items()})
 
     def untrained(self) -> Self:
-        return self.but(id=self.weights.digest, trained=None, lineage=None, trust=None)
+        """The base model, or for DPO the model that training started from."""
+        identity = (self.reference or self.weights).digest
+        return self.but(id=identity, trained=self.reference, lineage=None, trust=None)
 
     def scoring_recipe(self, now: Recipe) -> Recipe:
         """The recipe to score this model with: `now`, but with the model's own prompt and dtype.
@@ -188,6 +197,12 @@ class Model(ModelRecord):
         own = self.recipe
         data = own.data.but(**scored)
         return now.but(objective=own.objective, model=own.model, lora=own.lora, data=data)
+
+
+def reference_in(folder: Path, files: Contents) -> Part | None:
+    """For a training's output, or a champion's folder."""
+    has_one = any(name.startswith(f"{REFERENCE}/") for name in files)
+    return part_of(folder, files, REFERENCE, WEIGHT_FILES) if has_one else None
 
 
 @lru_cache(maxsize=64)

@@ -78,6 +78,8 @@ class Encoded(NamedTuple):
     """The number of tokens before the last response in the last sequence."""
     choices: list[Ids]
     was_cut: bool
+    rejected: Sequence[Masked] = ()
+    """For a preference pair, the sequences with its other answer."""
 
 
 EncodedRow = tuple[Row | SetAside, Encoded | Unusable]
@@ -100,7 +102,8 @@ class Encoder:
         self._adds_space = both != self._newline + word
 
     def encode(self, rows: Sequence[Rendered], labels: Sequence[int]) -> list[Encoded | Unusable]:
-        turns = [(p.text, span) for row in rows for p in row.passages for span in p.responses]
+        passages = (each for row in rows for each in (*row.passages, *row.rejected))
+        turns = [(each.text, span) for each in passages for span in each.responses]
         prompts = iter(self._encode([text[:start] for text, (start, _) in turns]))
         answers = self._continuations(
             [text[start:end] for text, (start, end) in turns]
@@ -108,11 +111,18 @@ class Encoder:
         )
         results: list[Encoded | Unusable] = []
         for row, label in zip(rows, labels, strict=True):
-            segments: list[_Segment] = []
-            for passage in row.passages:
-                segments += self._segments(passage, prompts, answers, row.templated)
+            own, rejected = (
+                [
+                    it
+                    for each in half
+                    for it in self._segments(each, prompts, answers, row.templated)
+                ]
+                for half in (row.passages, row.rejected)
+            )
             try:
-                results.append(self._mask(segments, [answers[c] for c in row.choices], row, label))
+                encoded = self._mask(own, [answers[each] for each in row.choices], row, label)
+                other = rejected and self._mask(rejected, [], row, label)
+                results.append(_paired(encoded, other) if other else encoded)
             except Unusable as reason:
                 results.append(reason)
         return results
@@ -220,6 +230,15 @@ class Encoder:
         if not (kept := [sequence for sequence in cut if sequence.spans]):
             raise OverLong(f"cutting the row would leave no trained token: {size}")
         return Encoded(kept, prompt_length, choices, was_cut=True)
+
+
+def _paired(chosen: Encoded, rejected: Encoded) -> Encoded:
+    was_cut = chosen.was_cut or rejected.was_cut
+    if chosen.sequences != rejected.sequences:
+        return chosen._replace(rejected=rejected.sequences, was_cut=was_cut)
+    if was_cut:
+        raise OverLong("cutting the pair would leave its two answers the same")
+    raise Unusable("the chosen and the rejected answer have the same tokens")
 
 
 def _cut(sequence: Masked, limit: int) -> Masked:

@@ -6,13 +6,14 @@ import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import lru_cache
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue
 
 from sft_core.base.errors import BadInput, Unusable
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
+from sft_core.config.settings.types import omitted_if
 from sft_core.data.example import Example, Message, is_context_only, with_think_tags
 from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
 from sft_core.data.tables import Row, SetAside
@@ -43,7 +44,8 @@ class TemplateSettings(Frozen):
     fold_system: Literal[True] | None = None
     template_options: dict[str, JsonValue] | None = None
     rows_text_only: Literal[True] | None = None
-    """For comparing models: none of the template's own text carries a loss."""
+    """For comparing models: none of the template's own text carries a loss. In a preference pair
+    it is the prompt that carries none, as the two answers are compared whole."""
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
@@ -75,6 +77,8 @@ class Rendered(Frozen):
     choices: list[str] = []
     """What follows the last prompt under each label."""
     templated: bool
+    rejected: Annotated[list[Passage], omitted_if([])] = Field(default_factory=list)
+    """For a preference pair, the same with its other answer."""
 
 
 class Renderer:
@@ -86,6 +90,22 @@ class Renderer:
         self._control = ControlTokens(profile, ends.of_answer if ends else self._eos)
 
     def render(self, example: Example) -> Rendered:
+        if not example.rejected:
+            return self._render(example, bare=bool(self._settings.rows_text_only))
+        chosen, rejected = (self._answer(each, example.prompt_turns) for each in example.answers())
+        return chosen.but(rejected=rejected.passages)
+
+    def _answer(self, example: Example, prompt_turns: int) -> Rendered:
+        """One half of a preference pair."""
+        if not self._settings.rows_text_only:
+            return self._render(example)
+        prompt = [turn | {"weight": 0} for turn in example.messages[:prompt_turns]]
+        whole = self._render(example.but(messages=prompt + example.messages[prompt_turns:]))
+        passages = [each.but(excluded=[(0, each.responses[0][0])]) for each in whole.passages]
+        return whole.but(passages=passages)
+
+    def _render(self, example: Example, bare: bool = False) -> Rendered:
+        """With `bare`, only the row's own text carries a loss."""
         settings = self._settings
         objective = objective_for_example(settings.objective, example)
         example = objective.render(example, settings.prompt_template, settings.responses)
@@ -95,7 +115,7 @@ class Renderer:
 
         templated = bool(self._profile.chat_template) and example.kind not in UNTEMPLATED_KINDS
         if templated:
-            passages = self._templated(example, messages)
+            passages = self._templated(example, messages, bare)
         else:
             passages = [self._untemplated(example, messages)]
         if example.label is not None:
@@ -138,16 +158,16 @@ class Renderer:
         text = prompt + messages[-1]["content"] + self._eos
         return Passage(text=text, responses=[(len(prompt), len(text))])
 
-    def _templated(self, example: Example, messages: list[Message]) -> list[Passage]:
+    def _templated(self, example: Example, messages: list[Message], bare: bool) -> list[Passage]:
         options = example.template_options
         try:
             writer = self._writer(json.dumps(options) if options else "{}")
         except BadInput as error:
             raise Unusable(f"the row's chat_template_kwargs do not work: {error}") from None
         if self._settings.fold_system:
-            return self._passages(writer, example, _folded(messages))
+            return self._passages(writer, example, _folded(messages), bare)
         try:
-            return self._passages(writer, example, messages)
+            return self._passages(writer, example, messages, bare)
         except SystemTurnLeftOut:
             raise
         except Unusable as reason:
@@ -163,7 +183,7 @@ class Renderer:
             return False
 
     def _passages(
-        self, writer: TurnWriter, example: Example, messages: list[Message]
+        self, writer: TurnWriter, example: Example, messages: list[Message], bare: bool = False
     ) -> list[Passage]:
         tools, trained = example.tools, _trained_turns(example, messages)
         check_complete(writer, messages, tools, trained)
@@ -177,7 +197,7 @@ class Renderer:
             continues = passages and prompt.startswith(passages[-1].text)
             earlier = passages.pop().responses if continues else []
             passages.append(Passage(text=text, responses=[*earlier, (len(prompt), len(text))]))
-        if self._settings.rows_text_only and example.label is None:
+        if bare and example.label is None:
             return _without_template_text(writer, passages, messages, tools, trained)
         return _without_context(writer, passages, messages[: trained[-1]], tools)
 

@@ -23,7 +23,7 @@ from sft_core.reports.sections import (
 from sft_core.store import Output
 from sft_core.store.runs import DataSummary
 from sft_core.text.profile import load_tokenizer
-from sft_core.text.token_rows import TokenRows
+from sft_core.text.token_rows import TokenRows, Tokens
 
 # Marks as well as colour, so that a mask can be read in a log, or by someone colour-blind.
 OPEN, CLOSE = "⟦", "⟧"
@@ -112,11 +112,17 @@ def _counts(*counts: int) -> list[str]:
 
 def _examples(rows: TokenRows, shown: np.ndarray, tokenizer_folder: Path) -> Iterator[str]:
     tokenizer = load_tokenizer(tokenizer_folder)
-    for example in shown:
-        ids, targets = rows.sequences(int(example))[-1]
-        trained = np.isin(range(len(ids)), targets).tolist()
-        text = marked(stretches(tokenizer, ids.tolist(), trained))
-        yield without_middle(text, 800, gap="\n[…]\n")
+
+    def as_text(sequence: Tokens) -> str:
+        trained = np.isin(range(len(sequence.ids)), sequence.targets).tolist()
+        text = marked(stretches(tokenizer, sequence.ids.tolist(), trained))
+        return without_middle(text, 800, gap="\n[…]\n")
+
+    for example in shown.tolist():
+        text = as_text(rows.sequences(example)[-1])
+        if rejected := rows.choices(example):
+            text = f"Chosen:\n{text}\n\nRejected:\n{as_text(rejected[-1])}"
+        yield text
 
 
 def stretches(

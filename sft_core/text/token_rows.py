@@ -3,6 +3,8 @@
 There is no label array: each label is its token's own id, so spans suffice. There are no file names
 or row numbers either, so the same examples give the same bytes, and are not trained on twice.
 An example that an epoch sees several times is listed that often, and its ids are stored once.
+An example's own sequences are followed by its *choices*: those of a held-out row with a label, or
+the rejected answer of a preference pair, which has no label.
 """
 
 from array import array
@@ -49,8 +51,8 @@ class TokenWriter(ExitStack):
         self._ids = self._spans = self._sequences = 0
 
     def add(self, identity: int, group: int, label: int, encoded: Encoded) -> None:
-        choices = []
-        if self._with_choices:
+        choices = encoded.rejected
+        if self._with_choices and encoded.choices:
             prompt = encoded.sequences[-1].ids[: encoded.prompt_length]
             choices = [Masked.continuing(prompt, choice) for choice in encoded.choices]
         counts = (label, self._sequences, len(encoded.sequences), len(choices))
@@ -121,22 +123,25 @@ class TokenRows:
         repeat = np.arange(len(self)) - np.searchsorted(firsts, firsts)
         return self.examples["group"] + repeat.astype(np.uint64)
 
+    @property
+    def has_pairs(self) -> bool:
+        return bool(_rejected_counts(self.examples).any())
+
     def sizes(self) -> tuple[NDArray[np.int64], NDArray[np.intp], NDArray[np.int64]]:
-        """For each sequence that is not a choice: its length, its example's place among the
-        distinct ones, and its number of trained tokens."""
+        """For each sequence that is not a label's choice: its length, its example's place among
+        the distinct ones, and its number of trained tokens."""
         examples = self.examples[self.distinct]
         owners = np.arange(len(examples)).repeat(examples["sequences"] + examples["choices"])
-        is_own = np.arange(len(owners)) < (examples["first"] + examples["sequences"])[owners]
+        is_own = np.arange(len(owners)) < _ends_of_trained(examples)[owners]
         sequences = self._sequences[is_own]
         before = np.concatenate([[0], np.cumsum(self._spans[:, 1] - self._spans[:, 0])])
         trained = before[sequences["first"] + sequences["spans"]] - before[sequences["first"]]
         return sequences["length"], owners[is_own], trained
 
     def lengths(self) -> NDArray[np.int64]:
-        """Each example's number of tokens, without its choices."""
+        """Each example's number of tokens, without a label's choices."""
         before = np.concatenate([[0], np.cumsum(self._sequences["length"])])
-        firsts = self.examples["first"]
-        return before[firsts + self.examples["sequences"]] - before[firsts]
+        return before[_ends_of_trained(self.examples)] - before[self.examples["first"]]
 
     def fingerprints(self, examples: NDArray[np.intp]) -> NDArray[np.uint64]:
         """A hash of each one's ids, mask and choices, which is all that a model gets of it."""
@@ -157,19 +162,22 @@ class TokenRows:
     def longest(self) -> int:
         return int(self._sequences["length"].max())
 
-    def longest_of(self, examples: NDArray[np.intp]) -> Tokens:
-        """The longest sequence of these examples."""
+    def longest_of(self, examples: NDArray[np.intp]) -> list[Tokens]:
+        """The most of these examples that cannot be split: one sequence, or a pair's."""
+        if self.has_pairs:
+            example = examples[self.lengths()[examples].argmax()]
+            return self.sequences(example) + self.choices(example)
         firsts, repeats = np.unique(self.examples["first"], return_counts=True)
         lengths = np.maximum.reduceat(self._sequences["length"], firsts).repeat(repeats)
         example = examples[lengths[examples].argmax()]
-        return max(self.sequences(example), key=lambda sequence: len(sequence.ids))
+        return [max(self.sequences(example), key=lambda sequence: len(sequence.ids))]
 
     def sequences(self, example: int) -> list[Tokens]:
         _, _, _, first, count, _ = self.examples[example]
         return [self._sequence(first + index) for index in range(count)]
 
     def choices(self, example: int) -> list[Tokens]:
-        """The prompt followed by each choice. Only held-out rows with a label have any."""
+        """The prompt followed by each label's choice, or a pair's rejected sequences."""
         _, _, _, first, skipped, count = self.examples[example]
         return [self._sequence(first + skipped + index) for index in range(count)]
 
@@ -185,3 +193,11 @@ class TokenRows:
         start, length, first, count = self._sequences[index]
         spans = self._spans[first : first + count].tolist()
         return Tokens.spanning(self.ids[start : start + length], spans)
+
+
+def _rejected_counts(examples: NDArray) -> NDArray[np.int64]:
+    return examples["choices"] * (examples["label"] < 0)
+
+
+def _ends_of_trained(examples: NDArray) -> NDArray[np.int64]:
+    return examples["first"] + examples["sequences"] + _rejected_counts(examples)

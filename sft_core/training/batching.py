@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import count
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from sft_core.text.token_rows import TokenRows, Tokens
 from sft_core.training.job import TrainingSettings
 
 Batch = list[Tokens]
-Cost = Callable[[Sequence[Tokens]], int]
+Item = TypeVar("Item")
 
 # A larger group is shuffled in runs of this many, so that no step is all of one kind.
 _LONGEST_RUN = 8
@@ -47,6 +47,10 @@ class BatchSchedule:
         epoch, index = divmod(step, self.steps_per_epoch)
         return self._order(epoch)[index * self._batch_size :][: self._batch_size]
 
+    def reached(self) -> NDArray[np.intp]:
+        """The examples that its steps train on."""
+        return self._order(0)[: self.steps * self._batch_size]
+
     def tokens(self, rows: TokenRows) -> int:
         """Those of all its steps."""
         (epochs, more), lengths = divmod(self.steps, self.steps_per_epoch), rows.lengths()
@@ -64,39 +68,34 @@ def shuffled(groups: NDArray[np.uint64], seed: int, epoch: int) -> NDArray[np.in
     return order[np.argsort(random.permutation(runs[-1] + 1)[runs], kind="stable")]
 
 
-def longest_sequence(rows: TokenRows, schedule: BatchSchedule, steps: int) -> Tokens:
-    """The longest sequence that this many steps train on."""
-    first_epoch = range(min(steps, schedule.steps_per_epoch))
-    return rows.longest_of(np.concatenate([schedule.examples(step) for step in first_epoch]))
-
-
 def split_step(
-    groups: Sequence[Batch],
+    groups: Sequence[list[Item]],
     ranks: int,
-    cost: Cost,
+    cost: Callable[[list[Item]], int],
     max_tokens: int,
-    max_sequences: int | None,
-    memory_holds: Callable[[Batch], bool] = lambda batch: True,
-) -> list[list[Batch]]:
+    max_items: int | None,
+    memory_holds: Callable[[list[Item]], bool] = lambda batch: True,
+) -> list[list[list[Item]]]:
     """Split a step into as few, and as even, waves as can be. A wave has a micro-batch per rank.
 
-    ZeRO needs every rank to run every wave, so a micro-batch may come out empty.
+    An item, which is a sequence or a preference pair, stays whole. ZeRO needs every rank to run
+    every wave, so a micro-batch may come out empty.
     """
-    everything = [sequence for group in groups for sequence in group]
-    total, most = cost(everything), max_sequences or len(everything)
+    everything = [item for group in groups for item in group]
+    total, most = cost(everything), max_items or len(everything)
 
-    def fits(batch: Batch, tokens: float) -> bool:
+    def fits(batch: list[Item], tokens: float) -> bool:
         if len(batch) == 1:
             return True
         return len(batch) <= most and cost(batch) <= tokens and memory_holds(batch)
 
     if ranks == 1 and fits(everything, max_tokens):
         return [[everything]]
-    least = min(sum(cost([sequence]) for sequence in everything), total)
+    least = min(sum(cost([item]) for item in everything), total)
     for_tokens = min(math.ceil(least / max_tokens), len(everything))
     fewest = max(for_tokens, math.ceil(len(everything) / most))
     for waves in count(math.ceil(fewest / ranks)):
-        batches: list[Batch] = [[] for _ in range(waves * ranks)]
+        batches: list[list[Item]] = [[] for _ in range(waves * ranks)]
         loads = [0] * len(batches)
         # A group stays whole, to share its prefix, unless it is well over one batch's share.
         share = min(max_tokens, 1.25 * total / len(batches))
@@ -113,10 +112,10 @@ def split_step(
             batches.sort(key=cost, reverse=True)
             in_waves = [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
             return [wave for wave in in_waves if wave[0]]
-    raise AssertionError("one sequence to a batch always fits")
+    raise AssertionError("one item to a batch always fits")
 
 
-def _pieces(group: Batch, fits: Callable[[Batch], bool]) -> Iterator[Batch]:
+def _pieces(group: list[Item], fits: Callable[[list[Item]], bool]) -> Iterator[list[Item]]:
     if fits(group):
         yield group
     else:

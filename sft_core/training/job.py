@@ -21,7 +21,7 @@ from sft_core.memory.budget import BUCKET, Budget, Setup
 from sft_core.memory.forecast import Forecast, LongestRow, Remedy, forecast
 from sft_core.memory.memory_profile import MemoryProfile, try_profile
 from sft_core.model.spec import Extra, Numerics, Runtime, extras_of, numerics_for, runtime_for
-from sft_core.objectives import expected_form, objective_for
+from sft_core.objectives import expected_form, objective_for, reads_pairs
 from sft_core.store import Home
 from sft_core.store.models import Increment, ModelPin
 from sft_core.text.token_rows import TokenRows
@@ -58,6 +58,8 @@ class TrainingSettings(Frozen):
     batch_size: int
     learning_rate: float
     seed: int
+    beta: float | None = None
+    """Set for DPO."""
     router_loss: float | None = None
     adam_8bit: bool
     keep_best: Selection | None
@@ -94,6 +96,9 @@ class Job(Frozen):
     """The model that `train.init_from` names, or for an increment the champion."""
     order: Path | None = None
     """For an increment, an array of its examples in turn."""
+    reference: Path | None = None
+    holdout_reference: Path | None = None
+    """For DPO, the reference's scores of the pairs in `rows`, and of those in `holdout`."""
     table: Path | None = None
     """The rows before they were rendered, if some of them are junk."""
     output: Path
@@ -136,6 +141,7 @@ def settings_for(recipe: Recipe, weights: Path | None = None) -> TrainingSetting
         batch_size=train.batch_size,
         learning_rate=train.learning_rate,
         seed=train.seed,
+        beta=train.beta if reads_pairs(recipe) else None,
         router_loss=train.router_loss,
         model=numerics_for(recipe),
         lora=recipe.lora if recipe.lora.rank else None,
@@ -222,5 +228,5 @@ def planned_memory(
     row = longest_allowed(recipe, profile)
     if rows and (rows / "ids").stat().st_size:
         tokenized = TokenRows(rows)
-        row = LongestRow.of(tokenized.longest_of(np.arange(len(tokenized))))
+        row = LongestRow.of(*tokenized.longest_of(np.arange(len(tokenized))))
     return forecast_for(home, recipe, model, profile, row)

@@ -5,7 +5,7 @@ import json
 import logging
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -109,11 +109,13 @@ def train(
     output: Path,
     execution: ExecutionSettings,
     order: NDArray[np.intp] | None = None,
+    score_reference: Callable[[], dict[str, Path]] = dict,
     **inputs: Any,
 ) -> TrainingStats:
     """Run the training. After a transient failure, restart it with the GPUs still held, provided
     that the attempt made progress. So a long training does not use up the task's few retries."""
     work, runtime = output.parent, execution.runtime
+    inputs |= score_reference()  # Before the devices are taken, as it needs them.
     if order is not None:
         np.save(inputs.setdefault("order", work / "order.npy"), order)
     job = Job(settings=settings, execution=execution, output=output, work=work, **inputs)

@@ -1,6 +1,6 @@
 """TRL's `SFTTrainer`, changed to split each optimizer step into micro-batches that fit in memory.
 
-A step takes its examples from the `BatchSchedule`, and their tokens from `TokenRows`. `split_step`
+A step takes its examples from the `BatchSchedule`, and the `Loss` makes terms of them. `split_step`
 divides those into waves. In each wave, every rank takes one micro-batch forward, by a `ModelPath`
 that gives its loss, and backward.
 """
@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -32,13 +33,15 @@ from sft_core.model import kernels
 from sft_core.model.layers import parameter_count, shape_of, text_modules, trainable
 from sft_core.model.loading import check_continues_text
 from sft_core.model.out_of_memory import is_out_of_memory
+from sft_core.model.output_layer import Criterion
 from sft_core.model.paths import ModelPath, choose_path, probe
 from sft_core.model.routing import router_of
 from sft_core.model.tree import WholeRow
 from sft_core.text.token_rows import TokenRows, Tokens
-from sft_core.training.batching import Batch, BatchSchedule, longest_sequence, split_step
+from sft_core.training.batching import Batch, BatchSchedule, split_step
 from sft_core.training.checkpoints import Totals
 from sft_core.training.job import Job, OomFallback, memory_setup
+from sft_core.training.losses import CrossEntropy, Dpo, Loss, Term, sequences_of
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +54,7 @@ _EVAL_BATCH = 64
 @dataclass(frozen=True)
 class _MicroBatch:
     sequences: Batch
+    criterion: Criterion | None
     weight: float
     wave: int
 
@@ -66,7 +70,10 @@ class Trainer(SFTTrainer):
         super().__init__(train_dataset=nominal, eval_dataset=nominal, data_collator=list, **options)
         self.loss_is_scaled_for_ga = True
         self.job, self.rows, self.schedule = job, rows, schedule
-        self.holdout = TokenRows(job.holdout) if job.execution.train.eval_steps else None
+        self.loss = _loss_on(rows, job, job.reference)
+        self.holdout = None
+        if job.execution.train.eval_steps:
+            self.holdout = _loss_on(TokenRows(job.holdout), job, job.holdout_reference)
         self.totals = Totals()
         self.checkpointed_passes = 0
         self.estimated_bytes = 0
@@ -77,13 +84,14 @@ class Trainer(SFTTrainer):
         # Now, since reading a weight that ZeRO-3 manages can make it gather that for good.
         self._counts = count_weights(self._base, job.settings.lora.rank if job.settings.lora else 0)
         _gather_whole(self._base)
+        self.loss.prepare(self._base)
         # What a rank with nothing to do runs, with weight 0, to stay in step with the others.
         self._filler = [Tokens.spanning(probe(rows.ids, 2), [(1, 2)])]
 
     def prepare_path(self) -> None:
         """Set `path`, the forward pass, and the memory budget. `callback.py` calls this as training
         begins, once DeepSpeed has the model."""
-        longest = max(rows.longest for rows in (self.rows, self.holdout) if rows)
+        longest = max(each.rows.longest for each in (self.loss, self.holdout) if each and each.rows)
         wanted = self.job.execution.runtime.share_prefixes
         settings = self.job.settings
         check_continues_text(self._base)  # The plan had only the word of a large model for it.
@@ -96,7 +104,7 @@ class Trainer(SFTTrainer):
         self.path.router = router
         self.budget = _agreed_budget(self.job, self._counts, self.path, self._fallback)
         self.path.call = self.model_wrapped
-        row = LongestRow.of(longest_sequence(self.rows, self.schedule, self.args.max_steps))
+        row = LongestRow.of(*self.rows.longest_of(self.schedule.reached()))
         forecast(self.budget, row).enforce()
         capacity = self.budget.capacity(self.budget.always_checkpoints)
         self.max_tokens = max(1, min(capacity, self._fallback.max_tokens or capacity))
@@ -117,13 +125,13 @@ class Trainer(SFTTrainer):
 
     def training_step(self, model: Any, *_: Any, **__: Any) -> torch.Tensor:
         examples = self.schedule.examples(self.state.global_step).tolist()
-        waves = self._waves(self.rows, examples, WholeRow if self.path.router else Tokens)
-        sequences = [sequence for wave in waves for batch in wave for sequence in batch]
-        labels = sum(len(sequence.targets) for sequence in sequences)
+        waves = self._waves(self.loss, examples, WholeRow if self.path.router else Tokens)
+        terms = [term for wave in waves for batch in wave for term in batch]
+        count, sequences = sum(term.size for term in terms), sequences_of(terms)
         self._routing = self._counted([wave[self.args.process_index] for wave in waves])
         self.step_loss, computed = torch.zeros((), device=self.path.device), 0
         for index, wave in enumerate(waves):
-            shapes = [Shape.of(self.path.name, batch) for batch in wave]
+            shapes = [Shape.of(self.path.name, sequences_of(batch)) for batch in wave]
             own = wave[self.args.process_index]
             computed += sum(shape.tokens for shape in shapes)
             checkpointed = any(map(self.budget.needs_recompute, shapes))
@@ -132,10 +140,13 @@ class Trainer(SFTTrainer):
             self.estimated_bytes = max(self.estimated_bytes, *needs)
             self.accelerator.sync_gradients = wave is waves[-1]
             # DeepSpeed averages over the ranks. With this weight that makes the mean over all the
-            # labels of the step, however they were split.
-            batch = _MicroBatch(own or self._filler, len(wave) / labels if own else 0, index)
+            # terms of the step, however they were split.
+            batch = _MicroBatch(
+                sequences_of(own), self.loss.criterion(own), len(wave) / count, index
+            )
+            batch = batch if own else _MicroBatch(self._filler, None, 0, index)
             may_checkpoint = not checkpointed and self.budget.setup.checkpointing is None
-            with self._watching(batch.sequences, may_checkpoint):
+            with self._watching(own, may_checkpoint):
                 super().training_step(model, {"batch": batch})
         if self._routing:
             self._metrics["train"]["router_loss"].append(self._routing.loss)
@@ -149,29 +160,31 @@ class Trainer(SFTTrainer):
         return self.step_loss
 
     def compute_loss(self, model: Any, inputs: dict[str, _MicroBatch], **_: Any) -> torch.Tensor:
-        """What the backward pass starts from. Only the labels' part goes into the logged loss."""
+        """What the backward pass starts from. The router's part stays out of the logged loss."""
         batch = inputs["batch"]
         if self._routing:
-            summed, for_router = self._routing.forward(batch.wave)
+            summed, for_router = self._routing.forward(batch.wave, batch.criterion)
         else:
-            summed = self.path.summed_loss(batch.sequences)
+            summed = self.path.summed_loss(batch.sequences, batch.criterion)
             for_router = torch.zeros_like(summed)
         self.step_loss += summed.detach() * batch.weight
         return summed * batch.weight + for_router * self.args.world_size
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        """The held-out loss, as a mean over tokens, which Trainer's mean over batches is not."""
+        """The held-out loss, as a mean over terms, which Trainer's mean over batches is not."""
         assert self.holdout
         self.model_wrapped.eval()
-        examples = self.holdout.stable_sample(self.job.execution.eval_rows).tolist()
+        examples = self.holdout.rows.stable_sample(self.job.execution.eval_rows).tolist()
         sums = torch.zeros(2, dtype=torch.float64)
         for start in range(0, len(examples), _EVAL_BATCH):
             for wave in self._waves(self.holdout, examples[start : start + _EVAL_BATCH]):
                 own = wave[self.args.process_index]
-                with self._watching(own or self._filler, may_checkpoint=False):
-                    by_sequence = self.path.losses(own or self._filler)
-                for losses in by_sequence[: len(own)]:
-                    sums += torch.tensor([float(losses.sum()), len(losses)])
+                with self._watching(own, may_checkpoint=False):
+                    by_sequence = self.path.losses(sequences_of(own) or self._filler)
+                if own:
+                    losses = sums.new_tensor([float(each.sum()) for each in by_sequence])
+                    sums[0] += (self.holdout.criterion(own) or torch.sum)(losses)
+                    sums[1] += sum(term.size for term in own)
         sums = sums.to(self.path.device)
         distributed.all_reduce(sums)
         metrics = {"eval_loss": float(sums[0] / sums[1])}
@@ -207,38 +220,47 @@ class Trainer(SFTTrainer):
         """Write no model card here: the publish step writes it."""
 
     @contextmanager
-    def _watching(self, batch: Batch, may_checkpoint: bool) -> Iterator[None]:
+    def _watching(self, batch: list[Term], may_checkpoint: bool) -> Iterator[None]:
         """Wrap one pass: send a heartbeat after it, or end the attempt if memory runs out."""
         try:
             yield
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            tokens = self.path.cost(batch)
+            tokens = self.path.cost(sequences_of(batch) or self._filler)
             self._fallback.escalate(self.job.work, tokens, len(batch), may_checkpoint)
         heartbeat()
 
-    def _counted(self, batches: list[Batch]) -> "StepRouting | None":
+    def _counted(self, batches: list[list[Term]]) -> "StepRouting | None":
         """The step's routing, ready for its first wave. None if no router's loss is trained."""
         if not self.path.router:
             return None
-        routing = StepRouting(self.path, batches, self._filler)
+        routing = StepRouting(self.path, list(map(sequences_of, batches)), self._filler)
         self.model_wrapped.train()
         for wave, batch in enumerate(batches[1:], start=1):
-            with self._watching(batch or self._filler, may_checkpoint=False):
+            with self._watching(batch, may_checkpoint=False):
                 routing.count(wave)
         return routing
 
     def _waves(
-        self, rows: TokenRows, examples: Sequence[int], kind: type[Tokens] = Tokens
-    ) -> list[list[Batch]]:
+        self, loss: Loss, examples: Sequence[int], kind: type[Tokens] = Tokens
+    ) -> list[list[list[Term]]]:
         groups = [
-            [kind(*sequence) for example in members for sequence in rows.sequences(example)]
-            for _, members in groupby(examples, key=rows.examples["group"].__getitem__)
+            [
+                term._replace(sequences=[kind(*each) for each in term.sequences])
+                for example in members
+                for term in loss.terms(example)
+            ]
+            for _, members in groupby(examples, key=loss.rows.examples["group"].__getitem__)
         ]
-        most = self.job.execution.runtime.micro_batch_size
-        ranks, holds = self.args.world_size, self.budget.holds_batch
-        return split_step(groups, ranks, self.path.cost, self.max_tokens, most, holds)
+        return split_step(
+            groups,
+            self.args.world_size,
+            lambda batch: self.path.cost(sequences_of(batch)),
+            self.max_tokens,
+            self.job.execution.runtime.micro_batch_size,
+            lambda batch: self.budget.holds_batch(sequences_of(batch)),
+        )
 
     def _checkpoint_activations(self, wanted: bool) -> None:
         self.checkpointed_passes += wanted
@@ -272,9 +294,9 @@ class StepRouting:
         rows = [WholeRow(ids, targets[-1:]) for ids, targets in self._batches[wave]]
         self._load = self._load + self._run(wave, rows)[1]
 
-    def forward(self, wave: int) -> tuple[Tensor, Tensor]:
-        """The summed loss of the wave's labels, and its share of the router's term."""
-        summed, load = self._run(wave, self._batches[wave])
+    def forward(self, wave: int, criterion: Criterion | None = None) -> tuple[Tensor, Tensor]:
+        """The wave's summed loss, and its share of the router's term."""
+        summed, load = self._run(wave, self._batches[wave], criterion)
         if wave == 0:
             self._load = self._load + load.detach()
             if distributed.is_initialized():
@@ -286,10 +308,19 @@ class StepRouting:
         """The whole step's, before the coefficient, as transformers' `aux_loss` is."""
         return self._router.loss(self._load, self._load).item()
 
-    def _run(self, wave: int, rows: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
+    def _run(
+        self, wave: int, rows: Sequence[Tokens], criterion: Criterion | None = None
+    ) -> tuple[Tensor, Tensor]:
         torch.manual_seed(self._seeds[wave])
-        summed, load = self._path.routed(rows or self._filler)
+        summed, load = self._path.routed(rows or self._filler, criterion)
         return summed, load * bool(rows)
+
+
+def _loss_on(rows: TokenRows, job: Job, reference: Path | None) -> Loss:
+    if job.settings.beta is None:
+        return CrossEntropy(rows)
+    assert reference
+    return Dpo(rows, reference, job.settings.beta)
 
 
 def _agreed_budget(job: Job, counts: ParameterCounts, path: ModelPath, oom: OomFallback) -> Budget:

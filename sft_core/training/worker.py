@@ -31,6 +31,7 @@ from sft_core.model.layers import adapted_layers, freeze_towers, parameter_count
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.lora import Targets, new_names
 from sft_core.model.out_of_memory import is_out_of_memory
+from sft_core.store.models import REFERENCE
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
 from sft_core.text.turns import end_ids
@@ -179,6 +180,8 @@ def _finish_output(job: Job, rows: TokenRows, history: list[dict[str, float]]) -
     if job.settings.lora:
         _check_adapter_moved(model)
         record_base_model(model, job.execution.base)
+    if job.reference and job.start and not job.settings.increment:
+        shutil.copytree(job.start, job.output / REFERENCE)
     save_learnt(job.output, rows, job.table, job.start)
     (job.output / HISTORY).write_text(json.dumps(history, indent=1))
 

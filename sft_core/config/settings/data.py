@@ -25,7 +25,7 @@ from sft_core.config.settings.types import (
 Keep = Literal["mixed", "all", "right"]
 Role = Literal[
     "prompt", "response", "question", "solution", "label", "statement", "choices", "messages",
-    "tools", "text", "answer", "final_answer", "generator",
+    "tools", "text", "answer", "final_answer", "generator", "chosen", "rejected", "tests",
 ]  # fmt: skip
 FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx"]
 Balance = Literal["none", "train", "both"]

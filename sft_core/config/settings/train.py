@@ -18,7 +18,7 @@ from sft_core.config.settings.types import (
 
 CHAMPION = "champion"
 
-_REPLAY, _MAX_INCREMENTS = 3, 20
+_REPLAY, _MAX_INCREMENTS, _BETA = 3, 20, 0.1
 
 # Arguments that `train.extra` refuses, because setting one there would be ignored or would break
 # a guarantee. They are listed under the advice that the error gives.
@@ -33,6 +33,7 @@ _RESERVED = {
     "set train.eval_steps": {"eval_steps", "eval_strategy"},
     "set train.keep_best": {"load_best_model_at_end"},
     "set train.report_to": {"report_to"},
+    "set train.beta": {"beta"},
     "set train.deepspeed": {"deepspeed"},
     "set train.share_prefixes": {"packing", "padding_free"},
     "it is called activation_checkpointing": {"gradient_checkpointing"},
@@ -42,7 +43,7 @@ _RESERVED = {
     "set data.train_on": {"completion_only_loss", "assistant_only_loss"},
     "set publish.repo_id": {"push_to_hub", "hub_model_id"},
     "set HF_TOKEN in the environment": {"hub_token"},
-    "the loss is always cross-entropy": {"loss_type", "label_smoothing_factor"},
+    "the objective decides the loss": {"loss_type", "label_smoothing_factor"},
     "the pipeline decides it": {
         "output_dir", "use_cpu", "resume_from_checkpoint", "ignore_data_skip", "eos_token",
         "save_only_model", "save_total_limit", "dataset_kwargs", "model_init_kwargs",
@@ -88,11 +89,13 @@ class TrainSettings(Described):
     batch_size: Count = 8
     """The number of examples in one optimizer step, summed over all processes."""
     micro_batch_size: Count | None = None
-    """The maximum number of sequences in one forward pass. By default, as many as fit in memory."""
+    """The most sequences, or pairs, in one forward pass. By default, as many as fit in memory."""
     learning_rate: Positive = 2e-5
     """The peak learning rate."""
     seed: Annotated[Whole, Field(lt=2**32)] = 42
     """The random seed for the adapter, dropout and row order. It does not affect the split."""
+    beta: Annotated[Positive, omitted_if(_BETA)] = _BETA
+    """For `objective: preference`, DPO's β. A higher one keeps the model nearer its reference."""
     router_loss: Annotated[Number | None, omitted_if(None)] = None
     """The coefficient of the router's loss. By default the model's with adapted experts, else 0."""
     adam_8bit: bool = False
@@ -104,7 +107,7 @@ class TrainSettings(Described):
     stall_minutes: Positive | None = 30
     """After this many minutes without progress, a worker is killed and its step is resumed."""
     init_from: Name | None = None
-    """The weights to continue training from: `champion`, or an adapter's folder or Hub id."""
+    """What to start from: `champion`, `champion:RECIPE`, or an adapter's folder or Hub id."""
     incremental: Annotated[bool, omitted_if(False)] = False
     """Continue from the champion, on the new rows and a replay of old ones, where that is safe."""
     replay: Annotated[Number, omitted_if(_REPLAY)] = _REPLAY

@@ -38,6 +38,7 @@ class RowFormat:
 
 
 _CONTEXT = ("system", "history", "tools", "functions")
+_PROMPTING = ("prompt", "instruction", "input")
 _ASKING = ("question", "query", "problem")
 _ANSWERING = (
     "response", "completion", "output", "solution", "answer", "target", "summary",
@@ -49,13 +50,13 @@ FORMATS = (
     RowFormat(read_graded, ("question", "solution", "label"), ("final_answer",)),
     RowFormat(read_statement, ("statement", "label"), ("choices",)),
     RowFormat(read_alpaca, ("instruction", "output"), ("input", *_CONTEXT)),
-    RowFormat(read_conversation, ("messages",), ("chosen", *_CONTEXT)),
-    RowFormat(read_chosen, ("chosen",), ("prompt", "instruction", "input", *_CONTEXT), 1, _ASKING),
+    RowFormat(read_conversation, ("messages",), ("chosen", "rejected", *_CONTEXT)),
+    RowFormat(read_chosen, ("chosen",), (*_PROMPTING, "rejected", *_CONTEXT), 1, _ASKING),
     RowFormat(read_text, ("text",), (), 2, (*_ASKING, *_ANSWERING, "prompt", "instruction")),
 )
 
-# The right samples of `keep: right`. It is never recognized: all of its roles have to be named.
-_SOLVED = RowFormat(read_solved, ("question", "prompt", "response"), ("system",))
+# Samples as chat rows, or as pairs. It is never recognized: all of its roles have to be named.
+_SOLVED = RowFormat(read_solved, ("question", "prompt", "response"), ("system", "rejected"))
 
 _ALSO_CALLED = {"response": ("completion",), "messages": ("conversations", "conversation")}
 

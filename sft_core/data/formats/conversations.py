@@ -41,9 +41,9 @@ def read_conversation(cells: Cells) -> Example:
     asked, chosen = _messages(turns), answer_of(cells, "chosen")
     if not (asked and asked[-1]["role"] == "assistant"):
         # The turns that were answered before stay the group, as when there is no `chosen`.
-        answered = _answered(asked)
+        earlier = answered(asked)
         example = _example(continued(asked, chosen), cells)
-        return example.but(group=_group(answered)) if answered else example
+        return example.but(group=_group(earlier)) if earlier else example
     if chosen and asked[-1]["content"].strip() != chosen[-1]["content"].strip():
         raise Unusable("the conversation ends with another answer than `chosen`")
     return _example(asked, cells)
@@ -107,7 +107,7 @@ def _messages(turns: Sequence[Any]) -> list[Message]:
 def _example(messages: list[Message], cells: Cells) -> Example:
     if cells.answer and messages and messages[-1]["role"] != "assistant":
         messages = [*messages, {"role": "assistant", "content": cells.answer}]
-    if not (messages := _answered(messages)):
+    if not (messages := answered(messages)):
         raise Unusable("the conversation has no assistant turn")
     system = cells.text("system", required=False)
     first = messages[0]
@@ -119,7 +119,7 @@ def _example(messages: list[Message], cells: Cells) -> Example:
     return Example(kind="conversation", messages=messages, tools=tools, group=_group(messages))
 
 
-def _answered(messages: list[Message]) -> list[Message]:
+def answered(messages: list[Message]) -> list[Message]:
     """The messages up to the last assistant turn. Nothing after it would be trained."""
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     return messages[: answers[-1] + 1] if answers else []

@@ -53,7 +53,7 @@ def read_alpaca(cells: Cells, answer: str = "output") -> Example:
 
 
 def read_chosen(cells: Cells) -> Example:
-    """Read a preference pair's `chosen` answer. Supervised training has no use for `rejected`."""
+    """A preference pair's `chosen` answer. For a source of pairs, pairs.py adds the other."""
     if cells.peek("prompt") is not None:
         return read_pair(cells, "chosen")
     if cells.peek("instruction") is not None:

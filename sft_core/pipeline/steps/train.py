@@ -11,6 +11,7 @@ from sft_core.pipeline.cost import TrainingCost, last_speed
 from sft_core.pipeline.lazy_steps import Rehearsal
 from sft_core.pipeline.modes import Mode, ModeChooser, Trained, Training, fallback, in_full, mode_of
 from sft_core.pipeline.plan import Planner
+from sft_core.pipeline.reference import with_reference
 from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.upgrading import upgrade_effect
@@ -30,11 +31,15 @@ def train(
 ) -> Output:
     """Train under DeepSpeed, from the last complete checkpoint if there is one. `refused` is the
     validation of this run's increment, after which it trains in full."""
+
+    def do(work: Work) -> Output:
+        return run.do(with_reference(run, tokens, work))
+
     if not run.recipe.train.incremental:
-        return run.do(_full_training(run, inputs, tokens))
+        return do(_full_training(run, inputs, tokens))
     training = _chosen(run, inputs, tokens, refused)
     log.info("%s", mode_in_words(training.mode.figures))
-    return Trained(**dict(training.do(run.do)), mode=training.mode)
+    return Trained(**dict(training.do(do)), mode=training.mode)
 
 
 @train.checks

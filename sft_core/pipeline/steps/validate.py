@@ -22,7 +22,7 @@ from sft_core.reports.sections import Paragraph, Styled, Verbatim
 from sft_core.sampling.solver import BankStats
 from sft_core.store import Do, Output
 from sft_core.store.champions import champion_folder
-from sft_core.store.models import WEIGHT_FILES, Model, StoredRecipe
+from sft_core.store.models import WEIGHT_FILES, Model, StoredRecipe, reference_in
 from sft_core.store.runs import REPORT, Moment
 from sft_core.store.trust import Trust, trust_settings
 from sft_core.training.launcher import lineage_of
@@ -159,6 +159,7 @@ def candidate(recipe: Recipe, inputs: Downloaded, examples: Output, trained: Out
         tokenizer=inputs.tokenizer,
         weights=inputs.weights,
         trained=weights,
+        reference=reference_in(trained.folder, trained.manifest.files),
     )
 
 
