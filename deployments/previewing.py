@@ -38,7 +38,7 @@ def print_json_lines(preview: Preview, rows: int | None) -> None:
             print_json(line | {"rejected": row.rejected}, indent=None)
             set_aside.append(f"row {number}: {row.rejected}")
             continue
-        line |= of_answer(row, row.sequences)
+        line |= {"messages": row.messages} if row.messages else of_answer(row, row.sequences)
         if row.rejected_answer:
             line["rejected_answer"] = of_answer(row, row.rejected_answer)
         print_json(line, indent=None)
@@ -106,6 +106,8 @@ def _print_row(preview: Preview, row: Previewed, source: str) -> None:
     say(f"── {source}{place(row.file, row.row, row.line)}{asked}", "bold")
     if row.rejected:
         say(f"Set aside: {row.rejected}\n", "red")
+    for turn in row.messages:
+        say(f"{turn['role']}: {turn['content']}\n")
     for sequence in (*row.sequences, *row.rejected_answer):
         if row.rejected_answer and sequence is row.rejected_answer[0]:
             say("is preferred to", "bold")
@@ -162,7 +164,8 @@ class _Summary:
         if labels := sorted(self.labels.items(), key=lambda each: int(each[0])):
             say("Classes: " + ", ".join(f"{count:,} of label {label}" for label, count in labels))
         if self.are_prompts:
-            say(f"Lengths: {min(self._lengths):,} to {max(self._lengths):,}")
+            if self._lengths:  # A chat API's tokenizer is not known.
+                say(f"Lengths: {min(self._lengths):,} to {max(self._lengths):,}")
             say("No sample has made a row yet. `sft run --until grade` samples and grades.")
         elif self.tokens:
             say(f"Tokens: {self.tokens:,}, of which {self._trained / self.tokens:.1%} are trained")

@@ -141,6 +141,11 @@ def print_plan(plan: "Plan") -> None:
     print_table(("step", "status", "why"), rows)
     doubt = ", as far as the settings tell" if plan.objective_from == "settings" else ""
     say(f"Objective: {plan.objective}{doubt}.")
+    if plan.requests:
+        counts = (f"{it.requests:,} to {it.name}" for it in plan.steps if it.requests)
+        say(f"Requests: up to {plan.requests:,} ({', '.join(counts)}).")
+    elif plan.requests == 0:
+        say("Requests: none.")
     if plan.cost:
         say(plan.cost.describe())
     elif not all(it.cached for it in plan.steps if it.name == "train"):

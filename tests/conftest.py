@@ -89,9 +89,11 @@ def webhook():
 
 @pytest.fixture(scope="module")
 def grader():
-    from sft_core.grading.grader import Grader  # `make gpu-check` runs without its libraries.
+    from sft_core.grading.comparer import (
+        AnswerComparer,  # `make gpu-check` runs without its libraries.
+    )
 
-    with Grader() as grader:
+    with AnswerComparer() as grader:
         yield grader
 
 

@@ -38,8 +38,9 @@ def with_sources_concealed(settings: dict[str, Any]) -> dict[str, Any]:
     settings = deepcopy(settings)
     data, validation = settings.get("data") or {}, settings.get("validation", {})
     named = (*data.get("sources", {}).values(), *validation.get("sets", {}).values())
-    sampled = (each.get("sample") for each in (data, *named) if each)
-    for source in filter(None, (data, validation.get("reasoning"), *named, *sampled)):
+    sampled = [each.get("sample") or {} for each in (data, *named) if each]
+    judges = (each.get("judge") for each in sampled)
+    for source in filter(None, (data, validation.get("reasoning"), *named, *sampled, *judges)):
         for key in source.keys() & {"path", "splits", "split", "endpoint"}:
             source[key] = concealed(source[key])
     return settings

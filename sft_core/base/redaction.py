@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 ENDPOINT_KEY_VARIABLE = "SFT_ENDPOINT_KEY"
+JUDGE_KEY_VARIABLE = "SFT_JUDGE_KEY"
 MODEL_KEY_VARIABLE = "SFT_MODEL_KEY"
 PLACEHOLDER = re.compile(r"hidden-[0-9a-f]{12}")
 """Stands for a URL's login or query. `base.private_urls` makes them, and can restore them."""
@@ -17,11 +18,18 @@ LOGINS = re.compile(r"(https?://|\w://(?=[^\s/@]*:))([^\s/?]+)(?=@)", re.IGNOREC
 QUERIES = re.compile(rf"(https?://[^\s?]*\?|\w://[^\s?]*\?(?=[\w.-]+=))({_QUERY})", re.IGNORECASE)
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _SHORTEST_KEY = 8
+_key_variables = {"HF_TOKEN", ENDPOINT_KEY_VARIABLE, JUDGE_KEY_VARIABLE, MODEL_KEY_VARIABLE}
+
+
+def key_in(variable: str) -> str:
+    """The key in that environment variable, which from now on is redacted."""
+    _key_variables.add(variable)
+    return os.environ.get(variable, "").strip()
 
 
 def redacted(text: str) -> str:
     """The text, with tokens and every URL's login and query replaced by an ellipsis."""
-    for variable in ("HF_TOKEN", ENDPOINT_KEY_VARIABLE, MODEL_KEY_VARIABLE):
+    for variable in tuple(_key_variables):
         if len(key := os.environ.get(variable, "").strip()) >= _SHORTEST_KEY:
             text = text.replace(key, "…")
     text = _HUB_TOKEN.sub("…", text)

@@ -1,7 +1,7 @@
 """`sft preview`: rows as the model sees them, by a run's own code, with none dropped or split."""
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from heapq import merge
 from itertools import chain
 from operator import attrgetter
@@ -14,15 +14,18 @@ from tokenizers import Tokenizer
 from sft_core.base.errors import Unusable
 from sft_core.config.recipe import Resolved
 from sft_core.config.settings.data import SampleSettings
+from sft_core.data.example import Message
 from sft_core.data.file_rows import FileRows, no_rows
 from sft_core.data.formats.cells import plain_name
 from sft_core.data.parsers.records import Record
 from sft_core.data.pinning import fetch
-from sft_core.data.problems import PROBLEMS, QUESTIONS, read_problem_table, read_questions
+from sft_core.data.problem_format import Question
+from sft_core.data.problems import QUESTIONS, read_questions
 from sft_core.data.row_reader import Filtered
 from sft_core.data.row_stats import rejections
 from sft_core.data.source import Source, errors_under, under
 from sft_core.data.tables import NO_LABEL, Row, SetAside
+from sft_core.grading.choice import grader_of
 from sft_core.grading.grader import Grader
 from sft_core.model.files import tokenizer_work
 from sft_core.pipeline import pins
@@ -30,8 +33,8 @@ from sft_core.pipeline.lazy_steps import streamed, without_storing
 from sft_core.pipeline.model_refs import ModelResolver
 from sft_core.pipeline.steps.download import problem_tables
 from sft_core.pipeline.steps.sample import solvers_of
-from sft_core.sampling.grading import AnswerFinder, Attempted, RowShape, grade_solutions
-from sft_core.sampling.solver import Solver
+from sft_core.sampling.rows import RowShape, grade_solutions
+from sft_core.sampling.solver import Solver, finder_for, stored_samples
 from sft_core.store import Home
 from sft_core.text.encoding import Masked
 from sft_core.text.profile import load_tokenizer
@@ -48,6 +51,8 @@ class Previewed(NamedTuple):
     """For a preference pair. `sequences` have its chosen answer."""
     asked: Solver | None = None
     """Set if this is a problem's prompt for that generator, as there are no sampled rows yet."""
+    messages: Sequence[Message] = ()
+    """That prompt, if it is for a chat API. It then has no `sequences`."""
 
 
 class Preview:
@@ -63,7 +68,8 @@ class Preview:
         return load_tokenizer(self._tokenizer_folder)
 
     def tokenizer_of(self, row: Previewed) -> Tokenizer:
-        return row.asked.prompts.writer.tokenizer if row.asked else self.tokenizer
+        writer = row.asked.prompts.writer if row.asked else None
+        return writer.tokenizer if writer else self.tokenizer
 
     def unused_columns(self, source: Source) -> list[str]:
         """The columns that no row read so far has used, and that no slice names."""
@@ -84,7 +90,8 @@ class Preview:
             problems = problem_tables(self.recipe, self._pins, do)[source.name]
             solvers = list(solvers_of(self._home, self.recipe, self._pins, source.name, do))
             settings = self.recipe.data.sampling[source.name]
-            sampled = _SampledRows(source, settings, problems.folder, solvers)
+            grader = partial(grader_of, self._home, self.recipe.data, source.name)
+            sampled = _SampledRows(source, settings, problems.folder, solvers, grader)
             self._files[source.name] = [sampled]
             unusable = (
                 Previewed(it.file, it.row, it.line, NO_LABEL, rejected=it.reason)
@@ -99,8 +106,11 @@ class Preview:
             yield from self._as_seen(source, chain([first], rows))
             return
         for number, solver, question in sampled.prompts():
-            prompt = Masked(solver.prompts.ids(question), [])
-            yield Previewed("the problems", number, 0, NO_LABEL, (prompt,), asked=solver)
+            prompt = solver.prompts.prompt(question)
+            row = Previewed(
+                "the problems", number, 0, NO_LABEL, asked=solver, messages=prompt.messages
+            )
+            yield row if prompt.messages else row._replace(sequences=(Masked(prompt.ids, []),))
 
     def _as_seen(self, source: Source, rows: Iterator[Row | SetAside]) -> Iterator[Previewed]:
         rows = chain([next(rows)], rows)  # Data that cannot be read costs no download.
@@ -133,11 +143,17 @@ class Preview:
 
 class _SampledRows(FileRows):
     """The rows that a source's stored samples make. The samples are graded as they are read, so a
-    few rows of a million come at once."""
+    few rows of a million come at once. A grader that stores its grades makes none for this."""
 
     def __init__(
-        self, source: Source, settings: SampleSettings, problems: Path, solvers: list[Solver]
+        self,
+        source: Source,
+        settings: SampleSettings,
+        problems: Path,
+        solvers: list[Solver],
+        new_grader: Callable[[], Grader],
     ) -> None:
+        self._new_grader = new_grader
         self._row_shape, self._problems, self._solvers = RowShape.of(settings), problems, solvers
         super().__init__(self._row_shape.source(source, ()), ("the samples", problems, "train"), 0)
 
@@ -145,21 +161,16 @@ class _SampledRows(FileRows):
     def unused_columns(self) -> list[str]:
         return []
 
-    def prompts(self) -> Iterator[tuple[int, Solver, str]]:
+    def prompts(self) -> Iterator[tuple[int, Solver, Question]]:
         """Each problem's number and question, for each generator."""
         for number, question in enumerate(read_questions(self._problems / QUESTIONS), start=1):
             yield from ((number, solver, question) for solver in self._solvers)
 
     def records(self) -> Iterator[Record]:
-        finder = AnswerFinder({each.generator.name: each.markup for each in self._solvers})
-        with Grader() as grader:
-            for problem, solutions in grade_solutions(self._attempted(), finder, grader):
-                for solution in filter(self._row_shape.takes, solutions):
-                    yield Record(0, self._row_shape.row(problem, solution))
-
-    def _attempted(self) -> Iterator[Attempted]:
-        names = [solver.generator.name for solver in self._solvers]
-        stored = (solver.stored(self._problems / QUESTIONS) for solver in self._solvers)
-        problems = read_problem_table(self._problems / PROBLEMS)
-        for problem, *samples in zip(problems, *stored, strict=True):
-            yield problem, dict(zip(names, samples, strict=True))
+        shape, attempted = self._row_shape, stored_samples(self._problems, self._solvers)
+        with self._new_grader().open(stored_only=True) as grader:
+            graded = grade_solutions(attempted, finder_for(self._solvers), grader)
+            lines = (
+                shape.line(problem, it) for problem, own in graded for it in own if shape.takes(it)
+            )
+            yield from (Record(0, row) for row in shape.rows(lines))

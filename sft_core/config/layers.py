@@ -3,6 +3,7 @@
 A layer is the settings of one recipe file, or a run's options, before they are validated.
 """
 
+import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -38,6 +39,12 @@ _OF_A_LOCATION = ("revision", "config", "splits")
 
 class OversizedYaml(YAMLError):
     """The YAML is too large or too deeply nested."""
+
+
+class _PathOrName(str):
+    """A generator as an absolute path. A later layer may yet say that it is a name at a server."""
+
+    written: str
 
 
 def load_yaml(source: str | bytes) -> Any:
@@ -104,17 +111,35 @@ def with_absolute_paths(layer: Layer, folder: Path) -> Layer:
     splits = ((*source, *split) for source in (("data",), *trained) for split in _SPLITS)
     # A split's name is not a path, even if a folder called `train` exists here.
     paths += [keys for keys in splits if not str(value_at(layer, keys)).isidentifier()]
-    paths += [(*source, "sample", "models") for source in (("data",), *trained)]
     if value_at(layer, ("train", "init_from")) != CHAMPION:
         paths.append(("train", "init_from"))
     for keys in paths:
         if (value := value_at(layer, keys)) is not None:
             layer = merge(layer, nest(keys, absolute(value)))
-    sampled = ((*source, "sample") for source in (("data",), *trained))
+    sampled = _samples(layer)
+    for keys in sampled:
+        if (models := value_at(layer, (*keys, "models"))) is not None:
+            found = [_noting(absolute(each), each) for each in listed(models)]
+            layer = merge(layer, nest(keys, {"models": found}))
+        file, _, function = str(value_at(layer, (*keys, "grader"))).rpartition(":")
+        if file.endswith(".py"):
+            grader = f"{os.path.normpath(folder / Path(file).expanduser())}:{function}"
+            layer = merge(layer, nest(keys, {"grader": grader}))
     for keys in ((*section, "serve") for section in (*sampled, ("validation", "reasoning"))):
         if isinstance(command := value_at(layer, keys), str):
             layer = merge(layer, nest(keys, _with_absolute_files(command, folder)))
     return _with_named_benchmarks(layer, folder)
+
+
+def with_served_names(settings: Layer) -> Layer:
+    """The merged settings, with a chat endpoint's models as they were written. Such a name may look
+    like a path, as `qwen3:8b` or `model.gguf` does."""
+    for keys in _samples(settings):
+        own = value_at(settings, keys)
+        if own.get("api") == "chat" and own.get("endpoint") and isinstance(own.get("models"), list):
+            names = [getattr(each, "written", each) for each in own["models"]]
+            settings = merge(settings, nest(keys, {"models": names}))
+    return settings
 
 
 def sources_of(settings: Layer) -> list[Any]:
@@ -210,6 +235,20 @@ def _with_named_benchmarks(layer: Layer, folder: Path) -> Layer:
             task = str(folder / Path(task).expanduser()) if task.endswith(TASK_FILES) else task
             layer = merge(layer, nest(keys, {"task": task}))
     return layer
+
+
+def _noting(absolute: Any, written: Any) -> Any:
+    if absolute == written or str(written).startswith((".", "~", CHAMPION_OF)):
+        return absolute
+    noted = _PathOrName(absolute)
+    noted.written = written
+    return noted
+
+
+def _samples(layer: Layer) -> list[Keys]:
+    """The keys of each `sample` section."""
+    sections = ((*source, "sample") for source in (("data",), *_named(layer, _SOURCES)))
+    return [keys for keys in sections if isinstance(value_at(layer, keys), dict)]
 
 
 def _named(layer: Layer, keys: Keys) -> Iterator[Keys]:

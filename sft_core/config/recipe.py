@@ -35,6 +35,7 @@ from sft_core.config.layers import (
     sources_of,
     value_at,
     with_absolute_paths,
+    with_served_names,
 )
 from sft_core.config.settings import DataSettings, Recipe
 from sft_core.config.settings.data import CHAMPION_OF, VERIFIER_PROMPT, NamedSource, SampleSettings
@@ -276,11 +277,13 @@ def _validate(settings: Layer) -> Recipe:
                 "the recipe shows what it saw in the file, and says what to write."
             )
     try:
-        recipe = Recipe.model_validate(settings)
+        recipe = Recipe.model_validate(with_served_names(settings))
     except ValidationError as error:
         problems = dict(map(_explain, error.errors()))
         raise BadInput("\n".join(problems.values())) from None
     _check_data(recipe.data)
+    if any(each.keep == "pairs" for each in recipe.data.sampling.values()):
+        recipe = recipe.but(objective=recipe.objective or "preference")
     if recipe.train.keep_best and not recipe.train.eval_steps:
         raise BadInput("train.keep_best needs train.eval_steps, to know which is the best.")
     if recipe.train.patience and not recipe.train.keep_best:
@@ -359,11 +362,21 @@ def _check_sample(key: str, sample: SampleSettings) -> None:
         raise BadInput(f"{key}: at a temperature of 0 all samples are alike. Set samples to 1.")
     if len(set(sample.models)) < len(sample.models):
         raise BadInput(f"{key}.models names a model twice. For more solutions, raise samples.")
-    if sample.keep == "mixed" and sample.samples * len(sample.models) == 1:
+    if sample.keep in ("mixed", "pairs") and sample.samples * len(sample.models) == 1:
         raise BadInput(
             f"{key}: with one solution to each problem, none has both a right and a wrong one. "
-            "Raise samples, or set keep to all."
+            f"Raise samples{', or set keep to all' * (sample.keep == 'mixed')}."
         )
+    if sample.keep == "pairs" and sample.grader == "none":
+        raise BadInput(f"{key}: pairs need a grader, to tell the better solution from the worse.")
+    if sample.grader == "judge" and not sample.judge:
+        raise BadInput(f"{key}.judge is missing. It takes an endpoint, a model and a prompt.")
+    if sample.judge and sample.grader == "answer":
+        raise BadInput(f"{key}.judge would not be asked. Set {key}.grader to judge, or unset it.")
+    if sample.api == "chat" and not (sample.endpoint or sample.serve):
+        raise BadInput(f"{key}.api is for a server. Set {key}.endpoint or {key}.serve.")
+    if sample.api == "chat" and sample.prefill:
+        raise BadInput(f"{key}.prefill needs the completions API: a chat API starts a new answer.")
 
 
 def _check_server(key: str, serve: str | None, endpoint: str | None) -> None:
@@ -399,8 +412,9 @@ def _explain(error: ErrorDetails) -> tuple[str, str]:
             known = list(known_keys(BenchmarkSettings, f"validation.benchmarks.{error['loc'][2]}."))
         misplaced = [name for name in known if name.endswith(f".{error['loc'][-1]}")]
         return key, f"{key} is not a setting. {did_you_mean(key, misplaced or known)}"
-    if key == "notify.webhook_env":  # Without the value, which may well be the secret URL.
-        return key, f"{key} takes the name of the environment variable that holds the URL."
+    if key.endswith("_env"):  # Without the value, which may well be the secret itself.
+        secret = "key, in capitals" if key.endswith("key_env") else "URL"
+        return key, f"{key} takes the name of the environment variable that holds the {secret}."
     if error["type"] == "missing" and key.startswith(
         ("data.sources.", "data.sample.", "validation.")
     ):

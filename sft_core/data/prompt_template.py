@@ -1,7 +1,7 @@
-"""`data.prompt_template`: the Jinja that makes a graded solution's prompt, within stated limits.
+"""The Jinja that makes a solution's prompt for a verifier or a judge, within stated limits.
 
 A template that only fills in variables cannot need much time or memory, and is rendered in this
-process. Any other runs in the sandbox.
+process. Any other runs in the sandbox. `key` is the setting that has it, for messages.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,35 +18,33 @@ from sft_core.host.sandbox import FOR_A_ROW, OverLimit, sandboxed
 
 _SPELLING = "\0number"
 _PLAIN = (nodes.Output, nodes.TemplateData, nodes.Name)
-_OVER_LIMIT_MESSAGE = (
-    f"data.prompt_template may take {FOR_A_ROW} for a row, and "
-    f"write {MAX_CHARACTERS:,} characters. This one needs more."
-)
+_KEY = "data.prompt_template"
+_LIMITS = f"may take {FOR_A_ROW} for a row, and write {MAX_CHARACTERS:,} characters"
 
 
 @cache
-def variables_of(template: str) -> tuple[str, ...]:
+def variables_of(template: str, key: str = _KEY) -> tuple[str, ...]:
     """The template's variables. It also renders a dummy row, to refuse an endless loop early."""
     try:
-        names = _evaluate(template_variables, template)
+        names = _evaluate(key, template_variables, template)
     except Unusable as error:
-        raise BadInput(f"data.prompt_template cannot be used: {error}") from None
+        raise BadInput(f"{key} cannot be used: {error}") from None
     if not names:
         raise BadInput(
-            "data.prompt_template would give every row the same prompt. "
+            f"{key} would give every row the same prompt. "
             "Write {{ question }} and {{ solution }}, with two braces, where they belong."
         )
     with suppress(Unusable):
-        _evaluate(render, template, dict.fromkeys(names, "1"))
+        _evaluate(key, render, template, dict.fromkeys(names, "1"))
     return tuple(names)
 
 
-def render_prompt(template: str, fields: Mapping[str, Any]) -> str:
+def render_prompt(template: str, fields: Mapping[str, Any], key: str = _KEY) -> str:
     """Fill in the template. Fields are never parsed as Jinja, so braces in a row stay text."""
     try:
-        return _evaluate(render, template, _as_spelled(dict(fields)))
+        return _evaluate(key, render, template, _as_spelled(dict(fields)))
     except Unusable as error:
-        raise Unusable(f"data.prompt_template fails on this row: {error}") from None
+        raise Unusable(f"{key} fails on this row: {error}") from None
 
 
 def with_spellings(value: Any) -> Any:
@@ -66,25 +64,25 @@ def _as_spelled(value: Any) -> Any:
     return list(map(_as_spelled, value)) if isinstance(value, list) else value
 
 
-def _evaluate(function: Callable[..., Any], template: str, *arguments: Any) -> Any:
-    is_plain = _is_plain(template)
+def _evaluate(key: str, function: Callable[..., Any], template: str, *arguments: Any) -> Any:
+    is_plain = _is_plain(key, template)
     try:
         if is_plain:
             return function(template, *arguments)
         return sandboxed(FOR_A_ROW, function, template, *arguments)
     except (OverLimit, MemoryError, RecursionError):
-        raise BadInput(_OVER_LIMIT_MESSAGE) from None
+        raise BadInput(f"{key} {_LIMITS}. This one needs more.") from None
     except Exception as error:
         raise Unusable(str(error)) from None
 
 
 @cache
-def _is_plain(template: str) -> bool:
+def _is_plain(key: str, template: str) -> bool:
     try:
         return all(
             isinstance(node, _PLAIN) for node in PROMPTS.parse(template).find_all(nodes.Node)
         )
     except TemplateSyntaxError as error:
-        raise BadInput(f"data.prompt_template, line {error.lineno}: {error.message}") from None
+        raise BadInput(f"{key}, line {error.lineno}: {error.message}") from None
     except (RecursionError, ValueError):
-        raise BadInput("data.prompt_template is nested too deeply, or too large.") from None
+        raise BadInput(f"{key} is nested too deeply, or too large.") from None

@@ -110,9 +110,7 @@ class RowReader:
             example = example.but(fields=self._fields(example, row))
         elif self._source.verdict and example.label is None:
             example = _with_verdict(example)
-        for column in sorted(row.keys() & _MEDIA - self.used):
-            if _is_media(row[column]):
-                raise Unusable(f"the row has `{column}`, and sft trains on text alone")
+        refuse_media(row, self.used)
         if options := row.get(_OPTIONS):
             self.used.add(_OPTIONS)
             example = example.but(template_options=_template_options(options))
@@ -193,6 +191,12 @@ def _prompt_variables(source: Source, row_format: RowFormat) -> tuple[str, ...]:
 def group_text(values: list[str]) -> str:
     """A row's group, from its cells in the columns of `data.group_by`. Empty if they all are."""
     return "\0".join(values) if any(value.strip() for value in values) else ""
+
+
+def refuse_media(row: Mapping[str, Any], used: set[str]) -> None:
+    for column in sorted(row.keys() & _MEDIA - used):
+        if _is_media(row[column]):
+            raise Unusable(f"the row has `{column}`, and sft trains on text alone")
 
 
 def _comparable(value: Any) -> str:

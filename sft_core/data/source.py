@@ -11,7 +11,7 @@ from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import is_hub_id
 from sft_core.config.settings import DataSettings
-from sft_core.config.settings.data import FileFormat, NamedSource
+from sft_core.config.settings.data import FileFormat, GraderKind, NamedSource
 from sft_core.data.pinning import Pin
 from sft_core.data.prompt_template import variables_of
 from sft_core.store import Part
@@ -48,6 +48,8 @@ class Source(Frozen, serialize_by_alias=True):
     """The split to score, if one is named. Its rows are stored as `train`, but only scored."""
     max_rows: int | None = None
     """The most problems to keep, if it holds problems."""
+    graded_by: GraderKind | None = None
+    """If it holds problems that are not graded by their `answer`."""
     for_earlier_model: Literal[True] | None = None
     """Set when rereading for an earlier model, whose recipe may name columns that are now gone."""
     pairs: Literal[True] | None = None

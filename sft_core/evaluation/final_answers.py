@@ -12,7 +12,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.data.example import SOLUTION_HEADING, Example
 from sft_core.data.tables import read_rows
 from sft_core.grading.answers import final_answer
-from sft_core.grading.grader import Grader, classes_of, grading_version
+from sft_core.grading.comparer import AnswerComparer, classes_of, grading_version
 from sft_core.grading.parsing import normalize_answer
 from sft_core.metrics.voting import ABSTAINS
 from sft_core.store import Do, Part, Stats, Work
@@ -68,7 +68,7 @@ def _find_answers(
         answer = answer_of(example) if row.label >= 0 else None
         found.append((row.id, row.question, row.copies, answer, row.label))
         spellings[row.question].update([answer] if answer else [])
-    with Grader(earlier) as grader:
+    with AnswerComparer(earlier) as grader:
         values = grader.values(answer for each in spellings.values() for answer in each)
         grader.save(output)
     numbers: dict[tuple[int, str | None], int] = {}

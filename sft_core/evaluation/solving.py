@@ -1,7 +1,8 @@
 """Having a model solve problems, which are sampled and graded as those of a source with `sample`.
 
-`solve_held_out` gives the pass rate that the gate judges on for `keep: right`. `against_base` is
-for `validation.reasoning`: does a model solve problems in fewer tokens than its base, and as well?
+`solve_held_out` gives the pass rate that the gate judges on for `keep: right` and `keep: pairs`.
+`against_base` is for `validation.reasoning`: does a model solve problems in fewer tokens than its
+base, and as well?
 """
 
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ import pandas as pd
 
 from sft_core.base.digests import source_version
 from sft_core.base.frozen import Frozen
+from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import SampleSettings
 from sft_core.config.settings.validation import END_OF_THINKING, ReasoningSettings
 from sft_core.data.balance import GATE_HASHES
@@ -24,7 +26,9 @@ from sft_core.data.split import is_for_tuning, is_held_out
 from sft_core.data.tables import both_sides, read_rows
 from sft_core.evaluation.exposure import were_trained_on
 from sft_core.evaluation.scoring import Evaluator
-from sft_core.sampling.grading import RowShape, grade_samples_work, pass_rates, problem_results
+from sft_core.grading.choice import grader_of
+from sft_core.grading.comparer import AnswerGrader
+from sft_core.sampling.grading import grade_samples_work, pass_rates, problem_results
 from sft_core.sampling.solver import SAMPLES, Generator, Solver, generator_markup
 from sft_core.store import Figures, Output, Part, Work
 from sft_core.store.models import Model
@@ -36,7 +40,7 @@ _SECTION = "validation.reasoning"
 
 class SampledProblems(NamedTuple):
     by_source: Mapping[str, Part]
-    """The problems of each source with `keep: right`."""
+    """The problems of each of `sources_to_solve`."""
     split: Part
     """The balance step's rows, which tell which of those are held out."""
 
@@ -63,16 +67,29 @@ def solve_held_out(
         inputs = {"problems": own, "rows": problems.split}
         chosen = do(Work("held-out", version, _choose, held_out, inputs))
         # An endpoint has the generators. It cannot be expected to load a model of ours.
-        settings = recipe.data.sampling[source].but(endpoint=None)
+        settings = recipe.data.sampling[source].but(endpoint=None, api="completions")
         section, generator = recipe.data.sample_key(source), Generator(name=name, model=model)
         solver = Solver(evaluator.home, recipe, section, settings, generator)
         samples = {
             "": do(solver.work(evaluator.replicas, chosen.part(QUESTIONS), do)).part(SAMPLES)
         }
-        shape = RowShape(keep="all")
-        graded = do(grade_samples_work(chosen.part(PROBLEMS), samples, settings.samples, shape))
+        grader = grader_of(evaluator.home, recipe.data, source)
+        graded = do(grade_samples_work(chosen.part(PROBLEMS), samples, settings.samples, grader))
         tables.append(pass_rates(graded))
     return pd.concat(tables).groupby(level=0).first()
+
+
+def most_held_out(recipe: Recipe, problems: Path) -> int:
+    """About how many of these problems the gate will take, for a plan that has no rows yet."""
+    is_meant = _meant_for_the_gate(
+        pd.read_parquet(problems, columns=["side", "group"]), recipe.data.holdout
+    )
+    return int(is_meant[is_meant][: recipe.validation.max_rows].size)
+
+
+def _meant_for_the_gate(problems: pd.DataFrame, holdout: float) -> pd.Series:
+    is_given = problems.side == "holdout"
+    return is_given if is_given.any() else is_held_out(problems.group, holdout)
 
 
 def _choose(settings: HeldOutSettings, output: Path, problems: Path, rows: Path) -> Figures:
@@ -84,8 +101,7 @@ def _choose(settings: HeldOutSettings, output: Path, problems: Path, rows: Path)
     held = np.fromiter(
         (question_hash(question_of(it.body)) for it in read_rows(held_out)), "uint64"
     )
-    is_meant = table.side == "holdout"
-    is_meant = is_meant if is_meant.any() else is_held_out(table.group, settings.holdout)
+    is_meant = _meant_for_the_gate(table, settings.holdout)
     if settings.tuning:
         is_the_gates = is_meant | table.hash.isin(np.load(rows / GATE_HASHES))
         is_meant = ~is_the_gates & is_for_tuning(table.group, settings.tuning)
@@ -98,7 +114,7 @@ def _choose(settings: HeldOutSettings, output: Path, problems: Path, rows: Path)
 def against_base(evaluator: Evaluator, problems: Output, model: Model, base: Model) -> Metrics:
     """On the problems that the model was not trained on. A figure that none of them can give is
     absent, so that a limit on it fails."""
-    questions = list(read_questions(problems.folder / QUESTIONS))
+    questions = [each.text for each in read_questions(problems.folder / QUESTIONS)]
     is_seen = were_trained_on(evaluator.home, model, questions, evaluator.do)
     metrics: Metrics = {"overlap": int(is_seen.sum())}
     if is_seen.all():
@@ -131,8 +147,8 @@ def solve(evaluator: Evaluator, problems: Output, model: Model, name: str) -> pd
         problems.part(PROBLEMS),
         {"": samples},
         own.samples,
-        RowShape(keep="all"),
-        stops_after_reasoning,
+        AnswerGrader(),
+        stops_after_reasoning=stops_after_reasoning,
     )
     return problem_results(do(work))
 

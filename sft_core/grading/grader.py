@@ -1,152 +1,202 @@
-"""`Grader`: compares final answers by their values. Formulas are evaluated in subprocesses, which
-are killed if one takes too long."""
+"""`Grader`: says whether solutions are right, for the rows of `sample` and for the pass rate.
 
-import pickle
-import re
-import threading
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+Each kind is a module of this package, and choice.py picks one for a recipe.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from decimal import Context
-from functools import lru_cache
 from pathlib import Path
-from typing import Literal, get_args
+from typing import ClassVar, Literal, NamedTuple, Self, get_args
 
-from sft_core.base.digests import source_version
-from sft_core.grading.answers import reference_answer
-from sft_core.grading.parsing import LONGEST_ANSWER, Parser, normalize_answer
-from sft_core.grading.values import (
-    Compound,
-    Expression,
-    Keyword,
-    Point,
-    Quantity,
-    Unreadable,
-    Value,
-    Words,
-    same,
-    signatures,
-    usual_reading,
-)
+from sft_core.base.errors import BadInput
+from sft_core.config.settings.data import GraderKind
+from sft_core.data.problem_format import Problem
 from sft_core.host.hardware import cores
-from sft_core.host.sandbox import Failed, OverLimit, Sandbox, SandboxLimits
+from sft_core.operations.progress import Meter
+from sft_core.store import Home, Stats
+from sft_core.store.samples import BANK, Sample, SampleBank, opened_bank, prompt_key
 
 Outcome = Literal["right", "wrong", "cut_off", "no_answer", "ungradable"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
-FOR_A_FORMULA = SandboxLimits(seconds=5, megabytes=1024)
-
 _MOST_PROCESSES = 16
-_PLACES = 50
-_FORMULAS = "formulas.pickle"
-_LIBRARIES = ("math-verify", "latex2sympy2_extended", "sympy", "pint", "text2num", "pyarrow")
+_SECONDS_BETWEEN_SAVES = 0.5
+# A new grader that hangs on this many solutions, and grades none, is not given the rest.
+_MOST_HANGS = 32
 
 
-def grading_version(*sources: str) -> str:
-    """The version of a step that grades, and that has these sources of its own."""
-    return source_version(("grading/*.py", "data/reasoning.py", *sources), _LIBRARIES)
+class Attempt(NamedTuple):
+    response: str
+    """What a sample says after its reasoning. It is not empty."""
+    problem: Problem
 
 
-class Grader(ExitStack):
-    """No subprocess starts until a formula turns up, and no formula is evaluated twice."""
+class Grade(NamedTuple):
+    outcome: Outcome
+    final_answer: str | None = None
+    note: str = ""
+    """Why, such as the test that failed, or the end of a judge's reply."""
+    is_fault: bool = False
+    """Whether the grader has failed. The sample is then ungradable, and that is not stored."""
 
-    def __init__(self, earlier: Sequence[Path] = ()) -> None:
-        """`earlier` are folders in which a grader of this version has saved its formulas."""
+    @classmethod
+    def of_fault(cls, note: str) -> Self:
+        return cls("ungradable", note=note, is_fault=True)
+
+
+class Agreement(Stats):
+    """A judge's verdicts beside what the data says, on the solutions that both decide."""
+
+    solutions: int
+    accepts_wrong: int
+    rejects_right: int
+
+    @property
+    def share(self) -> float:
+        return 1 - (self.accepts_wrong + self.rejects_right) / self.solutions
+
+
+class Grader(ExitStack, ABC):
+    """It holds nothing until it is opened: `with grader.open(): grader.grade(attempts)`."""
+
+    kind: ClassVar[GraderKind]
+    key: str = ""
+    """A digest of all that decides its grades, besides sft's own code."""
+    bank: str | None = None
+    """The key of the bank that has them, if it stores them."""
+
+    def check(self) -> None:
+        """Raise now, before anything is sampled, if it could not grade."""
+
+    def open(self, earlier: Sequence[Path] = (), stored_only: bool = False) -> Self:
+        """`earlier` are outputs in which it has `save`d. With `stored_only`, a solution whose grade
+        would have to be made and stored is ungradable."""
+        return self
+
+    @abstractmethod
+    def grade(self, attempts: Sequence[Attempt]) -> list[Grade]: ...
+
+    def can_grade(self, problem: Problem) -> bool:
+        """Whether any solution to it could be shown wrong."""
+        return True
+
+    def save(self, output: Path, keeps_earlier: bool) -> None:
+        """Leave what would spare the next one some work."""
+
+    def agreement(self, attempts: Iterable[Attempt]) -> dict[str, Agreement]:
+        """For a grader that may err: with each thing in the data that also grades these."""
+        return {}
+
+
+class Ungraded(Grader):
+    """`grader: none`: every finished sample is kept."""
+
+    kind = "none"
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        return [Grade("right")] * len(attempts)
+
+
+class StoringGrader(Grader):
+    """Each grade goes into a bank as soon as it is made, and is never made again."""
+
+    bank: str
+
+    def __init__(self, home: Home, section: str) -> None:
         super().__init__()
-        self._threads = ThreadPoolExecutor(min(cores(), _MOST_PROCESSES))
-        self._sandboxes: dict[int, Sandbox] = {}
-        self.callback(self._stop)
-        self._known: dict[str, Expression | None] = {}
-        for folder in earlier:
-            self._known |= pickle.loads((folder / _FORMULAS).read_bytes())
-        self._used: dict[str, Expression | None] = {}
-        self._parse = lru_cache(maxsize=1 << 14)(Parser(self._evaluate).parse)
+        self._home, self._section = home, section
 
-    def save(self, folder: Path, keeps_earlier: bool = False) -> None:
-        """The formulas that it was asked about and, with `keeps_earlier`, the others it knows."""
-        kept = self._known if keeps_earlier else self._used
-        (folder / _FORMULAS).write_bytes(pickle.dumps(dict(sorted(kept.items()))))
+    @abstractmethod
+    def _content(self, attempt: Attempt) -> str | Grade:
+        """All of it that its grade depends on, or the grade if that takes no work."""
 
-    def outcomes(self, pairs: Sequence[tuple[str | None, str]]) -> list[Outcome]:
-        """For each final answer, with the reference that it should equal."""
-        references = {text: reference_answer(text) for _, text in pairs}
-        values = self.values([*references.values(), *(given for given, _ in pairs if given)])
-        found: dict[tuple[str | None, str], Outcome] = {
-            (given, text): _outcome(values[given], values[references[text]])
-            for given, text in set(pairs)
-            if given
-        }
-        return [found.get(pair, "no_answer") for pair in pairs]
+    @abstractmethod
+    def _make(self, contents: Mapping[int, str], bank: SampleBank) -> dict[int, Grade]:
+        """Store a grade under each key. Returns the faults, which are not stored."""
 
-    def can_read(self, reference: str) -> bool:
-        """If not, only the same text is right, and no answer is wrong."""
-        return not isinstance(usual_reading(self._parse(reference_answer(reference))), Unreadable)
+    @abstractmethod
+    def _read(self, stored: Sample, attempt: Attempt) -> Grade: ...
 
-    def by_meaning(self, answers: Iterable[str]) -> dict[str, str]:
-        return classes_of(self.values(answers))
+    def open(self, earlier: Sequence[Path] = (), stored_only: bool = False) -> Self:
+        file, self._stored_only = self._home.samples(self.bank) / BANK, stored_only
+        if not stored_only:  # Or two runs would both pay for the solutions that they share.
+            self.enter_context(self._home.lock(self.bank, "another run to finish grading"))
+        is_empty = stored_only and not file.exists()
+        self._bank = self.enter_context(opened_bank(None if is_empty else file))
+        self._bank.check()
+        return self
 
-    def values(self, answers: Iterable[str]) -> dict[str, Value]:
-        """Each answer's value. They are read on all cores."""
-        distinct = list(set(answers))
-        return dict(zip(distinct, self._threads.map(self._parse, distinct), strict=True))
+    def grade(self, attempts: Sequence[Attempt]) -> list[Grade]:
+        contents = list(map(self._content, attempts))
+        missing = dict(self._missing(contents))
+        if self._stored_only:
+            unstored = dict.fromkeys(missing, Grade("ungradable"))
+        else:
+            unstored = self._make(missing, self._bank) if missing else {}
 
-    def _evaluate(self, latex: str) -> Expression | None:
-        from sft_core.grading import formulas  # SymPy takes most of a second to load.
+        def grade_of(content: str, attempt: Attempt) -> Grade:
+            key = prompt_key(content)
+            return unstored.get(key) or self._read(self._bank.first(key, 1)[0], attempt)
 
-        if latex not in self._known:
-            sandbox = self._sandboxes.setdefault(threading.get_ident(), Sandbox())
-            try:
-                self._known[latex] = sandbox.call(FOR_A_FORMULA, formulas.evaluate, latex)
-            except (OverLimit, Failed):
-                self._known[latex] = None
-        return self._used.setdefault(latex, self._known[latex])
+        pairs = zip(contents, attempts, strict=True)
+        return [it if isinstance(it, Grade) else grade_of(it, attempt) for it, attempt in pairs]
 
-    def _stop(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        for sandbox in self._sandboxes.values():
-            sandbox.stop()
+    def count_missing(self, attempts: Iterable[Attempt]) -> int:
+        """How many grades these would take."""
+        return len({key for key, _ in self._missing(map(self._content, attempts))})
+
+    def _missing(self, contents: Iterable[str | Grade]) -> Iterator[tuple[int, str]]:
+        keyed = ((prompt_key(each), each) for each in contents if isinstance(each, str))
+        return ((key, content) for key, content in keyed if self._bank.missing(key, (0,)))
 
 
-def classes_of(values: dict[str, Value]) -> dict[str, str]:
-    """Maps each answer to one spelling for all those that mean the same."""
-    spelled = {answer: _spelling(answer, value) for answer, value in values.items()}
-    classes: dict[str, str] = {}
-    firsts: dict[Hashable, list[str]] = defaultdict(list)
-    for answer in sorted(values, key=lambda it: (len(spelled[it]), spelled[it], len(it), it)):
-        value, keys = values[answer], sorted(signatures(values[answer]), key=repr)
-        alike = (each for key in keys for each in firsts[key] if same(value, values[each]))
-        classes[answer] = next(alike, answer)
-        for key in keys if classes[answer] == answer else ():
-            firsts[key].append(answer)
-    # Only its unit tells `9 hours` from `9 minutes`.
-    uses = Counter(spelled[first] for first in set(classes.values()))
-    return {it: spelled[one] if uses[spelled[one]] == 1 else one for it, one in classes.items()}
+class ProcessGrader(StoringGrader):
+    """Grades each solution in a process on this host, one on each core."""
+
+    _hangs = 0
+
+    @abstractmethod
+    def _run(self, content: str) -> Grade:
+        """Called on several threads. It raises `TimeoutError` if the grader itself hangs."""
+
+    def open(self, earlier: Sequence[Path] = (), stored_only: bool = False) -> Self:
+        super().open(earlier, stored_only)
+        self._threads = thread_for_each_core()
+        self.callback(self._threads.shutdown, cancel_futures=True)
+        return self
+
+    def _make(self, contents: Mapping[int, str], bank: SampleBank) -> dict[int, Grade]:
+        running = {self._threads.submit(self._run, it): key for key, it in contents.items()}
+        meter, faults = Meter("Grading these solutions", len(contents)), dict[int, Grade]()
+        while running:
+            done = wait(running, _SECONDS_BETWEEN_SAVES).done
+            grades = {running.pop(future): self._result(future, bank) for future in done}
+            faults |= {key: it for key, it in grades.items() if it.is_fault}
+            bank.add(
+                Sample(key, 0, json.dumps([it.outcome, it.note]), 0, False)
+                for key, it in grades.items()
+                if not it.is_fault
+            )
+            meter.update(len(contents) - len(running))
+        return faults
+
+    def _result(self, future: Future[Grade], bank: SampleBank) -> Grade:
+        try:
+            return future.result()
+        except TimeoutError as hang:
+            self._hangs += 1
+            if self._hangs >= _MOST_HANGS and not len(bank):
+                raise BadInput(f"{self._section}.grader has graded nothing: {hang}") from None
+            return Grade.of_fault(str(hang))
+
+    def _read(self, stored: Sample, attempt: Attempt) -> Grade:
+        outcome, note = json.loads(stored.text)
+        return Grade(outcome, note=note)
 
 
-def _spelling(answer: str, value: Value) -> str:
-    """`$1,200.00` is `1200`, and `(b)` is `B`."""
-    match usual_reading(value):
-        case Keyword(kind="choice", name=letter):
-            return letter
-        case Words(words):
-            return " ".join(words).casefold()
-        case Quantity(Expression(points=[Point(number, 0, True)])):
-            if not re.search(r"[\\/^%°!:(]", answer) and 10**_PLACES % number.denominator == 0:
-                digits = Context(prec=LONGEST_ANSWER).divide(number.numerator, number.denominator)
-                return f"{digits:f}"
-    return normalize_answer(answer)
-
-
-def _outcome(given: Value, reference: Value) -> Outcome:
-    if (verdict := same(given, reference)) is not None:
-        return "right" if verdict else "wrong"
-    match usual_reading(given), usual_reading(reference):
-        case (_, Words() | Compound() | Unreadable()):
-            return "ungradable"
-        case (
-            Words(words=[_, _, *_]) | Compound(shape="series"),
-            _,
-        ):  # `I cannot say`, or `3 or 4`.
-            return "no_answer"
-    return "ungradable"
+def thread_for_each_core() -> ThreadPoolExecutor:
+    """For threads that each wait for a process."""
+    return ThreadPoolExecutor(min(cores(), _MOST_PROCESSES))

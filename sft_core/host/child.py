@@ -69,6 +69,10 @@ class Child(ExitStack):
         with suppress(OSError):  # It has died or stalled, which the wait for its result will tell.
             self._connection.send((function, arguments))
 
+    def has_answered(self, seconds: float) -> bool:
+        """Wait this long at most for a message, or for the child's end."""
+        return self._connection.poll(seconds)
+
     def result(self, stall_minutes: float | None = None) -> Any:
         """Wait for the call's result. A `Failure` that it raised is raised here."""
         return results_of([self], stall_minutes)[0]

@@ -1,35 +1,27 @@
-"""Asking an OpenAI-compatible server for completions, many at once.
+"""The completions API, which gets the very text that our own sampler would continue."""
 
-A request that fails is repeated, or fails the step. It never leaves a sample in the bank.
-"""
-
-import asyncio
 import logging
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import httpx
 
-from sft_core.base.errors import BadInput, Failure, Unavailable
-from sft_core.base.frozen import Frozen
-from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE
-from sft_core.data.reasoning import Markup
+from sft_core.base.errors import BadInput, Failure
 from sft_core.inference.interface import Prompt
 from sft_core.inference.jobs import GenerationJob
-from sft_core.remote import policy
+from sft_core.inference.requests import (
+    ABANDONED,
+    Connect,
+    RequestLimit,
+    RequestQueue,
+    ServerSettings,
+)
 from sft_core.remote.policy import Fault
-from sft_core.store.samples import Sample, SampleBank
+from sft_core.store.samples import Sample
 from sft_core.text.profile import Profile, load_tokenizer
 from sft_core.text.turns import end_ids
 
 log = logging.getLogger(__name__)
 
-# The reasons with which servers report a completion that they gave up on.
-_ABANDONED = ("abort", "error", "cancelled")
 # vLLM's fields, with which it writes what our own sampler does. Some servers refuse them.
 _AS_OUR_SAMPLER = {
     "skip_special_tokens": False,
@@ -40,146 +32,40 @@ _AS_OUR_SAMPLER = {
 _TO_PRESERVE = "preserved_tokens"
 # An endpoint may have a rate limit, so it gets this many requests at first.
 _FIRST_REQUESTS = 64
-# Nothing comes until a whole solution is written. By default, this makes an hour.
-_TIMEOUTS_FOR_AN_ANSWER = 30
-
-_Pending = Future[list[Sample]]
 
 
-class ServerSettings(Frozen):
-    """A server to generate with: one that the command `serve` starts, or a running `endpoint`."""
-
-    section: str
-    """Where its settings are in the recipe."""
-    serve: str | None
-    endpoint: str | None
-    model_name: str | None = None
-    """What the endpoint calls the model. Without it, requests name a folder with the model."""
-    markup: Markup = Markup()
-    """How the model marks its reasoning, which may be with special tokens."""
-
-
-class _RequestLimit:
-    """How much may be under way at once. A server's batch holds sequences, while a rate limit
-    counts requests. Their number grows with each answer, and a 429 halves it for good."""
-
-    def __init__(self, sequences: int, first_requests: int, most_requests: int) -> None:
-        self._free, self._under_way = sequences, 0
-        self._most = most_requests
-        self._requests = self._least = min(first_requests, most_requests)
-
-    def take(self, sequences: int) -> bool:
-        """Count a request in, if there is room for it."""
-        if self._under_way and (sequences > self._free or self._under_way >= self._requests):
-            return False
-        self._free -= sequences
-        self._under_way += 1
-        return True
-
-    def give_back(self, sequences: int) -> None:
-        self._free += sequences
-        self._under_way -= 1
-        self._requests = min(self._requests + 1, self._most)
-
-    def narrow(self) -> None:
-        self._most = max(self._least, min(self._requests, self._most) // 2)
-
-
-class CompletionClient:
+class CompletionClient(RequestQueue):
     def __init__(
         self,
         job: GenerationJob,
         server: ServerSettings,
-        connect: Callable[[], httpx.AsyncClient],
+        connect: Connect,
         model: str,
         sequences: int,
         connections: int,
     ) -> None:
         """`sequences` and `connections` are the most that may be under way at once."""
-        self._job, self._server, self._connect, self._model = job, server, connect, model
+        first = _FIRST_REQUESTS * job.model.runtime.processes if server.endpoint else connections
+        super().__init__(server, connect, model, RequestLimit(sequences, first, connections))
+        self._job = job
         self._profile = Profile.read(job.model.tokenizer)
         self._tokenizer = load_tokenizer(job.model.tokenizer)
         ends = map(self._tokenizer.id_to_token, end_ids(job.model.tokenizer))
         # An endpoint goes on past an end token that its own copy of the model does not list.
         self._before_end = job.sampling.but(stop=(*job.sampling.stop, *ends)).before_stop
-        first = _FIRST_REQUESTS * job.model.runtime.processes if server.endpoint else connections
-        self._window = _RequestLimit(sequences, first, connections)
-        self._stopping = asyncio.Event()
-        self._answers = 0
         self._refused: set[str] = set()
         """The optional fields that this server does not take."""
 
-    def complete_all(self, prompts: Iterable[Prompt], bank: SampleBank) -> None:
-        """When one fails no more are sent, and the answers to those under way are still saved."""
-        waiting, goal = iter(prompts), self._job.goal
-        under_way: dict[_Pending, Prompt] = {}
-        ended: SimpleQueue[_Pending] = SimpleQueue()
-        first: list[Prompt] = []
-        failure, meter = None, goal.meter()
-        with _event_loop() as loop:
-            while True:
-                while not failure and (prompt := first.pop() if first else next(waiting, None)):
-                    if not self._window.take(len(prompt.numbers)):
-                        first.append(prompt)
-                        break
-                    future = asyncio.run_coroutine_threadsafe(self._complete(prompt), loop)
-                    under_way[future] = prompt
-                    future.add_done_callback(ended.put)
-                if not under_way:
-                    break
-                samples = []
-                for future in self._await_some(ended, failure):
-                    prompt = under_way.pop(future)
-                    self._window.give_back(len(prompt.numbers))
-                    if error := future.exception():
-                        failure = failure or error
-                        loop.call_soon_threadsafe(self._stopping.set)
-                        continue
-                    samples += (answered := future.result())
-                    if numbers := prompt.numbers[len(answered) :]:  # Not every server heeds `n`.
-                        first.append(prompt.but(numbers=numbers))
-                bank.add(samples)
-                meter.update(len(bank) + goal.offset)
-        if failure:
-            raise failure
-
-    def _await_some(
-        self, ended: SimpleQueue[_Pending], earlier: BaseException | None
-    ) -> list[_Pending]:
-        """A request may stand in the server's queue for any time, as long as others end."""
-        seconds = _TIMEOUTS_FOR_AN_ANSWER * policy.timeout()
-        try:
-            return [ended.get(timeout=seconds), *(ended.get() for _ in range(ended.qsize()))]
-        except Empty:
-            silence = Fault(None, f"Timeout: no answer in {seconds:,g} s")
-            raise earlier or self._failure(silence) from None
-
     async def _complete(self, prompt: Prompt) -> list[Sample]:
-        """A server that is busy, or that has answered other requests meanwhile, gets just this
-        request again. One that answers none is down, and the step's own retries wait for it."""
-        whole, backoff = self._request(prompt), policy.Backoff()
-        omissions = iter(self._omissions(whole))
-        left_out = next(omissions)
-        while True:
-            answers = self._answers
-            request = {name: whole[name] for name in whole.keys() - left_out}
-            answer, asked = await self._ask(prompt, request)
+        whole = self._request(prompt)
+        for left_out in self._omissions(whole):
+            answer = await self._send(prompt, {n: whole[n] for n in whole.keys() - left_out})
             if not isinstance(answer, Fault):
-                self._answers += 1
                 self._do_without(left_out)  # Only now is it sure that they were the cause.
                 return answer
-            fault = answer
-            if fault.status in (400, 422) and (fields := next(omissions, None)):
-                left_out = fields
-                continue
-            if fault.status == 429:
-                self._window.narrow()
-            if (pause := backoff.pause_after(fault, asked)) is None:
-                raise self._failure(fault)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), pause)
-            if self._stopping.is_set() or (fault.status != 429 and self._answers == answers):
-                raise self._failure(fault)
+            if (fault := answer).status not in (400, 422):
+                break
+        raise self._refusal(fault)
 
     def _omissions(self, request: dict[str, Any]) -> list[frozenset[str]]:
         """The optional fields to leave out of each try in turn, while the server refuses it."""
@@ -216,25 +102,10 @@ class CompletionClient:
             "seed": sampling.seed_of(prompt, prompt.numbers[0]),
         }
 
-    async def _ask(
-        self, prompt: Prompt, request: dict[str, Any]
-    ) -> tuple[list[Sample] | Fault, int]:
-        """The samples or the fault, and the seconds for which the server asks us to wait."""
-        try:
-            async with self._connect() as client:
-                response = await client.post("/v1/completions", json=request)
-        except httpx.RequestError as error:
-            return Fault.unanswered(error), 0
-        if not response.is_success:
-            is_page = "html" in response.headers.get("Content-Type", "")
-            fault = Fault(response.status_code, "" if is_page else response.text)
-            return fault, policy.retry_after(response.headers)
-        try:
-            return self._samples(prompt, response.json()), 0
-        except (ValueError, LookupError, TypeError, AttributeError):
-            return Fault(response.status_code, "not a completion"), 0
+    def _route(self, base: httpx.URL) -> str:
+        return base.path.rstrip("/").removesuffix("/v1") + "/v1/completions"
 
-    def _samples(self, prompt: Prompt, answer: dict[str, Any]) -> list[Sample] | Fault:
+    def _samples(self, prompt: Prompt, answer: dict[str, Any]) -> list[Sample]:
         # Or a server that holds one model would pass off its answers as those of another.
         model = str(answer.get("model") or self._model)
         if not f"{model}@".startswith((f"{self._model}@", f"{self._model}:")):  # A revision.
@@ -246,13 +117,12 @@ class CompletionClient:
                 f"{self._model}. {advice}"
             )
         choices = answer["choices"]
-        whole = [each for each in choices if each["finish_reason"] not in (None, *_ABANDONED)]
+        whole = [each for each in choices if each["finish_reason"] not in ABANDONED]
         usage = answer.get("usage") if len(choices) == 1 else None  # It has only their sum.
-        samples = [
+        return [
             Sample(prompt.key, number, *self._written(prompt, choice, usage or {}))
             for number, choice in zip(prompt.numbers, whole, strict=False)
         ]
-        return samples or Fault(None, "it gave up on a completion")
 
     def _written(
         self, prompt: Prompt, choice: dict[str, Any], usage: dict[str, Any]
@@ -271,30 +141,9 @@ class CompletionClient:
         is_cut = choice["finish_reason"] in ("length", "content_filter") and kept == text
         return kept, int(tokens), is_cut
 
-    def _failure(self, fault: Fault) -> Failure:
-        section = self._server.section
-        if fault.is_retryable:
-            return Unavailable(f"{section}: the server is not available ({fault}).")
-        advice = f" Put its key in {ENDPOINT_KEY_VARIABLE}." if fault.status in (401, 403) else ""
+    def _refusal(self, fault: Fault) -> Failure:
         # A server names the field that it refuses only in the words of its answer.
         if self._server.markup.needs_special_tokens and "skip_special_tokens" in fault.reason:
             advice = " Only special tokens show where its reasoning ends. Use vLLM, or no server."
-        return Failure(f"{section}: the server refused to run {self._model} ({fault}).{advice}")
-
-
-@contextmanager
-def _event_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """A loop in a thread of its own, as the caller's may have one: a notebook's does. What still
-    runs at the end is cancelled."""
-    loop = asyncio.new_event_loop()
-
-    def run() -> None:
-        with asyncio.Runner(loop_factory=lambda: loop):
-            loop.run_forever()
-
-    (thread := threading.Thread(target=run, daemon=True)).start()
-    try:
-        yield loop
-    finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
+            return self._failure(fault, advice)
+        return self._failure(fault)

@@ -12,27 +12,36 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from ipaddress import ip_address
 from itertools import chain, pairwise
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import psutil
 
 from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.base.private_urls import revealed
-from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE, redact_logs
+from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE, key_in
+from sft_core.config.settings import Recipe
+from sft_core.config.settings.data import SampleSettings
 from sft_core.host.devices import reserved
 from sft_core.host.hardware import visible_gpus_env
 from sft_core.host.processes import free_port, guarded, last_lines
-from sft_core.inference.completions import CompletionClient, ServerSettings
+from sft_core.inference.chat import ChatClient
+from sft_core.inference.completions import CompletionClient
 from sft_core.inference.interface import Prompt
 from sft_core.inference.jobs import GenerationJob, unfinished
+from sft_core.inference.requests import (
+    Connect,
+    RequestLimit,
+    RequestQueue,
+    ServerSettings,
+    connecting,
+)
 from sft_core.model.folder import add_tokenizer
-from sft_core.remote import policy
 from sft_core.store.samples import opened_bank
 from sft_core.text.profile import GENERATION_CONFIG
 from sft_core.text.turns import end_ids
@@ -70,8 +79,29 @@ def generate_by_server(
         sequences = _SEQUENCES_ON_A_DEVICE * job.model.runtime.processes
         connections = _allow_connections(sequences)
         with _connected(job, server, model) as connect:
-            completions = CompletionClient(job, server, connect, model, sequences, connections)
-            completions.complete_all(chain([first], wanted), bank)
+            client: RequestQueue
+            if server.api == "chat":
+                window = RequestLimit(sequences, connections, connections) if server.serve else None
+                client = ChatClient(server, connect, model, job.sampling, window)
+            else:
+                client = CompletionClient(job, server, connect, model, sequences, connections)
+            client.complete_all(chain([first], wanted), bank, job.goal)
+
+
+def key_variable(recipe: Recipe, section: str, own: SampleSettings) -> str:
+    """Where the key of a server to sample from is. `SFT_ENDPOINT_KEY` is one server's."""
+    sections = (*recipe.data.sampling.values(), recipe.validation.reasoning)
+    origins = {origin_of(it.endpoint) for it in sections if it and it.endpoint and not it.key_env}
+    if own.endpoint and not own.key_env and len(origins) > 1 and key_in(ENDPOINT_KEY_VARIABLE):
+        raise BadInput(
+            f"The recipe has several endpoints, and nothing says which {ENDPOINT_KEY_VARIABLE} is "
+            f"for. In {section}.key_env, name the variable with this one's key, or an unset one."
+        )
+    return own.key_env or ENDPOINT_KEY_VARIABLE
+
+
+def origin_of(endpoint: str) -> tuple[str, str]:
+    return urlsplit(endpoint)[:2]
 
 
 def _allow_connections(wanted: int) -> int:
@@ -84,27 +114,14 @@ def _allow_connections(wanted: int) -> int:
 
 
 @contextmanager
-def _connected(
-    job: GenerationJob, server: ServerSettings, model: str
-) -> Iterator[Callable[[], httpx.AsyncClient]]:
-    """Yields a maker of clients, one for each request. A shared client would look through all of
-    its connections whenever a request starts or ends."""
-    own_key = os.environ.get(ENDPOINT_KEY_VARIABLE, "").strip()
-    redact_logs("httpx")
+def _connected(job: GenerationJob, server: ServerSettings, model: str) -> Iterator[Connect]:
+    own_key = key_in(server.key_env)
     with (
         nullcontext((revealed(server.endpoint), own_key))
         if server.endpoint
         else started(job, server, model, own_key)
     ) as (address, key):
-        yield partial(
-            httpx.AsyncClient,
-            base_url=address.partition("?")[0].rstrip("/").removesuffix("/v1"),
-            params=address.partition("?")[2],
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(policy.timeout(), read=None),
-            verify=httpx.create_ssl_context(),
-            trust_env=bool(server.endpoint),
-        )
+        yield connecting(address, key, is_endpoint=bool(server.endpoint))
 
 
 def _whole_model(job: GenerationJob) -> Path:

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from sft_core.base.digests import digest_of
 from sft_core.base.frozen import Document, Frozen
+from sft_core.data.example import Message
 from sft_core.text.encoding import Masked
 from sft_core.text.profile import Profile
 from sft_core.text.token_rows import Tokens
@@ -39,7 +40,9 @@ class Prompt(Frozen):
 
     key: int
     """Its name in the bank, below 2**63."""
-    ids: list[int]
+    ids: list[int] = []
+    messages: list[Message] = []
+    """For a chat API, in place of the ids."""
     numbers: tuple[int, ...] = (0,)
     """Which of its samples to make."""
 

@@ -208,6 +208,7 @@ class ModelResolver:
             name: self._pin_generator(f"{data.sample_key(source)}.models", name, base)
             for source, settings in data.sampling.items()
             for name in settings.models
+            if not settings.is_remote(name)
         }
 
     def _pin_generator(self, key: str, name: str, base: ModelPin) -> GeneratorPin:

@@ -193,7 +193,9 @@ def _pinned_settings(recipe: Recipe) -> dict[str, Any]:
             "benchmarks": {"__all__": {"task"}},
         },
     }
-    return recipe.model_dump(mode="json", include=sections)  # type: ignore[arg-type]
+    settings = recipe.model_dump(mode="json", include=sections)  # type: ignore[arg-type]
+    remote = [it for own in recipe.data.sampling.values() for it in own.models if own.is_remote(it)]
+    return settings | ({"not pinned": remote} if remote else {})
 
 
 def _pin_benchmarks(recipe: Recipe) -> dict[str, TaskPin]:

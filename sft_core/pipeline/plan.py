@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, computed_field
+from pydantic import computed_field
 
 from sft_core.base.frozen import Frozen
 from sft_core.config.layers import changed_keys, in_words
 from sft_core.config.recipe import Resolved, known_keys
 from sft_core.config.settings.data import NamedSource
+from sft_core.config.settings.types import omitted_if
 from sft_core.config.steps import ALL_STEPS
 from sft_core.evaluation.validation import Validation
 from sft_core.inference.jobs import ScoreSettings
@@ -27,6 +28,7 @@ from sft_core.store.runs import RunKeys, summarized
 from sft_core.training.job import planned_memory
 
 Status = Literal["cached", "run", "depends", "skipped"]
+_Count = Annotated[int | None, omitted_if(None)]
 
 _SECTIONS = {"train": "train", "score": "validation", "tokenizer": "model", "weights": "model"}
 """For each kind of work, the recipe's section that its settings come from, if not `data`."""
@@ -47,6 +49,7 @@ _KEY_NAMES = {
     "sampled": "keep or per_problem",
     "lora_extras": "whether the experts and embeddings in lora.modules are trained",
     "is_mix": "data.sources",
+    "pairs": "whether rejected answers are read",
 }
 
 
@@ -55,8 +58,12 @@ class PlannedStep(Frozen):
     status: Status
     """`depends`: it runs only if a step before it gives a different output."""
     reasons: tuple[str, ...] = ()
-    missing_samples: int | None = Field(default=None, exclude_if=lambda count: count is None)
+    missing_samples: _Count = None
     """For the sample step, how many it would make."""
+    missing_grades: _Count = None
+    """For the grade step, with a grader that stores its grades: the most that it would make."""
+    requests: _Count = None
+    """For a step that asks an endpoint or a judge: the most that it would send, retries aside."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -75,12 +82,22 @@ class Plan(Frozen):
     cost: TrainingCost | None
     """None until the rows are tokenized, if that is too much work for a plan."""
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def requests(self) -> int | None:
+        """Of all the steps. None for a recipe that has no endpoint and no judge."""
+        counts = [each.requests for each in self.steps if each.requests is not None]
+        return sum(counts) if counts else None
+
 
 def plan(home: Home, resolved: Resolved) -> Plan:
     planner, memory, recipe = Planner(home, resolved), None, resolved.recipe
     for name in ALL_STEPS:
         if isinstance(result := planner[name], Validation) and result.falls_back:
             planner.fall_back()
+    if planner.requests_of_the_gate:
+        is_cached = planner.steps["validate"].cached
+        planner.count("validate", requests=0 if is_cached else planner.requests_of_the_gate)
     if not planner.steps["train"].cached:
         rows = None if planner["tokenize"] is NOTHING else planner["tokenize"].folder / "train"
         memory = planned_memory(home, recipe, planner["pin"].model, rows)
@@ -116,6 +133,8 @@ class Planner(LazySteps):
         self.steps: dict[str, PlannedStep] = {}
         self.cost: TrainingCost | None = None
         self.has_missing_work = False
+        self.requests_of_the_gate = 0
+        """The most that a judge would get for the pass rates."""
         self._last = _last_keys(home, resolved)
         self._first: dict[str, Work] = {}
 
@@ -128,7 +147,12 @@ class Planner(LazySteps):
 
     @property
     def lacks_samples(self) -> bool:
-        return any(step.missing_samples for step in self.steps.values())
+        """Or their grades. Then the rows cannot be known without the work itself."""
+        return any(step.missing_samples or step.missing_grades for step in self.steps.values())
+
+    def count(self, step: str, **counts: int) -> None:
+        """Set these fields of a step's plan."""
+        self.steps[step] = self.steps[step].but(**counts)
 
     def fall_back(self) -> None:
         """Plan the full training and its validation, in place of those of a refused increment."""

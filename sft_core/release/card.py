@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -45,6 +46,16 @@ _SETTINGS = {
     "lora": True,
     "train": _TRAIN_SETTINGS,
     "gate": True,
+}
+_HOW_GRADED = {
+    "answer": (
+        "and labelled automatically by their final answers alone. One that is labelled right may "
+        "still have a wrong step."
+    ),
+    "function": "and labelled automatically by a function.",
+    "tests": "and labelled automatically by unit tests. One that passes them may still be wrong.",
+    "judge": "and labelled by another model, which may be wrong.",
+    "none": "and were not checked.",
 }
 _MOST_SOURCES = 31
 _OUR_TAGS = ("sft", "trl", "lora")
@@ -177,15 +188,13 @@ def _lineage(champion: Champion) -> list[Section]:
     return [Titled("Lineage", [Table("", ("Model", "Training"), rows), Paragraph(words)])]
 
 
-def _how_sampled(data: DataSettings) -> list[Paragraph]:
-    if not (names := dict.fromkeys(name for own in data.sampling.values() for name in own.models)):
-        return []
-    listed = [span for name in names for span in (_shown(name), ", ")]
-    caveat = (
-        "and labelled automatically by their final answers alone. One that is labelled right may "
-        "still have a wrong step."
-    )
-    return [Paragraph(("Solutions were sampled from ", *listed, caveat))]
+def _how_sampled(data: DataSettings) -> Iterator[Paragraph]:
+    by_grader = defaultdict[str, dict[str, None]](dict)
+    for own in data.sampling.values():
+        by_grader[own.grader_kind] |= dict.fromkeys(own.models)
+    for kind, names in by_grader.items():
+        listed = [span for name in names for span in (_shown(name), ", ")]
+        yield Paragraph(("Solutions were sampled from ", *listed, _HOW_GRADED[kind]))
 
 
 def _shown(location: str) -> Verbatim:

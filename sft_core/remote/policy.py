@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ RATE_WINDOW_SECONDS = 300
 """The Hub counts requests in fixed windows of this length."""
 
 _LONGEST_REASON = 300
+_NUMBER, _UNITS = r"\d{1,9}(?:\.\d+)?", {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION = re.compile(f"({_NUMBER})({'|'.join(_UNITS)})")
 
 
 def timeout() -> float:
@@ -73,9 +76,21 @@ class Backoff:
         return delay and max(delay, min(asked, RATE_WINDOW_SECONDS))
 
 
-def retry_after(headers: Mapping[str, str]) -> int:
-    """The seconds of a `Retry-After`, or 0."""
-    return int(seconds) if (seconds := headers.get("Retry-After", "").strip()).isdecimal() else 0
+def retry_after(headers: Mapping[str, str]) -> float:
+    """The seconds for which a response asks us to wait, or 0. Without a `Retry-After`, OpenAI says
+    when each limit that is used up will be reset, as in `6m0s`."""
+    for name, unit in (("Retry-After-Ms", "ms"), ("Retry-After", "s")):
+        if re.fullmatch(_NUMBER, value := headers.get(name, "").strip()):
+            return float(value) * _UNITS[unit]
+    resets = {
+        kind: sum(float(count) * _UNITS[unit] for count, unit in _DURATION.findall(reset))
+        for kind in ("requests", "tokens")
+        if (reset := headers.get(f"x-ratelimit-reset-{kind}"))
+    }
+    used_up = [
+        it for kind, it in resets.items() if headers.get(f"x-ratelimit-remaining-{kind}") == "0"
+    ]
+    return max(used_up, default=resets.get("tokens", 0))
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

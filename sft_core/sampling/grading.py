@@ -1,173 +1,111 @@
-"""Grading samples, and the rows that they become.
+"""The grade step's work. It writes the solutions as JSON Lines, which are read like any other data.
 
-A *solution* is a sample with its final answer and its outcome. The cached work writes them as JSON
-Lines, which are read like any other data. A *batch* is one generator's samples for one problem. The
-lines and outcomes of a batch that an earlier output has graded are copied from there.
+A *batch* is one generator's samples for one problem. The lines and outcomes of a batch that an
+earlier output has graded are copied from there.
 """
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import xxhash
 from numpy.typing import NDArray
 
+from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Frozen
-from sft_core.config.settings.data import Keep, SampleSettings
-from sft_core.data.example import stable_hash, with_think_tags
-from sft_core.data.pinning import FilePin, Pin, Side
-from sft_core.data.problems import Problem, read_problem_table
-from sft_core.data.reasoning import Markup, split
+from sft_core.config.settings.data import GraderKind
+from sft_core.data.example import stable_hash
+from sft_core.data.pinning import FilePin, Side
+from sft_core.data.problem_format import Problem
+from sft_core.data.problems import read_problem_table
 from sft_core.data.reuse import NEW, Reuse
-from sft_core.data.source import Source
 from sft_core.data.tables import TableReader, read_blocks, tuples_in
-from sft_core.grading.answers import stated_answer
-from sft_core.grading.grader import OUTCOMES, Grader, Outcome, grading_version
+from sft_core.grading.comparer import grading_version
+from sft_core.grading.grader import OUTCOMES, Grader, Outcome
 from sft_core.operations.progress import Meter
 from sft_core.reports.sections import without_middle
+from sft_core.sampling.rows import (
+    AnswerFinder,
+    Attempted,
+    Line,
+    RowShape,
+    Solution,
+    grade_solutions,
+)
 from sft_core.sampling.solver import SAMPLE_TABLE, read_markup
 from sft_core.sampling.stats import GradedSamples, GradeStats
 from sft_core.store import Output, Part, Work
+from sft_core.store.outputs import KeyParts
 from sft_core.store.samples import Sample
-from sft_core.text.chat_template import CLOSE_THINK
 
 log = logging.getLogger(__name__)
 
 UNUSED, EXAMPLES = "unused.jsonl", "examples.json"
 
 _FILES: dict[Side, str] = {"train": "solutions.jsonl", "holdout": "validation.jsonl"}
+_PAIRS: dict[Side, str] = {"train": "pairs.jsonl", "holdout": "validation_pairs.jsonl"}
+_SOURCES = ("sampling/grading.py", "sampling/rows.py", "sampling/stats.py", "data/reuse.py")
 _LINE_FILES = (*_FILES.values(), UNUSED)
 _RESULTS, _HASHES, _BATCHES = "results.parquet", "hashes.npy", "batches.npy"
 _COPY_BYTES = 8 << 20
-# Enough to keep every grading process busy, and few enough to fit in memory at any length.
-_PROBLEMS_AT_ONCE = 128
+# On fewer new samples than this, a grader's faults may be those of one odd problem.
+_ENOUGH_TO_BLAME = 64
 _EXAMPLES_OF_AN_OUTCOME = 2
-
-
-class Solution(NamedTuple):
-    generator: str
-    sample: Sample
-    """With any reasoning between think tags, which is how a verifier gets it in an RL job."""
-    final_answer: str | None
-    outcome: Outcome
-
-
-Attempted = tuple[Problem, Mapping[str, Sequence[Sample]]]
-"""A problem, and each generator's samples for it."""
-
-
-class AnswerFinder(NamedTuple):
-    markups: Mapping[str, Markup]
-    """How each generator marks its reasoning."""
-    stops_after_reasoning: bool = False
-    """Whether a sample that ends in its reasoning has finished it. Its answer is then in there."""
-
-    def solution(self, generator: str, sample: Sample) -> Solution:
-        """One that was cut off has no answer: it may have been about to change its mind."""
-        if sample.cut_off:
-            return Solution(generator, sample, None, "cut_off")
-        reasoning, answer, _ = split(sample.text, self.markups[generator])
-        if answer not in ("", sample.text) and CLOSE_THINK not in sample.text.removesuffix(answer):
-            turn = {"content": answer} | ({"reasoning": reasoning} if reasoning else {})
-            sample = sample._replace(text=with_think_tags(turn)["content"])
-        text = reasoning if self.stops_after_reasoning and not answer else answer
-        return Solution(generator, sample, stated_answer(text), "ungradable")
-
-
-class RowShape(Frozen):
-    """What a solution's row looks like: a graded one, or with `keep: right` a chat row."""
-
-    keep: Keep
-    system: str = ""
-    instruction: str = ""
-
-    @classmethod
-    def of(cls, settings: SampleSettings) -> Self:
-        if settings.keep != "right":
-            return cls(keep=settings.keep)
-        return cls(keep="right", system=settings.system, instruction=settings.instruction)
-
-    def takes(self, solution: Solution) -> bool:
-        """Whether it becomes a row. The balance step then picks the rows to train on."""
-        return solution.outcome in (("right",) if self.keep == "right" else ("right", "wrong"))
-
-    def row(self, problem: Problem, solution: Solution) -> dict[str, Any]:
-        row = {
-            "question": problem.question,
-            "answer": problem.answer,
-            "solution": solution.sample.text,
-            "final_answer": solution.final_answer,
-            "outcome": solution.outcome,
-            "generator": solution.generator,
-            "sample": solution.sample.number,
-            "tokens": solution.sample.tokens,
-        }
-        if self.takes(solution) and self.keep == "right":
-            row |= {"prompt": problem.question + self.instruction, "system": self.system}
-        elif self.takes(solution):
-            row |= {"label": solution.outcome == "right"}
-        return json.loads(problem.cells) | row
-
-    def source(self, problems: Source, pins: tuple[Pin, ...]) -> Source:
-        """The source that reads those rows from files, in place of the problems."""
-        graded = {name: name for name in ("question", "solution", "label", "final_answer")}
-        chat = {"question": "question", "prompt": "prompt", "response": "solution"}
-        return problems.but(
-            pins=pins,
-            format="jsonl",
-            encoding="utf-8",
-            sheet=None,
-            records=None,
-            columns=chat if self.keep == "right" else graded,
-            label=None,
-            where={},
-            verdict=False,
-            by_line=True,
-        )
 
 
 class GradeSettings(Frozen):
     generators: tuple[str, ...]
     samples: int
     rows: RowShape
+    grader: tuple[GraderKind, str]
+    """Its kind and its key."""
     stops_after_reasoning: bool
+    with_agreement: bool
 
 
 def grade_samples_work(
     problems: Part,
     samples: Mapping[str, Part],
     per_problem: int,
-    rows: RowShape,
+    grader: Grader,
+    rows: RowShape | None = None,
     stops_after_reasoning: bool = False,
 ) -> Work:
-    """`samples` has each generator's, by its name. Each wrote `per_problem` for every problem."""
+    """`samples` has each generator's, by its name. Each wrote `per_problem` for every problem.
+    Without `rows`, only the pass rates are wanted."""
     settings = GradeSettings(
         generators=tuple(samples),
         samples=per_problem,
-        rows=rows,
+        rows=rows or RowShape(keep="all"),
+        grader=(grader.kind, grader.key),
         stops_after_reasoning=stops_after_reasoning,
+        with_agreement=bool(rows),
     )
     inputs = {"problems": problems} | {f"samples_{n}": p for n, p in enumerate(samples.values())}
-    version = grading_version("sampling/grading.py", "sampling/stats.py", "data/reuse.py")
-    return Work("grade", version, _grade, settings, inputs, builds_on=lambda _earlier, _now: True)
+    work = Work("grade", grading_version(*_SOURCES), _grade, settings, inputs, {"grader": grader})
+    return replace(work, builds_on=_has_same_grader, bank=grader.bank)
+
+
+def _has_same_grader(earlier: KeyParts, now: KeyParts) -> bool:
+    return earlier.settings["grader"] == now.settings["grader"]
 
 
 def row_files(graded: Output) -> tuple[FilePin, ...]:
     """The files with the rows. There is a second if the problems have a validation split."""
-    entries = {side: graded.manifest.files.get(name) for side, name in _FILES.items()}
+    stored = graded.manifest.files
+    names = _PAIRS if _PAIRS["train"] in stored else _FILES
     return tuple(
-        FilePin(
-            location=str(graded.folder / _FILES[side]), size=it.size, digest=it.digest, side=side
-        )
-        for side, it in entries.items()
-        if it and it.size
+        FilePin(location=str(graded.folder / name), size=it.size, digest=it.digest, side=side)
+        for side, name in names.items()
+        if (it := stored.get(name)) and it.size
     )
 
 
@@ -181,23 +119,13 @@ def pass_rates(graded: Output) -> pd.DataFrame:
     return problem_results(graded)[["group", "pass_rate"]]
 
 
-def grade_solutions(
-    problems: Iterable[Attempted], finder: AnswerFinder, grader: Grader
-) -> Iterator[tuple[Problem, list[Solution]]]:
-    waiting = iter(problems)
-    while part := list(islice(waiting, _PROBLEMS_AT_ONCE)):
-        found = [
-            (problem, [finder.solution(name, it) for name, own in samples.items() for it in own])
-            for problem, samples in part
-        ]
-        pairs = [(it.final_answer, problem.answer) for problem, own in found for it in own]
-        outcomes = iter(grader.outcomes(pairs))
-        for problem, solutions in found:
-            yield problem, [_with_outcome(each, next(outcomes)) for each in solutions]
-
-
 def _grade(
-    settings: GradeSettings, output: Path, problems: Path, earlier: Sequence[Path], **samples: Path
+    settings: GradeSettings,
+    output: Path,
+    problems: Path,
+    grader: Grader,
+    earlier: Sequence[Path],
+    **samples: Path,
 ) -> GradeStats:
     batches = _Batches(settings, problems, list(samples.values()))
     reuse = Reuse(batches.hashes, earlier, _HASHES)
@@ -205,16 +133,22 @@ def _grade(
     meter = Meter("Grading the samples", total := batches.tokens.size)
     if reused := total - len(new) * settings.samples:
         log.info(f"{reused:,} of {total:,} samples were graded before, and are reused")
-    with Grader(earlier) as grader, _BatchWriter(output, settings, len(reuse.hashes)) as writer:
+    faults = _Faults()
+    with grader.open(earlier), _BatchWriter(output, settings, len(reuse.hashes)) as writer:
         graded = grade_solutions(batches.attempted(new), batches.finder, grader)
         for run, index, start in reuse.stretches():
             if index != NEW:
                 writer.copy(earlier[index], start, run.stop - run.start)
                 continue
             for problem, solutions in islice(graded, run.stop - run.start):
-                writer.add(problem, solutions, grader.can_read(problem.answer))
+                writer.add(problem, solutions, grader.can_grade(problem))
+                faults.add(solutions)
+                faults.check(among=total)
                 meter.update(writer.count * settings.samples)
+        faults.check(among=faults.graded + reused * (faults.graded < _ENOUGH_TO_BLAME))
         grader.save(output, keeps_earlier=bool(reused))
+        compared = np.arange(len(reuse.hashes) * settings.with_agreement)
+        agreement = grader.agreement(batches.finder.attempts(batches.attempted(compared)))
     reuse.save(output)
     meter.report(total)
 
@@ -228,9 +162,46 @@ def _grade(
         mean_tokens=found.tokens.mean(axis=(1, 2)),
     )
     results.rename(columns={"hash": "question"}).to_parquet(output / _RESULTS, index=False)
-    examples = {each: list(_examples(batches, found.are(each))) for each in OUTCOMES}
+    examples = {each: list(_examples(output, writer.batches, each)) for each in OUTCOMES}
     (output / EXAMPLES).write_text(json.dumps(examples))
-    return found.stats(settings.rows.keep)
+    more: dict[str, Any] = {"agreement": agreement} if agreement else {}
+    more |= {"grader": grader.kind} if grader.kind != "answer" else {}
+    more |= {"pairs": _write_pairs(output, settings.rows)} if settings.rows.keep == "pairs" else {}
+    return found.stats(settings.rows.keep).but(**more)
+
+
+class _Faults:
+    """How often the grader itself has failed."""
+
+    def __init__(self) -> None:
+        self.graded, self._count, self._first = 0, 0, ""
+
+    def add(self, solutions: Sequence[Solution]) -> None:
+        notes = [each.grade.note for each in solutions if each.grade.is_fault]
+        self.graded += sum(bool(each.response) for each in solutions)
+        self._count, self._first = self._count + len(notes), self._first or next(iter(notes), "")
+
+    def check(self, among: int) -> None:
+        if 2 * self._count > among:
+            raise BadInput(
+                f"The grader has failed on {self._count:,} of {self.graded:,} solutions. The "
+                f"samples are kept. The first error is: {self._first}"
+            )
+
+
+def _write_pairs(output: Path, shape: RowShape) -> int:
+    """They are made anew each time, as a pair may span the batches of two generators."""
+    count = 0
+    for side, name in _PAIRS.items():
+        with (output / _FILES[side]).open("rb") as lines, (output / name).open("wb") as pairs:
+            for pair in shape.rows(map(json.loads, lines)):
+                pairs.write(_as_bytes(pair))
+                count += 1
+    return count
+
+
+def _as_bytes(line: Line) -> bytes:
+    return f"{json.dumps(line, ensure_ascii=False)}\n".encode()
 
 
 class _Batches:
@@ -246,7 +217,7 @@ class _Batches:
         shape, hashes, tokens = (len(asked), settings.samples), [], []
         for name, folder in zip(settings.generators, samples, strict=True):
             how = (
-                settings.but(generators=(name,)).model_dump_json(),
+                settings.but(generators=(name,), with_agreement=False).model_dump_json(),
                 markups[name].model_dump_json(),
             )
             own, lengths = (each.reshape(shape) for each in _hashes_and_lengths(folder))
@@ -283,10 +254,10 @@ class _BatchWriter(ExitStack):
     def add(self, problem: Problem, solutions: Sequence[Solution], is_readable: bool) -> None:
         sizes = dict.fromkeys(_LINE_FILES, 0)
         for solution in solutions:
-            line = json.dumps(self._shape.row(problem, solution), ensure_ascii=False) + "\n"
+            line = _as_bytes(self._shape.line(problem, solution))
             name = _FILES[cast(Side, problem.side)] if self._shape.takes(solution) else UNUSED
-            sizes[name] += self._files[name].write(line.encode())
-        outcomes = [OUTCOMES.index(each.outcome) for each in solutions]
+            sizes[name] += self._files[name].write(line)
+        outcomes = [OUTCOMES.index(each.grade.outcome) for each in solutions]
         self.batches[self.count] = list(sizes.values()), outcomes, is_readable
         self.count += 1
 
@@ -302,9 +273,13 @@ class _BatchWriter(ExitStack):
 
 
 def _stored_batches(folder: Path) -> tuple[NDArray, NDArray[np.int64]]:
-    """With the place at which each starts in each file, and then the files' ends."""
     batches = np.load(folder / _BATCHES)
-    return batches, np.pad(batches["bytes"].cumsum(axis=0), ((1, 0), (0, 0)))
+    return batches, _starts(batches)
+
+
+def _starts(batches: NDArray) -> NDArray[np.int64]:
+    """The place at which each starts in each file, and then the files' ends."""
+    return np.pad(batches["bytes"].cumsum(axis=0), ((1, 0), (0, 0)))
 
 
 def _hashes_and_lengths(samples: Path) -> tuple[NDArray[np.uint64], NDArray[np.int32]]:
@@ -321,20 +296,25 @@ def _taken(table: TableReader, positions: NDArray[np.intp]) -> Iterator[tuple[An
     return chain.from_iterable(map(tuples_in, table.take(positions)))
 
 
-def _examples(batches: _Batches, has_outcome: NDArray[np.bool_]) -> Iterator[dict[str, str | None]]:
+def _examples(output: Path, batches: NDArray, outcome: Outcome) -> Iterator[dict[str, str | None]]:
     """One each of the first problems that have such a sample."""
-    for number in np.flatnonzero(has_outcome.any(axis=(1, 2)))[:_EXAMPLES_OF_AN_OUTCOME]:
-        generator, place = np.argwhere(has_outcome[number])[-1]
-        [(problem, own)] = batches.attempted(np.array([number * has_outcome.shape[1] + generator]))
-        [(name, samples)] = own.items()
-        solution = batches.finder.solution(name, samples[place])
+    starts, shown = _starts(batches), set[str]()
+    for number in np.flatnonzero((batches["outcomes"] == OUTCOMES.index(outcome)).any(axis=1)):
+        lines: list[Line] = []
+        for name, start, end in zip(_LINE_FILES, *starts[[number, number + 1]], strict=True):
+            with (output / name).open("rb") as file:
+                file.seek(start)
+                lines += map(json.loads, file.read(end - start).splitlines())
+        line = [each for each in lines if each["outcome"] == outcome][-1]
+        if line["question"] in shown:
+            continue
+        shown.add(line["question"])
         yield {
-            "question": without_middle(problem.question, 400),
-            f"solution by {name}": without_middle(solution.sample.text, 600),
-            "its answer": solution.final_answer,
-            "the reference": without_middle(problem.answer, 200),
+            "question": without_middle(line["question"], 400),
+            f"solution by {line['generator']}": without_middle(line["solution"], 600),
+            "its answer": line["final_answer"],
+            "the reference": without_middle(line["answer"], 200) or None,
+            "the grader": line.get("grader_note"),
         }
-
-
-def _with_outcome(solution: Solution, outcome: Outcome) -> Solution:
-    return solution if solution.sample.cut_off else solution._replace(outcome=outcome)
+        if len(shown) == _EXAMPLES_OF_AN_OUTCOME:
+            return

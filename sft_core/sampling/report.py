@@ -14,29 +14,49 @@ from sft_core.store import Output
 
 _SHORTCUT_AUROC = 0.7
 _MOST_UNUSABLE = 0.25
+_LEAST_AGREEMENT = 0.8
 _REMEDIES: dict[Outcome, str] = {
     "cut_off": "were cut off. Raise {key}.max_tokens, or set {key}.stop",
     "no_answer": "give no final answer. Ask for one in {key}.instruction",
     "ungradable": "could not be compared with the reference. Check the form of the answers",
 }
+_OF_OTHER_GRADERS: dict[Outcome, str] = {
+    "no_answer": "are empty, refusals or all reasoning, or have no code. Read the examples",
+    "ungradable": "got no grade from {key}.grader. The examples say why",
+}
 
 
 def outcomes_in_words(stats: GradeStats) -> str:
-    counts = ", ".join(f"{stats.count(each):,} {_title(each).lower()}" for each in OUTCOMES)
-    return f"{stats.samples:,} samples for {stats.problems:,} problems: {counts}"
+    counts = ", ".join(
+        f"{stats.count(each):,} {_title(stats, each).lower()}" for each in _shown(stats)
+    )
+    pairs = "" if stats.pairs is None else f". They make {stats.pairs:,} pairs"
+    return f"{stats.samples:,} samples for {stats.problems:,} problems: {counts}{pairs}"
+
+
+def agreement_in_words(stats: GradeStats) -> Iterator[str]:
+    for name, found in stats.agreement.items():
+        yield (
+            f"The judge agrees with the data's {name} on {found.share:.1%} of {found.solutions:,} "
+            f"solutions. It accepts {found.accepts_wrong:,} that those call wrong, and rejects "
+            f"{found.rejects_right:,} that they call right."
+        )
 
 
 def check_trainable(data: DataSettings, source: str, graded: Output) -> None:
     key, keep, stats = data.sample_key(source), data.sampling[source].keep, GradeStats.of(graded)
     if keep == "all" and len(data.sources) > 1 and stats.right + stats.wrong:
         return  # Another source may have the other label.
-    if not stats.right:
+    if not stats.right and stats.grader == "none":
+        lack, advice = "no sample is usable", ""
+    elif not stats.right:
         lack, advice = "no solution is right", "Try a stronger generator, or easier problems."
     elif keep != "right" and not stats.wrong:
         lack, advice = "no solution is wrong", "Try a weaker generator, or harder problems."
-    elif keep == "mixed" and not stats.mixed_problems:
+    elif keep in ("mixed", "pairs") and not stats.mixed_problems:
         lack = "no problem has both a right and a wrong solution"
-        advice = f"Raise {key}.samples or {key}.temperature, or set {key}.keep to all."
+        to_all = f", or set {key}.keep to all" * (keep == "mixed")
+        advice = f"Raise {key}.samples or {key}.temperature{to_all}."
     else:
         return
     raise BadInput(
@@ -49,6 +69,8 @@ def check_trainable(data: DataSettings, source: str, graded: Output) -> None:
 def warnings_about(key: str, stats: GradeStats) -> Iterator[str]:
     """`key` is where the source's `sample` is in the recipe."""
     yield from _unusable(key, stats)
+    for name in (name for name, it in stats.agreement.items() if it.share < _LEAST_AGREEMENT):
+        yield f"The judge often contradicts the data's {name}. Check {key}.judge.prompt."
     if not (found := stats.shortcuts).rarer_label:
         return
     # By chance alone, an AUROC has a variance of at most 1 / 6n, with n of the rarer label.
@@ -57,9 +79,10 @@ def warnings_about(key: str, stats: GradeStats) -> Iterator[str]:
         auroc, longer = max((found.length, "right"), (1 - found.length, "wrong"))
         yield (
             f"Length alone predicts the label (AUROC {auroc:.2f}): {longer} solutions are longer. "
-            "A verifier may learn that instead of checking them."
+            f"{'A verifier' if stats.pairs is None else 'A model'} may learn that instead of "
+            f"{'checking' if stats.pairs is None else 'solving'} them."
         )
-    if found.generator - 0.5 >= margin:
+    if found.generator - 0.5 >= margin and stats.pairs is None:
         yield (
             f"The generator alone predicts the label (AUROC {found.generator:.2f}). Balancing "
             f"within each one costs rows, so give {key}.models of a like strength."
@@ -79,7 +102,9 @@ def _of_source(key: str, graded: Output) -> Iterator[Section]:
     yield from sample_tables(stats)
     for outcome, examples in json.loads((graded.folder / EXAMPLES).read_bytes()).items():
         if examples:
-            yield Titled(f"Examples: {_title(outcome).lower()}", list(map(_example, examples)))
+            yield Titled(
+                f"Examples: {_title(stats, outcome).lower()}", list(map(_example, examples))
+            )
     yield Paragraph(("Every sample is in ", Verbatim(graded.folder), "."))
 
 
@@ -87,20 +112,39 @@ def sample_tables(stats: GradeStats, source: str | None = None) -> Iterator[Tabl
     """The titles name the `source`, if one is given."""
     of = f": {source}" if source else ""
     rows = [
-        (Verbatim(name), *(f"{counts[each]:,}" for each in OUTCOMES))
+        (Verbatim(name), *(f"{counts[each]:,}" for each in _shown(stats)))
         for name, counts in stats.by_generator.items()
     ]
-    yield Table(f"Samples by generator{of}", ("Generator", *map(_title, OUTCOMES)), rows)
+    header = ("Generator", *(_title(stats, each) for each in _shown(stats)))
+    yield Table(f"Samples by generator{of}", header, rows)
+
+    rows = [
+        (
+            name,
+            f"{it.solutions:,}",
+            f"{it.share:.1%}",
+            f"{it.accepts_wrong:,}",
+            f"{it.rejects_right:,}",
+        )
+        for name, it in stats.agreement.items()
+    ]
+    if rows:
+        header = ("With the", "Solutions", "Agrees", "Accepts wrong", "Rejects right")
+        yield Table(f"The judge's agreement{of}", header, rows)
 
     problems = max(stats.problems, 1)
     rows = [
         (Verbatim(name), f"{count:,}", f"{count / problems:.0%}")
         for name, count in stats.pass_rates.items()
     ]
-    yield Table(f"Pass rates{of}", ("Of a problem's samples", "Problems", "Share"), rows)
+    if stats.grader != "none":
+        yield Table(f"Pass rates{of}", ("Of a problem's samples", "Problems", "Share"), rows)
 
     rows = [
-        (Verbatim(outcome), *(f"{each:,.0f}" for each in (it.p10, it.median, it.p90, it.mean)))
+        (
+            _title(stats, outcome).lower(),
+            *(f"{each:,.0f}" for each in (it.p10, it.median, it.p90, it.mean)),
+        )
         for outcome, it in stats.tokens.items()
     ]
     header = ("Outcome", "10%", "Median", "90%", "Mean")
@@ -113,10 +157,17 @@ def _example(parts: Mapping[str, str | None]) -> CodeBlock:
 
 
 def _unusable(key: str, stats: GradeStats) -> Iterator[str]:
-    for outcome, remedy in _REMEDIES.items():
+    remedies = _REMEDIES | ({} if stats.grader == "answer" else _OF_OTHER_GRADERS)
+    for outcome, remedy in remedies.items():
         if (share := stats.count(outcome) / max(stats.samples, 1)) > _MOST_UNUSABLE:
             yield f"{share:.0%} of the samples {remedy.format(key=key)}."
 
 
-def _title(outcome: str) -> str:
-    return outcome.replace("_", " ").capitalize()
+def _shown(stats: GradeStats) -> tuple[Outcome, ...]:
+    return ("right", "cut_off", "no_answer") if stats.grader == "none" else OUTCOMES
+
+
+def _title(stats: GradeStats, outcome: str) -> str:
+    """With no grader, nothing says that a sample is right."""
+    is_kept = (stats.grader, outcome) == ("none", "right")
+    return "Kept" if is_kept else outcome.replace("_", " ").capitalize()

@@ -5,14 +5,14 @@ for the text of its prompt and its number. The devices and the precision are in 
 are dear, and a move to other hardware does not make them wrong.
 """
 
+import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 
 import pyarrow as pa
-import xxhash
 from pydantic import JsonValue
 
 from sft_core import legacy
@@ -21,18 +21,22 @@ from sft_core.base.errors import BadInput, Unusable
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import SampleSettings
-from sft_core.data.problems import read_questions
+from sft_core.data.example import Message
+from sft_core.data.problem_format import Question
+from sft_core.data.problems import PROBLEMS, QUESTIONS, read_problem_table, read_questions
 from sft_core.data.reasoning import Markup
 from sft_core.data.tables import TableWriter
-from sft_core.inference.completions import ServerSettings
-from sft_core.inference.endpoint import generate_by_server
+from sft_core.inference.chat import ChatClient, served_model
+from sft_core.inference.endpoint import generate_by_server, key_variable
 from sft_core.inference.interface import Prompt, Sampling
 from sft_core.inference.jobs import GenerationJob, Goal, generate, merged
 from sft_core.inference.replicas import Replicas
+from sft_core.inference.requests import ServerSettings
 from sft_core.model.spec import ModelSpec
+from sft_core.sampling.rows import AnswerFinder, Attempted
 from sft_core.store import Do, Home, Part, Stats, Work
 from sft_core.store.models import Model
-from sft_core.store.samples import BANK, Origin, Sample, SampleBank, opened_bank
+from sft_core.store.samples import BANK, Origin, Sample, SampleBank, opened_bank, prompt_key
 from sft_core.text.chat_template import markup_of
 from sft_core.text.profile import Profile
 from sft_core.text.turns import PromptWriter, end_ids
@@ -46,6 +50,7 @@ SAMPLE_TABLE = "samples.parquet"
 """In that folder: each question's samples in turn, and the same number for each."""
 
 _MARKUP = "markup.json"
+_SOURCES = ("sampling/solver.py", "data/reasoning.py", "data/problem_format.py", "text/*.py")
 _SCHEMA = pa.schema(zip(Sample._fields, ("int64", "int32", "string", "int32", "bool"), strict=True))
 
 
@@ -54,7 +59,8 @@ class Generator(Frozen):
 
     name: str
     """What reports call it, and the rows' `generator` column."""
-    model: Model
+    model: Model | None
+    """None for one that is only a name at a chat API."""
     served_as: str | None = None
     """Its name at `sample.endpoint`. A champion has none, and is asked for as a folder."""
 
@@ -91,12 +97,15 @@ class Solver:
     ) -> None:
         """`section` is where the settings are in the recipe. `command` is the server's, if its
         samples must be kept apart from those of any other."""
-        self._home, self._recipe, self.generator = home, who.model.scoring_recipe(recipe), who
-        self.section, self.prefill = section, settings.prefill
+        self._home, self.generator, self.section, self._settings = home, who, section, settings
+        self._recipe = who.model.scoring_recipe(recipe) if who.model else recipe
+        self.prefill, self.is_chat = settings.prefill, settings.api == "chat"
+        self._key_variable = partial(key_variable, recipe, section, settings)
         self._server = ServerSettings(
             section=section,
             serve=settings.serve,
             endpoint=settings.endpoint,
+            api=settings.api,
             model_name=who.served_as,
         )
         self._sampling = Sampling(
@@ -108,17 +117,8 @@ class Solver:
             seed=settings.seed,
             prefill=settings.prefill or None,
         )
-        # Of a Hub model at an endpoint only the name is known, and not the revision.
-        weights = {name: part.digest or who.served_as for name, part in who.model.parts.items()}
-        origin = Origin(
-            end_tokens=tuple(sorted(end_ids(who.model.tokenizer.path))),
-            is_endpoint=bool(settings.endpoint),
-            command=command,
-        )
-        name = [weights, self._recipe.model.quantize, self._sampling.model_dump(exclude_none=True)]
-        self._released = legacy.ReleasedSamples(home, who.model, origin, digest_of(name))
-        self.released_solutions = partial(self._released.solutions, settings, self._recipe)
-        bank = self._released.bank_for(digest_of([*name, origin.key]))
+        self._released: legacy.ReleasedSamples | None = None
+        bank = self._bank_key(command)
         self._file = home.samples(bank) / BANK
         self._key = SampleKey(
             bank=bank,
@@ -128,20 +128,42 @@ class Solver:
             template_options=self._recipe.model.template_options,
         )
 
+    def _bank_key(self, command: str | None) -> str:
+        who, settings = self.generator, self._settings
+        sampling = self._sampling.model_dump(exclude_none=True)
+        if not who.model:
+            assert settings.endpoint and who.served_as
+            return digest_of([served_model(settings.endpoint, who.served_as), sampling])
+        # Of a Hub model at an endpoint only the name is known, and not the revision.
+        weights = {name: part.digest or who.served_as for name, part in who.model.parts.items()}
+        origin = Origin(
+            end_tokens=tuple(sorted(end_ids(who.model.tokenizer.path))),
+            is_endpoint=bool(settings.endpoint),
+            command=command,
+        )
+        name = [weights, self._recipe.model.quantize, sampling]
+        if self.is_chat:  # Its prompts are turns, which the server puts into this template.
+            return digest_of([*name, origin.key, who.model.tokenizer.digest])
+        self._released = legacy.ReleasedSamples(self._home, who.model, origin, digest_of(name))
+        return self._released.bank_for(digest_of([*name, origin.key]))
+
     @cached_property
     def markup(self) -> Markup:
-        return generator_markup(self.section, self.generator)
+        """A chat API's reasoning is stored between think tags."""
+        return Markup() if self.is_chat else generator_markup(self.section, self.generator)
 
     @cached_property
     def prompts(self) -> "Prompts":
-        return Prompts(self._key, self.generator.model.tokenizer.path, self)
+        model = None if self.is_chat else self.generator.model
+        return Prompts(self._key, model.tokenizer.path if model else None, self)
 
     def work(self, replicas: Replicas, questions: Part, do: Do) -> Work:
         """Makes the samples that the bank lacks, and writes out those of these questions."""
-        inputs = {"questions": questions, "tokenizer": self.generator.model.tokenizer}
+        inputs, model = {"questions": questions}, self.generator.model
+        inputs |= {"tokenizer": model.tokenizer} if model and not self.is_chat else {}
         how = {"solver": self, "replicas": replicas, "do": do}
         # A new version lists the bank's samples again, and makes none of them twice.
-        version = source_version(("sampling/solver.py", "data/reasoning.py", "text/*.py"), ())
+        version = source_version(_SOURCES, ())
         return Work(
             "sample",
             version,
@@ -170,8 +192,12 @@ class Solver:
                 held.enter_context(self._home.lock(self._key.bank, what))
             bank = held.enter_context(opened_bank(self._file))
             bank.check()
-            self._released.keep(self._key.bank)
+            if self._released:
+                self._released.keep(self._key.bank)
             yield bank
+
+    def released_solutions(self) -> Iterable[tuple[str, list[Sample]]]:
+        return self._released.solutions(self._settings, self._recipe) if self._released else ()
 
     def first(self, bank: SampleBank, prompt: int, count: int) -> list[Sample]:
         return [each._replace(text=self.prefill + each.text) for each in bank.first(prompt, count)]
@@ -179,34 +205,41 @@ class Solver:
     def generate(
         self, prompts: Iterable[Prompt], goal: Goal, work: Path, replicas: Replicas, do: Do
     ) -> None:
-        model = self.generator.model
+        server = self._server.but(markup=self.markup, key_env=self._key_variable())
+        if not (model := self.generator.model):
+            client = ChatClient.at(server, self._sampling)
+            with opened_bank(self._file) as bank:
+                wanted = (it.but(numbers=bank.missing(it.key, it.numbers)) for it in prompts)
+                client.complete_all(wanted, bank, goal)
+            client.log_usage()
+            return
         spec = ModelSpec.of(self._home, self._recipe, model)
         job = GenerationJob(
             model=spec, work=work, sampling=self._sampling, bank=self._file, goal=goal
         )
-        if not (self._server.serve or self._server.endpoint):
+        if not (server.serve or server.endpoint):
             generate(replicas, job, prompts)
             return
         whole = spec.but(weights=merged(replicas, model, spec, do).path, adapter=None)
         replicas.close()  # The server may need the devices.
-        generate_by_server(job.but(model=whole), self._server.but(markup=self.markup), prompts)
+        generate_by_server(job.but(model=whole), server, prompts)
 
 
 def _sample(
     settings: SampleKey,
     output: Path,
     questions: Path,
-    tokenizer: Path,
     solver: Solver,
     replicas: Replicas,
     do: Do,
+    tokenizer: Path | None = None,
 ) -> BankStats:
     """`solver` fills the bank that the settings name."""
     prompts, numbers = Prompts(settings, tokenizer, solver), tuple(range(settings.samples))
     keys = list(map(prompts.key, read_questions(questions)))
     with solver.opened(replicas) as bank:
         for question, samples in solver.released_solutions():
-            key = prompts.key(question)
+            key = prompts.key(Question(question))
             bank.add(each._replace(prompt=key) for each in samples)
         gaps = [len(bank.missing(key, numbers)) for key in keys]
         name, total, missing = solver.generator.name, len(keys) * len(numbers), sum(gaps)
@@ -214,7 +247,7 @@ def _sample(
         if missing:
             goal = Goal(what=f"Sampling from {name}", samples=missing, offset=-len(bank))
             wanted = (
-                Prompt(key=key, ids=prompts.ids(question), numbers=numbers)
+                prompts.prompt(question).but(key=key, numbers=numbers)
                 for question, key, gap in zip(read_questions(questions), keys, gaps, strict=True)
                 if gap
             )
@@ -231,29 +264,49 @@ def _sample(
 
 
 class Prompts:
-    """How questions are put to a generator."""
+    """How questions are put to a generator: as ids, or without a tokenizer as turns."""
 
-    def __init__(self, settings: SampleKey, tokenizer: Path, solver: Solver) -> None:
+    def __init__(self, settings: SampleKey, tokenizer: Path | None, solver: Solver) -> None:
         self._settings, self._solver = settings, solver
-        self.writer = PromptWriter(tokenizer, settings.template_options)
+        self.writer = PromptWriter(tokenizer, settings.template_options) if tokenizer else None
 
-    def text(self, question: str) -> str:
-        own, solver = self._settings, self._solver
+    def prompt(self, question: Question) -> Prompt:
+        """Without its key."""
+        if self.writer:
+            return Prompt(key=0, ids=self.writer.ids(self._text(question)))
+        return Prompt(key=0, messages=self._messages(question))
+
+    def key(self, question: Question) -> int:
+        return prompt_key(self._text(question))
+
+    def _messages(self, question: Question) -> list[Message]:
+        return question.messages(self._settings.system, self._settings.instruction)
+
+    def _text(self, question: Question) -> str:
+        messages, solver = self._messages(question), self._solver
+        if not self.writer:
+            return json.dumps([(each["role"], each["content"]) for each in messages])
         try:
-            return self.writer.text(question + own.instruction, own.system) + solver.prefill
+            return self.writer.text(messages) + solver.prefill
         except Unusable as reason:
             raise BadInput(f"{solver.section}: {solver.generator.name}: {reason}") from None
 
-    def ids(self, question: str) -> list[int]:
-        return self.writer.ids(self.text(question))
 
-    def key(self, question: str) -> int:
-        """Its name in the bank. SQLite's integers are signed."""
-        return xxhash.xxh3_64_intdigest(self.text(question).encode()) >> 1
+def stored_samples(problems: Path, solvers: Sequence[Solver]) -> Iterator[Attempted]:
+    """Each problem in that folder, with what the banks have for it. No sample is made."""
+    names = [solver.generator.name for solver in solvers]
+    stored = (solver.stored(problems / QUESTIONS) for solver in solvers)
+    for problem, *samples in zip(read_problem_table(problems / PROBLEMS), *stored, strict=True):
+        yield problem, dict(zip(names, samples, strict=True))
+
+
+def finder_for(solvers: Sequence[Solver]) -> AnswerFinder:
+    return AnswerFinder({solver.generator.name: solver.markup for solver in solvers})
 
 
 def generator_markup(section: str, generator: Generator) -> Markup:
     model = generator.model
+    assert model
     try:
         return markup_of(Profile.read(model.tokenizer.path), model.recipe.model.template_options)
     except Unusable as reason:

@@ -1,12 +1,12 @@
 """The grade step's figures, from each sample's outcome and length."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sft_core.config.settings.data import Keep
-from sft_core.grading.grader import OUTCOMES, Outcome
+from sft_core.config.settings.data import GraderKind, Keep
+from sft_core.grading.grader import OUTCOMES, Agreement, Outcome
 from sft_core.metrics.classification import auroc
 from sft_core.store import Stats
 
@@ -47,6 +47,11 @@ class GradeStats(Stats):
     tokens: dict[str, LengthSpread]
     """Of the right solutions, and of the wrong ones."""
     shortcuts: Shortcuts
+    grader: GraderKind = "answer"
+    pairs: int | None = None
+    """With `keep: pairs`."""
+    agreement: dict[str, Agreement] = {}
+    """A judge's, with the data's `answers` and with its `labels`."""
 
     def count(self, outcome: Outcome) -> int:
         return getattr(self, outcome)
@@ -73,18 +78,19 @@ class GradedSamples(NamedTuple):
         ranges = np.where(rates == 1, len(_PASS_RATES) - 1, np.ceil(4 * rates).astype(int))
         counts = {each: self.are(each).sum(axis=(0, 2)) for each in OUTCOMES}
         lengths = {each: self.tokens[self.are(each)] for each in _LABELLED}
+        totals: dict[str, Any] = {each: int(counts[each].sum()) for each in OUTCOMES}
         return GradeStats(
             problems=len(rates),
             mixed_problems=int(is_mixed.sum()),
             samples=self.outcomes.size,
-            **{each: int(counts[each].sum()) for each in OUTCOMES},
+            **totals,
             by_generator={
                 name: {each: int(counts[each][index]) for each in OUTCOMES}
                 for index, name in enumerate(self.generators)
             },
             pass_rates={name: int((ranges == at).sum()) for at, name in enumerate(_PASS_RATES)},
             tokens={name: _spread(each) for name, each in lengths.items() if len(each)},
-            shortcuts=self._shortcuts((is_mixed & (keep == "mixed")) | (keep == "all")),
+            shortcuts=self._shortcuts((is_mixed & (keep in ("mixed", "pairs"))) | (keep == "all")),
         )
 
     def _shortcuts(self, is_trained: NDArray[np.bool_]) -> Shortcuts:

@@ -15,7 +15,7 @@ import pandas as pd
 from sft_core.base.errors import BadInput
 from sft_core.data.reasoning import split
 from sft_core.evaluation.final_answers import answer_of
-from sft_core.grading.grader import Grader
+from sft_core.grading.comparer import AnswerComparer
 from sft_core.host.processes import unless_forked
 from sft_core.objectives import objective_of
 from sft_core.objectives.base import Prediction
@@ -157,7 +157,7 @@ def best_of_each(
         by_question[key].append(index)
 
     chosen = []
-    with Grader() as grader:
+    with AnswerComparer() as grader:
         for among in by_question.values():
             candidates, outcome = among, Prediction()
             if vote and "rejected" not in predictions[among[0]]:
@@ -177,7 +177,10 @@ def _rank(prediction: Prediction, row: Asked) -> tuple[bool, float]:
 
 
 def _elected(
-    among: list[int], predictions: Sequence[Prediction], asked: Sequence[Asked], grader: Grader
+    among: list[int],
+    predictions: Sequence[Prediction],
+    asked: Sequence[Asked],
+    grader: AnswerComparer,
 ) -> tuple[list[int], Prediction]:
     """The solutions whose final answer has the highest sum of scores, as in the metric
     `weighted_vote`. If none has a final answer, all of them."""

@@ -1,6 +1,7 @@
 """`SampleBank`: what one model has generated under one set of sampling settings, sample by sample.
 
 It is a SQLite file, so a kill loses no sample that was added, and several workers can add at once.
+A grader keeps its grades in one too: each is the only sample of what was graded.
 """
 
 import sqlite3
@@ -9,6 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import xxhash
 
 from sft_core.base.errors import MAKE_ROOM, Failure, excerpt
 from sft_core.base.frozen import Document
@@ -128,6 +131,11 @@ def opened_bank(file: Path | None) -> Iterator[SampleBank]:
         raise Failure(f"{file} is damaged: {excerpt(str(error))}. {advice}") from None
     finally:
         connection.close()
+
+
+def prompt_key(text: str) -> int:
+    """A text's name in a bank. SQLite's integers are signed."""
+    return xxhash.xxh3_64_intdigest(text.encode()) >> 1
 
 
 def _checksum(sample: Sequence[Any]) -> int:

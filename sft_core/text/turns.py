@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sft_core.base.errors import Unusable
-from sft_core.data.example import Message, exchange, with_think_tags
+from sft_core.data.example import Message, with_think_tags
 from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
 from sft_core.text.chat_template import (
     ANSWER,
@@ -245,7 +245,7 @@ def _earliest(tokens: tuple[str, ...], text: str) -> str:
 
 
 class PromptWriter:
-    """From a question to the prompt that a model is to answer, with or without a chat template."""
+    """From turns to the prompt that a model is to answer, with or without a chat template."""
 
     def __init__(self, tokenizer: Path, template_options: Mapping[str, Any]) -> None:
         profile, self.tokenizer = Profile.read(tokenizer), load_tokenizer(tokenizer)
@@ -253,10 +253,10 @@ class PromptWriter:
         self._turns = TurnWriter(profile, "the model", template_options) if has_template else None
         self._first_ids = [] if has_template else list(profile.first_ids)
 
-    def text(self, question: str, system: str = "") -> str:
+    def text(self, messages: list[Message]) -> str:
         if self._turns:
-            return self._turns.prompt(exchange(question, "", system)[:-1], None)
-        return f"{system}\n\n{question}" if system else question
+            return self._turns.prompt(messages, None)
+        return "\n\n".join(each["content"] for each in messages)
 
     def ids(self, text: str) -> list[int]:
         return self._first_ids + self.tokenizer.encode(text, add_special_tokens=False).ids

@@ -41,6 +41,18 @@ def graded(questions, start=0):
     ]
 
 
+def preferred(questions, start=0):
+    """Pairs that a tiny model can learn. Their lengths differ, and some answers begin alike."""
+    return [
+        {
+            "prompt": f"Question {number}" + " hello" * (number % 5),
+            "chosen": "The answer is good" + " world" * (number % 3),
+            "rejected": "The answer is bad" if number % 2 else "No" + " bad" * (number % 7),
+        }
+        for number in range(start, start + questions)
+    ]
+
+
 def look_alikes(questions, start=0):
     """Wrong solutions that end as `graded`'s right ones do. A model that is shown only these
     forgets those, and one that is shown both tells them apart."""

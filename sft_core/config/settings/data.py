@@ -1,5 +1,6 @@
 """The `data` section of a recipe: its sources, and the `sample` section that each may have."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -16,13 +17,16 @@ from sft_core.config.settings.types import (
     Number,
     Positive,
     Values,
+    Variable,
     Whole,
     listed,
     omitted_if,
     without_nulls,
 )
 
-Keep = Literal["mixed", "all", "right"]
+Keep = Literal["mixed", "all", "right", "pairs"]
+Api = Literal["completions", "chat"]
+GraderKind = Literal["answer", "function", "tests", "judge", "none"]
 Role = Literal[
     "prompt", "response", "question", "solution", "label", "statement", "choices", "messages",
     "tools", "text", "answer", "final_answer", "generator", "chosen", "rejected", "tests",
@@ -45,22 +49,57 @@ all of them are correct.
 ## Proposed Solution:
 {{ solution }}"""
 
+JUDGE_PROMPT = """\
+Is this solution to the question correct?
+
+## Question:
+{{ question }}
+
+## Solution:
+{{ solution }}"""
+
+_NAMED_GRADERS: tuple[GraderKind, ...] = ("answer", "tests", "judge", "none")
+
+
+class JudgeSettings(Described):
+    endpoint: Endpoint
+    """The URL of an OpenAI-compatible chat API."""
+    model: Name
+    """What that server calls the judge."""
+    prompt: str = JUDGE_PROMPT
+    """A Jinja template over `question`, `solution` and any column. Yes must mean a good one."""
+    max_tokens: Count = 4096
+    """The maximum length of a reply, with its reasoning."""
+    key_env: Variable = None
+    """The environment variable with its key. By default, `SFT_JUDGE_KEY`."""
+
+
+class GraderLimits(Described):
+    seconds: Positive = 10
+    """The time that `tests`, or your function, may take for one solution."""
+    megabytes: Annotated[Count, Field(ge=64)] = 2048
+    """The memory that `tests` may take for one solution."""
+
 
 class SampleSettings(Described):
     models: Annotated[Names, Field(min_length=1)]
-    """The generators, which write the solutions: Hub ids, folders, or `champion:RECIPE`."""
+    """The generators, which write the solutions: Hub ids, folders, `champion:RECIPE` or names."""
     samples: Count = 8
     """The number of solutions that each generator writes for each problem."""
     max_problems: Count | None = None
     """The maximum number of problems to solve. They are a stable choice as the data grows."""
     keep: Keep = "mixed"
-    """Train on problems with right and wrong solutions, on all, or on right ones as chat rows."""
+    """Problems with right and wrong solutions, all, the right ones as chat rows, or pairs."""
+    grader: Annotated[Name, omitted_if("answer")] = "answer"
+    """What grades a solution: `answer`, `FILE.py:FUNCTION`, `tests`, `judge` or `none`."""
+    judge: Annotated[JudgeSettings | None, omitted_if(None)] = None
+    limits: Annotated[GraderLimits, omitted_if(GraderLimits())] = GraderLimits()
     per_problem: Count | None = None
     """The most training rows that one problem may give. Right and wrong ones take turns."""
     system: str = ""
     """The generators' system prompt."""
     instruction: str = BOX_THE_ANSWER
-    """The text to append to each question, for the generators."""
+    """The text to append to each question. With any grader but `answer`, the default is none."""
     prefill: str = ""
     """Text that each solution begins with, and that the generator continues."""
     temperature: Number = 1.0
@@ -79,6 +118,36 @@ class SampleSettings(Described):
     """A command that starts an OpenAI-compatible server. It may use {model}, {port} and {gpus}."""
     endpoint: Endpoint | None = None
     """The URL of a running OpenAI-compatible server, which is asked for each model by its name."""
+    api: Annotated[Api, omitted_if("completions")] = "completions"
+    """Which API of the server to ask. With `chat`, an endpoint's models may have any names."""
+    key_env: Variable = None
+    """The environment variable with the endpoint's key. By default, `SFT_ENDPOINT_KEY`."""
+
+    @property
+    def grader_kind(self) -> GraderKind:
+        return next((each for each in _NAMED_GRADERS if each == self.grader), "function")
+
+    def is_remote(self, model: str) -> bool:
+        """Whether nothing is known of this generator but the name that its server has for it."""
+        is_ours = model.startswith(CHAMPION_OF) or (model.startswith("/") and Path(model).is_dir())
+        return self.api == "chat" and bool(self.endpoint) and not is_ours
+
+    @field_validator("grader")
+    @classmethod
+    def _is_a_grader(cls, grader: str) -> str:
+        file, _, function = grader.rpartition(":")
+        if grader in _NAMED_GRADERS or (file.endswith(".py") and function.isidentifier()):
+            return grader
+        raise ValueError(f"should be FILE.py:FUNCTION, or one of {', '.join(_NAMED_GRADERS)}")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_grader(cls, own: Any) -> Any:
+        """Only `answer` needs a box. With `none`, every sample is kept as a right one would be."""
+        if not isinstance(own, dict) or own.get("grader", "answer") == "answer":
+            return own
+        keeps_all = own["grader"] == "none" and own.get("keep", "all") in ("mixed", "all")
+        return {"instruction": ""} | own | ({"keep": "right"} if keeps_all else {})
 
 
 Sample = Annotated[SampleSettings | None, omitted_if(None)]
@@ -223,8 +292,9 @@ class DataSettings(SourceSettings):
 
     @property
     def sources_to_solve(self) -> list[str]:
-        """Those with `keep: right`, whose held-out problems a model is given to solve."""
-        return [name for name, own in self.sampling.items() if own.keep == "right"]
+        """Those that teach a model to solve, whose held-out problems the gate has it solve."""
+        graded = {name: own for name, own in self.sampling.items() if own.grader != "none"}
+        return [name for name, own in graded.items() if own.keep in ("right", "pairs")]
 
     def sample_key(self, source: str) -> str:
         """Where that source's `sample` is in the recipe."""

@@ -65,6 +65,7 @@ Expression = Annotated[
 Values = Annotated[tuple[JsonValue, ...], BeforeValidator(listed)]
 
 Endpoint = Annotated[str, Field(pattern=r"^https?://[^@]+$")]
+Variable = Annotated[Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None, omitted_if(None)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 Limits = Annotated[
     dict[str, Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]],

@@ -23,6 +23,7 @@ from sft_core.config.settings.types import (
     Number,
     Positive,
     Values,
+    Variable,
     Whole,
     listed,
     omitted_if,
@@ -87,6 +88,8 @@ class ReasoningSettings(ScoredSource):
     """A command that starts an OpenAI-compatible server. It may use {model}, {port} and {gpus}."""
     endpoint: Endpoint | None = None
     """The URL of a running OpenAI-compatible server that loads the model folder a request names."""
+    key_env: Variable = None
+    """The environment variable with the endpoint's key. By default, `SFT_ENDPOINT_KEY`."""
 
     def in_place_of(self, data: DataSettings) -> DataSettings:
         return super().in_place_of(DataSettings(path=self.path)).but(columns=self.columns)

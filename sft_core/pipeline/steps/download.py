@@ -108,7 +108,7 @@ def _check(run: RunContext, *_: object, **__: object) -> None:
 def problem_tables(recipe: Recipe, pins: Pins, do: Do) -> dict[str, Output]:
     """The problems of each source that has `sample`."""
     return {
-        source.name: do(problem_table_work(source, settings.max_problems))
+        source.name: do(problem_table_work(source, settings))
         for source in pins.data_source(recipe).members
         if (settings := recipe.data.sampling.get(source.name))
     }

@@ -3,18 +3,30 @@
 import logging
 
 from sft_core.data.problems import PROBLEMS
+from sft_core.data.row_stats import ProblemStats
 from sft_core.data.source import Source
-from sft_core.grading.grader import OUTCOMES
+from sft_core.evaluation.solving import most_held_out
+from sft_core.grading.choice import grader_of
+from sft_core.grading.grader import OUTCOMES, StoringGrader
 from sft_core.pipeline.data_checks import warn_of_rejections
-from sft_core.pipeline.plan import explained_as
+from sft_core.pipeline.lazy_steps import without_storing
+from sft_core.pipeline.plan import Planner, explained_as
 from sft_core.pipeline.step import WORKER_RETRIES, Context, RunContext, step
-from sft_core.pipeline.steps.download import checking_rejections, find_overlap, read_rows
-from sft_core.pipeline.steps.sample import Sampled
+from sft_core.pipeline.steps.download import (
+    checking_rejections,
+    find_overlap,
+    problem_tables,
+    read_rows,
+)
+from sft_core.pipeline.steps.sample import Sampled, solvers_of
 from sft_core.reports import markdown
 from sft_core.sampling import report
-from sft_core.sampling.grading import RowShape, grade_samples_work, row_files
+from sft_core.sampling.grading import grade_samples_work, row_files
+from sft_core.sampling.rows import RowShape
+from sft_core.sampling.solver import finder_for, stored_samples
 from sft_core.sampling.stats import GradeStats
-from sft_core.store import Output
+from sft_core.store import NOTHING, Output
+from sft_core.store.champions import read_champions
 
 log = logging.getLogger(__name__)
 
@@ -30,22 +42,20 @@ class Graded(Sampled):
 
 @step(WORKER_RETRIES, needs=["sample"])
 def grade(run: Context, inputs: Sampled) -> Graded:
-    """Label each sample by its final answer, and read the result as the source's rows."""
+    """Grade each sample, and read the result as the source's rows."""
     graded: dict[str, Output] = {}
-    do = explained_as("the samples, the answers, its settings or its code changed", run.do)
+    do = explained_as("the samples, the problems, the grader or its settings changed", run.do)
 
     def solved(source: Source) -> Source:
         if not (settings := run.recipe.data.sampling.get(name := source.name)):
             return source
         problems, shape = inputs.to_solve[name].part(PROBLEMS), RowShape.of(settings)
-        work = grade_samples_work(problems, inputs.samples[name], settings.samples, shape)
-        graded[name] = do(work)
+        samples, grader = inputs.samples[name], grader_of(run.home, run.recipe.data, name)
+        graded[name] = do(grade_samples_work(problems, samples, settings.samples, grader, shape))
         return shape.source(source, row_files(graded[name]))
 
     data, overlap = inputs.data.but(source=inputs.data.source.each(solved)), None
-    if all(
-        map(row_files, graded.values())
-    ):  # Else the balance step refuses to go on, and says why.
+    if all(map(row_files, graded.values())):  # Or the balance step refuses, and says why.
         reason = "the graded rows are to be read again"
         data = read_rows(explained_as(reason, checking_rejections(run)), data.source)
         overlap = find_overlap(explained_as(reason, run.do), data, inputs.sets, inputs.problems)
@@ -60,6 +70,8 @@ def _report(run: RunContext, result: Graded, _inputs: Sampled) -> None:
     graded = {run.recipe.data.sample_key(name): each for name, each in result.graded.items()}
     for key, output in graded.items():
         log.info("%s", report.outcomes_in_words(stats := GradeStats.of(output)))
+        for sentence in report.agreement_in_words(stats):
+            log.info("%s", sentence)
         for warning in report.warnings_about(key, stats):
             log.warning("%s", warning)
     for each in run.done:
@@ -72,3 +84,39 @@ def _report(run: RunContext, result: Graded, _inputs: Sampled) -> None:
     totals = {"samples": sum(each.samples for each in sources.values())}
     totals |= {name: sum(each.count(name) for each in sources.values()) for name in OUTCOMES}
     run.note(figures=totals | {"sources": {name: it.as_figures() for name, it in sources.items()}})
+
+
+@grade.plans
+def _plan(planner: Planner, inputs: Sampled) -> Graded:
+    """Count the grades that are not stored, and the requests that a judge would get."""
+    result, recipe, home = grade.work(planner, inputs), planner.recipe, planner.home
+    graders = {name: grader_of(home, recipe.data, name) for name in recipe.data.sampling}
+    storing = {name: it for name, it in graders.items() if isinstance(it, StoringGrader)}
+    if not storing:
+        return result
+    missing = dict.fromkeys(storing, 0)
+    judged = [name for name, grader in storing.items() if grader.kind == "judge"]
+    models = 1 + max(1, len(read_champions(home, planner.resolved.track).references))
+    with without_storing(home) as do:
+        tables = problem_tables(recipe, inputs.pins, do)
+        for name in (each for each in storing if result.graded[each] is NOTHING):
+            solvers, folder = (
+                list(solvers_of(home, recipe, inputs.pins, name, do)),
+                tables[name].folder,
+            )
+            samples = ProblemStats.of(tables[name]).problems * recipe.data.sampling[name].samples
+            stored = (len(it) for _, own in stored_samples(folder, solvers) for it in own.values())
+            with storing[name].open(stored_only=True) as grader:
+                attempts = finder_for(solvers).attempts(stored_samples(folder, solvers))
+                missing[name] = (
+                    grader.count_missing(attempts) + samples * len(solvers) - sum(stored)
+                )
+        for name in set(judged) & set(recipe.data.sources_to_solve):
+            held_out = most_held_out(recipe, tables[name].folder / PROBLEMS)
+            planner.requests_of_the_gate += models * held_out * recipe.data.sampling[name].samples
+    if total := sum(missing.values()):
+        planner.note("run", f"up to {total:,} grades are missing")
+    planner.count("grade", missing_grades=total)
+    if judged:
+        planner.count("grade", requests=sum(missing[name] for name in judged))
+    return result

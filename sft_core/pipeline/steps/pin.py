@@ -1,5 +1,6 @@
 """The task that comes before the steps. It has no output in the store, and no line in the plan."""
 
+from sft_core.grading.choice import grader_of
 from sft_core.pipeline import preflight
 from sft_core.pipeline.pins import PINS, Pins, pin_all, saved_pins
 from sft_core.pipeline.step import NETWORK_RETRIES, RunContext, step
@@ -12,6 +13,8 @@ def pin(run: RunContext) -> Pins:
     recipe, file = run.recipe, run.folder / PINS
     if run.reaches("train"):
         preflight.check_machine(recipe)
+    for source in recipe.data.sampling if run.reaches("grade") else ():
+        grader_of(run.home, recipe.data, source).check()
     if saved := saved_pins(run.home, file, recipe, run.move):
         saved.store(run.home, file)
         run.note(status="cached")

@@ -59,21 +59,29 @@ def _plan(planner: Planner, inputs: Downloaded) -> Sampled:
     """Count the missing samples. For that, problems that have changed are read now."""
     home, recipe, pins = planner.home, planner.recipe, inputs.pins
     samples: dict[str, dict[str, Part]] = {source: {} for source in inputs.to_solve}
-    missing, reasons = 0, []
+    missing, requests, reasons = 0, 0, []
     with without_storing(home) as do:
         for source, problems in problem_tables(recipe, pins, do).items():
             questions = problems.part(QUESTIONS)
-            wanted = ProblemStats.of(problems).problems * recipe.data.sampling[source].samples
+            settings = recipe.data.sampling[source]
+            wanted = ProblemStats.of(problems).problems * settings.samples
             for solver in solvers_of(home, recipe, pins, source, do):
                 name = solver.generator.name
                 found = solver.work(Replicas(), questions, do).find(home)
                 samples[source][name] = found.part(SAMPLES) if found else UNBUILT
-                lacking = 0 if found else wanted - sum(map(len, solver.stored(questions.path)))
-                if lacking:
+                stored = () if found else solver.stored(questions.path)
+                gaps = [gap for each in stored if (gap := settings.samples - len(each))]
+                if (
+                    settings.endpoint
+                ):  # The completions API is asked for all of a problem's at once.
+                    requests += sum(gaps) if solver.is_chat else len(gaps)
+                if lacking := sum(gaps):
                     reasons.append(f"{lacking:,} of {wanted:,} samples from {name} are missing")
                 missing += lacking
     planner.note("run" if missing else "cached", *reasons)
-    planner.steps["sample"] = planner.steps["sample"].but(missing_samples=missing)
+    planner.count("sample", missing_samples=missing)
+    if any(each.endpoint for each in recipe.data.sampling.values()):
+        planner.count("sample", requests=requests)
     return Sampled.model_validate(dict(inputs, samples=samples))
 
 
@@ -81,7 +89,12 @@ def solvers_of(home: Home, recipe: Recipe, pins: Pins, source: str, do: Do) -> I
     """One for each generator of that source. Each is fetched only when it is asked for."""
     section, settings = recipe.data.sample_key(source), recipe.data.sampling[source]
     for name in settings.models:
-        generator = _load_generator(home, recipe, settings, name, pins.generators[name], do)
+        if settings.is_remote(name):
+            generator = Generator(
+                name=_short_name(name, settings.models), model=None, served_as=name
+            )
+        else:
+            generator = _load_generator(home, recipe, settings, name, pins.generators[name], do)
         yield Solver(home, recipe, section, settings, generator)
 
 

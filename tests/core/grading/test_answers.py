@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sft_core.base.errors import Transient
-from sft_core.grading import grader as grading
+from sft_core.grading import comparer as grading
 from sft_core.grading.answers import final_answer
-from sft_core.grading.grader import Grader
+from sft_core.grading.comparer import AnswerComparer
 from sft_core.grading.parsing import Parser
 from sft_core.grading.values import same, signatures
 from sft_core.host.sandbox import SandboxLimits
@@ -74,7 +74,7 @@ def test_a_vote_reads_each_formula_once_and_compares_only_those_that_are_alike(m
     compared = []
     monkeypatch.setattr(grading, "same", lambda *pair: compared.append(pair) or same(*pair))
     answers = [form % n for n in range(1, 33) for form in (r"\sqrt{%d}x", r"x\sqrt{%d}")]
-    with Grader() as grader:
+    with AnswerComparer() as grader:
         assert len(set(grader.by_meaning(answers).values())) == 32
 
     assert len(compared) == 32
@@ -83,19 +83,19 @@ def test_a_vote_reads_each_formula_once_and_compares_only_those_that_are_alike(m
 def test_an_expression_that_never_ends_is_killed_once_and_spoils_no_other(tmp_path, monkeypatch):
     monkeypatch.setattr(grading, "FOR_A_FORMULA", SandboxLimits(seconds=2, megabytes=1024))
     pairs = [(r"\boxed{9^{9^{9^{9}}}}", "1"), (r"\boxed{\sqrt{1}}", "1")]
-    with Grader() as grader:
+    with AnswerComparer() as grader:
         assert outcomes(grader, *pairs) == ["ungradable", "right"]
         grader.save(tmp_path)
 
     monkeypatch.setattr(grading, "Sandbox", None)
-    with Grader([tmp_path]) as grader:
+    with AnswerComparer([tmp_path]) as grader:
         assert outcomes(grader, *pairs) == ["ungradable", "right"]
 
 
 def test_a_process_that_is_killed_from_outside_gives_no_verdict(monkeypatch):
     monkeypatch.setattr(grading, "cores", lambda: 1)
     before = set(psutil.Process().children())
-    with Grader() as grader:
+    with AnswerComparer() as grader:
         outcomes(grader, (r"\boxed{\sqrt{2}}", "1"))
         [process] = set(psutil.Process().children()) - before
         process.send_signal(signal.SIGKILL)

@@ -19,10 +19,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.data.reasoning import Markup
 from sft_core.inference import endpoint
-from sft_core.inference.completions import ServerSettings
 from sft_core.inference.endpoint import generate_by_server, server_command, started
 from sft_core.inference.interface import Prompt, Sampling
 from sft_core.inference.jobs import GenerationJob
+from sft_core.inference.requests import ServerSettings
 from sft_core.inference.sampler import Sampler
 from sft_core.model.spec import ModelSpec
 from sft_core.store.samples import opened_bank

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from sft_core.data import file_rows
-from sft_core.sampling.grading import AnswerFinder
+from sft_core.sampling.rows import AnswerFinder
 from sft_core.store.outputs import MANIFEST
 from tests.support.rows import write_jsonl
 from tests.support.solvers import sums
