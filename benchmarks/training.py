@@ -1,4 +1,4 @@
-"""Our train step beside TRL's `SFTTrainer` at its best: same rows, model, LoRA, dtype and batch.
+"""Our train step beside TRL's trainers at their best: same rows, model, LoRA, dtype and batch.
 
 On a CPU this takes about 45 minutes on two cores, with SmolLM2-135M. On a GPU it takes about 10,
 with random weights in the shape of the 7B recipe's model, and needs 80 GB.
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _ROOT = Path(__file__).parent.parent
 _WARM_UP = 2
 _WINDOW = 128
+_PAIRS = ("pairs", "long-prompts")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Workload:
     """For TRL to try."""
     data: dict[str, Any]
 
+    @property
+    def has_pairs(self) -> bool:
+        return self.name in _PAIRS
+
 
 class Timed(NamedTuple):
     stats: TrainingStats
@@ -54,6 +59,7 @@ class Contest:
     def __init__(self, home: Home, model: str, workload: Workload) -> None:
         self._home, self._model, self._workload = home, model, workload
         self._overrides = {
+            "objective": "preference" if workload.has_pairs else None,
             "data": {
                 "max_rows": workload.batch_size * workload.steps,
                 "balance": "none",
@@ -110,6 +116,8 @@ def compare(contest: Contest, workload: Workload, rounds: int, release: Path | N
     print(f"\n{workload.name}: {workload.steps} steps of {workload.batch_size} rows", flush=True)
     has_flash = bool(gpus()) and gpus()[0].capability >= AMPERE
     ways = variants(workload.micro_batch_sizes, bool(gpus()), has_flash)
+    if workload.has_pairs:
+        ways = [each for each in ways if "padding-free" not in each.batching]
     tried = dict(zip(ways, contest.trl(ways, steps=_WARM_UP + 1)["rates"], strict=True))
     for (batching, size, cudnn), rate in tried.items():
         how = f"{batching}, micro-batch {size}" + ", without cuDNN" * (not cudnn)
@@ -144,7 +152,9 @@ def main(
     graded: Annotated[
         Path | None, typer.Option(help="GSM8K's graded solutions: question, solution, label.")
     ] = None,
-    only: Annotated[list[str] | None, typer.Option(help="graded, window, long or chat.")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="graded, window, long, chat, pairs or long-prompts.")
+    ] = None,
     rounds: int = 3,
     release: Annotated[
         Path | None, typer.Option(help="A checkout of an earlier version, to compare memory with.")
@@ -167,14 +177,23 @@ def main(
             else {"graded": (8, 6, (1, 4)), "long": (2, 6, (1, 2)), "chat": (4, 6, (1, 4))}
         )
         sizes["window"] = sizes["graded"]
+        sizes |= dict.fromkeys(_PAIRS, (32, 6, (4, 8, 16)) if gpus() else (4, 6, (1, 2, 4)))
         files = {"graded": graded, "window": graded, "long": long, "chat": chat}
+        files["pairs"] = graded and workloads.write(
+            folder / "pairs.jsonl", workloads.pairs_of(graded)
+        )
+        files["long-prompts"] = workloads.write(
+            folder / "prompts.jsonl", workloads.long_prompts(500)
+        )
         for name, file in files.items():
             if only and name not in only:
                 continue
             if file is None:
                 print(f"{name}: skipped, as no file was given with --graded")
                 continue
-            workload = Workload(name, file.resolve(), *sizes[name], {"verdict": name != "chat"})
+            workload = Workload(
+                name, file.resolve(), *sizes[name], {"verdict": name not in ("chat", *_PAIRS)}
+            )
             contest = Contest(
                 Home(folder / "home"), windowed if name == "window" else model, workload
             )

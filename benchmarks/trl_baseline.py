@@ -2,13 +2,15 @@
 
 It gets the rows already tokenized, runs without DeepSpeed, activation checkpointing or autocast,
 and is tried under each way of batching that keeps the batch size. On a GPU it has Liger's
-kernels, if they are installed, and FlashAttention without padding.
+kernels, if they are installed, and FlashAttention without padding. For preference pairs it is
+`DPOTrainer`, with its reference precomputed, which cannot do without padding.
 """
 
 import gc
 import resource
 import sys
 import time
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +21,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import LoraSettings, Recipe
@@ -121,7 +123,30 @@ class _Clock(TrainerCallback):
             self.losses.append(logs["loss"])
 
 
+class _TokenizedDpoTrainer(DPOTrainer):
+    def _prepare_dataset(self, dataset: Dataset, *_: Any, **__: Any) -> Dataset:
+        return dataset
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        self._signature_columns = [*self._signature_columns, "length"]
+
+
+def _pairs(rows: TokenRows) -> Iterator[dict[str, Any]]:
+    for example in range(len(rows)):
+        [(chosen, targets)], [(rejected, _)] = rows.sequences(example), rows.choices(example)
+        prompt = targets[0]
+        yield {
+            "prompt_ids": chosen[:prompt].tolist(),
+            "chosen_ids": chosen[prompt:].tolist(),
+            "rejected_ids": rejected[prompt:].tolist(),
+            "length": max(len(chosen), len(rejected)),
+        }
+
+
 def _dataset(rows: TokenRows) -> Dataset:
+    if rows.has_pairs:
+        return Dataset.from_list(list(_pairs(rows)))
     columns: dict[str, list[np.ndarray]] = {"input_ids": [], "labels": []}
     for example in range(len(rows)):
         for ids, targets in rows.sequences(example):
@@ -133,7 +158,10 @@ def _dataset(rows: TokenRows) -> Dataset:
 def measure(job: TrlJob) -> Figures:
     # The Hub's kernels need a network, and transformers would undo Liger's norms to put them in.
     kernels.configure(hub_kernels=False)
-    cuda, dataset = torch.cuda.is_available(), _dataset(TokenRows(job.rows))
+    cuda, dataset = torch.cuda.is_available(), _dataset(rows := TokenRows(job.rows))
+    config, trainer, own = SFTConfig, SFTTrainer, {"dataset_kwargs": {"skip_prepare_dataset": True}}
+    if rows.has_pairs:
+        config, trainer, own = DPOConfig, _TokenizedDpoTrainer, {"precompute_ref_log_probs": True}
     lora = LoraConfig(
         r=job.lora.rank,
         lora_alpha=job.lora.alpha,
@@ -151,7 +179,7 @@ def measure(job: TrlJob) -> Figures:
         batching, micro_batch_size, cudnn = variant
         torch.backends.cuda.enable_cudnn_sdp(cudnn)
         base.set_attn_implementation(_VARLEN if batching == FLASH else "sdpa")
-        arguments = SFTConfig(
+        arguments = config(
             output_dir="trl",
             use_cpu=not cuda,
             bf16=False,
@@ -164,14 +192,14 @@ def measure(job: TrlJob) -> Figures:
             logging_steps=1,
             save_strategy="no",
             max_length=None,
-            dataset_kwargs={"skip_prepare_dataset": True},
+            **own,
             **BATCHINGS["padding-free" if batching == FLASH else batching] | variant.padding,
         )
         clock, tokenizer = _Clock(), AutoTokenizer.from_pretrained(job.tokenizer)
         try:
-            SFTTrainer(
+            trainer(
                 model,
-                arguments,
+                args=arguments,
                 train_dataset=dataset,
                 processing_class=tokenizer,
                 callbacks=[clock],
@@ -183,6 +211,8 @@ def measure(job: TrlJob) -> Figures:
         rates.append(tokens.sum() / seconds.sum() if clock.marks else 0)
         step_rates.append((tokens / seconds).tolist())
         losses.append(clock.losses)
+        if "ref" in model.peft_config:  # `DPOTrainer` has added it.
+            model.delete_adapter("ref")
         model.zero_grad()
         gc.collect()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -63,6 +63,28 @@ def conversations(count: int) -> Iterator[dict[str, Any]]:
         }
 
 
+def pairs_of(graded: Path) -> Iterator[dict[str, Any]]:
+    """Each question's right solutions with its wrong ones, as `keep: pairs` makes them."""
+    by_question: dict[str, tuple[list[str], list[str]]] = {}
+    for row in map(json.loads, graded.read_bytes().splitlines()):
+        by_question.setdefault(row["question"], ([], []))[row["label"]].append(row["solution"])
+    for question, (wrong, right) in by_question.items():
+        for chosen, rejected in zip(right, wrong, strict=False):
+            yield {"prompt": question, "chosen": chosen, "rejected": rejected}
+
+
+def long_prompts(count: int) -> Iterator[dict[str, Any]]:
+    """With the chat template, a prompt has about 300 tokens, and each answer about 100."""
+    random = Random(0)
+    for _ in range(count):
+        chosen, rejected = (_text(random, random.randint(80, 120)) for _ in range(2))
+        yield {
+            "prompt": _text(random, random.randint(240, 300)),
+            "chosen": chosen,
+            "rejected": rejected,
+        }
+
+
 def write(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
     with path.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)

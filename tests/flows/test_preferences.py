@@ -36,7 +36,7 @@ def step(record, name):
 
 @pytest.fixture(scope="module")
 def chain(tmp_path_factory, model_folder):
-    user, base = User(tmp_path_factory.mktemp("chain")), model_folder("llama3")
+    user, base = User(tmp_path_factory.mktemp("chain")), model_folder("mistral")
     small = merge(SMALL, {"model": {"name": str(base), "dtype": "float32"}})
     write_jsonl(
         user.folder / "prompts.jsonl", [{"prompt": it["prompt"]} for it in preferred(100, 500)]
@@ -95,8 +95,8 @@ def test_the_rewards_are_those_of_transformers_and_peft(chain):
     metrics = chain.tuned["metrics"]
 
     assert metrics["preference_accuracy"] == (chosen > rejected).float().mean() > 0.9
-    assert metrics["chosen_reward"] == pytest.approx(chosen.mean(), abs=1e-4)
-    assert metrics["reward_margin"] == pytest.approx((chosen - rejected).mean(), abs=1e-4)
+    assert metrics["chosen_reward"] == pytest.approx(chosen.mean().item(), abs=1e-4)
+    assert metrics["reward_margin"] == pytest.approx((chosen - rejected).mean().item(), abs=1e-4)
 
 
 def test_the_champion_answers_and_nothing_is_left_to_do(chain):
@@ -185,7 +185,8 @@ def test_pairs_from_unit_tests_are_gated_on_the_pass_rate(chain, tmp_path):
             "model": {"name": str(chain.base), "dtype": "float32"},
             "data": {"path": "code.jsonl", "sample": sample},
         }
-        first = merge(own, {"data": {"train_on": "response"}, "train": {"max_steps": 80}})
+        own["lora"] = {"rank": 0}
+        first = merge(own, {"data": {"train_on": "response"}, "train": {"max_steps": 150}})
         user.recipe("student", extends="chat", **merge(SMALL, first))
         sample = sample | {"keep": "pairs"}
         then = merge(

@@ -31,18 +31,38 @@ CALL = [
 PAIRS = {
     "texts": {"prompt": "Why?", "chosen": "good", "rejected": "bad", "system": "Be brief."},
     "alpaca": {"instruction": "Say", "input": "why", "chosen": "good", "rejected": "bad"},
-    "history": {"prompt": "Why?", "history": [["Hi", "Hello"]], "chosen": "good", "rejected": "bad"},
-    "turns": {"prompt": [SYSTEM, user("Why?")], "chosen": [said("good")], "rejected": [said("bad")]},
-    "whole": {"chosen": [*EARLIER, user("Why?"), said("good")], "rejected": [*EARLIER, user("Why?"), said("bad")]},
-    "repeated": {"prompt": "Why?", "chosen": [user("Why?"), said("good")], "rejected": [user("Why? "), said("bad")]},
+    "history": {
+        "prompt": "Why?",
+        "history": [["Hi", "Hello"]],
+        "chosen": "good",
+        "rejected": "bad",
+    },
+    "turns": {
+        "prompt": [SYSTEM, user("Why?")],
+        "chosen": [said("good")],
+        "rejected": [said("bad")],
+    },
+    "whole": {
+        "chosen": [*EARLIER, user("Why?"), said("good")],
+        "rejected": [*EARLIER, user("Why?"), said("bad")],
+    },
+    "repeated": {
+        "prompt": "Why?",
+        "chosen": [user("Why?"), said("good")],
+        "rejected": [user("Why? "), said("bad")],
+    },
     "sharegpt": {
         "conversations": [{"from": "human", "value": "Why?"}],
         "chosen": {"from": "gpt", "value": "good"},
         "rejected": {"from": "gpt", "value": "bad"},
     },
-    "reasoning": {"prompt": [*EARLIER, user("Why?")], "chosen": [said("good", reasoning="Hm")], "rejected": "bad"},
+    "reasoning": {
+        "prompt": [*EARLIER, user("Why?")],
+        "chosen": [said("good", reasoning="Hm")],
+        "rejected": "bad",
+    },
     "tools": {"prompt": [user("Why?")], "chosen": [*CALL, said("good")], "rejected": [said("bad")]},
-}  # fmt: skip
+}
 
 
 @pytest.fixture

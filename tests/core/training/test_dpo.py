@@ -20,6 +20,7 @@ from tests.support.engines import engines_in_process
 from tests.support.many_jobs import Jobs
 from tests.support.pipeline import Prepared, recipe_of
 from tests.support.rows import preferred, write_jsonl
+from tests.support.sweep import save_base
 
 STEPS, PAIRS, RATE, BETA = 3, 7, 0.05, 0.3
 SGD = {"optim": "sgd", "lr_scheduler_type": "constant", "warmup_steps": 0, "max_grad_norm": 0}
@@ -101,7 +102,7 @@ def weights_of(model):
 
 @pytest.fixture(scope="module")
 def trainings(home, model_folder, tmp_path_factory):
-    return Trainings(home, model_folder("llama3"), tmp_path_factory.mktemp("dpo"))
+    return Trainings(home, model_folder("mistral"), tmp_path_factory.mktemp("dpo"))
 
 
 @pytest.fixture(scope="module")
@@ -114,9 +115,12 @@ def one(trainings, model_folder):
     )
     trainings.add("whole", "lora", eval_steps=1, **RESUMABLE)
     trainings.add("resumed", "lora", work="whole", eval_steps=1, **RESUMABLE)
-    trainings.add("dropout", base=model_folder("llama3", "gpt2"), max_steps=1)
+    trainings.add("dropout", base=model_folder("mistral", "gpt2"), max_steps=1)
     trainings.add(
-        "experts", base=model_folder("llama3", "mixtral"), router_loss=0.01, micro_batch_size=2
+        "experts",
+        base=save_base("mixtral", trainings.folder / "moe"),
+        router_loss=0.01,
+        micro_batch_size=2,
     )
     return trainings.run(ranks=1)
 
