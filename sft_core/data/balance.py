@@ -22,7 +22,7 @@ from sft_core.config.settings.data import Balance
 from sft_core.data.download import data_version
 from sft_core.data.questions import same_questions
 from sft_core.data.row_stats import STATUSES, BalanceStats, RowCounter, place
-from sft_core.data.source import RowTable
+from sft_core.data.source import RowTable, Source
 from sft_core.data.split import ANOTHER_ORDER, has_several_labels, pooled, split, strata_of
 from sft_core.data.tables import (
     NO_LABEL,
@@ -110,7 +110,16 @@ def balance_work(recipe: Recipe, table: RowTable, overlap: Part | None = None) -
     inputs = {"rows": table.rows}
     inputs |= {"overlap": overlap} if overlap and recipe.data.decontaminate else {}
     version, settings = data_version("pyarrow", "pandas"), BalanceSettings.of(recipe)
+    if all(_has_no_labels(recipe, each) for each in table.source.members):
+        settings = settings.but(balance="none")
     return Work("balance", version, balance, settings, inputs, {"files": table.files})
+
+
+def _has_no_labels(recipe: Recipe, source: Source) -> bool:
+    """Whether the recipe says so itself. Then a `data.balance` that it has inherited is no sign of
+    labels that were lost."""
+    sample = recipe.data.sampling.get(source.name)
+    return bool(source.pairs or (sample and sample.grader == "none"))
 
 
 def check_mix(home: Home, work: Work) -> None:

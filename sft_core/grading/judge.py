@@ -48,10 +48,10 @@ _WORD = rf"({_ACCEPTS}|right|pass(?:ed)?|accept(?:ed)?|{_REJECTS}|wrong|fail(?:e
 _MARK = r"""[\s*_`"'#>\[\](){}]"""
 _MARKED = re.compile(rf"(?im)verdict{_MARK}*(?:is|:|=|-|(?<=>)){_MARK}*{_WORD}(?![\w/-]| +\w)")
 _ALONE = re.compile(
-    rf"(?i){_MARK}*(?:\\boxed|(?:final )?answer\W*:)?{_MARK}*{_WORD}(?:{_MARK}|[.!])*"
+    rf"(?i){_MARK}*+(?:\\boxed|(?:final )?answer\W*:)?{_MARK}*{_WORD}(?:{_MARK}|[.!])*"
 )
 _OPENING = re.compile(rf"(?i){_MARK}*({_ACCEPTS}|{_REJECTS})[*_]*(?:[,.:;!]| [-–—]|\s*\n)")
-_IN_A_SOLUTION = re.compile(r"(?i)(ver)(dict)(?=\W{0,9}(?:is\W+)?" + _WORD + ")")
+_IN_A_SOLUTION = re.compile(rf"(?i)(ver)(dict)(?=[\W_]*+(?:is[\W_]*+)?{_WORD})")
 
 _COMPARED_SAMPLES, _COMPARED_LABELS = 10_000, 200
 _SHOWN_CHARACTERS = 300

@@ -121,7 +121,7 @@ def _supervise(
     """Returns once every process of the sandbox is gone. `first` is the one that outlasts them."""
     started, time_limit = time.monotonic(), f"{seconds:g} seconds"
     with ExitStack() as ending:
-        with suppress(OSError):  # It has ended already.
+        with suppress(OSError, AttributeError):  # It has ended, or this Python has no pidfd.
             ending.callback(os.close, gone := os.pidfd_open(first or -1))
             ending.callback(select.select, [gone], [], [], 10)
         ending.callback(process.wait)

@@ -106,13 +106,9 @@ class Preference(Chat):
         for source, own in data.sampling.items():
             if own.keep != "pairs":
                 raise BadInput(f"objective: preference needs {data.sample_key(source)}.keep=pairs.")
-        for_labels = {"balance=none": data.balance != "none", "junk=0": data.junk}
-        for_labels |= {"train_on=response": data.train_on == "choice"}
-        if wanted := [f"data.{setting}" for setting, is_set in for_labels.items() if is_set]:
-            raise BadInput(
-                f"Preference pairs have no labels. Set {' and '.join(wanted)}, or start the recipe "
-                "with `extends: prefer`."
-            )
+        if data.junk or data.train_on == "choice":
+            setting = "junk=0" if data.junk else "train_on=response"
+            raise BadInput(f"Preference pairs have no labels. Set data.{setting}.")
 
     def measures(self, table: pd.DataFrame) -> bool:
         is_unscored = "loss" not in table and super().measures(table)

@@ -164,14 +164,15 @@ def _recent(
 
 def _last_to_sample(runs: Sequence[RunRecord]) -> Iterator[str]:
     """The runs whose samples stay whatever `keep` says: for each `sample` that the track has had,
-    the last to sample, and any that have tried since. Only a replaced generator's samples go."""
+    the last to sample and grade, and any that have tried since. Only a replaced generator's samples
+    go, and a replaced grader's grades."""
     done: set[str] = set()
     for run in (run for run in runs if run.samples):
         data = (run.settings or {})["data"]
         asked = digest_of([it.get("sample") for it in (data, *data.get("sources", {}).values())])
         if asked not in done:
             yield run.id
-        if any(step.name == "sample" and step.status in ("ran", "cached") for step in run.steps):
+        if any(step.name == "grade" and step.status in ("ran", "cached") for step in run.steps):
             done.add(asked)
 
 

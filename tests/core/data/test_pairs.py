@@ -141,8 +141,8 @@ def test_rows_without_a_rejected_answer_are_refused(read):
 
 
 def test_settings_for_labels_are_refused_before_a_row_is_read(home):
-    with pytest.raises(BadInput, match=r"Set data\.balance=none"):
-        resolve_in(home, Request(recipe="cot-verify", overrides={"objective": "preference"}))
+    with pytest.raises(BadInput, match=r"Set data\.train_on=response"):
+        resolve_in(home, Request(recipe="quirky", overrides={"objective": "preference"}))
 
 
 def test_the_preview_calls_the_second_answer_rejected_answer(
@@ -163,7 +163,10 @@ def test_the_preview_calls_the_second_answer_rejected_answer(
 
 def test_all_pairs_of_a_prompt_are_on_one_side_and_both_answers_count(home, model_folder, tmp_path):
     rows = [each | {"rejected": word} for each in preferred(40) for word in ("No", "bad", "False")]
-    recipe = recipe_of("prefer", model_folder(), write_jsonl(tmp_path / "rows.jsonl", rows))
+    file = write_jsonl(tmp_path / "rows.jsonl", rows)
+    recipe = recipe_of(
+        "cot-verify", model_folder(), file, objective="preference", data={"holdout": 0.3}
+    )
     steps = Prepared(home, recipe)
     trained, held = (
         [it.example.question() for it in read_rows(side)]
