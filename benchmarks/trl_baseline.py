@@ -129,7 +129,7 @@ class _TokenizedDpoTrainer(DPOTrainer):
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
-        self._signature_columns = [*self._signature_columns, "length"]
+        self._signature_columns.append("length")  # To group by.
 
 
 def _pairs(rows: TokenRows) -> Iterator[dict[str, Any]]:
@@ -159,7 +159,8 @@ def measure(job: TrlJob) -> Figures:
     # The Hub's kernels need a network, and transformers would undo Liger's norms to put them in.
     kernels.configure(hub_kernels=False)
     cuda, dataset = torch.cuda.is_available(), _dataset(rows := TokenRows(job.rows))
-    config, trainer, own = SFTConfig, SFTTrainer, {"dataset_kwargs": {"skip_prepare_dataset": True}}
+    own: dict[str, Any] = {"dataset_kwargs": {"skip_prepare_dataset": True}}
+    config, trainer = SFTConfig, SFTTrainer
     if rows.has_pairs:
         config, trainer, own = DPOConfig, _TokenizedDpoTrainer, {"precompute_ref_log_probs": True}
     lora = LoraConfig(

@@ -19,7 +19,7 @@ KINDS = "|".join(type(each).__module__.rpartition(".")[2] for each in OBJECTIVES
 NAMES = "|".join(each.name for each in OBJECTIVES)
 ASKING_THE_KIND = re.compile(
     rf"objectives(\.| import .*)\b({KINDS})\b"
-    rf"|([=!]=| in) \(?\"({NAMES})\""
+    rf"|(?<!api )(?<!api\"\) )([=!]=| in) \(?\"({NAMES})\""
     r"|objective(\.name)? [=!]="
     r"|isinstance\([\w.]*objective"
     r"|form\.(labelled|verdicts|frame|kind [=!]=)"

@@ -19,7 +19,7 @@ from sft_core.data.file_rows import FileRows, no_rows
 from sft_core.data.formats.cells import plain_name
 from sft_core.data.parsers.records import Record
 from sft_core.data.pinning import fetch
-from sft_core.data.problem_format import Question
+from sft_core.data.problem_format import ProblemPrompt
 from sft_core.data.problems import QUESTIONS, read_questions
 from sft_core.data.row_reader import Filtered
 from sft_core.data.row_stats import rejections
@@ -161,7 +161,7 @@ class _SampledRows(FileRows):
     def unused_columns(self) -> list[str]:
         return []
 
-    def prompts(self) -> Iterator[tuple[int, Solver, Question]]:
+    def prompts(self) -> Iterator[tuple[int, Solver, ProblemPrompt]]:
         """Each problem's number and question, for each generator."""
         for number, question in enumerate(read_questions(self._problems / QUESTIONS), start=1):
             yield from ((number, solver, question) for solver in self._solvers)

@@ -18,6 +18,7 @@ from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sft_core.base.digests import file_digest, installed_versions
 from sft_core.base.errors import Failure, explained
@@ -27,17 +28,27 @@ from sft_core.config.layers import merge
 from sft_core.config.recipe import Request
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.model import Precision
+from sft_core.data.tables import NO_LABEL
 from sft_core.host.fork_server import forking_from
 from sft_core.host.hardware import cores, driver_version, gpus, host_memory, visible_gpus_env
 from sft_core.host.processes import last_lines
 from sft_core.host.workers import Worker, run_workers
 from sft_core.inference.interface import Sampling
-from sft_core.inference.jobs import GenerationJob, ScoreJob, ScoreSettings, complete, score
+from sft_core.inference.jobs import (
+    SCORES,
+    GenerationJob,
+    ScoreJob,
+    ScoreSettings,
+    ScoreStats,
+    complete,
+    score,
+)
 from sft_core.inference.replicas import Replicas
 from sft_core.memory.forecast import Forecast, LongestRow, gigabytes
 from sft_core.memory.memory_profile import MemoryProfile, profile_work
 from sft_core.model.files import config_files, pin_model
 from sft_core.model.spec import ModelSpec, numerics_for, runtime_for
+from sft_core.objectives import reads_pairs
 from sft_core.pipeline.preflight import check_machine
 from sft_core.pipeline.preloading import fork_server
 from sft_core.pipeline.tracks import resolve_in
@@ -207,12 +218,8 @@ class _SmokeTest:
         return [check_fast_path(self._trained, plain, self._in_tf32)]
 
     def _scoring(self) -> list[Check]:
-        spec, rows = self._spec(), self._folder / "holdout"
-        settings = ScoreSettings.of(spec.numerics)
-        job = ScoreJob(model=spec, work=self._folder, settings=settings, rows=rows)
         started = time.monotonic()
-        with Replicas() as replicas:
-            _, found = score(replicas, job)
+        _, found = self._score(self._spec(), self._inputs["holdout"])
         self.figures["scoring"] = found.as_figures() | {
             "seconds": round(time.monotonic() - started, 1)
         }
@@ -246,12 +253,24 @@ class _SmokeTest:
         worker = Worker(["-m", "sft_core.commands.random_model"], job, visible_gpus_env([]))
         run_workers([worker], self._folder / "random")
         rows, holdout = self._folder / "rows", self._folder / "holdout"
-        _write_training_rows(rows, self._longest, _STEPS, train.batch_size, train.seed)
-        _write_rows(holdout, _HELD_OUT, self._longest, long_one=-1, with_choices=True)
+        has_pairs = reads_pairs(self._recipe)
+        _write_training_rows(rows, self._longest, train.batch_size, train.seed, has_pairs)
+        _write_rows(holdout, _HELD_OUT, self._longest, -1, with_choices=True, has_pairs=has_pairs)
+        self._inputs = {it: self._folder / it for it in ("rows", "holdout", "weights", "tokenizer")}
+        if has_pairs:
+            self._inputs["reference"] = self._folder / SCORES
+            untrained = self._spec().but(weights=self._weights, adapter=None)
+            self._score(untrained, rows)[0].reset_index().to_parquet(self._inputs["reference"])
+
+    def _score(self, spec: ModelSpec, rows: Path) -> tuple[pd.DataFrame, ScoreStats]:
+        settings = ScoreSettings.of(spec.numerics)
+        with Replicas() as replicas:
+            return score(
+                replicas, ScoreJob(model=spec, work=self._folder, settings=settings, rows=rows)
+            )
 
     def _train(self, recipe: Recipe, name: str) -> TrainingResult:
-        inputs = {each: self._folder / each for each in ("rows", "holdout", "weights", "tokenizer")}
-        return train_in(self._folder / name, self._home, recipe, self._model, inputs)
+        return train_in(self._folder / name, self._home, recipe, self._model, self._inputs)
 
     def _digests(self) -> list[str]:
         files = self._folder.glob("fast/output/model/*.safetensors")
@@ -380,18 +399,25 @@ def write_small_config(folder: Path, for_gpu: bool) -> Path:
 
 
 def _write_training_rows(
-    folder: Path, longest: LongestRow, steps: int, batch_size: int, seed: int
+    folder: Path, longest: LongestRow, batch_size: int, seed: int, has_pairs: bool
 ) -> None:
-    """Write one epoch of that many steps. The last step has the longest row that is allowed."""
-    groups = np.arange(steps * batch_size, dtype=np.uint64) // _GROUP
-    long_one = BatchSchedule(groups, batch_size, seed).examples(steps - 1)[0]
-    _write_rows(folder, len(groups), longest, long_one, with_choices=False)
+    """Write one epoch of `_STEPS` steps. The last step has the longest row that is allowed."""
+    groups = np.arange(_STEPS * batch_size, dtype=np.uint64) // _GROUP
+    long_one = BatchSchedule(groups, batch_size, seed).examples(_STEPS - 1)[0]
+    _write_rows(folder, len(groups), longest, long_one, with_choices=False, has_pairs=has_pairs)
 
 
 def _write_rows(
-    folder: Path, count: int, longest: LongestRow, long_one: int, with_choices: bool
+    folder: Path,
+    count: int,
+    longest: LongestRow,
+    long_one: int,
+    with_choices: bool,
+    has_pairs: bool,
 ) -> None:
-    """Write rows of random tokens. The one at index `long_one` is as long as `longest`."""
+    """Write rows of random tokens. The one at index `long_one` is as long as `longest`, which
+    for a pair is both of its answers."""
+    longest = longest.but(tokens=longest.tokens // (1 + has_pairs))
     usual = min(_USUAL_LENGTH, longest.tokens)
     lengths = np.random.RandomState(0).randint(usual // 2 + 1, usual + 1, count).tolist()
     lengths[long_one] = longest.tokens
@@ -402,7 +428,10 @@ def _write_rows(
             ids = [*question.tolist(), *random.randint(1, TOKENS, length - shared).tolist()]
             start = max(1, length - max(_VERDICT, round(length * longest.labelled)))
             encoded = Encoded([Masked(ids, [(start, length)])], start, [[1], [2]], was_cut=False)
-            writer.add(number, number // _GROUP, number % 2, encoded)
+            if has_pairs:
+                other = Masked(ids[:start] + ids[start:][::-1], [(start, length)])
+                encoded = encoded._replace(choices=[], rejected=[other])
+            writer.add(number, number // _GROUP, NO_LABEL if has_pairs else number % 2, encoded)
 
 
 @contextmanager

@@ -28,7 +28,7 @@ _CONTEXT = ("system", "history", "input", "tools", "functions")
 _READERS = {"messages": read_conversation, "instruction": read_alpaca}
 
 
-class Question(NamedTuple):
+class ProblemPrompt(NamedTuple):
     """What a generator is asked."""
 
     text: str
@@ -64,15 +64,15 @@ class Problem(NamedTuple):
     cells: str
     """The other columns that the recipe uses, as JSON."""
     turns: str = ""
-    """As in a `Question`."""
+    """As in a `ProblemPrompt`."""
     record: str = ""
     """For a function or a judge, all its columns as JSON."""
     tests: str = ""
     """For the grader of that name, its `UnitTests` as JSON."""
 
     @property
-    def asked(self) -> Question:
-        return Question(self.question, self.turns)
+    def asked(self) -> ProblemPrompt:
+        return ProblemPrompt(self.question, self.turns)
 
 
 class ProblemFormat:
@@ -112,10 +112,10 @@ class ProblemFormat:
             raise Unusable("the row holds a broken character, or bytes that are not text") from None
         return number, line, problem._replace(hash=question_hash(question))
 
-    def _question(self, cells: Cells) -> Question:
+    def _question(self, cells: Cells) -> ProblemPrompt:
         role = next(each for each in _ASKING if each in cells.columns)
         if role == "question" and self._grader == "answer":
-            return Question(cells.text("question"))
+            return ProblemPrompt(cells.text("question"))
         refuse_media(cells.by_column, set(cells.columns.values()))
         if role in ("question", "text") and not cells.get(role):
             raise Unusable(f"the {role} is empty")
@@ -127,7 +127,7 @@ class ProblemFormat:
         if turns[-1]["role"] != "user":
             raise Unusable("the conversation does not end with a user's turn")
         text = question_in({}, turns, is_verdict=False) if len(turns) > 1 else turns[0]["content"]
-        return Question(text, json.dumps(turns, ensure_ascii=False) if len(turns) > 1 else "")
+        return ProblemPrompt(text, json.dumps(turns, ensure_ascii=False) if len(turns) > 1 else "")
 
     def _answer(self, cells: Cells) -> str:
         is_needed = self._grader == "answer"

@@ -20,7 +20,7 @@ from sft_core.data.download import READER_LIBRARIES, data_version
 from sft_core.data.example import question_hash, stable_hash
 from sft_core.data.file_rows import FileRows
 from sft_core.data.pinning import fetch
-from sft_core.data.problem_format import Problem, ProblemFormat, Question
+from sft_core.data.problem_format import Problem, ProblemFormat, ProblemPrompt
 from sft_core.data.row_reader import Filtered
 from sft_core.data.row_stats import FileStats, ProblemStats, RowCounter
 from sft_core.data.source import Source, errors_under
@@ -53,8 +53,8 @@ def read_problem_table(file: Path) -> Iterator[Problem]:
         yield from map(Problem._make, tuples_in(block))
 
 
-def read_questions(file: Path) -> Iterator[Question]:
-    return (Question(*each) for _, block in read_blocks(file) for each in tuples_in(block))
+def read_questions(file: Path) -> Iterator[ProblemPrompt]:
+    return (ProblemPrompt(*each) for _, block in read_blocks(file) for each in tuples_in(block))
 
 
 def copy_problems(file: Path, output: Path, is_kept: NDArray[np.bool_]) -> None:

@@ -278,16 +278,17 @@ def _run_models(evaluator: Evaluator, suite: EvalData, models: Mapping[str, Mode
     with evaluator.replicas:
         for (who, name), rows in tokens.items():
             scores[name][who] = evaluator.scores(models[who], rows, f"the {who}")
-            if has_pairs:
-                own = with_rewards(evaluator, models[who], references[who], rows, scores[name][who])
-                if name == _HELD_OUT and who in pair:
-                    own = with_written_lengths(evaluator, models[who], rows, own, f"the {who}")
-                scores[name][who] = own
+            if name == _HELD_OUT and who in pair and has_pairs:
+                own = scores[name][who]
+                scores[name][who] = with_written_lengths(evaluator, models[who], rows, own, who)
             if name == _HELD_OUT and who in probes:
                 probes[who] = probes[who].scored(evaluator, f"the {who}")
             for task, pin in suite.benchmarks.items() if name == _HELD_OUT else ():
                 if who in pair or task in anchored:
                     results[task][who] = evaluator.benchmark(models[who], task, pin, f"the {who}")
+        for (who, name), rows in tokens.items() if has_pairs else ():
+            own = scores[name][who]
+            scores[name][who] = with_rewards(evaluator, models[who], references[who], rows, own)
         pass_rates = _pass_rates(evaluator, suite.to_solve, models) if suite.to_solve else None
         if suite.reasoning:
             base = base_of(evaluator, suite, models[ours])

@@ -18,7 +18,7 @@ from sft_core.model.files import untrained
 from sft_core.model.spec import Numerics
 from sft_core.store import Figures, Part, Work
 from sft_core.store.models import Model
-from sft_core.text.token_rows import TokenRows
+from sft_core.text.token_rows import TokenRows, Tokens
 
 _VERSION, _LENGTHS = "1", "lengths.parquet"
 # Enough to show that answers have grown by a fifth, in one batch of a GPU.
@@ -54,25 +54,26 @@ def with_rewards(
     if not (rows := TokenRows(tokens.path)).has_pairs:
         return scores
     theirs, beta = evaluator.scores(reference, tokens, "the reference"), model.recipe.train.beta
-    examples = _places(rows, scores.index)
     return scores.assign(
         chosen_reward=beta * (theirs.loss - scores.loss),
         rejected_reward=beta * (scores.choices.map(sum) - theirs.choices.map(sum)),
         reference_loss=theirs.loss,
-        rejected_tokens=[sum(len(it.targets) for it in rows.choices(each)) for each in examples],
+        rejected_tokens=[_length(rows.choices(each)) for each in _places(rows, scores.index)],
     )
 
 
 def with_written_lengths(
     evaluator: Evaluator, model: Model, tokens: Part, scores: pd.DataFrame, name: str
 ) -> pd.DataFrame:
-    """The model answers the first few prompts greedily, with twice the room of the longest pair."""
-    if "rejected_tokens" not in scores:
+    """The model answers the first prompts greedily, with room for twice their longest answer."""
+    if not (rows := TokenRows(tokens.path)).has_pairs:
         return scores
-    rows, asked = TokenRows(tokens.path), scores.drop_duplicates("group")[:_PROMPTS]
-    firsts = (rows.sequences(each)[0] for each in _places(rows, asked.index))
+    examples = _places(rows, asked := scores.drop_duplicates("group").index[:_PROMPTS])
+    firsts = (rows.sequences(each)[0] for each in examples)
     prompts = [ids[: targets[0]].tolist() for ids, targets in firsts]
-    longest = int(asked[["tokens", "rejected_tokens"]].max(axis=None))
+    longest = max(
+        _length(half(each)) for each in examples for half in (rows.sequences, rows.choices)
+    )
     room = int(np.clip(2 << longest.bit_length(), _FEWEST_TOKENS, _MOST_TOKENS))
     spec = evaluator.spec(model)
     settings = WritingSettings(model=spec.numerics, prompts=digest_of(prompts), max_tokens=room)
@@ -80,7 +81,7 @@ def with_written_lengths(
     how = {"executor": Executor.of(evaluator.replicas, spec), "prompts": prompts, "name": name}
     close = evaluator.replicas.close
     work = Work("write", _VERSION, _write, settings, inputs, how, close, is_inference=True)
-    return scores.join(pd.read_parquet(evaluator.do(work).folder / _LENGTHS).set_axis(asked.index))
+    return scores.join(pd.read_parquet(evaluator.do(work).folder / _LENGTHS).set_axis(asked))
 
 
 def _write(
@@ -96,13 +97,17 @@ def _write(
         model=executor.spec(settings.model, **weights).but(tokenizer=tokenizer),
         work=output.parent,
         sampling=Sampling(max_tokens=settings.max_tokens),
-        goal=Goal(what=f"Answering with {name}", samples=0),
+        goal=Goal(what=f"Answering with the {name}", samples=0),
     )
     samples = complete(executor.replicas, job, prompts)
     lengths = [(each.tokens, each.cut_off) for each in samples]
     table = pd.DataFrame(lengths, columns=["written_tokens", "written_cut_off"], dtype=float)
     table.to_parquet(output / _LENGTHS)
     return {"prompts": len(prompts)}
+
+
+def _length(answer: list[Tokens]) -> int:
+    return sum(len(each.targets) for each in answer)
 
 
 def _places(rows: TokenRows, ids: pd.Index) -> list[int]:

@@ -70,6 +70,7 @@ class Judge(StoringGrader):
             section=f"{section}.judge",
             serve=None,
             endpoint=own.endpoint,
+            api="chat",
             model_name=own.model,
             key_env=own.key_env or _key_variable(own.endpoint, settings),
         )

@@ -24,8 +24,8 @@ from sft_core.inference.jobs import Goal
 from sft_core.inference.requests import (
     ABANDONED,
     Connect,
+    GenerationClient,
     RequestLimit,
-    RequestQueue,
     ServerSettings,
     connecting,
 )
@@ -45,7 +45,7 @@ _TOO_LONG = re.compile(r"(?i)context[ _](length|size|window)|too large|maximum m
 _FILTERED = re.compile(r"content_filter|content_policy_violation|invalid_prompt")
 
 
-class ChatClient(RequestQueue):
+class ChatClient(GenerationClient):
     def __init__(
         self,
         server: ServerSettings,

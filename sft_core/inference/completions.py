@@ -11,8 +11,8 @@ from sft_core.inference.jobs import GenerationJob
 from sft_core.inference.requests import (
     ABANDONED,
     Connect,
+    GenerationClient,
     RequestLimit,
-    RequestQueue,
     ServerSettings,
 )
 from sft_core.remote.policy import Fault
@@ -34,7 +34,7 @@ _TO_PRESERVE = "preserved_tokens"
 _FIRST_REQUESTS = 64
 
 
-class CompletionClient(RequestQueue):
+class CompletionClient(GenerationClient):
     def __init__(
         self,
         job: GenerationJob,

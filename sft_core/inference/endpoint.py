@@ -36,8 +36,8 @@ from sft_core.inference.interface import Prompt
 from sft_core.inference.jobs import GenerationJob, unfinished
 from sft_core.inference.requests import (
     Connect,
+    GenerationClient,
     RequestLimit,
-    RequestQueue,
     ServerSettings,
     connecting,
 )
@@ -79,7 +79,7 @@ def generate_by_server(
         sequences = _SEQUENCES_ON_A_DEVICE * job.model.runtime.processes
         connections = _allow_connections(sequences)
         with _connected(job, server, model) as connect:
-            client: RequestQueue
+            client: GenerationClient
             if server.api == "chat":
                 window = RequestLimit(sequences, connections, connections) if server.serve else None
                 client = ChatClient(server, connect, model, job.sampling, window)

@@ -1,4 +1,4 @@
-"""`RequestQueue`: asking an OpenAI-compatible server for samples, many at once.
+"""`GenerationClient`: asking an OpenAI-compatible server for samples, many at once.
 
 A request that fails is repeated, or fails the step. It never leaves a sample in the bank. What a
 request says, and how its answer is read, is in completions.py and chat.py.
@@ -95,7 +95,7 @@ def connecting(url: str, key: str, is_endpoint: bool = True) -> Connect:
     )
 
 
-class RequestQueue(ABC):
+class GenerationClient(ABC):
     def __init__(
         self, server: ServerSettings, connect: Connect, model: str, window: RequestLimit
     ) -> None:

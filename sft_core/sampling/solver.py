@@ -22,7 +22,7 @@ from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import SampleSettings
 from sft_core.data.example import Message
-from sft_core.data.problem_format import Question
+from sft_core.data.problem_format import ProblemPrompt
 from sft_core.data.problems import PROBLEMS, QUESTIONS, read_problem_table, read_questions
 from sft_core.data.reasoning import Markup
 from sft_core.data.tables import TableWriter
@@ -239,7 +239,7 @@ def _sample(
     keys = list(map(prompts.key, read_questions(questions)))
     with solver.opened(replicas) as bank:
         for question, samples in solver.released_solutions():
-            key = prompts.key(Question(question))
+            key = prompts.key(ProblemPrompt(question))
             bank.add(each._replace(prompt=key) for each in samples)
         gaps = [len(bank.missing(key, numbers)) for key in keys]
         name, total, missing = solver.generator.name, len(keys) * len(numbers), sum(gaps)
@@ -270,19 +270,19 @@ class Prompts:
         self._settings, self._solver = settings, solver
         self.writer = PromptWriter(tokenizer, settings.template_options) if tokenizer else None
 
-    def prompt(self, question: Question) -> Prompt:
+    def prompt(self, question: ProblemPrompt) -> Prompt:
         """Without its key."""
         if self.writer:
             return Prompt(key=0, ids=self.writer.ids(self._text(question)))
         return Prompt(key=0, messages=self._messages(question))
 
-    def key(self, question: Question) -> int:
+    def key(self, question: ProblemPrompt) -> int:
         return prompt_key(self._text(question))
 
-    def _messages(self, question: Question) -> list[Message]:
+    def _messages(self, question: ProblemPrompt) -> list[Message]:
         return question.messages(self._settings.system, self._settings.instruction)
 
-    def _text(self, question: Question) -> str:
+    def _text(self, question: ProblemPrompt) -> str:
         messages, solver = self._messages(question), self._solver
         if not self.writer:
             return json.dumps([(each["role"], each["content"]) for each in messages])

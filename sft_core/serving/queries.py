@@ -23,6 +23,9 @@ from sft_core.store.models import Model, RowForm
 from sft_core.store.trust import Calibration
 from sft_core.text.encoding import OverLong
 
+# A caller's rows have a prompt, and neither of the answers.
+_OF_A_PAIR = ("chosen", "rejected")
+
 
 class NoSolution(Unusable):
     """A completion has nothing in it that a verifier could judge."""
@@ -122,7 +125,7 @@ def answering_recipe(model: Model, now: Recipe) -> Recipe:
         path=now.data.path,
         config=now.data.config,
         records=now.data.records,
-        columns=now.data.row_columns,
+        columns={role: it for role, it in now.data.row_columns.items() if role not in _OF_A_PAIR},
         label=None,
         train_on="choice" if own.train_on == "choice" else "response",
         where={},

@@ -211,7 +211,8 @@ def longest_allowed(recipe: Recipe, profile: MemoryProfile) -> LongestRow:
     """The longest row that the recipe allows. It is assumed until the rows have been tokenized."""
     tokens = recipe.data.max_length or _ASSUMED_TOKENS
     share = objective_for(recipe, expected_form(recipe)).trained_share
-    return LongestRow(tokens=min(tokens, profile.longest or tokens), labelled=share)
+    answers = 2 if reads_pairs(recipe) else 1  # The limit is on each, and they may share little.
+    return LongestRow(tokens=answers * min(tokens, profile.longest or tokens), labelled=share)
 
 
 def planned_memory(

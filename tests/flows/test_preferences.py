@@ -107,6 +107,9 @@ def test_the_champion_answers_and_nothing_is_left_to_do(chain):
     assert all(each["cached"] for each in plan["steps"] if each["name"] != "publish")
     assert plan["objective"] == "preference" and "response" in answer
 
+    named = ("--set", "data.columns={chosen: better, rejected: worse}", "--input", asked, "--json")
+    assert json.loads(chain.user.in_process("predict", "tuned.yaml", *named)) == answer
+
 
 def test_another_shape_than_the_other_champions_is_refused_with_what_to_set(chain):
     refusal = chain.user.sft("plan", "tuned.yaml", "--set", "lora.rank=4", status=2)

@@ -1,9 +1,9 @@
 """The grade step."""
 
 import logging
+from functools import partial
 
 from sft_core.data.problems import PROBLEMS
-from sft_core.data.row_stats import ProblemStats
 from sft_core.data.source import Source
 from sft_core.evaluation.solving import most_held_out
 from sft_core.grading.choice import grader_of
@@ -23,7 +23,7 @@ from sft_core.reports import markdown
 from sft_core.sampling import report
 from sft_core.sampling.grading import grade_samples_work, row_files
 from sft_core.sampling.rows import RowShape
-from sft_core.sampling.solver import finder_for, stored_samples
+from sft_core.sampling.solver import Solver, finder_for, stored_samples
 from sft_core.sampling.stats import GradeStats
 from sft_core.store import NOTHING, Output
 from sft_core.store.champions import read_champions
@@ -98,25 +98,27 @@ def _plan(planner: Planner, inputs: Sampled) -> Graded:
     judged = [name for name, grader in storing.items() if grader.kind == "judge"]
     models = 1 + max(1, len(read_champions(home, planner.resolved.track).references))
     with without_storing(home) as do:
-        tables = problem_tables(recipe, inputs.pins, do)
-        for name in (each for each in storing if result.graded[each] is NOTHING):
-            solvers, folder = (
-                list(solvers_of(home, recipe, inputs.pins, name, do)),
-                tables[name].folder,
-            )
-            samples = ProblemStats.of(tables[name]).problems * recipe.data.sampling[name].samples
-            stored = (len(it) for _, own in stored_samples(folder, solvers) for it in own.values())
-            with storing[name].open(stored_only=True) as grader:
-                attempts = finder_for(solvers).attempts(stored_samples(folder, solvers))
-                missing[name] = (
-                    grader.count_missing(attempts) + samples * len(solvers) - sum(stored)
-                )
-        for name in set(judged) & set(recipe.data.sources_to_solve):
-            held_out = most_held_out(recipe, tables[name].folder / PROBLEMS)
-            planner.requests_of_the_gate += models * held_out * recipe.data.sampling[name].samples
+        for name, problems in problem_tables(recipe, inputs.pins, do).items():
+            samples = recipe.data.sampling[name].samples
+            if name in storing and result.graded[name] is NOTHING:
+                solvers = list(solvers_of(home, recipe, inputs.pins, name, do))
+                missing[name] = _missing_grades(storing[name], problems, solvers, samples)
+            if name in judged and name in recipe.data.sources_to_solve:
+                held_out = most_held_out(recipe, problems.folder / PROBLEMS)
+                planner.requests_of_the_gate += models * held_out * samples
     if total := sum(missing.values()):
         planner.note("run", f"up to {total:,} grades are missing")
     planner.count("grade", missing_grades=total)
     if judged:
         planner.count("grade", requests=sum(missing[name] for name in judged))
     return result
+
+
+def _missing_grades(
+    grader: StoringGrader, problems: Output, solvers: list[Solver], samples: int
+) -> int:
+    """Each sample that is yet to be made counts for one."""
+    stored = partial(stored_samples, problems.folder, solvers)
+    unmade = sum(samples - len(each) for _, own in stored() for each in own.values())
+    with grader.open(stored_only=True):
+        return unmade + grader.count_missing(finder_for(solvers).attempts(stored()))

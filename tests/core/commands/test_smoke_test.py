@@ -128,11 +128,16 @@ def test_a_gpu_that_takes_more_than_was_estimated_gets_a_warning(measured, statu
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("architecture", "fast_path"), [("falcon", "ok"), ("lfm2", "warning")])
-def test_the_command_tries_a_recipe_on_two_ranks_at_zero_3(tmp_path, architecture, fast_path):
+@pytest.mark.parametrize(
+    ("recipe", "architecture", "fast_path"),
+    [("chat", "falcon", "ok"), ("chat", "lfm2", "warning"), ("prefer", "llama", "ok")],
+)
+def test_the_command_tries_a_recipe_on_two_ranks_at_zero_3(
+    tmp_path, recipe, architecture, fast_path
+):
     tiny_model(architecture, vocab_size=512).config.save_pretrained(tmp_path / "model")
     layout = ("--set", "train.processes=2", "--set", "train.zero_stage=3")
-    found = User(tmp_path).json("doctor", "--train", "chat", "--model", "./model", *layout)
+    found = User(tmp_path).json("doctor", "--train", recipe, "--model", "./model", *layout)
     checks = {each["name"]: each["status"] for each in found["checks"]}
 
     assert [checks[name] for name in STAGES] == ["ok"] * 4 + [fast_path] + ["ok"] * 2

@@ -21,7 +21,7 @@ READ_BY_NAME = {
     "NamedSource.encoding", "NamedSource.splits", "NamedSource.where",
     # Copied into `SampleSettings`.
     "ReasoningSettings.instruction", "ReasoningSettings.max_tokens",
-    "ReasoningSettings.temperature", "ReasoningSettings.top_p",
+    "ReasoningSettings.temperature", "ReasoningSettings.top_p", "ReasoningSettings.key_env",
 }  # fmt: skip
 
 

@@ -93,7 +93,7 @@ def test_an_expression_that_never_ends_is_killed_once_and_spoils_no_other(tmp_pa
 
 
 def test_a_process_that_is_killed_from_outside_gives_no_verdict(monkeypatch):
-    monkeypatch.setattr(grading, "cores", lambda: 1)
+    monkeypatch.setattr("sft_core.grading.grader.cores", lambda: 1)
     before = set(psutil.Process().children())
     with AnswerComparer() as grader:
         outcomes(grader, (r"\boxed{\sqrt{2}}", "1"))
