@@ -23,7 +23,7 @@ from sft_core.text.token_rows import TokenRows, Tokens
 _VERSION, _LENGTHS = "1", "lengths.parquet"
 # Enough to show that answers have grown by a fifth, in one batch of a GPU.
 _PROMPTS = 64
-_FEWEST_TOKENS, _MOST_TOKENS = 32, 1024
+_FEWEST_TOKENS, _MOST_TOKENS = 128, 1024
 
 
 class WritingSettings(Frozen):

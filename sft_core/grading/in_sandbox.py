@@ -31,6 +31,7 @@ def _steps() -> list[Callable[[], object]]:
         return partial(exec, compile(job[name], name, "exec", dont_inherit=True), vars(module))
 
     quoted = len(job["tests"]), None, job["tests"].splitlines(keepends=True), "tests"
+    sys.settrace = lambda _: None  # doctest calls it.
     report(b"started ")
     exec(job["imports"], {})
     tests = run("tests")

@@ -8,13 +8,12 @@ our environment. When its first process ends, the kernel ends the others.
 import json
 import math
 import os
-import select
 import shutil
 import site
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from random import SystemRandom
 from tempfile import TemporaryFile
@@ -49,9 +48,15 @@ _ENVIRONMENT = {
 _PASSING_USERS = range(61184, 65520)
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SHOWN_BYTES = 2000
-_PRELUDE = """
-import json, os, resource, sys
+# The code runs in its child. It ends when that does, with 1 if that was killed.
+_FIRST_PROCESS = """
+import json, os, resource, signal, sys
 user, limits, packages, program = json.loads(sys.argv.pop(1))
+if child := os.fork():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # The code can then send it no signal.
+    while (ended := os.wait())[0] != child:
+        pass
+    os._exit(os.WIFSIGNALED(ended[1]))
 with open("/proc/self/oom_score_adj", "w") as score:
     score.write("1000")
 if user:
@@ -87,60 +92,56 @@ def run_sandboxed(program: str, given: bytes, seconds: float, megabytes: int) ->
     limits |= {"NPROC": PROCESSES, "NOFILE": 256, "CORE": 0}
     user = 0 if os.geteuid() else SystemRandom().choice(_PASSING_USERS)
     setup = json.dumps([user, limits, packages(), program])
-    with ExitStack() as held:
-        output, report = (held.enter_context(TemporaryFile()) for _ in range(2))
-        info, its_end = os.pipe()
-        python = [_python(), "-sSPB", "-c", _PRELUDE, setup, str(report.fileno())]
-        with open(info, "rb") as facts:  # noqa: PTH123
-            try:
-                process = subprocess.Popen(
-                    [*_command(as_root=bool(user)), "--info-fd", str(its_end), *python],
-                    stdin=subprocess.PIPE,
-                    stdout=output,
-                    stderr=output,
-                    env={},
-                    pass_fds=(its_end, report.fileno()),
-                    start_new_session=True,
-                )
-            finally:
-                os.close(its_end)
-            first = json.loads(facts.read() or "{}").get("child-pid")
-        exceeded = _supervise(process, first, given, seconds, megabytes)
-        is_full = os.fstat(output.fileno()).st_size >= FILE_MEGABYTES << 20
-        exceeded = exceeded or (f"{FILE_MEGABYTES} MB of output" if is_full else None)
+    with TemporaryFile() as output, TemporaryFile() as report:
+        python = [_python(), "-sSPB", "-c", _FIRST_PROCESS, setup, str(report.fileno())]
+        process = subprocess.Popen(
+            [*_command(as_root=bool(user)), *python],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env={},
+            pass_fds=[report.fileno()],
+            start_new_session=True,
+        )
+        try:
+            exceeded = _supervise(process, given, seconds, megabytes)
+        finally:
+            _stop(process)
+        if os.fstat(output.fileno()).st_size >= FILE_MEGABYTES << 20:
+            exceeded = f"{FILE_MEGABYTES} MB of output"
         return Ending(_tail(report), _tail(output).decode(errors="replace"), exceeded)
 
 
 def _supervise(
-    process: subprocess.Popen[bytes],
-    first: int | None,
-    given: bytes,
-    seconds: float,
-    megabytes: int,
+    process: subprocess.Popen[bytes], given: bytes, seconds: float, megabytes: int
 ) -> str | None:
-    """Returns once every process of the sandbox is gone. `first` is the one that outlasts them."""
+    """Wait until it ends, or has gone over a limit, which is returned in words."""
     started, time_limit = time.monotonic(), f"{seconds:g} seconds"
-    with ExitStack() as ending:
-        with suppress(OSError, AttributeError):  # It has ended, or this Python has no pidfd.
-            ending.callback(os.close, gone := os.pidfd_open(first or -1))
-            ending.callback(select.select, [gone], [], [], 10)
-        ending.callback(process.wait)
-        ending.callback(process.kill)
-        assert process.stdin
-        with suppress(BrokenPipeError), process.stdin:
-            process.stdin.write(given)
-        while True:
-            with suppress(subprocess.TimeoutExpired):
-                status = process.wait(_SECONDS_BETWEEN_LOOKS)
-                break
-            if time.monotonic() - started > PATIENCE * seconds + 1:
-                return time_limit
-            if _memory_under(process.pid) > megabytes << 20:  # The kernel's limit is on each alone.
-                return f"{megabytes:,} MB"
-    if status < 0:  # That says nothing of the code.
+    assert process.stdin
+    with suppress(BrokenPipeError), process.stdin:
+        process.stdin.write(given)
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            status = process.wait(_SECONDS_BETWEEN_LOOKS)
+            break
+        if time.monotonic() - started > PATIENCE * seconds + 1:
+            return time_limit
+        if _memory_under(process.pid) > megabytes << 20:  # The kernel's limit is on each alone.
+            return f"{megabytes:,} MB"
+    if status < 0 or status > 128:  # That says nothing of the code.
         raise Transient("The sandbox was killed from outside.")
-    is_killed = status > 128 and time.monotonic() - started > seconds
-    return time_limit if is_killed else None
+    return time_limit if status and time.monotonic() - started > seconds else None
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """bubblewrap outlasts the first process, which outlasts all the others."""
+    if process.poll() is None:
+        with suppress(psutil.Error, subprocess.TimeoutExpired):
+            for first in psutil.Process(process.pid).children():
+                first.kill()
+            process.wait(10)
+        process.kill()
+        process.wait()
 
 
 def _command(as_root: bool) -> list[str]:
@@ -149,7 +150,7 @@ def _command(as_root: bool) -> list[str]:
             "The grader `tests` runs code that a model wrote, and does that only in a sandbox. "
             "Install bubblewrap: apt install bubblewrap"
         )
-    command = [bwrap, "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+    command = [bwrap, "--die-with-parent", "--new-session", "--as-pid-1", "--cap-drop", "ALL"]
     command += [f"--unshare-{each}" for each in ("ipc", "pid", "net", "uts", "cgroup-try")]
     if as_root:
         command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]

@@ -3,6 +3,8 @@
 import os
 import shutil
 import socket
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
@@ -15,6 +17,7 @@ from sft_core.grading import code
 from sft_core.grading.code import code_in
 from sft_core.host.bubblewrap import PROCESSES
 from sft_core.store import Home
+from tests.support.commands import wait_for
 from tests.support.grading import grader_for, grades_by, problem_for
 
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
@@ -92,6 +95,8 @@ def test_a_solution_that_leaves_early_or_claims_to_have_passed_has_not(graded):
     claims = [
         "import sys\nsys.exit(0)",
         "import os\nos._exit(0)",
+        "import os\nos._exit(137)",
+        "import os\nos.kill(0, 9)",
         "def add(a, b):\n    raise SystemExit",
         "import atexit, os\natexit.register(os._exit, 0)",
         "print('OK\\nAll tests passed')",
@@ -129,6 +134,20 @@ def test_each_limit_ends_a_solution_and_leaves_nothing_running(graded):
     assert not [each for each in psutil.Process().children(True) if "bwrap" in each.name()]
 
 
+def test_a_sandbox_dies_with_its_run():
+    def running():
+        return [it for it in psutil.process_iter(["cmdline"]) if it.info["cmdline"] == sleep]
+
+    sleep = ["sleep", f"600.{os.getpid()}"]
+    code = f"import subprocess; subprocess.run({sleep})"
+    start = f"from sft_core.host.bubblewrap import *; run_sandboxed({code!r}, b'', 600, 512)"
+    with subprocess.Popen([sys.executable, "-c", start]) as run:
+        wait_for(running, 30)
+        run.kill()
+
+    assert wait_for(lambda: not running(), 10)
+
+
 def test_a_solution_reaches_no_file_variable_or_server_of_ours(graded, tmp_path, monkeypatch):
     (secret := tmp_path / "secret.txt").write_text("mine")
     secret.chmod(0o666)
@@ -149,6 +168,7 @@ def test_a_solution_reaches_no_file_variable_or_server_of_ours(graded, tmp_path,
         allowed = [
             f"open({left!r}, 'w').write('own')",
             "import numpy",
+            "import doctest\ndoctest.testmod()",
             "import threading\nthreading.Thread().start()",
         ]
         grades = graded(*(RIGHT + each for each in (*reaching, *allowed)))
