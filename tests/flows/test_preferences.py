@@ -3,6 +3,7 @@ and DPO goes on from that champion."""
 
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from sft_core.config.layers import merge
 from sft_core.data.tables import HOLDOUT, read_rows
 from tests.support.chat_api import ChatApi
 from tests.support.commands import User, ran, wait_for
+from tests.support.pipeline import ROOT
 from tests.support.rows import preferred, write_jsonl
 
 SMALL = {
@@ -209,3 +211,34 @@ def test_pairs_from_unit_tests_are_gated_on_the_pass_rate(chain, tmp_path):
     assert student["metrics"]["pass_rate"] > 0.1 and student["reference"]["pass_rate"] == 0
     assert tuned["gate"]["metric"] == "pass_rate" and tuned["metrics"]["preference_accuracy"] > 0.9
     assert tuned["reference"]["pass_rate"] == student["metrics"]["pass_rate"]
+
+
+@pytest.mark.slow
+def test_the_manuals_two_recipes_run_as_they_are_written(tmp_path, model_folder):
+    """But for the model, the server, and a training that suits a tiny model."""
+    page = (ROOT / "docs/preferences.md").read_text()
+    user = User(tmp_path, SFT_ENDPOINT_KEY="OfTheTeacher", SFT_JUDGE_KEY="OfTheJudge")
+    write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"Question {n}"} for n in range(400)])
+    small = ("lora.rank=0", "train.batch_size=8", "train.max_steps=150", "model.dtype=float32")
+
+    def run(name, rate):
+        settings = (*small, "data.sample.max_tokens=8", f"train.learning_rate={rate}")
+        options = [word for each in settings for word in ("--set", each)]
+        return user.json("plan", name, *options)["requests"], user.json("run", name, *options)
+
+    def reply(request):
+        if "Verdict" in (asked := request["messages"][-1]["content"]):
+            return "Yes" if "good" in asked else "No"
+        return ("good", "bad")[request["seed"] % 2]
+
+    with ChatApi(reply) as server:
+        for name, recipe in re.findall(r"(?s)```yaml\n# (\S+)\n(.*?)```", page):
+            recipe = recipe.replace("https://api.example.com/v1", server.url)
+            recipe = recipe.replace("Qwen/Qwen2.5-1.5B-Instruct", str(model_folder("mistral")))
+            (tmp_path / name).write_text(recipe)
+        (for_student, _), (for_tuned, tuned) = run("student.yaml", 5e-3), run("tuned.yaml", 1e-3)
+
+    assert for_student == 400 < len(server.requests) <= for_student + for_tuned
+    assert server.keys == {"Bearer OfTheTeacher", "Bearer OfTheJudge"}
+    assert tuned["gate"]["metric"] == "pass_rate" and tuned["gate"]["promoted"]
+    assert tuned["metrics"]["pass_rate"] > tuned["reference"]["pass_rate"] > 0.1
