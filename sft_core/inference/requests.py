@@ -5,7 +5,9 @@ request says, and how its answer is read, is in completions.py and chat.py.
 """
 
 import asyncio
+import math
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -100,7 +102,7 @@ class GenerationClient(ABC):
         self, server: ServerSettings, connect: Connect, model: str, window: RequestLimit
     ) -> None:
         self._server, self._connect, self._model, self._window = server, connect, model, window
-        self._answers = 0
+        self._answers, self._paused_until = 0, -math.inf
 
     @abstractmethod
     async def _complete(self, prompt: Prompt) -> list[Sample]:
@@ -151,13 +153,14 @@ class GenerationClient(ABC):
     def _await_some(
         self, ended: SimpleQueue[_Pending], earlier: BaseException | None
     ) -> list[_Pending]:
-        """A request may stand in the server's queue for any time, as long as others end."""
-        seconds = _TIMEOUTS_FOR_AN_ANSWER * policy.timeout()
-        try:
-            return [ended.get(timeout=seconds), *(ended.get() for _ in range(ended.qsize()))]
-        except Empty:
-            silence = Fault(None, f"Timeout: no answer in {seconds:,g} s")
-            raise earlier or self._failure(silence) from None
+        """A request may stand in the server's queue for any time, as long as others end. Our own
+        pauses are no silence of the server's."""
+        seconds = left = _TIMEOUTS_FOR_AN_ANSWER * policy.timeout()
+        while left > 0:
+            with suppress(Empty):
+                return [ended.get(timeout=left), *(ended.get() for _ in range(ended.qsize()))]
+            left = self._paused_until + seconds - time.monotonic()
+        raise earlier or self._failure(Fault(None, f"Timeout: no answer in {seconds:,g} s"))
 
     async def _send(self, prompt: Prompt, request: dict[str, Any]) -> list[Sample] | Fault:
         """The samples, or the server's refusal of this very request.
@@ -178,6 +181,7 @@ class GenerationClient(ABC):
                 self._window.narrow()
             if (pause := backoff.pause_after(fault, asked)) is None:
                 raise self._failure(fault)
+            self._paused_until = max(self._paused_until, time.monotonic() + pause)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), pause)
             if self._stopping.is_set() or (fault.status != 429 and self._answers == answers):

@@ -236,7 +236,7 @@ def test_the_manuals_two_recipes_run_as_they_are_written(tmp_path, model_folder)
             recipe = recipe.replace("https://api.example.com/v1", server.url)
             recipe = recipe.replace("Qwen/Qwen2.5-1.5B-Instruct", str(model_folder("mistral")))
             (tmp_path / name).write_text(recipe)
-        (for_student, _), (for_tuned, tuned) = run("student.yaml", 5e-3), run("tuned.yaml", 1e-3)
+        (for_student, _), (for_tuned, tuned) = run("student.yaml", 5e-3), run("tuned.yaml", 1e-4)
 
     assert for_student == 400 < len(server.requests) <= for_student + for_tuned
     assert server.keys == {"Bearer OfTheTeacher", "Bearer OfTheJudge"}

@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from sft_core.base.errors import Failure, Unavailable
+from sft_core.inference import requests
 from sft_core.inference.chat import ChatClient
 from sft_core.inference.interface import Prompt, Sampling
 from sft_core.inference.jobs import Goal
@@ -14,6 +15,7 @@ from sft_core.inference.requests import ServerSettings
 from sft_core.remote.policy import retry_after
 from sft_core.store.samples import opened_bank
 from tests.support.chat_api import ChatApi
+from tests.support.faults import Window
 
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
 
@@ -124,6 +126,14 @@ def test_a_server_that_takes_two_at_a_time_answers_all(server):
     server.reply = crowded
 
     assert len(asked(server, 60)) == len(server.requests) == 60
+
+
+def test_a_wait_that_the_server_asks_for_is_not_taken_for_silence(server, monkeypatch):
+    monkeypatch.setattr(requests, "_TIMEOUTS_FOR_AN_ANSWER", 1)
+    monkeypatch.setenv("SFT_TIMEOUT_SECONDS", "1.5")
+    server.faults["chat"] = [Window(2)]
+
+    assert len(asked(server)) == 1
 
 
 def test_a_redirect_is_not_followed_with_the_key(server, monkeypatch):
