@@ -16,7 +16,6 @@ from typing import Self
 
 from sft_core.base.digests import digest_of
 from sft_core.base.errors import BadInput, Unusable
-from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE, JUDGE_KEY_VARIABLE, key_in
 from sft_core.config.settings.data import SampleSettings
 from sft_core.data.formats.cells import plain_name
 from sft_core.data.prompt_template import render_prompt, variables_of
@@ -25,9 +24,9 @@ from sft_core.data.values import truth_of
 from sft_core.grading.comparer import AnswerGrader
 from sft_core.grading.grader import Agreement, Attempt, Grade, Outcome, StoringGrader
 from sft_core.inference.chat import ChatClient, served_model
-from sft_core.inference.endpoint import origin_of
 from sft_core.inference.interface import Prompt, Sampling
 from sft_core.inference.jobs import Goal
+from sft_core.inference.keys import judges_variable
 from sft_core.inference.requests import ServerSettings
 from sft_core.store import Home
 from sft_core.store.samples import Sample, SampleBank
@@ -72,7 +71,7 @@ class Judge(StoringGrader):
             endpoint=own.endpoint,
             api="chat",
             model_name=own.model,
-            key_env=own.key_env or _key_variable(own.endpoint, settings),
+            key_env=judges_variable(settings),
         )
         self.bank = digest_of(["judge", served_model(own.endpoint, own.model), own.max_tokens])
         self.key = digest_of([self.bank, own.prompt])
@@ -160,14 +159,6 @@ def _tag(solution: str) -> str:
 
 def _defused(solution: str) -> str:
     return _IN_A_SOLUTION.sub(r"\1·\2", solution)
-
-
-def _key_variable(endpoint: str, settings: SampleSettings) -> str:
-    """The generators' key is the judge's too only if they are on one server."""
-    is_shared = settings.endpoint and origin_of(settings.endpoint) == origin_of(endpoint)
-    if is_shared and not key_in(JUDGE_KEY_VARIABLE):
-        return settings.key_env or ENDPOINT_KEY_VARIABLE
-    return JUDGE_KEY_VARIABLE
 
 
 def _labelled(attempts: Sequence[Attempt]) -> Iterator[tuple[Attempt, Outcome]]:

@@ -92,13 +92,12 @@ class ChatClient(GenerationClient):
                 raise self._failure(answer)
             if amended := self._amended(request, answer.reason):
                 request = amended
-            elif (is_too_long := _TOO_LONG.search(answer.reason)) or _FILTERED.search(
-                answer.reason
-            ):
-                self._usage.update(answers=1, refusals=1)
-                return [Sample(prompt.key, prompt.numbers[0], "", 0, bool(is_too_long))]
-            else:
+                continue
+            is_too_long = bool(_TOO_LONG.search(answer.reason))
+            if not (is_too_long or _FILTERED.search(answer.reason)):
                 raise self._failure(answer)
+            self._usage.update(answers=1, refusals=1)
+            return [Sample(prompt.key, prompt.numbers[0], "", 0, is_too_long)]
         return answer
 
     def _request(self, prompt: Prompt) -> dict[str, Any]:
@@ -144,9 +143,8 @@ class ChatClient(GenerationClient):
         self._note_name(str(answer.get("model") or self._model))
         text = "" if is_refusal or message.get("tool_calls") else _text_of(message)
         kept = self._sampling.before_stop(text)
-        return [
-            Sample(prompt.key, prompt.numbers[0], kept, tokens, ending == "length" and kept == text)
-        ]
+        is_cut_off = ending == "length" and kept == text
+        return [Sample(prompt.key, prompt.numbers[0], kept, tokens, is_cut_off)]
 
     def _note_name(self, name: str) -> None:
         """An alias is answered under a dated name. A server with one model may answer for any."""

@@ -17,16 +17,13 @@ from contextlib import contextmanager, nullcontext
 from ipaddress import ip_address
 from itertools import chain, pairwise
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import httpx
 import psutil
 
 from sft_core.base.errors import BadInput, Failure, Unavailable
 from sft_core.base.private_urls import revealed
-from sft_core.base.redaction import ENDPOINT_KEY_VARIABLE, key_in
-from sft_core.config.settings import Recipe
-from sft_core.config.settings.data import SampleSettings
+from sft_core.base.redaction import key_in
 from sft_core.host.devices import reserved
 from sft_core.host.hardware import visible_gpus_env
 from sft_core.host.processes import free_port, guarded, last_lines
@@ -86,22 +83,6 @@ def generate_by_server(
             else:
                 client = CompletionClient(job, server, connect, model, sequences, connections)
             client.complete_all(chain([first], wanted), bank, job.goal)
-
-
-def key_variable(recipe: Recipe, section: str, own: SampleSettings) -> str:
-    """Where the key of a server to sample from is. `SFT_ENDPOINT_KEY` is one server's."""
-    sections = (*recipe.data.sampling.values(), recipe.validation.reasoning)
-    origins = {origin_of(it.endpoint) for it in sections if it and it.endpoint and not it.key_env}
-    if own.endpoint and not own.key_env and len(origins) > 1 and key_in(ENDPOINT_KEY_VARIABLE):
-        raise BadInput(
-            f"The recipe has several endpoints, and nothing says which {ENDPOINT_KEY_VARIABLE} is "
-            f"for. In {section}.key_env, name the variable with this one's key, or an unset one."
-        )
-    return own.key_env or ENDPOINT_KEY_VARIABLE
-
-
-def origin_of(endpoint: str) -> tuple[str, str]:
-    return urlsplit(endpoint)[:2]
 
 
 def _allow_connections(wanted: int) -> int:

@@ -102,9 +102,8 @@ def _of_source(key: str, graded: Output) -> Iterator[Section]:
     yield from sample_tables(stats)
     for outcome, examples in json.loads((graded.folder / EXAMPLES).read_bytes()).items():
         if examples:
-            yield Titled(
-                f"Examples: {_title(stats, outcome).lower()}", list(map(_example, examples))
-            )
+            title = f"Examples: {_title(stats, outcome).lower()}"
+            yield Titled(title, list(map(_example, examples)))
     yield Paragraph(("Every sample is in ", Verbatim(graded.folder), "."))
 
 

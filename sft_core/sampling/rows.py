@@ -94,9 +94,8 @@ class RowShape(Frozen):
 
     def takes(self, solution: Solution) -> bool:
         """Whether it goes into a row. The balance step then picks the rows to train on."""
-        return solution.grade.outcome in (
-            ("right",) if self.keep == "right" else ("right", "wrong")
-        )
+        outcome = solution.grade.outcome
+        return outcome == "right" or (outcome == "wrong" and self.keep != "right")
 
     def line(self, problem: Problem, solution: Solution) -> Line:
         grade = solution.grade
@@ -111,12 +110,11 @@ class RowShape(Frozen):
             "tokens": solution.sample.tokens,
         }
         if self.takes(solution):
-            line |= (
-                {"label": grade.outcome == "right"} if self.has_labels else self._prompt(problem)
-            )
-        return (
-            json.loads(problem.cells) | line | ({"grader_note": grade.note} if grade.note else {})
-        )
+            is_right = grade.outcome == "right"
+            line |= {"label": is_right} if self.has_labels else self._prompt(problem)
+        if grade.note:
+            line["grader_note"] = grade.note
+        return json.loads(problem.cells) | line
 
     def rows(self, lines: Iterable[Line]) -> Iterable[Line]:
         """`lines` are those of the solutions that it takes, problem by problem."""

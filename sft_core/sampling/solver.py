@@ -9,7 +9,7 @@ import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -27,9 +27,10 @@ from sft_core.data.problems import PROBLEMS, QUESTIONS, read_problem_table, read
 from sft_core.data.reasoning import Markup
 from sft_core.data.tables import TableWriter
 from sft_core.inference.chat import ChatClient, served_model
-from sft_core.inference.endpoint import generate_by_server, key_variable
+from sft_core.inference.endpoint import generate_by_server
 from sft_core.inference.interface import Prompt, Sampling
 from sft_core.inference.jobs import GenerationJob, Goal, generate, merged
+from sft_core.inference.keys import check_keys, generators_variable
 from sft_core.inference.replicas import Replicas
 from sft_core.inference.requests import ServerSettings
 from sft_core.model.spec import ModelSpec
@@ -100,12 +101,13 @@ class Solver:
         self._home, self.generator, self.section, self._settings = home, who, section, settings
         self._recipe = who.model.scoring_recipe(recipe) if who.model else recipe
         self.prefill, self.is_chat = settings.prefill, settings.api == "chat"
-        self._key_variable = partial(key_variable, recipe, section, settings)
+        check_keys(recipe)  # Also for a judge, which only ever grades what a solver has listed.
         self._server = ServerSettings(
             section=section,
             serve=settings.serve,
             endpoint=settings.endpoint,
             api=settings.api,
+            key_env=generators_variable(settings),
             model_name=who.served_as,
         )
         self._sampling = Sampling(
@@ -205,7 +207,7 @@ class Solver:
     def generate(
         self, prompts: Iterable[Prompt], goal: Goal, work: Path, replicas: Replicas, do: Do
     ) -> None:
-        server = self._server.but(markup=self.markup, key_env=self._key_variable())
+        server = self._server.but(markup=self.markup)
         if not (model := self.generator.model):
             client = ChatClient.at(server, self._sampling)
             with opened_bank(self._file) as bank:

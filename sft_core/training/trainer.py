@@ -141,10 +141,8 @@ class Trainer(SFTTrainer):
             self.accelerator.sync_gradients = wave is waves[-1]
             # DeepSpeed averages over the ranks. With this weight that makes the mean over all the
             # terms of the step, however they were split.
-            batch = _MicroBatch(
-                sequences_of(own), self.loss.criterion(own), len(wave) / count, index
-            )
-            batch = batch if own else _MicroBatch(self._filler, None, 0, index)
+            weight, criterion = (len(wave) / count, self.loss.criterion(own)) if own else (0, None)
+            batch = _MicroBatch(sequences_of(own) or self._filler, criterion, weight, index)
             may_checkpoint = not checkpointed and self.budget.setup.checkpointing is None
             with self._watching(own, may_checkpoint):
                 super().training_step(model, {"batch": batch})

@@ -71,9 +71,7 @@ def _plan(planner: Planner, inputs: Downloaded) -> Sampled:
                 samples[source][name] = found.part(SAMPLES) if found else UNBUILT
                 stored = () if found else solver.stored(questions.path)
                 gaps = [gap for each in stored if (gap := settings.samples - len(each))]
-                if (
-                    settings.endpoint
-                ):  # The completions API is asked for all of a problem's at once.
+                if settings.endpoint:  # The completions API takes all of a problem's at once.
                     requests += sum(gaps) if solver.is_chat else len(gaps)
                 if lacking := sum(gaps):
                     reasons.append(f"{lacking:,} of {wanted:,} samples from {name} are missing")

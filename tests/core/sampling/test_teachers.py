@@ -10,7 +10,7 @@ from sft_core.objectives import form_of, objective_for
 from sft_core.pipeline.plan import plan
 from sft_core.sampling.report import outcomes_in_words
 from sft_core.sampling.stats import GradeStats
-from tests.support.chat_api import ChatApi
+from tests.support.chat_api import ChatApi, judging
 from tests.support.rows import public_file, write_jsonl
 from tests.support.solvers import sums
 
@@ -149,12 +149,32 @@ def test_one_key_is_not_sent_to_two_servers(project, teacher, monkeypatch):
             }
             project.made(sample=teacher.distil, data={"sources": {"second": second}})
 
-        with pytest.raises(BadInput, match="nothing says which SFT_ENDPOINT_KEY is for"):
+        with pytest.raises(BadInput, match="which server SFT_ENDPOINT_KEY is for"):
             run()
         assert not (teacher.asked or other.asked)
         run(key_env="NOT_SET")
 
     assert (teacher.keys, other.keys) == ({"Bearer OfOneOfThem"}, {None})
+
+
+def test_one_key_is_not_sent_to_two_judges(project, teacher, monkeypatch):
+    monkeypatch.setenv("SFT_JUDGE_KEY", "OfOneOfThem")
+    with ChatApi(judging) as first, ChatApi(judging) as second:
+
+        def judged_by(server, **more):
+            judge = {"endpoint": server.url, "model": "a", **more}
+            return teacher.sample | {"samples": 2, "grader": "judge", "judge": judge}
+
+        def run(**more):
+            source = {"path": "problems.jsonl", "sample": judged_by(second, **more)}
+            project.made(sample=judged_by(first), data={"sources": {"second": source}})
+
+        with pytest.raises(BadInput, match="which server SFT_JUDGE_KEY is for"):
+            run()
+        assert not (teacher.asked or first.asked or second.asked)
+        run(key_env="NOT_SET")
+
+    assert (teacher.keys, first.keys, second.keys) == ({None}, {"Bearer OfOneOfThem"}, {None})
 
 
 def test_pairs_are_made_of_stored_samples_across_generators(project, teacher):
@@ -172,10 +192,8 @@ def test_pairs_are_made_of_stored_samples_across_generators(project, teacher):
     assert len(teacher.requests) == sent
     for question in (each["question"] for each in sums(40)):
         pairs = [it.example for side in sides for it in side if it.example.question() == question]
-        chosen, rejected = (
-            {it.messages[-1]["content"] for it in pairs},
-            {it.rejected[0]["content"] for it in pairs},
-        )
+        chosen = {it.messages[-1]["content"] for it in pairs}
+        rejected = {it.rejected[0]["content"] for it in pairs}
         right, wrong = distinct(question, True), distinct(question, False)
         assert chosen <= right and rejected <= wrong
         assert len(pairs) == len(chosen) == len(rejected) == min(len(right), len(wrong))
