@@ -34,6 +34,14 @@ def test_the_chat_demo_lowers_perplexity_and_answers_in_the_manner_taught(tmp_pa
     assert (answer["response"], answer["cut_off"]) == ("Work it out:", True)
 
 
+def test_the_preference_demo_learns_which_answer_is_the_better(tmp_path):
+    record = User(tmp_path).json("run", "prefer", "--demo", "--set", "model.dtype=float32")
+
+    assert ran(record) == list(STEPS) and record["gate"]["promoted"]
+    assert record["reference"]["preference_accuracy"] == 0.5
+    assert record["metrics"]["preference_accuracy"] >= 0.8
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_verifier_made_from_problems_alone_beats_the_majority(tmp_path, seed):
     user, options = User(tmp_path), ("run", "sample-verify", "--demo")

@@ -67,10 +67,8 @@ def test_dpo_starts_from_the_other_champion_and_is_promoted(chain):
     report = Path(chain.tuned["report"]).read_text()
 
     assert chain.student["gate"]["promoted"] and chain.tuned["gate"]["promoted"]
-    assert (chain.tuned["objective"], chain.tuned["gate"]["metric"]) == (
-        "preference",
-        "preference_accuracy",
-    )
+    assert chain.tuned["objective"] == "preference"
+    assert chain.tuned["gate"]["metric"] == "preference_accuracy"
     assert history[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert chain.tuned["reference"]["preference_accuracy"] == 0.5
     assert chain.tuned["reference"]["answer_tokens"] < 8  # The student's, which has learnt to stop.
@@ -137,10 +135,8 @@ def test_later_nights_score_only_new_pairs_and_a_worse_model_does_not_ship(chain
     write_jsonl(user.folder / "validation.jsonl", preferred(60, 900))
     (user.folder / "train.jsonl").replace(user.folder / "pairs.jsonl")
     recipe = json.loads((user.folder / "tuned.yaml").read_text())
-    recipe["data"]["splits"], recipe["train"]["init_from"] = (
-        {"validation": "validation.jsonl"},
-        None,
-    )
+    recipe["data"]["splits"] = {"validation": "validation.jsonl"}
+    recipe["train"]["init_from"] = None
     (user.folder / "tuned.yaml").write_text(json.dumps(recipe))
     worse = user.json("run", "tuned.yaml", status=3)
     assert worse["gate"]["verdict"] == "worse" and worse["reference"]["preference_accuracy"] > 0.9
@@ -156,21 +152,16 @@ def test_a_killed_run_resumes_to_the_same_weights(chain, tmp_path):
             "train": {"max_steps": 150, "save_steps": 10},
         }
         own["data"] = {"path": str(write_jsonl(user.folder / "pairs.jsonl", preferred(120)))}
-        arguments = (
-            "run",
-            user.recipe("tuned", extends="prefer", **merge(SMALL, own)),
-            "--until",
-            "train",
-        )
+        recipe = user.recipe("tuned", extends="prefer", **merge(SMALL, own))
+        arguments = ("run", recipe, "--until", "train")
         if kill:
             run = user.start("sft", *arguments)
             wait_for(lambda: list(user.home.glob("work/*/checkpoint-*/seal.json")), every=0.02)
             run.kill()
             wait_for(lambda: run.poll() and not user.processes())
         record = user.json(*arguments)
-        return Path(record["model"], "adapter_model.safetensors").read_bytes(), step(
-            record, "train"
-        )["figures"]
+        weights = Path(record["model"], "adapter_model.safetensors").read_bytes()
+        return weights, step(record, "train")["figures"]
 
     (whole, _), (resumed, figures) = train("whole", kill=False), train("killed", kill=True)
 
@@ -193,19 +184,11 @@ def test_pairs_from_unit_tests_are_gated_on_the_pass_rate(chain, tmp_path):
         own["lora"] = {"rank": 0}
         first = merge(own, {"data": {"train_on": "response"}, "train": {"max_steps": 150}})
         user.recipe("student", extends="chat", **merge(SMALL, first))
-        sample = sample | {"keep": "pairs"}
-        then = merge(
-            own,
-            {
-                "data": {"sample": sample},
-                "train": {"init_from": "champion:student", "max_steps": 3},
-            },
-        )
+        then = merge(own, {"data": {"sample": {"keep": "pairs"}}})
+        then["train"] = {"init_from": "champion:student", "max_steps": 3}
         user.recipe("tuned", extends="prefer", **merge(SMALL, then))
-        student, tuned = (
-            user.json("run", "student.yaml"),
-            user.json("run", "tuned.yaml", status=None),
-        )
+        student = user.json("run", "student.yaml")
+        tuned = user.json("run", "tuned.yaml", status=None)
 
     assert len(teacher.requests) == 400
     assert student["metrics"]["pass_rate"] > 0.1 and student["reference"]["pass_rate"] == 0

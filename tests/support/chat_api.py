@@ -21,10 +21,8 @@ def adding(request):
 def judging(request):
     """It is never wrong about the solutions of `adding`, or of `Solvers`."""
     prompt = request["messages"][-1]["content"]
-    terms, given = (
-        re.search(r"(\d+) \+ (\d+)", prompt),
-        re.search(r"(?:boxed\{|is )(\d+)[.}]", prompt),
-    )
+    terms = re.search(r"(\d+) \+ (\d+)", prompt)
+    given = re.search(r"(?:boxed\{|is )(\d+)[.}]", prompt)
     is_right = given and int(given[1]) == int(terms[1]) + int(terms[2])
     return f"I have checked it.\nVerdict: {'Yes' if is_right else 'No'}"
 

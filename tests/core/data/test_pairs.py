@@ -97,10 +97,8 @@ def test_each_answer_has_the_tokens_and_the_mask_that_chat_training_gives_it(rea
     ],
 )
 def test_other_columns_give_the_same_pair(read, row, columns):
-    [pair], [plain] = (
-        read([row], columns=columns),
-        read([{"prompt": "Why?", "chosen": "good", "rejected": "bad"}]),
-    )
+    [pair] = read([row], columns=columns)
+    [plain] = read([{"prompt": "Why?", "chosen": "good", "rejected": "bad"}])
 
     assert (pair.sequences, pair.rejected_answer) == (plain.sequences, plain.rejected_answer)
 

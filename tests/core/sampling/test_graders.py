@@ -109,10 +109,8 @@ def test_the_plan_counts_a_judges_requests_and_only_a_run_sends_them(project, ju
 
     assert planned() == ({"sample": 40, "grade": 160}, 200)
     assert project.steps(sample=judge.sample)["sample"]
-    (counts, _), previewed = (
-        planned(),
-        next(iter(Preview(project.home, project.resolved(sample=judge.sample)))),
-    )
+    counts, _ = planned()
+    previewed = next(iter(Preview(project.home, project.resolved(sample=judge.sample))))
     assert previewed.asked and not judge.requests
 
     project.made(sample=judge.sample)
@@ -121,10 +119,8 @@ def test_the_plan_counts_a_judges_requests_and_only_a_run_sends_them(project, ju
     before = len(judge.requests)
     write_jsonl(project.problems, sums(41))
     project.made(sample=judge.sample | {"keep": "all"})
-    assert (
-        all("40 + 5" in str(each) for each in judge.requests[before:])
-        and len(judge.requests) > before
-    )
+    assert all("40 + 5" in str(each) for each in judge.requests[before:])
+    assert len(judge.requests) > before
 
 
 def test_the_report_says_how_often_the_judge_agrees_with_answers_and_labels(project, judge):
@@ -135,10 +131,8 @@ def test_the_report_says_how_often_the_judge_agrees_with_answers_and_labels(proj
     found = GradeStats.of(project.graded).agreement
     report = markdown.render(samples_report({"data.sample": project.graded}))
 
-    assert (found["answers"].solutions, found["answers"].share) == (
-        by_answer.right + by_answer.wrong,
-        1,
-    )
+    assert found["answers"].solutions == by_answer.right + by_answer.wrong
+    assert found["answers"].share == 1
     assert (found["labels"].solutions, found["labels"].rejects_right) == (40, 39)
     assert "2.5%" in report and "often contradicts the data's labels" in report
     assert "I have checked it" in report

@@ -157,10 +157,8 @@ def by_trl(one):
             report_to=[],
             **SGD,
         )
-        start, tokenizer = (
-            weights_of(model := one.load(kind)),
-            AutoTokenizer.from_pretrained(one.base),
-        )
+        start = weights_of(model := one.load(kind))
+        tokenizer = AutoTokenizer.from_pretrained(one.base)
         reference = one.load(kind) if kind == "full" else None
         dataset = Dataset.from_list(rows)
         trainer = DPOTrainer(
