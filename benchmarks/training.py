@@ -1,6 +1,6 @@
 """Our train step beside TRL's trainers at their best: same rows, model, LoRA, dtype and batch.
 
-On a CPU this takes about 45 minutes on two cores, with SmolLM2-135M. On a GPU it takes about 10,
+On a CPU this takes about 80 minutes on two cores, with SmolLM2-135M. On a GPU it takes about 10,
 with random weights in the shape of the 7B recipe's model, and needs 80 GB.
 """
 
