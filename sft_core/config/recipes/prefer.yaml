@@ -31,11 +31,11 @@ demo:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
   data:
     path: demo:preferences
-    holdout: 0.15
+    holdout: 0.12
   lora: {rank: 16, alpha: 32}
   train:
-    max_steps: 60
+    max_steps: 30
     batch_size: 8
-    learning_rate: 1e-4
-    save_steps: 20
+    learning_rate: 2e-4
+    save_steps: 10
     extra: {lr_scheduler_type: linear}
