@@ -75,11 +75,14 @@ def fill_disk(host, step, random):
     reach(host, step, random)
     ballast, flow = host.user.home / "ballast", host.process("flow")
     with ballast.open("wb", buffering=0) as file:
+        if step == "loop":  # Filling the disk can take longer than the rest of a tiny training.
+            worker = host.process("worker")
+            worker.suspend()
+            _fill(file)
+            worker.resume()
         deadline = time.monotonic() + 25
         while flow.is_running() and time.monotonic() < deadline:
-            with suppress(OSError):
-                while file.write(bytes(1 << 20)):
-                    pass
+            _fill(file)
             time.sleep(0.05)
     ballast.unlink()
 
@@ -88,6 +91,12 @@ def hub_fault(host, what, random):
     route, fault = what.split()
     host.start()
     host.hub.faults[route] = [int(fault) if fault.isdecimal() else fault] * random.randint(1, 2)
+
+
+def _fill(file):
+    with suppress(OSError):
+        while file.write(bytes(1 << 20)):
+            pass
 
 
 def _spoil(folder, random, cut):
