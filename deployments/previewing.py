@@ -7,16 +7,21 @@ from typing import Any
 from rich.console import Console
 
 from deployments.terminal import err, out, print_json, print_table, say, show
-from sft_core.base.errors import listing
+from sft_core.base.errors import excerpt, listing
 from sft_core.commands.preview import Preview, Previewed
 from sft_core.data.row_stats import kind_of, place
-from sft_core.reports.sections import Paragraph, Styled
+from sft_core.reports.sections import Paragraph, Styled, Tone
 from sft_core.text.encoding import Masked
 from sft_core.text.report import CLOSE, OPEN, bars, stretches
 from sft_core.text.steps import histogram
 
 # The summary covers more rows than are shown, but stops here so that a large dataset is quick.
 _SUMMARY_ROWS = 10_000
+_STEP_LABELS: dict[int | None, tuple[str, Tone]] = {
+    1: ("right", "good"),
+    0: ("wrong", "bad"),
+    None: ("not trained", "faint"),
+}
 
 
 def print_json_lines(preview: Preview, rows: int | None) -> None:
@@ -41,6 +46,10 @@ def print_json_lines(preview: Preview, rows: int | None) -> None:
         line |= {"messages": row.messages} if row.messages else of_answer(row, row.sequences)
         if row.rejected_answer:
             line["rejected_answer"] = of_answer(row, row.rejected_answer)
+        if row.steps:
+            line["steps"] = [{"text": text, "label": label} for text, label in row.steps]
+        if row.alternatives:
+            line["alternatives"] = [as_json(row, sequence) for sequence in row.alternatives]
         print_json(line, indent=None)
     _print_unused_columns(preview, err)
     if set_aside:
@@ -117,11 +126,19 @@ def _print_row(preview: Preview, row: Previewed, source: str) -> None:
             for piece, trained in stretches(preview.tokenizer_of(row), sequence.ids, loss_mask)
         )
         show([Paragraph((*spans, "\n"))])
+    for number, (text, label) in enumerate(row.steps, start=1):
+        word, tone = _STEP_LABELS[label]
+        show([Paragraph((Styled(f"{number:>3} {word:<11}", tone), f" {excerpt(text, 80)}"))])
+    if count := len(row.alternatives):
+        say(f"Other rated steps that are trained too: {count} (--json has them)")
+    if row.steps:
+        say("")
 
 
 class _Summary:
     def __init__(self, limit: int | None) -> None:
-        self._limit, self.are_prompts = limit, False
+        self._limit, self._prompts = limit, 0
+        self._steps: Counter[int | None] = Counter()
         self.rows = self.usable = self.tokens = self._trained = 0
         self.labels: Counter[str] = Counter()
         self._lengths: Counter[int] = Counter()
@@ -132,9 +149,14 @@ class _Summary:
     def is_all(self) -> bool:
         return self.rows != self._limit
 
+    @property
+    def are_prompts(self) -> bool:
+        return 0 < self._prompts == self.usable
+
     def add(self, row: Previewed) -> None:
         self.rows += 1
-        self.are_prompts |= row.asked is not None
+        self._prompts += row.asked is not None
+        self._steps.update(label for _, label in row.steps)
         self.usable += not row.rejected
         if row.rejected:
             self._reasons[reason := kind_of(row.rejected)] += 1
@@ -142,10 +164,10 @@ class _Summary:
             self._examples.setdefault(reason, example)
         elif row.label >= 0:
             self.labels[str(row.label)] += 1
-        for ids, spans in (*row.sequences, *row.rejected_answer):
+        for ids, spans in (*row.sequences, *row.rejected_answer, *row.alternatives):
             self._lengths[len(ids)] += 1
             self.tokens += len(ids)
-            self._trained += sum(end - start for start, end in spans)
+            self._trained += sum(end - start for start, end in set(spans))
 
     def trained_tokens(self, weight: float, max_rows: int | None) -> float | None:
         """About how many an epoch has, or None if that depends on rows that were not read."""
@@ -163,6 +185,11 @@ class _Summary:
             say(f"  {count:,} {'row' if count == 1 else 'rows'}, as at {self._examples[reason]}")
         if labels := sorted(self.labels.items(), key=lambda each: int(each[0])):
             say("Classes: " + ", ".join(f"{count:,} of label {label}" for label, count in labels))
+        if self._steps:
+            counts = (f"{self._steps[it]:,} {word}" for it, (word, _) in _STEP_LABELS.items())
+            say(f"Steps: {', '.join(counts)}")
+        if 0 < self._prompts < self.usable:
+            say(f"{self._prompts:,} have no critique that is kept, and are shown as prompts.")
         if self.are_prompts:
             if self._lengths:  # A chat API's tokenizer is not known.
                 say(f"Lengths: {min(self._lengths):,} to {max(self._lengths):,}")

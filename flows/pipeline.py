@@ -50,7 +50,7 @@ def sft(
     with run.recorded():
         pins = tasks.pin(run)  # Records the exact versions of the data and the base model.
         inputs = tasks.download(run, pins)
-        inputs = tasks.sample(run, inputs)  # These two run only if a source has `sample`.
+        inputs = tasks.sample(run, inputs)  # These two need `sample` or `critiques`.
         inputs = tasks.grade(run, inputs)
         examples = tasks.balance(run, inputs)  # Also drops repeats, and holds rows out.
         text = tasks.template(run, inputs, examples)

@@ -46,6 +46,10 @@ class Unusable(Exception):
     """One row cannot be used. It is set aside with this reason, and the step goes on."""
 
 
+class Excused(Unusable):
+    """That is no fault of the data, so the row does not count towards `data.max_rejected`."""
+
+
 @contextmanager
 def key_known_as(key: str, name: str) -> Iterator[None]:
     """Make errors about the setting `key` call it `name`, under which the user gave its value."""

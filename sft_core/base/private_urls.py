@@ -39,6 +39,7 @@ def with_sources_concealed(settings: dict[str, Any]) -> dict[str, Any]:
     data, validation = settings.get("data") or {}, settings.get("validation", {})
     named = (*data.get("sources", {}).values(), *validation.get("sets", {}).values())
     sampled = [each.get("sample") or {} for each in (data, *named) if each]
+    sampled.append(data.get("critiques") or {})
     judges = (each.get("judge") for each in sampled)
     for source in filter(None, (data, validation.get("reasoning"), *named, *sampled, *judges)):
         for key in source.keys() & {"path", "splits", "split", "endpoint"}:

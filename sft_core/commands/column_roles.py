@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,19 +16,21 @@ from sft_core.base.errors import BadInput
 from sft_core.config.recipe import FILL_IN
 from sft_core.config.settings import DataSettings
 from sft_core.data import formats
-from sft_core.data.file_rows import FileRows
+from sft_core.data.file_rows import SAMPLE_ROWS, FileRows
 from sft_core.data.folders import SPLIT_WORDS
 from sft_core.data.formats.cells import flattened, label_text, plain_name
 from sft_core.data.parsers import format_of
 from sft_core.data.pinning import fetch, pin_sources
 from sft_core.data.row_reader import VERDICT
 from sft_core.data.source import Source
+from sft_core.data.steps import StepReading
+from sft_core.data.tables import Row
 from sft_core.data.values import truth_of
 
 _ROWS = 10_000
 _DEEPEST = 4
 
-Kind = Literal["graded", "verdict", "statement", "plain"]
+Kind = Literal["graded", "verdict", "statement", "plain", "steps"]
 
 # In order of preference.
 _ASKING = ("question", "problem", "prompt", "query", "instruction", "ask", "input")
@@ -55,6 +58,15 @@ class Reading(NamedTuple):
     possible_labels: dict[str, Counter[str]] | None = None
     """If the user has to say which rows are right: each column that may tell, with its values."""
     unused: tuple[str, ...] = ()
+    first_errors: Counter[str] | None = None
+    """If the rows give their first wrong step by its number: those numbers."""
+
+    @property
+    def has_critiques(self) -> bool:
+        cells = (
+            it for row in self.sample.rows for n, it in row.items() if plain_name(n) == "critique"
+        )
+        return self.kind in ("graded", "steps") and any(isinstance(it, str) and it for it in cells)
 
 
 def sample_of(settings: DataSettings) -> FirstRows:
@@ -74,6 +86,36 @@ def sample_of(settings: DataSettings) -> FirstRows:
             )
             settings = settings.but(records=expression)
     return FirstRows(settings, rows[:_ROWS])
+
+
+def step_reading_of(sample: FirstRows) -> Reading | None:
+    """If most of the rows can be read as steps with labels."""
+    own = dict.fromkeys(name for row in sample.rows for name in row)
+    fits = formats.fitting(own, {}, step_source(sample.settings).steps)
+    if len(fits) != 1 or not any(_has_steps(sample.settings.but(first_step=n)) for n in (0, 1)):
+        return None
+    column = fits[0][1].get("first_error")
+    cells = [
+        cell for row in sample.rows for name, cell in row.items() if plain_name(name) == column
+    ]
+    return Reading(
+        sample, "steps", {}, first_errors=_values(cells, len(sample.rows)) if column else None
+    )
+
+
+def step_source(settings: DataSettings) -> Source:
+    first, separator = settings.first_step or 0, settings.step_separator
+    reading = StepReading(separator=separator, first_step=first, labels="steps")
+    return Source.of(settings, pin_sources(settings)).but(steps=reading)
+
+
+def _has_steps(settings: DataSettings) -> bool:
+    source = step_source(settings)
+    with TemporaryDirectory() as scratch, suppress(BadInput):
+        for pinned in fetch(source.pins, Path(scratch)):
+            rows = list(islice(FileRows(source, pinned, 0), SAMPLE_ROWS))
+            return 2 * sum(isinstance(row, Row) for row in rows) > len(rows)
+    return False
 
 
 def reading_of(sample: FirstRows, plain: bool) -> Reading:

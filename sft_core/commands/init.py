@@ -15,7 +15,13 @@ import pandas as pd
 
 from sft_core.base.errors import BadInput, excerpt, listing
 from sft_core.base.locations import made_absolute
-from sft_core.commands.column_roles import Reading, reading_of, sample_of
+from sft_core.commands.column_roles import (
+    Reading,
+    reading_of,
+    sample_of,
+    step_reading_of,
+    step_source,
+)
 from sft_core.config.recipe import FILL_IN, built_in_names
 from sft_core.config.settings import DataSettings, GateSettings
 from sft_core.config.settings.data import VERIFIER_PROMPT
@@ -39,10 +45,15 @@ _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MOST_SHOWN = 8
 _PURPOSES = {
     "cot-verify": "a verifier, which says whether a solution is right",
+    "step-verify": "a verifier that names the first wrong step",
+    "critic": "a verifier that writes a critique before its verdict",
     "quirky": "a classifier, which answers in one token",
     "chat": "a model that learns to write the responses",
 }
-_OWN_LINES = {"chat": ["  train_on: response  # The prompts carry no loss."]}
+_OWN_LINES = {
+    "chat": ["  train_on: response  # The prompts carry no loss."],
+    "critic": ["  critiques: null  # The rows have their own, so no teacher is asked."],
+}
 """Where a drafted recipe's `data` differs from that of the built-in one."""
 _AGAINST_JUNK = (
     "  junk: 0.1  # Adds a tenth more rows, which solve nothing and are labelled wrong.",
@@ -72,7 +83,10 @@ def write_recipe(
     except ValueError:
         raise BadInput(f"--encoding {encoding!r} is unknown. Try cp1252 or utf-16.") from None
     (destination := Destination(out, "--out", may_replace_own=False)).check(sources=settings)
-    readings = [reading_of(sample_of(each), plain) for each in settings]
+    samples = list(map(sample_of, settings))
+    readings = [] if plain else list(filter(None, map(step_reading_of, samples)))
+    if len(readings) < len(samples):  # A step verifier takes no other rows.
+        readings = [reading_of(each, plain) for each in samples]
     destination.write(_recipe_text(dict(zip(names, readings, strict=True)), out.absolute()))
     return out
 
@@ -96,6 +110,8 @@ def _recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
     kinds = {each.kind for each in readings.values()}
     parent = "quirky" if "statement" in kinds else "chat"
     parent = "cot-verify" if kinds & {"graded", "verdict"} else parent
+    parent = "step-verify" if "steps" in kinds else parent
+    parent = "critic" if all(each.has_critiques for each in readings.values()) else parent
     lines = [f"extends: {parent}  # It trains {_PURPOSES[parent]}."]
     if _slug(file.stem) != file.stem:
         lines.append(f"name: {_yaml(_slug(file.stem))}")
@@ -157,6 +173,8 @@ def _source_lines(reading: Reading, folder: Path, parent: str) -> Iterator[str]:
         yield f"columns: {{{roles}}}"
     if reading.possible_labels is not None:
         yield from _label_lines(reading, reading.possible_labels)
+    if reading.first_errors:
+        yield from _first_step_lines(reading.first_errors)
     if reading.kind == "plain" and parent == "cot-verify":
         yield "verdict: false  # These rows have no label, and are trained as they are."
 
@@ -177,6 +195,15 @@ def _label_lines(reading: Reading, possible: Mapping[str, Counter[str]]) -> Iter
         yield f"#   {called}: {', '.join(shown)}{more}"
     yield "# If the rows have no label, run `sft init` again with --plain."
     yield f"{key}: {FILL_IN}"
+
+
+def _first_step_lines(values: Counter[str]) -> Iterator[str]:
+    """Even a 0 does not tell, as some files write it for no error."""
+    least = sorted(values, key=lambda value: (len(value.lstrip("-")), value))[: _MOST_SHOWN // 2]
+    shown = ", ".join(f"{_value(each)} ({values[each]:,}×)" for each in least)
+    yield f"# Replace {FILL_IN} with 0 or 1: the number that these rows give the first step."
+    yield f"# ProcessBench counts from 0. These rows have {shown}."
+    yield f"first_step: {FILL_IN}"
 
 
 def _variable(column: str, *keys: str) -> str:
@@ -251,7 +278,8 @@ def _rows(reading: Reading) -> Iterator[tuple[str, Row]]:
     settings = reading.sample.settings
     lacks_label = reading.possible_labels is not None and reading.kind != "plain"
     settings = settings.but(columns=reading.columns, label="true" if lacks_label else None)
-    source = Source.of(settings, pin_sources(settings))
+    is_steps = reading.kind == "steps"
+    source = step_source(settings) if is_steps else Source.of(settings, pin_sources(settings))
     with TemporaryDirectory() as scratch, suppress(BadInput):  # `sft preview` will say why.
         sides = {file.side for file in list_files(source.pins, Path(scratch))}
         for index, file in enumerate(fetch(source.pins, Path(scratch))):

@@ -1,9 +1,11 @@
 """`sft preview`: rows as the model sees them, by a run's own code, with none dropped or split."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from heapq import merge
-from itertools import chain
+from itertools import chain, tee, zip_longest
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +15,7 @@ from tokenizers import Tokenizer
 
 from sft_core.base.errors import Unusable
 from sft_core.config.recipe import Resolved
-from sft_core.config.settings.data import SampleSettings
+from sft_core.config.settings.data import CRITIQUES, SampleSettings
 from sft_core.data.example import Message
 from sft_core.data.file_rows import FileRows, no_rows
 from sft_core.data.formats.cells import plain_name
@@ -33,6 +35,7 @@ from sft_core.pipeline.lazy_steps import streamed, without_storing
 from sft_core.pipeline.model_refs import ModelResolver
 from sft_core.pipeline.steps.download import problem_tables
 from sft_core.pipeline.steps.sample import solvers_of
+from sft_core.sampling.critiques import checked, prompt_for
 from sft_core.sampling.rows import RowShape, grade_solutions
 from sft_core.sampling.solver import Solver, finder_for, stored_samples
 from sft_core.store import Home
@@ -49,6 +52,10 @@ class Previewed(NamedTuple):
     rejected: str | None = None
     rejected_answer: tuple[Masked, ...] = ()
     """For a preference pair. `sequences` have its chosen answer."""
+    alternatives: tuple[Masked, ...] = ()
+    """For a step verifier, the sequences that end in another step than the solution's own."""
+    steps: Sequence[tuple[str, int | None]] = ()
+    """For a step verifier, each with its label. One after the first wrong one has none."""
     asked: Solver | None = None
     """Set if this is a problem's prompt for that generator, as there are no sampled rows yet."""
     messages: Sequence[Message] = ()
@@ -88,7 +95,8 @@ class Preview:
     def _sampled(self, source: Source) -> Iterator[Previewed]:
         with without_storing(self._home) as do:
             problems = problem_tables(self.recipe, self._pins, do)[source.name]
-            solvers = list(solvers_of(self._home, self.recipe, self._pins, source.name, do))
+            key = self.recipe.data.sample_key(source.name)
+            solvers = list(solvers_of(self._home, self.recipe, self._pins, key, do))
             settings = self.recipe.data.sampling[source.name]
             grader = partial(grader_of, self._home, self.recipe.data, source.name)
             sampled = _SampledRows(source, settings, problems.folder, solvers, grader)
@@ -106,21 +114,53 @@ class Preview:
             yield from self._as_seen(source, chain([first], rows))
             return
         for number, solver, question in sampled.prompts():
-            prompt = solver.prompts.prompt(question)
-            row = Previewed(
-                "the problems", number, 0, NO_LABEL, asked=solver, messages=prompt.messages
-            )
-            yield row if prompt.messages else row._replace(sequences=(Masked(prompt.ids, []),))
+            yield _as_prompt(Previewed("the problems", number, 0, NO_LABEL), solver, question)
 
     def _as_seen(self, source: Source, rows: Iterator[Row | SetAside]) -> Iterator[Previewed]:
         rows = chain([next(rows)], rows)  # Data that cannot be read costs no download.
-        for row, result in streamed(self.recipe, self._tokenizer_folder, rows):
-            place = (self._files[source.name][row.source].name, row.row, row.line, row.label)
-            if isinstance(result, Unusable):
-                yield Previewed(*place, rejected=under(source.section, str(result)))
+        reading = source.steps
+        own, rows = tee(map(self._with_a_critique, rows) if self.recipe.data.critiques else rows)
+        for row, (_, result) in zip(
+            own, streamed(self.recipe, self._tokenizer_folder, rows), strict=True
+        ):
+            seen = Previewed(
+                self._files[source.name][row.source].name, row.row, row.line, row.label
+            )
+            if isinstance(result, Unusable) or isinstance(row, SetAside):
+                yield seen._replace(rejected=under(source.section, str(result)))
+            elif reading and reading.critiques and not row.critique:
+                yield self._without_a_critique(seen, row)
             else:
-                other = tuple(result.rejected)
-                yield Previewed(*place, tuple(result.sequences), rejected_answer=other)
+                yield seen._replace(
+                    sequences=tuple(result.sequences[result.alternatives :]),
+                    alternatives=tuple(result.sequences[: result.alternatives]),
+                    rejected_answer=tuple(result.rejected),
+                    steps=_labelled_steps(row) if result.by_step else (),
+                )
+
+    def _with_a_critique(self, row: Row | SetAside) -> Row | SetAside:
+        """The first that a teacher has written of it, and that is kept."""
+        if isinstance(row, SetAside) or row.critique:
+            return row
+        with suppress(Unusable):  # The template step will say why.
+            asked = prompt_for(row, self.recipe.data.prompt_template)
+            stored = ((it, own) for own in self._teachers for it in own.stored_for([asked]))
+            found = (checked(row, it, own.markup) for samples, own in stored for it in samples)
+            return next((each.row for each in found if each.outcome == "kept"), row)
+        return row
+
+    def _without_a_critique(self, seen: Previewed, row: Row) -> Previewed:
+        if not self.recipe.data.critiques:
+            return seen._replace(rejected="the row has no critique, so it can only be held out")
+        asked = prompt_for(row, self.recipe.data.prompt_template)
+        return _as_prompt(seen, self._teachers[0], asked)
+
+    @cached_property
+    def _teachers(self) -> list[Solver]:
+        held = ExitStack()
+        weakref.finalize(self, held.close)
+        do = held.enter_context(without_storing(self._home))
+        return list(solvers_of(self._home, self.recipe, self._pins, CRITIQUES, do))
 
     @cached_property
     def _tokenizer_folder(self) -> Path:
@@ -139,6 +179,18 @@ class Preview:
                     yield row
             if not (has_kept_rows if source.section else has_rows):
                 raise no_rows(source, {file.name: file.sample for file in files})
+
+
+def _as_prompt(row: Previewed, solver: Solver, question: ProblemPrompt) -> Previewed:
+    prompt = solver.prompts.prompt(question)
+    sequences = () if prompt.messages else (Masked(prompt.ids, []),)
+    return row._replace(asked=solver, messages=prompt.messages, sequences=sequences)
+
+
+def _labelled_steps(row: Row) -> list[tuple[str, int | None]]:
+    steps = row.example.steps
+    labels = [1] * len(steps) if row.label else [1] * row.first_error + [0]
+    return list(zip_longest(steps, labels))
 
 
 class _SampledRows(FileRows):

@@ -246,8 +246,9 @@ def _noting(absolute: Any, written: Any) -> Any:
 
 
 def _samples(layer: Layer) -> list[Keys]:
-    """The keys of each `sample` section."""
-    sections = ((*source, "sample") for source in (("data",), *_named(layer, _SOURCES)))
+    """The keys of each `sample` section, and of `critiques`."""
+    sections = [(*source, "sample") for source in (("data",), *_named(layer, _SOURCES))]
+    sections.append(("data", "critiques"))
     return [keys for keys in sections if isinstance(value_at(layer, keys), dict)]
 
 

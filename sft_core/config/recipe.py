@@ -284,6 +284,10 @@ def _validate(settings: Layer) -> Recipe:
     _check_data(recipe.data)
     if any(each.keep == "pairs" for each in recipe.data.sampling.values()):
         recipe = recipe.but(objective=recipe.objective or "preference")
+    if recipe.data.critiques and recipe.objective not in (None, "critic"):
+        raise BadInput("data.critiques is for objective: critic. Set that, or data.critiques=null.")
+    if recipe.data.critiques:
+        recipe = recipe.but(objective="critic")
     if recipe.train.keep_best and not recipe.train.eval_steps:
         raise BadInput("train.keep_best needs train.eval_steps, to know which is the best.")
     if recipe.train.patience and not recipe.train.keep_best:
@@ -323,8 +327,10 @@ def _check_data(data: DataSettings) -> None:
     _check_wording(data)
     if "answer" in data.columns and not data.sampling:
         raise BadInput("data.columns.answer is for problems, which need data.sample.")
+    for key, sample in data.generating.items():
+        _check_generators(key, sample)
     for name, sample in data.sampling.items():
-        _check_sample(data.sample_key(name), sample)
+        _check_grading(data.sample_key(name), sample)
     if not data.sources:
         return
     for key in ("revision", "config", "splits", "sample"):
@@ -356,12 +362,19 @@ def _check_wording(data: DataSettings) -> None:
         )
 
 
-def _check_sample(key: str, sample: SampleSettings) -> None:
+def _check_generators(key: str, sample: SampleSettings) -> None:
     _check_server(key, sample.serve, sample.endpoint)
     if not sample.temperature and sample.samples > 1:
         raise BadInput(f"{key}: at a temperature of 0 all samples are alike. Set samples to 1.")
     if len(set(sample.models)) < len(sample.models):
         raise BadInput(f"{key}.models names a model twice. For more solutions, raise samples.")
+    if sample.api == "chat" and not (sample.endpoint or sample.serve):
+        raise BadInput(f"{key}.api is for a server. Set {key}.endpoint or {key}.serve.")
+    if sample.api == "chat" and sample.prefill:
+        raise BadInput(f"{key}.prefill needs the completions API: a chat API starts a new answer.")
+
+
+def _check_grading(key: str, sample: SampleSettings) -> None:
     if sample.keep in ("mixed", "pairs") and sample.samples * len(sample.models) == 1:
         raise BadInput(
             f"{key}: with one solution to each problem, none has both a right and a wrong one. "
@@ -373,10 +386,6 @@ def _check_sample(key: str, sample: SampleSettings) -> None:
         raise BadInput(f"{key}.judge is missing. It takes an endpoint, a model and a prompt.")
     if sample.judge and sample.grader == "answer":
         raise BadInput(f"{key}.judge would not be asked. Set {key}.grader to judge, or unset it.")
-    if sample.api == "chat" and not (sample.endpoint or sample.serve):
-        raise BadInput(f"{key}.api is for a server. Set {key}.endpoint or {key}.serve.")
-    if sample.api == "chat" and sample.prefill:
-        raise BadInput(f"{key}.prefill needs the completions API: a chat API starts a new answer.")
 
 
 def _check_server(key: str, serve: str | None, endpoint: str | None) -> None:
@@ -416,7 +425,7 @@ def _explain(error: ErrorDetails) -> tuple[str, str]:
         secret = "key, in capitals" if key.endswith("key_env") else "URL"
         return key, f"{key} takes the name of the environment variable that holds the {secret}."
     if error["type"] == "missing" and key.startswith(
-        ("data.sources.", "data.sample.", "validation.")
+        ("data.sources.", "data.sample.", "data.critiques.", "validation.")
     ):
         return key, f"{key} is missing."
     if error["type"] == "missing":

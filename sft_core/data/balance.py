@@ -28,6 +28,7 @@ from sft_core.data.tables import (
     NO_LABEL,
     SELECTION,
     SPLITS,
+    UNKNOWN,
     TableWriter,
     both_sides,
     read_blocks,
@@ -44,9 +45,22 @@ LEFT_OUT = "left_out.parquet"
 
 # As `ANOTHER_ORDER`, and unrelated to it.
 _A_THIRD_ORDER = np.uint64(0xD6E8FEB86659FD93)
-_KEYS = ["id", "group", "label", "question", "member", "source", "generator"]
+_KEYS = [
+    "id",
+    "group",
+    "label",
+    "question",
+    "member",
+    "source",
+    "generator",
+    "first_error",
+    "critique",
+]
 _DECIDED = ("id", "group", "question", "times", "copies", "stratum")
-_SPARE = ("unmixed", "over_per_problem", "weighted_out", "undersampled", "over_max_rows")
+_SPARE = (
+    "unmixed", "over_per_problem", "critiqued", "uncritiqued", "weighted_out", "undersampled",
+    "over_max_rows",
+)  # fmt: skip
 _REJECTIONS = {
     "conflict": "the same input also appears with another label",
     "leak": "its group or its question is in the validation split",
@@ -78,9 +92,14 @@ class BalanceSettings(Frozen):
     shares: tuple[Share, ...] | None = None
     sampled: tuple[SampleChoice, ...] | None = None
     keep_best: Literal[True] | None = None
+    steps: Literal[True] | None = None
+    """Set if each step is trained on its own label. A flawed solution then has both labels."""
+    critiques: Literal[True] | None = None
+    """Set if a row is trained on once for each critique that it has."""
     junk: float = 0
     junk_template: str | None = None
-    """These two are set by `trust/junk.py`, which adds to this step's output."""
+    junk_separator: str | None = None
+    """These three are set by `trust/junk.py`, which adds to this step's output."""
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
@@ -105,13 +124,19 @@ class BalanceSettings(Frozen):
         )
 
 
-def balance_work(recipe: Recipe, table: RowTable, overlap: Part | None = None) -> Work:
-    """`overlap` has the questions that the model is measured on, for `data.decontaminate`."""
-    inputs = {"rows": table.rows}
+def balance_work(
+    recipe: Recipe, table: RowTable, overlap: Part | None = None, critiques: Part | None = None
+) -> Work:
+    """`overlap` has the questions that the model is measured on, for `data.decontaminate`.
+    `critiques` has copies of some training rows, each with a teacher's critique."""
+    inputs = {"rows": table.rows} | ({"critiques": critiques} if critiques else {})
     inputs |= {"overlap": overlap} if overlap and recipe.data.decontaminate else {}
     version, settings = data_version("pyarrow", "pandas"), BalanceSettings.of(recipe)
     if all(_has_no_labels(recipe, each) for each in table.source.members):
         settings = settings.but(balance="none")
+    if reading := table.source.members[0].steps:
+        has_step_labels = reading.labels == "steps"
+        settings = settings.but(steps=has_step_labels or None, critiques=reading.critiques or None)
     return Work("balance", version, balance, settings, inputs, {"files": table.files})
 
 
@@ -127,7 +152,18 @@ def check_mix(home: Home, work: Work) -> None:
     if UNBUILT not in work.inputs.values() and not work.find(home):
         paths = {name: part.path for name, part in work.inputs.items()}
         settings = cast(BalanceSettings, work.settings)
-        _decided(settings, paths["rows"], work.how["files"], paths.get("overlap"))
+        _decided(
+            settings.but(critiques=None), paths["rows"], work.how["files"], paths.get("overlap")
+        )
+
+
+def rows_to_critique(
+    settings: BalanceSettings, rows: Path, files: Sequence[str], overlap: Path | None = None
+) -> pd.DataFrame:
+    """The `id` and `label` of each row that would be trained on if it had a critique."""
+    keys = _decided(settings.but(critiques=None), rows, files, overlap)
+    has_one = keys.id.isin(keys.id[keys.critique != 0])
+    return keys.loc[keys.status.isin(["train", SELECTION]) & ~has_one, ["id", "label"]]
 
 
 def balance(
@@ -136,14 +172,15 @@ def balance(
     rows: Path,
     files: Sequence[str],
     overlap: Path | None = None,
+    critiques: Path | None = None,
 ) -> BalanceStats:
-    keys = _decided(settings, rows, files, overlap)
+    keys = _decided(settings, rows, files, overlap, critiques)
     with RowCounter(output, files) as counter, ExitStack() as stack:
         writers = {
             side: stack.enter_context(TableWriter(output / f"rows/{side}.parquet"))
             for side in ((*SPLITS, SELECTION) if settings.keep_best else SPLITS)
         }
-        for places, block in read_blocks(*both_sides(rows)):
+        for places, block in read_blocks(*both_sides(rows), *filter(None, [critiques])):
             decided = keys[places]
             for name in _DECIDED:
                 block = with_column(block, name, decided[name].to_numpy())
@@ -172,11 +209,17 @@ def _reject(counter: RowCounter, block: pa.Table, statuses: pd.Series) -> None:
     for row, status in zip(
         rows_in(block.filter(pa.array(is_rejected))), statuses[is_rejected], strict=True
     ):
-        counter.reject(row, _REJECTIONS[status], is_fault=status == "conflict")
+        # Raters and rollouts do differ about steps, and public data repeats solutions to show it.
+        is_fault = status == "conflict" and row.first_error == UNKNOWN
+        counter.reject(row, _REJECTIONS[status], is_fault=is_fault)
 
 
 def _decided(
-    settings: BalanceSettings, rows: Path, files: Sequence[str], overlap: Path | None = None
+    settings: BalanceSettings,
+    rows: Path,
+    files: Sequence[str],
+    overlap: Path | None = None,
+    critiques: Path | None = None,
 ) -> pd.DataFrame:
     def keys_of(side: str) -> pd.DataFrame:
         return (
@@ -185,7 +228,8 @@ def _decided(
 
     keys = pd.concat(map(keys_of, SPLITS), ignore_index=True)
     keys["same"] = _same_questions(rows)
-    keys = decide(settings, keys, np.load(overlap) if overlap else ())
+    taught = pd.read_parquet(critiques, columns=["id", "critique"]) if critiques else None
+    keys = decide(settings, keys, np.load(overlap) if overlap else (), taught)
     used = set(keys.member[keys.status.isin([*SPLITS, SELECTION])].unique())
     for member, share in enumerate(settings.shares or ()):
         if share.weight and member not in used:
@@ -214,14 +258,17 @@ def _first_row(rows: Path, files: Sequence[str], member: int) -> str:
 
 
 def decide(
-    settings: BalanceSettings, keys: pd.DataFrame, contaminated: Collection[int] = ()
+    settings: BalanceSettings,
+    keys: pd.DataFrame,
+    contaminated: Collection[int] = (),
+    taught: pd.DataFrame | None = None,
 ) -> pd.DataFrame:
     """The keys with each row's `status`, its `stratum`, and the `times` that an epoch sees it.
 
     The status starts as the side of the row's file, and ends as its side, or why it is dropped.
+    Each of the `taught` critiques adds a row at the end.
     """
     shares = settings.shares or (Share(name="data"),)
-    weights = pd.Series(np.array([share.weight for share in shares])[keys.member], keys.index)
     keys = keys.assign(status=keys.status.astype(pd.CategoricalDtype(list(STATUSES))), times=1)
     keys["copies"] = np.int32(1)
     _check_labels(settings, keys)
@@ -233,11 +280,14 @@ def decide(
     sampled = settings.sampled or ()
     is_vote = (keys.status == "holdout") & keys.member.isin([each.member for each in sampled])
     _tell_repeats_apart(keys, is_vote)
-    _drop_repeats(keys)
+    _drop_repeats(keys, settings)
     _decontaminate(keys, contaminated)
     for each in sampled:
         _keep_samples(keys, each)
-    _check_sides(keys)
+    _check_sides(keys, settings)
+    if settings.critiques:
+        keys = _by_critique(keys, taught)
+        is_vote = is_vote.reindex(keys.index, fill_value=False)
 
     is_balanced, taken = settings.balance != "none", pd.Series(False, keys.index)
     # A row that several sources have goes to the one with the most weight that has room for it.
@@ -246,14 +296,14 @@ def decide(
         keys.loc[is_own & keys.id.isin(keys.id[taken]), "status"] = "repeats"
         _cap(keys, is_own, shares[member].max_rows, is_balanced)
         taken |= is_own & keys.status.isin(SPLITS)
-    _weigh(keys, weights)
-    _check_sides(keys)
+    _weigh(keys, pd.Series(np.array([share.weight for share in shares])[keys.member], keys.index))
+    _check_sides(keys, settings)
     if settings.keep_best:
         _set_aside_for_selection(keys, settings.holdout)
     keys["was_held_out"], keys["was_selected"] = keys.status == "holdout", keys.status == SELECTION
     training = ("train", SELECTION)
     for side in {"none": (), "train": training, "both": (*training, "holdout")}[settings.balance]:
-        _undersample(keys, (keys.status == side) & ~is_vote)
+        _undersample(keys, (keys.status == side) & ~is_vote, keeps_flawed=bool(settings.steps))
     _cap(keys, True, settings.max_rows, is_balanced)
     held = keys[keys.status == "holdout"]
     keys.loc[held.index, ["group", "question"]] = pooled(held)
@@ -332,15 +382,43 @@ def _keep_samples(keys: pd.DataFrame, settings: SampleChoice) -> None:
         keys.loc[place.index[place > settings.per_problem], "status"] = "over_per_problem"
 
 
-def _drop_repeats(keys: pd.DataFrame) -> None:
-    """Repeats within a source, and conflicts within the whole mix."""
-    held = keys[keys.status == "holdout"]
+def _by_critique(keys: pd.DataFrame, taught: pd.DataFrame | None) -> pd.DataFrame:
+    """A training row counts once for each critique, under an id of its own. A held-out row needs
+    none, and is kept whatever a teacher would say, or the gate would see only the easy ones."""
+    is_bare = (keys.status == "train") & (keys.critique == 0)
+    added = keys[:0]
+    if taught is not None:
+        parents = keys[is_bare].drop_duplicates("id").drop(columns="critique")
+        added = taught.merge(parents, "inner", "id")
+        assert len(added) == len(taught)
+    keys.loc[is_bare, "status"] = "uncritiqued"
+    keys.loc[is_bare & keys.id.isin(added.id), "status"] = "critiqued"
+    keys = pd.concat([keys, added], ignore_index=True)
+    if not (is_trained := keys.status == "train").any():
+        raise BadInput(
+            "A critic is trained on critiques, and no training row has one. Give the rows a column "
+            "`critique`, or name teachers in data.critiques.models."
+        )
+    keys.loc[is_trained, "id"] += keys.critique[is_trained]
+    return keys
+
+
+def _drop_repeats(keys: pd.DataFrame, settings: BalanceSettings) -> None:
+    """Repeats within a source, and conflicts within the whole mix. A solution with another critique
+    is no repeat in training, and no further vote when it is held out."""
+    held, critique = keys[keys.status == "holdout"], ["critique"] * bool(settings.critiques)
     keys.loc[held.index, "copies"] = (
-        held.groupby(["id", "member"]).id.transform("size").astype("int32")
+        held.groupby(["id", "member", *critique]).id.transform("size").astype("int32")
     )
     remaining = keys[~keys.status.isin(["leak", "crossing"])].sort_values("group", kind="stable")
-    keys.loc[remaining.index[remaining.duplicated(["id", "label", "member"])], "status"] = "repeats"
+    if critique:
+        remaining["critique"] *= remaining.status == "train"
+    is_repeat = remaining.duplicated(["id", "label", "member", *critique])
+    keys.loc[remaining.index[is_repeat], "status"] = "repeats"
     has_conflict = remaining.groupby("id").label.transform("nunique") > 1
+    if "first_error" in keys and len(placed := remaining[remaining.first_error != UNKNOWN]):
+        places = placed.groupby("id").first_error.nunique()
+        has_conflict |= remaining.id.isin(places.index[places > 1])
     keys.loc[remaining.index[has_conflict], "status"] = "conflict"
 
 
@@ -366,13 +444,15 @@ def _weigh(keys: pd.DataFrame, weights: pd.Series) -> None:
     keys.loc[keys.times == 0, "status"] = "weighted_out"
 
 
-def _undersample(keys: pd.DataFrame, among: pd.Series) -> None:
-    """Until an epoch sees each label of a stratum as often as its rarest. Rows without one stay."""
+def _undersample(keys: pd.DataFrame, among: pd.Series, keeps_flawed: bool) -> None:
+    """Until an epoch sees each label of a stratum as often as its rarest. Rows without one stay.
+    So do all flawed solutions with `keeps_flawed`, as each has only one wrong step to teach."""
     rows = keys.loc[among & (keys.label != NO_LABEL), ["id", "label", "times", "stratum"]]
     strata = _balanced_together(rows := rows.sort_values("id"))
     times = rows.groupby([strata, rows.label]).times
     seen_before, rarest = times.cumsum() - rows.times, times.transform("sum").groupby(strata)
-    keys.loc[rows.index[seen_before >= rarest.transform("min")], "status"] = "undersampled"
+    is_spare = (seen_before >= rarest.transform("min")) & ((rows.label == 1) | (not keeps_flawed))
+    keys.loc[rows.index[is_spare], "status"] = "undersampled"
 
 
 def _balanced_together(rows: pd.DataFrame) -> pd.Series:
@@ -380,18 +460,20 @@ def _balanced_together(rows: pd.DataFrame) -> pd.Series:
     return rows.stratum.where(has_several_labels(rows), -1)
 
 
-def _check_sides(keys: pd.DataFrame) -> None:
-    check_sides({side: set(keys.label[keys.status == side].unique()) for side in SPLITS})
+def _check_sides(keys: pd.DataFrame, settings: BalanceSettings) -> None:
+    labels = {side: set(keys.label[keys.status == side].unique()) for side in SPLITS}
+    check_sides(labels, by_step=bool(settings.steps))
 
 
-def check_sides(labels: Mapping[str, set[int]]) -> None:
-    """Refuse a split that is empty or has only one class, given the labels on each side."""
+def check_sides(labels: Mapping[str, set[int]], by_step: bool = False) -> None:
+    """Refuse a split that is empty or has only one class, given the labels on each side. Solutions
+    of one class may still have steps of both, so `by_step` leaves that to the gate."""
     for side in SPLITS:
         advice = "Add rows, or " + ("raise" if side == "holdout" else "lower") + " data.holdout."
         name = "held-out" if side == "holdout" else "training"
         if not labels[side]:
             raise BadInput(f"No {name} rows are left: the {side} split came out empty. {advice}")
-        if len(classes := labels[side] - {NO_LABEL}) == 1:
+        if len(classes := labels[side] - {NO_LABEL}) == 1 and not by_step:
             raise BadInput(f"The {name} rows are all of one class, label {min(classes)}. {advice}")
     if labels["holdout"] == {NO_LABEL} != labels["train"]:
         raise BadInput(f"None of the rows that have a label is held out. {advice}")
@@ -411,5 +493,5 @@ def _check_labels(settings: BalanceSettings, keys: pd.DataFrame) -> None:
             f"data.balance is {settings.balance}, but the rows have no labels. "
             "Use the chat recipe, or --set data.balance=none"
         )
-    if len(classes := labels - {NO_LABEL}) == 1:
+    if len(classes := labels - {NO_LABEL}) == 1 and not (settings.steps and classes == {0}):
         raise BadInput(f"Only one class is present: every row has label {min(classes)}.")

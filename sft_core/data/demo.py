@@ -20,6 +20,7 @@ _STORIES = {
     "-": "A {place} has {a} {things} and loses {b}. How many are left?",
     "*": "Each {place} has {a} {things}. How many are in {b} of them?",
 }
+_CHANGES = {"gains": "+", "finds": "+", "loses": "-", "sells": "-"}
 _KINDS = {
     "an animal": "cat dog horse sheep wolf rabbit tiger mouse goat bear fox whale",
     "a fruit": "apple pear plum mango cherry peach lemon banana grape melon fig apricot",
@@ -101,9 +102,54 @@ def preferences(random: Random) -> Rows:
         yield {"prompt": question, "chosen": chosen, "rejected": worse}
 
 
+def _told(random: Random) -> tuple[str, list[tuple[str, int]], int]:
+    """A question in which a count changes two to four times, those changes, and the first count."""
+    place, things, start = random.choice(_PLACES), random.choice(_THINGS), random.randint(46, 63)
+    changes = [
+        (random.choice([*_CHANGES]), random.randint(2, 9)) for _ in range(random.randint(2, 4))
+    ]
+    story = ", then ".join(f"{verb} {count}" for verb, count in changes)
+    return f"A {place} has {start} {things}. It {story}. How many now?", changes, start
+
+
+def _worked(random: Random) -> Iterator[tuple[str, list[str], list[str], int]]:
+    """Each question twice, with its steps, a check of each, and the place of the wrong one or -1.
+    That one takes the other sign. It is as likely at any place, and all steps are of one length."""
+    for _ in range(1000):
+        question, changes, start = _told(random)
+        for first_error in (-1, random.randrange(len(changes))):
+            steps, checks, count = [], [], start
+            for place, (verb, by) in enumerate(changes):
+                meant = _CHANGES[verb]
+                sign = "+-".replace(meant, "") if place == first_error else meant
+                before, count = count, _OPERATIONS[sign](count, by)
+                steps.append(f"It {verb} {by}, so {before} {sign} {by} = {count}.")
+                found = "Right" if sign == meant else "Wrong"
+                checks.append(
+                    f"Step {place + 1}: {verb} means {meant}, and it has {sign}. {found}."
+                )
+            yield question, steps, checks, first_error
+
+
+def steps(random: Random) -> Rows:
+    """Solutions of several steps, of which one or none is wrong."""
+    for question, own, _, first_error in _worked(random):
+        labels = [place != first_error for place in range(len(own))]
+        yield {"question": question, "steps": own, "step_labels": labels}
+
+
+def critiques(random: Random) -> Rows:
+    """The same solutions, each with a critique that checks its steps up to the wrong one."""
+    for question, own, checks, first_error in _worked(random):
+        if first_error >= 0:
+            checks = [*checks[: first_error + 1], f"First wrong step: {first_error + 1}"]
+        row = {"question": question, "steps": own, "label": first_error < 0}
+        yield row | {"critique": "\n".join(checks)}
+
+
 _DATASETS = {
     DEMO_PREFIX + rows.__name__: rows
-    for rows in (solutions, conversations, statements, problems, preferences)
+    for rows in (solutions, conversations, statements, problems, preferences, steps, critiques)
 }
 
 

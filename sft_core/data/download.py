@@ -5,7 +5,7 @@ each line of graded samples that it has read, as their file changes whenever one
 """
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -19,7 +19,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sft_core.base.digests import digest_of, source_version
-from sft_core.base.errors import BadInput, Unusable, listing
+from sft_core.base.errors import BadInput, Excused, Unusable, listing
 from sft_core.base.frozen import Document, Frozen
 from sft_core.data.example import stable_hash
 from sft_core.data.file_rows import FileRows, no_rows
@@ -27,7 +27,6 @@ from sft_core.data.formats.cells import plain_name
 from sft_core.data.kept_columns import COLUMNS, KeptColumns
 from sft_core.data.new_lines import new_lines
 from sft_core.data.parsers import format_of
-from sft_core.data.parsers.records import Unfinished
 from sft_core.data.pinning import DataFile, PinnedFile, Side, list_files
 from sft_core.data.questions import outline_of, question_of, same_questions
 from sft_core.data.reuse import NEW
@@ -110,8 +109,8 @@ class _Extent(Frozen):
     rejected: tuple[int, int]
     """In bytes of the list of rejected rows."""
     filtered: int
-    unfinished: int | None
-    """The number of its last row, if that is `Unfinished`."""
+    excused: tuple[int, ...]
+    """The numbers of the rows that are `Excused`."""
     columns: tuple[str, ...]
     sample: str
     """Its first record, for error messages."""
@@ -142,7 +141,7 @@ class _Download(ExitStack):
         """For each side's rows, the hash of the line, or 0 if the source is not `by_line`."""
         self._output, self._stored, self._reader = output, stored, cache(TableReader)
         self._names: list[str] = []
-        self._unfinished: dict[int, int] = {}
+        self._excused: dict[int, list[int]] = defaultdict(list)
         self.files: list[FileStats] = []
         self.extents: list[_Extent] = []
         self.counter = self.enter_context(RowCounter(output, self._names))
@@ -181,7 +180,7 @@ class _Download(ExitStack):
             kept_columns=(kept, self.kept.count),
             rejected=(rejected, counter.bytes_written),
             filtered=counter.total("filtered") - filtered,
-            unfinished=self._unfinished.get(index),
+            excused=tuple(self._excused[index]),
             columns=columns,
             sample=sample,
         )
@@ -266,20 +265,21 @@ class _Download(ExitStack):
         for block in rows.take(np.arange(*extent.rows)):
             self._add_block(block, extent.side, index, member)
         self.kept.copy(folder, np.arange(*extent.kept_columns), index)
+        excused = set(extent.excused)
         with (folder / REJECTED).open("rb") as lines:
             lines.seek(extent.rejected[0])
             while lines.tell() < extent.rejected[1]:
                 entry = Rejection.parse(lines.readline())
                 place = (index, entry.row, entry.line or 0)
-                cause = Unfinished if entry.row == extent.unfinished else Unusable
+                cause = Excused if entry.row in excused else Unusable
                 self._reject(SetAside(*place, entry.reason, member=member, cause=cause))
         self.counter.count_many("filtered", member, NO_LABEL, extent.filtered)
         return extent.columns, extent.sample
 
     def _reject(self, row: SetAside) -> None:
-        if row.cause is Unfinished:
-            self._unfinished[row.source] = row.row
-        self.counter.reject(row, row.reason, is_fault=row.cause is not Unfinished)
+        if is_excused := issubclass(row.cause, Excused):
+            self._excused[row.source].append(row.row)
+        self.counter.reject(row, row.reason, is_fault=not is_excused)
 
 
 def _check_generator(file: FileRows) -> None:

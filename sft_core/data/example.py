@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import xxhash
 from pydantic import Field
 
 from sft_core.base.frozen import Frozen
+from sft_core.data.steps import CLEAN, split_steps
 
 Message = dict[str, Any]
 """An OpenAI-style turn: `role`, `content`, and perhaps `reasoning` and `tool_calls`."""
@@ -23,6 +24,14 @@ _QUESTION, _SOLUTION, _ANSWER = (
     re.compile(_HEADING.format(names))
     for names in ("question|problem", "solution", "solution|answer|response")
 )
+
+
+class Alternative(NamedTuple):
+    """A step that was rated in the place of one of a solution's own."""
+
+    place: int
+    text: str
+    label: int
 
 
 class Example(Frozen):
@@ -45,6 +54,33 @@ class Example(Frozen):
     """For a preference pair, the turns of the worse answer. `messages` ends with the better."""
     prompt_turns: int = 0
     """For a preference pair, how many of `messages` come before either answer."""
+    steps: list[str] = Field(default_factory=list)
+    """A graded row's solution, if it has been split."""
+    first_error: int | None = None
+    """The place of the first wrong one, or `CLEAN`. None if only the solution has a label."""
+    alternatives: list[Alternative] = Field(default_factory=list)
+    answer_is_right: bool | None = None
+    """Whether its final answer is right, whatever its steps are, if the row says."""
+    critique: str = ""
+    """What a critic is to write before its verdict."""
+
+    def in_steps(self, separator: str | None) -> "Example":
+        """With its solution split, unless it is already. With None, as a solution that is not."""
+        if self.kind != "graded" or (self.steps and separator):
+            return self
+        return self.but(steps=split_steps(self.fields["solution"], separator) if separator else [])
+
+    def branches(self) -> list["Example"]:
+        """For each alternative, the solution that ends in it."""
+        return [
+            self.but(
+                steps=[*self.steps[:place], text],
+                first_error=CLEAN if label else place,
+                label=label,
+                alternatives=[],
+            )
+            for place, text, label in self.alternatives
+        ]
 
     def answers(self) -> tuple["Example", "Example"]:
         """A preference pair as two chat rows: the chosen one, and the rejected one."""
@@ -67,7 +103,7 @@ class Example(Frozen):
         if self.label is None:
             return stable_hash(self.but(messages=messages, template_options={}).as_json())
         choices = self.choices if self.kind == "statement" else None
-        return stable_hash([messages[:-1], self.fields, choices])
+        return stable_hash([messages[:-1], self.fields, choices, *self.steps])
 
 
 def question_in(fields: dict[str, Any], messages: list[Message], is_verdict: bool) -> str:

@@ -28,6 +28,7 @@ from sft_core.data.row_reader import (
     COMPUTED_LABEL,
     RowReader,
     Unanswered,
+    fitting,
     has_prompt_variables,
     named_columns,
 )
@@ -129,13 +130,14 @@ class FileRows:
             yield Record(line, self._dotted.added_to(cells) if isinstance(cells, dict) else cells)
 
     def _parse_as(self, shape: Unanswered) -> Iterator[Record]:
-        def fitting(found: Sequence[str]) -> list[formats.RowFormat]:
+        def fits(found: Sequence[str]) -> list[formats.RowFormat]:
             columns = [*shape.completed(self.source, found), COMPUTED_LABEL]
-            return [each for each, _ in formats.fitting(columns, self._named)]
+            return [each for each, _ in fitting(self.source, columns)]
 
+        is_sure = self._named or self.source.steps
         return self._parse(
-            is_header=lambda found: any(self._named or not each.rank for each in fitting(found)),
-            may_be_header=lambda found: bool(fitting(found)),
+            is_header=lambda found: any(is_sure or not each.rank for each in fits(found)),
+            may_be_header=lambda found: bool(fits(found)),
         )
 
     @cached_property
@@ -169,6 +171,7 @@ class FileRows:
                 self._check_label(sample)
         except BadExpression as error:
             raise BadInput(f"{error} The first row of {self.name} is {self.sample}") from None
+        self._reader.learn_first_errors(it for _, it in self.records() if isinstance(it, dict))
         if not (self._shape.answer or self.source.for_earlier_model):
             self._reader.check_prompt_lacks_label()
 
@@ -185,7 +188,7 @@ class FileRows:
         try:
             return RowReader(self.source, self.name, columns)
         except BadInput as error:
-            if formats.fitting([*columns, COMPUTED_LABEL], self._named):
+            if fitting(self.source, [*columns, COMPUTED_LABEL]):
                 raise
             values = [each for _, row in sample if isinstance(row, dict) for each in row.values()]
             is_turns = len(found) == 1 and isinstance(values[0], list)
@@ -224,7 +227,7 @@ class FileRows:
     def _row(self, number: int, line: int, record: dict[str, Any]) -> Row:
         example = self._example(record)
         body = body_of(example)
-        return Row(
+        row = Row(
             source=self.index,
             row=number,
             line=line,
@@ -235,6 +238,7 @@ class FileRows:
             question=question_hash(example.question()),
             member=self._member,
         )
+        return row.with_keys_of(example) if self.source.steps else row
 
     def _example(self, record: dict[str, Any]) -> Example:
         reader = self._reader

@@ -34,12 +34,12 @@ _ALL = "all.parquet"
 
 _TYPES = ("string", "string", "string", "uint64", "uint64", "string", "string", "string", "string")
 _SCHEMA = pa.schema(zip(Problem._fields, _TYPES, strict=True))
-_OF_QUESTIONS = pa.schema({"question": "string", "turns": "string"})
+QUESTION_SCHEMA = pa.schema({"question": "string", "turns": "string"})
 
 
 def problem_table_work(source: Source, settings: SampleSettings) -> Work:
     kind = None if settings.grader_kind == "answer" else settings.grader_kind
-    own = source.but(max_rows=settings.max_problems, graded_by=kind, pairs=None)
+    own = source.but(max_rows=settings.max_problems, graded_by=kind, pairs=None, steps=None)
     return Work("questions", data_version(*READER_LIBRARIES), _read, own)
 
 
@@ -60,7 +60,7 @@ def read_questions(file: Path) -> Iterator[ProblemPrompt]:
 def copy_problems(file: Path, output: Path, is_kept: NDArray[np.bool_]) -> None:
     with (
         TableWriter(output / PROBLEMS, _SCHEMA) as problems,
-        TableWriter(output / QUESTIONS, _OF_QUESTIONS) as questions,
+        TableWriter(output / QUESTIONS, QUESTION_SCHEMA) as questions,
     ):
         for places, block in read_blocks(file):
             problems.extend(kept := block.filter(is_kept[places]))

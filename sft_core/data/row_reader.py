@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from sft_core.base.errors import BadInput, Unusable, excerpt, listing
@@ -9,12 +10,14 @@ from sft_core.config.settings.model import checked_template_options
 from sft_core.data import formats, reasoning
 from sft_core.data.example import Example, with_think_tags
 from sft_core.data.formats import RowFormat
-from sft_core.data.formats.cells import Cells, as_structure, as_text, plain_name
+from sft_core.data.formats.cells import Cells, as_structure, as_text, label_text, plain_name
 from sft_core.data.formats.flat import read_graded
 from sft_core.data.formats.pairs import with_rejected
+from sft_core.data.formats.steps import read_first_error, with_critique
 from sft_core.data.labels import LabelExpression
 from sft_core.data.source import Source
-from sft_core.data.values import Unshown, loosely
+from sft_core.data.steps import CLEAN
+from sft_core.data.values import Unshown, loosely, truth_of
 
 FILTERED = "left out by data.where"
 
@@ -23,6 +26,7 @@ COMPUTED_LABEL = "data.label"
 """The name of the column that a row is given, with the value of that expression."""
 
 VERDICT = re.compile(r"\s*([*_\"']*)(yes|no)\b", re.IGNORECASE)
+_LABEL_ROLES = ("label", "step_labels", "first_error", "final_answer_correct", "critique")
 _OPTIONS = "chat_template_kwargs"
 _MEDIA = {"images", "videos", "audios", "image", "video", "audio"}
 _MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|mp[34]|mov|avi|wav|flac|ogg)\W*$", re.I)
@@ -37,15 +41,16 @@ class RowReader:
 
     def __init__(self, source: Source, file: str, found: list[str]) -> None:
         """`found` are the columns, and `file` is what messages call their owner."""
-        self._source = source
+        self._source, self._file, self._has_minus_one = source, file, False
         computed = [COMPUTED_LABEL] if source.label else []
-        if computed and not formats.fitting([*found, *computed], named_columns(source)):
-            for row_format, _ in formats.fitting(found, source.columns):
+        if computed and not fitting(source, [*found, *computed]):
+            for row_format, _ in fitting(source.but(label=None), found):
                 raise BadInput(
                     f"data.label is set, but {file} has rows of {row_format}, which take no label. "
                     "To grade them, name their question and solution in data.columns."
                 )
-        self._format, self.columns = formats.recognize(file, found, named_columns(source), computed)
+        named = named_columns(source)
+        self._format, self.columns = formats.recognize(file, found, named, computed, source.steps)
         present = set(map(plain_name, found))
         if source.pairs and "rejected" not in self.columns and {"chosen", "rejected"} <= present:
             named = source.columns | {"chosen": "chosen"}  # And not a `response` beside them.
@@ -79,14 +84,48 @@ class RowReader:
 
     def check_prompt_lacks_label(self) -> None:
         """A verifier whose prompt shows the label would learn to copy it, and pass the gate."""
-        telling = set(self.label.columns.values()) if self.label else {self.columns.get("label")}
+        sources = set(self.label.columns.values()) if self.label else set()
+        telling = {*map(self.columns.get, _LABEL_ROLES), *(sources if len(sources) == 1 else ())}
         judged = {self.columns.get("question"), self.columns.get("solution"), None}
         for name, column in self._variables.items():
-            if {column} == telling and column not in judged:
+            if column in telling - judged:
                 raise BadInput(
                     f"data.prompt_template uses {name!r}, from which the label comes, so each "
                     "prompt would give its own answer away. Take it out of the template."
                 )
+            if column and column == self.columns.get("steps"):
+                raise BadInput(f"data.prompt_template uses {name!r}. Call the steps `solution`.")
+
+    def learn_first_errors(self, records: Iterable[Mapping[str, Any]]) -> None:
+        """What a blank means, and whether a `label` is a place at all, takes the whole column.
+        For another format, `records` is not read."""
+        if self._format.read is not read_first_error:
+            return
+        column, values = self.columns["first_error"], set()
+        for record in records:
+            for cell in (record[name] for name in record if plain_name(name) == column):
+                with suppress(Unusable):
+                    values.add(loosely(label_text(cell)))
+        self._has_minus_one, reading = str(CLEAN) in values, self._source.steps
+        assert reading
+        is_named = column == "first_error" or "first_error" in self._source.columns
+        if not is_named and all(truth_of(value) is not None for value in values - {""}):
+            if reading.labels == "any" and not any(map(str.isdigit, values)):
+                named = named_columns(self._source) | {"label": column}
+                found = list(self.columns.values())
+                self._format, self.columns = formats.recognize(
+                    self._file, found, named, (), reading
+                )
+                return
+            raise BadInput(
+                f"Nothing says whether `{column}` in {self._file} is a verdict or the first wrong "
+                "step. Name it as data.columns.label, or as data.columns.first_error."
+            )
+        if reading.first_step is None:
+            raise BadInput(
+                f"Nothing says whether `{column}` in {self._file} counts steps from 0, as "
+                "ProcessBench does, or from 1. Set data.first_step to 0 or 1."
+            )
 
     def kept(self, record: dict[str, Any]) -> dict[str, Any]:
         """The record under its columns' plain names, if it passes `data.where`."""
@@ -103,7 +142,11 @@ class RowReader:
         """`row` is as `kept` gives it. `answer` stands in for the one that it may lack."""
         if self.label:
             row = row | {COMPUTED_LABEL: self.label(row)}
-        example = self._format.read(cells := Cells(row, self.columns, answer, self.used))
+        reading = self._source.steps
+        cells = Cells(row, self.columns, answer, self.used, reading, self._has_minus_one)
+        example = self._format.read(cells)
+        if reading and reading.critiques:
+            example = with_critique(example, cells)
         if self._reads_pairs:
             example = with_rejected(example, cells)
         elif example.kind == "graded":
@@ -128,7 +171,7 @@ class RowReader:
 
     def _fields(self, example: Example, row: dict[str, Any]) -> dict[str, Any]:
         fields = dict(example.fields)
-        if self._source.strip_thinking:
+        if self._source.strip_thinking and not example.steps:
             fields["solution"] = _without_thinking(fields["solution"])
         for name, column in self._variables.items():
             if column and name not in fields:
@@ -150,7 +193,7 @@ class Unanswered(NamedTuple):
 
     def fits(self, source: Source, found: Iterable[str]) -> bool:
         """Whether rows of this shape with these columns are of one format, and of no other."""
-        return len(formats.fitting(self.completed(source, found), named_columns(source))) == 1
+        return len(fitting(source, self.completed(source, found))) == 1
 
 
 class Filter:
@@ -171,7 +214,15 @@ class Filter:
 
 def named_columns(source: Source) -> dict[str, str]:
     """The column of each role that the recipe has named."""
-    return source.columns | ({"label": COMPUTED_LABEL} if source.label else {})
+    named = source.columns | ({"label": COMPUTED_LABEL} if source.label else {})
+    if source.steps and "solution" in named:  # Either may be a list or a text.
+        named.setdefault("steps", named.pop("solution"))
+    return named
+
+
+def fitting(source: Source, found: Collection[str]) -> list[tuple[RowFormat, dict[str, str]]]:
+    """The formats that these columns could be in this source."""
+    return formats.fitting(found, named_columns(source), source.steps)
 
 
 def has_prompt_variables(source: Source, found: Collection[str]) -> bool:
@@ -179,12 +230,14 @@ def has_prompt_variables(source: Source, found: Collection[str]) -> bool:
     present = set(map(plain_name, found))
     return all(
         plain_name(name) in present or name in roles
-        for row_format, roles in formats.fitting(found, named_columns(source))
+        for row_format, roles in fitting(source, found)
         for name in _prompt_variables(source, row_format)
     )
 
 
 def _prompt_variables(source: Source, row_format: RowFormat) -> tuple[str, ...]:
+    if source.steps:  # These two are not always columns.
+        return tuple(it for it in source.prompt_variables if it not in ("question", "solution"))
     return source.prompt_variables if row_format.read is read_graded else ()
 
 

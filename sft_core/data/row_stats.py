@@ -47,6 +47,8 @@ class RowStats(Stats):
     contaminated: int = _status("left out by data.decontaminate")
     unmixed: int = _status("of a problem whose solutions are all right or all wrong")
     over_per_problem: int = _status("past per_problem")
+    critiqued: int = _status("trained on through a teacher's critiques")
+    uncritiqued: int = _status("without a critique")
     weighted_out: int = _status("left out by their weight")
     undersampled: int = _status("undersampled")
     over_max_rows: int = _status("past max_rows")

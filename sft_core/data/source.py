@@ -14,6 +14,7 @@ from sft_core.config.settings import DataSettings
 from sft_core.config.settings.data import FileFormat, GraderKind, NamedSource
 from sft_core.data.pinning import Pin
 from sft_core.data.prompt_template import variables_of
+from sft_core.data.steps import StepReading
 from sft_core.store import Part
 
 _OWN_KEYS = re.compile(rf"(?<![\w/.-])data\.(?=({'|'.join(NamedSource.model_fields)})\b)")
@@ -54,6 +55,8 @@ class Source(Frozen, serialize_by_alias=True):
     """Set when rereading for an earlier model, whose recipe may name columns that are now gone."""
     pairs: Literal[True] | None = None
     """Set if each row's `rejected` answer is read too."""
+    steps: StepReading | None = None
+    """Set if its rows are read in the formats of `STEP_FORMATS`."""
     by_line: Literal[True] | None = None
     """Set for JSON Lines that sft has written. Each line is a row, and means the same whatever the
     others are, so one that was read before need not be read again."""

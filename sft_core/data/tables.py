@@ -16,6 +16,8 @@ from sft_core.base.errors import Unusable
 from sft_core.data.example import Example, stable_hash
 
 NO_LABEL = -1
+UNKNOWN = -2
+"""A row's `first_error` or `answer_is_right`, where it does not say."""
 SPLITS = ("train", "holdout")
 TRAINING, HOLDOUT = "rows/train.parquet", "rows/holdout.parquet"
 SELECTION = "selection"
@@ -55,11 +57,24 @@ class Row(NamedTuple):
     """A hash of its column `generator`, which names the model that wrote a solution."""
     stratum: int = 0
     """Labels are balanced, and models compared, among the rows of a stratum. See split.py."""
+    first_error: int = UNKNOWN
+    answer_is_right: int = UNKNOWN
+    critique: int = 0
+    """A hash of its critique, if it has one."""
 
     @property
     def example(self) -> Example:
         """Its body, before the template step."""
         return Example.model_validate_json(self.body)
+
+    def with_keys_of(self, example: Example) -> "Row":
+        """With what its body says of the steps and the critique, as columns."""
+        first_error, is_right = example.first_error, example.answer_is_right
+        return self._replace(
+            first_error=UNKNOWN if first_error is None else first_error,
+            answer_is_right=UNKNOWN if is_right is None else int(is_right),
+            critique=stable_hash(example.critique) if example.critique else 0,
+        )
 
 
 class SetAside(NamedTuple):
@@ -77,7 +92,7 @@ class SetAside(NamedTuple):
 
 _TYPES = (
     "int32", "int64", "int64", "uint64", "uint64", "int32", "string", "uint64", "int32", "int32",
-    "int32", "binary", "uint64", "int32",
+    "int32", "binary", "uint64", "int32", "int32", "int8", "uint64",
 )  # fmt: skip
 SCHEMA = pa.schema(zip(Row._fields, _TYPES, strict=True))
 _PARQUET_OPTIONS = {"compression": "lz4", "use_dictionary": False, "write_statistics": False}

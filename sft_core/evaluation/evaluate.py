@@ -34,8 +34,9 @@ from sft_core.store import UNBUILT, Output, Part
 from sft_core.store.champions import Champions, held_champions, read_champions
 from sft_core.store.models import Model, ModelRecord, Start
 from sft_core.store.runs import Decision, Metrics, Slice
-from sft_core.store.trust import Trust, trust_settings
+from sft_core.store.trust import Trust, scoring_settings, trust_settings
 from sft_core.trust.blind import against_blind
+from sft_core.trust.blind_guesser import against_guesser
 from sft_core.trust.calibration import calibrate
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ ALREADY = "This model already is the champion."
 CANDIDATE, BASE, _CHAMPION, _ANCHOR = "candidate", "base model", "champion", "anchor"
 
 _HELD_OUT = ""  # The held-out rows among the named sets, none of which can have this name.
+_KEYS = ["id", "question", "member", "stratum", "first_error", "answer_is_right"]
 
 
 class AllSeen(Failure):
@@ -165,7 +167,7 @@ def evaluate(
             sets[name] = own
             figures.append(_under(name, own))
             blind = {
-                who: prefixed(name, against_blind(scores, table.rows, None, evaluator.do))
+                who: prefixed(name, _against_blind(evaluator, scores, table.rows))
                 for who, scores in _judged_by_model(models, own).items()
                 if who in trusts
             }
@@ -317,7 +319,7 @@ def _on_common_rows(
     ids = reduce(lambda ids, more: ids[ids.isin(more)], (each.index for each in scores.values()))
     if ids.empty:
         raise Failure(f"There is no row of {what} that all the models can read.")
-    keys = pd.read_parquet(table.rows.path, columns=["id", "question", "member", "stratum"])
+    keys = pd.read_parquet(table.rows.path, columns=_KEYS)
     keys = keys.set_index("id").loc[ids]
     common = with_final_answers([each.loc[ids] for each in scores.values()], table.rows, do)
     tables = {
@@ -347,17 +349,26 @@ def _judged_by_model(models: Mapping[str, Model], scores: ScoreTables) -> dict[s
 
 def _trust(evaluator: Evaluator, suite: EvalData, scores: pd.DataFrame, probes: Probes) -> Trust:
     prior, precision = settings = trust_settings(evaluator.recipe.validation)
-    blind = against_blind(scores, suite.held_out.rows, suite.training, evaluator.do)
+    blind = _against_blind(evaluator, scores, suite.held_out.rows, suite.training)
     fit, figures = (
         calibrate(scores, prior or suite.prior, precision) if suite.training else (None, {})
     )
     return Trust(
         model=probes.model.id,
         settings=settings,
+        scoring=scoring_settings(evaluator.recipe.validation),
         calibration=fit,
         metrics=blind | figures | probes.metrics,
         absent=probes.absent,
     )
+
+
+def _against_blind(
+    evaluator: Evaluator, scores: pd.DataFrame, rows: Part, training: Part | None = None
+) -> Metrics:
+    baselines = [against_blind, *[against_guesser] * ("predicted_first_error" in scores)]
+    found = (baseline(scores, rows, training, evaluator.do) for baseline in baselines)
+    return {name: value for each in found for name, value in each.items()}
 
 
 def _gated(held_out: ScoreTables, pass_rates: ScoreTables | None) -> ScoreTables:

@@ -178,7 +178,7 @@ def way_to_more_groups(capped: bool) -> str:
 
 def held_out_keys(table: Path) -> pd.DataFrame:
     """What an objective needs to know of rows, before any model has scored them."""
-    return pd.read_parquet(table, columns=["group", "id", "label", "stratum"])
+    return pd.read_parquet(table, columns=["group", "id", "label", "stratum", "first_error"])
 
 
 def is_capped(recipe: Recipe, table: Path) -> bool:
@@ -192,6 +192,8 @@ def warn_of_few_groups(recipe: Recipe, objective: Objective, held_out: pd.DataFr
     """Say before any training if the gate will have too few groups, or will leave some out."""
     judged = objective.judged_rows(held_out)
     rows = judged.sort_values(["group", "id"])[: recipe.validation.max_rows]  # As scoring picks.
+    if lack := objective.cannot_judge(rows):
+        log.warning("No model can be promoted: %s", lack)
     if caveat := objective.caveat(rows):
         log.warning("%s", caveat)
     groups = objective.compared_rows(rows).group.nunique()

@@ -8,7 +8,7 @@ import pandas as pd
 
 from sft_core.data.source import RowTable
 from sft_core.data.tables import HOLDOUT
-from sft_core.evaluation.rereading import as_read_by
+from sft_core.evaluation.rereading import as_read_by, in_own_steps
 from sft_core.evaluation.scoring import Evaluator, NoReadableRow
 from sft_core.metrics.bounds import Estimate
 from sft_core.metrics.classification import picks
@@ -40,7 +40,7 @@ class Probes:
         rows, tokens = pd.read_parquet(made.folder / PROBE_LIST).set_index("id"), None
         if len(rows):
             with suppress(NoReadableRow):
-                table = table.but(rows=made.part(HOLDOUT))
+                table = in_own_steps(model, table.but(rows=made.part(HOLDOUT)), do)
                 tokens = evaluator.tokenized(recipe, model.tokenizer, table)
         return cls(model, rows if tokens else rows[:0], ProbeStats.of(made).absent, tokens)
 

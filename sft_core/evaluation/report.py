@@ -14,7 +14,7 @@ from sft_core.evaluation.metric_tables import (
     reference_name,
     slice_tables,
 )
-from sft_core.evaluation.row_lists import changed_rows, disputed_rows, failed_probes
+from sft_core.evaluation.row_lists import changed_rows, disputed_rows, failed_probes, quoted_rows
 from sft_core.evaluation.validation import Validation
 from sft_core.objectives import gate_metric
 from sft_core.operations.run_report import follow_ups, training_in_words
@@ -85,6 +85,7 @@ class ValidationReport:
         mode = " ".join(training_in_words(run))
         self._mode = [Titled("Training", [Paragraph(mode)])] if mode else []
         self._rows_to_read: list[Section] = [
+            *quoted_rows(scores, found.table),
             *failed_probes(found.probes),
             *disputed_rows(scores, found.table),
             changed_rows(scores, found.table),
@@ -140,8 +141,8 @@ class ValidationReport:
         run, found, decision = self._run, self._validation, self._validation.decision
         sides = {"This model": found.metrics, reference_name(decision): found.reference}
         figures = {name: metrics[decision.metric] for name, metrics in sides.items()}
-        if "blind_accuracy" in found.metrics:
-            figures["Blind baseline"] = found.metrics["blind_accuracy"]
+        if (blind := f"blind_{decision.metric}") in found.metrics:
+            figures["Blind baseline"] = found.metrics[blind]
         title = gate_metric(decision.metric).title
         return Headline(
             context=f"{run.line} · {run.started.astimezone():{DATE}} · run\N{NBSP}{run.id[:8]}",

@@ -22,7 +22,7 @@ from sft_core.data.row_reader import UNKNOWN_GROUP
 from sft_core.data.source import RowTable
 from sft_core.data.tables import HOLDOUT, SPLITS, TableWriter, read_rows
 from sft_core.evaluation.exposure import were_trained_on
-from sft_core.objectives import objective_of
+from sft_core.objectives import objective_of, step_reading
 from sft_core.objectives.ready_made import ReadyMade
 from sft_core.store import Do, Figures, Home, Output, Work
 from sft_core.store.models import Model
@@ -32,6 +32,31 @@ _OWN_HASHES = "own_hashes.parquet"
 
 def as_read_by(model: Model, table: RowTable, do: Do) -> RowTable:
     """The table with the columns that the model's own prompt needs."""
+    return in_own_steps(model, _with_own_columns(model, table, do), do)
+
+
+def in_own_steps(model: Model, table: RowTable, do: Do) -> RowTable:
+    """The table with its solutions split, or not, as they would be for a caller of the model."""
+    if not step_reading(model.recipe, model.recipe.data):
+        return table
+    splitting = _Splitting(separator=objective_of(model).separator(model.form, model.recipe.data))
+    output = do(Work("split", _version(), _split, splitting, {"rows": table.rows}))
+    return table.but(rows=output.part(HOLDOUT))
+
+
+class _Splitting(Frozen):
+    separator: str | None
+
+
+def _split(settings: _Splitting, output: Path, rows: Path) -> Figures:
+    with TableWriter(output / HOLDOUT) as writer:
+        for row in read_rows(rows):
+            if (example := row.example).kind == "graded":  # It can read no other.
+                writer.add(row._replace(body=example.in_steps(settings.separator).as_json()))
+    return {"rows": writer.count}
+
+
+def _with_own_columns(model: Model, table: RowTable, do: Do) -> RowTable:
     own, objective = model.recipe.data, objective_of(model)
     check_frame(objective.ready_made(model.form, own), table, f"Model {model.id[:8]}")
     if in_frame := _in_frame(model, table, do):

@@ -41,13 +41,21 @@ def disputed_rows(scores: ScoreTables, table: RowTable) -> Iterator[Titled]:
     chances = scores.objective.disputed_rows(scores.ours)
 
     def caption(row: Row) -> str:
-        where = place(PurePosixPath(table.files[row.source]).name, row.row, row.line)
+        where = _place(table, row)
         return f"{where}: the model gives its label, {row.label}, {chances.loc[row.id]:.2g}"
 
     if len(chances):
         shown = _examples(table, chances.index.tolist(), caption, _SHOWN_DISPUTES)
         advice = f"The model disagrees with {len(chances):,} labels, and most surely with these."
         yield Titled("Likely label errors", [Paragraph(advice), shown])
+
+
+def quoted_rows(scores: ScoreTables, table: RowTable) -> Iterator[Titled]:
+    """Those that the objective wants to be read."""
+    if quoted := scores.objective.quotation(scores.ours):
+        rows = {row.id: row for row in rows_with(table.rows.path, quoted.ids)}
+        shown = [quoted.section(it, _place(table, rows[it]), rows[it].example) for it in quoted.ids]
+        yield Titled(quoted.title, shown)
 
 
 def failed_probes(probes: Probes | None) -> Iterator[Titled]:
@@ -81,11 +89,16 @@ def _examples(
     return Examples([(caption, text) for text, caption in captions.items()][:most])
 
 
+def _place(table: RowTable, row: Row) -> str:
+    return place(PurePosixPath(table.files[row.source]).name, row.row, row.line)
+
+
 def _text_of(row: Row) -> str:
     example = row.example
     turns = ((each["role"], each["content"]) for each in map(with_think_tags, example.messages))
     rejected = (("rejected", each["content"]) for each in map(with_think_tags, example.rejected))
-    return _listed([*example.fields.items(), *turns, *rejected])
+    error = [("first wrong step", example.steps[row.first_error])] if row.first_error >= 0 else []
+    return _listed([*example.fields.items(), *error, *turns, *rejected])
 
 
 def _listed(parts: Sequence[tuple[str, object]]) -> str:

@@ -8,6 +8,7 @@ from sft_core.base.errors import Failure, file_listing
 from sft_core.config.settings import Recipe
 from sft_core.data.row_stats import RowStats, TokenizeStats
 from sft_core.data.source import RowTable
+from sft_core.evaluation.answering import StoredInference, queries_of
 from sft_core.evaluation.rereading import as_read_by
 from sft_core.inference.interface import Results, TaskPin
 from sft_core.inference.jobs import (
@@ -22,6 +23,8 @@ from sft_core.inference.jobs import (
 )
 from sft_core.inference.replicas import Replicas
 from sft_core.model.spec import ModelSpec
+from sft_core.objectives import objective_of
+from sft_core.objectives.base import Prediction
 from sft_core.store import Do, Home, Part
 from sft_core.store.models import Model
 from sft_core.text.steps import template_work, tokenize_work
@@ -75,7 +78,17 @@ class Evaluator:
         spec, most = self.spec(model), self.recipe.validation.max_rows
         settings = ScoreSettings.of(spec.numerics, most if is_capped else None)
         work = score_work(settings, model, tokens, Executor.of(self.replicas, spec), name)
-        return pd.read_parquet(self.do(work).folder / SCORES).set_index("id")
+        scores = pd.read_parquet(self.do(work).folder / SCORES).set_index("id")
+        objective, recipe = objective_of(model), model.scoring_recipe(self.recipe)
+
+        def answers() -> list[Prediction]:
+            queries = queries_of(tokens, scores.index)
+            return objective.answer(self.inference(model, name), queries, model.form, recipe)
+
+        return objective.completed(scores, recipe, answers)
+
+    def inference(self, model: Model, name: str) -> StoredInference:
+        return StoredInference(model, self.spec(model), self.replicas, self.do, name)
 
     def benchmark(self, model: Model, name: str, pin: TaskPin, who: str) -> Results:
         """The model's results on one of `validation.benchmarks`."""

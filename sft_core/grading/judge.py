@@ -21,6 +21,7 @@ from sft_core.data.formats.cells import plain_name
 from sft_core.data.prompt_template import render_prompt, variables_of
 from sft_core.data.reasoning import split
 from sft_core.data.values import truth_of
+from sft_core.data.verdicts import ACCEPTS, MARK, MARKED, REJECTS, WORD, accepts
 from sft_core.grading.comparer import AnswerGrader
 from sft_core.grading.grader import Agreement, Attempt, Grade, Outcome, StoringGrader
 from sft_core.inference.chat import ChatClient, served_model
@@ -42,15 +43,9 @@ _CONTROL = re.compile(
     r"|<(?=/?(?:s|eos|bos|think|system|user|assistant)>)"
     r"|\[(?=/?(?:INST|SYSTEM_PROMPT|THINK|TOOL_\w+|gMASK)\])|\](?=~b\])|\[(?=e~\[)"
 )
-_ACCEPTS, _REJECTS = "yes|correct|true", "no|incorrect|false"
-_WORD = rf"({_ACCEPTS}|right|pass(?:ed)?|accept(?:ed)?|{_REJECTS}|wrong|fail(?:ed)?|reject(?:ed)?)"
-_MARK = r"""[\s*_`"'#>\[\](){}]"""
-_MARKED = re.compile(rf"(?im)verdict{_MARK}*(?:is|:|=|-|(?<=>)){_MARK}*{_WORD}(?![\w/-]| +\w)")
-_ALONE = re.compile(
-    rf"(?i){_MARK}*+(?:\\boxed|(?:final )?answer\W*:)?{_MARK}*{_WORD}(?:{_MARK}|[.!])*"
-)
-_OPENING = re.compile(rf"(?i){_MARK}*({_ACCEPTS}|{_REJECTS})[*_]*(?:[,.:;!]| [-–—]|\s*\n)")
-_IN_A_SOLUTION = re.compile(rf"(?i)(ver)(dict)(?=[\W_]*+(?:is[\W_]*+)?{_WORD})")
+_ALONE = re.compile(rf"(?i){MARK}*+(?:\\boxed|(?:final )?answer\W*:)?{MARK}*{WORD}(?:{MARK}|[.!])*")
+_OPENING = re.compile(rf"(?i){MARK}*({ACCEPTS}|{REJECTS})[*_]*(?:[,.:;!]| [-–—]|\s*\n)")
+_IN_A_SOLUTION = re.compile(rf"(?i)(ver)(dict)(?=[\W_]*+(?:is[\W_]*+)?{WORD})")
 
 _COMPARED_SAMPLES, _COMPARED_LABELS = 10_000, 200
 _SHOWN_CHARACTERS = 300
@@ -144,12 +139,12 @@ def verdict_in(reply: str, solution: str) -> Outcome | None:
     quoted = {line.strip() for line in _defused(solution).splitlines()}
     lines = [each for each in reply.splitlines() if each.strip() not in quoted] or [""]
     unquoted = [_OPENING.match("\n".join(lines) + "\n"), _ALONE.fullmatch(lines[-1])]
-    found = {_outcome(each[1]) for each in (*_MARKED.finditer(reply), *unquoted) if each}
+    found = {_outcome(each[1]) for each in (*MARKED.finditer(reply), *unquoted) if each}
     return found.pop() if len(found) == 1 else None
 
 
 def _outcome(word: str) -> Outcome:
-    return "right" if re.match(f"(?i){_ACCEPTS}|right|pass|accept", word) else "wrong"
+    return "right" if accepts(word) else "wrong"
 
 
 def _tag(solution: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -45,6 +45,11 @@ class Prompt(Frozen):
     """For a chat API, in place of the ids."""
     numbers: tuple[int, ...] = (0,)
     """Which of its samples to make."""
+
+    @classmethod
+    def of(cls, ids: list[int], count: int = 1) -> Self:
+        """Named for its ids, so that its samples are the same in any batch."""
+        return cls(key=int(digest_of(ids), 16) % 2**63, ids=ids, numbers=tuple(range(count)))
 
 
 class Sampling(Frozen):

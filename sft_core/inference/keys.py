@@ -24,8 +24,7 @@ def judges_variable(sample: SampleSettings) -> str:
 
 def check_keys(recipe: Recipe) -> None:
     """Refuse to send a key to several servers that do not name its variable."""
-    data = recipe.data
-    samples = {data.sample_key(source): own for source, own in data.sampling.items()}
+    samples = recipe.data.generating
     judges = {f"{key}.judge": own.judge for key, own in samples.items() if own.grader == "judge"}
     generators = {**samples, "validation.reasoning": recipe.validation.reasoning}
     for variable, servers in ((ENDPOINT_KEY_VARIABLE, generators), (JUDGE_KEY_VARIABLE, judges)):

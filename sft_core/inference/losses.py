@@ -14,7 +14,7 @@ from sft_core.memory.budget import CPU, GPU
 from sft_core.model.out_of_memory import halving_on_oom
 from sft_core.model.paths import ModelPath, PlainPath, TreePath, choose_path, obstacle_in_config
 from sft_core.model.spec import Runtime
-from sft_core.model.tree import common_length, inputs_of
+from sft_core.model.tree import common_length, containing, inputs_of
 from sft_core.text.token_rows import Tokens
 
 log = logging.getLogger(__name__)
@@ -109,9 +109,9 @@ def _as_trees(
 ) -> Iterator[list[int]]:
     """In sorted order, each row adds to the tree what it does not share with the one before. A
     batch ends where the least is shared, which keeps the solutions to a question together."""
-    order = sorted(indexes, key=lambda index: inputs_of(rows[index][0]).tobytes())
-    firsts = [inputs_of(rows[index][0]) for index in order]
-    shared = np.array([0, *(common_length(*pair) for pair in pairwise(firsts)), 0])
+    trunks = {index: max(map(inputs_of, rows[index]), key=len) for index in indexes}
+    order = sorted(indexes, key=lambda index: trunks[index].tobytes())
+    shared = np.array([0, *(common_length(trunks[a], trunks[b]) for a, b in pairwise(order)), 0])
     sizes = np.cumsum([0, *(TreePath.cost(rows[index]) for index in order)] - np.roll(shared, 1))
     start = 0
     while start < len(order):
@@ -134,8 +134,7 @@ def _as_padded(
     batch: list[int] = []
     lines = 0
     for index in sorted(indexes, key=lambda index: -_length(rows[index])):
-        # Sequences that differ only in their labels go through the model once.
-        own = len({inputs_of(each).tobytes() for each in rows[index]})
+        own = len(set(containing(rows[index])))
         width = _length(rows[batch[0] if batch else index])
         fits = (lines + own) * width <= budget and (mixes_lengths or _length(rows[index]) == width)
         if batch and (len(batch) == most_rows or not fits):

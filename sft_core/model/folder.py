@@ -13,6 +13,7 @@ from sft_core.base.digests import digest_of, file_digest
 from sft_core.base.frozen import Document
 from sft_core.base.locations import is_hub_id
 from sft_core.config.settings import Recipe
+from sft_core.config.settings.validation import SCORING
 from sft_core.model.files import fetch_files
 from sft_core.store.models import WEIGHT_FILES, ModelPin, ModelRecord, RowForm, StoredRecipe
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE
@@ -26,13 +27,14 @@ CONFIGS = ("config.json", "tokenizer_config.json")
 _PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
 
 _FOR_PROMPTS = {"prompt_template", "responses", "verdict", "strip_thinking", "fold_system"}
-_FOR_PROMPTS |= {"train_on", "allow_control_tokens", "max_length", "columns"}
+_FOR_PROMPTS |= {"train_on", "allow_control_tokens", "max_length", "columns", "step_separator"}
 # No other setting is written or read. A downloaded file must not turn on `trust_remote_code`.
 _KEPT: Any = {
     "name": True,
     "objective": True,
     "model": {"dtype", "quantize", "template_options"},
     "data": _FOR_PROMPTS,
+    "validation": SCORING,
 }
 
 
@@ -133,4 +135,5 @@ def _is_there(reference: str | list[str | None], files: Collection[str]) -> bool
 
 
 def _kept(recipe: Recipe) -> dict[str, Any]:
-    return recipe.model_dump(mode="json", include=_KEPT)
+    kept = recipe.model_dump(mode="json", include=_KEPT)
+    return {section: settings for section, settings in kept.items() if settings != {}}

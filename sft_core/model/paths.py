@@ -37,7 +37,7 @@ from sft_core.model.output_layer import (
 )
 from sft_core.model.routing import Router
 from sft_core.model.spec import ROUNDING, PathName
-from sft_core.model.tree import Tree, build_tree, inputs_of, tree_size
+from sft_core.model.tree import Tree, build_tree, containing, inputs_of, tree_size
 from sft_core.text.token_rows import Tokens
 
 log = logging.getLogger(__name__)
@@ -143,14 +143,14 @@ class PlainPath(ModelPath):
         in_float32: bool = False,
     ) -> _Pass:
         width = self.cost(sequences) // len(sequences)
-        ids, rows = np.zeros((len(sequences), width), np.int64), list(range(len(sequences)))
-        is_token = np.zeros(ids.shape, bool)
-        for row, inputs in enumerate(map(inputs_of, sequences)):
+        # A row's choices differ only in their labels, and each step's prompt begins the next one's.
+        is_scoring = not (torch.is_grad_enabled() or routed)
+        run, rows = np.unique(
+            containing(sequences) if is_scoring else range(len(sequences)), return_inverse=True
+        )
+        ids, is_token = np.zeros((len(run), width), np.int64), np.zeros((len(run), width), bool)
+        for row, inputs in enumerate(inputs_of(sequences[index]) for index in run):
             ids[row, : len(inputs)], is_token[row, : len(inputs)] = inputs, True
-        if not (torch.is_grad_enabled() or routed):  # A row's choices differ only in their labels.
-            distinct: dict[bytes, int] = {}
-            rows = [distinct.setdefault(each.tobytes(), len(distinct)) for each in ids]
-            ids = ids[np.unique(rows, return_index=True)[1]]
         places = np.concatenate(
             [row * width + each.targets - 1 for row, each in zip(rows, sequences, strict=True)]
         )

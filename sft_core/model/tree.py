@@ -12,6 +12,7 @@ no kernel is called here.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,6 +96,17 @@ def segment_lengths(sequences: Sequence[Tokens]) -> list[tuple[int, int]]:
     shared = [0, *map(common_length, inputs, inputs[1:])]
     lengths = zip(map(len, inputs), shared, strict=False)
     return [(length - common, length) for length, common in lengths if length > common]
+
+
+def containing(sequences: Sequence[Tokens]) -> list[int]:
+    """For each sequence, the index of one whose inputs begin with its own, and are not the start of
+    any longer one's. A pass over those few gives the outputs of them all."""
+    inputs = [inputs_of(each).tobytes() for each in sequences]
+    found = list(range(len(inputs)))
+    for later, index in pairwise(sorted(found, key=inputs.__getitem__, reverse=True)):
+        if inputs[later].startswith(inputs[index]):
+            found[index] = found[later]
+    return found
 
 
 def inputs_of(sequence: Tokens) -> NDArray[np.int32]:

@@ -12,10 +12,11 @@ from pathlib import Path
 import pandas as pd
 
 from sft_core.base.errors import BadInput, did_you_mean
-from sft_core.config.settings import Recipe
+from sft_core.config.settings import DataSettings, Recipe
 from sft_core.data.example import Example
-from sft_core.data.tables import HOLDOUT, read_rows
-from sft_core.objectives import chat, classifier, preference, solver, verifier
+from sft_core.data.steps import StepReading
+from sft_core.data.tables import HOLDOUT, TRAINING, read_rows
+from sft_core.objectives import chat, classifier, critic, preference, solver, steps, verifier
 from sft_core.objectives.base import GateMetric, Objective
 from sft_core.objectives.ready_made import frame_of
 from sft_core.store import Output
@@ -29,11 +30,16 @@ OBJECTIVES: tuple[Objective, ...] = (
     chat.Chat(),
     preference.SolvingPreference(),
     preference.Preference(),
+    steps.Steps(),
+    steps.WholeSolutions(),
+    critic.Critic(),
 )
 """The first that fits is taken, unless the recipe names another. Between them, the first four fit
 any rows but pairs, so one that is listed after them is only ever chosen by its name."""
 
 _MOST_ROWS = 1000
+# Bytes, for its verdict and for whatever a chat template adds.
+_AROUND_A_CRITIQUE = 64
 
 
 def objective_of(model: ModelRecord) -> Objective:
@@ -83,7 +89,17 @@ def gate_metric(name: str) -> GateMetric:
 def form_of(recipe: Recipe, examples: Output) -> RowForm:
     """The form of the balance step's rows, which their model keeps. In a mix, graded solutions
     stand for the model's task, or else any rows with a label."""
-    return _form_of(examples.folder / HOLDOUT, recipe.data.prompt_template)
+    form = _form_of(examples.folder / HOLDOUT, recipe.data.prompt_template)
+    if not any(each.has_critiques for each in _named(recipe)):
+        return form
+    return form.but(critique_bytes=_critique_bytes(examples.folder / TRAINING))
+
+
+@lru_cache(maxsize=1)
+def _critique_bytes(training: Path) -> int:
+    """Rounded up to a power of two, so that it seldom changes as the data grows."""
+    longest = max(len(row.example.critique.encode()) for row in read_rows(training))
+    return 1 << (longest + _AROUND_A_CRITIQUE).bit_length()
 
 
 @lru_cache(maxsize=1)  # Three steps of a run ask, and a stored output never changes.
@@ -97,7 +113,7 @@ def _form_of(held_out: Path, prompt_template: str | None) -> RowForm:
     first = examples[0]
     verdicts = tuple(first.choices) if first.kind != "statement" else ()
     form = RowForm(kind=first.kind, labelled=first.label is not None, verdicts=verdicts)
-    form = form.but(paired=bool(first.rejected))
+    form = form.but(paired=bool(first.rejected), in_steps=bool(first.steps))
     return form.but(frame=frame_of(examples, prompt_template)) if verdicts else form
 
 
@@ -105,20 +121,41 @@ def expected_form(recipe: Recipe) -> RowForm:
     """The likeliest form of rows that are not at hand, from the settings alone."""
     if reads_pairs(recipe):
         return RowForm(kind="pair", labelled=False, paired=True)
-    if recipe.data.verdict:
+    if recipe.data.verdict or step_reading(recipe, recipe.data):
         return RowForm()
     has_choices = recipe.data.train_on == "choice"
     return RowForm(kind="statement" if has_choices else "pair", labelled=has_choices)
 
 
 def reads_pairs(recipe: Recipe) -> bool:
-    return any(each.has_pairs for each in OBJECTIVES if each.name == recipe.objective)
+    return any(each.has_pairs for each in _named(recipe))
+
+
+def judges_steps(recipe: Recipe) -> bool:
+    return any(each.judges_steps for each in _named(recipe))
+
+
+def step_reading(recipe: Recipe, data: DataSettings) -> StepReading | None:
+    """How the rows of `data`, a source of this recipe, are read if they may come as steps."""
+    for each in _named(recipe):
+        if each.judges_steps or each.has_critiques:
+            return StepReading(
+                separator=data.step_separator,
+                first_step=data.first_step,
+                labels="steps" if each.judges_steps else "any",
+                critiques=each.has_critiques,
+            )
+    return None
 
 
 def check_recipe(recipe: Recipe) -> None:
     """Refuse an objective that does not exist, or that the other settings cannot suit."""
     if recipe.objective:
         next(_in_order(recipe.objective)).check(recipe)
+
+
+def _named(recipe: Recipe) -> Iterator[Objective]:
+    return (each for each in OBJECTIVES if each.name == recipe.objective)
 
 
 def _check_name(named: str | None) -> None:

@@ -23,7 +23,7 @@ from sft_core.metrics import MetricSet
 from sft_core.metrics.bounds import Estimate
 from sft_core.objectives.ready_made import PromptSamples, ReadyMade
 from sft_core.reports.plots import Plot
-from sft_core.reports.sections import Table
+from sft_core.reports.sections import Section, Table
 from sft_core.store.models import RowForm
 from sft_core.store.runs import Metrics
 
@@ -61,7 +61,10 @@ class EncodedQuery(NamedTuple):
     prompt: list[int]
     choices: list[list[int]]
     """The ids that may follow the prompt, if the row has choices."""
-    max_new_tokens: int
+    max_new_tokens: int | None = None
+    """None unless the caller has set a limit."""
+    earlier: Sequence[list[int]] = ()
+    """For a row with a verdict after each step, the prompts of those before the last."""
 
 
 class Generated(NamedTuple):
@@ -74,10 +77,15 @@ class Inference(Protocol):
     """What an objective may ask of a loaded model, in any order and as often as it needs."""
 
     def log_likelihoods(self, queries: Sequence[EncodedQuery]) -> list[np.ndarray]:
-        """Of each query's choices, after its prompt."""
+        """Of each query's choices, after each of its prompts in turn."""
 
-    def generate(self, queries: Sequence[EncodedQuery]) -> list[Generated]:
-        """The greedy continuation of each prompt."""
+    def generate(
+        self, queries: Sequence[EncodedQuery], count: int = 1, temperature: float = 0
+    ) -> list[Generated]:
+        """That many continuations of each prompt in turn. They depend on no other query."""
+
+    def choosing(self, query: EncodedQuery, texts: Sequence[str]) -> EncodedQuery | None:
+        """A query whose choices are these continuations. None if the model has no room for them."""
 
     def prepare_to_score(self) -> None:
         """Fail now if the model cannot score, and take the memory that the longest row needs."""
@@ -95,6 +103,15 @@ class RowChange(NamedTuple):
     """What a caption calls that figure."""
 
 
+class Quotation(NamedTuple):
+    """Held-out rows that a report shows whole."""
+
+    title: str
+    ids: list[int]
+    section: Callable[[int, str, Example], Section]
+    """From a row's id, its place in its file, and the row as the model has read it."""
+
+
 class Objective(ABC):
     name: ClassVar[str]
     """The value of a recipe's `objective`."""
@@ -109,6 +126,10 @@ class Objective(ABC):
     has_pairs: ClassVar[bool] = False
     """Whether a row's rejected answer is read too. The model is then trained by DPO, and its scores
     are set beside those of its reference."""
+    judges_steps: ClassVar[bool] = False
+    """Whether each step of a solution has a label, and gets a verdict of its own."""
+    has_critiques: ClassVar[bool] = False
+    """Whether a row is trained on once for each `critique` that it has, and else not at all."""
 
     # Rendering
 
@@ -128,6 +149,10 @@ class Objective(ABC):
         """The example with the turns that the model is to see. Training, validation and serving
         all take it from here to the chat template. The other two are `data`'s settings."""
         return example
+
+    def separator(self, form: RowForm, data: DataSettings) -> str | None:
+        """What a solution is split at, if the model reads it as steps."""
+        return None
 
     def prompt_template(self, form: RowForm, data: DataSettings) -> str | None:
         """The template that wrote the model's prompts from a row's columns, if one did."""
@@ -169,10 +194,10 @@ class Objective(ABC):
 
     @abstractmethod
     def answer(
-        self, model: Inference, queries: Sequence[EncodedQuery], form: RowForm, data: DataSettings
+        self, model: Inference, queries: Sequence[EncodedQuery], form: RowForm, recipe: Recipe
     ) -> list[Prediction]:
-        """The predictions for a batch of callers' rows. Validation does not come here: it keeps the
-        log-likelihoods of the held-out rows in the store, and hands those to `with_predictions`."""
+        """The predictions for a batch of callers' rows. Validation comes here only if `completed`
+        asks: it stores the rows' log-likelihoods, and hands those to `with_predictions`."""
 
     def predict(self, log_likelihoods: np.ndarray) -> Prediction:
         """What the model has said of a row, given the log-likelihood of each of its choices.
@@ -185,6 +210,13 @@ class Objective(ABC):
     Such a model is also probed and calibrated: see `trust/`."""
 
     # Measuring
+
+    def completed(
+        self, scores: pd.DataFrame, recipe: Recipe, answers: Callable[[], list[Prediction]]
+    ) -> pd.DataFrame:
+        """A model's scores, with `choices` as those of each row's label, if scoring the row as it
+        is rendered does not give them. `answers` has the model `answer` each row."""
+        return scores
 
     @abstractmethod
     def measures(self, table: pd.DataFrame) -> bool:
@@ -229,6 +261,9 @@ class Objective(ABC):
         """The report's tables, besides those of the metrics."""
         return iter(())
 
+    def quotation(self, scores: pd.DataFrame) -> Quotation | None:
+        return None
+
     def row_changes(self, ours: pd.DataFrame, theirs: pd.DataFrame) -> RowChange:
         """For the report's lists of the rows that got better and worse."""
         now, before = (-each.loss / each.bytes for each in (ours, theirs))
@@ -256,6 +291,10 @@ class Objective(ABC):
         """An example with the choices that the model card's code scores. With None, that code
         generates."""
         return None
+
+    def card_code(self, form: RowForm, recipe: Recipe) -> dict[str, Any]:
+        """Other variables of release/card.jinja, which writes that code."""
+        return {}
 
     def card_row(self, form: RowForm, data: DataSettings) -> dict[str, str]:
         """The row that the model card's code asks about."""

@@ -6,7 +6,7 @@ from typing import ClassVar
 import pandas as pd
 
 from sft_core.base.errors import Unusable
-from sft_core.config.settings import DataSettings
+from sft_core.config.settings import DataSettings, Recipe
 from sft_core.data.example import Example
 from sft_core.data.row_reader import Unanswered
 from sft_core.data.tables import NO_LABEL
@@ -42,7 +42,7 @@ class Chat(Objective):
         return checked
 
     def answer(
-        self, model: Inference, queries: Sequence[EncodedQuery], form: RowForm, data: DataSettings
+        self, model: Inference, queries: Sequence[EncodedQuery], form: RowForm, recipe: Recipe
     ) -> list[Prediction]:
         return [
             {"response": each.text, "tokens": each.tokens, "cut_off": each.cut_off}

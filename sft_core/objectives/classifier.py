@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from sft_core.base.errors import Unusable
-from sft_core.config.settings import DataSettings
+from sft_core.config.settings import DataSettings, Recipe
 from sft_core.data.example import Example, exchange, verdicts_of
 from sft_core.data.formats.flat import DEFAULT_CHOICES
 from sft_core.data.row_reader import Unanswered
@@ -79,11 +79,11 @@ class Classifier(Objective):
         model.prepare_to_score()
 
     def answer(
-        self, model: Inference, queries: Sequence[EncodedQuery], form: RowForm, data: DataSettings
+        self, model: Inference, queries: Sequence[EncodedQuery], form: RowForm, recipe: Recipe
     ) -> list[Prediction]:
-        usual = form.verdicts or verdicts_of(data.responses)
+        usual = form.verdicts or verdicts_of(recipe.data.responses)
         return [
-            _in_words(self.predict(found), query.example.choices or usual)
+            in_words(self.predict(found), query.example.choices or usual)
             for query, found in zip(queries, model.log_likelihoods(queries), strict=True)
         ]
 
@@ -179,7 +179,7 @@ class Classifier(Objective):
         scores = {"score": chances[1]} if len(chances) == 2 else {"scores": chances}
         return {"prediction": pick, "correct": pick == row["label"], **scores}
 
-    def card_choices(self, form: RowForm, data: DataSettings) -> Example:
+    def card_choices(self, form: RowForm, data: DataSettings) -> Example | None:
         return choosing_among(DEFAULT_CHOICES).but(kind="statement")
 
     def card_row(self, form: RowForm, data: DataSettings) -> dict[str, str]:
@@ -196,7 +196,7 @@ def choosing_among(words: Sequence[str]) -> Example:
     return Example(kind="pair", messages=turns, choices=list(words), label=0, group="")
 
 
-def _in_words(prediction: Prediction, words: Sequence[str]) -> Prediction:
+def in_words(prediction: Prediction, words: Sequence[str]) -> Prediction:
     names = [word.strip() for word in words]
     by_name = dict(zip(names, prediction["probabilities"], strict=True))
     return {"verdict": names[prediction["label"]], **prediction, "probabilities": by_name}

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from sft_core.base.errors import Unusable
-from sft_core.config.settings import DataSettings
+from sft_core.base.errors import BadInput, Unusable
+from sft_core.config.settings import DataSettings, Recipe
 from sft_core.data.example import SOLUTION_HEADING, Example, exchange, verdicts_of
 from sft_core.data.formats.cells import plain_name
 from sft_core.data.prompt_template import render_prompt, variables_of
@@ -108,7 +108,7 @@ class Verifier(Classifier):
     def label_names(self, form: RowForm, data: DataSettings) -> Sequence[str]:
         return form.verdicts or verdicts_of(data.responses)
 
-    def card_choices(self, form: RowForm, data: DataSettings) -> Example:
+    def card_choices(self, form: RowForm, data: DataSettings) -> Example | None:
         return choosing_among(self.label_names(form, data))
 
     def card_row(self, form: RowForm, data: DataSettings) -> dict[str, str]:
@@ -117,6 +117,27 @@ class Verifier(Classifier):
         template = self.prompt_template(form, data)
         names = variables_of(template) if template else ("prompt",)
         return {name: _CARD_TEXTS.get(name, "...") for name in names}
+
+
+class SolutionVerifier(Verifier):
+    """What step verifiers and critics have in common. They write their own prompts, so they take no
+    ready-made ones, and their rows are read in the formats that have steps."""
+
+    def takes(self, form: RowForm) -> bool:
+        return form.kind == "graded"
+
+    def check(self, recipe: Recipe) -> None:
+        if recipe.data.train_on != "response":
+            raise BadInput(f"objective: {self.name} needs data.train_on=response.")
+
+    def query_shapes(self, form: RowForm) -> list[Unanswered]:
+        return [Unanswered(("label",), "No")]
+
+    def prompter(
+        self, form: RowForm, data: DataSettings, samples: PromptSamples
+    ) -> Callable[[Example], Example]:
+        """With no wrong step, each has a prompt."""
+        return lambda example: example.in_steps(self.separator(form, data)).but(label=1)
 
 
 class _TrainedPrompt:

@@ -36,7 +36,7 @@ def warn_of_rejections(output: Output) -> None:
         log.warning("%s set aside %d rows: %s", step, rejected, output.folder / REJECTED)
 
 
-def check_tokenized(output: Output) -> None:
+def check_tokenized(output: Output, by_step: bool = False) -> None:
     """Fail or warn if rows were too long. It reads the step's stats, so works on a cache hit."""
     stats = TokenizeStats.of(output)
     too_long, kept = stats.too_long, stats.train + stats.holdout
@@ -47,7 +47,7 @@ def check_tokenized(output: Output) -> None:
         log.warning("%s, and are left out (data.max_length)", message)
     if stats.cut:
         log.warning("%s rows are cut to %s tokens", f"{stats.cut:,}", stats.limit)
-    check_sides({side: stats.labels(side) for side in SPLITS})
+    check_sides({side: stats.labels(side) for side in SPLITS}, by_step)
 
 
 def summarize(

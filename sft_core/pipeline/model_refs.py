@@ -203,10 +203,9 @@ class ModelResolver:
 
     def pin_generators(self, base: ModelPin) -> dict[str, GeneratorPin]:
         """The models of each `sample.models`, by their names. `base` is the recipe's own."""
-        data = self.resolved.recipe.data
         return {
-            name: self._pin_generator(f"{data.sample_key(source)}.models", name, base)
-            for source, settings in data.sampling.items()
+            name: self._pin_generator(f"{key}.models", name, base)
+            for key, settings in self.resolved.recipe.data.generating.items()
             for name in settings.models
             if not settings.is_remote(name)
         }

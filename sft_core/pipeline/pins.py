@@ -17,7 +17,7 @@ from sft_core.base.errors import BadInput
 from sft_core.base.frozen import Document
 from sft_core.base.locations import moved
 from sft_core.config.recipe import Resolved
-from sft_core.config.settings import Recipe
+from sft_core.config.settings import DataSettings, Recipe
 from sft_core.config.settings.data import NamedSource
 from sft_core.config.settings.validation import ScoredSource
 from sft_core.data.pinning import FilePin, Pin, pin_sources, revision_of
@@ -26,7 +26,7 @@ from sft_core.evaluation.gate import check_benchmark_names
 from sft_core.inference.interface import TaskPin
 from sft_core.inference.jobs import pin_tasks
 from sft_core.model.files import pin_model, read_chat_template
-from sft_core.objectives import reads_pairs
+from sft_core.objectives import reads_pairs, step_reading
 from sft_core.pipeline.model_refs import GeneratorPin, ModelResolver, Parent
 from sft_core.store import Home
 from sft_core.store.models import ModelPin, Start
@@ -83,11 +83,11 @@ class Pins(Document):
         named = (name for each in recipe.validation.slice_by for name in (each.column, each.label))
         kept = tuple(sorted(set(filter(None, named))))
         members = tuple(
-            Source.of(each.in_place_of(recipe.data), self.sources[name], f"data.sources.{name}")
+            _read(recipe, each.in_place_of(recipe.data), self.sources[name], f"data.sources.{name}")
             for name, each in recipe.data.sources.items()
         )
-        source = Mix(members=members) if members else Source.of(recipe.data, self.data)
-        return source.each_but(kept_columns=kept, pairs=reads_pairs(recipe) or None)
+        source = Mix(members=members) if members else _read(recipe, recipe.data, self.data)
+        return source.each_but(kept_columns=kept)
 
     def set_sources(self, recipe: Recipe) -> dict[str, Source]:
         sets = recipe.validation.sets
@@ -100,7 +100,7 @@ class Pins(Document):
         if not (reasoning := recipe.validation.reasoning):
             return None
         source = _source(recipe, "reasoning", reasoning, self.problems)
-        return source.but(max_rows=reasoning.max_rows, prompt_variables=(), pairs=None)
+        return source.but(max_rows=reasoning.max_rows, prompt_variables=(), pairs=None, steps=None)
 
     def store(self, home: Home, file: Path) -> None:
         fields = self.model_dump(mode="json")
@@ -182,7 +182,8 @@ def _pinned_settings(recipe: Recipe) -> dict[str, Any]:
     location = {"path", "revision", "config", "format"}
     source = location | {"encoding", "split"}
     own = dict.fromkeys((*location, "splits"), True) | {"sample": {"models"}}
-    data = own | ({"sources": {"__all__": own}} if recipe.data.sources else {})
+    data: dict[str, Any] = own | {"critiques": {"models"}}
+    data |= {"sources": {"__all__": own}} if recipe.data.sources else {}
     sections = {
         "model": {"name", "revision", "chat_template"},
         "data": data,
@@ -194,7 +195,8 @@ def _pinned_settings(recipe: Recipe) -> dict[str, Any]:
         },
     }
     settings = recipe.model_dump(mode="json", include=sections)  # type: ignore[arg-type]
-    remote = [it for own in recipe.data.sampling.values() for it in own.models if own.is_remote(it)]
+    generating = recipe.data.generating.values()
+    remote = [name for own in generating for name in own.models if own.is_remote(name)]
     return settings | ({"not pinned": remote} if remote else {})
 
 
@@ -217,8 +219,17 @@ def _pin_source(
 
 
 def _source(recipe: Recipe, key: str, settings: ScoredSource, pins: tuple[Pin, ...]) -> Source:
-    source = Source.of(settings.in_place_of(recipe.data), pins, f"validation.{key}")
-    return source.but(split=settings.split, pairs=reads_pairs(recipe) or None)
+    source = _read(recipe, settings.in_place_of(recipe.data), pins, f"validation.{key}")
+    steps = source.steps and source.steps.but(labels="any")
+    return source.but(split=settings.split, steps=steps)
+
+
+def _read(
+    recipe: Recipe, data: DataSettings, pins: tuple[Pin, ...], section: str | None = None
+) -> Source:
+    """The source of `data`, as the recipe's objective reads it."""
+    source = Source.of(data, pins, section)
+    return source.but(pairs=reads_pairs(recipe) or None, steps=step_reading(recipe, data))
 
 
 def _file_lists(fields: dict[str, Any]) -> dict[str, list[Any]]:

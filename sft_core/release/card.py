@@ -36,7 +36,7 @@ CAUSAL_LM = "AutoModelForCausalLM"
 # transformers passes no function to a template, so a macro stands in for its clock.
 _DATE = re.compile(r"""strftime_now\(\s*['"]([^'"]*)['"]""")
 _DATA_SETTINGS = {"train_on", "balance", "holdout", "max_length", "too_long"}
-_DATA_SETTINGS |= {"strip_thinking", "fold_system", "junk"}
+_DATA_SETTINGS |= {"strip_thinking", "fold_system", "junk", "step_separator", "error_weight"}
 _TRAIN_SETTINGS = {"epochs", "max_steps", "batch_size", "learning_rate", "seed", "extra"}
 _TRAIN_SETTINGS |= {"incremental", "replay", "patience", "beta"}
 _SETTINGS = {
@@ -127,7 +127,8 @@ def usage_example(
     # Whatever a user wrote goes in through `repr`, so it stays text.
     jinja = Environment(trim_blocks=True)
     jinja.filters["repr"] = repr
-    return jinja.from_string(Path(__file__).with_suffix(".jinja").read_text()).render(
+    code = jinja.from_string(Path(__file__).with_suffix(".jinja").read_text())
+    return code.render(
         repo=repo,
         is_adapter=is_adapter,
         loader="AutoPeftModelForCausalLM" if is_adapter else loader,
@@ -145,6 +146,8 @@ def usage_example(
         choices=_choice_ids(chooser, model, tokenizer) if chooser else None,
         end_ids=end_ids(tokenizer),
         max_new_tokens=MAX_NEW_TOKENS,
+        eos=profile.named_tokens["eos_token"],
+        **objective.card_code(model.form, recipe),
     )
 
 
@@ -195,6 +198,10 @@ def _how_sampled(data: DataSettings) -> Iterator[Paragraph]:
     for kind, names in by_grader.items():
         listed = [span for name in names for span in (_shown(name), ", ")]
         yield Paragraph(("Solutions were sampled from ", *listed, _HOW_GRADED[kind]))
+    if data.critiques:
+        listed = [span for name in data.critiques.models for span in (_shown(name), ", ")]
+        kept = "and kept where they agree with the labels. Nothing else has checked them."
+        yield Paragraph(("Critiques were sampled from ", *listed, kept))
 
 
 def _shown(location: str) -> Verbatim:

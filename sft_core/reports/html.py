@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import assert_never
 
 from sft_core.reports.sections import (
+    FIRST_ERROR,
     Bullets,
     CodeBlock,
     Commands,
@@ -16,6 +17,8 @@ from sft_core.reports.sections import (
     Link,
     Paragraph,
     Plots,
+    ScoredStep,
+    ScoredSteps,
     Section,
     SideBySide,
     Span,
@@ -74,6 +77,11 @@ def _sections(sections: Iterable[Section]) -> Iterator[_Html]:
                 for index, (caption, text) in enumerate(items):
                     parts = _element("summary", caption), _element("pre", text)
                     yield _element("details", *parts, open=None if index else "")
+            case ScoredSteps(caption, question, steps):
+                inside = _element("p", question), _element("ol", *map(_step, steps))
+                yield _element(
+                    "details", _element("summary", caption), *inside, open="", class_="steps"
+                )
             case Commands(by_purpose):
                 for purpose, line in by_purpose.items():
                     label = _element("small", f"{purpose}:")
@@ -107,6 +115,13 @@ def _headline(headline: Headline) -> _Html:
         for figure in headline.figures
     )
     return _element("header", words, *figures, class_=_HEADER_CLASSES[headline.tone])
+
+
+def _step(step: ScoredStep) -> _Html:
+    """From red at 0 to green at 1. The figure says the same without colour."""
+    mark = _element("strong", FIRST_ERROR) if step.is_first_error else ""
+    parts = _element("small", f"{step.score:.2f}"), _element("div", step.text, mark)
+    return _element("li", *parts, style=f"background: hsl({130 * step.score:.0f} 75% 88%)")
 
 
 def _table(table: Table) -> _Html:

@@ -16,6 +16,7 @@ from sft_core.reports.sections import (
     Link,
     Paragraph,
     Plots,
+    ScoredSteps,
     Section,
     SideBySide,
     Span,
@@ -65,6 +66,8 @@ def _blocks(sections: Iterable[Section], level: int) -> Iterator[str]:
             case Examples(items):
                 for caption, text in items:
                     yield from (_prose(caption), _fenced(text, "text"))
+            case ScoredSteps():
+                yield from _blocks([section.as_text()], level)
             case Commands(by_purpose):
                 yield from (f"{_prose(why)}: {_code(line)}" for why, line in by_purpose.items())
             case Plots(items):

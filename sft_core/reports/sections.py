@@ -11,6 +11,7 @@ from typing import Literal
 from sft_core.reports.plots import Plot
 
 Tone = Literal["good", "warning", "bad", "info", "faint"]
+FIRST_ERROR = "  ← labelled wrong"
 
 
 class Verbatim(str):
@@ -109,6 +110,28 @@ class Examples:
 
 
 @dataclass(frozen=True)
+class ScoredStep:
+    text: str
+    score: float
+    """From 0 to 1."""
+    is_first_error: bool
+    """By the row's label."""
+
+
+@dataclass(frozen=True)
+class ScoredSteps:
+    """A solution whose steps a page colours by their scores."""
+
+    caption: str
+    question: str
+    steps: Sequence[ScoredStep]
+
+    def as_text(self) -> Examples:
+        lines = (f"{it.score:.2f}  {it.text}{FIRST_ERROR * it.is_first_error}" for it in self.steps)
+        return Examples([(self.caption, "\n".join([self.question, "", *lines]))])
+
+
+@dataclass(frozen=True)
 class Commands:
     """Command lines that are ready to paste."""
 
@@ -144,6 +167,7 @@ Section = (
     | Bullets
     | CodeBlock
     | Examples
+    | ScoredSteps
     | Commands
     | Plots
     | Titled

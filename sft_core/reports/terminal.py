@@ -18,6 +18,7 @@ from sft_core.reports.sections import (
     Link,
     Paragraph,
     Plots,
+    ScoredSteps,
     Section,
     SideBySide,
     Span,
@@ -50,6 +51,8 @@ def render(sections: Iterable[Section], console: Console) -> None:
                 say(*(f"- {item}" for item in items))
             case Examples(items):
                 say(*(f"{caption}\n{text}\n" for caption, text in items))
+            case ScoredSteps():
+                render([section.as_text()], console)
             case Commands(by_purpose):
                 say(*(f"{purpose}: {line}" for purpose, line in by_purpose.items()))
             case Plots():

@@ -180,8 +180,11 @@ class Solver:
 
     def stored(self, questions: Path) -> Iterator[list[Sample]]:
         """For each question, those of its samples that the bank has. It makes none."""
+        return self.stored_for(read_questions(questions))
+
+    def stored_for(self, questions: Iterable[ProblemPrompt]) -> Iterator[list[Sample]]:
         with opened_bank(self._file if self._file.exists() else None) as bank:
-            for question in read_questions(questions):
+            for question in questions:
                 yield self.first(bank, self.prompts.key(question), self._key.samples)
 
     @contextmanager

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -70,6 +71,17 @@ class LoadedModel:
             unscored = sum("rejected" in each for each in predictions)
             log_metric("verifier/unscored", unscored / len(predictions))
         return rewarder.rewards(predictions)
+
+    def score_steps(
+        self, questions: Sequence[str], outputs: Sequence[Sequence[Any]]
+    ) -> list[list[list[float]]]:
+        """A step verifier's scores, by question, solution and step. `outputs` has each question's
+        solutions, which may be unfinished. What they have in common is computed once."""
+        rewarder = self._service.served.rewarder
+        beams = rewarder.of_beams(questions, outputs)
+        predictions = _awaited(self._service, [asked for _, asked in beams])
+        scores = iter(rewarder.step_scores([count for count, _ in beams], predictions))
+        return [list(islice(scores, len(own))) for own in outputs]
 
     def close(self) -> None:
         self._close()

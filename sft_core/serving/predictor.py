@@ -9,16 +9,16 @@ import numpy as np
 from sft_core.base.errors import BadInput, Failure, Unusable
 from sft_core.data.example import Example
 from sft_core.inference.engine import Engine
-from sft_core.inference.interface import Prompt, Sampling, Sequences, continuations
+from sft_core.inference.interface import MAX_NEW_TOKENS, Prompt, Sampling, Sequences, continuations
 from sft_core.memory.budget import GPU
 from sft_core.objectives import objective_for
 from sft_core.objectives.base import EncodedQuery, Generated, Prediction
 from sft_core.objectives.ready_made import PromptSamples
 from sft_core.serving.queries import Answers, PredictorSpec, Query, bisect_failures, rejected
 from sft_core.store.samples import Sample
-from sft_core.text.encoding import Encoded, Encoder, OverLong, TokenizeSettings
+from sft_core.text.encoding import Encoded, Encoder, TokenizeSettings
 from sft_core.text.profile import Profile
-from sft_core.text.rendering import Rendered, Renderer, TemplateSettings
+from sft_core.text.rendering import OverLong, Rendered, Renderer, TemplateSettings
 
 # Text is counted in pieces of this many characters, until it is surely too long.
 _PIECE = 1 << 14
@@ -44,23 +44,37 @@ class Predictor:
         return bisect_failures(self._answer, batch, Failure)
 
     def log_likelihoods(self, queries: Sequence[EncodedQuery]) -> list[np.ndarray]:
-        asked = [continuations(each.prompt, each.choices) for each in queries]
+        asked = [
+            [
+                it
+                for prompt in (*each.earlier, each.prompt)
+                for it in continuations(prompt, each.choices)
+            ]
+            for each in queries
+        ]
         losses = self._engine.losses(asked, in_float32=True)
         self._tokens += sum(len(each.prompt) for each in queries)
         self._positions += losses.positions
         return [-of_choices for of_choices in losses.by_row]
 
-    def generate(self, queries: Sequence[EncodedQuery]) -> list[Generated]:
-        samples: list[Sample] = []
-        for limit in sorted({each.max_new_tokens for each in queries}):
-            asked = [
-                Prompt(key=index, ids=each.prompt)
-                for index, each in enumerate(queries)
-                if each.max_new_tokens == limit
-            ]
-            self._engine.generate(asked, Sampling(max_tokens=limit), samples.extend)
-        samples.sort(key=lambda each: each.prompt)
-        return [Generated(each.text, each.tokens, each.cut_off) for each in samples]
+    def generate(
+        self, queries: Sequence[EncodedQuery], count: int = 1, temperature: float = 0
+    ) -> list[Generated]:
+        asked = [
+            (it.max_new_tokens or MAX_NEW_TOKENS, Prompt.of(it.prompt, count)) for it in queries
+        ]
+        written: dict[tuple[int, int, int], Generated] = {}
+        for limit in sorted({limit for limit, _ in asked}):
+            samples: list[Sample] = []
+            prompts = {prompt.key: prompt for own, prompt in asked if own == limit}
+            sampling = Sampling(max_tokens=limit, temperature=temperature)
+            self._engine.generate(list(prompts.values()), sampling, samples.extend)
+            for it in samples:
+                written[limit, it.prompt, it.number] = Generated(it.text, it.tokens, it.cut_off)
+        return [written[limit, it.key, number] for limit, it in asked for number in it.numbers]
+
+    def choosing(self, query: EncodedQuery, texts: Sequence[str]) -> EncodedQuery | None:
+        return self._encoder.choosing(query, texts)
 
     def prepare_to_score(self) -> None:
         # A broken model must fail now, and not row by row.
@@ -105,14 +119,14 @@ class Predictor:
                 )
             else:
                 # The reader gave the row a stand-in for its answer, which is cut off here.
-                prompt = row.sequences[-1].ids[: row.prompt_length]
+                *earlier, prompt = row.prompts
                 queries[at] = EncodedQuery(
-                    examples[at], prompt, row.choices, batch[at].max_new_tokens
+                    examples[at], prompt, row.choices, batch[at].max_new_tokens, earlier
                 )
         self._tokens = self._positions = 0
         if asked := list(queries.values()):
             self._engine.check_vocabulary(np.array([max(each.prompt) for each in asked]))
-            answers = self._objective.answer(self, asked, self._load.form, self._load.recipe.data)
+            answers = self._objective.answer(self, asked, self._load.form, self._load.recipe)
             found |= zip(queries, map(self._calibrated, answers), strict=True)
         return Answers([found[at] for at in range(len(batch))], self._tokens, self._positions)
 
@@ -120,6 +134,8 @@ class Predictor:
         calibration, odds = self._load.calibration, prediction.get("log_odds")
         if not calibration or odds is None:
             return prediction
+        if prediction.get("cut_off"):  # Even if most such solutions have been right.
+            return prediction | {"calibrated": 0.0, "accept": False}
         return prediction | calibration.fields_for(odds)
 
     def _encoded(
@@ -128,7 +144,9 @@ class Predictor:
         rendered: dict[int, Rendered] = {}
         for index, example in enumerate(examples):
             try:
-                row = self._renderer.render(self._in_own_prompt(example))
+                example = self._in_own_prompt(example)
+                self._check_size("".join(example.steps), batch[index].max_length)
+                row = self._renderer.render(example)
                 self._check_size(row.passages[-1].text, batch[index].max_length)
                 rendered[index] = row
             except (Unusable, BadInput) as reason:

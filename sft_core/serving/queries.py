@@ -15,16 +15,15 @@ from sft_core.data.parsers.records import within_limits
 from sft_core.data.row_reader import RowReader, Unanswered
 from sft_core.data.source import Source
 from sft_core.data.tables import Row
-from sft_core.inference.interface import MAX_NEW_TOKENS
 from sft_core.model.spec import ModelSpec
-from sft_core.objectives import objective_for, objective_of
+from sft_core.objectives import objective_for, objective_of, step_reading
 from sft_core.objectives.base import Prediction
 from sft_core.store.models import Model, RowForm
 from sft_core.store.trust import Calibration
-from sft_core.text.encoding import OverLong
+from sft_core.text.rendering import OverLong
 
-# A caller's rows have a prompt, and neither of the answers.
-_OF_A_PAIR = ("chosen", "rejected")
+# The roles of training rows that a caller's have no use for.
+_ANSWERS = ("chosen", "rejected", "step_labels", "first_error", "final_answer_correct", "critique")
 
 
 class NoSolution(Unusable):
@@ -57,7 +56,7 @@ class Query(NamedTuple):
     group: int
     """Rows of one group share a prefix, and go through the model together."""
     max_length: int | None = None
-    max_new_tokens: int = MAX_NEW_TOKENS
+    max_new_tokens: int | None = None
 
     @property
     def example(self) -> Example:
@@ -87,8 +86,7 @@ def numbered(predictions: list[Prediction]) -> list[Prediction]:
 
 
 def with_max_new_tokens(rows: Iterable[Asked], limit: int | None) -> list[Asked]:
-    tokens = limit or MAX_NEW_TOKENS
-    return [row._replace(max_new_tokens=tokens) if isinstance(row, Query) else row for row in rows]
+    return [row._replace(max_new_tokens=limit) if isinstance(row, Query) else row for row in rows]
 
 
 def bisect_failures(
@@ -125,7 +123,7 @@ def answering_recipe(model: Model, now: Recipe) -> Recipe:
         path=now.data.path,
         config=now.data.config,
         records=now.data.records,
-        columns={role: it for role, it in now.data.row_columns.items() if role not in _OF_A_PAIR},
+        columns={role: it for role, it in now.data.row_columns.items() if role not in _ANSWERS},
         label=None,
         train_on="choice" if own.train_on == "choice" else "response",
         where={},
@@ -140,7 +138,9 @@ class QueryReader:
     """Makes queries of rows that are read as training data is, but need no label or response."""
 
     def __init__(self, recipe: Recipe, form: RowForm) -> None:
-        self.source, self._form = Source.of(recipe.data), form
+        steps = step_reading(recipe, recipe.data)
+        steps = steps and steps.but(labels="none", critiques=False)
+        self.source, self._form = Source.of(recipe.data).but(steps=steps), form
         self._dotted = DottedColumns(self.source.columns.values())
         self._reader_for = lru_cache(maxsize=64)(self._new_reader)
         self._objective = objective_for(recipe, form)

@@ -14,6 +14,7 @@ from sft_core.data.formats.cells import plain_name
 from sft_core.data.parsers.records import MAX_ROW_CHARACTERS, TOO_LARGE
 from sft_core.data.row_reader import RowReader
 from sft_core.data.source import Source
+from sft_core.data.steps import split_steps
 from sft_core.objectives import objective_of
 from sft_core.objectives.base import Prediction
 from sft_core.serving.locate import Located
@@ -26,9 +27,8 @@ from sft_core.serving.policy import (
     solution_of,
 )
 from sft_core.serving.queries import Asked, Forfeit, NoSolution, Query, rejected
-from sft_core.text.encoding import OverLong
 from sft_core.text.profile import Profile
-from sft_core.text.rendering import ControlTokens
+from sft_core.text.rendering import ControlTokens, OverLong
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,8 @@ class Rewarder:
         model, objective = located.model, objective_of(located.model)
         if not objective.reward:
             raise BadInput(f"Only a verifier gives rewards, and {located.tag} is not one.")
-        self._reward = objective.reward
+        self._reward, self._judges_steps = objective.reward, objective.judges_steps
+        self._reading = source.steps
         prompts = objective.ready_made(model.form, model.recipe.data)
         # A frame leaves no place for other variables.
         variables = () if prompts and prompts.frame else source.prompt_variables
@@ -120,6 +121,36 @@ class Rewarder:
             given = [{"role": "user", "content": prompt}] if plain_text and policy else prompt
             yield self._query(at, prompt, given, completion, extras, policy)
 
+    def of_beams(
+        self, questions: Sequence[str], outputs: Sequence[Sequence[Any]]
+    ) -> list[tuple[int, Asked]]:
+        """Each solution's number of steps, and its query. It may be unfinished, or a list."""
+        reading = self._reading
+        if not (reading and self._judges_steps):
+            raise BadInput("Only a model with objective: steps can score steps.")
+        is_nested = _is_list(outputs) and all(map(_is_list, outputs))
+        if not (_is_list(questions) and is_nested and len(questions) == len(outputs)):
+            raise BadInput("outputs should have a list of solutions for each of the questions.")
+        if self._extras:
+            raise BadInput(f"data.prompt_template uses `{self._extras[0]}`, so call `predict`.")
+        asked: list[tuple[int, Asked]] = []
+        for question, own in zip(questions, outputs, strict=True):
+            for output in own:
+                steps = output
+                if isinstance(output, str):
+                    steps = split_steps(self._control.without_ending(output), reading.separator)
+                if not _is_list(steps):
+                    raise _refusal(len(asked), "it is neither a text nor a list of steps")
+                asked.append((len(steps), self._of_steps(len(asked), question, list(steps))))
+        return asked
+
+    def step_scores(self, beams: Sequence[int], found: Sequence[Prediction]) -> list[list[float]]:
+        """`beams` have that many steps. Where a reward would be 0, each of them scores 0."""
+        self.rewards(found)
+        return [
+            it.get("step_scores", [0.0] * count) for count, it in zip(beams, found, strict=True)
+        ]
+
     def rewards(self, predictions: Sequence[Prediction]) -> list[float]:
         """Never None, with which TRL would not count a bad completion against the policy."""
         reasons = {
@@ -149,14 +180,23 @@ class Rewarder:
             if not (question := question_of(question, policy)).strip():
                 raise Unusable("its prompt has no question")
             solution = self._checked(solution_of(prompt, completion, policy, ids))
-            row = {"question": question, "solution": solution}
-            example = self._reader.read(self._reader.kept(row | extras), answer="No")
-            self._check_for_forgery(example)
-            return Query(body_of(example), group_of(example.group), self._max_length)
-        except (NoSolution, OverLong) as reason:
-            return rejected(reason)
+            return self._read({"question": question, "solution": solution} | extras)
         except Unusable as reason:
-            raise _refusal(place, reason) from None
+            return _forfeit(place, reason)
+
+    def _of_steps(self, place: int, question: str, steps: list[str]) -> Asked:
+        try:
+            if not steps:
+                raise NoSolution("the solution has no step yet")
+            self._checked("".join(map(str, steps)))
+            return self._read({"question": question, "solution": steps})
+        except Unusable as reason:
+            return _forfeit(place, reason)
+
+    def _read(self, row: dict[str, Any]) -> Query:
+        example = self._reader.read(self._reader.kept(row), answer="No")
+        self._check_for_forgery(example)
+        return Query(body_of(example), group_of(example.group), self._max_length)
 
     def _checked(self, solution: str) -> str:
         if len(solution) > MAX_ROW_CHARACTERS:
@@ -173,6 +213,13 @@ class Rewarder:
 
 def _is_list(value: Any) -> bool:
     return hasattr(value, "__len__") and not isinstance(value, str | Mapping)
+
+
+def _forfeit(place: int, reason: Unusable) -> Prediction:
+    """Raises unless the fault is the completion's own."""
+    if isinstance(reason, NoSolution | OverLong):
+        return rejected(reason)
+    raise _refusal(place, reason) from None
 
 
 def _refusal(place: int, reason: object) -> BadInput:

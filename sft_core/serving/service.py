@@ -33,6 +33,7 @@ from sft_core.serving.queries import (
     bisect_failures,
 )
 from sft_core.serving.rewards import Rewarder
+from sft_core.store.trust import scoring_settings
 from sft_core.trust.findings import junk_warning
 
 if TYPE_CHECKING:
@@ -45,6 +46,10 @@ log = logging.getLogger(__name__)
 _ON_A_GPU, _ON_A_CPU = Pace(rows=1024, characters=1 << 19), Pace(rows=128, characters=1 << 16)
 _QUIET_SECONDS, _LONGEST_SECONDS = 0.01, 0.1
 _SECONDS_BETWEEN_STARTS = 3
+_OTHER_SCORES = (
+    "%s was calibrated under another validation.aggregate, votes or critique_tokens, so it gives "
+    "no `calibrated` or `accept`. A run with these settings calibrates it again."
+)
 
 Use = Literal["command", "library", "server"]
 """Who holds the model. A command takes its turn on the devices, as a run does. A server does so for
@@ -166,6 +171,9 @@ class ModelService(ExitStack):
         prompts = objective_of(model).ready_made(model.form, model.recipe.data)
         held_out = self._locator.held_out(model) if prompts and not prompts.frame else []
         longest, calibration = located.now.data.max_length, model.calibration
+        if model.trust and model.trust.scoring != scoring_settings(recipe.validation):
+            log.warning(_OTHER_SCORES, located.tag)
+            calibration = None
         load = PredictorSpec(spec, recipe, model.form, held_out, longest, reserves, calibration)
         files = Fingerprint(located.tag, spec)
         return Served(located, load, files, QueryReader(recipe, model.form))

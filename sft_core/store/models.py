@@ -107,6 +107,10 @@ class RowForm(Frozen):
     """What their prompts have in common, if they came with their own."""
     paired: bool = Field(default=False, exclude_if=lambda paired: not paired)
     """Whether each had a rejected answer too."""
+    in_steps: bool = Field(default=False, exclude_if=lambda in_steps: not in_steps)
+    """Whether their solutions came as steps."""
+    critique_bytes: int | None = Field(default=None, exclude_if=lambda size: size is None)
+    """For a critic, a size that none of its critiques exceeded."""
 
 
 class ModelRecord(Frozen, validate_by_name=True, serialize_by_alias=True):

@@ -3,9 +3,11 @@
 import math
 
 import numpy as np
+from pydantic import Field, JsonValue
 
 from sft_core.base.frozen import Document, Frozen
 from sft_core.config.settings import ValidationSettings
+from sft_core.config.settings.validation import SCORING
 from sft_core.store.runs import Metrics
 
 TRUST_FILE = "trust.json"
@@ -36,6 +38,8 @@ class Trust(Document):
     """The id of the model that it is about."""
     settings: tuple[float | None, float | None]
     """`validation.prior` and `validation.precision`, as they were."""
+    scoring: dict[str, JsonValue] = Field(default={}, exclude_if=lambda scoring: not scoring)
+    """As `scoring_settings` gave them. The calibration is of the scores under these."""
     calibration: Calibration | None
     metrics: Metrics
     """Of the blind baseline, the probes and the calibration."""
@@ -45,3 +49,8 @@ class Trust(Document):
 
 def trust_settings(validation: ValidationSettings) -> tuple[float | None, float | None]:
     return validation.prior, validation.precision
+
+
+def scoring_settings(validation: ValidationSettings) -> dict[str, JsonValue]:
+    """Those that change a score, unless they are at their defaults."""
+    return validation.model_dump(mode="json", include=SCORING)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import chain, groupby
+from os.path import commonprefix
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -17,10 +18,11 @@ from sft_core.base.errors import Unusable, excerpt
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import DataSettings
 from sft_core.config.settings.data import TooLong, TrainOn
-from sft_core.data.tables import Row, SetAside
+from sft_core.data.tables import NO_LABEL, Row, SetAside
+from sft_core.objectives.base import EncodedQuery
 from sft_core.text.exclusions import Span
 from sft_core.text.profile import Profile, load_tokenizer
-from sft_core.text.rendering import Passage, Rendered
+from sft_core.text.rendering import OverLong, Passage, Rendered
 
 _BLANK_LINE = re.compile(r"\n\n(?<=[!-~]\n\n)(?=[!-~])")
 
@@ -69,6 +71,12 @@ class _Segment(NamedTuple):
     response: Span
     """The last response in the sequence, as a span of the passage's text."""
 
+    @property
+    def weighed(self) -> Masked:
+        """A span that is listed again counts again in the loss, and costs no other position."""
+        (ids, spans), is_last = self.sequence, self.response == self.passage.responses[-1]
+        return Masked(ids, spans + spans[-1:] * (self.passage.weight - 1) * is_last)
+
 
 class Encoded(NamedTuple):
     """One tokenized row. `choices` has the ids that follow the prompt under each label."""
@@ -80,13 +88,21 @@ class Encoded(NamedTuple):
     was_cut: bool
     rejected: Sequence[Masked] = ()
     """For a preference pair, the sequences with its other answer."""
+    by_step: Sequence[Masked] = ()
+    """If each step has a verdict, sequences with a span for each. The choices may follow any."""
+    alternatives: int = 0
+    """How many of the first `sequences` end in another step than the solution's own."""
+
+    @property
+    def prompts(self) -> list[Ids]:
+        """What the choices follow."""
+        starts = ((ids, start) for ids, spans in self.by_step for start, _ in spans)
+        return [ids[:start] for ids, start in starts] or [
+            self.sequences[-1].ids[: self.prompt_length]
+        ]
 
 
 EncodedRow = tuple[Row | SetAside, Encoded | Unusable]
-
-
-class OverLong(Unusable):
-    """A row is over the length limit. It is valid, so it is counted apart from rejected rows."""
 
 
 class Encoder:
@@ -102,7 +118,7 @@ class Encoder:
         self._adds_space = both != self._newline + word
 
     def encode(self, rows: Sequence[Rendered], labels: Sequence[int]) -> list[Encoded | Unusable]:
-        passages = (each for row in rows for each in (*row.passages, *row.rejected))
+        passages = (each for row in rows for part in _parts_of(row) for each in part)
         turns = [(each.text, span) for each in passages for span in each.responses]
         prompts = iter(self._encode([text[:start] for text, (start, _) in turns]))
         answers = self._continuations(
@@ -111,16 +127,20 @@ class Encoder:
         )
         results: list[Encoded | Unusable] = []
         for row, label in zip(rows, labels, strict=True):
-            own, rejected = (
+            own, rejected, whole, alternatives = (
                 [
                     it
-                    for each in half
+                    for each in part
                     for it in self._segments(each, prompts, answers, row.templated)
                 ]
-                for half in (row.passages, row.rejected)
+                for part in _parts_of(row)
             )
+            choices = [answers[each] for each in row.choices]
             try:
-                encoded = self._mask(own, [answers[each] for each in row.choices], row, label)
+                if row.steps:
+                    results.append(self._by_step(own, whole or own, alternatives, choices))
+                    continue
+                encoded = self._mask(own, choices, row, label)
                 other = rejected and self._mask(rejected, [], row, label)
                 results.append(_paired(encoded, other) if other else encoded)
             except Unusable as reason:
@@ -134,6 +154,16 @@ class Encoder:
         encoded = iter(self.encode(rendered, [row.label for row in usable]))
         results = [next(encoded) if isinstance(row, Row) else Unusable(row.reason) for row in rows]
         return list(zip(rows, results, strict=True))
+
+    def choosing(self, query: EncodedQuery, texts: Sequence[str]) -> EncodedQuery | None:
+        """A query whose choices are these texts, with what they share as part of its prompt. None
+        if they do not fit the model's context."""
+        choices = list(self._continuations(list(texts)).values())
+        shared, context = len(commonprefix(choices)), self._profile.max_length
+        if context and len(query.prompt) + max(map(len, choices)) > context:
+            return None
+        prompt = query.prompt + choices[0][:shared]
+        return query._replace(prompt=prompt, choices=[each[shared:] for each in choices])
 
     def _continuations(self, texts: list[str]) -> dict[str, Ids]:
         """The ids of each distinct text where it follows other text."""
@@ -193,6 +223,29 @@ class Encoder:
         offsets = self.tokenizer.encode(text, add_special_tokens=False).offsets
         return [start + len(text[start:end].rstrip() or text[start:end]) for start, end in offsets]
 
+    def _by_step(
+        self,
+        own: list[_Segment],
+        whole: list[_Segment],
+        alternatives: list[_Segment],
+        choices: list[Ids],
+    ) -> Encoded:
+        if choices[0] == choices[1]:
+            raise Unusable("the two verdicts have the same tokens")
+        longest = max(len(each.sequence.ids) for each in (*own, *whole, *alternatives))
+        if self.limit and longest > self.limit:
+            raise OverLong(
+                f"the row is too long: {longest:,} tokens, and the limit is {self.limit:,}"
+            )
+        return Encoded(
+            sequences=[each.weighed for each in (*alternatives, *own)],
+            prompt_length=own[-1].sequence.spans[-1][0],
+            choices=choices,
+            was_cut=False,
+            by_step=[each.sequence for each in whole],
+            alternatives=len(alternatives),
+        )
+
     def _mask(
         self, segments: list[_Segment], choices: list[Ids], row: Rendered, label: int
     ) -> Encoded:
@@ -224,12 +277,17 @@ class Encoder:
         size = f"{longest:,} tokens, and the limit is {self.limit:,}"
         if self._settings.too_long == "drop":
             raise OverLong(f"the row is too long: {size}")
-        if choices:
+        if choices or label != NO_LABEL:
             raise OverLong(f"cutting the row would cut its verdict: {size}")
         cut = [_cut(sequence, self.limit) for sequence in sequences]
         if not (kept := [sequence for sequence in cut if sequence.spans]):
             raise OverLong(f"cutting the row would leave no trained token: {size}")
         return Encoded(kept, prompt_length, choices, was_cut=True)
+
+
+def _parts_of(row: Rendered) -> list[list[Passage]]:
+    steps = [row.steps.whole, row.steps.alternatives] if row.steps else [[], []]
+    return [row.passages, row.rejected, *steps]
 
 
 def _paired(chosen: Encoded, rejected: Encoded) -> Encoded:

@@ -16,8 +16,9 @@ from sft_core.config.settings import Recipe
 from sft_core.config.settings.types import omitted_if
 from sft_core.data.example import Example, Message, is_context_only, with_think_tags
 from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
+from sft_core.data.steps import CLEAN, MAX_STEPS
 from sft_core.data.tables import Row, SetAside
-from sft_core.objectives import objective_for_example
+from sft_core.objectives import judges_steps, objective_for_example
 from sft_core.text import exclusions
 from sft_core.text.chat_template import Tools, variables_read_by
 from sft_core.text.exclusions import Span
@@ -36,6 +37,10 @@ UNTEMPLATED_KINDS = ("statement", "text")
 """Rows that never go through a chat template. Each is read from the column of its kind's name."""
 
 
+class OverLong(Unusable):
+    """A row is over a limit on its length. As a completion, it earns a reward of 0."""
+
+
 class TemplateSettings(Frozen):
     objective: str | None = None
     prompt_template: str
@@ -43,6 +48,8 @@ class TemplateSettings(Frozen):
     allow_control_tokens: bool
     fold_system: Literal[True] | None = None
     template_options: dict[str, JsonValue] | None = None
+    error_weight: int | None = None
+    """Set for a step verifier."""
     rows_text_only: Literal[True] | None = None
     """For comparing models: none of the template's own text carries a loss. In a preference pair
     it is the prompt that carries none, as the two answers are compared whole."""
@@ -56,6 +63,7 @@ class TemplateSettings(Frozen):
             allow_control_tokens=recipe.data.allow_control_tokens,
             fold_system=recipe.data.fold_system or None,
             template_options=recipe.model.template_options or None,
+            error_weight=recipe.data.error_weight if judges_steps(recipe) else None,
         )
 
 
@@ -67,6 +75,17 @@ class Passage(Frozen):
     """The text before each response is exactly the prompt that it gets at inference."""
     excluded: list[Span] = Field(default_factory=list)
     """Spans that carry no loss, whatever `data.train_on` says."""
+    weight: Annotated[int, omitted_if(1)] = 1
+    """How many times the loss counts its last response."""
+
+
+class StepPassages(Frozen):
+    """What a solution that is judged step by step has besides its labelled steps."""
+
+    whole: list[Passage] = []
+    """To score it: all its steps, each taken for right. Empty if the row's own passages do that."""
+    alternatives: list[Passage] = []
+    """To train on: one for each."""
 
 
 class Rendered(Frozen):
@@ -79,6 +98,8 @@ class Rendered(Frozen):
     templated: bool
     rejected: Annotated[list[Passage], omitted_if([])] = Field(default_factory=list)
     """For a preference pair, the same with its other answer."""
+    steps: Annotated[StepPassages | None, omitted_if(None)] = None
+    """Set if each response is a verdict on a step."""
 
 
 class Renderer:
@@ -90,10 +111,31 @@ class Renderer:
         self._control = ControlTokens(profile, ends.of_answer if ends else self._eos)
 
     def render(self, example: Example) -> Rendered:
+        if self._settings.error_weight:
+            return self._by_step(example, self._settings.error_weight)
         if not example.rejected:
             return self._render(example, bare=bool(self._settings.rows_text_only))
         chosen, rejected = (self._answer(each, example.prompt_turns) for each in example.answers())
         return chosen.but(rejected=rejected.passages)
+
+    def _by_step(self, example: Example, error_weight: int) -> Rendered:
+        if len(example.steps) > MAX_STEPS:
+            size = f"{len(example.steps):,}, and the limit is {MAX_STEPS}"
+            raise OverLong(f"the solution has too many steps: {size}")
+        own = self._render(example)
+        if self._settings.rows_text_only:
+            whole = None if example.label else self._render(example.but(label=1, first_error=CLEAN))
+            return own.but(steps=StepPassages(whole=whole.passages if whole else []))
+
+        def weighed(passage: Passage, label: int | None) -> Passage:
+            return passage if label else passage.but(weight=error_weight)
+
+        others = [
+            weighed(self._render(each, last_only=True).passages[-1], each.label)
+            for each in example.branches()
+        ]
+        passages = [*own.passages[:-1], weighed(own.passages[-1], example.label)]
+        return own.but(passages=passages, steps=StepPassages(alternatives=others))
 
     def _answer(self, example: Example, prompt_turns: int) -> Rendered:
         """One half of a preference pair."""
@@ -104,8 +146,9 @@ class Renderer:
         passages = [each.but(excluded=[(0, each.responses[0][0])]) for each in whole.passages]
         return whole.but(passages=passages)
 
-    def _render(self, example: Example, bare: bool = False) -> Rendered:
-        """With `bare`, only the row's own text carries a loss."""
+    def _render(self, example: Example, bare: bool = False, last_only: bool = False) -> Rendered:
+        """With `bare`, only the row's own text carries a loss. With `last_only`, only its last
+        response does."""
         settings = self._settings
         objective = objective_for_example(settings.objective, example)
         example = objective.render(example, settings.prompt_template, settings.responses)
@@ -114,11 +157,13 @@ class Renderer:
             self._control.check_absent(example, messages, choices)
 
         templated = bool(self._profile.chat_template) and example.kind not in UNTEMPLATED_KINDS
+        if last_only:
+            messages = [each | {"weight": 0} for each in messages[:-1]] + messages[-1:]
         if templated:
             passages = self._templated(example, messages, bare)
         else:
             passages = [self._untemplated(example, messages)]
-        if example.label is not None:
+        if example.label is not None and choices:
             # Whatever the template puts before the verdict, it would put before the other one.
             response = passages[-1].text[passages[-1].responses[-1][0] :]
             lead = response[: max(response.find(choices[example.label]), 0)]
@@ -153,10 +198,20 @@ class Renderer:
                 f"The rows are conversations, but {self._model_name} has no chat template. "
                 "Name a Jinja file: --set model.chat_template=FILE"
             )
+        if self._settings.error_weight:
+            return self._untemplated_steps(messages)
         prompt = "\n\n".join(message["content"] for message in messages[:-1])
         prompt += separator_for(example.kind)
         text = prompt + messages[-1]["content"] + self._eos
         return Passage(text=text, responses=[(len(prompt), len(text))])
+
+    def _untemplated_steps(self, messages: list[Message]) -> Passage:
+        text, responses = "", []
+        for step, verdict in zip(messages[::2], messages[1::2], strict=True):
+            start = len(text := text + step["content"] + separator_for("graded"))
+            text += verdict["content"] + self._eos
+            responses += [] if is_context_only(verdict) else [(start, len(text))]
+        return Passage(text=text, responses=responses)
 
     def _templated(self, example: Example, messages: list[Message], bare: bool) -> list[Passage]:
         options = example.template_options
@@ -187,16 +242,18 @@ class Renderer:
     ) -> list[Passage]:
         tools, trained = example.tools, _trained_turns(example, messages)
         check_complete(writer, messages, tools, trained)
-        passages: list[Passage] = []
+        passages, by_step = list[Passage](), bool(self._settings.error_weight)
         for index in trained:
             history, turn = messages[:index], messages[index]
-            is_verdict = example.label is not None and turn is messages[-1]
+            is_verdict = example.label is not None and (by_step or turn is messages[-1])
             write = writer.verdict if is_verdict and "tool_calls" not in turn else writer.response
             prompt = writer.prompt(history, tools)
             text = prompt + write(prompt, history, turn, tools)
             continues = passages and prompt.startswith(passages[-1].text)
             earlier = passages.pop().responses if continues else []
             passages.append(Passage(text=text, responses=[*earlier, (len(prompt), len(text))]))
+        if by_step:  # No prompt is ever trained.
+            return passages
         if bare and example.label is None:
             return _without_template_text(writer, passages, messages, tools, trained)
         return _without_context(writer, passages, messages[: trained[-1]], tools)

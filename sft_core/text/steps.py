@@ -38,9 +38,9 @@ from sft_core.host.hardware import cores
 from sft_core.host.processes import collect_garbage_rarely, die_with
 from sft_core.store import Part, Work
 from sft_core.store.outputs import same_but_for_rows
-from sft_core.text.encoding import Encoded, EncodedRow, Encoder, OverLong, TokenizeSettings
+from sft_core.text.encoding import Encoded, EncodedRow, Encoder, TokenizeSettings
 from sft_core.text.profile import Profile
-from sft_core.text.rendering import Renderer, TemplateSettings, check_options
+from sft_core.text.rendering import OverLong, Renderer, TemplateSettings, check_options
 from sft_core.text.token_rows import TokenRows, TokenWriter, repeat_examples
 
 log = logging.getLogger(__name__)

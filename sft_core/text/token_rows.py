@@ -4,13 +4,15 @@ There is no label array: each label is its token's own id, so spans suffice. The
 or row numbers either, so the same examples give the same bytes, and are not trained on twice.
 An example that an epoch sees several times is listed that often, and its ids are stored once.
 An example's own sequences are followed by its *choices*: those of a held-out row with a label, or
-the rejected answer of a preference pair, which has no label.
+the rejected answer of a preference pair, which has no label. A solution that is judged step by step
+has a label's choices for each step in turn.
 """
 
 from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -53,8 +55,9 @@ class TokenWriter(ExitStack):
     def add(self, identity: int, group: int, label: int, encoded: Encoded) -> None:
         choices = encoded.rejected
         if self._with_choices and encoded.choices:
-            prompt = encoded.sequences[-1].ids[: encoded.prompt_length]
-            choices = [Masked.continuing(prompt, choice) for choice in encoded.choices]
+            choices = [
+                Masked.continuing(*each) for each in product(encoded.prompts, encoded.choices)
+            ]
         counts = (label, self._sequences, len(encoded.sequences), len(choices))
         self._files["examples"].write(array("Q", (identity, group)))
         self._files["examples"].write(array("q", counts))

@@ -13,6 +13,8 @@ MOST_JUNK = 0.02
 TITLES = {
     "blind_accuracy": "Balanced accuracy of the blind baseline",
     "blind_gain": "Gain over the blind baseline",
+    "blind_first_error_f1": "First-error F1 of the blind baseline",
+    "blind_f1_gain": "Gain in F1 over the blind baseline",
     "prior": "Share of right solutions in use",
     "calibrated_error": "Calibration error once calibrated, across folds",
     "accept_precision": "Precision of accept",
@@ -35,7 +37,10 @@ def _with_intervals(*names: str) -> tuple[str, ...]:
     return tuple(name + end for name in names for end in ("", "_low", "_high"))
 
 
-BLIND_NAMES = ("blind_accuracy", *_with_intervals("blind_gain"))
+BLIND_NAMES = (
+    *("blind_accuracy", *_with_intervals("blind_gain")),
+    *("blind_first_error_f1", *_with_intervals("blind_f1_gain")),
+)
 ACCEPT_NAMES = (*_with_intervals("accept_precision"), "accept_recall")
 """Only with `validation.precision`."""
 PROBE_NAMES = _with_intervals(*(f"{PREFIX}.{probe}" for probe in PROBES))
@@ -76,13 +81,16 @@ def _accepted(metrics: Metrics) -> str | None:
 
 
 def _against_blind(metrics: Metrics) -> str | None:
-    if "blind_gain" not in metrics:
+    name, gain, clues = "blind_accuracy", "blind_gain", "lengths"
+    if "blind_f1_gain" in metrics:
+        name, gain, clues = "blind_first_error_f1", "blind_f1_gain", "places, lengths"
+    if gain not in metrics:
         return None
-    low, high = metrics["blind_gain_low"], metrics["blind_gain_high"]
+    low, high = metrics[f"{gain}_low"], metrics[f"{gain}_high"]
     how = "beats" if low > 0 else "does not beat" if high < 0 else "is not shown to beat"
     return (
-        f"It {how} the blind baseline, which gets {metrics['blind_accuracy']:.3f} from lengths, "
-        f"source and generator alone. Its lead is {metrics['blind_gain']:+.3f} "
+        f"It {how} the blind baseline, which gets {metrics[name]:.3f} from {clues}, "
+        f"source and generator alone. Its lead is {metrics[gain]:+.3f} "
         f"({low:+.3f} to {high:+.3f})."
     )
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -21,9 +21,10 @@ from sft_core.config.settings import DataSettings
 from sft_core.data.balance import BalanceSettings, balance
 from sft_core.data.row_stats import BalanceStats
 from sft_core.data.split import ANOTHER_ORDER
+from sft_core.data.steps import split_steps
 from sft_core.data.tables import JUNK, TRAINING, Row, TableWriter, read_blocks, read_rows
 from sft_core.store import Work
-from sft_core.trust.negatives import JUNK_KINDS, Wording, swapped, truncated
+from sft_core.trust.negatives import JUNK_KINDS, JunkKind, Wording, swapped, truncated
 from sft_core.trust.solutions import (
     NO_SOLUTIONS,
     RIGHT,
@@ -97,7 +98,11 @@ WORDING = Wording(
     ),
 )
 
-_KINDS = (*JUNK_KINDS, "swapped", "truncated")
+Kind = JunkKind | Literal["swapped", "truncated"]
+_KINDS: tuple[Kind, ...] = (*JUNK_KINDS, "swapped", "truncated")
+# For a step verifier. An opening, an echo or half a solution has no step that is wrong.
+_WRONG_AT_ONCE: tuple[Kind, ...] = ("bare", "filler", "praise", "swapped")
+_CRITIQUE = "This text does not solve the question."
 _OTHERS_KEPT = 8
 _MOST_TRIES = 10 * len(_KINDS)
 
@@ -108,6 +113,7 @@ def with_junk(work: Work, data: DataSettings) -> Work:
     if not data.junk:
         return work
     settings = work.settings.but(junk=data.junk, junk_template=data.prompt_template)
+    settings = settings.but(junk_separator=data.step_separator)
     return replace(work, function=_balance_and_add, settings=settings)
 
 
@@ -121,32 +127,43 @@ def _balance_and_add(settings: BalanceSettings, output: Path, **inputs: Any) -> 
     with TableWriter(table) as writer:
         for _, block in read_blocks(real):
             writer.extend(block)
-        for row in _negatives(real, finder, settings.junk):
+        for row in _negatives(real, finder, settings):
             writer.add(row._replace(generator=JUNK))
             added[row.member] += 1
     real.unlink()
     return stats.with_rows("junk", WRONG, added)
 
 
-def _negatives(table: Path, finder: SolutionFinder, share: float) -> Iterator[Row]:
+def _negatives(table: Path, finder: SolutionFinder, settings: BalanceSettings) -> Iterator[Row]:
     keys = pd.read_parquet(table, columns=["id", "label", "member"])
     known, keys = set(keys.id.tolist()), keys[keys.member.isin(list(finder.by_member))]
     right = keys.id[keys.label == RIGHT].sort_values(key=lambda ids: ids * ANOTHER_ORDER)
-    quotas = Counter(islice(cycle(right.tolist()), round(share * len(keys))))
+    quotas = Counter(islice(cycle(right.tolist()), round(settings.junk * len(keys))))
     others: deque[RowSolution] = deque(maxlen=_OTHERS_KEPT)
     for row in read_rows(table):
         if not (row.id in quotas and (solution := finder.in_row(row))):
             continue
-        rows = (solution.replaced_by(text, WRONG) for text in _texts(solution, others))
+        texts = _texts(solution, others, _WRONG_AT_ONCE if settings.steps else _KINDS)
+        rows = (solution.replaced_by(it, WRONG, **_taught(solution, it, settings)) for it in texts)
         for new in islice((each for each in rows if each.id not in known), quotas[row.id]):
             known.add(new.id)
             yield new
         others.appendleft(solution)
 
 
-def _texts(solution: RowSolution, others: Sequence[RowSolution]) -> Iterator[str]:
+def _taught(solution: RowSolution, text: str, settings: BalanceSettings) -> dict[str, Any]:
+    """What a step verifier or a critic needs to know of the text, besides that it is wrong."""
+    assert settings.junk_separator
+    steps = split_steps(text, settings.junk_separator) if solution.example.steps else []
+    taught = {"first_error": 0} if settings.steps else {}
+    return {"steps": steps, **taught, "critique": _CRITIQUE if settings.critiques else ""}
+
+
+def _texts(
+    solution: RowSolution, others: Sequence[RowSolution], kinds: Sequence[Kind]
+) -> Iterator[str]:
     random = Random(solution.row.id)
-    for kind in islice(cycle(random.sample(_KINDS, len(_KINDS))), _MOST_TRIES):
+    for kind in islice(cycle(random.sample(kinds, len(kinds))), _MOST_TRIES):
         if kind in JUNK_KINDS:
             text = WORDING.junk(kind, solution, random)
         elif kind == "swapped":

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -64,8 +64,9 @@ class RowSolution:
     def answer(self) -> str | None:
         return self.example.final_answer or final_answer(self.text)
 
-    def replaced_by(self, text: str, label: int) -> Row:
-        """The row with this text in the solution's place, under its own label or as wrong."""
+    def replaced_by(self, text: str, label: int, **more: Any) -> Row:
+        """The row with this text in the solution's place, under its own label or as wrong. What it
+        said of that solution goes, unless `more` has other values for those fields."""
         example, (frame, rejection, _) = self.example.but(label=label), self.conventions
         if frame and _is_ready_made(example):
             *context, asked, response = example.messages
@@ -75,9 +76,16 @@ class RowSolution:
             example = example.but(messages=[*context, asked, response])
         else:
             copies = dict.fromkeys(_copies_of_solution(example), text)
-            example = example.but(fields=example.fields | copies, final_answer=None)
-        body = body_of(example)
-        return self.row._replace(id=example.identity(), label=label, body=body, copies=1)
+            example = Example(
+                kind="graded",
+                fields=example.fields | copies,
+                label=label,
+                group=example.group,
+                template_options=example.template_options,
+                **more,
+            )
+        row = self.row._replace(id=example.identity(), label=label, body=body_of(example), copies=1)
+        return row.with_keys_of(example)
 
 
 class SolutionFinder:

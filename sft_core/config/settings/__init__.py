@@ -30,7 +30,7 @@ class Recipe(Described):
     name: Annotated[Name, Field(pattern=r"^\w[\w .-]*$")]
     """The name of the recipe's deployment and track. By default, the recipe file's stem."""
     objective: Annotated[Name | None, omitted_if(None)] = None
-    """One of `verifier`, `classifier`, `chat` or `preference`. By default, inferred."""
+    """`verifier`, `classifier`, `chat`, `preference`, `steps` or `critic`. By default, inferred."""
     schedule: Schedule | None = None
     model: ModelSettings
     data: DataSettings

@@ -30,13 +30,17 @@ GraderKind = Literal["answer", "function", "tests", "judge", "none"]
 Role = Literal[
     "prompt", "response", "question", "solution", "label", "statement", "choices", "messages",
     "tools", "text", "answer", "final_answer", "generator", "chosen", "rejected", "tests",
+    "steps", "step_labels", "first_error", "final_answer_correct", "critique",
 ]  # fmt: skip
 FileFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx"]
 Balance = Literal["none", "train", "both"]
 TrainOn = Literal["all", "response", "choice"]
 TooLong = Literal["drop", "cut"]
+FirstStep = Annotated[Annotated[Whole, Field(le=1)] | None, omitted_if(None)]
 
 CHAMPION_OF = "champion:"
+CRITIQUES = "data.critiques"
+_BLANK_LINE, _ERROR_WEIGHT = "\n\n", 3
 BOX_THE_ANSWER = "\nPlease reason step by step, and put your final answer within \\boxed{}."
 VERIFIER_PROMPT = """\
 ## Instruction:
@@ -153,6 +157,17 @@ class SampleSettings(Described):
 Sample = Annotated[SampleSettings | None, omitted_if(None)]
 
 
+class CritiqueSettings(SampleSettings):
+    """The keys of `sample`, for teachers. What is a problem there is a graded solution here."""
+
+    samples: Count = 4
+    """The number of critiques that each teacher writes of each solution."""
+    instruction: str = ""
+    """The text to append to the critic's own prompt, for the teachers alone."""
+    max_tokens: Count = 4096
+    """The maximum length of a critique, in tokens. A longer one is cut off, and not trained on."""
+
+
 class Splits(Described):
     train: Name | None = None
     """The split or path to train on. By default `train`, or the files not named for a split."""
@@ -195,6 +210,8 @@ class RowSettings(Described):
     """A Jinja expression that gives the label of each of these rows."""
     verdict: bool | None = None
     """Whether these responses start with Yes or No. By default, `data.verdict`."""
+    first_step: FirstStep = None
+    """What `first_error` calls the first step here. By default, `data.first_step`."""
 
     def meanings(self, data: "DataSettings") -> dict[str, Any]:
         is_like_data = self.columns is None
@@ -202,6 +219,7 @@ class RowSettings(Described):
             "columns": data.row_columns if is_like_data else self.columns,
             "label": self.label or (data.label if is_like_data and self.verdict is None else None),
             "verdict": data.verdict if self.verdict is None else self.verdict,
+            "first_step": data.first_step if self.first_step is None else self.first_step,
         }
 
 
@@ -232,6 +250,7 @@ class DataSettings(SourceSettings):
     sources: Annotated[dict[Identifier, NamedSource], BeforeValidator(without_nulls)] = {}
     """Several sources by name, in place of `path`. Each is a path, or settings of its own."""
     sample: Sample = None
+    critiques: Annotated[CritiqueSettings | None, omitted_if(None)] = None
     splits: Splits = Splits()
     columns: dict[Role, Name] = {}
     """Maps a role to the column that holds it, if their names differ: `{prompt: instruction}`."""
@@ -250,6 +269,12 @@ class DataSettings(SourceSettings):
     """The target responses for a wrong and a right solution. Their first words must differ."""
     strip_thinking: bool = False
     """Remove the think block from a graded solution before it is put in the prompt."""
+    step_separator: Annotated[Name, omitted_if(_BLANK_LINE)] = _BLANK_LINE
+    """Where a solution that is one text is split into steps."""
+    first_step: FirstStep = None
+    """What the column `first_error` calls the first step: 0 or 1. It has no default."""
+    error_weight: Annotated[Count, Field(le=100), omitted_if(_ERROR_WEIGHT)] = _ERROR_WEIGHT
+    """For a step verifier, the number of right steps that a wrong one counts for in the loss."""
     fold_system: bool = False
     """Prepend each system turn to the next user turn, for a chat template with no system role."""
     holdout: Annotated[Number, Field(gt=0, lt=1)] = 0.1
@@ -289,6 +314,12 @@ class DataSettings(SourceSettings):
             "data": self.sample
         }
         return {name: sample for name, sample in samples.items() if sample}
+
+    @property
+    def generating(self) -> dict[str, SampleSettings]:
+        """Each `sample`, and `critiques`, by its key in the recipe."""
+        samples = {self.sample_key(source): own for source, own in self.sampling.items()}
+        return samples | ({CRITIQUES: self.critiques} if self.critiques else {})
 
     @property
     def sources_to_solve(self) -> list[str]:

@@ -33,6 +33,9 @@ from sft_core.config.settings.types import (
 TASK_FILES = (".yaml", ".yml")
 END_OF_THINKING = "\n</think>"
 
+Aggregate = Literal["min", "product", "last"]
+SCORING = {"aggregate", "votes", "critique_tokens"}
+"""The keys of `validation` that change a verifier's score, for its callers too."""
 _Share = Annotated[Annotated[Number, Field(gt=0, lt=1)] | None, omitted_if(None)]
 
 
@@ -126,6 +129,12 @@ class ValidationSettings(Described):
     """For a verifier, the share of right solutions in use. By default, the held-out rows'."""
     precision: _Share = None
     """The precision that a verifier's `accept` must be shown to have, at that prior."""
+    aggregate: Annotated[Aggregate, omitted_if("min")] = "min"
+    """What a step verifier makes of its steps' scores, as the solution's."""
+    votes: Annotated[Count, Field(le=64), omitted_if(1)] = 1
+    """The number of critiques that a critic's score is the mean over. One is written greedily."""
+    critique_tokens: Annotated[Count | None, omitted_if(None)] = None
+    """Where a critic's critique is cut off. By default, any that it was trained on would fit."""
     reasoning: ReasoningSettings | None = None
     benchmarks: Annotated[
         dict[Identifier, BenchmarkSettings],

@@ -4,8 +4,8 @@ A role is a part of a format, such as `prompt`. `data.columns` (here `named`) ma
 """
 
 import shlex
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from sft_core.base.errors import BadInput, listing
 from sft_core.data.example import Example
@@ -20,6 +20,15 @@ from sft_core.data.formats.flat import (
     read_statement,
     read_text,
 )
+from sft_core.data.formats.steps import (
+    read_first_error,
+    read_prm800k,
+    read_shepherd,
+    read_signed_turns,
+    read_step_labels,
+    read_whole,
+)
+from sft_core.data.steps import StepReading
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,8 @@ class RowFormat:
     """Where several fit, the lowest wins: Alpaca, for one, has a `text` beside its own columns."""
     not_beside: tuple[str, ...] = ()
     """Columns that rule this format out, as it would ignore them, unless `data.columns` is set."""
+    columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """What a role's column may be called, in order of preference, if not only as the role is."""
 
     def __str__(self) -> str:
         return "/".join(self.needs)
@@ -60,13 +71,35 @@ _SOLVED = RowFormat(read_solved, ("question", "prompt", "response"), ("system", 
 
 _ALSO_CALLED = {"response": ("completion",), "messages": ("conversations", "conversation")}
 
+_OF_STEPS = {
+    "question": ("question", "problem", "prompt"),
+    "steps": ("steps", "completions", "solution"),
+    "step_labels": ("step_labels", "labels"),
+}
+_PROCESSBENCH = _OF_STEPS | {"steps": ("steps",), "first_error": ("label",)}
+_IN_LABEL = {"step_labels": ("label",)}
+_BESIDE = ("final_answer", "final_answer_correct", "critique")
+_WHOLE = RowFormat(read_whole, ("question", "steps", "label"), _BESIDE, 2, (), _OF_STEPS)
+STEP_FORMATS = (
+    RowFormat(read_step_labels, ("question", "steps", "step_labels"), _BESIDE, 0, (), _OF_STEPS),
+    RowFormat(read_first_error, ("question", "steps", "first_error"), _BESIDE, 0, (), _OF_STEPS),
+    RowFormat(
+        read_first_error, ("question", "steps", "first_error"), _BESIDE, 1, (), _PROCESSBENCH
+    ),
+    _WHOLE,
+    RowFormat(read_prm800k, ("question", "step_labels"), _BESIDE, 3, _OF_STEPS["steps"], _IN_LABEL),
+    RowFormat(read_shepherd, ("input", "step_labels"), _BESIDE, 3, (), _IN_LABEL),
+    RowFormat(read_signed_turns, ("messages",), _BESIDE, 4),
+)
+"""In place of `FORMATS`, for a source with a `StepReading`."""
+
 
 def fitting(
-    found: Collection[str], named: Mapping[str, str]
+    found: Collection[str], named: Mapping[str, str], steps: StepReading | None = None
 ) -> list[tuple[RowFormat, dict[str, str]]]:
     """The formats that these columns could be, each with the column of every role."""
     fits, present = [], set(map(plain_name, found))
-    for row_format in _allowed(named):
+    for row_format in _allowed(named, steps):
         columns = _columns(row_format, found, named)
         is_partial = not named and present.intersection(row_format.not_beside)
         if {*row_format.needs, *named} <= columns.keys() and not is_partial:
@@ -75,23 +108,32 @@ def fitting(
 
 
 def recognize(
-    file: str, own: Collection[str], named: Mapping[str, str], computed: Collection[str] = ()
+    file: str,
+    own: Collection[str],
+    named: Mapping[str, str],
+    computed: Collection[str] = (),
+    steps: StepReading | None = None,
 ) -> tuple[RowFormat, dict[str, str]]:
     """The one format that fits a file's own columns, and those that are `computed` for it."""
     found = [*own, *computed]
-    fits = fitting(found, named)
+    fits = fitting(found, named, steps)
     if len(fits) == 1:
         return fits[0]
     has = f"{file} has the columns {listing(own)}."
     if fits:
+        own_role = -1 if steps else 0  # The one that tells a format from the others.
         choices = [
-            f"{_set(row_format.needs[0], columns[row_format.needs[0]])} for {row_format}"
+            f"{_set(role := row_format.needs[own_role], columns[role])} for {row_format}"
             for row_format, columns in fits
         ]
         raise BadInput(f"{has} They fit several formats. Choose: {', or '.join(choices)}.")
     for role, column in named.items():
         if plain_name(column) not in map(plain_name, found):
             raise BadInput(f"data.columns.{role} is {column!r}, but {has}")
+    if steps:
+        raise BadInput(f"{has} {_needs_of(steps)}")
+    for role in named.keys() & _roles_of(STEP_FORMATS) - _roles_of(FORMATS):
+        raise BadInput(f"data.columns.{role} needs objective: steps, or objective: critic.")
     known = ", ".join(map(str, FORMATS))
     if not _allowed(named):
         if "answer" in named:
@@ -99,8 +141,11 @@ def recognize(
         keys = " with ".join(("data.columns", *computed))
         raise BadInput(f"{keys} names roles of different formats: {known}.")
     to_sample = "If they are problems to solve, use the recipe sample-verify. "
+    to_judge = "If their steps have labels, use the recipe step-verify. "
+    has_steps = fitting(found, {}, StepReading(separator="", labels="steps"))
     raise BadInput(
         f"{has} A row needs one of: {known}. {to_sample * _look_like_problems(found)}"
+        f"{to_judge * any('steps' in columns for _, columns in has_steps)}"
         f"Say which column plays which role, for example: {_suggestion(found, named)}"
     )
 
@@ -110,8 +155,25 @@ def _look_like_problems(columns: Collection[str]) -> bool:
     return "answer" in names and "label" not in names and bool(names & {"question", "problem"})
 
 
-def _allowed(named: Mapping[str, str]) -> list[RowFormat]:
-    formats = (_SOLVED,) if set(_SOLVED.needs) <= set(named) else FORMATS
+def _roles_of(formats: Sequence[RowFormat]) -> set[str]:
+    return {role for each in formats for role in (*each.needs, *each.takes)}
+
+
+def _needs_of(steps: StepReading) -> str:
+    labels = "`step_labels` or a `first_error`"
+    labels = labels if steps.labels == "steps" else f"a `label`, {labels}"
+    return (
+        f"A row needs a `question`, `steps` or a `solution`, and {labels}, or else the columns of "
+        "PRM800K, Math-Shepherd or RLHFlow. Say which column plays which role, for example: "
+        f"{_set('first_error', 'COLUMN')}"
+    )
+
+
+def _allowed(named: Mapping[str, str], steps: StepReading | None = None) -> list[RowFormat]:
+    formats: Sequence[RowFormat] = (_SOLVED,) if set(_SOLVED.needs) <= set(named) else FORMATS
+    if steps:
+        others = [each for each in STEP_FORMATS if each is not _WHOLE]
+        formats = {"any": STEP_FORMATS, "steps": others, "none": [_WHOLE]}[steps.labels]
     return [each for each in formats if set(named) <= {*each.needs, *each.takes}]
 
 
@@ -123,7 +185,8 @@ def _columns(
     columns = {role: column for role, column in chosen.items() if column in present}
     unclaimed = present - set(chosen.values())
     for role in {*row_format.needs, *row_format.takes} - chosen.keys():
-        if usual := [name for name in (role, *_ALSO_CALLED.get(role, ())) if name in unclaimed]:
+        names = row_format.columns.get(role) or (role, *_ALSO_CALLED.get(role, ()))
+        if usual := [name for name in names if name in unclaimed]:
             columns[role] = usual[0]
         elif role in row_format.takes and role not in chosen.values():
             columns[role] = role  # In JSON, an optional field may first appear far down the file.

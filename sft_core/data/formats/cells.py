@@ -11,6 +11,7 @@ from typing import Any
 
 from sft_core.base.errors import Unusable, excerpt
 from sft_core.data.parsers.records import parse_json, within_limits
+from sft_core.data.steps import StepReading
 from sft_core.data.values import ClassIndex, ShownNumber, Unshown, truth_of
 
 _MISSING = object()
@@ -34,6 +35,9 @@ class Cells:
     """Stands in for the response, and 0 for the label, in a row that is yet to be answered."""
     used: set[str] = field(default_factory=set)
     """Collects the columns that `get` has read. `peek` does not add to it."""
+    reading: StepReading | None = None
+    has_minus_one: bool = False
+    """Whether any row of the file has -1 as its `first_error`."""
 
     def get(self, role: str) -> Any:
         self.used.add(self.columns.get(role, ""))
@@ -45,16 +49,17 @@ class Cells:
         value = self.by_column.get(self.columns.get(role, ""))
         return None if isinstance(value, str) and not value.strip() else value
 
-    def text(self, role: str, *, required: bool = True) -> str:
+    def text(self, role: str, *, required: bool = True, called: str = "") -> str:
+        """`called` is what a message calls the role."""
         value = self.get(role)
         if role == "solution" and isinstance(value, list):
             text = "\n".join(as_text(step, "solution's step") for step in value)
         elif role == "answer" and isinstance(value, ClassIndex):
             text = value.class_name
         else:
-            text = label_text(value) if role == "label" else as_text(value, role)
+            text = label_text(value) if role == "label" else as_text(value, called or role)
         if required and not text.strip():
-            raise Unusable(f"the {role} is empty")
+            raise Unusable(f"the {called or role} is empty")
         return text
 
     def items(self, role: str) -> Sequence[Any]:

@@ -12,7 +12,7 @@ from io import TextIOWrapper
 from itertools import chain
 from typing import IO, Any, NamedTuple
 
-from sft_core.base.errors import BadInput, Unusable
+from sft_core.base.errors import BadInput, Excused, Unusable
 from sft_core.data.values import JSON
 
 MAX_ROW_CHARACTERS = 4_000_000
@@ -61,7 +61,7 @@ class Record(NamedTuple):
     cells: dict[str, Any] | Unusable
 
 
-class Unfinished(Unusable):
+class Unfinished(Excused):
     """A file's last line breaks off. Its writer may be at work, so that is no fault of the data."""
 
 

@@ -5,7 +5,6 @@ import pandas as pd
 
 from sft_core.base.errors import BadInput
 from sft_core.data.balance import balance_work
-from sft_core.data.overlap import FOUND
 from sft_core.data.tables import HOLDOUT
 from sft_core.evaluation.gate import check_names, held_out_keys, warn_of_few_groups
 from sft_core.objectives import checked_objective, form_of
@@ -13,6 +12,7 @@ from sft_core.pipeline.data_checks import check_rejections
 from sft_core.pipeline.step import Context, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.steps.grade import Graded
+from sft_core.sampling.critiques import CRITIQUED, check_taught
 from sft_core.sampling.report import check_trainable
 from sft_core.store import NOTHING, Output
 from sft_core.store.models import GROUPS
@@ -25,17 +25,21 @@ from sft_core.trust.probes import ProbeStats, probes_work
 @step(needs=["grade"])
 def balance(run: Context, inputs: Downloaded) -> Output:
     """Drop repeats, split by group, apply the weights, and undersample."""
+    critiques = None
     if isinstance(inputs, Graded):
+        critiques = inputs.critiques.part(CRITIQUED) if inputs.critiques else None
         for name, graded in inputs.graded.items():
             if graded is not NOTHING:
                 check_trainable(run.recipe.data, name, graded)
-    elif inputs.to_solve:
+        if inputs.critiques and inputs.critiques is not NOTHING:
+            check_taught(inputs.critiques)
+    elif run.recipe.data.generating:
         raise BadInput(
-            "A source has `sample`, so the flow must pass what download returns through the sample "
-            "and grade steps, as flows/pipeline.py does."
+            "The recipe has `sample` or `critiques`, so the flow must pass what download returns "
+            "through the sample and grade steps, as flows/pipeline.py does."
         )
-    overlap = inputs.overlap.part(FOUND) if inputs.overlap else None
-    return run.do(with_junk(balance_work(run.recipe, inputs.data, overlap), run.recipe.data))
+    work = balance_work(run.recipe, inputs.data, inputs.contaminated, critiques)
+    return run.do(with_junk(work, run.recipe.data))
 
 
 @balance.checks
@@ -48,7 +52,7 @@ def _check(run: RunContext, examples: Output, inputs: Downloaded) -> None:
         _check_tuning_groups(examples, inputs)
         return
     keys = held_out_keys(examples.folder / HOLDOUT)
-    if objective.measures(keys):  # Or the gate judges on something else than these rows.
+    if objective.reward or objective.measures(keys):  # Or the gate judges on something else.
         warn_of_few_groups(recipe, objective, keys)
     check_names(recipe, keys, judges_solutions=bool(objective.reward))
     if objective.reward:

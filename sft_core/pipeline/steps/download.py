@@ -49,6 +49,10 @@ class Downloaded(Frozen):
         """What a later step has made of the data's rows."""
         return self.data.but(rows=rows)
 
+    @property
+    def contaminated(self) -> Part | None:
+        return self.overlap.part(FOUND) if self.overlap else None
+
     def suite(self, recipe: Recipe, examples: Output) -> EvalData:
         """All that a model is measured on. `examples` is the balance step's result."""
         to_solve = {

@@ -18,14 +18,14 @@ from sft_core.pipeline.steps.download import (
     problem_tables,
     read_rows,
 )
-from sft_core.pipeline.steps.sample import Sampled, solvers_of
+from sft_core.pipeline.steps.sample import Sampled, solvers_of, teach
 from sft_core.reports import markdown
-from sft_core.sampling import report
+from sft_core.sampling import critiques, report
 from sft_core.sampling.grading import grade_samples_work, row_files
 from sft_core.sampling.rows import RowShape
 from sft_core.sampling.solver import Solver, finder_for, stored_samples
 from sft_core.sampling.stats import GradeStats
-from sft_core.store import NOTHING, Output
+from sft_core.store import NOTHING, UNBUILT, Output
 from sft_core.store.champions import read_champions
 
 log = logging.getLogger(__name__)
@@ -38,11 +38,22 @@ class Graded(Sampled):
 
     graded: dict[str, Output]
     """For each source that has `sample`."""
+    critiques: Output | None = None
+    """The teachers' critiques that agree with their rows' labels."""
 
 
 @step(WORKER_RETRIES, needs=["sample"])
 def grade(run: Context, inputs: Sampled) -> Graded:
-    """Grade each sample, and read the result as the source's rows."""
+    """Grade each sample, and read the result as the source's rows. Check each critique."""
+    result = _with_solutions(run, inputs) if inputs.to_solve else Graded(**dict(inputs), graded={})
+    has_rows = result.data.rows != UNBUILT
+    if not (taught := teach(run, result) if inputs.to_solve and has_rows else inputs.taught):
+        return result
+    do = explained_as("the critiques are to be checked against the labels", run.do)
+    return result.but(critiques=do(critiques.critiques_work(run.recipe, *taught)))
+
+
+def _with_solutions(run: Context, inputs: Sampled) -> Graded:
     graded: dict[str, Output] = {}
     do = explained_as("the samples, the problems, the grader or its settings changed", run.do)
 
@@ -62,7 +73,7 @@ def grade(run: Context, inputs: Sampled) -> Graded:
     return Graded.model_validate(dict(inputs, data=data, overlap=overlap, graded=graded))
 
 
-grade.applies(lambda recipe: bool(recipe.data.sampling))
+grade.applies(lambda recipe: bool(recipe.data.generating))
 
 
 @grade.checks
@@ -77,13 +88,23 @@ def _report(run: RunContext, result: Graded, _inputs: Sampled) -> None:
     for each in run.done:
         warn_of_rejections(each.output)
     sections, file = report.samples_report(graded), run.folder / SAMPLES_REPORT
+    if result.critiques:
+        log.info("%s", (kept := critiques.CritiqueStats.of(result.critiques)).in_words())
+        for warning in critiques.warnings_about(kept):
+            log.warning("%s", warning)
+        sections.append(critiques.critiques_report(result.critiques))
+    if not sections:
+        run.note(status="cached")  # Every row has come with a critique.
+        return
     file.write_text(markdown.render(sections), "utf-8")
     log.info("The report on the samples: %s", file)
     run.show("samples-report", "Outcomes, pass rates, lengths and examples", sections)
     sources = {name: GradeStats.of(output) for name, output in result.graded.items()}
     totals = {"samples": sum(each.samples for each in sources.values())}
     totals |= {name: sum(each.count(name) for each in sources.values()) for name in OUTCOMES}
-    run.note(figures=totals | {"sources": {name: it.as_figures() for name, it in sources.items()}})
+    figures = totals | {"sources": {name: it.as_figures() for name, it in sources.items()}}
+    of_critiques = {"critiques": result.critiques.figures} if result.critiques else {}
+    run.note(figures=(figures if sources else {}) | of_critiques)
 
 
 @grade.plans
@@ -101,7 +122,9 @@ def _plan(planner: Planner, inputs: Sampled) -> Graded:
         for name, problems in problem_tables(recipe, inputs.pins, do).items():
             samples = recipe.data.sampling[name].samples
             if name in storing and result.graded[name] is NOTHING:
-                solvers = list(solvers_of(home, recipe, inputs.pins, name, do))
+                solvers = list(
+                    solvers_of(home, recipe, inputs.pins, recipe.data.sample_key(name), do)
+                )
                 missing[name] = _missing_grades(storing[name], problems, solvers, samples)
             if name in judged and name in recipe.data.sources_to_solve:
                 held_out = most_held_out(recipe, problems.folder / PROBLEMS)

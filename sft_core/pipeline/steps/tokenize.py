@@ -9,7 +9,7 @@ from sft_core.data.source import RowTable
 from sft_core.evaluation.rereading import check_frame
 from sft_core.evaluation.scoring import Evaluator, NoReadableRow
 from sft_core.model.files import load_champion
-from sft_core.objectives import form_of, objective_for
+from sft_core.objectives import form_of, judges_steps, objective_for
 from sft_core.pipeline.data_checks import (
     check_rejections,
     check_sources,
@@ -40,7 +40,7 @@ def _check(run: RunContext, tokens: Output, inputs: Downloaded, text: Output) ->
     run.update(data=summary)
     report = data_report(outputs, inputs.tokenizer.path, summary)
     run.show("data-report", "What became of the rows", report)
-    check_tokenized(tokens)
+    check_tokenized(tokens, by_step=judges_steps(run.recipe))
     if run.recipe.train.keep_best and not RowStats.of(tokens).selection:
         raise BadInput(
             "Every row that was set aside for train.keep_best is too long or unusable. Add rows, "

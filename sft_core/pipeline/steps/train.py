@@ -107,7 +107,7 @@ def _foreseen(
     """The mode and the cost depend on the tokens. Missing ones are rehearsed if the data is small,
     or if there is a champion to add to, as then only the new rows take time."""
     steps: Context = planner
-    size = None if planner.recipe.data.sampling else inputs.pins.data_bytes
+    size = None if planner.recipe.data.generating else inputs.pins.data_bytes
     is_quick = inputs.pins.parent or (size is not None and size <= _BYTES_TO_REHEARSE)
     if tokens is NOTHING and (planner.lacks_samples or planner.recipe.data.tuning or not is_quick):
         return None

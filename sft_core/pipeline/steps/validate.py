@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sft_core.base.digests import digest_of
 from sft_core.config.settings import Recipe
+from sft_core.evaluation.answering import WritingStats
 from sft_core.evaluation.evaluate import Assessment, EvalData, Outcome, evaluate, face_gate
 from sft_core.evaluation.gate import lacks_only_groups
 from sft_core.evaluation.report import ValidationReport
@@ -24,7 +25,7 @@ from sft_core.store import Do, Output
 from sft_core.store.champions import champion_folder
 from sft_core.store.models import WEIGHT_FILES, Model, StoredRecipe, reference_in
 from sft_core.store.runs import REPORT, Moment
-from sft_core.store.trust import Trust, trust_settings
+from sft_core.store.trust import Trust, scoring_settings, trust_settings
 from sft_core.training.launcher import lineage_of
 from sft_core.trust.findings import findings
 
@@ -74,6 +75,8 @@ def _needed_a_model(done: Done) -> bool:
         return False
     if work.step == "score":
         return _rows_scored(output) > 0
+    if work.step == "write":
+        return WritingStats.of(output).written > 0
     return not work.bank or BankStats.of(output).sampled > 0
 
 
@@ -134,12 +137,13 @@ def score_and_decide(
 def _new_trust(
     evaluator: Evaluator, suite: EvalData, outcome: Outcome, model: Model
 ) -> Trust | None:
-    """For a champion that has none, or whose `validation.prior` or `precision` has changed. Only
-    such a change is worth scoring it for, on a night that has no other use for a GPU."""
+    """For a champion that has none, or whose calibration was for other settings of `validation`.
+    Only such a change is worth scoring it for, on a night that has no other use for a GPU."""
     if not (champion := outcome.champions.current):
         return None
-    then = champion.trust.settings if champion.trust else (None, None)
-    has_changed, found = then != trust_settings(evaluator.recipe.validation), outcome.assessment
+    trust, now, found = champion.trust, evaluator.recipe.validation, outcome.assessment
+    then = (trust.settings, trust.scoring) if trust else ((None, None), {})
+    has_changed = then != (trust_settings(now), scoring_settings(now))
     if has_changed and not found:
         alone = suite.held_out_only(with_trust=True)
         found = evaluate(evaluator, alone, {"champion": model}, outcome.champions.history)
