@@ -20,7 +20,8 @@ _STORIES = {
     "-": "A {place} has {a} {things} and loses {b}. How many are left?",
     "*": "Each {place} has {a} {things}. How many are in {b} of them?",
 }
-_CHANGES = {"gains": "+", "finds": "+", "loses": "-", "sells": "-"}
+# With as many of each sign, neither verb nor sign alone says anything, and learning stalls.
+_CHANGES = {"gains": "+", "finds": "+", "earns": "+", "loses": "-"}
 _KINDS = {
     "an animal": "cat dog horse sheep wolf rabbit tiger mouse goat bear fox whale",
     "a fruit": "apple pear plum mango cherry peach lemon banana grape melon fig apricot",
@@ -103,10 +104,10 @@ def preferences(random: Random) -> Rows:
 
 
 def _told(random: Random) -> tuple[str, list[tuple[str, int]], int]:
-    """A question in which a count changes two to four times, those changes, and the first count."""
-    place, things, start = random.choice(_PLACES), random.choice(_THINGS), random.randint(46, 63)
+    """A question in which a count changes three to five times, those changes, and the first count."""
+    place, things, start = random.choice(_PLACES), random.choice(_THINGS), random.randint(45, 64)
     changes = [
-        (random.choice([*_CHANGES]), random.randint(2, 9)) for _ in range(random.randint(2, 4))
+        (random.choice([*_CHANGES]), random.randint(2, 7)) for _ in range(random.randint(3, 5))
     ]
     story = ", then ".join(f"{verb} {count}" for verb, count in changes)
     return f"A {place} has {start} {things}. It {story}. How many now?", changes, start

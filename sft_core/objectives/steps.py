@@ -37,7 +37,7 @@ from sft_core.objectives.base import (
     Quotation,
     RowChange,
 )
-from sft_core.objectives.classifier import in_words
+from sft_core.objectives.classifier import choosing_among, in_words
 from sft_core.objectives.verifier import SolutionVerifier
 from sft_core.reports.plots import BAD, GOOD, Plot
 from sft_core.reports.sections import ScoredStep, ScoredSteps, Table, without_middle
@@ -163,8 +163,8 @@ class WholeSolutions(SolutionVerifier):
         return super().row_fields(row) | own | {"predicted_error": row["predicted_first_error"]}
 
     def card_choices(self, form: RowForm, data: DataSettings) -> Example:
-        fields = self.card_row(form, data)
-        return Example(kind="graded", fields=fields, steps=_CARD_STEPS[:1], label=0, group="")
+        row = {"kind": "graded", "fields": self.card_row(form, data), "steps": _CARD_STEPS[:1]}
+        return choosing_among(verdicts_of(data.responses)).but(**row)
 
     def card_code(self, form: RowForm, recipe: Recipe) -> dict[str, Any]:
         return {"steps": _CARD_STEPS, "right": verdicts_of(recipe.data.responses)[1]}

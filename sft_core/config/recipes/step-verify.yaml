@@ -38,7 +38,7 @@ demo:
     holdout: 0.15
   lora: {rank: 16, alpha: 32, dropout: 0, modules: all-linear}
   train:
-    max_steps: 100
+    max_steps: 120
     batch_size: 8
     learning_rate: 1e-3
     save_steps: 40
