@@ -62,6 +62,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.increments demo
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.trust cost
+	$(BIN)/python -m benchmarks.beams
 	$(BIN)/python -m benchmarks.serving $(if $(GRADED),--graded $(GRADED))
 
 # It installs nothing, so it also runs on a host whose own Python has the libraries.

@@ -27,6 +27,7 @@ import sft
 from benchmarks import workloads
 from benchmarks.data_steps import SFT
 from benchmarks.training import spread
+from sft_core.config.layers import merge
 from sft_core.config.settings.data import VERIFIER_PROMPT
 from sft_core.host.hardware import precision_for
 
@@ -79,7 +80,9 @@ def _sample(graded: Path, count: int) -> Rows:
     return [row for rows in questions for row in rows][:count]
 
 
-def _train(folder: Path, name: str, model: str, data: Path) -> Trained:
+def train_briefly(
+    folder: Path, name: str, model: str, data: Path, more: dict[str, Any] | None = None
+) -> Trained:
     """Two steps are enough, as speed does not depend on the weights."""
     settings = {
         "extends": "cot-verify",
@@ -89,7 +92,7 @@ def _train(folder: Path, name: str, model: str, data: Path) -> Trained:
         "train": {"max_steps": 2, "batch_size": 4, "learning_rate": 1e-3, "processes": 1},
         "validation": {"max_rows": 8},
     }
-    (recipe := folder / f"{name}.yaml").write_text(json.dumps(settings))
+    (recipe := folder / f"{name}.yaml").write_text(json.dumps(merge(settings, more or {})))
     command = [str(SFT), "run", str(recipe), "--until", "validate", "--json"]
     record = json.loads(subprocess.run(command, capture_output=True).stdout)
     if record["error"]:
@@ -122,7 +125,7 @@ async def _one_by_one(url: str, rows: Rows) -> list[float]:
     return [found[index] for index in range(len(rows))]
 
 
-def _timed(action: Callable[[], Any]) -> tuple[float, Any]:
+def timed(action: Callable[[], Any]) -> tuple[float, Any]:
     started = time.perf_counter()
     result = action()
     return time.perf_counter() - started, result
@@ -130,11 +133,11 @@ def _timed(action: Callable[[], Any]) -> tuple[float, Any]:
 
 def throughput(folder: Path, graded: Path, count: int, rounds: int) -> None:
     rows = _sample(graded, count)
-    model = _train(folder, "small", workloads.SMALL_MODEL, graded)
+    model = train_briefly(folder, "small", workloads.SMALL_MODEL, graded)
     dtype = precision_for(workloads.recipe_for(graded, workloads.SMALL_MODEL))
     loop = PaddedLoop(model.adapter, workloads.SMALL_MODEL, dtype)
     loop.scores(rows[:8], 8)
-    tried = {size: _timed(partial(loop.scores, rows, size))[0] for size in _BATCH_SIZES}
+    tried = {size: timed(partial(loop.scores, rows, size))[0] for size in _BATCH_SIZES}
     for size, seconds in tried.items():
         print(f"  the loop, in batches of {size}: {len(rows) / seconds:.2f} rows/s", flush=True)
 
@@ -146,9 +149,7 @@ def throughput(folder: Path, graded: Path, count: int, rounds: int) -> None:
         }
         for way in ways.values():
             way(rows[:8])
-        results = [
-            {n: _timed(partial(way, rows)) for n, way in ways.items()} for _ in range(rounds)
-        ]
+        results = [{n: timed(partial(way, rows)) for n, way in ways.items()} for _ in range(rounds)]
 
     print(f"{len(rows)} rows, in {dtype}")
     for name in ways:
@@ -166,13 +167,13 @@ def latency(folder: Path, graded: Path, rounds: int) -> None:
     config = AutoConfig.from_pretrained(workloads.SMALL_MODEL, **sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(base := folder / "tiny")
     AutoTokenizer.from_pretrained(workloads.SMALL_MODEL).save_pretrained(base)
-    model = _train(folder, "tiny", str(base), graded)
+    model = train_briefly(folder, "tiny", str(base), graded)
     rows = _sample(graded, 200)
 
     loading_each_time = partial(sft.predict, model.recipe, rows[:1], run=model.run)
-    cold = [_timed(loading_each_time)[0] for _ in range(rounds)]
+    cold = [timed(loading_each_time)[0] for _ in range(rounds)]
     with sft.load(model.recipe, run=model.run) as verifier:
-        warm = [_timed(partial(verifier.predict, [row]))[0] for row in rows]
+        warm = [timed(partial(verifier.predict, [row]))[0] for row in rows]
     print(f"one row on a tiny model: cold {spread(cold, '.2f')} s, warm {spread(warm, '.4f')} s")
     print(f"  cold / warm: {statistics.median(cold) / statistics.median(warm):,.0f}", flush=True)
 

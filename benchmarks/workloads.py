@@ -22,7 +22,7 @@ _WORDS = (
 )
 
 
-def _text(random: Random, words: int) -> str:
+def text(random: Random, words: int) -> str:
     return " ".join(random.choices(_WORDS.split(), k=words))
 
 
@@ -30,9 +30,9 @@ def long_solutions(count: int) -> Iterator[dict[str, Any]]:
     """Two solutions to each question: about 1,000 tokens a row, of which they share 150."""
     random = Random(0)
     for _ in range(count // 2):
-        question = _text(random, 85)
+        question = text(random, 85)
         for label in (False, True):
-            solution = _text(random, random.randint(550, 1100))
+            solution = text(random, random.randint(550, 1100))
             yield {"question": question, "solution": solution, "label": label}
 
 
@@ -41,7 +41,7 @@ def word_problems(count: int, per_question: int, seed: int = 0) -> Iterator[dict
     random = Random(seed)
 
     def sentences(number: int) -> str:
-        parts = ((_text(random, 8), random.randint(2, 99), _text(random, 3)) for _ in range(number))
+        parts = ((text(random, 8), random.randint(2, 99), text(random, 3)) for _ in range(number))
         return " ".join(f"{start.capitalize()} {figure} {end}." for start, figure, end in parts)
 
     for index in range(count):
@@ -57,7 +57,7 @@ def conversations(count: int) -> Iterator[dict[str, Any]]:
         turns = [("system", 10), *[("user", 40), ("assistant", 120)] * random.randint(1, 3)]
         yield {
             "messages": [
-                {"role": role, "content": _text(random, random.randint(size // 3, size * 3 // 2))}
+                {"role": role, "content": text(random, random.randint(size // 3, size * 3 // 2))}
                 for role, size in turns
             ]
         }
@@ -77,9 +77,9 @@ def long_prompts(count: int) -> Iterator[dict[str, Any]]:
     """With the chat template, a prompt has about 300 tokens, and each answer about 100."""
     random = Random(0)
     for _ in range(count):
-        chosen, rejected = (_text(random, random.randint(80, 120)) for _ in range(2))
+        chosen, rejected = (text(random, random.randint(80, 120)) for _ in range(2))
         yield {
-            "prompt": _text(random, random.randint(240, 300)),
+            "prompt": text(random, random.randint(240, 300)),
             "chosen": chosen,
             "rejected": rejected,
         }

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sft_core.config.settings import Recipe
+from sft_core.config.settings.data import CritiqueSettings
 from sft_core.reports import markdown
 
 _INTRODUCTION = """\
@@ -16,6 +17,10 @@ Set these in a recipe file, with `--set KEY=VALUE`, or in a deployment's `overri
 are those of a recipe that extends nothing; the built-in recipes change some of them. `null` lifts
 a limit. A file may also hold `extends` and `demo`, which [Recipes](recipes.md) explains.
 """
+_CRITIQUES = (
+    "A critic's [teachers](verifiers.md#teachers). The keys of `data.sample`, but for these."
+)
+_OF_CRITIQUES = CritiqueSettings.__annotations__
 _TYPES = {"string": "text", "boolean": "true, false", "array": "list", "object": "mapping"}
 
 
@@ -34,6 +39,11 @@ def _rows(section: dict[str, Any], types: dict[str, Any], prefix: str) -> Iterat
         kind = field.get("anyOf", [field])[0]
         if prefix + name == "data.sources.NAME.sample":
             yield [f"`{prefix}{name}`", "mapping", "`null`", "The same keys as `data.sample`."]
+            continue
+        if prefix + name == "data.critiques":
+            yield [f"`{prefix}{name}`", "mapping", "`null`", _CRITIQUES]
+            rows = _rows(types["CritiqueSettings"], types, f"{prefix}{name}.")
+            yield from (row for row in rows if row[0].strip("`").split(".", 2)[-1] in _OF_CRITIQUES)
             continue
         if "$ref" in kind:
             yield from _rows(types[kind["$ref"].rpartition("/")[2]], types, f"{prefix}{name}.")

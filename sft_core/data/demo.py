@@ -104,7 +104,7 @@ def preferences(random: Random) -> Rows:
 
 
 def _told(random: Random) -> tuple[str, list[tuple[str, int]], int]:
-    """A question in which a count changes three to five times, those changes, and the first count."""
+    """A question in which a count changes several times, those changes, and the first count."""
     place, things, start = random.choice(_PLACES), random.choice(_THINGS), random.randint(45, 64)
     changes = [
         (random.choice([*_CHANGES]), random.randint(2, 7)) for _ in range(random.randint(3, 5))

@@ -14,7 +14,7 @@ _CLOSING = re.compile(
     rf"(?i)(?:^|(?<=[.?!:\n]))[^\w.?!:]*+(?:(?:the |my )?(?:final )?answer(?: is)?\W*+)?"
     rf"(?:boxed\W*+(?:text\W*+)?)?{WORD}\W*+\Z"
 )
-_BEFORE_THE_WORD = re.compile(r"(?i)(?:(?:the|my|final|overall) +)*[<*_#`\[ ]*\Z")
+_BEFORE_THE_WORD = re.compile(r"(?i)(?:\b(?:the|my|final|overall) |[<*_#`\[ ])*\Z")
 _NAMED_STEPS = (
     re.compile(
         r"(?i)(?:first|earliest) (?:(?:wrong|incorrect) step|error|mistake)\W{0,8}"
@@ -40,7 +40,7 @@ def accepts(word: str) -> bool:
 
 
 def parse_critique(written: str, markup: Markup | None = None) -> Critique:
-    """Only its end counts as its verdict, since it may quote one, or change its mind."""
+    """Only the last verdict near its end counts, since it may quote one, or change its mind."""
     reasoning, answer, _ = split(written, markup)
     text, label = "\n\n".join(filter(None, (reasoning, answer.strip()))), None
     start = max(len(text) - _ENDING, 0)

@@ -189,7 +189,7 @@ def _past_runs_plot(home: Home, record: RunRecord, decision: Decision, value: fl
         if decision.metric in run.metrics and run.gate.verdict != "unchanged"
     )
     results = [*earlier, _Result(record.started, value, decision.promoted)][-_MOST_RUNS:]
-    metric = gate_metric(decision.metric).title.capitalize()
+    metric = gate_metric(decision.metric).heading
 
     def date(at: float, _: float) -> str:
         return f"{results[int(at)].started.astimezone():%d %b}" if 0 <= at < len(results) else ""

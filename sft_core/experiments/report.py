@@ -308,7 +308,7 @@ def _draw_results(result: SweepResult, axes: "Axes") -> None:
     if len(values) <= _MOST_CURVES:
         axes.set_xticks(values, [f"{value:g}" for value in values])
         axes.minorticks_off()
-    axes.set(title=f"{gate_metric(name).title.capitalize()} on the tuning groups", xlabel=key)
+    axes.set(title=f"{gate_metric(name).heading} on the tuning groups", xlabel=key)
     handles = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
     axes.legend(handles.values(), handles.keys())
 

@@ -19,6 +19,7 @@ from sft_core.experiments.past_run import (
 )
 from sft_core.host.child import call_in_child
 from sft_core.model.files import is_gone, start_work
+from sft_core.objectives import judges_steps
 from sft_core.pipeline import preflight
 from sft_core.pipeline.data_checks import check_tokenized
 from sft_core.pipeline.lazy_steps import LazySteps
@@ -128,7 +129,7 @@ def _train(home: Home, scratch: Home, again: PastRun, then: KeyParts) -> Output:
         log.info("Reproducing run %s: %s", again.name, work.step)
         output = work.do(scratch)
         if work.step == "tokenize":
-            check_tokenized(output)
+            check_tokenized(output, judges_steps(again.resolved.recipe))
         return output
 
     return LazySteps(home, again.resolved, do, until="train", pin=again.pins)["train"]

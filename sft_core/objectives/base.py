@@ -50,6 +50,10 @@ class GateMetric(NamedTuple):
     is_loss: bool = False
     """Then less is better, and the gain is the fall as a share of their value."""
 
+    @property
+    def heading(self) -> str:
+        return self.title[0].upper() + self.title[1:]
+
     def show(self, gain: float) -> str:
         return f"{gain:+.1%}" if self.is_loss else f"{gain:+.3f}"
 
@@ -281,7 +285,7 @@ class Objective(ABC):
 
     def source_table(self, metrics: Metrics) -> tuple[str, str]:
         """For a source with these metrics: the title of its table, and the metric to show."""
-        return f"{self.gate.title.capitalize()} by source", self.gate.name
+        return f"{self.gate.heading} by source", self.gate.name
 
     def row_fields(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """What `sft eval --rows` writes of the prediction in one row of the scores."""

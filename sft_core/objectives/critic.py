@@ -31,10 +31,11 @@ from sft_core.store.models import RowForm
 
 VERDICTS = ("No", "Yes")
 MARKER = "Verdict:"
-ASK = f'\n\nCheck the solution. End with "{MARKER} Yes" if it is right, or else "{MARKER} No".'
+# These come first in a prompt, where all the rows of a batch share them.
+ASK = f'Check the solution. End with "{MARKER} Yes" if it is right, or else "{MARKER} No".\n\n'
 ASK_FOR_THE_STEP = (
-    '\n\nCheck each step. If one is wrong, end with "First wrong step:", its number, and '
-    f'"{MARKER} No". If none is, end with "{MARKER} Yes".'
+    'Check each step. If one is wrong, end with "First wrong step:", its number, and '
+    f'"{MARKER} No". If none is, end with "{MARKER} Yes".\n\n'
 )
 # The log-probabilities of No and Yes after a critique that is cut off. The second rounds to 0.
 _CUT_OFF = np.array([0.0, -1000.0])
@@ -48,13 +49,13 @@ _SHOWN_OF_EACH, _AT_EACH_END = 2, 900
 def critic_prompt(example: Example, prompt_template: str) -> str:
     """Teachers get it too. Nothing in it depends on the label."""
     if not example.steps:
-        return render_prompt(prompt_template, example.fields) + ASK
+        return ASK + render_prompt(prompt_template, example.fields)
     numbered = (
         step if step.startswith(heading := f"Step {number}:") else f"{heading} {step}"
         for number, step in enumerate(example.steps, start=1)
     )
     fields = example.fields | {"solution": "\n\n".join(numbered)}
-    return render_prompt(prompt_template, fields) + ASK_FOR_THE_STEP
+    return ASK_FOR_THE_STEP + render_prompt(prompt_template, fields)
 
 
 def token_limit(form: RowForm, recipe: Recipe) -> int:

@@ -168,9 +168,7 @@ def _last_to_sample(runs: Sequence[RunRecord]) -> Iterator[str]:
     go, and a replaced grader's grades."""
     done: set[str] = set()
     for run in (run for run in runs if run.samples):
-        data = (run.settings or {})["data"]
-        asked = digest_of([it.get("sample") for it in (data, *data.get("sources", {}).values())])
-        if asked not in done:
+        if (asked := digest_of(run.generating)) not in done:
             yield run.id
         if any(step.name == "grade" and step.status in ("ran", "cached") for step in run.steps):
             done.add(asked)

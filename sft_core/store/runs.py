@@ -272,10 +272,15 @@ class RunRecord(Document):
         return self.request.get("until") not in (None, "publish")
 
     @property
-    def samples(self) -> bool:
-        """Whether a source of its recipe has `sample`."""
+    def generating(self) -> list[Any]:
+        """Each source's `sample`, and then `data.critiques`. One that is not set is None."""
         data = (self.settings or {}).get("data") or {}
-        return any(each.get("sample") for each in (data, *data.get("sources", {}).values()))
+        sources = (data, *data.get("sources", {}).values())
+        return [*(each.get("sample") for each in sources), data.get("critiques")]
+
+    @property
+    def samples(self) -> bool:
+        return any(self.generating)
 
     @property
     def is_trial(self) -> bool:

@@ -42,6 +42,21 @@ def test_the_preference_demo_learns_which_answer_is_the_better(tmp_path):
     assert record["metrics"]["preference_accuracy"] >= 0.8
 
 
+@pytest.mark.parametrize("seed", [42, 1])
+@pytest.mark.parametrize(
+    ("recipe", "metric", "least", "by_chance"),
+    [("step-verify", "first_error_f1", 0.8, 0.3), ("critic", "accuracy", 0.85, 0.55)],
+)
+def test_a_demo_finds_the_wrong_step_that_no_place_or_length_gives_away(
+    tmp_path, recipe, metric, least, by_chance, seed
+):
+    options = ("--demo", "--set", "model.dtype=float32", "--set", f"train.seed={seed}")
+    record = User(tmp_path).json("run", recipe, *options)
+
+    assert ran(record) == list(STEPS) and record["gate"]["promoted"]
+    assert record["metrics"][metric] >= least and record["metrics"][f"blind_{metric}"] < by_chance
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_verifier_made_from_problems_alone_beats_the_majority(tmp_path, seed):
     user, options = User(tmp_path), ("run", "sample-verify", "--demo")

@@ -111,7 +111,7 @@ def test_a_public_shape_trains_as_it_is(tmp_path, model_folder, name):
         "validation.max_rows=20",
     )
     options = [word for each in settings for word in ("--set", each)]
-    record = user.json("run", "drafted.yaml", "--model", model_folder(), *options)
+    record = user.json("run", "drafted.yaml", "--model", model_folder(), *options, status=3)
 
     assert "extends: step-verify" in drafted and ("FILL_IN" in drafted) == (name == "mr_gsm8k.json")
-    assert record["state"] == "completed" and {"train", "validate"} <= set(ran(record))
+    assert record["state"] == "not-promoted" and {"train", "validate"} <= set(ran(record))

@@ -14,6 +14,7 @@ from sft_core.config.recipe import Request, resolve
 from sft_core.data.tables import HOLDOUT
 from sft_core.pipeline.lazy_steps import LazySteps
 from tests.support.rows import graded, public_file, write_jsonl
+from tests.support.turns import answer, user
 from tests.support.verifiers import ready_made, sums
 
 
@@ -78,10 +79,30 @@ def test_a_verifier_is_trained_against_junk_if_its_solutions_can_be_found(
 def test_positions_stop_at_the_marked_line_which_shows_them(preview):
     recipe = init(public_file("mr_gsm8k.json"))
 
-    assert "#   label: -1 (693×), 0 (144×)" in recipe.read_text()
-    with pytest.raises(BadInput, match=r"data\.label is still FILL_IN"):
+    assert "These rows have -1 (693×), 0 (144×)" in recipe.read_text()
+    with pytest.raises(BadInput, match=r"data\.first_step is still FILL_IN"):
         preview(recipe)
-    assert next(iter(preview(recipe, "label == -1"))).label in (0, 1)
+    assert [label for _, label in next(iter(preview(recipe, 0))).steps] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("row", "parent"),
+    [
+        ({"prompt": "Q", "completions": ["a", "b"], "labels": [True, False]}, "step-verify"),
+        ({"messages": [user("Q? a"), answer("+"), user("b"), answer("-")]}, "step-verify"),
+        ({"messages": [user("Q? a"), answer("Yes")]}, "chat"),
+        ({"problem": "Q", "steps": ["a", "b"], "label": True}, "cot-verify"),
+        ({"question": "Q", "solution": "a", "label": True, "critique": "Fine."}, "critic"),
+        ("prm800k_sample.jsonl", "step-verify"),
+        ("math_shepherd_sample.jsonl", "step-verify"),
+    ],
+)
+def test_steps_and_critiques_are_recognized_by_what_the_rows_hold(tmp_path, preview, row, parent):
+    is_public = isinstance(row, str)
+    recipe = init(public_file(row) if is_public else write_jsonl(tmp_path / "a.jsonl", [row] * 3))
+
+    assert recipe.read_text().startswith(f"extends: {parent} ")
+    assert next(iter(preview(recipe))).sequences
 
 
 @pytest.mark.parametrize(

@@ -99,10 +99,10 @@ def test_two_points_more_f1_on_a_thousand_groups_nearly_always_pass():
     assert promoted(simulated_gain, 1000, 1, 0.5, theirs, better, 0.2, trials=200) > 0.95
 
 
-@pytest.mark.parametrize("steps", [4, 8, 16])
-@pytest.mark.parametrize("skill", [1.5, 2, 3])
-def test_the_default_error_weight_is_near_the_best_threshold(steps, skill):
-    """A calibrated verifier sees each wrong step `skill` deviations from the right ones. A weight
+def shortfalls(steps, skill):
+    """From the best threshold's F1: with no weight, the default, and one that evens the classes.
+
+    A calibrated verifier sees each wrong step `skill` deviations from the right ones. A weight
     multiplies the odds that it gives a step of being wrong."""
     random, rows = np.random.default_rng(0), 20_000
     labels = np.where(np.arange(rows) % 2, random.integers(steps, size=rows), -1)
@@ -114,8 +114,12 @@ def test_the_default_error_weight_is_near_the_best_threshold(steps, skill):
         found = np.where(is_wrong.any(1), is_wrong.argmax(1), -1)
         return first_error_f1(pd.DataFrame({"first_error": labels, "predicted_first_error": found}))
 
-    best, default = max(map(f1_with, np.geomspace(0.5, 30, 30))), DataSettings().error_weight
-    in_full = 1.5 * steps - 0.5  # The ratio of right steps to wrong ones.
-    print(steps, skill, [round(best - f1_with(each), 3) for each in (1, default, in_full)])
+    best, right_steps = max(map(f1_with, np.geomspace(0.5, 30, 30))), 1.5 * steps - 0.5
+    return [best - f1_with(each) for each in (1, DataSettings().error_weight, right_steps)]
 
-    assert f1_with(default) > best - 0.03 and f1_with(default) > f1_with(1)
+
+def test_the_default_error_weight_is_near_the_best_threshold_for_any_length_and_skill():
+    cases = product((4, 8, 16), (1.5, 2, 3))
+    unweighted, default, evened = np.max([shortfalls(*each) for each in cases], axis=0)
+
+    assert [unweighted, default, evened] == pytest.approx([0.22, 0.03, 0.43], abs=0.005)

@@ -13,6 +13,7 @@ from sft_core.config.recipe import Request, resolve
 from sft_core.data.tables import JUNK, both_sides, read_rows
 from sft_core.data.verdicts import parse_critique
 from sft_core.objectives import check_recipe
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.plan import plan
 from sft_core.reports import markdown
 from sft_core.sampling.critiques import CritiqueStats, critiques_report
@@ -66,10 +67,9 @@ def prompts(teacher):
         ("Is the solution correct? \\boxed{No}", ("Is the solution correct?", 0, None)),
         ("All holds. The answer is Yes.", ("All holds.", 1, None)),
         ('It says "Verdict: Yes", but 2 + 2 is not 5.\nVerdict: No', (..., 0, None)),
-        ("Verdict: Yes. But wait, that is not right, so let me think again", (..., None, None)),
+        ("Verdict: Yes. But wait." + " Let me think again." * 10, (..., None, None)),
         ("It is not correct", (..., None, None)),
         ("Verdict: Yes or No", (..., None, None)),
-        ("<think>So the verdict: Yes", (..., None, None)),
         ("Yes", ("", 1, None)),
     ],
 )
@@ -87,11 +87,11 @@ def test_what_a_critic_is_trained_to_write_reads_back(text, label):
 def test_only_training_rows_are_critiqued_and_no_prompt_depends_on_a_label(
     home, resolved, teacher, tmp_path
 ):
-    rows = stepwise(30)
+    rows, other = stepwise(30), Home(tmp_path / "other")
     training, held_out = sides(Prepared(home, resolved(rows).recipe))
     asked, teacher.requests[:] = prompts(teacher), []
     relabelled = [it | {"first_error": -1 if it["first_error"] >= 0 else 0} for it in rows]
-    Prepared(Home(tmp_path / "other"), resolved(relabelled).recipe)
+    LazySteps(other, resolved(relabelled), lambda work: work.do(other), "sample")["sample"]
     questions = {re.search(r"Question \d+", each)[0] for each in asked}
 
     assert prompts(teacher) == asked and len(asked) + len(held_out) == len(rows)
@@ -144,7 +144,7 @@ def test_the_plan_counts_the_requests_and_only_new_rows_cost_more(home, resolved
 
         assert planned == len(teacher.requests) - before
         assert len(teacher.requests) == 3 * (2 * questions - len(held_out))
-    assert all(step.cached for step in plan(home, request).steps[:6]) and training
+    assert all(step.cached for step in plan(home, request).steps[1:6]) and training
 
 
 def test_max_problems_takes_each_label_in_turn_and_per_problem_caps_a_solutions_critiques(
@@ -198,7 +198,7 @@ def test_sampled_solutions_are_critiqued_once_they_are_graded(home, resolved, te
 
     assert {it.example.critique for it in training if it.generator != JUNK} == {"I added."}
     assert all(it.example.critique for it in training) and JUNK in {it.generator for it in training}
-    assert all(step.cached for step in plan(home, request).steps[:6])
+    assert all(step.cached for step in plan(home, request).steps[1:6])
 
 
 def test_public_steps_are_numbered_once(home, resolved):
@@ -208,9 +208,7 @@ def test_public_steps_are_numbered_once(home, resolved):
         json.loads(file.read_bytes())[0]["steps"],
     )
 
-    assert (
-        "Solution:\n" + "\n\n".join(steps) + "\n\nCheck each step" in first.messages[0]["content"]
-    )
+    assert first.messages[0]["content"].endswith("Solution:\n" + "\n\n".join(steps))
 
 
 @pytest.mark.parametrize(

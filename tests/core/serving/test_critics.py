@@ -59,10 +59,11 @@ def held_out(stable):
 
 
 def by_transformers(model, tokenizer, question, solution):
-    turns = [{"role": "user", "content": f"{question}\n{solution}{ASK}"}]
+    turns = [{"role": "user", "content": f"{ASK}{question}\n{solution}"}]
     prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
     ids = torch.tensor([tokenizer.encode(prompt, add_special_tokens=False)])
-    output = model.generate(input_ids=ids, max_new_tokens=100, do_sample=False)[0, ids.shape[1] :]
+    greedy = {"max_new_tokens": 100, "do_sample": False, "eos_token_id": tokenizer.eos_token_id}
+    output = model.generate(input_ids=ids, **greedy)[0, ids.shape[1] :]
     start = tokenizer.decode(output).rpartition("Verdict:")[0]
     endings = [f"{start}Verdict: {word}" for word in ("No", "Yes")]
     return start, len(output), chance_of_the_second(model, tokenizer, prompt, endings)
@@ -154,7 +155,7 @@ def test_a_verdict_that_the_critique_only_quotes_is_not_the_one_that_is_scored(s
 
 
 def test_a_model_writes_its_critique_of_a_row_once(stable, written):
-    first = sft.evaluate(stable.file, overrides={"validation.max_rows": 10})
+    first = sft.evaluate(stable.file)
     assert not written and first.metrics["accuracy"] > 0.9
 
     file = stable.folder / "more.jsonl"
