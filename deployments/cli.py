@@ -309,7 +309,8 @@ def predict(
         bool, typer.Option("--vote", help="As --best, by a weighted vote over final answers.")
     ] = False,
     max_new_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="For a chat model. By default 256.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="For a chat model, by default 256, or a critic."),
     ] = None,
     _as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> None:

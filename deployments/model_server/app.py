@@ -57,7 +57,7 @@ Reading = Callable[[Served], Iterable[Asked]]
 class PredictRequest(BaseModel, extra="forbid"):
     rows: list[Any] = Field(description="Rows as `sft predict` reads them.", examples=[[_ROW]])
     max_new_tokens: Annotated[int, Field(ge=1, le=ServerLimits.new_tokens)] | None = Field(
-        None, description="For a chat model. By default 256.", examples=[None]
+        None, description="For a chat model, by default 256, or a critic.", examples=[None]
     )
 
     @model_validator(mode="before")

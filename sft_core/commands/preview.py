@@ -118,14 +118,11 @@ class Preview:
 
     def _as_seen(self, source: Source, rows: Iterator[Row | SetAside]) -> Iterator[Previewed]:
         rows = chain([next(rows)], rows)  # Data that cannot be read costs no download.
-        reading = source.steps
+        reading, files = source.steps, self._files[source.name]
         own, rows = tee(map(self._with_a_critique, rows) if self.recipe.data.critiques else rows)
-        for row, (_, result) in zip(
-            own, streamed(self.recipe, self._tokenizer_folder, rows), strict=True
-        ):
-            seen = Previewed(
-                self._files[source.name][row.source].name, row.row, row.line, row.label
-            )
+        results = (result for _, result in streamed(self.recipe, self._tokenizer_folder, rows))
+        for row, result in zip(own, results, strict=True):
+            seen = Previewed(files[row.source].name, row.row, row.line, row.label)
             if isinstance(result, Unusable) or isinstance(row, SetAside):
                 yield seen._replace(rejected=under(source.section, str(result)))
             elif reading and reading.critiques and not row.critique:

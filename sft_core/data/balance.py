@@ -46,16 +46,8 @@ LEFT_OUT = "left_out.parquet"
 # As `ANOTHER_ORDER`, and unrelated to it.
 _A_THIRD_ORDER = np.uint64(0xD6E8FEB86659FD93)
 _KEYS = [
-    "id",
-    "group",
-    "label",
-    "question",
-    "member",
-    "source",
-    "generator",
-    "first_error",
-    "critique",
-]
+    "id", "group", "label", "question", "member", "source", "generator", "first_error", "critique",
+]  # fmt: skip
 _DECIDED = ("id", "group", "question", "times", "copies", "stratum")
 _SPARE = (
     "unmixed", "over_per_problem", "critiqued", "uncritiqued", "weighted_out", "undersampled",

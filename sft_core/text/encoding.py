@@ -96,10 +96,8 @@ class Encoded(NamedTuple):
     @property
     def prompts(self) -> list[Ids]:
         """What the choices follow."""
-        starts = ((ids, start) for ids, spans in self.by_step for start, _ in spans)
-        return [ids[:start] for ids, start in starts] or [
-            self.sequences[-1].ids[: self.prompt_length]
-        ]
+        of_steps = [ids[:start] for ids, spans in self.by_step for start, _ in spans]
+        return of_steps or [self.sequences[-1].ids[: self.prompt_length]]
 
 
 EncodedRow = tuple[Row | SetAside, Encoded | Unusable]

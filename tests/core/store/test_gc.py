@@ -129,10 +129,11 @@ def test_in_a_home_that_is_also_the_users_folder_only_what_sft_made_is_deleted(s
     assert [name for name in (*theirs, *ours) if (store.home.root / name).exists()] == theirs
 
 
-def test_samples_go_only_when_a_later_run_has_sampled_and_graded_with_the_same_settings(store):
+@pytest.mark.parametrize("key", ["sample", "critiques"])
+def test_samples_go_only_when_a_later_run_has_sampled_and_graded_with_the_same_settings(store, key):
     def sampled(bank, seed, status="ran", **fields):
         store.home.samples(bank).mkdir(parents=True)
-        settings = {"keep": {"runs": 1, "days": 7}, "data": {"sample": {"seed": seed}}}
+        settings = {"keep": {"runs": 1, "days": 7}, "data": {key: {"seed": seed}}}
         record = read_run(store.home, store.run(bank * 2, also=[bank], settings=settings, **fields))
         record.but(steps=(StepRecord(name="grade", status=status),)).store(store.home)
 
