@@ -137,7 +137,8 @@ class DecodingBatch:
             is_first_iteration=self._is_first,
             **self._inputs,
         )
-        output = self._model(**prepared, return_dict=True)
+        with self._model.get_output_embeddings().register_forward_pre_hook(_contiguous):
+            output = self._model(**prepared, return_dict=True)
         self._inputs = self._model._update_model_kwargs_for_generation(
             output, self._inputs, is_encoder_decoder=False
         )
@@ -196,6 +197,11 @@ def _arguments_of_generate(
     **inputs: Any,
 ) -> tuple[Tensor, dict[str, Any]]:
     return input_ids, inputs
+
+
+def _contiguous(_layer: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The prompts' last states are a slice. For that, torch copies a frozen weight for each row."""
+    return tuple(each.contiguous() for each in inputs)
 
 
 def _stacked(first: Tensor, second: Tensor, padding: int) -> Tensor:

@@ -81,6 +81,16 @@ def test_a_prompt_is_computed_once_for_all_its_samples(model, spec):
     assert {(each.tokens, each.cut_off) for each in samples} == {(2, True)}
 
 
+def test_a_frozen_output_layer_is_not_copied_for_each_prompt(model):
+    weight = model.requires_grad_(False).to(torch.bfloat16).lm_head.weight
+    batch = DecodingBatch(model, [[40, 41, 42]] * 50, 0)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        batch.logits()
+
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    assert [*weight.T.shape] in shapes and [50, *weight.T.shape] not in shapes
+
+
 def test_tokens_are_drawn_as_the_temperature_and_top_k_say(model, spec):
     tokenizer = load_tokenizer(spec.tokenizer)
     samples = sampled(model, spec, times(2000, PROMPTS[:1]), temperature=0.2, top_k=5, max_tokens=1)
