@@ -56,4 +56,5 @@ demo:
     save_steps: 40
     extra: {lr_scheduler_type: linear}
   validation:
-    max_rows: 300
+    max_rows: 100
+    critique_tokens: 100  # The untrained model would run on for three times as long.
