@@ -26,7 +26,8 @@ from sft_core.host.hardware import precision_for
 Scores = list[list[float]]
 
 _BEAMS = 16
-_BATCH_SIZES = (16,) if torch.cuda.is_available() else (1, 4, 16)
+# The second has no padding, and suits a CPU's cache better.
+_BATCH_SIZES = {"one padded batch": _BEAMS, "one beam at a time": 1}
 _SHAPES = {"short": (20, 2, 5), "long": (40, 4, 11)}
 """The words in a step, and the steps that a beam has of its own and in common with the others."""
 
@@ -81,15 +82,16 @@ def _compare(
     question, beams = _beams(*_SHAPES[shape])
     ids = [loop.ids(question, beam) for beam in beams]
     tokens, shared = np.mean(list(map(len, ids))), len(commonprefix(ids))
-    ways = [partial(loop.scores, question, beams, size) for size in _BATCH_SIZES]
-    padded = min(ways[:1] + ways, key=lambda way: timed(way)[0])
+    others = {name: partial(loop.scores, question, beams, it) for name, it in _BATCH_SIZES.items()}
     ours = partial(score_steps, [question], [beams])
-    apart = np.abs(np.subtract(ours()[0], padded())).max()
-    theirs, own = np.transpose([[timed(way)[0] for way in (padded, ours)] for _ in range(rounds)])
+    apart = np.abs(np.subtract(ours(), [way() for way in others.values()])).max()
+    ways = (ours, *others.values())
+    own, *theirs = np.transpose([[timed(way)[0] for way in ways] for _ in range(rounds)])
     print(f"{shape}: {_BEAMS} beams of {tokens:.0f} tokens, which share {shared / tokens:.1%}")
-    print(f"  padded, {padded.args[-1]} at once: {spread(list(theirs), '.2f')} s")
     print(f"  score_steps: {spread(list(own), '.2f')} s; scores within {apart:.0e}")
-    print(f"  ratio: {spread(list(theirs / own), '.2f')}", flush=True)
+    for name, seconds in zip(others, theirs, strict=True):
+        ratio = spread(list(seconds / own), ".2f")
+        print(f"  {name}: {spread(list(seconds), '.2f')} s; ratio {ratio}", flush=True)
 
 
 def main(

@@ -20,6 +20,8 @@ from sft_core.text.token_rows import Tokens
 log = logging.getLogger(__name__)
 
 _PROBE_LENGTH = 48
+# In budgets. A GPU's is never stretched, as a loaded model reserves the memory for just that much.
+_WORTH_SHARING, _STRETCH = 1 / 8, 4
 
 
 class Scorer:
@@ -108,16 +110,22 @@ def _as_trees(
     rows: Sequence[Sequences], indexes: list[int], budget: int, most_rows: int | None
 ) -> Iterator[list[int]]:
     """In sorted order, each row adds to the tree what it does not share with the one before. A
-    batch ends where the least is shared, which keeps the solutions to a question together."""
+    batch ends where the least is shared, which keeps the solutions to a question together. If the
+    next would still repeat much of it, as with a search's beams, it may outgrow the budget."""
     trunks = {index: max(map(inputs_of, rows[index]), key=len) for index in indexes}
     order = sorted(indexes, key=lambda index: trunks[index].tobytes())
     shared = np.array([0, *(common_length(trunks[a], trunks[b]) for a, b in pairwise(order)), 0])
     sizes = np.cumsum([0, *(TreePath.cost(rows[index]) for index in order)] - np.roll(shared, 1))
+
+    def best_end(start: int, positions: int) -> int:
+        fitting = np.searchsorted(sizes, sizes[start] + positions - shared[start], "right") - 1
+        last = min(max(int(fitting), start + 1), start + (most_rows or len(order)))
+        return min(range(last, (start + last) // 2, -1), key=shared.__getitem__)
+
     start = 0
     while start < len(order):
-        fitting = np.searchsorted(sizes, sizes[start] + budget - shared[start], "right") - 1
-        last = min(max(int(fitting), start + 1), start + (most_rows or len(order)))
-        end = min(range(last, (start + last) // 2, -1), key=shared.__getitem__)
+        if shared[end := best_end(start, budget)] > _WORTH_SHARING * budget:
+            end = best_end(start, min(_STRETCH * budget, GPU.enough_tokens))
         yield order[start:end]
         start = end
 

@@ -29,7 +29,17 @@ def test_batches_hold_each_row_once_and_keep_to_the_budget(batches, choices, see
     for batch in found:
         sequences = [each for index in batch for each in rows[index][:computed]]
         assert len(batch) <= (most or 50)
-        assert len(batch) == 1 or path.cost(sequences) <= budget
+        is_stretched = path is TreePath and budget < 5000  # Only these share an eighth of it.
+        assert len(batch) == 1 or path.cost(sequences) <= budget * (4 if is_stretched else 1)
+
+
+@pytest.mark.parametrize(
+    ("budget", "shared", "batches"), [(2048, 600, 1), (2048, 200, 2), (16384, 4800, 3)]
+)
+def test_a_cpus_batch_grows_rather_than_compute_a_long_prefix_again(budget, shared, batches):
+    rows = [continuations([99] * shared + [at] * (budget // 10), [[1], [2]]) for at in range(16)]
+
+    assert len(list(losses._as_trees(rows, list(range(16)), budget, None))) == batches
 
 
 @pytest.mark.parametrize(
