@@ -10,21 +10,22 @@ from sft_core.config.layers import merge
 from sft_core.config.steps import ALL_STEPS
 from tests.support.chat_api import ChatApi
 from tests.support.commands import QUICK, User, ran
-from tests.support.rows import graded, public_file, write_jsonl
-from tests.support.steps import critiquing, stepwise
+from tests.support.rows import public_file, write_jsonl
+from tests.support.steps import blatant, critiquing, stepwise
 
 
 def test_graded_rows_and_a_teacher_give_a_critic_and_the_second_night_samples_nothing(
     tmp_path, model_folder
 ):
-    user, asked = User(tmp_path), graded(1, 999)
-    write_jsonl(tmp_path / "graded.jsonl", graded(100))
+    user, asked = User(tmp_path), blatant(1, 999)
+    write_jsonl(tmp_path / "graded.jsonl", blatant(100))
     with ChatApi(critiquing) as teacher:
         critiques = {"endpoint": teacher.url, "api": "chat", "models": "big:70b", "samples": 2}
         settings = {
             "model": {"name": str(model_folder())},
             "data": {"path": "graded.jsonl", "critiques": critiques},
-            "train": {"max_steps": 100, "learning_rate": 5e-3},
+            "lora": {"rank": 0},
+            "train": {"max_steps": 100, "learning_rate": 3e-3},
         }
         server = user.serve(user.recipe("mine", extends="critic", **merge(QUICK, settings)))
         try:

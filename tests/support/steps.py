@@ -5,6 +5,8 @@ from random import Random
 
 import torch
 
+from tests.support.rows import graded
+
 
 def stepwise(questions, start=0):
     """Three solutions to each question, in the roles' own names. A wrong step ends in `bad`, and is
@@ -75,6 +77,12 @@ def critiquing(request):
     if not flawed:
         return {"reasoning_content": "hello", "content": "It is good.\n\n**Verdict:** Yes"}
     return f"It is bad.{f' First wrong step: {flawed[1]}' if flawed[1] else ''}\nVerdict: No"
+
+
+def blatant(questions, start=0):
+    """Graded rows that repeat the telling word, which a tiny critic would miss in its prompt."""
+    rows = graded(questions, start)
+    return [it | {"solution": it["solution"] + f" {it['solution'].split()[-1]}" * 9} for it in rows]
 
 
 def critiqued(rows):

@@ -23,8 +23,8 @@ from sft_core.reports import markdown
 from sft_core.sampling.critiques import CritiqueStats
 from sft_core.text.token_rows import TokenRows
 from tests.support.engines import children_in_process
-from tests.support.rows import graded, write_jsonl
-from tests.support.steps import chance_of_the_second, critiqued, stepwise
+from tests.support.rows import write_jsonl
+from tests.support.steps import blatant, chance_of_the_second, critiqued, stepwise
 from tests.support.verifiers import Stable
 
 CRITIC = {"extends": "critic", "data": {"critiques": None}}
@@ -34,7 +34,7 @@ CRITIC = {"extends": "critic", "data": {"critiques": None}}
 def trained(request, tmp_path_factory, model_folder):
     folder, base = tmp_path_factory.mktemp("critic"), model_folder(request.param)
     with children_in_process():
-        stable = Stable(folder, base, critiqued(graded(90)), **CRITIC)
+        stable = Stable(folder, base, critiqued(blatant(90)), **CRITIC)
         stable.export = stable.promote(steps=80).folder
     return stable
 
@@ -111,7 +111,7 @@ def test_the_report_has_the_tokens_of_each_verdict_and_critiques_to_read(stable)
 
 
 def test_a_critique_that_is_cut_off_earns_nothing_and_is_never_accepted(stable):
-    right = graded(1)[0]
+    right = blatant(1)[0]
     with sft.load(stable.file) as critic:
         [whole], [cut] = (critic.predict([right], max_new_tokens=it) for it in (None, 3))
     with sft.load(stable.file, overrides={"validation.critique_tokens": 3}) as hasty:
@@ -159,7 +159,7 @@ def test_a_model_writes_its_critique_of_a_row_once(stable, written):
     assert not written and first.metrics["accuracy"] > 0.9
 
     file = stable.folder / "more.jsonl"
-    for rows in (graded(3, 1000), graded(5, 1000)):
+    for rows in (blatant(3, 1000), blatant(5, 1000)):
         file.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         sft.evaluate(stable.file, on=file)
 
@@ -167,7 +167,7 @@ def test_a_model_writes_its_critique_of_a_row_once(stable, written):
 
 
 def test_the_champion_teaches_the_next_round_in_the_prompt_that_it_was_trained_on(stable, written):
-    file = write_jsonl(stable.folder / "new.jsonl", graded(20, 2000))
+    file = write_jsonl(stable.folder / "new.jsonl", blatant(20, 2000))
     teachers = {"models": "champion:mine", "samples": 2, "temperature": 0.3, "max_tokens": 40}
     request = Request(
         recipe=str(stable.file), data=str(file), overrides={"data": {"critiques": teachers}}
