@@ -103,21 +103,20 @@ def preferences(random: Random) -> Rows:
         yield {"prompt": question, "chosen": chosen, "rejected": worse}
 
 
-def _told(random: Random) -> tuple[str, list[tuple[str, int]], int]:
+def _told(random: Random, fewest: int) -> tuple[str, list[tuple[str, int]], int]:
     """A question in which a count changes several times, those changes, and the first count."""
     place, things, start = random.choice(_PLACES), random.choice(_THINGS), random.randint(45, 64)
-    changes = [
-        (random.choice([*_CHANGES]), random.randint(2, 7)) for _ in range(random.randint(3, 5))
-    ]
+    times = random.randint(fewest, fewest + 2)
+    changes = [(random.choice([*_CHANGES]), random.randint(2, 7)) for _ in range(times)]
     story = ", then ".join(f"{verb} {count}" for verb, count in changes)
     return f"A {place} has {start} {things}. It {story}. How many now?", changes, start
 
 
-def _worked(random: Random) -> Iterator[tuple[str, list[str], list[str], int]]:
+def _worked(random: Random, fewest: int) -> Iterator[tuple[str, list[str], list[str], int]]:
     """Each question twice, with its steps, a check of each, and the place of the wrong one or -1.
     That one takes the other sign. It is as likely at any place, and all steps are of one length."""
     for _ in range(1000):
-        question, changes, start = _told(random)
+        question, changes, start = _told(random, fewest)
         for first_error in (-1, random.randrange(len(changes))):
             steps, checks, count = [], [], start
             for place, (verb, by) in enumerate(changes):
@@ -134,14 +133,14 @@ def _worked(random: Random) -> Iterator[tuple[str, list[str], list[str], int]]:
 
 def steps(random: Random) -> Rows:
     """Solutions of several steps, of which one or none is wrong."""
-    for question, own, _, first_error in _worked(random):
+    for question, own, _, first_error in _worked(random, fewest=3):
         labels = [place != first_error for place in range(len(own))]
         yield {"question": question, "steps": own, "step_labels": labels}
 
 
 def critiques(random: Random) -> Rows:
-    """The same solutions, each with a critique that checks its steps up to the wrong one."""
-    for question, own, checks, first_error in _worked(random):
+    """Shorter such solutions, each with a critique that checks its steps up to the wrong one."""
+    for question, own, checks, first_error in _worked(random, fewest=2):
         if first_error >= 0:
             checks = [*checks[: first_error + 1], f"First wrong step: {first_error + 1}"]
         row = {"question": question, "steps": own, "label": first_error < 0}

@@ -14,6 +14,7 @@ _CLOSING = re.compile(
     rf"(?i)(?:^|(?<=[.?!:\n]))[^\w.?!:]*+(?:(?:the |my )?(?:final )?answer(?: is)?\W*+)?"
     rf"(?:boxed\W*+(?:text\W*+)?)?{WORD}\W*+\Z"
 )
+_ON_A_STEP = re.compile(r"(?i)\W*step [0-9].*\b(?:correct|incorrect|right|wrong|true|false)\W*")
 _BEFORE_THE_WORD = re.compile(r"(?i)(?:\b(?:the|my|final|overall) |[<*_#`\[ ])*\Z")
 _NAMED_STEPS = (
     re.compile(
@@ -49,8 +50,13 @@ def parse_critique(written: str, markup: Markup | None = None) -> Critique:
         before = text[:start] + _BEFORE_THE_WORD.sub("", text[start : found.start()])
         after = re.sub(r"^(?:</verdict>|\W)*", "", text[found.end() :])
         text, label = f"{before.rstrip()}\n{after}", int(accepts(found[1]))
-    elif closing := _CLOSING.search(text, start):
+    elif (closing := _CLOSING.search(text, start)) and not _ends_on_a_step(text):
         text, label = text[: closing.start()], int(accepts(closing[1]))
     stated, implied = (pattern.findall(text) for pattern in _NAMED_STEPS)
     named = stated[-1:] or implied[:1]
     return Critique(text.strip(), label, int(named[0]) - 1 if named else None)
+
+
+def _ends_on_a_step(text: str) -> bool:
+    """As with "Step 3: correct.", which says nothing of the steps before it."""
+    return bool(_ON_A_STEP.fullmatch(text.rpartition("\n")[2]))

@@ -10,6 +10,7 @@ All that are made of one question share its prefix, which a model then computes 
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from math import ceil
 from pathlib import Path
 from random import Random
 
@@ -61,8 +62,8 @@ _WHY_NONE = {
 }
 PROBES = tuple(_WHY_NONE)
 
-# A question has eight probes, so they add a tenth to the rows that are scored.
-_ROWS_FOR_A_QUESTION = 80
+# So probes add a tenth to the rows that are scored.
+_PROBES_OF_A_QUESTION, _ROWS_FOR_A_QUESTION = 8, 80
 _LEAST_QUESTIONS, _MOST_QUESTIONS = 30, 500
 
 
@@ -110,6 +111,7 @@ def _parents(
     keys = pd.read_parquet(table, columns=["id", "group", "question", "label", "member"])
     keys = keys[keys.label != NO_LABEL].sort_values(["group", "id"])[:max_rows]
     count = min(max(len(keys) // _ROWS_FOR_A_QUESTION, _LEAST_QUESTIONS), _MOST_QUESTIONS)
+    count = min(count, ceil(max_rows / _PROBES_OF_A_QUESTION)) if max_rows else count
     keys = keys[keys.member.isin(list(finder.by_member))]
     firsts = keys.drop_duplicates("question").set_index("question").id
     best = keys.sort_values("label", ascending=False, kind="stable").drop_duplicates("question")

@@ -47,14 +47,15 @@ demo:
   data:
     path: demo:critiques
     critiques: null
+    prompt_template: "{{ question }}\n\n{{ solution }}"
     holdout: 0.15
   lora: {rank: 16, alpha: 32}
   train:
     max_steps: 80
-    batch_size: 8
+    batch_size: 4
     learning_rate: 1e-3
     save_steps: 40
     extra: {lr_scheduler_type: linear}
   validation:
-    max_rows: 100
-    critique_tokens: 100  # The untrained model would run on for three times as long.
+    max_rows: 80
+    critique_tokens: 80  # The untrained model runs on until it is cut off.

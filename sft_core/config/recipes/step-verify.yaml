@@ -1,5 +1,5 @@
-# Teaches a model to name a solution's first wrong step. The layout and the training follow RLHFlow's
-# process reward model. The base model and the data are those of ProcessBench's own baseline.
+# Teaches a model to name a solution's first wrong step. The layout and the training follow
+# RLHFlow's process reward model. The base model and the data are those of ProcessBench's baseline.
 objective: steps
 
 model:

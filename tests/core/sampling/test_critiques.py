@@ -68,6 +68,8 @@ def prompts(teacher):
         ("All holds. The answer is Yes.", ("All holds.", 1, None)),
         ('It says "Verdict: Yes", but 2 + 2 is not 5.\nVerdict: No', (..., 0, None)),
         ("Verdict: Yes. But wait." + " Let me think again." * 10, (..., None, None)),
+        ("Step 1: no.\n**Step 2:** Correct.", ("Step 1: no.\n**Step 2:** Correct.", None, None)),
+        ("Step 1 holds.\nCorrect.", ("Step 1 holds.", 1, None)),
         ("It is not correct", (..., None, None)),
         ("Verdict: Yes or No", (..., None, None)),
         ("Yes", ("", 1, None)),

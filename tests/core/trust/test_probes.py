@@ -78,10 +78,12 @@ def test_a_probe_that_does_not_apply_is_absent_with_its_reason(make):
     assert all("cannot tell where the solution is" in of_unknown_prompts[it] for it in PROBES)
 
 
-def test_only_rows_that_are_scored_are_probed(make):
-    probes, _ = make(sums(60), max_rows=10)
+def test_only_rows_that_are_scored_are_probed_and_the_probes_do_not_outnumber_them(make):
+    rows = [row | {"solution": f"{n}. {row['solution']}"} for row in sums(60) for n in range(8)]
+    of_few_questions, of_many = (make(each, max_rows=80)[0] for each in (rows, sums(60)))
 
-    assert probes.question.nunique() == 5
+    assert of_few_questions.question.nunique() == 5
+    assert of_many.question.nunique() == 10 and len(of_many) <= 80
 
 
 @pytest.mark.parametrize("form", [list, ready_made])
@@ -94,7 +96,7 @@ def test_each_rate_is_what_a_caller_would_find(new_stable, form, tmp_path):
     with sft.load(stable.file) as model:
         scores = pd.Series([it["score"] for it in model.predict(asked)], probes.index)
 
-    assert set(probes.question) <= parents.keys() and len(probes) > 40 * 3
+    assert set(probes.question) <= parents.keys() and 30 < len(probes) <= 40
     assert scores.tolist() == pytest.approx(probes.predicted_score.tolist(), abs=1e-4)
     for probe, own in probes.groupby("probe"):
         expected = own.parents_score > 0.5 if probe == "restyled" else False
