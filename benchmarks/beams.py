@@ -85,7 +85,7 @@ def _compare(
     others = {name: partial(loop.scores, question, beams, it) for name, it in _BATCH_SIZES.items()}
     ours = partial(score_steps, [question], [beams])
     apart = np.abs(np.subtract(ours(), [way() for way in others.values()])).max()
-    ways = (ours, *others.values())
+    ways: list[Callable[[], object]] = [ours, *others.values()]
     own, *theirs = np.transpose([[timed(way)[0] for way in ways] for _ in range(rounds)])
     print(f"{shape}: {_BEAMS} beams of {tokens:.0f} tokens, which share {shared / tokens:.1%}")
     print(f"  score_steps: {spread(list(own), '.2f')} s; scores within {apart:.0e}")

@@ -30,7 +30,7 @@ from sft_core.data.values import truth_of
 _ROWS = 10_000
 _DEEPEST = 4
 
-Kind = Literal["graded", "verdict", "statement", "plain", "steps"]
+Kind = Literal["graded", "verdict", "statement", "plain", "stepwise"]
 
 # In order of preference.
 _ASKING = ("question", "problem", "prompt", "query", "instruction", "ask", "input")
@@ -66,7 +66,9 @@ class Reading(NamedTuple):
         cells = (
             it for row in self.sample.rows for n, it in row.items() if plain_name(n) == "critique"
         )
-        return self.kind in ("graded", "steps") and any(isinstance(it, str) and it for it in cells)
+        return self.kind in ("graded", "stepwise") and any(
+            isinstance(it, str) and it for it in cells
+        )
 
 
 def sample_of(settings: DataSettings) -> FirstRows:
@@ -99,13 +101,13 @@ def step_reading_of(sample: FirstRows) -> Reading | None:
         cell for row in sample.rows for name, cell in row.items() if plain_name(name) == column
     ]
     return Reading(
-        sample, "steps", {}, first_errors=_values(cells, len(sample.rows)) if column else None
+        sample, "stepwise", {}, first_errors=_values(cells, len(sample.rows)) if column else None
     )
 
 
 def step_source(settings: DataSettings) -> Source:
     first, separator = settings.first_step or 0, settings.step_separator
-    reading = StepReading(separator=separator, first_step=first, labels="steps")
+    reading = StepReading(separator=separator, first_step=first, labels="each")
     return Source.of(settings, pin_sources(settings)).but(steps=reading)
 
 

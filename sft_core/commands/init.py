@@ -110,7 +110,7 @@ def _recipe_text(readings: Mapping[str, Reading], file: Path) -> str:
     kinds = {each.kind for each in readings.values()}
     parent = "quirky" if "statement" in kinds else "chat"
     parent = "cot-verify" if kinds & {"graded", "verdict"} else parent
-    parent = "step-verify" if "steps" in kinds else parent
+    parent = "step-verify" if "stepwise" in kinds else parent
     parent = "critic" if all(each.has_critiques for each in readings.values()) else parent
     lines = [f"extends: {parent}  # It trains {_PURPOSES[parent]}."]
     if _slug(file.stem) != file.stem:
@@ -278,7 +278,7 @@ def _rows(reading: Reading) -> Iterator[tuple[str, Row]]:
     settings = reading.sample.settings
     lacks_label = reading.possible_labels is not None and reading.kind != "plain"
     settings = settings.but(columns=reading.columns, label="true" if lacks_label else None)
-    is_steps = reading.kind == "steps"
+    is_steps = reading.kind == "stepwise"
     source = step_source(settings) if is_steps else Source.of(settings, pin_sources(settings))
     with TemporaryDirectory() as scratch, suppress(BadInput):  # `sft preview` will say why.
         sides = {file.side for file in list_files(source.pins, Path(scratch))}

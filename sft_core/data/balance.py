@@ -127,7 +127,7 @@ def balance_work(
     if all(_has_no_labels(recipe, each) for each in table.source.members):
         settings = settings.but(balance="none")
     if reading := table.source.members[0].steps:
-        has_step_labels = reading.labels == "steps"
+        has_step_labels = reading.labels == "each"
         settings = settings.but(steps=has_step_labels or None, critiques=reading.critiques or None)
     return Work("balance", version, balance, settings, inputs, {"files": table.files})
 

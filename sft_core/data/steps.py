@@ -15,7 +15,7 @@ class StepReading(Frozen):
 
     separator: str
     first_step: int | None = None
-    labels: Literal["steps", "any", "none"] = "any"
+    labels: Literal["each", "any", "none"] = "any"
     """Whether each step needs a label, or one for the solution will do, or none is read."""
     critiques: bool = False
     """Whether a column `critique` is read."""

@@ -142,7 +142,7 @@ def step_reading(recipe: Recipe, data: DataSettings) -> StepReading | None:
             return StepReading(
                 separator=data.step_separator,
                 first_step=data.first_step,
-                labels="steps" if each.judges_steps else "any",
+                labels="each" if each.judges_steps else "any",
                 critiques=each.has_critiques,
             )
     return None

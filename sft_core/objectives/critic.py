@@ -46,7 +46,7 @@ _TEMPERATURE_OF_VOTES = 0.7
 _SHOWN_OF_EACH, _AT_EACH_END = 2, 900
 
 
-def critic_prompt(example: Example, prompt_template: str) -> str:
+def _prompt(example: Example, prompt_template: str) -> str:
     """Teachers get it too. Nothing in it depends on the label."""
     if not example.steps:
         return ASK + render_prompt(prompt_template, example.fields)
@@ -113,7 +113,7 @@ class Critic(SolutionVerifier):
 
     def render(self, example: Example, prompt_template: str, responses: Sequence[str]) -> Example:
         response = f"{example.critique}\n\n{MARKER} {VERDICTS[example.label or 0]}".lstrip()
-        return example.but(messages=exchange(critic_prompt(example, prompt_template), response))
+        return example.but(messages=exchange(_prompt(example, prompt_template), response))
 
     def answer(
         self, model: Inference, queries: Sequence[EncodedQuery], form: RowForm, recipe: Recipe

@@ -25,7 +25,7 @@ from sft_core.data.reasoning import Markup
 from sft_core.data.source import RowTable
 from sft_core.data.tables import Row, TableWriter, read_blocks, read_rows, rows_with, tuples_in
 from sft_core.data.verdicts import parse_critique
-from sft_core.objectives.critic import critic_prompt
+from sft_core.objectives import objective_for_example
 from sft_core.reports.sections import (
     Examples,
     Paragraph,
@@ -132,7 +132,9 @@ def critiques_work(recipe: Recipe, solutions: Part, samples: Mapping[str, Part])
 
 
 def prompt_for(row: Row, prompt_template: str) -> ProblemPrompt:
-    return ProblemPrompt(critic_prompt(row.example, prompt_template))
+    critic = objective_for_example("critic", example := row.example)
+    asked, _ = critic.render(example, prompt_template, ()).messages
+    return ProblemPrompt(asked["content"])
 
 
 def checked(row: Row, sample: Sample, markup: Markup) -> Checked:

@@ -32,7 +32,7 @@ def test_a_full_size_recipe_without_a_gpu_names_demo_before_any_server_or_downlo
             "Did you mean train.learning_rate?",
         ),
         (("run", "cot-verify", "--set", "epochs"), "KEY=VALUE"),
-        (("plan", "cot-verfy"), "built-in ones are chat, cot-verify, prefer, quirky"),
+        (("plan", "cot-verfy"), "built-in ones are chat, cot-verify, critic, prefer"),
         (("preview", "chat", "--rows", "many"), "--rows"),
         (("preview", "chat", "--data", "gone.csv"), "gone.csv"),
         (("show", "abc"), "No run has an id"),

@@ -226,8 +226,8 @@ class TestSchedules:
         switch_nightly(user, active=False)
         assert (nightly()["paused"], nightly()["next_run"]) == (True, None)
 
-        switch_nightly(user, active=True, schedule={"cron": "7 5 1 1 *", "timezone": "UTC"})
-        assert "-01-01T05:07" in wait_for(lambda: nightly()["next_run"], 90)
+        switch_nightly(user, active=True, schedule={"cron": "7 5 1 * *", "timezone": "UTC"})
+        assert "-01T05:07" in wait_for(lambda: nightly()["next_run"], 90)
 
         switch_nightly(user, active=True, schedule={"cron": "0 2 * * *", "timezone": "UTC"})
         assert "T02:00" in nightly()["next_run"]

@@ -33,7 +33,8 @@ def steps_of(folder, recipe, *assignments):
 
 def stored(steps):
     [(source, problems)] = steps["download"].to_solve.items()
-    [own] = solvers_of(steps.home, steps.recipe, steps["pin"], source, steps.do)
+    key = steps.recipe.data.sample_key(source)
+    [own] = solvers_of(steps.home, steps.recipe, steps["pin"], key, steps.do)
     return sum(map(len, own.stored(problems.folder / QUESTIONS)))
 
 

@@ -142,7 +142,7 @@ def recognize(
         raise BadInput(f"{keys} names roles of different formats: {known}.")
     to_sample = "If they are problems to solve, use the recipe sample-verify. "
     to_judge = "If their steps have labels, use the recipe step-verify. "
-    has_steps = fitting(found, {}, StepReading(separator="", labels="steps"))
+    has_steps = fitting(found, {}, StepReading(separator="", labels="each"))
     raise BadInput(
         f"{has} A row needs one of: {known}. {to_sample * _look_like_problems(found)}"
         f"{to_judge * any('steps' in columns for _, columns in has_steps)}"
@@ -161,7 +161,7 @@ def _roles_of(formats: Sequence[RowFormat]) -> set[str]:
 
 def _needs_of(steps: StepReading) -> str:
     labels = "`step_labels` or a `first_error`"
-    labels = labels if steps.labels == "steps" else f"a `label`, {labels}"
+    labels = labels if steps.labels == "each" else f"a `label`, {labels}"
     return (
         f"A row needs a `question`, `steps` or a `solution`, and {labels}, or else the columns of "
         "PRM800K, Math-Shepherd or RLHFlow. Say which column plays which role, for example: "
@@ -173,7 +173,7 @@ def _allowed(named: Mapping[str, str], steps: StepReading | None = None) -> list
     formats: Sequence[RowFormat] = (_SOLVED,) if set(_SOLVED.needs) <= set(named) else FORMATS
     if steps:
         others = [each for each in STEP_FORMATS if each is not _WHOLE]
-        formats = {"any": STEP_FORMATS, "steps": others, "none": [_WHOLE]}[steps.labels]
+        formats = {"any": STEP_FORMATS, "each": others, "none": [_WHOLE]}[steps.labels]
     return [each for each in formats if set(named) <= {*each.needs, *each.takes}]
 
 

@@ -157,7 +157,8 @@ def test_an_endpoints_samples_are_never_taken_for_those_of_the_model_that_it_is_
 
     def stored(**sample):
         steps = project.steps(sample=sample)
-        [solver] = solvers_of(project.home, steps.recipe, steps["pin"], "own", steps.do)
+        key = steps.recipe.data.sample_key("own")
+        [solver] = solvers_of(project.home, steps.recipe, steps["pin"], key, steps.do)
         return sum(
             map(len, solver.stored(steps["download"].to_solve["own"].folder / "questions.parquet"))
         )
