@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sft_core.base.errors import BadInput, excerpt
+from sft_core.base.first_error import UNKNOWN
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import Balance
@@ -28,7 +29,6 @@ from sft_core.data.tables import (
     NO_LABEL,
     SELECTION,
     SPLITS,
-    UNKNOWN,
     TableWriter,
     both_sides,
     read_blocks,

@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple
 import xxhash
 from pydantic import Field
 
+from sft_core.base.first_error import CLEAN
 from sft_core.base.frozen import Frozen
-from sft_core.data.steps import CLEAN, split_steps
+from sft_core.data.steps import split_steps
 
 Message = dict[str, Any]
 """An OpenAI-style turn: `role`, `content`, and perhaps `reasoning` and `tool_calls`."""

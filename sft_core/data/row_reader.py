@@ -6,17 +6,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from sft_core.base.errors import BadInput, Unusable, excerpt, listing
+from sft_core.base.first_error import CLEAN
 from sft_core.config.settings.model import checked_template_options
 from sft_core.data import formats, reasoning
 from sft_core.data.example import Example, with_think_tags
 from sft_core.data.formats import RowFormat
-from sft_core.data.formats.cells import Cells, as_structure, as_text, label_text, plain_name
+from sft_core.data.formats.cells import Cells, as_structure, as_text, plain_name
 from sft_core.data.formats.flat import read_graded
 from sft_core.data.formats.pairs import with_rejected
-from sft_core.data.formats.steps import read_first_error, with_critique
+from sft_core.data.formats.steps import read_first_error, step_number, with_critique
 from sft_core.data.labels import LabelExpression
 from sft_core.data.source import Source
-from sft_core.data.steps import CLEAN
 from sft_core.data.values import Unshown, loosely, truth_of
 
 FILTERED = "left out by data.where"
@@ -105,7 +105,7 @@ class RowReader:
         for record in records:
             for cell in (record[name] for name in record if plain_name(name) == column):
                 with suppress(Unusable):
-                    values.add(loosely(label_text(cell)))
+                    values.add(step_number(cell))
         self._has_minus_one, reading = str(CLEAN) in values, self._source.steps
         assert reading
         is_named = column == "first_error" or "first_error" in self._source.columns

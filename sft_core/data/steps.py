@@ -4,8 +4,6 @@ from typing import Literal
 
 from sft_core.base.frozen import Frozen
 
-CLEAN = -1
-"""The `first_error` of a solution that has no wrong step."""
 MAX_STEPS = 500
 """Each step has a prompt of its own, so the time to render a solution grows with their square."""
 

@@ -13,11 +13,10 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from sft_core.base.errors import Unusable
+from sft_core.base.first_error import UNKNOWN
 from sft_core.data.example import Example, stable_hash
 
 NO_LABEL = -1
-UNKNOWN = -2
-"""A row's `first_error` or `answer_is_right`, where it does not say."""
 SPLITS = ("train", "holdout")
 TRAINING, HOLDOUT = "rows/train.parquet", "rows/holdout.parquet"
 SELECTION = "selection"

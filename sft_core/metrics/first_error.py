@@ -7,8 +7,7 @@ its stratum, so that a figure can be set beside a published one.
 import numpy as np
 import pandas as pd
 
-from sft_core.data.steps import CLEAN
-from sft_core.data.tables import UNKNOWN
+from sft_core.base.first_error import CLEAN, UNKNOWN
 from sft_core.metrics import MetricSet
 from sft_core.metrics.bounds import Estimate
 

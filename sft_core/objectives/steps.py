@@ -19,12 +19,11 @@ import pandas as pd
 from scipy.special import expit, log_expit, logsumexp
 
 from sft_core.base.errors import BadInput, Unusable
+from sft_core.base.first_error import CLEAN, UNKNOWN
 from sft_core.config.settings import DataSettings, Recipe
 from sft_core.config.settings.validation import Aggregate
 from sft_core.data.example import Example, exchange, verdicts_of
 from sft_core.data.prompt_template import render_prompt, variables_of
-from sft_core.data.steps import CLEAN
-from sft_core.data.tables import UNKNOWN
 from sft_core.metrics import MetricSet
 from sft_core.metrics.classification import ACCURACY, CALIBRATION, RANKING
 from sft_core.metrics.first_error import DRIFT, FIRST_ERRORS, f1_gain, has_f1, is_named

@@ -11,12 +11,13 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue
 
 from sft_core.base.errors import BadInput, Unusable
+from sft_core.base.first_error import CLEAN
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.types import omitted_if
 from sft_core.data.example import Example, Message, is_context_only, with_think_tags
 from sft_core.data.reasoning import CLOSE_THINK, OPEN_THINK
-from sft_core.data.steps import CLEAN, MAX_STEPS
+from sft_core.data.steps import MAX_STEPS
 from sft_core.data.tables import Row, SetAside
 from sft_core.objectives import judges_steps, objective_for_example
 from sft_core.text import exclusions

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from sft_core.base.digests import source_version
+from sft_core.base.first_error import CLEAN, UNKNOWN
 from sft_core.base.frozen import Frozen
-from sft_core.data.steps import CLEAN
-from sft_core.data.tables import JUNK, UNKNOWN, rows_with
+from sft_core.data.tables import JUNK, rows_with
 from sft_core.metrics.first_error import f1_gain, first_error_f1, has_f1
 from sft_core.store import Do, Figures, Part, Work
 from sft_core.store.runs import Metrics

@@ -8,12 +8,14 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
+from unicodedata import normalize
 
 from sft_core.base.errors import Excused, Unusable, excerpt
+from sft_core.base.first_error import CLEAN
 from sft_core.data.example import Alternative, Example
 from sft_core.data.formats.cells import Cells, as_structure, as_text, label_text
 from sft_core.data.formats.conversations import conversation_of
-from sft_core.data.steps import CLEAN, split_steps
+from sft_core.data.steps import split_steps
 from sft_core.data.values import loosely, spells_nothing, truth_of
 from sft_core.data.verdicts import parse_critique
 
@@ -33,7 +35,7 @@ def read_step_labels(cells: Cells) -> Example:
 
 def read_first_error(cells: Cells) -> Example:
     """The place of the first wrong step, as ProcessBench has it."""
-    steps, text = _steps(cells), loosely(label_text(cells.get("first_error")))
+    steps, text = _steps(cells), step_number(cells.get("first_error"))
     first = cells.reading.first_step if cells.reading else None
     assert first is not None  # Or the reader has refused the file.
     if spells_nothing(text) and cells.has_minus_one:
@@ -46,6 +48,11 @@ def read_first_error(cells: Cells) -> Example:
         numbers = f"{first} to {first + len(steps) - 1}"
         raise Unusable(f"the first error is out of range: {text}, and the steps are {numbers}")
     return _labelled(cells, cells.text("question"), steps, place)
+
+
+def step_number(cell: Any) -> str:
+    """In ASCII, as a typeset minus or a full-width digit means the same."""
+    return loosely(normalize("NFKC", label_text(cell)).replace("\N{MINUS SIGN}", "-"))
 
 
 def read_whole(cells: Cells) -> Example:

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from sft_core.base.errors import BadInput
+from sft_core.data.formats.steps import step_number
 from sft_core.data.row_stats import check_rejected
 from sft_core.data.tables import JUNK, both_sides, read_rows
 from sft_core.text.token_rows import TokenRows
@@ -292,3 +293,8 @@ def test_junk_is_only_what_is_wrong_from_its_first_step(home, recipe):
     assert len(junk) > 20 and {it.first_error for it in junk} == {0}
     assert own.isdisjoint((it.fields["question"], it.steps[0]) for it in junk)
     assert prepared.tokenize.figures["train"] == len(rows)
+
+
+@pytest.mark.parametrize(("cell", "number"), [("\u22121", "-1"), ("\uff12", "2"), (3.0, "3")])
+def test_a_steps_number_may_be_typeset(cell, number):
+    assert step_number(cell) == number
