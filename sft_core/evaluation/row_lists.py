@@ -11,11 +11,10 @@ from sft_core.data.source import RowTable
 from sft_core.data.tables import Row, rows_with
 from sft_core.evaluation.paired import ScoreTables
 from sft_core.evaluation.probing import Probes
-from sft_core.reports.sections import Examples, Paragraph, SideBySide, Titled, without_middle
+from sft_core.reports.sections import Examples, Paragraph, SideBySide, Titled, named_texts
 from sft_core.trust.probes import RESTYLED
 
 _SHOWN_ROWS, _SHOWN_DISPUTES, _READ_ROWS = 5, 10, 200
-_AT_EACH_END = 600
 
 
 def changed_rows(scores: ScoreTables, table: RowTable) -> SideBySide:
@@ -75,7 +74,7 @@ def failed_probes(probes: Probes | None) -> Iterator[Titled]:
         caption = (
             f"{name}: {failed} of {size} fail. The worst scores {was}{each.predicted_score:.3f}"
         )
-        shown.append((caption, _listed([("question", each.question), ("solution", each.text)])))
+        shown.append((caption, named_texts([("question", each.question), ("solution", each.text)])))
     yield Titled("Probes that it fails", [Examples(shown)])
 
 
@@ -98,8 +97,4 @@ def _text_of(row: Row) -> str:
     turns = ((each["role"], each["content"]) for each in map(with_think_tags, example.messages))
     rejected = (("rejected", each["content"]) for each in map(with_think_tags, example.rejected))
     error = [("first wrong step", example.steps[row.first_error])] if row.first_error >= 0 else []
-    return _listed([*example.fields.items(), *error, *turns, *rejected])
-
-
-def _listed(parts: Sequence[tuple[str, object]]) -> str:
-    return "\n\n".join(f"{name}: {without_middle(str(text), _AT_EACH_END)}" for name, text in parts)
+    return named_texts([*example.fields.items(), *error, *turns, *rejected])

@@ -6,6 +6,7 @@ ours, since its own continuous batching has one random stream for the whole batc
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol, Self
 
 import torch
@@ -137,7 +138,8 @@ class DecodingBatch:
             is_first_iteration=self._is_first,
             **self._inputs,
         )
-        with self._model.get_output_embeddings().register_forward_pre_hook(_contiguous):
+        layer = self._model.get_output_embeddings()
+        with nullcontext() if new_tokens else layer.register_forward_pre_hook(_contiguous):
             output = self._model(**prepared, return_dict=True)
         self._inputs = self._model._update_model_kwargs_for_generation(
             output, self._inputs, is_encoder_decoder=False

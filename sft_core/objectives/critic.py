@@ -26,7 +26,7 @@ from sft_core.metrics.voting import VOTING
 from sft_core.objectives.base import EncodedQuery, Generated, Inference, Prediction, Quotation
 from sft_core.objectives.classifier import in_words
 from sft_core.objectives.verifier import SolutionVerifier
-from sft_core.reports.sections import Examples, Table, without_middle
+from sft_core.reports.sections import Examples, Table, named_texts
 from sft_core.store.models import RowForm
 
 VERDICTS = ("No", "Yes")
@@ -180,11 +180,8 @@ class Critic(SolutionVerifier):
         def section(row: int, place: str, example: Example) -> Examples:
             parts = {name: example.fields[name] for name in ("question", "solution")}
             parts["critique"] = scores.critique[row]
-            text = "\n\n".join(
-                f"{n}: {without_middle(it, _AT_EACH_END)}" for n, it in parts.items()
-            )
             caption = f"{shown[row]} solution, with {scores.predicted_score[row]:.3f}: {place}"
-            return Examples([(caption, text)])
+            return Examples([(caption, named_texts(parts.items(), _AT_EACH_END))])
 
         return Quotation("Critiques to read", shown.index.tolist(), section)
 

@@ -4,7 +4,7 @@ A section holds words and figures, and never markup. Each renderer escapes all t
 given, so whoever builds a report may put a user's text anywhere in it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -181,3 +181,8 @@ def spans_of(text: Text) -> tuple[Span, ...]:
 
 def without_middle(text: str, at_each_end: int, gap: str = " […] ") -> str:
     return text if len(text) <= 2 * at_each_end else text[:at_each_end] + gap + text[-at_each_end:]
+
+
+def named_texts(parts: Iterable[tuple[str, object]], at_each_end: int = 600) -> str:
+    """The parts of a row, each after its name, for `Examples`."""
+    return "\n\n".join(f"{name}: {without_middle(str(text), at_each_end)}" for name, text in parts)

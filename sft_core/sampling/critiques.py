@@ -33,7 +33,7 @@ from sft_core.reports.sections import (
     Table,
     Titled,
     Verbatim,
-    without_middle,
+    named_texts,
 )
 from sft_core.sampling.solver import SAMPLE_TABLE, read_markup
 from sft_core.store import Output, Part, Stats, Work
@@ -255,5 +255,5 @@ def _example(row: Row, teacher: str, outcome: Outcome, sample: Sample) -> tuple[
     label = f"wrong at step {row.first_error + 1}" if row.first_error >= 0 else None
     parts = {name: row.example.fields[name] for name in ("question", "solution")}
     parts |= {"label": label or ("wrong", "right")[row.label], "critique": sample.text}
-    text = "\n\n".join(f"{name}: {without_middle(it, _AT_EACH_END)}" for name, it in parts.items())
+    text = named_texts(parts.items(), _AT_EACH_END)
     return f"Of those by {teacher} that {_OUTCOMES[outcome][0]}", text
