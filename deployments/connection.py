@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from prefect import get_client
 from prefect.events.worker import EventsWorker
@@ -12,7 +12,8 @@ from prefect.settings import get_current_settings, temporary_settings
 from deployments import prefect_server
 from deployments.prefect_server import PrefectServer
 from sft_core.base.errors import BadInput, Failure
-from sft_core.host.processes import free_port
+from sft_core.host import slurm
+from sft_core.host.processes import free_port, scratch_folder
 from sft_core.store import Home
 
 log = logging.getLogger("sft_core.server")
@@ -51,15 +52,21 @@ def lasting_server(home: Home) -> Iterator[None]:
 @contextmanager
 def any_server(home: Home) -> Iterator[None]:
     """Like `lasting_server`, but if no server is running, start one just for this block."""
-    if get_current_settings().api.url or home.is_locked(prefect_server.SERVING):
+    is_served = not slurm.job_id() and home.is_locked(prefect_server.SERVING)
+    if get_current_settings().api.url or is_served:
         with lasting_server(home):
             yield
         return
     log.info("Starting a Prefect server for this run. `sft serve` keeps one up, with a UI.")
     # This server has no UI, so links go to where `sft serve` would show the same database.
     ui = f"http://127.0.0.1:{prefect_server.DEFAULT_PORT}"
-    started = prefect_server.started_server(home, free_port(), for_one_run=True)
-    with started as server, _connected_to(server, ui):
+    with ExitStack() as stack:
+        # Other jobs, and `sft serve`, are on other hosts, which cannot share a SQLite database.
+        own = Home(stack.enter_context(scratch_folder())) if slurm.job_id() else home
+        started = prefect_server.started_server(own, free_port(), for_one_run=True)
+        stack.enter_context(_connected_to(stack.enter_context(started), ui))
+        if slurm.job_id():  # Slurm stops the server with the run, which has seconds left to end.
+            stack.enter_context(temporary_settings({"client.max_retries": 1}))
         try:
             yield
         finally:

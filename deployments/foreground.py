@@ -18,10 +18,11 @@ from sft_core.config.recipe import Request, start_folder, with_settings
 from sft_core.config.steps import ALL_STEPS, reaches
 from sft_core.experiments.results import SweepResult
 from sft_core.experiments.sweep import Sweep, Tries
+from sft_core.host import slurm
 from sft_core.pipeline import preflight
 from sft_core.pipeline.tracks import resolve_in
 from sft_core.store import Home
-from sft_core.store.runs import RunRecord, find_run, read_run
+from sft_core.store.runs import RunRecord, all_runs, find_run, read_run
 
 log = logging.getLogger("sft_core.run")
 
@@ -37,6 +38,9 @@ def run_here(
         raise BadInput(f"There is no step {until!r}. The steps are {', '.join(ALL_STEPS)}.")
     if reaches(until, "train"):
         preflight.check_machine(recipe)
+    if not resumes and (earlier := _before_the_requeue(home, request, until)):
+        log.info("Slurm has requeued this job, so run %s is resumed", earlier.id[:8])
+        resumes = earlier.id
     log.info("%s: %s on %s", recipe.name, recipe.model.name, ", ".join(recipe.data.locations))
 
     from flows.pipeline import sft
@@ -88,6 +92,13 @@ def sweep_here(request: Request, tries: Tries) -> SweepResult:
             if isinstance(stop, KeyboardInterrupt):
                 raise
             raise Failure("The sweep was stopped. The same command goes on with it.") from None
+
+
+def _before_the_requeue(home: Home, request: Request, until: str | None) -> RunRecord | None:
+    """The run that this very command began, in an earlier life of the same Slurm job."""
+    asked = request.model_dump(mode="json") | {"until": until}
+    runs = all_runs(home) if slurm.is_requeued() else []
+    return next((it for it in runs if it.slurm_job == slurm.job_id() and it.request == asked), None)
 
 
 @contextmanager

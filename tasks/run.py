@@ -26,12 +26,14 @@ from sft_core.config.recipe import Request, Resolved, start_folder, with_setting
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import StepName, reaches
 from sft_core.evaluation.validation import Validation
+from sft_core.host import slurm
 from sft_core.host.devices import holding_devices_as
 from sft_core.host.fork_server import forking_from
 from sft_core.host.processes import collect_garbage_rarely
 from sft_core.operations.notify import send_message
 from sft_core.operations.progress import held_up
 from sft_core.operations.run_status import model_status, side_run_note
+from sft_core.operations.tracking import Tracking
 from sft_core.pipeline.pins import PINS
 from sft_core.pipeline.preloading import fork_server
 from sft_core.pipeline.step import Artifact, Done, Step
@@ -104,6 +106,7 @@ class Run:
             url=ui_url and f"{ui_url}/runs/flow-run/{self.id}",
             folder=start_folder(),
             resumes=resumes,
+            slurm_job=slurm.job_id(),
             resumable_by=str(served) if served else None,
         )
         self.move: tuple[Path, Path] | None = None
@@ -113,6 +116,7 @@ class Run:
         self._falls_back = False
         self._earlier: RunRecord | None = None
         self._fork_server = fork_server()
+        self._tracking = Tracking(self.home)
 
     @cached_property
     def resolved(self) -> Resolved:
@@ -164,6 +168,9 @@ class Run:
             self.claim(key)
         if work.bank:
             self.claim(work.bank)
+        if work.step == "train" and self.recipe.train.report_to:
+            folder = self.record.folder or start_folder()
+            self._tracking.follow(self.recipe, key, folder, is_cached=bool(work.find(self.home)))
         output = work.do(self.home)
         if not output.cached and self.reaches("train"):
             self._fork_server.start()  # Its imports overlap with the steps before the training.
@@ -256,6 +263,7 @@ class Run:
 
     def _set_increment_aside(self) -> None:
         """From here on, the run's record, keys and files are those of its full training."""
+        self._tracking.finish(self.record)
         self._falls_back, self.record = False, self.record.falling_back()
         del self.latest["train"]
         for name in (VALIDATION, REPORT):
@@ -374,6 +382,7 @@ class Run:
         except OSError as error:
             log.error("The run's record cannot be written: %s", error)
         send_message(self.home, self.record)
+        self._tracking.finish(self.record)
         if self.record.outcome in ui.DECISIONS:
             side_run = [ui.SIDE_RUN] if side_run_note(self.home, self.record) else []
             ui.tag(self.record.outcome, *side_run)

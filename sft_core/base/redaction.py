@@ -19,6 +19,8 @@ QUERIES = re.compile(rf"(https?://[^\s?]*\?|\w://[^\s?]*\?(?=[\w.-]+=))({_QUERY}
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _SHORTEST_KEY = 8
 _key_variables = {"HF_TOKEN", ENDPOINT_KEY_VARIABLE, JUDGE_KEY_VARIABLE, MODEL_KEY_VARIABLE}
+_key_variables |= {"AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "FSSPEC_S3_SECRET"}
+_key_variables |= {"MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "WANDB_API_KEY"}
 
 
 def key_in(variable: str) -> str:

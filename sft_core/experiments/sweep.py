@@ -29,7 +29,7 @@ from sft_core.experiments.past_run import PastRun, common_scoring, load_past_run
 from sft_core.experiments.report import sweep_page
 from sft_core.experiments.results import SweepResult, TrialResult
 from sft_core.host.child import call_in_child
-from sft_core.host.devices import this_host
+from sft_core.host.devices import this_host, training_nodes
 from sft_core.memory.memory_profile import try_profile
 from sft_core.objectives.base import GateMetric, Objective
 from sft_core.operations.run_report import named_options
@@ -131,7 +131,7 @@ class Sweep:
             for trial in trials
         ]
         sections = [trial.resolved.recipe.train for trial in trials]
-        hosts = [this_host(train) for train in sections if not train.hostfile]
+        hosts = [training_nodes(train)[0] for train in sections if not train.hostfile]
         return trials, max((len(host.slots) // host.processes for host in hosts), default=1)
 
     def result(self, runs: Mapping[int, str]) -> SweepResult:

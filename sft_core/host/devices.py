@@ -1,5 +1,6 @@
 """Which devices of which hosts a run may use, and taking turns on them."""
 
+import math
 import os
 import re
 import socket
@@ -13,7 +14,9 @@ from pathlib import Path
 from sft_core.base.errors import BadInput, excerpt
 from sft_core.base.frozen import Document, Frozen
 from sft_core.config.settings import TrainSettings
+from sft_core.host import slurm
 from sft_core.host.hardware import chosen_gpus, gpus
+from sft_core.host.processes import Remote
 from sft_core.store import Home
 from sft_core.store.home import log_wait
 
@@ -43,13 +46,27 @@ class Node(Frozen):
     """GPUs as nvidia-smi numbers them. On a CPU, the numbers only name locks."""
     processes: int
     """How many of those slots the run needs."""
+    in_slurm: str | None = None
+    """Slurm's name for it, if its ranks are started by srun."""
+    number: int = 0
+    """Its place among those nodes. The first is the one that the run is on."""
 
     @property
     def is_here(self) -> bool:
-        return self.host in ("localhost", socket.gethostname(), socket.gethostname().split(".")[0])
+        own = socket.gethostname()
+        return not self.number and self.host in ("localhost", own, own.split(".")[0])
+
+    @property
+    def remote(self) -> Remote | None:
+        if self.in_slurm:
+            return Remote(self.in_slurm, "srun")
+        return None if self.is_here else Remote(self.host, "ssh")
 
     def lock(self, slot: int) -> str:
-        return f"device-{socket.gethostname().split('.')[0] if self.is_here else self.host}-{slot}"
+        """Slurm gives each job devices of its own, and may number every job's from 0."""
+        host = socket.gethostname().split(".")[0] if self.is_here else self.in_slurm or self.host
+        job = f"job{slurm.job_id()}.{self.number}-" if slurm.job_id() else ""
+        return f"device-{job}{host}-{slot}"
 
 
 def this_host(train: TrainSettings) -> Node:
@@ -77,7 +94,7 @@ def this_host(train: TrainSettings) -> Node:
 
 def training_nodes(train: TrainSettings) -> tuple[Node, ...]:
     if not train.hostfile:
-        return (this_host(train),)
+        return _of_the_job(train, job) if (job := slurm.job_nodes()) else (this_host(train),)
     nodes = []
     for host, count in _read_hostfile(Path(train.hostfile)).items():
         slots = train.devices or tuple(range(count))
@@ -151,6 +168,34 @@ def _wait_for(home: Home, nodes: Sequence[Node]) -> tuple[str, bool]:
     if blocked:
         what += ". Stop that server, or give each its own GPUs, with --device and train.devices"
     return what, blocked
+
+
+def _of_the_job(train: TrainSettings, job: Sequence[slurm.JobNode]) -> tuple[Node, ...]:
+    """A rank for each GPU, or on CPUs for each node. Fewer ranks take as few nodes as they can."""
+    first, *others = job
+    alone = this_host(train if not others else train.but(processes=None))
+    if not others or (gpus() and train.processes and train.processes <= alone.processes):
+        return (this_host(train).but(in_slurm=first.name),)
+    if gpus():
+        slots = [alone.slots, *(train.devices or _numbered(each) for each in others)]
+    else:
+        slots = [tuple(range(math.ceil((train.processes or 1) / len(job))))] * len(job)
+    nodes, left = [], train.processes or sum(map(len, slots))
+    for number, (each, own) in enumerate(zip(job, slots, strict=True)):
+        if count := min(left, len(own)):
+            node = Node(host=each.hostname, slots=own, processes=count)
+            nodes.append(node.but(in_slurm=each.name, number=number))
+        left -= count
+    if left:
+        total = sum(map(len, slots))
+        raise BadInput(f"train.processes is {train.processes}, but the Slurm job has {total} GPUs.")
+    return tuple(nodes)
+
+
+def _numbered(node: slurm.JobNode) -> tuple[int, ...]:
+    if not all(map(str.isdecimal, node.gpus)):
+        raise BadInput(f"Slurm has given {node.name} MIG slices, which cannot train with others.")
+    return tuple(map(int, node.gpus))
 
 
 def _read_hostfile(file: Path) -> dict[str, int]:

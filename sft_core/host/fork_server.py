@@ -33,6 +33,7 @@ from setproctitle import setproctitle
 
 from sft_core.host import guard
 from sft_core.host.processes import (
+    Remote,
     guarded,
     python_command,
     run_as_python,
@@ -175,7 +176,7 @@ def guarded_python(
     arguments: Sequence[str],
     environment: Mapping[str, str],
     log_file: Path,
-    host: str | None = None,
+    host: Remote | None = None,
     pass_fds: Sequence[int] = (),
 ) -> Iterator[Process]:
     """Like `guarded`, for Python with these arguments. It is a fork where it can be."""

@@ -1,7 +1,7 @@
 """Runs a command, and takes it and all its descendants down when standard input closes.
 
 The parent holds the other end of that pipe, so it closes however the parent ends, SIGKILL
-included. Over SSH a host can vanish and close nothing, so there silence counts as well.
+included. Another host can vanish and close nothing, so there silence counts as well.
 This file runs as a script.
 """
 

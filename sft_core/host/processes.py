@@ -19,9 +19,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal, NamedTuple
 
-from sft_core.host import guard
+from sft_core.host import guard, slurm
 
 _PYTHON = {"PYTHONUNBUFFERED": "1", "PYTHONSAFEPATH": "1"}
 _SSH_OPTIONS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=20")
@@ -30,13 +30,20 @@ _SILENCE_SECONDS = 120
 _FORWARDED = ("NCCL_", "GLOO_", "TORCH_", "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_HOME", "HF_HOME")
 
 
+class Remote(NamedTuple):
+    """A host, and how a process is started there."""
+
+    name: str
+    by: Literal["ssh", "srun"]
+
+
 @contextmanager
 def guarded(
     command: list[str],
     environment: Mapping[str, str],
     log_file: Path | None = None,
     grace_seconds: float = 0,
-    host: str | None = None,
+    host: Remote | None = None,
     pass_fds: Sequence[int] = (),
     adopts: bool = False,
 ) -> Iterator[subprocess.Popen[bytes]]:
@@ -46,8 +53,10 @@ def guarded(
     options = str(grace_seconds), str(silence), str(int(adopts))
     command = [sys.executable, "-IS", guard.__file__, *options, *command]
     folder = log_file.parent if log_file else Path.cwd()
-    if host:
-        command = _over_ssh(host, command, {**environment, **_PYTHON}, folder)
+    if host and host.by == "srun":
+        command = slurm.on_node(host.name, command, folder)
+    elif host:
+        command = _over_ssh(host.name, command, {**environment, **_PYTHON}, folder)
     with log_file.open("ab") if log_file else nullcontext() as log:
         process = subprocess.Popen(
             command,

@@ -25,7 +25,7 @@ from sft_core.base import errors
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import write_atomically
 from sft_core.host.fork_server import guarded_python
-from sft_core.host.processes import last_lines
+from sft_core.host.processes import Remote, last_lines
 from sft_core.host.watchdog import HEARTBEAT_VARIABLE, StallTimer, heartbeat_while_files_move
 from sft_core.store import Figures
 from sft_core.store.outputs import FAILED_LOGS
@@ -54,7 +54,7 @@ class Worker:
     """For Python. The worker's folder is appended."""
     job: Frozen
     environment: Mapping[str, str]
-    host: str | None = None
+    host: Remote | None = None
 
 
 def run_workers(

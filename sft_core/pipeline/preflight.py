@@ -35,7 +35,9 @@ def check_machine(recipe: Recipe) -> None:
         server_command("validation.reasoning", reasoning.serve)
     for tracker in recipe.train.report_to:
         if find_spec(tracker) is None:
-            raise BadInput(f"train.report_to: {tracker} is not installed. pip install {tracker}")
+            # The whole of MLflow would bring older versions of our own libraries.
+            package = tracker.replace("mlflow", "mlflow-skinny")
+            raise BadInput(f"train.report_to: {tracker} is not installed. pip install {package}")
 
 
 def check_room(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> None:

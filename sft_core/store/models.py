@@ -24,6 +24,8 @@ GROUPS, ROW_IDS = "groups.npy", "rows.npy"
 LEARNT = "learnt.parquet"
 """The same rows, with their labels and their tokens' hashes. Neither release saved it."""
 ROW_LISTS = (GROUPS, ROW_IDS, LEARNT)
+HISTORY, LIVE_HISTORY = "history.json", "history.jsonl"
+"""The trainer's log: in a training's output, and until then line by line in its work folder."""
 WEIGHT_FILES = "*.safetensors"
 REFERENCE = "reference"
 """Beside a model that DPO trained from another than its base: a copy of that one."""

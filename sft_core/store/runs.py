@@ -219,6 +219,7 @@ class RunRecord(Document):
     """The id of the run that this one resumes, with the same pinned data and base model."""
     resumable_by: str | None = None
     """The deployment under which `sft serve` would resume it."""
+    slurm_job: str | None = Field(default=None, exclude_if=lambda job: job is None)
 
     @field_validator("request", "settings", "error", "steps", mode="before")
     @classmethod

@@ -1,6 +1,5 @@
 """Turning a training job into TRL's arguments and DeepSpeed's configuration."""
 
-import os
 from dataclasses import fields
 from typing import Any
 
@@ -20,15 +19,9 @@ def sft_config(job: Job, steps: int) -> SFTConfig:
     extra: dict[str, Any] = dict(train.extra)
     if not (runtime.cuda and torch.cuda.get_device_capability() >= (8, 0)):
         extra.pop("tf32", None)
-    if "tensorboard" in train.report_to:
-        folder = runtime.home.root / "tensorboard" / job.work.name
-        os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(folder))
-    if "wandb" in train.report_to:
-        os.environ.setdefault("WANDB_DIR", str(runtime.home.root))
 
     defaults = {
         "optim": "adamw_bnb_8bit" if settings.adam_8bit else "adamw_torch_fused",
-        "run_name": job.work.name,
         "logging_first_step": True,
     }
     ours = {
@@ -44,7 +37,7 @@ def sft_config(job: Job, steps: int) -> SFTConfig:
         "save_steps": train.save_steps or 0,
         "eval_strategy": "steps" if train.eval_steps else "no",
         "eval_steps": train.eval_steps,
-        "report_to": list(train.report_to),
+        "report_to": [],  # No tracker may fail a training: see operations/tracking.py.
         "disable_tqdm": True,
         "logging_nan_inf_filter": False,
         # Our trainer makes the batches, and decides on checkpointing for each of them.

@@ -1,5 +1,6 @@
 """A Trainer callback that logs progress, checkpoints, keeps the best weights and stops on NaN."""
 
+import json
 import logging
 import math
 import shutil
@@ -15,6 +16,7 @@ from transformers import TrainerCallback
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Document
 from sft_core.host.watchdog import heartbeat
+from sft_core.store.models import LIVE_HISTORY
 from sft_core.training import checkpoints
 from sft_core.training.trainer import Trainer
 
@@ -84,9 +86,13 @@ class CheckpointCallback(TrainerCallback):
         step, totals = state.global_step, self._trainer.totals
         if "eval_loss" in logs:
             log.info("step %d: held-out loss %.4f", step, logs["eval_loss"])
+        if "loss" in logs:
+            state.log_history[-1] |= totals.model_dump()
+        if args.should_save and self._trainer.job.execution.train.report_to:
+            with (self._work / LIVE_HISTORY).open("a") as file:
+                print(json.dumps(state.log_history[-1]), file=file)
         if "loss" not in logs:
             return
-        state.log_history[-1] |= totals.model_dump()
         left = timedelta(seconds=round(totals.seconds / step * (state.max_steps - step)))
         router = f"router {logs['router_loss']:.3f}  " if "router_loss" in logs else ""
         log.info(

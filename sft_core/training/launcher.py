@@ -140,10 +140,14 @@ def launchers(
 ) -> list[Worker]:
     """The launcher that the `deepspeed` command would start on each node. We start them ourselves
     so that each has a guard, which kills it if the run dies; that command's SSH gives none."""
-    devices = {n.host: list(map(cuda_name if n.is_here else str, n.slots)) for n in nodes}
+    devices = {
+        node.in_slurm or node.host: list(map(cuda_name if node.is_here else str, node.slots))
+        for node in nodes
+    }
     world = base64.urlsafe_b64encode(json.dumps(devices).encode())
     on_loopback = all(node.host == "localhost" or node.host.startswith("127.") for node in nodes)
-    master = "127.0.0.1" if on_loopback or len(nodes) == 1 else nodes[0].host.rpartition("@")[2]
+    is_one_host = len({node.host for node in nodes}) == 1
+    master = "127.0.0.1" if on_loopback or is_one_host else nodes[0].host.rpartition("@")[2]
     command = [
         *("-m", "sft_core.training.node", f"--world_info={world.decode()}"),
         *(f"--master_addr={master}", f"--master_port={free_port()}", "--no_local_rank"),
@@ -153,7 +157,7 @@ def launchers(
     for rank, node in enumerate(nodes):
         arguments = [*command, f"--node_rank={rank}", "--module", module]
         environment = threads_for(node.processes) | accelerator_env(cuda) | interface
-        workers.append(Worker(arguments, job, environment, None if node.is_here else node.host))
+        workers.append(Worker(arguments, job, environment, node.remote))
     return workers
 
 

@@ -9,8 +9,7 @@ from sft_core.config.settings.model import Precision
 from sft_core.model.spec import PathName
 from sft_core.reports.sections import Paragraph, Section, Table, Verbatim
 from sft_core.store import Output, Stats
-
-HISTORY = "history.json"
+from sft_core.store.models import HISTORY
 
 _LOSS_ROWS = 20
 

@@ -31,7 +31,7 @@ from sft_core.model.layers import adapted_layers, freeze_towers, parameter_count
 from sft_core.model.loading import check_vocabulary, load_model
 from sft_core.model.lora import Targets, new_names
 from sft_core.model.out_of_memory import is_out_of_memory
-from sft_core.store.models import REFERENCE
+from sft_core.store.models import HISTORY, REFERENCE
 from sft_core.text.profile import load_tokenizer
 from sft_core.text.token_rows import TokenRows
 from sft_core.text.turns import end_ids
@@ -41,7 +41,7 @@ from sft_core.training.batching import BatchSchedule
 from sft_core.training.callback import CheckpointCallback
 from sft_core.training.job import OOM_ADVICE, Job
 from sft_core.training.learnt import save_learnt
-from sft_core.training.stats import HISTORY, TrainingStats
+from sft_core.training.stats import TrainingStats
 from sft_core.training.trainer import Trainer
 
 log = logging.getLogger("sft_core.training.worker")

@@ -124,8 +124,6 @@ def train_each(batch):
             if not batch.goes_on:
                 raise
             results[name] = {"crash": traceback.format_exc()}
-        if wandb := sys.modules.get("wandb"):
-            wandb.finish()
         distributed.barrier()
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()

@@ -125,7 +125,7 @@ class TrainSettings(Described):
     devices: Devices | None = None
     """The GPUs that the run may use, as nvidia-smi numbers them. By default, all visible ones."""
     hostfile: Name | None = None
-    """A DeepSpeed hostfile, to train on several nodes."""
+    """A DeepSpeed hostfile, to train on several nodes. A Slurm job needs none."""
     zero_stage: Annotated[Whole, Field(le=3)] = 2
     """DeepSpeed's ZeRO stage: 1 shards optimizer state, 2 also gradients, and 3 also weights."""
     offload: bool = False
@@ -133,10 +133,10 @@ class TrainSettings(Described):
     share_prefixes: bool = True
     """Use the fast path, which computes a prefix that several rows share only once."""
     report_to: Annotated[
-        tuple[Literal["wandb", "tensorboard"], ...],
+        tuple[Literal["mlflow", "wandb", "tensorboard"], ...],
         BeforeValidator(lambda value: [] if value in (None, "none") else listed(value)),
     ] = ()
-    """The experiment trackers to send training metrics to."""
+    """The experiment trackers that get the training's curves, the metrics and the decision."""
     extra: Annotated[dict[str, JsonValue], AfterValidator(_without_reserved)] = {}
     """Additional arguments to pass to TRL's `SFTConfig`."""
     deepspeed: dict[str, JsonValue] = {}

@@ -4,7 +4,6 @@ import json
 import math
 import shutil
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -66,7 +65,6 @@ WATCHED = {
         "deepspeed": {"zero_optimization": {"reduce_bucket_size": 300_000}},
     },
 }
-TRACKERS = {"tensorboard": "tensorboard/tracked/events.*", "wandb": "wandb/offline-run-*/*.wandb"}
 # 3 steps make an epoch, so the checkpoint of step 4 is in the second.
 RESUMABLE = {
     "lora": {"dropout": 0.2},
@@ -179,7 +177,6 @@ def one(bench):
     )
     bench.add("mix-tree", RESUMABLE, {"lora": {"dropout": 0}}, data=mix, batch_size=16)
     bench.add("other-stage", RESUMABLE, work="whole", zero_stage=1)
-    bench.add("tracked", report_to=list(filter(find_spec, TRACKERS)))
     bench.add("qlora", {"model": {"quantize": "4bit"}}, max_steps=8)
     bench.add("bf16", {"model": {"dtype": "bfloat16"}}, max_steps=8)
     # It picks on other responses than it learns, whose loss falls at first and then rises.
@@ -587,13 +584,6 @@ def test_a_schedule_knows_beforehand_how_many_tokens_it_trains(one, name):
     assert (
         BatchSchedule.of(rows, one[name].job.settings).tokens(rows) == one[name].figures["tokens"]
     )
-
-
-@pytest.mark.parametrize("tracker", TRACKERS)
-def test_a_tracker_gets_the_loss(one, home, tracker):
-    pytest.importorskip(tracker)
-
-    assert b"train/loss" in next(home.root.glob(TRACKERS[tracker])).read_bytes()
 
 
 @pytest.mark.parametrize(
