@@ -9,7 +9,7 @@ import shlex
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -302,6 +302,9 @@ def predict(
     run: OfRun = None,
     tag: Tag = None,
     trained_by: TrainedBy = None,
+    base: Annotated[
+        bool, typer.Option("--base", help="Ask the model as it was before its training.")
+    ] = False,
     best: Annotated[
         bool, typer.Option("--best", help="Print only the best solution to each question.")
     ] = False,
@@ -325,10 +328,43 @@ def predict(
         from sft_core.serving.loaded_model import predict_file
         from sft_core.serving.locate import Locator
 
-        locator = Locator(request, tag, run, trained_by)
+        locator = Locator(request, tag, run, trained_by, base)
         predictions = predict_file(locator, file, best, vote, max_new_tokens)
     for prediction in predictions:
         terminal.print_json(prediction, indent=None)
+
+
+@app.command()
+@takes_recipe
+def chat(
+    request: "Request",
+    run: OfRun = None,
+    tag: Tag = None,
+    trained_by: TrainedBy = None,
+    against: Annotated[
+        Literal["base"] | None, typer.Option(help="Show the base model's answer beside each.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, max=2, metavar="T", help="0 is greedy.")] = 0,
+    max_new_tokens: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The longest answer.")
+    ] = 1024,
+) -> None:
+    """Talk to a chat model in the terminal.
+
+    RECIPE may also be a published repository or an exported folder.
+    """
+    from sft_core.pipeline.preloading import preloading_for_serving
+
+    with preloading_for_serving():
+        from deployments.chatting import chat
+        from sft_core.serving.conversation import Conversation
+        from sft_core.serving.locate import Locator
+
+        locator = Locator(request, tag, run, trained_by)
+        conversation = Conversation(locator, bool(against), system, max_new_tokens, temperature)
+    with conversation:
+        chat(conversation)
 
 
 @app.command("serve-model")
@@ -371,7 +407,7 @@ def serve_model(
         ),
     ] = None,
 ) -> None:
-    """Answer rows and give rewards over HTTP.
+    """Answer rows, chat and give rewards over HTTP.
 
     Without --tag or --run, it follows promotions and rollbacks. RECIPE may also be a published
     repository or an exported folder.
@@ -396,6 +432,31 @@ def serve_model(
 
 
 @app.command()
+@takes_recipe
+def export(
+    request: "Request",
+    out: Annotated[str, typer.Option(metavar="FOLDER_OR_URL", help="A new or empty one.")],
+    format: Annotated[
+        Literal["adapter", "merged", "gguf"],
+        typer.Option(help="For PEFT, for transformers or vLLM, or for llama.cpp or Ollama."),
+    ] = "merged",
+    quantize: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TYPE", help="A GGUF's type, such as Q8_0 or Q4_K_M. Repeatable."),
+    ] = None,
+    run: OfRun = None,
+    tag: Tag = None,
+    as_json: Json = False,
+) -> None:
+    """Write the champion in a form that needs no sft, and measure it."""
+    from deployments import terminal
+    from sft_core.commands.export import export_model
+
+    found = export_model(request, format, out, quantize or (), tag, run)
+    terminal.print_json(found) if as_json else terminal.print_export(found)
+
+
+@app.command()
 def promote(run: RunId, repo_id: RepoId = None, as_json: Json = False) -> None:
     """Make a run's model the champion, whatever the gate decided."""
     from deployments import terminal
@@ -407,7 +468,7 @@ def promote(run: RunId, repo_id: RepoId = None, as_json: Json = False) -> None:
 @app.command()
 @takes_recipe
 def rollback(request: "Request", as_json: Json = False) -> None:
-    """Restore the previous champion, locally and on the Hub."""
+    """Restore the previous champion, here and where it is published."""
     from deployments import terminal
     from sft_core.commands import models
 

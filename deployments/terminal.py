@@ -14,6 +14,7 @@ from sft_core.reports.terminal import plain, render
 
 if TYPE_CHECKING:
     from sft_core.commands.doctor import Check
+    from sft_core.commands.export import Export
     from sft_core.commands.status import Status
     from sft_core.pipeline.plan import Plan
     from sft_core.release.publish import Release
@@ -70,6 +71,16 @@ def print_release(release: "Release") -> None:
         say(where_published(release.published))
 
 
+def print_export(export: "Export") -> None:
+    metric = next(iter(export.forms.values())).fidelity.metric
+    rows = [(export.tag, "", f"{export.reference[metric]:.3f}", "")]
+    for name, each in export.forms.items():
+        figures = f"{each.fidelity.metrics[metric]:.3f}", f"{each.fidelity.drift:.2g}"
+        rows.append((name, f"{each.bytes / 1e6:,.1f} MB", *figures))
+    print_table(("held out", "size", metric, "largest change in a score"), rows)
+    say(f"Wrote {len(export.files)} files to {export.out}")
+
+
 def print_records(records: Sequence["RunRecord"]) -> None:
     rows = [
         (
@@ -93,7 +104,7 @@ def print_statuses(statuses: Sequence["Status"]) -> None:
         if each.sources:
             say(f"  trains    {each.sources[0]} on {', '.join(each.sources[1:])}")
         if champion:
-            where = f", in {champion.published.repo_id}" if champion.published else ""
+            where = f", in {champion.published.where}" if champion.published else ""
             since = _when(champion.promoted)
             say(f"  champion  {champion.tag}, {_headline(champion.metrics)}, since {since}{where}")
         else:

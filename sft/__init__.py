@@ -17,6 +17,7 @@ from sft_core.base.digests import installed_versions
 from sft_core.base.errors import BadInput, Failure
 
 if TYPE_CHECKING:
+    from sft_core.commands.export import Export, ExportFormat
     from sft_core.config.recipe import Request
     from sft_core.experiments.eval import Evaluation
     from sft_core.experiments.reproduce import Reproduction
@@ -30,6 +31,7 @@ __all__ = [
     "Failure",
     "compare",
     "evaluate",
+    "export",
     "load",
     "predict",
     "promote",
@@ -108,6 +110,7 @@ def predict(
     *,
     run: str | None = None,
     tag: str | None = None,
+    base: bool = False,
     best: bool = False,
     vote: bool = False,
     max_new_tokens: int | None = None,
@@ -122,15 +125,15 @@ def predict(
         from sft_core.serving.loaded_model import predict_file
         from sft_core.serving.locate import Locator
 
-        request = _request(recipe, options)
+        request, how = _request(recipe, options), (best, vote, max_new_tokens)
         if isinstance(rows, str | PathLike):
-            return predict_file(Locator(request, tag, run), Path(rows), best, vote, max_new_tokens)
+            return predict_file(Locator(request, tag, run, base=base), Path(rows), *how)
         json_lines = {"data": {"format": "jsonl", "encoding": "utf-8", "records": None}}
         request = request.but(overrides=merge(request.overrides or {}, json_lines))
         with TemporaryDirectory() as scratch:
             file = Path(scratch, "rows.jsonl")
             file.write_text("".join(json.dumps(dict(row)) + "\n" for row in rows))
-            return predict_file(Locator(request, tag, run), file, best, vote, max_new_tokens)
+            return predict_file(Locator(request, tag, run, base=base), file, *how)
 
 
 def load(
@@ -147,7 +150,7 @@ def load(
     """Load a model, to call its `predict` or `reward` many times.
 
     `source` is a recipe, which gives its champion, or the model of a `tag` or a `run`. It may also
-    be a published repository or an exported folder; one from the first release needs its `recipe`.
+    be where a model was published or exported; one from the first release needs its `recipe`.
     `devices` are the GPUs that each get a copy. By default, there is one copy.
 
     `policy` is the tokenizer, folder or Hub id of the model whose completions `reward` gets, and
@@ -168,6 +171,23 @@ def load(
         return LoadedModel(ModelService(locator, "library", devices), known)
 
 
+def export(
+    recipe: Recipe,
+    out: str | PathLike[str],
+    *,
+    format: "ExportFormat" = "merged",
+    quantize: str | Sequence[str] = (),
+    tag: str | None = None,
+    run: str | None = None,
+    **options: Any,
+) -> "Export":
+    """Write the champion to a folder or URL as an `adapter`, `merged` or `gguf`, and measure it."""
+    from sft_core.commands.export import export_model
+
+    types = (quantize,) if isinstance(quantize, str) else quantize
+    return export_model(_request(recipe, options), format, fspath(out), types, tag, run)
+
+
 def promote(run: str, *, repo_id: str | None = None) -> "Release":
     """Make a run's model the champion, whatever the gate decided."""
     from sft_core.commands import models
@@ -176,7 +196,7 @@ def promote(run: str, *, repo_id: str | None = None) -> "Release":
 
 
 def rollback(recipe: Recipe, **options: Any) -> "Release":
-    """Restore the previous champion, locally and on the Hub."""
+    """Restore the previous champion, here and where it is published."""
     from sft_core.commands import models
 
     return models.roll_back(_request(recipe, options))

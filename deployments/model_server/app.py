@@ -10,8 +10,7 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from ipaddress import ip_address
@@ -23,24 +22,21 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field, model_validator
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
-from deployments.model_server import ServerLimits
+from deployments.model_server import ServerLimits, completions
 from deployments.model_server.middleware import (
     RETRY_SOON,
     RequestGuard,
     RequestTimer,
     ServerMetrics,
 )
+from deployments.model_server.queue import RequestQueue
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.redaction import MODEL_KEY_VARIABLE
-from sft_core.objectives.base import Prediction
-from sft_core.serving.batching import Order
 from sft_core.serving.locate import Locator
 from sft_core.serving.policy import Policy
-from sft_core.serving.queries import Asked, numbered, with_max_new_tokens
-from sft_core.serving.service import ModelService, Served
+from sft_core.serving.queries import numbered, with_max_new_tokens
+from sft_core.serving.service import ModelService
 
 log = logging.getLogger("sft_core")
 
@@ -50,8 +46,6 @@ _BACKLOG = 4096
 _SECONDS_TO_FOLLOW = 0.5
 _MOST_PROBLEMS, _MOST_KEYS = 5, 100
 _ROW = {"question": "What is 7 + 5?", "solution": "7 + 5 = 12. The answer is 12."}
-
-Reading = Callable[[Served], Iterable[Asked]]
 
 
 class PredictRequest(BaseModel, extra="forbid"):
@@ -187,6 +181,8 @@ def make_app(
         )
         return PredictReply(model=served.tag, predictions=numbered(predictions))
 
+    app.include_router(completions.chat_routes(queue))
+
     @app.post("/get_reward", responses=_REFUSALS)
     async def get_reward(body: RewardRequest, request: Request) -> RewardReply:
         """Rewards, in the protocol of OpenRLHF's remote reward model."""
@@ -215,11 +211,16 @@ def make_app(
     return app
 
 
-async def _refuse(_request: Request, failure: Failure) -> Response:
-    detail = {"detail": str(failure).encode(errors="replace").decode()}
-    if isinstance(failure, BadInput):
-        return JSONResponse(detail, 422)
-    return JSONResponse(detail, 503, RETRY_SOON)
+async def _refuse(request: Request, failure: Failure) -> Response:
+    detail, is_theirs = (
+        str(failure).encode(errors="replace").decode(),
+        isinstance(failure, BadInput),
+    )
+    status, headers = (422, None) if is_theirs else (503, RETRY_SOON)
+    if request.url.path != completions.ROUTE:
+        return JSONResponse({"detail": detail}, status, headers)
+    error = {"message": detail, "type": "invalid_request_error" if is_theirs else "server_error"}
+    return JSONResponse({"error": error}, 400 if is_theirs else status, headers)
 
 
 async def _explain(request: Request, error: RequestValidationError) -> Response:
@@ -230,59 +231,7 @@ async def _explain(request: Request, error: RequestValidationError) -> Response:
     ]
     if "json" not in request.headers.get("content-type", ""):
         problems = ["Send JSON, with the header Content-Type: application/json"]
-    detail = "; ".join(problems).encode(errors="replace").decode()
-    return JSONResponse({"detail": f"{detail}."}, 422)
-
-
-class RequestQueue:
-    """Takes a request's rows from the event loop to the model, within the server's limits."""
-
-    def __init__(self, service: ModelService, limits: ServerLimits, metrics: ServerMetrics) -> None:
-        self.service, self._limits, self._metrics = service, limits, metrics
-        # With one thread, no model is replaced between reading a request's rows and queueing them.
-        self._thread, self._queued = ThreadPoolExecutor(1), 0
-        self._following = self._thread.submit(service.follow)
-        metrics.queued_rows.set_function(lambda: self._queued)
-
-    async def answer(
-        self, request: Request, count: int, read: Reading
-    ) -> tuple[Served, list[Prediction]]:
-        """The predictions for the `count` rows that `read` gives, all from one model."""
-        if count > (most := min(self._limits.rows, self._limits.queued_rows)):
-            raise HTTPException(413, f"A request may have {most:,} rows, and this has {count:,}.")
-        if self._queued + count > self._limits.queued_rows:
-            raise HTTPException(429, f"{self._queued:,} rows are waiting. Try again.", RETRY_SOON)
-        self._queued += count
-        answering = asyncio.ensure_future(self._answer(read))
-        leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect.
-        try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if not answering.done():
-                raise ClientDisconnect
-            return answering.result()
-        finally:
-            self._queued -= count
-            answering.cancel()
-            leaving.cancel()
-
-    async def check_health(self, seconds: float) -> None:
-        """Look for a new champion, but wait no longer than this for it to load."""
-        if self._following.done():
-            self._following = self._thread.submit(self.service.follow)
-        await asyncio.to_thread(wait, [self._following], seconds)
-        if self.service.fault:
-            raise HTTPException(503, self.service.fault, RETRY_SOON)
-
-    async def _answer(self, read: Reading) -> tuple[Served, list[Prediction]]:
-        served, order = await asyncio.wrap_future(self._thread.submit(self._submit, read))
-        predictions = await asyncio.wrap_future(order)
-        self._metrics.count_rows(predictions)
-        return served, predictions
-
-    def _submit(self, read: Reading) -> tuple[Served, Order]:
-        self.service.follow()
-        served = self.service.served
-        return served, self.service.submit(list(read(served)))
+    return await _refuse(request, BadInput(f"{'; '.join(problems)}."))
 
 
 class _Server(uvicorn.Server):

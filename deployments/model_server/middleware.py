@@ -24,7 +24,14 @@ from sft_core.serving.queries import Answers
 RETRY_SOON = {"Retry-After": "1"}
 
 _OPEN = ("/health",)
-_ROUTES = ("/v1/predict", "/get_reward", "/health", "/metrics")
+_ROUTES = (
+    "/v1/predict",
+    "/v1/chat/completions",
+    "/v1/models",
+    "/get_reward",
+    "/health",
+    "/metrics",
+)
 _STRING_OR_SEPARATOR = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 _CLIENT_LEFT = 499

@@ -38,8 +38,13 @@ class Document(Frozen):
     @classmethod
     def load(cls, path: Path) -> Self:
         """Raises `ValueError` for a damaged document, and `Failure` for one from a newer sft."""
-        fields = json.loads(path.read_bytes())
-        newer = Failure(f"{path} was written by a newer sft. Upgrade to read it.")
+        return cls.parse(path.read_bytes(), path)
+
+    @classmethod
+    def parse(cls, content: bytes, name: object) -> Self:
+        """As `load`, for the content of the file that has this name."""
+        fields = json.loads(content)
+        newer = Failure(f"{name} was written by a newer sft. Upgrade to read it.")
         number = fields.get("format") if isinstance(fields, dict) else None
         if isinstance(number, int) and number > cls.model_fields["format"].default:
             raise newer

@@ -28,6 +28,10 @@ def is_hub_id(location: str) -> bool:
     return bool(_HUB_ID.fullmatch(location))
 
 
+def is_local(location: str) -> bool:
+    return not (is_url(location) or is_hub_id(location))
+
+
 def check_name(path: str) -> None:
     """Refuse a path that is not valid UTF-8, because records and reports could not store it."""
     if (shown := os.fsencode(path).decode(errors="backslashreplace")) != path:

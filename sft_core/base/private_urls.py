@@ -34,7 +34,7 @@ def revealed(value: Any) -> Any:
 
 
 def with_sources_concealed(settings: dict[str, Any]) -> dict[str, Any]:
-    """A recipe's settings, with its data and endpoint URLs concealed, but not those in prompts."""
+    """A recipe's settings, with the URLs that it opens concealed, but not those in prompts."""
     settings = deepcopy(settings)
     data, validation = settings.get("data") or {}, settings.get("validation", {})
     named = (*data.get("sources", {}).values(), *validation.get("sets", {}).values())
@@ -44,6 +44,9 @@ def with_sources_concealed(settings: dict[str, Any]) -> dict[str, Any]:
     for source in filter(None, (data, validation.get("reasoning"), *named, *sampled, *judges)):
         for key in source.keys() & {"path", "splits", "split", "endpoint"}:
             source[key] = concealed(source[key])
+    for section, key in (("model", "name"), ("train", "init_from"), ("publish", "to")):
+        if key in (settings.get(section) or {}):
+            settings[section][key] = concealed(settings[section][key])
     return settings
 
 

@@ -17,6 +17,7 @@ from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings.operations import WEBHOOK_VARIABLE
 from sft_core.host.hardware import AMPERE, cpu_precision, gpus
+from sft_core.inference.llama_server import INSTALL, QUANTIZER, SERVER, llama_cpp_version
 from sft_core.remote import hub
 from sft_core.store import Home
 
@@ -44,6 +45,7 @@ def examine(home: Home) -> Iterator[Check]:
         "GPUs": _gpus,
         "flash-attn": _flash_attention,
         "DeepSpeed": _deepspeed,
+        "llama.cpp": _llama_cpp,
         "Hub token": _token,
         "disk": lambda: _disk(home),
         "webhook": _webhook,
@@ -124,6 +126,15 @@ def _deepspeed() -> Finding:
         remedy = "Run `make setup` again. On a GPU host, point CUDA_HOME at a CUDA toolkit."
         return "failed", error, remedy
     return "ok", version("deepspeed"), None
+
+
+def _llama_cpp() -> Finding:
+    if missing := [name for name in (SERVER, QUANTIZER) if not shutil.which(name)]:
+        return "warning", f"no {' or '.join(missing)}, so no GGUF can be exported", INSTALL
+    try:
+        return "ok", llama_cpp_version(), None
+    except Failure as failure:
+        return "warning", str(failure), INSTALL
 
 
 def _token() -> Finding:

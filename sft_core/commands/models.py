@@ -1,10 +1,13 @@
 """The commands that move a champion by hand: `sft promote` and `sft rollback`."""
 
+from functools import partial
+
 from sft_core.base.errors import BadInput
 from sft_core.base.locations import moved
-from sft_core.config.recipe import Request, start_folder
+from sft_core.config.recipe import Request, Resolved, start_folder
 from sft_core.config.settings import PublishSettings
 from sft_core.model.files import is_gone
+from sft_core.pipeline.lazy_steps import held_out_of
 from sft_core.pipeline.model_refs import validation_of
 from sft_core.pipeline.tracks import resolve_in
 from sft_core.release.publish import Publisher, Release
@@ -36,7 +39,9 @@ def promote(run: str, repo_id: str | None) -> Release:
         reason = f"Promoted by hand. The gate said: {decision.reason}"
         forced = decision.but(promoted=True, verdict="forced", reason=reason)
         validation = validation.but(decision=forced)
-        publisher = Publisher(home, record.line or recipe.name, recipe, do)
+        own = Resolved(recipe=recipe, demo=False, track=record.line or recipe.name)
+        held_out = partial(held_out_of, home, own, do, validation.candidate, record.id)
+        publisher = Publisher(home, own.track, recipe, do, held_out)
         release = publisher.promote(record.id, validation)
     if release.published and record.state != "running":
         record.but(published=release.published).store(home)

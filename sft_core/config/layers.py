@@ -15,7 +15,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, ScalarEvent
 
 from sft_core.base.errors import BadInput, excerpt
-from sft_core.base.locations import made_absolute
+from sft_core.base.locations import is_url, made_absolute
 from sft_core.config.settings.data import CHAMPION_OF
 from sft_core.config.settings.train import CHAMPION
 from sft_core.config.settings.types import listed
@@ -32,6 +32,7 @@ MAX_DEPTH = 32
 _PATH, _SOURCES = ("data", "path"), ("data", "sources")
 _BENCHMARKS = ("validation", "benchmarks")
 _SPLITS = (("splits", "train"), ("splits", "validation"))
+_TO = ("publish", "to")
 _PATH_KEYS = (("model", "name"), ("model", "chat_template"), ("train", "hostfile"))
 # These belong to one location, so they are dropped when a later layer names another.
 _OF_A_LOCATION = ("revision", "config", "splits")
@@ -101,6 +102,8 @@ def with_absolute_paths(layer: Layer, folder: Path) -> Layer:
             return CHAMPION_OF + (str((folder / recipe).resolve()) if is_file else recipe)
         return made_absolute(value, folder) if isinstance(value, str) and value else value
 
+    if isinstance(to := value_at(layer, _TO), str) and to and not is_url(to):
+        layer = merge(layer, nest(_TO, absolute(to if to[0] in "/~" else f"./{to}")))  # No Hub id.
     trained = list(_named(layer, _SOURCES))
     named = [*trained, ("validation", "reasoning"), *_named(layer, ("validation", "sets"))]
     for keys in named:  # Expand a bare path, so that a later layer can merge settings into it.

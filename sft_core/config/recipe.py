@@ -51,6 +51,8 @@ TUNING = "+tuning"
 FILL_IN = "FILL_IN"
 """What `sft init` writes as the value of a setting that only the user can know."""
 
+# Neither a side run nor a recipe that extends another publishes in that one's place.
+_NOWHERE = {"repo_id": None, "to": None}
 # Jinja's marks, or a field of `str.format`. The braces of `\boxed{yes}` are neither.
 _PLACEHOLDER = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|(?<![\w}^])\$?\{[a-z_]{2,}\}", re.DOTALL)
 _RIGHT_THEN_WRONG = {("yes", "no"), ("true", "false"), ("correct", "incorrect"), ("right", "wrong")}
@@ -111,8 +113,9 @@ def resolve(request: Request, folder: Path | None = None) -> Resolved:
     has_own_sources = str(sources) == str(sources_of(own))
     is_side_run = request.demo or not has_own_sources
     is_tuning = value_at(settings, ("data", "tuning"))
-    if is_tuning or (is_side_run and not value_at(options, ("publish", "repo_id"))):
-        settings = merge(settings, {"publish": {"repo_id": None}})
+    for place in _NOWHERE:
+        if is_tuning or (is_side_run and not value_at(options, ("publish", place))):
+            settings = merge(settings, {"publish": {place: None}})
 
     recipe = _without_secrets(_validate(settings))
     track = side_run_track(recipe.name, request.demo, sources) if is_side_run else recipe.name
@@ -235,7 +238,7 @@ def _with_ancestors(file: Path, demo: bool, children: tuple[Path, ...]) -> Layer
     if parent_name is not None:
         parent_file = find_recipe(str(parent_name), file.parent)
         parent = _with_ancestors(parent_file, demo, (*children, file))
-        parent = merge(parent, {"schedule": None, "publish": {"repo_id": None}})
+        parent = merge(parent, {"schedule": None, "publish": _NOWHERE})
     settings = overlay(parent, {"name": file.stem} | with_absolute_paths(own, file.parent))
     if not demo:
         return settings

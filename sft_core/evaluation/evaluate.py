@@ -22,10 +22,11 @@ from sft_core.evaluation.gate import REASONING, is_capped, judge, limited_gains
 from sft_core.evaluation.paired import Difference, ScoreTables, prefixed
 from sft_core.evaluation.probing import Probes
 from sft_core.evaluation.rereading import trained_on
-from sft_core.evaluation.rewards import references_of, with_rewards, with_written_lengths
+from sft_core.evaluation.rewards import references_of, with_rewards
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.slices import SOURCES, slices_by_source, slices_of, source_metrics
 from sft_core.evaluation.solving import SampledProblems, against_base, solve_held_out
+from sft_core.evaluation.written import prompts_of, with_written
 from sft_core.inference.interface import Results, TaskPin
 from sft_core.model.files import load_champion, untrained
 from sft_core.model.folder import METADATA_FILE
@@ -76,6 +77,8 @@ class EvalData:
     benchmarks: Mapping[str, TaskPin] = field(default_factory=dict)
     with_trust: bool = True
     """Whether a verifier gets its blind baseline, its probes and its calibration."""
+    with_answers: bool = False
+    """Whether chat models answer a few prompts, for a report."""
     training: Part | None = None
     """The rows that the held-out ones were split from. Only then is a verifier calibrated."""
     prior: float | None = None
@@ -195,7 +198,7 @@ def evaluate(
         metrics={name: value for ours, _ in figures for name, value in ours.items()},
         reference_metrics={name: value for _, theirs in figures for name, value in theirs.items()},
         slices=slices,
-        trusts={each.model: each for each in trusts.values()},
+        trusts={each.model: each for each in reversed(trusts.values())},  # An export has its id.
         probes=probes.get(next(iter(models))),
     )
 
@@ -276,13 +279,15 @@ def _run_models(evaluator: Evaluator, suite: EvalData, models: Mapping[str, Mode
     scores: dict[str, dict[str, pd.DataFrame]] = {name: {} for name in tables}
     results: dict[str, dict[str, Results]] = {task: {} for task in suite.benchmarks}
     reasoning, has_pairs = Metrics(), objective_of(models[ours]).has_pairs
+    writes = has_pairs or (suite.with_answers and objective_of(models[ours]).converses)
+    prompts = {who: prompts_of(evaluator, models[who], suite.held_out) for who in pair if writes}
     references = references_of(evaluator, models, suite.base_weights) if has_pairs else {}
     with evaluator.replicas:
         for (who, name), rows in tokens.items():
             scores[name][who] = evaluator.scores(models[who], rows, f"the {who}")
-            if name == _HELD_OUT and who in pair and has_pairs:
+            if name == _HELD_OUT and who in prompts:
                 own = scores[name][who]
-                scores[name][who] = with_written_lengths(evaluator, models[who], rows, own, who)
+                scores[name][who] = with_written(evaluator, models[who], prompts[who], own, who)
             if name == _HELD_OUT and who in probes:
                 probes[who] = probes[who].scored(evaluator, f"the {who}")
             for task, pin in suite.benchmarks.items() if name == _HELD_OUT else ():

@@ -14,7 +14,13 @@ from sft_core.evaluation.metric_tables import (
     reference_name,
     slice_tables,
 )
-from sft_core.evaluation.row_lists import changed_rows, disputed_rows, failed_probes, quoted_rows
+from sft_core.evaluation.row_lists import (
+    changed_rows,
+    disputed_rows,
+    failed_probes,
+    quoted_rows,
+    written_answers,
+)
 from sft_core.evaluation.validation import Validation
 from sft_core.objectives import gate_metric
 from sft_core.operations.run_report import follow_ups, training_in_words
@@ -85,6 +91,7 @@ class ValidationReport:
         mode = " ".join(training_in_words(run))
         self._mode = [Titled("Training", [Paragraph(mode)])] if mode else []
         self._rows_to_read: list[Section] = [
+            *written_answers(scores, found.table, against),
             *quoted_rows(scores, found.table),
             *failed_probes(found.probes),
             *disputed_rows(scores, found.table),

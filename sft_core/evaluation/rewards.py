@@ -1,23 +1,17 @@
-"""The implicit rewards of preference pairs, and the length of a model's own answers.
+"""The implicit rewards of preference pairs.
 
 objectives/preference.py lists the columns that this adds to a model's scores.
 """
 
 from collections.abc import Mapping
 
-import numpy as np
 import pandas as pd
 
-from sft_core.evaluation.answering import queries_of
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.model.files import untrained
 from sft_core.store import Part
 from sft_core.store.models import Model
 from sft_core.text.token_rows import TokenRows, Tokens
-
-# Enough to show that answers have grown by a fifth, in one batch of a GPU.
-_PROMPTS = 64
-_FEWEST_TOKENS, _MOST_TOKENS = 128, 1024
 
 
 def references_of(
@@ -47,22 +41,6 @@ def with_rewards(
         reference_loss=theirs.loss,
         rejected_tokens=[_length(rows.choices(each)) for each in _places(rows, scores.index)],
     )
-
-
-def with_written_lengths(
-    evaluator: Evaluator, model: Model, tokens: Part, scores: pd.DataFrame, name: str
-) -> pd.DataFrame:
-    """The model answers the first prompts greedily, with room for twice their longest answer."""
-    if not (rows := TokenRows(tokens.path)).has_pairs:
-        return scores
-    examples = _places(rows, asked := scores.drop_duplicates("group").index[:_PROMPTS])
-    longest = max(
-        _length(half(each)) for each in examples for half in (rows.sequences, rows.choices)
-    )
-    room = int(np.clip(2 << longest.bit_length(), _FEWEST_TOKENS, _MOST_TOKENS))
-    queries = [each._replace(max_new_tokens=room) for each in queries_of(tokens, asked)]
-    written = pd.DataFrame(evaluator.inference(model, f"the {name}").generate(queries), asked)
-    return scores.join(written[["tokens", "cut_off"]].astype(float).add_prefix("written_"))
 
 
 def _length(answer: list[Tokens]) -> int:

@@ -1,4 +1,4 @@
-"""The rows that a report quotes: failed probes, likely label errors, and those that changed."""
+"""The rows that a report quotes: answers, failed probes, likely label errors, and changes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePosixPath
@@ -11,10 +11,19 @@ from sft_core.data.source import RowTable
 from sft_core.data.tables import Row, rows_with
 from sft_core.evaluation.paired import ScoreTables
 from sft_core.evaluation.probing import Probes
-from sft_core.reports.sections import Examples, Paragraph, SideBySide, Titled, named_texts
+from sft_core.reports.sections import (
+    Examples,
+    Paragraph,
+    Section,
+    SideBySide,
+    Titled,
+    named_texts,
+    without_middle,
+)
 from sft_core.trust.probes import RESTYLED
 
 _SHOWN_ROWS, _SHOWN_DISPUTES, _READ_ROWS = 5, 10, 200
+_SHOWN_ANSWERS, _OF_AN_ANSWER = 4, 800
 
 
 def changed_rows(scores: ScoreTables, table: RowTable) -> SideBySide:
@@ -55,6 +64,29 @@ def quoted_rows(scores: ScoreTables, table: RowTable) -> Iterator[Titled]:
         rows = {row.id: row for row in rows_with(table.rows.path, quoted.ids)}
         shown = [quoted.section(it, _place(table, rows[it]), rows[it].example) for it in quoted.ids]
         yield Titled(quoted.title, shown)
+
+
+def written_answers(scores: ScoreTables, table: RowTable, against: str) -> Iterator[Titled]:
+    """What both models wrote for the same prompts. `against` is what the other is called."""
+    tables = {"This model": scores.ours, against: scores.theirs}
+    if not all("written_text" in each for each in tables.values()):
+        return
+    ids = scores.ours.index[scores.ours.written_text.notna() & scores.theirs.written_text.notna()]
+
+    def answer(who: str, row: int) -> list[Section]:
+        own = tables[who].loc[row]
+        caption = (
+            f"{who}, {own.written_tokens:,.0f} tokens{', cut off' * bool(own.written_cut_off)}"
+        )
+        return [Examples([(caption, without_middle(own.written_text, _OF_AN_ANSWER))])]
+
+    shown: list[Section] = []
+    for row in rows_with(table.rows.path, ids[:_SHOWN_ANSWERS].tolist()):
+        prompt = without_middle(scores.ours.written_prompt[row.id].strip(), _OF_AN_ANSWER)
+        shown.append(Examples([(f"The prompt of {_place(table, row)}", prompt)]))
+        shown.append(SideBySide(*(answer(who, row.id) for who in tables)))
+    if shown:
+        yield Titled("What they write", shown)
 
 
 def failed_probes(probes: Probes | None) -> Iterator[Titled]:

@@ -56,6 +56,13 @@ class Evaluator:
         recipe, own_table = model.scoring_recipe(self.recipe), as_read_by(model, table, self.do)
         return self.tokenized(recipe, model.tokenizer, own_table, model.id)
 
+    def texts(self, model: Model, table: RowTable) -> Part:
+        """The same rows before they are tokenized."""
+        recipe, own_table = model.scoring_recipe(self.recipe), as_read_by(model, table, self.do)
+        return self.do(template_work(recipe, own_table, model.tokenizer, to_score=True)).part(
+            "rows"
+        )
+
     def tokenized(
         self, recipe: Recipe, tokenizer: Part, table: RowTable, model_id: str = ""
     ) -> Part:

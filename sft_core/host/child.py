@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -35,6 +35,8 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 # A large call does not fit in the socket, so a child that has hung would block its sender for good.
 _SEND_TIMEOUT = struct.pack("ll", 60 * LOADING_MINUTES, 0)
 
+_parent: Connection | None = None
+
 
 class ChildDied(Transient):
     """The process has crashed, been killed, or stalled."""
@@ -53,6 +55,8 @@ class Child(ExitStack):
         """What the child logs is logged here, after `prefix`. `ps` shows its `name`."""
         super().__init__()
         self._prefix = prefix
+        self.answers: Callable[[Any], Any] | None = None
+        """Is called, while a result is awaited, with what the child gives to `ask_parent`."""
         folder = self.enter_context(scratch_folder())
         self._log, self._heartbeat = folder / "child.log", folder / "beat"
         ours, theirs = socket_pair()
@@ -105,6 +109,7 @@ class _PendingCall:
     def __init__(self, child: Child, stall_minutes: float | None, work: Path | None) -> None:
         self.connection, self._log, self._prefix = child._connection, child._log, child._prefix
         self._work, self._timer = work, StallTimer(child._heartbeat, stall_minutes, work)
+        self._answers = child.answers
         self._crash: Failure | None = None
         self.is_done = False
         self.result: Any = None
@@ -118,6 +123,9 @@ class _PendingCall:
             self.is_done, self.result = True, value
         elif kind == "failure":
             raise job_failure(value, self._log, self._work) if self._work else value
+        elif kind == "question":
+            with suppress(OSError):  # Its death shows in the next message.
+                self.connection.send(self._answers and self._answers(value))
         elif kind == "crash":
             self._crash = value  # Its traceback is in the log once the process has ended.
         else:
@@ -150,11 +158,21 @@ def _with_a_message(calls: list[_PendingCall]) -> list[_PendingCall]:
     return [call for call in calls if call.connection in ready]
 
 
+def ask_parent(question: Any) -> Any:
+    """In a child's call: what `Child.answers` returns for this. None in any other process."""
+    if not _parent:
+        return None
+    _parent.send(("question", question))
+    return _parent.recv()
+
+
 def serve(descriptor: int) -> None:
     """The child's `main`. Any error but a `Failure` ends it, as its state is then unknown."""
+    global _parent
     for name in [name for name in os.environ if name.startswith(_OF_A_LAUNCHER)]:
         del os.environ[name]
     connection, core = Connection(descriptor), logging.getLogger("sft_core")
+    _parent = connection
     core.addHandler(_ToParent(connection))
     core.setLevel(logging.INFO)
     threading.Thread(target=heartbeat_while_files_move, daemon=True).start()

@@ -12,7 +12,7 @@ import torch
 
 from sft_core.base.errors import Failure
 from sft_core.inference.decoding import Decoding, choose_decoding
-from sft_core.inference.interface import Losses, Prompt, Sampling, Sequences
+from sft_core.inference.interface import Losses, Prompt, Sampling, Sequences, Watch
 from sft_core.inference.losses import Scorer
 from sft_core.inference.sampler import Sampler
 from sft_core.model.layers import expert_stacks, input_device
@@ -93,12 +93,16 @@ class Engine:
         check_vocabulary(self._model, ids)
 
     def generate(
-        self, prompts: Sequence[Prompt], sampling: Sampling, save: Callable[[list[Sample]], None]
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        save: Callable[[list[Sample]], None],
+        watch: Watch | None = None,
     ) -> None:
         """`save` gets the samples as they end."""
         self._state.merge_adapter(self._model)
         self._decoding = self._decoding or choose_decoding(self._model, self.probe_ids())
-        Sampler(self._model, self._spec, sampling, save, self._decoding).sample(prompts)
+        Sampler(self._model, self._spec, sampling, save, self._decoding, watch).sample(prompts)
 
     def merge(self, output: Path) -> float:
         """Save the model with its adapter merged in, and load what was saved. Returns how much

@@ -1,6 +1,6 @@
 """What goes into an engine and what comes out, as types that need no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -20,6 +20,12 @@ MAX_NEW_TOKENS = 256
 Sequences = Sequence[Tokens]
 """A row to compute losses for: sequences that go through the model together, such as one prompt
 followed by each of its choices."""
+
+
+SampleName = tuple[int, int]
+"""Its prompt's key, and its number."""
+Watch = Callable[[dict[SampleName, str]], Collection[SampleName]]
+"""Gets the text so far of each unfinished sample, and returns those that are to be cut off."""
 
 
 def continuations(prompt: Sequence[int] | np.ndarray, choices: list[list[int]]) -> list[Tokens]:
@@ -80,6 +86,12 @@ class Sampling(Frozen):
         before = prompt.ids[-4:] if self.prefill else []
         decode = partial(tokenizer.decode, skip_special_tokens=False)
         return decode(before + tokens)[len(decode(before)) :]
+
+    def settled(self, text: str) -> str:
+        """Of an unfinished text, the part that stays: not half a character, or half a stop text."""
+        text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+        starts = (stop[:length] for stop in self.stop for length in range(1, len(stop)))
+        return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
 
     def before_stop(self, text: str) -> str:
         ends = [at for stop in self.stop if (at := text.find(stop)) >= 0]

@@ -9,10 +9,11 @@ import logging
 import math
 import threading
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from safetensors import safe_open
 
@@ -22,6 +23,7 @@ from sft_core.host.child import Child, ChildDied, results_of
 from sft_core.host.devices import Node, reserved
 from sft_core.host.hardware import host_memory, threads_for, visible_gpus_env
 from sft_core.host.processes import scratch_folder
+from sft_core.inference.llama_server import LlamaServer
 from sft_core.model.spec import DeviceMap, ModelSpec, bytes_of_weights
 from sft_core.store import Home
 
@@ -135,9 +137,16 @@ class Replica:
     def is_running(self) -> bool:
         return self._child is not None
 
-    def run(self, job: EngineJob, stall_minutes: float | None) -> Any:
-        """After `ChildDied`, the next job gets a new process, and so has to be a `loading` one."""
+    def run(
+        self,
+        job: EngineJob,
+        stall_minutes: float | None,
+        answers: Callable[[Any], Any] | None = None,
+    ) -> Any:
+        """After `ChildDied`, the next job gets a new process, and so has to be a `loading` one.
+        `answers` is as in `Child`."""
         try:
+            self.started().answers = answers
             return self.send(job).result(stall_minutes)
         except ChildDied:
             self.stop()
@@ -174,6 +183,9 @@ class _LoadAndRun(NamedTuple):
     device_map: DeviceMap | None
 
     def run(self, engine: "Engine") -> Any:
+        if self.job.model.gguf:
+            with LlamaServer(self.job.model) as server:
+                return self.job.run(cast("Engine", server))
         engine.use(self.job.model, self.device_map, self.job.is_export)
         return self.job.run(engine)
 
@@ -192,6 +204,8 @@ def _own_engine() -> "Engine":
 def _place(model: ModelSpec, most: int) -> tuple[int, DeviceMap | None]:
     """How many devices one replica takes, up to `most`, and how it is split if it does not fit on
     one. What the devices cannot hold is offloaded to the CPU, and then to disk."""
+    if model.gguf:  # llama.cpp spreads it over the devices that it sees.
+        return most, None
     room = round(model.runtime.device.memory * _FOR_WEIGHTS)
     count = _parameters(model.weights)
     size = bytes_of_weights(count, count, model.numerics)

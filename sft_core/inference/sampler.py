@@ -15,7 +15,7 @@ from torch import Tensor
 from sft_core.base.errors import Failure
 from sft_core.host.watchdog import heartbeat
 from sft_core.inference.decoding import Decoding, DecodingBatch
-from sft_core.inference.interface import Prompt, Sampling
+from sft_core.inference.interface import Prompt, Sampling, Watch
 from sft_core.model.out_of_memory import is_out_of_memory, too_large_alone
 from sft_core.model.spec import ModelSpec
 from sft_core.store.samples import Sample
@@ -55,6 +55,7 @@ class Sampler:
         sampling: Sampling,
         save: Callable[[list[Sample]], None],
         decoding: type[Decoding] = DecodingBatch,
+        watch: Watch | None = None,
     ) -> None:
         """`save` gets the samples as they end."""
         self._model, self._spec, self._sampling, self._save = model, spec, sampling, save
@@ -62,6 +63,7 @@ class Sampler:
         self._tokenizer = load_tokenizer(spec.tokenizer)
         self._longest_stop = max((len(stop.encode()) for stop in sampling.stop), default=0)
         self._most, self._decoding = _MOST_SAMPLES, decoding
+        self._watch = watch
         self._cache = CacheRoom(model, spec)
 
     def sample(self, prompts: Sequence[Prompt]) -> None:
@@ -138,6 +140,8 @@ class Sampler:
             if sample := self._ended(draft):
                 ended.append(sample)
                 draft.is_saved = True
+        if self._watch:
+            ended += self._abandoned([draft for draft in drafts if not draft.is_saved], self._watch)
         if ended:
             self._save(ended)
         heartbeat()
@@ -147,6 +151,18 @@ class Sampler:
         if going:
             batch.append([rows[at] for at in going], [drafts[at].tokens[-1] for at in going])
         return [drafts[at] for at in going]
+
+    def _abandoned(self, drafts: list[_Draft], watch: Watch) -> list[Sample]:
+        """Show their texts, and end those that are no longer wanted."""
+        named, sampling = {(it.prompt.key, it.number): it for it in drafts}, self._sampling
+        texts = {
+            name: sampling.settled(sampling.text_of(it.tokens, it.prompt, self._tokenizer))
+            for name, it in named.items()
+        }
+        unwanted = watch(texts) if texts else ()
+        for name in unwanted:
+            named[name].is_saved = True
+        return [Sample(*it, texts[it], len(named[it].tokens), cut_off=True) for it in unwanted]
 
     def _pick(self, logits: torch.Tensor, rows: list[int], drafts: list[_Draft]) -> list[int]:
         if logits.isnan().any():

@@ -11,11 +11,12 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from sft_core.base.digests import digest_of, file_digest, source_version, stamp
 from sft_core.base.errors import BadInput, Failure, SettingKey
 from sft_core.base.frozen import Frozen
-from sft_core.base.locations import is_hub_id
+from sft_core.base.locations import is_hub_id, is_local, is_url
 from sft_core.config.settings import ModelSettings, Recipe
 from sft_core.host.child import call_in_child
 from sft_core.host.fork_server import is_forking
 from sft_core.remote import hub
+from sft_core.remote.storage import Storage, fetch_folder, pin_folder
 from sft_core.store import UNBUILT, Do, Home, Part, Stats, Work
 from sft_core.store.champions import Champion, intact_folder
 from sft_core.store.models import (
@@ -76,7 +77,10 @@ def base_model(recipe: Recipe, pin: ModelPin, do: Do, with_weights: bool = True)
 def load_champion(
     home: Home, track: str, champion: Champion, do: Do, *known: Part | ModelSettings
 ) -> Model:
-    folder = intact_folder(home, track, champion)
+    return champion_in(intact_folder(home, track, champion), champion, do, *known)
+
+
+def champion_in(folder: Path, champion: Champion, do: Do, *known: Part | ModelSettings) -> Model:
     model = Model(
         **champion.record(),
         tokenizer=part_of(folder, champion.files, "tokenizer"),
@@ -118,7 +122,12 @@ def pin_model(settings: ModelSettings) -> ModelPin:
 
 
 def pin_files(key: str, name: str, revision: str | None, config: str) -> ModelPin:
-    """Pin the folder or Hub repository that the setting `key` names. It must contain `config`."""
+    """Pin the folder, URL or repository that the setting `key` names. It must contain `config`."""
+    if is_url(name):
+        version, names = pin_folder(Storage(key, name))
+        if config not in names:
+            raise BadInput(SettingKey(key), f": there is no {config} at {name}.")
+        return ModelPin(name=name, revision=version)
     if not is_hub_id(name):
         if not (Path(name) / config).is_file():
             raise BadInput(SettingKey(key), f": {name} is not a folder with a {config}.")
@@ -129,15 +138,18 @@ def pin_files(key: str, name: str, revision: str | None, config: str) -> ModelPi
 
 
 def fetch_files(key: str, model: ModelPin, patterns: tuple[str, ...]) -> Path:
+    if is_url(model.name):
+        return fetch_folder(Storage(key, model.name), model.revision, patterns)
     if not is_hub_id(model.name):
         return Path(model.name)
+    wanted: dict[str, Any] = {"allow_patterns": [*patterns], "ignore_patterns": "*.gguf"}
     with hub.reading(key, model.name):
-        folder = snapshot_download(model.name, revision=model.revision, allow_patterns=[*patterns])
+        folder = snapshot_download(model.name, revision=model.revision, **wanted)
     return Path(folder)
 
 
 def is_gone(model: ModelPin) -> bool:
-    return not is_hub_id(model.name) and not Path(model.name).is_dir()
+    return is_local(model.name) and not Path(model.name).is_dir()
 
 
 def config_files(model: ModelPin, with_code: bool) -> list[Path]:

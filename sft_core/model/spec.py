@@ -104,6 +104,15 @@ class ModelSpec(Frozen):
         )
 
     @property
+    def gguf(self) -> Path | None:
+        """Its file, if it is an export for llama.cpp."""
+        return (
+            None
+            if (self.weights / "config.json").exists()
+            else next(self.weights.glob("*.gguf"), None)
+        )
+
+    @property
     def load_key(self) -> tuple[Path, Numerics, Runtime]:
         """Models for which this is equal can share one load of their weights."""
         return self.weights, self.numerics, self.runtime

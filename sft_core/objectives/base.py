@@ -58,6 +58,15 @@ class GateMetric(NamedTuple):
         return f"{gain:+.1%}" if self.is_loss else f"{gain:+.3f}"
 
 
+class SamplingOptions(NamedTuple):
+    """How a caller wants a chat model to write. By default it is greedy."""
+
+    temperature: float = 0
+    top_p: float = 1
+    stop: tuple[str, ...] = ()
+    seed: int = 0
+
+
 class EncodedQuery(NamedTuple):
     """A caller's row, as the model is to read it."""
 
@@ -69,6 +78,9 @@ class EncodedQuery(NamedTuple):
     """None unless the caller has set a limit."""
     earlier: Sequence[list[int]] = ()
     """For a row with a verdict after each step, the prompts of those before the last."""
+    options: SamplingOptions | None = None
+    stream: int | None = None
+    """The name under which its caller listens to the text as it is written."""
 
 
 class Generated(NamedTuple):
@@ -132,6 +144,8 @@ class Objective(ABC):
     are set beside those of its reference."""
     judges_steps: ClassVar[bool] = False
     """Whether each step of a solution has a label, and gets a verdict of its own."""
+    converses: ClassVar[bool] = False
+    """Whether it answers a conversation in words. A report then shows what it writes."""
     has_critiques: ClassVar[bool] = False
     """Whether a row is trained on once for each `critique` that it has, and else not at all."""
 
@@ -240,6 +254,10 @@ class Objective(ABC):
 
     def metric_names(self) -> list[str]:
         return [name for each in self.metric_sets for name in each.names]
+
+    def drift(self, ours: pd.DataFrame, theirs: pd.DataFrame) -> pd.Series:
+        """For two forms of one model, by how much each row's score differs: a token's loss."""
+        return (ours.loss - theirs.loss).abs() / ours.tokens
 
     def compared_rows(self, judged: pd.DataFrame) -> pd.DataFrame:
         """Those of the judged rows that count towards a gain."""

@@ -24,6 +24,7 @@ class Chat(Objective):
     # Per byte, so that models with different tokenizers can be compared.
     gate = GateMetric("loss_per_byte", "loss per byte", Estimate.of_relative_fall, is_loss=True)
     metric_sets: ClassVar[tuple[MetricSet, ...]] = (LIKELIHOOD,)
+    converses = True
 
     def takes(self, form: RowForm) -> bool:
         return not (form.labelled or form.paired)

@@ -107,6 +107,9 @@ class Classifier(Objective):
         found = pd.DataFrame(map(self.predict, choices), choices.index).add_prefix("predicted_")
         return scores.assign(**found)
 
+    def drift(self, ours: pd.DataFrame, theirs: pd.DataFrame) -> pd.Series:
+        return largest_difference(ours.predicted_probabilities, theirs.predicted_probabilities)
+
     def compared_rows(self, judged: pd.DataFrame) -> pd.DataFrame:
         """Not those of a stratum with one label, beside others."""
         return judged[balancing_shares(judged) > 0] if _has_strata(judged) else judged
@@ -184,6 +187,11 @@ class Classifier(Objective):
 
     def card_row(self, form: RowForm, data: DataSettings) -> dict[str, str]:
         return {"statement": "Statement: Paris is in France. True or false?"}
+
+
+def largest_difference(ours: pd.Series, theirs: pd.Series) -> pd.Series:
+    """Each row has a list of figures."""
+    return ours.combine(theirs, lambda one, other: np.abs(np.subtract(one, other)).max())
 
 
 def check_choices(example: Example) -> None:

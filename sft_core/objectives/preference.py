@@ -7,7 +7,7 @@ pass rate where the pairs come from graded samples.
 That accuracy can rise while the model gets worse: DPO may make both answers less likely, and it
 tends to lengthen what the model writes. So both of those are reported too.
 
-Besides those of any scores, its tables have these columns (evaluation/rewards.py):
+Besides those of any scores, its tables have these columns (evaluation/rewards.py, written.py):
 
 | Column | Has |
 | --- | --- |

@@ -36,7 +36,7 @@ from sft_core.objectives.base import (
     Quotation,
     RowChange,
 )
-from sft_core.objectives.classifier import choosing_among, in_words
+from sft_core.objectives.classifier import choosing_among, in_words, largest_difference
 from sft_core.objectives.verifier import SolutionVerifier
 from sft_core.reports.plots import BAD, GOOD, Plot
 from sft_core.reports.sections import ScoredStep, ScoredSteps, Table, without_middle
@@ -156,6 +156,9 @@ class WholeSolutions(SolutionVerifier):
         odds = scores.get("step_log_odds", scores.choices.map(_log_odds))
         found = pd.DataFrame(map(_of_the_steps, odds), odds.index).assign(step_log_odds=odds)
         return super().with_predictions(scores).assign(**found.add_prefix("predicted_"))
+
+    def drift(self, ours: pd.DataFrame, theirs: pd.DataFrame) -> pd.Series:
+        return largest_difference(ours.predicted_step_scores, theirs.predicted_step_scores)
 
     def row_fields(self, row: Mapping[str, Any]) -> dict[str, Any]:
         own = {"step_scores": row["predicted_step_scores"]}

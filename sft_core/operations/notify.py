@@ -65,7 +65,7 @@ def message(record: RunRecord, side_run: str | None) -> dict[str, object]:
         by_hand = f"To resume it: `sft resume {record.id[:8]}`"
         lines.append("`sft serve` will resume it." if record.resumable_by else by_hand)
     if record.published and record.outcome == "promoted":
-        lines.append(f"Published to {record.published.repo_id}.")
+        lines.append(f"Published to {_escaped(record.published.where)}.")
     link = f"<{record.url}|Open the run> or " if record.url else ""
     lines.append(f"{link}`sft show {record.id[:8]}`")
     fields = record.model_dump(

@@ -89,7 +89,8 @@ def styled_state(state: str) -> Styled:
 
 
 def where_published(published: Published) -> str:
-    return f"Published: {published.repo_id} at {published.commit}, tagged {published.tag}"
+    places = (published.repo_id and f"{published.repo_id} at {published.commit}", published.to)
+    return f"Published: {' and '.join(filter(None, places))}, tagged {published.tag}"
 
 
 def chief_metrics(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sft_core.base.digests import digest_of, file_digest
 from sft_core.base.errors import BadInput, Failure
-from sft_core.base.locations import write_atomically
+from sft_core.base.locations import is_url, write_atomically
 from sft_core.config.settings import Recipe
 from sft_core.config.settings.data import SourceSettings
 from sft_core.data.folders import would_read
@@ -33,17 +33,7 @@ class Destination:
     def check(self, recipes: Iterable[Recipe] = (), sources: Iterable[SourceSettings] = ()) -> None:
         """Refuse a file that must not be written. Call it before any long work. The data of every
         recipe that has run here is protected, beside that of these `recipes` and `sources`."""
-        read = [(each, "this command") for each in sources]
-        for recipe in (*recipes, *_last_run(self._home)):
-            read += [(each, f"the recipe {recipe.name}") for each in _sources_of(recipe)]
-        places = {(it, each.format is not None): who for each, who in read for it in each.path}
-        for (location, any_ending), who in places.items():
-            with suppress(OSError, ValueError):  # No run can list that place, or read from it.
-                if would_read(location, any_ending, self._file):
-                    raise BadInput(
-                        f"{self._option}: {self._named} is where data is read from: {who} reads "
-                        f"{location}. Name a file elsewhere."
-                    )
+        _check_is_not_read(str(self._named), self._file, self._option, recipes, sources)
         self._check_is_free()
 
     def write(self, text: str) -> None:
@@ -73,6 +63,37 @@ class Destination:
                 is_empty = not self._file.stat().st_size
                 return is_empty or self._receipt.read_text() == file_digest(self._file)
         return False
+
+
+def check_is_not_data(location: str, option: str, recipes: Iterable[Recipe]) -> None:
+    """For a folder or URL that is to hold a model, whose JSON files would be taken for rows."""
+    file = f"{location.rstrip('/')}/config.json"
+    _check_is_not_read(location, file if is_url(file) else Path(file), option, recipes, ())
+
+
+def _check_is_not_read(
+    name: str,
+    file: Path | str,
+    option: str,
+    recipes: Iterable[Recipe],
+    sources: Iterable[SourceSettings],
+) -> None:
+    """`file` is a path, or else a URL."""
+    read = [(each, "this command") for each in sources]
+    for recipe in (*recipes, *_last_run(Home.default())):
+        read += [(each, f"the recipe {recipe.name}") for each in _sources_of(recipe)]
+    places = {(it, each.format is not None): who for each, who in read for it in each.path}
+    for (location, any_ending), who in places.items():
+        with suppress(OSError, ValueError):  # No run can list that place, or read from it.
+            if isinstance(file, Path):
+                is_read = would_read(location, any_ending, file)
+            else:
+                is_read = file.startswith(f"{location.rstrip('/')}/")
+            if is_read:
+                raise BadInput(
+                    f"{option}: {name} is where data is read from: {who} reads "
+                    f"{location}. Name a file elsewhere."
+                )
 
 
 def _last_run(home: Home) -> Iterator[Recipe]:

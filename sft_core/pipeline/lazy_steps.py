@@ -1,21 +1,24 @@
 """The steps outside a flow: their work, but no checks, retries or run record."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from sft_core.base.locations import is_hub_id
+from sft_core.base.errors import BadInput
+from sft_core.base.locations import is_local
 from sft_core.config.recipe import Resolved
 from sft_core.config.settings import Recipe
 from sft_core.config.steps import STEPS, StepName, reaches
 from sft_core.data.tables import Row, SetAside
+from sft_core.evaluation.evaluate import EvalData
 from sft_core.model.files import fetch_weights, start_work, weights_work
-from sft_core.pipeline.pins import Pins, pin_all
+from sft_core.pipeline.pins import PINS, Pins, pin_all
 from sft_core.pipeline.step import Step, built_in_step
 from sft_core.store import NOTHING, Do, Home, Output, Part, Work
+from sft_core.store.models import ModelRecord
 from sft_core.store.outputs import MANIFEST, Manifest
 from sft_core.text.encoding import EncodedRow
 
@@ -77,15 +80,28 @@ class Rehearsal(LazySteps, ExitStack):
         return self._do(work)
 
 
+def held_out_of(home: Home, today: Resolved, do: Do, model: ModelRecord, run: str) -> EvalData:
+    """The rows that this run validated its model on, or if those are gone, today's."""
+
+    def suite(resolved: Resolved, pins: Pins | None) -> EvalData:
+        steps = LazySteps(home, resolved, do, until="balance", pin=pins)
+        return steps["grade"].suite(resolved.recipe, steps["balance"])
+
+    if pins := Pins.stored(home, home.runs / run / PINS):
+        with suppress(BadInput):
+            return suite(today.but(recipe=model.recipe), pins)
+    return suite(today, None)
+
+
 @contextmanager
 def without_storing(home: Home, scratch_in: Path | None = None) -> Iterator[Do]:
-    """A `do` that takes what the store has, and does other work in a scratch folder. It fetches no
-    weights from the Hub, and gives only the digests of those that were fetched before."""
+    """A `do` that takes what the store has, and does other work in a scratch folder. It downloads
+    no weights, and gives only the digests of those that were fetched before."""
 
     def do(work: Work) -> Output:
         if found := work.find(home):
             return found
-        if work.function is fetch_weights and is_hub_id(work.key_parts.settings["name"]):
+        if work.function is fetch_weights and not is_local(work.key_parts.settings["name"]):
             return of_any_version(home, work) or NOTHING
         return work.do(Home(Path(scratch)), reusing=home)
 

@@ -125,10 +125,13 @@ class ModelResolver:
             record = find_run(self.home, ref.name)
             model = model_of_run(self.home, record, do, recipe.model)
             return NamedModel(f"run-{record.id[:8]}", f"run {record.id[:8]}", model)
-        champion = self._tagged(ref.name) if ref.kind == "tag" else self._current()
+        champion = self.champion(ref)
         model = load_champion(self.home, self.resolved.track, champion, do, recipe.model)
         title = f"champion {champion.tag}" if ref.kind == "tag" else "champion"
         return NamedModel(champion.tag, title, model)
+
+    def champion(self, ref: ModelRef) -> Champion:
+        return self._tagged(ref.name) if ref.kind == "tag" else self._current()
 
     def withdrawn(self, ref: ModelRef) -> Path | None:
         """The export of a champion that was rolled back, if that is what a tag names. A rollback
@@ -254,7 +257,7 @@ class ModelResolver:
             tags = listing([each.tag for each in history], most=10)
             raise BadInput(f"{track} has no model with the tag {tag!r}. Its tags are {tags}.")
         if not champion_folder(self.home, track, champion.id).exists():
-            hint = f" It is also in {champion.published.repo_id}." if champion.published else ""
+            hint = f" It is also in {champion.published.where}." if champion.published else ""
             raise BadInput(f"{champion.tag} was deleted by `sft gc` (keep.champions).{hint}")
         return champion
 
@@ -268,7 +271,7 @@ def model_of_run(home: Home, record: RunRecord, do: Do, *known: ModelSettings) -
     try:
         model = validation_of(home, record).candidate
     except Failure:
-        if not (champion := _kept_champion(home, record)):
+        if not (champion := kept_champion(home, record)):
             raise
         return load_champion(home, record.track, champion, do, *known)
     return with_base(model, do, *known) if model.is_adapter else model
@@ -278,7 +281,7 @@ def folder_of_run(home: Home, record: RunRecord) -> Path | None:
     """Where the run's trained weights still are, if anywhere. They are not checked."""
     if record.model and record.model.exists():
         return record.model
-    champion = _kept_champion(home, record)
+    champion = kept_champion(home, record)
     return champion_folder(home, record.track, champion.id) / "model" if champion else None
 
 
@@ -298,7 +301,7 @@ def validation_of(home: Home, record: RunRecord) -> Validation:
     return validation.but(candidate=model, report=report)
 
 
-def _kept_champion(home: Home, record: RunRecord) -> Champion | None:
+def kept_champion(home: Home, record: RunRecord) -> Champion | None:
     """The champion that has this run's model, if its folder is still there."""
     track = record.track
     validation = Validation.at(home.runs / record.id / VALIDATION)

@@ -1,1 +1,1 @@
-"""Turning a promoted model into the champion, here and on the Hub."""
+"""Turning a promoted model into the champion, and handing it over."""

@@ -1,9 +1,9 @@
 """The model card. A local path or a URL is given by its last part alone, as the rest is private."""
 
 import json
-import re
+import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,7 +15,7 @@ from sft_core.base.locations import is_hub_id
 from sft_core.base.redaction import redacted
 from sft_core.config.settings import DataSettings, PublishSettings
 from sft_core.data.example import Example
-from sft_core.evaluation.metric_tables import decision_summary
+from sft_core.evaluation.metric_tables import decision_summary, metric_tables, metric_title, number
 from sft_core.host.hardware import precision_for
 from sft_core.inference.interface import MAX_NEW_TOKENS
 from sft_core.model.folder import is_multimodal
@@ -23,9 +23,10 @@ from sft_core.objectives import objective_of
 from sft_core.reports import markdown
 from sft_core.reports.sections import CodeBlock, Paragraph, Section, Span, Table, Titled, Verbatim
 from sft_core.store.champions import Champion
+from sft_core.store.exports import GGUF_FOLDER, Fidelity, Ggufs
 from sft_core.store.models import ModelRecord
 from sft_core.store.trust import TRUST_FILE
-from sft_core.text.chat_template import TODAY
+from sft_core.text.chat_template import dates_in
 from sft_core.text.encoding import Encoder, TokenizeSettings
 from sft_core.text.profile import Profile
 from sft_core.text.rendering import UNTEMPLATED_KINDS, Renderer, TemplateSettings, separator_for
@@ -33,8 +34,6 @@ from sft_core.text.turns import end_ids
 
 CAUSAL_LM = "AutoModelForCausalLM"
 
-# transformers passes no function to a template, so a macro stands in for its clock.
-_DATE = re.compile(r"""strftime_now\(\s*['"]([^'"]*)['"]""")
 _DATA_SETTINGS = {"train_on", "balance", "holdout", "max_length", "too_long"}
 _DATA_SETTINGS |= {"strip_thinking", "fold_system", "junk", "step_separator", "error_weight"}
 _TRAIN_SETTINGS = {"epochs", "max_steps", "batch_size", "learning_rate", "seed", "extra"}
@@ -69,16 +68,48 @@ def model_card(
     config: bytes | None,
     publish: PublishSettings,
     on_hub: Mapping[str, Any],
+    ggufs: Ggufs | None = None,
+    merged: Fidelity | None = None,
 ) -> str:
     """`config` is the config.json of a whole model, and None for an adapter. `on_hub` is the
-    metadata of the card that this one replaces."""
-    recipe, base, is_adapter = champion.recipe, champion.base, config is None
+    metadata of the card that this one replaces. `merged` is what was measured of these weights."""
+    repo, is_adapter = publish.repo_id or ".", config is None
+    usage = usage_example(champion, tokenizer, repo, is_adapter, _loader(config))
+    load = Verbatim(f"sft.load({repo!r})")
+    use: list[Section] = [
+        CodeBlock(usage, "python"),
+        Paragraph(("With sft installed, ", load, " writes the prompts for you.")),
+    ]
+    if champion.calibration:
+        fields = (Verbatim("calibrated"), " and ", Verbatim("accept"))
+        use.append(Paragraph(("It also adds ", *fields, ", from ", Verbatim(TRUST_FILE), ".")))
+    own = [Titled("Use", use)]
+    if merged:
+        own.append(Titled("Once merged", _measured(merged)))
+    if ggufs:
+        own.append(_gguf_files(champion, ggufs, f"{GGUF_FOLDER}/"))
+    return _card(champion, "peft" if is_adapter else "transformers", own, publish, on_hub)
+
+
+def gguf_card(champion: Champion, publish: PublishSettings, ggufs: Ggufs) -> str:
+    """For a folder that has only GGUF files."""
+    return _card(champion, "gguf", [_gguf_files(champion, ggufs, "")], publish, {})
+
+
+def _card(
+    champion: Champion,
+    library: str,
+    own: Sequence[Section],
+    publish: PublishSettings,
+    on_hub: Mapping[str, Any],
+) -> str:
+    recipe, base = champion.recipe, champion.base
     tags = on_hub.get("tags") or []
     own_tags = [tag for tag in ([tags] if isinstance(tags, str) else tags) if tag not in _OUR_TAGS]
     ours: dict[str, Any] = {
         "base_model": base.name if is_hub_id(base.name) else None,
         "datasets": [path for path in champion.data if is_hub_id(path)] or None,
-        "library_name": "peft" if is_adapter else "transformers",
+        "library_name": library,
         "pipeline_tag": "text-generation",
         "tags": ["sft", "trl", *(["lora"] if recipe.lora.rank else []), *own_tags],
     }
@@ -92,21 +123,14 @@ def model_card(
     if (more := len(champion.data) - _MOST_SOURCES) > 0:
         rows.append(("Data", f"{more:,} more files", ""))
     settings = json.dumps(recipe.model_dump(include=_SETTINGS), indent=2, ensure_ascii=False)  # type: ignore[arg-type]
-    repo = publish.repo_id or "."
-    usage = usage_example(champion, tokenizer, repo, is_adapter, _loader(config))
-    what = "A LoRA adapter for " if is_adapter else "A fine-tune of "
-    load = Verbatim(f"sft.load({repo!r})")
-    with_sft = [Paragraph(("With sft installed, ", load, " writes the prompts for you."))]
-    if champion.calibration:
-        fields = (Verbatim("calibrated"), " and ", Verbatim("accept"))
-        with_sft.append(Paragraph(("It also adds ", *fields, ", from ", Verbatim(TRUST_FILE), ".")))
+    what = "A LoRA adapter for " if library == "peft" else "A fine-tune of "
     source_table = Table("", ("", "Name", "Commit, or digest of the content"), rows)
     evidence = decision_summary(
         champion.decision, champion.latest_metrics, champion.reference, champion.trust
     )
     sections: list[Section] = [
         Paragraph((what, _shown(base.name), ". This is ", Verbatim(champion.tag), ".")),
-        Titled("Use", [CodeBlock(usage, "python"), *with_sft]),
+        *own,
         Titled("Evaluation", evidence),
         Titled("Sources", [source_table, *_how_sampled(recipe.data)]),
         *_lineage(champion),
@@ -139,7 +163,8 @@ def usage_example(
         prompt_template=objective.prompt_template(model.form, recipe.data),
         templated=profile.chat_template and kind not in UNTEMPLATED_KINDS,
         options=recipe.model.template_options,
-        dates={form: TODAY.strftime(form) for form in _DATE.findall(profile.chat_template or "")},
+        dates=dates_in(profile.chat_template or ""),
+        # transformers passes no function to a template, so a macro stands in for its clock.
         date_macro="{% macro strftime_now(form) %}{{ dates[form] }}{% endmacro %}",
         separator=separator_for(kind),
         first_ids=list(profile.first_ids),
@@ -176,6 +201,41 @@ def _loader(config: bytes | None) -> str:
     fields = json.loads(config or "{}")
     has_towers = is_multimodal(fields) and not fields.get("auto_map")
     return fields["architectures"][0] if has_towers else CAUSAL_LM
+
+
+def _gguf_files(champion: Champion, ggufs: Ggufs, folder: str) -> Titled:
+    first = next(iter(ggufs.types.values()))
+    metric, original = first.fidelity.metric, first.fidelity.reference
+    rows: list[tuple[Span, ...]] = [("The original", "", number(original[metric]), "")]
+    for each in ggufs.types.values():
+        figures = number(each.fidelity.metrics[metric]), f"{each.fidelity.drift:.2g}"
+        rows.append((Verbatim(folder + each.name), f"{each.bytes / 1e6:,.0f} MB", *figures))
+    name = shlex.quote(champion.recipe.name)
+    commands = (
+        f"llama-server --model {folder}{first.name}\nollama create {name} --file {folder}Modelfile"
+    )
+    objective, data = objective_of(champion), champion.recipe.data
+    sections: list[Section] = [
+        Paragraph(
+            f"Each was run by llama-server {ggufs.llama_cpp}. It reads the held-out rows and the "
+            "chat template as the token ids that the model was trained on. Ollama has not run them."
+        ),
+        Table("", ("File", "Size", metric_title(metric), "Largest change in a score"), rows),
+        CodeBlock(commands, "sh"),
+    ]
+    if template := objective.prompt_template(champion.form, data):
+        sections += [Paragraph("The user's turn is made by this template:"), CodeBlock(template)]
+    for each in ggufs.types.values():
+        trust = f"{PurePosixPath(each.name).stem}.{TRUST_FILE}"
+        fitted = Paragraph(("Its own calibration is in ", Verbatim(folder + trust), "."))
+        own = [*_measured(each.fidelity), *[fitted] * (trust in ggufs.files)]
+        sections.append(Titled(Verbatim(each.name), own))
+    return Titled("GGUF files", sections)
+
+
+def _measured(fidelity: Fidelity) -> list[Section]:
+    finding = fidelity.finding[0].upper() + fidelity.finding[1:]
+    return [Paragraph(finding), *metric_tables(fidelity.metrics, fidelity.reference, "Original")]
 
 
 def _lineage(champion: Champion) -> list[Section]:

@@ -2,6 +2,7 @@
 
 model/             everything that someone needs to use the model
 merged/, adapter/  the same in another form (see `Form`), if it is not uploaded in that form
+gguf/              the files of `publish.gguf`, with what was measured of each
 tokenizer/         as the text steps read it, to score this model on later nights' rows
 groups.npy         the groups that it was trained on
 rows.npy           the ids of the rows that it was trained on
@@ -17,15 +18,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import xxhash
+
 from sft_core.base.digests import file_digest, source_version
 from sft_core.base.errors import Failure
 from sft_core.base.frozen import Frozen
 from sft_core.config.settings import Recipe
-from sft_core.evaluation.validation import ReferenceLosses
+from sft_core.evaluation.exposure import QUESTIONS, trained_questions
+from sft_core.evaluation.validation import ReferenceLosses, Validation
 from sft_core.host.child import call_in_child
 from sft_core.inference.jobs import Executor, ScoreJob, ScoreSettings, merged, score
 from sft_core.inference.replicas import Replicas
-from sft_core.model.files import config_files, is_gone, load_champion, pin_model
+from sft_core.model.files import champion_in, config_files, is_gone, pin_model
 from sft_core.model.folder import (
     ADAPTER_CONFIG,
     CONFIGS,
@@ -39,9 +43,11 @@ from sft_core.model.folder import (
 )
 from sft_core.model.spec import ROUNDING, ModelSpec
 from sft_core.store import Do, Home, Part, Stats, Work
-from sft_core.store.champions import Champion, champion_folder
+from sft_core.store.champions import Champion, champion_folder, intact_folder
+from sft_core.store.exports import GGUF_FILE, GGUF_FOLDER, Ggufs
 from sft_core.store.models import REFERENCE, ROW_LISTS, WEIGHT_FILES, Model, ModelPin
 from sft_core.store.outputs import part_of
+from sft_core.store.runs import PROMOTED_REPORT, REPORT
 from sft_core.text.encoding import Encoded, Masked
 from sft_core.text.profile import Profile, load_tokenizer
 from sft_core.text.token_rows import TokenWriter
@@ -53,6 +59,30 @@ _CHECK_VERSION = "2"
 
 Files = dict[str, Path | bytes]
 """A model's files by name: each is on disk, or is given as its content."""
+
+
+def content_of(file: Path | bytes) -> bytes:
+    return file if isinstance(file, bytes) else file.read_bytes()
+
+
+def size_of(file: Path | bytes) -> int:
+    return len(file) if isinstance(file, bytes) else file.stat().st_size
+
+
+def content_digest(file: Path | bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(file) if isinstance(file, bytes) else file_digest(file)
+
+
+def export_validated(folder: Path, home: Home, validation: Validation, do: Do) -> None:
+    """Write a champion's folder."""
+    export(folder, validation.candidate)
+    questions = trained_questions(home, validation.candidate, do)
+    shutil.copy(questions.folder / QUESTIONS, folder)
+    if validation.witnesses:  # The losses that the export must reproduce.
+        validation.witnesses.save(folder / REFERENCE_LOSSES)
+    if validation.report and validation.report.exists():
+        promoted = validation.report.with_name(PROMOTED_REPORT)
+        shutil.copy(promoted if promoted.exists() else validation.report, folder / REPORT)
 
 
 def export(folder: Path, model: Model) -> None:
@@ -87,6 +117,8 @@ class Form:
     recipe: Recipe
     """Of the run or command that publishes."""
     do: Do
+    place: Path | None = None
+    """The folder of a model that is laid out as a champion, but is none."""
 
     @property
     def is_merged(self) -> bool:
@@ -130,8 +162,31 @@ class Form:
             name: path for name, path in _listing(self._stored / "model").items() if path in own
         }
 
+    @cached_property
+    def model(self) -> Model:
+        folder = self.place or intact_folder(self.home, self.track, self.champion)
+        return champion_in(folder, self.champion, self.do, self.recipe.model)
+
+    @property
+    def gguf_folder(self) -> Path:
+        return self._stored / GGUF_FOLDER
+
+    @property
+    def ggufs(self) -> Ggufs | None:
+        """Those that are stored with it, if the recipe wants any."""
+        return Ggufs.at(self.gguf_folder / GGUF_FILE) if self.recipe.publish.gguf else None
+
+    def gguf_files(self) -> Files:
+        """Under the names that they have beside the model's own."""
+        if not (ggufs := self.ggufs):
+            return {}
+        for name, digest in ggufs.files.items():
+            if not (file := self.gguf_folder / name).exists() or file_digest(file) != digest:
+                raise Failure(f"{file} is damaged. Delete its folder, and run again.")
+        return {f"{GGUF_FOLDER}/{it}": self.gguf_folder / it for it in (*ggufs.files, GGUF_FILE)}
+
     def files(self, check: bool) -> Files:
-        """All but the card. With `check`, they are first loaded as anyone else would load them."""
+        """All but the notes and GGUFs. With `check`, they are first loaded as anyone else would."""
         files, champion, metadata = self.stored_files, self.champion, None
         if self.renamed:
             metadata = ExportMetadata.of(
@@ -154,9 +209,7 @@ class Form:
     def _checked_and_merged(self, check: bool) -> Part | None:
         if not (check or self.is_merged):
             return None
-        champion = self.champion
-        model = load_champion(self.home, self.track, champion, self.do, self.recipe.model)
-        model = model.but(trained=self.renamed or model.trained)
+        champion, model = self.champion, self.model.but(trained=self.renamed or self.model.trained)
         spec = ModelSpec.of(self.home, model.scoring_recipe(self.recipe), model)
         with Replicas() as replicas:
             if check:
@@ -169,7 +222,7 @@ class Form:
 
     @property
     def _stored(self) -> Path:
-        return champion_folder(self.home, self.track, self.champion.id)
+        return self.place or champion_folder(self.home, self.track, self.champion.id)
 
     @cached_property
     def _base(self) -> ModelPin:

@@ -19,7 +19,14 @@ from sft_core.release.card import kept_metadata
 from sft_core.remote import hub
 from sft_core.remote.hub import writing
 from sft_core.store import Home
-from sft_core.store.champions import Champion, read_champions, tracks_with_champions
+from sft_core.store.champions import (
+    Champion,
+    is_known_model,
+    note_upload,
+    read_champions,
+    tracks_with_champions,
+)
+from sft_core.store.exports import GGUF_FILE, GGUF_FOLDER, Ggufs
 from sft_core.store.trust import TRUST_FILE, Trust
 
 # Such a file, left over from an earlier model, would change how the new one loads. Any other stays,
@@ -45,6 +52,12 @@ class Repository:
     is_renamed: bool
     """Whether its adapter's layers were given the names that the base model's class has."""
     trust: Trust | None
+    ggufs: Ggufs | None
+
+    @property
+    def own_ggufs(self) -> set[str]:
+        names = (*self.ggufs.files, GGUF_FILE) if self.ggufs else ()
+        return {f"{GGUF_FOLDER}/{name}" for name in names}
 
     def commit_holding(
         self, model_id: str, as_adapter: bool, license: str | None, renamed: bool = False
@@ -69,15 +82,14 @@ def open_repository(
                 raise
         info = api.model_info(repo_id, revision="main")
         files = [file.rfilename for file in info.siblings or ()]
-        metadata, card, trust = (
+        metadata, card, trust, ggufs = (
             Path(api.hf_hub_download(repo_id, name, revision=info.sha)) if name in files else None
-            for name in (METADATA_FILE, CARD, TRUST_FILE)
+            for name in (METADATA_FILE, CARD, TRUST_FILE, f"{GGUF_FOLDER}/{GGUF_FILE}")
         )
     model, renamed = _field_of(metadata, "model"), bool(_field_of(metadata, "trained"))
-    found = model, _header_of(card), renamed, Trust.at(trust) if trust else None
-    repository = Repository(repo_id, info.sha, files, *found)
-    known = (*home.root.glob("uploaded/*"), *home.champions("").glob("*/*"))
-    is_ours = repository.model in {path.name for path in known}
+    notes = Trust.at(trust) if trust else None, Ggufs.at(ggufs) if ggufs else None
+    repository = Repository(repo_id, info.sha, files, model, _header_of(card), renamed, *notes)
+    is_ours = is_known_model(home, repository.model)
     if not is_ours:
         _check_is_empty(home, repository)
     # One that we made private, and that its owner has opened since, is meant to be public.
@@ -113,10 +125,15 @@ def upload(
     model_id: str,
     message: str,
 ) -> str:
-    # Noted before the upload and never deleted, so a later run knows the model as its own.
-    (home.root / "uploaded").mkdir(exist_ok=True)
-    (home.root / "uploaded" / model_id).touch()
-    stale = [name for name in repository.files if _MODEL_FILE.fullmatch(name) and name not in files]
+    others = [name for name in repository.files if name not in repository.own_ggufs]
+    if theirs := [name for name in others if name.startswith(f"{GGUF_FOLDER}/") and name in files]:
+        raise BadInput(
+            f"publish.gguf: {repository.repo_id} has files that sft did not write "
+            f"({file_listing(theirs)}), and they will not be replaced. Move them."
+        )
+    note_upload(home, model_id)
+    own = (name for name in repository.files if _MODEL_FILE.fullmatch(name) or name not in others)
+    stale = [name for name in own if name not in files]
     with writing(repository.repo_id), hub.uploading(repository.repo_id):
         commit = HfApi().create_commit(
             repository.repo_id,

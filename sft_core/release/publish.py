@@ -1,33 +1,39 @@
 """Promoting a model to champion (the model in use), and rolling back to the one before.
 
 Both are safe to retry: they do only what an earlier attempt left undone. The upload comes first
-and the local list of champions last, so after a failure the Hub may be ahead until the retry.
+and the local list of champions last, so after a failure what is published may be ahead until
+the retry.
 """
 
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from sft_core.base.digests import stamp
+from sft_core.base.digests import digest_of, stamp
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Frozen
 from sft_core.base.locations import write_atomically
 from sft_core.config.settings import PublishSettings, Recipe
-from sft_core.evaluation.exposure import QUESTIONS, trained_questions
+from sft_core.evaluation.evaluate import EvalData
 from sft_core.evaluation.gate import becomes_anchor
+from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.validation import Validation
 from sft_core.model.folder import CARD
 from sft_core.release import hub
 from sft_core.release.card import model_card
-from sft_core.release.export import FORMS, REFERENCE_LOSSES, Files, Form, export
+from sft_core.release.export import FORMS, Files, Form, content_of, export_validated
+from sft_core.release.gguf.exporter import GgufExporter, GgufRefused, asked_for
+from sft_core.release.shelf import Shelf
 from sft_core.store import Do, Home
 from sft_core.store.champions import Champion, Champions, champion_folder, locked_champions
+from sft_core.store.exports import Ggufs
 from sft_core.store.outputs import Contents, is_intact, list_contents
-from sft_core.store.runs import PROMOTED_REPORT, REPORT, Published
+from sft_core.store.runs import Published
 from sft_core.store.trust import TRUST_FILE, Trust
 
 log = logging.getLogger(__name__)
@@ -49,12 +55,42 @@ class Release(Frozen):
     changed: bool
 
 
+class Places(NamedTuple):
+    """Where a recipe publishes."""
+
+    repository: hub.Repository | None
+    shelf: Shelf | None
+
+    def check_are_free_for(self, home: Home, track: str) -> None:
+        if self.repository:
+            hub.check_is_free_for(home, self.repository, track)
+        if self.shelf:
+            self.shelf.check_is_free_for(track)
+
+
+def open_places(home: Home, own: PublishSettings) -> Places:
+    """Raises if one of them holds somebody else's model."""
+    shelf = Shelf(home, own.to) if own.to else None
+    if not own.repo_id:
+        return Places(None, shelf)
+    return Places(hub.open_repository(home, own.repo_id, own.private, own.license), shelf)
+
+
+def lacks_ggufs(form: Form) -> bool:
+    stored = form.ggufs
+    return bool(form.recipe.publish.gguf) and not (
+        stored and stored.asked_for == asked_for(form.recipe)
+    )
+
+
 @dataclass(frozen=True)
 class Publisher:
     home: Home
     track: str
     recipe: Recipe
     do: Do
+    held_out: Callable[[], EvalData] | None = None
+    """The rows on which to validate the files of `publish.gguf`, for a promotion."""
 
     def promote(self, run_id: str, validation: Validation) -> Release:
         candidate, recipe = validation.candidate, self.recipe
@@ -64,12 +100,12 @@ class Publisher:
                 champion = before.but(files=self._ensure_exported(champions, validation))
             else:
                 champion = self._new_champion(champions, run_id, validation)
-            repository = self._repository(recipe)
-            if repository and validation.decision.verdict != "forced":
-                hub.check_is_free_for(self.home, repository, self.track)
+            places = open_places(self.home, recipe.publish)
+            if validation.decision.verdict != "forced":
+                places.check_are_free_for(self.home, self.track)
             form, message = self._form(champion, recipe), f"Promote run {run_id}"
-            is_saved = bool(repository) or form.folder.exists()
-            published = self._hand_over(form, repository, message, is_promotion=True)
+            is_saved = not self._ensure_ggufs(form) and (any(places) or form.folder.exists())
+            published = self._hand_over(form, places, message, is_promotion=True)
             if published:
                 champion = champion.but(published=published)
             if published and champion.recipe.publish != recipe.publish:
@@ -88,8 +124,8 @@ class Publisher:
             recipe, own = self.recipe, champion.recipe.publish
             is_there = champion == champions.current and champion.published
             if upload and is_there and own == recipe.publish:
-                form, repository = self._form(champion, recipe), self._repository(recipe)
-                published = self._hand_over(form, repository, _RENEWAL, is_promotion=True)
+                form, places = self._form(champion, recipe), open_places(self.home, own)
+                published = self._hand_over(form, places, _RENEWAL, is_promotion=True)
                 champions = champions.with_champion(champion.but(published=published))
             else:
                 self._write_notes(champion, own, {})
@@ -106,12 +142,14 @@ class Publisher:
                     f"The champion before this one is damaged, or was deleted by `sft gc` "
                     f"(keep.champions): {self._folder(restored)}"
                 )
-            recipe = self.recipe
-            if not recipe.publish.repo_id and withdrawn.published:
-                recipe = recipe.but(publish=withdrawn.recipe.publish)
-            repository, message = self._repository(recipe), f"Roll back to {restored.tag}"
-            form = self._form(restored, recipe)
-            published = self._hand_over(form, repository, message, is_promotion=False)
+            asked = publish = self.recipe.publish
+            if withdrawn.published:  # Wherever that model is, it is withdrawn.
+                then = withdrawn.recipe.publish
+                where = {"repo_id": asked.repo_id or then.repo_id, "to": asked.to or then.to}
+                publish = (asked if asked.places else then).but(**where)
+            places, message = open_places(self.home, publish), f"Roll back to {restored.tag}"
+            form = self._form(restored, self.recipe.but(publish=publish))
+            published = self._hand_over(form, places, message, is_promotion=False)
             restored = restored.but(published=published or restored.published)
             # A model that was promoted twice may have been withdrawn, and now be restored.
             out = tuple(one for one in (*champions.rolled_back, withdrawn.id) if one != restored.id)
@@ -154,14 +192,7 @@ class Publisher:
             return known.files
         # Never delete `folder` first: if the list of champions was lost, it is the only copy.
         shutil.rmtree(draft := folder.with_name(".draft"), ignore_errors=True)
-        export(draft, validation.candidate)
-        questions = trained_questions(self.home, validation.candidate, self.do)
-        shutil.copy(questions.folder / QUESTIONS, draft)
-        if validation.witnesses:  # The losses that the export must reproduce.
-            validation.witnesses.save(draft / REFERENCE_LOSSES)
-        if validation.report and validation.report.exists():
-            promoted = validation.report.with_name(PROMOTED_REPORT)
-            shutil.copy(promoted if promoted.exists() else validation.report, draft / REPORT)
+        export_validated(draft, self.home, validation, self.do)
         files = list_contents(draft)
         for name in files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -169,51 +200,81 @@ class Publisher:
         shutil.rmtree(draft)
         return {name: each.but(stamp=stamp(folder / name)) for name, each in files.items()}
 
-    def _repository(self, recipe: Recipe) -> hub.Repository | None:
-        if not (own := recipe.publish).repo_id:
-            return None
-        return hub.open_repository(self.home, own.repo_id, own.private, own.license)
-
     def _form(self, champion: Champion, recipe: Recipe) -> Form:
         return Form(self.home, self.track, champion, recipe, self.do)
 
-    def _hand_over(
-        self, form: Form, repository: hub.Repository | None, message: str, is_promotion: bool
-    ) -> Published | None:
-        """Write the notes, and bring the repository up to date. Without one, save the model
-        beside the stored one, if it is wanted in another form."""
-        champion, settings = form.champion, form.recipe.publish
-        on_hub = repository.metadata if repository else {}
+    def _ensure_ggufs(self, form: Form) -> bool:
+        """Make and validate those that the recipe asks for. Returns whether they had to be."""
+        recipe = form.recipe
+        if not lacks_ggufs(form):
+            return False
+        assert self.held_out
+        exporter = GgufExporter(Evaluator(self.home, recipe, self.do), self.held_out(), form.model)
+        try:
+            _, files = exporter.export(recipe.publish.gguf)
+        except GgufRefused as refusal:
+            advice = (
+                "Nothing was published. Change publish.gguf and run again, which trains nothing."
+            )
+            raise Failure(f"{refusal} {advice}") from None
+        _save(files, form.gguf_folder)
+        return True
 
-        def files() -> Files:
-            found = form.files(check=is_promotion)
-            notes = self._notes(champion, found, settings, on_hub)
-            return found | {name: text.encode() for name, text in notes.items()}
+    def _hand_over(
+        self, form: Form, places: Places, message: str, is_promotion: bool
+    ) -> Published | None:
+        """Write the notes, and bring each place up to date. Without any, save the model beside the
+        stored one, if it is wanted in another form."""
+        champion, settings, (repository, shelf) = form.champion, form.recipe.publish, places
+        on_hub = repository.metadata if repository else {}
+        own_files = cache(lambda: form.files(check=is_promotion))
+
+        def with_notes(ggufs: Ggufs | None) -> Files:
+            config = content_of(own_files()["config.json"]) if not form.is_adapter else None
+            notes = self._notes(champion, config, settings, on_hub, ggufs)
+            return own_files() | {name: text.encode() for name, text in notes.items()}
 
         self._write_notes(champion, settings, on_hub)
-        if not repository:
+        if not (repository or shelf):
             if not form.folder.exists():
-                _save(files(), form.folder)
+                _save(with_notes(None), form.folder)
             return None
 
+        published, ggufs = Published(tag=champion.tag), form.ggufs
+        if shelf:
+            how = digest_of([form.is_adapter, bool(form.renamed), ggufs and ggufs.model_dump()])
+            unlisted = settings.but(repo_id=None)
+            notes = partial(self._notes, champion, publish=unlisted, on_hub={}, ggufs=ggufs)
+            shelf.hold(self.track, champion, how, lambda: own_files() | form.gguf_files(), notes)
+            published = published.but(to=shelf.location)
+        if not repository:
+            return published
+
         # An earlier attempt may have made the commit, and died before the Hub answered.
-        how = form.is_adapter, settings.license, bool(form.renamed)
-        commit = repository.commit_holding(champion.id, *how)
-        if not commit or repository.trust != champion.trust:
-            commit = hub.upload(self.home, repository, files(), champion.id, message)
-        published = Published(repo_id=repository.repo_id, commit=commit, tag=champion.tag)
+        commit = repository.commit_holding(
+            champion.id, form.is_adapter, settings.license, bool(form.renamed)
+        )
+        if not commit or (repository.trust, repository.ggufs) != (champion.trust, ggufs):
+            files = with_notes(ggufs) | form.gguf_files()
+            commit = hub.upload(self.home, repository, files, champion.id, message)
+        published = published.but(repo_id=repository.repo_id, commit=commit)
         if published != champion.published:
             hub.tag(repository.repo_id, commit, champion.tag, move=is_promotion)
         log.info("%s holds this model, as %s, at %s", repository.repo_id, champion.tag, commit)
         return published
 
     def _notes(
-        self, champion: Champion, files: Files, publish: PublishSettings, on_hub: Mapping[str, Any]
+        self,
+        champion: Champion,
+        config: bytes | None,
+        publish: PublishSettings,
+        on_hub: Mapping[str, Any],
+        ggufs: Ggufs | None = None,
     ) -> dict[str, str]:
-        """The card and the `TRUST_FILE` of a model with these files. They may change while it
+        """The card and the `TRUST_FILE` of a model with this config.json. They may change while it
         stays the same, so they are not among the files whose digests are kept."""
-        config = _content(files["config.json"]) if "config.json" in files else None
-        card = model_card(champion, self._folder(champion) / "tokenizer", config, publish, on_hub)
+        tokenizer = self._folder(champion) / "tokenizer"
+        card = model_card(champion, tokenizer, config, publish, on_hub, ggufs)
         trust = {TRUST_FILE: champion.trust.model_dump_json(indent=1)} if champion.trust else {}
         return {CARD: card, **trust}
 
@@ -224,8 +285,8 @@ class Publisher:
         is_uploaded = not (publish.merge and champion.recipe.lora.rank)
         for folder in filter(Path.exists, (self._folder(champion) / name for name in FORMS)):
             own = publish if is_uploaded and folder.name == "model" else publish.but(repo_id=None)
-            files: Files = {file.name: file for file in folder.iterdir()}
-            for name, text in self._notes(champion, files, own, on_hub).items():
+            config = next(map(content_of, folder.glob("config.json")), None)
+            for name, text in self._notes(champion, config, own, on_hub).items():
                 write_atomically(folder / name, text)
 
     def _folder(self, champion: Champion) -> Path:
@@ -238,8 +299,5 @@ def _save(files: Files, folder: Path) -> None:
     for name, file in files.items():
         (place := draft / name).parent.mkdir(parents=True, exist_ok=True)
         place.write_bytes(file) if isinstance(file, bytes) else shutil.copyfile(file, place)
+    shutil.rmtree(folder, ignore_errors=True)
     draft.rename(folder)
-
-
-def _content(file: Path | bytes) -> bytes:
-    return file if isinstance(file, bytes) else file.read_bytes()

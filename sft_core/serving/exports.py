@@ -1,4 +1,4 @@
-"""A model from a published repository or an exported folder, which needs no SFT_HOME.
+"""A model from a repository, a folder or a URL, which needs no SFT_HOME.
 
 `fetch` runs in a child process, since it configures the Hub's client and imports transformers.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 from sft_core import legacy
 from sft_core.base.digests import digest_of
 from sft_core.base.errors import BadInput
-from sft_core.base.locations import is_hub_id, made_absolute
+from sft_core.base.locations import is_hub_id, is_local, made_absolute
 from sft_core.config.layers import merge
 from sft_core.config.recipe import Request, with_options
 from sft_core.config.settings import Recipe
@@ -23,7 +23,10 @@ from sft_core.model.folder import (
     ExportMetadata,
     weights_digest,
 )
+from sft_core.release.shelf import model_folder
+from sft_core.remote.storage import Storage
 from sft_core.store import Home, Part
+from sft_core.store.exports import GGUF_FILE
 from sft_core.store.models import Model, ModelPin, StoredRecipe
 from sft_core.store.trust import TRUST_FILE, Trust
 from sft_core.text.profile import GENERATION_CONFIG, PROFILE, Profile
@@ -35,12 +38,16 @@ _KEY = "source"
 
 def fetch(
     request: Request, start: Path, revision: str | None, recipe: Recipe | None, scratch: Home
-) -> tuple[Model, Recipe]:
-    """The model that `request.recipe` names, and the settings to use it with: `recipe` if there is
-    one, or else the export's own. Relative paths in the request are from `start`."""
+) -> tuple[str | None, Model, Recipe]:
+    """The model that `request.recipe` names, after its tag if it has one, and the settings to use
+    it with: `recipe` if there is one, or else the export's own. Relative paths are from `start`."""
     location = made_absolute(request.recipe, start)
+    if not is_hub_id(location):
+        location, revision = model_folder(storage := Storage(_KEY, location), revision)
+        if storage.read(GGUF_FILE) is not None:
+            raise BadInput(f"{location} holds GGUF files, which are for llama.cpp and Ollama.")
     pin = pin_files(_KEY, location, revision, METADATA_FILE)
-    if is_hub_id(location):
+    if not is_local(location):
         log.info("Fetching %s at %s", location, pin.revision[:8])
     folder = fetch_files(_KEY, pin, ("*",))
     try:
@@ -90,7 +97,7 @@ def fetch(
         weights=weights,
         trained=trained,
     )
-    return model, now
+    return revision, model, now
 
 
 def _trust_in(folder: Path, metadata: ExportMetadata, location: str) -> Trust | None:

@@ -8,24 +8,29 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from copy import copy
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from sft_core.base.digests import file_digest, stamp
 from sft_core.base.errors import BadInput, Failure
-from sft_core.base.locations import is_hub_id, made_absolute
+from sft_core.base.locations import is_hub_id, is_url, made_absolute
 from sft_core.config.recipe import Request, Resolved, built_in_names, resolve, start_folder
 from sft_core.config.settings import Recipe
 from sft_core.evaluation.validation import VALIDATION, ReferenceLosses, Validation
 from sft_core.host.child import call_in_child
 from sft_core.host.processes import scratch_folder
+from sft_core.model.files import base_model, untrained
 from sft_core.model.spec import ModelSpec
+from sft_core.objectives import form_of
+from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.model_refs import ModelRef, ModelResolver
 from sft_core.pipeline.tracks import resolve_in
 from sft_core.release.export import REFERENCE_LOSSES
 from sft_core.store import Home, Output, Work
-from sft_core.store.champions import champions_file
+from sft_core.store.champions import champions_file, read_champions
+from sft_core.store.exports import INDEX_FILE
 from sft_core.store.home import GC_LOCK
 from sft_core.store.models import Model
 from sft_core.store.runs import find_run
@@ -46,8 +51,8 @@ class Located(NamedTuple):
 
 
 class Locator:
-    """`request.recipe` is a recipe, an exported folder or a repository. For the last two, `recipe`
-    may name the one that trained it."""
+    """`request.recipe` is a recipe, or the folder, URL or repository of an export. For those,
+    `recipe` may name the one that trained it."""
 
     def __init__(
         self,
@@ -55,24 +60,33 @@ class Locator:
         tag: str | None = None,
         run: str | None = None,
         recipe: str | None = None,
+        base: bool = False,
     ) -> None:
+        """With `base`, it gives that model as it was before its training, with the same prompts."""
+        self._is_base = base
         self._request, self._start = request, start_folder()
         self._ref = ModelRef.from_options(run, tag)
         self._home, self._resolved, source = Home.default(), None, request.recipe
         location = made_absolute(source, self._start)
-        is_folder = Path(location).is_dir() and source not in built_in_names()
+        is_folder = is_url(location) or (Path(location).is_dir() and source not in built_in_names())
         is_repository = is_hub_id(location) and "/" in source and not source.endswith(_YAML)
         self._is_export = is_folder or is_repository
         if tag and run:
             raise BadInput("A tag and a run each name a model. Give one of them.")
-        if self._is_export and (run or (tag and not is_repository)):
-            raise BadInput(f"{source} holds one model, so it takes no {'run' if run else 'tag'}.")
+        if self._is_export and run:
+            raise BadInput(f"{source} holds one model, so it takes no run.")
+        if tag and is_folder and not (is_url(location) or Path(location, INDEX_FILE).exists()):
+            raise BadInput(f"{source} holds one model, so it takes no tag.")
         if recipe and not self._is_export:
             raise BadInput(f"{source} is no folder or repository, so it takes no second recipe.")
         if not self._is_export:
             self._resolved = resolve_in(self._home, request)
         elif recipe:
             self._resolved = resolve(request.but(recipe=recipe))
+
+    def of_base(self) -> Self:
+        (other := copy(self))._is_base = True
+        return other
 
     def version(self) -> str | None:
         """A text that changes when `open` may give another model. None if it never will."""
@@ -88,7 +102,7 @@ class Locator:
     def open(self) -> Iterator[Located]:
         with ExitStack() as held:
             if self._is_export:
-                revision = self._ref.name or None  # A repository's tag.
+                revision = self._ref.name or None  # A tag.
                 yield self._exported(self._request, revision, held)
                 return
             assert self._resolved
@@ -128,17 +142,32 @@ class Locator:
         if folder := resolver.withdrawn(ref):
             log.warning("%s was withdrawn by a rollback", ref.name)
             found = self._exported(self._request.but(recipe=str(folder)), None, held)
-            return found._replace(tag=ref.name, home=writable)
+            return found._replace(tag=found.tag if self._is_base else ref.name, home=writable)
+        if self._is_base:
+            return Located("base", self._base_of(resolver, writable), resolved.recipe, writable)
         named = resolver.load(ref, partial(self._do, writable))
         return Located(named.tag, named.model, resolved.recipe, writable)
+
+    def _base_of(self, resolver: ModelResolver, writable: Home) -> Model:
+        resolved, do = resolver.resolved, partial(self._do, writable)
+        if self._ref.kind != "champion" or read_champions(self._home, resolved.track).current:
+            return untrained(resolver.load(self._ref, do).model, do, resolved.recipe.model)
+        # Nothing has been trained, so only the recipe's rows can tell what kind of model it is.
+        steps = LazySteps(writable, resolved, partial(Work.do, home=writable), until="balance")
+        form = form_of(resolved.recipe, steps["balance"])
+        return base_model(resolved.recipe, steps["pin"].model, do).but(form=form)
 
     def _exported(self, request: Request, revision: str | None, held: ExitStack) -> Located:
         scratch = Home(held.enter_context(scratch_folder()))
         arguments = request, self._start, revision, self._resolved and self._resolved.recipe
-        model, now = call_in_child("sft_core.serving.exports:fetch", *arguments, scratch)
+        tag, model, now = call_in_child("sft_core.serving.exports:fetch", *arguments, scratch)
         self._keep(model.folder.resolve(), held)
         home = self._home if self._home.root.is_dir() and not self._is_read_only else scratch
-        return Located(revision or model.id[:8], model, now, home)
+        if self._is_base:
+            if not model.is_adapter:
+                raise BadInput(f"{request.recipe} holds a whole model, and not its base.")
+            return Located("base", model.untrained(), now, home)
+        return Located(tag or model.id[:8], model, now, home)
 
     def _keep(self, part: Path, held: ExitStack) -> None:
         if part.is_relative_to(self._home.root) and not self._is_read_only:

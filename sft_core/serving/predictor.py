@@ -1,15 +1,25 @@
 """`Predictor`: from queries to predictions, in a replica's process."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
 from sft_core.base.errors import BadInput, Failure, Unusable
 from sft_core.data.example import Example
+from sft_core.host.child import ask_parent
 from sft_core.inference.engine import Engine
-from sft_core.inference.interface import MAX_NEW_TOKENS, Prompt, Sampling, Sequences, continuations
+from sft_core.inference.interface import (
+    MAX_NEW_TOKENS,
+    Prompt,
+    SampleName,
+    Sampling,
+    Sequences,
+    continuations,
+)
 from sft_core.memory.budget import GPU
 from sft_core.objectives import objective_for
 from sft_core.objectives.base import EncodedQuery, Generated, Prediction
@@ -60,18 +70,23 @@ class Predictor:
     def generate(
         self, queries: Sequence[EncodedQuery], count: int = 1, temperature: float = 0
     ) -> list[Generated]:
-        asked = [
-            (it.max_new_tokens or MAX_NEW_TOKENS, Prompt.of(it.prompt, count)) for it in queries
-        ]
-        written: dict[tuple[int, int, int], Generated] = {}
-        for limit in sorted({limit for limit, _ in asked}):
+        asked = [_as_asked(each, count, temperature) for each in queries]
+        written: dict[tuple[Sampling, int, int], Generated] = {}
+        for sampling in dict.fromkeys(sampling for sampling, _ in asked):
+            prompts: dict[int, Prompt] = {}
+            streams: dict[SampleName, list[int | None]] = defaultdict(list)
+            for query, (own, prompt) in zip(queries, asked, strict=True):
+                if own == sampling:
+                    numbers = {*prompt.numbers, *prompts.get(prompt.key, prompt).numbers}
+                    prompts[prompt.key] = prompt.but(numbers=tuple(sorted(numbers)))
+                    streams[prompt.key, prompt.numbers[0]].append(query.stream)
             samples: list[Sample] = []
-            prompts = {prompt.key: prompt for own, prompt in asked if own == limit}
-            sampling = Sampling(max_tokens=limit, temperature=temperature)
-            self._engine.generate(list(prompts.values()), sampling, samples.extend)
+            is_heard = any(it is not None for each in streams.values() for it in each)
+            watch = partial(_passed_on, streams) if is_heard else None
+            self._engine.generate(list(prompts.values()), sampling, samples.extend, watch)
             for it in samples:
-                written[limit, it.prompt, it.number] = Generated(it.text, it.tokens, it.cut_off)
-        return [written[limit, it.key, number] for limit, it in asked for number in it.numbers]
+                written[sampling, it.prompt, it.number] = Generated(it.text, it.tokens, it.cut_off)
+        return [written[own, it.key, number] for own, it in asked for number in it.numbers]
 
     def choosing(self, query: EncodedQuery, texts: Sequence[str]) -> EncodedQuery | None:
         return self._encoder.choosing(query, texts)
@@ -113,21 +128,26 @@ class Predictor:
             if isinstance(row, Unusable):
                 found[at] = rejected(row)
             elif (length := len(row.sequences[-1].ids)) > (batch[at].max_length or length):
-                limit = f"data.max_length is {batch[at].max_length:,}"
-                found[at] = rejected(
-                    OverLong(f"the row is too long: {length:,} tokens, and {limit}")
-                )
+                size = f"{length:,} tokens, and data.max_length is {batch[at].max_length:,}"
+                found[at] = rejected(OverLong(f"the row is too long: {size}"))
             else:
                 # The reader gave the row a stand-in for its answer, which is cut off here.
                 *earlier, prompt = row.prompts
+                limit, options, stream = (
+                    batch[at].max_new_tokens,
+                    batch[at].options,
+                    batch[at].stream,
+                )
                 queries[at] = EncodedQuery(
-                    examples[at], prompt, row.choices, batch[at].max_new_tokens, earlier
+                    examples[at], prompt, row.choices, limit, earlier, options, stream
                 )
         self._tokens = self._positions = 0
         if asked := list(queries.values()):
             self._engine.check_vocabulary(np.array([max(each.prompt) for each in asked]))
             answers = self._objective.answer(self, asked, self._load.form, self._load.recipe)
             found |= zip(queries, map(self._calibrated, answers), strict=True)
+        for at in (at for at, query in queries.items() if query.options):
+            found[at] |= {"prompt_tokens": len(queries[at].prompt)}
         return Answers([found[at] for at in range(len(batch))], self._tokens, self._positions)
 
     def _calibrated(self, prediction: Prediction) -> Prediction:
@@ -172,3 +192,21 @@ class Predictor:
 
     def _decode(self, ids: list[int]) -> str:
         return self._encoder.tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def _as_asked(query: EncodedQuery, count: int, temperature: float) -> tuple[Sampling, Prompt]:
+    """A caller's seed is the number of its sample, so callers with other seeds share a batch."""
+    sampling = Sampling(max_tokens=query.max_new_tokens or MAX_NEW_TOKENS, temperature=temperature)
+    if not (own := query.options):
+        return sampling, Prompt.of(query.prompt, count)
+    sampling = sampling.but(temperature=own.temperature, top_p=own.top_p, stop=own.stop)
+    return sampling, Prompt.of(query.prompt).but(numbers=(own.seed if own.temperature else 0,))
+
+
+def _passed_on(
+    streams: Mapping[SampleName, list[int | None]], texts: dict[SampleName, str]
+) -> set[SampleName]:
+    """Send each text to those who listen to it. Returns the samples whose callers have all left."""
+    heard = {it: text for name, text in texts.items() for it in streams[name] if it is not None}
+    gone = ask_parent(heard) or set()
+    return {name for name in texts if streams[name] and gone.issuperset(streams[name])}

@@ -17,7 +17,7 @@ from sft_core.data.source import Source
 from sft_core.data.tables import Row
 from sft_core.model.spec import ModelSpec
 from sft_core.objectives import objective_for, objective_of, step_reading
-from sft_core.objectives.base import Prediction
+from sft_core.objectives.base import Prediction, SamplingOptions
 from sft_core.store.models import Model, RowForm
 from sft_core.store.trust import Calibration
 from sft_core.text.rendering import OverLong
@@ -57,6 +57,10 @@ class Query(NamedTuple):
     """Rows of one group share a prefix, and go through the model together."""
     max_length: int | None = None
     max_new_tokens: int | None = None
+    options: SamplingOptions | None = None
+    """Set for a turn of a chat, whose prediction then has its `prompt_tokens` too."""
+    stream: int | None = None
+    """From `ModelService.listening`."""
 
     @property
     def example(self) -> Example:

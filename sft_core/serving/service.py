@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import count
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pydantic import TypeAdapter
@@ -92,13 +93,17 @@ class ModelService(ExitStack):
         self.fault: str | None = None
         """Why no model works, if none does."""
         self._failed = 0.0
+        self._listeners: dict[int, Callable[[str], object]] = {}
+        self._streams = count()
         self._files = self.enter_context(ExitStack())
         with ExitStack() as files:
             self.served = self._served(files.enter_context(locator.open()))
             self._files.enter_context(files.pop_all())
 
-    def load(self) -> None:
+    def load(self, max_replicas: int | None = None) -> None:
         """Until this is called, the model is only found: it takes no device."""
+        is_modest = self._use == "library" and self._devices is None
+        self._max_replicas = 1 if is_modest else max_replicas
         runtime = self.served.load.spec.runtime
         [node] = runtime.nodes
         if self._use == "command" or (self._use == "server" and runtime.cuda):
@@ -107,7 +112,7 @@ class ModelService(ExitStack):
             )
         if self._use == "server" and runtime.cuda:
             log.info("Until this server stops, no run can use the GPUs %s", list(node.slots))
-        self._replicas = self.enter_context(Replicas(node))
+        self._node, self._replicas = node, self.enter_context(Replicas(node))
         self._batcher = self._start(self.served)
         self.callback(lambda: self._batcher.close())
 
@@ -119,6 +124,36 @@ class ModelService(ExitStack):
         if os.getpid() != self._process:
             raise Failure("This model was loaded before the process forked. Load it afterwards.")
         return self._batcher.submit(rows)
+
+    @contextmanager
+    def listening(self, on_text: Callable[[str], object]) -> Iterator[int]:
+        """Yields a `stream` for a query. As its response grows, another thread calls `on_text` with
+        all of it so far. After the block, the model stops writing it."""
+        self._listeners[stream := next(self._streams)] = on_text
+        try:
+            yield stream
+        finally:
+            del self._listeners[stream]
+
+    def beside(self, other: Locator) -> tuple["ModelService", Served]:
+        """A second model for as long as this one is loaded, and the service to `switch_to` it. On
+        the same base weights that is this service, and else one on the last of its devices."""
+        with ExitStack() as files:
+            served = self._served(files.enter_context(other.open()))
+            if served.load.spec.load_key == self.served.load.spec.load_key:
+                self.enter_context(files.pop_all())
+                return self, served
+        devices = self._node.slots[-1:] if served.load.spec.runtime.cuda else None
+        second = self.enter_context(ModelService(other, "library", devices))
+        second.load()
+        return second, second.served
+
+    def switch_to(self, served: Served) -> None:
+        if served is not self.served:
+            self._restart(served)
+            if self.fault:
+                raise Failure(self.fault)
+            self.served = served
 
     def follow(self) -> None:
         """If another model has become the champion, finish the rows in hand, and load it. If it
@@ -145,12 +180,9 @@ class ModelService(ExitStack):
             is_same_model = served.tag == self.served.tag
             if is_same_model and served.load.calibration == self.served.load.calibration:
                 return
-            self._restart(served)
-            if self.fault:
-                raise Failure(self.fault)
             how = "calibrated again" if is_same_model else f"in place of {self.served.tag}"
+            self.switch_to(served)
             log.info("Now serving %s, %s", served.tag, how)
-            self.served = served
             self._files.close()
             self._files.enter_context(files.pop_all())
 
@@ -190,18 +222,26 @@ class ModelService(ExitStack):
         if self._use != "command" and (warning := junk_warning(served.located.model.trust)):
             log.warning("%s: %s", served.tag, warning)
         job = _StartPredictor(model=served.load.spec, load=served.load)
-        most = 1 if self._use == "library" and self._devices is None else None
         try:
             with _unchanged(served.files):
-                self._replicas.run(job, most)
+                self._replicas.run(job, self._max_replicas)
         except Failure:
             self._replicas.close()
             raise
         pace = _ON_A_GPU if served.load.spec.runtime.cuda else _ON_A_CPU
         if self._use == "server":
             pace = pace._replace(quiet_seconds=_QUIET_SECONDS, longest_seconds=_LONGEST_SECONDS)
-        replicas = [_RestartingReplica(each, job, served.files) for each in self._replicas.members]
+        members = self._replicas.members
+        replicas = [_RestartingReplica(each, job, served.files, self._pass_on) for each in members]
         return Batcher([partial(self._answer, each) for each in replicas], pace)
+
+    def _pass_on(self, texts: dict[int, str]) -> set[int]:
+        """Returns the streams to which nobody listens any more."""
+        listeners = {stream: self._listeners.get(stream) for stream in texts}
+        for stream, listener in listeners.items():
+            if listener:
+                listener(texts[stream])
+        return {stream for stream, listener in listeners.items() if not listener}
 
     def _answer(self, replica: "_RestartingReplica", batch: list[Query]) -> Answers:
         try:
@@ -243,8 +283,14 @@ class _AnswerBatch(NamedTuple):
 class _RestartingReplica:
     """A replica that answers queries. If its process dies, a new one loads the model again."""
 
-    def __init__(self, replica: Replica, start: _StartPredictor, files: Fingerprint) -> None:
-        self._replica, self._start, self._files = replica, start, files
+    def __init__(
+        self,
+        replica: Replica,
+        start: _StartPredictor,
+        files: Fingerprint,
+        on_texts: Callable[[dict[int, str]], set[int]],
+    ) -> None:
+        self._replica, self._start, self._files, self._on_texts = replica, start, files, on_texts
 
     def answer(self, batch: Sequence[Query]) -> Answers:
         """A row fails if the process dies on it alone, twice."""
@@ -263,8 +309,9 @@ class _RestartingReplica:
     def _answer(self, batch: Sequence[Query]) -> Answers:
         if not self._replica.is_running:
             self._restart()
+        minutes = self._start.model.runtime.stall_minutes
         try:
-            return self._replica.run(_AnswerBatch(batch), self._start.model.runtime.stall_minutes)
+            return self._replica.run(_AnswerBatch(batch), minutes, self._on_texts)
         except ChildDied as death:
             if not self._replica.is_closed:
                 log.warning("%s\nIt is started again.", death)

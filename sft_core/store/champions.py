@@ -120,6 +120,17 @@ def tracks_with_champions(home: Home) -> list[str]:
     return sorted(file.parent.name for file in home.champions("").glob("*/champions.json"))
 
 
+def note_upload(home: Home, model_id: str) -> None:
+    """Before an upload. It is never deleted, so a later run knows the model as its own."""
+    (home.root / "uploaded").mkdir(exist_ok=True)
+    (home.root / "uploaded" / model_id).touch()
+
+
+def is_known_model(home: Home, model_id: str | None) -> bool:
+    known = (*home.root.glob("uploaded/*"), *home.champions("").glob("*/*"))
+    return model_id in {path.name for path in known}
+
+
 def champion_lock(track: str) -> str:
     return f"champion-{track}"
 

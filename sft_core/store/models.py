@@ -161,16 +161,18 @@ class Model(ModelRecord):
     trained: Part | None
     reference: Part | None = Field(default=None, exclude_if=lambda part: part is None)
     """Its `REFERENCE`, if it has one."""
+    exported: Part | None = Field(default=None, exclude=True)
+    """The same model as a whole in another form, merged or a GGUF, which is then what is run."""
 
     @property
     def is_adapter(self) -> bool:
-        return self.trained is not None and self.recipe.lora.rank > 0
+        return self.trained is not None and self.recipe.lora.rank > 0 and not self.exported
 
     @property
     def parts(self) -> dict[str, Part]:
         if self.trained and self.is_adapter:
             return {"weights": self.weights, "adapter": self.trained}
-        return {"weights": self.trained or self.weights}
+        return {"weights": self.exported or self.trained or self.weights}
 
     @property
     def folder(self) -> Path:
@@ -193,7 +195,9 @@ class Model(ModelRecord):
     def untrained(self) -> Self:
         """The base model, or for DPO the model that training started from."""
         identity = (self.reference or self.weights).digest
-        return self.but(id=identity, trained=self.reference, lineage=None, trust=None)
+        return self.but(
+            id=identity, trained=self.reference, exported=None, lineage=None, trust=None
+        )
 
     def scoring_recipe(self, now: Recipe) -> Recipe:
         """The recipe to score this model with: `now`, but with the model's own prompt and dtype.
@@ -202,7 +206,8 @@ class Model(ModelRecord):
         scored = {key: getattr(now.data, key) for key in keys}
         own = self.recipe
         data = own.data.but(**scored)
-        return now.but(objective=own.objective, model=own.model, lora=own.lora, data=data)
+        model = own.model.but(quantize=None) if self.exported else own.model
+        return now.but(objective=own.objective, model=model, lora=own.lora, data=data)
 
 
 def reference_in(folder: Path, files: Contents) -> Part | None:

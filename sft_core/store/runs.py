@@ -29,7 +29,7 @@ VALIDATION = "validation.json"
 
 Status = Literal["ran", "cached", "skipped", "failed"]
 Metrics = dict[str, float]
-Against = Literal["base model", "champion", "anchor", "other model"]
+Against = Literal["base model", "champion", "anchor", "other model", "original"]
 Verdict = Literal[
     "promoted", "unchanged", "forced", "worse", "inconclusive", "out-of-limits", "rolled-back"
 ]
@@ -170,9 +170,15 @@ class Slice(Frozen):
 
 
 class Published(Frozen):
-    repo_id: str
-    commit: str
+    repo_id: str | None = None
+    commit: str | None = None
     tag: str | None = None
+    to: str | None = Field(default=None, exclude_if=lambda to: to is None)
+    """The folder or URL of `publish.to`."""
+
+    @property
+    def where(self) -> str:
+        return " and ".join(filter(None, (self.repo_id, self.to)))
 
 
 class RunRecord(Document):

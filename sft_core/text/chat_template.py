@@ -45,7 +45,13 @@ _BLOCK = re.compile(r"(?:\s*<think>|(?!.*<think>))(.*?)</think>(.*)", re.DOTALL)
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
+_DATE = re.compile(r"""strftime_now\(\s*['"]([^'"]*)['"]""")
 _QUOTED_WORD = re.compile(r"""(?=['"]([^'"\s]{3,40})['"])""")
+
+
+def dates_in(source: str) -> dict[str, str]:
+    """What each of a template's calls of the clock gave in training, by its format."""
+    return {form: TODAY.strftime(form) for form in _DATE.findall(source)}
 
 
 class ChatTemplate:

@@ -7,29 +7,50 @@ lists, which leave nothing to interpret.
 
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from sft_core.base.frozen import Described
-from sft_core.config.settings.types import Count, Positive, Whole
+from sft_core.config.settings.types import Count, Name, Positive, Whole, listed, omitted_if
 
 WEBHOOK_VARIABLE = "SFT_WEBHOOK_URL"
+
+GgufType = Literal[
+    "F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_1", "Q5_K_M", "Q5_K_S", "Q5_0", "Q4_1", "Q4_K_M",
+    "Q4_K_S", "IQ4_NL", "Q4_0", "IQ4_XS", "Q3_K_L", "Q3_K_M", "IQ3_M", "Q3_K_S", "IQ3_S", "Q2_K",
+    "TQ2_0", "TQ1_0", "Q1_0",
+]  # fmt: skip
+"""From the finest to the coarsest. llama.cpp's others need an importance matrix."""
+GGUF_TYPES: tuple[str, ...] = get_args(GgufType)
+UNQUANTIZED = GGUF_TYPES[:3]
 
 _LONGEST_CLOCK_CHANGE = timedelta(hours=2)
 
 
+def _in_capitals(types: Any) -> list[str]:
+    return list(dict.fromkeys(str(each).upper() for each in listed(types or [])))
+
+
 class PublishSettings(Described):
     repo_id: Annotated[str, Field(pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$")] | None = None
-    """The Hub repository to upload to, as `owner/name`. Without one, promotion is only local."""
+    """The Hub repository to upload to, as `owner/name`."""
+    to: Annotated[Name | None, omitted_if(None)] = None
+    """A folder or URL to publish to, such as `s3://bucket/verifier`."""
     private: bool = True
     """Create the repository as private, and refuse a first upload to a public one."""
     license: Annotated[str, Field(pattern=r"^[\w.+-]+$")] | None = None
     """The model card's licence, such as `apache-2.0`. By default, the card keeps the one it has."""
     merge: bool = False
-    """Publish the base model with the adapter merged into it: to the repository, or to a folder."""
+    """Publish the base model with the adapter merged into it."""
+    gguf: Annotated[tuple[GgufType, ...], BeforeValidator(_in_capitals), omitted_if(())] = ()
+    """The types of the GGUF files to publish beside the model. Each is validated by llama.cpp."""
+
+    @property
+    def places(self) -> list[str]:
+        return list(filter(None, (self.repo_id, self.to)))
 
 
 class NotifySettings(Described):

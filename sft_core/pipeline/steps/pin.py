@@ -4,7 +4,6 @@ from sft_core.grading.choice import grader_of
 from sft_core.pipeline import preflight
 from sft_core.pipeline.pins import PINS, Pins, pin_all, saved_pins
 from sft_core.pipeline.step import NETWORK_RETRIES, RunContext, step
-from sft_core.release.hub import check_is_free_for, open_repository
 
 
 @step(NETWORK_RETRIES)
@@ -30,9 +29,7 @@ def pin(run: RunContext) -> Pins:
             run.claim(generator.champion.id)
     if run.reaches("train"):
         preflight.check_room(run.home, recipe, pinned.model, run.do_ahead)
-    publish = recipe.publish
-    if run.reaches("publish") and publish.repo_id:
-        repository = open_repository(run.home, publish.repo_id, publish.private, publish.license)
-        check_is_free_for(run.home, repository, run.resolved.track)
+    if run.reaches("publish"):
+        preflight.check_publishing(run.home, run.resolved, pinned, run.do_ahead)
     pinned.store(run.home, file)
     return pinned

@@ -1,6 +1,7 @@
 """The publish step."""
 
 import logging
+from functools import partial
 
 from sft_core.evaluation.validation import Validation
 from sft_core.pipeline.plan import Planner
@@ -8,7 +9,7 @@ from sft_core.pipeline.step import NETWORK_RETRIES, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.steps.validate import validate
 from sft_core.release.export import Form
-from sft_core.release.publish import ChampionMoved, Publisher
+from sft_core.release.publish import ChampionMoved, Publisher, lacks_ggufs
 from sft_core.store import Output
 from sft_core.store.champions import Champion, read_champions
 from sft_core.store.runs import PROMOTED_REPORT, REPORT
@@ -20,9 +21,10 @@ log = logging.getLogger(__name__)
 def publish(
     run: RunContext, inputs: Downloaded, examples: Output, trained: Output, validation: Validation
 ) -> None:
-    """Upload a promoted model in one commit, and then make it the champion."""
+    """Export and upload a promoted model, and then make it the champion."""
     run.note(status="skipped", output=None, figures={})
-    publisher = Publisher(run.home, run.resolved.track, run.recipe, run.do)
+    held_out = partial(inputs.suite, run.recipe, examples)
+    publisher = Publisher(run.home, run.resolved.track, run.recipe, run.do, held_out)
     if trust := validation.champions_trust:
         publisher.renew(trust, upload=not validation.decision.promoted)
         log.info("The champion is now calibrated for this recipe's settings")
@@ -62,16 +64,20 @@ def _plan(planner: Planner, *_: object) -> None:
         planner.note("depends", "runs if the gate promotes the model")
     elif decision.verdict == "promoted":
         planner.note("run", decision.reason)
-    elif decision.promoted and wanted.repo_id and uploaded != wanted:
-        planner.note("run", f"the champion is not yet in {wanted.repo_id} in this form")
-    elif decision.promoted and champion and _is_to_be_merged(planner, champion):
-        planner.note("run", "the champion is not yet merged")
+    elif decision.promoted and wanted.places and uploaded != wanted:
+        planner.note(
+            "run", f"the champion is not yet in {' and '.join(wanted.places)} in this form"
+        )
+    elif decision.promoted and champion and (lack := _lacking_form(planner, champion)):
+        planner.note("run", f"the champion is not yet {lack}")
     elif validation.champions_trust:
         planner.note("run", "the champion is not yet calibrated for these settings")
     else:
         planner.note("skipped", decision.reason)
 
 
-def _is_to_be_merged(planner: Planner, champion: Champion) -> bool:
+def _lacking_form(planner: Planner, champion: Champion) -> str | None:
     form = Form(planner.home, planner.resolved.track, champion, planner.recipe, planner.do)
-    return form.is_merged and not planner.recipe.publish.repo_id and not form.folder.exists()
+    if form.is_merged and not planner.recipe.publish.places and not form.folder.exists():
+        return "merged"
+    return "in these GGUF files" if lacks_ggufs(form) else None

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from sft_core.base.digests import digest_of
@@ -107,7 +108,7 @@ def score_and_decide(
 ) -> tuple[Validation, Assessment | None]:
     model = candidate(run.recipe, inputs, examples, trained)
     evaluator, suite = Evaluator(run.home, run.recipe, do), inputs.suite(run.recipe, examples)
-    suite = suite if run.recipe.faces_gate else suite.held_out_only()
+    suite = replace(suite, with_answers=True) if run.recipe.faces_gate else suite.held_out_only()
     mode = mode_of(trained)
     outcome = face_gate(evaluator, suite, run.resolved.track, model, inputs.pins.start, mode.tries)
     may_do_better = not (outcome.decision.promoted or lacks_only_groups(outcome.decision))
