@@ -112,8 +112,9 @@ class GgufExporter:
         found: dict[str, GgufFile] = {}
         for kind in types or [_TYPE_OF[self.evaluator.spec(model).numerics.dtype]]:
             with self.evaluator.replicas:
-                part = self._written(kind)
-                found[kind] = own = self._validated(kind, part)
+                original = _in_float32(model) if kind == "F32" else model
+                part = self._written(original, kind)
+                found[kind] = own = self._validated(original, kind, part)
             files[own.name] = part.path / own.name
             modelfile = "Modelfile" if len(found) == 1 else f"Modelfile.{kind}"
             files[modelfile] = prompts.modelfile(own.name, model.recipe.data.max_length).encode()
@@ -129,12 +130,9 @@ class GgufExporter:
         )
         return ggufs, files | {GGUF_FILE: ggufs.model_dump_json(indent=1).encode()}
 
-    def _written(self, kind: str) -> Part:
-        model, evaluator = self.model, self.evaluator
-        spec = evaluator.spec(model)
-        if kind == "F32":  # Merged in half precision, some of the update would be rounded away.
-            spec = spec.but(numerics=Numerics(dtype="float32", quantize=None))
-        whole = merged(evaluator.replicas, model, spec, evaluator.do)
+    def _written(self, model: Model, kind: str) -> Part:
+        evaluator = self.evaluator
+        whole = merged(evaluator.replicas, model, evaluator.spec(model), evaluator.do)
         evaluator.replicas.close()
         prompts = GgufPrompts.of(model)
         settings = GgufSettings(
@@ -147,12 +145,12 @@ class GgufExporter:
         inputs = {"whole": whole, "tokenizer": model.tokenizer}
         return evaluator.do(Work("gguf", _version(), _write, settings, inputs)).part("model")
 
-    def _validated(self, kind: str, part: Part) -> GgufFile:
-        evaluator, exported = self.evaluator, self.model.but(exported=part)
-        spec, prompts = evaluator.spec(exported), GgufPrompts.of(self.model)
+    def _validated(self, model: Model, kind: str, part: Part) -> GgufFile:
+        evaluator, exported = self.evaluator, model.but(exported=part)
+        spec, prompts = evaluator.spec(exported), GgufPrompts.of(model)
         assert spec.gguf
-        rows = evaluator.texts(self.model, self.suite.held_out)
-        inputs = {"file": part, "rows": rows, "tokenizer": self.model.tokenizer}
+        rows = evaluator.texts(model, self.suite.held_out)
+        inputs = {"file": part, "rows": rows, "tokenizer": model.tokenizer}
         settings = _IdSettings(options=prompts.options, rows=prompts.kind)
         how = {"executor": Executor.of(evaluator.replicas, spec)}
         close = evaluator.replicas.close
@@ -162,6 +160,12 @@ class GgufExporter:
             raise GgufRefused(f"The {kind} GGUF is refused: {fidelity.finding}{_advice(kind)}")
         log.info("The %s GGUF passes: %s", kind, fidelity.finding)
         return GgufFile(name=spec.gguf.name, bytes=spec.gguf.stat().st_size, fidelity=fidelity)
+
+
+def _in_float32(model: Model) -> Model:
+    """In half precision, a merge would round some of the update away, and the original's own scores
+    would be off by more than the file's."""
+    return model.with_section("model", model.recipe.model.but(dtype="float32"))
 
 
 def _advice(kind: str) -> str:

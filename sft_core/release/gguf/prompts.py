@@ -20,6 +20,7 @@ _SYSTEM, _FOLLOW_UP = "Q7xSystemx7Q", "Q7xAgainx7Q"
 _INSTRUCTED: Message = {"role": "system", "content": _SYSTEM}
 _TWO_TURNS = [ASKED, ANSWERED, {"role": "user", "content": _FOLLOW_UP}]
 _USUAL_CONTEXT = 4096
+_SET_BY_LLAMA_SERVER = {"date_string": "today", "datetime": "now", "enable_thinking": True}
 
 
 class GgufPrompts(Frozen):
@@ -89,6 +90,9 @@ class GgufPrompts(Frozen):
         known = {"bos_token": given(self.bos), "eos_token": given(self.ends[0])}
         variables = {name: it for name, it in named.items() if known.get(name) != it} | self.options
         lines = [f"{{%- set {name} = {_quoted(value)} %}}" for name, value in variables.items()]
+        for name, value in _SET_BY_LLAMA_SERVER.items():
+            if self.but(options={name: value} | self.options).sample() != self.sample():
+                lines.append(f"{{%- set {name} = undefined_in_training %}}")
         if dates := dates_in(source):
             macro = f"{{{{- {_quoted(dates)}[form] -}}}}"
             lines.append(f"{{%- macro strftime_now(form) %}}{macro}{{%- endmacro %}}")
