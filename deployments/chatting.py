@@ -32,10 +32,14 @@ def chat(conversation: Conversation) -> None:
             continue
         try:
             _answer(conversation, text)
-        except (BadInput, KeyboardInterrupt) as error:
+        except BadInput as error:
             if not is_typed:
                 raise
-            print_error(str(error)) if str(error) else say("Stopped, and forgotten.", "dim", err)
+            print_error(f"{error} If an earlier turn is the cause, /clear.")
+        except KeyboardInterrupt:
+            if not is_typed:
+                raise
+            say("Stopped. The conversation goes on without that turn.", "dim", err)
 
 
 def _turns(is_typed: bool) -> Iterator[str]:
@@ -92,7 +96,8 @@ def _in_columns(names: list[str]) -> Iterator[OnText]:
 
     def columns() -> Table:
         headings = (Column(plain(name), ratio=1, overflow="fold") for name in names)
-        table = Table(*headings, box=None, expand=True, padding=(0, 3, 0, 0))
+        # The terminal's own ^C must fit on the last line, or a line would be drawn twice.
+        table = Table(*headings, box=None, width=out.width - 3, padding=(0, 3, 0, 0))
         table.add_row(*map(plain, texts.values()))
         return table
 

@@ -135,7 +135,7 @@ class _Completion(ExitStack):
             return body.queries(served, streams)
 
         self._answering = asyncio.ensure_future(queue.answer(request, body.n, read))
-        self._answering.add_done_callback(lambda _: self._texts.put_nowait(None))
+        self._answering.add_done_callback(self._end)
         self.callback(self._answering.cancel)
 
     async def whole(self) -> dict[str, Any]:
@@ -170,6 +170,13 @@ class _Completion(ExitStack):
         if self._body.stream_options.include_usage:
             yield self._chunk([], usage=_usage(answers))
         yield "data: [DONE]\n\n"
+
+    def _end(self, answering: asyncio.Future[Any]) -> None:
+        """Even if the client has left, and nobody asks for the outcome."""
+        self.close()
+        self._texts.put_nowait(None)
+        if not answering.cancelled():
+            answering.exception()
 
     def _hear(self, loop: asyncio.AbstractEventLoop, index: int, text: str) -> None:
         """Called in a replica's thread."""

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from sft_core.base.digests import digest_of, source_version
 from sft_core.base.errors import BadInput, Failure
 from sft_core.base.frozen import Frozen
-from sft_core.base.locations import is_local, is_url
+from sft_core.base.locations import is_hub_id, is_url
 from sft_core.base.private_urls import concealed
 from sft_core.config.recipe import Request, Resolved, start_folder
 from sft_core.config.settings import PublishSettings
@@ -187,7 +187,7 @@ def _for_transformers(
         fidelity, decision = compare_export(evaluator, suite, model, f"{format} model")
     if decision.verdict == "worse":  # Rounding, or a base that was trained on in four bits.
         raise Failure(f"The merged model is refused: {fidelity.finding} Export the adapter.")
-    if form.is_adapter and is_local(model.base.name):
+    if form.is_adapter and not is_hub_id(model.base.name):
         log.warning("This adapter needs its base, %s. A merged export does not.", model.base.name)
 
     trust = champion.trust if fidelity.is_equal else fidelity.trust

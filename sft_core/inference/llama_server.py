@@ -14,10 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from queue import SimpleQueue
+from random import Random
 from typing import Any
 
 import httpx
 import numpy as np
+from scipy.special import softmax
 
 from sft_core.base.errors import BadInput, Failure, Transient
 from sft_core.data.example import Message
@@ -36,6 +38,7 @@ INSTALL = "Put llama.cpp on the PATH. One way: conda install -c conda-forge llam
 _SLOTS, _LEAST_CONTEXT = 4, 512
 # The likeliest tokens come with each answer, so that No costs no request after Yes.
 _ALSO_LISTED = 8
+_SAMPLED_FROM = 512
 _FORCE = 1e4
 # The server gives the logarithm of a float32, and none is below this.
 _LEAST_LOG_PROBABILITY = -104.0
@@ -106,20 +109,27 @@ class LlamaServer(ExitStack):
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, save: Callable[[list[Sample]], None]
     ) -> None:
+        """A token at a time, as the server fails on a text that ends in half a character."""
+        assert sampling == Sampling(
+            max_tokens=sampling.max_tokens, temperature=sampling.temperature
+        )
         profile, ends = Profile.read(self._spec.tokenizer), end_ids(self._spec.tokenizer)
         room = partial(sampling.room_after, profile=profile)
         self._make_room(max(len(each.ids) + room(each) for each in prompts))
 
         def write(asked: tuple[Prompt, int], slot: int) -> Sample:
-            prompt, number = asked
-            own = sampling.model_dump(include={"temperature", "top_p", "stop"})
-            own |= {"top_k": sampling.top_k or 0, "seed": sampling.seed_of(prompt, number)}
-            reply = self._complete(prompt.ids, room(prompt), slot, return_tokens=True, **own)
-            tokens, is_cut_off = reply["tokens"], reply["stop_type"] == "limit"
-            text = sampling.text_of(
-                [it for it in tokens if it not in ends], prompt, self._tokenizer
-            )
-            return Sample(prompt.key, number, sampling.before_stop(text), len(tokens), is_cut_off)
+            (prompt, number), tokens = asked, list[int]()
+            random, heat = Random(sampling.seed_of(prompt, number)), sampling.temperature
+            while len(tokens) < room(prompt) and not (tokens and tokens[-1] in ends):
+                found = self._next_tokens(prompt.ids + tokens, _SAMPLED_FROM if heat else 1, slot)
+                if heat:
+                    weights = softmax(np.array(list(found.values())) / heat)
+                    tokens += random.choices(list(found), weights)
+                else:
+                    tokens.append(max(found, key=found.__getitem__))
+            has_end = tokens[-1] in ends
+            text = sampling.text_of(tokens[: len(tokens) - has_end], prompt, self._tokenizer)
+            return Sample(prompt.key, number, text, len(tokens), cut_off=not has_end)
 
         for sample in self._in_slots(write, [(it, n) for it in prompts for n in it.numbers]):
             save([sample])
@@ -138,28 +148,28 @@ class LlamaServer(ExitStack):
         return losses
 
     def _log_probabilities(self, prompt: list[int], token: int, slot: int) -> dict[int, float]:
-        """Of this next token, and some others. The server gives that of the token which a bias
-        makes it write, as it was without the bias. But it is silent on part of a character, which
-        then has to be found in an ever longer list."""
-        is_whole = "\N{REPLACEMENT CHARACTER}" not in self._tokenizer.decode([token])
-        written = token if is_whole else self._tokenizer.token_to_id("a")
-        count, found = _ALSO_LISTED, dict[int, float]()
-        while token not in found:
-            if count > 64 * self._tokenizer.get_vocab_size():
-                raise Failure(f"{SERVER} gives no probability for the token {token}.")
-            asked = {"n_probs": count, "logit_bias": [[written, _FORCE]], "temperature": 0}
-            for step in self._complete(prompt, 1, slot, **asked).get(
-                "completion_probabilities", ()
-            ):
-                found = {each["id"]: each["logprob"] for each in (step, *step["top_logprobs"])}
-            count *= 32
-        if None in found.values():
+        """Of this next token, and some others. The server cannot write part of a character, which
+        has to be found in an ever longer list."""
+        if "\N{REPLACEMENT CHARACTER}" not in self._tokenizer.decode([token]):
+            return self._next_tokens(prompt, _ALSO_LISTED, slot, token)
+        for count in (_ALSO_LISTED, _SAMPLED_FROM, self._tokenizer.get_vocab_size()):
+            if token in (found := self._next_tokens(prompt, count, slot)):
+                break
+        return {token: min(found.values())} | found  # Only unused embeddings may be likelier.
+
+    def _next_tokens(
+        self, prompt: list[int], count: int, slot: int, also: int | None = None
+    ) -> dict[int, float]:
+        """The log-probabilities of the likeliest tokens, and of `also`. A bias makes the server
+        write that one, and it reports them all as they were without the bias."""
+        written = self._tokenizer.token_to_id("a") if also is None else also
+        asked = {"prompt": prompt, "n_predict": 1, "id_slot": slot, "cache_prompt": True}
+        asked |= {"n_probs": count, "logit_bias": [[written, _FORCE]], "temperature": 0}
+        [step] = self._post("/completion", asked)["completion_probabilities"]
+        found = {each["id"]: each["logprob"] for each in (step, *step["top_logprobs"])}
+        if None in found.values() or written not in found:
             raise Failure(f"Under {SERVER}, the model gives logits that are not numbers.")
         return found
-
-    def _complete(self, prompt: list[int], tokens: int, slot: int, **more: Any) -> dict[str, Any]:
-        asked = {"prompt": prompt, "n_predict": tokens, "id_slot": slot, "cache_prompt": True}
-        return self._post("/completion", asked | {"min_p": 0, "repeat_penalty": 1} | more)
 
     def _in_slots(self, work: Callable[[Any, int], Any], items: Sequence[Any]) -> Iterator[Any]:
         free: SimpleQueue[int] = SimpleQueue()

@@ -23,15 +23,17 @@ from sft_core.evaluation.evaluate import EvalData
 from sft_core.evaluation.gate import becomes_anchor
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.evaluation.validation import Validation
+from sft_core.model.files import with_base
 from sft_core.model.folder import CARD
 from sft_core.release import hub
 from sft_core.release.card import model_card
 from sft_core.release.export import FORMS, Files, Form, content_of, export_validated
-from sft_core.release.gguf.exporter import GgufExporter, GgufRefused, asked_for
+from sft_core.release.gguf.exporter import GgufExporter, GgufRefused, lacks_ggufs
 from sft_core.release.shelf import Shelf
 from sft_core.store import Do, Home
 from sft_core.store.champions import Champion, Champions, champion_folder, locked_champions
 from sft_core.store.exports import Ggufs
+from sft_core.store.models import Model
 from sft_core.store.outputs import Contents, is_intact, list_contents
 from sft_core.store.runs import Published
 from sft_core.store.trust import TRUST_FILE, Trust
@@ -76,13 +78,6 @@ def open_places(home: Home, own: PublishSettings) -> Places:
     return Places(hub.open_repository(home, own.repo_id, own.private, own.license), shelf)
 
 
-def lacks_ggufs(form: Form) -> bool:
-    stored = form.ggufs
-    return bool(form.recipe.publish.gguf) and not (
-        stored and stored.asked_for == asked_for(form.recipe)
-    )
-
-
 @dataclass(frozen=True)
 class Publisher:
     home: Home
@@ -94,6 +89,7 @@ class Publisher:
 
     def promote(self, run_id: str, validation: Validation) -> Release:
         candidate, recipe = validation.candidate, self.recipe
+        ggufs = self._new_ggufs(candidate)  # It may take an hour, in which a rollback must work.
         with locked_champions(self.home, self.track) as champions:
             before = champions.current
             if before and before.id == candidate.id:
@@ -104,7 +100,9 @@ class Publisher:
             if validation.decision.verdict != "forced":
                 places.check_are_free_for(self.home, self.track)
             form, message = self._form(champion, recipe), f"Promote run {run_id}"
-            is_saved = not self._ensure_ggufs(form) and (any(places) or form.folder.exists())
+            is_saved = not ggufs and (any(places) or form.folder.exists())
+            if ggufs:
+                _save(ggufs, form.gguf_folder)
             published = self._hand_over(form, places, message, is_promotion=True)
             if published:
                 champion = champion.but(published=published)
@@ -149,6 +147,8 @@ class Publisher:
                 publish = (asked if asked.places else then).but(**where)
             places, message = open_places(self.home, publish), f"Roll back to {restored.tag}"
             form = self._form(restored, self.recipe.but(publish=publish))
+            if publish.gguf and not form.ggufs:
+                log.warning("%s has no GGUF files. `sft export` can make them.", restored.tag)
             published = self._hand_over(form, places, message, is_promotion=False)
             restored = restored.but(published=published or restored.published)
             # A model that was promoted twice may have been withdrawn, and now be restored.
@@ -203,22 +203,19 @@ class Publisher:
     def _form(self, champion: Champion, recipe: Recipe) -> Form:
         return Form(self.home, self.track, champion, recipe, self.do)
 
-    def _ensure_ggufs(self, form: Form) -> bool:
-        """Make and validate those that the recipe asks for. Returns whether they had to be."""
-        recipe = form.recipe
-        if not lacks_ggufs(form):
-            return False
+    def _new_ggufs(self, model: Model) -> Files:
+        """Those that the recipe asks for, made and validated, unless the model has them already."""
+        recipe = self.recipe
+        if not lacks_ggufs(champion_folder(self.home, self.track, model.id), recipe):
+            return {}
         assert self.held_out
-        exporter = GgufExporter(Evaluator(self.home, recipe, self.do), self.held_out(), form.model)
+        model = with_base(model, self.do, recipe.model) if model.is_adapter else model
+        exporter = GgufExporter(Evaluator(self.home, recipe, self.do), self.held_out(), model)
         try:
-            _, files = exporter.export(recipe.publish.gguf)
+            return exporter.export(recipe.publish.gguf)[1]
         except GgufRefused as refusal:
-            advice = (
-                "Nothing was published. Change publish.gguf and run again, which trains nothing."
-            )
-            raise Failure(f"{refusal} {advice}") from None
-        _save(files, form.gguf_folder)
-        return True
+            advice = "Change publish.gguf and run again, which trains nothing again."
+            raise Failure(f"{refusal} Nothing was published. {advice}") from None
 
     def _hand_over(
         self, form: Form, places: Places, message: str, is_promotion: bool

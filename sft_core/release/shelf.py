@@ -64,6 +64,7 @@ class Shelf:
     ) -> None:
         """Make the champion the current model. `files` is called only if that `form` of it is not
         there. `notes` gets its config.json, if it has one, and gives the files that may change."""
+        self.check_is_free_for(track)
         tags = self._index.tags if self._index else {}
         version = tags.get(champion.tag)
         if not (version and version.form == form and self._is_whole(version)):

@@ -99,7 +99,8 @@ class Conversation(ExitStack):
                 for answers[name] in it:
                     on_text(name, increments(accepted(answers[name])["response"]))
         own = answers[self.speakers[0]]["response"]
-        self.messages = [*asked, {"role": "assistant", "content": own}]
+        if own.strip():  # No prompt may have an empty turn.
+            self.messages = [*asked, {"role": "assistant", "content": own}]
         return answers
 
 

@@ -199,8 +199,9 @@ def _as_asked(query: EncodedQuery, count: int, temperature: float) -> tuple[Samp
     sampling = Sampling(max_tokens=query.max_new_tokens or MAX_NEW_TOKENS, temperature=temperature)
     if not (own := query.options):
         return sampling, Prompt.of(query.prompt, count)
-    sampling = sampling.but(temperature=own.temperature, top_p=own.top_p, stop=own.stop)
-    return sampling, Prompt.of(query.prompt).but(numbers=(own.seed if own.temperature else 0,))
+    temperature = round(own.temperature, 4)  # Divided by less, logits would overflow.
+    sampling = sampling.but(temperature=temperature, top_p=own.top_p, stop=own.stop)
+    return sampling, Prompt.of(query.prompt).but(numbers=(own.seed if temperature else 0,))
 
 
 def _passed_on(

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from sft_core.config.steps import ALL_STEPS, STEPS
 from sft_core.data.tables import both_sides, read_rows
 from tests.support.commands import User, ran
+from tests.support.families import needs_llama_cpp
 from tests.support.rows import write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -20,6 +23,24 @@ def test_a_classifying_demo_goes_from_chance_to_right(recipe, tmp_path):
     assert ran(record) == list(STEPS)
     assert record["reference"]["accuracy"] == pytest.approx(0.5, abs=0.1)
     assert record["metrics"]["accuracy"] >= 0.8
+
+
+@needs_llama_cpp
+def test_the_demos_verifier_as_a_gguf_gives_our_log_odds_and_is_refused_if_too_coarse(tmp_path):
+    user, options = User(tmp_path), ("cot-verify", "--demo", "--set", "model.dtype=float32")
+    user.sft("run", *options)
+    export = ("export", *options, "--format", "gguf", "--out", "out", "--quantize")
+    found = user.json(*export, "F32")
+    files = user.home.glob("outputs/score/*/scores.parquet")
+    tables = sorted(files, key=lambda file: file.stat().st_mtime)
+    ours, *_, theirs = (
+        it for it in map(pd.read_parquet, tables) if it.id.equals(pd.read_parquet(tables[0]).id)
+    )
+    difference = np.diff(np.stack(ours.choices)) - np.diff(np.stack(theirs.choices))
+
+    assert 0 < np.abs(difference).max() < 1e-3
+    assert found["metrics"]["accuracy"] == found["reference"]["accuracy"]
+    assert "Q2_K GGUF is refused" in user.sft(*export, "Q2_K", status=1).stderr
 
 
 def test_the_chat_demo_lowers_perplexity_and_answers_in_the_manner_taught(tmp_path):

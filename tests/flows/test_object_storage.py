@@ -146,7 +146,7 @@ def test_an_export_that_dies_there_has_no_config_and_the_next_finishes_it(reachi
         OutFolder("--out", url).write(new)
     assert not reaching.files.exists(f"{url}/config.json")
     OutFolder("--out", url).write(new)
-    there = reaching.files.cat(url, recursive=True)
+    there = reaching.files.cat(reaching.files.find(url))
     assert {name.rpartition("/")[2]: there[name] for name in there if "sft-" not in name} == new
 
     reaching.files.pipe(f"{url}/model.safetensors", b"own")

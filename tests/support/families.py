@@ -38,7 +38,9 @@ MODELS = {
 def save_family(folder, family, template=None, **changes):
     kind, own, usual = MODELS[family]
     tokenizer = _sentencepiece(folder) if family == "mistral" else _byte_level(usual)
-    tokenizer.chat_template = real_template(template or usual)
+    tokenizer.chat_template = (
+        template if "{" in (template or "") else real_template(template or usual)
+    )
     sizes = _SIZES | {"vocab_size": len(tokenizer) + 7, "max_position_embeddings": 2048}
     torch.manual_seed(0)
     ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}

@@ -24,7 +24,7 @@ class S3(ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.hold, self.is_holding = None, threading.Event()
-        """A request that has the bytes `hold` gets no further than its first packet."""
+        """A request that has the bytes `hold` gets through only in part."""
         self.answer = None
         """If set, every request gets this status."""
         users = [
@@ -76,10 +76,11 @@ class S3(ExitStack):
                 if is_request and self.answer:
                     source.sendall(b"HTTP/1.1 %d No\r\nContent-Length: 0\r\n\r\n" % self.answer)
                     break
-                if not is_held:
-                    target.sendall(packet)
                 if is_request and self.hold and self.hold in packet:
+                    target.sendall(packet[:-1])
                     is_held = True
                     self.is_holding.set()
+                if not is_held:
+                    target.sendall(packet)
         with suppress(OSError):
             target.shutdown(socket.SHUT_RDWR)

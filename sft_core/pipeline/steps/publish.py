@@ -9,7 +9,8 @@ from sft_core.pipeline.step import NETWORK_RETRIES, RunContext, step
 from sft_core.pipeline.steps.download import Downloaded
 from sft_core.pipeline.steps.validate import validate
 from sft_core.release.export import Form
-from sft_core.release.publish import ChampionMoved, Publisher, lacks_ggufs
+from sft_core.release.gguf.exporter import lacks_ggufs
+from sft_core.release.publish import ChampionMoved, Publisher
 from sft_core.store import Output
 from sft_core.store.champions import Champion, read_champions
 from sft_core.store.runs import PROMOTED_REPORT, REPORT
@@ -80,4 +81,4 @@ def _lacking_form(planner: Planner, champion: Champion) -> str | None:
     form = Form(planner.home, planner.resolved.track, champion, planner.recipe, planner.do)
     if form.is_merged and not planner.recipe.publish.places and not form.folder.exists():
         return "merged"
-    return "in these GGUF files" if lacks_ggufs(form) else None
+    return "in these GGUF files" if lacks_ggufs(form.gguf_folder.parent, planner.recipe) else None

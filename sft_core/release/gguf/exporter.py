@@ -40,7 +40,7 @@ from sft_core.release.gguf import weights
 from sft_core.release.gguf.prompts import GgufPrompts
 from sft_core.release.gguf.vocabulary import Vocabulary
 from sft_core.store import Part, Stats, Work
-from sft_core.store.exports import GGUF_FILE, GgufFile, Ggufs
+from sft_core.store.exports import GGUF_FILE, GGUF_FOLDER, GgufFile, Ggufs
 from sft_core.store.models import Model
 from sft_core.store.trust import TRUST_FILE, scoring_settings, trust_settings
 from sft_core.text.profile import load_tokenizer
@@ -93,7 +93,13 @@ def check_programs(types: Sequence[str]) -> None:
         program(QUANTIZER)
 
 
-def asked_for(recipe: Recipe) -> str:
+def lacks_ggufs(champion: Path, recipe: Recipe) -> bool:
+    """Whether the recipe asks for other files than the champion in this folder has."""
+    stored = Ggufs.at(champion / GGUF_FOLDER / GGUF_FILE)
+    return bool(recipe.publish.gguf) and (stored and stored.asked_for) != _asked_for(recipe)
+
+
+def _asked_for(recipe: Recipe) -> str:
     """A digest of the settings for which a champion's GGUF files are made again."""
     own = recipe.validation
     return digest_of([recipe.publish.gguf, trust_settings(own), scoring_settings(own)])
@@ -123,7 +129,7 @@ class GgufExporter:
                 files[name] = trust.model_dump_json(indent=1).encode()
         ggufs = Ggufs(
             model=model.id,
-            asked_for=asked_for(self.evaluator.recipe),
+            asked_for=_asked_for(self.evaluator.recipe),
             llama_cpp=llama_cpp_version(),
             types=found,
             files={name: content_digest(file) for name, file in files.items()},

@@ -10,7 +10,9 @@ import gguf
 import httpx
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from peft import PeftModel
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sft
@@ -20,9 +22,11 @@ from sft_core.host.processes import free_port, guarded
 from sft_core.pipeline import preflight
 from sft_core.release.gguf.vocabulary import Vocabulary
 from sft_core.release.publish import Publisher
-from sft_core.store.champions import read_champions
 from tests.support.commands import wait_for
 from tests.support.families import MODELS, needs_llama_cpp, save_family
+from tests.support.models import save_model
+from tests.support.rows import preferred
+from tests.support.tokenizers import SMOL
 from tests.support.verifiers import worded
 
 pytestmark = needs_llama_cpp
@@ -36,6 +40,11 @@ TALKS = [{"prompt": f"Say {n}", "response": f"{AWKWARD[n % 4].strip()} {n}"} for
 SYSTEM, ASKED = {"role": "system", "content": "Be {{ brief }}."}, {"role": "user", "content": "Hi"}
 TWO_TURNS = [ASKED, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "So?"}]
 CONVERSATIONS = [[ASKED], [SYSTEM, ASKED], TWO_TURNS, [SYSTEM, *TWO_TURNS, *TWO_TURNS[1:]]]
+SYSTEM_COMES_LAST = (
+    "<s>{% for it in messages if it.role != 'system' %}{% if it.role == 'user' %}[INST] "
+    "{% if messages[0].role == 'system' and loop.last %}{{ messages[0].content + '\\n\\n' }}"
+    "{% endif %}{{ it.content }}[/INST]{% else %} {{ it.content }}</s>{% endif %}{% endfor %}"
+)
 
 
 @contextmanager
@@ -121,6 +130,45 @@ def test_a_half_precision_model_in_float32_is_held_to_its_float32_scores(new_sta
     assert export(stable, "F32").forms["F32"].fidelity.drift < 2.5e-4
 
 
+def test_the_ids_are_the_trained_ones_where_the_bases_own_files_would_give_others(
+    new_stable, tmp_path
+):
+    """transformers drops this tokenizer's rule for digits, which llama.cpp knows by its name."""
+    base, text = tmp_path / "base", "Steps:\n\n3. Add"
+    save_model(base, "llama", AutoTokenizer.from_pretrained(SMOL), hidden_size=64)
+    theirs = Tokenizer.from_file(shutil.copy(hf_hub_download(SMOL, "tokenizer.json"), base))
+    stable = new_stable([row | {"solution": text + row["solution"]} for row in worded(8)], base)
+    trained = Tokenizer.from_file(str(stable.promote().folder / "tokenizer.json"))
+    export(stable)
+
+    with llama_server(tmp_path / "out/model-F32.gguf") as server:
+        read = server.post("/tokenize", json={"content": text}).json()["tokens"]
+    assert read == trained.encode(text).ids != theirs.encode(text).ids
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings"),
+    [
+        (preferred(12), {"extends": "prefer", "train": {"init_from": None}}),
+        (
+            [
+                {"question": f"Q{n}", "steps": ["a", "b c", "d"], "step_labels": [1, 1, n % 2]}
+                for n in range(24)
+            ],
+            {"objective": "steps"},
+        ),
+    ],
+    ids=["preference", "steps"],
+)
+def test_every_other_objective_is_measured_in_its_own_metric(new_stable, tmp_path, rows, settings):
+    stable = new_stable(rows, save_family(tmp_path / "base", "qwen2"), **settings)
+    stable.promote()
+    found = export(stable)
+
+    assert found.forms["F32"].fidelity.metric == stable.validation.decision.metric
+    assert found.metrics == pytest.approx(found.reference, rel=1e-3, abs=1e-3)
+
+
 def test_a_critic_writes_and_judges_under_llama_server(new_stable, tmp_path):
     rows = [row | {"critique": f"It is {row['solution'].split()[-1]}"} for row in worded(20)]
     base = save_family(tmp_path / "base", "qwen2")
@@ -131,6 +179,11 @@ def test_a_critic_writes_and_judges_under_llama_server(new_stable, tmp_path):
     assert found.metrics["tokens_per_verdict"] == found.reference["tokens_per_verdict"]
     assert found.metrics["critiques_cut_off"] < 1
     assert found.forms["F32"].fidelity.drift < 1e-3
+
+    voting = export(
+        stable, overrides={"validation": {"votes": 2}, "gate": {"tolerance": 0.99, "min_groups": 2}}
+    )
+    assert voting.metrics["tokens_per_verdict"] > found.metrics["tokens_per_verdict"]
 
 
 def test_a_wrong_pre_tokenizer_is_refused_and_nothing_is_written(new_stable, tmp_path, monkeypatch):
@@ -163,7 +216,7 @@ def test_a_coarse_type_is_refused_and_the_publish_step_ships_only_what_passed(
 
     with pytest.raises(Failure, match=r"TQ1_0 GGUF is refused: the gain .* Q4_K_M .* might pass"):
         publish("q8_0", "tq1_0")
-    assert not (to.exists() or on_hub() or read_champions(stable.home, "mine").current)
+    assert not (to.exists() or own_hub.repos or stable.home.champions("mine").exists())
 
     assert publish("Q8_0", "F16").changed and not publish("Q8_0", "F16").changed
     folder, card = to / "current/gguf", (to / "current/README.md").read_text()
@@ -206,7 +259,9 @@ def test_without_llama_cpp_the_refusal_says_how_to_get_it(new_stable, monkeypatc
 
 @pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
 @pytest.mark.parametrize(
-    ("family", "template"), [("llama", "llama3_2"), ("mistral", "mistral"), ("qwen2", None)]
+    ("family", "template"),
+    [("llama", "llama3_2"), ("mistral", SYSTEM_COMES_LAST), ("qwen2", None)],
+    ids=lambda it: str(it)[:8],
 )
 def test_under_its_modelfile_ollama_writes_the_trained_prompt_and_our_answer(
     new_stable, tmp_path, family, template

@@ -12,10 +12,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sft
 from sft_core.base.errors import BadInput
+from sft_core.config.recipe import Request
 from sft_core.evaluation.row_lists import written_answers
+from sft_core.host.child import Child, results_of
+from sft_core.inference import replicas
+from sft_core.objectives.base import SamplingOptions
 from sft_core.reports import markdown
 from sft_core.reports.terminal import plain
-from tests.support.commands import User, invoke
+from sft_core.serving.conversation import chat_query
+from sft_core.serving.locate import Locator
+from sft_core.serving.service import ModelService
+from tests.support.commands import User, invoke, wait_for
 from tests.support.engines import children_in_process
 from tests.support.rows import write_jsonl
 from tests.support.verifiers import Stable, worded
@@ -138,11 +145,27 @@ def test_what_it_cannot_do_is_refused_with_the_cause(client, options, message, s
     assert message in refusal.value.body["message"]
 
 
+def test_the_model_stops_writing_for_a_caller_who_has_left(stable):
+    locator, heard = Locator(Request(recipe=str(stable.file))).of_base(), []
+    with pytest.MonkeyPatch.context() as real, ModelService(locator, "library") as service:
+        real.setattr(replicas, "Child", Child)
+        real.setattr(replicas, "results_of", results_of)
+        service.load()
+        query = chat_query(service.served, CONVERSATIONS[0], 1500, SamplingOptions())
+        with service.listening(heard.append) as stream:
+            order = service.submit([query._replace(stream=stream)])
+            wait_for(lambda: heard, every=0.001)
+        [left], [whole] = order.result(), service.submit([query]).result()
+
+    assert left["tokens"] < whole["tokens"] == 1500 and whole["response"].startswith(heard[-1])
+
+
 def test_it_needs_the_key_and_takes_settings_that_change_nothing(client):
     with pytest.raises(openai.AuthenticationError):
         ask(client.with_options(api_key="another"))
 
     assert ask(client, frequency_penalty=0, tools=[], user="me", top_p=None, max_tokens=1).choices
+    assert ask(client, temperature=1e-40).choices == ask(client).choices
 
 
 def test_chat_goes_on_from_its_own_answers_and_shows_the_bases_beside_them(stable):
