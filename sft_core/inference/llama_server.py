@@ -152,10 +152,11 @@ class LlamaServer(ExitStack):
         has to be found in an ever longer list."""
         if "\N{REPLACEMENT CHARACTER}" not in self._tokenizer.decode([token]):
             return self._next_tokens(prompt, _ALSO_LISTED, slot, token)
-        for count in (_ALSO_LISTED, _SAMPLED_FROM, self._tokenizer.get_vocab_size()):
+        every = 2 * self._tokenizer.get_vocab_size()  # A model may have embeddings to spare.
+        for count in (_ALSO_LISTED, _SAMPLED_FROM, every):
             if token in (found := self._next_tokens(prompt, count, slot)):
-                break
-        return {token: min(found.values())} | found  # Only unused embeddings may be likelier.
+                return found
+        raise Failure(f"{SERVER} gives no probability for the token {token}.")
 
     def _next_tokens(
         self, prompt: list[int], count: int, slot: int, also: int | None = None
