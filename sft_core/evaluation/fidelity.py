@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sft_core.data.tables import read_rows
 from sft_core.evaluation.evaluate import EvalData, evaluate
-from sft_core.evaluation.gate import judge
+from sft_core.evaluation.gate import held_out_keys, judge
 from sft_core.evaluation.scoring import Evaluator
 from sft_core.objectives import objective_of
 from sft_core.store.exports import Fidelity
@@ -15,7 +15,7 @@ from sft_core.text.rendering import Rendered
 
 _ORIGINAL = "original"
 # llama.cpp's server scores one token at a time. A loss is paired so closely that few rows do.
-_MOST_CONVERSATIONS = 200
+_ENOUGH_CONVERSATIONS = 200
 
 
 def compare_export(
@@ -26,7 +26,9 @@ def compare_export(
     recipe, objective = evaluator.recipe, objective_of(exported)
     is_slow = evaluator.spec(exported).gguf and objective.converses and not objective.has_pairs
     if is_slow:
-        most = min(_MOST_CONVERSATIONS, recipe.validation.max_rows or _MOST_CONVERSATIONS)
+        sizes = held_out_keys(suite.held_out.rows.path).groupby("group").size()
+        enough = max(_ENOUGH_CONVERSATIONS, int(sizes.head(2 * recipe.gate.min_groups).sum()))
+        most = min(enough, recipe.validation.max_rows or enough)
         recipe = recipe.but(validation=recipe.validation.but(max_rows=most))
     found = evaluate(
         replace(evaluator, recipe=recipe),

@@ -46,7 +46,7 @@ class RunOutcome(Frozen):
     notes: dict[str, str] = {}
 
 
-class Point(NamedTuple):
+class CurvePoint(NamedTuple):
     name: str
     step: int
     value: float
@@ -60,7 +60,7 @@ class Tracker(ABC):
         """Of each curve, the last step that the run has."""
 
     @abstractmethod
-    def add(self, points: list[Point]) -> None: ...
+    def add(self, points: list[CurvePoint]) -> None: ...
 
     @abstractmethod
     def finish(self, outcome: RunOutcome, step: int, status: Status) -> None: ...
@@ -95,7 +95,7 @@ class MLflow(Tracker):
                 history = client.get_metric_history(self._id, name)
                 self.last_steps[name] = max(each.step for each in history)
 
-    def add(self, points: list[Point]) -> None:
+    def add(self, points: list[CurvePoint]) -> None:
         from mlflow.entities import Metric
 
         now = round(1000 * time.time())
@@ -106,7 +106,7 @@ class MLflow(Tracker):
         from mlflow.entities import RunTag
 
         known, figures = self._run.data.metrics, outcome.metrics.items()
-        self.add([Point(n, step, it) for n, it in figures if known.get(_mlflow_name(n)) != it])
+        self.add([CurvePoint(n, step, it) for n, it in figures if known.get(_mlflow_name(n)) != it])
         tags = [RunTag(name.replace("/", "."), text) for name, text in outcome.notes.items()]
         self._client.log_batch(self._id, tags=tags)
         if self._client.get_run(self._id).info.status != status:
@@ -137,7 +137,7 @@ class WeightsAndBiases(Tracker):
         if last := self._run.summary.get(self._STEP):
             self.last_steps = dict.fromkeys(self._run.summary.keys(), last)
 
-    def add(self, points: list[Point]) -> None:
+    def add(self, points: list[CurvePoint]) -> None:
         by_step: dict[int, Metrics] = {}
         for each in points:
             by_step.setdefault(each.step, {})[each.name] = each.value
@@ -163,7 +163,7 @@ class TensorBoard(Tracker):
         if not self._last:
             self._writer.add_text("settings", _as_code(json.dumps(run.settings, indent=1)))
 
-    def add(self, points: list[Point]) -> None:
+    def add(self, points: list[CurvePoint]) -> None:
         for each in points:
             self._writer.add_scalar(each.name, each.value, each.step)
         self._writer.flush()
@@ -173,7 +173,9 @@ class TensorBoard(Tracker):
 
         known = {name: each.value for name, each in self._last.items()}
         figures = outcome.metrics.items()
-        if new := [Point(name, step, it) for name, it in figures if known.get(name) != float32(it)]:
+        if new := [
+            CurvePoint(name, step, it) for name, it in figures if known.get(name) != float32(it)
+        ]:
             self.add(new)
             for name, text in outcome.notes.items():
                 self._writer.add_text(name, _as_code(text), step)
@@ -219,7 +221,7 @@ def _history(finished: Path, live: Path) -> list[Mapping[str, Any]]:
     return entries
 
 
-def _points(history: list[Mapping[str, Any]]) -> Iterator[Point]:
+def _points(history: list[Mapping[str, Any]]) -> Iterator[CurvePoint]:
     """Under transformers' names. A resumed training logs some steps again, which count once."""
     last: dict[str, int] = {}
     for entry in history:
@@ -228,7 +230,7 @@ def _points(history: list[Mapping[str, Any]]) -> Iterator[Point]:
             is_new = entry["step"] > last.get(name, -1)
             if key != "step" and is_new and isinstance(value, int | float):
                 last[name] = entry["step"]
-                yield Point(name, entry["step"], value)
+                yield CurvePoint(name, entry["step"], value)
 
 
 def _mlflow_name(name: str) -> str:

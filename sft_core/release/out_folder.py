@@ -50,9 +50,7 @@ class OutFolder:
             for name, file in files.items()
         }
         if there != wanted:
-            path = self._storage.path
-            # A mount cannot be renamed, and a shell would be left in the old folder.
-            if path and not (path.is_mount() or Path.cwd().is_relative_to(path)):
+            if (path := self._storage.path) and _may_be_replaced(path):
                 self._swap(path, files, wanted)
             else:
                 _write_in_place(self._storage, files, wanted, there)
@@ -77,12 +75,15 @@ class OutFolder:
         storage = self._storage
         if storage.path and storage.path.exists() and not storage.path.is_dir():
             raise BadInput(f"{storage.key}: {storage.location} is a file. Name a folder.")
-        there = {name: it for name, it in storage.listing().items() if not name.endswith(DRAFT)}
-        receipt = _Receipt()
+        receipt, own = _Receipt(), dict[str, _Written | None]()
         with suppress(ValueError):
             receipt = _Receipt.parse(storage.read(RECEIPT) or b"", RECEIPT)
-            there.pop(RECEIPT, None)
-        own = {name: self._as_written(name, listed, receipt) for name, listed in there.items()}
+        for depth in (1, None):  # A home folder would take minutes to list in full.
+            for name, listed in storage.listing(depth).items() if all(own.values()) else ():
+                if name not in own and not (
+                    name.endswith(DRAFT) or (receipt.files and name == RECEIPT)
+                ):
+                    own[name] = self._as_written(name, listed, receipt)
         if theirs := [name for name, each in own.items() if not each]:
             raise BadInput(
                 f"{storage.key}: {storage.location} has files that sft did not write, or that have "
@@ -97,6 +98,15 @@ class OutFolder:
             return untouched[0]
         digest = self._storage.digest(name) if alike else None
         return next((each for each in alike if each.digest == digest), None)
+
+
+def _may_be_replaced(folder: Path) -> bool:
+    """A mount cannot be renamed, and a shell would be left in the old folder. Empty folders and
+    links are in no listing of files, and would be lost."""
+    unlisted = (
+        it.is_symlink() or (it.is_dir() and not any(it.iterdir())) for it in folder.rglob("*")
+    )
+    return not (folder.is_mount() or Path.cwd().is_relative_to(folder) or any(unlisted))
 
 
 def _write_in_place(

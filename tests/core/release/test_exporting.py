@@ -149,6 +149,14 @@ def test_an_export_that_dies_leaves_the_earlier_one_whole(tmp_path, dying_at, fa
     assert held(out) == NEW and list(tmp_path.iterdir()) == [out]
 
 
+def test_an_empty_folder_of_the_users_outlasts_an_export(tmp_path):
+    OutFolder("--out", str(tmp_path)).write(OLD)
+    (tmp_path / "for later").mkdir()
+    OutFolder("--out", str(tmp_path)).write(NEW)
+
+    assert held(tmp_path) == NEW and (tmp_path / "for later").is_dir()
+
+
 def test_a_link_stays_a_link_and_the_current_folder_stays_the_same_one(tmp_path):
     (out := tmp_path / "out [1]?").mkdir()
     (link := tmp_path / "link").symlink_to(out)
