@@ -57,6 +57,11 @@ def keep_originals(home: Path, value: Any) -> None:
         Original(text=_originals[name]).save(_file(home, name))
 
 
+def known_originals() -> dict[str, str]:
+    """This process's own, by placeholder. A child process adds its parent's to it."""
+    return _originals
+
+
 @cache
 def _placeholder(secret: str) -> str:
     # A placeholder is shown, and a fast hash would let anyone try passwords against it.

@@ -17,6 +17,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from sft_core.base.errors import Failure, Transient, explained
+from sft_core.base.private_urls import known_originals
 from sft_core.host.fork_server import guarded_python
 from sft_core.host.processes import last_lines, scratch_folder, socket_pair
 from sft_core.host.watchdog import (
@@ -71,7 +72,7 @@ class Child(ExitStack):
     def send(self, function: str, *arguments: Any) -> None:
         """Start a call. `function` is `module:name`, so that this process need not import it."""
         with suppress(OSError):  # It has died or stalled, which the wait for its result will tell.
-            self._connection.send((function, arguments))
+            self._connection.send((function, arguments, dict(known_originals())))
 
     def has_answered(self, seconds: float) -> bool:
         """Wait this long at most for a message, or for the child's end."""
@@ -178,7 +179,8 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=heartbeat_while_files_move, daemon=True).start()
     while True:
         try:
-            function, arguments = connection.recv()
+            function, arguments, originals = connection.recv()
+            known_originals().update(originals)
             connection.send(("result", resolve_name(function)(*arguments)))
         except Exception as error:
             if not isinstance(failure := explained(error), Failure):

@@ -92,7 +92,7 @@ def _check_is_not_read(
             if is_read:
                 raise BadInput(
                     f"{option}: {name} is where data is read from: {who} reads "
-                    f"{location}. Name a file elsewhere."
+                    f"{location}. Name another place."
                 )
 
 

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from sft_core.base.errors import BadInput, Crash, Failure, Transient
-from sft_core.host.child import Child, ChildDied, results_of
+from sft_core.base.private_urls import concealed
+from sft_core.host.child import Child, ChildDied, call_in_child, results_of
 
 
 def call(child, function, *arguments, stall_minutes=None):
@@ -84,3 +85,10 @@ def test_a_jobs_progress_shows_in_its_work_folder_and_in_the_log(tmp_path, caplo
 
     assert tmp_path.stat().st_mtime > 0
     assert [(each.message, each.progress) for each in caplog.records] == [("half", 0.5)]
+
+
+def test_a_child_can_open_a_url_whose_secret_only_its_parent_has_seen():
+    url = "sftp://me:only-in-memory@host/model"
+    hidden = concealed(url)
+
+    assert hidden != url == call_in_child("sft_core.base.private_urls:revealed", hidden)
