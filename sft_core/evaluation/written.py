@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from sft_core.base.errors import Failure, Transient
+from sft_core.base.errors import Failure
 from sft_core.data.source import RowTable
 from sft_core.evaluation.answering import queries_of
 from sft_core.evaluation.scoring import Evaluator
@@ -60,7 +60,7 @@ def with_written(
     try:
         written = pd.DataFrame(evaluator.inference(model, f"the {name}").generate(queries), asked)
     except Failure as failure:
-        if rows.has_pairs or isinstance(failure, Transient):
+        if rows.has_pairs:
             raise
         log.warning("The report will not show what the %s writes: %s", name, failure)
         return scores  # No metric needs it.

@@ -23,7 +23,6 @@ from sft_core.host.child import Child, ChildDied, results_of
 from sft_core.host.devices import Node, reserved
 from sft_core.host.hardware import host_memory, threads_for, visible_gpus_env
 from sft_core.host.processes import scratch_folder
-from sft_core.inference.llama_server import LlamaServer
 from sft_core.model.spec import DeviceMap, ModelSpec, bytes_of_weights
 from sft_core.store import Home
 
@@ -184,6 +183,9 @@ class _LoadAndRun(NamedTuple):
 
     def run(self, engine: "Engine") -> Any:
         if self.job.model.gguf:
+            # Not in the caller of `sft.load`, as importing httpx draws a random number.
+            from sft_core.inference.llama_server import LlamaServer
+
             with LlamaServer(self.job.model) as server:
                 return self.job.run(cast("Engine", server))
         engine.use(self.job.model, self.device_map, self.job.is_export)

@@ -4,7 +4,7 @@ import shutil
 from importlib.util import find_spec
 
 from sft_core.base.errors import MAKE_ROOM, BadInput, Failure
-from sft_core.config.recipe import Resolved, built_in_models
+from sft_core.config.recipe import built_in_models
 from sft_core.config.settings import Recipe
 from sft_core.host.devices import training_nodes
 from sft_core.host.hardware import AMPERE, chosen_gpus, gpus, precision_for
@@ -12,11 +12,6 @@ from sft_core.host.torch_build import check_torch
 from sft_core.inference.endpoint import server_command
 from sft_core.memory.forecast import LongestRow
 from sft_core.memory.memory_profile import try_profile
-from sft_core.model.files import config_files, tokenizer_work
-from sft_core.pipeline.destinations import check_is_not_data
-from sft_core.pipeline.pins import Pins
-from sft_core.release.gguf.exporter import check_can_write, check_programs
-from sft_core.release.publish import open_places
 from sft_core.store import Do, Home
 from sft_core.store.models import ModelPin
 from sft_core.training.job import forecast_for, longest_allowed
@@ -58,22 +53,6 @@ def check_room(home: Home, recipe: Recipe, model: ModelPin, do: Do) -> None:
         refusal = forecast_for(home, recipe, model, profile, longest_allowed(recipe, profile))
         demo = "" if gpus() else f"\n{_TRY_DEMO}"
         raise BadInput(f"{model.name} does not fit. {refusal.shortfall} {refusal.advice}{demo}")
-
-
-def check_publishing(home: Home, resolved: Resolved, pins: Pins, do: Do) -> None:
-    """Check that the model can be given each form that is asked for, and written to each place."""
-    recipe, publish = resolved.recipe, resolved.recipe.publish
-    if publish.gguf:
-        tokenizer = do(tokenizer_work(recipe.model, pins.model, pins.chat_template))
-        config = config_files(pins.model, with_code=False)[0]
-        check_can_write("publish.gguf", pins.model.name, config, tokenizer.part("tokenizer").path)
-        check_programs(publish.gguf)
-    if publish.to:
-        check_is_not_data(publish.to, "publish.to", [recipe])
-    places = open_places(home, publish)
-    places.check_are_free_for(home, resolved.track)
-    if places.shelf:
-        places.shelf.check_is_writable()
 
 
 def _check_kernels(recipe: Recipe) -> None:

@@ -24,7 +24,6 @@ from sft_core.host.processes import scratch_folder
 from sft_core.model.files import base_model, untrained
 from sft_core.model.spec import ModelSpec
 from sft_core.objectives import form_of
-from sft_core.pipeline.lazy_steps import LazySteps
 from sft_core.pipeline.model_refs import ModelRef, ModelResolver
 from sft_core.pipeline.tracks import resolve_in
 from sft_core.release.export import REFERENCE_LOSSES
@@ -153,6 +152,8 @@ class Locator:
         if self._ref.kind != "champion" or read_champions(self._home, resolved.track).current:
             return untrained(resolver.load(self._ref, do).model, do, resolved.recipe.model)
         # Nothing has been trained, so only the recipe's rows can tell what kind of model it is.
+        from sft_core.pipeline.lazy_steps import LazySteps  # Its libraries change os.environ.
+
         steps = LazySteps(writable, resolved, partial(Work.do, home=writable), until="balance")
         form = form_of(resolved.recipe, steps["balance"])
         return base_model(resolved.recipe, steps["pin"].model, do).but(form=form)

@@ -14,7 +14,7 @@ import pytest
 import sft
 from sft_core.base.errors import BadInput
 from sft_core.config.recipe import Request, resolve
-from sft_core.pipeline import preflight
+from sft_core.pipeline.steps.pin import check_publishing
 from sft_core.release.out_folder import OutFolder
 from sft_core.release.shelf import Shelf
 from sft_core.remote.storage import Storage
@@ -201,7 +201,7 @@ def test_a_place_that_holds_another_model_is_not_published_to(new_stable, tmp_pa
     sft.export(stable.file, tmp_path / "out", format="adapter")
 
     with pytest.raises(BadInput, match="holds the champion of mine, and the gate would not"):
-        preflight.check_publishing(stable.home, other, stable.prepared["pin"], stable.prepared.do)
+        check_publishing(stable.home, other, stable.prepared["pin"], stable.prepared.do)
     with pytest.raises(BadInput, match=r"holds v1-\w+, which was not published from"):
         Shelf(Home(tmp_path / "another-home"), to)
     with pytest.raises(BadInput, match="holds an exported model"):

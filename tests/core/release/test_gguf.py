@@ -19,7 +19,7 @@ import sft
 from sft_core.base.errors import BadInput, Failure
 from sft_core.config.recipe import Request, resolve
 from sft_core.host.processes import free_port, guarded
-from sft_core.pipeline import preflight
+from sft_core.pipeline.steps.pin import check_publishing
 from sft_core.release.gguf.vocabulary import Vocabulary
 from sft_core.release.publish import Publisher
 from tests.support.commands import wait_for
@@ -246,7 +246,7 @@ def test_another_model_is_refused_before_it_is_trained(
     steps = stable.prepared
 
     with pytest.raises(BadInput, match=f"publish.gguf: .* cannot be made a GGUF, as .*{reason}"):
-        preflight.check_publishing(stable.home, steps.resolved, steps["pin"], steps.do)
+        check_publishing(stable.home, steps.resolved, steps["pin"], steps.do)
 
 
 def test_without_llama_cpp_the_refusal_says_how_to_get_it(new_stable, monkeypatch):

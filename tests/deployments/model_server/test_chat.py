@@ -4,18 +4,20 @@ import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import patch
+from copy import copy
+from unittest.mock import Mock, patch
 
 import openai
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sft
-from sft_core.base.errors import BadInput
+from sft_core.base.errors import BadInput, Failure
 from sft_core.config.recipe import Request
 from sft_core.evaluation.row_lists import written_answers
 from sft_core.host.child import Child, results_of
 from sft_core.inference import replicas
+from sft_core.inference.engine import Engine
 from sft_core.objectives.base import SamplingOptions
 from sft_core.reports import markdown
 from sft_core.reports.terminal import plain
@@ -215,6 +217,14 @@ def test_a_report_shows_what_both_models_write_for_held_out_prompts(stable):
         written = found.held_out.theirs if base else found.held_out.ours
         expected = sft.predict(stable.file, rows, base=base, max_new_tokens=128)
         assert sorted(written.written_text.dropna()) == sorted(it["response"] for it in expected)
+
+
+def test_a_model_that_fails_to_write_for_the_report_is_still_judged(stable, monkeypatch, caplog):
+    monkeypatch.setattr(Engine, "generate", Mock(side_effect=Failure("Out of memory.")))
+    (other := copy(stable)).validate()
+
+    assert "loss" in other.validation.metrics and "will not show what the candidate" in caplog.text
+    assert not list(written_answers(other.assessment.held_out, other.assessment.table, "Champion"))
 
 
 def test_a_verifier_does_not_chat(stable, model_folder, tmp_path):

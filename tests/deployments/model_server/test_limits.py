@@ -82,7 +82,8 @@ def await_queue(client, rows):
 
 
 def test_every_route_but_health_needs_the_key(client):
-    for path in ("/v1/predict", "/get_reward", "/metrics", "/docs", "/openapi.json", "/health/"):
+    own = ("/v1/predict", "/v1/chat/completions", "/v1/models", "/get_reward", "/metrics")
+    for path in (*own, "/docs", "/openapi.json", "/health/"):
         for header in ("", "Bearer", "Bearer wrong", "Basic %%", "Basic Og=="):
             assert (
                 client.post(path, auth=None, headers={"Authorization": header}).status_code == 401
@@ -92,7 +93,7 @@ def test_every_route_but_health_needs_the_key(client):
     assert predict(client, ROW, auth=None, headers=bearer).status_code == 200
     assert client.get("/health", auth=None).json()["model"].startswith("v")
     paths = client.get("/openapi.json").json()["paths"]
-    assert set(paths) == {"/v1/predict", "/get_reward", "/health", "/metrics"}
+    assert set(paths) == {*own, "/health"}
 
 
 @pytest.mark.parametrize(
