@@ -110,7 +110,7 @@ def test_in_float32_llama_server_gives_our_ids_and_log_odds(new_stable, tmp_path
     assert found.reference["accuracy"] == stable.validation.metrics["accuracy"]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mistral"])
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("mistral", marks=pytest.mark.slow)])
 def test_a_chat_models_loss_is_ours_even_on_parts_of_characters(new_stable, tmp_path, family):
     base = save_family(tmp_path / "base", family)
     options = {"model": {"template_options": {"enable_thinking": False}}}
@@ -160,6 +160,7 @@ def test_the_ids_are_the_trained_ones_where_the_bases_own_files_would_give_other
     ],
     ids=["preference", "steps"],
 )
+@pytest.mark.slow
 def test_every_other_objective_is_measured_in_its_own_metric(new_stable, tmp_path, rows, settings):
     stable = new_stable(rows, save_family(tmp_path / "base", "qwen2"), **settings)
     stable.promote()
@@ -169,6 +170,7 @@ def test_every_other_objective_is_measured_in_its_own_metric(new_stable, tmp_pat
     assert found.metrics == pytest.approx(found.reference, rel=1e-3, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_critic_writes_and_judges_under_llama_server(new_stable, tmp_path):
     rows = [row | {"critique": f"It is {row['solution'].split()[-1]}"} for row in worded(20)]
     base = save_family(tmp_path / "base", "qwen2")
@@ -260,7 +262,11 @@ def test_without_llama_cpp_the_refusal_says_how_to_get_it(new_stable, monkeypatc
 @pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
 @pytest.mark.parametrize(
     ("family", "template"),
-    [("llama", "llama3_2"), ("mistral", SYSTEM_COMES_LAST), ("qwen2", None)],
+    [
+        ("llama", "llama3_2"),
+        ("mistral", SYSTEM_COMES_LAST),
+        pytest.param("qwen2", None, marks=pytest.mark.slow),
+    ],
     ids=lambda it: str(it)[:8],
 )
 def test_under_its_modelfile_ollama_writes_the_trained_prompt_and_our_answer(
