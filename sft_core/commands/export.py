@@ -87,8 +87,7 @@ def export_model(
     run: str | None = None,
 ) -> Export:
     types = _checked_types(format, quantize)
-    if tag and run:
-        raise BadInput("A tag and a run each name a model. Give one of them.")
+    ref = ModelRef.from_options(run, tag)
     out = concealed(out) if is_url(out) else str(start_folder() / Path(out).expanduser())
     with without_gc() as (home, plain_do), preloading_for_scoring(home, plain_do) as do:
         resolved = resolve_in(home, request)
@@ -96,7 +95,7 @@ def export_model(
         folder = OutFolder(_OUT, out)
         publish = resolved.recipe.publish.but(repo_id=None, merge=format != "adapter", gguf=types)
         resolved = resolved.but(recipe=resolved.recipe.but(publish=publish))
-        form = _form_of(home, resolved, ModelRef.from_options(run, tag), do)
+        form = _form_of(home, resolved, ref, do)
         evaluator = Evaluator(home, resolved.recipe, do)
         if format == "gguf":
             forms, files = _as_gguf(evaluator, resolved, form)

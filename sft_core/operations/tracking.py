@@ -58,8 +58,11 @@ class Tracking:
         """Add the record's metrics and decision, and end the trackers' runs."""
         feeds, self._feeds = self._feeds.values(), {}
         deadline = time.monotonic() + _SECONDS_TO_FINISH
+        if not feeds:
+            return
+        outcome = self._outcome(record)
         for feed in feeds:
-            feed.end_with(self._outcome(record))
+            feed.end_with(outcome)
         for feed in feeds:
             feed.wait(deadline)
 

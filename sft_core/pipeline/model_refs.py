@@ -74,6 +74,8 @@ class ModelRef(Frozen):
     @classmethod
     def from_options(cls, run: str | None, tag: str | None = None, base: bool = False) -> Self:
         """The model that one of `--run`, `--tag` and `--base` names, or else the champion."""
+        if tag and run:
+            raise BadInput("A tag and a run each name a model. Give one of them.")
         if run:
             return cls(kind="run", name=run)
         return cls(kind="tag", name=tag) if tag else cls(kind="base" if base else "champion")

@@ -30,14 +30,18 @@ def chat_query(
     check_converses(served)
     [asked] = served.reader.of_records([{"messages": list(messages)}])
     if not isinstance(asked, Query):
-        raise BadInput(f"The conversation cannot be answered: {asked['rejected']}.")
+        raise _refusal(asked)
     return asked._replace(max_new_tokens=max_new_tokens, options=options)
 
 
 def accepted(prediction: Prediction) -> Prediction:
     if "rejected" in prediction:
-        raise BadInput(f"The conversation cannot be answered: {prediction['rejected']}.")
+        raise _refusal(prediction)
     return prediction
+
+
+def _refusal(rejection: Prediction) -> BadInput:
+    return BadInput(f"The conversation cannot be answered: {rejection['rejected']}.")
 
 
 def new_seed() -> int:

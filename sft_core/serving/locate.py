@@ -70,8 +70,6 @@ class Locator:
         is_folder = is_url(location) or (Path(location).is_dir() and source not in built_in_names())
         is_repository = is_hub_id(location) and "/" in source and not source.endswith(_YAML)
         self._is_export = is_folder or is_repository
-        if tag and run:
-            raise BadInput("A tag and a run each name a model. Give one of them.")
         if self._is_export and run:
             raise BadInput(f"{source} holds one model, so it takes no run.")
         if tag and is_folder and not (is_url(location) or Path(location, INDEX_FILE).exists()):
